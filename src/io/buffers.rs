@@ -1,0 +1,39 @@
+//! Reusable byte buffers, so that serving allocates nothing and an idle
+//! connection holds nothing.
+
+const MAX_POOLED_BYTES: usize = 4 << 20;
+
+#[derive(Default)]
+pub struct BufferPool {
+    /// A stack, so that the buffer taken is the one most likely to be cached.
+    free: Vec<Vec<u8>>,
+    pooled_bytes: usize,
+}
+
+impl BufferPool {
+    /// An empty buffer.
+    #[inline]
+    pub fn take(&mut self) -> Vec<u8> {
+        let buffer = self.free.pop().unwrap_or_default();
+        self.pooled_bytes -= buffer.capacity();
+        buffer
+    }
+
+    /// Gives `buffer` some room if it has none.
+    #[inline]
+    pub fn furnish(&mut self, buffer: &mut Vec<u8>) {
+        if buffer.capacity() == 0 {
+            *buffer = self.take();
+        }
+    }
+
+    #[inline]
+    pub fn give_back(&mut self, mut buffer: Vec<u8>) {
+        let bytes = buffer.capacity();
+        if bytes > 0 && self.pooled_bytes + bytes <= MAX_POOLED_BYTES {
+            buffer.clear();
+            self.pooled_bytes += bytes;
+            self.free.push(buffer);
+        }
+    }
+}

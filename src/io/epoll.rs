@@ -1,0 +1,316 @@
+//! The fallback driver: edge-triggered epoll and non-blocking calls.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind, Read};
+use std::net::{SocketAddr, UdpSocket};
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Token};
+use slab::Slab;
+use socket2::{Socket, Type};
+
+use super::{Driver, Event, PortId, StreamId, Waker};
+
+const MAX_EVENTS: usize = 1024;
+/// One read a turn for each stream, and room for any datagram.
+const READ_BYTES: usize = 64 << 10;
+const ACCEPTS_PER_TURN: usize = 64;
+const DATAGRAMS_PER_TURN: usize = 64;
+
+const WAKER: usize = 0;
+const LISTENER: usize = 1;
+const STREAM: usize = 2;
+const PORT: usize = 3;
+const KINDS: usize = 4;
+
+pub struct Epoll {
+    poll: Poll,
+    events: Events,
+    listeners: Vec<Listener>,
+    streams: Slab<Stream>,
+    /// The streams that may be able to make progress.
+    active: VecDeque<StreamId>,
+    ports: Vec<Port>,
+    receiving_datagrams: bool,
+    read_buffer: Box<[u8]>,
+    _waker: Waker,
+}
+
+struct Listener {
+    socket: Socket,
+    ready: bool,
+    resting: bool,
+}
+
+struct Stream {
+    socket: Socket,
+    is_active: bool,
+    receiving: bool,
+    ended: bool,
+    readable: bool,
+    /// A short read proves a byte stream empty, which saves a system call.
+    /// It proves nothing about datagrams, or about a close that is waiting.
+    trust_short_reads: bool,
+    writable: bool,
+    sending: Option<(Vec<u8>, usize)>,
+}
+
+struct Port {
+    socket: UdpSocket,
+    readable: bool,
+    writable: bool,
+    outgoing: VecDeque<(SocketAddr, Vec<u8>)>,
+}
+
+impl Epoll {
+    pub fn new(waker: Waker) -> io::Result<Self> {
+        let poll = Poll::new()?;
+        let source = &mut SourceFd(&waker.as_raw_fd());
+        poll.registry().register(source, Token(WAKER), Interest::READABLE)?;
+        Ok(Self {
+            poll,
+            events: Events::with_capacity(MAX_EVENTS),
+            listeners: Vec::new(),
+            streams: Slab::new(),
+            active: VecDeque::new(),
+            ports: Vec::new(),
+            receiving_datagrams: true,
+            read_buffer: vec![0; READ_BYTES].into(),
+            _waker: waker,
+        })
+    }
+
+    fn register(&self, socket: &Socket, kind: usize, index: usize) -> io::Result<()> {
+        socket.set_nonblocking(true)?;
+        let (source, token) = (&mut SourceFd(&socket.as_raw_fd()), Token(index * KINDS + kind));
+        self.poll.registry().register(source, token, Interest::READABLE | Interest::WRITABLE)
+    }
+
+    fn has_work(&self) -> bool {
+        !self.active.is_empty()
+            || self.listeners.iter().any(Listener::can_accept)
+            || self
+                .ports
+                .iter()
+                .any(|port| port.can_send() || (port.readable && self.receiving_datagrams))
+    }
+}
+
+impl Driver for Epoll {
+    fn listen(&mut self, socket: Socket) -> io::Result<()> {
+        self.register(&socket, LISTENER, self.listeners.len())?;
+        self.listeners.push(Listener { socket, ready: false, resting: false });
+        Ok(())
+    }
+
+    fn resume_accepting(&mut self) {
+        self.listeners.iter_mut().for_each(|listener| listener.resting = false);
+    }
+
+    fn attach(&mut self, socket: Socket) -> io::Result<StreamId> {
+        self.register(&socket, STREAM, self.streams.vacant_key())?;
+        Ok(StreamId(self.streams.insert(Stream {
+            trust_short_reads: socket.r#type()? == Type::STREAM,
+            socket,
+            is_active: false,
+            receiving: true,
+            ended: false,
+            readable: false,
+            writable: true,
+            sending: None,
+        })))
+    }
+
+    fn set_receiving(&mut self, id: StreamId, receiving: bool) {
+        let stream = &mut self.streams[id.0];
+        stream.receiving = receiving;
+        stream.activate(id, &mut self.active);
+    }
+
+    fn send(&mut self, id: StreamId, buffer: Vec<u8>) {
+        let stream = &mut self.streams[id.0];
+        stream.sending = Some((buffer, 0));
+        stream.activate(id, &mut self.active);
+    }
+
+    fn close(&mut self, id: StreamId) {
+        // Closing the socket also takes it out of the epoll set.
+        if self.streams.remove(id.0).is_active {
+            self.active.retain(|&active| active != id);
+        }
+    }
+
+    fn attach_port(&mut self, socket: Socket) -> io::Result<PortId> {
+        let id = PortId(self.ports.len());
+        self.register(&socket, PORT, id.0)?;
+        let socket = socket.into();
+        self.ports.push(Port {
+            socket,
+            readable: false,
+            writable: true,
+            outgoing: VecDeque::new(),
+        });
+        Ok(id)
+    }
+
+    fn set_receiving_datagrams(&mut self, receiving: bool) {
+        self.receiving_datagrams = receiving;
+    }
+
+    fn send_datagram(&mut self, port: PortId, peer: SocketAddr, buffer: Vec<u8>) {
+        self.ports[port.0].outgoing.push_back((peer, buffer));
+    }
+
+    fn wait(&mut self, timeout: Duration) -> io::Result<()> {
+        let timeout = if self.has_work() { Duration::ZERO } else { timeout };
+        match self.poll.poll(&mut self.events, Some(timeout)) {
+            Err(error) if error.kind() == ErrorKind::Interrupted => return Ok(()),
+            result => result?,
+        }
+        for event in &self.events {
+            let (index, kind) = (event.token().0 / KINDS, event.token().0 % KINDS);
+            let closing = event.is_read_closed() || event.is_error();
+            let readable = event.is_readable() || closing;
+            let writable = event.is_writable() || event.is_write_closed() || event.is_error();
+            match kind {
+                LISTENER => self.listeners[index].ready = true,
+                STREAM => {
+                    let stream = &mut self.streams[index];
+                    stream.readable |= readable;
+                    stream.writable |= writable;
+                    stream.trust_short_reads &= !closing;
+                    stream.activate(StreamId(index), &mut self.active);
+                }
+                PORT => {
+                    self.ports[index].readable |= readable;
+                    self.ports[index].writable |= writable;
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn drain(&mut self, on_event: &mut dyn FnMut(Event)) {
+        for listener in &mut self.listeners {
+            listener.accept(on_event);
+        }
+        for _ in 0..self.active.len() {
+            let Some(id) = self.active.pop_front() else { break };
+            let stream = &mut self.streams[id.0];
+            stream.is_active = false;
+            stream.write(id, on_event);
+            stream.read(id, &mut self.read_buffer, on_event);
+            stream.activate(id, &mut self.active);
+        }
+        for (index, port) in self.ports.iter_mut().enumerate() {
+            port.write(on_event);
+            if self.receiving_datagrams {
+                port.read(PortId(index), &mut self.read_buffer, on_event);
+            }
+        }
+    }
+}
+
+impl Listener {
+    fn can_accept(&self) -> bool {
+        self.ready && !self.resting
+    }
+
+    fn accept(&mut self, on_event: &mut dyn FnMut(Event)) {
+        for _ in 0..ACCEPTS_PER_TURN {
+            if !self.can_accept() {
+                break;
+            }
+            match self.socket.accept() {
+                Ok((socket, _)) => on_event(Event::Accepted(socket)),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => self.ready = false,
+                Err(error) => {
+                    self.resting = true;
+                    on_event(Event::AcceptFailed(error));
+                }
+            }
+        }
+    }
+}
+
+impl Stream {
+    fn can_read(&self) -> bool {
+        self.readable && self.receiving && !self.ended
+    }
+
+    fn activate(&mut self, id: StreamId, active: &mut VecDeque<StreamId>) {
+        let can_write = self.writable && self.sending.is_some();
+        if !self.is_active && (can_write || self.can_read()) {
+            self.is_active = true;
+            active.push_back(id);
+        }
+    }
+
+    fn read(&mut self, stream: StreamId, buffer: &mut [u8], on_event: &mut dyn FnMut(Event)) {
+        if !self.can_read() {
+            return;
+        }
+        match self.socket.read(buffer) {
+            Ok(count @ 1..) => {
+                self.readable = count == buffer.len() || !self.trust_short_reads;
+                on_event(Event::Received { stream, bytes: &buffer[..count] });
+            }
+            Err(error) if error.kind() == ErrorKind::WouldBlock => self.readable = false,
+            Ok(0) | Err(_) => {
+                self.ended = true;
+                on_event(Event::Ended { stream });
+            }
+        }
+    }
+
+    fn write(&mut self, stream: StreamId, on_event: &mut dyn FnMut(Event)) {
+        let Some((buffer, sent)) = self.sending.take_if(|_| self.writable) else {
+            return;
+        };
+        match self.socket.send_with_flags(&buffer[sent..], libc::MSG_NOSIGNAL) {
+            Ok(count) if sent + count < buffer.len() => self.sending = Some((buffer, sent + count)),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                self.writable = false;
+                self.sending = Some((buffer, sent));
+            }
+            result => on_event(Event::Sent { stream, buffer, delivered: result.is_ok() }),
+        }
+    }
+}
+
+impl Port {
+    fn can_send(&self) -> bool {
+        self.writable && !self.outgoing.is_empty()
+    }
+
+    fn read(&mut self, port: PortId, buffer: &mut [u8], on_event: &mut dyn FnMut(Event)) {
+        for _ in 0..DATAGRAMS_PER_TURN {
+            if !self.readable {
+                break;
+            }
+            match self.socket.recv_from(buffer) {
+                Ok((count, peer)) => {
+                    on_event(Event::Datagram { port, peer, bytes: &buffer[..count] })
+                }
+                Err(error) => self.readable = error.kind() != ErrorKind::WouldBlock,
+            }
+        }
+    }
+
+    fn write(&mut self, on_event: &mut dyn FnMut(Event)) {
+        while self.writable
+            && let Some((peer, buffer)) = self.outgoing.pop_front()
+        {
+            match self.socket.send_to(&buffer, peer) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    self.writable = false;
+                    self.outgoing.push_front((peer, buffer));
+                }
+                _ => on_event(Event::DatagramSent { buffer }),
+            }
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! Moving bytes: the io_uring driver, the epoll driver, and the threads that
+//! run them. Nothing here knows what the bytes mean.
+
+mod buffers;
+mod epoll;
+mod launch;
+mod ring;
+mod schedule;
+mod waker;
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use socket2::Socket;
+
+pub use buffers::BufferPool;
+pub use launch::{CoreSpec, DriverKind, LaunchError, Launched, launch, open_driver};
+pub use waker::Waker;
+
+/// A connected socket. Numbers are small, and are reused after a close.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StreamId(pub usize);
+
+/// An unconnected UDP socket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PortId(pub usize);
+
+pub enum Event<'a> {
+    Accepted(Socket),
+    /// That listener rests until [`Driver::resume_accepting`].
+    AcceptFailed(io::Error),
+    Received {
+        stream: StreamId,
+        bytes: &'a [u8],
+    },
+    /// Nothing more will be received, because of an orderly close or an error.
+    Ended {
+        stream: StreamId,
+    },
+    /// The kernel has taken all of the buffer, or else the stream is broken.
+    Sent {
+        stream: StreamId,
+        buffer: Vec<u8>,
+        delivered: bool,
+    },
+    Datagram {
+        port: PortId,
+        peer: SocketAddr,
+        bytes: &'a [u8],
+    },
+    /// The datagram has left, or has been dropped.
+    DatagramSent {
+        buffer: Vec<u8>,
+    },
+}
+
+/// One core's sockets. Most calls only queue work: [`Driver::wait`] starts it,
+/// and [`Driver::drain`] reports what came of it.
+pub trait Driver {
+    fn listen(&mut self, listener: Socket) -> io::Result<()>;
+
+    fn resume_accepting(&mut self);
+
+    /// Starts receiving. On a connected UDP socket, each receive and each
+    /// send is one datagram.
+    fn attach(&mut self, socket: Socket) -> io::Result<StreamId>;
+
+    /// After a pause, what the kernel had already handed over still arrives.
+    fn set_receiving(&mut self, stream: StreamId, receiving: bool);
+
+    /// A stream can have one send under way.
+    fn send(&mut self, stream: StreamId, buffer: Vec<u8>);
+
+    /// Gives up any send. There are no more events for this stream.
+    fn close(&mut self, stream: StreamId);
+
+    fn attach_port(&mut self, socket: Socket) -> io::Result<PortId>;
+
+    /// Applies to all ports.
+    fn set_receiving_datagrams(&mut self, receiving: bool);
+
+    fn send_datagram(&mut self, port: PortId, peer: SocketAddr, buffer: Vec<u8>);
+
+    /// Returns when there may be events, the waker has rung, or time is up.
+    fn wait(&mut self, timeout: Duration) -> io::Result<()>;
+
+    fn drain(&mut self, on_event: &mut dyn FnMut(Event));
+}
+
+/// What a core runs.
+pub trait Service {
+    /// Waits on the driver once, and handles what happened.
+    fn turn(&mut self, driver: &mut dyn Driver) -> io::Result<Turn>;
+
+    /// One bounded step of background work.
+    fn tidy(&mut self) {}
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Turn {
+    pub served: bool,
+    pub wants_tidying: bool,
+}

@@ -1,0 +1,166 @@
+//! The io_uring driver: multishot accept and receive into provided buffers,
+//! with all of a turn's sends and its wait in one system call.
+
+#![allow(unsafe_code)]
+
+mod ports;
+mod provided;
+mod queue;
+mod streams;
+
+use std::io;
+use std::mem::{self, ManuallyDrop};
+use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::time::Duration;
+
+use io_uring::opcode;
+use io_uring::types::Fd;
+use socket2::Socket;
+
+use super::{Driver, Event, PortId, StreamId, Waker};
+use ports::Ports;
+use queue::{Completion, Kind, Queue};
+use streams::Streams;
+
+pub struct Ring {
+    queue: Queue,
+    /// These two hold memory that the kernel uses: see `drop`.
+    streams: ManuallyDrop<Streams>,
+    ports: ManuallyDrop<Ports>,
+    listeners: Vec<Listener>,
+    waker: Waker,
+    completions: Vec<Completion>,
+}
+
+struct Listener {
+    socket: Socket,
+    resting: bool,
+}
+
+impl Ring {
+    /// Only the calling thread can use the result, which is not `Send`.
+    pub fn new(waker: Waker) -> io::Result<Self> {
+        let queue = Queue::new()?;
+        // SAFETY: nothing is under way yet, and later `drop` cancels everything first.
+        let (streams, ports) = unsafe { (Streams::new(&queue)?, Ports::new(&queue)?) };
+        let mut ring = Self {
+            queue,
+            streams: ManuallyDrop::new(streams),
+            ports: ManuallyDrop::new(ports),
+            listeners: Vec::new(),
+            waker,
+            completions: Vec::new(),
+        };
+        ring.watch_waker();
+        Ok(ring)
+    }
+
+    fn watch_waker(&mut self) {
+        let poll = opcode::PollAdd::new(Fd(self.waker.as_raw_fd()), libc::POLLIN as u32);
+        // SAFETY: the waker lives as long as `self`.
+        unsafe { self.queue.push(Kind::Wake, 0, poll.multi(true).build()) };
+    }
+
+    fn accept(&mut self, index: usize) {
+        let accept = opcode::AcceptMulti::new(Fd(self.listeners[index].socket.as_raw_fd()));
+        // SAFETY: listeners live as long as `self`.
+        unsafe { self.queue.push(Kind::Accept, index, accept.flags(libc::SOCK_CLOEXEC).build()) };
+    }
+
+    fn on_accept(&mut self, completion: &Completion, on_event: &mut dyn FnMut(Event)) {
+        match completion.result() {
+            Ok(fd) => {
+                // SAFETY: the kernel has just made this descriptor, for us alone.
+                on_event(Event::Accepted(unsafe { Socket::from_raw_fd(fd as RawFd) }));
+                if completion.is_last() {
+                    self.accept(completion.index);
+                }
+            }
+            Err(errno) => {
+                self.listeners[completion.index].resting = completion.is_last();
+                on_event(Event::AcceptFailed(io::Error::from_raw_os_error(errno)));
+            }
+        }
+    }
+}
+
+impl Driver for Ring {
+    fn listen(&mut self, socket: Socket) -> io::Result<()> {
+        self.listeners.push(Listener { socket, resting: false });
+        self.accept(self.listeners.len() - 1);
+        Ok(())
+    }
+
+    fn resume_accepting(&mut self) {
+        for index in 0..self.listeners.len() {
+            if mem::take(&mut self.listeners[index].resting) {
+                self.accept(index);
+            }
+        }
+    }
+
+    fn attach(&mut self, socket: Socket) -> io::Result<StreamId> {
+        Ok(self.streams.attach(socket, &mut self.queue))
+    }
+
+    fn set_receiving(&mut self, stream: StreamId, receiving: bool) {
+        self.streams.set_receiving(stream, receiving, &mut self.queue);
+    }
+
+    fn send(&mut self, stream: StreamId, buffer: Vec<u8>) {
+        self.streams.send(stream, buffer, &mut self.queue);
+    }
+
+    fn close(&mut self, stream: StreamId) {
+        self.streams.close(stream, &mut self.queue);
+    }
+
+    fn attach_port(&mut self, socket: Socket) -> io::Result<PortId> {
+        Ok(self.ports.attach(socket))
+    }
+
+    fn set_receiving_datagrams(&mut self, receiving: bool) {
+        self.ports.set_receiving(receiving, &mut self.queue);
+    }
+
+    fn send_datagram(&mut self, port: PortId, peer: SocketAddr, buffer: Vec<u8>) {
+        self.ports.send(port, peer, buffer, &mut self.queue);
+    }
+
+    fn wait(&mut self, timeout: Duration) -> io::Result<()> {
+        self.ports.restart_receives(&mut self.queue);
+        let more_to_restart = self.streams.restart_receives(&mut self.queue);
+        self.queue.enter(if more_to_restart { Duration::ZERO } else { timeout })
+    }
+
+    fn drain(&mut self, on_event: &mut dyn FnMut(Event)) {
+        let mut completions = mem::take(&mut self.completions);
+        self.queue.collect(&mut completions);
+        for completion in completions.drain(..) {
+            match completion.kind {
+                Kind::Receive => self.streams.on_receive(&completion, on_event),
+                Kind::Send => self.streams.on_send(&completion, &mut self.queue, on_event),
+                Kind::ReceiveDatagram => self.ports.on_receive(&completion, on_event),
+                Kind::SendDatagram => self.ports.on_send(&completion, on_event),
+                Kind::Accept => self.on_accept(&completion, on_event),
+                Kind::Wake if completion.is_last() => self.watch_waker(),
+                Kind::Wake | Kind::Cancel => {}
+            }
+        }
+        self.completions = completions;
+    }
+}
+
+impl Drop for Ring {
+    fn drop(&mut self) {
+        // If the kernel might still use the memory, it has to leak.
+        if self.queue.cancel_all().is_ok() {
+            // SAFETY: nothing is under way, and neither field is used again.
+            unsafe {
+                ManuallyDrop::drop(&mut self.streams);
+                ManuallyDrop::drop(&mut self.ports);
+            }
+        }
+    }
+}

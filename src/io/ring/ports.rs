@@ -1,0 +1,142 @@
+//! UDP sockets: one multishot receive each, and any number of sends.
+
+use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
+use std::{io, mem};
+
+use io_uring::opcode;
+use io_uring::types::{Fd, RecvMsgOut};
+use socket2::{SockAddr, Socket};
+
+use super::provided::ProvidedBuffers;
+use super::queue::{Completion, Kind, Queue};
+use crate::io::{Event, PortId};
+
+const GROUP: u16 = 1;
+const BUFFERS: u16 = 128;
+/// The largest datagram, with the kernel's header and the peer's address.
+/// Only the part that a datagram fills becomes resident.
+const BUFFER_BYTES: usize = (64 << 10) + 3 * 64;
+
+pub struct Ports {
+    /// Never closed while the driver lives.
+    ports: Vec<Port>,
+    receiving: bool,
+    buffers: ProvidedBuffers,
+    /// Tells the kernel how much of each buffer is for the address.
+    message: Box<libc::msghdr>,
+    #[expect(clippy::vec_box, reason = "the kernel holds pointers to the addresses")]
+    outgoing: Vec<Box<Outgoing>>,
+    free_outgoing: Vec<usize>,
+}
+
+struct Port {
+    socket: Socket,
+    armed: bool,
+}
+
+struct Outgoing {
+    peer: SockAddr,
+    buffer: Vec<u8>,
+}
+
+impl Ports {
+    /// # Safety
+    /// The result must not be dropped while `queue` has operations under way.
+    pub unsafe fn new(queue: &Queue) -> io::Result<Self> {
+        // SAFETY: `msghdr` is plain integers and raw pointers.
+        let mut message: Box<libc::msghdr> = Box::new(unsafe { mem::zeroed() });
+        message.msg_namelen = size_of::<libc::sockaddr_in6>() as libc::socklen_t;
+        Ok(Self {
+            ports: Vec::new(),
+            receiving: true,
+            // SAFETY: passed on to the caller.
+            buffers: unsafe {
+                ProvidedBuffers::register(&queue.ring, GROUP, BUFFERS, BUFFER_BYTES)?
+            },
+            message,
+            outgoing: Vec::new(),
+            free_outgoing: Vec::new(),
+        })
+    }
+
+    pub fn attach(&mut self, socket: Socket) -> PortId {
+        self.ports.push(Port { socket, armed: false });
+        PortId(self.ports.len() - 1)
+    }
+
+    pub fn set_receiving(&mut self, receiving: bool, queue: &mut Queue) {
+        if mem::replace(&mut self.receiving, receiving) && !receiving {
+            (0..self.ports.len()).for_each(|index| queue.cancel(Kind::ReceiveDatagram, index));
+        }
+    }
+
+    pub fn restart_receives(&mut self, queue: &mut Queue) {
+        for (index, port) in self.ports.iter_mut().enumerate() {
+            if self.receiving && !mem::replace(&mut port.armed, true) {
+                let fd = Fd(port.socket.as_raw_fd());
+                let receive = opcode::RecvMsgMulti::new(fd, &raw const *self.message, GROUP);
+                // SAFETY: socket and message live as long as `self`.
+                unsafe { queue.push(Kind::ReceiveDatagram, index, receive.build()) };
+            }
+        }
+    }
+
+    pub fn send(&mut self, port: PortId, peer: SocketAddr, buffer: Vec<u8>, queue: &mut Queue) {
+        let datagram = Outgoing { peer: peer.into(), buffer };
+        let index = match self.free_outgoing.pop() {
+            Some(index) => {
+                *self.outgoing[index] = datagram;
+                index
+            }
+            None => {
+                self.outgoing.push(Box::new(datagram));
+                self.outgoing.len() - 1
+            }
+        };
+        let Outgoing { peer, buffer } = &*self.outgoing[index];
+        let fd = Fd(self.ports[port.0].socket.as_raw_fd());
+        let send = opcode::Send::new(fd, buffer.as_ptr(), buffer.len() as u32)
+            .dest_addr(peer.as_ptr().cast())
+            .dest_addr_len(peer.len());
+        // SAFETY: the box is neither freed nor reused before the completion.
+        unsafe { queue.push(Kind::SendDatagram, index, send.build()) };
+    }
+
+    pub fn on_receive(&mut self, completion: &Completion, on_event: &mut dyn FnMut(Event)) {
+        let port = PortId(completion.index);
+        self.ports[port.0].armed = !completion.is_last();
+        let Some(buffer) = completion.buffer() else {
+            return;
+        };
+        let deliver = |bytes: &[u8]| {
+            if let Ok(datagram) = RecvMsgOut::parse(bytes, &self.message)
+                && let Some(peer) = parse_address(datagram.name_data())
+            {
+                on_event(Event::Datagram { port, peer, bytes: datagram.payload_data() });
+            }
+        };
+        // SAFETY: this is the completion that reported them.
+        unsafe { self.buffers.consume(buffer, completion.result().unwrap_or(0), deliver) };
+    }
+
+    pub fn on_send(&mut self, completion: &Completion, on_event: &mut dyn FnMut(Event)) {
+        self.free_outgoing.push(completion.index);
+        let buffer = mem::take(&mut self.outgoing[completion.index].buffer);
+        on_event(Event::DatagramSent { buffer });
+    }
+}
+
+fn parse_address(name: &[u8]) -> Option<SocketAddr> {
+    // SAFETY: the name is an address from the kernel, of at most the
+    // `msg_namelen` that was asked for, which the zeroed storage exceeds.
+    let ((), address) = unsafe {
+        SockAddr::try_init(|storage, length| {
+            storage.cast::<u8>().copy_from(name.as_ptr(), name.len());
+            length.write(name.len() as libc::socklen_t);
+            Ok(())
+        })
+    }
+    .ok()?;
+    address.as_socket()
+}

@@ -1,0 +1,192 @@
+//! Connected sockets: one multishot receive and at most one send each.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::AsRawFd;
+
+use io_uring::opcode;
+use io_uring::types::Fd;
+use slab::Slab;
+use socket2::Socket;
+
+use super::provided::ProvidedBuffers;
+use super::queue::{Completion, Kind, Queue};
+use crate::io::{Event, StreamId};
+
+const GROUP: u16 = 0;
+/// All of them together are the most that a paused stream can still receive.
+const BUFFERS: u16 = 256;
+/// A 4 KiB value fits with its command line. An odd number of cache lines
+/// keeps the starts of the buffers out of each other's cache sets.
+const BUFFER_BYTES: usize = 69 * 64;
+const MAX_SEND_BYTES: usize = 1 << 30;
+
+pub struct Streams {
+    /// A stream stays here, with its socket open, until its operations are over.
+    streams: Slab<Stream>,
+    buffers: ProvidedBuffers,
+    /// Streams whose receive stopped, usually for lack of a buffer, oldest first.
+    interrupted: VecDeque<StreamId>,
+}
+
+struct Stream {
+    socket: Socket,
+    receive: Receive,
+    wants_input: bool,
+    closed: bool,
+    sending: Option<(Vec<u8>, usize)>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Receive {
+    Idle,
+    Armed,
+    Ended,
+}
+
+impl Streams {
+    /// # Safety
+    /// The result must not be dropped while `queue` has operations under way.
+    pub unsafe fn new(queue: &Queue) -> io::Result<Self> {
+        Ok(Self {
+            streams: Slab::new(),
+            // SAFETY: passed on to the caller.
+            buffers: unsafe {
+                ProvidedBuffers::register(&queue.ring, GROUP, BUFFERS, BUFFER_BYTES)?
+            },
+            interrupted: VecDeque::new(),
+        })
+    }
+
+    pub fn attach(&mut self, socket: Socket, queue: &mut Queue) -> StreamId {
+        let id = StreamId(self.streams.insert(Stream {
+            socket,
+            receive: Receive::Idle,
+            wants_input: true,
+            closed: false,
+            sending: None,
+        }));
+        self.arm(id, queue);
+        id
+    }
+
+    pub fn set_receiving(&mut self, id: StreamId, receiving: bool, queue: &mut Queue) {
+        let stream = &mut self.streams[id.0];
+        if stream.wants_input && !receiving && stream.receive == Receive::Armed {
+            queue.cancel(Kind::Receive, id.0);
+        }
+        stream.wants_input = receiving;
+        self.arm(id, queue);
+    }
+
+    #[inline]
+    pub fn send(&mut self, id: StreamId, buffer: Vec<u8>, queue: &mut Queue) {
+        // Replacing the buffer would free it under the kernel.
+        assert!(self.streams[id.0].sending.is_none(), "one send at a time");
+        self.send_from(id, buffer, 0, queue);
+    }
+
+    pub fn close(&mut self, id: StreamId, queue: &mut Queue) {
+        self.set_receiving(id, false, queue);
+        let stream = &mut self.streams[id.0];
+        stream.closed = true;
+        if stream.sending.is_some() {
+            queue.cancel(Kind::Send, id.0);
+        }
+        self.release_if_done(id);
+    }
+
+    /// Restarts no more receives than there are buffers for, or thousands of
+    /// busy streams would each be retried in every turn. Returns whether any remain.
+    pub fn restart_receives(&mut self, queue: &mut Queue) -> bool {
+        for _ in 0..BUFFERS {
+            let Some(id) = self.interrupted.pop_front() else {
+                return false;
+            };
+            self.arm(id, queue);
+        }
+        !self.interrupted.is_empty()
+    }
+
+    #[inline]
+    pub fn on_receive(&mut self, completion: &Completion, on_event: &mut dyn FnMut(Event)) {
+        let id = StreamId(completion.index);
+        let stream = &mut self.streams[id.0];
+        if let Some(buffer) = completion.buffer() {
+            let deliver = |bytes: &[u8]| {
+                if !stream.closed && !bytes.is_empty() {
+                    on_event(Event::Received { stream: id, bytes });
+                }
+            };
+            // SAFETY: this is the completion that reported them.
+            unsafe { self.buffers.consume(buffer, completion.result().unwrap_or(0), deliver) };
+        }
+        if !completion.is_last() {
+            return;
+        }
+        if let Ok(1..) | Err(libc::ENOBUFS | libc::ECANCELED) = completion.result() {
+            stream.receive = Receive::Idle;
+            if stream.wants_input {
+                self.interrupted.push_back(id);
+            }
+        } else {
+            stream.receive = Receive::Ended;
+            if !stream.closed {
+                on_event(Event::Ended { stream: id });
+            }
+        }
+        self.release_if_done(id);
+    }
+
+    #[inline]
+    pub fn on_send(
+        &mut self,
+        completion: &Completion,
+        queue: &mut Queue,
+        on_event: &mut dyn FnMut(Event),
+    ) {
+        let id = StreamId(completion.index);
+        let stream = &mut self.streams[id.0];
+        let Some((buffer, sent)) = stream.sending.take() else {
+            return;
+        };
+        match completion.result() {
+            _ if stream.closed => self.release_if_done(id),
+            Ok(count) if sent + count < buffer.len() => {
+                self.send_from(id, buffer, sent + count, queue)
+            }
+            result => on_event(Event::Sent { stream: id, buffer, delivered: result.is_ok() }),
+        }
+    }
+
+    /// Does nothing unless the stream exists, wants input and has no receive.
+    fn arm(&mut self, id: StreamId, queue: &mut Queue) {
+        if let Some(stream) = self.streams.get_mut(id.0)
+            && stream.wants_input
+            && stream.receive == Receive::Idle
+        {
+            stream.receive = Receive::Armed;
+            let receive = opcode::RecvMulti::new(Fd(stream.socket.as_raw_fd()), GROUP);
+            // SAFETY: the socket stays open while its receive is armed.
+            unsafe { queue.push(Kind::Receive, id.0, receive.build()) };
+        }
+    }
+
+    #[inline]
+    fn send_from(&mut self, id: StreamId, buffer: Vec<u8>, sent: usize, queue: &mut Queue) {
+        let stream = &mut self.streams[id.0];
+        let rest = &stream.sending.insert((buffer, sent)).0[sent..];
+        let bytes = rest.len().min(MAX_SEND_BYTES) as u32;
+        let send = opcode::Send::new(Fd(stream.socket.as_raw_fd()), rest.as_ptr(), bytes);
+        // SAFETY: the stream holds socket and buffer until the completion, and
+        // the buffer's bytes do not move when the stream does.
+        unsafe { queue.push(Kind::Send, id.0, send.flags(libc::MSG_NOSIGNAL).build()) };
+    }
+
+    fn release_if_done(&mut self, id: StreamId) {
+        let stream = &self.streams[id.0];
+        if stream.closed && stream.receive != Receive::Armed && stream.sending.is_none() {
+            self.streams.remove(id.0);
+        }
+    }
+}

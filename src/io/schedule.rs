@@ -1,0 +1,76 @@
+//! How a core divides its time between serving and tidying.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::{io, panic};
+
+use glommio::channels::local_channel;
+use glommio::{Latency, LocalExecutor, LocalExecutorBuilder, Shares};
+
+use super::{Driver, Service};
+
+/// Out of 1000 for serving: a busy core tidies about a tenth of the time.
+const TIDYING_SHARES: usize = 100;
+
+/// glommio's own rings carry nothing but its preemption timer, so they get
+/// the least of everything. All of it counts against the memlock limit.
+pub fn new_executor() -> io::Result<LocalExecutor> {
+    let make = || LocalExecutorBuilder::default().io_memory(0).ring_depth(16).make();
+    // glommio panics where it cannot probe the kernel.
+    match panic::catch_unwind(make) {
+        Ok(result) => result.map_err(|error| io::Error::other(error.to_string())),
+        Err(_) => Err(io::Error::other("it cannot probe the kernel")),
+    }
+}
+
+/// Runs the service as two tasks until it fails. The serving task sleeps in
+/// the driver, where glommio cannot wake it, so it also keeps the time for both.
+pub fn run_as_tasks(
+    executor: &LocalExecutor,
+    driver: &mut dyn Driver,
+    service: Box<dyn Service>,
+) -> io::Error {
+    executor.run(async {
+        let service = Rc::new(RefCell::new(service));
+        let (ask_to_tidy, asked) = local_channel::new_bounded(1);
+        let shares = Shares::Static(TIDYING_SHARES);
+        let queue = glommio::executor().create_task_queue(shares, Latency::NotImportant, "tidying");
+        let tidied = Rc::clone(&service);
+        let tidying = async move {
+            while asked.recv().await.is_some() {
+                tidied.borrow_mut().tidy();
+            }
+        };
+        let _task = match glommio::spawn_local_into(tidying, queue) {
+            Ok(task) => task,
+            Err(error) => return io::Error::other(error.to_string()),
+        };
+        loop {
+            let turn = match service.borrow_mut().turn(driver) {
+                Ok(turn) => turn,
+                Err(error) => return error,
+            };
+            match (turn.wants_tidying, turn.served) {
+                (false, _) => glommio::yield_if_needed().await,
+                // With nobody to serve, shares would only make the core spin.
+                (true, false) => service.borrow_mut().tidy(),
+                (true, true) => {
+                    // A full channel means that the task is already waiting its turn.
+                    let _ = ask_to_tidy.try_send(());
+                    glommio::executor().yield_task_queue_now().await;
+                }
+            }
+        }
+    })
+}
+
+/// Runs the service without glommio, which needs io_uring, until it fails.
+pub fn run_in_loop(driver: &mut dyn Driver, mut service: Box<dyn Service>) -> io::Error {
+    loop {
+        match service.turn(driver) {
+            Ok(turn) if turn.wants_tidying => service.tidy(),
+            Ok(_) => {}
+            Err(error) => return error,
+        }
+    }
+}

@@ -1,0 +1,16 @@
+//! A thread-per-core, io_uring, memcached-compatible cache.
+//!
+//! The modules are public only for this package's binaries, tests and
+//! benchmarks. They are not a stable interface.
+
+#[doc(hidden)]
+pub mod io;
+#[doc(hidden)]
+pub mod protocol;
+#[doc(hidden)]
+pub mod server;
+#[doc(hidden)]
+pub mod store;
+
+/// `tests/loom.rs` compiles the lock-free protocols with loom's atomics here.
+use std::sync::atomic;

@@ -1,0 +1,206 @@
+//! Cuts a stream into lines, keys and data blocks.
+
+use memchr::{memchr, memchr2, memrchr};
+
+use super::line::{self, Line};
+use super::tokens;
+use crate::protocol::{Command, Failure, ItemLimit, MAX_KEY_BYTES, Request};
+
+/// A longer line that is not a get ends the connection.
+const MAX_LINE_BYTES: usize = 2048;
+/// A get up to this long is checked whole before any key is looked up. A longer
+/// one is answered as it arrives, so a get of any length needs little memory.
+const CHECKED_GET_BYTES: usize = 64 << 10;
+const LINE_END: &[u8] = b"\r\n";
+
+/// The requests that it finds do not depend on how the input was cut.
+#[derive(Clone, Copy, Debug)]
+pub struct Parser {
+    state: State,
+    limit: ItemLimit,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum State {
+    LineStart,
+    /// Within a get, whose keys each become this command.
+    Keys(Command),
+    /// Within the data block of a refused store.
+    Skipping {
+        bytes: usize,
+    },
+    /// After an error that leaves no way to find the next request.
+    Lost,
+}
+
+struct Step<'a> {
+    consumed: usize,
+    request: Option<Request<'a>>,
+}
+
+impl<'a> Step<'a> {
+    #[inline]
+    fn with(consumed: usize, request: impl Into<Request<'a>>) -> Option<Self> {
+        Some(Self { consumed, request: Some(request.into()) })
+    }
+
+    fn skip(consumed: usize) -> Option<Self> {
+        (consumed > 0).then_some(Self { consumed, request: None })
+    }
+}
+
+impl Parser {
+    pub fn new(limit: ItemLimit) -> Self {
+        Self { state: State::LineStart, limit }
+    }
+
+    /// Advances `input` past the next request. After `None`, call it again with
+    /// what is left and what has arrived since.
+    #[inline]
+    pub fn next_request<'a>(&mut self, input: &mut &'a [u8]) -> Option<Request<'a>> {
+        loop {
+            let step = self.step(input)?;
+            *input = &input[step.consumed..];
+            if step.request.is_some() {
+                return step.request;
+            }
+        }
+    }
+
+    #[inline]
+    fn step<'a>(&mut self, input: &'a [u8]) -> Option<Step<'a>> {
+        match self.state {
+            State::Keys(command) => self.key(command, input, 0),
+            State::LineStart => self.line(input),
+            State::Skipping { bytes } => {
+                let skipped = bytes.min(input.len());
+                self.skip(bytes - skipped);
+                Step::skip(skipped)
+            }
+            State::Lost => Step::with(0, Command::Abandon("a key is too long")),
+        }
+    }
+
+    #[inline]
+    fn line<'a>(&mut self, input: &'a [u8]) -> Option<Step<'a>> {
+        let window = &input[..input.len().min(CHECKED_GET_BYTES)];
+        let Some(newline) = memchr(b'\n', window) else {
+            return self.unfinished_line(input);
+        };
+        let text = without_return(&input[..newline]);
+        let consumed = newline + 1;
+        if let Some((command, keys_at)) = line::get_prefix(text) {
+            let keys = &text[keys_at..];
+            return match command {
+                Command::Fail(_) => Step::with(consumed, command),
+                _ if is_blank(keys) || has_long_key(keys) => {
+                    Step::with(consumed, Command::Fail(Failure::BadFormat))
+                }
+                _ => self.key(command, input, keys_at),
+            };
+        }
+        if newline > MAX_LINE_BYTES {
+            return Step::with(0, Command::Abandon("a line is too long"));
+        }
+        match line::parse(&tokens::split(text), text) {
+            Line::Whole(request) => Step::with(consumed, request),
+            Line::Refused { request, data_bytes } => {
+                self.skip(data_bytes + LINE_END.len());
+                Step::with(consumed, request)
+            }
+            Line::Store { request, data_bytes } => self.data(request, input, consumed, data_bytes),
+        }
+    }
+
+    #[cold]
+    fn unfinished_line<'a>(&mut self, input: &'a [u8]) -> Option<Step<'a>> {
+        if input.len() <= MAX_LINE_BYTES {
+            return None;
+        }
+        match line::get_prefix(input) {
+            Some(_) if input.len() < CHECKED_GET_BYTES => None,
+            Some((command @ Command::Get { .. }, keys_at)) => {
+                self.state = State::Keys(command);
+                Step::skip(keys_at)
+            }
+            _ => Step::with(0, Command::Abandon("a line is too long")),
+        }
+    }
+
+    /// The next key of a get, or its end.
+    #[inline]
+    fn key<'a>(&mut self, command: Command, input: &'a [u8], from: usize) -> Option<Step<'a>> {
+        self.state = State::Keys(command);
+        let start = from + input[from..].iter().take_while(|&&byte| byte == b' ').count();
+        let rest = &input[start..];
+        let (key, ends_line) = match memchr2(b' ', b'\n', rest) {
+            Some(end) if rest[end] == b'\n' => (without_return(&rest[..end]), Some(end)),
+            Some(end) => (&rest[..end], None),
+            None if without_return(rest).len() <= MAX_KEY_BYTES => return Step::skip(start),
+            None => (rest, None),
+        };
+        match (key.len(), ends_line) {
+            (0, Some(newline)) => {
+                self.state = State::LineStart;
+                Step::with(start + newline + 1, Command::EndOfGet)
+            }
+            (..=MAX_KEY_BYTES, _) => Step::with(start + key.len(), Request::keyed(command, key)),
+            _ => {
+                self.state = State::Lost;
+                Step::with(start, Command::Fail(Failure::BadFormat))
+            }
+        }
+    }
+
+    #[inline]
+    fn data<'a>(
+        &mut self,
+        mut request: Request<'a>,
+        input: &'a [u8],
+        start: usize,
+        bytes: usize,
+    ) -> Option<Step<'a>> {
+        if let Command::Store { mode, flags, .. } = request.command
+            && bytes > self.limit.max_value_bytes(request.key, flags) as usize
+        {
+            self.skip(bytes + LINE_END.len());
+            request.command = Command::StoreTooLarge(mode);
+            return Step::with(start, request);
+        }
+        let block = input[start..].get(..bytes + LINE_END.len())?;
+        match block.strip_suffix(LINE_END) {
+            Some(value) => request.value = value,
+            None => {
+                request =
+                    Request { quiet: request.quiet, ..Command::Fail(Failure::BadDataChunk).into() }
+            }
+        }
+        Step::with(start + block.len(), request)
+    }
+
+    fn skip(&mut self, bytes: usize) {
+        self.state = if bytes == 0 { State::LineStart } else { State::Skipping { bytes } };
+    }
+}
+
+#[inline]
+fn without_return(line: &[u8]) -> &[u8] {
+    line.strip_suffix(b"\r").unwrap_or(line)
+}
+
+#[inline]
+fn is_blank(text: &[u8]) -> bool {
+    text.iter().all(|&byte| byte == b' ')
+}
+
+/// Looks at about one byte in ten of a typical multiget.
+#[inline]
+fn has_long_key(mut keys: &[u8]) -> bool {
+    while let Some(window) = keys.get(..=MAX_KEY_BYTES) {
+        match memrchr(b' ', window) {
+            Some(space) => keys = &keys[space + 1..],
+            None => return true,
+        }
+    }
+    false
+}

@@ -1,0 +1,71 @@
+//! Admits new connections, and spreads them over the cores.
+
+use std::io;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use socket2::Socket;
+
+use super::counters::{Counter, Counters};
+use super::shared::Shared;
+use crate::io::Driver;
+use crate::protocol::Failure;
+
+/// After a failure, usually for lack of descriptors. Clients wait in the backlog.
+const REST: Duration = Duration::from_millis(10);
+
+pub struct Acceptor {
+    shared: &'static Shared,
+    counters: &'static Counters,
+    /// Where the search for the least loaded core starts, so that ties rotate.
+    next_core: usize,
+    resting_until: Option<Instant>,
+    has_warned: bool,
+}
+
+impl Acceptor {
+    pub fn new(shared: &'static Shared, counters: &'static Counters) -> Self {
+        Self { shared, counters, next_core: 0, resting_until: None, has_warned: false }
+    }
+
+    pub fn on_accepted(&mut self, socket: Socket) {
+        if self.shared.open_connections() >= self.shared.settings.max_connections {
+            tracing::debug!("refusing a connection: the limit of -c is reached");
+            self.counters.count(Counter::RejectedConnections);
+            let line = [Failure::TooManyConnections.line(), "\r\n"].concat();
+            let _ =
+                socket.send_with_flags(line.as_bytes(), libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL);
+            return;
+        }
+        let cores = &self.shared.cores;
+        let candidates = (0..cores.len()).map(|step| (self.next_core + step) % cores.len());
+        let chosen =
+            candidates.min_by_key(|&core| cores[core].open_connections.load(Relaxed)).unwrap_or(0);
+        self.next_core = chosen + 1;
+        self.counters.count(Counter::Connections);
+        cores[chosen].open_connections.fetch_add(1, Relaxed);
+        cores[chosen].mailbox.post_connection(socket);
+    }
+
+    pub fn on_failure(&mut self, error: &io::Error, now: Instant) {
+        if !std::mem::replace(&mut self.has_warned, true) {
+            tracing::warn!(
+                "new connections have to wait (counted in listen_disabled_num): {error}"
+            );
+        }
+        self.counters.count(Counter::AcceptPauses);
+        self.shared.accepting.store(false, Relaxed);
+        self.resting_until = Some(now + REST);
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.resting_until
+    }
+
+    pub fn advance(&mut self, driver: &mut dyn Driver, now: Instant) {
+        if self.resting_until.take_if(|until| *until <= now).is_some() {
+            self.shared.accepting.store(true, Relaxed);
+            driver.resume_accepting();
+        }
+    }
+}

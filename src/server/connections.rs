@@ -1,0 +1,147 @@
+//! One core's TCP and unix connections: a session each, joined to the driver.
+
+use std::mem;
+use std::sync::atomic::Ordering::Relaxed;
+
+use socket2::Socket;
+
+use super::counters::Counter;
+use super::mail::Client;
+use super::session::{Context, Pause, Session};
+use crate::io::{Driver, StreamId};
+
+const MAX_OUTPUT_BYTES: usize = 256 << 10;
+/// Past this, a paused connection's input is left to TCP's flow control.
+const MAX_PAUSED_INPUT_BYTES: usize = 64 << 10;
+
+#[derive(Default)]
+pub struct Connections {
+    /// By stream.
+    connections: Vec<Option<Connection>>,
+    /// Those to look at when the turn ends.
+    due: Vec<StreamId>,
+    /// Swapped with `due`, to keep both allocations.
+    advancing: Vec<StreamId>,
+}
+
+struct Connection {
+    session: Session,
+    is_due: bool,
+    input_ended: bool,
+}
+
+impl Connections {
+    /// The acceptor has already counted it as open.
+    pub fn adopt(&mut self, socket: Socket, driver: &mut dyn Driver, context: &Context) {
+        let stream = match driver.attach(socket) {
+            Ok(stream) => stream,
+            Err(error) => {
+                tracing::warn!("cannot serve a new connection: {error}");
+                return count_closed(context);
+            }
+        };
+        if self.connections.len() <= stream.0 {
+            self.connections.resize_with(stream.0 + 1, || None);
+        }
+        tracing::trace!("connection {} of core {} opened", stream.0, context.executor.id.0);
+        let session = Session::new(Client::Connection(stream), MAX_OUTPUT_BYTES, context);
+        self.connections[stream.0] =
+            Some(Connection { session, is_due: false, input_ended: false });
+    }
+
+    #[inline]
+    pub fn on_received(&mut self, stream: StreamId, bytes: &[u8], context: &mut Context) {
+        self.update(stream, |connection| connection.session.receive(bytes, context));
+    }
+
+    pub fn on_ended(&mut self, stream: StreamId) {
+        self.update(stream, |connection| connection.input_ended = true);
+    }
+
+    #[inline]
+    pub fn on_sent(
+        &mut self,
+        stream: StreamId,
+        buffer: Vec<u8>,
+        delivered: bool,
+        context: &mut Context,
+    ) {
+        self.update(stream, |connection| connection.session.output_was_sent(delivered));
+        context.buffers.give_back(buffer);
+    }
+
+    pub fn on_answer(
+        &mut self,
+        stream: StreamId,
+        number: u64,
+        reply: &[u8],
+        context: &mut Context,
+    ) {
+        self.update(stream, |connection| connection.session.fill_gap(number, reply, context));
+    }
+
+    /// Ends a turn: resumes, sends and closes. Returns whether the core has
+    /// reason not to sleep.
+    pub fn advance(&mut self, driver: &mut dyn Driver, context: &mut Context) -> bool {
+        let mut busy = false;
+        mem::swap(&mut self.due, &mut self.advancing);
+        for stream in self.advancing.drain(..) {
+            let slot = &mut self.connections[stream.0];
+            let Some(connection) = slot else { continue };
+            let session = &mut connection.session;
+            session.resume(context);
+            if let Some(output) = session.take_output(context) {
+                context.executor.counters.add(Counter::BytesWritten, output.len());
+                driver.send(stream, output);
+                busy = true;
+            }
+            // Every other pause ends with an event for this connection.
+            connection.is_due =
+                matches!(session.pause(), Some(Pause::TurnUsed | Pause::OutboxFull(_)));
+            if connection.is_due {
+                self.due.push(stream);
+                busy |= session.pause() == Some(Pause::TurnUsed);
+            }
+            driver.set_receiving(
+                stream,
+                session.pause().is_none()
+                    || session.buffered_input_bytes() < MAX_PAUSED_INPUT_BYTES,
+            );
+
+            if let Some(connection) = slot.take_if(|connection| connection.is_over()) {
+                tracing::trace!("connection {} of core {} closed", stream.0, context.executor.id.0);
+                // Before the client can see the close, so that it can connect again.
+                count_closed(context);
+                driver.close(stream);
+                connection.session.end(context);
+            }
+        }
+        busy
+    }
+
+    #[inline]
+    fn update(&mut self, stream: StreamId, change: impl FnOnce(&mut Connection)) {
+        if let Some(connection) = &mut self.connections[stream.0] {
+            change(connection);
+            if !mem::replace(&mut connection.is_due, true) {
+                self.due.push(stream);
+            }
+        }
+    }
+}
+
+impl Connection {
+    /// A client that has shut down its sending side still gets every reply.
+    fn is_over(&self) -> bool {
+        let has_no_more = match self.session.pause() {
+            None => self.input_ended,
+            Some(pause) => pause == Pause::Finished,
+        };
+        has_no_more && !self.session.awaits_owner() && !self.session.is_sending()
+    }
+}
+
+fn count_closed(context: &Context) {
+    let executor = &context.executor;
+    executor.shared.cores[executor.id.0].open_connections.fetch_sub(1, Relaxed);
+}

@@ -1,0 +1,167 @@
+//! One core's turn: wait, act on events and mail, then send and post.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use super::acceptor::Acceptor;
+use super::connections::Connections;
+use super::datagrams::Datagrams;
+use super::executor::Executor;
+use super::mail::{Client, Mailbox, Outboxes};
+use super::session::Context;
+use super::shared::Shared;
+use super::sockets::CoreSockets;
+use crate::io::{BufferPool, Driver, Event, Service, Turn};
+use crate::store::ShardId;
+
+/// How often a core tidies when its shard does not ask for it.
+const TIDY_INTERVAL: Duration = Duration::from_millis(500);
+
+pub struct Core {
+    shared: &'static Shared,
+    mailbox: &'static Mailbox,
+    context: Context,
+    acceptor: Acceptor,
+    connections: Connections,
+    datagrams: Datagrams,
+    now: Instant,
+    next_tidy: Instant,
+    /// The next wait must not sleep.
+    busy: bool,
+}
+
+impl Core {
+    pub fn new(
+        shared: &'static Shared,
+        id: ShardId,
+        sockets: CoreSockets,
+        driver: &mut dyn Driver,
+    ) -> io::Result<Self> {
+        let executor =
+            Executor::new(shared, id).ok_or_else(|| io::Error::other("its shard is taken"))?;
+        for listener in sockets.listeners {
+            driver.listen(listener)?;
+        }
+        for port in sockets.ports {
+            driver.attach_port(port)?;
+        }
+        let now = Instant::now();
+        Ok(Self {
+            shared,
+            mailbox: shared.mailbox(id),
+            acceptor: Acceptor::new(shared, executor.counters),
+            context: Context {
+                executor,
+                outboxes: Outboxes::new(id, shared.cores.len()),
+                buffers: BufferPool::default(),
+            },
+            connections: Connections::default(),
+            datagrams: Datagrams::default(),
+            now,
+            next_tidy: now + TIDY_INTERVAL,
+            busy: false,
+        })
+    }
+
+    fn wait(&mut self, driver: &mut dyn Driver) -> io::Result<()> {
+        if self.busy {
+            return driver.wait(Duration::ZERO);
+        }
+        let doorbell = &self.mailbox.doorbell;
+        let deadline = match self.acceptor.deadline() {
+            _ if !doorbell.may_sleep(|| self.mailbox.has_mail()) => self.now,
+            Some(deadline) => deadline.min(self.next_tidy),
+            None => self.next_tidy,
+        };
+        let result = driver.wait(deadline.duration_since(self.now));
+        doorbell.awake();
+        result
+    }
+
+    #[inline]
+    fn on_event(&mut self, event: Event) {
+        let context = &mut self.context;
+        match event {
+            Event::Received { stream, bytes } => {
+                self.connections.on_received(stream, bytes, context)
+            }
+            Event::Sent { stream, buffer, delivered } => {
+                self.connections.on_sent(stream, buffer, delivered, context)
+            }
+            Event::Ended { stream } => self.connections.on_ended(stream),
+            Event::Datagram { port, peer, bytes } => {
+                self.datagrams.on_received(port, peer, bytes, context)
+            }
+            Event::DatagramSent { buffer } => self.datagrams.on_sent(buffer, context),
+            Event::Accepted(socket) => self.acceptor.on_accepted(socket),
+            Event::AcceptFailed(error) => self.acceptor.on_failure(&error, self.now),
+        }
+    }
+
+    fn read_mail(&mut self, driver: &mut dyn Driver) {
+        let context = &mut self.context;
+        for mut batch in self.mailbox.batches() {
+            if batch.owner == context.executor.id {
+                context.executor.answer(&mut batch);
+                self.shared.mailbox(batch.sender).post_batch(batch);
+                continue;
+            }
+            context.executor.advance_to(batch.now);
+            for (ticket, reply) in batch.answers() {
+                match ticket.client {
+                    Client::Connection(stream) => {
+                        self.connections.on_answer(stream, ticket.number, reply, context)
+                    }
+                    Client::Datagram(index) => {
+                        self.datagrams.on_answer(index, ticket.number, reply, context)
+                    }
+                }
+            }
+            context.outboxes.recycle(batch);
+        }
+        for socket in self.mailbox.connections() {
+            self.connections.adopt(socket, driver, context);
+        }
+    }
+
+    fn post(&mut self) {
+        self.context.outboxes.post(self.context.executor.now(), |owner| self.shared.mailbox(owner));
+    }
+}
+
+impl Service for Core {
+    fn turn(&mut self, driver: &mut dyn Driver) -> io::Result<Turn> {
+        self.wait(driver)?;
+        self.now = Instant::now();
+        self.context.executor.advance_to(self.shared.clock.unix_time(self.now));
+
+        let mut served = false;
+        driver.drain(&mut |event| {
+            served = true;
+            self.on_event(event);
+        });
+        if self.mailbox.has_mail() {
+            served = true;
+            self.read_mail(driver);
+        }
+        // Posting first gives the freed room to clients that have been waiting for it.
+        self.post();
+        self.acceptor.advance(driver, self.now);
+        self.busy = self.connections.advance(driver, &mut self.context);
+        self.busy |= self.datagrams.advance(driver, &mut self.context);
+        self.post();
+
+        let wants_tidying = self.context.executor.shard.is_untidy() || self.next_tidy <= self.now;
+        self.busy |= wants_tidying;
+        Ok(Turn { served, wants_tidying })
+    }
+
+    fn tidy(&mut self) {
+        let executor = &mut self.context.executor;
+        executor.shard.tidy(executor.now());
+        if self.next_tidy <= self.now {
+            self.next_tidy = self.now + TIDY_INTERVAL;
+            self.context.outboxes.trim();
+        }
+    }
+}

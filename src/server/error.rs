@@ -1,0 +1,40 @@
+//! Why the server did not start.
+
+use std::io;
+use std::process::ExitCode;
+
+use crate::io::LaunchError;
+use crate::store::CreateError;
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error("{0}")]
+    Usage(String),
+    #[error("there is no user {0:?} to switch to")]
+    UnknownUser(String),
+    #[error("cannot listen on {address}: {source}")]
+    Listen { address: String, source: io::Error },
+    #[error("cannot {action}: {source}")]
+    System { action: &'static str, source: io::Error },
+    #[error(transparent)]
+    Store(#[from] CreateError),
+    #[error(transparent)]
+    Launch(#[from] LaunchError),
+}
+
+impl StartError {
+    pub fn system<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> Self {
+        move |error| Self::System { action, source: error.into() }
+    }
+
+    /// memcached's codes, which are those of `sysexits.h`.
+    pub fn exit_code(&self) -> ExitCode {
+        ExitCode::from(match self {
+            Self::Usage(_) | Self::Store(CreateError::TooSmall { .. } | CreateError::TooLarge) => {
+                64
+            }
+            Self::UnknownUser(_) => 67,
+            Self::Listen { .. } | Self::System { .. } | Self::Store(_) | Self::Launch(_) => 71,
+        })
+    }
+}

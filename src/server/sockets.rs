@@ -1,0 +1,189 @@
+//! Binds the listeners and each core's UDP ports.
+//!
+//! No socket has `SO_REUSEPORT`, and no UDP socket has `SO_REUSEADDR`: with
+//! them, a second server would silently take a share of this one's requests.
+
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::os::unix::fs::FileTypeExt;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::{fmt, fs, io, mem};
+
+use nix::sys::stat::{Mode, umask};
+use socket2::{Domain, SockAddr, Socket, Type};
+
+use super::error::StartError;
+use super::options::Port;
+use super::settings::Settings;
+use crate::store::ShardId;
+
+const BACKLOG: i32 = 1024;
+const UNIX_SOCKET_MODE: u32 = 0o700;
+/// The kernel trims this to `net.core.rmem_max` and `wmem_max`.
+const UDP_BUFFER_BYTES: usize = 4 << 20;
+
+pub struct Sockets {
+    listeners: Vec<Socket>,
+    /// By core.
+    ports: Vec<Vec<Socket>>,
+    pub tcp_addresses: Vec<SocketAddr>,
+    /// For each host, by core.
+    pub udp_addresses: Vec<Vec<SocketAddr>>,
+    unix_path: Option<PathBuf>,
+}
+
+pub struct CoreSockets {
+    pub listeners: Vec<Socket>,
+    pub ports: Vec<Socket>,
+}
+
+impl Sockets {
+    pub fn bind_network(settings: &Settings) -> Result<Self, StartError> {
+        let mut sockets = Self {
+            listeners: Vec::new(),
+            ports: (0..settings.cores).map(|_| Vec::new()).collect(),
+            tcp_addresses: Vec::new(),
+            udp_addresses: Vec::new(),
+            unix_path: None,
+        };
+        for address in resolve_all(&settings.hosts, settings.tcp_port)? {
+            let (socket, bound) =
+                bind(address, Type::STREAM).map_err(cannot_listen("tcp", address))?;
+            sockets.listeners.push(socket);
+            sockets.tcp_addresses.push(bound);
+        }
+        for first in resolve_all(&settings.hosts, settings.udp_port)? {
+            let mut addresses = Vec::new();
+            for (core, ports) in sockets.ports.iter_mut().enumerate() {
+                let address = port_of_core(first, core)?;
+                let (socket, bound) =
+                    bind(address, Type::DGRAM).map_err(cannot_listen("udp", address))?;
+                ports.push(socket);
+                addresses.push(bound);
+            }
+            sockets.udp_addresses.push(addresses);
+        }
+        Ok(sockets)
+    }
+
+    pub fn bind_unix(&mut self, settings: &Settings) -> Result<Option<SocketFile>, StartError> {
+        let Some(path) = &settings.unix_socket else {
+            return Ok(None);
+        };
+        self.listeners.push(bind_path(path).map_err(cannot_listen("unix", path.display()))?);
+        self.unix_path = Some(path.clone());
+        Ok(Some(SocketFile(path.clone())))
+    }
+
+    /// The first core to ask gets the listeners, and accepts for all.
+    pub fn take_for_core(&mut self, core: ShardId) -> CoreSockets {
+        CoreSockets {
+            listeners: mem::take(&mut self.listeners),
+            ports: mem::take(&mut self.ports[core.0]),
+        }
+    }
+}
+
+impl fmt::Display for Sockets {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let tcp = self.tcp_addresses.iter().map(|address| format!("tcp {address}"));
+        let udp = self.udp_addresses.iter().flat_map(|by_core| {
+            let runs = by_core.chunk_by(|a, b| a.port().checked_add(1) == Some(b.port()));
+            runs.map(|run| match run {
+                [first, .., last] => format!("udp {first}-{}", last.port()),
+                _ => format!("udp {}", run[0]),
+            })
+        });
+        let unix = self.unix_path.iter().map(|path| format!("unix {}", path.display()));
+        formatter.write_str(&tcp.chain(udp).chain(unix).collect::<Vec<_>>().join(", "))
+    }
+}
+
+/// Removes the unix socket's file when the server stops.
+pub struct SocketFile(PathBuf);
+
+impl Drop for SocketFile {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.0);
+    }
+}
+
+fn cannot_listen(kind: &str, address: impl fmt::Display) -> impl FnOnce(io::Error) -> StartError {
+    move |source| StartError::Listen { address: format!("{kind} {address}"), source }
+}
+
+fn resolve_all(hosts: &[String], port: Port) -> Result<Vec<SocketAddr>, StartError> {
+    let port = match port {
+        Port::Off => return Ok(Vec::new()),
+        Port::Any => 0,
+        Port::Fixed(port) => port,
+    };
+    let mut addresses = Vec::new();
+    for host in hosts {
+        for address in resolve(host.trim(), port).map_err(cannot_listen("host", host))? {
+            if !addresses.contains(&address) {
+                addresses.push(address);
+            }
+        }
+    }
+    Ok(addresses)
+}
+
+fn resolve(host: &str, default_port: u16) -> io::Result<Vec<SocketAddr>> {
+    let unbracketed = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
+    Ok(match unbracketed.unwrap_or(host).parse::<IpAddr>() {
+        Ok(ip) => vec![SocketAddr::new(ip, default_port)],
+        Err(_) if host.contains(':') => host.to_socket_addrs()?.collect(),
+        Err(_) => (host, default_port).to_socket_addrs()?.collect(),
+    })
+}
+
+fn port_of_core(first: SocketAddr, core: usize) -> Result<SocketAddr, StartError> {
+    let step = if first.port() == 0 { 0 } else { core };
+    match u16::try_from(usize::from(first.port()) + step) {
+        Ok(port) => Ok(SocketAddr::new(first.ip(), port)),
+        Err(_) => Err(StartError::Usage(format!(
+            "UDP port {} leaves no port for core {core}",
+            first.port()
+        ))),
+    }
+}
+
+fn bind(address: SocketAddr, kind: Type) -> io::Result<(Socket, SocketAddr)> {
+    let socket = Socket::new(Domain::for_address(address), kind, None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(true)?;
+    }
+    if kind == Type::STREAM {
+        socket.set_reuse_address(true)?;
+        // Accepted connections inherit these two.
+        socket.set_tcp_nodelay(true)?;
+        socket.set_keepalive(true)?;
+        socket.bind(&address.into())?;
+        socket.listen(BACKLOG)?;
+    } else {
+        socket.set_recv_buffer_size(UDP_BUFFER_BYTES)?;
+        socket.set_send_buffer_size(UDP_BUFFER_BYTES)?;
+        socket.bind(&address.into())?;
+    }
+    let bound = socket.local_addr()?.as_socket().unwrap_or(address);
+    Ok((socket, bound))
+}
+
+fn bind_path(path: &Path) -> io::Result<Socket> {
+    // Only a socket that a dead server left behind is replaced.
+    let is_socket = fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket());
+    if is_socket
+        && UnixStream::connect(path)
+            .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+    {
+        fs::remove_file(path)?;
+    }
+    let (socket, address) = (Socket::new(Domain::UNIX, Type::STREAM, None)?, SockAddr::unix(path)?);
+    let previous = umask(Mode::from_bits_truncate(!UNIX_SOCKET_MODE & 0o777));
+    let bound = socket.bind(&address);
+    umask(previous);
+    bound?;
+    socket.listen(BACKLOG)?;
+    Ok(socket)
+}

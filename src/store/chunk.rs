@@ -1,0 +1,207 @@
+//! How an item's words are laid into chunks.
+//!
+//! The lowest byte of a chunk says what it is. An item starts with its key's
+//! length, 1 to 250, which leaves 0 for a free chunk and 255 for a piece of an
+//! item that spans several. A piece starts with two words of links.
+
+use std::iter;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use arrayvec::ArrayVec;
+
+use super::bits::Bits;
+use super::class::{Class, PAGE_WORDS};
+use super::mapping::{Memory, Offset, WORD_BYTES};
+
+pub type Word = [u8; WORD_BYTES];
+
+const MARKER: Bits = Bits::lowest(8);
+const FREE: u64 = 0;
+const PIECE: u64 = 255;
+/// In a free chunk, the next free one. In a piece, the item's first piece.
+const LINK: Bits = MARKER.then(Offset::BITS);
+
+const LINK_WORDS: usize = 2;
+const NEXT_PIECE: Bits = Bits::lowest(Offset::BITS);
+const PIECE_WORDS: Bits = NEXT_PIECE.then(16);
+
+/// Below this size, classes are close enough that splitting saves nothing.
+const SPLIT_FROM_WORDS: usize = 128;
+/// A further piece must save this fraction of the item.
+const SPLIT_SAVING_DIVISOR: usize = 16;
+
+/// The chunks that an item needs, largest first, with no class named twice.
+pub struct Plan {
+    runs: ArrayVec<(Class, usize), 3>,
+}
+
+impl Plan {
+    #[inline]
+    pub fn new(words: usize) -> Self {
+        let mut plan = Self { runs: ArrayVec::new() };
+        if words <= PAGE_WORDS {
+            plan.finish(Class::holding(words), words, words);
+            return plan;
+        }
+        let per_page = PAGE_WORDS - LINK_WORDS;
+        plan.runs.push((Class::LARGEST, words / per_page));
+        match words % per_page {
+            0 => {}
+            rest => plan.finish(Class::holding(rest + LINK_WORDS), rest, words),
+        }
+        plan
+    }
+
+    /// Places the last `rest` words in one chunk of class `whole`, or in two
+    /// smaller ones where that is much tighter.
+    #[inline]
+    fn finish(&mut self, whole: Class, rest: usize, total: usize) {
+        if let Some(first) = whole.next_smaller().filter(|_| rest >= SPLIT_FROM_WORDS) {
+            let second = Class::holding(rest + 2 * LINK_WORDS - first.chunk_words());
+            let split_words = first.chunk_words() + second.chunk_words();
+            if split_words + total / SPLIT_SAVING_DIVISOR < whole.chunk_words() {
+                return self.runs.extend([(first, 1), (second, 1)]);
+            }
+        }
+        match self.runs.last_mut() {
+            Some((class, count)) if *class == whole => *count += 1,
+            _ => self.runs.push((whole, 1)),
+        }
+    }
+
+    #[inline]
+    pub fn runs(&self) -> &[(Class, usize)] {
+        &self.runs
+    }
+
+    /// The class, if the item takes just one chunk.
+    #[inline]
+    pub fn single(&self) -> Option<Class> {
+        match self.runs[..] {
+            [(class, 1)] => Some(class),
+            _ => None,
+        }
+    }
+
+    /// Writes an item into chunks got from `allocate`, and returns the first.
+    pub fn write(
+        &self,
+        memory: Memory,
+        item: &[Word],
+        mut allocate: impl FnMut(Class) -> Offset,
+    ) -> Offset {
+        let first = allocate(self.runs[0].0);
+        if self.single().is_some() {
+            overwrite(memory, first, item);
+            return first;
+        }
+        let runs = self.runs.iter();
+        let mut classes = runs.flat_map(|&(class, count)| iter::repeat_n(class, count)).peekable();
+        let (mut chunk, mut rest) = (Some(first), item);
+        while let (Some(at), Some(class)) = (chunk, classes.next()) {
+            let piece;
+            (piece, rest) = rest.split_at(rest.len().min(class.chunk_words() - LINK_WORDS));
+            chunk = classes.peek().map(|&next| allocate(next));
+            memory.store(at, MARKER.of(PIECE) | LINK.of(first.0 as u64));
+            let links = NEXT_PIECE.of(Offset::stored(chunk)) | PIECE_WORDS.of(piece.len() as u64);
+            memory.store(at + 1, links);
+            overwrite(memory, at + LINK_WORDS, piece);
+        }
+        first
+    }
+}
+
+#[inline]
+pub fn overwrite(memory: Memory, at: Offset, words: &[Word]) {
+    for (target, word) in memory.words(at, words.len()).iter().zip(words) {
+        target.store(u64::from_le_bytes(*word), Relaxed);
+    }
+}
+
+/// Where the words of the item at `first` begin. Its header and key always
+/// lie together there. Safe under races, as is [`read`].
+#[inline]
+pub fn item_start(memory: Memory, first: Offset) -> Option<Offset> {
+    let marker = MARKER.get(memory.try_words(first, 1)?[0].load(Relaxed));
+    Some(if marker == PIECE { first + LINK_WORDS } else { first })
+}
+
+/// Fills `out` from the start of the item at `first`. A race gives `None` or
+/// garbage, in time bounded by the length of `out`.
+#[inline]
+pub fn read(memory: Memory, first: Offset, mut out: &mut [Word]) -> Option<()> {
+    if item_start(memory, first)? == first {
+        copy(memory.try_words(first, out.len())?, out);
+        return Some(());
+    }
+    let mut chunk = Some(first);
+    while !out.is_empty() {
+        let at = chunk?;
+        let links = memory.try_words(at, LINK_WORDS)?[1].load(Relaxed);
+        let words = out.len().min(PIECE_WORDS.get(links).max(1) as usize);
+        let piece;
+        (piece, out) = out.split_at_mut(words);
+        copy(memory.try_words(at + LINK_WORDS, words)?, piece);
+        chunk = Offset::from_stored(NEXT_PIECE.get(links));
+    }
+    Some(())
+}
+
+#[inline]
+fn copy(source: &[AtomicU64], out: &mut [Word]) {
+    for (word, source) in out.iter_mut().zip(source) {
+        *word = source.load(Relaxed).to_le_bytes();
+    }
+}
+
+/// The first chunk of the item that `chunk` is part of, or `None` if it is free.
+#[inline]
+pub fn first_of(memory: Memory, chunk: Offset) -> Option<Offset> {
+    let word = memory.load(chunk);
+    match MARKER.get(word) {
+        FREE => None,
+        PIECE => Offset::from_stored(LINK.get(word)),
+        _ => Some(chunk),
+    }
+}
+
+#[inline]
+pub fn is_piece(memory: Memory, chunk: Offset) -> bool {
+    MARKER.get(memory.load(chunk)) == PIECE
+}
+
+#[inline]
+pub fn next_piece(memory: Memory, chunk: Offset) -> Option<Offset> {
+    let links = is_piece(memory, chunk).then(|| memory.load(chunk + 1))?;
+    Offset::from_stored(NEXT_PIECE.get(links))
+}
+
+#[inline]
+pub fn mark_free(memory: Memory, chunk: Offset, next_free: u64) {
+    memory.store(chunk, MARKER.of(FREE) | LINK.of(next_free));
+}
+
+#[inline]
+pub fn next_free(memory: Memory, chunk: Offset) -> u64 {
+    LINK.get(memory.load(chunk))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_plan_holds_its_item_and_wastes_under_a_sixth() {
+        for words in 2..5 * PAGE_WORDS {
+            let plan = Plan::new(words);
+            let links = if plan.single().is_some() { 0 } else { LINK_WORDS };
+            let sum = |each: &dyn Fn(Class) -> usize| -> usize {
+                plan.runs().iter().map(|&(class, count)| each(class) * count).sum()
+            };
+            let spent = sum(&|class| class.chunk_words());
+            assert!(sum(&|class| class.chunk_words() - links) >= words, "{words}");
+            assert!((spent - words) * 6 <= spent, "{words} words take {spent}");
+            assert!(plan.runs().is_sorted_by(|a, b| a.0.index() > b.0.index()), "{words}");
+        }
+    }
+}

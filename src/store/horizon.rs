@@ -1,0 +1,71 @@
+//! Which of a shard's items are still alive.
+//!
+//! Every write takes the next number of its shard's sequence. A flush raises
+//! a floor past all numbers so far, which kills those items without visiting
+//! them. An item keeps only the low bits of its number, and the floor supplies
+//! the rest, so the floor must stay near both the newest and the oldest item.
+
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use super::Store;
+use super::item::{Header, SEQUENCE_BITS, UnixTime};
+use super::key::ShardId;
+use super::layout::PublishedField;
+use super::mapping::Record;
+
+/// The floor never trails the newest write by more than this.
+pub const MAX_LIVE_SPAN: u64 = 1 << (SEQUENCE_BITS - 2);
+
+#[derive(Clone, Copy)]
+pub struct Horizon<'m> {
+    published: Record<'m, PublishedField>,
+    shard: u64,
+    shards: u64,
+}
+
+impl<'m> Horizon<'m> {
+    pub fn new(store: &'m Store, id: ShardId) -> Self {
+        Self {
+            published: store.layout.published(store.mapping.memory(), id),
+            shard: id.0 as u64,
+            shards: store.layout.shards as u64,
+        }
+    }
+
+    /// The item's CAS value, unless it has expired or been flushed.
+    #[inline]
+    pub fn cas_if_alive(&self, header: Header, now: UnixTime) -> Option<u64> {
+        // The owner applies a due flush before its next write, so while one
+        // is still posted, it covers every item.
+        if header.expires() <= now || self.flush_is_due(now) {
+            return None;
+        }
+        let floor = self.floor();
+        let unused_bits = u64::BITS - SEQUENCE_BITS;
+        let distance =
+            (header.short_sequence().wrapping_sub(floor) << unused_bits) as i64 >> unused_bits;
+        let sequence = floor + u64::try_from(distance).ok()?;
+        Some(sequence * self.shards + self.shard)
+    }
+
+    #[inline]
+    pub fn flush_is_due(&self, now: UnixTime) -> bool {
+        let at = self.published.atomic(PublishedField::FlushAt).load(Acquire);
+        at != 0 && at <= now.0.into()
+    }
+
+    #[inline]
+    pub fn floor(&self) -> u64 {
+        self.published.get(PublishedField::Floor)
+    }
+
+    pub fn raise_floor(&self, floor: u64) {
+        self.published.set(PublishedField::Floor, floor);
+    }
+
+    /// Readers that see this also see the floor as it was raised before.
+    pub fn post_flush(&self, at: Option<UnixTime>) {
+        let stored = at.map_or(0, |at| at.0.into());
+        self.published.atomic(PublishedField::FlushAt).store(stored, Release);
+    }
+}

@@ -1,0 +1,244 @@
+//! A bucket: one cache line with a head word and seven slots.
+//!
+//! The head holds the version and a link to an overflow line of the same
+//! shape. The first line's version guards the whole chain and its items.
+
+use std::iter;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::store::bits::Bits;
+use crate::store::key::KeyHash;
+use crate::store::mapping::{LINE_WORDS, Memory, Offset};
+use crate::store::version::{VERSION_BITS, Version};
+
+pub const SLOTS: usize = LINE_WORDS - 1;
+
+const OVERFLOW_LINE: Bits = Bits::lowest(VERSION_BITS).then(Offset::BITS - LINE_WORDS.ilog2());
+
+const TAG: Bits = Bits::lowest(KeyHash::TAG_BITS);
+/// Recent hits, which eviction wears down.
+const HEAT: Bits = TAG.then(2);
+/// Zero. Kept for the time of the last access.
+const RESERVED: Bits = HEAT.then(14);
+const ITEM: Bits = RESERVED.then(Offset::BITS);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Slot(u64);
+
+impl Slot {
+    pub const EMPTY: Self = Self(0);
+
+    #[inline]
+    pub fn new(hash: KeyHash, item: Offset) -> Self {
+        Self(TAG.of(hash.tag())).with_item(item)
+    }
+
+    /// The item's first chunk.
+    #[inline]
+    pub fn item(self) -> Offset {
+        Offset(ITEM.get(self.0) as usize)
+    }
+
+    #[inline]
+    pub fn with_item(self, item: Offset) -> Self {
+        Self(ITEM.replace(self.0, item.0 as u64))
+    }
+
+    #[inline]
+    pub fn is_cold(self) -> bool {
+        HEAT.get(self.0) == 0
+    }
+
+    #[inline]
+    pub fn warmer(self) -> Self {
+        Self(HEAT.replace(self.0, HEAT.max().min(HEAT.get(self.0) + 1)))
+    }
+
+    pub fn cooler(self) -> Self {
+        Self(HEAT.replace(self.0, HEAT.get(self.0).saturating_sub(1)))
+    }
+}
+
+/// A slot as it was found, and where.
+#[derive(Clone, Copy)]
+pub struct Place<'m> {
+    /// The first line of its chain.
+    pub bucket: Bucket<'m>,
+    pub slot: Slot,
+    word: &'m AtomicU64,
+}
+
+impl Place<'_> {
+    /// For the owner. A change of anything but heat needs a write of the version.
+    #[inline]
+    pub fn set(&self, slot: Slot) {
+        self.word.store(slot.0, Relaxed);
+    }
+
+    /// For any core. A hot item's line is not written, so every core can keep
+    /// it in its cache. If the slot has changed, the hit is forgotten.
+    #[inline]
+    pub fn record_hit(&self) {
+        let warmer = self.slot.warmer();
+        if warmer != self.slot {
+            let _ = self.word.compare_exchange(self.slot.0, warmer.0, Relaxed, Relaxed);
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Bucket<'m> {
+    memory: Memory<'m>,
+    offset: Offset,
+}
+
+impl<'m> Bucket<'m> {
+    /// `offset` must be a line of an index page. Links only ever lead to those,
+    /// even under a race, because such pages are never put to another use.
+    #[inline]
+    pub fn at(memory: Memory<'m>, offset: Offset) -> Self {
+        Self { memory, offset }
+    }
+
+    #[inline]
+    pub fn offset(self) -> Offset {
+        self.offset
+    }
+
+    #[inline]
+    pub fn version(self) -> Version<'m> {
+        Version(&self.words()[0])
+    }
+
+    /// The first slot with this hash's tag for which `check` gives something,
+    /// in the first `max_lines` of the chain.
+    #[inline]
+    pub fn find<T>(
+        self,
+        hash: KeyHash,
+        max_lines: usize,
+        mut check: impl FnMut(Slot) -> Option<T>,
+    ) -> Search<'m, T> {
+        let mut line = self;
+        for _ in 0..max_lines {
+            let mut matches = line.matches(hash);
+            while matches != 0 {
+                let word = &line.words()[1 + matches.trailing_zeros() as usize];
+                let slot = Slot(word.load(Relaxed));
+                if let Some(found) = check(slot) {
+                    return Search::Found(Place { bucket: self, slot, word }, found);
+                }
+                matches &= matches - 1;
+            }
+            match line.overflow() {
+                Some(next) => line = next,
+                None => return Search::Absent,
+            }
+        }
+        Search::GaveUp
+    }
+
+    /// Prefetches the item that this hash probably names, or else the next line.
+    #[inline]
+    pub fn prefetch_match(self, hash: KeyHash) {
+        match self.matches(hash) {
+            0 => self.overflow().into_iter().for_each(|line| self.memory.prefetch(line.offset)),
+            matches => {
+                let item = self.slot(matches.trailing_zeros() as usize).item();
+                self.memory.prefetch(item);
+                self.memory.prefetch(item + (LINE_WORDS - 1));
+            }
+        }
+    }
+
+    /// A bit for each slot with the hash's tag. Which slot that is cannot be
+    /// predicted, so all are compared without a branch.
+    #[inline]
+    fn matches(self, hash: KeyHash) -> u32 {
+        let slots = self.words()[1..].iter().enumerate();
+        slots.fold(0, |matches, (index, word)| {
+            matches | u32::from(TAG.get(word.load(Relaxed)) == hash.tag()) << index
+        })
+    }
+
+    #[inline]
+    pub fn slot(self, index: usize) -> Slot {
+        Slot(self.words()[1 + index].load(Relaxed))
+    }
+
+    #[inline]
+    pub fn set_slot(self, index: usize, slot: Slot) {
+        self.words()[1 + index].store(slot.0, Relaxed);
+    }
+
+    /// The used slots of this line.
+    #[inline]
+    pub fn slots(self) -> impl Iterator<Item = Slot> {
+        (0..SLOTS).map(move |index| self.slot(index)).take_while(|&slot| slot != Slot::EMPTY)
+    }
+
+    /// The used slots of the whole chain. For the owner.
+    pub fn all_slots(self) -> impl Iterator<Item = Slot> {
+        self.places().map(|place| place.slot)
+    }
+
+    /// The used slots of the whole chain. For the owner.
+    pub fn places(self) -> impl Iterator<Item = Place<'m>> {
+        let lines = iter::successors(Some(self), |line| line.overflow());
+        let places = lines.flat_map(|line| &line.words()[1..]).map(move |word| Place {
+            bucket: self,
+            slot: Slot(word.load(Relaxed)),
+            word,
+        });
+        places.take_while(|place| place.slot != Slot::EMPTY)
+    }
+
+    /// The chain's last line, and the one before it. For the owner.
+    #[inline]
+    pub fn last_lines(self) -> (Option<Self>, Self) {
+        let (mut before, mut last) = (None, self);
+        while let Some(next) = last.overflow() {
+            (before, last) = (Some(last), next);
+        }
+        (before, last)
+    }
+
+    #[inline]
+    pub fn overflow(self) -> Option<Self> {
+        let line = OVERFLOW_LINE.get(self.memory.load(self.offset));
+        Some(Self::at(self.memory, Offset::from_stored(line * LINE_WORDS as u64)?))
+    }
+
+    pub fn set_overflow(self, line: Option<Self>) {
+        let stored = Offset::stored(line.map(Self::offset)) / LINE_WORDS as u64;
+        let head = OVERFLOW_LINE.replace(self.memory.load(self.offset), stored);
+        self.memory.store(self.offset, head);
+    }
+
+    /// Empties this line, but keeps its version.
+    pub fn clear(self) {
+        self.set_overflow(None);
+        (0..SLOTS).for_each(|index| self.set_slot(index, Slot::EMPTY));
+    }
+
+    #[inline]
+    fn words(self) -> &'m [AtomicU64] {
+        self.memory.words(self.offset, LINE_WORDS)
+    }
+}
+
+pub enum Search<'m, T> {
+    Found(Place<'m>, T),
+    Absent,
+    GaveUp,
+}
+
+impl<'m, T> Search<'m, T> {
+    #[inline]
+    pub fn found(self) -> Option<(Place<'m>, T)> {
+        match self {
+            Self::Found(place, found) => Some((place, found)),
+            Self::Absent | Self::GaveUp => None,
+        }
+    }
+}

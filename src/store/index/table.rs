@@ -1,0 +1,56 @@
+//! From a hash to its bucket.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+
+use super::bucket::Bucket;
+use crate::store::Store;
+use crate::store::class::PAGE_WORDS;
+use crate::store::key::{KeyHash, ShardId};
+use crate::store::layout::PublishedField;
+use crate::store::mapping::{LINE_WORDS, Memory, Offset};
+
+pub const BUCKETS_PER_PAGE: usize = PAGE_WORDS / LINE_WORDS;
+
+/// Buckets that have been split in this round use one more bit of the hash.
+#[inline]
+pub fn bucket_number(hash: KeyHash, buckets: usize) -> usize {
+    let round = 1 << buckets.ilog2();
+    let number = hash.bucket_bits() & (2 * round - 1);
+    if number < buckets { number } else { number - round }
+}
+
+#[derive(Clone, Copy)]
+pub struct Table<'m> {
+    memory: Memory<'m>,
+    pub(super) buckets: &'m AtomicU64,
+    pub(super) directory: &'m [AtomicU64],
+}
+
+impl<'m> Table<'m> {
+    pub fn new(store: &'m Store, id: ShardId) -> Self {
+        let memory = store.mapping.memory();
+        Self {
+            memory,
+            buckets: store.layout.published(memory, id).atomic(PublishedField::Buckets),
+            directory: store.layout.directory(memory, id),
+        }
+    }
+
+    /// The number of buckets. All of them are ready to be read.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.buckets.load(Acquire) as usize
+    }
+
+    #[inline]
+    pub fn bucket(&self, hash: KeyHash) -> Bucket<'m> {
+        self.numbered(bucket_number(hash, self.len()))
+    }
+
+    #[inline]
+    pub fn numbered(&self, number: usize) -> Bucket<'m> {
+        let page = self.directory[number / BUCKETS_PER_PAGE].load(Relaxed) as usize;
+        Bucket::at(self.memory, Offset(page + number % BUCKETS_PER_PAGE * LINE_WORDS))
+    }
+}

@@ -1,0 +1,224 @@
+//! Where everything lies in the mapping.
+//!
+//! ```text
+//! header | shard 0 | shard 1 | ... | page table | page | page | ...
+//!          published, private, class records, index directory
+//! ```
+//!
+//! A page holds either chunks of one size or buckets of one shard's index.
+
+use std::sync::atomic::AtomicU64;
+
+use super::class::{CLASS_COUNT, Class, PAGE_BYTES, PAGE_WORDS};
+use super::key::ShardId;
+use super::mapping::{Field, LINE_WORDS, Memory, Offset, Record, WORD_BYTES};
+
+const MAGIC: u64 = u64::from_le_bytes(*b"lookasid");
+const FORMAT_VERSION: u64 = 1;
+
+pub const MAX_MEMORY_BYTES: usize = WORD_BYTES << Offset::BITS;
+pub const MIN_SHARD_BYTES: usize = 8 * PAGE_BYTES;
+
+macro_rules! fields {
+    ($(#[$doc:meta])* $name:ident in $words:literal words { $($(#[$field_doc:meta])* $field:ident $(= $index:literal)?,)+ }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy)]
+        pub enum $name { $($(#[$field_doc])* $field $(= $index)?,)+ }
+
+        impl Field for $name {
+            const WORDS: usize = $words;
+
+            #[inline]
+            fn index(self) -> usize {
+                self as usize
+            }
+        }
+
+        const _: () = { $(assert!(($name::$field as usize) < $words);)+ };
+    };
+}
+
+fields! {
+    HeaderField in 32 words {
+        Magic,
+        FormatVersion,
+        MemoryBytes,
+        Shards,
+        HashSeed,
+        /// How many pages may be in use.
+        PageLimit = 16,
+        PagesInUse,
+        /// How many pages have ever been handed out.
+        PagesTouched,
+        /// The stack of pages that were given back.
+        FreePages,
+    }
+}
+
+fields! {
+    /// What every reader of a shard loads. It rarely changes, and has its own
+    /// cache lines so that writes do not pull it away from the other cores.
+    PublishedField in 16 words {
+        Buckets,
+        /// Writes with a lower sequence number have been flushed.
+        Floor,
+        /// The time of a delayed flush, or 0.
+        FlushAt,
+    }
+}
+
+fields! {
+    /// What only the owner needs. Statistics peek at it.
+    PrivateField in 32 words {
+        NextSequence,
+        Items,
+        ItemBytes,
+        Evictions,
+        Reclaimed,
+        /// Pages drawn from the pool, for any use.
+        Pages,
+        IndexPages,
+        DirectoryPages,
+        FreeOverflowBuckets,
+        SweepCursor,
+        SweepPasses,
+    }
+}
+
+fields! {
+    /// One size class of one shard.
+    ClassField in 8 words {
+        /// The ring of all its pages, starting at the eviction hand.
+        Ring,
+        /// The hand's chunk within that page.
+        Hand,
+        /// The ring of its pages that have a free chunk.
+        Roomy,
+        Pages,
+        FreeChunks,
+        Evictions,
+    }
+}
+
+fields! {
+    PageField in 4 words {
+        /// Class, chunks in use and free list.
+        State,
+        RingLinks,
+        /// Links among the roomy pages of its class, or in the pool's stack.
+        RoomyLinks,
+        /// The shard's sequence number when the eviction hand last left it.
+        Visited,
+    }
+}
+
+/// A page's number in the mapping. Bookkeeping covers page 0, so a stored
+/// number of 0 means "none".
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Page(pub usize);
+
+impl Page {
+    #[inline]
+    pub fn containing(offset: Offset) -> Self {
+        Self(offset.0 / PAGE_WORDS)
+    }
+
+    #[inline]
+    pub fn from_stored(stored: u64) -> Option<Self> {
+        (stored != 0).then_some(Self(stored as usize))
+    }
+
+    #[inline]
+    pub fn start(self) -> Offset {
+        Offset(self.0 * PAGE_WORDS)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Layout {
+    pub memory_bytes: usize,
+    pub shards: usize,
+    /// The first page that is not bookkeeping.
+    pub first_page: Page,
+    directory_words: usize,
+    page_table: Offset,
+}
+
+const CLASSES_AT: usize = PublishedField::WORDS + PrivateField::WORDS;
+const DIRECTORY_AT: usize = CLASSES_AT + CLASS_COUNT * ClassField::WORDS;
+
+impl Layout {
+    pub fn new(memory_bytes: usize, shards: usize) -> Self {
+        let pages = memory_bytes / PAGE_BYTES;
+        // Even the smallest items leave under half of a shard to its index, so
+        // this serves a shard of twice the mean size.
+        let directory_words = pages.div_ceil(shards).next_multiple_of(LINE_WORDS);
+        let page_table = Offset(HeaderField::WORDS + shards * (DIRECTORY_AT + directory_words));
+        let end = page_table + pages * PageField::WORDS;
+        Self {
+            memory_bytes,
+            shards,
+            first_page: Page(end.0.div_ceil(PAGE_WORDS)),
+            directory_words,
+            page_table,
+        }
+    }
+
+    /// Writes the header of a zeroed mapping.
+    pub fn format(&self, memory: Memory, seed: u64) {
+        let header = self.header(memory);
+        header.set(HeaderField::Magic, MAGIC);
+        header.set(HeaderField::FormatVersion, FORMAT_VERSION);
+        header.set(HeaderField::MemoryBytes, self.memory_bytes as u64);
+        header.set(HeaderField::Shards, self.shards as u64);
+        header.set(HeaderField::HashSeed, seed);
+        let pages = self.pages_within(self.memory_bytes);
+        header.set(HeaderField::PageLimit, pages as u64);
+    }
+
+    /// How many usable pages `bytes` leave after the bookkeeping.
+    pub fn pages_within(&self, bytes: usize) -> usize {
+        bytes / PAGE_BYTES - self.first_page.0
+    }
+
+    pub fn bytes_for_pages(&self, pages: usize) -> usize {
+        (self.first_page.0 + pages) * PAGE_BYTES
+    }
+
+    pub fn header<'m>(&self, memory: Memory<'m>) -> Record<'m, HeaderField> {
+        memory.record(Offset(0))
+    }
+
+    pub fn published<'m>(&self, memory: Memory<'m>, id: ShardId) -> Record<'m, PublishedField> {
+        memory.record(self.shard(id))
+    }
+
+    pub fn private<'m>(&self, memory: Memory<'m>, id: ShardId) -> Record<'m, PrivateField> {
+        memory.record(self.shard(id) + PublishedField::WORDS)
+    }
+
+    #[inline]
+    pub fn class<'m>(
+        &self,
+        memory: Memory<'m>,
+        id: ShardId,
+        class: Class,
+    ) -> Record<'m, ClassField> {
+        memory.record(self.shard(id) + CLASSES_AT + class.index() * ClassField::WORDS)
+    }
+
+    /// The offsets of the pages that hold a shard's buckets, in order.
+    pub fn directory<'m>(&self, memory: Memory<'m>, id: ShardId) -> &'m [AtomicU64] {
+        memory.words(self.shard(id) + DIRECTORY_AT, self.directory_words)
+    }
+
+    #[inline]
+    pub fn page<'m>(&self, memory: Memory<'m>, page: Page) -> Record<'m, PageField> {
+        memory.record(self.page_table + page.0 * PageField::WORDS)
+    }
+
+    #[inline]
+    fn shard(&self, id: ShardId) -> Offset {
+        Offset(HeaderField::WORDS + id.0 * (DIRECTORY_AT + self.directory_words))
+    }
+}

@@ -1,0 +1,192 @@
+//! The mapping, seen as a slice of atomic words.
+//!
+//! Readers race with writers by design. Every access is a 64-bit atomic, so a
+//! race can give a stale word but never undefined behaviour.
+
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::ops::Add;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::{io, ptr, slice};
+
+pub const WORD_BYTES: usize = 8;
+pub const LINE_WORDS: usize = 8;
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+
+/// A place in the mapping, counted in words. The header is at 0, so a stored
+/// offset of 0 means "none".
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Offset(pub usize);
+
+impl Offset {
+    pub const BITS: u32 = 37;
+
+    #[inline]
+    pub fn from_stored(stored: u64) -> Option<Self> {
+        (stored != 0).then_some(Self(stored as usize))
+    }
+
+    #[inline]
+    pub fn stored(offset: Option<Self>) -> u64 {
+        offset.map_or(0, |offset| offset.0 as u64)
+    }
+}
+
+impl Add<usize> for Offset {
+    type Output = Self;
+
+    #[inline]
+    fn add(self, words: usize) -> Self {
+        Self(self.0 + words)
+    }
+}
+
+/// Owns the memory. It is zero when new, and resident only once touched.
+pub struct Mapping {
+    reserved: *mut libc::c_void,
+    reserved_bytes: usize,
+    start: *const AtomicU64,
+    words: usize,
+}
+
+// SAFETY: the memory belongs to no thread and is reached only through atomics.
+unsafe impl Send for Mapping {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    pub fn anonymous(bytes: usize) -> io::Result<Self> {
+        // The slack lets the mapping start on a huge page boundary.
+        let reserved_bytes = bytes + HUGE_PAGE_BYTES;
+        let protection = libc::PROT_READ | libc::PROT_WRITE;
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+        // SAFETY: the kernel picks the address, so no existing memory is affected.
+        let reserved =
+            unsafe { libc::mmap(ptr::null_mut(), reserved_bytes, protection, flags, -1, 0) };
+        if reserved == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        let start = reserved.map_addr(|address| address.next_multiple_of(HUGE_PAGE_BYTES));
+        // SAFETY: the range lies in the new mapping, and this advice changes no
+        // contents. It fails where huge pages are off, which only costs speed.
+        unsafe { libc::madvise(start, bytes, libc::MADV_HUGEPAGE) };
+        Ok(Self { reserved, reserved_bytes, start: start.cast(), words: bytes / WORD_BYTES })
+    }
+
+    #[inline]
+    pub fn memory(&self) -> Memory<'_> {
+        // SAFETY: the range is aligned, initialised, and mapped until `self` drops.
+        Memory(unsafe { slice::from_raw_parts(self.start, self.words) })
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that `mmap` gave, and every borrow of it has ended.
+        unsafe { libc::munmap(self.reserved, self.reserved_bytes) };
+    }
+}
+
+/// A view of the whole mapping.
+#[derive(Clone, Copy)]
+pub struct Memory<'m>(&'m [AtomicU64]);
+
+impl<'m> Memory<'m> {
+    /// For offsets that a race may have made up.
+    #[inline]
+    pub fn try_words(self, at: Offset, count: usize) -> Option<&'m [AtomicU64]> {
+        self.0.get(at.0..)?.get(..count)
+    }
+
+    /// For offsets that are known to be sound.
+    #[inline]
+    pub fn words(self, at: Offset, count: usize) -> &'m [AtomicU64] {
+        &self.0[at.0..][..count]
+    }
+
+    #[inline]
+    pub fn load(self, at: Offset) -> u64 {
+        self.0[at.0].load(Relaxed)
+    }
+
+    #[inline]
+    pub fn store(self, at: Offset, word: u64) {
+        self.0[at.0].store(word, Relaxed);
+    }
+
+    #[inline]
+    pub fn record<F: Field>(self, at: Offset) -> Record<'m, F> {
+        Record(self.words(at, F::WORDS), PhantomData)
+    }
+
+    /// Starts loading a cache line. Any offset is allowed.
+    #[inline]
+    pub fn prefetch(self, at: Offset) {
+        let address = self.0.as_ptr().wrapping_add(at.0);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch reads nothing and cannot fault.
+        unsafe {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            _mm_prefetch::<_MM_HINT_T0>(address.cast());
+        }
+        #[cfg(target_arch = "aarch64")]
+        // SAFETY: a prefetch reads nothing and cannot fault.
+        unsafe {
+            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly));
+        }
+    }
+
+    /// Lets the kernel take these words back. They may then read as zero.
+    pub fn discard(self, at: Offset, count: usize) {
+        let words = self.words(at, count);
+        let bytes = size_of_val(words);
+        let system_page_bytes = nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE);
+        // The kernel rounds the length up, which would zero a neighbour too.
+        if !matches!(system_page_bytes, Ok(Some(size)) if bytes.is_multiple_of(size as usize)) {
+            return;
+        }
+        // SAFETY: exactly this range is zeroed, and atomics may change at any time.
+        unsafe { libc::madvise(words.as_ptr().cast_mut().cast(), bytes, libc::MADV_DONTNEED) };
+    }
+}
+
+/// Names the words of a [`Record`].
+pub trait Field: Copy {
+    const WORDS: usize;
+
+    fn index(self) -> usize;
+}
+
+/// A struct of words in the mapping.
+#[derive(Clone, Copy)]
+pub struct Record<'m, F>(&'m [AtomicU64], PhantomData<F>);
+
+impl<'m, F: Field> Record<'m, F> {
+    #[inline]
+    pub fn atomic(self, field: F) -> &'m AtomicU64 {
+        &self.0[field.index()]
+    }
+
+    #[inline]
+    pub fn get(self, field: F) -> u64 {
+        self.atomic(field).load(Relaxed)
+    }
+
+    #[inline]
+    pub fn set(self, field: F, value: u64) {
+        self.atomic(field).store(value, Relaxed);
+    }
+
+    /// Not one atomic step: the field must have a single writer.
+    #[inline]
+    pub fn add(self, field: F, amount: usize) {
+        self.set(field, self.get(field) + amount as u64);
+    }
+
+    /// Not one atomic step: the field must have a single writer.
+    #[inline]
+    pub fn subtract(self, field: F, amount: usize) {
+        self.set(field, self.get(field) - amount as u64);
+    }
+}

@@ -1,0 +1,146 @@
+//! The pool of pages that all shards share, and rings of pages.
+
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+
+use super::bits::Bits;
+use super::class::PAGE_WORDS;
+use super::layout::{ClassField, HeaderField, Layout, Page, PageField};
+use super::mapping::{Memory, Record};
+use super::version::adopt_unlinked_memory;
+
+const TOP: Bits = Bits::lowest(32);
+/// Counts pushes, so that a pop cannot succeed on a top that left and came back.
+const PUSHES: Bits = TOP.then(32);
+
+/// Lock-free. Pages that were given back go out before untouched ones, so
+/// resident memory grows only with use.
+#[derive(Clone, Copy)]
+pub struct Pool<'m> {
+    memory: Memory<'m>,
+    layout: &'m Layout,
+    header: Record<'m, HeaderField>,
+}
+
+impl<'m> Pool<'m> {
+    pub fn new(memory: Memory<'m>, layout: &'m Layout) -> Self {
+        let header = layout.header(memory);
+        Self { memory, layout, header }
+    }
+
+    pub fn limit(&self) -> usize {
+        self.header.get(HeaderField::PageLimit) as usize
+    }
+
+    pub fn in_use(&self) -> usize {
+        self.header.get(HeaderField::PagesInUse) as usize
+    }
+
+    pub fn available(&self) -> usize {
+        self.limit().saturating_sub(self.in_use())
+    }
+
+    /// A page, unless that would leave fewer than `keep_free`.
+    pub fn take(&self, keep_free: usize) -> Option<Page> {
+        let ceiling = self.limit().saturating_sub(keep_free) as u64;
+        let in_use = self.header.atomic(HeaderField::PagesInUse);
+        let claim = |count| (count < ceiling).then_some(count + 1);
+        in_use.fetch_update(Acquire, Relaxed, claim).ok()?;
+        // The claim proves that a page is there, though a rival may take the
+        // one that this core goes for first.
+        let page = loop {
+            if let Some(page) = self.pop().or_else(|| self.untouched()) {
+                break page;
+            }
+        };
+        adopt_unlinked_memory();
+        Some(page)
+    }
+
+    pub fn give_back(&self, page: Page) {
+        if self.in_use() > self.limit() {
+            self.memory.discard(page.start(), PAGE_WORDS);
+        }
+        let entry = self.layout.page(self.memory, page);
+        let stack = self.header.atomic(HeaderField::FreePages);
+        stack.update(Release, Relaxed, |old| {
+            entry.set(PageField::RoomyLinks, TOP.get(old));
+            TOP.of(page.0 as u64) | PUSHES.of(PUSHES.get(old) + 1)
+        });
+        self.header.atomic(HeaderField::PagesInUse).fetch_sub(1, Release);
+    }
+
+    fn pop(&self) -> Option<Page> {
+        let stack = self.header.atomic(HeaderField::FreePages);
+        let popped = stack.fetch_update(AcqRel, Acquire, |old| {
+            let top = self.layout.page(self.memory, Page::from_stored(TOP.get(old))?);
+            Some(TOP.replace(old, top.get(PageField::RoomyLinks)))
+        });
+        Page::from_stored(TOP.get(popped.ok()?))
+    }
+
+    fn untouched(&self) -> Option<Page> {
+        let total = self.layout.pages_within(self.layout.memory_bytes) as u64;
+        let touched = self.header.atomic(HeaderField::PagesTouched);
+        let index =
+            touched.fetch_update(Relaxed, Relaxed, |count| (count < total).then_some(count + 1));
+        Some(Page(self.layout.first_page.0 + index.ok()? as usize))
+    }
+}
+
+const PREVIOUS: Bits = Bits::lowest(32);
+const NEXT: Bits = PREVIOUS.then(32);
+
+/// A circular list of pages, linked through the page table.
+pub struct Ring<'m> {
+    pub memory: Memory<'m>,
+    pub layout: &'m Layout,
+    pub class: Record<'m, ClassField>,
+    pub head: ClassField,
+    pub links: PageField,
+}
+
+impl Ring<'_> {
+    #[inline]
+    pub fn first(&self) -> Option<Page> {
+        Page::from_stored(self.class.get(self.head))
+    }
+
+    pub fn push_back(&self, page: Page) {
+        match self.first() {
+            Some(first) => {
+                self.join(self.neighbour(first, PREVIOUS), page);
+                self.join(page, first);
+            }
+            None => {
+                self.join(page, page);
+                self.class.set(self.head, page.0 as u64);
+            }
+        }
+    }
+
+    pub fn remove(&self, page: Page) {
+        let next = self.neighbour(page, NEXT);
+        self.join(self.neighbour(page, PREVIOUS), next);
+        if self.first() == Some(page) {
+            self.class.set(self.head, if next == page { 0 } else { next.0 as u64 });
+        }
+    }
+
+    /// Makes the first page the last.
+    pub fn rotate(&self) {
+        if let Some(first) = self.first() {
+            self.class.set(self.head, self.neighbour(first, NEXT).0 as u64);
+        }
+    }
+
+    fn neighbour(&self, page: Page, side: Bits) -> Page {
+        Page(side.get(self.layout.page(self.memory, page).get(self.links)) as usize)
+    }
+
+    fn join(&self, before: Page, after: Page) {
+        for (page, side, neighbour) in [(before, NEXT, after), (after, PREVIOUS, before)] {
+            let entry = self.layout.page(self.memory, page);
+            entry.set(self.links, side.replace(entry.get(self.links), neighbour.0 as u64));
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! The sequence lock on a bucket: one writer, and readers that store nothing.
+//!
+//! The version is odd during a write. A reader notes it, copies what it wants
+//! with relaxed loads, and keeps the copy only if the version is unchanged.
+//! `tests/loom.rs` checks this very file.
+
+use crate::atomic::{AtomicU64, Ordering, fence};
+
+/// The version is the low bits of a word. The others belong to the caller,
+/// who may change them inside [`Version::write`].
+pub const VERSION_BITS: u32 = 30;
+const VERSION_MASK: u64 = (1 << VERSION_BITS) - 1;
+
+pub struct Version<'a>(pub &'a AtomicU64);
+
+/// What a reader saw before it began.
+pub struct Stamp(u64);
+
+impl Version<'_> {
+    /// `None` while a write is under way.
+    #[inline]
+    pub fn begin_read(&self) -> Option<Stamp> {
+        let word = self.0.load(Ordering::Acquire);
+        (word & 1 == 0).then_some(Stamp(word))
+    }
+
+    /// Whether all that was loaded since `stamp` belongs to one moment.
+    #[inline]
+    pub fn confirm(&self, stamp: Stamp) -> bool {
+        fence(Ordering::Acquire);
+        self.0.load(Ordering::Relaxed) == stamp.0
+    }
+
+    /// Runs `change`. Memory that it unlinks may be reused as soon as this
+    /// returns: a reader that sees the reuse fails to confirm.
+    #[inline]
+    pub fn write<T>(&self, change: impl FnOnce() -> T) -> T {
+        self.step(Ordering::Relaxed);
+        fence(Ordering::Release);
+        let result = change();
+        self.step(Ordering::Release);
+        result
+    }
+
+    #[inline]
+    fn step(&self, order: Ordering) {
+        let word = self.0.load(Ordering::Relaxed);
+        let next = (word & !VERSION_MASK) | (word.wrapping_add(1) & VERSION_MASK);
+        self.0.store(next, order);
+    }
+}
+
+/// Call this before reusing memory that another thread unlinked, after
+/// acquiring it. It extends the promise of [`Version::write`] to this thread.
+#[inline]
+pub fn adopt_unlinked_memory() {
+    fence(Ordering::Release);
+}
