@@ -1,0 +1,240 @@
+//! One thread of the load generator. It uses the server's own drivers, so that
+//! one core of it can keep one core of a server busy.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use hdrhistogram::Histogram;
+use lookaside::io::{self, BufferPool, Driver, Event, StreamId};
+use lookaside::protocol::udp::Header;
+use rand::rngs::SmallRng;
+use rand::{RngExt, SeedableRng};
+use rand_distr::Zipf;
+use socket2::Socket;
+
+use crate::data::{Data, Id};
+use crate::replies::{Counts, Expected, Replies};
+use crate::workload::Workload;
+
+const UDP_TIMEOUT: Duration = Duration::from_millis(250);
+const TCP_TIMEOUT: Duration = Duration::from_secs(10);
+const TIMEOUT_CHECKS: Duration = Duration::from_millis(50);
+
+pub struct Tally {
+    pub counts: Counts,
+    pub latency_ns: Histogram<u64>,
+    /// UDP round trips whose reply was late, incomplete or out of order.
+    pub lost: u64,
+    /// Round trips that the fixed rate called for and that never started.
+    pub unsent: u64,
+    pub elapsed: Duration,
+}
+
+impl Tally {
+    pub fn new() -> Self {
+        let latency_ns = Histogram::new(3).expect("three digits are a valid precision");
+        Self { counts: Counts::default(), latency_ns, lost: 0, unsent: 0, elapsed: Duration::ZERO }
+    }
+
+    pub fn merge(mut self, other: Self) -> Result<Self> {
+        self.counts.hits += other.counts.hits;
+        self.counts.misses += other.counts.misses;
+        self.counts.sets += other.counts.sets;
+        self.latency_ns.add(other.latency_ns)?;
+        self.lost += other.lost;
+        self.unsent += other.unsent;
+        self.elapsed = self.elapsed.max(other.elapsed);
+        Ok(self)
+    }
+}
+
+#[derive(Default)]
+struct Connection {
+    replies: Replies,
+    trip: Option<Trip>,
+    is_sending: bool,
+    request_id: u16,
+    next_sequence: u16,
+}
+
+#[derive(Clone, Copy)]
+struct Trip {
+    planned: Instant,
+    started: Instant,
+}
+
+pub struct Client<'w> {
+    workload: &'w Workload,
+    data: Data,
+    random: SmallRng,
+    zipf: Option<Zipf<f64>>,
+    buffers: BufferPool,
+    /// By stream.
+    connections: Vec<Connection>,
+    idle: VecDeque<StreamId>,
+    tally: Tally,
+}
+
+impl<'w> Client<'w> {
+    pub fn run(sockets: Vec<Socket>, workload: &'w Workload, duration: Duration) -> Result<Tally> {
+        let mut driver = io::open_driver()?;
+        let mut client = Self {
+            workload,
+            data: Data::new(workload.key_bytes, workload.sizes()),
+            random: SmallRng::seed_from_u64(getrandom::u64()?),
+            zipf: workload
+                .zipf
+                .map(|exponent| Zipf::new(workload.keys.get().into(), exponent))
+                .transpose()?,
+            buffers: BufferPool::default(),
+            connections: sockets.iter().map(|_| Connection::default()).collect(),
+            idle: sockets
+                .into_iter()
+                .map(|socket| driver.attach(socket))
+                .collect::<Result<_, _>>()?,
+            tally: Tally::new(),
+        };
+        client.drive(&mut *driver, duration)?;
+        Ok(client.tally)
+    }
+
+    fn drive(&mut self, driver: &mut dyn Driver, duration: Duration) -> Result<()> {
+        let threads = self.workload.threads.get() as f64;
+        let interval =
+            self.workload.rate.map(|rate| Duration::from_secs_f64(threads / f64::from(rate.get())));
+        let start = Instant::now();
+        let (end, mut now, mut next_planned, mut next_check) =
+            (start + duration, start, start, start);
+        while now < end || self.idle.len() < self.connections.len() {
+            // A late round trip keeps its planned time, so a stall counts in full.
+            while now < end
+                && next_planned <= now
+                && let Some(stream) = self.idle.pop_front()
+            {
+                let planned = if interval.is_some() { next_planned } else { now };
+                next_planned += interval.unwrap_or_default();
+                self.start_trip(stream, Trip { planned, started: now }, driver);
+            }
+            let can_start = now < end && !self.idle.is_empty();
+            let deadline = if can_start { next_planned.min(next_check) } else { next_check };
+            driver.wait(deadline.duration_since(now))?;
+            now = Instant::now();
+
+            let mut result = Ok(());
+            driver.drain(&mut |event| {
+                if result.is_ok() {
+                    result = self.on_event(event, now);
+                }
+            });
+            result?;
+            if next_check <= now {
+                next_check = now + TIMEOUT_CHECKS;
+                self.check_timeouts(now)?;
+            }
+        }
+        self.tally.elapsed = now - start;
+        if let Some(interval) = interval {
+            self.tally.unsent = end.duration_since(next_planned).div_duration_f64(interval) as u64;
+        }
+        Ok(())
+    }
+
+    fn start_trip(&mut self, stream: StreamId, trip: Trip, driver: &mut dyn Driver) {
+        let mut out = self.buffers.take();
+        let connection = &mut self.connections[stream.0];
+        connection.trip = Some(trip);
+        connection.is_sending = true;
+        if self.workload.udp {
+            connection.request_id = connection.request_id.wrapping_add(1);
+            connection.next_sequence = 0;
+            Header { request_id: connection.request_id, sequence: 0, total: 1 }.write(&mut out);
+        }
+        let expected = &mut connection.replies.expected;
+        let next_id = |random: &mut SmallRng| match &self.zipf {
+            Some(zipf) => Id::new(random.sample(zipf) as u32 - 1),
+            None => Id::new(random.random_range(0..self.workload.keys.get())),
+        };
+        for _ in 0..self.workload.pipeline.get() {
+            if self.random.random::<f64>() < self.workload.set_ratio {
+                self.data.write_set(next_id(&mut self.random), &mut out);
+                expected.push_back(Expected::Stored);
+                continue;
+            }
+            out.extend_from_slice(b"get");
+            for _ in 0..self.workload.multiget.get() {
+                let id = next_id(&mut self.random);
+                out.push(b' ');
+                self.data.write_key(id, &mut out);
+                expected.push_back(Expected::Value(id));
+            }
+            out.extend_from_slice(b"\r\n");
+            expected.push_back(Expected::End);
+        }
+        driver.send(stream, out);
+    }
+
+    #[inline]
+    fn on_event(&mut self, event: Event, now: Instant) -> Result<()> {
+        match event {
+            Event::Received { stream, bytes } => self.on_received(stream, bytes, now)?,
+            Event::Sent { stream, buffer, delivered: true } => {
+                self.buffers.give_back(buffer);
+                self.connections[stream.0].is_sending = false;
+                self.rest_if_done(stream);
+            }
+            _ if self.workload.udp => bail!("nothing listens on that UDP port"),
+            _ => bail!("the server closed a connection"),
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn on_received(&mut self, stream: StreamId, mut bytes: &[u8], now: Instant) -> Result<()> {
+        let connection = &mut self.connections[stream.0];
+        if self.workload.udp {
+            let Some((header, payload)) = Header::split(bytes) else {
+                bail!("the server sent a datagram without a header");
+            };
+            // Anything else is left to time out. memcached sends each hit as a message of its own.
+            let is_next = header.request_id == connection.request_id
+                && header.sequence == connection.next_sequence;
+            if !is_next || connection.trip.is_none() {
+                return Ok(());
+            }
+            connection.next_sequence =
+                header.sequence.checked_add(1).filter(|&next| next < header.total).unwrap_or(0);
+            bytes = payload;
+        }
+        connection.replies.receive(bytes, &self.data, &mut self.tally.counts)?;
+        if let Some(trip) = connection.trip.take_if(|_| connection.replies.expected.is_empty()) {
+            self.tally.latency_ns.record((now - trip.planned).as_nanos() as u64)?;
+            self.rest_if_done(stream);
+        }
+        Ok(())
+    }
+
+    fn check_timeouts(&mut self, now: Instant) -> Result<()> {
+        let timeout = if self.workload.udp { UDP_TIMEOUT } else { TCP_TIMEOUT };
+        for index in 0..self.connections.len() {
+            let connection = &mut self.connections[index];
+            if connection.trip.take_if(|trip| now - trip.started > timeout).is_some() {
+                if !self.workload.udp {
+                    bail!("the server did not answer within {timeout:?}");
+                }
+                connection.replies.forget();
+                self.tally.lost += 1;
+                self.rest_if_done(StreamId(index));
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn rest_if_done(&mut self, stream: StreamId) {
+        let connection = &self.connections[stream.0];
+        if connection.trip.is_none() && !connection.is_sending {
+            self.idle.push_back(stream);
+        }
+    }
+}

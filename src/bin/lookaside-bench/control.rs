@@ -1,0 +1,76 @@
+//! A plain connection for what surrounds a measurement.
+
+use std::collections::HashMap;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use indicatif::ProgressBar;
+
+use crate::data::{Data, Id};
+use crate::replies::{Counts, Expected, Replies};
+use crate::workload::Workload;
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+const PRELOAD_BATCH_BYTES: usize = 64 << 10;
+
+pub struct Control(BufReader<TcpStream>);
+
+impl Control {
+    pub fn connect(server: &str) -> Result<Self> {
+        let stream =
+            TcpStream::connect(server).with_context(|| format!("cannot connect to {server}"))?;
+        stream.set_nodelay(true)?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
+        stream.set_write_timeout(Some(TIMEOUT))?;
+        Ok(Self(BufReader::new(stream)))
+    }
+
+    pub fn stats(&mut self) -> Result<HashMap<String, String>> {
+        self.0.get_mut().write_all(b"stats\r\n")?;
+        let mut stats = HashMap::new();
+        for line in self.0.by_ref().lines() {
+            let line = line.context("no reply to stats")?;
+            match line.strip_prefix("STAT ").and_then(|stat| stat.split_once(' ')) {
+                Some((name, value)) => stats.insert(name.to_owned(), value.to_owned()),
+                None => break,
+            };
+        }
+        Ok(stats)
+    }
+
+    /// The CPU time that the server has used, if it says.
+    pub fn cpu_seconds(&mut self) -> Option<f64> {
+        let stats = self.stats().ok()?;
+        ["rusage_user", "rusage_system"]
+            .iter()
+            .map(|&name| stats.get(name)?.parse::<f64>().ok())
+            .sum()
+    }
+
+    /// Stores every key of the workload.
+    pub fn preload(&mut self, workload: &Workload, progress: &ProgressBar) -> Result<()> {
+        let data = Data::new(workload.key_bytes, workload.sizes());
+        let (mut replies, mut counts) = (Replies::default(), Counts::default());
+        let mut ids = (0..workload.keys.get()).map(Id::new).peekable();
+        let mut batch = Vec::new();
+        while ids.peek().is_some() {
+            batch.clear();
+            while let Some(id) = ids.next_if(|_| batch.len() < PRELOAD_BATCH_BYTES) {
+                data.write_set(id, &mut batch);
+                replies.expected.push_back(Expected::Stored);
+            }
+            self.0.get_mut().write_all(&batch).context("cannot send sets")?;
+            while !replies.expected.is_empty() {
+                let bytes = self.0.fill_buf().context("no reply to a set")?;
+                ensure!(!bytes.is_empty(), "the server closed the connection");
+                replies.receive(bytes, &data, &mut counts)?;
+                let count = bytes.len();
+                self.0.consume(count);
+            }
+            progress.set_position(counts.sets);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,81 @@
+//! A load generator for any memcached-compatible server, a null server, and
+//! the shootout that uses both.
+
+mod client;
+mod control;
+mod data;
+mod load;
+mod null;
+mod progress;
+mod replies;
+mod report;
+mod shootout;
+mod workload;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Args, Parser};
+
+use control::Control;
+use load::Target;
+use workload::Workload;
+
+/// Measures memcached-compatible servers
+#[derive(Parser)]
+#[command(name = "lookaside-bench", version)]
+enum Command {
+    /// Put a load on a server, check its replies, and report
+    Run(Run),
+    /// Answer every request without storing anything, to show the kernel's floor
+    Null(null::Options),
+    /// Race lookaside, memcached and the null server in alternating rounds
+    Shootout(shootout::Options),
+}
+
+#[derive(Args)]
+struct Run {
+    #[command(flatten)]
+    target: Target,
+    #[command(flatten)]
+    workload: Workload,
+    /// How long to measure
+    #[arg(long, default_value = "5", value_parser = workload::parse_seconds)]
+    seconds: std::time::Duration,
+    /// Do not store every key first
+    #[arg(long)]
+    no_preload: bool,
+    /// Print JSON instead of a table
+    #[arg(long)]
+    json: bool,
+}
+
+fn main() -> ExitCode {
+    let result = match Command::parse() {
+        Command::Run(options) => run(&options),
+        Command::Null(options) => null::serve(&options),
+        Command::Shootout(options) => shootout::run(&options),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("lookaside-bench: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(options: &Run) -> Result<()> {
+    let Run { target, workload, seconds, .. } = options;
+    workload.check()?;
+    if !options.no_preload {
+        let bar = progress::bar("storing keys", workload.keys.get().into());
+        Control::connect(&target.server)?.preload(workload, &bar)?;
+    }
+    let report =
+        progress::timed("measuring", *seconds, || load::measure(target, workload, *seconds))?;
+    let text =
+        if options.json { serde_json::to_string_pretty(&report)? } else { report.to_string() };
+    Ok(writeln!(io::stdout(), "{text}")?)
+}

@@ -1,0 +1,153 @@
+//! Races the servers. For each load, all are started afresh and then take
+//! turns, so that the machine's noise falls on them alike. Only ratios within
+//! a round mean much.
+
+mod chart;
+mod results;
+mod servers;
+
+use std::fs;
+use std::num::{NonZeroU16, NonZeroUsize};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use indicatif::ProgressBar;
+use serde::{Deserialize, Serialize};
+
+use crate::control::Control;
+use crate::load::{self, Target};
+use crate::progress;
+use crate::workload::{self, Workload};
+use results::{Outcome, Results};
+use servers::{Contender, Cpus, Server};
+
+const WARM_UP: Duration = Duration::from_millis(300);
+
+#[derive(Args)]
+pub struct Options {
+    /// The loads to run
+    #[arg(long, value_name = "FILE", default_value = "perf/loads.toml")]
+    loads: PathBuf,
+    /// Run only loads whose name contains this, and write no files
+    #[arg(long, value_name = "TEXT")]
+    only: Option<String>,
+    /// Where to write the table, the chart and every round's figures
+    #[arg(long, value_name = "DIRECTORY", default_value = "perf")]
+    out: PathBuf,
+    #[arg(long, value_name = "PROGRAM", default_value = "lookaside")]
+    lookaside: PathBuf,
+    #[arg(long, value_name = "PROGRAM", default_value = "memcached")]
+    memcached: PathBuf,
+    #[arg(long, default_value = "5")]
+    rounds: NonZeroUsize,
+    /// How long each server is measured in each round
+    #[arg(long, default_value = "2", value_parser = workload::parse_seconds)]
+    seconds: Duration,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct LoadsFile {
+    load: Vec<Load>,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Load {
+    pub name: String,
+    pub placement: Placement,
+    /// The least ratio over memcached that counts as a win.
+    pub target: Option<f64>,
+    #[serde(default)]
+    pub lookaside_flags: Vec<String>,
+    pub workload: Workload,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Placement {
+    /// One server thread on one CPU and the client on another. Scored by CPU per key.
+    Apart,
+    /// Two server threads and the client on the same two CPUs. Scored by throughput.
+    Shared,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let path = options.loads.display();
+    let text = fs::read_to_string(&options.loads).with_context(|| format!("cannot read {path}"))?;
+    let mut loads = toml::from_str::<LoadsFile>(&text).with_context(|| format!("in {path}"))?.load;
+    loads.retain(|load| options.only.as_ref().is_none_or(|only| load.name.contains(only)));
+    ensure!(!loads.is_empty(), "no load in {path} is chosen");
+    for load in &loads {
+        load.workload.check().with_context(|| format!("in load {:?}", load.name))?;
+    }
+
+    let cpus = Cpus::first_two()?;
+    let bar = progress::bar("", (loads.len() * options.rounds.get()) as u64);
+    let mut results = Results::new(options)?;
+    for load in loads {
+        bar.set_message(load.name.clone());
+        let name = load.name.clone();
+        results
+            .outcomes
+            .push(race(load, options, cpus, &bar).with_context(|| format!("in load {name:?}"))?);
+    }
+    drop(bar);
+
+    let table = results.to_string();
+    println!("{table}");
+    if options.only.is_none() {
+        let write = |name: &str, contents: String| {
+            let path = options.out.join(name);
+            fs::write(&path, contents).with_context(|| format!("cannot write {}", path.display()))
+        };
+        write("shootout.md", table)?;
+        write("shootout.json", serde_json::to_string(&results)? + "\n")?;
+        write("shootout.svg", chart::draw(&results)?)?;
+    }
+    Ok(())
+}
+
+fn race(load: Load, options: &Options, cpus: Cpus, bar: &ProgressBar) -> Result<Outcome> {
+    let (server_cpus, client_cpus) = cpus.divide(load.placement);
+    let workload = &load.workload;
+    let mut contenders = vec![Contender::Lookaside, Contender::Memcached];
+    // It has one thread, and values of one size.
+    if load.placement == Placement::Apart && workload.max_value_bytes.is_none() {
+        contenders.push(Contender::Null);
+    }
+    // Children inherit the affinity.
+    servers::run_on(&server_cpus)?;
+    let start = |&contender| Server::start(contender, &load, options);
+    let servers = contenders.iter().map(start).collect::<Result<Vec<_>>>()?;
+    servers::run_on(&client_cpus)?;
+
+    let target = |server: &Server| Target {
+        server: server.address.to_string(),
+        udp_port: None,
+        udp_ports: NonZeroU16::MIN,
+    };
+    for server in &servers {
+        Control::connect(&target(server).server)?.preload(workload, &ProgressBar::hidden())?;
+        load::measure(&target(server), workload, WARM_UP)?;
+    }
+    let mut reports = vec![Vec::new(); servers.len()];
+    for round in 0..options.rounds.get() {
+        for turn in 0..servers.len() {
+            let index = (round + turn) % servers.len();
+            let report = load::measure(&target(&servers[index]), workload, options.seconds)?;
+            ensure!(
+                report.misses == 0,
+                "{:?} missed keys, so the rounds are not comparable",
+                contenders[index]
+            );
+            reports[index].push(report);
+        }
+        bar.inc(1);
+    }
+    let mut reports = reports.into_iter();
+    let mut next = || reports.next().unwrap_or_default();
+    Ok(Outcome { load, lookaside: next(), memcached: next(), null: next() })
+}

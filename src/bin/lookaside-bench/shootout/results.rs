@@ -1,0 +1,155 @@
+//! The rounds' figures, their medians, and the tables.
+
+use std::path::Path;
+use std::process::Command;
+use std::{fmt, fs};
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+
+use super::{Load, Options, Placement};
+use crate::report::Report;
+
+#[derive(Serialize)]
+pub struct Results {
+    pub lookaside: String,
+    pub memcached: String,
+    pub machine: String,
+    pub rounds: usize,
+    pub seconds: f64,
+    pub outcomes: Vec<Outcome>,
+}
+
+/// One report a round for each server.
+#[derive(Serialize)]
+pub struct Outcome {
+    pub load: Load,
+    pub lookaside: Vec<Report>,
+    pub memcached: Vec<Report>,
+    pub null: Vec<Report>,
+}
+
+impl Results {
+    pub fn new(options: &Options) -> Result<Self> {
+        let cpu_info = fs::read_to_string("/proc/cpuinfo")?;
+        let model =
+            cpu_info.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
+        let kernel = nix::sys::utsname::uname()?.release().to_string_lossy().into_owned();
+        Ok(Self {
+            lookaside: version_of(&options.lookaside)?,
+            memcached: version_of(&options.memcached)?,
+            machine: format!(
+                "{}, Linux {}",
+                model.map_or(std::env::consts::ARCH, |(_, name)| name),
+                kernel.split('-').next().unwrap_or_default(),
+            ),
+            rounds: options.rounds.get(),
+            seconds: options.seconds.as_secs_f64(),
+            outcomes: Vec::new(),
+        })
+    }
+
+    fn placed(&self, placement: Placement) -> impl Iterator<Item = &Outcome> {
+        self.outcomes.iter().filter(move |outcome| outcome.load.placement == placement)
+    }
+}
+
+fn version_of(program: &Path) -> Result<String> {
+    let output = Command::new(program)
+        .arg("-V")
+        .output()
+        .with_context(|| format!("cannot run {}", program.display()))?;
+    Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
+}
+
+impl Outcome {
+    /// How many times better than memcached: the least, median and greatest round.
+    pub fn ratios(&self) -> [f64; 3] {
+        let rounds = self.lookaside.iter().zip(&self.memcached);
+        let ratios = sorted(rounds.map(|(ours, theirs)| match self.load.placement {
+            Placement::Apart => cpu_ns(theirs) / cpu_ns(ours),
+            Placement::Shared => ours.keys_per_second / theirs.keys_per_second,
+        }));
+        [ratios[0], ratios[ratios.len() / 2], ratios[ratios.len() - 1]]
+    }
+
+    fn verdict(&self) -> String {
+        let [least, ratio, greatest] = self.ratios();
+        let target = match self.load.target {
+            Some(target) if ratio >= target => format!("{target}× met"),
+            Some(target) => format!("{target}× **missed**"),
+            None if ratio < 1.0 => "**a loss**".into(),
+            None => String::new(),
+        };
+        let p99 = |reports| median(reports, 0, |report| report.latency_us.p99);
+        format!(
+            "**{ratio:.2}×** ({least:.2}–{greatest:.2}) | {target} | {} / {}",
+            p99(&self.lookaside),
+            p99(&self.memcached)
+        )
+    }
+}
+
+fn cpu_ns(report: &Report) -> f64 {
+    report.server_cpu_ns_per_key.unwrap_or(f64::NAN)
+}
+
+fn sorted(values: impl Iterator<Item = f64>) -> Vec<f64> {
+    let mut values: Vec<_> = values.collect();
+    values.sort_by(f64::total_cmp);
+    values
+}
+
+fn median(reports: &[Report], decimals: usize, figure: impl Fn(&Report) -> f64) -> String {
+    let values = sorted(reports.iter().map(figure));
+    values.get(values.len() / 2).map_or_else(String::new, |value| format!("{value:.decimals$}"))
+}
+
+impl fmt::Display for Results {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let Self { lookaside, memcached, machine, rounds, seconds, .. } = self;
+        writeln!(out, "# {lookaside} against {memcached}\n")?;
+        writeln!(
+            out,
+            "Written by `scripts/shootout` on {machine}, over loopback. Each figure is the median of"
+        )?;
+        writeln!(
+            out,
+            "{rounds} alternating rounds of {seconds} s; the least and the greatest ratio are in brackets."
+        )?;
+        writeln!(out, "Pairs are lookaside / memcached.\n")?;
+
+        writeln!(out, "## One server core, client on the other: server CPU in ns a key\n")?;
+        writeln!(
+            out,
+            "| Load | lookaside | memcached | null | Less CPU | Target | p99 (µs) | Core busy |"
+        )?;
+        writeln!(out, "|---|--:|--:|--:|--:|---|--:|--:|")?;
+        for outcome in self.placed(Placement::Apart) {
+            let [ours, theirs, null] = [&outcome.lookaside, &outcome.memcached, &outcome.null]
+                .map(|reports| median(reports, 0, cpu_ns));
+            let busy =
+                |reports| median(reports, 2, |report| report.server_cores_busy.unwrap_or(f64::NAN));
+            let (name, verdict) = (&outcome.load.name, outcome.verdict());
+            writeln!(
+                out,
+                "| {name} | {ours} | {theirs} | {null} | {verdict} | {} / {} |",
+                busy(&outcome.lookaside),
+                busy(&outcome.memcached)
+            )?;
+        }
+
+        writeln!(
+            out,
+            "\n## Two server threads sharing two cores with the client: thousands of keys a second\n"
+        )?;
+        writeln!(out, "| Load | lookaside | memcached | Throughput | Target | p99 (µs) |")?;
+        writeln!(out, "|---|--:|--:|--:|---|--:|")?;
+        for outcome in self.placed(Placement::Shared) {
+            let [ours, theirs] = [&outcome.lookaside, &outcome.memcached]
+                .map(|reports| median(reports, 0, |report| report.keys_per_second / 1e3));
+            writeln!(out, "| {} | {ours} | {theirs} | {} |", outcome.load.name, outcome.verdict())?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,129 @@
+//! Starts and stops the servers, on loopback.
+
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use anyhow::{Context, Result, bail};
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::unistd::Pid;
+
+use super::{Load, Options, Placement};
+
+const START_TIMEOUT: Duration = Duration::from_secs(10);
+/// Both servers need less than this for an item, besides a quarter more than its key and value.
+const ITEM_OVERHEAD_BYTES: usize = 128;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Contender {
+    Lookaside,
+    Memcached,
+    Null,
+}
+
+/// Killed when dropped.
+pub struct Server {
+    child: Child,
+    pub address: SocketAddr,
+}
+
+impl Server {
+    pub fn start(contender: Contender, load: &Load, options: &Options) -> Result<Self> {
+        let address = free_address()?;
+        let mut command = match contender {
+            Contender::Lookaside => Command::new(&options.lookaside),
+            Contender::Memcached => Command::new(&options.memcached),
+            Contender::Null => Command::new(env::current_exe()?),
+        };
+        if contender == Contender::Null {
+            let value_bytes = load.workload.value_bytes.to_string();
+            command.args(["null", "--listen", &address.to_string(), "--value-bytes", &value_bytes]);
+        } else {
+            command.args(cache_flags(load, address));
+        }
+        if contender == Contender::Lookaside {
+            command.args(&load.lookaside_flags);
+        }
+        let child = command.stdin(Stdio::null()).stderr(Stdio::piped()).spawn();
+        let child =
+            child.with_context(|| format!("cannot run {}", command.get_program().display()))?;
+        let mut server = Self { child, address };
+        server.wait_until_listening().with_context(|| format!("{contender:?} did not start"))?;
+        Ok(server)
+    }
+
+    fn wait_until_listening(&mut self) -> Result<()> {
+        let start = Instant::now();
+        while TcpStream::connect(self.address).is_err() {
+            if self.child.try_wait()?.is_some() {
+                bail!(self.child.stderr.take().map_or(Ok(String::new()), std::io::read_to_string)?);
+            }
+            if start.elapsed() > START_TIMEOUT {
+                bail!("it is not listening after {START_TIMEOUT:?}");
+            }
+            thread::sleep(Duration::from_millis(10));
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+/// The same for both caches, with memory to hold every key twice over.
+fn cache_flags(load: &Load, address: SocketAddr) -> Vec<String> {
+    let workload = &load.workload;
+    let item_bytes =
+        (workload.key_bytes + workload.sizes().most as usize) * 5 / 4 + ITEM_OVERHEAD_BYTES;
+    let memory_mb = 64 + ((2 * item_bytes * workload.keys.get() as usize) >> 20);
+    let threads = if load.placement == Placement::Apart { 1 } else { 2 };
+    let (host, port) = (address.ip(), address.port());
+    let udp_port = if workload.udp { port } else { 0 };
+    let connections = 1024 + 2 * workload.connections.get();
+    let flags = format!(
+        "-l {host} -p {port} -U {udp_port} -t {threads} -m {memory_mb} -c {connections} -u nobody"
+    );
+    flags.split(' ').map(str::to_owned).collect()
+}
+
+fn free_address() -> Result<SocketAddr> {
+    for _ in 0..100 {
+        let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
+        if UdpSocket::bind(address).is_ok() {
+            return Ok(address);
+        }
+    }
+    bail!("found no port that is free for both TCP and UDP")
+}
+
+#[derive(Clone, Copy)]
+pub struct Cpus([usize; 2]);
+
+impl Cpus {
+    pub fn first_two() -> Result<Self> {
+        match core_affinity::get_core_ids().as_deref() {
+            Some([first, second, ..]) => Ok(Self([first.id, second.id])),
+            _ => bail!("the shootout needs two CPUs"),
+        }
+    }
+
+    /// The server's CPUs, and the client's.
+    pub fn divide(self, placement: Placement) -> (Vec<usize>, Vec<usize>) {
+        match placement {
+            Placement::Apart => (vec![self.0[0]], vec![self.0[1]]),
+            Placement::Shared => (self.0.to_vec(), self.0.to_vec()),
+        }
+    }
+}
+
+/// Confines the calling thread, and all that it starts from now on.
+pub fn run_on(cpus: &[usize]) -> Result<()> {
+    let mut set = CpuSet::new();
+    cpus.iter().try_for_each(|&cpu| set.set(cpu))?;
+    Ok(sched_setaffinity(Pid::from_raw(0), &set)?)
+}
