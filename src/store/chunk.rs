@@ -27,46 +27,39 @@ const PIECE_WORDS: Bits = NEXT_PIECE.then(16);
 
 /// Below this size, classes are close enough that splitting saves nothing.
 const SPLIT_FROM_WORDS: usize = 128;
-/// A further piece must save this fraction of the item.
-const SPLIT_SAVING_DIVISOR: usize = 16;
+/// A chunk may waste this fraction of its item before it is split.
+const WASTE_DIVISOR: usize = 16;
+const MAX_RUNS: usize = 4;
 
 /// The chunks that an item needs, largest first, with no class named twice.
 pub struct Plan {
-    runs: ArrayVec<(Class, usize), 3>,
+    runs: ArrayVec<(Class, usize), MAX_RUNS>,
 }
 
 impl Plan {
     #[inline]
     pub fn new(words: usize) -> Self {
         let mut plan = Self { runs: ArrayVec::new() };
-        if words <= PAGE_WORDS {
-            plan.finish(Class::holding(words), words, words);
-            return plan;
+        let (mut rest, mut links) = (words, 0);
+        if words > PAGE_WORDS {
+            let per_page = PAGE_WORDS - LINK_WORDS;
+            plan.runs.push((Class::LARGEST, words / per_page));
+            (rest, links) = (words % per_page, LINK_WORDS);
         }
-        let per_page = PAGE_WORDS - LINK_WORDS;
-        plan.runs.push((Class::LARGEST, words / per_page));
-        match words % per_page {
-            0 => {}
-            rest => plan.finish(Class::holding(rest + LINK_WORDS), rest, words),
-        }
-        plan
-    }
-
-    /// Places the last `rest` words in one chunk of class `whole`, or in two
-    /// smaller ones where that is much tighter.
-    #[inline]
-    fn finish(&mut self, whole: Class, rest: usize, total: usize) {
-        if let Some(first) = whole.next_smaller().filter(|_| rest >= SPLIT_FROM_WORDS) {
-            let second = Class::holding(rest + 2 * LINK_WORDS - first.chunk_words());
-            let split_words = first.chunk_words() + second.chunk_words();
-            if split_words + total / SPLIT_SAVING_DIVISOR < whole.chunk_words() {
-                return self.runs.extend([(first, 1), (second, 1)]);
+        while rest > 0 {
+            let whole = Class::holding(rest + links);
+            let is_loose = rest >= SPLIT_FROM_WORDS
+                && whole.chunk_words() - rest > words / WASTE_DIVISOR + 2 * LINK_WORDS
+                && plan.runs.remaining_capacity() > 1;
+            let class = whole.next_smaller().filter(|_| is_loose).unwrap_or(whole);
+            links = if is_loose { LINK_WORDS } else { links };
+            rest = rest.saturating_sub(class.chunk_words() - links);
+            match plan.runs.last_mut() {
+                Some((last, count)) if *last == class => *count += 1,
+                _ => plan.runs.push((class, 1)),
             }
         }
-        match self.runs.last_mut() {
-            Some((class, count)) if *class == whole => *count += 1,
-            _ => self.runs.push((whole, 1)),
-        }
+        plan
     }
 
     #[inline]
@@ -191,7 +184,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_plan_holds_its_item_and_wastes_under_a_sixth() {
+    fn a_plan_holds_its_item_and_wastes_under_a_tenth() {
         for words in 2..5 * PAGE_WORDS {
             let plan = Plan::new(words);
             let links = if plan.single().is_some() { 0 } else { LINK_WORDS };
@@ -200,7 +193,7 @@ mod tests {
             };
             let spent = sum(&|class| class.chunk_words());
             assert!(sum(&|class| class.chunk_words() - links) >= words, "{words}");
-            assert!((spent - words) * 6 <= spent, "{words} words take {spent}");
+            assert!((spent - words) * 10 <= spent, "{words} words take {spent}");
             assert!(plan.runs().is_sorted_by(|a, b| a.0.index() > b.0.index()), "{words}");
         }
     }

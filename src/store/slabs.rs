@@ -22,6 +22,7 @@ const FREE_LIST: Bits = CARVED.then(16);
 
 /// Free pages that let a shard below its share grow while the others shrink.
 const MIN_RESERVE_PAGES: usize = 4;
+const ROOMY_SHARD_ITEMS: usize = 16;
 
 pub struct Slabs<'m> {
     memory: Memory<'m>,
@@ -265,15 +266,16 @@ impl Slabs<'_> {
         (self.pool.limit() - self.reserve()) / self.layout.shards
     }
 
-    /// Large enough that, with it, any shard can hold the largest item.
+    /// Where a shard holds only a few of the largest items, it may well be
+    /// empty when the next one comes, so the reserve has to hold that alone.
     fn reserve(&self) -> usize {
         let limit = self.pool.limit();
         match self.layout.shards {
             1 => 0,
-            shards => {
-                let lacking = self.max_item_pages.saturating_sub(limit / shards / 3);
-                lacking.max(MIN_RESERVE_PAGES).min(limit / 2)
+            shards if limit / shards >= ROOMY_SHARD_ITEMS * self.max_item_pages => {
+                MIN_RESERVE_PAGES
             }
+            _ => self.max_item_pages.min(limit / 2),
         }
     }
 }

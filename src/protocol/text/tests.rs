@@ -1,1 +1,61 @@
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
 
+use super::Parser;
+use crate::protocol::{Command, ItemLimit};
+
+/// The requests in `stream` when it arrives in pieces of these sizes, over and over.
+fn requests(stream: &[u8], piece_sizes: &[usize]) -> Vec<String> {
+    let mut parser = Parser::new(ItemLimit { bytes: 1024 });
+    let (mut found, mut start, mut end) = (Vec::new(), 0, 0);
+    for size in piece_sizes.iter().cycle() {
+        end = stream.len().min(end + size);
+        let mut input = &stream[start..end];
+        while let Some(request) = parser.next_request(&mut input) {
+            found.push(format!("{request:?}"));
+            if matches!(request.command, Command::Abandon(_)) {
+                return found;
+            }
+        }
+        start = end - input.len();
+        if end == stream.len() {
+            break;
+        }
+    }
+    found
+}
+
+fn fragment() -> impl Strategy<Value = Vec<u8>> {
+    let words = "get gets gat gats set add cas append delete incr touch flush_all stats noreply \
+                 lru_crawler crawl k 0 1 -1 5 2000 4294967296 99999999999999999999 HTTP/1.1";
+    let word = prop::sample::select(words.split(' ').collect::<Vec<_>>());
+    let whole = ["set k 0 0 5\r\nhello\r\n", "get a b c\r\n", "set k 0 0 2000\r\n", "\r\n", "\n"];
+    prop_oneof![
+        20 => word.prop_map(|word| format!("{word} ").into_bytes()),
+        15 => prop::sample::select(whole.to_vec()).prop_map(Vec::from),
+        2 => prop::collection::vec(any::<u8>(), 0..8),
+        1 => prop_oneof![248..254usize, 2040..2050usize].prop_map(|bytes| vec![b'x'; bytes]),
+    ]
+}
+
+proptest! {
+    #![proptest_config(Config { cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn cutting_a_stream_changes_no_request(
+        fragments in prop::collection::vec(fragment(), 0..60),
+        piece_sizes in prop::collection::vec(1..40usize, 1..8),
+    ) {
+        let stream = fragments.concat();
+        prop_assert_eq!(requests(&stream, &piece_sizes), requests(&stream, &[stream.len()]));
+    }
+}
+
+#[test]
+fn a_get_longer_than_any_buffer_yields_each_key_however_it_is_cut() {
+    let keys: String = (0..20_000).map(|number| format!(" key:{number}")).collect();
+    let stream = format!("gat 5{keys}\r\nversion\r\n");
+    let whole = requests(stream.as_bytes(), &[stream.len()]);
+    assert_eq!(whole.len(), 20_002);
+    assert_eq!(requests(stream.as_bytes(), &[4099, 1, 2]), whole);
+}

@@ -1,0 +1,59 @@
+mod limits;
+mod model;
+mod races;
+
+use super::{Condition, Config, Lookup, Reader, Refusal, Shard, Store, UnixTime, Value};
+
+const START: UnixTime = UnixTime(1_800_000_000);
+
+fn store(memory_kb: usize, shards: usize) -> Store {
+    let memory_bytes = memory_kb << 10;
+    let max_item_bytes = (memory_bytes / 4).min(1 << 20);
+    Store::create(Config { memory_bytes, shards, max_item_bytes, seed: 7 }).unwrap()
+}
+
+/// Every shard of a store, in one thread.
+struct Cache<'m> {
+    store: &'m Store,
+    shards: Vec<Shard<'m>>,
+    reader: Reader<'m>,
+    now: UnixTime,
+}
+
+impl<'m> Cache<'m> {
+    fn new(store: &'m Store) -> Self {
+        let shards = store.shard_ids().map(|id| store.claim(id).unwrap()).collect();
+        Self { store, shards, reader: store.reader(), now: START }
+    }
+
+    fn owner(&mut self, key: &[u8]) -> &mut Shard<'m> {
+        &mut self.shards[self.store.shard_of(self.store.key(key).hash).0]
+    }
+
+    fn set(&mut self, key: &[u8], bytes: &[u8]) -> Result<(), Refusal> {
+        let (hashed, now) = (self.store.key(key), self.now);
+        let value = Value { bytes, flags: 0, expires: UnixTime::NEVER };
+        self.owner(key).store(hashed, value, Condition::Always, now)
+    }
+
+    fn get(&mut self, key: &[u8]) -> Option<Vec<u8>> {
+        match self.reader.get(self.store.key(key), self.now) {
+            Lookup::Hit(item) => Some(item.value.to_vec()),
+            Lookup::Miss | Lookup::Dead => None,
+            Lookup::AskOwner => panic!("nothing is racing"),
+        }
+    }
+
+    fn flush(&mut self, at: UnixTime) {
+        self.shards.iter_mut().for_each(|shard| shard.flush(at, self.now));
+    }
+
+    fn tidy(&mut self) {
+        for shard in &mut self.shards {
+            shard.tidy(self.now);
+            while shard.is_untidy() {
+                shard.tidy(self.now);
+            }
+        }
+    }
+}

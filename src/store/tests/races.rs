@@ -1,0 +1,122 @@
+//! Readers against writers, on a cache that is growing, full and evicting.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::thread;
+
+use rand::rngs::SmallRng;
+use rand::{RngExt, SeedableRng};
+
+use super::{START, store};
+use crate::store::{Condition, Lookup, Shard, ShardId, Store, UnixTime, Value};
+
+const SHARDS: usize = 4;
+const READERS: usize = 4;
+
+fn key(number: usize) -> Vec<u8> {
+    format!("key:{number}").into()
+}
+
+/// Every word depends on key and version, so that any mixture shows.
+fn value(number: usize, version: u64, max_words: u64) -> Vec<u8> {
+    let mut random = SmallRng::seed_from_u64((number as u64) << 32 | version);
+    let bound = if random.random_ratio(1, 50) { max_words } else { 8 };
+    let filler = (0..random.random_range(0..bound)).map(|_| random.random());
+    [version].into_iter().chain(filler).flat_map(u64::to_le_bytes).collect()
+}
+
+struct Race<'m> {
+    store: &'m Store,
+    /// By key: the version of the last write or delete that has returned.
+    acknowledged: Vec<AtomicU64>,
+    max_words: u64,
+    /// Whether a key that was written may be missing.
+    loses_keys: bool,
+    over: AtomicBool,
+}
+
+impl Race<'_> {
+    fn run(store: &Store, keys: usize, writes: u64, max_words: u64, loses_keys: bool) {
+        let acknowledged = (0..keys).map(|_| AtomicU64::new(0)).collect();
+        let race = &Race { store, acknowledged, max_words, loses_keys, over: false.into() };
+        thread::scope(|scope| {
+            let readers: Vec<_> =
+                (0..READERS).map(|seed| scope.spawn(move || race.read(seed as u64))).collect();
+            let writers: Vec<_> =
+                store.shard_ids().map(|id| scope.spawn(move || race.write(id, writes))).collect();
+            let results: Vec<_> = writers.into_iter().map(|writer| writer.join()).collect();
+            race.over.store(true, Relaxed);
+            assert!(results.iter().all(Result::is_ok));
+            let hits: u64 = readers.into_iter().map(|reader| reader.join().unwrap()).sum();
+            assert!(hits > 1000, "only {hits} reads raced with the writes");
+        });
+    }
+
+    /// Half of the picks go to a few keys, so that readers and writers meet.
+    fn pick(&self, random: &mut SmallRng) -> usize {
+        let bound = if random.random() { 16 } else { self.acknowledged.len() };
+        random.random_range(0..bound)
+    }
+
+    fn write(&self, id: ShardId, writes: u64) {
+        let mut shard: Shard = self.store.claim(id).unwrap();
+        let mut random = SmallRng::seed_from_u64(100 + id.0 as u64);
+        for version in 1..=writes {
+            let number = self.pick(&mut random);
+            let key = key(number);
+            let key = self.store.key(&key);
+            if self.store.shard_of(key.hash) != id {
+                continue;
+            }
+            if self.loses_keys && random.random_ratio(1, 10) {
+                shard.delete(key, START);
+            } else {
+                let bytes = &value(number, version, self.max_words);
+                let value = Value { bytes, flags: number as u32, expires: UnixTime::NEVER };
+                shard.store(key, value, Condition::Always, START).unwrap();
+            }
+            self.acknowledged[number].store(version, Release);
+            if shard.is_untidy() {
+                shard.tidy(START);
+            }
+        }
+    }
+
+    fn read(&self, seed: u64) -> u64 {
+        let (mut reader, mut hits) = (self.store.reader(), 0);
+        let mut random = SmallRng::seed_from_u64(seed);
+        while !self.over.load(Relaxed) {
+            let number = self.pick(&mut random);
+            let acknowledged = self.acknowledged[number].load(Acquire);
+            match reader.get(self.store.key(&key(number)), START) {
+                Lookup::Hit(item) => {
+                    assert_eq!(item.flags, number as u32, "another key's item");
+                    let version = u64::from_le_bytes(*item.value.first_chunk().unwrap());
+                    assert!(version >= acknowledged, "older than an acknowledged write");
+                    assert!(item.value == value(number, version, self.max_words), "a torn value");
+                    hits += 1;
+                }
+                Lookup::Miss => assert!(self.loses_keys || acknowledged == 0, "a false miss"),
+                Lookup::Dead => panic!("nothing expires"),
+                Lookup::AskOwner => {}
+            }
+        }
+        hits
+    }
+}
+
+#[test]
+fn a_full_cache_serves_no_torn_foreign_or_outdated_value() {
+    let store = store(4 << 10, SHARDS);
+    Race::run(&store, 200_000, 1_500_000, 5000, true);
+    let usage = store.usage();
+    assert!(usage.evictions > 10_000, "{usage:?}");
+    assert!(usage.index_bytes > 2 * (16 << 10) * SHARDS as u64, "{usage:?}");
+}
+
+#[test]
+fn a_growing_index_never_hides_a_key() {
+    let store = store(256 << 10, SHARDS);
+    Race::run(&store, 400_000, 1_500_000, 100, false);
+    assert!(store.usage().items > 300_000);
+}

@@ -1,0 +1,113 @@
+//! The lock-free protocols under every interleaving and reordering that loom
+//! models. The files checked are the ones that ship, built with loom's atomics.
+
+use loom::sync::atomic;
+
+#[path = "../src/server/doorbell.rs"]
+mod doorbell;
+#[path = "../src/store/version.rs"]
+mod version;
+
+use loom::sync::Arc;
+use loom::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use loom::sync::atomic::{AtomicBool, AtomicU64};
+use loom::thread;
+
+use doorbell::Doorbell;
+use version::{Version, adopt_unlinked_memory};
+
+/// A bucket of one slot, which links to an item of two words or to nothing.
+struct Bucket {
+    head: AtomicU64,
+    linked: AtomicBool,
+    item: [AtomicU64; 2],
+}
+
+impl Bucket {
+    fn holding(word: u64) -> Arc<Self> {
+        let item = [AtomicU64::new(word), AtomicU64::new(word)];
+        Arc::new(Self { head: AtomicU64::new(0), linked: AtomicBool::new(true), item })
+    }
+
+    fn read(&self) -> Option<[u64; 2]> {
+        let stamp = Version(&self.head).begin_read()?;
+        let copy = || self.item.each_ref().map(|word| word.load(Relaxed));
+        let item = self.linked.load(Relaxed).then(copy);
+        item.filter(|_| Version(&self.head).confirm(stamp))
+    }
+
+    fn fill(&self, value: u64) {
+        self.item.iter().for_each(|word| word.store(value, Relaxed));
+    }
+
+    fn unlink(&self) {
+        Version(&self.head).write(|| self.linked.store(false, Relaxed));
+    }
+}
+
+fn spawn<T: 'static, R: 'static>(shared: &Arc<T>, run: fn(&T) -> R) -> thread::JoinHandle<R> {
+    let shared = Arc::clone(shared);
+    thread::spawn(move || run(&shared))
+}
+
+#[test]
+fn an_item_changed_in_place_is_never_torn() {
+    loom::model(|| {
+        let bucket = Bucket::holding(1);
+        let writer = spawn(&bucket, |bucket| Version(&bucket.head).write(|| bucket.fill(2)));
+        assert!(matches!(bucket.read(), None | Some([1, 1] | [2, 2])));
+        writer.join().unwrap();
+        assert_eq!(bucket.read(), Some([2, 2]));
+    });
+}
+
+#[test]
+fn a_chunk_that_its_owner_reuses_is_never_served() {
+    loom::model(|| {
+        let bucket = Bucket::holding(1);
+        let writer = spawn(&bucket, |bucket| {
+            bucket.unlink();
+            bucket.fill(9);
+        });
+        assert!(matches!(bucket.read(), None | Some([1, 1])));
+        writer.join().unwrap();
+    });
+}
+
+#[test]
+fn a_page_that_another_shard_reuses_is_never_served() {
+    loom::model(|| {
+        let shared = Arc::new((Bucket::holding(1), AtomicBool::new(false)));
+        let owner = spawn(&shared, |(bucket, in_pool)| {
+            bucket.unlink();
+            in_pool.store(true, Release);
+        });
+        let other_shard = spawn(&shared, |(bucket, in_pool)| {
+            if in_pool.load(Acquire) {
+                adopt_unlinked_memory();
+                bucket.fill(9);
+            }
+        });
+        assert!(matches!(shared.0.read(), None | Some([1, 1])));
+        owner.join().unwrap();
+        other_shard.join().unwrap();
+    });
+}
+
+#[test]
+fn a_core_never_sleeps_on_mail_and_is_rung_at_most_once() {
+    loom::model(|| {
+        let shared = Arc::new((Doorbell::default(), AtomicBool::new(false)));
+        let post = |(doorbell, mail): &(Doorbell, AtomicBool)| {
+            mail.store(true, Relaxed);
+            doorbell.must_ring()
+        };
+        let senders = [spawn(&shared, post), spawn(&shared, post)];
+        let sleeps = shared.0.may_sleep(|| shared.1.load(Relaxed));
+        let rings: usize = senders.map(|sender| usize::from(sender.join().unwrap())).iter().sum();
+        assert!(rings == 1 || (rings == 0 && !sleeps), "{rings} rings");
+
+        shared.0.awake();
+        assert!(!shared.0.must_ring());
+    });
+}
