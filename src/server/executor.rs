@@ -7,12 +7,10 @@ use super::{logging, stats};
 use crate::protocol::text::encode;
 use crate::protocol::{Command, Direction, Exptime, Failure, Hit, Reply, Request, StoreMode};
 use crate::store::{
-    Condition, End, Item, Key, Lookup, Reader, Refusal, Shard, ShardId, UnixTime, Value,
+    Condition, End, Item, Key, Lookup, PREFETCH_KEYS, Reader, Refusal, Shard, ShardId, UnixTime,
+    Value,
 };
 
-/// How many keys are prefetched together. It is about as many cache misses as
-/// a core can have under way.
-pub const PREFETCH_KEYS: usize = 32;
 const MIN_MEMORY_LIMIT_MB: u32 = 8;
 
 pub struct Executor {
@@ -135,8 +133,7 @@ impl Executor {
         self.advance_to(batch.now);
         batch.now = self.now;
         for entries in batch.entries.chunks_mut(PREFETCH_KEYS) {
-            entries.iter().for_each(|entry| self.reader.prefetch_bucket(entry.hash));
-            entries.iter().for_each(|entry| self.reader.prefetch_item(entry.hash));
+            self.reader.prefetch(entries.iter().map(|entry| entry.hash));
             for entry in entries {
                 let key = Key { bytes: &batch.requests[entry.key.clone()], hash: entry.hash };
                 let start = batch.replies.len();

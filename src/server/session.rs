@@ -9,13 +9,13 @@ use std::mem;
 use arrayvec::ArrayVec;
 
 use super::counters::Counter;
-use super::executor::{Executor, PREFETCH_KEYS, Read};
+use super::executor::{Executor, Read};
 use super::mail::{Client, Outboxes, Ticket};
 use super::replies::{Holds, Replies};
 use crate::io::BufferPool;
 use crate::protocol::text::Parser;
 use crate::protocol::{Command, Request};
-use crate::store::{Key, ShardId};
+use crate::store::{Key, PREFETCH_KEYS, ShardId};
 
 /// A client gives way to the others after this many requests.
 const REQUESTS_PER_TURN: usize = 1024;
@@ -177,15 +177,10 @@ impl Session {
             while !window.is_full()
                 && let Some(request) = self.parser.next_request(&mut rest)
             {
-                let key = store.key(request.key);
-                if !key.bytes.is_empty() {
-                    context.executor.reader.prefetch_bucket(key.hash);
-                }
-                window.push((request, key));
+                window.push((request, store.key(request.key)));
             }
-            for (_, key) in window.iter().filter(|(_, key)| !key.bytes.is_empty()) {
-                context.executor.reader.prefetch_item(key.hash);
-            }
+            let keys = window.iter().map(|(_, key)| key).filter(|key| !key.bytes.is_empty());
+            context.executor.reader.prefetch(keys.map(|key| key.hash));
             for (done, (request, key)) in window.iter().enumerate() {
                 if let Err(pause) = self.dispatch(request, *key, context) {
                     self.pause = Some(pause);

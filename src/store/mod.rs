@@ -32,7 +32,7 @@ use rapidhash::v3::RapidSecrets;
 pub use item::{Item, MAX_KEY_BYTES, UnixTime};
 pub use key::{Key, KeyHash, ShardId};
 pub use layout::{MAX_MEMORY_BYTES, MIN_SHARD_BYTES};
-pub use reader::{Lookup, Reader};
+pub use reader::{Lookup, PREFETCH_KEYS, Reader};
 pub use shard::{Shard, Usage};
 pub use write::{Condition, End, Refusal, Value};
 

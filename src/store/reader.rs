@@ -2,6 +2,8 @@
 
 use std::hint;
 
+use arrayvec::ArrayVec;
+
 use super::Store;
 use super::horizon::Horizon;
 use super::index::{Search, Table};
@@ -9,6 +11,7 @@ use super::item::{Header, Item, Scratch, UnixTime};
 use super::key::{Key, KeyHash};
 use super::mapping::Memory;
 
+pub const PREFETCH_KEYS: usize = 64;
 const ATTEMPTS: usize = 4;
 /// Pauses between attempts: about as long as a small write takes.
 const BACKOFF_SPINS: usize = 8;
@@ -45,16 +48,24 @@ impl<'m> Reader<'m> {
         }
     }
 
-    /// The first step of a batch: do this for all its keys.
+    /// Starts loading the buckets and items of up to [`PREFETCH_KEYS`] keys.
+    ///
+    /// A prefetch that misses the TLB holds its place in the CPU's reorder
+    /// buffer, so they overlap best with no other work between them.
     #[inline]
-    pub fn prefetch_bucket(&self, hash: KeyHash) {
-        self.memory.prefetch(self.shard(hash).0.bucket(hash).offset());
-    }
-
-    /// The second step of a batch, by which time the buckets have arrived.
-    #[inline]
-    pub fn prefetch_item(&self, hash: KeyHash) {
-        self.shard(hash).0.bucket(hash).prefetch_match(hash);
+    pub fn prefetch(&self, hashes: impl Iterator<Item = KeyHash>) {
+        let first_line = |hash| (self.shard(hash).0.bucket(hash), hash);
+        let mut lines: ArrayVec<_, PREFETCH_KEYS> =
+            hashes.take(PREFETCH_KEYS).map(first_line).collect();
+        lines.iter().for_each(|(line, _)| self.memory.prefetch(line.offset()));
+        // About one item in ten is in its bucket's second line.
+        for _ in 0..2 {
+            lines.retain(|(line, hash)| {
+                let Some(next) = line.prefetch_match(*hash) else { return false };
+                *line = next;
+                true
+            });
+        }
     }
 
     #[inline]

@@ -138,17 +138,18 @@ impl<'m> Bucket<'m> {
         Search::GaveUp
     }
 
-    /// Prefetches the item that this hash probably names, or else the next line.
+    /// Prefetches the item that this hash probably names. If there is none, it
+    /// prefetches and returns the next line.
     #[inline]
-    pub fn prefetch_match(self, hash: KeyHash) {
-        match self.matches(hash) {
-            0 => self.overflow().into_iter().for_each(|line| self.memory.prefetch(line.offset)),
-            matches => {
-                let item = self.slot(matches.trailing_zeros() as usize).item();
-                self.memory.prefetch(item);
-                self.memory.prefetch(item + (LINE_WORDS - 1));
-            }
+    pub fn prefetch_match(self, hash: KeyHash) -> Option<Self> {
+        let matches = self.matches(hash);
+        if matches == 0 {
+            return self.overflow().inspect(|line| self.memory.prefetch(line.offset));
         }
+        let item = self.slot(matches.trailing_zeros() as usize).item();
+        self.memory.prefetch(item);
+        self.memory.prefetch(item + (LINE_WORDS - 1));
+        None
     }
 
     /// A bit for each slot with the hash's tag. Which slot that is cannot be
