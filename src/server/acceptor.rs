@@ -48,7 +48,9 @@ impl Acceptor {
     }
 
     pub fn on_failure(&mut self, error: &io::Error, now: Instant) {
-        if !std::mem::replace(&mut self.has_warned, true) {
+        // The listeners are shut down just before the process exits.
+        let is_exiting = error.kind() == io::ErrorKind::InvalidInput;
+        if !is_exiting && !std::mem::replace(&mut self.has_warned, true) {
             tracing::warn!(
                 "new connections have to wait (counted in listen_disabled_num): {error}"
             );

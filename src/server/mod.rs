@@ -65,7 +65,8 @@ fn serve(options: Options) -> Result<(), StartError> {
     if let Some(user) = user {
         process::become_user(&user)?;
     }
-    let _socket_file = sockets.bind_unix(&settings)?;
+    sockets.bind_unix(&settings)?;
+    let _release = sockets.release_at_exit()?;
 
     // The cores use it until the process ends.
     let shared: &'static Shared = Box::leak(Box::new(Shared::new(settings, &sockets)?));

@@ -3,11 +3,12 @@
 //! No socket has `SO_REUSEPORT`, and no UDP socket has `SO_REUSEADDR`: with
 //! them, a second server would silently take a share of this one's requests.
 
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Shutdown, SocketAddr, ToSocketAddrs};
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::{fmt, fs, io, mem};
+use std::time::Duration;
+use std::{fmt, fs, io, mem, thread};
 
 use nix::sys::stat::{Mode, umask};
 use socket2::{Domain, SockAddr, Socket, Type};
@@ -17,6 +18,8 @@ use super::options::Port;
 use super::settings::Settings;
 use crate::store::ShardId;
 
+const BIND_RETRIES: usize = 100;
+const BIND_PAUSE: Duration = Duration::from_millis(10);
 const BACKLOG: i32 = 1024;
 const UNIX_SOCKET_MODE: u32 = 0o700;
 /// The kernel trims this to `net.core.rmem_max` and `wmem_max`.
@@ -48,7 +51,7 @@ impl Sockets {
         };
         for address in resolve_all(&settings.hosts, settings.tcp_port)? {
             let (socket, bound) =
-                bind(address, Type::STREAM).map_err(cannot_listen("tcp", address))?;
+                patiently(|| bind(address, Type::STREAM)).map_err(cannot_listen("tcp", address))?;
             sockets.listeners.push(socket);
             sockets.tcp_addresses.push(bound);
         }
@@ -56,8 +59,8 @@ impl Sockets {
             let mut addresses = Vec::new();
             for (core, ports) in sockets.ports.iter_mut().enumerate() {
                 let address = port_of_core(first, core)?;
-                let (socket, bound) =
-                    bind(address, Type::DGRAM).map_err(cannot_listen("udp", address))?;
+                let (socket, bound) = patiently(|| bind(address, Type::DGRAM))
+                    .map_err(cannot_listen("udp", address))?;
                 ports.push(socket);
                 addresses.push(bound);
             }
@@ -66,13 +69,21 @@ impl Sockets {
         Ok(sockets)
     }
 
-    pub fn bind_unix(&mut self, settings: &Settings) -> Result<Option<SocketFile>, StartError> {
-        let Some(path) = &settings.unix_socket else {
-            return Ok(None);
-        };
-        self.listeners.push(bind_path(path).map_err(cannot_listen("unix", path.display()))?);
-        self.unix_path = Some(path.clone());
-        Ok(Some(SocketFile(path.clone())))
+    pub fn bind_unix(&mut self, settings: &Settings) -> Result<(), StartError> {
+        if let Some(path) = &settings.unix_socket {
+            let bound = patiently(|| bind_path(path));
+            self.listeners.push(bound.map_err(cannot_listen("unix", path.display()))?);
+            self.unix_path = Some(path.clone());
+        }
+        Ok(())
+    }
+
+    pub fn release_at_exit(&self) -> Result<Release, StartError> {
+        let listeners = self.listeners.iter().map(Socket::try_clone).collect::<io::Result<_>>();
+        Ok(Release {
+            listeners: listeners.map_err(StartError::system("duplicate a listener"))?,
+            unix_path: self.unix_path.clone(),
+        })
     }
 
     /// The first core to ask gets the listeners, and accepts for all.
@@ -99,13 +110,33 @@ impl fmt::Display for Sockets {
     }
 }
 
-/// Removes the unix socket's file when the server stops.
-pub struct SocketFile(PathBuf);
+/// Frees the addresses when dropped, so that any program can have them at once.
+pub struct Release {
+    listeners: Vec<Socket>,
+    unix_path: Option<PathBuf>,
+}
 
-impl Drop for SocketFile {
+impl Drop for Release {
     fn drop(&mut self) {
-        let _ = fs::remove_file(&self.0);
+        for listener in &self.listeners {
+            let _ = listener.shutdown(Shutdown::Both);
+        }
+        if let Some(path) = &self.unix_path {
+            let _ = fs::remove_file(path);
+        }
     }
+}
+
+/// The kernel takes a dead process's rings down in the background, and until
+/// then they hold its sockets.
+fn patiently<T>(bind: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    for _ in 0..BIND_RETRIES {
+        match bind() {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => thread::sleep(BIND_PAUSE),
+            result => return result,
+        }
+    }
+    bind()
 }
 
 fn cannot_listen(kind: &str, address: impl fmt::Display) -> impl FnOnce(io::Error) -> StartError {

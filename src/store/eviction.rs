@@ -17,6 +17,8 @@ const PATIENCE: usize = 256;
 const TAKE_PAGE_BELOW_PERCENT: u64 = 80;
 /// How many mostly warm pages are passed over before one is emptied anyway.
 const PAGE_PATIENCE: usize = 4;
+/// In writes to the shard.
+const JUST_WRITTEN: u64 = 4;
 
 impl<'m> Shard<'m> {
     /// Readies the index for one more item.
@@ -125,13 +127,17 @@ impl<'m> Shard<'m> {
         true
     }
 
-    /// Returns how many of the page's chunks were wanted.
+    /// Returns how many of the page's chunks were wanted. One that was just
+    /// written counts for all, since its client may be about to read it.
     fn cool_page(&mut self, page: Page, now: UnixTime) -> usize {
         let mut wanted = 0;
         for at in self.slabs.chunks(page) {
             if let Some(first) = chunk::first_of(self.memory, at) {
                 let entry = self.locate(first);
                 wanted += usize::from(self.is_wanted(&entry, now));
+                if entry.header.writes_before(self.sequence()) <= JUST_WRITTEN {
+                    wanted += self.slabs.class_of(at).chunks_per_page();
+                }
                 if first == at {
                     entry.place.set(entry.place.slot.cooler());
                 }

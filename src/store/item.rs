@@ -69,6 +69,10 @@ impl Header {
         SEQUENCE.get(self.0[0])
     }
 
+    pub fn writes_before(self, sequence: u64) -> u64 {
+        sequence.wrapping_sub(self.short_sequence()) & SEQUENCE.max()
+    }
+
     #[inline]
     pub fn expires(self) -> UnixTime {
         UnixTime(EXPIRES.get(self.0[1]) as u32)

@@ -1,0 +1,64 @@
+//! The load generator.
+
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::harness::{Launch, Server, run_tool};
+
+fn bench(server: &Server, flags: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_lookaside-bench"));
+    command.args(["run", "--json", "--seconds", "0.5", "--keys", "1000", "-c", "4"]);
+    command.args(["--server", &server.address().to_string()]).args(flags.split_whitespace());
+    command
+}
+
+fn report(server: &Server, flags: &str) -> Value {
+    serde_json::from_str(&run_tool(&mut bench(server, flags))).unwrap()
+}
+
+#[test]
+fn it_counts_no_more_than_any_server_did() {
+    for server in [Launch::new().start(), Server::memcached()] {
+        let flags = "--pipeline 4 --multiget 3 --set-ratio 0.2 --zipf 0.9 --max-value-bytes 9000";
+        let report = report(&server, flags);
+        let mut client = server.connect();
+        assert_eq!(report["misses"], 0);
+        for (counted, stat) in [("hits", "get_hits"), ("sets", "cmd_set")] {
+            assert!((1..=client.stat(stat)).contains(&report[counted].as_u64().unwrap()));
+        }
+    }
+}
+
+#[test]
+fn it_keeps_to_a_fixed_rate_over_udp() {
+    let server = Launch::new().flags("-U -1").start();
+    let port = server.addresses("udp")[0].port();
+    let report = report(&server, &format!("--udp --udp-port {port} --rate 200 --value-bytes 3000"));
+    assert!((1..=101).contains(&report["hits"].as_u64().unwrap()), "{report}");
+}
+
+#[test]
+fn it_notices_a_wrong_value() {
+    let server = Launch::new().start();
+    report(&server, "--value-bytes 31");
+    let output = bench(&server, "--no-preload").output().unwrap();
+    assert!(!output.status.success());
+    assert!(String::from_utf8_lossy(&output.stderr).contains("wrong reply"), "{output:?}");
+}
+
+#[test]
+fn the_shootout_writes_a_table_figures_and_a_chart() {
+    let directory = tempfile::tempdir().unwrap();
+    let loads = "[[load]]\nname = 'tiny'\nplacement = 'apart'\nworkload = { keys = 100 }";
+    std::fs::write(directory.path().join("loads.toml"), loads).unwrap();
+    run_tool(
+        Command::new(env!("CARGO_BIN_EXE_lookaside-bench"))
+            .args("shootout --loads loads.toml --out . --rounds 1 --seconds 0.3".split(' '))
+            .args(["--lookaside", env!("CARGO_BIN_EXE_lookaside")])
+            .current_dir(&directory),
+    );
+    for name in ["shootout.md", "shootout.json", "shootout.svg"] {
+        assert!(std::fs::read_to_string(directory.path().join(name)).unwrap().contains("tiny"));
+    }
+}

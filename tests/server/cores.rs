@@ -1,0 +1,78 @@
+//! What clients can rely on although keys and connections are on different cores.
+
+use std::thread;
+
+use crate::harness::wait_until;
+
+on_both_drivers! {
+    fn a_connection_sees_its_own_quiet_writes_and_gets_replies_in_order(launch) {
+        let server = launch.flags("-t 4").start();
+        let mut client = server.connect();
+        for round in 0..20 {
+            let (mut request, mut reply) = (String::new(), String::new());
+            for step in 0..200 {
+                let (key, number) = (format!("k{}", step % 7), 10_000 + round * 200 + step);
+                request += &format!("set {key} 0 0 5 noreply|{number}|get {key}|incr {key} 1|");
+                request += &format!("touch {key} 0|delete {key} noreply|get {key}|");
+                reply += &format!("VALUE {key} 0 5|{number}|END|{}|TOUCHED|END|", number + 1);
+            }
+            client.check(&request, &reply);
+        }
+    }
+
+    fn any_reply_means_that_earlier_writes_are_visible_on_every_core(launch) {
+        let server = launch.flags("-t 4").start();
+        let mut clients = [(); 4].map(|()| server.connect());
+        for round in 100..600 {
+            let key = format!("k{}", round % 13);
+            let (write, expected) = match round % 5 {
+                0 => (format!("delete {key} noreply|"), None),
+                1 => ("flush_all noreply|".to_owned(), None),
+                _ => (format!("set {key} 0 0 3 noreply|{round}|"), Some(round.to_string())),
+            };
+            clients[round % 4].check(&format!("{write}get absent|"), "END|");
+            clients.iter_mut().for_each(|client| assert_eq!(client.get(&key), expected));
+        }
+    }
+
+    fn increments_from_every_core_all_count(launch) {
+        let server = launch.flags("-t 4").start();
+        let mut client = server.connect();
+        client.set("counter", "0");
+        thread::scope(|scope| {
+            for mut client in [(); 8].map(|()| server.connect()) {
+                let burst = "incr counter 1 noreply|".repeat(20_000) + "version|";
+                scope.spawn(move || client.check(&burst, "VERSION 1.6.45|"));
+            }
+        });
+        assert_eq!(client.get("counter").unwrap(), "160000");
+    }
+
+    fn quiet_writes_are_applied_although_the_client_has_gone(launch) {
+        let server = launch.start();
+        let sets: String = (0..5000).map(|key| format!("set k{key} 0 0 1 noreply|x|")).collect();
+        server.connect().send(&sets);
+        let mut client = server.connect();
+        wait_until("all are stored", || client.stat("curr_items") == 5000);
+    }
+
+    fn connections_are_spread_evenly(launch) {
+        let server = launch.flags("-t 4").start();
+        let mut clients = [(); 40].map(|()| server.connect());
+        assert_eq!(clients[39].stat("curr_connections"), 40);
+        assert_eq!(clients[39].stat("busiest_core_connections"), 10);
+    }
+
+    fn a_full_cache_evicts_and_stays_within_its_memory(launch) {
+        let server = launch.flags("-t 4 -m 16").start();
+        let mut client = server.connect();
+        let before_kb = server.status("VmRSS");
+        for key in 0..3000 {
+            let value = "v".repeat([10, 700, 5000, 90_000][key % 4] + key);
+            client.set(&format!("k{key}"), &value);
+            assert!(client.get(&format!("k{key}")) == Some(value));
+        }
+        assert!(client.stat("evictions") > 1000);
+        assert!(server.status("VmRSS") - before_kb < 20 << 10);
+    }
+}

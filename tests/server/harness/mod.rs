@@ -1,0 +1,51 @@
+mod client;
+mod server;
+
+use std::process::{Command, Output};
+use std::thread;
+use std::time::{Duration, Instant};
+
+pub use client::{Client, UdpClient};
+pub use server::{Launch, Server};
+
+/// Only a failing test waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Makes two tests of each function, which gets a [`Launch`] of one driver.
+macro_rules! on_both_drivers {
+    ($(fn $name:ident($launch:ident) $body:block)+) => {$(
+        fn $name($launch: $crate::harness::Launch) $body
+
+        mod $name {
+            #[test]
+            fn io_uring() {
+                super::$name($crate::harness::Launch::new().flags("--driver io_uring"));
+            }
+
+            #[test]
+            fn epoll() {
+                super::$name($crate::harness::Launch::new().flags("--driver epoll"));
+            }
+        }
+    )+};
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// Runs a program that must succeed, and returns its standard output.
+#[track_caller]
+pub fn run_tool(command: &mut Command) -> String {
+    let Output { status, stdout, stderr } = command.output().unwrap_or_else(|error| {
+        panic!("cannot run {command:?}, which scripts/test installs: {error}")
+    });
+    let stdout = String::from_utf8_lossy(&stdout).into_owned();
+    assert!(status.success(), "{command:?}: {stdout}{}", String::from_utf8_lossy(&stderr));
+    stdout
+}

@@ -1,0 +1,199 @@
+//! Starts a server, possibly under restrictions, and watches its process.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{self, Receiver};
+use std::thread;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+
+use super::{Client, PATIENCE, wait_until};
+
+#[derive(Clone)]
+pub struct Launch {
+    arguments: Vec<String>,
+    /// Programs that restrict the process, and then run what follows them.
+    wrappers: Vec<String>,
+    denied_calls: Vec<i64>,
+}
+
+impl Launch {
+    /// Two cores, so that half of all keys belong to another.
+    pub fn new() -> Self {
+        Self::bare().flags("-p -1 -t 2 -u root --no-pin")
+    }
+
+    pub fn bare() -> Self {
+        Self { arguments: Vec::new(), wrappers: Vec::new(), denied_calls: Vec::new() }
+    }
+
+    pub fn flags(self, flags: &str) -> Self {
+        self.arguments(flags.split_whitespace())
+    }
+
+    pub fn arguments<'a>(mut self, arguments: impl IntoIterator<Item = &'a str>) -> Self {
+        self.arguments.extend(arguments.into_iter().map(str::to_owned));
+        self
+    }
+
+    /// An option of `prlimit`.
+    pub fn limit(mut self, option: &str) -> Self {
+        self.wrappers.extend(["prlimit", option].map(str::to_owned));
+        self
+    }
+
+    /// Keeps root from raising or ignoring limits.
+    pub fn unprivileged(mut self) -> Self {
+        if nix::unistd::geteuid().is_root() {
+            let wrapper = ["setpriv", "--bounding-set=-sys_resource,-ipc_lock"];
+            self.wrappers.extend(wrapper.map(str::to_owned));
+        }
+        self
+    }
+
+    /// Has seccomp fail these system calls with `EPERM`, as Docker does.
+    pub fn deny(mut self, calls: &[i64]) -> Self {
+        self.denied_calls.extend(calls);
+        self
+    }
+
+    #[track_caller]
+    pub fn start(self) -> Server {
+        let mut server = self.spawn();
+        while !server.log.last().is_some_and(|line| line.starts_with("lookaside: version")) {
+            let line = server.lines.recv_timeout(PATIENCE);
+            server.log.push(line.unwrap_or_else(|_| panic!("no start: {:?}", server.log)));
+        }
+        server
+    }
+
+    /// The exit code and standard error of a server that should not last.
+    pub fn fail(self) -> (i32, String) {
+        self.spawn().exit()
+    }
+
+    fn spawn(self) -> Server {
+        let mut command = Command::new("env");
+        command.args(self.wrappers).arg(env!("CARGO_BIN_EXE_lookaside")).args(self.arguments);
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
+        // A filter binds the thread that installs it, and that thread's children.
+        let spawner = thread::spawn(move || {
+            if !self.denied_calls.is_empty() {
+                seccompiler::apply_filter(&denying(&self.denied_calls)).unwrap();
+            }
+            command.spawn().unwrap()
+        });
+        let mut child = spawner.join().unwrap();
+        let (sender, lines) = mpsc::channel();
+        let stderr = BufReader::new(child.stderr.take().unwrap());
+        thread::spawn(move || {
+            stderr.lines().map_while(Result::ok).try_for_each(|l| sender.send(l))
+        });
+        Server { child, lines, log: Vec::new() }
+    }
+}
+
+fn denying(calls: &[i64]) -> BpfProgram {
+    let rules = calls.iter().map(|&call| (call, Vec::new())).collect();
+    let (denial, machine) = (SeccompAction::Errno(libc::EPERM as u32), std::env::consts::ARCH);
+    let filter =
+        SeccompFilter::new(rules, SeccompAction::Allow, denial, machine.try_into().unwrap());
+    filter.unwrap().try_into().unwrap()
+}
+
+/// Killed when dropped.
+pub struct Server {
+    child: Child,
+    lines: Receiver<String>,
+    /// Standard error, as far as the start-up line.
+    pub log: Vec<String>,
+}
+
+impl Server {
+    /// The memcached on the `PATH`.
+    pub fn memcached() -> Self {
+        let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+        let child = Command::new("memcached")
+            .args(["-l", "127.0.0.1", "-u", "nobody", "-p", &address.port().to_string()])
+            .spawn()
+            .expect("memcached, which scripts/test installs");
+        let log = vec![format!("memcached on tcp {address};")];
+        let server = Self { child, lines: mpsc::channel().1, log };
+        wait_until("memcached listens", || TcpStream::connect(address).is_ok());
+        server
+    }
+
+    /// The `tcp` or `udp` addresses in the start-up line.
+    pub fn addresses(&self, kind: &str) -> Vec<SocketAddr> {
+        let (_, rest) = self.log.last().unwrap().split_once(" on ").unwrap();
+        let entries = rest.split(';').next().unwrap().split(", ");
+        let runs = entries.filter_map(|entry| entry.strip_prefix(kind));
+        runs.flat_map(|run| {
+            let (first, last) = run.split_once('-').unwrap_or((run, ""));
+            let first: SocketAddr = first.trim().parse().unwrap();
+            let ports = first.port()..=last.parse().unwrap_or(first.port());
+            ports.map(move |port| SocketAddr::new(first.ip(), port))
+        })
+        .collect()
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.addresses("tcp")[0]
+    }
+
+    pub fn connect(&self) -> Client {
+        Client::tcp(self.address())
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.pid() as i32), signal).unwrap();
+    }
+
+    /// Waits for the end, and returns the exit code and standard error.
+    pub fn exit(mut self) -> (i32, String) {
+        wait_until("the server exits", || self.child.try_wait().unwrap().is_some());
+        self.log.extend(self.lines.iter());
+        (self.child.wait().unwrap().code().expect("an exit code"), self.log.join("\n"))
+    }
+
+    /// A field of `/proc/PID/status`, without its unit.
+    pub fn status(&self, field: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        let value = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+        value.unwrap().split_whitespace().next().unwrap().parse().unwrap()
+    }
+
+    /// A field of the status of each core's thread.
+    pub fn core_status(&self, field: &str) -> Vec<String> {
+        let tasks = fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap();
+        let statuses = tasks.map(|task| fs::read_to_string(task.unwrap().path().join("status")));
+        let mut cores: Vec<_> =
+            statuses.flatten().filter(|status| status.starts_with("Name:\tcore-")).collect();
+        // glommio's idle helper threads inherit the names.
+        cores.sort_by_key(|status| status.lines().next().map(str::to_owned));
+        cores.dedup_by_key(|status| status.lines().next().map(str::to_owned));
+        let value = |status: &String| {
+            let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+            line.unwrap().trim().to_owned()
+        };
+        cores.iter().map(value).collect()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        if thread::panicking() {
+            self.lines.iter().for_each(|line| eprintln!("{line}"));
+        }
+    }
+}
