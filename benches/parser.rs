@@ -3,8 +3,7 @@
 use std::hint::black_box;
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use lookaside::protocol::ItemLimit;
-use lookaside::protocol::text::Parser;
+use lookaside::protocol::{ItemLimit, Parser, Protocols};
 
 const KEYS: usize = 24;
 
@@ -13,12 +12,13 @@ fn parse(criterion: &mut Criterion) {
     let inputs = [
         ("gets", each(|key| format!("get {key:020}\r\n"))),
         ("multiget", format!("get{}\r\n", each(|key| format!(" {key:020}")))),
+        ("meta gets", each(|key| format!("mg {key:020} f v\r\n"))),
         ("sets", each(|key| format!("set {key:020} 0 0 32\r\n{key:032}\r\n"))),
     ];
     let mut group = criterion.benchmark_group("parser");
     group.throughput(Throughput::Elements(KEYS as u64));
     for (name, input) in inputs {
-        let mut parser = Parser::new(ItemLimit { bytes: 1 << 20 });
+        let mut parser = Parser::new(Protocols::Any, ItemLimit { bytes: 1 << 20 });
         group.bench_function(name, |bencher| {
             bencher.iter(|| {
                 let mut rest = black_box(input.as_bytes());

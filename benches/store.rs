@@ -3,7 +3,7 @@
 use std::hint::black_box;
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use lookaside::store::{Condition, Config, Shard, ShardId, Store, UnixTime, Value};
+use lookaside::store::{Attributes, Config, Shard, ShardId, Store, UnixTime};
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
@@ -12,8 +12,7 @@ const KEYS: u64 = 1_000_000;
 const BATCH: usize = 24;
 
 fn store(memory_mb: usize) -> Store {
-    let memory_bytes = memory_mb << 20;
-    Store::create(Config { memory_bytes, shards: 1, max_item_bytes: 1 << 20, seed: 1 }).unwrap()
+    Store::create(Config { memory_bytes: memory_mb << 20, ..Config::default() }).unwrap()
 }
 
 fn key(number: u64) -> [u8; 20] {
@@ -23,8 +22,7 @@ fn key(number: u64) -> [u8; 20] {
 }
 
 fn set(store: &Store, shard: &mut Shard, number: u64, bytes: &[u8]) {
-    let value = Value { bytes, flags: 0, expires: UnixTime::NEVER };
-    shard.store(store.key(&key(number)), value, Condition::Always, NOW).unwrap();
+    shard.set(store.key(&key(number)), bytes, Attributes::default(), NOW).unwrap();
 }
 
 fn index(criterion: &mut Criterion) {

@@ -5,6 +5,9 @@ use loom::sync::atomic;
 
 #[path = "../src/server/doorbell.rs"]
 mod doorbell;
+#[expect(dead_code, reason = "only what can race is used")]
+#[path = "../src/store/lease/line.rs"]
+mod line;
 #[path = "../src/store/version.rs"]
 mod version;
 
@@ -14,6 +17,7 @@ use loom::sync::atomic::{AtomicBool, AtomicU64};
 use loom::thread;
 
 use doorbell::Doorbell;
+use line::{Claim, Entry, Line, Status};
 use version::{Version, adopt_unlinked_memory};
 
 /// A bucket of one slot, which links to an item of two words or to nothing.
@@ -109,5 +113,87 @@ fn a_core_never_sleeps_on_mail_and_is_rung_at_most_once() {
 
         shared.0.awake();
         assert!(!shared.0.must_ring());
+    });
+}
+
+/// A line of the lease table, beside the bucket of the key named 1.
+struct Leases<const SLOTS: usize> {
+    slots: [AtomicU64; SLOTS],
+    in_use: AtomicU64,
+    key_is_present: AtomicBool,
+}
+
+impl<const SLOTS: usize> Leases<SLOTS> {
+    fn new() -> Arc<Self> {
+        let slots = std::array::from_fn(|_| AtomicU64::new(0));
+        Arc::new(Self { slots, in_use: AtomicU64::new(0), key_is_present: AtomicBool::new(false) })
+    }
+
+    fn line(&self) -> Line<'_, SLOTS> {
+        Line { slots: &self.slots, in_use: &self.in_use }
+    }
+
+    fn claim(&self, name: u64, stamp: u64) -> Claim {
+        let is_open = |entry: Entry| entry.status() == Status::Open;
+        let is_rival = |entry: Entry| is_open(entry) && entry.name() == name;
+        self.line().claim(|| Entry::new(name, stamp), is_rival, is_open)
+    }
+
+    fn open(&self, name: u64) -> usize {
+        self.line()
+            .entries()
+            .iter()
+            .filter(|entry| entry.is_valid() && entry.name() == name)
+            .count()
+    }
+}
+
+fn bounded_model(preemptions: usize, check: impl Fn() + Send + Sync + 'static) {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(preemptions);
+    model.check(check);
+}
+
+#[test]
+fn of_two_cores_that_miss_at_once_exactly_one_gets_the_lease() {
+    bounded_model(2, || {
+        let leases = Leases::<2>::new();
+        // Another key's lease ends meanwhile, so the two may see different slots free.
+        leases.claim(2, 1);
+        let owner = spawn(&leases, |leases| leases.line().void(|entry| entry.name() == 2));
+        let rival = spawn(&leases, |leases| leases.claim(1, 2));
+        let claims = [leases.claim(1, 3), rival.join().unwrap()];
+        owner.join().unwrap();
+        assert_eq!(claims.iter().filter(|claim| matches!(claim, Claim::Won(_))).count(), 1);
+        assert_eq!(leases.open(1), 1);
+    });
+}
+
+#[test]
+fn a_lease_that_races_a_write_is_voided_or_sees_it() {
+    loom::model(|| {
+        let leases = Leases::<2>::new();
+        let owner = spawn(&leases, |leases| {
+            leases.key_is_present.store(true, Relaxed);
+            leases.line().void(|entry| entry.name() == 1);
+        });
+        assert!(matches!(leases.claim(1, 1), Claim::Won(_)));
+        let sees_write = leases.key_is_present.load(Relaxed);
+        owner.join().unwrap();
+        assert!(sees_write || leases.open(1) == 0);
+    });
+}
+
+#[test]
+fn passing_over_a_lease_never_undoes_its_voiding() {
+    loom::model(|| {
+        let leases = Leases::<2>::new();
+        leases.claim(1, 1);
+        leases.claim(2, 2);
+        leases.line().void(|entry| entry.name() == 2);
+        let owner = spawn(&leases, |leases| leases.line().void(|entry| entry.name() == 1));
+        assert!(matches!(leases.claim(3, 3), Claim::Won(_)));
+        owner.join().unwrap();
+        assert_eq!((leases.open(1), leases.open(3)), (0, 1));
     });
 }

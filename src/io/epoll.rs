@@ -51,7 +51,7 @@ struct Stream {
     ended: bool,
     readable: bool,
     /// A short read proves a byte stream empty, which saves a system call.
-    /// It proves nothing about datagrams, or about a close that is waiting.
+    /// It proves nothing about datagrams, a waiting close, or what follows an urgent byte.
     trust_short_reads: bool,
     writable: bool,
     sending: Option<(Vec<u8>, usize)>,
@@ -85,7 +85,8 @@ impl Epoll {
     fn register(&self, socket: &Socket, kind: usize, index: usize) -> io::Result<()> {
         socket.set_nonblocking(true)?;
         let (source, token) = (&mut SourceFd(&socket.as_raw_fd()), Token(index * KINDS + kind));
-        self.poll.registry().register(source, token, Interest::READABLE | Interest::WRITABLE)
+        let interests = Interest::READABLE | Interest::WRITABLE | Interest::PRIORITY;
+        self.poll.registry().register(source, token, interests)
     }
 
     fn has_work(&self) -> bool {
@@ -180,7 +181,7 @@ impl Driver for Epoll {
                     let stream = &mut self.streams[index];
                     stream.readable |= readable;
                     stream.writable |= writable;
-                    stream.trust_short_reads &= !closing;
+                    stream.trust_short_reads &= !closing && !event.is_priority();
                     stream.activate(StreamId(index), &mut self.active);
                 }
                 PORT => {

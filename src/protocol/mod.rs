@@ -1,14 +1,45 @@
-//! Bytes to requests, and replies to bytes. Nothing here knows the store.
+//! Bytes to requests, and replies to bytes. The text, meta and binary
+//! protocols share one [`Request`] and one [`Reply`]. Nothing here knows the store.
 
+mod binary;
+mod command;
+mod meta;
+mod parser;
 mod reply;
 mod request;
-pub mod text;
+mod text;
+mod tokens;
 pub mod udp;
 
-pub use reply::{Failure, Hit, Reply};
-pub use request::{
-    Command, Direction, Exptime, ItemLimit, MAX_KEY_BYTES, Request, StatsGroup, StoreMode,
+#[cfg(test)]
+mod tests;
+
+pub use command::{
+    Adjust, Command, Delete, Detail, Direction, Dump, Exptime, Fetch, Listing, StatsGroup, Store,
+    StoreMode, Topic, Topics,
 };
+pub use parser::{Parser, Protocols};
+pub use reply::{Failure, Hit, Listed, Reply};
+pub use request::{Form, ItemLimit, MAX_KEY_BYTES, Request};
+pub use text::{printable, url_encoded};
 
 /// What `version` answers. Clients parse it, and some reject any other form.
 pub const MEMCACHED_VERSION: &str = "1.6.45";
+
+/// Appends the reply to `request`, in the form that the request came in.
+#[inline]
+pub fn encode(request: &Request, reply: &Reply, out: &mut Vec<u8>) {
+    match request.form {
+        Form::Text { quiet: true, .. } => {}
+        Form::Text { with_cas, .. } => text::encode(request, with_cas, reply, out),
+        Form::Meta { quiet, .. } => meta::encode(request, quiet, reply, out),
+        Form::Binary { opcode, opaque } => binary::encode(request, opcode, opaque, reply, out),
+    }
+}
+
+/// Replaces a run of replies by one error, in the same protocol.
+pub fn replace_by_failure(replies: &mut Vec<u8>, failure: Failure) {
+    let form = binary::form_of_reply(replies).unwrap_or(Form::TEXT);
+    replies.clear();
+    encode(&Request::from(Command::Fail(failure)).in_form(form), &Reply::Failed(failure), replies);
+}

@@ -4,70 +4,122 @@
 pub enum Reply<'a> {
     Hit(Hit<'a>),
     Miss,
+    /// With no token, another client is filling the key.
+    LeaseMiss {
+        token: Option<u64>,
+        stale_value: &'a [u8],
+        flags: u32,
+    },
     End,
-    Stored,
+    Stored {
+        cas: u64,
+        value_bytes: usize,
+    },
     NotStored,
     Exists,
     NotFound,
     Deleted,
-    Touched,
-    Number(u64),
+    Touched(Hit<'a>),
+    /// The hit's value is the number in digits.
+    Number(u64, Hit<'a>),
     Ok,
     Reset,
     Version,
-    /// One line of several, which an `End` closes.
+    /// One of several, which an `End` closes.
     Stat {
         name: &'a str,
         value: &'a str,
     },
+    /// The whole of `stats detail dump`.
+    Detail(&'a str),
+    Listed(Listed<'a>),
     Failed(Failure),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Hit<'a> {
     pub value: &'a [u8],
     pub flags: u32,
     pub cas: u64,
+    /// Seconds to live, after this request and before it.
+    pub ttl: Option<u32>,
+    pub earlier_ttl: Option<u32>,
+    pub idle_seconds: u32,
+    pub was_fetched: bool,
+    pub is_new: bool,
+    pub is_outdated: bool,
+    /// Another client has been told to refresh it.
+    pub was_won: bool,
+    /// This client is to refresh it.
+    pub wins: bool,
 }
 
+/// An item as `me` and the dumps describe it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Failure {
-    UnknownCommand,
-    BadFormat,
-    BadDataChunk,
-    BadDelete,
-    BadDelta,
-    BadExptime,
-    NotANumber,
-    TooLarge,
-    OutOfMemory,
-    ShutdownDisabled,
-    LimitTooSmall,
-    LimitOutOfBounds,
-    TooManyConnections,
-    TooLargeForUdp,
+pub struct Listed<'a> {
+    pub key: &'a [u8],
+    pub flags: u32,
+    pub cas: u64,
+    pub now: u32,
+    pub expires: Option<u32>,
+    pub idle_seconds: u32,
+    pub was_fetched: bool,
+    pub class: usize,
+    pub value_bytes: usize,
+    pub stored_bytes: usize,
 }
 
-impl Failure {
-    /// Clients match on these, so all that memcached has are word for word its own.
-    pub fn line(self) -> &'static str {
-        match self {
-            Self::UnknownCommand => "ERROR",
-            Self::BadFormat => "CLIENT_ERROR bad command line format",
-            Self::BadDataChunk => "CLIENT_ERROR bad data chunk",
-            Self::BadDelete => {
-                "CLIENT_ERROR bad command line format.  Usage: delete <key> [noreply]"
+macro_rules! failures {
+    ($($failure:ident $line:literal,)+) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Failure { $(#[doc = $line] $failure,)+ }
+
+        impl Failure {
+            /// Clients match on these, so all that memcached has are word for word its own.
+            pub fn line(self) -> &'static str {
+                match self { $(Self::$failure => $line,)+ }
             }
-            Self::BadDelta => "CLIENT_ERROR invalid numeric delta argument",
-            Self::BadExptime => "CLIENT_ERROR invalid exptime argument",
-            Self::NotANumber => "CLIENT_ERROR cannot increment or decrement non-numeric value",
-            Self::TooLarge => "SERVER_ERROR object too large for cache",
-            Self::OutOfMemory => "SERVER_ERROR out of memory storing object",
-            Self::ShutdownDisabled => "SERVER_ERROR: shutdown not enabled",
-            Self::LimitTooSmall => "MEMLIMIT_TOO_SMALL cannot set maxbytes to less than 8m",
-            Self::LimitOutOfBounds => "MEMLIMIT_ADJUST_FAILED out of bounds or unable to adjust",
-            Self::TooManyConnections => "ERROR Too many open connections",
-            Self::TooLargeForUdp => "SERVER_ERROR reply too large for UDP",
         }
-    }
+    };
+}
+
+failures! {
+    UnknownCommand "ERROR",
+    UnknownStats "ERROR",
+    BadFormat "CLIENT_ERROR bad command line format",
+    BadCommandLine "CLIENT_ERROR bad command line",
+    BadDataChunk "CLIENT_ERROR bad data chunk",
+    BadDelete "CLIENT_ERROR bad command line format.  Usage: delete <key> [noreply]",
+    BadDelta "CLIENT_ERROR invalid numeric delta argument",
+    BadExptime "CLIENT_ERROR invalid exptime argument",
+    NotANumber "CLIENT_ERROR cannot increment or decrement non-numeric value",
+    BadFlag "CLIENT_ERROR invalid flag",
+    BadFlagValue "CLIENT_ERROR bad token in command line format",
+    BadArithmeticFlag "CLIENT_ERROR invalid or duplicate flag",
+    BadArithmeticMode "CLIENT_ERROR invalid mode for ma M token",
+    BadStoreMode "CLIENT_ERROR invalid mode for ms M token",
+    BadInitialFlag "CLIENT_ERROR invalid numeric initial value",
+    BadDeltaFlag "CLIENT_ERROR invalid numeric delta value",
+    BadKeyEncoding "CLIENT_ERROR error decoding key",
+    DuplicateFlag "CLIENT_ERROR duplicate flag",
+    TooManyFlags "CLIENT_ERROR options flags are too long",
+    OpaqueTooLong "CLIENT_ERROR opaque token too long",
+    BadDetail "CLIENT_ERROR usage: stats detail on|off|dump",
+    BadShutdown "CLIENT_ERROR invalid shutdown mode",
+    BadSlab "CLIENT_ERROR Illegal slab id",
+    BadClass "BADCLASS invalid class id",
+    TooLarge "SERVER_ERROR object too large for cache",
+    OutOfMemory "SERVER_ERROR out of memory storing object",
+    ShutdownDisabled "SERVER_ERROR: shutdown not enabled",
+    FlushDisabled "CLIENT_ERROR flush_all not allowed",
+    WatchDisabled "CLIENT_ERROR watch commands not allowed",
+    DetailDisabled "CLIENT_ERROR stats detail not allowed",
+    CachedumpDisabled "CLIENT_ERROR stats cachedump not allowed",
+    MetadumpDisabled "ERROR metadump not allowed",
+    KeyDumpDisabled "ERROR key dump not allowed",
+    TooManyWatchers "WATCHER_TOO_MANY log watcher limit reached",
+    LimitTooSmall "MEMLIMIT_TOO_SMALL cannot set maxbytes to less than 8m",
+    LimitOutOfBounds "MEMLIMIT_ADJUST_FAILED out of bounds or unable to adjust",
+    TooManyConnections "ERROR Too many open connections",
+    TooLargeForUdp "SERVER_ERROR reply too large for UDP",
 }

@@ -1,6 +1,9 @@
-//! What a client can ask for.
+//! A command with the bytes that it is about, and the form of its reply.
 
-use super::Failure;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+
+use super::{Command, Failure};
 
 pub const MAX_KEY_BYTES: usize = 250;
 
@@ -8,17 +11,65 @@ pub const MAX_KEY_BYTES: usize = 250;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Request<'a> {
     pub command: Command,
+    pub form: Form,
     /// Empty unless the command is about one key.
     pub key: &'a [u8],
     pub value: &'a [u8],
-    /// The client wants no reply, not even an error.
-    pub quiet: bool,
+    /// Of a meta request. They say what its reply shows, and in which order.
+    pub meta_flags: &'a [u8],
+}
+
+/// What only the encoding of the reply depends on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Form {
+    /// A quiet request gets no reply, not even an error.
+    Text {
+        quiet: bool,
+        with_cas: bool,
+    },
+    /// A quiet request gets no reply if the outcome is the usual one.
+    Meta {
+        quiet: bool,
+        base64: bool,
+    },
+    Binary {
+        opcode: u8,
+        opaque: u32,
+    },
+}
+
+impl Form {
+    pub const TEXT: Self = Self::text(false);
+    pub const UNANSWERED: Self = Self::text(true);
+
+    #[inline]
+    pub const fn text(quiet: bool) -> Self {
+        Self::Text { quiet, with_cas: false }
+    }
 }
 
 impl<'a> Request<'a> {
     #[inline]
     pub fn keyed(command: Command, key: &'a [u8]) -> Self {
-        Self { command, key, value: &[], quiet: false }
+        Self { command, form: Form::TEXT, key, value: &[], meta_flags: &[] }
+    }
+
+    #[inline]
+    pub fn in_form(self, form: Form) -> Self {
+        Self { form, ..self }
+    }
+
+    /// Whether [`Self::decoded`] must be called before the key is used.
+    #[inline]
+    pub fn has_encoded_key(&self) -> bool {
+        matches!(self.form, Form::Meta { base64: true, .. })
+    }
+
+    pub fn decoded(self, room: &'a mut [u8; MAX_KEY_BYTES]) -> Self {
+        match BASE64.decode_slice(self.key, room) {
+            Ok(bytes @ 1..) => Self { key: &room[..bytes], ..self },
+            _ => Failure::BadKeyEncoding.into(),
+        }
     }
 }
 
@@ -29,96 +80,9 @@ impl From<Command> for Request<'_> {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Command {
-    /// One key of a get. A multiget is several of these and an `EndOfGet`, so
-    /// it can be paused between keys just like a pipeline.
-    Get {
-        with_cas: bool,
-        touch: Option<Exptime>,
-    },
-    EndOfGet,
-    Store {
-        mode: StoreMode,
-        flags: u32,
-        exptime: Exptime,
-    },
-    /// A store whose value is over the limit and is being skipped.
-    StoreTooLarge(StoreMode),
-    Delete,
-    Adjust {
-        direction: Direction,
-        delta: u64,
-    },
-    Touch(Exptime),
-    FlushAll(Exptime),
-    /// Free all expired items soon.
-    Crawl,
-    Stats(StatsGroup),
-    Version,
-    Verbosity(u32),
-    MemoryLimit {
-        megabytes: u32,
-    },
-    /// A well-formed knob of memcached's internals, which has no counterpart.
-    Tune,
-    Shutdown,
-    Quit,
-    /// Answer with an error. The stream is still in step.
-    Fail(Failure),
-    /// The stream cannot be followed any further, for this reason.
-    Abandon(&'static str),
-}
-
-impl Command {
-    /// Whether the reply can be as large as an item.
-    #[inline]
-    pub fn returns_value(self) -> bool {
-        matches!(self, Self::Get { .. })
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum StoreMode {
-    Set,
-    Add,
-    Replace,
-    Append,
-    Prepend,
-    Cas(u64),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Direction {
-    Increment,
-    Decrement,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum StatsGroup {
-    General,
-    Settings,
-    Reset,
-}
-
-/// A time as a client sends it: 0 for never, negative for the past, seconds
-/// from now up to 30 days, and a unix time beyond that.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Exptime(pub i64);
-
-impl Exptime {
-    const MAX_RELATIVE_SECONDS: i64 = 30 * 24 * 60 * 60;
-
-    /// The unix time meant, or `None` for 0. It saturates in the year 2106.
-    #[inline]
-    pub fn deadline(self, now: u32) -> Option<u32> {
-        let absolute = match self.0 {
-            0 => return None,
-            ..0 => 0,
-            1..=Self::MAX_RELATIVE_SECONDS => i64::from(now) + self.0,
-            unix_time => unix_time,
-        };
-        Some(u32::try_from(absolute).unwrap_or(u32::MAX))
+impl From<Failure> for Request<'_> {
+    fn from(failure: Failure) -> Self {
+        Command::Fail(failure).into()
     }
 }
 
@@ -137,5 +101,16 @@ impl ItemLimit {
     pub fn max_value_bytes(self, key: &[u8], flags: u32) -> u32 {
         let flags_bytes = if flags == 0 { 0 } else { Self::FLAGS_BYTES };
         self.bytes.saturating_sub(Self::OVERHEAD_BYTES + flags_bytes + key.len() as u32)
+    }
+
+    /// Turns a store whose value would be too large into its refusal.
+    #[inline]
+    pub(super) fn refuses(self, request: &mut Request, value_bytes: usize) -> bool {
+        let Command::Store(store) = request.command else { return false };
+        let refuses = value_bytes > self.max_value_bytes(request.key, store.flags) as usize;
+        if refuses {
+            request.command = Command::StoreTooLarge { outdates: store.outdates };
+        }
+        refuses
     }
 }

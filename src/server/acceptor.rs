@@ -1,5 +1,6 @@
 //! Admits new connections, and spreads them over the cores.
 
+use std::collections::VecDeque;
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -21,22 +22,45 @@ pub struct Acceptor {
     next_core: usize,
     resting_until: Option<Instant>,
     has_warned: bool,
+    /// Past `-c`, under `-o no_maxconns_fast`.
+    waiting: VecDeque<Socket>,
 }
 
 impl Acceptor {
     pub fn new(shared: &'static Shared, counters: &'static Counters) -> Self {
-        Self { shared, counters, next_core: 0, resting_until: None, has_warned: false }
+        Self {
+            shared,
+            counters,
+            next_core: 0,
+            resting_until: None,
+            has_warned: false,
+            waiting: VecDeque::new(),
+        }
     }
 
     pub fn on_accepted(&mut self, socket: Socket) {
-        if self.shared.open_connections() >= self.shared.settings.max_connections {
+        let settings = &self.shared.settings;
+        if self.waiting.is_empty() && self.has_room() {
+            self.admit(socket);
+        } else if !settings.refuses_excess_connections
+            && self.waiting.len() < settings.backlog as usize
+        {
+            self.counters.add(Counter::AcceptPauses, self.waiting.is_empty().into());
+            self.waiting.push_back(socket);
+        } else {
             tracing::debug!("refusing a connection: the limit of -c is reached");
             self.counters.count(Counter::RejectedConnections);
             let line = [Failure::TooManyConnections.line(), "\r\n"].concat();
             let _ =
                 socket.send_with_flags(line.as_bytes(), libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL);
-            return;
         }
+    }
+
+    fn has_room(&self) -> bool {
+        self.shared.open_connections() < self.shared.settings.max_connections
+    }
+
+    fn admit(&mut self, socket: Socket) {
         let cores = &self.shared.cores;
         let candidates = (0..cores.len()).map(|step| (self.next_core + step) % cores.len());
         let chosen =
@@ -68,6 +92,13 @@ impl Acceptor {
         if self.resting_until.take_if(|until| *until <= now).is_some() {
             self.shared.accepting.store(true, Relaxed);
             driver.resume_accepting();
+        }
+        while !self.waiting.is_empty() && self.has_room() {
+            self.waiting.pop_front().into_iter().for_each(|socket| self.admit(socket));
+        }
+        if !self.waiting.is_empty() {
+            self.shared.accepting.store(false, Relaxed);
+            self.resting_until.get_or_insert(now + REST);
         }
     }
 }

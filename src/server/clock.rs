@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant, SystemTime};
 
-use crate::store::UnixTime;
+use crate::store::Moment;
 
 /// The system's time at start, plus the time elapsed since. Setting the
 /// system's clock thus neither revives nor expires an item.
@@ -20,12 +20,11 @@ impl Clock {
     }
 
     #[inline]
-    pub fn unix_time(&self, now: Instant) -> UnixTime {
-        let since_epoch = self.started_since_epoch + now.duration_since(self.started);
-        UnixTime(u32::try_from(since_epoch.as_secs()).unwrap_or(u32::MAX - 1))
+    pub fn moment(&self, now: Instant) -> Moment {
+        Moment::default() + (self.started_since_epoch + now.duration_since(self.started))
     }
 
-    pub fn started(&self) -> UnixTime {
-        self.unix_time(self.started)
+    pub fn started(&self) -> Moment {
+        self.moment(self.started)
     }
 }

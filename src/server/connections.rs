@@ -1,14 +1,18 @@
 //! One core's TCP and unix connections: a session each, joined to the driver.
 
 use std::mem;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use socket2::Socket;
 
 use super::counters::Counter;
-use super::mail::Client;
+use super::mail::{Answer, Client};
+use super::peers::Peer;
 use super::session::{Context, Pause, Session};
+use super::watch;
 use crate::io::{Driver, StreamId};
+use crate::store::Moment;
 
 const MAX_OUTPUT_BYTES: usize = 256 << 10;
 /// Past this, a paused connection's input is left to TCP's flow control.
@@ -26,13 +30,20 @@ pub struct Connections {
 
 struct Connection {
     session: Session,
+    peer: Arc<Peer>,
+    /// Its place among the core's shared peers.
+    peer_key: usize,
+    last_input: Moment,
     is_due: bool,
     input_ended: bool,
+    timed_out: bool,
 }
 
 impl Connections {
     /// The acceptor has already counted it as open.
     pub fn adopt(&mut self, socket: Socket, driver: &mut dyn Driver, context: &Context) {
+        let executor = &context.executor;
+        let peer = Arc::new(Peer::of(&socket, executor.now()));
         let stream = match driver.attach(socket) {
             Ok(stream) => stream,
             Err(error) => {
@@ -43,15 +54,34 @@ impl Connections {
         if self.connections.len() <= stream.0 {
             self.connections.resize_with(stream.0 + 1, || None);
         }
-        tracing::trace!("connection {} of core {} opened", stream.0, context.executor.id.0);
-        let session = Session::new(Client::Connection(stream), MAX_OUTPUT_BYTES, context);
-        self.connections[stream.0] =
-            Some(Connection { session, is_due: false, input_ended: false });
+        tracing::trace!("connection {} opened", peer.descriptor);
+        watch::connection(executor.shared, &peer, None);
+        self.connections[stream.0] = Some(Connection {
+            session: Session::new(
+                Client::Connection(stream),
+                peer.descriptor,
+                MAX_OUTPUT_BYTES,
+                context,
+            ),
+            peer_key: executor.shared.cores[executor.id.0].peers.lock().insert(Arc::clone(&peer)),
+            peer,
+            last_input: executor.moment(),
+            is_due: false,
+            input_ended: false,
+            timed_out: false,
+        });
     }
 
     #[inline]
     pub fn on_received(&mut self, stream: StreamId, bytes: &[u8], context: &mut Context) {
-        self.update(stream, |connection| connection.session.receive(bytes, context));
+        self.update(stream, |connection| {
+            let moment = context.executor.moment();
+            if mem::replace(&mut connection.last_input, moment).seconds() != context.executor.now()
+            {
+                connection.peer.last_active.store(context.executor.now().0, Relaxed);
+            }
+            connection.session.receive(bytes, context);
+        });
     }
 
     pub fn on_ended(&mut self, stream: StreamId) {
@@ -70,14 +100,25 @@ impl Connections {
         context.buffers.give_back(buffer);
     }
 
-    pub fn on_answer(
-        &mut self,
-        stream: StreamId,
-        number: u64,
-        reply: &[u8],
-        context: &mut Context,
-    ) {
-        self.update(stream, |connection| connection.session.fill_gap(number, reply, context));
+    pub fn on_answer(&mut self, stream: StreamId, answer: &Answer, context: &mut Context) {
+        self.update(stream, |connection| connection.session.take_answer(answer, context));
+    }
+
+    /// Has those closed that have been silent for `-o idle_timeout`, and are owed nothing.
+    pub fn end_idle(&mut self, context: &Context) {
+        let executor = &context.executor;
+        let Some(timeout) = executor.shared.settings.idle_timeout else { return };
+        for stream in (0..self.connections.len()).map(StreamId) {
+            let Some(Connection { session, last_input, .. }) = &self.connections[stream.0] else {
+                continue;
+            };
+            let is_at_rest =
+                session.pause().is_none() && !session.awaits_owner() && !session.is_sending();
+            if is_at_rest && *last_input + timeout < executor.moment() {
+                executor.counters.count(Counter::IdleKicks);
+                self.update(stream, |connection| connection.timed_out = true);
+            }
+        }
     }
 
     /// Ends a turn: resumes, sends and closes. Returns whether the core has
@@ -96,12 +137,16 @@ impl Connections {
                 busy = true;
             }
             // Every other pause ends with an event for this connection.
-            connection.is_due =
-                matches!(session.pause(), Some(Pause::TurnUsed | Pause::OutboxFull(_)));
-            if connection.is_due {
-                self.due.push(stream);
-                busy |= session.pause() == Some(Pause::TurnUsed);
-            }
+            connection.is_due = matches!(
+                session.pause(),
+                Some(
+                    Pause::TurnUsed
+                        | Pause::OutboxFull(_)
+                        | Pause::AwaitingMemory
+                        | Pause::Watching
+                )
+            );
+            busy |= session.pause() == Some(Pause::TurnUsed);
             driver.set_receiving(
                 stream,
                 session.pause().is_none()
@@ -109,11 +154,11 @@ impl Connections {
             );
 
             if let Some(connection) = slot.take_if(|connection| connection.is_over()) {
-                tracing::trace!("connection {} of core {} closed", stream.0, context.executor.id.0);
                 // Before the client can see the close, so that it can connect again.
-                count_closed(context);
+                connection.end(context);
                 driver.close(stream);
-                connection.session.end(context);
+            } else if slot.as_ref().is_some_and(|connection| connection.is_due) {
+                self.due.push(stream);
             }
         }
         busy
@@ -134,10 +179,23 @@ impl Connection {
     /// A client that has shut down its sending side still gets every reply.
     fn is_over(&self) -> bool {
         let has_no_more = match self.session.pause() {
-            None => self.input_ended,
+            None | Some(Pause::Watching) => self.input_ended || self.timed_out,
             Some(pause) => pause == Pause::Finished,
         };
         has_no_more && !self.session.awaits_owner() && !self.session.is_sending()
+    }
+
+    fn end(self, context: &mut Context) {
+        let (shared, id) = (context.executor.shared, context.executor.id);
+        tracing::trace!("connection {} closed", self.peer.descriptor);
+        self.session.end(context);
+        watch::connection(
+            shared,
+            &self.peer,
+            Some(if self.timed_out { "idle_timeout" } else { "normal" }),
+        );
+        shared.cores[id.0].peers.lock().remove(self.peer_key);
+        count_closed(context);
     }
 }
 

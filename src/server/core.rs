@@ -7,6 +7,7 @@ use super::acceptor::Acceptor;
 use super::connections::Connections;
 use super::datagrams::Datagrams;
 use super::executor::Executor;
+use super::inbox::Inbox;
 use super::mail::{Client, Mailbox, Outboxes};
 use super::session::Context;
 use super::shared::Shared;
@@ -16,12 +17,15 @@ use crate::store::ShardId;
 
 /// How often a core tidies when its shard does not ask for it.
 const TIDY_INTERVAL: Duration = Duration::from_millis(500);
+/// How often it looks whether other shards have given up the pages that it wants.
+const MEMORY_POLL_INTERVAL: Duration = Duration::from_micros(200);
 
 pub struct Core {
     shared: &'static Shared,
     mailbox: &'static Mailbox,
     context: Context,
     acceptor: Acceptor,
+    inbox: Inbox,
     connections: Connections,
     datagrams: Datagrams,
     now: Instant,
@@ -55,6 +59,7 @@ impl Core {
                 outboxes: Outboxes::new(id, shared.cores.len()),
                 buffers: BufferPool::default(),
             },
+            inbox: Inbox::default(),
             connections: Connections::default(),
             datagrams: Datagrams::default(),
             now,
@@ -70,6 +75,7 @@ impl Core {
         let doorbell = &self.mailbox.doorbell;
         let deadline = match self.acceptor.deadline() {
             _ if !doorbell.may_sleep(|| self.mailbox.has_mail()) => self.now,
+            _ if self.context.executor.shard.wants_pages() => self.now + MEMORY_POLL_INTERVAL,
             Some(deadline) => deadline.min(self.next_tidy),
             None => self.next_tidy,
         };
@@ -100,21 +106,19 @@ impl Core {
 
     fn read_mail(&mut self, driver: &mut dyn Driver) {
         let context = &mut self.context;
-        for mut batch in self.mailbox.batches() {
+        self.mailbox.clear_nudge();
+        for batch in self.mailbox.batches() {
             if batch.owner == context.executor.id {
-                context.executor.answer(&mut batch);
-                self.shared.mailbox(batch.sender).post_batch(batch);
+                self.inbox.push(batch);
                 continue;
             }
             context.executor.advance_to(batch.now);
-            for (ticket, reply) in batch.answers() {
-                match ticket.client {
+            for answer in batch.answers() {
+                match answer.ticket.client {
                     Client::Connection(stream) => {
-                        self.connections.on_answer(stream, ticket.number, reply, context)
+                        self.connections.on_answer(stream, &answer, context)
                     }
-                    Client::Datagram(index) => {
-                        self.datagrams.on_answer(index, ticket.number, reply, context)
-                    }
+                    Client::Datagram(index) => self.datagrams.on_answer(index, &answer, context),
                 }
             }
             context.outboxes.recycle(batch);
@@ -125,7 +129,9 @@ impl Core {
     }
 
     fn post(&mut self) {
-        self.context.outboxes.post(self.context.executor.now(), |owner| self.shared.mailbox(owner));
+        self.context
+            .outboxes
+            .post(self.context.executor.moment(), |owner| self.shared.mailbox(owner));
     }
 }
 
@@ -133,7 +139,7 @@ impl Service for Core {
     fn turn(&mut self, driver: &mut dyn Driver) -> io::Result<Turn> {
         self.wait(driver)?;
         self.now = Instant::now();
-        self.context.executor.advance_to(self.shared.clock.unix_time(self.now));
+        self.context.executor.advance_to(self.shared.clock.moment(self.now));
 
         let mut served = false;
         driver.drain(&mut |event| {
@@ -144,12 +150,16 @@ impl Service for Core {
             served = true;
             self.read_mail(driver);
         }
+        self.busy = self.inbox.advance(&mut self.context.executor);
         // Posting first gives the freed room to clients that have been waiting for it.
         self.post();
         self.acceptor.advance(driver, self.now);
-        self.busy = self.connections.advance(driver, &mut self.context);
+        self.busy |= self.connections.advance(driver, &mut self.context);
         self.busy |= self.datagrams.advance(driver, &mut self.context);
         self.post();
+        if self.context.executor.shard.take_new_want() {
+            self.shared.nudge_all();
+        }
 
         let wants_tidying = self.context.executor.shard.is_untidy() || self.next_tidy <= self.now;
         self.busy |= wants_tidying;
@@ -158,10 +168,12 @@ impl Service for Core {
 
     fn tidy(&mut self) {
         let executor = &mut self.context.executor;
+        executor.notice_observers();
         executor.shard.tidy(executor.now());
         if self.next_tidy <= self.now {
             self.next_tidy = self.now + TIDY_INTERVAL;
             self.context.outboxes.trim();
+            self.connections.end_idle(&self.context);
         }
     }
 }

@@ -1,13 +1,17 @@
 //! Event counts. Each core has its own, so counting is a plain add.
 
+use std::array;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-macro_rules! counters {
-    ($($counter:ident $name:literal,)+) => {
-        #[derive(Clone, Copy)]
-        pub enum Counter { $($counter,)+ }
+use crate::store::{CLASS_COUNT, Class};
 
-        impl Counter {
+macro_rules! counters {
+    ($(#[$doc:meta])* $kind:ident { $($counter:ident $name:literal,)+ }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy)]
+        pub enum $kind { $($counter,)+ }
+
+        impl $kind {
             /// Each with its name in `stats`.
             pub const ALL: &[(Self, &str)] = &[$((Self::$counter, $name),)+];
         }
@@ -15,46 +19,65 @@ macro_rules! counters {
 }
 
 counters! {
-    GetHits "get_hits",
-    GetMisses "get_misses",
-    GetsByOwner "get_forwarded",
-    Sets "cmd_set",
-    Flushes "cmd_flush",
-    DeleteHits "delete_hits",
-    DeleteMisses "delete_misses",
-    IncrementHits "incr_hits",
-    IncrementMisses "incr_misses",
-    DecrementHits "decr_hits",
-    DecrementMisses "decr_misses",
-    CasHits "cas_hits",
-    CasMisses "cas_misses",
-    CasMismatches "cas_badval",
-    TouchHits "touch_hits",
-    TouchMisses "touch_misses",
-    ItemsStored "total_items",
-    StoresTooLarge "store_too_large",
-    StoresWithoutMemory "store_no_memory",
-    BytesRead "bytes_read",
-    BytesWritten "bytes_written",
-    Connections "total_connections",
-    RejectedConnections "rejected_connections",
-    AcceptPauses "listen_disabled_num",
-    Yields "conn_yields",
+    Counter {
+        GetMisses "get_misses",
+        GetsByOwner "get_forwarded",
+        Flushes "cmd_flush",
+        DeleteMisses "delete_misses",
+        IncrementMisses "incr_misses",
+        DecrementMisses "decr_misses",
+        CasMisses "cas_misses",
+        TouchMisses "touch_misses",
+        ItemsStored "total_items",
+        StoresTooLarge "store_too_large",
+        StoresWithoutMemory "store_no_memory",
+        LeasesGiven "leases_given",
+        HotMisses "lease_hot_misses",
+        StaleValuesServed "lease_stale_served",
+        LeaseFillsRefused "lease_fills_refused",
+        GuardedMisses "guarded_misses",
+        GuardedFillsDropped "guarded_fills_dropped",
+        AddsHeldOff "adds_held_off",
+        BytesRead "bytes_read",
+        BytesWritten "bytes_written",
+        Connections "total_connections",
+        RejectedConnections "rejected_connections",
+        AcceptPauses "listen_disabled_num",
+        IdleKicks "idle_kicks",
+        Yields "conn_yields",
+    }
 }
 
-pub struct Counters([AtomicU64; Counter::ALL.len()]);
+counters! {
+    /// Counted for each size class.
+    ClassCounter {
+        GetHits "get_hits",
+        Sets "cmd_set",
+        DeleteHits "delete_hits",
+        IncrementHits "incr_hits",
+        DecrementHits "decr_hits",
+        CasHits "cas_hits",
+        CasMismatches "cas_badval",
+        TouchHits "touch_hits",
+    }
+}
+
+/// Only the core that they belong to may count.
+pub struct Counters {
+    plain: [AtomicU64; Counter::ALL.len()],
+    by_class: [[AtomicU64; ClassCounter::ALL.len()]; CLASS_COUNT],
+}
 
 impl Default for Counters {
     fn default() -> Self {
-        Self(std::array::from_fn(|_| AtomicU64::new(0)))
+        Self { plain: Default::default(), by_class: array::from_fn(|_| Default::default()) }
     }
 }
 
 impl Counters {
-    /// Only for the core that they belong to.
     #[inline]
     pub fn add(&self, counter: Counter, amount: usize) {
-        self.0[counter as usize].store(self.get(counter) + amount as u64, Relaxed);
+        self.plain[counter as usize].store(self.get(counter) + amount as u64, Relaxed);
     }
 
     #[inline]
@@ -64,6 +87,17 @@ impl Counters {
 
     #[inline]
     pub fn get(&self, counter: Counter) -> u64 {
-        self.0[counter as usize].load(Relaxed)
+        self.plain[counter as usize].load(Relaxed)
+    }
+
+    #[inline]
+    pub fn count_in(&self, class: Class, counter: ClassCounter) {
+        self.by_class[class.index()][counter as usize]
+            .store(self.get_in(class, counter) + 1, Relaxed);
+    }
+
+    #[inline]
+    pub fn get_in(&self, class: Class, counter: ClassCounter) -> u64 {
+        self.by_class[class.index()][counter as usize].load(Relaxed)
     }
 }

@@ -7,16 +7,18 @@ use std::net::SocketAddr;
 use slab::Slab;
 
 use super::counters::Counter;
-use super::mail::Client;
+use super::mail::{Answer, Client};
 use super::session::{Context, Pause, Session};
 use crate::io::{Driver, PortId};
 use crate::protocol::udp::{self, Header};
-use crate::protocol::{Command, Failure, Reply, text};
+use crate::protocol::{Failure, replace_by_failure};
 
 const MAX_REPLY_BYTES: usize = 2 << 20;
 /// Past either of these, new requests wait, and then so does the kernel's queue.
-const MAX_UNSENT_BYTES: usize = 2 << 20;
+const MAX_HELD_BYTES: usize = 4 << 20;
 const MAX_UNFINISHED: usize = 64;
+/// Stands for the connection in logs.
+const NO_DESCRIPTOR: i32 = -1;
 
 #[derive(Clone, Copy)]
 struct Origin {
@@ -25,10 +27,17 @@ struct Origin {
     request_id: u16,
 }
 
+struct Exchange {
+    origin: Origin,
+    session: Session,
+    /// The error that has replaced a reply that grew too large.
+    refusal: Option<Vec<u8>>,
+}
+
 #[derive(Default)]
 pub struct Datagrams {
     /// Requests that need another core or another turn.
-    unfinished: Slab<(Origin, Session)>,
+    unfinished: Slab<Exchange>,
     /// Requests that arrived before the driver could be paused.
     waiting: VecDeque<(Origin, Vec<u8>)>,
     /// Framed, and not yet given to the driver.
@@ -61,18 +70,28 @@ impl Datagrams {
         context.buffers.give_back(buffer);
     }
 
-    pub fn on_answer(&mut self, index: usize, number: u64, reply: &[u8], context: &mut Context) {
-        self.unfinished[index].1.fill_gap(number, reply, context);
+    pub fn on_answer(&mut self, index: usize, answer: &Answer, context: &mut Context) {
+        self.unfinished[index].session.take_answer(answer, context);
     }
 
     /// Ends a turn. Returns whether the core has reason not to sleep.
     pub fn advance(&mut self, driver: &mut dyn Driver, context: &mut Context) -> bool {
-        for index in 0..self.unfinished.capacity() {
-            if let Some((_, session)) = self.unfinished.get_mut(index) {
-                session.resume(context);
-                if is_complete(session) {
-                    let (origin, session) = self.unfinished.remove(index);
-                    self.finish(origin, session, context);
+        // Without room, only the largest reply may grow, so that it ends and frees its share.
+        let largest =
+            self.unfinished.iter().max_by_key(|(_, exchange)| exchange.session.output_bytes());
+        let largest = largest.map(|(index, _)| index);
+        let mut busy = false;
+        for index in (0..self.unfinished.capacity()).filter(|_| largest.is_some()) {
+            if self.unfinished.contains(index)
+                && (self.held_bytes() < MAX_HELD_BYTES
+                    || (largest == Some(index) && self.unsent_bytes == 0))
+            {
+                let exchange = &mut self.unfinished[index];
+                exchange.session.resume(context);
+                if exchange.is_complete(context) {
+                    let exchange = self.unfinished.remove(index);
+                    self.finish(exchange, context);
+                    busy = true;
                 }
             }
         }
@@ -83,40 +102,47 @@ impl Datagrams {
         }
         driver.set_receiving_datagrams(self.waiting.is_empty());
 
-        let busy = !self.outgoing.is_empty();
+        busy |= !self.outgoing.is_empty();
         for (origin, datagram) in self.outgoing.drain(..) {
             driver.send_datagram(origin.port, origin.peer, datagram);
         }
-        busy || self
-            .unfinished
-            .iter()
-            .any(|(_, (_, session))| session.pause() == Some(Pause::TurnUsed))
+        busy || self.unfinished.iter().any(|(_, exchange)| {
+            let session = &exchange.session;
+            session.pause() == Some(Pause::TurnUsed)
+                || (session.pause() == Some(Pause::OutputFull) && !session.awaits_owner())
+        })
+    }
+
+    fn held_bytes(&self) -> usize {
+        let unfinished =
+            self.unfinished.iter().map(|(_, exchange)| exchange.session.output_bytes());
+        self.unsent_bytes + if self.unfinished.is_empty() { 0 } else { unfinished.sum() }
     }
 
     fn has_room(&self) -> bool {
-        self.unsent_bytes < MAX_UNSENT_BYTES && self.unfinished.len() < MAX_UNFINISHED
+        self.held_bytes() < MAX_HELD_BYTES && self.unfinished.len() < MAX_UNFINISHED
     }
 
     fn start(&mut self, origin: Origin, payload: &[u8], context: &mut Context) {
         let client = Client::Datagram(self.unfinished.vacant_key());
-        let mut session = Session::new(client, MAX_REPLY_BYTES + 1, context);
-        session.receive(payload, context);
-        if is_complete(&session) {
-            self.finish(origin, session, context);
+        let session = Session::new(client, NO_DESCRIPTOR, MAX_REPLY_BYTES + 1, context);
+        let mut exchange = Exchange { origin, session, refusal: None };
+        exchange.session.receive(payload, context);
+        if exchange.is_complete(context) {
+            self.finish(exchange, context);
         } else {
-            self.unfinished.insert((origin, session));
+            self.unfinished.insert(exchange);
         }
     }
 
-    fn finish(&mut self, origin: Origin, mut session: Session, context: &mut Context) {
-        let output = session.take_output(context);
+    fn finish(
+        &mut self,
+        Exchange { origin, mut session, refusal }: Exchange,
+        context: &mut Context,
+    ) {
+        let output = refusal.or_else(|| session.take_output(context));
         session.end(context);
-        let Some(mut message) = output else { return };
-        if message.len() > MAX_REPLY_BYTES {
-            let failure = Failure::TooLargeForUdp;
-            message.clear();
-            text::encode(&Command::Fail(failure).into(), Reply::Failed(failure), &mut message);
-        }
+        let Some(message) = output else { return };
         for (header, payload) in udp::datagrams(origin.request_id, &message) {
             let mut datagram = context.buffers.take();
             header.write(&mut datagram);
@@ -129,7 +155,20 @@ impl Datagrams {
     }
 }
 
-fn is_complete(session: &Session) -> bool {
-    matches!(session.pause(), None | Some(Pause::Finished | Pause::OutputFull))
-        && !session.awaits_owner()
+impl Exchange {
+    /// A reply past the limit is dropped here, and the writes that follow are still applied.
+    fn is_complete(&mut self, context: &mut Context) -> bool {
+        let session = &mut self.session;
+        if session.awaits_owner() {
+            return false;
+        }
+        if session.output_bytes() > MAX_REPLY_BYTES {
+            let mut reply = session.take_output(context).unwrap_or_default();
+            session.output_was_sent(false);
+            replace_by_failure(&mut reply, Failure::TooLargeForUdp);
+            reply.shrink_to_fit();
+            self.refusal.get_or_insert(reply);
+        }
+        matches!(session.pause(), None | Some(Pause::Finished))
+    }
 }

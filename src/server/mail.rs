@@ -6,15 +6,17 @@
 
 use std::io;
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use crossbeam::queue::{ArrayQueue, SegQueue};
 use crossbeam::utils::CachePadded;
 use socket2::Socket;
 
 use super::doorbell::Doorbell;
+use super::executor::{Call, Caller, Guard};
 use crate::io::{StreamId, Waker};
-use crate::protocol::{Command, Request};
-use crate::store::{Key, KeyHash, ShardId, UnixTime};
+use crate::protocol::{Command, Form};
+use crate::store::{Key, KeyHash, Moment, ShardId};
 
 /// How many batches one core may have out with another.
 const CREDITS: usize = 2;
@@ -23,7 +25,8 @@ const FULL_WEIGHT: usize = 256 << 10;
 /// A request weighs its bytes, plus this.
 const REQUEST_WEIGHT: usize = 512;
 /// The reply to a read may be large, so a batch holds few of them.
-const READ_WEIGHT: usize = FULL_WEIGHT / 16;
+const READ_WEIGHT: usize = FULL_WEIGHT / 32;
+const DATAGRAM_WRITE_SLOTS: usize = 1024;
 
 /// Whose request it is, on the core that sent it.
 #[derive(Clone, Copy, Debug)]
@@ -44,7 +47,9 @@ pub enum Errand {
     Execute {
         ticket: Ticket,
         command: Command,
-        quiet: bool,
+        form: Form,
+        /// Its guard is replaced by the outcome.
+        caller: Caller,
     },
     /// A reader found the key's item dead. Nobody waits for this.
     Reap,
@@ -53,16 +58,34 @@ pub enum Errand {
 pub struct Entry {
     pub errand: Errand,
     pub hash: KeyHash,
-    pub key: Range<usize>,
-    pub value: Range<usize>,
+    /// Key, value and meta flags.
+    pub parts: [Range<usize>; 3],
     pub reply: Range<usize>,
+}
+
+impl Entry {
+    fn datagram_write_slot(&self) -> Option<usize> {
+        match &self.errand {
+            Errand::Execute {
+                ticket: Ticket { client: Client::Datagram(_), .. }, command, ..
+            } => (!command.returns_value()).then(|| self.hash.side_line(DATAGRAM_WRITE_SLOTS)),
+            _ => None,
+        }
+    }
+}
+
+pub struct Answer<'a> {
+    pub ticket: Ticket,
+    pub reply: &'a [u8],
+    pub hash: KeyHash,
+    pub guard: Guard,
 }
 
 pub struct Batch {
     pub sender: ShardId,
     pub owner: ShardId,
     /// The time of the core that posted it, so that no client sees time go back.
-    pub now: UnixTime,
+    pub now: Moment,
     pub entries: Vec<Entry>,
     pub requests: Vec<u8>,
     pub replies: Vec<u8>,
@@ -70,21 +93,25 @@ pub struct Batch {
 }
 
 impl Batch {
-    pub fn answers(&self) -> impl Iterator<Item = (Ticket, &[u8])> {
+    pub fn answers(&self) -> impl Iterator<Item = Answer<'_>> {
         self.entries.iter().filter_map(|entry| match entry.errand {
-            Errand::Execute { ticket, .. } => Some((ticket, &self.replies[entry.reply.clone()])),
+            Errand::Execute { ticket, caller, .. } => {
+                let reply = &self.replies[entry.reply.clone()];
+                Some(Answer { ticket, reply, hash: entry.hash, guard: caller.guard })
+            }
             Errand::Reap => None,
         })
     }
 
-    fn push(&mut self, errand: Errand, key: Key, value: &[u8], weight: usize) {
-        let mut append = |bytes: &[u8]| {
+    #[inline]
+    fn push(&mut self, errand: Errand, hash: KeyHash, parts: [&[u8]; 3], weight: usize) -> &Entry {
+        let start = self.requests.len();
+        let parts = parts.map(|bytes| {
             self.requests.extend_from_slice(bytes);
             self.requests.len() - bytes.len()..self.requests.len()
-        };
-        let (hash, key, value) = (key.hash, append(key.bytes), append(value));
-        self.weight += weight + key.len() + value.len();
-        self.entries.push(Entry { errand, hash, key, value, reply: 0..0 });
+        });
+        self.weight += weight + self.requests.len() - start;
+        self.entries.push_mut(Entry { errand, hash, parts, reply: 0..0 })
     }
 }
 
@@ -92,6 +119,7 @@ pub struct Mailbox {
     batches: ArrayQueue<Box<Batch>>,
     /// Bounded by the limit on connections.
     connections: SegQueue<Socket>,
+    is_nudged: AtomicBool,
     pub doorbell: CachePadded<Doorbell>,
     waker: Waker,
 }
@@ -101,6 +129,7 @@ impl Mailbox {
         Ok(Self {
             batches: ArrayQueue::new(2 * CREDITS * cores),
             connections: SegQueue::new(),
+            is_nudged: false.into(),
             doorbell: CachePadded::default(),
             waker: Waker::new()?,
         })
@@ -121,8 +150,19 @@ impl Mailbox {
         self.ring();
     }
 
+    /// Makes the core take a turn, and see what was done before this call.
+    pub fn nudge(&self) {
+        self.is_nudged.swap(true, Ordering::Release);
+        self.ring();
+    }
+
+    pub fn clear_nudge(&self) {
+        self.is_nudged.swap(false, Ordering::Acquire);
+    }
+
     pub fn has_mail(&self) -> bool {
         !(self.batches.is_empty() && self.connections.is_empty())
+            || self.is_nudged.load(Ordering::Relaxed)
     }
 
     /// Those that are here now, so that a busy sender cannot prolong a turn.
@@ -150,6 +190,8 @@ pub struct Outboxes {
     addressed: Vec<ShardId>,
     #[expect(clippy::vec_box, reason = "batches travel as boxes")]
     spare: Vec<Box<Batch>>,
+    /// Counts the unanswered writes from datagrams, by hash.
+    datagram_writes: Box<[u32]>,
 }
 
 impl Outboxes {
@@ -160,6 +202,7 @@ impl Outboxes {
             credits: vec![CREDITS; cores].into(),
             addressed: Vec::new(),
             spare: Vec::new(),
+            datagram_writes: vec![0; DATAGRAM_WRITE_SLOTS].into(),
         }
     }
 
@@ -169,20 +212,40 @@ impl Outboxes {
     }
 
     #[inline]
-    pub fn forward(&mut self, owner: ShardId, ticket: Ticket, request: &Request, key: Key) {
-        let Request { command, quiet, value, .. } = *request;
-        let weight = if command.returns_value() { READ_WEIGHT } else { REQUEST_WEIGHT };
-        self.batch(owner).push(Errand::Execute { ticket, command, quiet }, key, value, weight);
+    pub fn forward(
+        &mut self,
+        owner: ShardId,
+        ticket: Ticket,
+        Call { request, key, caller }: &Call,
+    ) {
+        let weight = if request.command.returns_value() { READ_WEIGHT } else { REQUEST_WEIGHT };
+        let errand = Errand::Execute {
+            ticket,
+            command: request.command,
+            form: request.form,
+            caller: *caller,
+        };
+        let parts = [key.bytes, request.value, request.meta_flags];
+        if let Some(slot) =
+            self.batch(owner).push(errand, key.hash, parts, weight).datagram_write_slot()
+        {
+            self.datagram_writes[slot] += 1;
+        }
+    }
+
+    #[inline]
+    pub fn may_carry_datagram_write(&self, hash: KeyHash) -> bool {
+        self.datagram_writes[hash.side_line(DATAGRAM_WRITE_SLOTS)] > 0
     }
 
     pub fn suggest_reaping(&mut self, owner: ShardId, key: Key) {
         if self.has_room(owner) {
-            self.batch(owner).push(Errand::Reap, key, &[], REQUEST_WEIGHT);
+            self.batch(owner).push(Errand::Reap, key.hash, [key.bytes, &[], &[]], REQUEST_WEIGHT);
         }
     }
 
     /// Posts every open batch that has a credit.
-    pub fn post<'m>(&mut self, now: UnixTime, mailbox: impl Fn(ShardId) -> &'m Mailbox) {
+    pub fn post<'m>(&mut self, now: Moment, mailbox: impl Fn(ShardId) -> &'m Mailbox) {
         self.addressed.retain(|&owner| {
             let Some(mut batch) = self.open[owner.0].take_if(|_| self.credits[owner.0] > 0) else {
                 return true;
@@ -198,7 +261,9 @@ impl Outboxes {
     pub fn recycle(&mut self, mut batch: Box<Batch>) {
         self.credits[batch.owner.0] += 1;
         batch.weight = 0;
-        batch.entries.clear();
+        for slot in batch.entries.drain(..).filter_map(|entry| entry.datagram_write_slot()) {
+            self.datagram_writes[slot] -= 1;
+        }
         batch.requests.clear();
         batch.replies.clear();
         self.spare.push(batch);
@@ -218,7 +283,7 @@ impl Outboxes {
                 Box::new(Batch {
                     sender: self.sender,
                     owner,
-                    now: UnixTime::LONG_AGO,
+                    now: Moment::default(),
                     entries: Vec::new(),
                     requests: Vec::new(),
                     replies: Vec::new(),

@@ -1,12 +1,17 @@
 //! The command line. Short flags and their long names are memcached's.
 
-use std::num::NonZeroUsize;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::time::Duration;
 
-use clap::{ArgAction, Parser};
+use clap::{ArgAction, Args, Parser, value_parser};
 
+use super::extended::Extended;
 use crate::io::DriverKind;
+
+const MAX_LEASE_SECONDS: f64 = 86_400.0;
 
 /// A thread-per-core, io_uring, memcached-compatible cache
 #[derive(Debug, Parser)]
@@ -20,37 +25,53 @@ pub struct Options {
     #[arg(short = 'U', long, value_name = "PORT", allow_negative_numbers = true)]
     pub udp_port: Option<Port>,
 
-    /// Listen on this unix socket, and not on the network
-    #[arg(short = 's', long, value_name = "FILE")]
-    pub unix_socket: Option<PathBuf>,
-
     /// Addresses to listen on, as HOST or HOST:PORT; repeat it or use commas
     #[arg(short, long, value_name = "ADDRESS", value_delimiter = ',', default_value = "127.0.0.1")]
     pub listen: Vec<String>,
 
+    /// Listen on this unix socket, and not on the network
+    #[arg(short = 's', long, value_name = "FILE")]
+    pub unix_socket: Option<PathBuf>,
+
+    /// Permissions of the unix socket, in octal
+    #[arg(short = 'a', long, value_name = "MODE", default_value = "700", value_parser = mode)]
+    pub unix_mask: u32,
+
     /// Memory for items and their index, in megabytes
-    #[arg(short, long, value_name = "MB", default_value = "64")]
-    pub memory_limit: NonZeroUsize,
-
-    /// Cores to serve on; more than there are CPUs turns pinning off [default: the usable CPUs]
-    #[arg(short, long, value_name = "COUNT")]
-    pub threads: Option<NonZeroUsize>,
-
-    /// Most connections open at once
-    #[arg(short, long, value_name = "COUNT", default_value = "1024")]
-    pub conn_limit: NonZeroUsize,
+    #[arg(short, long, value_name = "MB", default_value = "64", value_parser = value_parser!(u64).range(1..))]
+    pub memory_limit: u64,
 
     /// Largest item, from 1k to 1024m and at most half of -m
     #[arg(short = 'I', long, value_name = "SIZE", default_value = "1m")]
     pub max_item_size: String,
 
-    /// User to switch to; required when run as root, and ignored otherwise
-    #[arg(short, long, value_name = "NAME")]
-    pub user: Option<String>,
+    /// Answer with an error when memory is full, and evict nothing
+    #[arg(short = 'M', long)]
+    pub disable_evictions: bool,
 
-    /// Log refused and abandoned connections; twice, every connection
-    #[arg(short, long, action = ArgAction::Count)]
-    pub verbose: u8,
+    /// Cores to serve on; more than there are CPUs turns pinning off [default: the usable CPUs]
+    #[arg(short, long, value_name = "COUNT", value_parser = value_parser!(u16).range(1..=1024))]
+    pub threads: Option<u16>,
+
+    /// Most connections open at once
+    #[arg(short, long, value_name = "COUNT", default_value = "1024", value_parser = value_parser!(u32).range(1..))]
+    pub conn_limit: u32,
+
+    /// Most connections waiting to be accepted
+    #[arg(short = 'b', long, value_name = "COUNT", default_value = "1024", value_parser = value_parser!(i32).range(0..))]
+    pub listen_backlog: i32,
+
+    /// Protocols to speak: ascii (with meta), binary or auto
+    #[arg(short = 'B', long, value_name = "NAME", default_value = "auto")]
+    pub protocol: String,
+
+    /// Count requests by the part of the key before this character, for `stats detail`
+    #[arg(short = 'D', value_name = "CHARACTER", value_parser = byte)]
+    pub prefix_delimiter: Option<u8>,
+
+    /// idle_timeout=SECONDS, no_maxconns_fast, and memcached's tuning options, which have no effect
+    #[arg(short = 'o', long, value_name = "OPTIONS", value_delimiter = ',')]
+    pub extended: Vec<Extended>,
 
     /// Use this I/O driver or fail [default: io_uring where it works, else epoll]
     #[arg(long)]
@@ -59,6 +80,145 @@ pub struct Options {
     /// Do not pin cores to CPUs, as suits a shared machine
     #[arg(long)]
     pub no_pin: bool,
+
+    #[command(flatten, next_help_heading = "Leases")]
+    pub leases: LeaseOptions,
+    #[command(flatten, next_help_heading = "Commands")]
+    pub commands: CommandOptions,
+    #[command(flatten, next_help_heading = "Process")]
+    pub process: ProcessOptions,
+    #[command(flatten)]
+    pub foreign: ForeignOptions,
+}
+
+#[derive(Debug, Args)]
+pub struct LeaseOptions {
+    /// How long an unused token keeps others from getting one
+    #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = seconds)]
+    pub lease_seconds: Duration,
+
+    /// The least time between tokens for a key, even across deletes
+    #[arg(long, value_name = "SECONDS", default_value = "0", value_parser = seconds)]
+    pub lease_interval_seconds: Duration,
+
+    /// How long a deleted value is kept for lease-get; 0 keeps none
+    #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = value_parser!(u32).range(..=86_400))]
+    pub stale_seconds: u32,
+
+    /// For keys with this prefix, drop a set or add that follows a miss if the key was written
+    /// meanwhile; repeat it for several
+    #[arg(long, value_name = "PREFIX")]
+    pub guard_fills: Vec<OsString>,
+}
+
+#[derive(Debug, Args)]
+pub struct CommandOptions {
+    /// Allow the shutdown command
+    #[arg(short = 'A', long)]
+    pub enable_shutdown: bool,
+
+    /// Refuse flush_all
+    #[arg(short = 'F', long)]
+    pub disable_flush_all: bool,
+
+    /// Refuse the commands that list keys
+    #[arg(short = 'X', long)]
+    pub disable_dumping: bool,
+
+    /// Refuse the watch command
+    #[arg(short = 'W', long)]
+    pub disable_watch: bool,
+
+    /// Show every CAS value as 0, and let none match
+    #[arg(short = 'C', long)]
+    pub disable_cas: bool,
+}
+
+#[derive(Clone, Debug, Args)]
+pub struct ProcessOptions {
+    /// User to switch to; required when run as root, and ignored otherwise
+    #[arg(short, long, value_name = "NAME")]
+    pub user: Option<String>,
+
+    /// Go into the background once serving
+    #[arg(short, long)]
+    pub daemon: bool,
+
+    /// Write the process id to this file
+    #[arg(short = 'P', long, value_name = "FILE")]
+    pub pidfile: Option<PathBuf>,
+
+    /// Keep the cache's memory out of swap, or fail
+    #[arg(short = 'k', long)]
+    pub lock_memory: bool,
+
+    /// Raise the limit on core dumps as far as allowed
+    #[arg(short = 'r', long)]
+    pub enable_coredumps: bool,
+
+    /// Log refused and abandoned connections; twice, every connection
+    #[arg(short, long, action = ArgAction::Count)]
+    pub verbose: u8,
+}
+
+/// memcached's flags that have no counterpart. Each is logged or refused.
+#[derive(Debug, Args)]
+pub struct ForeignOptions {
+    #[arg(short = 'f', long, hide = true)]
+    pub slab_growth_factor: Option<f64>,
+    #[arg(short = 'n', long, hide = true)]
+    pub slab_min_size: Option<u32>,
+    #[arg(short = 'R', long, hide = true)]
+    pub max_reqs_per_event: Option<u32>,
+    #[arg(short = 'N', long, hide = true)]
+    pub napi_ids: Option<u32>,
+    #[arg(short = 'L', long, hide = true)]
+    pub enable_largepages: bool,
+    #[arg(short = 'e', long, hide = true)]
+    pub memory_file: Option<PathBuf>,
+    #[arg(short = 'S', long, hide = true)]
+    pub enable_sasl: bool,
+    #[arg(short = 'Y', long, hide = true)]
+    pub auth_file: Option<PathBuf>,
+    #[arg(short = 'Z', long, hide = true)]
+    pub enable_ssl: bool,
+}
+
+impl Options {
+    pub fn from_command_line() -> Result<Self, clap::Error> {
+        Self::try_parse_from(std::env::args_os().flat_map(separate))
+    }
+}
+
+/// Helm charts pass a flag, a space and its value as one argument.
+fn separate(argument: OsString) -> Vec<OsString> {
+    match argument.as_bytes() {
+        [b'-', letter, b' ', value @ ..] if letter.is_ascii_alphabetic() => {
+            vec![
+                OsStr::from_bytes(&[b'-', *letter]).into(),
+                OsStr::from_bytes(value.trim_ascii()).into(),
+            ]
+        }
+        _ => vec![argument],
+    }
+}
+
+fn mode(text: &str) -> Result<u32, &'static str> {
+    u32::from_str_radix(text, 8)
+        .ok()
+        .filter(|&mode| mode <= 0o777)
+        .ok_or("it must be octal, such as 770")
+}
+
+fn byte(text: &str) -> Result<u8, &'static str> {
+    <[u8; 1]>::try_from(text.as_bytes())
+        .map(|[byte]| byte)
+        .or(Err("it must be one ASCII character"))
+}
+
+fn seconds(text: &str) -> Result<Duration, String> {
+    let seconds = text.parse().ok().filter(|seconds| (0.0..=MAX_LEASE_SECONDS).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or(format!("it must be from 0 to {MAX_LEASE_SECONDS}"))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

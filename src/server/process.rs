@@ -1,7 +1,7 @@
 //! The process's user, limits and signals.
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signal::{SigSet, Signal, kill};
 use nix::unistd::{self, User};
 
 use super::error::StartError;
@@ -35,11 +35,13 @@ pub fn become_user(user: &User) -> Result<(), StartError> {
 
 /// Falling short is no error: accepting then waits, or epoll takes over.
 pub fn raise_limits(settings: &Settings) {
-    if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_MEMLOCK) {
-        let _ = setrlimit(Resource::RLIMIT_MEMLOCK, hard, hard);
+    raise_to_hard_limit(Resource::RLIMIT_MEMLOCK);
+    if settings.process.enable_coredumps {
+        raise_to_hard_limit(Resource::RLIMIT_CORE);
     }
     let overhead = settings.cores * DESCRIPTORS_PER_CORE + SPARE_DESCRIPTORS;
-    let wanted = settings.max_connections.saturating_add(overhead) as u64;
+    let waiting = if settings.refuses_excess_connections { 0 } else { settings.backlog as usize };
+    let wanted = (settings.max_connections + waiting + overhead) as u64;
     if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE)
         && soft < wanted
         && setrlimit(Resource::RLIMIT_NOFILE, wanted, wanted.max(hard)).is_err()
@@ -47,6 +49,17 @@ pub fn raise_limits(settings: &Settings) {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
         tracing::warn!("-c needs {wanted} file descriptors, but the limit (ulimit -n) is {hard}");
     }
+}
+
+fn raise_to_hard_limit(resource: Resource) {
+    if let Ok((_, hard)) = getrlimit(resource) {
+        let _ = setrlimit(resource, hard, hard);
+    }
+}
+
+/// For any thread.
+pub fn request_stop() {
+    let _ = kill(unistd::getpid(), Signal::SIGTERM);
 }
 
 /// Blocked before any other thread exists, so that only the main one takes them.

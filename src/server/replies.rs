@@ -24,6 +24,7 @@ pub enum Holds {
 /// because any later reply tells the client that it has been applied.
 struct Gap {
     holds: Holds,
+    expected_bytes: usize,
     reply: Option<SmallVec<[u8; 24]>>,
     /// Where it goes in `held`.
     position: usize,
@@ -37,6 +38,8 @@ pub struct Replies {
     held: Vec<u8>,
     held_start: usize,
     gaps: VecDeque<Gap>,
+    /// Of all gaps together.
+    expected_bytes: usize,
     /// The number of the first gap.
     first_number: u64,
     /// A send costs far more than a wait for another core. So ready bytes wait
@@ -55,7 +58,7 @@ impl Replies {
 
     #[inline]
     pub fn bytes(&self) -> usize {
-        self.ready.len() + self.held.len() - self.held_start
+        self.ready.len() + self.held.len() - self.held_start + self.expected_bytes
     }
 
     #[inline]
@@ -72,13 +75,14 @@ impl Replies {
     }
 
     #[inline]
-    pub fn awaits_write_of(&self, hash: KeyHash) -> bool {
+    pub fn awaits_change_of(&self, hash: KeyHash) -> bool {
         self.gaps.iter().any(|gap| gap.holds == Holds::ReadsOf(hash) && gap.reply.is_none())
     }
 
     /// Returns the number by which to fill it.
-    pub fn leave_gap(&mut self, holds: Holds) -> u64 {
-        self.gaps.push_back(Gap { holds, reply: None, position: self.held.len() });
+    pub fn leave_gap(&mut self, holds: Holds, expected_bytes: usize) -> u64 {
+        self.expected_bytes += expected_bytes;
+        self.gaps.push_back(Gap { holds, expected_bytes, reply: None, position: self.held.len() });
         self.next_number() - 1
     }
 
@@ -118,7 +122,7 @@ impl Replies {
     }
 
     fn close_first_gap(&mut self, reply: &[u8]) {
-        self.gaps.pop_front();
+        self.expected_bytes -= self.gaps.pop_front().map_or(0, |gap| gap.expected_bytes);
         self.first_number += 1;
         let until = self.gaps.front().map_or(self.held.len(), |gap| gap.position);
         self.ready.extend_from_slice(reply);

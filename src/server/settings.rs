@@ -1,17 +1,21 @@
 //! The options, checked against each other and against the machine.
 
 use std::num::NonZeroUsize;
+use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::thread;
+use std::time::Duration;
 
 use super::error::StartError;
-use super::options::{Options, Port};
+use super::extended::Extended;
+use super::options::{Options, Port, ProcessOptions};
 use crate::io::DriverKind;
-use crate::protocol::ItemLimit;
-use crate::store::MIN_SHARD_BYTES;
+use crate::protocol::{Command, Dump, Failure, ItemLimit, Listing, Protocols};
+use crate::store::{self, LeaseTerms};
 
 const DEFAULT_PORT: u16 = 11211;
-const MAX_CORES: usize = 1024;
+/// By default, each core has room for a page of every size class.
+const DEFAULT_MIN_SHARD_BYTES: usize = 1 << 20;
 
 #[derive(Debug)]
 pub struct Settings {
@@ -19,27 +23,74 @@ pub struct Settings {
     pub tcp_port: Port,
     pub udp_port: Port,
     pub unix_socket: Option<PathBuf>,
+    pub unix_mode: u32,
+    pub backlog: i32,
+    pub protocols: Protocols,
+    pub max_connections: usize,
+    pub refuses_excess_connections: bool,
+    pub idle_timeout: Option<Duration>,
+
     pub memory_bytes: usize,
     pub item_limit: ItemLimit,
-    pub max_connections: usize,
+    pub evicts: bool,
+    pub uses_cas: bool,
+    pub lease_terms: LeaseTerms,
+    pub keep_deleted_seconds: u32,
+    pub guarded_prefixes: Vec<Vec<u8>>,
+    pub allows: Allowed,
+    pub counts_detail: bool,
+    pub prefix_delimiter: u8,
+
     pub cores: usize,
     /// The CPU of each core.
     pub pinned_cpus: Option<Vec<usize>>,
     pub driver: Option<DriverKind>,
-    pub user: Option<String>,
+    pub process: ProcessOptions,
+}
+
+#[derive(Debug)]
+pub struct Allowed {
+    pub shutdown: bool,
+    pub flush: bool,
+    pub dumps: bool,
+    pub watch: bool,
+}
+
+impl Allowed {
+    pub fn forbidding(&self, command: &Command) -> Option<Failure> {
+        Some(match command {
+            Command::Shutdown if !self.shutdown => Failure::ShutdownDisabled,
+            Command::FlushAll(_) if !self.flush => Failure::FlushDisabled,
+            Command::Watch(_) if !self.watch => Failure::WatchDisabled,
+            Command::Detail(_) if !self.dumps => Failure::DetailDisabled,
+            Command::Dump(Dump { listing, .. }) if !self.dumps => match listing {
+                Listing::Sizes => return None,
+                Listing::Items => Failure::CachedumpDisabled,
+                Listing::Metadata => Failure::MetadumpDisabled,
+                Listing::Gets => Failure::KeyDumpDisabled,
+            },
+            _ => return None,
+        })
+    }
 }
 
 impl Settings {
     pub fn new(options: Options) -> Result<Self, StartError> {
-        let memory_bytes = options.memory_limit.get().saturating_mul(1 << 20);
+        check_foreign_options(&options)?;
+        let memory_bytes = (options.memory_limit as usize).saturating_mul(1 << 20);
         let usable_cpus = thread::available_parallelism().map_or(1, NonZeroUsize::get);
-        let cores = match options.threads {
-            Some(threads) if threads.get() > MAX_CORES => {
-                return Err(StartError::Usage(format!("-t can be at most {MAX_CORES}")));
+        let cores = options
+            .threads
+            .map_or(usable_cpus.min(memory_bytes / DEFAULT_MIN_SHARD_BYTES), usize::from);
+        let (mut idle_timeout, mut refuses_excess_connections) = (None, true);
+        for option in &options.extended {
+            match *option {
+                Extended::IdleTimeout(timeout) => idle_timeout = Some(timeout),
+                Extended::RefuseExcessConnections(refuses) => refuses_excess_connections = refuses,
+                Extended::WithoutEffect(_) | Extended::Unsupported { .. } => {}
             }
-            Some(threads) => threads.get(),
-            None => usable_cpus.min(memory_bytes / MIN_SHARD_BYTES).min(MAX_CORES),
-        };
+        }
+        let (commands, leases) = (options.commands, options.leases);
         let (tcp_port, udp_port) = match (options.port, options.udp_port) {
             _ if options.unix_socket.is_some() => (Port::Off, Port::Off),
             (Some(Port::Off), None | Some(Port::Off)) => {
@@ -52,19 +103,129 @@ impl Settings {
             (None, Some(udp)) => (udp, udp),
         };
         Ok(Self {
-            hosts: options.listen,
+            hosts: options.listen.iter().map(|host| host_of(host)).collect::<Result<_, _>>()?,
             tcp_port,
             udp_port,
             unix_socket: options.unix_socket,
+            unix_mode: options.unix_mask,
+            backlog: options.listen_backlog,
+            protocols: protocols(&options.protocol)?,
+            max_connections: options.conn_limit as usize,
+            refuses_excess_connections,
+            idle_timeout: idle_timeout.filter(|timeout| !timeout.is_zero()),
             memory_bytes,
             item_limit: item_limit(&options.max_item_size, memory_bytes)
                 .map_err(StartError::Usage)?,
-            max_connections: options.conn_limit.get(),
+            evicts: !options.disable_evictions,
+            uses_cas: !commands.disable_cas,
+            lease_terms: LeaseTerms {
+                lifetime: leases.lease_seconds,
+                interval: leases.lease_interval_seconds,
+            },
+            keep_deleted_seconds: leases.stale_seconds,
+            guarded_prefixes: leases.guard_fills.into_iter().map(OsStringExt::into_vec).collect(),
+            allows: Allowed {
+                shutdown: commands.enable_shutdown,
+                flush: !commands.disable_flush_all,
+                dumps: !commands.disable_dumping,
+                watch: !commands.disable_watch,
+            },
+            counts_detail: options.prefix_delimiter.is_some(),
+            prefix_delimiter: options.prefix_delimiter.unwrap_or(b':'),
             cores,
             pinned_cpus: cpus_to_pin(cores, usable_cpus).filter(|_| !options.no_pin),
             driver: options.driver,
-            user: options.user,
+            process: options.process,
         })
+    }
+
+    pub fn store_config(&self, seed: u64) -> store::Config {
+        store::Config {
+            memory_bytes: self.memory_bytes,
+            shards: self.cores,
+            max_item_bytes: self.item_limit.bytes as usize,
+            seed,
+            evicts: self.evicts,
+            lease_terms: self.lease_terms,
+            keep_deleted_seconds: self.keep_deleted_seconds,
+        }
+    }
+
+    #[inline]
+    pub fn shown_cas(&self, cas: u64) -> u64 {
+        if self.uses_cas { cas } else { 0 }
+    }
+
+    pub fn guards(&self, key: &[u8]) -> bool {
+        self.guarded_prefixes.iter().any(|prefix| key.starts_with(prefix))
+    }
+}
+
+/// Refuses those that matter, and logs the rest.
+fn check_foreign_options(options: &Options) -> Result<(), StartError> {
+    let foreign = &options.foreign;
+    let refuse = |option: &str, feature: &str| {
+        Err(StartError::Usage(format!(
+            "{option} asks for {feature}, which lookaside does not have"
+        )))
+    };
+    for (is_given, flag, feature) in [
+        (foreign.enable_sasl, "-S", "SASL authentication"),
+        (foreign.auth_file.is_some(), "-Y", "authentication"),
+        (foreign.enable_ssl, "-Z", "TLS"),
+    ] {
+        if is_given {
+            return refuse(flag, feature);
+        }
+    }
+    let flags = [
+        (foreign.slab_growth_factor.is_some(), "-f"),
+        (foreign.slab_min_size.is_some(), "-n"),
+        (foreign.max_reqs_per_event.is_some(), "-R"),
+        (foreign.napi_ids.is_some(), "-N"),
+        (foreign.enable_largepages, "-L"),
+    ];
+    let mut ignored: Vec<_> =
+        flags.iter().filter(|flag| flag.0).map(|flag| flag.1.to_owned()).collect();
+    for option in &options.extended {
+        match option {
+            Extended::Unsupported { name, feature } => {
+                return refuse(&format!("-o {name}"), feature);
+            }
+            Extended::WithoutEffect(name) => ignored.push(format!("-o {name}")),
+            Extended::IdleTimeout(_) | Extended::RefuseExcessConnections(_) => {}
+        }
+    }
+    if !ignored.is_empty() {
+        tracing::info!("these tuning options have no effect here: {}", ignored.join(", "));
+    }
+    if foreign.memory_file.is_some() {
+        tracing::warn!("-e has no effect: the cache starts empty every time");
+    }
+    Ok(())
+}
+
+/// An address of `-l`, without those of memcached's prefixes that ask for nothing.
+fn host_of(address: &str) -> Result<String, StartError> {
+    let address = address.trim();
+    match address.split_once(':') {
+        Some(("notls" | "proto[negotiating]", rest)) => host_of(rest),
+        Some((prefix, rest)) if prefix.starts_with("tag[") => host_of(rest),
+        Some((prefix, _)) if prefix.starts_with("proto[") || matches!(prefix, "btls" | "mtls") => {
+            Err(StartError::Usage(format!(
+                "-l {address:?}: the prefix {prefix:?} is not supported"
+            )))
+        }
+        _ => Ok(address.into()),
+    }
+}
+
+fn protocols(name: &str) -> Result<Protocols, StartError> {
+    match name {
+        "auto" => Ok(Protocols::Any),
+        "ascii" => Ok(Protocols::Text),
+        "binary" => Ok(Protocols::Binary),
+        _ => Err(StartError::Usage(format!("-B {name:?} is not one of auto, ascii and binary"))),
     }
 }
 

@@ -2,18 +2,24 @@
 
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
 use crossbeam::utils::CachePadded;
+use parking_lot::{Mutex, RwLock};
+use slab::Slab;
 
 use super::clock::Clock;
 use super::counters::Counters;
+use super::detail::Detail;
 use super::error::StartError;
 use super::mail::Mailbox;
+use super::peers::Peer;
 use super::settings::Settings;
 use super::sockets::Sockets;
+use super::stats::Baseline;
+use super::watch::Watchers;
 use crate::io::DriverKind;
-use crate::store::{self, ShardId, Store};
+use crate::store::{ShardId, Store};
 
 pub struct Shared {
     pub settings: Settings,
@@ -24,47 +30,65 @@ pub struct Shared {
     pub tcp_port: u16,
     pub udp_port: u16,
     pub accepting: AtomicBool,
-    /// The totals as of the last `stats reset`.
-    pub stats_baseline: Mutex<Vec<u64>>,
+    pub listeners: Vec<Peer>,
+    pub watchers: Watchers,
+    pub detail_is_on: AtomicBool,
+    pub stats_baseline: RwLock<Baseline>,
 }
 
 pub struct PerCore {
     pub mailbox: Mailbox,
     pub counters: CachePadded<Counters>,
     pub open_connections: CachePadded<AtomicUsize>,
+    /// Locked only to open, close and list connections.
+    pub peers: Mutex<Slab<Arc<Peer>>>,
+    pub detail: Detail,
 }
 
 impl Shared {
-    pub fn new(settings: Settings, sockets: &Sockets) -> Result<Self, StartError> {
-        let store = Store::create(store::Config {
-            memory_bytes: settings.memory_bytes,
-            shards: settings.cores,
-            max_item_bytes: settings.item_limit.bytes as usize,
-            seed: getrandom::u64().map_err(StartError::system("get a random seed"))?,
-        })?;
+    pub fn new(settings: Settings, store: Store, sockets: &Sockets) -> Result<Self, StartError> {
+        let clock = Clock::start();
         let per_core = |_| {
             Ok(PerCore {
                 mailbox: Mailbox::new(settings.cores)
                     .map_err(StartError::system("make a core's waker"))?,
                 counters: CachePadded::default(),
                 open_connections: CachePadded::default(),
+                peers: Mutex::default(),
+                detail: Detail::default(),
             })
         };
         Ok(Self {
             cores: store.shard_ids().map(per_core).collect::<Result<_, StartError>>()?,
             store,
+            listeners: sockets
+                .listeners
+                .iter()
+                .map(|socket| Peer::of(socket, clock.started().seconds()))
+                .collect(),
+            watchers: Watchers::default(),
+            detail_is_on: settings.counts_detail.into(),
             settings,
-            clock: Clock::start(),
+            clock,
             driver: OnceLock::new(),
             tcp_port: sockets.tcp_addresses.first().map_or(0, SocketAddr::port),
             udp_port: sockets.udp_addresses.iter().flatten().next().map_or(0, SocketAddr::port),
             accepting: AtomicBool::new(true),
-            stats_baseline: Mutex::default(),
+            stats_baseline: RwLock::default(),
         })
     }
 
     pub fn mailbox(&self, core: ShardId) -> &Mailbox {
         &self.cores[core.0].mailbox
+    }
+
+    pub fn nudge_all(&self) {
+        self.cores.iter().for_each(|core| core.mailbox.nudge());
+    }
+
+    #[inline]
+    pub fn counts_detail(&self) -> bool {
+        self.detail_is_on.load(Relaxed)
     }
 
     pub fn open_connections(&self) -> usize {

@@ -20,13 +20,11 @@ use crate::store::ShardId;
 
 const BIND_RETRIES: usize = 100;
 const BIND_PAUSE: Duration = Duration::from_millis(10);
-const BACKLOG: i32 = 1024;
-const UNIX_SOCKET_MODE: u32 = 0o700;
 /// The kernel trims this to `net.core.rmem_max` and `wmem_max`.
 const UDP_BUFFER_BYTES: usize = 4 << 20;
 
 pub struct Sockets {
-    listeners: Vec<Socket>,
+    pub listeners: Vec<Socket>,
     /// By core.
     ports: Vec<Vec<Socket>>,
     pub tcp_addresses: Vec<SocketAddr>,
@@ -50,8 +48,8 @@ impl Sockets {
             unix_path: None,
         };
         for address in resolve_all(&settings.hosts, settings.tcp_port)? {
-            let (socket, bound) =
-                patiently(|| bind(address, Type::STREAM)).map_err(cannot_listen("tcp", address))?;
+            let (socket, bound) = patiently(|| bind(address, Type::STREAM, settings))
+                .map_err(cannot_listen("tcp", address))?;
             sockets.listeners.push(socket);
             sockets.tcp_addresses.push(bound);
         }
@@ -59,7 +57,7 @@ impl Sockets {
             let mut addresses = Vec::new();
             for (core, ports) in sockets.ports.iter_mut().enumerate() {
                 let address = port_of_core(first, core)?;
-                let (socket, bound) = patiently(|| bind(address, Type::DGRAM))
+                let (socket, bound) = patiently(|| bind(address, Type::DGRAM, settings))
                     .map_err(cannot_listen("udp", address))?;
                 ports.push(socket);
                 addresses.push(bound);
@@ -71,7 +69,7 @@ impl Sockets {
 
     pub fn bind_unix(&mut self, settings: &Settings) -> Result<(), StartError> {
         if let Some(path) = &settings.unix_socket {
-            let bound = patiently(|| bind_path(path));
+            let bound = patiently(|| bind_path(path, settings));
             self.listeners.push(bound.map_err(cannot_listen("unix", path.display()))?);
             self.unix_path = Some(path.clone());
         }
@@ -82,7 +80,7 @@ impl Sockets {
         let listeners = self.listeners.iter().map(Socket::try_clone).collect::<io::Result<_>>();
         Ok(Release {
             listeners: listeners.map_err(StartError::system("duplicate a listener"))?,
-            unix_path: self.unix_path.clone(),
+            unix_path: self.unix_path.as_ref().and_then(|path| std::path::absolute(path).ok()),
         })
     }
 
@@ -151,7 +149,7 @@ fn resolve_all(hosts: &[String], port: Port) -> Result<Vec<SocketAddr>, StartErr
     };
     let mut addresses = Vec::new();
     for host in hosts {
-        for address in resolve(host.trim(), port).map_err(cannot_listen("host", host))? {
+        for address in resolve(host, port).map_err(cannot_listen("host", host))? {
             if !addresses.contains(&address) {
                 addresses.push(address);
             }
@@ -180,7 +178,7 @@ fn port_of_core(first: SocketAddr, core: usize) -> Result<SocketAddr, StartError
     }
 }
 
-fn bind(address: SocketAddr, kind: Type) -> io::Result<(Socket, SocketAddr)> {
+fn bind(address: SocketAddr, kind: Type, settings: &Settings) -> io::Result<(Socket, SocketAddr)> {
     let socket = Socket::new(Domain::for_address(address), kind, None)?;
     if address.is_ipv6() {
         socket.set_only_v6(true)?;
@@ -191,7 +189,7 @@ fn bind(address: SocketAddr, kind: Type) -> io::Result<(Socket, SocketAddr)> {
         socket.set_tcp_nodelay(true)?;
         socket.set_keepalive(true)?;
         socket.bind(&address.into())?;
-        socket.listen(BACKLOG)?;
+        socket.listen(settings.backlog)?;
     } else {
         socket.set_recv_buffer_size(UDP_BUFFER_BYTES)?;
         socket.set_send_buffer_size(UDP_BUFFER_BYTES)?;
@@ -201,7 +199,7 @@ fn bind(address: SocketAddr, kind: Type) -> io::Result<(Socket, SocketAddr)> {
     Ok((socket, bound))
 }
 
-fn bind_path(path: &Path) -> io::Result<Socket> {
+fn bind_path(path: &Path, settings: &Settings) -> io::Result<Socket> {
     // Only a socket that a dead server left behind is replaced.
     let is_socket = fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket());
     if is_socket
@@ -211,10 +209,10 @@ fn bind_path(path: &Path) -> io::Result<Socket> {
         fs::remove_file(path)?;
     }
     let (socket, address) = (Socket::new(Domain::UNIX, Type::STREAM, None)?, SockAddr::unix(path)?);
-    let previous = umask(Mode::from_bits_truncate(!UNIX_SOCKET_MODE & 0o777));
+    let previous = umask(Mode::from_bits_truncate(!settings.unix_mode & 0o777));
     let bound = socket.bind(&address);
     umask(previous);
     bound?;
-    socket.listen(BACKLOG)?;
+    socket.listen(settings.backlog)?;
     Ok(socket)
 }

@@ -63,8 +63,18 @@ impl Plan {
     }
 
     #[inline]
+    pub fn first_class(words: usize) -> Class {
+        if words < SPLIT_FROM_WORDS { Class::holding(words) } else { Self::new(words).runs[0].0 }
+    }
+
+    #[inline]
     pub fn runs(&self) -> &[(Class, usize)] {
         &self.runs
+    }
+
+    /// At worst, each needs a page.
+    pub fn chunks(&self) -> usize {
+        self.runs.iter().map(|&(_, count)| count).sum()
     }
 
     /// The class, if the item takes just one chunk.
@@ -185,7 +195,7 @@ mod tests {
 
     #[test]
     fn a_plan_holds_its_item_and_wastes_under_a_tenth() {
-        for words in 2..5 * PAGE_WORDS {
+        for words in 3..5 * PAGE_WORDS {
             let plan = Plan::new(words);
             let links = if plan.single().is_some() { 0 } else { LINK_WORDS };
             let sum = |each: &dyn Fn(Class) -> usize| -> usize {

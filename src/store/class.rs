@@ -6,12 +6,13 @@ use super::mapping::WORD_BYTES;
 pub const PAGE_BYTES: usize = 16 << 10;
 pub const PAGE_WORDS: usize = PAGE_BYTES / WORD_BYTES;
 
-const SMALLEST_WORDS: usize = 2;
+const SMALLEST_WORDS: usize = 3;
 const GROWTH_PERCENT: usize = 107;
+const ROUNDING_PERCENT: usize = 9;
 
 /// One growth step up, then widened to use up the end of the page.
 const fn next_size(words: usize) -> usize {
-    let grown = words * GROWTH_PERCENT / 100;
+    let grown = (words * GROWTH_PERCENT + ROUNDING_PERCENT) / 100;
     let at_least = if grown > words { grown } else { words + 1 };
     PAGE_WORDS / (PAGE_WORDS / at_least)
 }
@@ -23,6 +24,9 @@ pub const CLASS_COUNT: usize = {
     }
     count
 };
+
+// Tools made for memcached expect classes numbered from 1 to 63.
+const _: () = assert!(CLASS_COUNT <= 63);
 
 static CHUNK_WORDS: [u16; CLASS_COUNT] = {
     let mut sizes = [SMALLEST_WORDS as u16; CLASS_COUNT];
@@ -72,6 +76,15 @@ impl Class {
     #[inline]
     pub fn index(self) -> usize {
         usize::from(self.0)
+    }
+
+    /// As `stats` shows it.
+    pub fn number(self) -> usize {
+        self.index() + 1
+    }
+
+    pub fn chunk_bytes(self) -> usize {
+        self.chunk_words() * WORD_BYTES
     }
 
     pub fn next_smaller(self) -> Option<Self> {

@@ -7,9 +7,10 @@
 
 use super::chunk::{self, Plan};
 use super::class::Class;
-use super::item::UnixTime;
-use super::layout::{ClassField, Page, PrivateField};
+use super::item::Kind;
+use super::layout::{ClassField, Page};
 use super::shard::{Entry, Shard, stored_hash};
+use super::time::UnixTime;
 
 /// After this many warm items in a row, the next goes whatever its heat.
 const PATIENCE: usize = 256;
@@ -25,9 +26,10 @@ impl<'m> Shard<'m> {
     #[inline]
     pub(super) fn grow_index(&mut self, now: UnixTime) -> bool {
         while self.index.needs_page() {
-            if let Some(page) = self.slabs.take_spare_page() {
+            if let Some(page) = self.slabs.take_page_for_index() {
                 self.index.add_page(page);
             } else if !(self.slabs.draw_page()
+                || self.free_oldest_deleted(None)
                 || self.empty_oldest_page(now)
                 || self.slabs.draw_reserved_page())
             {
@@ -46,6 +48,7 @@ impl<'m> Shard<'m> {
             // A hopeless item must not empty the shard before it fails.
             let progressed = self.slabs.could_hold(plan)
                 && (self.slabs.draw_page()
+                    || self.free_oldest_deleted(None)
                     || self.evict_for(class, now)
                     || self.slabs.draw_reserved_page());
             if !progressed {
@@ -57,6 +60,9 @@ impl<'m> Shard<'m> {
 
     /// Returns false if the shard has no items.
     pub(super) fn empty_oldest_page(&mut self, now: UnixTime) -> bool {
+        if !self.store.config.evicts {
+            return false;
+        }
         for passed_over in 0.. {
             let Some((class, _)) = self.slowest_class() else {
                 return false;
@@ -70,11 +76,12 @@ impl<'m> Shard<'m> {
 
     /// Removes at least one item. Returns false if the shard has none.
     fn evict_for(&mut self, class: Class, now: UnixTime) -> bool {
-        let Some(own_age) = self.slabs.lap_age(class, self.sequence()) else {
+        let age = self.slabs.lap_age(class, self.sequence());
+        let Some(own_age) = age.filter(|_| self.store.config.evicts) else {
             return self.empty_oldest_page(now);
         };
         // Comparing all classes is worth it once per page of evictions.
-        let evictions = self.slabs.class(class).get(ClassField::Evictions) as usize;
+        let evictions = self.slabs.class(class).get(ClassField::HandTurns) as usize;
         if evictions.is_multiple_of(class.chunks_per_page())
             && let Some((slowest, age)) = self.slowest_class()
             && own_age * 100 < age * TAKE_PAGE_BELOW_PERCENT
@@ -82,7 +89,7 @@ impl<'m> Shard<'m> {
         {
             return true;
         }
-        self.slabs.class(class).add(ClassField::Evictions, 1);
+        self.slabs.class(class).add(ClassField::HandTurns, 1);
         self.turn_hand(class, now);
         true
     }
@@ -102,7 +109,7 @@ impl<'m> Shard<'m> {
                 return self.evict(entry, now);
             }
             if first == at {
-                entry.place.set(entry.place.slot.cooler());
+                entry.place.change_mark(entry.place.slot.mark().cooler());
             }
             spared += 1;
         }
@@ -139,7 +146,7 @@ impl<'m> Shard<'m> {
                     wanted += self.slabs.class_of(at).chunks_per_page();
                 }
                 if first == at {
-                    entry.place.set(entry.place.slot.cooler());
+                    entry.place.change_mark(entry.place.slot.mark().cooler());
                 }
             }
         }
@@ -153,15 +160,23 @@ impl<'m> Shard<'m> {
     }
 
     fn is_wanted(&self, entry: &Entry, now: UnixTime) -> bool {
-        !entry.place.slot.is_cold() && !self.is_dead(entry, now)
+        !entry.place.slot.mark().is_cold() && !self.is_dead(entry, now)
     }
 
     fn evict(&mut self, entry: Entry<'m>, now: UnixTime) {
-        if self.is_dead(&entry, now) {
-            self.reclaim(entry);
-        } else {
-            self.private.add(PrivateField::Evictions, 1);
-            self.remove(entry);
+        let Entry { place, header } = entry;
+        let cas = self.horizon.cas_if_alive(header, now);
+        let Some(cas) = cas.filter(|_| header.state().kind != Kind::Deleted) else {
+            return self.reclaim(entry);
+        };
+        let class = self.slabs.class(header.class());
+        class.add(ClassField::Evictions, 1);
+        class.set(ClassField::EvictedIdle, place.slot.mark().idle_seconds(now).into());
+        if let Some(watcher) = &mut self.eviction_watcher {
+            self.outgoing.load_key(self.memory, place.slot.item(), header);
+            let summary = self.outgoing.summary(header, cas, place.slot.mark());
+            watcher(self.outgoing.key(header), summary, now);
         }
+        self.remove(entry);
     }
 }

@@ -8,10 +8,11 @@
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::Store;
-use super::item::{Header, SEQUENCE_BITS, UnixTime};
+use super::item::{Header, SEQUENCE_BITS};
 use super::key::ShardId;
 use super::layout::PublishedField;
 use super::mapping::Record;
+use super::time::UnixTime;
 
 /// The floor never trails the newest write by more than this.
 pub const MAX_LIVE_SPAN: u64 = 1 << (SEQUENCE_BITS - 2);
@@ -44,8 +45,12 @@ impl<'m> Horizon<'m> {
         let unused_bits = u64::BITS - SEQUENCE_BITS;
         let distance =
             (header.short_sequence().wrapping_sub(floor) << unused_bits) as i64 >> unused_bits;
-        let sequence = floor + u64::try_from(distance).ok()?;
-        Some(sequence * self.shards + self.shard)
+        Some(self.cas(floor + u64::try_from(distance).ok()?))
+    }
+
+    #[inline]
+    pub fn cas(&self, sequence: u64) -> u64 {
+        sequence * self.shards + self.shard
     }
 
     #[inline]

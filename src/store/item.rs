@@ -5,6 +5,7 @@
 //! 4 bytes  expiry time
 //! 4 bytes  value length, if it is not short
 //! 4 bytes  client flags, if they are not zero
+//! 8 bytes  CAS value, if the client chose one
 //!          key, value, and padding to a whole word
 //! ```
 //!
@@ -13,8 +14,11 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::bits::Bits;
-use super::chunk::{self, Word};
+use super::chunk::{self, Plan, Word};
+use super::class::Class;
+use super::index::Mark;
 use super::mapping::{Memory, Offset, WORD_BYTES};
+use super::time::UnixTime;
 
 pub const MAX_KEY_BYTES: usize = 250;
 pub const SEQUENCE_BITS: u32 = 44;
@@ -23,9 +27,10 @@ const KEY_BYTES: Bits = Bits::lowest(8);
 /// At its maximum, the length follows the expiry time instead.
 const SHORT_VALUE_BYTES: Bits = KEY_BYTES.then(7);
 const HAS_FLAGS: Bits = SHORT_VALUE_BYTES.then(1);
-/// Zero. Kept for the meta protocol's states and for a CAS chosen by the client.
-const RESERVED: Bits = HAS_FLAGS.then(4);
-const SEQUENCE: Bits = RESERVED.then(SEQUENCE_BITS);
+const HAS_CAS: Bits = HAS_FLAGS.then(1);
+const KIND: Bits = HAS_CAS.then(2);
+const WON: Bits = KIND.then(1);
+const SEQUENCE: Bits = WON.then(SEQUENCE_BITS);
 
 const EXPIRES: Bits = Bits::lowest(32);
 const LONG_VALUE_BYTES: Bits = EXPIRES.then(32);
@@ -33,22 +38,74 @@ const LONG_VALUE_BYTES: Bits = EXPIRES.then(32);
 const FIXED_BYTES: usize = 12;
 const OPTIONAL_FIELD_BYTES: usize = 4;
 
-/// Seconds since 1970. Unsigned, so it lasts until 2106.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct UnixTime(pub u32);
-
-impl UnixTime {
-    pub const LONG_AGO: Self = Self(0);
-    pub const NEVER: Self = Self(u32::MAX);
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Kind {
+    #[default]
+    Current,
+    /// Still served, but due to be replaced.
+    Outdated,
+    /// An empty value that stands in for one being computed.
+    Placeholder,
+    /// No longer an item: only a stale value for leases.
+    Deleted,
 }
 
-/// A copy of a live item.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct State {
+    pub kind: Kind,
+    /// A client has been told to replace it.
+    pub won: bool,
+}
+
+/// What a writer says about a value.
+#[derive(Clone, Copy, Debug)]
+pub struct Attributes {
+    pub flags: u32,
+    pub expires: UnixTime,
+    pub state: State,
+    /// In place of the store's own.
+    pub cas: Option<u64>,
+}
+
+impl Default for Attributes {
+    #[inline]
+    fn default() -> Self {
+        Self { flags: 0, expires: UnixTime::NEVER, state: State::default(), cas: None }
+    }
+}
+
+/// All about an item but its key and value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Summary {
+    pub flags: u32,
+    pub expires: UnixTime,
+    pub state: State,
+    pub cas: u64,
+    pub value_bytes: usize,
+    /// With its header and key.
+    pub stored_bytes: usize,
+    pub mark: Mark,
+}
+
+impl Summary {
+    #[inline]
+    pub fn class(&self) -> Class {
+        Plan::first_class(self.stored_bytes / WORD_BYTES)
+    }
+}
+
+/// The class that a plain item would have.
+pub fn class_of(key: &[u8], value: &[u8]) -> Class {
+    let is_long = value.len() as u64 >= SHORT_VALUE_BYTES.max();
+    let header_bytes = FIXED_BYTES + usize::from(is_long) * OPTIONAL_FIELD_BYTES;
+    Plan::first_class((header_bytes + key.len() + value.len()).div_ceil(WORD_BYTES))
+}
+
+/// A copy of an item.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Item<'a> {
     pub value: &'a [u8],
-    pub flags: u32,
-    pub expires: UnixTime,
-    pub cas: u64,
+    pub summary: Summary,
 }
 
 /// The first two words of an item. Any bits make a header whose parts are in
@@ -61,6 +118,30 @@ impl Header {
     pub fn read(memory: Memory, first_chunk: Offset) -> Option<Self> {
         let words = memory.try_words(chunk::item_start(memory, first_chunk)?, 2)?;
         Some(Self([words[0].load(Relaxed), words[1].load(Relaxed)]))
+    }
+
+    /// Call it inside a write of the item's bucket.
+    pub fn write(self, memory: Memory, first_chunk: Offset) {
+        if let Some(start) = chunk::item_start(memory, first_chunk) {
+            chunk::overwrite(memory, start, &self.0.map(u64::to_le_bytes));
+        }
+    }
+
+    #[inline]
+    pub fn with(self, state: State, expires: UnixTime) -> Self {
+        let first = WON.replace(KIND.replace(self.0[0], state.kind as u64), state.won.into());
+        Self([first, EXPIRES.replace(self.0[1], expires.0.into())])
+    }
+
+    #[inline]
+    pub fn state(self) -> State {
+        let kinds = [Kind::Current, Kind::Outdated, Kind::Placeholder, Kind::Deleted];
+        State { kind: kinds[KIND.get(self.0[0]) as usize], won: WON.get(self.0[0]) != 0 }
+    }
+
+    #[inline]
+    pub fn class(self) -> Class {
+        Plan::first_class(self.words())
     }
 
     /// The low bits of the write's place in its shard's order.
@@ -108,21 +189,18 @@ impl Header {
     }
 
     #[inline]
-    fn key_at(self) -> usize {
+    fn cas_at(self) -> usize {
         self.flags_at() + HAS_FLAGS.get(self.0[0]) as usize * OPTIONAL_FIELD_BYTES
+    }
+
+    #[inline]
+    fn key_at(self) -> usize {
+        self.cas_at() + HAS_CAS.get(self.0[0]) as usize * size_of::<u64>()
     }
 
     #[inline]
     fn value_at(self) -> usize {
         self.key_at() + KEY_BYTES.get(self.0[0]) as usize
-    }
-}
-
-/// Changes a stored item's expiry time. Call it inside a write of its bucket.
-pub fn set_expires(memory: Memory, first_chunk: Offset, expires: UnixTime) {
-    if let Some(start) = chunk::item_start(memory, first_chunk) {
-        let word = EXPIRES.replace(memory.load(start + 1), expires.0.into());
-        memory.store(start + 1, word);
     }
 }
 
@@ -155,17 +233,27 @@ impl Scratch {
         Some(self.key(header))
     }
 
-    /// The item that [`Self::load`] copied.
+    /// Of the item that was last copied or composed.
     #[inline]
-    pub fn item(&self, header: Header, cas: u64) -> Item<'_> {
+    pub fn summary(&self, header: Header, stores_cas: u64, mark: Mark) -> Summary {
         let bytes = self.words.as_flattened();
-        let flags = bytes[header.flags_at()..header.key_at()].first_chunk();
-        Item {
-            value: &bytes[header.value_at()..][..header.value_bytes()],
+        let flags = bytes[header.flags_at()..header.cas_at()].first_chunk();
+        let clients_cas = bytes[header.cas_at()..header.key_at()].first_chunk();
+        Summary {
             flags: flags.copied().map_or(0, u32::from_le_bytes),
             expires: header.expires(),
-            cas,
+            state: header.state(),
+            cas: clients_cas.copied().map_or(stores_cas, u64::from_le_bytes),
+            value_bytes: header.value_bytes(),
+            stored_bytes: header.bytes(),
+            mark,
         }
+    }
+
+    /// Of the item that [`Self::load`] copied.
+    #[inline]
+    pub fn value(&self, header: Header) -> &[u8] {
+        &self.words.as_flattened()[header.value_at()..][..header.value_bytes()]
     }
 
     /// Lays out a new item whose value is the two `parts` joined. The key must
@@ -175,8 +263,7 @@ impl Scratch {
         &mut self,
         key: &[u8],
         parts: [&[u8]; 2],
-        flags: u32,
-        expires: UnixTime,
+        Attributes { flags, expires, state, cas }: Attributes,
         sequence: u64,
     ) -> Header {
         let value_bytes = (parts[0].len() + parts[1].len()) as u64;
@@ -184,9 +271,11 @@ impl Scratch {
             KEY_BYTES.of(key.len() as u64)
                 | SHORT_VALUE_BYTES.of(value_bytes.min(SHORT_VALUE_BYTES.max()))
                 | HAS_FLAGS.of(u64::from(flags != 0))
+                | HAS_CAS.of(cas.is_some().into())
                 | SEQUENCE.of(sequence),
-            EXPIRES.of(expires.0.into()) | LONG_VALUE_BYTES.of(value_bytes),
-        ]);
+            LONG_VALUE_BYTES.of(value_bytes),
+        ])
+        .with(state, expires);
         let words = self.room(header.words());
         words[words.len() - 1] = Word::default();
         words[..2].copy_from_slice(&header.0.map(u64::to_le_bytes));
@@ -194,6 +283,9 @@ impl Scratch {
         if flags != 0 {
             bytes[header.flags_at()..][..OPTIONAL_FIELD_BYTES]
                 .copy_from_slice(&flags.to_le_bytes());
+        }
+        if let Some(cas) = cas {
+            bytes[header.cas_at()..header.key_at()].copy_from_slice(&cas.to_le_bytes());
         }
         let mut at = header.key_at();
         for part in [key, parts[0], parts[1]] {
@@ -217,7 +309,7 @@ impl Scratch {
     }
 
     #[inline]
-    fn key(&self, header: Header) -> &[u8] {
+    pub fn key(&self, header: Header) -> &[u8] {
         &self.words.as_flattened()[header.key_at()..header.value_at()]
     }
 

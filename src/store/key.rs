@@ -4,19 +4,49 @@ use rapidhash::v3::{RapidSecrets, rapidhash_v3_seeded};
 
 use super::bits::Bits;
 
-const BUCKET: Bits = Bits::lowest(33);
+const BUCKET_BITS: u32 = 33;
+const BUCKET: Bits = Bits::lowest(BUCKET_BITS);
 const TAG: Bits = BUCKET.then(KeyHash::TAG_BITS);
 const SHARD: Bits = TAG.then(20);
+
+const SIDE_LINE_BITS: u32 = 26;
+const SIDE_LINE: Bits = Bits::lowest(SIDE_LINE_BITS);
 
 /// The number of a shard, and of the core that owns it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ShardId(pub usize);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct KeyHash(u64);
 
 impl KeyHash {
     pub(super) const TAG_BITS: u32 = 11;
+    pub(super) const PLACE_BITS: u32 = BUCKET_BITS + Self::TAG_BITS;
+
+    /// Enough to find a slot in a known shard.
+    pub(super) fn from_place(place: u64) -> Self {
+        Self(place)
+    }
+
+    pub(super) fn place(self) -> u64 {
+        Bits::lowest(Self::PLACE_BITS).get(self.0)
+    }
+
+    /// Which line of a side table is the key's. The fingerprint uses other bits.
+    #[inline]
+    pub fn side_line(self, lines: usize) -> usize {
+        ((SIDE_LINE.get(self.0) * lines as u64) >> SIDE_LINE_BITS) as usize
+    }
+
+    #[inline]
+    pub(super) fn fingerprint(self, bits: u32) -> u64 {
+        SIDE_LINE.then(bits).get(self.0)
+    }
+
+    /// Can be shown to clients, who must not learn the hash itself.
+    pub(super) fn rehash(self, secrets: &RapidSecrets) -> u64 {
+        rapidhash_v3_seeded(&self.0.to_le_bytes(), secrets)
+    }
 
     #[inline]
     pub(super) fn shard(self, shards: usize) -> ShardId {
@@ -36,7 +66,7 @@ impl KeyHash {
 }
 
 /// A key with its hash, so that it is hashed once.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Key<'k> {
     pub bytes: &'k [u8],
     pub hash: KeyHash,

@@ -2,7 +2,8 @@
 //!
 //! ```text
 //! header | shard 0 | shard 1 | ... | page table | page | page | ...
-//!          published, private, class records, index directory
+//!          published, private, class records, index directory,
+//!          leases, hold-offs, list of deleted values
 //! ```
 //!
 //! A page holds either chunks of one size or buckets of one shard's index.
@@ -52,18 +53,27 @@ fields! {
         PagesTouched,
         /// The stack of pages that were given back.
         FreePages,
+        /// How many pages the indexes of all shards have.
+        IndexPages,
+        /// How many pages shards are waiting for.
+        PagesWanted,
     }
 }
 
 fields! {
     /// What every reader of a shard loads. It rarely changes, and has its own
     /// cache lines so that writes do not pull it away from the other cores.
-    PublishedField in 16 words {
+    PublishedField in 32 words {
         Buckets,
         /// Writes with a lower sequence number have been flushed.
         Floor,
         /// The time of a delayed flush, or 0.
         FlushAt,
+        HasLeases,
+        /// Leases up to this stamp have been flushed.
+        LeaseFloor,
+        /// The last stamp given. Any core advances it, so it has its own lines.
+        LeaseClock = 16,
     }
 }
 
@@ -71,12 +81,17 @@ fields! {
     /// What only the owner needs. Statistics peek at it.
     PrivateField in 32 words {
         NextSequence,
-        Items,
-        ItemBytes,
-        Evictions,
-        Reclaimed,
+        UsedSlots,
+        DeletedValues,
+        /// How many have ever left, and joined, the list of deleted values.
+        DeletedHead,
+        DeletedTail,
+        /// The second in which the last hold-off ends.
+        HeldUntil,
+        HoldOffOverflows,
         /// Pages drawn from the pool, for any use.
         Pages,
+        PagesWanted,
         IndexPages,
         DirectoryPages,
         FreeOverflowBuckets,
@@ -87,7 +102,7 @@ fields! {
 
 fields! {
     /// One size class of one shard.
-    ClassField in 8 words {
+    ClassField in 16 words {
         /// The ring of all its pages, starting at the eviction hand.
         Ring,
         /// The hand's chunk within that page.
@@ -96,7 +111,16 @@ fields! {
         Roomy,
         Pages,
         FreeChunks,
+        HandTurns,
+        Items,
+        ItemBytes,
         Evictions,
+        EvictedIdle,
+        Reclaimed,
+        OutOfMemory,
+        /// In the last patrol, and in the one under way.
+        LongestIdle,
+        LongestIdleSoFar,
     }
 }
 
@@ -141,11 +165,20 @@ pub struct Layout {
     /// The first page that is not bookkeeping.
     pub first_page: Page,
     directory_words: usize,
+    side_table_words: usize,
+    shard_words: usize,
     page_table: Offset,
 }
 
 const CLASSES_AT: usize = PublishedField::WORDS + PrivateField::WORDS;
 const DIRECTORY_AT: usize = CLASSES_AT + CLASS_COUNT * ClassField::WORDS;
+
+const SIDE_TABLES: usize = 3;
+/// Each side table takes this fraction of the memory.
+const SIDE_TABLE_DIVISOR: usize = 256;
+const MIN_SIDE_TABLE_WORDS: usize = 256;
+
+pub type Lines<'m> = &'m [[AtomicU64; LINE_WORDS]];
 
 impl Layout {
     pub fn new(memory_bytes: usize, shards: usize) -> Self {
@@ -153,13 +186,19 @@ impl Layout {
         // Even the smallest items leave under half of a shard to its index, so
         // this serves a shard of twice the mean size.
         let directory_words = pages.div_ceil(shards).next_multiple_of(LINE_WORDS);
-        let page_table = Offset(HeaderField::WORDS + shards * (DIRECTORY_AT + directory_words));
+        let side_table_words = (memory_bytes / shards / SIDE_TABLE_DIVISOR / WORD_BYTES)
+            .max(MIN_SIDE_TABLE_WORDS)
+            .next_multiple_of(LINE_WORDS);
+        let shard_words = DIRECTORY_AT + directory_words + SIDE_TABLES * side_table_words;
+        let page_table = Offset(HeaderField::WORDS + shards * shard_words);
         let end = page_table + pages * PageField::WORDS;
         Self {
             memory_bytes,
             shards,
             first_page: Page(end.0.div_ceil(PAGE_WORDS)),
             directory_words,
+            side_table_words,
+            shard_words,
             page_table,
         }
     }
@@ -189,6 +228,7 @@ impl Layout {
         memory.record(Offset(0))
     }
 
+    #[inline]
     pub fn published<'m>(&self, memory: Memory<'m>, id: ShardId) -> Record<'m, PublishedField> {
         memory.record(self.shard(id))
     }
@@ -213,12 +253,31 @@ impl Layout {
     }
 
     #[inline]
+    pub fn lease_lines<'m>(&self, memory: Memory<'m>, id: ShardId) -> Lines<'m> {
+        self.side_table(memory, id, 0).as_chunks().0
+    }
+
+    pub fn hold_off_lines<'m>(&self, memory: Memory<'m>, id: ShardId) -> Lines<'m> {
+        self.side_table(memory, id, 1).as_chunks().0
+    }
+
+    pub fn deleted_ring<'m>(&self, memory: Memory<'m>, id: ShardId) -> &'m [AtomicU64] {
+        self.side_table(memory, id, 2)
+    }
+
+    #[inline]
+    fn side_table<'m>(&self, memory: Memory<'m>, id: ShardId, number: usize) -> &'m [AtomicU64] {
+        let tables = self.shard(id) + DIRECTORY_AT + self.directory_words;
+        memory.words(tables + number * self.side_table_words, self.side_table_words)
+    }
+
+    #[inline]
     pub fn page<'m>(&self, memory: Memory<'m>, page: Page) -> Record<'m, PageField> {
         memory.record(self.page_table + page.0 * PageField::WORDS)
     }
 
     #[inline]
     fn shard(&self, id: ShardId) -> Offset {
-        Offset(HeaderField::WORDS + id.0 * (DIRECTORY_AT + self.directory_words))
+        Offset(HeaderField::WORDS + id.0 * self.shard_words)
     }
 }

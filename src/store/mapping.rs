@@ -74,6 +74,12 @@ impl Mapping {
         Ok(Self { reserved, reserved_bytes, start: start.cast(), words: bytes / WORD_BYTES })
     }
 
+    pub fn lock(&self) -> io::Result<()> {
+        // SAFETY: the range is this mapping, and locking changes no contents.
+        let result = unsafe { libc::mlock(self.start.cast(), self.words * WORD_BYTES) };
+        Ok(nix::errno::Errno::result(result).map(drop)?)
+    }
+
     #[inline]
     pub fn memory(&self) -> Memory<'_> {
         // SAFETY: the range is aligned, initialised, and mapped until `self` drops.

@@ -7,17 +7,24 @@
 mod bits;
 mod chunk;
 mod class;
+mod deleted;
 mod eviction;
+mod hold_off;
 mod horizon;
 mod index;
 mod item;
 mod key;
 mod layout;
+mod lease;
 mod mapping;
 mod pages;
 mod reader;
+mod scan;
 mod shard;
 mod slabs;
+mod tidy;
+mod time;
+mod usage;
 mod version;
 mod write;
 
@@ -26,15 +33,21 @@ mod tests;
 
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use rapidhash::v3::RapidSecrets;
 
-pub use item::{Item, MAX_KEY_BYTES, UnixTime};
+pub use class::{CLASS_COUNT, Class, PAGE_BYTES};
+pub use item::{Attributes, Item, Kind, MAX_KEY_BYTES, State, Summary, class_of};
 pub use key::{Key, KeyHash, ShardId};
 pub use layout::{MAX_MEMORY_BYTES, MIN_SHARD_BYTES};
+pub use lease::{Grant, Holders, LeaseTerms, Token};
 pub use reader::{Lookup, PREFETCH_KEYS, Reader};
-pub use shard::{Shard, Usage};
-pub use write::{Condition, End, Refusal, Value};
+pub use scan::Scan;
+pub use shard::Shard;
+pub use time::{Moment, UnixTime};
+pub use usage::{ClassUsage, Usage};
+pub use write::{Change, End, Refusal};
 
 use layout::{HeaderField, Layout};
 use mapping::Mapping;
@@ -46,10 +59,28 @@ pub struct Config {
     /// The size of the mapping: items, index and bookkeeping.
     pub memory_bytes: usize,
     pub shards: usize,
-    /// The largest item expected. Enough pages are kept free to store one.
+    /// The largest item expected.
     pub max_item_bytes: usize,
     /// The secret that keys the hash.
     pub seed: u64,
+    /// Otherwise a write to a full cache fails.
+    pub evicts: bool,
+    pub lease_terms: LeaseTerms,
+    pub keep_deleted_seconds: u32,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            memory_bytes: 64 << 20,
+            shards: 1,
+            max_item_bytes: 1 << 20,
+            seed: 0,
+            evicts: true,
+            lease_terms: LeaseTerms { lifetime: Duration::from_secs(10), interval: Duration::ZERO },
+            keep_deleted_seconds: 10,
+        }
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -67,7 +98,7 @@ pub struct Store {
     mapping: Mapping,
     layout: Layout,
     secrets: RapidSecrets,
-    max_item_bytes: usize,
+    config: Config,
     claimed: Box<[AtomicBool]>,
 }
 
@@ -86,7 +117,7 @@ impl Store {
                 .map_err(|source| CreateError::Map { memory_mb, source })?,
             layout: Layout::new(config.memory_bytes, shards),
             secrets: RapidSecrets::seed(config.seed),
-            max_item_bytes: config.max_item_bytes,
+            config,
             claimed: (0..shards).map(|_| AtomicBool::new(false)).collect(),
         };
         store.layout.format(store.mapping.memory(), config.seed);
@@ -120,9 +151,9 @@ impl Store {
         hash.shard(self.layout.shards)
     }
 
-    /// The totals of all shards, each as of a recent moment.
-    pub fn usage(&self) -> Usage {
-        self.shard_ids().map(|id| Usage::of(self, id)).sum()
+    /// Makes all of the mapping resident, and keeps it out of swap.
+    pub fn lock_in_memory(&self) -> io::Result<()> {
+        self.mapping.lock()
     }
 
     pub fn limit_bytes(&self) -> usize {
@@ -133,7 +164,9 @@ impl Store {
     /// mapping cannot do that. Shards give up the excess as they tidy.
     pub fn set_limit_bytes(&self, bytes: usize) -> bool {
         let layout = &self.layout;
-        let least = layout.bytes_for_pages(0) + layout.shards * MIN_SHARD_BYTES / 2;
+        // The index never shrinks.
+        let index_pages = self.pool().limit() - self.pool().for_items();
+        let least = layout.bytes_for_pages(2 * index_pages) + 2 * self.config.max_item_bytes;
         let fits = (least..=layout.memory_bytes).contains(&bytes);
         if fits {
             let header = layout.header(self.mapping.memory());

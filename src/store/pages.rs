@@ -39,6 +39,23 @@ impl<'m> Pool<'m> {
         self.limit().saturating_sub(self.in_use())
     }
 
+    /// The pages that items can have.
+    pub fn for_items(&self) -> usize {
+        self.limit().saturating_sub(self.header.get(HeaderField::IndexPages) as usize)
+    }
+
+    pub fn count_index_page(&self) {
+        self.header.atomic(HeaderField::IndexPages).fetch_add(1, Relaxed);
+    }
+
+    pub fn wanted(&self) -> usize {
+        self.header.get(HeaderField::PagesWanted) as usize
+    }
+
+    pub fn change_want(&self, old: u64, new: u64) {
+        self.header.atomic(HeaderField::PagesWanted).fetch_add(new.wrapping_sub(old), Relaxed);
+    }
+
     /// A page, unless that would leave fewer than `keep_free`.
     pub fn take(&self, keep_free: usize) -> Option<Page> {
         let ceiling = self.limit().saturating_sub(keep_free) as u64;

@@ -6,10 +6,12 @@ use arrayvec::ArrayVec;
 
 use super::Store;
 use super::horizon::Horizon;
-use super::index::{Search, Table};
-use super::item::{Header, Item, Scratch, UnixTime};
+use super::index::{MAX_LINES_READ, Place, Search, Table};
+use super::item::{Header, Item, Kind, Scratch};
 use super::key::{Key, KeyHash};
+use super::lease::{Grant, Holders, Leases};
 use super::mapping::Memory;
+use super::time::{Moment, UnixTime};
 
 pub const PREFETCH_KEYS: usize = 64;
 const ATTEMPTS: usize = 4;
@@ -17,17 +19,26 @@ const ATTEMPTS: usize = 4;
 const BACKOFF_SPINS: usize = 8;
 /// Larger items are left to the owner. A torn length thus costs little too.
 const MAX_COPY_BYTES: usize = 1 << 20;
-/// Recycled overflow lines could lead a slow reader in a circle.
-const MAX_LINES: usize = 32;
 
-#[derive(Debug, PartialEq, Eq)]
 pub enum Lookup<'a> {
-    Hit(Item<'a>),
+    /// It may be a deleted one.
+    Found(Item<'a>, Visit<'a>),
     Miss,
     /// A miss on an item that expired or was flushed, which its owner can free.
     Dead,
     /// The bucket kept changing, or the item is very large.
     AskOwner,
+}
+
+/// A read that may yet count as a hit.
+#[derive(Clone, Copy)]
+pub struct Visit<'m>(Place<'m>);
+
+impl Visit<'_> {
+    #[inline]
+    pub fn record_hit(self, now: UnixTime) {
+        self.0.record_hit(now);
+    }
 }
 
 pub struct Reader<'m> {
@@ -77,7 +88,7 @@ impl<'m> Reader<'m> {
                 (0..BACKOFF_SPINS).for_each(|_| hint::spin_loop());
                 continue;
             };
-            let search = bucket.find(key.hash, MAX_LINES, |slot| {
+            let search = bucket.find(key.hash, MAX_LINES_READ, |slot| {
                 let header = Header::read(self.memory, slot.item())?;
                 let copied_key = if header.bytes() <= MAX_COPY_BYTES {
                     self.scratch.load(self.memory, slot.item(), header)?
@@ -97,8 +108,9 @@ impl<'m> Reader<'m> {
                     if header.bytes() > MAX_COPY_BYTES {
                         break;
                     }
-                    place.record_hit();
-                    return Lookup::Hit(self.scratch.item(header, cas));
+                    let summary = self.scratch.summary(header, cas, place.slot.mark());
+                    let item = Item { value: self.scratch.value(header), summary };
+                    return Lookup::Found(item, Visit(place));
                 }
                 // A split may have moved the key just before the read began.
                 Search::Absent if table.bucket(key.hash).offset() != bucket.offset() => {}
@@ -107,6 +119,33 @@ impl<'m> Reader<'m> {
             }
         }
         Lookup::AskOwner
+    }
+
+    /// After a miss: records a lease, and then looks again, because a write may
+    /// have come too early to void it. There is no grant if that finds a
+    /// current item, or needs the owner.
+    pub fn lease(
+        &mut self,
+        key: Key,
+        holders: Holders,
+        now: Moment,
+    ) -> (Lookup<'_>, Option<Grant>) {
+        // The owner is about to void every lease.
+        if self.shard(key.hash).1.flush_is_due(now.seconds()) {
+            return (Lookup::AskOwner, None);
+        }
+        let leases = Leases::of(self.store, key.hash);
+        let grant = leases.claim(holders, now);
+        let lookup = self.get(key, now.seconds());
+        let still_misses = match lookup {
+            Lookup::Found(item, _) => item.summary.state.kind != Kind::Current,
+            Lookup::Miss | Lookup::Dead => true,
+            Lookup::AskOwner => false,
+        };
+        if let (Grant::New(token), false) = (grant, still_misses) {
+            leases.withdraw(token);
+        }
+        (lookup, still_misses.then_some(grant))
     }
 
     #[inline]

@@ -1,34 +1,37 @@
-//! One shard as its owner sees it: finding, removing, flushing and tidying.
-//! `write.rs` stores items and `eviction.rs` makes room for them.
-
-use std::iter::Sum;
+//! One shard as its owner sees it: finding, removing and flushing. Its other
+//! jobs are in `write.rs`, `deleted.rs`, `hold_off.rs`, `eviction.rs` and `tidy.rs`.
 
 use super::Store;
-use super::class::PAGE_BYTES;
 use super::horizon::{Horizon, MAX_LIVE_SPAN};
 use super::index::{Index, Place};
-use super::item::{self, Header, Item, Scratch, UnixTime};
+use super::item::{Header, Item, Kind, Scratch, State, Summary};
 use super::key::{Key, KeyHash, ShardId};
-use super::layout::PrivateField;
+use super::layout::{ClassField, PrivateField};
+use super::lease::{self, Grant, Holders, Leases, Token};
 use super::mapping::{Memory, Offset, Record};
 use super::slabs::Slabs;
+use super::tidy::Chores;
+use super::time::{Moment, UnixTime};
 
-/// About 300 items, or some tens of microseconds.
-const SWEEP_STEP_BUCKETS: usize = 64;
+/// Is shown the key and summary of each live item that is evicted.
+pub type EvictionWatcher = Box<dyn FnMut(&[u8], Summary, UnixTime)>;
 
 /// The one writer of a shard. Every key passed in must belong to it, and
 /// `now` must never go back.
 pub struct Shard<'m> {
     pub(super) store: &'m Store,
+    pub(super) id: ShardId,
     pub(super) memory: Memory<'m>,
     pub(super) private: Record<'m, PrivateField>,
     pub(super) horizon: Horizon<'m>,
     pub(super) index: Index<'m>,
     pub(super) slabs: Slabs<'m>,
+    pub(super) chores: Chores,
     /// Holds what was last read from the mapping.
     pub(super) outgoing: Scratch,
     /// Holds the item being written.
     pub(super) incoming: Scratch,
+    pub eviction_watcher: Option<EvictionWatcher>,
 }
 
 /// An item in the index.
@@ -43,13 +46,16 @@ impl<'m> Shard<'m> {
         let memory = store.mapping.memory();
         Self {
             store,
+            id,
             memory,
             private: store.layout.private(memory, id),
             horizon: Horizon::new(store, id),
             index: Index::new(store, id),
             slabs: Slabs::new(store, id),
+            chores: Chores::default(),
             outgoing: Scratch::default(),
             incoming: Scratch::default(),
+            eviction_watcher: None,
         }
     }
 
@@ -59,44 +65,45 @@ impl<'m> Shard<'m> {
         // From 1, so that no CAS value is 0.
         shard.private.set(PrivateField::NextSequence, 1);
         shard.slabs.draw_reserved_page();
-        let page = shard.slabs.take_spare_page();
+        let page = shard.slabs.take_page_for_index();
         shard.index.format(page.expect("a new pool has pages for every shard"));
     }
 
-    /// Unlike a reader's, this always has an answer, and frees a dead item.
-    pub fn get(&mut self, key: Key, now: UnixTime) -> Option<Item<'_>> {
-        let (entry, cas) = self.find_alive(key, now)?;
-        entry.place.record_hit();
-        self.outgoing.load(self.memory, entry.place.slot.item(), entry.header)?;
-        Some(self.outgoing.item(entry.header, cas))
+    /// Does not count as a hit. It frees a dead item, as does every operation.
+    #[inline]
+    pub fn peek(&mut self, key: Key, now: UnixTime) -> Option<Summary> {
+        self.find_visible(key, now).map(|(_, summary)| summary)
     }
 
-    /// Gives the item a new expiry time, and returns whether there was one.
-    pub fn touch(&mut self, key: Key, expires: UnixTime, now: UnixTime) -> bool {
-        let Some((Entry { place, .. }, _)) = self.find_alive(key, now) else {
-            return false;
-        };
-        place.bucket.version().write(|| item::set_expires(self.memory, place.slot.item(), expires));
-        place.record_hit();
-        true
+    /// A copy of the item, even a deleted one. Does not count as a hit.
+    pub fn copy(&mut self, key: Key, now: UnixTime) -> Option<Item<'_>> {
+        let (Entry { place, header }, cas) = self.find_alive(key, now)?;
+        self.outgoing.load(self.memory, place.slot.item(), header)?;
+        let summary = self.outgoing.summary(header, cas, place.slot.mark());
+        Some(Item { value: self.outgoing.value(header), summary })
     }
 
-    /// Returns whether there was a live item.
-    pub fn delete(&mut self, key: Key, now: UnixTime) -> bool {
-        let found = self.find_alive(key, now);
-        if let Some((entry, _)) = found {
-            self.remove(entry);
-            self.slabs.return_spare_pages();
+    pub fn record_hit(&mut self, key: Key, now: UnixTime) {
+        if let Some((entry, _)) = self.find_visible(key, now) {
+            entry.place.record_hit(now);
         }
-        found.is_some()
     }
 
-    /// Frees the key's item if it is dead.
-    pub fn reap(&mut self, key: Key, now: UnixTime) {
-        self.find_alive(key, now);
+    /// For an item that a client has shown interest in without reading it.
+    pub fn keep_warm(&mut self, key: Key, now: UnixTime) {
+        if let Some((entry, _)) = self.find_visible(key, now) {
+            entry.place.change_mark(entry.place.slot.mark().warmed());
+        }
     }
 
-    /// At time `at`, kills all that was stored before. Replaces a pending flush.
+    /// Changes what is not part of an item's value, and so keeps its CAS value.
+    pub fn amend(&mut self, key: Key, state: State, expires: UnixTime, now: UnixTime) {
+        if let Some((entry, _)) = self.find_visible(key, now) {
+            self.restate(entry, state, expires);
+        }
+    }
+
+    /// At time `at`, kills all that was stored or leased before. Replaces a pending flush.
     pub fn flush(&mut self, at: UnixTime, now: UnixTime) {
         self.apply_due_flush(now);
         if at <= now {
@@ -106,61 +113,15 @@ impl<'m> Shard<'m> {
         }
     }
 
-    /// Has [`Self::tidy`] look at every item and free the dead ones.
-    pub fn start_sweep(&mut self) {
-        let under_way = self.private.get(PrivateField::SweepCursor) != 0;
-        self.private.set(PrivateField::SweepPasses, 1 + u64::from(under_way));
-    }
-
-    /// Whether [`Self::tidy`] should be called soon. Otherwise, once a second will do.
     #[inline]
-    pub fn is_untidy(&self) -> bool {
-        self.private.get(PrivateField::SweepPasses) != 0 || self.slabs.owes_pages()
-    }
-
-    /// Does one bounded step of background work.
-    pub fn tidy(&mut self, now: UnixTime) {
-        self.apply_due_flush(now);
-        self.outgoing.trim();
-        self.incoming.trim();
-        self.sweep_step(now);
-        if self.slabs.owes_pages() {
-            self.empty_oldest_page(now);
-        }
-        self.slabs.return_spare_pages();
-    }
-
-    fn sweep_step(&mut self, now: UnixTime) {
-        if self.private.get(PrivateField::SweepPasses) == 0 {
-            return;
-        }
-        // A split only moves items to a later bucket, so none escapes the cursor.
-        let start = self.private.get(PrivateField::SweepCursor) as usize;
-        let end = self.index.table.len().min(start + SWEEP_STEP_BUCKETS);
-        for number in start..end {
-            let bucket = self.index.table.numbered(number);
-            bucket.all_slots().for_each(|slot| self.memory.prefetch(slot.item()));
-            loop {
-                let mut entries = bucket.places().map(|place| self.entry(place));
-                match entries.find(|entry| self.is_dead(entry, now)) {
-                    Some(dead) => self.reclaim(dead),
-                    None => break,
-                }
-            }
-        }
-        let finished = end == self.index.table.len();
-        self.private.set(PrivateField::SweepCursor, if finished { 0 } else { end as u64 });
-        self.private.subtract(PrivateField::SweepPasses, usize::from(finished));
-    }
-
-    #[inline]
-    fn apply_due_flush(&mut self, now: UnixTime) {
+    pub(super) fn apply_due_flush(&mut self, now: UnixTime) {
         if self.horizon.flush_is_due(now) {
             self.flush_now();
         }
     }
 
     fn flush_now(&mut self) {
+        lease::void_shard(self.store.layout.published(self.memory, self.id));
         self.horizon.raise_floor(self.sequence());
         self.horizon.post_flush(None);
         self.start_sweep();
@@ -183,6 +144,14 @@ impl<'m> Shard<'m> {
         sequence
     }
 
+    /// The key's item, unless it is dead or deleted.
+    #[inline]
+    pub(super) fn find_visible(&mut self, key: Key, now: UnixTime) -> Option<(Entry<'m>, Summary)> {
+        let (entry, cas) = self.find_alive(key, now)?;
+        let summary = self.outgoing.summary(entry.header, cas, entry.place.slot.mark());
+        (summary.state.kind != Kind::Deleted).then_some((entry, summary))
+    }
+
     /// The key's item and its CAS value. Every operation on a key starts here.
     #[inline]
     pub(super) fn find_alive(&mut self, key: Key, now: UnixTime) -> Option<(Entry<'m>, u64)> {
@@ -196,6 +165,7 @@ impl<'m> Shard<'m> {
         Some((entry, cas?))
     }
 
+    /// Leaves the item in `outgoing`, as far as the end of its key.
     #[inline]
     pub(super) fn find(&mut self, key: Key) -> Option<Entry<'m>> {
         let search = self.index.table.bucket(key.hash).find(key.hash, usize::MAX, |slot| {
@@ -215,7 +185,7 @@ impl<'m> Shard<'m> {
         self.entry(search.found().expect("every stored item is in the index").0)
     }
 
-    fn entry(&self, place: Place<'m>) -> Entry<'m> {
+    pub(super) fn entry(&self, place: Place<'m>) -> Entry<'m> {
         let header =
             Header::read(self.memory, place.slot.item()).expect("slots point into the mapping");
         Entry { place, header }
@@ -225,15 +195,72 @@ impl<'m> Shard<'m> {
         self.horizon.cas_if_alive(entry.header, now).is_none()
     }
 
+    pub(super) fn restate(&mut self, entry: Entry<'m>, state: State, expires: UnixTime) {
+        let header = entry.header.with(state, expires);
+        entry.place.bucket.version().write(|| header.write(self.memory, entry.place.slot.item()));
+        self.count_out(entry.header);
+        self.count_in(header);
+    }
+
     pub(super) fn reclaim(&mut self, dead: Entry<'m>) {
-        self.private.add(PrivateField::Reclaimed, 1);
+        let was_item = dead.header.state().kind != Kind::Deleted;
+        self.slabs.class(dead.header.class()).add(ClassField::Reclaimed, was_item.into());
         self.remove(dead);
     }
 
     pub(super) fn remove(&mut self, entry: Entry<'m>) {
         self.index.remove(entry.place);
         self.slabs.free(entry.place.slot.item());
-        self.private.subtract(PrivateField::ItemBytes, entry.header.bytes());
+        self.count_out(entry.header);
+    }
+
+    #[inline]
+    pub(super) fn count_in(&self, header: Header) {
+        if header.state().kind == Kind::Deleted {
+            return self.private.add(PrivateField::DeletedValues, 1);
+        }
+        let class = self.slabs.class(header.class());
+        class.add(ClassField::Items, 1);
+        class.add(ClassField::ItemBytes, header.bytes());
+    }
+
+    #[inline]
+    pub(super) fn count_out(&self, header: Header) {
+        if header.state().kind == Kind::Deleted {
+            return self.private.subtract(PrivateField::DeletedValues, 1);
+        }
+        let class = self.slabs.class(header.class());
+        class.subtract(ClassField::Items, 1);
+        class.subtract(ClassField::ItemBytes, header.bytes());
+    }
+}
+
+/// The owner's part in leases.
+impl Shard<'_> {
+    pub fn lease(&mut self, key: Key, holders: Holders, now: Moment) -> Grant {
+        self.apply_due_flush(now.seconds());
+        Leases::of(self.store, key.hash).claim(holders, now)
+    }
+
+    pub fn accepts(&mut self, key: Key, holders: Holders, token: Token, now: Moment) -> bool {
+        self.apply_due_flush(now.seconds());
+        Leases::of(self.store, key.hash).accepts(holders, token)
+    }
+
+    /// Must follow every write of the key, before it is acknowledged.
+    #[inline]
+    pub fn void_leases(&mut self, key: Key) {
+        Leases::of(self.store, key.hash).void_all();
+    }
+
+    /// Leaves those that many hold.
+    pub fn void_sole_lease(&mut self, key: Key) {
+        Leases::of(self.store, key.hash).void_sole();
+    }
+
+    /// Takes the place of [`Self::void_leases`] after a fill by one of many holders.
+    pub fn mark_filled(&mut self, key: Key) {
+        Leases::of(self.store, key.hash).mark_filled();
     }
 }
 
@@ -243,45 +270,4 @@ pub(super) fn stored_hash(store: &Store, scratch: &mut Scratch, first_chunk: Off
     let key = Header::read(memory, first_chunk)
         .and_then(|header| scratch.load_key(memory, first_chunk, header));
     store.key(key.expect("items lie in the mapping")).hash
-}
-
-/// What the shards hold. Dead items count until they are freed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Usage {
-    pub items: u64,
-    pub item_bytes: u64,
-    pub index_bytes: u64,
-    /// All pages in use, those of the index included.
-    pub page_bytes: u64,
-    /// Live items removed to make room.
-    pub evictions: u64,
-    /// Dead items freed.
-    pub reclaimed: u64,
-}
-
-impl Usage {
-    pub(super) fn of(store: &Store, id: ShardId) -> Self {
-        let private = store.layout.private(store.mapping.memory(), id);
-        Self {
-            items: private.get(PrivateField::Items),
-            item_bytes: private.get(PrivateField::ItemBytes),
-            index_bytes: private.get(PrivateField::IndexPages) * PAGE_BYTES as u64,
-            page_bytes: private.get(PrivateField::Pages) * PAGE_BYTES as u64,
-            evictions: private.get(PrivateField::Evictions),
-            reclaimed: private.get(PrivateField::Reclaimed),
-        }
-    }
-}
-
-impl Sum for Usage {
-    fn sum<I: Iterator<Item = Self>>(shards: I) -> Self {
-        shards.fold(Self::default(), |total, shard| Self {
-            items: total.items + shard.items,
-            item_bytes: total.item_bytes + shard.item_bytes,
-            index_bytes: total.index_bytes + shard.index_bytes,
-            page_bytes: total.page_bytes + shard.page_bytes,
-            evictions: total.evictions + shard.evictions,
-            reclaimed: total.reclaimed + shard.reclaimed,
-        })
-    }
 }

@@ -7,7 +7,7 @@
 use super::Store;
 use super::bits::Bits;
 use super::chunk::{self, Plan, Word};
-use super::class::{Class, PAGE_BYTES};
+use super::class::Class;
 use super::key::ShardId;
 use super::layout::{ClassField, Layout, Page, PageField, PrivateField};
 use super::mapping::{Memory, Offset, Record};
@@ -21,8 +21,7 @@ const CARVED: Bits = USED.then(16);
 const FREE_LIST: Bits = CARVED.then(16);
 
 /// Free pages that let a shard below its share grow while the others shrink.
-const MIN_RESERVE_PAGES: usize = 4;
-const ROOMY_SHARD_ITEMS: usize = 16;
+const RESERVE_PAGES: usize = 4;
 
 pub struct Slabs<'m> {
     memory: Memory<'m>,
@@ -30,7 +29,7 @@ pub struct Slabs<'m> {
     id: ShardId,
     private: Record<'m, PrivateField>,
     pool: Pool<'m>,
-    max_item_pages: usize,
+    evicts: bool,
     /// Empty pages, held only for the length of one operation.
     spare: Vec<Page>,
 }
@@ -44,8 +43,7 @@ impl<'m> Slabs<'m> {
             id,
             private: store.layout.private(memory, id),
             pool: store.pool(),
-            // Links take a little of each page, and the tail may take two more.
-            max_item_pages: store.max_item_bytes / (PAGE_BYTES - 16) + 3,
+            evicts: store.config.evicts,
             spare: Vec::new(),
         }
     }
@@ -69,8 +67,7 @@ impl<'m> Slabs<'m> {
 
     /// Whether evicting everything would make room for the plan.
     pub fn could_hold(&self, plan: &Plan) -> bool {
-        let needed: usize = plan.runs().iter().map(|&(_, count)| count).sum();
-        needed <= self.item_pages() + self.pool.available()
+        plan.chunks() <= self.item_pages() + self.pool.available()
     }
 
     /// `now` is the shard's sequence number, by which pages age.
@@ -219,9 +216,16 @@ impl Slabs<'_> {
 
 /// Dealings with the pool. Any shard may draw until only a reserve is left.
 /// The reserve is for shards below an equal share, and those above refill it.
+///
+/// An item may need more than its shard has. The shard then posts a want,
+/// which lowers every share until the pool holds that many pages.
 impl Slabs<'_> {
     pub fn draw_page(&mut self) -> bool {
-        self.draw(if self.pages() < self.share() { 0 } else { self.reserve() })
+        self.draw(match self.item_pages() < self.share() {
+            _ if self.want() > 0 => 0,
+            true => self.pool.wanted(),
+            false => self.kept_free(),
+        })
     }
 
     /// For a shard that has nothing left to evict.
@@ -229,8 +233,8 @@ impl Slabs<'_> {
         self.draw(0)
     }
 
-    pub fn take_spare_page(&mut self) -> Option<Page> {
-        self.spare.pop()
+    pub fn take_page_for_index(&mut self) -> Option<Page> {
+        self.spare.pop().inspect(|_| self.pool.count_index_page())
     }
 
     #[inline]
@@ -241,10 +245,26 @@ impl Slabs<'_> {
         }
     }
 
+    #[inline]
     pub fn owes_pages(&self) -> bool {
-        self.pool.in_use() + self.reserve() > self.pool.limit()
-            && self.pages() > self.share()
-            && self.item_pages() > 0
+        self.evicts
+            && self.pool.in_use() + self.kept_free() > self.pool.limit()
+            && self.item_pages() > self.share()
+    }
+
+    /// Whether the other shards can be made to give up that many.
+    pub fn could_get(&self, pages: usize) -> bool {
+        self.evicts && self.layout.shards > 1 && pages + RESERVE_PAGES <= self.pool.for_items()
+    }
+
+    #[inline]
+    pub fn want(&self) -> usize {
+        self.private.get(PrivateField::PagesWanted) as usize
+    }
+
+    pub fn set_want(&mut self, pages: usize) {
+        self.pool.change_want(self.want() as u64, pages as u64);
+        self.private.set(PrivateField::PagesWanted, pages as u64);
     }
 
     fn draw(&mut self, keep_free: usize) -> bool {
@@ -254,28 +274,17 @@ impl Slabs<'_> {
         page.is_some()
     }
 
-    fn pages(&self) -> usize {
-        self.private.get(PrivateField::Pages) as usize
-    }
-
     fn item_pages(&self) -> usize {
-        self.pages() - self.private.get(PrivateField::IndexPages) as usize
+        (self.private.get(PrivateField::Pages) - self.private.get(PrivateField::IndexPages))
+            as usize
     }
 
     fn share(&self) -> usize {
-        (self.pool.limit() - self.reserve()) / self.layout.shards
+        self.pool.for_items().saturating_sub(self.kept_free()) / self.layout.shards
     }
 
-    /// Where a shard holds only a few of the largest items, it may well be
-    /// empty when the next one comes, so the reserve has to hold that alone.
-    fn reserve(&self) -> usize {
-        let limit = self.pool.limit();
-        match self.layout.shards {
-            1 => 0,
-            shards if limit / shards >= ROOMY_SHARD_ITEMS * self.max_item_pages => {
-                MIN_RESERVE_PAGES
-            }
-            _ => self.max_item_pages.min(limit / 2),
-        }
+    #[inline]
+    fn kept_free(&self) -> usize {
+        self.pool.wanted() + if self.layout.shards > 1 { RESERVE_PAGES } else { 0 }
     }
 }

@@ -1,20 +1,16 @@
-//! The operations that store an item.
+//! The operations that store an item. One that fails leaves the old item,
+//! unless that was evicted to make room.
 
 use super::chunk::{self, Plan};
-use super::item::{Header, MAX_KEY_BYTES, UnixTime};
+use super::index::Mark;
+use super::item::{Attributes, Header, Item, Kind, MAX_KEY_BYTES, State, Summary};
 use super::key::Key;
-use super::layout::PrivateField;
+use super::layout::ClassField;
 use super::shard::{Entry, Shard};
+use super::time::UnixTime;
 
-/// What must be true of the key for a store to happen.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Condition {
-    Always,
-    Absent,
-    Present,
-    /// It is present with this CAS value.
-    Unchanged(u64),
-}
+/// One for buckets, and one for overflow lines.
+const MAX_INDEX_GROWTH_PAGES: usize = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum End {
@@ -22,11 +18,11 @@ pub enum End {
     Back,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct Value<'a> {
-    pub bytes: &'a [u8],
-    pub flags: u32,
-    pub expires: UnixTime,
+/// What a rewrite of an item changes besides its value.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Change {
+    pub expires: Option<UnixTime>,
+    pub cas: Option<u64>,
 }
 
 /// Why nothing was stored.
@@ -34,115 +30,107 @@ pub struct Value<'a> {
 pub enum Refusal {
     #[error("the key has no item")]
     Absent,
-    #[error("the key has an item, or not the expected one")]
-    Present,
     #[error("the value is not a number")]
     NotANumber,
     #[error("the key or the value has an impossible length")]
     BadLength,
     #[error("the shard cannot get enough memory")]
     OutOfMemory,
+    #[error("other shards must first give up pages, which they do as they tidy")]
+    NotYet,
 }
 
+/// Takes the two parts of a new value, and the item's new state.
+type Compose<'a> = &'a mut dyn FnMut([&[u8]; 2], State);
+
 impl<'m> Shard<'m> {
-    /// An unconditional store that fails removes the old item, which is stale.
     #[inline]
-    pub fn store(
+    pub fn set(
         &mut self,
         key: Key,
-        value: Value,
-        condition: Condition,
+        value: &[u8],
+        attributes: Attributes,
         now: UnixTime,
-    ) -> Result<(), Refusal> {
-        let old = self.find_alive(key, now);
-        match (condition, old) {
-            (Condition::Absent, Some((entry, _))) => {
-                entry.place.record_hit();
-                return Err(Refusal::Present);
-            }
-            (Condition::Present | Condition::Unchanged(_), None) => return Err(Refusal::Absent),
-            (Condition::Unchanged(expected), Some((_, cas))) if cas != expected => {
-                return Err(Refusal::Present);
-            }
-            _ => {}
+    ) -> Result<Summary, Refusal> {
+        if !(1..=MAX_KEY_BYTES).contains(&key.bytes.len()) || u32::try_from(value.len()).is_err() {
+            return Err(Refusal::BadLength);
         }
-        if value.expires <= now {
-            self.delete(key, now);
-            return Ok(());
-        }
-        let result = if (1..=MAX_KEY_BYTES).contains(&key.bytes.len())
-            && u32::try_from(value.bytes.len()).is_ok()
-        {
-            let sequence = self.take_sequence();
-            let header = self.incoming.compose(
-                key.bytes,
-                [value.bytes, &[]],
-                value.flags,
-                value.expires,
-                sequence,
-            );
-            self.install(key, header, old.map(|(entry, _)| entry), now)
-        } else {
-            Err(Refusal::BadLength)
-        };
-        if result.is_err() && condition == Condition::Always {
-            self.delete(key, now);
-        }
-        result
+        let old = self.find_alive(key, now).map(|(entry, _)| entry);
+        let sequence = self.take_sequence();
+        let header = self.incoming.compose(key.bytes, [value, &[]], attributes, sequence);
+        self.install(key, header, sequence, old, now)
     }
 
     /// Adds bytes to one end of a value, which may grow to `max_bytes`.
     pub fn extend(
         &mut self,
         key: Key,
-        end: End,
-        bytes: &[u8],
+        (end, bytes): (End, &[u8]),
         max_bytes: u32,
+        change: Change,
         now: UnixTime,
-    ) -> Result<(), Refusal> {
-        self.rewrite(key, now, |old, compose| {
-            if old.len() + bytes.len() > max_bytes as usize {
+    ) -> Result<Summary, Refusal> {
+        self.rewrite(key, change, now, |old, compose| {
+            if old.value.len() + bytes.len() > max_bytes as usize {
                 return Err(Refusal::BadLength);
             }
-            compose(match end {
-                End::Front => [bytes, old],
-                End::Back => [old, bytes],
-            });
+            let parts = match end {
+                End::Front => [bytes, old.value],
+                End::Back => [old.value, bytes],
+            };
+            compose(parts, State::default());
             Ok(())
         })
     }
 
-    /// Replaces a decimal value by `change` of it, and returns the result.
+    /// Replaces a decimal value by `calculate` of it, and returns the result.
     pub fn adjust(
         &mut self,
         key: Key,
-        change: impl FnOnce(u64) -> u64,
+        calculate: impl FnOnce(u64) -> u64,
+        change: Change,
         now: UnixTime,
-    ) -> Result<u64, Refusal> {
-        self.rewrite(key, now, |old, compose| {
-            let number = change(leading_number(old).ok_or(Refusal::NotANumber)?);
-            compose([itoa::Buffer::new().format(number).as_bytes(), &[]]);
-            Ok(number)
+    ) -> Result<(u64, Summary), Refusal> {
+        let mut number = 0;
+        let summary = self.rewrite(key, change, now, |old, compose| {
+            number = calculate(leading_number(old.value).ok_or(Refusal::NotANumber)?);
+            compose([itoa::Buffer::new().format(number).as_bytes(), &[]], old.summary.state);
+            Ok(())
+        })?;
+        Ok((number, summary))
+    }
+
+    /// Keeps the value as an outdated one, with a new CAS value.
+    pub fn invalidate(
+        &mut self,
+        key: Key,
+        change: Change,
+        now: UnixTime,
+    ) -> Result<Summary, Refusal> {
+        self.rewrite(key, change, now, |old, compose| {
+            compose([old.value, &[]], State { kind: Kind::Outdated, won: false });
+            Ok(())
         })
     }
 
-    /// Gives a live item the value that `edit` composes from its old one.
-    fn rewrite<T>(
+    /// Gives an item the value that `edit` composes from its old one.
+    fn rewrite(
         &mut self,
         key: Key,
+        change: Change,
         now: UnixTime,
-        edit: impl FnOnce(&[u8], &mut dyn FnMut([&[u8]; 2])) -> Result<T, Refusal>,
-    ) -> Result<T, Refusal> {
-        let (entry, cas) = self.find_alive(key, now).ok_or(Refusal::Absent)?;
+        edit: impl FnOnce(Item, Compose) -> Result<(), Refusal>,
+    ) -> Result<Summary, Refusal> {
+        let (entry, summary) = self.find_visible(key, now).ok_or(Refusal::Absent)?;
         let sequence = self.take_sequence();
         self.outgoing.load(self.memory, entry.place.slot.item(), entry.header);
-        let old = self.outgoing.item(entry.header, cas);
+        let (flags, expires) = (summary.flags, change.expires.unwrap_or(summary.expires));
         let mut header = entry.header;
-        let result = edit(old.value, &mut |parts| {
-            header = self.incoming.compose(key.bytes, parts, old.flags, old.expires, sequence);
+        edit(Item { value: self.outgoing.value(entry.header), summary }, &mut |parts, state| {
+            let attributes = Attributes { flags, expires, state, cas: change.cas };
+            header = self.incoming.compose(key.bytes, parts, attributes, sequence);
         })?;
-        self.install(key, header, Some(entry), now)?;
-        Ok(result)
+        self.install(key, header, sequence, Some(entry), now)
     }
 
     /// Makes the composed item the key's item. A reader sees the old one or the
@@ -152,40 +140,36 @@ impl<'m> Shard<'m> {
         &mut self,
         key: Key,
         header: Header,
+        sequence: u64,
         old: Option<Entry<'m>>,
         now: UnixTime,
-    ) -> Result<(), Refusal> {
+    ) -> Result<Summary, Refusal> {
         let plan = Plan::new(header.words());
-        let result = match old {
-            Some(old) if self.fits_in_place(&plan, old) => {
-                self.overwrite(header, old);
-                Ok(())
-            }
-            _ => self.allocate_and_link(key, header, &plan, old.is_some(), now),
-        };
+        let mut result = Ok(());
+        match old {
+            _ if header.expires() <= now => old.into_iter().for_each(|old| self.remove(old)),
+            Some(old) if self.fits_in_place(&plan, old) => self.overwrite(header, old, now),
+            _ => result = self.allocate_and_link(key, header, &plan, old.is_some(), now),
+        }
         self.slabs.return_spare_pages();
-        result
+        result.map(|()| self.incoming.summary(header, self.horizon.cas(sequence), Mark::new(now)))
     }
 
     #[inline]
     fn fits_in_place(&self, plan: &Plan, old: Entry) -> bool {
-        let first = old.place.slot.item();
-        !chunk::is_piece(self.memory, first)
-            && plan.single() == Some(Plan::new(old.header.words()).runs()[0].0)
+        !chunk::is_piece(self.memory, old.place.slot.item())
+            && plan.single() == Some(old.header.class())
     }
 
     #[inline]
-    fn overwrite(&mut self, header: Header, old: Entry) {
+    fn overwrite(&mut self, header: Header, old: Entry, now: UnixTime) {
         let Entry { place, .. } = old;
         place.bucket.version().write(|| {
             chunk::overwrite(self.memory, place.slot.item(), self.incoming.words(header));
-            // The chunk may be just ahead of the eviction hand.
-            if place.slot.is_cold() {
-                place.set(place.slot.warmer());
-            }
+            place.set(place.slot.with_mark(place.slot.mark().after_write(now)));
         });
-        self.private.add(PrivateField::ItemBytes, header.bytes());
-        self.private.subtract(PrivateField::ItemBytes, old.header.bytes());
+        self.count_out(old.header);
+        self.count_in(header);
     }
 
     fn allocate_and_link(
@@ -197,26 +181,36 @@ impl<'m> Shard<'m> {
         now: UnixTime,
     ) -> Result<(), Refusal> {
         if !(self.grow_index(now) && self.make_room(plan, now)) {
+            if self.want_pages(plan.chunks() + MAX_INDEX_GROWTH_PAGES, now) {
+                return Err(Refusal::NotYet);
+            }
+            self.slabs.class(header.class()).add(ClassField::OutOfMemory, 1);
             return Err(Refusal::OutOfMemory);
         }
+        self.got_pages(plan.chunks() + MAX_INDEX_GROWTH_PAGES);
         let first = self.slabs.write(plan, self.incoming.words(header), self.sequence());
-        self.private.add(PrivateField::ItemBytes, header.bytes());
+        self.count_in(header);
         // Making room may have moved the old item's slot, or evicted the item.
         match replaces.then(|| self.find(key)).flatten() {
             Some(Entry { place, header }) => {
-                place.bucket.version().write(|| place.set(place.slot.with_item(first)));
+                let slot =
+                    place.slot.with_item(first).with_mark(place.slot.mark().after_write(now));
+                place.bucket.version().write(|| place.set(slot));
                 self.slabs.free(place.slot.item());
-                self.private.subtract(PrivateField::ItemBytes, header.bytes());
+                self.count_out(header);
             }
-            None => self.index.insert(key.hash, first),
+            None => self.index.insert(key.hash, first, Mark::new(now)),
         }
         Ok(())
     }
 }
 
 /// As in memcached, the number may have white space before it, and anything
-/// after white space that follows it.
+/// after white space or a NUL that follows it.
 fn leading_number(value: &[u8]) -> Option<u64> {
-    let digits = value.trim_ascii_start().split(u8::is_ascii_whitespace).next()?;
+    const VERTICAL_TAB: u8 = 0x0b;
+    let is_space = |byte: &u8| byte.is_ascii_whitespace() || *byte == VERTICAL_TAB;
+    let before_nul = value.split(|&byte| byte == 0).next()?;
+    let digits = before_nul.split(is_space).find(|word| !word.is_empty())?;
     str::from_utf8(digits).ok()?.parse().ok()
 }

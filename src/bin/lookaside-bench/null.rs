@@ -11,9 +11,8 @@ use clap::Args;
 use lookaside::io::{
     BufferPool, CoreSpec, Driver, Event, PortId, Service, StreamId, Turn, Waker, launch,
 };
-use lookaside::protocol::text::{Parser, encode};
 use lookaside::protocol::udp::{self, Header};
-use lookaside::protocol::{Command, Failure, ItemLimit, Reply};
+use lookaside::protocol::{Command, Failure, ItemLimit, Parser, Protocols, Reply, encode};
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 use socket2::Socket;
@@ -130,7 +129,7 @@ impl Null {
     fn on_datagram(&mut self, port: PortId, peer: SocketAddr, bytes: &[u8]) {
         let Some((request, payload)) = Header::split(bytes) else { return };
         let mut message = self.buffers.take();
-        answer(&mut Parser::new(LIMIT), payload, &self.data, &mut message);
+        answer(&mut Parser::new(Protocols::Text, LIMIT), payload, &self.data, &mut message);
         for (header, payload) in udp::datagrams(request.request_id, &message) {
             let mut datagram = self.buffers.take();
             header.write(&mut datagram);
@@ -165,7 +164,7 @@ impl Service for Null {
             let stream = driver.attach(socket)?;
             self.connections.resize_with(self.connections.len().max(stream.0 + 1), || None);
             self.connections[stream.0] = Some(Connection {
-                parser: Parser::new(LIMIT),
+                parser: Parser::new(Protocols::Text, LIMIT),
                 input: Vec::new(),
                 output: Vec::new(),
                 is_sending: false,
@@ -187,20 +186,22 @@ fn answer(parser: &mut Parser, input: &[u8], data: &Data, out: &mut Vec<u8>) -> 
                 out.extend_from_slice(b" 0 ");
                 data.write_block(request.key.last_chunk().map_or(Id::new(0), |&id| Id(id)), out);
             }
-            Command::EndOfGet => encode(&request, Reply::End, out),
-            Command::Store { .. } => encode(&request, Reply::Stored, out),
+            Command::EndOfGet => encode(&request, &Reply::End, out),
+            Command::Store { .. } => {
+                encode(&request, &Reply::Stored { cas: 0, value_bytes: 0 }, out)
+            }
             Command::Stats(_) => {
                 let usage = getrusage(UsageWho::RUSAGE_SELF).ok()?;
                 for (name, time) in
                     [("rusage_user", usage.user_time()), ("rusage_system", usage.system_time())]
                 {
                     let value = &format!("{:.6}", time.num_microseconds() as f64 / 1e6);
-                    encode(&request, Reply::Stat { name, value }, out);
+                    encode(&request, &Reply::Stat { name, value }, out);
                 }
-                encode(&request, Reply::End, out);
+                encode(&request, &Reply::End, out);
             }
             Command::Quit | Command::Abandon(_) => return None,
-            _ => encode(&request, Reply::Failed(Failure::UnknownCommand), out),
+            _ => encode(&request, &Reply::Failed(Failure::UnknownCommand), out),
         }
     }
     Some(input.len() - rest.len())

@@ -1,19 +1,26 @@
 //! The commands that are about the server, not about a key.
 
+use std::num::NonZeroU32;
+
 use super::line::split_quiet;
-use super::tokens::{exptime, number};
-use crate::protocol::{Command, Exptime, Failure, Request, StatsGroup};
+use crate::protocol::tokens::number;
+use crate::protocol::{
+    Command, Detail, Dump, Exptime, Failure, Listing, Request, StatsGroup, Topic, Topics,
+};
+
+const ALL_CLASSES: u64 = u64::MAX;
 
 pub fn parse(name: &[u8], all_arguments: &[&[u8]]) -> Request<'static> {
-    let (arguments, quiet) = split_quiet(all_arguments);
+    let (arguments, form) = split_quiet(all_arguments);
     let command = match (name, arguments) {
         (b"version", _) => return Command::Version.into(),
         (b"quit", _) => return Command::Quit.into(),
-        (b"stats", _) => return stats(all_arguments).into(),
-        (b"flush_all", []) => Ok(Command::FlushAll(Exptime(0))),
-        (b"flush_all", [delay, ..]) => {
-            exptime(delay).map(Command::FlushAll).ok_or(Failure::BadExptime)
-        }
+        (b"stats", _) => return stats(all_arguments).unwrap_or_else(Command::Fail).into(),
+        (b"watch", _) => return watch(all_arguments).unwrap_or_else(Command::Fail).into(),
+        (b"flush_all", []) => Ok(Command::FlushAll(None)),
+        (b"flush_all", [delay, ..]) => number(delay)
+            .map(|delay: i64| Command::FlushAll((delay > 0).then(|| Exptime::new(delay))))
+            .ok_or(Failure::BadExptime),
         (b"verbosity", [level, ..]) => {
             number(level).map(Command::Verbosity).ok_or(Failure::BadFormat)
         }
@@ -21,8 +28,11 @@ pub fn parse(name: &[u8], all_arguments: &[&[u8]]) -> Request<'static> {
         (b"cache_memlimit", [limit, ..]) => number(limit)
             .map(|megabytes| Command::MemoryLimit { megabytes })
             .ok_or(Failure::UnknownCommand),
-        (b"shutdown", _) => Ok(Command::Shutdown),
-        (b"lru_crawler", [b"crawl", _]) => Ok(Command::Crawl),
+        (b"shutdown", [] | [b"graceful"]) => Ok(Command::Shutdown),
+        (b"shutdown", _) => Err(Failure::BadShutdown),
+        (b"lru_crawler", [b"crawl", list]) => classes(list).map(|_| Command::Crawl),
+        (b"lru_crawler", [b"metadump", list]) => dump(Listing::Metadata, list),
+        (b"lru_crawler", [b"mgdump", list]) => dump(Listing::Gets, list),
         (b"slabs" | b"lru" | b"lru_crawler", _) => tuning(name, arguments),
         // A browser was pointed here. Its body must not be run as commands.
         (_, [.., last]) if last.starts_with(b"HTTP/") => {
@@ -30,16 +40,59 @@ pub fn parse(name: &[u8], all_arguments: &[&[u8]]) -> Request<'static> {
         }
         _ => Err(Failure::UnknownCommand),
     };
-    Request { quiet, ..command.unwrap_or_else(Command::Fail).into() }
+    Request::from(command.unwrap_or_else(Command::Fail)).in_form(form)
 }
 
-fn stats(arguments: &[&[u8]]) -> Command {
-    match arguments {
+pub fn stats(arguments: &[&[u8]]) -> Result<Command, Failure> {
+    Ok(match arguments {
         [] => Command::Stats(StatsGroup::General),
         [b"settings", ..] => Command::Stats(StatsGroup::Settings),
+        [b"items", ..] => Command::Stats(StatsGroup::Items),
+        [b"slabs", ..] => Command::Stats(StatsGroup::Slabs),
+        [b"conns", ..] => Command::Stats(StatsGroup::Connections),
         [b"reset", ..] => Command::Stats(StatsGroup::Reset),
-        _ => Command::Fail(Failure::UnknownCommand),
+        [b"sizes", ..] => dump(Listing::Sizes, b"all")?,
+        [b"detail", b"on", ..] => Command::Detail(Detail::On),
+        [b"detail", b"off", ..] => Command::Detail(Detail::Off),
+        [b"detail", b"dump", ..] => Command::Detail(Detail::Dump),
+        [b"detail", ..] => return Err(Failure::BadDetail),
+        [b"cachedump", class, limit, ..] => {
+            let (class, limit) = number(class).zip(number(limit)).ok_or(Failure::BadFormat)?;
+            let classes = 1_u64.checked_shl(class).ok_or(Failure::BadSlab)?;
+            Command::Dump(Dump { listing: Listing::Items, classes, limit: NonZeroU32::new(limit) })
+        }
+        [b"cachedump", ..] => return Err(Failure::BadCommandLine),
+        _ => return Err(Failure::UnknownStats),
+    })
+}
+
+fn dump(listing: Listing, list: &[u8]) -> Result<Command, Failure> {
+    Ok(Command::Dump(Dump { listing, classes: classes(list)?, limit: None }))
+}
+
+fn classes(list: &[u8]) -> Result<u64, Failure> {
+    if matches!(list, b"all" | b"hash") {
+        return Ok(ALL_CLASSES);
     }
+    list.split(|&byte| byte == b',').try_fold(0, |classes, word| match number::<u32>(word) {
+        Some(class @ 1..u64::BITS) => Ok(classes | 1 << class),
+        _ => Err(Failure::BadClass),
+    })
+}
+
+fn watch(names: &[&[u8]]) -> Result<Command, Failure> {
+    let names = if names.is_empty() { &[&b"fetchers"[..]] } else { names };
+    let topics = names.iter().try_fold(Topics::default(), |topics, &name| match name {
+        b"fetchers" => Ok(topics.with(Topic::Fetches)),
+        b"mutations" => Ok(topics.with(Topic::Mutations)),
+        b"deletions" => Ok(topics.with(Topic::Deletions)),
+        b"evictions" => Ok(topics.with(Topic::Evictions)),
+        b"connevents" => Ok(topics.with(Topic::Connections)),
+        // Nothing here has such events.
+        b"sysevents" | b"rawcmds" | b"proxyreqs" | b"proxyevents" | b"proxyuser" => Ok(topics),
+        _ => Err(Failure::UnknownCommand),
+    });
+    topics.map(Command::Watch)
 }
 
 fn tuning(name: &[u8], arguments: &[&[u8]]) -> Result<Command, Failure> {

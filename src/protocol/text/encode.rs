@@ -1,59 +1,66 @@
 //! Replies as text.
 
-use crate::protocol::{Command, Hit, MEMCACHED_VERSION, Reply, Request};
+use super::listing;
+use crate::protocol::tokens::{write_data, write_line, write_number};
+use crate::protocol::{Command, Dump, Hit, Listing, MEMCACHED_VERSION, Reply, Request};
 
-/// `VALUE`, three numbers, and the spaces and line ends.
-const HIT_FRAMING_BYTES: usize = 64;
+const HOT_MISS_TOKEN: u64 = 1;
 
-/// Appends the reply to `request`.
 #[inline]
-pub fn encode(request: &Request, reply: Reply, out: &mut Vec<u8>) {
-    if request.quiet {
-        return;
-    }
+pub fn encode(request: &Request, with_cas: bool, reply: &Reply, out: &mut Vec<u8>) {
     match reply {
-        Reply::Hit(hit) => encode_hit(request, hit, out),
+        Reply::Hit(hit) => encode_hit(request.key, with_cas, hit, out),
         Reply::Miss => {}
-        Reply::End => out.extend_from_slice(b"END\r\n"),
-        Reply::Stored => out.extend_from_slice(b"STORED\r\n"),
-        Reply::NotStored => line(&["NOT_STORED"], out),
-        Reply::Exists => line(&["EXISTS"], out),
-        Reply::NotFound => line(&["NOT_FOUND"], out),
-        Reply::Deleted => line(&["DELETED"], out),
-        Reply::Touched => line(&["TOUCHED"], out),
-        Reply::Number(number) => line(&[itoa::Buffer::new().format(number)], out),
-        Reply::Ok => line(&["OK"], out),
-        Reply::Reset => line(&["RESET"], out),
-        Reply::Version => line(&["VERSION ", MEMCACHED_VERSION], out),
-        Reply::Stat { name, value } => line(&["STAT ", name, " ", value], out),
-        Reply::Failed(failure) => line(&[failure.line()], out),
+        Reply::End if matches!(request.command, Command::EndOfGet) => {
+            out.extend_from_slice(b"END\r\n");
+        }
+        Reply::Stored { .. } => out.extend_from_slice(b"STORED\r\n"),
+        _ => encode_other(request, reply, out),
     }
 }
 
 #[inline]
-fn encode_hit(request: &Request, hit: Hit, out: &mut Vec<u8>) {
-    out.reserve(HIT_FRAMING_BYTES + request.key.len() + hit.value.len());
+fn encode_hit(key: &[u8], with_cas: bool, hit: &Hit, out: &mut Vec<u8>) {
     out.extend_from_slice(b"VALUE ");
-    out.extend_from_slice(request.key);
-    spaced_number(hit.flags.into(), out);
-    spaced_number(hit.value.len() as u64, out);
-    if matches!(request.command, Command::Get { with_cas: true, .. }) {
-        spaced_number(hit.cas, out);
+    out.extend_from_slice(key);
+    write_number(b" ", hit.flags, out);
+    write_number(b" ", hit.value.len(), out);
+    if with_cas {
+        write_number(b" ", hit.cas, out);
     }
-    out.extend_from_slice(b"\r\n");
-    out.extend_from_slice(hit.value);
-    out.extend_from_slice(b"\r\n");
+    write_data(hit.value, out);
 }
 
-#[inline]
-fn spaced_number(number: u64, out: &mut Vec<u8>) {
-    out.push(b' ');
-    out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
-}
-
-fn line(parts: &[&str], out: &mut Vec<u8>) {
-    for part in parts {
-        out.extend_from_slice(part.as_bytes());
+fn encode_other(request: &Request, reply: &Reply, out: &mut Vec<u8>) {
+    let listing = match request.command {
+        Command::Dump(Dump { listing, .. }) => Some(listing),
+        _ => None,
+    };
+    match *reply {
+        Reply::Hit(_) | Reply::Miss | Reply::Stored { .. } => {}
+        Reply::LeaseMiss { token, stale_value, flags } => {
+            out.extend_from_slice(b"LVALUE ");
+            out.extend_from_slice(request.key);
+            write_number(b" ", token.unwrap_or(HOT_MISS_TOKEN), out);
+            write_number(b" ", flags, out);
+            write_number(b" ", stale_value.len(), out);
+            write_data(stale_value, out);
+        }
+        Reply::End if listing == Some(Listing::Gets) => write_line(&["EN"], out),
+        Reply::End => write_line(&["END"], out),
+        Reply::NotStored => write_line(&["NOT_STORED"], out),
+        Reply::Exists => write_line(&["EXISTS"], out),
+        Reply::NotFound => write_line(&["NOT_FOUND"], out),
+        Reply::Deleted => write_line(&["DELETED"], out),
+        Reply::Touched(_) => write_line(&["TOUCHED"], out),
+        Reply::Number(number, _) => write_line(&[itoa::Buffer::new().format(number)], out),
+        Reply::Ok if matches!(request.command, Command::Quit) => {}
+        Reply::Ok => write_line(&["OK"], out),
+        Reply::Reset => write_line(&["RESET"], out),
+        Reply::Version => write_line(&["VERSION ", MEMCACHED_VERSION], out),
+        Reply::Stat { name, value } => write_line(&["STAT ", name, " ", value], out),
+        Reply::Detail(lines) => write_line(&[lines, "END"], out),
+        Reply::Listed(item) => out.extend(listing::line(listing, &item).as_bytes()),
+        Reply::Failed(failure) => write_line(&[failure.line()], out),
     }
-    out.extend_from_slice(b"\r\n");
 }

@@ -1,140 +1,138 @@
 //! The meaning of one command line.
 
+use arrayvec::ArrayVec;
+
 use super::admin;
-use super::tokens::{exptime, number};
-use crate::protocol::{Command, Direction, Exptime, Failure, MAX_KEY_BYTES, Request, StoreMode};
+use crate::protocol::tokens::{Line, data_bytes, exptime, first_word, number, words};
+use crate::protocol::{
+    Adjust, Command, Delete, Direction, Failure, Fetch, Form, MAX_KEY_BYTES, Request, Store,
+    StoreMode, meta,
+};
 
 /// A get's name and time must lie this near the start of its line.
 const GET_PREFIX_BYTES: usize = 128;
-const MAX_DATA_BYTES: usize = i32::MAX as usize - 2;
+/// More than any command has. Later words are ignored, as memcached does.
+const MAX_WORDS: usize = 12;
 
-pub enum Line<'a> {
-    Whole(Request<'a>),
-    /// A data block follows, and is the request's value.
-    Store {
-        request: Request<'a>,
-        data_bytes: usize,
-    },
-    /// A data block follows, and is to be skipped.
-    Refused {
-        request: Request<'a>,
-        data_bytes: usize,
-    },
+/// What a get does with each of its keys.
+#[derive(Clone, Copy, Debug)]
+pub struct EachKey {
+    pub command: Command,
+    pub with_cas: bool,
 }
 
-/// If `text` starts like a get: the command for each key, and where keys start.
+/// If `text` starts like a get: which, and where its keys start.
 #[inline]
-pub fn get_prefix(text: &[u8]) -> Option<(Command, usize)> {
+pub fn get_prefix(text: &[u8]) -> Option<(EachKey, usize)> {
     if text.starts_with(b"get ") {
-        return Some((Command::Get { with_cas: false, touch: None }, 4));
+        return Some((EachKey { command: Command::GET, with_cas: false }, 4));
     }
-    if !matches!(text.first(), Some(b'g' | b' ')) {
+    if !matches!(text.first(), Some(b'g' | b'l' | b' ')) {
         return None;
     }
     let prefix = &text[..text.len().min(GET_PREFIX_BYTES)];
-    let (name, after_name) = word(prefix, 0)?;
-    let (with_cas, touches) = match name {
-        b"get" => (false, false),
-        b"gets" => (true, false),
-        b"gat" => (false, true),
-        b"gats" => (true, true),
+    let (name, mut rest) = first_word(prefix);
+    let command = match name {
+        b"get" | b"gets" => Command::GET,
+        b"lease-get" => Command::LeaseGet,
+        b"gat" | b"gats" => {
+            let time;
+            (time, rest) = first_word(rest);
+            let touching = exptime(time).map(Fetch::touching);
+            touching.map_or(Command::Fail(Failure::BadExptime), Command::Get)
+        }
         _ => return None,
     };
-    if !touches {
-        return Some((Command::Get { with_cas, touch: None }, after_name));
-    }
-    let (time, after_time) = word(prefix, after_name)?;
-    let command = match exptime(time) {
-        Some(time) => Command::Get { with_cas, touch: Some(time) },
-        None => Command::Fail(Failure::BadExptime),
-    };
-    Some((command, after_time))
-}
-
-/// The next word that a space ends, and the position of that space.
-fn word(text: &[u8], from: usize) -> Option<(&[u8], usize)> {
-    let start = from + text[from..].iter().position(|&byte| byte != b' ')?;
-    let end = start + text[start..].iter().position(|&byte| byte == b' ')?;
-    Some((&text[start..end], end))
+    let each = EachKey { command, with_cas: name.ends_with(b"s") };
+    (!rest.is_empty()).then_some((each, prefix.len() - rest.len()))
 }
 
 /// Any line but a well-formed get.
 #[inline]
-pub fn parse<'a>(tokens: &[&'a [u8]], text: &[u8]) -> Line<'a> {
-    let Some((&name, arguments)) = tokens.split_first().filter(|_| text.len() > 1) else {
-        return Line::Whole(Command::Fail(Failure::BadFormat).into());
-    };
-    let mode = match name {
-        b"set" => StoreMode::Set,
-        b"add" => StoreMode::Add,
-        b"replace" => StoreMode::Replace,
-        b"append" => StoreMode::Append,
-        b"prepend" => StoreMode::Prepend,
-        b"cas" => StoreMode::Cas(0),
-        b"delete" | b"incr" | b"decr" | b"touch" => return Line::Whole(keyed(name, arguments)),
-        b"get" | b"gets" | b"gat" | b"gats" => {
-            return Line::Whole(Command::Fail(Failure::BadFormat).into());
-        }
-        _ => return Line::Whole(admin::parse(name, arguments)),
-    };
-    store(mode, arguments)
+pub fn parse(text: &[u8]) -> Line<'_> {
+    let (name, rest) = first_word(text);
+    if let &[b'm', letter] = name {
+        return meta::parse(letter, rest);
+    }
+    let arguments: &ArrayVec<_, MAX_WORDS> = &words(rest).take(MAX_WORDS).collect();
+    Line::Whole(match name {
+        b"set" => return store(StoreMode::Set, false, arguments),
+        b"add" => return store(StoreMode::Add, false, arguments),
+        b"replace" => return store(StoreMode::Replace, false, arguments),
+        b"append" => return store(StoreMode::Append, false, arguments),
+        b"prepend" => return store(StoreMode::Prepend, false, arguments),
+        b"cas" => return store(StoreMode::Set, true, arguments),
+        b"lease-set" => return lease_set(arguments),
+        b"delete" | b"incr" | b"decr" | b"touch" => keyed(name, arguments),
+        b"" | b"get" | b"gets" | b"gat" | b"gats" | b"lease-get" => Failure::BadFormat.into(),
+        _ if text.len() == 1 => Failure::BadFormat.into(),
+        _ => admin::parse(name, arguments),
+    })
 }
 
 /// Takes a final `noreply` off the arguments.
 #[inline]
-pub fn split_quiet<'t, 'a>(arguments: &'t [&'a [u8]]) -> (&'t [&'a [u8]], bool) {
+pub fn split_quiet<'t, 'a>(arguments: &'t [&'a [u8]]) -> (&'t [&'a [u8]], Form) {
     match arguments {
-        [rest @ .., b"noreply"] => (rest, true),
-        _ => (arguments, false),
+        [rest @ .., b"noreply"] => (rest, Form::UNANSWERED),
+        _ => (arguments, Form::TEXT),
     }
 }
 
+/// It is `cas` with the token moved to the front.
+fn lease_set<'a>(arguments: &[&'a [u8]]) -> Line<'a> {
+    let mut moved: ArrayVec<_, MAX_WORDS> = arguments.iter().copied().collect();
+    let Some(token_to_length) = moved.get_mut(1..5) else {
+        return Line::Whole(Failure::BadFormat.into());
+    };
+    token_to_length.rotate_left(1);
+    store(StoreMode::LeaseSet, true, &moved)
+}
+
 #[inline]
-fn store<'a>(mode: StoreMode, arguments: &[&'a [u8]]) -> Line<'a> {
-    let bad_format = Request::from(Command::Fail(Failure::BadFormat));
+fn store<'a>(mode: StoreMode, compares: bool, arguments: &[&'a [u8]]) -> Line<'a> {
     let [key, flags, time, length, rest @ ..] = arguments else {
-        return Line::Whole(bad_format);
+        return Line::Whole(Failure::BadFormat.into());
     };
-    let Some(data_bytes) = number(length).filter(|&bytes| bytes <= MAX_DATA_BYTES) else {
-        return Line::Whole(bad_format);
+    let Some(data_bytes) = data_bytes(length) else {
+        return Line::Whole(Failure::BadFormat.into());
     };
-    let (rest, quiet) = split_quiet(rest);
-    let mode = match mode {
-        StoreMode::Cas(_) => rest.first().and_then(|token| number(token)).map(StoreMode::Cas),
-        _ => Some(mode),
-    };
-    match (mode, number::<u64>(flags), exptime(time)) {
-        (Some(mode), Some(flags), Some(exptime)) if key.len() <= MAX_KEY_BYTES => {
+    let (rest, form) = split_quiet(rest);
+    let compare = rest.first().filter(|_| compares).and_then(|word| number(word));
+    match (number::<u64>(flags), exptime(time)) {
+        (Some(flags), Some(exptime))
+            if key.len() <= MAX_KEY_BYTES && compare.is_some() == compares =>
+        {
             // memcached drops the high bits too.
-            let command = Command::Store { mode, flags: flags as u32, exptime };
-            let request = Request { quiet, ..Request::keyed(command, key) };
-            Line::Store { request, data_bytes }
+            let command = Command::Store(Store::new(mode, flags as u32, exptime, compare));
+            Line::Store { request: Request::keyed(command, key).in_form(form), data_bytes }
         }
-        _ => Line::Refused { request: Request { quiet, ..bad_format }, data_bytes },
+        _ => Line::Refused { request: Request::from(Failure::BadFormat).in_form(form), data_bytes },
     }
 }
 
 fn keyed<'a>(name: &[u8], arguments: &[&'a [u8]]) -> Request<'a> {
     let [key, rest @ ..] = arguments else {
-        return Command::Fail(Failure::BadFormat).into();
+        return Failure::BadFormat.into();
     };
-    let (rest, quiet) = split_quiet(rest);
-    let adjust = |direction, delta| number(delta).map(|delta| Command::Adjust { direction, delta });
+    let (rest, form) = split_quiet(rest);
+    let adjust = |direction, delta| {
+        let delta = number(delta).ok_or(Failure::BadDelta)?;
+        Ok(Command::Adjust(Adjust::new(direction, delta)))
+    };
+    let delete = |seconds: i64| {
+        let hold_off_seconds = seconds.clamp(0, u32::MAX.into()) as u32;
+        Command::Delete(Delete { hold_off_seconds, ..Delete::default() })
+    };
     let command = match (name, rest) {
         _ if key.len() > MAX_KEY_BYTES => Err(Failure::BadFormat),
-        (b"delete", []) => Ok(Command::Delete),
-        (b"delete", [time]) if exptime(time).is_some_and(|Exptime(seconds)| seconds >= 0) => {
-            Ok(Command::Delete)
-        }
+        (b"delete", []) => Ok(delete(0)),
+        (b"delete", [seconds]) => number(seconds).map(delete).ok_or(Failure::BadDelete),
         (b"delete", _) => Err(Failure::BadDelete),
-        (b"incr", [delta, ..]) => adjust(Direction::Increment, delta).ok_or(Failure::BadDelta),
-        (b"decr", [delta, ..]) => adjust(Direction::Decrement, delta).ok_or(Failure::BadDelta),
+        (b"incr", [delta, ..]) => adjust(Direction::Increment, delta),
+        (b"decr", [delta, ..]) => adjust(Direction::Decrement, delta),
         (b"touch", [time, ..]) => exptime(time).map(Command::Touch).ok_or(Failure::BadExptime),
         _ => Err(Failure::BadFormat),
     };
-    let request = match command {
-        Ok(command) => Request::keyed(command, key),
-        Err(failure) => Command::Fail(failure).into(),
-    };
-    Request { quiet, ..request }
+    command.map_or_else(Request::from, |command| Request::keyed(command, key)).in_form(form)
 }

@@ -1,13 +1,12 @@
-//! memcached's text protocol.
+//! memcached's text protocol, and mcrouter's lease commands.
 
 mod admin;
 mod encode;
 mod line;
+mod listing;
 mod parser;
-mod tokens;
 
-#[cfg(test)]
-mod tests;
-
+pub use admin::stats;
 pub use encode::encode;
+pub use listing::{printable, url_encoded};
 pub use parser::Parser;

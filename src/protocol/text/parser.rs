@@ -2,18 +2,16 @@
 
 use memchr::{memchr, memchr2, memrchr};
 
-use super::line::{self, Line};
-use super::tokens;
-use crate::protocol::{Command, Failure, ItemLimit, MAX_KEY_BYTES, Request};
+use super::line::{self, EachKey};
+use crate::protocol::tokens::{LINE_END, Line};
+use crate::protocol::{Command, Failure, Form, ItemLimit, MAX_KEY_BYTES, Request};
 
 /// A longer line that is not a get ends the connection.
 const MAX_LINE_BYTES: usize = 2048;
 /// A get up to this long is checked whole before any key is looked up. A longer
 /// one is answered as it arrives, so a get of any length needs little memory.
 const CHECKED_GET_BYTES: usize = 64 << 10;
-const LINE_END: &[u8] = b"\r\n";
 
-/// The requests that it finds do not depend on how the input was cut.
 #[derive(Clone, Copy, Debug)]
 pub struct Parser {
     state: State,
@@ -23,8 +21,8 @@ pub struct Parser {
 #[derive(Clone, Copy, Debug)]
 enum State {
     LineStart,
-    /// Within a get, whose keys each become this command.
-    Keys(Command),
+    /// Within a get.
+    Keys(EachKey),
     /// Within the data block of a refused store.
     Skipping {
         bytes: usize,
@@ -54,8 +52,6 @@ impl Parser {
         Self { state: State::LineStart, limit }
     }
 
-    /// Advances `input` past the next request. After `None`, call it again with
-    /// what is left and what has arrived since.
     #[inline]
     pub fn next_request<'a>(&mut self, input: &mut &'a [u8]) -> Option<Request<'a>> {
         loop {
@@ -70,7 +66,7 @@ impl Parser {
     #[inline]
     fn step<'a>(&mut self, input: &'a [u8]) -> Option<Step<'a>> {
         match self.state {
-            State::Keys(command) => self.key(command, input, 0),
+            State::Keys(each) => self.key(each, input, 0),
             State::LineStart => self.line(input),
             State::Skipping { bytes } => {
                 let skipped = bytes.min(input.len());
@@ -89,20 +85,22 @@ impl Parser {
         };
         let text = without_return(&input[..newline]);
         let consumed = newline + 1;
-        if let Some((command, keys_at)) = line::get_prefix(text) {
+        if let Some((each, keys_at)) = line::get_prefix(text) {
             let keys = &text[keys_at..];
-            return match command {
-                Command::Fail(_) => Step::with(consumed, command),
-                _ if is_blank(keys) || has_long_key(keys) => {
-                    Step::with(consumed, Command::Fail(Failure::BadFormat))
+            return match each.command {
+                _ if is_blank(keys) => Step::with(consumed, Failure::BadFormat),
+                Command::Fail(failure) => Step::with(consumed, failure),
+                _ if has_long_key(keys) => Step::with(consumed, Failure::BadFormat),
+                _ => {
+                    self.state = State::Keys(each);
+                    self.key(each, input, keys_at)
                 }
-                _ => self.key(command, input, keys_at),
             };
         }
         if newline > MAX_LINE_BYTES {
             return Step::with(0, Command::Abandon("a line is too long"));
         }
-        match line::parse(&tokens::split(text), text) {
+        match line::parse(text) {
             Line::Whole(request) => Step::with(consumed, request),
             Line::Refused { request, data_bytes } => {
                 self.skip(data_bytes + LINE_END.len());
@@ -119,8 +117,8 @@ impl Parser {
         }
         match line::get_prefix(input) {
             Some(_) if input.len() < CHECKED_GET_BYTES => None,
-            Some((command @ Command::Get { .. }, keys_at)) => {
-                self.state = State::Keys(command);
+            Some((each, keys_at)) if each.command.returns_value() => {
+                self.state = State::Keys(each);
                 Step::skip(keys_at)
             }
             _ => Step::with(0, Command::Abandon("a line is too long")),
@@ -129,8 +127,7 @@ impl Parser {
 
     /// The next key of a get, or its end.
     #[inline]
-    fn key<'a>(&mut self, command: Command, input: &'a [u8], from: usize) -> Option<Step<'a>> {
-        self.state = State::Keys(command);
+    fn key<'a>(&mut self, each: EachKey, input: &'a [u8], from: usize) -> Option<Step<'a>> {
         let start = from + input[from..].iter().take_while(|&&byte| byte == b' ').count();
         let rest = &input[start..];
         let (key, ends_line) = match memchr2(b' ', b'\n', rest) {
@@ -144,10 +141,13 @@ impl Parser {
                 self.state = State::LineStart;
                 Step::with(start + newline + 1, Command::EndOfGet)
             }
-            (..=MAX_KEY_BYTES, _) => Step::with(start + key.len(), Request::keyed(command, key)),
+            (..=MAX_KEY_BYTES, _) => {
+                let form = Form::Text { quiet: false, with_cas: each.with_cas };
+                Step::with(start + key.len(), Request::keyed(each.command, key).in_form(form))
+            }
             _ => {
                 self.state = State::Lost;
-                Step::with(start, Command::Fail(Failure::BadFormat))
+                Step::with(start, Failure::BadFormat)
             }
         }
     }
@@ -160,19 +160,16 @@ impl Parser {
         start: usize,
         bytes: usize,
     ) -> Option<Step<'a>> {
-        if let Command::Store { mode, flags, .. } = request.command
-            && bytes > self.limit.max_value_bytes(request.key, flags) as usize
-        {
+        if self.limit.refuses(&mut request, bytes) {
             self.skip(bytes + LINE_END.len());
-            request.command = Command::StoreTooLarge(mode);
             return Step::with(start, request);
         }
         let block = input[start..].get(..bytes + LINE_END.len())?;
         match block.strip_suffix(LINE_END) {
             Some(value) => request.value = value,
             None => {
-                request =
-                    Request { quiet: request.quiet, ..Command::Fail(Failure::BadDataChunk).into() }
+                let form = Form::text(request.form == Form::UNANSWERED);
+                request = Request::from(Failure::BadDataChunk).in_form(form);
             }
         }
         Step::with(start + block.len(), request)

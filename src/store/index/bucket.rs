@@ -6,21 +6,22 @@
 use std::iter;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use super::mark::Mark;
 use crate::store::bits::Bits;
 use crate::store::key::KeyHash;
 use crate::store::mapping::{LINE_WORDS, Memory, Offset};
+use crate::store::time::UnixTime;
 use crate::store::version::{VERSION_BITS, Version};
 
 pub const SLOTS: usize = LINE_WORDS - 1;
+/// Recycled overflow lines could lead a slow reader in a circle.
+pub const MAX_LINES_READ: usize = 32;
 
 const OVERFLOW_LINE: Bits = Bits::lowest(VERSION_BITS).then(Offset::BITS - LINE_WORDS.ilog2());
 
 const TAG: Bits = Bits::lowest(KeyHash::TAG_BITS);
-/// Recent hits, which eviction wears down.
-const HEAT: Bits = TAG.then(2);
-/// Zero. Kept for the time of the last access.
-const RESERVED: Bits = HEAT.then(14);
-const ITEM: Bits = RESERVED.then(Offset::BITS);
+const MARK: Bits = TAG.then(Mark::BITS);
+const ITEM: Bits = MARK.then(Offset::BITS);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Slot(u64);
@@ -29,8 +30,8 @@ impl Slot {
     pub const EMPTY: Self = Self(0);
 
     #[inline]
-    pub fn new(hash: KeyHash, item: Offset) -> Self {
-        Self(TAG.of(hash.tag())).with_item(item)
+    pub fn new(hash: KeyHash, item: Offset, mark: Mark) -> Self {
+        Self(TAG.of(hash.tag())).with_item(item).with_mark(mark)
     }
 
     /// The item's first chunk.
@@ -45,17 +46,13 @@ impl Slot {
     }
 
     #[inline]
-    pub fn is_cold(self) -> bool {
-        HEAT.get(self.0) == 0
+    pub fn mark(self) -> Mark {
+        Mark(MARK.get(self.0))
     }
 
     #[inline]
-    pub fn warmer(self) -> Self {
-        Self(HEAT.replace(self.0, HEAT.max().min(HEAT.get(self.0) + 1)))
-    }
-
-    pub fn cooler(self) -> Self {
-        Self(HEAT.replace(self.0, HEAT.get(self.0).saturating_sub(1)))
+    pub fn with_mark(self, mark: Mark) -> Self {
+        Self(MARK.replace(self.0, mark.0))
     }
 }
 
@@ -69,19 +66,24 @@ pub struct Place<'m> {
 }
 
 impl Place<'_> {
-    /// For the owner. A change of anything but heat needs a write of the version.
+    /// For the owner. A change of anything but the mark needs a write of the version.
     #[inline]
     pub fn set(&self, slot: Slot) {
         self.word.store(slot.0, Relaxed);
     }
 
-    /// For any core. A hot item's line is not written, so every core can keep
-    /// it in its cache. If the slot has changed, the hit is forgotten.
+    /// For any core.
     #[inline]
-    pub fn record_hit(&self) {
-        let warmer = self.slot.warmer();
-        if warmer != self.slot {
-            let _ = self.word.compare_exchange(self.slot.0, warmer.0, Relaxed, Relaxed);
+    pub fn record_hit(&self, now: UnixTime) {
+        self.change_mark(self.slot.mark().after_hit(now));
+    }
+
+    /// For any core. If the slot has changed since it was found, this is forgotten.
+    #[inline]
+    pub fn change_mark(&self, mark: Mark) {
+        if mark != self.slot.mark() {
+            let slot = self.slot.with_mark(mark);
+            let _ = self.word.compare_exchange(self.slot.0, slot.0, Relaxed, Relaxed);
         }
     }
 }
@@ -185,13 +187,16 @@ impl<'m> Bucket<'m> {
 
     /// The used slots of the whole chain. For the owner.
     pub fn places(self) -> impl Iterator<Item = Place<'m>> {
-        let lines = iter::successors(Some(self), |line| line.overflow());
-        let places = lines.flat_map(|line| &line.words()[1..]).map(move |word| Place {
+        let places = self.lines().flat_map(|line| &line.words()[1..]).map(move |word| Place {
             bucket: self,
             slot: Slot(word.load(Relaxed)),
             word,
         });
         places.take_while(|place| place.slot != Slot::EMPTY)
+    }
+
+    pub fn lines(self) -> impl Iterator<Item = Self> {
+        iter::successors(Some(self), |line| line.overflow())
     }
 
     /// The chain's last line, and the one before it. For the owner.

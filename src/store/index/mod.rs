@@ -5,11 +5,13 @@
 //! changes it.
 
 mod bucket;
+mod mark;
 mod table;
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-pub use bucket::{Bucket, Place, Search, Slot};
+pub use bucket::{Bucket, MAX_LINES_READ, Place, Search, Slot};
+pub use mark::Mark;
 pub use table::Table;
 
 use super::Store;
@@ -69,10 +71,10 @@ impl<'m> Index<'m> {
         }
     }
 
-    pub fn insert(&mut self, hash: KeyHash, item: Offset) {
+    pub fn insert(&mut self, hash: KeyHash, item: Offset, mark: Mark) {
         let bucket = self.table.bucket(hash);
-        bucket.version().write(|| self.append(bucket, Slot::new(hash, item)));
-        self.private.add(PrivateField::Items, 1);
+        bucket.version().write(|| self.append(bucket, Slot::new(hash, item, mark)));
+        self.private.add(PrivateField::UsedSlots, 1);
     }
 
     /// Fills the gap with the bucket's last slot, so that slots stay dense.
@@ -87,14 +89,14 @@ impl<'m> Index<'m> {
                 self.free_line(last);
             }
         });
-        self.private.subtract(PrivateField::Items, 1);
+        self.private.subtract(PrivateField::UsedSlots, 1);
     }
 
     #[inline]
     pub fn is_crowded(&self) -> bool {
         let buckets = self.table.len();
         let room_in_directory = buckets < self.table.directory.len() * BUCKETS_PER_PAGE;
-        self.private.get(PrivateField::Items) as usize > buckets * LOAD && room_in_directory
+        self.private.get(PrivateField::UsedSlots) as usize > buckets * LOAD && room_in_directory
     }
 
     /// Adds one bucket, and moves to it its half of the bucket next in turn.

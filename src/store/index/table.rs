@@ -48,6 +48,13 @@ impl<'m> Table<'m> {
         self.numbered(bucket_number(hash, self.len()))
     }
 
+    /// How many bits of this hash choose its bucket.
+    pub fn bits_used(&self, hash: KeyHash) -> u32 {
+        let buckets = self.len();
+        let round = 1 << buckets.ilog2();
+        buckets.ilog2() + u32::from(hash.bucket_bits() % round < buckets - round)
+    }
+
     #[inline]
     pub fn numbered(&self, number: usize) -> Bucket<'m> {
         let page = self.directory[number / BUCKETS_PER_PAGE].load(Relaxed) as usize;

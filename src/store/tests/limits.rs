@@ -1,10 +1,12 @@
 //! The store at the edges of its memory and its counters.
 
+use std::collections::HashMap;
+
 use super::{Cache, store};
 use crate::store::horizon::MAX_LIVE_SPAN;
 use crate::store::item::SEQUENCE_BITS;
 use crate::store::layout::PrivateField;
-use crate::store::{Lookup, Refusal};
+use crate::store::{Lookup, Refusal, Scan};
 
 fn key(number: usize) -> Vec<u8> {
     format!("{number:020}").into()
@@ -47,22 +49,21 @@ fn a_cache_full_of_small_items_takes_the_largest_on_every_shard() {
     for number in 0..200_000 {
         cache.set(&key(number), &[b'v'; 32]).unwrap();
     }
-    let large = vec![b'L'; 1_000_000];
+    let large = vec![b'L'; 1_040_000];
     for number in 0..40 {
-        cache.tidy();
         cache.set(&key(number), &large).unwrap();
         assert!(cache.get(&key(number)).unwrap() == large);
     }
 }
 
 #[test]
-fn a_set_that_cannot_fit_removes_the_old_value_and_nothing_else() {
+fn a_set_that_cannot_fit_evicts_nothing() {
     let store = store(1 << 10, 1);
     let mut cache = Cache::new(&store);
     cache.set(b"key", b"old").unwrap();
     cache.set(b"bystander", b"kept").unwrap();
     assert_eq!(cache.set(b"key", &vec![0; 2 << 20]), Err(Refusal::OutOfMemory));
-    assert_eq!(cache.get(b"key"), None);
+    assert_eq!(cache.get(b"key").unwrap(), b"old");
     assert_eq!(cache.get(b"bystander").unwrap(), b"kept");
 }
 
@@ -75,7 +76,7 @@ fn a_lowered_limit_is_reached_by_tidying() {
     }
     assert!(store.set_limit_bytes(8 << 20));
     cache.tidy();
-    assert!((6 << 20..=8 << 20).contains(&store.usage().page_bytes), "{:?}", store.usage());
+    assert!((7 << 20..=8 << 20).contains(&store.usage().page_bytes), "{:?}", store.usage());
     assert!(!store.set_limit_bytes(17 << 20));
 }
 
@@ -89,12 +90,51 @@ fn a_flushed_item_stays_dead_and_cas_keeps_rising_as_the_sequence_wraps() {
     while cache.shards[0].sequence() < 3 << SEQUENCE_BITS {
         cache.shards[0].private.add(PrivateField::NextSequence, MAX_LIVE_SPAN as usize / 4);
         cache.set(b"new", b"value").unwrap();
-        let Lookup::Hit(item) = cache.reader.get(store.key(b"new"), cache.now) else {
+        let Lookup::Found(item, _) = cache.reader.get(store.key(b"new"), cache.now) else {
             panic!("a new item is missing");
         };
-        assert!(item.cas > last_cas);
-        last_cas = item.cas;
+        assert!(item.summary.cas > last_cas);
+        last_cas = item.summary.cas;
         assert_eq!(cache.get(b"flushed"), None);
         cache.tidy();
     }
+}
+
+#[test]
+fn a_limit_that_the_index_would_fill_is_refused() {
+    let store = store(32 << 10, 2);
+    let mut cache = Cache::new(&store);
+    (0..700_000).for_each(|number: u32| cache.set(&number.to_le_bytes(), b"").unwrap());
+    assert!(!store.set_limit_bytes(10 << 20));
+}
+
+#[test]
+fn deleted_values_are_no_items_and_go_before_any_live_one() {
+    let store = store(4 << 10, 1);
+    let mut cache = Cache::new(&store);
+    (0..3000).for_each(|number| cache.set(&key(number), &[b'v'; 1000]).unwrap());
+    (0..3000).step_by(2).for_each(|number| assert!(cache.delete(&key(number))));
+    assert_eq!((store.usage().items, store.usage().deleted_values), (1500, 1500));
+    (3000..5000).for_each(|number| cache.set(&key(number), &[b'v'; 1000]).unwrap());
+    assert_eq!((store.usage().items, store.usage().evictions), (3500, 0));
+
+    assert!(store.usage().deleted_values > 0);
+    cache.now.0 += 10;
+    cache.tidy();
+    assert_eq!((store.usage().items, store.usage().deleted_values), (3500, 0));
+}
+
+#[test]
+fn a_scan_sees_each_item_once_while_the_index_grows() {
+    let store = store(32 << 10, 2);
+    let mut cache = Cache::new(&store);
+    (0..5000).for_each(|number| cache.set(&key(number), b"").unwrap());
+    let (mut scan, mut seen, mut next) = (Scan::default(), HashMap::new(), 5000);
+    while let Some(items) = scan.step(&store, cache.now) {
+        items.for_each(|(key, _)| *seen.entry(key.to_vec()).or_insert(0) += 1);
+        (next..100_000).take(20).for_each(|number| cache.set(&key(number), b"").unwrap());
+        next += 20;
+    }
+    assert!((0..5000).all(|number| seen.contains_key(&key(number))));
+    assert!(seen.values().all(|&count| count == 1));
 }

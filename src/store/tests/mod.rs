@@ -1,15 +1,17 @@
+mod leases;
 mod limits;
 mod model;
 mod races;
 
-use super::{Condition, Config, Lookup, Reader, Refusal, Shard, Store, UnixTime, Value};
+use super::{Attributes, Config, Kind, Lookup, Reader, Refusal, Shard, Store, UnixTime};
 
 const START: UnixTime = UnixTime(1_800_000_000);
 
 fn store(memory_kb: usize, shards: usize) -> Store {
     let memory_bytes = memory_kb << 10;
     let max_item_bytes = (memory_bytes / 4).min(1 << 20);
-    Store::create(Config { memory_bytes, shards, max_item_bytes, seed: 7 }).unwrap()
+    Store::create(Config { memory_bytes, shards, max_item_bytes, seed: 7, ..Config::default() })
+        .unwrap()
 }
 
 /// Every shard of a store, in one thread.
@@ -30,16 +32,38 @@ impl<'m> Cache<'m> {
         &mut self.shards[self.store.shard_of(self.store.key(key).hash).0]
     }
 
+    /// Waits for pages as a server does.
+    fn write<T>(
+        &mut self,
+        key: &[u8],
+        write: impl Fn(&mut Shard) -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
+        match write(self.owner(key)) {
+            Err(Refusal::NotYet) => {
+                self.tidy();
+                write(self.owner(key))
+            }
+            result => result,
+        }
+    }
+
     fn set(&mut self, key: &[u8], bytes: &[u8]) -> Result<(), Refusal> {
         let (hashed, now) = (self.store.key(key), self.now);
-        let value = Value { bytes, flags: 0, expires: UnixTime::NEVER };
-        self.owner(key).store(hashed, value, Condition::Always, now)
+        self.write(key, |shard| shard.set(hashed, bytes, Attributes::default(), now).map(drop))
+    }
+
+    fn delete(&mut self, key: &[u8]) -> bool {
+        let (hashed, now) = (self.store.key(key), self.now);
+        self.owner(key).delete(hashed, now).is_some()
     }
 
     fn get(&mut self, key: &[u8]) -> Option<Vec<u8>> {
         match self.reader.get(self.store.key(key), self.now) {
-            Lookup::Hit(item) => Some(item.value.to_vec()),
-            Lookup::Miss | Lookup::Dead => None,
+            Lookup::Found(item, visit) if item.summary.state.kind != Kind::Deleted => {
+                visit.record_hit(self.now);
+                Some(item.value.to_vec())
+            }
+            Lookup::Found(..) | Lookup::Miss | Lookup::Dead => None,
             Lookup::AskOwner => panic!("nothing is racing"),
         }
     }

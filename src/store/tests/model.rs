@@ -6,14 +6,13 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::{Cache, store};
-use crate::store::{Condition, End, Lookup, Refusal, UnixTime, Value};
+use crate::store::{Attributes, Change, End, Kind, Lookup, Refusal, UnixTime};
 
 const MAX_VALUE_BYTES: usize = 60_000;
 
 #[derive(Clone, Debug)]
 enum Operation {
-    Store { condition: Condition, bytes: usize, flags: u32, ttl: Option<u32> },
-    StoreIfUnchanged,
+    Store { bytes: usize, flags: u32, ttl: Option<u32>, own_cas: bool },
     StoreNumber(u64),
     Extend(End, usize),
     Increment(u64),
@@ -26,26 +25,19 @@ enum Operation {
 
 fn operation() -> impl Strategy<Value = Operation> {
     let bytes = || prop_oneof![4 => 0..200usize, 2 => 0..20_000usize, 1 => 0..MAX_VALUE_BYTES];
-    let ttl = || proptest::option::weighted(0.3, 0..4u32);
+    let ttl = || proptest::option::weighted(0.3, 0..14u32);
     let flags = prop_oneof![Just(0), any::<u32>()];
-    let condition = prop_oneof![
-        5 => Just(Condition::Always),
-        1 => Just(Condition::Absent),
-        1 => Just(Condition::Present),
-        1 => Just(Condition::Unchanged(0)),
-    ];
     let end = prop_oneof![Just(End::Front), Just(End::Back)];
     prop_oneof![
-        100 => (condition, bytes(), flags, ttl())
-            .prop_map(|(condition, bytes, flags, ttl)| Operation::Store { condition, bytes, flags, ttl }),
-        10 => Just(Operation::StoreIfUnchanged),
+        100 => (bytes(), flags, ttl(), any::<bool>())
+            .prop_map(|(bytes, flags, ttl, own_cas)| Operation::Store { bytes, flags, ttl, own_cas }),
         10 => any::<u64>().prop_map(Operation::StoreNumber),
         15 => (end, bytes()).prop_map(|(end, bytes)| Operation::Extend(end, bytes)),
         15 => any::<u64>().prop_map(Operation::Increment),
         10 => ttl().prop_map(Operation::Touch),
         15 => Just(Operation::Delete),
         1 => (0..3u32).prop_map(|delay| Operation::Flush { delay }),
-        5 => Just(Operation::Wait),
+        15 => Just(Operation::Wait),
         5 => Just(Operation::Tidy),
     ]
 }
@@ -55,6 +47,7 @@ struct Modelled {
     value: Vec<u8>,
     flags: u32,
     expires: UnixTime,
+    is_deleted: bool,
 }
 
 struct Check<'m> {
@@ -73,11 +66,13 @@ impl Check<'_> {
             self.items.clear();
         }
         let expected = self.items.get(key).filter(|item| item.expires > now);
-        if let Lookup::Hit(item) = self.cache.reader.get(self.cache.store.key(key), now) {
-            let found =
-                Modelled { value: item.value.to_vec(), flags: item.flags, expires: item.expires };
+        if let Lookup::Found(item, visit) = self.cache.reader.get(self.cache.store.key(key), now) {
+            visit.record_hit(now);
+            let (flags, expires) = (item.summary.flags, item.summary.expires);
+            let is_deleted = item.summary.state.kind == Kind::Deleted;
+            let found = Modelled { value: item.value.to_vec(), flags, expires, is_deleted };
             assert!(expected == Some(&found), "a wrong or forgotten item is served");
-            return Some(item.cas);
+            return (!is_deleted).then_some(item.summary.cas);
         }
         assert!(self.may_evict || expected.is_none(), "an item is lost");
         self.items.remove(key);
@@ -86,27 +81,37 @@ impl Check<'_> {
 
     fn apply(&mut self, key: &[u8], operation: Operation, step: usize) {
         let cas = self.observe(key);
-        let old = self.items.get(key).cloned();
+        let old = self.items.get(key).cloned().filter(|old| !old.is_deleted);
         let (hashed, now) = (self.cache.store.key(key), self.cache.now);
         let deadline = |ttl: Option<u32>| ttl.map_or(UnixTime::NEVER, |ttl| UnixTime(now.0 + ttl));
         let letters =
             |bytes: usize| (step..step + bytes).map(|at| b'a' + (at % 26) as u8).collect();
-        let lasting = |value| Modelled { value, flags: 0, expires: UnixTime::NEVER };
-        let shard = self.cache.owner(key);
+        let change = Change::default();
         match operation {
-            Operation::Store { condition, bytes, flags, ttl } => {
-                let new = Modelled { value: letters(bytes), flags, expires: deadline(ttl) };
-                self.store(key, new, condition, cas);
-            }
-            Operation::StoreIfUnchanged => {
-                self.store(key, lasting(letters(9)), Condition::Unchanged(cas.unwrap_or(1)), cas);
+            Operation::Store { bytes, flags, ttl, own_cas } => {
+                let new = Modelled {
+                    value: letters(bytes),
+                    flags,
+                    expires: deadline(ttl),
+                    is_deleted: false,
+                };
+                self.store(key, new, own_cas.then_some(u64::MAX - step as u64));
             }
             Operation::StoreNumber(number) => {
-                self.store(key, lasting(number.to_string().into()), Condition::Always, cas);
+                let value = number.to_string().into();
+                self.store(
+                    key,
+                    Modelled { value, flags: 0, expires: UnixTime::NEVER, is_deleted: false },
+                    None,
+                );
             }
             Operation::Extend(end, bytes) => {
                 let added: Vec<u8> = letters(bytes);
-                let result = shard.extend(hashed, end, &added, MAX_VALUE_BYTES as u32, now);
+                let result = self.cache.write(key, |shard| {
+                    shard
+                        .extend(hashed, (end, &added), MAX_VALUE_BYTES as u32, change, now)
+                        .map(drop)
+                });
                 let expected = old.ok_or(Refusal::Absent).and_then(|old| {
                     let value = match end {
                         End::Front => [added, old.value].concat(),
@@ -118,23 +123,32 @@ impl Check<'_> {
                 self.written(key, result, expected);
             }
             Operation::Increment(delta) => {
-                let result = shard.adjust(hashed, |number| number.wrapping_add(delta), now);
+                let result = self.cache.write(key, |shard| {
+                    shard
+                        .adjust(hashed, |number| number.wrapping_add(delta), change, now)
+                        .map(|done| done.0)
+                });
                 let expected = old.ok_or(Refusal::Absent).and_then(|old| {
                     let number = str::from_utf8(&old.value).unwrap().parse::<u64>();
                     let number = number.or(Err(Refusal::NotANumber))?.wrapping_add(delta);
-                    assert_eq!(result, Ok(number));
+                    assert!(result.is_err() || result == Ok(number));
                     Ok(Modelled { value: number.to_string().into(), ..old })
                 });
                 self.written(key, result.map(drop), expected);
             }
             Operation::Touch(ttl) => {
-                assert_eq!(shard.touch(hashed, deadline(ttl), now), old.is_some());
-                self.items.entry(key.to_vec()).and_modify(|item| item.expires = deadline(ttl));
+                self.cache.owner(key).amend(hashed, Default::default(), deadline(ttl), now);
+                self.items.extend(
+                    old.map(|old| (key.to_vec(), Modelled { expires: deadline(ttl), ..old })),
+                );
                 assert_eq!(self.observe(key), cas.filter(|_| ttl != Some(0)));
             }
             Operation::Delete => {
-                assert_eq!(shard.delete(hashed, now), old.is_some());
-                self.items.remove(key);
+                assert_eq!(self.cache.delete(key), old.is_some());
+                if let Some(old) = old {
+                    let expires = old.expires.min(deadline(Some(10)));
+                    self.items.insert(key.to_vec(), Modelled { expires, is_deleted: true, ..old });
+                }
             }
             Operation::Flush { delay } => {
                 self.flush_at = Some(UnixTime(now.0 + delay));
@@ -146,20 +160,20 @@ impl Check<'_> {
         self.observe(key);
     }
 
-    fn store(&mut self, key: &[u8], new: Modelled, condition: Condition, cas: Option<u64>) {
+    fn store(&mut self, key: &[u8], new: Modelled, cas: Option<u64>) {
         let (hashed, now) = (self.cache.store.key(key), self.cache.now);
-        let value = Value { bytes: &new.value, flags: new.flags, expires: new.expires };
-        let result = self.cache.owner(key).store(hashed, value, condition, now);
-        let expected = match (condition, cas) {
-            (Condition::Absent, Some(_)) => Err(Refusal::Present),
-            (Condition::Present | Condition::Unchanged(_), None) => Err(Refusal::Absent),
-            (Condition::Unchanged(given), Some(cas)) if given != cas => Err(Refusal::Present),
-            _ => Ok(new),
-        };
-        self.written(key, result, expected);
+        let attributes =
+            Attributes { flags: new.flags, expires: new.expires, cas, ..Attributes::default() };
+        let result = self.cache.write(key, |shard| shard.set(hashed, &new.value, attributes, now));
+        self.written(key, result.map(drop), Ok(new));
+        assert!(self.observe(key).is_none_or(|seen| seen == cas.unwrap_or(result.unwrap().cas)));
     }
 
     fn written(&mut self, key: &[u8], result: Result<(), Refusal>, new: Result<Modelled, Refusal>) {
+        // The old item was evicted while the write waited for pages.
+        if self.may_evict && result == Err(Refusal::Absent) {
+            return assert_eq!(self.observe(key), None);
+        }
         assert_eq!(result.err(), new.as_ref().err().copied());
         if let Ok(new) = new {
             let is_alive = new.expires > self.cache.now;
@@ -191,7 +205,7 @@ fn check(memory_kb: usize, may_evict: bool, steps: Vec<(usize, Operation)>) {
     check.cache.flush(check.cache.now);
     check.cache.tidy();
     let usage = store.usage();
-    assert_eq!((usage.items, usage.item_bytes), (0, 0));
+    assert_eq!((usage.items, usage.item_bytes, usage.deleted_values), (0, 0, 0));
     assert_eq!(usage.page_bytes, usage.index_bytes, "pages leak");
 }
 

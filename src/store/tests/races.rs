@@ -8,7 +8,7 @@ use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
 use super::{START, store};
-use crate::store::{Condition, Lookup, Shard, ShardId, Store, UnixTime, Value};
+use crate::store::{Attributes, Kind, Lookup, Refusal, Shard, ShardId, Store};
 
 const SHARDS: usize = 4;
 const READERS: usize = 4;
@@ -72,8 +72,11 @@ impl Race<'_> {
                 shard.delete(key, START);
             } else {
                 let bytes = &value(number, version, self.max_words);
-                let value = Value { bytes, flags: number as u32, expires: UnixTime::NEVER };
-                shard.store(key, value, Condition::Always, START).unwrap();
+                let attributes = Attributes { flags: number as u32, ..Attributes::default() };
+                match shard.set(key, bytes, attributes, START) {
+                    Err(Refusal::NotYet) => continue,
+                    result => drop(result.unwrap()),
+                }
             }
             self.acknowledged[number].store(version, Release);
             if shard.is_untidy() {
@@ -89,10 +92,15 @@ impl Race<'_> {
             let number = self.pick(&mut random);
             let acknowledged = self.acknowledged[number].load(Acquire);
             match reader.get(self.store.key(&key(number)), START) {
-                Lookup::Hit(item) => {
-                    assert_eq!(item.flags, number as u32, "another key's item");
+                Lookup::Found(item, visit) => {
+                    visit.record_hit(START);
+                    assert_eq!(item.summary.flags, number as u32, "another key's item");
                     let version = u64::from_le_bytes(*item.value.first_chunk().unwrap());
-                    assert!(version >= acknowledged, "older than an acknowledged write");
+                    let is_deleted = item.summary.state.kind == Kind::Deleted;
+                    assert!(
+                        is_deleted || version >= acknowledged,
+                        "older than an acknowledged write"
+                    );
                     assert!(item.value == value(number, version, self.max_words), "a torn value");
                     hits += 1;
                 }

@@ -1,12 +1,11 @@
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-use super::Parser;
-use crate::protocol::{Command, ItemLimit};
+use super::{Command, ItemLimit, Parser, Protocols};
 
 /// The requests in `stream` when it arrives in pieces of these sizes, over and over.
 fn requests(stream: &[u8], piece_sizes: &[usize]) -> Vec<String> {
-    let mut parser = Parser::new(ItemLimit { bytes: 1024 });
+    let mut parser = Parser::new(Protocols::Any, ItemLimit { bytes: 1024 });
     let (mut found, mut start, mut end) = (Vec::new(), 0, 0);
     for size in piece_sizes.iter().cycle() {
         end = stream.len().min(end + size);
@@ -27,7 +26,7 @@ fn requests(stream: &[u8], piece_sizes: &[usize]) -> Vec<String> {
 
 fn fragment() -> impl Strategy<Value = Vec<u8>> {
     let words = "get gets gat gats set add cas append delete incr touch flush_all stats noreply \
-                 lru_crawler crawl k 0 1 -1 5 2000 4294967296 99999999999999999999 HTTP/1.1";
+                 lease-get lease-set mg ms md ma mn me v q b T1 N1 MA aw== lru_crawler crawl k 0 1 -1 5 2000 4294967296 99999999999999999999 HTTP/1.1";
     let word = prop::sample::select(words.split(' ').collect::<Vec<_>>());
     let whole = ["set k 0 0 5\r\nhello\r\n", "get a b c\r\n", "set k 0 0 2000\r\n", "\r\n", "\n"];
     prop_oneof![
@@ -38,12 +37,23 @@ fn fragment() -> impl Strategy<Value = Vec<u8>> {
     ]
 }
 
+/// Mostly packets whose parts fit some opcode.
+fn packet() -> impl Strategy<Value = Vec<u8>> {
+    let shapes =
+        [(0, 0, 0), (0, 3, 0), (4, 3, 0), (8, 3, 9), (8, 3, 2000), (20, 3, 0), (0, 251, 0)];
+    (0..0x26u8, prop::sample::select(shapes.to_vec())).prop_map(|(opcode, (extras, key, value))| {
+        let body: u32 = u32::from(extras) + u32::from(key) + value;
+        let start = [0x80, opcode, 0, key, extras, 0, 0, 0];
+        [&start, &body.to_be_bytes()[..], &vec![opcode; 12 + body as usize]].concat()
+    })
+}
+
 proptest! {
     #![proptest_config(Config { cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 
     #[test]
     fn cutting_a_stream_changes_no_request(
-        fragments in prop::collection::vec(fragment(), 0..60),
+        fragments in prop_oneof![prop::collection::vec(fragment(), 0..60), prop::collection::vec(packet(), 0..6)],
         piece_sizes in prop::collection::vec(1..40usize, 1..8),
     ) {
         let stream = fragments.concat();

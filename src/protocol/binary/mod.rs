@@ -1,0 +1,10 @@
+//! memcached's binary protocol: a header of 24 big-endian bytes, and then
+//! extras, key and value.
+
+mod encode;
+mod header;
+mod parser;
+
+pub use encode::{encode, form_of_reply};
+pub use header::REQUEST_MAGIC;
+pub use parser::Parser;

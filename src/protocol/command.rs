@@ -1,0 +1,265 @@
+//! What a client can ask for, in any protocol.
+
+use std::num::{NonZeroU32, NonZeroU64};
+
+use super::Failure;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Command {
+    /// One key of a get. A text multiget is several of these and an `EndOfGet`,
+    /// so it can be paused between keys just like a pipeline.
+    Get(Fetch),
+    /// One key of a `lease-get`.
+    LeaseGet,
+    EndOfGet,
+    Store(Store),
+    /// A store whose value is over the limit and is being skipped.
+    StoreTooLarge {
+        outdates: bool,
+    },
+    Delete(Delete),
+    Adjust(Adjust),
+    Touch(Exptime),
+    /// Describe an item without using it.
+    Inspect,
+    /// At once, or at this time.
+    FlushAll(Option<Exptime>),
+    /// Free all expired items soon.
+    Crawl,
+    Stats(StatsGroup),
+    Detail(Detail),
+    Dump(Dump),
+    Watch(Topics),
+    Noop,
+    Version,
+    Verbosity(u32),
+    MemoryLimit {
+        megabytes: u32,
+    },
+    /// A well-formed knob of memcached's internals, which has no counterpart.
+    Tune,
+    Shutdown,
+    Quit,
+    /// Answer with an error. The stream is still in step.
+    Fail(Failure),
+    /// The stream cannot be followed any further, for this reason.
+    Abandon(&'static str),
+}
+
+impl Command {
+    pub const GET: Self = Self::Get(Fetch::PLAIN);
+
+    /// Whether the reply can be as large as an item.
+    #[inline]
+    pub fn returns_value(&self) -> bool {
+        matches!(self, Self::Get(_) | Self::LeaseGet)
+    }
+}
+
+/// What a get does besides reading.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fetch {
+    pub touch: Option<Exptime>,
+    /// On a miss, leave a placeholder until then, and tell the client to fill it.
+    pub create: Option<Exptime>,
+    /// Tell one client to refresh an item that expires sooner than this.
+    pub recache: Option<Exptime>,
+    pub recache_sees_touch: bool,
+    pub counts_as_use: bool,
+    /// Meta gets claim the right to refresh an outdated item. Others just read it.
+    pub can_win: bool,
+    /// For the placeholder.
+    pub new_cas: Option<NonZeroU64>,
+}
+
+impl Fetch {
+    pub const PLAIN: Self = Self {
+        touch: None,
+        create: None,
+        recache: None,
+        recache_sees_touch: false,
+        counts_as_use: true,
+        can_win: false,
+        new_cas: None,
+    };
+
+    pub const fn touching(exptime: Exptime) -> Self {
+        Self { touch: Some(exptime), ..Self::PLAIN }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Store {
+    pub mode: StoreMode,
+    pub flags: u32,
+    pub exptime: Exptime,
+    /// The CAS value that the item must have, or the token of a lease.
+    pub compare: Option<u64>,
+    pub new_cas: Option<NonZeroU64>,
+    /// If it cannot be stored, the old value is removed, since the client knows better.
+    pub outdates: bool,
+    /// With a CAS value that is too old, store the value as outdated.
+    pub accepts_outdated: bool,
+    /// An append or prepend to nothing stores the value.
+    pub creates: bool,
+}
+
+impl Store {
+    #[inline]
+    pub fn new(mode: StoreMode, flags: u32, exptime: Exptime, compare: Option<u64>) -> Self {
+        Self {
+            mode,
+            flags,
+            exptime,
+            compare,
+            new_cas: None,
+            outdates: mode == StoreMode::Set && compare.is_none(),
+            accepts_outdated: false,
+            creates: false,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StoreMode {
+    Set,
+    Add,
+    Replace,
+    Append,
+    Prepend,
+    LeaseSet,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Delete {
+    pub hold_off_seconds: u32,
+    pub compare: Option<u64>,
+    /// Keep the item, marked as outdated.
+    pub invalidates: bool,
+    /// Keep the item, with an empty value and these client flags.
+    pub empties: Option<u32>,
+    /// For an item that is kept.
+    pub exptime: Option<Exptime>,
+    pub new_cas: Option<NonZeroU64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Adjust {
+    pub direction: Direction,
+    pub delta: u64,
+    pub compare: Option<NonZeroU64>,
+    pub new_cas: Option<NonZeroU64>,
+    pub touch: Option<Exptime>,
+    /// On a miss, store `initial` until then.
+    pub create: Option<Exptime>,
+    pub initial: u64,
+}
+
+impl Adjust {
+    pub fn new(direction: Direction, delta: u64) -> Self {
+        Self {
+            direction,
+            delta,
+            compare: None,
+            new_cas: None,
+            touch: None,
+            create: None,
+            initial: 0,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    Increment,
+    Decrement,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StatsGroup {
+    General,
+    Settings,
+    Items,
+    Slabs,
+    Connections,
+    Reset,
+}
+
+/// Counting by key prefix.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Detail {
+    On,
+    Off,
+    Dump,
+}
+
+/// A walk over the items.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Dump {
+    pub listing: Listing,
+    /// Bit `n` chooses the size class numbered `n`.
+    pub classes: u64,
+    pub limit: Option<NonZeroU32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Listing {
+    /// `stats sizes`
+    Sizes,
+    /// `stats cachedump`
+    Items,
+    /// `lru_crawler metadump`
+    Metadata,
+    /// `lru_crawler mgdump`
+    Gets,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Topic {
+    Fetches,
+    Mutations,
+    Deletions,
+    Evictions,
+    Connections,
+}
+
+/// A set of [`Topic`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Topics(pub u8);
+
+impl Topics {
+    pub fn with(self, topic: Topic) -> Self {
+        Self(self.0 | 1 << topic as u8)
+    }
+
+    #[inline]
+    pub fn has(self, topic: Topic) -> bool {
+        self.0 & 1 << topic as u8 != 0
+    }
+}
+
+/// Seconds from now up to 30 days, and a unix time beyond that. The last
+/// second that it can name, in the year 2106, means never.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Exptime(NonZeroU32);
+
+impl Exptime {
+    pub const NEVER: Self = Self(NonZeroU32::MAX);
+    const MAX_RELATIVE_SECONDS: u32 = 30 * 24 * 60 * 60;
+
+    /// As a client sends it: 0 is never, and a negative time is long past.
+    #[inline]
+    pub fn new(time: i64) -> Self {
+        let time = if time < 0 { i64::from(Self::MAX_RELATIVE_SECONDS) + 1 } else { time };
+        u32::try_from(time).ok().and_then(NonZeroU32::new).map_or(Self::NEVER, Self)
+    }
+
+    /// The unix time meant.
+    #[inline]
+    pub fn deadline(self, now: u32) -> u32 {
+        match self.0.get() {
+            seconds @ ..=Self::MAX_RELATIVE_SECONDS => now.saturating_add(seconds),
+            unix_time => unix_time,
+        }
+    }
+}

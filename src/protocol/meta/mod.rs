@@ -1,0 +1,8 @@
+//! The meta commands. They come in the text protocol's stream.
+
+mod encode;
+mod flags;
+mod parse;
+
+pub use encode::encode;
+pub use parse::parse;

@@ -1,0 +1,71 @@
+//! The words of a text or meta line, read and written.
+
+use std::str::FromStr;
+
+use super::{Exptime, Request};
+
+/// The largest data block whose length memcached accepts, if only to skip it.
+const MAX_DATA_BYTES: usize = i32::MAX as usize - 2;
+pub const LINE_END: &[u8] = b"\r\n";
+
+/// What a command line means.
+pub enum Line<'a> {
+    Whole(Request<'a>),
+    /// A data block follows, and is the request's value.
+    Store {
+        request: Request<'a>,
+        data_bytes: usize,
+    },
+    /// A data block follows, and is to be skipped.
+    Refused {
+        request: Request<'a>,
+        data_bytes: usize,
+    },
+}
+
+#[inline]
+pub fn words(line: &[u8]) -> impl Iterator<Item = &[u8]> + Clone {
+    line.split(|&byte| byte == b' ').filter(|word| !word.is_empty())
+}
+
+/// The first word, and all that follows it.
+#[inline]
+pub fn first_word(line: &[u8]) -> (&[u8], &[u8]) {
+    let line = &line[line.iter().take_while(|&&byte| byte == b' ').count()..];
+    line.split_at(memchr::memchr(b' ', line).unwrap_or(line.len()))
+}
+
+#[inline]
+pub fn number<T: FromStr>(word: &[u8]) -> Option<T> {
+    str::from_utf8(word).ok()?.parse().ok()
+}
+
+#[inline]
+pub fn exptime(word: &[u8]) -> Option<Exptime> {
+    number(word).map(Exptime::new)
+}
+
+#[inline]
+pub fn data_bytes(word: &[u8]) -> Option<usize> {
+    number(word).filter(|&bytes| bytes <= MAX_DATA_BYTES)
+}
+
+#[inline]
+pub fn write_number(prefix: &[u8], number: impl itoa::Integer, out: &mut Vec<u8>) {
+    out.extend_from_slice(prefix);
+    out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
+}
+
+/// Ends the line, and adds the data block that it announced.
+#[inline]
+pub fn write_data(value: &[u8], out: &mut Vec<u8>) {
+    out.reserve(value.len() + 2 * LINE_END.len());
+    out.extend_from_slice(LINE_END);
+    out.extend_from_slice(value);
+    out.extend_from_slice(LINE_END);
+}
+
+pub fn write_line(parts: &[&str], out: &mut Vec<u8>) {
+    parts.iter().for_each(|part| out.extend_from_slice(part.as_bytes()));
+    out.extend_from_slice(LINE_END);
+}

@@ -1,0 +1,81 @@
+//! `-d`, `-P`, and the file in which scripts learn a port that was picked.
+//!
+//! The daemon is a second run of this program. The first waits until it serves,
+//! so errors still reach the terminal and the exit code.
+
+use std::env;
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::net::SocketAddr;
+use std::os::unix::process::CommandExt;
+use std::path::{self, Path, PathBuf};
+use std::process::{self, Command, ExitCode, Stdio};
+
+use nix::unistd;
+
+const IS_DAEMON: &str = "LOOKASIDE_IS_DAEMON";
+const PORT_FILE: &str = "MEMCACHED_PORT_FILENAME";
+
+pub fn is_daemon() -> bool {
+    env::var_os(IS_DAEMON).is_some()
+}
+
+/// Returns when the daemon is serving, or has failed.
+pub fn spawn() -> io::Result<ExitCode> {
+    let mut arguments = env::args_os();
+    let mut daemon = Command::new(env::current_exe()?)
+        .arg0(arguments.next().unwrap_or_default())
+        .args(arguments)
+        .env(IS_DAEMON, "1")
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .spawn()?;
+    if daemon.stdout.take().is_some_and(|mut ready| ready.read_exact(&mut [0]).is_ok()) {
+        return Ok(ExitCode::SUCCESS);
+    }
+    Ok(daemon.wait()?.code().map_or(ExitCode::FAILURE, |code| ExitCode::from(code as u8)))
+}
+
+/// Lets the first run end. As in memcached, only a verbose daemon goes on logging.
+pub fn detach(keeps_log: bool) -> io::Result<()> {
+    let null = File::options().write(true).open("/dev/null")?;
+    unistd::setsid()?;
+    env::set_current_dir("/")?;
+    if !keeps_log {
+        unistd::dup2_stderr(&null)?;
+    }
+    io::stdout().write_all(b"\n")?;
+    Ok(unistd::dup2_stdout(&null)?)
+}
+
+/// Removed when dropped.
+pub struct PidFile(PathBuf);
+
+impl PidFile {
+    pub fn write(path: &Path) -> io::Result<Self> {
+        write_whole(path, format!("{}\n", process::id()))?;
+        Ok(Self(path::absolute(path)?))
+    }
+}
+
+impl Drop for PidFile {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.0);
+    }
+}
+
+pub fn write_port_file(tcp: &[SocketAddr], udp: &[Vec<SocketAddr>]) -> io::Result<()> {
+    let Some(path) = env::var_os(PORT_FILE) else { return Ok(()) };
+    let line = |kind: &str, address: &SocketAddr| {
+        format!("{kind} INET{}: {}\n", if address.is_ipv6() { "6" } else { "" }, address.port())
+    };
+    let udp = udp.iter().flat_map(|by_core| by_core.first()).map(|address| line("UDP", address));
+    write_whole(path.as_ref(), tcp.iter().map(|address| line("TCP", address)).chain(udp).collect())
+}
+
+/// Whoever polls for the file never sees a part of it.
+fn write_whole(path: &Path, contents: String) -> io::Result<()> {
+    let partial = path.with_added_extension("tmp");
+    fs::write(&partial, contents)?;
+    fs::rename(partial, path)
+}

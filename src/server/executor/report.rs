@@ -1,0 +1,207 @@
+//! Tells everyone what came of a command: the client, the counters, and any watchers.
+
+use super::{Call, Guard};
+use crate::protocol::{
+    Command, Failure, Fetch, Hit, Listed, Reply, Store, StoreMode, Topic, Topics, encode,
+};
+use crate::server::counters::{ClassCounter, Counter, Counters};
+use crate::server::detail::{Detail, Use};
+use crate::server::settings::Settings;
+use crate::server::shared::Shared;
+use crate::server::watch;
+use crate::store::{self, Grant, Item, Kind, ShardId, Summary, UnixTime};
+
+pub struct Reporter {
+    shared: &'static Shared,
+    counters: &'static Counters,
+    /// Only while `stats detail` is on.
+    detail: Option<&'static Detail>,
+    id: ShardId,
+    pub topics: Topics,
+    pub now: UnixTime,
+}
+
+impl Reporter {
+    pub fn new(shared: &'static Shared, id: ShardId, now: UnixTime) -> Self {
+        let counters = &shared.cores[id.0].counters;
+        Self { shared, counters, detail: None, id, topics: Topics::default(), now }
+    }
+
+    /// Returns whether the topics have changed.
+    #[inline]
+    pub fn notice_observers(&mut self) -> bool {
+        self.detail = self.shared.counts_detail().then(|| &self.shared.cores[self.id.0].detail);
+        std::mem::replace(&mut self.topics, self.shared.watchers.topics()) != self.topics
+    }
+
+    #[inline]
+    pub fn ttl(&self, expires: UnixTime) -> Option<u32> {
+        (expires != UnixTime::NEVER).then(|| expires.0.saturating_sub(self.now.0))
+    }
+
+    #[inline]
+    pub fn hit<'a>(&self, Item { value, summary }: Item<'a>) -> Hit<'a> {
+        Hit {
+            value,
+            flags: summary.flags,
+            cas: self.shared.settings.shown_cas(summary.cas),
+            ttl: self.ttl(summary.expires),
+            earlier_ttl: self.ttl(summary.expires),
+            idle_seconds: summary.mark.idle_seconds(self.now),
+            was_fetched: summary.mark.was_fetched(),
+            is_new: false,
+            is_outdated: summary.state.kind == Kind::Outdated,
+            was_won: summary.state.won,
+            wins: false,
+        }
+    }
+
+    #[inline]
+    pub fn answer_hit(
+        &self,
+        call: &Call,
+        fetch: &Fetch,
+        item: &Summary,
+        hit: Hit,
+        out: &mut Vec<u8>,
+    ) {
+        self.count_fetch(call, fetch.touch.is_some(), Some(item));
+        encode(call.request, &Reply::Hit(hit), out);
+    }
+
+    pub fn answer_with_placeholder(
+        &self,
+        call: &Call,
+        fetch: &Fetch,
+        summary: Summary,
+        out: &mut Vec<u8>,
+    ) {
+        self.count_fetch(call, fetch.touch.is_some(), None);
+        let hit = self.hit(Item { value: &[], summary });
+        let hit = Hit { earlier_ttl: None, is_new: true, was_won: false, wins: true, ..hit };
+        encode(call.request, &Reply::Hit(hit), out);
+    }
+
+    #[inline]
+    pub fn answer_miss(
+        &self,
+        call: &Call,
+        fetch: &Fetch,
+        stale: Option<Item>,
+        grant: Option<Grant>,
+        out: &mut Vec<u8>,
+    ) -> Guard {
+        self.count_fetch(call, fetch.touch.is_some(), None);
+        let token = grant.and_then(Grant::token);
+        if !matches!(call.request.command, Command::LeaseGet) {
+            self.counters.add(Counter::GuardedMisses, token.iter().len());
+            encode(call.request, &Reply::Miss, out);
+            return token.map_or(Guard::Off, Guard::Holding);
+        }
+        self.counters.count(if token.is_some() {
+            Counter::LeasesGiven
+        } else {
+            Counter::HotMisses
+        });
+        let stale = stale.filter(|item| item.summary.state.kind != Kind::Placeholder);
+        self.counters.add(Counter::StaleValuesServed, stale.iter().len());
+        let (stale_value, flags) =
+            stale.map_or((&[][..], 0), |item| (item.value, item.summary.flags));
+        let token = token.map(|token| token.0);
+        encode(call.request, &Reply::LeaseMiss { token, stale_value, flags }, out);
+        Guard::Off
+    }
+
+    #[inline]
+    pub fn count_fetch(&self, call: &Call, touches: bool, item: Option<&Summary>) {
+        match (item, touches) {
+            (Some(item), false) => self.counters.count_in(item.class(), ClassCounter::GetHits),
+            (Some(item), true) => self.counters.count_in(item.class(), ClassCounter::TouchHits),
+            (None, false) => self.counters.count(Counter::GetMisses),
+            (None, true) => self.counters.count(Counter::TouchMisses),
+        }
+        self.count_detail(call, if item.is_some() { Use::Hit } else { Use::Miss });
+        if self.topics.has(Topic::Fetches) {
+            watch::fetched(self.shared, call.key.bytes, call.caller.descriptor, item);
+        }
+    }
+
+    #[inline]
+    pub fn answer_store(
+        &self,
+        call: &Call,
+        store: &Store,
+        reply: &Reply,
+        item: Option<&Summary>,
+        out: &mut Vec<u8>,
+    ) {
+        let sent_class = || store::class_of(call.key.bytes, call.request.value);
+        let class = item.map_or_else(sent_class, Summary::class);
+        let is_cas =
+            store.compare.is_some() && matches!(store.mode, StoreMode::Set | StoreMode::Replace);
+        self.counters.count_in(class, ClassCounter::Sets);
+        self.counters.add(Counter::ItemsStored, item.iter().len());
+        match reply {
+            Reply::Stored { .. } if is_cas => self.counters.count_in(class, ClassCounter::CasHits),
+            Reply::Exists if is_cas => self.counters.count_in(class, ClassCounter::CasMismatches),
+            Reply::NotFound => self.counters.count(Counter::CasMisses),
+            Reply::Failed(_) => self.counters.count(Counter::StoresWithoutMemory),
+            _ => {}
+        }
+        self.count_detail(call, Use::Set);
+        if self.topics.has(Topic::Mutations) {
+            let ttl = self.ttl(UnixTime(store.exptime.deadline(self.now.0)));
+            watch::stored(self.shared, call, reply, ttl, class);
+        }
+        encode(call.request, reply, out);
+    }
+
+    pub fn answer_too_large(&self, call: &Call, out: &mut Vec<u8>) {
+        let reply = Reply::Failed(Failure::TooLarge);
+        self.counters.count(Counter::StoresTooLarge);
+        if self.topics.has(Topic::Mutations) {
+            watch::stored(self.shared, call, &reply, None, store::Class::LARGEST);
+        }
+        encode(call.request, &reply, out);
+    }
+
+    pub fn answer_delete(
+        &self,
+        call: &Call,
+        reply: &Reply,
+        deleted: Option<Summary>,
+        out: &mut Vec<u8>,
+    ) {
+        match deleted {
+            Some(item) => self.counters.count_in(item.class(), ClassCounter::DeleteHits),
+            None => self.counters.count(Counter::DeleteMisses),
+        }
+        self.count_detail(call, Use::Delete);
+        if let Some(item) = deleted.filter(|_| self.topics.has(Topic::Deletions)) {
+            watch::deleted(self.shared, call, &item);
+        }
+        encode(call.request, reply, out);
+    }
+
+    #[inline]
+    fn count_detail(&self, call: &Call, what: Use) {
+        if let Some(detail) = self.detail {
+            detail.count(call.key.bytes, self.shared.settings.prefix_delimiter, what);
+        }
+    }
+}
+
+pub fn listed<'a>(key: &'a [u8], item: &Summary, settings: &Settings, now: UnixTime) -> Listed<'a> {
+    Listed {
+        key,
+        flags: item.flags,
+        cas: settings.shown_cas(item.cas),
+        now: now.0,
+        expires: (item.expires != UnixTime::NEVER).then_some(item.expires.0),
+        idle_seconds: item.mark.idle_seconds(now),
+        was_fetched: item.mark.was_fetched(),
+        class: item.class().number(),
+        value_bytes: item.value_bytes,
+        stored_bytes: item.stored_bytes,
+    }
+}

@@ -1,0 +1,248 @@
+//! One client's conversation: bytes in, replies out, and no I/O.
+//!
+//! Give it input with [`Session::receive`] and other cores' answers with
+//! [`Session::take_answer`]. Then call [`Session::resume`], and send what
+//! [`Session::take_output`] returns. `dispatch.rs` acts on each request.
+
+use std::mem;
+
+use arrayvec::ArrayVec;
+
+use super::counters::Counter;
+use super::dump::Walk;
+use super::executor::Executor;
+use super::guards::Guards;
+use super::mail::{Answer, Client, Outboxes};
+use super::replies::Replies;
+use super::watch::Subscription;
+use crate::io::BufferPool;
+use crate::protocol::{Parser, Request};
+use crate::store::{KeyHash, PREFETCH_KEYS, ShardId};
+
+mod dispatch;
+
+/// A client gives way to the others after this many small requests.
+pub const WORK_PER_TURN: usize = 1024;
+
+/// What the sessions of one core work with.
+pub struct Context {
+    pub executor: Executor,
+    pub outboxes: Outboxes,
+    pub buffers: BufferPool,
+}
+
+/// Why a session has input that it is not acting on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pause {
+    /// The client has too many replies to read.
+    OutputFull,
+    /// Another core has yet to answer.
+    AwaitingOwner,
+    /// The batch for this core is full.
+    OutboxFull(ShardId),
+    /// Other shards are giving up pages for a large item.
+    AwaitingMemory,
+    TurnUsed,
+    /// From now on the client only listens.
+    Watching,
+    /// The client quit or lost step.
+    Finished,
+}
+
+pub struct Session {
+    client: Client,
+    descriptor: i32,
+    parser: Parser,
+    /// Input not yet acted on, from `input_start` on. Usually there is none,
+    /// because requests run straight from the driver's buffer.
+    input: Vec<u8>,
+    input_start: usize,
+    replies: Replies,
+    /// The bytes that were taken and have not been reported sent.
+    unsent_bytes: usize,
+    max_output_bytes: usize,
+    work_left: usize,
+    pause: Option<Pause>,
+    /// Nobody reads the replies. Writes that have arrived are still applied.
+    unheard: bool,
+    guards: Option<Box<Guards>>,
+    /// The progress of the dump that is next in the input.
+    walk: Option<Box<Walk>>,
+    subscription: Option<Subscription>,
+}
+
+impl Session {
+    /// It pauses once it holds `max_output_bytes`, which one reply may exceed.
+    pub fn new(
+        client: Client,
+        descriptor: i32,
+        max_output_bytes: usize,
+        context: &Context,
+    ) -> Self {
+        let settings = &context.executor.shared.settings;
+        let is_guarded =
+            matches!(client, Client::Connection(_)) && !settings.guarded_prefixes.is_empty();
+        Self {
+            client,
+            descriptor,
+            parser: Parser::new(settings.protocols, settings.item_limit),
+            input: Vec::new(),
+            input_start: 0,
+            replies: Replies::default(),
+            unsent_bytes: 0,
+            max_output_bytes,
+            work_left: WORK_PER_TURN,
+            pause: None,
+            unheard: false,
+            guards: is_guarded.then(Box::default),
+            walk: None,
+            subscription: None,
+        }
+    }
+
+    pub fn pause(&self) -> Option<Pause> {
+        self.pause
+    }
+
+    pub fn awaits_owner(&self) -> bool {
+        self.replies.has_gaps()
+    }
+
+    pub fn buffered_input_bytes(&self) -> usize {
+        self.input.len() - self.input_start
+    }
+
+    /// Held, being sent, or expected from other cores.
+    #[inline]
+    pub fn output_bytes(&self) -> usize {
+        self.replies.bytes() + self.unsent_bytes
+    }
+
+    #[inline]
+    pub fn receive(&mut self, bytes: &[u8], context: &mut Context) {
+        context.executor.counters.add(Counter::BytesRead, bytes.len());
+        if !self.input.is_empty() {
+            self.buffer(bytes, context);
+            return self.run_buffered(context);
+        }
+        let consumed = self.run(bytes, context);
+        self.buffer(&bytes[consumed..], context);
+    }
+
+    pub fn take_answer(&mut self, answer: &Answer, context: &mut Context) {
+        self.replies.fill_gap(answer.ticket.number, answer.reply, &mut context.buffers);
+        self.update_guard(answer.hash, answer.guard, context);
+    }
+
+    /// Starts a new turn, and tries again what had to pause.
+    #[inline]
+    pub fn resume(&mut self, context: &mut Context) {
+        let may_go_on = match self.pause {
+            None | Some(Pause::Finished | Pause::Watching) => false,
+            Some(Pause::OutboxFull(owner)) => context.outboxes.has_room(owner),
+            Some(_) => true,
+        };
+        self.work_left = WORK_PER_TURN;
+        if may_go_on {
+            self.pause = None;
+            self.run_buffered(context);
+        }
+        if let Some(subscription) = self.subscription.as_ref().filter(|_| !self.is_sending()) {
+            subscription.take_lines(self.replies.tail(&mut context.buffers));
+        }
+    }
+
+    /// Nothing while earlier output is unsent.
+    #[inline]
+    pub fn take_output(&mut self, context: &mut Context) -> Option<Vec<u8>> {
+        if self.is_sending() {
+            return None;
+        }
+        let output = self.replies.take_ready(&mut context.buffers)?;
+        self.unsent_bytes = output.len();
+        Some(output)
+    }
+
+    pub fn is_sending(&self) -> bool {
+        self.unsent_bytes > 0
+    }
+
+    #[inline]
+    pub fn output_was_sent(&mut self, delivered: bool) {
+        self.unsent_bytes = 0;
+        self.unheard |= !delivered;
+    }
+
+    /// Returns its buffer to the pool.
+    pub fn end(self, context: &mut Context) {
+        context.buffers.give_back(self.input);
+    }
+
+    #[inline]
+    fn buffer(&mut self, bytes: &[u8], context: &mut Context) {
+        if bytes.is_empty() || matches!(self.pause, Some(Pause::Finished | Pause::Watching)) {
+            return;
+        }
+        context.buffers.furnish(&mut self.input);
+        if self.input_start > self.input.len() / 2 {
+            self.input.drain(..mem::take(&mut self.input_start));
+        }
+        self.input.extend_from_slice(bytes);
+    }
+
+    fn run_buffered(&mut self, context: &mut Context) {
+        let input = mem::take(&mut self.input);
+        self.input_start += self.run(&input[self.input_start..], context);
+        if self.input_start == input.len()
+            || matches!(self.pause, Some(Pause::Finished | Pause::Watching))
+        {
+            self.input_start = 0;
+            context.buffers.give_back(input);
+        } else {
+            self.input = input;
+        }
+    }
+
+    /// Parses a window of requests, so that their cache misses overlap, and
+    /// then acts on them in order. Returns how many bytes it has finished with.
+    fn run(&mut self, input: &[u8], context: &mut Context) -> usize {
+        context.executor.notice_observers();
+        let store = &context.executor.shared.store;
+        let turn_end = context.executor.work() + self.work_left;
+        let mut rest = input;
+        while self.pause.is_none() {
+            let window_start = (self.parser, rest);
+            let mut requests = ArrayVec::<Request, PREFETCH_KEYS>::new();
+            while !requests.is_full()
+                && let Some(request) = self.parser.next_request(&mut rest)
+            {
+                requests.push(request);
+            }
+            let keyed = requests.iter().filter(|request| !request.key.is_empty());
+            let hashes: ArrayVec<KeyHash, PREFETCH_KEYS> =
+                keyed.map(|request| store.key(request.key).hash).collect();
+            context.executor.reader.prefetch(hashes.iter().copied());
+
+            let mut hashes = hashes.iter().copied();
+            for (done, request) in requests.iter().enumerate() {
+                let hash = if request.key.is_empty() { None } else { hashes.next() };
+                if let Err(pause) =
+                    self.dispatch(request, hash.unwrap_or_default(), turn_end, context)
+                {
+                    self.pause = Some(pause);
+                    // Wind the parser back to the request that has to wait.
+                    (self.parser, rest) = window_start;
+                    for _ in 0..done {
+                        self.parser.next_request(&mut rest);
+                    }
+                    break;
+                }
+            }
+            if !requests.is_full() {
+                break;
+            }
+        }
+        self.work_left = turn_end.saturating_sub(context.executor.work());
+        input.len() - rest.len()
+    }
+}

@@ -1,0 +1,56 @@
+//! `stats`
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::time::TimeVal;
+
+use super::Lines;
+use super::classes::class_total;
+use crate::protocol::MEMCACHED_VERSION;
+use crate::server::counters::{ClassCounter, Counter};
+use crate::server::shared::Shared;
+use crate::store::{Class, UnixTime};
+
+pub fn report(shared: &Shared, now: UnixTime, lines: &mut Lines) {
+    lines.stat("pid", std::process::id());
+    lines.stat("uptime", now.0 - shared.clock.started().seconds().0);
+    lines.stat("time", now.0);
+    lines.stat("version", MEMCACHED_VERSION);
+    lines.stat("lookaside_version", env!("CARGO_PKG_VERSION"));
+    lines.stat("pointer_size", usize::BITS);
+    if let Ok(usage) = getrusage(UsageWho::RUSAGE_SELF) {
+        lines.stat("rusage_user", seconds(usage.user_time()));
+        lines.stat("rusage_system", seconds(usage.system_time()));
+    }
+    lines.stat("threads", shared.cores.len());
+    lines.stat("max_connections", shared.settings.max_connections);
+    lines.stat("curr_connections", shared.open_connections());
+    lines.stat("connection_structures", shared.open_connections() + shared.listeners.len());
+    let by_core = shared.cores.iter().map(|core| core.open_connections.load(Relaxed));
+    lines.stat("busiest_core_connections", by_core.max().unwrap_or(0));
+    lines.stat("accepting_conns", u8::from(shared.accepting.load(Relaxed)));
+    lines.stat("log_watchers", shared.watchers.count());
+
+    let total = |counter| shared.cores.iter().map(|core| core.counters.get(counter)).sum::<u64>();
+    let of_classes =
+        |counter| Class::all().map(|class| class_total(shared, class, counter)).sum::<u64>();
+    lines.count("cmd_get", of_classes(ClassCounter::GetHits) + total(Counter::GetMisses));
+    lines.count("cmd_touch", of_classes(ClassCounter::TouchHits) + total(Counter::TouchMisses));
+    ClassCounter::ALL.iter().for_each(|&(counter, name)| lines.count(name, of_classes(counter)));
+    Counter::ALL.iter().for_each(|&(counter, name)| lines.count(name, total(counter)));
+
+    let usage = shared.store.usage();
+    lines.count("hold_off_overflows", usage.hold_off_overflows);
+    lines.count("evictions", usage.evictions);
+    lines.count("reclaimed", usage.reclaimed);
+    lines.stat("limit_maxbytes", shared.store.limit_bytes());
+    lines.stat("curr_items", usage.items);
+    lines.stat("curr_stale_values", usage.deleted_values);
+    lines.stat("bytes", usage.item_bytes);
+    lines.stat("hash_bytes", usage.index_bytes);
+}
+
+fn seconds(time: TimeVal) -> String {
+    format!("{}.{:06}", time.tv_sec(), time.tv_usec())
+}

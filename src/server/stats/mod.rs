@@ -1,0 +1,74 @@
+//! The `stats` command. Fields that memcached has keep its names and meanings.
+//! Our own have no colon, which exporters would take for a class number.
+
+mod classes;
+mod connections;
+mod general;
+mod settings;
+
+use std::collections::HashMap;
+use std::fmt::Display;
+
+use super::shared::Shared;
+use crate::protocol::{Reply, StatsGroup};
+use crate::store::UnixTime;
+
+/// Each count as of the last `stats reset`. Cores never have their counters changed for them.
+pub type Baseline = HashMap<String, u64>;
+
+enum Lines<'a> {
+    Sending(&'a Baseline, &'a mut dyn FnMut(Reply)),
+    Resetting(&'a mut Baseline),
+}
+
+impl Lines<'_> {
+    fn stat(&mut self, name: impl Display, value: impl Display) {
+        if let Self::Sending(_, reply) = self {
+            reply(Reply::Stat { name: &name.to_string(), value: &value.to_string() });
+        }
+    }
+
+    /// A stat that `stats reset` starts again.
+    fn count(&mut self, name: impl Display, total: u64) {
+        let name = name.to_string();
+        match self {
+            Self::Sending(baseline, _) => {
+                let start = baseline.get(&name).copied().unwrap_or(0);
+                self.stat(name, total.saturating_sub(start));
+            }
+            Self::Resetting(baseline) => drop(baseline.insert(name, total)),
+        }
+    }
+}
+
+pub fn report(
+    shared: &Shared,
+    group: StatsGroup,
+    asker: i32,
+    now: UnixTime,
+    reply: &mut dyn FnMut(Reply),
+) {
+    if group == StatsGroup::Reset {
+        reset(shared, now);
+        return reply(Reply::Reset);
+    }
+    let baseline = shared.stats_baseline.read();
+    let lines = &mut Lines::Sending(&baseline, reply);
+    match group {
+        StatsGroup::Settings => settings::report(shared, lines),
+        StatsGroup::Items => classes::report_items(shared, lines),
+        StatsGroup::Slabs => classes::report_slabs(shared, lines),
+        StatsGroup::Connections => connections::report(shared, asker, now, lines),
+        StatsGroup::General | StatsGroup::Reset => general::report(shared, now, lines),
+    }
+    reply(Reply::End);
+}
+
+fn reset(shared: &Shared, now: UnixTime) {
+    let mut baseline = shared.stats_baseline.write();
+    let lines = &mut Lines::Resetting(&mut baseline);
+    general::report(shared, now, lines);
+    classes::report_items(shared, lines);
+    classes::report_slabs(shared, lines);
+    shared.cores.iter().for_each(|core| core.detail.clear());
+}

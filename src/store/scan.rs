@@ -1,0 +1,69 @@
+//! A walk over all items, from any core, one bucket at a time.
+//!
+//! It goes through the hashes in bit-reversed order, in which a bucket is one
+//! range and a split only cuts a range in two. So an item that is there
+//! throughout is seen exactly once, however the index grows meanwhile.
+
+use std::ops::Range;
+
+use super::Store;
+use super::horizon::Horizon;
+use super::index::{MAX_LINES_READ, Table};
+use super::item::{Header, Kind, Scratch, Summary};
+use super::key::{KeyHash, ShardId};
+use super::time::UnixTime;
+
+#[derive(Default)]
+pub struct Scan {
+    shard: usize,
+    reversed_hash: u64,
+    scratch: Scratch,
+    keys: Vec<u8>,
+    found: Vec<(Range<usize>, Summary)>,
+}
+
+impl Scan {
+    /// The keys and summaries of the next bucket's items, or `None` at the end.
+    /// A bucket that is being written gives nothing, and is tried again.
+    pub fn step(
+        &mut self,
+        store: &Store,
+        now: UnixTime,
+    ) -> Option<impl Iterator<Item = (&[u8], Summary)> + use<'_>> {
+        let id = store.shard_ids().nth(self.shard)?;
+        self.keys.clear();
+        self.found.clear();
+        match self.read_bucket(store, id, now) {
+            Some(bits) => {
+                let (next, is_past_end) =
+                    self.reversed_hash.overflowing_add(1 << (u64::BITS - bits));
+                self.reversed_hash = next;
+                self.shard += usize::from(is_past_end);
+            }
+            None => self.found.clear(),
+        }
+        Some(self.found.iter().map(|(key, summary)| (&self.keys[key.clone()], *summary)))
+    }
+
+    /// Returns how many bits of a hash choose this bucket.
+    fn read_bucket(&mut self, store: &Store, id: ShardId, now: UnixTime) -> Option<u32> {
+        let (memory, table, horizon) =
+            (store.mapping.memory(), Table::new(store, id), Horizon::new(store, id));
+        let hash = KeyHash::from_place(self.reversed_hash.reverse_bits());
+        let (bits, bucket) = (table.bits_used(hash), table.bucket(hash));
+        let stamp = bucket.version().begin_read()?;
+        let slots = || bucket.lines().take(MAX_LINES_READ).flat_map(|line| line.slots());
+        slots().for_each(|slot| memory.prefetch(slot.item()));
+        for slot in slots() {
+            let header = Header::read(memory, slot.item())?;
+            let start = self.keys.len();
+            self.keys.extend_from_slice(self.scratch.load_key(memory, slot.item(), header)?);
+            let cas = horizon.cas_if_alive(header, now);
+            if let Some(cas) = cas.filter(|_| header.state().kind != Kind::Deleted) {
+                let summary = self.scratch.summary(header, cas, slot.mark());
+                self.found.push((start..self.keys.len(), summary));
+            }
+        }
+        (bucket.version().confirm(stamp) && table.bits_used(hash) == bits).then_some(bits)
+    }
+}

@@ -1,0 +1,41 @@
+//! The two precisions of time. Items need only seconds; leases and hold-offs
+//! are so short that a second matters.
+
+use std::ops::Add;
+use std::time::Duration;
+
+const MICROSECONDS: u64 = 1_000_000;
+
+/// Seconds since 1970. Unsigned, so it lasts until 2106.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct UnixTime(pub u32);
+
+impl UnixTime {
+    pub const NEVER: Self = Self(u32::MAX);
+}
+
+/// Microseconds since 1970.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Moment(pub u64);
+
+impl Moment {
+    #[inline]
+    pub fn seconds(self) -> UnixTime {
+        UnixTime((self.0 / MICROSECONDS).min(u64::from(u32::MAX - 1)) as u32)
+    }
+}
+
+impl From<UnixTime> for Moment {
+    fn from(time: UnixTime) -> Self {
+        Self(u64::from(time.0) * MICROSECONDS)
+    }
+}
+
+impl Add<Duration> for Moment {
+    type Output = Self;
+
+    #[inline]
+    fn add(self, duration: Duration) -> Self {
+        Self(self.0.saturating_add(duration.as_micros() as u64))
+    }
+}
