@@ -17,7 +17,7 @@ const PATIENCE: usize = 256;
 /// A class loses a page to one whose lap is shorter than this share of its own.
 const TAKE_PAGE_BELOW_PERCENT: u64 = 80;
 /// How many mostly warm pages are passed over before one is emptied anyway.
-const PAGE_PATIENCE: usize = 4;
+const PAGE_PATIENCE: usize = 16;
 /// In writes to the shard.
 const JUST_WRITTEN: u64 = 4;
 

@@ -100,17 +100,21 @@ impl<'m> Shard<'m> {
         Ok((number, summary))
     }
 
-    /// Keeps the value as an outdated one, with a new CAS value.
+    /// Keeps the value as an outdated one, with a new CAS value and its old mark.
     pub fn invalidate(
         &mut self,
         key: Key,
         change: Change,
         now: UnixTime,
     ) -> Result<Summary, Refusal> {
-        self.rewrite(key, change, now, |old, compose| {
+        let mut mark = Mark::new(now);
+        let summary = self.rewrite(key, change, now, |old, compose| {
+            mark = old.summary.mark;
             compose([old.value, &[]], State { kind: Kind::Outdated, won: false });
             Ok(())
-        })
+        })?;
+        self.find(key).inspect(|entry| entry.place.change_mark(mark));
+        Ok(summary)
     }
 
     /// Gives an item the value that `edit` composes from its old one.

@@ -2,20 +2,33 @@
 
 use std::process::Command;
 
-use crate::harness::run_tool;
+use crate::harness::{Server, run_tool};
+
+/// `scripts/test` makes it.
+const PYTHON: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/python/bin/python");
+
+fn run_script(server: &Server, interpreter: &str, script: &str) {
+    let port = server.address().port().to_string();
+    run_tool(Command::new(interpreter).args([&format!("tests/clients/{script}"), &port]));
+}
 
 on_both_drivers! {
     fn memccapable_passes(launch) {
         let server = launch.start();
         let port = server.address().port().to_string();
-        let report = run_tool(Command::new("memccapable").args(["-a", "-h", "127.0.0.1", "-p", &port]));
-        assert_eq!(report.matches("[pass]").count(), 27, "{report}");
+        let report = run_tool(Command::new("memccapable").args(["-h", "127.0.0.1", "-p", &port, "-t", "60"]));
+        assert_eq!(report.matches("[pass]").count(), 54, "{report}");
     }
 
     fn pymemcache_works(launch) {
-        let server = launch.start();
-        let port = server.address().port().to_string();
-        // The system's Python is the one that has the system's packages.
-        run_tool(Command::new("/usr/bin/python3").args(["tests/clients/with_pymemcache.py", &port]));
+        run_script(&launch.start(), PYTHON, "with_pymemcache.py");
+    }
+
+    fn a_meta_protocol_client_works(launch) {
+        run_script(&launch.start(), PYTHON, "with_meta_memcache.py");
+    }
+
+    fn php_sessions_work(launch) {
+        run_script(&launch.start(), "php", "with_php.php");
     }
 }

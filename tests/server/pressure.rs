@@ -78,7 +78,7 @@ on_both_drivers! {
         let mut clients: Vec<_> = (0..400).map(|_| server.connect()).collect();
         let value = |number: usize| format!("{number:05}").repeat(1000);
         // While it is stopped, every socket fills.
-        server.signal(nix::sys::signal::SIGSTOP);
+        server.freeze();
         for (number, client) in clients.iter_mut().enumerate() {
             let set = |key| format!("set {number}:{key} 0 0 5000 noreply|{}|", value(number));
             client.send(&((0..10).map(set).collect::<String>() + "version|"));
@@ -88,6 +88,51 @@ on_both_drivers! {
             client.expect("VERSION 1.6.45|");
             assert!((0..10).all(|key| client.get(&format!("{number}:{key}")) == Some(value(number))));
         }
+    }
+
+    fn costly_quiet_requests_give_way_to_other_clients(launch) {
+        let server = launch.flags("-t 1").start();
+        let mut client = server.connect();
+        client.set("k", &"v".repeat(1_000_000));
+        client.check(&format!("{}mn|", "append k 0 0 0 noreply||mg k q|".repeat(100)), &"HD|".repeat(100));
+        client.expect("MN|");
+        assert!(client.stat("conn_yields") >= 50);
+    }
+
+    fn replies_are_not_made_for_a_client_that_has_gone(launch) {
+        let server = launch.start();
+        let mut client = server.connect();
+        client.set("k", &"v".repeat(1_000_000));
+        server.connect().send(&format!("gat 0{}|", " k".repeat(5000)));
+        wait_until("it is closed", || client.stat("cmd_touch") > 0 && client.stat("curr_connections") == 1);
+        assert!(client.stat("bytes_written") < 100_000_000);
+    }
+
+    fn an_urgent_byte_hides_no_request(launch) {
+        let server = launch.start();
+        let mut client = server.connect();
+        client.check("mn|", "MN|");
+        server.freeze();
+        client.send("get k|");
+        client.socket().send_out_of_band(b"!").unwrap();
+        client.send("mn|");
+        server.signal(nix::sys::signal::SIGCONT);
+        client.expect("END|MN|");
+    }
+
+    fn the_largest_items_are_stored_however_small_the_shards(launch) {
+        let server = launch.flags("-t 8 -m 16 -I 7m").start();
+        let value = &"v".repeat(7_000_000);
+        std::thread::scope(|scope| {
+            for (number, mut client) in [(); 3].map(|()| server.connect()).into_iter().enumerate() {
+                scope.spawn(move || {
+                    for round in 0..6 {
+                        (0..300).for_each(|key| client.set(&format!("small{key}"), &value[..20_000]));
+                        client.set(&format!("large{number}:{round}"), value);
+                    }
+                });
+            }
+        });
     }
 
     fn without_descriptors_new_clients_wait_their_turn(launch) {

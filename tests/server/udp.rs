@@ -1,6 +1,6 @@
 //! The text protocol over UDP.
 
-use crate::harness::UdpClient;
+use crate::harness::{UdpClient, wait_until};
 
 on_both_drivers! {
     fn every_cores_port_answers_for_every_key(launch) {
@@ -42,7 +42,31 @@ on_both_drivers! {
         let server = launch.flags("-U -1").start();
         server.connect().set("k", &"v".repeat(1_000_000));
         let mut client = UdpClient::new(server.addresses("udp")[0]);
-        let request = format!("get{}|", " k".repeat(20_000));
+        let request = format!("get{}|delete k|", " k".repeat(20_000));
         assert_eq!(client.ask(&request), "SERVER_ERROR reply too large for UDP|");
+        assert_eq!(server.connect().get("k"), None, "the writes that follow are still applied");
+    }
+
+    fn a_get_does_not_overtake_an_earlier_datagrams_write(launch) {
+        let server = launch.flags("-U -1").start();
+        let mut client = UdpClient::new(server.addresses("udp")[0]);
+        for key in 0..200 {
+            assert_eq!(client.ask(&format!("set k{key} 0 0 1|x|")), "STORED|");
+            client.send(&format!("delete k{key} noreply|"));
+            assert_eq!(client.ask(&format!("get k{key}|")), "END|");
+        }
+    }
+
+    fn a_burst_of_requests_for_large_replies_costs_bounded_memory(launch) {
+        let server = launch.flags("-U -1").start();
+        let mut observer = server.connect();
+        observer.set("big", &"v".repeat(1_000_000));
+        let before_kb = server.status("VmHWM");
+        let mut client = UdpClient::new(server.addresses("udp")[0]);
+        let deletes: String = (0..10).map(|key| format!("delete k{key} noreply|")).collect();
+        (0..100).for_each(|_| client.send(&format!("{deletes}get big big|")));
+        wait_until("all are answered", || observer.stat("get_hits") == 200);
+        let grown_kb = server.status("VmHWM") - before_kb;
+        assert!(grown_kb < 40 << 10, "it grew by {grown_kb} KB");
     }
 }

@@ -75,6 +75,11 @@ fn run(options: &Run) -> Result<()> {
     }
     let report =
         progress::timed("measuring", *seconds, || load::measure(target, workload, *seconds))?;
+    if report.misses > 0 && !options.no_preload {
+        eprintln!(
+            "lookaside-bench: warning: the server did not keep every key; raise its -m or lower --keys"
+        );
+    }
     let text =
         if options.json { serde_json::to_string_pretty(&report)? } else { report.to_string() };
     Ok(writeln!(io::stdout(), "{text}")?)

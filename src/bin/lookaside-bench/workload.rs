@@ -69,6 +69,7 @@ impl Workload {
             self.zipf.is_none_or(|exponent| exponent.is_finite() && exponent >= 0.0),
             "zipf must be 0 or more"
         );
+        ensure!(self.rate.is_none_or(|rate| rate.get() <= 100_000_000), "rate can be at most 100M");
         ensure!(self.threads <= self.connections, "each thread needs a connection");
         let sizes = self.sizes();
         ensure!(sizes.least <= sizes.most, "max-value-bytes is below value-bytes");

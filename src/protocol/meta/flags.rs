@@ -52,7 +52,10 @@ impl Flags {
 
     #[inline]
     fn add(&mut self, letter: u8, value: &[u8]) -> Result<(), Failure> {
-        if letter >= 127 || self.has(letter) {
+        if !letter.is_ascii_alphabetic() {
+            return Err(Failure::BadFormat);
+        }
+        if self.has(letter) {
             return Err(Failure::DuplicateFlag);
         }
         self.seen |= 1 << letter;

@@ -103,7 +103,9 @@ impl Executor {
             Some(Err(Refusal::NotYet)) => Err(NotYet),
             Some(Ok(summary)) => {
                 self.shard.void_leases(call.key);
-                self.shard.record_hit(call.key, self.now());
+                if fetch.counts_as_use {
+                    self.shard.record_hit(call.key, self.now());
+                }
                 self.reporter.answer_with_placeholder(call, fetch, summary, out);
                 Ok(self
                     .guard_after_miss(call)

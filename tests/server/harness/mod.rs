@@ -1,3 +1,4 @@
+mod binary;
 mod client;
 mod server;
 
@@ -5,6 +6,7 @@ use std::process::{Command, Output};
 use std::thread;
 use std::time::{Duration, Instant};
 
+pub use binary::Packet;
 pub use client::{Client, UdpClient};
 pub use server::{Launch, Server};
 

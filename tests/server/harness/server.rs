@@ -114,10 +114,10 @@ pub struct Server {
 }
 
 impl Server {
-    /// The memcached on the `PATH`.
+    /// The one that `MEMCACHED` names, or else the one on the `PATH`.
     pub fn memcached() -> Self {
         let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-        let child = Command::new("memcached")
+        let child = Command::new(std::env::var_os("MEMCACHED").unwrap_or("memcached".into()))
             .args(["-l", "127.0.0.1", "-u", "nobody", "-p", &address.port().to_string()])
             .spawn()
             .expect("memcached, which scripts/test installs");
@@ -155,6 +155,12 @@ impl Server {
 
     pub fn signal(&self, signal: Signal) {
         kill(Pid::from_raw(self.pid() as i32), signal).unwrap();
+    }
+
+    pub fn freeze(&self) {
+        self.signal(Signal::SIGSTOP);
+        let is_frozen = |state: &String| state.starts_with('T');
+        wait_until("it is stopped", || self.core_status("State").iter().all(is_frozen));
     }
 
     /// Waits for the end, and returns the exit code and standard error.

@@ -81,6 +81,8 @@ impl Outcome {
             None if ratio < 1.0 => "**a loss**".into(),
             None => String::new(),
         };
+        // Rounded down, so that a near miss does not look like its target.
+        let ratio = (ratio * 100.0).floor() / 100.0;
         let p99 = |reports| median(reports, 0, |report| report.latency_us.p99);
         format!(
             "**{ratio:.2}×** ({least:.2}–{greatest:.2}) | {target} | {} / {}",

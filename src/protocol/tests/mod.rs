@@ -1,28 +1,10 @@
+mod cutting;
+
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-use super::{Command, ItemLimit, Parser, Protocols};
-
-/// The requests in `stream` when it arrives in pieces of these sizes, over and over.
-fn requests(stream: &[u8], piece_sizes: &[usize]) -> Vec<String> {
-    let mut parser = Parser::new(Protocols::Any, ItemLimit { bytes: 1024 });
-    let (mut found, mut start, mut end) = (Vec::new(), 0, 0);
-    for size in piece_sizes.iter().cycle() {
-        end = stream.len().min(end + size);
-        let mut input = &stream[start..end];
-        while let Some(request) = parser.next_request(&mut input) {
-            found.push(format!("{request:?}"));
-            if matches!(request.command, Command::Abandon(_)) {
-                return found;
-            }
-        }
-        start = end - input.len();
-        if end == stream.len() {
-            break;
-        }
-    }
-    found
-}
+use super::{Command, Hit, ItemLimit, MAX_KEY_BYTES, Parser, Protocols, Reply, encode};
+use cutting::requests;
 
 fn fragment() -> impl Strategy<Value = Vec<u8>> {
     let words = "get gets gat gats set add cas append delete incr touch flush_all stats noreply \

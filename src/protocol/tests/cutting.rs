@@ -1,0 +1,40 @@
+//! The fuzz targets share this file.
+
+use super::{Command, Hit, ItemLimit, MAX_KEY_BYTES, Parser, Protocols, Reply, encode};
+
+/// The requests in `stream` when it arrives in pieces of these sizes, over and
+/// over. Each is checked for what the store relies on, and is answered.
+pub fn requests(stream: &[u8], piece_sizes: &[usize]) -> Vec<String> {
+    let limit = ItemLimit { bytes: 1024 };
+    let mut parser = Parser::new(Protocols::Any, limit);
+    let (mut found, mut start, mut end) = (Vec::new(), 0, 0);
+    for size in piece_sizes.iter().cycle() {
+        end = stream.len().min(end + size);
+        let mut input = &stream[start..end];
+        while let Some(mut request) = parser.next_request(&mut input) {
+            let mut room = [0; MAX_KEY_BYTES];
+            if request.has_encoded_key() {
+                request = request.decoded(&mut room);
+                assert!(!request.key.is_empty());
+            }
+            assert!(
+                request.key.len() <= MAX_KEY_BYTES && request.value.len() < limit.bytes as usize
+            );
+            assert!(!request.key.is_empty() || !request.command.returns_value());
+            for reply in
+                [Reply::Hit(Hit::default()), Reply::Number(0, Hit::default()), Reply::NotStored]
+            {
+                encode(&request, &reply, &mut Vec::new());
+            }
+            found.push(format!("{request:?}"));
+            if matches!(request.command, Command::Abandon(_)) {
+                return found;
+            }
+        }
+        start = end - input.len();
+        if end == stream.len() {
+            break;
+        }
+    }
+    found
+}

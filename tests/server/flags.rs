@@ -1,0 +1,137 @@
+//! memcached's command lines.
+
+use std::fs;
+use std::net::TcpStream;
+use std::os::unix::fs::PermissionsExt;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use crate::harness::{Client, Launch, wait_until};
+
+#[test]
+fn the_command_lines_of_distributions_and_charts_start_it() {
+    let lines: [&[&str]; 5] = [
+        &["-m", "64", "-u", "root", "-l", "127.0.0.1", "-P", "/nonexistent/memcached.pid"],
+        &["-m 128", "--extended=modern,track_sizes", "-I 2m", "-c 1000", "-v", "-u root"],
+        &["-m 128", "-o", "modern", "-I 1m", "-c 4096", "-v", "-e/cache-state/memory_file"],
+        &[
+            "-m2", "-vv", "-t4", "-f", "1.08", "-n", "48", "-R", "20", "-L", "-r", "-b", "64",
+            "-U", "0",
+        ],
+        &[
+            "--memory-l=32",
+            "--conn-limit",
+            "10",
+            "-o",
+            "hashpower=20",
+            "-ono_modern",
+            "-l",
+            "notls:127.0.0.1",
+        ],
+    ];
+    for (arguments, megabytes) in lines.into_iter().zip([64, 128, 128, 2, 32]) {
+        let server = Launch::new().arguments(arguments.iter().copied()).start();
+        server.connect().set("k", "v");
+        assert_eq!(server.connect().stat("limit_maxbytes"), megabytes << 20);
+        assert!(server.log.iter().filter(|line| line.contains("tuning options")).count() <= 1);
+    }
+}
+
+#[test]
+fn tuning_is_logged_and_what_would_change_capacity_or_security_is_refused() {
+    let server = Launch::new().flags("-f 1.1 -o modern,hashpower=20").start();
+    assert!(
+        server.log[0].ends_with("no effect here: -f, -o modern, -o hashpower"),
+        "{:?}",
+        server.log
+    );
+    for flags in [
+        "-S",
+        "-Z",
+        "-Y file",
+        "-o ext_path=/tmp/x:1G",
+        "-o drop_privileges",
+        "-o ssl_key=k",
+        "-B http",
+        "-l mtls:127.0.0.1",
+    ] {
+        let (code, log) = Launch::new().flags(flags).fail();
+        assert!(code == 64 && log.contains(&flags[..2]), "{code} {log}");
+    }
+    assert_eq!(Launch::new().flags("-o bogus").fail().0, 1);
+}
+
+#[test]
+fn memory_is_locked_or_the_server_does_not_start() {
+    let server = Launch::new().flags("-k -m 2 --driver epoll").start();
+    assert_eq!(server.status("VmLck"), 2048);
+    let (code, log) = Launch::new().flags("-k").limit("--memlock=65536").unprivileged().fail();
+    assert!(code == 71 && log.contains("ulimit -l"), "{log}");
+}
+
+#[test]
+fn a_daemon_is_serving_when_its_parent_returns_and_cleans_up_after_itself() {
+    let directory = tempfile::tempdir().unwrap();
+    let (socket, pid_file) = (directory.path().join("socket"), directory.path().join("pid"));
+    let paths = ["-s", socket.to_str().unwrap(), "-P", pid_file.to_str().unwrap()];
+    let launch = Launch::new().flags("-d -a 770").arguments(paths);
+    assert_eq!(launch.clone().fail().0, 0);
+    let pid = fs::read_to_string(&pid_file).unwrap().trim().parse().unwrap();
+    let observed = (
+        Client::unix(&socket).stat("pid"),
+        fs::metadata(&socket).unwrap().permissions().mode() & 0o777,
+    );
+    let second = launch.fail();
+    kill(Pid::from_raw(pid), Signal::SIGTERM).unwrap();
+    assert_eq!(observed, (pid as u64, 0o770));
+    assert!(second.0 == 71 && second.1.contains("in use"), "{second:?}");
+    wait_until("its files are gone", || !pid_file.exists() && !socket.exists());
+}
+
+#[test]
+fn each_of_memcacheds_ways_to_stop_exits_cleanly() {
+    for signal in [Signal::SIGINT, Signal::SIGUSR1] {
+        let server = Launch::new().start();
+        server.signal(signal);
+        assert_eq!(server.exit().0, 0);
+    }
+    let server = Launch::new().flags("-A").start();
+    let address = server.address();
+    server
+        .connect()
+        .check("shutdown now|shutdown graceful|", "CLIENT_ERROR invalid shutdown mode|");
+    assert_eq!(server.exit().0, 0);
+    assert!(TcpStream::connect(address).is_err());
+}
+
+on_both_drivers! {
+    fn without_evictions_a_full_cache_refuses_and_keeps_what_it_has(launch) {
+        let server = launch.flags("-M -m 2").start();
+        let mut client = server.connect();
+        let value = "v".repeat(5000);
+        let mut set = |key| client.ask(&format!("set k{key} 0 0 5000|{value}|"));
+        let stored = (0..).take_while(|&key| set(key) == "STORED").count();
+        assert!(stored > 300, "{stored}");
+        assert_eq!([client.stat("store_no_memory"), client.stat("evictions")], [1, 0]);
+        assert!((0..stored).all(|key| client.get(&format!("k{key}")).is_some()));
+        client.check("flush_all|", "OK|");
+        wait_until("there is room again", || client.ask(&format!("set k{stored} 0 0 5000|{value}|")) == "STORED");
+    }
+
+    fn a_silent_connection_is_closed_and_a_busy_one_is_not(launch) {
+        let server = launch.flags("-o idle_timeout=2").start();
+        let (mut busy, mut silent) = (server.connect(), server.connect());
+        wait_until("one is closed", || busy.stat("idle_kicks") > 0);
+        assert_eq!((silent.rest(), busy.stat("idle_kicks")), (String::new(), 1));
+    }
+
+    fn connections_past_the_limit_can_be_made_to_wait(launch) {
+        let server = launch.flags("-c 1 -o no_maxconns_fast").start();
+        let (mut first, mut second) = (server.connect(), server.connect());
+        second.send("mn|");
+        wait_until("the second waits", || first.stat("accepting_conns") == 0);
+        drop(first);
+        second.expect("MN|");
+    }
+}

@@ -1,0 +1,74 @@
+//! `--guard-fills`
+
+use crate::harness::{Client, Launch, Packet, Server};
+
+/// Runs a story between three connections, with keys of either core.
+fn tell(server: &Server, story: &[(usize, &str, &str)]) {
+    let mut clients: [Client; 3] = std::array::from_fn(|_| server.connect());
+    clients[0].check("flush_all|", "OK|");
+    for key in (0..8).map(|number| format!("user:{number}")) {
+        for (client, request, reply) in story {
+            clients[*client].check(&request.replace('@', &key), &reply.replace('@', &key));
+        }
+    }
+}
+
+fn start(launch: Launch) -> Server {
+    launch.flags("--guard-fills feed: --guard-fills user:").start()
+}
+
+const MISS: (usize, &str, &str) = (0, "get @|", "END|");
+
+on_both_drivers! {
+    fn a_fill_is_dropped_after_another_connections_write(launch) {
+        let server = start(launch);
+        tell(&server, &[MISS, (1, "delete @|", "NOT_FOUND|"), (0, "set @ 0 0 3|old|get @|", "STORED|END|")]);
+        tell(&server, &[MISS, (1, "delete @|", "NOT_FOUND|"), (0, "add @ 0 0 3|old|get @|", "NOT_STORED|END|")]);
+        tell(&server, &[MISS, (1, "set @ 0 0 3|new|", "STORED|"), (0, "set @ 0 0 3|old|get @|", "STORED|END|")]);
+        tell(&server, &[MISS, (1, "flush_all|", "OK|"), (0, "set @ 0 0 3|old|get @|", "STORED|END|")]);
+        tell(&server, &[(0, "mg @ v T5|", "EN|"), (1, "md @|", "NF|"), (0, "ms @ 3|old|mg @|", "HD|EN|")]);
+        assert_eq!(server.connect().stat("guarded_fills_dropped"), 40);
+
+        let (mut binary, mut other) = (server.connect(), server.connect());
+        binary.exchange(&Packet::new(Packet::GET, "feed:1"));
+        other.ask("delete feed:1|");
+        assert_eq!(binary.exchange(&Packet::set("feed:1", "old")).status, 0);
+        assert_eq!(other.get("feed:1"), None);
+    }
+
+    fn undisturbed_fills_and_other_keys_are_stored(launch) {
+        let server = start(launch);
+        let stored = |client| (client, "set @ 0 0 1|x|get @|", "STORED|VALUE @ 0 1|x|END|");
+        tell(&server, &[MISS, (1, "get @|", "END|"), stored(1), stored(0)]);
+        tell(&server, &[MISS, (1, "delete @|", "NOT_FOUND|"), MISS, stored(0)]);
+        tell(&server, &[MISS, stored(0), (1, "delete @|", "DELETED|"), stored(0)]);
+        tell(&server, &[(0, "get x@|", "END|"), (1, "delete x@|", "NOT_FOUND|"), (0, "add x@ 0 0 1|x|", "STORED|")]);
+        assert_eq!(server.connect().stat("guarded_fills_dropped"), 0);
+    }
+
+    fn a_connections_own_delete_neither_spoils_nor_ends_its_guard(launch) {
+        let server = start(launch);
+        let (own, others) = ((0, "delete @ noreply|", ""), (1, "delete @|", "NOT_FOUND|"));
+        tell(&server, &[MISS, own, (0, "add @ 0 0 1|x|", "STORED|")]);
+        tell(&server, &[MISS, own, (0, "mn|", "MN|"), others, (0, "add @ 0 0 1|x|", "NOT_STORED|")]);
+        tell(&server, &[MISS, others, own, (0, "add @ 0 0 1|x|", "NOT_STORED|")]);
+    }
+
+    fn a_dropped_fill_does_not_spoil_the_next(launch) {
+        tell(&start(launch), &[
+            MISS,
+            (1, "delete @|", "NOT_FOUND|"),
+            (2, "get @|", "END|"),
+            (0, "set @ 0 0 3|old|", "STORED|"),
+            (2, "set @ 0 0 3|new|get @|", "STORED|VALUE @ 0 3|new|END|"),
+        ]);
+    }
+
+    fn a_fill_is_dropped_even_if_its_miss_has_been_forgotten(launch) {
+        let server = start(launch.flags("--lease-seconds 1000"));
+        let mut client = server.connect();
+        client.check(&format!("get{}|", (0..50_000).map(|key| format!(" user:{key}")).collect::<String>()), "END|");
+        server.connect().ask("delete user:0|");
+        client.check("add user:0 0 0 1|x|", "NOT_STORED|");
+    }
+}
