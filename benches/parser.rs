@@ -2,6 +2,7 @@
 
 use std::hint::black_box;
 
+use arrayvec::ArrayVec;
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use lookaside::protocol::{ItemLimit, Parser, Protocols};
 
@@ -21,10 +22,9 @@ fn parse(criterion: &mut Criterion) {
         let mut parser = Parser::new(Protocols::Any, ItemLimit { bytes: 1 << 20 });
         group.bench_function(name, |bencher| {
             bencher.iter(|| {
-                let mut rest = black_box(input.as_bytes());
-                while let Some(request) = parser.next_request(&mut rest) {
-                    black_box(request);
-                }
+                let mut window = ArrayVec::<_, { 2 * KEYS }>::new();
+                parser.fill(&mut window, &mut black_box(input.as_bytes()));
+                black_box(&window);
             });
         });
     }

@@ -55,6 +55,11 @@ pub enum Event<'a> {
     },
 }
 
+pub enum Input<'a> {
+    Stream(&'a [u8]),
+    Datagram(&'a [u8]),
+}
+
 /// One core's sockets. Most calls only queue work: [`Driver::wait`] starts it,
 /// and [`Driver::drain`] reports what came of it.
 pub trait Driver {
@@ -84,6 +89,9 @@ pub trait Driver {
 
     /// Returns when there may be events, the waker has rung, or time is up.
     fn wait(&mut self, timeout: Duration) -> io::Result<()>;
+
+    /// Shows the input that the next [`Driver::drain`] will report, if it is at hand already.
+    fn preview(&mut self, _show: &mut dyn FnMut(Input)) {}
 
     fn drain(&mut self, on_event: &mut dyn FnMut(Event));
 }

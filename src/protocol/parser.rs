@@ -1,6 +1,9 @@
 //! Tells the protocols apart. The first byte decides for the whole stream.
 
-use super::{ItemLimit, Request, binary, text};
+use arrayvec::ArrayVec;
+use memchr::{memchr, memchr2};
+
+use super::{ItemLimit, MAX_KEY_BYTES, Request, binary, text};
 
 /// Which of them are allowed. Meta commands belong to the text protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +33,24 @@ impl Parser {
         })
     }
 
+    /// Calls [`Self::next_request`] until that gives `None` or the window is full.
+    #[inline]
+    pub fn fill<'a, const SIZE: usize>(
+        &mut self,
+        window: &mut ArrayVec<Request<'a>, SIZE>,
+        input: &mut &'a [u8],
+    ) {
+        while !window.is_full() {
+            if let State::Text(parser) = &mut self.0
+                && parser.take_plain_get(window, input)
+            {
+                continue;
+            }
+            let Some(request) = self.next_request(input) else { return };
+            window.push(request);
+        }
+    }
+
     /// Advances `input` past the next request. After `None`, call it again with
     /// what is left and what has arrived since.
     #[inline]
@@ -48,4 +69,15 @@ impl Parser {
             }
         }
     }
+}
+
+/// A cheap guess at the key of the first request in `input`, good for a prefetch.
+#[inline]
+pub fn guess_key(input: &[u8]) -> Option<&[u8]> {
+    if let Some(key) = binary::key_of(input) {
+        return Some(key);
+    }
+    let line = &input[..input.len().min(MAX_KEY_BYTES)];
+    let rest = &line[memchr(b' ', line)? + 1..];
+    Some(&rest[..memchr2(b' ', b'\r', rest)?])
 }

@@ -3,6 +3,8 @@
 use std::io;
 use std::time::{Duration, Instant};
 
+use arrayvec::ArrayVec;
+
 use super::acceptor::Acceptor;
 use super::connections::Connections;
 use super::datagrams::Datagrams;
@@ -12,8 +14,9 @@ use super::mail::{Client, Mailbox, Outboxes};
 use super::session::Context;
 use super::shared::Shared;
 use super::sockets::CoreSockets;
-use crate::io::{BufferPool, Driver, Event, Service, Turn};
-use crate::store::ShardId;
+use crate::io::{BufferPool, Driver, Event, Input, Service, Turn};
+use crate::protocol::{guess_key, udp};
+use crate::store::{PREFETCH_KEYS, ShardId};
 
 /// How often a core tidies when its shard does not ask for it.
 const TIDY_INTERVAL: Duration = Duration::from_millis(500);
@@ -84,6 +87,26 @@ impl Core {
         result
     }
 
+    /// A lone get has no others of its own to overlap its cache misses with,
+    /// so those of all the turn's clients are started together.
+    fn prefetch(&self, driver: &mut dyn Driver) {
+        let reader = &self.context.executor.reader;
+        let mut hashes = ArrayVec::<_, PREFETCH_KEYS>::new();
+        driver.preview(&mut |input| {
+            let requests = match input {
+                Input::Stream(bytes) => bytes,
+                Input::Datagram(bytes) => udp::Header::split(bytes).map_or(bytes, |(_, rest)| rest),
+            };
+            hashes.extend(guess_key(requests).map(|key| self.shared.store.key(key).hash));
+            if hashes.is_full() {
+                reader.prefetch(hashes.drain(..));
+            }
+        });
+        if hashes.len() > 1 {
+            reader.prefetch(hashes.into_iter());
+        }
+    }
+
     #[inline]
     fn on_event(&mut self, event: Event) {
         let context = &mut self.context;
@@ -141,6 +164,7 @@ impl Service for Core {
         self.now = Instant::now();
         self.context.executor.advance_to(self.shared.clock.moment(self.now));
 
+        self.prefetch(driver);
         let mut served = false;
         driver.drain(&mut |event| {
             served = true;

@@ -227,7 +227,7 @@ impl Scratch {
     }
 
     /// Copies a whole item, and returns its key.
-    #[inline]
+    #[inline(always)]
     pub fn load(&mut self, memory: Memory, first_chunk: Offset, header: Header) -> Option<&[u8]> {
         chunk::read(memory, first_chunk, self.room(header.words()))?;
         Some(self.key(header))

@@ -79,7 +79,7 @@ impl<'m> Reader<'m> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&mut self, key: Key, now: UnixTime) -> Lookup<'_> {
         let (table, horizon) = *self.shard(key.hash);
         for _ in 0..ATTEMPTS {

@@ -18,7 +18,7 @@ use io_uring::opcode;
 use io_uring::types::Fd;
 use socket2::Socket;
 
-use super::{Driver, Event, PortId, StreamId, Waker};
+use super::{Driver, Event, Input, PortId, StreamId, Waker};
 use ports::Ports;
 use queue::{Completion, Kind, Queue};
 use streams::Streams;
@@ -132,6 +132,21 @@ impl Driver for Ring {
         self.ports.restart_receives(&mut self.queue);
         let more_to_restart = self.streams.restart_receives(&mut self.queue);
         self.queue.enter(if more_to_restart { Duration::ZERO } else { timeout })
+    }
+
+    fn preview(&mut self, show: &mut dyn FnMut(Input)) {
+        self.queue.collect(&mut self.completions);
+        for completion in &self.completions {
+            // SAFETY: these completions stay unconsumed until `drain`.
+            let input = unsafe {
+                match completion.kind {
+                    Kind::Receive => self.streams.peek(completion).map(Input::Stream),
+                    Kind::ReceiveDatagram => self.ports.peek(completion).map(Input::Datagram),
+                    _ => None,
+                }
+            };
+            input.into_iter().for_each(&mut *show);
+        }
     }
 
     fn drain(&mut self, on_event: &mut dyn FnMut(Event)) {

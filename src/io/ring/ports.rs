@@ -103,6 +103,15 @@ impl Ports {
         unsafe { queue.push(Kind::SendDatagram, index, send.build()) };
     }
 
+    /// # Safety
+    /// `completion` must be of a receive here, and not yet given to [`Self::on_receive`].
+    pub unsafe fn peek(&self, completion: &Completion) -> Option<&[u8]> {
+        // SAFETY: passed on to the caller.
+        let bytes = unsafe { self.buffers.peek(completion.buffer()?, completion.result().ok()?) };
+        let payload_bytes = RecvMsgOut::parse(bytes, &self.message).ok()?.payload_data().len();
+        Some(&bytes[bytes.len() - payload_bytes..])
+    }
+
     pub fn on_receive(&mut self, completion: &Completion, on_event: &mut dyn FnMut(Event)) {
         let port = PortId(completion.index);
         self.ports[port.0].armed = !completion.is_last();

@@ -57,9 +57,17 @@ impl ProvidedBuffers {
     /// and this must be the only call for that completion.
     #[inline]
     pub unsafe fn consume(&mut self, id: u16, bytes: usize, read: impl FnOnce(&[u8])) {
-        // SAFETY: the kernel wrote these bytes, and leaves them alone until `lend`.
-        read(unsafe { slice::from_raw_parts(self.buffer(id), bytes) });
+        // SAFETY: passed on to the caller.
+        read(unsafe { self.peek(id, bytes) });
         self.lend(id);
+    }
+
+    /// # Safety
+    /// As for [`Self::consume`], which must not have been called yet.
+    #[inline]
+    pub unsafe fn peek(&self, id: u16, bytes: usize) -> &[u8] {
+        // SAFETY: the kernel wrote these bytes, and leaves them alone until `lend`.
+        unsafe { slice::from_raw_parts(self.buffer(id), bytes) }
     }
 
     #[inline]

@@ -108,6 +108,14 @@ impl Streams {
         !self.interrupted.is_empty()
     }
 
+    /// # Safety
+    /// `completion` must be of a receive here, and not yet given to [`Self::on_receive`].
+    #[inline]
+    pub unsafe fn peek(&self, completion: &Completion) -> Option<&[u8]> {
+        // SAFETY: passed on to the caller.
+        Some(unsafe { self.buffers.peek(completion.buffer()?, completion.result().ok()?) })
+    }
+
     #[inline]
     pub fn on_receive(&mut self, completion: &Completion, on_event: &mut dyn FnMut(Event)) {
         let id = StreamId(completion.index);

@@ -45,6 +45,12 @@ impl Header {
 }
 
 #[inline]
+pub fn key_of(packet: &[u8]) -> Option<&[u8]> {
+    let header = Header::read(packet).filter(|header| header.magic == REQUEST_MAGIC)?;
+    packet.get(HEADER_BYTES + usize::from(header.extras_bytes)..)?.get(..header.key_bytes.into())
+}
+
+#[inline]
 pub fn field<const BYTES: usize>(bytes: &[u8], at: usize) -> Option<[u8; BYTES]> {
     bytes.get(at..)?.first_chunk().copied()
 }

@@ -1,5 +1,9 @@
 //! The fuzz targets share this file.
 
+use std::iter;
+
+use arrayvec::ArrayVec;
+
 use super::{Command, Hit, ItemLimit, MAX_KEY_BYTES, Parser, Protocols, Reply, encode};
 
 /// The requests in `stream` when it arrives in pieces of these sizes, over and
@@ -11,7 +15,12 @@ pub fn requests(stream: &[u8], piece_sizes: &[usize]) -> Vec<String> {
     for size in piece_sizes.iter().cycle() {
         end = stream.len().min(end + size);
         let mut input = &stream[start..end];
-        while let Some(mut request) = parser.next_request(&mut input) {
+        let windows = iter::repeat_with(|| {
+            let mut window = ArrayVec::<_, 5>::new();
+            parser.fill(&mut window, &mut input);
+            window
+        });
+        for mut request in windows.take_while(|window| !window.is_empty()).flatten() {
             let mut room = [0; MAX_KEY_BYTES];
             if request.has_encoded_key() {
                 request = request.decoded(&mut room);

@@ -1,6 +1,7 @@
 //! Cuts a stream into lines, keys and data blocks.
 
-use memchr::{memchr, memchr2, memrchr};
+use arrayvec::ArrayVec;
+use memchr::{memchr, memchr2, memchr3, memrchr};
 
 use super::line::{self, EachKey};
 use crate::protocol::tokens::{LINE_END, Line};
@@ -61,6 +62,36 @@ impl Parser {
                 return step.request;
             }
         }
+    }
+
+    /// A short cut for the commonest line: a whole `get` with single spaces,
+    /// which fits in the window. Anything else is left as it was.
+    #[inline]
+    pub fn take_plain_get<'a, const SIZE: usize>(
+        &self,
+        window: &mut ArrayVec<Request<'a>, SIZE>,
+        input: &mut &'a [u8],
+    ) -> bool {
+        let (State::LineStart, Some(mut rest)) = (&self.state, input.strip_prefix(b"get ")) else {
+            return false;
+        };
+        let start = window.len();
+        while window.remaining_capacity() >= 2
+            && let Some(end @ 1..=MAX_KEY_BYTES) = memchr3(b' ', b'\r', b'\n', rest)
+        {
+            window.push(Request::keyed(Command::GET, &rest[..end]));
+            match &rest[end..] {
+                [b' ', more @ ..] => rest = more,
+                [b'\r', b'\n', more @ ..] => {
+                    window.push(Command::EndOfGet.into());
+                    *input = more;
+                    return true;
+                }
+                _ => break,
+            }
+        }
+        window.truncate(start);
+        false
     }
 
     #[inline]

@@ -213,11 +213,7 @@ impl Session {
         while self.pause.is_none() {
             let window_start = (self.parser, rest);
             let mut requests = ArrayVec::<Request, PREFETCH_KEYS>::new();
-            while !requests.is_full()
-                && let Some(request) = self.parser.next_request(&mut rest)
-            {
-                requests.push(request);
-            }
+            self.parser.fill(&mut requests, &mut rest);
             let keyed = requests.iter().filter(|request| !request.key.is_empty());
             let hashes: ArrayVec<KeyHash, PREFETCH_KEYS> =
                 keyed.map(|request| store.key(request.key).hash).collect();
