@@ -3,6 +3,18 @@
 
 const MAX_POOLED_BYTES: usize = 4 << 20;
 
+/// Left to itself, glibc keeps freed buffers of any size that it has seen, so
+/// a burst of large values would hold memory outside `-m` for good.
+#[allow(unsafe_code)]
+pub fn return_large_buffers_to_kernel() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: these only set two of the allocator's thresholds.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, MAX_POOLED_BYTES as libc::c_int);
+    }
+}
+
 #[derive(Default)]
 pub struct BufferPool {
     /// A stack, so that the buffer taken is the one most likely to be cached.

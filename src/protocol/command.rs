@@ -24,6 +24,8 @@ pub enum Command {
     Inspect,
     /// At once, or at this time.
     FlushAll(Option<Exptime>),
+    /// The prefix is the request's value.
+    DeletePrefix,
     /// Free all expired items soon.
     Crawl,
     Stats(StatsGroup),

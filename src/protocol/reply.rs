@@ -112,6 +112,7 @@ failures! {
     OutOfMemory "SERVER_ERROR out of memory storing object",
     ShutdownDisabled "SERVER_ERROR: shutdown not enabled",
     FlushDisabled "CLIENT_ERROR flush_all not allowed",
+    DeletePrefixDisabled "CLIENT_ERROR delete-prefix not allowed",
     WatchDisabled "CLIENT_ERROR watch commands not allowed",
     DetailDisabled "CLIENT_ERROR stats detail not allowed",
     CachedumpDisabled "CLIENT_ERROR stats cachedump not allowed",

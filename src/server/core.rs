@@ -35,6 +35,7 @@ pub struct Core {
     next_tidy: Instant,
     /// The next wait must not sleep.
     busy: bool,
+    awaits_memory: bool,
 }
 
 impl Core {
@@ -68,6 +69,7 @@ impl Core {
             now,
             next_tidy: now + TIDY_INTERVAL,
             busy: false,
+            awaits_memory: false,
         })
     }
 
@@ -78,7 +80,7 @@ impl Core {
         let doorbell = &self.mailbox.doorbell;
         let deadline = match self.acceptor.deadline() {
             _ if !doorbell.may_sleep(|| self.mailbox.has_mail()) => self.now,
-            _ if self.context.executor.shard.wants_pages() => self.now + MEMORY_POLL_INTERVAL,
+            _ if self.awaits_memory => self.now + MEMORY_POLL_INTERVAL,
             Some(deadline) => deadline.min(self.next_tidy),
             None => self.next_tidy,
         };
@@ -181,7 +183,8 @@ impl Service for Core {
         self.busy |= self.connections.advance(driver, &mut self.context);
         self.busy |= self.datagrams.advance(driver, &mut self.context);
         self.post();
-        if self.context.executor.shard.take_new_want() {
+        self.awaits_memory = self.context.executor.shard.take_new_want();
+        if self.awaits_memory {
             self.shared.nudge_all();
         }
 

@@ -23,6 +23,7 @@ counters! {
         GetMisses "get_misses",
         GetsByOwner "get_forwarded",
         Flushes "cmd_flush",
+        PrefixDeletes "cmd_delete_prefix",
         DeleteMisses "delete_misses",
         IncrementMisses "incr_misses",
         DecrementMisses "decr_misses",

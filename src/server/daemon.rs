@@ -4,20 +4,24 @@
 //! so errors still reach the terminal and the exit code.
 
 use std::env;
+use std::ffi::{CString, OsStr};
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::net::SocketAddr;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::{self, Path, PathBuf};
 use std::process::{self, Command, ExitCode, Stdio};
 
+use nix::sys::prctl;
 use nix::unistd;
 
-const IS_DAEMON: &str = "LOOKASIDE_IS_DAEMON";
+/// Set for the second run. Scripts find the process by name, which may be `memcached`.
+const DAEMON_NAME: &str = "LOOKASIDE_DAEMON_NAME";
 const PORT_FILE: &str = "MEMCACHED_PORT_FILENAME";
 
 pub fn is_daemon() -> bool {
-    env::var_os(IS_DAEMON).is_some()
+    env::var_os(DAEMON_NAME).is_some()
 }
 
 /// Returns when the daemon is serving, or has failed.
@@ -26,7 +30,7 @@ pub fn spawn() -> io::Result<ExitCode> {
     let mut daemon = Command::new(env::current_exe()?)
         .arg0(arguments.next().unwrap_or_default())
         .args(arguments)
-        .env(IS_DAEMON, "1")
+        .env(DAEMON_NAME, OsStr::from_bytes(prctl::get_name()?.as_bytes()))
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
         .spawn()?;
@@ -39,6 +43,7 @@ pub fn spawn() -> io::Result<ExitCode> {
 /// Lets the first run end. As in memcached, only a verbose daemon goes on logging.
 pub fn detach(keeps_log: bool) -> io::Result<()> {
     let null = File::options().write(true).open("/dev/null")?;
+    prctl::set_name(&CString::new(env::var_os(DAEMON_NAME).unwrap_or_default().as_bytes())?)?;
     unistd::setsid()?;
     env::set_current_dir("/")?;
     if !keeps_log {

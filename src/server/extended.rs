@@ -25,8 +25,13 @@ const UNSUPPORTED: [(&str, &str); 4] = [
 pub enum Extended {
     IdleTimeout(Duration),
     RefuseExcessConnections(bool),
+    /// After a trailing comma.
+    Nothing,
     WithoutEffect(String),
-    Unsupported { name: String, feature: &'static str },
+    Unsupported {
+        name: String,
+        feature: &'static str,
+    },
 }
 
 impl FromStr for Extended {
@@ -42,6 +47,7 @@ impl FromStr for Extended {
                 .parse::<u32>()
                 .map(|seconds| Self::IdleTimeout(Duration::from_secs(seconds.into())))
                 .or(Err("it needs a whole number of seconds")),
+            "" => Ok(Self::Nothing),
             "maxconns_fast" => Ok(Self::RefuseExcessConnections(true)),
             "no_maxconns_fast" => Ok(Self::RefuseExcessConnections(false)),
             _ if WITHOUT_EFFECT.split(' ').any(|known| known == name) => {

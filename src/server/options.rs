@@ -38,7 +38,7 @@ pub struct Options {
     pub unix_mask: u32,
 
     /// Memory for items and their index, in megabytes
-    #[arg(short, long, value_name = "MB", default_value = "64", value_parser = value_parser!(u64).range(1..))]
+    #[arg(short, long, value_name = "MB", default_value = "64", value_parser = megabytes)]
     pub memory_limit: u64,
 
     /// Largest item, from 1k to 1024m and at most half of -m
@@ -117,7 +117,7 @@ pub struct CommandOptions {
     #[arg(short = 'A', long)]
     pub enable_shutdown: bool,
 
-    /// Refuse flush_all
+    /// Refuse flush_all and delete-prefix
     #[arg(short = 'F', long)]
     pub disable_flush_all: bool,
 
@@ -201,6 +201,11 @@ fn separate(argument: OsString) -> Vec<OsString> {
         }
         _ => vec![argument],
     }
+}
+
+fn megabytes(text: &str) -> Result<u64, &'static str> {
+    let digits = text.strip_suffix(['m', 'M']).unwrap_or(text);
+    digits.parse().ok().filter(|&megabytes| megabytes > 0).ok_or("it must be a number of megabytes")
 }
 
 fn mode(text: &str) -> Result<u32, &'static str> {

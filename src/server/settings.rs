@@ -61,6 +61,7 @@ impl Allowed {
         Some(match command {
             Command::Shutdown if !self.shutdown => Failure::ShutdownDisabled,
             Command::FlushAll(_) if !self.flush => Failure::FlushDisabled,
+            Command::DeletePrefix if !self.flush => Failure::DeletePrefixDisabled,
             Command::Watch(_) if !self.watch => Failure::WatchDisabled,
             Command::Detail(_) if !self.dumps => Failure::DetailDisabled,
             Command::Dump(Dump { listing, .. }) if !self.dumps => match listing {
@@ -87,7 +88,7 @@ impl Settings {
             match *option {
                 Extended::IdleTimeout(timeout) => idle_timeout = Some(timeout),
                 Extended::RefuseExcessConnections(refuses) => refuses_excess_connections = refuses,
-                Extended::WithoutEffect(_) | Extended::Unsupported { .. } => {}
+                _ => {}
             }
         }
         let (commands, leases) = (options.commands, options.leases);
@@ -193,7 +194,7 @@ fn check_foreign_options(options: &Options) -> Result<(), StartError> {
                 return refuse(&format!("-o {name}"), feature);
             }
             Extended::WithoutEffect(name) => ignored.push(format!("-o {name}")),
-            Extended::IdleTimeout(_) | Extended::RefuseExcessConnections(_) => {}
+            _ => {}
         }
     }
     if !ignored.is_empty() {

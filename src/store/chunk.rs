@@ -157,6 +157,23 @@ fn copy(source: &[AtomicU64], out: &mut [Word]) {
     }
 }
 
+/// Copies one chunk of the item at `first`, and mends the links between its
+/// pieces. Call it inside a write of the item's bucket.
+pub fn relocate(memory: Memory, first: Offset, from: Offset, to: Offset, words: usize) {
+    for (target, source) in memory.words(to, words).iter().zip(memory.words(from, words)) {
+        target.store(source.load(Relaxed), Relaxed);
+    }
+    let first = if from == first { to } else { first };
+    let mut piece = is_piece(memory, first).then_some(first);
+    while let Some(at) = piece {
+        memory.store(at, LINK.replace(memory.load(at), first.0 as u64));
+        if next_piece(memory, at) == Some(from) {
+            memory.store(at + 1, NEXT_PIECE.replace(memory.load(at + 1), to.0 as u64));
+        }
+        piece = next_piece(memory, at);
+    }
+}
+
 /// The first chunk of the item that `chunk` is part of, or `None` if it is free.
 #[inline]
 pub fn first_of(memory: Memory, chunk: Offset) -> Option<Offset> {

@@ -98,6 +98,6 @@ impl Class {
 
     #[inline]
     pub fn chunks_per_page(self) -> usize {
-        PAGE_WORDS / self.chunk_words()
+        (PAGE_WORDS as u32 / self.chunk_words() as u32) as usize
     }
 }

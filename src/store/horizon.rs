@@ -12,6 +12,7 @@ use super::item::{Header, SEQUENCE_BITS};
 use super::key::ShardId;
 use super::layout::PublishedField;
 use super::mapping::Record;
+use super::prefixes::Prefixes;
 use super::time::UnixTime;
 
 /// The floor never trails the newest write by more than this.
@@ -20,6 +21,7 @@ pub const MAX_LIVE_SPAN: u64 = 1 << (SEQUENCE_BITS - 2);
 #[derive(Clone, Copy)]
 pub struct Horizon<'m> {
     published: Record<'m, PublishedField>,
+    pub prefixes: Prefixes<'m>,
     shard: u64,
     shards: u64,
 }
@@ -28,14 +30,20 @@ impl<'m> Horizon<'m> {
     pub fn new(store: &'m Store, id: ShardId) -> Self {
         Self {
             published: store.layout.published(store.mapping.memory(), id),
+            prefixes: Prefixes::new(store, id),
             shard: id.0 as u64,
             shards: store.layout.shards as u64,
         }
     }
 
-    /// The item's CAS value, unless it has expired or been flushed.
+    /// The item's CAS value, unless it has expired, or been flushed or deleted by prefix.
     #[inline]
-    pub fn cas_if_alive(&self, header: Header, now: UnixTime) -> Option<u64> {
+    pub fn cas_if_alive<'k>(
+        &self,
+        header: Header,
+        key: impl FnOnce() -> &'k [u8],
+        now: UnixTime,
+    ) -> Option<u64> {
         // The owner applies a due flush before its next write, so while one
         // is still posted, it covers every item.
         if header.expires() <= now || self.flush_is_due(now) {
@@ -45,7 +53,9 @@ impl<'m> Horizon<'m> {
         let unused_bits = u64::BITS - SEQUENCE_BITS;
         let distance =
             (header.short_sequence().wrapping_sub(floor) << unused_bits) as i64 >> unused_bits;
-        Some(self.cas(floor + u64::try_from(distance).ok()?))
+        let sequence = floor + u64::try_from(distance).ok()?;
+        let is_killed = self.prefixes.may_kill(sequence) && self.prefixes.kill(key(), sequence);
+        (!is_killed).then(|| self.cas(sequence))
     }
 
     #[inline]

@@ -20,12 +20,16 @@ pub struct ShardId(pub usize);
 pub struct KeyHash(u64);
 
 impl KeyHash {
-    pub(super) const TAG_BITS: u32 = 11;
+    pub(super) const TAG_BITS: u32 = 10;
     pub(super) const PLACE_BITS: u32 = BUCKET_BITS + Self::TAG_BITS;
 
     /// Enough to find a slot in a known shard.
     pub(super) fn from_place(place: u64) -> Self {
         Self(place)
+    }
+
+    pub(super) fn bits(self) -> u64 {
+        self.0
     }
 
     pub(super) fn place(self) -> u64 {

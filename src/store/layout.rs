@@ -2,8 +2,8 @@
 //!
 //! ```text
 //! header | shard 0 | shard 1 | ... | page table | page | page | ...
-//!          published, private, class records, index directory,
-//!          leases, hold-offs, list of deleted values
+//!          published, private, class records, wheel, index directory,
+//!          prefix deletes, leases, hold-offs, deleted values, ghosts
 //! ```
 //!
 //! A page holds either chunks of one size or buckets of one shard's index.
@@ -57,6 +57,8 @@ fields! {
         IndexPages,
         /// How many pages shards are waiting for.
         PagesWanted,
+        /// How many pages' worth of items all shards have ever taken in.
+        Intake,
     }
 }
 
@@ -82,6 +84,27 @@ fields! {
     PrivateField in 32 words {
         NextSequence,
         UsedSlots,
+        /// The sizes of all items in the index, summed as they are and weighted by themselves.
+        SlotBytes,
+        WeightedBytes,
+        TrialItems,
+        TrialBytes,
+        /// The buckets that the eviction hands come to next.
+        TrialHand,
+        PromotedHand,
+        /// How many bytes of the ghost table are in use.
+        Ghosts,
+        /// A bit for each class that may have a page's worth of free chunks.
+        LooseClasses,
+        PagesMoved,
+        /// Its recent part of the header's intake, and when that was last halved.
+        Intake,
+        IntakeRound,
+        /// The last second whose pages were taken off the wheel, and those left of them.
+        WheelTime,
+        ExpiringPages,
+        /// Which of the two takes new prefix deletes.
+        PrefixTable,
         DeletedValues,
         /// How many have ever left, and joined, the list of deleted values.
         DeletedHead,
@@ -95,23 +118,20 @@ fields! {
         IndexPages,
         DirectoryPages,
         FreeOverflowBuckets,
-        SweepCursor,
-        SweepPasses,
+        PatrolCursor,
+        /// How many passes have ended, and after how many the patrol may slow down.
+        PatrolPasses,
+        SweepUntilPass,
     }
 }
 
 fields! {
     /// One size class of one shard.
     ClassField in 16 words {
-        /// The ring of all its pages, starting at the eviction hand.
-        Ring,
-        /// The hand's chunk within that page.
-        Hand,
         /// The ring of its pages that have a free chunk.
         Roomy,
         Pages,
         FreeChunks,
-        HandTurns,
         Items,
         ItemBytes,
         Evictions,
@@ -128,11 +148,22 @@ fields! {
     PageField in 4 words {
         /// Class, chunks in use and free list.
         State,
-        RingLinks,
+        WheelLinks,
         /// Links among the roomy pages of its class, or in the pool's stack.
         RoomyLinks,
-        /// The shard's sequence number when the eviction hand last left it.
-        Visited,
+        /// The second under which it is filed in the wheel, or 0.
+        Due,
+    }
+}
+
+fields! {
+    /// The start of a table of prefix deletes.
+    PrefixField in 4 words {
+        /// Only items with a lower sequence number can be among its dead.
+        UnsweptBelow,
+        SweptAfterPass,
+        LastStamp,
+        Count,
     }
 }
 
@@ -165,18 +196,23 @@ pub struct Layout {
     /// The first page that is not bookkeeping.
     pub first_page: Page,
     directory_words: usize,
+    prefix_table_words: usize,
     side_table_words: usize,
     shard_words: usize,
     page_table: Offset,
 }
 
 const CLASSES_AT: usize = PublishedField::WORDS + PrivateField::WORDS;
-const DIRECTORY_AT: usize = CLASSES_AT + CLASS_COUNT * ClassField::WORDS;
+const WHEEL_AT: usize = CLASSES_AT + CLASS_COUNT * ClassField::WORDS;
+const DIRECTORY_AT: usize = WHEEL_AT + WHEEL_SECONDS;
+pub const WHEEL_SECONDS: usize = 256;
 
-const SIDE_TABLES: usize = 3;
+const SIDE_TABLES: usize = 4;
 /// Each side table takes this fraction of the memory.
 const SIDE_TABLE_DIVISOR: usize = 256;
 const MIN_SIDE_TABLE_WORDS: usize = 256;
+/// Such a table is cleared in one step.
+const MAX_PREFIX_TABLE_WORDS: usize = 16 << 10;
 
 pub type Lines<'m> = &'m [[AtomicU64; LINE_WORDS]];
 
@@ -189,7 +225,13 @@ impl Layout {
         let side_table_words = (memory_bytes / shards / SIDE_TABLE_DIVISOR / WORD_BYTES)
             .max(MIN_SIDE_TABLE_WORDS)
             .next_multiple_of(LINE_WORDS);
-        let shard_words = DIRECTORY_AT + directory_words + SIDE_TABLES * side_table_words;
+        let prefix_table_words = (side_table_words / 8)
+            .clamp(MIN_SIDE_TABLE_WORDS, MAX_PREFIX_TABLE_WORDS)
+            .next_multiple_of(LINE_WORDS);
+        let shard_words = DIRECTORY_AT
+            + directory_words
+            + 2 * prefix_table_words
+            + SIDE_TABLES * side_table_words;
         let page_table = Offset(HeaderField::WORDS + shards * shard_words);
         let end = page_table + pages * PageField::WORDS;
         Self {
@@ -197,6 +239,7 @@ impl Layout {
             shards,
             first_page: Page(end.0.div_ceil(PAGE_WORDS)),
             directory_words,
+            prefix_table_words,
             side_table_words,
             shard_words,
             page_table,
@@ -265,9 +308,25 @@ impl Layout {
         self.side_table(memory, id, 2)
     }
 
+    pub fn ghosts<'m>(&self, memory: Memory<'m>, id: ShardId) -> &'m [AtomicU64] {
+        self.side_table(memory, id, 3)
+    }
+
+    pub fn wheel<'m>(&self, memory: Memory<'m>, id: ShardId) -> &'m [AtomicU64] {
+        memory.words(self.shard(id) + WHEEL_AT, WHEEL_SECONDS)
+    }
+
+    /// Where each starts, and how many words it has.
+    pub fn prefix_tables(&self, id: ShardId) -> [(Offset, usize); 2] {
+        let (first, words) =
+            (self.shard(id) + DIRECTORY_AT + self.directory_words, self.prefix_table_words);
+        [(first, words), (first + words, words)]
+    }
+
     #[inline]
     fn side_table<'m>(&self, memory: Memory<'m>, id: ShardId, number: usize) -> &'m [AtomicU64] {
-        let tables = self.shard(id) + DIRECTORY_AT + self.directory_words;
+        let tables =
+            self.shard(id) + DIRECTORY_AT + self.directory_words + 2 * self.prefix_table_words;
         memory.words(tables + number * self.side_table_words, self.side_table_words)
     }
 

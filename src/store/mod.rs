@@ -18,14 +18,18 @@ mod layout;
 mod lease;
 mod mapping;
 mod pages;
+mod prefixes;
 mod reader;
+mod room;
 mod scan;
 mod shard;
+mod share;
 mod slabs;
 mod tidy;
 mod time;
 mod usage;
 mod version;
+mod wheel;
 mod write;
 
 #[cfg(test)]

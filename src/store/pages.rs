@@ -1,10 +1,11 @@
 //! The pool of pages that all shards share, and rings of pages.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use super::bits::Bits;
 use super::class::PAGE_WORDS;
-use super::layout::{ClassField, HeaderField, Layout, Page, PageField};
+use super::layout::{HeaderField, Layout, Page, PageField};
 use super::mapping::{Memory, Record};
 use super::version::adopt_unlinked_memory;
 
@@ -54,6 +55,23 @@ impl<'m> Pool<'m> {
 
     pub fn change_want(&self, old: u64, new: u64) {
         self.header.atomic(HeaderField::PagesWanted).fetch_add(new.wrapping_sub(old), Relaxed);
+    }
+
+    /// Returns what [`Self::intake`] does.
+    pub fn count_intake(&self, pages: u64) -> (u64, u64) {
+        self.header.atomic(HeaderField::Intake).fetch_add(pages, Relaxed);
+        self.intake()
+    }
+
+    /// How often the shards have taken in as much as the mapping holds, and
+    /// the sum of their intakes if each of those rounds halves them.
+    pub fn intake(&self) -> (u64, u64) {
+        let (pages, per_round) = (
+            self.header.get(HeaderField::Intake),
+            self.layout.pages_within(self.layout.memory_bytes) as u64,
+        );
+        let round = pages / per_round;
+        (round, per_round - (per_round >> round.min(63)) + pages % per_round)
     }
 
     /// A page, unless that would leave fewer than `keep_free`.
@@ -111,15 +129,14 @@ const NEXT: Bits = PREVIOUS.then(32);
 pub struct Ring<'m> {
     pub memory: Memory<'m>,
     pub layout: &'m Layout,
-    pub class: Record<'m, ClassField>,
-    pub head: ClassField,
+    pub head: &'m AtomicU64,
     pub links: PageField,
 }
 
 impl Ring<'_> {
     #[inline]
     pub fn first(&self) -> Option<Page> {
-        Page::from_stored(self.class.get(self.head))
+        Page::from_stored(self.head.load(Relaxed))
     }
 
     pub fn push_back(&self, page: Page) {
@@ -130,7 +147,7 @@ impl Ring<'_> {
             }
             None => {
                 self.join(page, page);
-                self.class.set(self.head, page.0 as u64);
+                self.head.store(page.0 as u64, Relaxed);
             }
         }
     }
@@ -139,14 +156,14 @@ impl Ring<'_> {
         let next = self.neighbour(page, NEXT);
         self.join(self.neighbour(page, PREVIOUS), next);
         if self.first() == Some(page) {
-            self.class.set(self.head, if next == page { 0 } else { next.0 as u64 });
+            self.head.store(if next == page { 0 } else { next.0 as u64 }, Relaxed);
         }
     }
 
     /// Makes the first page the last.
     pub fn rotate(&self) {
         if let Some(first) = self.first() {
-            self.class.set(self.head, self.neighbour(first, NEXT).0 as u64);
+            self.head.store(self.neighbour(first, NEXT).0 as u64, Relaxed);
         }
     }
 

@@ -24,7 +24,7 @@ pub enum Lookup<'a> {
     /// It may be a deleted one.
     Found(Item<'a>, Visit<'a>),
     Miss,
-    /// A miss on an item that expired or was flushed, which its owner can free.
+    /// A miss on an item that expired or was killed, which its owner can free.
     Dead,
     /// The bucket kept changing, or the item is very large.
     AskOwner,
@@ -81,7 +81,7 @@ impl<'m> Reader<'m> {
 
     #[inline(always)]
     pub fn get(&mut self, key: Key, now: UnixTime) -> Lookup<'_> {
-        let (table, horizon) = *self.shard(key.hash);
+        let (table, horizon) = &self.shards[self.store.shard_of(key.hash).0];
         for _ in 0..ATTEMPTS {
             let bucket = table.bucket(key.hash);
             let Some(stamp) = bucket.version().begin_read() else {
@@ -95,16 +95,15 @@ impl<'m> Reader<'m> {
                 } else {
                     self.scratch.load_key(self.memory, slot.item(), header)?
                 };
-                (copied_key == key.bytes).then_some(header)
+                (copied_key == key.bytes)
+                    .then(|| (header, horizon.cas_if_alive(header, || key.bytes, now)))
             });
             if !bucket.version().confirm(stamp) {
                 continue;
             }
             match search {
-                Search::Found(place, header) => {
-                    let Some(cas) = horizon.cas_if_alive(header, now) else {
-                        return Lookup::Dead;
-                    };
+                Search::Found(_, (_, None)) => return Lookup::Dead,
+                Search::Found(place, (header, Some(cas))) => {
                     if header.bytes() > MAX_COPY_BYTES {
                         break;
                     }
@@ -135,7 +134,8 @@ impl<'m> Reader<'m> {
             return (Lookup::AskOwner, None);
         }
         let leases = Leases::of(self.store, key.hash);
-        let grant = leases.claim(holders, now);
+        let grant =
+            leases.claim(holders, self.shard(key.hash).1.prefixes.lease_floor(key.bytes), now);
         let lookup = self.get(key, now.seconds());
         let still_misses = match lookup {
             Lookup::Found(item, _) => item.summary.state.kind != Kind::Current,

@@ -58,7 +58,7 @@ impl Scan {
             let header = Header::read(memory, slot.item())?;
             let start = self.keys.len();
             self.keys.extend_from_slice(self.scratch.load_key(memory, slot.item(), header)?);
-            let cas = horizon.cas_if_alive(header, now);
+            let cas = horizon.cas_if_alive(header, || &self.keys[start..], now);
             if let Some(cas) = cas.filter(|_| header.state().kind != Kind::Deleted) {
                 let summary = self.scratch.summary(header, cas, slot.mark());
                 self.found.push((start..self.keys.len(), summary));

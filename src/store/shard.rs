@@ -1,14 +1,16 @@
 //! One shard as its owner sees it: finding, removing and flushing. Its other
-//! jobs are in `write.rs`, `deleted.rs`, `hold_off.rs`, `eviction.rs` and `tidy.rs`.
+//! jobs each have a file beside this one.
 
 use super::Store;
+use super::eviction::Evictor;
 use super::horizon::{Horizon, MAX_LIVE_SPAN};
 use super::index::{Index, Place};
 use super::item::{Header, Item, Kind, Scratch, State, Summary};
 use super::key::{Key, KeyHash, ShardId};
-use super::layout::{ClassField, PrivateField};
+use super::layout::{ClassField, PrivateField, PublishedField};
 use super::lease::{self, Grant, Holders, Leases, Token};
 use super::mapping::{Memory, Offset, Record};
+use super::room::ITEM_EFFORT;
 use super::slabs::Slabs;
 use super::tidy::Chores;
 use super::time::{Moment, UnixTime};
@@ -27,6 +29,10 @@ pub struct Shard<'m> {
     pub(super) index: Index<'m>,
     pub(super) slabs: Slabs<'m>,
     pub(super) chores: Chores,
+    pub(super) evictor: Evictor,
+    /// Rises with the work of making room, so that callers can bound it.
+    pub(super) effort: usize,
+    pub(super) chosen_chunks: Vec<(Offset, KeyHash)>,
     /// Holds what was last read from the mapping.
     pub(super) outgoing: Scratch,
     /// Holds the item being written.
@@ -53,6 +59,9 @@ impl<'m> Shard<'m> {
             index: Index::new(store, id),
             slabs: Slabs::new(store, id),
             chores: Chores::default(),
+            evictor: Evictor::default(),
+            effort: 0,
+            chosen_chunks: Vec::new(),
             outgoing: Scratch::default(),
             incoming: Scratch::default(),
             eviction_watcher: None,
@@ -121,10 +130,14 @@ impl<'m> Shard<'m> {
     }
 
     fn flush_now(&mut self) {
-        lease::void_shard(self.store.layout.published(self.memory, self.id));
+        lease::void_up_to(self.published(), lease::tick(self.published(), Moment::default()));
         self.horizon.raise_floor(self.sequence());
         self.horizon.post_flush(None);
         self.start_sweep();
+    }
+
+    pub(super) fn published(&self) -> Record<'m, PublishedField> {
+        self.store.layout.published(self.memory, self.id)
     }
 
     /// The number that the next write will get.
@@ -157,7 +170,7 @@ impl<'m> Shard<'m> {
     pub(super) fn find_alive(&mut self, key: Key, now: UnixTime) -> Option<(Entry<'m>, u64)> {
         self.apply_due_flush(now);
         let entry = self.find(key)?;
-        let cas = self.horizon.cas_if_alive(entry.header, now);
+        let cas = self.horizon.cas_if_alive(entry.header, || key.bytes, now);
         if cas.is_none() {
             self.reclaim(entry);
             self.slabs.return_spare_pages();
@@ -177,12 +190,16 @@ impl<'m> Shard<'m> {
     }
 
     /// The entry of the item that starts in this chunk.
-    pub(super) fn locate(&mut self, first_chunk: Offset) -> Entry<'m> {
-        let hash = stored_hash(self.store, &mut self.outgoing, first_chunk);
+    pub(super) fn locate(&self, first_chunk: Offset, hash: KeyHash) -> Entry<'m> {
         let bucket = self.index.table.bucket(hash);
         let search =
             bucket.find(hash, usize::MAX, |slot| (slot.item() == first_chunk).then_some(()));
         self.entry(search.found().expect("every stored item is in the index").0)
+    }
+
+    /// Leaves the item in `outgoing`, as far as the end of its key.
+    pub(super) fn hash_at(&mut self, first_chunk: Offset) -> KeyHash {
+        stored_hash(self.store, &mut self.outgoing, first_chunk)
     }
 
     pub(super) fn entry(&self, place: Place<'m>) -> Entry<'m> {
@@ -191,15 +208,18 @@ impl<'m> Shard<'m> {
         Entry { place, header }
     }
 
-    pub(super) fn is_dead(&self, entry: &Entry, now: UnixTime) -> bool {
-        self.horizon.cas_if_alive(entry.header, now).is_none()
+    pub(super) fn is_dead(&mut self, Entry { place, header }: &Entry, now: UnixTime) -> bool {
+        let (scratch, memory) = (&mut self.outgoing, self.memory);
+        let key =
+            move || { scratch }.load_key(memory, place.slot.item(), *header).unwrap_or_default();
+        self.horizon.cas_if_alive(*header, key, now).is_none()
     }
 
     pub(super) fn restate(&mut self, entry: Entry<'m>, state: State, expires: UnixTime) {
         let header = entry.header.with(state, expires);
         entry.place.bucket.version().write(|| header.write(self.memory, entry.place.slot.item()));
-        self.count_out(entry.header);
-        self.count_in(header);
+        self.count_out(entry.header, entry.place.slot);
+        self.count_in(header, entry.place.slot);
     }
 
     pub(super) fn reclaim(&mut self, dead: Entry<'m>) {
@@ -211,27 +231,8 @@ impl<'m> Shard<'m> {
     pub(super) fn remove(&mut self, entry: Entry<'m>) {
         self.index.remove(entry.place);
         self.slabs.free(entry.place.slot.item());
-        self.count_out(entry.header);
-    }
-
-    #[inline]
-    pub(super) fn count_in(&self, header: Header) {
-        if header.state().kind == Kind::Deleted {
-            return self.private.add(PrivateField::DeletedValues, 1);
-        }
-        let class = self.slabs.class(header.class());
-        class.add(ClassField::Items, 1);
-        class.add(ClassField::ItemBytes, header.bytes());
-    }
-
-    #[inline]
-    pub(super) fn count_out(&self, header: Header) {
-        if header.state().kind == Kind::Deleted {
-            return self.private.subtract(PrivateField::DeletedValues, 1);
-        }
-        let class = self.slabs.class(header.class());
-        class.subtract(ClassField::Items, 1);
-        class.subtract(ClassField::ItemBytes, header.bytes());
+        self.count_out(entry.header, entry.place.slot);
+        self.effort += ITEM_EFFORT;
     }
 }
 
@@ -239,15 +240,23 @@ impl<'m> Shard<'m> {
 impl Shard<'_> {
     pub fn lease(&mut self, key: Key, holders: Holders, now: Moment) -> Grant {
         self.apply_due_flush(now.seconds());
-        Leases::of(self.store, key.hash).claim(holders, now)
+        Leases::of(self.store, key.hash).claim(
+            holders,
+            self.horizon.prefixes.lease_floor(key.bytes),
+            now,
+        )
     }
 
     pub fn accepts(&mut self, key: Key, holders: Holders, token: Token, now: Moment) -> bool {
         self.apply_due_flush(now.seconds());
-        Leases::of(self.store, key.hash).accepts(holders, token)
+        Leases::of(self.store, key.hash).accepts(
+            holders,
+            token,
+            self.horizon.prefixes.lease_floor(key.bytes),
+        )
     }
 
-    /// Must follow every write of the key, before it is acknowledged.
+    /// Must follow a write that leaves an item, and precede one that leaves none.
     #[inline]
     pub fn void_leases(&mut self, key: Key) {
         Leases::of(self.store, key.hash).void_all();

@@ -18,6 +18,8 @@ pub struct Usage {
     /// Expired and flushed items freed.
     pub reclaimed: u64,
     pub hold_off_overflows: u64,
+    /// Pages emptied by moving their items.
+    pub pages_moved: u64,
 }
 
 /// An item belongs to the class of its first chunk.
@@ -51,6 +53,7 @@ impl Store {
             page_bytes: total(PrivateField::Pages) * PAGE_BYTES as u64,
             evictions: of_classes(ClassField::Evictions),
             reclaimed: of_classes(ClassField::Reclaimed),
+            pages_moved: total(PrivateField::PagesMoved),
             hold_off_overflows: total(PrivateField::HoldOffOverflows),
         }
     }

@@ -2,7 +2,7 @@
 //! unless that was evicted to make room.
 
 use super::chunk::{self, Plan};
-use super::index::Mark;
+use super::index::{Mark, Slot};
 use super::item::{Attributes, Header, Item, Kind, MAX_KEY_BYTES, State, Summary};
 use super::key::Key;
 use super::layout::ClassField;
@@ -36,7 +36,7 @@ pub enum Refusal {
     BadLength,
     #[error("the shard cannot get enough memory")]
     OutOfMemory,
-    #[error("other shards must first give up pages, which they do as they tidy")]
+    #[error("the shards must first tidy")]
     NotYet,
 }
 
@@ -113,7 +113,9 @@ impl<'m> Shard<'m> {
             compose([old.value, &[]], State { kind: Kind::Outdated, won: false });
             Ok(())
         })?;
-        self.find(key).inspect(|entry| entry.place.change_mark(mark));
+        self.find(key).inspect(|entry| {
+            entry.place.change_mark(mark.with_rank(entry.place.slot.mark().rank()))
+        });
         Ok(summary)
     }
 
@@ -172,8 +174,8 @@ impl<'m> Shard<'m> {
             chunk::overwrite(self.memory, place.slot.item(), self.incoming.words(header));
             place.set(place.slot.with_mark(place.slot.mark().after_write(now)));
         });
-        self.count_out(old.header);
-        self.count_in(header);
+        self.count_out(old.header, place.slot);
+        self.count_in(header, place.slot);
     }
 
     fn allocate_and_link(
@@ -184,7 +186,7 @@ impl<'m> Shard<'m> {
         replaces: bool,
         now: UnixTime,
     ) -> Result<(), Refusal> {
-        if !(self.grow_index(now) && self.make_room(plan, now)) {
+        if !self.make_room(plan, now) {
             if self.want_pages(plan.chunks() + MAX_INDEX_GROWTH_PAGES, now) {
                 return Err(Refusal::NotYet);
             }
@@ -192,19 +194,29 @@ impl<'m> Shard<'m> {
             return Err(Refusal::OutOfMemory);
         }
         self.got_pages(plan.chunks() + MAX_INDEX_GROWTH_PAGES);
-        let first = self.slabs.write(plan, self.incoming.words(header), self.sequence());
-        self.count_in(header);
+        let first = self.slabs.write(plan, self.incoming.words(header));
         // Making room may have moved the old item's slot, or evicted the item.
-        match replaces.then(|| self.find(key)).flatten() {
+        let slot = match replaces.then(|| self.find(key)).flatten() {
             Some(Entry { place, header }) => {
                 let slot =
                     place.slot.with_item(first).with_mark(place.slot.mark().after_write(now));
                 place.bucket.version().write(|| place.set(slot));
                 self.slabs.free(place.slot.item());
-                self.count_out(header);
+                self.count_out(header, place.slot);
+                slot
             }
-            None => self.index.insert(key.hash, first, Mark::new(now)),
-        }
+            None => {
+                let slot = Slot::new(
+                    key.hash,
+                    first,
+                    Mark::new(now).with_rank(self.rank_for_new(key.hash)),
+                );
+                self.index.insert(key.hash, slot);
+                self.slabs.share.count_intake(header.bytes());
+                slot
+            }
+        };
+        self.count_in(header, slot);
         Ok(())
     }
 }

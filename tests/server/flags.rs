@@ -16,7 +16,7 @@ fn the_command_lines_of_distributions_and_charts_start_it() {
         &["-m 128", "--extended=modern,track_sizes", "-I 2m", "-c 1000", "-v", "-u root"],
         &["-m 128", "-o", "modern", "-I 1m", "-c 4096", "-v", "-e/cache-state/memory_file"],
         &[
-            "-m2", "-vv", "-t4", "-f", "1.08", "-n", "48", "-R", "20", "-L", "-r", "-b", "64",
+            "-m2m", "-vv", "-t4", "-f", "1.08", "-n", "48", "-R", "20", "-L", "-r", "-b", "64",
             "-U", "0",
         ],
         &[
@@ -24,7 +24,7 @@ fn the_command_lines_of_distributions_and_charts_start_it() {
             "--conn-limit",
             "10",
             "-o",
-            "hashpower=20",
+            "hashpower=20,",
             "-ono_modern",
             "-l",
             "notls:127.0.0.1",
@@ -98,9 +98,8 @@ fn each_of_memcacheds_ways_to_stop_exits_cleanly() {
     }
     let server = Launch::new().flags("-A").start();
     let address = server.address();
-    server
-        .connect()
-        .check("shutdown now|shutdown graceful|", "CLIENT_ERROR invalid shutdown mode|");
+    server.connect().check("shutdown now|", "CLIENT_ERROR invalid shutdown mode|");
+    server.connect().send("shutdown graceful|");
     assert_eq!(server.exit().0, 0);
     assert!(TcpStream::connect(address).is_err());
 }

@@ -51,6 +51,7 @@ on_both_drivers! {
         let (own, others) = ((0, "delete @ noreply|", ""), (1, "delete @|", "NOT_FOUND|"));
         tell(&server, &[MISS, own, (0, "add @ 0 0 1|x|", "STORED|")]);
         tell(&server, &[MISS, own, (0, "mn|", "MN|"), others, (0, "add @ 0 0 1|x|", "NOT_STORED|")]);
+        tell(&server, &[MISS, others, (0, "flush_all 1000|add @ 0 0 1|x|", "OK|NOT_STORED|")]);
         tell(&server, &[MISS, others, own, (0, "add @ 0 0 1|x|", "NOT_STORED|")]);
     }
 

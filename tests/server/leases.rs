@@ -62,6 +62,7 @@ on_both_drivers! {
         let writes = [
             "delete k|", "delete k 0|", "flush_all|", "set k 0 -1 1|x|", "add k 0 -1 1|x|", "replace k 0 0 1|x|",
             "append k 0 0 1|x|", "cas k 0 0 1 1|x|", "incr k 1|", "md k I|", "ms k 1 T-1|x|", "ma k|", &too_large,
+            "touch k -1|", "gat -1 k|", "mg k T-1|", "delete-prefix k|",
         ];
         for write in writes {
             let (token, _) = miss(&mut reader, "k");
@@ -74,6 +75,23 @@ on_both_drivers! {
         server.connect().exchange(&Packet::set("k", "new"));
         assert_eq!(fill(&mut reader, "k", token), "NOT_STORED");
         assert_eq!(reader.get("k").unwrap(), "new");
+    }
+
+    fn the_token_given_as_a_delete_takes_effect_stands(launch) {
+        let server = launch.start();
+        let mut clients = [server.connect(), server.connect()];
+        // Each event widens the gap between a delete and whatever follows it.
+        let mut watcher = server.connect();
+        watcher.check("watch deletions|", "OK|");
+        for round in 0..300 {
+            let key = format!("k{round}");
+            clients[0].set(&key, "x");
+            clients[1].send(&format!("lease-get{}|", format!(" {key}").repeat(600)));
+            clients[0].check(&format!("delete {key}|"), "DELETED|");
+            let lines = std::iter::repeat_with(|| clients[1].line()).take_while(|line| line != "END");
+            let tokens = lines.filter(|line| line.starts_with("LVALUE") && !line.ends_with(" 1 0 1")).count();
+            assert_eq!(tokens + usize::from(miss(&mut clients[1], &key).0 != HOT_MISS), 1);
+        }
     }
 
     fn a_deleted_value_goes_only_to_lease_get_and_not_for_long(launch) {

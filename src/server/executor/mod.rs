@@ -43,7 +43,7 @@ pub enum Guard {
     Holding(Token),
 }
 
-/// Other shards must first give up memory. The call has had no effect.
+/// The shards must first tidy, to make room. The call has had no effect.
 pub struct NotYet;
 
 pub struct Executor {
@@ -123,9 +123,18 @@ impl Executor {
             | Command::StoreTooLarge { .. }
             | Command::Delete(_)
             | Command::Adjust(_) => return self.write(call, out),
+            Command::DeletePrefix => {
+                self.shard.delete_prefix(call.request.value, self.moment).or(Err(NotYet))?;
+                encode(call.request, &Reply::Ok, out);
+            }
             _ => self.administer(call, out),
         }
         Ok(Guard::Off)
+    }
+
+    #[inline]
+    fn is_past(&self, exptime: Exptime) -> bool {
+        self.expires(exptime) <= self.now()
     }
 
     #[inline]

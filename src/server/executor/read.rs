@@ -27,6 +27,9 @@ impl Executor {
             Command::Get(fetch) => (fetch, None),
             _ => (&Fetch::PLAIN, Some(Holders::One)),
         };
+        if fetch.touch.is_some_and(|exptime| self.is_past(exptime)) {
+            return Read::NeedsOwner { value_bytes: largest };
+        }
         let mut lookup = self.reader.get(call.key, now);
         if let Lookup::Found(item, _) = &lookup {
             self.work += item.value.len() / BYTES_PER_WORK;
@@ -71,6 +74,7 @@ impl Executor {
         out: &mut Vec<u8>,
     ) -> Result<Guard, NotYet> {
         let (key, now) = (call.key, self.now());
+        self.void_if_deleting(call, fetch.touch);
         let new_expiry = fetch.touch.map(|exptime| self.expires(exptime));
         let Some(item) = self.shard.copy(key, now).filter(|item| is_hit(item, None)) else {
             return self.miss(call, fetch, out);
@@ -84,7 +88,12 @@ impl Executor {
         if fetch.counts_as_use {
             self.shard.record_hit(key, now);
         }
-        self.amend(call, State { won: summary.state.won || wins, ..summary.state }, expires);
+        self.shard.amend(
+            key,
+            State { won: summary.state.won || wins, ..summary.state },
+            expires,
+            now,
+        );
         self.charge(summary.value_bytes);
         Ok(Guard::Off)
     }
@@ -141,13 +150,14 @@ impl Executor {
     }
 
     pub(super) fn touch(&mut self, call: &Call, exptime: Exptime, out: &mut Vec<u8>) {
+        self.void_if_deleting(call, Some(exptime));
         let found = self.shard.peek(call.key, self.now());
         self.reporter.count_fetch(call, true, found.as_ref());
         let Some(summary) = found else {
             return encode(call.request, &Reply::NotFound, out);
         };
         self.shard.record_hit(call.key, self.now());
-        self.amend(call, summary.state, self.expires(exptime));
+        self.shard.amend(call.key, summary.state, self.expires(exptime), self.now());
         encode(call.request, &Reply::Touched(self.reporter.hit(Item { value: &[], summary })), out);
     }
 
@@ -158,10 +168,9 @@ impl Executor {
         encode(call.request, &item.map_or(Reply::Miss, Reply::Listed), out);
     }
 
-    fn amend(&mut self, call: &Call, state: State, expires: UnixTime) {
-        self.shard.amend(call.key, state, expires, self.now());
-        // Some clients delete this way.
-        if expires <= self.now() {
+    /// Some clients delete by giving a time in the past.
+    fn void_if_deleting(&mut self, call: &Call, touch: Option<Exptime>) {
+        if touch.is_some_and(|exptime| self.is_past(exptime)) {
             self.shard.void_leases(call.key);
         }
     }

@@ -42,6 +42,18 @@ impl Executor {
             }
             Guard::Off | Guard::Ready => None,
         };
+        // Once a reader can miss, its lease must stand, or nobody might fill the key.
+        let ends_item = match &call.request.command {
+            Command::Store(store) if is_guard_valid.is_some() && is_fill(store) => false,
+            Command::Store(Store {
+                mode: StoreMode::Set | StoreMode::Replace, exptime, ..
+            }) => self.is_past(*exptime),
+            Command::Delete(delete) => delete.empties.is_none() || delete.invalidates,
+            command => matches!(command, Command::StoreTooLarge { .. }),
+        };
+        if ends_item {
+            self.shard.void_leases(key);
+        }
         let voids = match (&call.request.command, is_guard_valid) {
             (Command::Store(store), Some(is_valid)) if is_fill(store) => {
                 self.fill(call, store, is_valid, out)?;
@@ -64,7 +76,9 @@ impl Executor {
         if !voids {
             return Ok(Guard::Off);
         }
-        self.shard.void_leases(key);
+        if !ends_item {
+            self.shard.void_leases(key);
+        }
         // Only the writes of other connections spoil a guard.
         let renewed = (is_guard_valid == Some(true))
             .then(|| self.shard.lease(key, Holders::Many, self.moment));
@@ -90,8 +104,8 @@ impl Executor {
         let mut reply = Reply::NotStored;
         if store.mode == StoreMode::Set {
             // It may have been a real update, which the old value must not outlive.
-            self.shard.delete(call.key, self.now());
             self.shard.void_sole_lease(call.key);
+            self.shard.delete(call.key, self.now());
             reply = Reply::Stored { cas: 0, value_bytes: call.request.value.len() };
         }
         self.reporter.answer_store(call, store, &reply, None, out);

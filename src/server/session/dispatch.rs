@@ -1,7 +1,9 @@
 //! Where each request goes: answered here, sent to its key's owner, or to all cores.
 
 use super::{Context, Pause, Session};
-use crate::protocol::{Command, Dump, Failure, Fetch, Form, MAX_KEY_BYTES, Request, Topics};
+use crate::protocol::{
+    Command, Dump, Failure, Fetch, Form, MAX_KEY_BYTES, Reply, Request, Topics, encode,
+};
 use crate::server::counters::Counter;
 use crate::server::dump::Walk;
 use crate::server::executor::{Call, Caller, Guard, NotYet, Read};
@@ -148,7 +150,9 @@ impl Session {
             return self.refuse(request, failure, context);
         }
         match request.command {
-            Command::FlushAll(_) | Command::Crawl => self.broadcast(request, context),
+            Command::FlushAll(_) | Command::DeletePrefix | Command::Crawl => {
+                self.broadcast(request, context)
+            }
             Command::Noop | Command::Version | Command::Fail(_) => {
                 self.answer_here(request, context)
             }
@@ -168,18 +172,20 @@ impl Session {
     /// Runs on every shard, and is answered once all have done it. It may
     /// overfill a batch, but only by one request for each client.
     fn broadcast(&mut self, request: &Request, context: &mut Context) -> Result<(), Pause> {
-        let executor = &context.executor;
-        if matches!(request.command, Command::FlushAll(_)) {
-            executor.counters.count(Counter::Flushes);
-            // It is about to void its own guards, which only others should.
-            self.guards.iter_mut().for_each(|guards| **guards = Default::default());
-        }
         let unanswered = request.in_form(Form::UNANSWERED);
+        self.answer_here(&unanswered, context)?;
+        let executor = &context.executor;
+        match request.command {
+            Command::FlushAll(_) => executor.counters.count(Counter::Flushes),
+            Command::DeletePrefix => executor.counters.count(Counter::PrefixDeletes),
+            _ => {}
+        }
         for owner in executor.shared.store.shard_ids().filter(|&owner| owner != executor.id) {
             let ticket = self.ticket(Holds::Everything, 0);
             context.outboxes.forward(owner, ticket, &self.keyless(&unanswered));
         }
-        self.answer_here(request, context)
+        encode(request, &Reply::Ok, self.replies.tail(&mut context.buffers));
+        Ok(())
     }
 
     fn dump(

@@ -40,7 +40,7 @@ pub enum Pause {
     AwaitingOwner,
     /// The batch for this core is full.
     OutboxFull(ShardId),
-    /// Other shards are giving up pages for a large item.
+    /// The shards are tidying, to make room for its request.
     AwaitingMemory,
     TurnUsed,
     /// From now on the client only listens.

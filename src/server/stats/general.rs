@@ -42,6 +42,7 @@ pub fn report(shared: &Shared, now: UnixTime, lines: &mut Lines) {
 
     let usage = shared.store.usage();
     lines.count("hold_off_overflows", usage.hold_off_overflows);
+    lines.count("slabs_moved", usage.pages_moved);
     lines.count("evictions", usage.evictions);
     lines.count("reclaimed", usage.reclaimed);
     lines.stat("limit_maxbytes", shared.store.limit_bytes());

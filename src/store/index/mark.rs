@@ -7,9 +7,8 @@
 use crate::store::bits::Bits;
 use crate::store::time::UnixTime;
 
-/// Recent hits, which eviction wears down.
-const HEAT: Bits = Bits::lowest(2);
-const FETCHED: Bits = HEAT.then(1);
+const RANK: Bits = Bits::lowest(3);
+const FETCHED: Bits = RANK.then(1);
 const IS_COARSE: Bits = FETCHED.then(1);
 const TIME: Bits = IS_COARSE.then(12);
 
@@ -21,15 +20,68 @@ const SKEW: u64 = 8;
 /// As in memcached, a hit leaves a time as recent as this alone.
 const REFRESH_SECONDS: u64 = 60;
 
+/// How far an item is from eviction. A hit raises it, and a hand lowers it.
+/// Only the owner moves an item from the first four, its trial, to the others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rank {
+    /// It has had a whole lap of the hand to be hit.
+    Due,
+    New,
+    HitOnce,
+    HitTwice,
+    Cold,
+    Cool,
+    Warm,
+    Hot,
+}
+
+impl Rank {
+    #[inline]
+    pub fn is_on_trial(self) -> bool {
+        self <= Self::HitTwice
+    }
+
+    #[inline]
+    fn hit(self) -> Self {
+        match self {
+            Self::Due | Self::New => Self::HitOnce,
+            Self::HitOnce | Self::HitTwice => Self::HitTwice,
+            Self::Cold => Self::Cool,
+            Self::Cool => Self::Warm,
+            Self::Warm | Self::Hot => Self::Hot,
+        }
+    }
+
+    /// After its hand has come by.
+    pub fn passed(self) -> Self {
+        match self {
+            Self::Due | Self::New => Self::Due,
+            Self::HitOnce | Self::Warm => Self::Cool,
+            Self::HitTwice | Self::Hot => Self::Warm,
+            Self::Cold | Self::Cool => Self::Cold,
+        }
+    }
+
+    /// Enough to outlast the next visit of its hand.
+    #[inline]
+    fn renewed(self) -> Self {
+        match self {
+            Self::Due => Self::New,
+            Self::Cold => Self::Cool,
+            rank => rank,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mark(pub(super) u64);
 
 impl Mark {
-    pub(super) const BITS: u32 = 16;
+    pub(super) const BITS: u32 = 17;
 
     #[inline]
     pub fn new(now: UnixTime) -> Self {
-        Self(TIME.of(now.0.into()))
+        Self(TIME.of(now.0.into())).with_rank(Rank::New)
     }
 
     /// Whether the item has been read since it was written.
@@ -44,32 +96,35 @@ impl Mark {
     }
 
     #[inline]
-    pub(crate) fn is_cold(self) -> bool {
-        HEAT.get(self.0) == 0
+    pub(crate) fn rank(self) -> Rank {
+        use Rank::{Cold, Cool, Due, HitOnce, HitTwice, Hot, New, Warm};
+        [Due, New, HitOnce, HitTwice, Cold, Cool, Warm, Hot][RANK.get(self.0) as usize]
+    }
+
+    #[inline]
+    pub(crate) fn with_rank(self, rank: Rank) -> Self {
+        Self(RANK.replace(self.0, rank as u64))
     }
 
     /// Unchanged for an item that is hot, so that its line is not written.
     #[inline]
     pub(crate) fn after_hit(self, now: UnixTime) -> Self {
-        let hottest = HEAT.of(HEAT.max()) | FETCHED.of(1);
-        if TIME.replace(self.0, 0) == hottest && self.idle_units(now) < REFRESH_SECONDS {
+        let rank = self.rank().hit();
+        let settled = RANK.of(rank as u64) | FETCHED.of(1);
+        if TIME.replace(self.0, 0) == settled && self.idle_units(now) < REFRESH_SECONDS {
             return self;
         }
-        Self(Self::new(now).0 | FETCHED.of(1) | HEAT.of(HEAT.max().min(HEAT.get(self.0) + 1)))
+        Self(settled | TIME.of(now.0.into()))
     }
 
-    /// The key keeps its heat, and gets some: its chunk may be just ahead of the hand.
+    /// A write is no reason to keep a key that nobody reads, but it earns another lap.
     #[inline]
     pub(crate) fn after_write(self, now: UnixTime) -> Self {
-        Self(Self::new(now).0 | HEAT.of(HEAT.get(self.0).max(1)))
+        Self::new(now).with_rank(self.rank().renewed())
     }
 
     pub(crate) fn warmed(self) -> Self {
-        Self(HEAT.replace(self.0, HEAT.get(self.0).max(1)))
-    }
-
-    pub(crate) fn cooler(self) -> Self {
-        Self(HEAT.replace(self.0, HEAT.get(self.0).saturating_sub(1)))
+        self.with_rank(self.rank().hit())
     }
 
     /// The same, in a form that will not wrap before the next patrol.

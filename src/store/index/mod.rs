@@ -11,7 +11,7 @@ mod table;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 pub use bucket::{Bucket, MAX_LINES_READ, Place, Search, Slot};
-pub use mark::Mark;
+pub use mark::{Mark, Rank};
 pub use table::Table;
 
 use super::Store;
@@ -71,9 +71,9 @@ impl<'m> Index<'m> {
         }
     }
 
-    pub fn insert(&mut self, hash: KeyHash, item: Offset, mark: Mark) {
+    pub fn insert(&mut self, hash: KeyHash, slot: Slot) {
         let bucket = self.table.bucket(hash);
-        bucket.version().write(|| self.append(bucket, Slot::new(hash, item, mark)));
+        bucket.version().write(|| self.append(bucket, slot));
         self.private.add(PrivateField::UsedSlots, 1);
     }
 

@@ -6,7 +6,7 @@
 //!
 //! Each lease has a stamp from its shard's lease clock, which follows real
 //! time and never repeats. The stamp gives its age, makes its token unique,
-//! and orders it against flushes.
+//! and orders it against flushes and prefix deletes.
 
 mod line;
 
@@ -81,14 +81,14 @@ impl<'m> Leases<'m> {
     }
 
     /// For any core. Unless it is the owner, it must then look at the key again.
-    pub fn claim(self, holders: Holders, now: Moment) -> Grant {
+    /// Prefix deletes have voided this key's leases up to `key_floor`.
+    pub fn claim(self, holders: Holders, key_floor: u64, now: Moment) -> Grant {
         let (terms, name) = (self.store.config.lease_terms, self.name(holders));
         let in_force = |entry: Entry| {
             let given = Moment(self.stamp(entry));
+            let is_current = self.is_above(entry, if entry.name() == name { key_floor } else { 0 });
             let spaces_tokens = entry.name() & 1 == Holders::One as u64;
-            (entry.status() == Status::Open
-                && self.is_current(entry)
-                && now < given + terms.lifetime)
+            (entry.status() == Status::Open && is_current && now < given + terms.lifetime)
                 || (spaces_tokens
                     && entry.status() != Status::Empty
                     && !terms.interval.is_zero()
@@ -109,7 +109,7 @@ impl<'m> Leases<'m> {
         self.line.change(Status::Empty, |entry| self.is_named_by(entry, Holders::One, token));
     }
 
-    pub fn accepts(self, holders: Holders, token: Token) -> bool {
+    pub fn accepts(self, holders: Holders, token: Token, key_floor: u64) -> bool {
         let entries = self.line.entries();
         let supersedes = |newer: Entry, entry: Entry| {
             holders == Holders::One
@@ -120,7 +120,7 @@ impl<'m> Leases<'m> {
         entries.iter().any(|&entry| {
             entry.is_valid()
                 && self.is_named_by(entry, holders, token)
-                && self.is_current(entry)
+                && self.is_above(entry, key_floor)
                 && !entries.iter().any(|&newer| supersedes(newer, entry))
         })
     }
@@ -156,8 +156,9 @@ impl<'m> Leases<'m> {
         entry.name() == self.name(holders) && self.token(entry) == token
     }
 
-    fn is_current(self, entry: Entry) -> bool {
-        self.stamp(entry) > self.published.atomic(PublishedField::LeaseFloor).load(Acquire)
+    fn is_above(self, entry: Entry, key_floor: u64) -> bool {
+        self.stamp(entry)
+            > key_floor.max(self.published.atomic(PublishedField::LeaseFloor).load(Acquire))
     }
 
     /// An entry keeps the low bits of its stamp, which last for 200 days.
@@ -167,13 +168,12 @@ impl<'m> Leases<'m> {
     }
 }
 
-/// Voids every lease that a shard has given.
-pub(super) fn void_shard(published: Record<PublishedField>) {
-    let floor = tick(published, Moment::default());
-    published.atomic(PublishedField::LeaseFloor).store(floor, Release);
+pub(super) fn void_up_to(published: Record<PublishedField>, stamp: u64) {
+    published.atomic(PublishedField::LeaseFloor).fetch_max(stamp, Release);
 }
 
-fn tick(published: Record<PublishedField>, now: Moment) -> u64 {
+/// A stamp above all that the shard has given.
+pub(super) fn tick(published: Record<PublishedField>, now: Moment) -> u64 {
     let next = |last: u64| now.0.max(last + 1);
     next(published.atomic(PublishedField::LeaseClock).update(AcqRel, Acquire, next))
 }

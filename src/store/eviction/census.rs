@@ -1,0 +1,62 @@
+//! The totals that eviction steers by, and those that `stats` shows.
+
+use crate::store::index::Slot;
+use crate::store::item::{Header, Kind};
+use crate::store::layout::{ClassField, Page, PrivateField};
+use crate::store::mapping::{Field, Record};
+use crate::store::shard::Shard;
+
+/// Keeps a few huge items from overflowing, or deciding, the weighted mean.
+const MAX_WEIGHT_BYTES: usize = 32 << 10;
+
+impl Shard<'_> {
+    /// For an item that has been linked or changed. It also goes into the wheel.
+    #[inline]
+    pub(in crate::store) fn count_in(&self, header: Header, slot: Slot) {
+        self.count(header, slot, 1);
+        if header.state().kind != Kind::Deleted {
+            self.slabs.wheel.schedule(Page::containing(slot.item()), header.expires());
+        }
+    }
+
+    #[inline]
+    pub(in crate::store) fn count_out(&self, header: Header, slot: Slot) {
+        self.count(header, slot, -1);
+    }
+
+    pub(super) fn count_promotion(&self, header: Header) {
+        self.private.subtract(PrivateField::TrialItems, 1);
+        self.private.subtract(PrivateField::TrialBytes, header.bytes());
+    }
+
+    /// By item and by byte. The shard must not be empty.
+    pub(super) fn mean_sizes(&self) -> (u64, u64) {
+        let bytes = self.private.get(PrivateField::SlotBytes);
+        (
+            bytes / self.private.get(PrivateField::UsedSlots),
+            self.private.get(PrivateField::WeightedBytes) / bytes,
+        )
+    }
+
+    #[inline]
+    fn count(&self, header: Header, slot: Slot, sign: i64) {
+        let (private, bytes) = (self.private, header.bytes());
+        change(private, PrivateField::SlotBytes, sign, bytes);
+        change(private, PrivateField::WeightedBytes, sign, bytes * bytes.min(MAX_WEIGHT_BYTES));
+        if slot.mark().rank().is_on_trial() {
+            change(private, PrivateField::TrialItems, sign, 1);
+            change(private, PrivateField::TrialBytes, sign, bytes);
+        }
+        if header.state().kind == Kind::Deleted {
+            return change(private, PrivateField::DeletedValues, sign, 1);
+        }
+        let class = self.slabs.class(header.class());
+        change(class, ClassField::Items, sign, 1);
+        change(class, ClassField::ItemBytes, sign, bytes);
+    }
+}
+
+#[inline]
+fn change<F: Field>(record: Record<F>, field: F, sign: i64, amount: usize) {
+    if sign > 0 { record.add(field, amount) } else { record.subtract(field, amount) }
+}

@@ -1,0 +1,179 @@
+//! Which items go when memory is short: S3-FIFO without its queues.
+//!
+//! A new item is on trial. If it is hit, it is promoted; if not, it goes, and
+//! leaves a ghost by which it skips the trial next time. Promoted items cool
+//! until they are hit again or go. Trials keep a tenth of the memory, so a
+//! stream of cold keys displaces only its own kind.
+//!
+//! An item's rank is three bits of its slot, and two hands circle the index,
+//! one for each kind. They take no notice of size classes: `room.rs` moves
+//! pages to wherever the survivors need them.
+
+mod census;
+mod ghosts;
+
+use super::index::{Place, Rank};
+use super::item::Kind;
+use super::key::KeyHash;
+use super::layout::{ClassField, PrivateField};
+use super::shard::{Entry, Shard};
+use super::time::UnixTime;
+
+const TRIAL_PERCENT: u64 = 10;
+/// The hand of the promoted moves once for this many trials that fail.
+const TRIALS_PER_AGEING_STEP: u64 = 16;
+/// After this many buckets of warm items, something goes anyway.
+const PATIENCE_BUCKETS: usize = 128;
+/// In writes to the shard. Such an item's client may be about to read it.
+const JUST_WRITTEN: u64 = 4;
+/// A small item's chance to go is at least one in this many.
+const MAX_ODDS: u64 = 16;
+/// In mean sizes. A higher pivot would mean looking at many items for each that goes.
+const MAX_PIVOT: u64 = 3;
+/// How many buckets ahead of a hand the victims are prefetched.
+const LOOKAHEAD: usize = 2;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Hand {
+    Trial,
+    Promoted,
+}
+
+/// What eviction remembers between steps, and can afford to forget.
+#[derive(Default)]
+pub(super) struct Evictor {
+    fruitless_buckets: usize,
+    just_written_spared: u64,
+    trial_steps: u64,
+    /// Adds up the chances of the items that could have gone.
+    lottery: u64,
+}
+
+impl<'m> Shard<'m> {
+    #[inline]
+    pub(super) fn rank_for_new(&self, hash: KeyHash) -> Rank {
+        if self.take_ghost(hash) { Rank::Cool } else { Rank::New }
+    }
+
+    /// Moves a hand over one bucket. Returns false if nothing can be evicted.
+    pub(super) fn eviction_step(&mut self, now: UnixTime) -> bool {
+        let (items, bytes) =
+            (self.private.get(PrivateField::UsedSlots), self.private.get(PrivateField::SlotBytes));
+        if items == 0 || !self.store.config.evicts {
+            return false;
+        }
+        let trial_bytes = self.private.get(PrivateField::TrialBytes);
+        let is_impatient = self.evictor.fruitless_buckets >= PATIENCE_BUCKETS;
+        let least_percent = if is_impatient { TRIAL_PERCENT / 2 } else { TRIAL_PERCENT };
+        let evicted = if trial_bytes * 100 > bytes * least_percent {
+            let evicted = self.turn(Hand::Trial, false, now);
+            // What nobody has read for a very long time goes even while trials fail.
+            self.evictor.trial_steps += u64::from(evicted);
+            if evicted && self.evictor.trial_steps.is_multiple_of(TRIALS_PER_AGEING_STEP) {
+                self.turn(Hand::Promoted, false, now);
+            }
+            evicted
+        } else {
+            self.evictor.fruitless_buckets += 1;
+            self.turn(Hand::Promoted, is_impatient, now)
+        };
+        if evicted {
+            (self.evictor.fruitless_buckets, self.evictor.just_written_spared) = (0, 0);
+        }
+        true
+    }
+
+    /// Returns whether an item went.
+    fn turn(&mut self, hand: Hand, mut insists: bool, now: UnixTime) -> bool {
+        let (field, last_rank) = match hand {
+            Hand::Trial => (PrivateField::TrialHand, Rank::Due),
+            Hand::Promoted => (PrivateField::PromotedHand, Rank::Cold),
+        };
+        let (table, number) = (self.index.table, self.private.get(field) as usize);
+        self.private.set(field, ((number + 1) % table.len()) as u64);
+        let needs_item = |rank: Rank| {
+            rank == last_rank
+                || (hand == Hand::Trial && matches!(rank, Rank::HitOnce | Rank::HitTwice))
+        };
+        let ahead = table.numbered((number + LOOKAHEAD) % table.len()).slots();
+        ahead
+            .filter(|slot| needs_item(slot.mark().rank()))
+            .for_each(|slot| self.memory.prefetch(slot.item()));
+
+        self.effort += 1;
+        let (bucket, mut kept, mut evicted) = (table.numbered(number), 0, false);
+        // A removal fills its gap with the last slot, which is then looked at in its turn.
+        while let Some(place) = bucket.places().nth(kept) {
+            let rank = place.slot.mark().rank();
+            if rank.is_on_trial() != (hand == Hand::Trial) {
+                kept += 1;
+            } else if (rank == last_rank || insists) && self.try_evict(place, now) {
+                (evicted, insists) = (true, false);
+            } else {
+                self.pass(place);
+                kept += 1;
+            }
+        }
+        evicted
+    }
+
+    fn pass(&mut self, place: Place<'m>) {
+        let mark = place.slot.mark();
+        let slot = place.slot.with_mark(mark.with_rank(mark.rank().passed()));
+        if mark.rank().is_on_trial() && !slot.mark().rank().is_on_trial() {
+            self.count_promotion(self.entry(place).header);
+        }
+        place.set(slot);
+    }
+
+    fn try_evict(&mut self, place: Place<'m>, now: UnixTime) -> bool {
+        let entry @ Entry { header, .. } = self.entry(place);
+        if header.state().kind == Kind::Deleted || self.is_dead(&entry, now) {
+            self.reclaim(entry);
+            return true;
+        }
+        self.effort += 1;
+        let age = header.writes_before(self.sequence());
+        // Half of those on trial are older than this, so one of them will be found.
+        if place.slot.mark().rank().is_on_trial()
+            && age < self.private.get(PrivateField::TrialItems) / 2
+        {
+            return false;
+        }
+        if age <= JUST_WRITTEN && self.evictor.just_written_spared < 4 * JUST_WRITTEN {
+            self.evictor.just_written_spared += 1;
+            return false;
+        }
+        let goes = self.loses_lottery(header.bytes() as u64);
+        if goes {
+            self.evict(entry, now);
+        }
+        goes
+    }
+
+    /// A small item saves as many misses as a large one for less memory. So one
+    /// below the pivot, the size that the typical byte belongs to, goes only
+    /// with a chance in proportion. Where all are alike, all go.
+    fn loses_lottery(&mut self, bytes: u64) -> bool {
+        let (mean_bytes, weighted_mean_bytes) = self.mean_sizes();
+        let pivot = weighted_mean_bytes.clamp(mean_bytes, MAX_PIVOT * mean_bytes);
+        self.evictor.lottery += bytes.clamp(pivot / MAX_ODDS, pivot);
+        let loses = self.evictor.lottery >= pivot;
+        self.evictor.lottery %= pivot;
+        loses
+    }
+
+    fn evict(&mut self, entry @ Entry { place, header }: Entry<'m>, now: UnixTime) {
+        let (mark, class) = (place.slot.mark(), self.slabs.class(header.class()));
+        class.add(ClassField::Evictions, 1);
+        class.set(ClassField::EvictedIdle, mark.idle_seconds(now).into());
+        let hash = self.hash_at(place.slot.item());
+        if mark.rank().is_on_trial() {
+            self.leave_ghost(hash);
+        }
+        if let Some(watcher) = &mut self.eviction_watcher {
+            watcher(self.outgoing.key(header), self.outgoing.summary(header, 0, mark), now);
+        }
+        self.remove(entry);
+    }
+}

@@ -1,0 +1,166 @@
+//! Prefix deletes, which kill items and leases without visiting them.
+//!
+//! Each is an entry in a small hash table that readers consult: the prefix's
+//! hash, and the shard's two clocks at that moment. An entry is needed until a
+//! sweep has freed its items and its leases have grown old. There are two
+//! tables, so that one can fill while the other waits to be cleared.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::Store;
+use super::key::ShardId;
+use super::layout::{PrefixField, PrivateField};
+use super::lease;
+use super::mapping::{Field, Record};
+use super::shard::Shard;
+use super::time::{Moment, UnixTime};
+use super::write::Refusal;
+
+/// The prefix's hash, or 0; the next sequence number; and the lease clock.
+type Entry = [AtomicU64; 3];
+
+#[derive(Clone, Copy)]
+struct Table<'m> {
+    record: Record<'m, PrefixField>,
+    /// A bit for each length of prefix in use.
+    lengths: &'m [AtomicU64],
+    /// Never more than half full.
+    entries: &'m [Entry],
+}
+
+#[derive(Clone, Copy)]
+pub struct Prefixes<'m> {
+    store: &'m Store,
+    tables: [Table<'m>; 2],
+}
+
+impl<'m> Prefixes<'m> {
+    pub fn new(store: &'m Store, id: ShardId) -> Self {
+        let memory = store.mapping.memory();
+        let tables = store.layout.prefix_tables(id).map(|(at, words)| {
+            let (lengths, entries) = memory.words(at, words)[PrefixField::WORDS..].split_at(4);
+            Table { record: memory.record(at), lengths, entries: entries.as_chunks().0 }
+        });
+        Self { store, tables }
+    }
+
+    /// Whether an item is old enough that [`Self::kill`] has to be asked.
+    #[inline]
+    pub fn may_kill(&self, sequence: u64) -> bool {
+        self.tables.iter().any(|table| sequence < table.record.get(PrefixField::UnsweptBelow))
+    }
+
+    /// A reader must ask before it confirms its bucket's version: an entry is
+    /// cleared only after its items are unlinked.
+    pub fn kill(&self, key: &[u8], sequence: u64) -> bool {
+        self.matching(key).any(|[_, floor, _]| sequence < floor.load(Relaxed))
+    }
+
+    /// Leases on the key up to this stamp are void.
+    pub fn lease_floor(&self, key: &[u8]) -> u64 {
+        self.matching(key).map(|[_, _, stamp]| stamp.load(Relaxed)).max().unwrap_or(0)
+    }
+
+    fn matching(&self, key: &[u8]) -> impl Iterator<Item = &Entry> {
+        self.tables.iter().flat_map(move |table| {
+            table.lengths().map_while(|length| key.get(..length)).filter_map(|prefix| {
+                let name = self.name(prefix);
+                table.place_of(name).filter(|entry| entry[0].load(Acquire) == name)
+            })
+        })
+    }
+
+    fn name(&self, prefix: &[u8]) -> u64 {
+        self.store.key(prefix).hash.bits().max(1)
+    }
+}
+
+impl<'m> Table<'m> {
+    fn lengths(self) -> impl Iterator<Item = usize> {
+        self.lengths.iter().zip((0..).step_by(u64::BITS as usize)).flat_map(|(word, base)| {
+            let nonzero = |bits: u64| Some(bits).filter(|&bits| bits != 0);
+            let rests = std::iter::successors(nonzero(word.load(Relaxed)), move |&bits| {
+                nonzero(bits & (bits - 1))
+            });
+            rests.map(move |bits| base + bits.trailing_zeros() as usize)
+        })
+    }
+
+    /// Its entry, or the empty one that it would get.
+    fn place_of(self, name: u64) -> Option<&'m Entry> {
+        let (before, from) = self.entries.split_at(name as usize % self.entries.len());
+        from.iter().chain(before).find(|entry| [0, name].contains(&entry[0].load(Relaxed)))
+    }
+
+    fn has_room(self) -> bool {
+        (self.record.get(PrefixField::Count) as usize) < self.entries.len() / 2
+    }
+
+    fn is_swept(self) -> bool {
+        self.record.get(PrefixField::UnsweptBelow) == 0
+    }
+}
+
+impl Shard<'_> {
+    /// Kills all items and leases whose keys start with `prefix`, of 1 to 250
+    /// bytes. If too many are waiting for the sweep, it has to be tried again.
+    pub fn delete_prefix(&mut self, prefix: &[u8], now: Moment) -> Result<(), Refusal> {
+        let prefixes = self.horizon.prefixes;
+        let current = self.private.get(PrivateField::PrefixTable) as usize;
+        let mut table = prefixes.tables[current];
+        if !table.has_room() {
+            table = prefixes.tables[1 - current];
+            if !table.is_swept() {
+                return Err(Refusal::NotYet);
+            }
+            self.clear_prefixes(table);
+            self.private.set(PrivateField::PrefixTable, 1 - current as u64);
+        }
+        let name = prefixes.name(prefix);
+        let bits = u64::BITS as usize;
+        let place = table.place_of(name).zip(table.lengths.get(prefix.len() / bits));
+        let ([entry_name, floor, stamp], lengths) = place.ok_or(Refusal::BadLength)?;
+        let lease_clock = lease::tick(self.published(), now);
+        table.record.add(PrefixField::Count, usize::from(entry_name.load(Relaxed) == 0));
+        floor.store(self.sequence(), Relaxed);
+        stamp.store(lease_clock, Relaxed);
+        entry_name.store(name, Release);
+        lengths.fetch_or(1 << (prefix.len() % bits), Release);
+        table.record.set(PrefixField::UnsweptBelow, self.sequence());
+        table.record.set(PrefixField::LastStamp, lease_clock);
+        table.record.set(PrefixField::SweptAfterPass, self.start_sweep());
+        Ok(())
+    }
+
+    /// Lets readers skip the tables whose items are gone, and clears those
+    /// whose leases are old too.
+    pub(super) fn retire_prefixes(&mut self, now: UnixTime) {
+        let lifetime = self.store.config.lease_terms.lifetime;
+        for table in self.horizon.prefixes.tables {
+            if table.record.get(PrefixField::Count) == 0
+                || table.record.get(PrefixField::SweptAfterPass)
+                    > self.private.get(PrivateField::PatrolPasses)
+            {
+                continue;
+            }
+            if !table.is_swept() {
+                table.record.set(PrefixField::UnsweptBelow, 0);
+            }
+            if Moment(table.record.get(PrefixField::LastStamp)) + lifetime < now.into() {
+                self.clear_prefixes(table);
+            }
+        }
+    }
+
+    /// Every lease from before its last entry is voided, whatever its key.
+    fn clear_prefixes(&mut self, table: Table) {
+        lease::void_up_to(self.published(), table.record.get(PrefixField::LastStamp));
+        table
+            .lengths
+            .iter()
+            .chain(table.entries.as_flattened())
+            .for_each(|word| word.store(0, Release));
+        table.record.set(PrefixField::Count, 0);
+    }
+}

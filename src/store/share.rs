@@ -1,0 +1,133 @@
+//! How the pool's pages are divided among the shards.
+//!
+//! Any shard may draw pages until only a reserve is left. The reserve is for
+//! shards below their share, and those above refill it. Shares follow the
+//! rates at which shards take in new items, so that items live equally long on
+//! all. As in the paper, a difference of up to a fifth moves nothing.
+//!
+//! A write may need more than its shard has. The shard then posts a want,
+//! which lowers every share until the pool holds that many pages.
+
+use super::Store;
+use super::class::PAGE_BYTES;
+use super::key::ShardId;
+use super::layout::{Page, PrivateField};
+use super::mapping::Record;
+use super::pages::Pool;
+
+const RESERVE_PAGES: usize = 4;
+const TOLERATED_DIFFERENCE: f64 = 0.2;
+/// Of an equal share.
+const LEAST_SHARE: f64 = 0.25;
+
+pub struct Share<'m> {
+    pool: Pool<'m>,
+    private: Record<'m, PrivateField>,
+    shards: usize,
+    evicts: bool,
+    /// Taken in, and too little to be counted yet.
+    intake_bytes: usize,
+}
+
+impl<'m> Share<'m> {
+    pub fn new(store: &'m Store, id: ShardId) -> Self {
+        Self {
+            pool: store.pool(),
+            private: store.layout.private(store.mapping.memory(), id),
+            shards: store.layout.shards,
+            evicts: store.config.evicts,
+            intake_bytes: 0,
+        }
+    }
+
+    /// A page, if this shard is entitled to one. One that has nothing left to evict `insists`.
+    pub fn draw(&self, insists: bool) -> Option<Page> {
+        let keep_free = if self.pool.available() == 0 {
+            return None;
+        } else if insists || self.want() > 0 {
+            0
+        } else if self.item_pages() < self.pages_due() {
+            self.pool.wanted()
+        } else {
+            self.kept_free()
+        };
+        self.pool.take(keep_free).inspect(|_| self.private.add(PrivateField::Pages, 1))
+    }
+
+    pub fn give_back(&self, page: Page) {
+        self.private.subtract(PrivateField::Pages, 1);
+        self.pool.give_back(page);
+    }
+
+    pub fn count_index_page(&self) {
+        self.pool.count_index_page();
+    }
+
+    #[inline]
+    pub fn is_exceeded(&self) -> bool {
+        self.pool.in_use() + self.kept_free() > self.pool.limit()
+            && self.evicts
+            && self.item_pages() > self.pages_due()
+    }
+
+    /// What evicting everything would give.
+    pub fn pages_within_reach(&self) -> usize {
+        self.item_pages() + self.pool.available()
+    }
+
+    /// Whether the shards can be made to give up that many.
+    pub fn could_get(&self, pages: usize) -> bool {
+        self.evicts && pages + RESERVE_PAGES <= self.pool.for_items()
+    }
+
+    #[inline]
+    pub fn want(&self) -> usize {
+        self.private.get(PrivateField::PagesWanted) as usize
+    }
+
+    pub fn set_want(&self, pages: usize) {
+        self.pool.change_want(self.want() as u64, pages as u64);
+        self.private.set(PrivateField::PagesWanted, pages as u64);
+    }
+
+    #[inline]
+    pub fn count_intake(&mut self, bytes: usize) {
+        self.intake_bytes += bytes;
+        if self.intake_bytes >= PAGE_BYTES {
+            let pages = (self.intake_bytes / PAGE_BYTES) as u64;
+            self.intake_bytes %= PAGE_BYTES;
+            let (round, _) = self.pool.count_intake(pages);
+            self.private.set(PrivateField::Intake, self.intake_as_of(round) + pages);
+            self.private.set(PrivateField::IntakeRound, round);
+        }
+    }
+
+    /// It halves each time that the whole cache has been filled once more.
+    fn intake_as_of(&self, round: u64) -> u64 {
+        let halvings = round.saturating_sub(self.private.get(PrivateField::IntakeRound));
+        self.private.get(PrivateField::Intake) >> halvings.min(63)
+    }
+
+    fn pages_due(&self) -> usize {
+        let equal = self.pool.for_items().saturating_sub(self.kept_free()) / self.shards;
+        // Only equal shares are sure to add up.
+        if self.shards == 1 || self.pool.wanted() > 0 || self.pool.in_use() > self.pool.limit() {
+            return equal;
+        }
+        let (round, total) = self.pool.intake();
+        let excess =
+            (self.intake_as_of(round) * self.shards as u64) as f64 / total.max(1) as f64 - 1.0;
+        let weight = 1.0 + excess - excess.clamp(-TOLERATED_DIFFERENCE, TOLERATED_DIFFERENCE);
+        (equal as f64 * weight.max(LEAST_SHARE)) as usize
+    }
+
+    fn item_pages(&self) -> usize {
+        (self.private.get(PrivateField::Pages) - self.private.get(PrivateField::IndexPages))
+            as usize
+    }
+
+    #[inline]
+    fn kept_free(&self) -> usize {
+        self.pool.wanted() + if self.shards > 1 { RESERVE_PAGES } else { 0 }
+    }
+}
