@@ -54,7 +54,10 @@ fn the_shootout_writes_a_table_figures_and_a_chart() {
     std::fs::write(directory.path().join("loads.toml"), loads).unwrap();
     run_tool(
         Command::new(env!("CARGO_BIN_EXE_lookaside-bench"))
-            .args("shootout --loads loads.toml --out . --rounds 1 --seconds 0.3".split(' '))
+            .args(
+                "shootout --part speed --loads loads.toml --out . --rounds 1 --seconds 0.3"
+                    .split(' '),
+            )
             .args(["--lookaside", env!("CARGO_BIN_EXE_lookaside")])
             .current_dir(&directory),
     );

@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use indicatif::ProgressBar;
 
 use crate::data::{Data, Id};
@@ -38,6 +38,41 @@ impl Control {
             };
         }
         Ok(stats)
+    }
+
+    pub fn stat(&mut self, name: &str) -> Result<f64> {
+        Ok(self
+            .stats()?
+            .get(name)
+            .with_context(|| format!("the server has no stat {name}"))?
+            .parse()?)
+    }
+
+    pub fn send(&mut self, bytes: &[u8]) -> Result<()> {
+        self.0.get_mut().write_all(bytes).context("cannot send to the server")
+    }
+
+    pub fn line(&mut self) -> Result<String> {
+        self.0
+            .by_ref()
+            .lines()
+            .next()
+            .context("the server closed the connection")?
+            .context("no reply")
+    }
+
+    /// The next key and value in the reply to a get, or `None` at its end.
+    pub fn hit(&mut self) -> Result<Option<(Vec<u8>, Vec<u8>)>> {
+        let line = self.line()?;
+        let (key, bytes) = match line.split(' ').collect::<Vec<_>>()[..] {
+            ["END"] => return Ok(None),
+            ["VALUE", key, _, bytes] => (key, bytes.parse::<u32>()? as usize),
+            _ => bail!("the server sent a wrong reply: {line:?}"),
+        };
+        let mut value = vec![0; bytes + 2];
+        self.0.read_exact(&mut value).context("no value")?;
+        value.truncate(bytes);
+        Ok(Some((key.into(), value)))
     }
 
     /// The CPU time that the server has used, if it says.

@@ -7,6 +7,7 @@ mod data;
 mod load;
 mod null;
 mod progress;
+mod replay;
 mod replies;
 mod report;
 mod shootout;
@@ -28,6 +29,8 @@ use workload::Workload;
 enum Command {
     /// Put a load on a server, check its replies, and report
     Run(Run),
+    /// Count the misses of a look-aside client on a trace or a profile
+    Replay(replay::Options),
     /// Answer every request without storing anything, to show the kernel's floor
     Null(null::Options),
     /// Race lookaside, memcached and the null server in alternating rounds
@@ -54,6 +57,7 @@ struct Run {
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Run(options) => run(&options),
+        Command::Replay(options) => replay::run(&options),
         Command::Null(options) => null::serve(&options),
         Command::Shootout(options) => shootout::run(&options),
     };

@@ -10,9 +10,9 @@ use super::results::Results;
 const WIDTH: u32 = 900;
 const ROW_HEIGHT: u32 = 26;
 const NAMES_WIDTH: u32 = 340;
-const FONT: &str = "sans-serif";
-const APART: RGBColor = RGBColor(0x2b, 0x6c, 0xb0);
-const SHARED: RGBColor = RGBColor(0xdd, 0x8a, 0x2e);
+pub const FONT: &str = "sans-serif";
+pub const BLUE: RGBColor = RGBColor(0x2b, 0x6c, 0xb0);
+pub const ORANGE: RGBColor = RGBColor(0xdd, 0x8a, 0x2e);
 
 pub fn draw(results: &Results) -> Result<String> {
     let mut svg = String::new();
@@ -27,7 +27,10 @@ fn draw_into(svg: &mut String, results: &Results) -> Result<()> {
     let widest =
         results.outcomes.iter().map(|outcome| outcome.ratios()[2]).fold(1.0, f64::max) * 1.12;
     let mut chart = ChartBuilder::on(&area)
-        .caption(format!("{} against {}", results.lookaside, results.memcached), (FONT, 22))
+        .caption(
+            format!("{} against {}", results.setting.lookaside, results.setting.memcached),
+            (FONT, 22),
+        )
         .margin(12)
         .margin_left(NAMES_WIDTH)
         .x_label_area_size(44)
@@ -45,7 +48,7 @@ fn draw_into(svg: &mut String, results: &Results) -> Result<()> {
     let text = |side| TextStyle::from((FONT, 16)).pos(Pos::new(side, VPos::Center));
     for (row, outcome) in results.outcomes.iter().enumerate() {
         let (middle, [least, ratio, greatest]) = (row as f64 + 0.5, outcome.ratios());
-        let colour = if outcome.load.placement == Placement::Apart { APART } else { SHARED };
+        let colour = if outcome.load.placement == Placement::Apart { BLUE } else { ORANGE };
         let plot = chart.plotting_area();
         plot.draw(&Rectangle::new(
             [(0.0, middle - 0.35), (ratio, middle + 0.35)],

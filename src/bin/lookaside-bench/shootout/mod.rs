@@ -3,8 +3,10 @@
 //! a round mean much.
 
 mod chart;
+mod memory;
 mod results;
 mod servers;
+mod setting;
 
 use std::fs;
 use std::num::{NonZeroU16, NonZeroUsize};
@@ -12,7 +14,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use clap::Args;
+use clap::{Args, ValueEnum};
 use indicatif::ProgressBar;
 use serde::{Deserialize, Serialize};
 
@@ -22,6 +24,7 @@ use crate::progress;
 use crate::workload::{self, Workload};
 use results::{Outcome, Results};
 use servers::{Contender, Cpus, Server};
+use setting::Setting;
 
 const WARM_UP: Duration = Duration::from_millis(300);
 
@@ -30,8 +33,14 @@ pub struct Options {
     /// The loads to run
     #[arg(long, value_name = "FILE", default_value = "perf/loads.toml")]
     loads: PathBuf,
-    /// Run only loads whose name contains this, and write no files
-    #[arg(long, value_name = "TEXT")]
+    /// Run only this part [default: both]
+    #[arg(long)]
+    part: Option<Part>,
+    /// For the memory part: replay the files here that are named *.trace or *.trace.xz too
+    #[arg(long, value_name = "DIRECTORY")]
+    traces: Option<PathBuf>,
+    /// Run only loads, or measures of memory, whose name contains this, and write no files
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     only: Option<String>,
     /// Where to write the table, the chart and every round's figures
     #[arg(long, value_name = "DIRECTORY", default_value = "perf")]
@@ -45,6 +54,27 @@ pub struct Options {
     /// How long each server is measured in each round
     #[arg(long, default_value = "2", value_parser = workload::parse_seconds)]
     seconds: Duration,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Part {
+    Speed,
+    /// Capacity, misses, reaction and latency
+    Memory,
+}
+
+impl Options {
+    fn chooses(&self, name: &str) -> bool {
+        self.only.as_ref().is_none_or(|only| name.contains(only))
+    }
+
+    fn write(&self, name: &str, contents: &str) -> Result<()> {
+        if self.only.is_some() {
+            return Ok(());
+        }
+        let path = self.out.join(name);
+        fs::write(&path, contents).with_context(|| format!("cannot write {}", path.display()))
+    }
 }
 
 #[derive(Deserialize)]
@@ -75,18 +105,36 @@ pub enum Placement {
 }
 
 pub fn run(options: &Options) -> Result<()> {
+    let (setting, cpus) = (Setting::new(options)?, Cpus::first_two()?);
+    let mut has_run = options.part != Some(Part::Memory) && run_speed(options, &setting, cpus)?;
+    if options.part != Some(Part::Speed)
+        && let Some((report, chart)) = memory::run(options, &setting, cpus)?
+    {
+        println!("{report}");
+        options.write("memory.md", &report)?;
+        options.write("misses.svg", &chart.unwrap_or_default())?;
+        has_run = true;
+    }
+    ensure!(has_run, "--only chooses nothing");
+    Ok(())
+}
+
+/// Returns whether any load was chosen.
+fn run_speed(options: &Options, setting: &Setting, cpus: Cpus) -> Result<bool> {
     let path = options.loads.display();
     let text = fs::read_to_string(&options.loads).with_context(|| format!("cannot read {path}"))?;
     let mut loads = toml::from_str::<LoadsFile>(&text).with_context(|| format!("in {path}"))?.load;
-    loads.retain(|load| options.only.as_ref().is_none_or(|only| load.name.contains(only)));
-    ensure!(!loads.is_empty(), "no load in {path} is chosen");
+    loads.retain(|load| options.chooses(&load.name));
+    if loads.is_empty() {
+        return Ok(false);
+    }
     for load in &loads {
         load.workload.check().with_context(|| format!("in load {:?}", load.name))?;
     }
 
-    let cpus = Cpus::first_two()?;
     let bar = progress::bar("", (loads.len() * options.rounds.get()) as u64);
-    let mut results = Results::new(options)?;
+    let (rounds, seconds) = (options.rounds.get(), options.seconds.as_secs_f64());
+    let mut results = Results { setting: setting.clone(), rounds, seconds, outcomes: Vec::new() };
     for load in loads {
         bar.set_message(load.name.clone());
         let name = load.name.clone();
@@ -98,20 +146,14 @@ pub fn run(options: &Options) -> Result<()> {
 
     let table = results.to_string();
     println!("{table}");
-    if options.only.is_none() {
-        let write = |name: &str, contents: String| {
-            let path = options.out.join(name);
-            fs::write(&path, contents).with_context(|| format!("cannot write {}", path.display()))
-        };
-        write("shootout.md", table)?;
-        write("shootout.json", serde_json::to_string(&results)? + "\n")?;
-        write("shootout.svg", chart::draw(&results)?)?;
-    }
-    Ok(())
+    options.write("shootout.md", &table)?;
+    options.write("shootout.json", &(serde_json::to_string(&results)? + "\n"))?;
+    options.write("shootout.svg", &chart::draw(&results)?)?;
+    Ok(true)
 }
 
 fn race(load: Load, options: &Options, cpus: Cpus, bar: &ProgressBar) -> Result<Outcome> {
-    let (server_cpus, client_cpus) = cpus.divide(load.placement);
+    let (server_cpus, client_cpus) = cpus.divide(load.placement == Placement::Apart);
     let workload = &load.workload;
     let mut contenders = vec![Contender::Lookaside, Contender::Memcached];
     // It has one thread, and values of one size.
@@ -120,7 +162,7 @@ fn race(load: Load, options: &Options, cpus: Cpus, bar: &ProgressBar) -> Result<
     }
     // Children inherit the affinity.
     servers::run_on(&server_cpus)?;
-    let start = |&contender| Server::start(contender, &load, options);
+    let start = |&contender| Server::for_load(contender, &load, options);
     let servers = contenders.iter().map(start).collect::<Result<Vec<_>>>()?;
     servers::run_on(&client_cpus)?;
 

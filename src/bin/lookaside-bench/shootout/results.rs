@@ -1,20 +1,17 @@
 //! The rounds' figures, their medians, and the tables.
 
-use std::path::Path;
-use std::process::Command;
-use std::{fmt, fs};
+use std::fmt;
 
-use anyhow::{Context, Result};
 use serde::Serialize;
 
-use super::{Load, Options, Placement};
+use super::setting::Setting;
+use super::{Load, Placement};
 use crate::report::Report;
 
 #[derive(Serialize)]
 pub struct Results {
-    pub lookaside: String,
-    pub memcached: String,
-    pub machine: String,
+    #[serde(flatten)]
+    pub setting: Setting,
     pub rounds: usize,
     pub seconds: f64,
     pub outcomes: Vec<Outcome>,
@@ -30,36 +27,9 @@ pub struct Outcome {
 }
 
 impl Results {
-    pub fn new(options: &Options) -> Result<Self> {
-        let cpu_info = fs::read_to_string("/proc/cpuinfo")?;
-        let model =
-            cpu_info.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
-        let kernel = nix::sys::utsname::uname()?.release().to_string_lossy().into_owned();
-        Ok(Self {
-            lookaside: version_of(&options.lookaside)?,
-            memcached: version_of(&options.memcached)?,
-            machine: format!(
-                "{}, Linux {}",
-                model.map_or(std::env::consts::ARCH, |(_, name)| name),
-                kernel.split('-').next().unwrap_or_default(),
-            ),
-            rounds: options.rounds.get(),
-            seconds: options.seconds.as_secs_f64(),
-            outcomes: Vec::new(),
-        })
-    }
-
     fn placed(&self, placement: Placement) -> impl Iterator<Item = &Outcome> {
         self.outcomes.iter().filter(move |outcome| outcome.load.placement == placement)
     }
-}
-
-fn version_of(program: &Path) -> Result<String> {
-    let output = Command::new(program)
-        .arg("-V")
-        .output()
-        .with_context(|| format!("cannot run {}", program.display()))?;
-    Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
 }
 
 impl Outcome {
@@ -109,7 +79,7 @@ fn median(reports: &[Report], decimals: usize, figure: impl Fn(&Report) -> f64) 
 
 impl fmt::Display for Results {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let Self { lookaside, memcached, machine, rounds, seconds, .. } = self;
+        let Self { setting: Setting { lookaside, memcached, machine }, rounds, seconds, .. } = self;
         writeln!(out, "# {lookaside} against {memcached}\n")?;
         writeln!(
             out,

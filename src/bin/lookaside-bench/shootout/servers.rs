@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
-use std::{env, thread};
+use std::{env, fs, thread};
 
 use anyhow::{Context, Result, bail};
 use nix::sched::{CpuSet, sched_setaffinity};
@@ -29,22 +29,43 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn start(contender: Contender, load: &Load, options: &Options) -> Result<Self> {
-        let address = free_address()?;
-        let mut command = match contender {
-            Contender::Lookaside => Command::new(&options.lookaside),
-            Contender::Memcached => Command::new(&options.memcached),
-            Contender::Null => Command::new(env::current_exe()?),
-        };
-        if contender == Contender::Null {
-            let value_bytes = load.workload.value_bytes.to_string();
-            command.args(["null", "--listen", &address.to_string(), "--value-bytes", &value_bytes]);
-        } else {
-            command.args(cache_flags(load, address));
+    pub fn for_load(contender: Contender, load: &Load, options: &Options) -> Result<Self> {
+        if contender != Contender::Null {
+            return Self::cache(contender, Sizing::of(load), &load.lookaside_flags, options);
         }
-        if contender == Contender::Lookaside {
-            command.args(&load.lookaside_flags);
-        }
+        let (address, value_bytes) = (free_address()?, load.workload.value_bytes.to_string());
+        let mut command = Command::new(env::current_exe()?);
+        command.args(["null", "--listen", &address.to_string(), "--value-bytes", &value_bytes]);
+        Self::start(contender, command, address)
+    }
+
+    pub fn cache(
+        contender: Contender,
+        sizing: Sizing,
+        lookaside_flags: &[String],
+        options: &Options,
+    ) -> Result<Self> {
+        let is_ours = contender == Contender::Lookaside;
+        let (address, Sizing { memory_mb, threads, connections, udp }) = (free_address()?, sizing);
+        let (host, port) = (address.ip(), address.port());
+        let udp_port = if udp { port } else { 0 };
+        let flags = format!(
+            "-l {host} -p {port} -U {udp_port} -t {threads} -m {memory_mb} -c {connections} -u nobody"
+        );
+        let mut command =
+            Command::new(if is_ours { &options.lookaside } else { &options.memcached });
+        command.args(flags.split(' ')).args(lookaside_flags.iter().filter(|_| is_ours));
+        Self::start(contender, command, address)
+    }
+
+    pub fn resident_bytes(&self) -> Result<f64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id()))?;
+        let kilobytes =
+            status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"));
+        Ok(kilobytes.context("the server has exited")?.trim().parse::<f64>()? * 1024.0)
+    }
+
+    fn start(contender: Contender, mut command: Command, address: SocketAddr) -> Result<Self> {
         let child = command.stdin(Stdio::null()).stderr(Stdio::piped()).spawn();
         let child =
             child.with_context(|| format!("cannot run {}", command.get_program().display()))?;
@@ -75,20 +96,28 @@ impl Drop for Server {
     }
 }
 
-/// The same for both caches, with memory to hold every key twice over.
-fn cache_flags(load: &Load, address: SocketAddr) -> Vec<String> {
-    let workload = &load.workload;
-    let item_bytes =
-        (workload.key_bytes + workload.sizes().most as usize) * 5 / 4 + ITEM_OVERHEAD_BYTES;
-    let memory_mb = 64 + ((2 * item_bytes * workload.keys.get() as usize) >> 20);
-    let threads = if load.placement == Placement::Apart { 1 } else { 2 };
-    let (host, port) = (address.ip(), address.port());
-    let udp_port = if workload.udp { port } else { 0 };
-    let connections = 1024 + 2 * workload.connections.get();
-    let flags = format!(
-        "-l {host} -p {port} -U {udp_port} -t {threads} -m {memory_mb} -c {connections} -u nobody"
-    );
-    flags.split(' ').map(str::to_owned).collect()
+/// The flags that both caches get.
+#[derive(Clone, Copy)]
+pub struct Sizing {
+    pub memory_mb: usize,
+    pub threads: usize,
+    pub connections: usize,
+    pub udp: bool,
+}
+
+impl Sizing {
+    /// With memory to hold every key twice over.
+    fn of(load: &Load) -> Self {
+        let workload = &load.workload;
+        let item_bytes =
+            (workload.key_bytes + workload.sizes().most as usize) * 5 / 4 + ITEM_OVERHEAD_BYTES;
+        Self {
+            memory_mb: 64 + ((2 * item_bytes * workload.keys.get() as usize) >> 20),
+            threads: if load.placement == Placement::Apart { 1 } else { 2 },
+            connections: 1024 + 2 * workload.connections.get(),
+            udp: workload.udp,
+        }
+    }
 }
 
 fn free_address() -> Result<SocketAddr> {
@@ -113,11 +142,8 @@ impl Cpus {
     }
 
     /// The server's CPUs, and the client's.
-    pub fn divide(self, placement: Placement) -> (Vec<usize>, Vec<usize>) {
-        match placement {
-            Placement::Apart => (vec![self.0[0]], vec![self.0[1]]),
-            Placement::Shared => (self.0.to_vec(), self.0.to_vec()),
-        }
+    pub fn divide(self, apart: bool) -> (Vec<usize>, Vec<usize>) {
+        if apart { (vec![self.0[0]], vec![self.0[1]]) } else { (self.0.to_vec(), self.0.to_vec()) }
     }
 }
 

@@ -1,0 +1,130 @@
+//! A client that reads, and stores what it misses.
+
+use std::io::Write;
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+
+use super::shapes::Shapes;
+use crate::control::Control;
+use crate::data::{ID_BYTES, Id};
+
+/// Keys in a multiget. One that it names twice misses once, as it would one by one.
+pub const BATCH: usize = 32;
+const FLUSH_BYTES: usize = 256 << 10;
+
+#[derive(Clone, Copy)]
+pub enum Access {
+    Read(u32),
+    Write(u32),
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Misses {
+    pub reads: u64,
+    pub misses: u64,
+    pub writes: u64,
+}
+
+impl Misses {
+    pub fn percent(self) -> f64 {
+        100.0 * self.misses as f64 / self.reads.max(1) as f64
+    }
+}
+
+pub struct LookAside {
+    pub control: Control,
+    pub shapes: Shapes,
+    /// Lifetimes are divided by this.
+    pub speed_up: u32,
+    pub counts: Misses,
+    /// Sets ask for no reply, and leave with the next get.
+    unsent: Vec<u8>,
+}
+
+impl LookAside {
+    pub fn connect(server: &str, shapes: Shapes) -> Result<Self> {
+        let control = Control::connect(server)?;
+        Ok(Self { control, shapes, speed_up: 1, counts: Misses::default(), unsent: Vec::new() })
+    }
+
+    /// Returns once the server has applied it all.
+    pub fn run(&mut self, accesses: impl Iterator<Item = Access>) -> Result<()> {
+        let mut reads = Vec::new();
+        for access in accesses {
+            match access {
+                Access::Read(number) => reads.push(number),
+                Access::Write(number) => {
+                    self.counts.writes += 1;
+                    self.set(number)?;
+                }
+            }
+            if reads.len() == BATCH {
+                self.read(&mut reads)?;
+            }
+        }
+        if !reads.is_empty() {
+            self.read(&mut reads)?;
+        }
+        self.unsent.extend(b"version\r\n");
+        self.flush()?;
+        self.control.line().map(drop)
+    }
+
+    fn read(&mut self, numbers: &mut Vec<u32>) -> Result<()> {
+        self.counts.reads += numbers.len() as u64;
+        self.unsent.extend(b"get");
+        for &number in numbers.iter() {
+            self.unsent.push(b' ');
+            self.write_key(number);
+        }
+        self.unsent.extend(b"\r\n");
+        self.flush()?;
+        while let Some((key, value)) = self.control.hit()? {
+            let id = key.last_chunk().map(|&id| Id(id));
+            let number = numbers.iter().copied().find(|&number| Some(Id::new(number)) == id);
+            let expected = id.map(|id| id.0.into_iter().cycle().take(value.len()));
+            let is_sized =
+                number.is_none_or(|number| self.shapes.of(number).value_bytes == value.len());
+            ensure!(
+                is_sized && expected.is_some_and(|bytes| bytes.eq(value)),
+                "the server sent a wrong value"
+            );
+            numbers.retain(|&missing| Some(missing) != number);
+        }
+        while let Some(&number) = numbers.first() {
+            numbers.retain(|&missing| missing != number);
+            self.counts.misses += 1;
+            self.set(number)?;
+        }
+        Ok(())
+    }
+
+    fn set(&mut self, number: u32) -> Result<()> {
+        let shape = self.shapes.of(number);
+        self.unsent.extend(b"set ");
+        self.write_key(number);
+        write!(
+            self.unsent,
+            " 0 {} {} noreply\r\n",
+            shape.ttl_seconds.div_ceil(self.speed_up),
+            shape.value_bytes
+        )?;
+        let value = Id::new(number).0.repeat(shape.value_bytes.div_ceil(ID_BYTES));
+        self.unsent.extend(&value[..shape.value_bytes]);
+        self.unsent.extend(b"\r\n");
+        if self.unsent.len() > FLUSH_BYTES { self.flush() } else { Ok(()) }
+    }
+
+    fn write_key(&mut self, number: u32) {
+        let padding = self.shapes.of(number).key_bytes - ID_BYTES;
+        self.unsent.resize(self.unsent.len() + padding, b'k');
+        self.unsent.extend(Id::new(number).0);
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        self.control.send(&self.unsent)?;
+        self.unsent.clear();
+        Ok(())
+    }
+}

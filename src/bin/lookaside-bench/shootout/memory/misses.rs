@@ -1,0 +1,99 @@
+//! Misses against memory.
+
+use std::fs;
+
+use anyhow::{Context, Result};
+
+use super::chart::{self, Curve};
+use super::{Arena, Section, pair, verdict};
+use crate::replay::{self, Access, Profile, Shapes};
+
+const REQUESTS: usize = 4_000_000;
+
+pub fn measure(arena: &Arena) -> Result<Section> {
+    let mut section = Section::new(
+        "Misses",
+        "One look-aside client and `-t 2`, from empty, so first reads count. Profiles run for 4M requests.\n\
+         Traces get ETC's sizes, and are listed as far as they overflow memcached.",
+        &["Workload", "`-m`", "Misses (%)", "Fewer misses", "Target"],
+    );
+    let mut curves = Vec::new();
+    for (name, profile, sizes) in [
+        ("ETC, Zipf 0.99", Profile::Etc, &[24, 32, 64, 96, 128][..]),
+        ("Twitter 52", Profile::Twitter52, &[24, 48, 64]),
+        ("Twitter 29", Profile::Twitter29, &[24, 48, 96]),
+    ] {
+        let (shapes, accesses) = profile.accesses(None)?;
+        curves.push(curve(
+            arena,
+            name,
+            shapes,
+            &accesses.take(REQUESTS).collect::<Vec<_>>(),
+            sizes,
+        )?);
+    }
+    if let Some(directory) = &arena.options.traces {
+        let entries = fs::read_dir(directory)
+            .with_context(|| format!("cannot list {}", directory.display()))?;
+        let mut paths = entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+        paths.sort();
+        for path in paths {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            if let Some((name, "" | ".xz")) = name.split_once(".trace") {
+                let accesses: Vec<_> =
+                    replay::read_trace(&path)?.into_iter().map(Access::Read).collect();
+                curves.push(curve(
+                    arena,
+                    name,
+                    Shapes::Etc,
+                    &accesses,
+                    &[24, 32, 40, 48, 64, 128],
+                )?);
+            }
+        }
+    }
+    curves.retain(|curve| !curve.points.is_empty());
+    for Curve { name, points } in &curves {
+        for &(memory_mb, percents) in points {
+            let fewer = 100.0 * (1.0 - percents[0] / percents[1]);
+            let target = if name.starts_with("Twitter") {
+                String::new()
+            } else {
+                verdict("10%", fewer >= 10.0)
+            };
+            section.row(&[
+                name.clone(),
+                memory_mb.to_string(),
+                pair(percents, 2),
+                format!("**{fewer:.1}%**"),
+                target,
+            ]);
+        }
+    }
+    section.chart = Some(chart::draw(&curves)?);
+    Ok(section)
+}
+
+fn curve(
+    arena: &Arena,
+    name: &str,
+    shapes: Shapes,
+    accesses: &[Access],
+    sizes: &[usize],
+) -> Result<Curve> {
+    let mut points = Vec::new();
+    for &memory_mb in sizes {
+        let figures = arena.both(memory_mb, 2, |_, client| {
+            client.shapes = shapes;
+            client.run(accesses.iter().copied())?;
+            let losses = client.control.stat("evictions")?
+                + client.control.stat("store_no_memory").unwrap_or(0.0);
+            Ok((client.counts.percent(), losses))
+        })?;
+        if figures.iter().all(|&(_, losses)| losses == 0.0) {
+            break;
+        }
+        points.push((memory_mb, figures.map(|(percent, _)| percent)));
+    }
+    Ok(Curve { name: name.into(), points })
+}
