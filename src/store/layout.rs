@@ -1,11 +1,13 @@
 //! Where everything lies in the mapping.
 //!
 //! ```text
-//! header | shard 0 | shard 1 | ... | page table | page | page | ...
-//!          published, private, class records, wheel, index directory,
-//!          prefix deletes, leases, hold-offs, deleted values, ghosts
+//! header | shard 0 | shard 1 | ... | side tables | page table | page | page | ...
+//!
+//! shard:       published, private, classes, wheel, index directory, prefix deletes
+//! side tables: leases, hold-offs, deleted values, ghosts
 //! ```
 //!
+//! Side tables lie together by kind, so that a kind never used is never resident.
 //! A page holds either chunks of one size or buckets of one shard's index.
 
 use std::sync::atomic::AtomicU64;
@@ -199,6 +201,7 @@ pub struct Layout {
     prefix_table_words: usize,
     side_table_words: usize,
     shard_words: usize,
+    side_tables: Offset,
     page_table: Offset,
 }
 
@@ -228,11 +231,9 @@ impl Layout {
         let prefix_table_words = (side_table_words / 8)
             .clamp(MIN_SIDE_TABLE_WORDS, MAX_PREFIX_TABLE_WORDS)
             .next_multiple_of(LINE_WORDS);
-        let shard_words = DIRECTORY_AT
-            + directory_words
-            + 2 * prefix_table_words
-            + SIDE_TABLES * side_table_words;
-        let page_table = Offset(HeaderField::WORDS + shards * shard_words);
+        let shard_words = DIRECTORY_AT + directory_words + 2 * prefix_table_words;
+        let side_tables = Offset(HeaderField::WORDS + shards * shard_words);
+        let page_table = side_tables + SIDE_TABLES * shards * side_table_words;
         let end = page_table + pages * PageField::WORDS;
         Self {
             memory_bytes,
@@ -242,6 +243,7 @@ impl Layout {
             prefix_table_words,
             side_table_words,
             shard_words,
+            side_tables,
             page_table,
         }
     }
@@ -325,9 +327,8 @@ impl Layout {
 
     #[inline]
     fn side_table<'m>(&self, memory: Memory<'m>, id: ShardId, number: usize) -> &'m [AtomicU64] {
-        let tables =
-            self.shard(id) + DIRECTORY_AT + self.directory_words + 2 * self.prefix_table_words;
-        memory.words(tables + number * self.side_table_words, self.side_table_words)
+        let words = self.side_table_words;
+        memory.words(self.side_tables + (number * self.shards + id.0) * words, words)
     }
 
     #[inline]

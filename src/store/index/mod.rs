@@ -23,7 +23,7 @@ use table::{BUCKETS_PER_PAGE, bucket_number};
 
 /// The mean number of items in a bucket of seven slots. Fuller buckets save
 /// little, because more of them need an overflow line.
-const LOAD: usize = 5;
+const LOAD: usize = 6;
 
 pub struct Index<'m> {
     pub table: Table<'m>,
