@@ -22,6 +22,7 @@ mod logging;
 mod mail;
 mod options;
 mod peers;
+mod prefault;
 mod process;
 mod replies;
 mod session;
@@ -87,6 +88,7 @@ fn serve(settings: Settings) -> Result<(), StartError> {
     // The cores use it until the process ends.
     let shared: &'static Shared = Box::leak(Box::new(Shared::new(settings, store, &sockets)?));
     let launched = launch_cores(shared, &mut sockets)?;
+    prefault::spawn(&shared.store).map_err(StartError::system("start a thread"))?;
 
     // As in memcached, serving matters more than these files.
     let options = &shared.settings.process;

@@ -12,7 +12,7 @@ use std::{io, ptr, slice};
 
 pub const WORD_BYTES: usize = 8;
 pub const LINE_WORDS: usize = 8;
-const HUGE_PAGE_BYTES: usize = 2 << 20;
+pub const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 /// A place in the mapping, counted in words. The header is at 0, so a stored
 /// offset of 0 means "none".
@@ -72,6 +72,13 @@ impl Mapping {
         // contents. It fails where huge pages are off, which only costs speed.
         unsafe { libc::madvise(start, bytes, libc::MADV_HUGEPAGE) };
         Ok(Self { reserved, reserved_bytes, start: start.cast(), words: bytes / WORD_BYTES })
+    }
+
+    /// Has the kernel back this byte. It changes nothing, even if the byte is in use.
+    pub fn touch(&self, byte: usize) {
+        let word = &self.memory().0[byte / WORD_BYTES];
+        // The compiler would turn a write that it knows to be idle into a load.
+        word.fetch_or(std::hint::black_box(0), Relaxed);
     }
 
     pub fn lock(&self) -> io::Result<()> {

@@ -54,8 +54,11 @@ pub use usage::{ClassUsage, Usage};
 pub use write::{Change, End, Refusal};
 
 use layout::{HeaderField, Layout};
-use mapping::Mapping;
+use mapping::{HUGE_PAGE_BYTES, Mapping};
 use pages::Pool;
+
+const PREFAULT_DIVISOR: usize = 64;
+const MAX_PREFAULT_BYTES: usize = 16 << 20;
 
 /// What is fixed when a store is made.
 #[derive(Clone, Copy, Debug)]
@@ -158,6 +161,20 @@ impl Store {
     /// Makes all of the mapping resident, and keeps it out of swap.
     pub fn lock_in_memory(&self) -> io::Result<()> {
         self.mapping.lock()
+    }
+
+    /// Makes the huge pages that will be used next resident, past `done_bytes`.
+    /// Returns how far that now goes, or `None` once all are in use. It looks
+    /// ahead by a small part of what is in use, so a small cache stays small.
+    pub fn prefault(&self, done_bytes: usize) -> Option<usize> {
+        let used_bytes = self.layout.bytes_for_pages(self.pool().touched());
+        let lead_bytes =
+            (self.pool().touched() * PAGE_BYTES / PREFAULT_DIVISOR).min(MAX_PREFAULT_BYTES);
+        let start = done_bytes.max(used_bytes).next_multiple_of(HUGE_PAGE_BYTES);
+        let end = self.limit_bytes().min(used_bytes + lead_bytes);
+        (start..end).step_by(HUGE_PAGE_BYTES).for_each(|byte| self.mapping.touch(byte));
+        (used_bytes + PAGE_BYTES < self.layout.memory_bytes)
+            .then_some(done_bytes.max(used_bytes + lead_bytes))
     }
 
     pub fn limit_bytes(&self) -> usize {

@@ -40,6 +40,10 @@ impl<'m> Pool<'m> {
         self.limit().saturating_sub(self.in_use())
     }
 
+    pub fn touched(&self) -> usize {
+        self.header.get(HeaderField::PagesTouched) as usize
+    }
+
     /// The pages that items can have.
     pub fn for_items(&self) -> usize {
         self.limit().saturating_sub(self.header.get(HeaderField::IndexPages) as usize)

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::harness::{Launch, Server, run_tool};
+use crate::harness::{Launch, Server, run_tool, wait_until};
 
 fn bench(server: &Server, flags: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_lookaside-bench"));
@@ -64,4 +64,35 @@ fn the_shootout_writes_a_table_figures_and_a_chart() {
     for name in ["shootout.md", "shootout.json", "shootout.svg"] {
         assert!(std::fs::read_to_string(directory.path().join(name)).unwrap().contains("tiny"));
     }
+}
+
+#[test]
+fn a_replay_misses_each_key_once_in_a_roomy_cache_and_refuses_a_broken_trace() {
+    let (server, directory) = (Launch::new().start(), tempfile::tempdir().unwrap());
+    let path = directory.path().join("keys.trace");
+    let replay = |flags: &str| {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_lookaside-bench"));
+        command
+            .args(["replay", "--json", "-s", &server.address().to_string()])
+            .args(flags.split(' '));
+        command
+    };
+    let trace: Vec<u8> = (0..3000u32).flat_map(|step| (step / 3 % 700).to_be_bytes()).collect();
+    std::fs::write(&path, &trace).unwrap();
+    run_tool(Command::new("xz").arg(&path));
+    let report: Value =
+        serde_json::from_str(&run_tool(replay("--trace").arg(path.with_extension("trace.xz"))))
+            .unwrap();
+    assert_eq!([&report["reads"], &report["misses"]], [3000, 700]);
+
+    std::fs::write(&path, &trace[1..]).unwrap();
+    let output = replay("--trace").arg(&path).output().unwrap();
+    assert!(
+        !output.status.success() && String::from_utf8_lossy(&output.stderr).contains("4-byte keys")
+    );
+
+    let mut client = server.connect();
+    run_tool(&mut replay("--profile twitter29 --requests 2000 --speed-up 3600"));
+    assert!(client.stat("cmd_set") > 1000);
+    wait_until("the profile's items expire", || client.stat("curr_items") <= 700);
 }

@@ -11,6 +11,7 @@ mod drivers;
 mod flags;
 mod guards;
 mod leases;
+mod memory;
 mod pressure;
 mod process;
 mod protocols;

@@ -22,12 +22,15 @@ use super::time::UnixTime;
 const TRIAL_PERCENT: u64 = 10;
 /// The hand of the promoted moves once for this many trials that fail.
 const TRIALS_PER_AGEING_STEP: u64 = 16;
-/// After this many buckets of warm items, something goes anyway.
-const PATIENCE_BUCKETS: usize = 128;
+/// After passing this many items in vain, a hand takes the next rank too, and
+/// after twice as many, any. Otherwise one write might wait for a whole lap.
+const PATIENCE: usize = 256;
 /// In writes to the shard. Such an item's client may be about to read it.
 const JUST_WRITTEN: u64 = 4;
 /// A small item's chance to go is at least one in this many.
-const MAX_ODDS: u64 = 16;
+const MAX_ODDS: u64 = 8;
+/// Nor does it stay on trial for more writes than this many times the shard's items.
+const MAX_TRIAL_AGE: u64 = 3;
 /// In mean sizes. A higher pivot would mean looking at many items for each that goes.
 const MAX_PIVOT: u64 = 3;
 /// How many buckets ahead of a hand the victims are prefetched.
@@ -42,7 +45,7 @@ enum Hand {
 /// What eviction remembers between steps, and can afford to forget.
 #[derive(Default)]
 pub(super) struct Evictor {
-    fruitless_buckets: usize,
+    passed_in_vain: usize,
     just_written_spared: u64,
     trial_steps: u64,
     /// Adds up the chances of the items that could have gone.
@@ -63,36 +66,36 @@ impl<'m> Shard<'m> {
             return false;
         }
         let trial_bytes = self.private.get(PrivateField::TrialBytes);
-        let is_impatient = self.evictor.fruitless_buckets >= PATIENCE_BUCKETS;
+        // If the promoted are all in use, trials make do with less.
+        let is_impatient = self.evictor.passed_in_vain >= PATIENCE;
         let least_percent = if is_impatient { TRIAL_PERCENT / 2 } else { TRIAL_PERCENT };
         let evicted = if trial_bytes * 100 > bytes * least_percent {
-            let evicted = self.turn(Hand::Trial, false, now);
+            let evicted = self.turn(Hand::Trial, now);
             // What nobody has read for a very long time goes even while trials fail.
             self.evictor.trial_steps += u64::from(evicted);
             if evicted && self.evictor.trial_steps.is_multiple_of(TRIALS_PER_AGEING_STEP) {
-                self.turn(Hand::Promoted, false, now);
+                self.turn(Hand::Promoted, now);
             }
             evicted
         } else {
-            self.evictor.fruitless_buckets += 1;
-            self.turn(Hand::Promoted, is_impatient, now)
+            self.turn(Hand::Promoted, now)
         };
         if evicted {
-            (self.evictor.fruitless_buckets, self.evictor.just_written_spared) = (0, 0);
+            self.evictor.just_written_spared = 0;
         }
         true
     }
 
     /// Returns whether an item went.
-    fn turn(&mut self, hand: Hand, mut insists: bool, now: UnixTime) -> bool {
-        let (field, last_rank) = match hand {
-            Hand::Trial => (PrivateField::TrialHand, Rank::Due),
-            Hand::Promoted => (PrivateField::PromotedHand, Rank::Cold),
+    fn turn(&mut self, hand: Hand, now: UnixTime) -> bool {
+        let (field, ranks) = match hand {
+            Hand::Trial => (PrivateField::TrialHand, [Rank::Due, Rank::New, Rank::HitTwice]),
+            Hand::Promoted => (PrivateField::PromotedHand, [Rank::Cold, Rank::Cool, Rank::Hot]),
         };
         let (table, number) = (self.index.table, self.private.get(field) as usize);
         self.private.set(field, ((number + 1) % table.len()) as u64);
         let needs_item = |rank: Rank| {
-            rank == last_rank
+            rank == ranks[0]
                 || (hand == Hand::Trial && matches!(rank, Rank::HitOnce | Rank::HitTwice))
         };
         let ahead = table.numbered((number + LOOKAHEAD) % table.len()).slots();
@@ -107,10 +110,13 @@ impl<'m> Shard<'m> {
             let rank = place.slot.mark().rank();
             if rank.is_on_trial() != (hand == Hand::Trial) {
                 kept += 1;
-            } else if (rank == last_rank || insists) && self.try_evict(place, now) {
-                (evicted, insists) = (true, false);
+            } else if rank <= ranks[(self.evictor.passed_in_vain / PATIENCE).min(2)]
+                && self.try_evict(place, now)
+            {
+                (evicted, self.evictor.passed_in_vain) = (true, 0);
             } else {
                 self.pass(place);
+                self.evictor.passed_in_vain += 1;
                 kept += 1;
             }
         }
@@ -133,18 +139,19 @@ impl<'m> Shard<'m> {
             return true;
         }
         self.effort += 1;
-        let age = header.writes_before(self.sequence());
+        let (age, is_on_trial) =
+            (header.writes_before(self.sequence()), place.slot.mark().rank().is_on_trial());
         // Half of those on trial are older than this, so one of them will be found.
-        if place.slot.mark().rank().is_on_trial()
-            && age < self.private.get(PrivateField::TrialItems) / 2
-        {
+        if is_on_trial && age < self.private.get(PrivateField::TrialItems) / 2 {
             return false;
         }
         if age <= JUST_WRITTEN && self.evictor.just_written_spared < 4 * JUST_WRITTEN {
             self.evictor.just_written_spared += 1;
             return false;
         }
-        let goes = self.loses_lottery(header.bytes() as u64);
+        let is_overdue =
+            is_on_trial && age > MAX_TRIAL_AGE * self.private.get(PrivateField::UsedSlots);
+        let goes = is_overdue || self.loses_lottery(header.bytes() as u64);
         if goes {
             self.evict(entry, now);
         }

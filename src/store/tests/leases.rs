@@ -81,6 +81,21 @@ fn a_flush_voids_tokens_at_its_deadline() {
 }
 
 #[test]
+fn a_prefix_delete_voids_its_own_leases_for_good_and_spares_young_others() {
+    let store = store(0);
+    let mut leases = Leases::new(&store);
+    let [doomed, other] = ["user:1", "feed:1"].map(|key| leases.take(key, 0).unwrap());
+    leases.1.delete_prefix(b"user:", at(1)).unwrap();
+    let later = leases.take("user:2", 1).unwrap();
+    for second in 0..30 {
+        (0..20).for_each(|_| leases.1.tidy(UnixTime(START.0 + second)));
+        let now = u64::from(second) * 1000 + 2;
+        assert!(!leases.accepts("user:1", doomed, now) && leases.accepts("user:2", later, now));
+        assert!(second > 9 || leases.accepts("feed:1", other, now));
+    }
+}
+
+#[test]
 fn the_strict_interval_holds_across_deletes_and_flushes() {
     let store = store(3);
     let mut leases = Leases::new(&store);

@@ -2,15 +2,11 @@
 
 use std::collections::HashMap;
 
-use super::{Cache, store};
+use super::{Cache, key, store};
 use crate::store::horizon::MAX_LIVE_SPAN;
 use crate::store::item::SEQUENCE_BITS;
 use crate::store::layout::PrivateField;
 use crate::store::{Lookup, Refusal, Scan};
-
-fn key(number: usize) -> Vec<u8> {
-    format!("{number:020}").into()
-}
 
 #[test]
 fn a_small_item_costs_at_most_85_bytes_whatever_the_size_of_the_index() {

@@ -1,5 +1,6 @@
 mod leases;
 mod limits;
+mod memory;
 mod model;
 mod races;
 
@@ -12,6 +13,10 @@ fn store(memory_kb: usize, shards: usize) -> Store {
     let max_item_bytes = (memory_bytes / 4).min(1 << 20);
     Store::create(Config { memory_bytes, shards, max_item_bytes, seed: 7, ..Config::default() })
         .unwrap()
+}
+
+fn key(number: usize) -> Vec<u8> {
+    format!("{number:020}").into()
 }
 
 /// Every shard of a store, in one thread.
@@ -65,6 +70,14 @@ impl<'m> Cache<'m> {
             }
             Lookup::Found(..) | Lookup::Miss | Lookup::Dead => None,
             Lookup::AskOwner => panic!("nothing is racing"),
+        }
+    }
+
+    fn delete_prefix(&mut self, prefix: &[u8]) {
+        for shard in &mut self.shards {
+            while shard.delete_prefix(prefix, self.now.into()).is_err() {
+                shard.tidy(self.now);
+            }
         }
     }
 

@@ -12,13 +12,22 @@ const MAX_VALUE_BYTES: usize = 60_000;
 
 #[derive(Clone, Debug)]
 enum Operation {
-    Store { bytes: usize, flags: u32, ttl: Option<u32>, own_cas: bool },
+    Store {
+        bytes: usize,
+        flags: u32,
+        ttl: Option<u32>,
+        own_cas: bool,
+    },
     StoreNumber(u64),
     Extend(End, usize),
     Increment(u64),
     Touch(Option<u32>),
     Delete,
-    Flush { delay: u32 },
+    /// Of the key, less this many bytes.
+    DeletePrefix(usize),
+    Flush {
+        delay: u32,
+    },
     Wait,
     Tidy,
 }
@@ -36,6 +45,7 @@ fn operation() -> impl Strategy<Value = Operation> {
         15 => any::<u64>().prop_map(Operation::Increment),
         10 => ttl().prop_map(Operation::Touch),
         15 => Just(Operation::Delete),
+        6 => (0..3usize).prop_map(Operation::DeletePrefix),
         1 => (0..3u32).prop_map(|delay| Operation::Flush { delay }),
         15 => Just(Operation::Wait),
         5 => Just(Operation::Tidy),
@@ -150,6 +160,11 @@ impl Check<'_> {
                     self.items.insert(key.to_vec(), Modelled { expires, is_deleted: true, ..old });
                 }
             }
+            Operation::DeletePrefix(cut) => {
+                let prefix = &key[..key.len().saturating_sub(cut).max(1)];
+                self.cache.delete_prefix(prefix);
+                self.items.retain(|key, _| !key.starts_with(prefix));
+            }
             Operation::Flush { delay } => {
                 self.flush_at = Some(UnixTime(now.0 + delay));
                 self.cache.flush(UnixTime(now.0 + delay));
@@ -201,6 +216,20 @@ fn check(memory_kb: usize, may_evict: bool, steps: Vec<(usize, Operation)>) {
     for (number, _) in steps {
         check.observe(key(number).as_bytes());
     }
+
+    // Whatever has moved or been touched, the wheel still knows when it expires.
+    check.cache.now.0 += 20;
+    for shard in &mut check.cache.shards {
+        while shard.expiry_step(check.cache.now) {}
+    }
+    check.cache.shards.iter_mut().for_each(|shard| while shard.free_oldest_deleted(None) {});
+    let reclaimed = store.usage().reclaimed;
+    let expired = |item: &Modelled| item.expires != UnixTime::NEVER;
+    for (key, _) in check.items.clone().iter().filter(|(_, item)| expired(item)) {
+        let (hashed, now) = (store.key(key), check.cache.now);
+        check.cache.owner(key).peek(hashed, now);
+    }
+    assert_eq!(store.usage().reclaimed, reclaimed);
 
     check.cache.flush(check.cache.now);
     check.cache.tidy();

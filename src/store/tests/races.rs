@@ -14,7 +14,7 @@ const SHARDS: usize = 4;
 const READERS: usize = 4;
 
 fn key(number: usize) -> Vec<u8> {
-    format!("key:{number}").into()
+    format!("key:{number};").into()
 }
 
 /// Every word depends on key and version, so that any mixture shows.
@@ -69,7 +69,11 @@ impl Race<'_> {
                 continue;
             }
             if self.loses_keys && random.random_ratio(1, 10) {
-                shard.delete(key, START);
+                if !random.random_ratio(1, 20)
+                    || shard.delete_prefix(key.bytes, START.into()).is_err()
+                {
+                    shard.delete(key, START);
+                }
             } else {
                 let bytes = &value(number, version, self.max_words);
                 let attributes = Attributes { flags: number as u32, ..Attributes::default() };
@@ -104,8 +108,9 @@ impl Race<'_> {
                     assert!(item.value == value(number, version, self.max_words), "a torn value");
                     hits += 1;
                 }
-                Lookup::Miss => assert!(self.loses_keys || acknowledged == 0, "a false miss"),
-                Lookup::Dead => panic!("nothing expires"),
+                Lookup::Miss | Lookup::Dead => {
+                    assert!(self.loses_keys || acknowledged == 0, "a false miss")
+                }
                 Lookup::AskOwner => {}
             }
         }
@@ -118,7 +123,7 @@ fn a_full_cache_serves_no_torn_foreign_or_outdated_value() {
     let store = store(4 << 10, SHARDS);
     Race::run(&store, 200_000, 1_500_000, 5000, true);
     let usage = store.usage();
-    assert!(usage.evictions > 10_000, "{usage:?}");
+    assert!(usage.evictions > 10_000 && usage.pages_moved > 1000, "{usage:?}");
     assert!(usage.index_bytes > 2 * (16 << 10) * SHARDS as u64, "{usage:?}");
 }
 

@@ -118,7 +118,7 @@ impl LookAside {
 
     fn write_key(&mut self, number: u32) {
         let padding = self.shapes.of(number).key_bytes - ID_BYTES;
-        self.unsent.resize(self.unsent.len() + padding, b'k');
+        self.unsent.resize(self.unsent.len() + padding, self.shapes.key_letter());
         self.unsent.extend(Id::new(number).0);
     }
 

@@ -37,6 +37,16 @@ impl Shapes {
         Self::Same(Shape { key_bytes: 20, value_bytes, ttl_seconds: 0 })
     }
 
+    /// Keeps the keys of different workloads apart on one server.
+    pub fn key_letter(self) -> u8 {
+        match self {
+            Self::Etc => b'e',
+            Self::Twitter52 => b't',
+            Self::Twitter29 => b'u',
+            Self::Same(_) => b's',
+        }
+    }
+
     pub fn of(self, number: u32) -> Shape {
         let mut random = SmallRng::seed_from_u64(number.into());
         let mut uniform = || random.random_range(f64::EPSILON..1.0);
