@@ -158,20 +158,24 @@ fn copy(source: &[AtomicU64], out: &mut [Word]) {
 }
 
 /// Copies one chunk of the item at `first`, and mends the links between its
-/// pieces. Call it inside a write of the item's bucket.
-pub fn relocate(memory: Memory, first: Offset, from: Offset, to: Offset, words: usize) {
+/// pieces. Call it inside a write of the item's bucket. Returns how many it visited.
+pub fn relocate(memory: Memory, first: Offset, from: Offset, to: Offset, words: usize) -> usize {
     for (target, source) in memory.words(to, words).iter().zip(memory.words(from, words)) {
         target.store(source.load(Relaxed), Relaxed);
     }
-    let first = if from == first { to } else { first };
-    let mut piece = is_piece(memory, first).then_some(first);
-    while let Some(at) = piece {
-        memory.store(at, LINK.replace(memory.load(at), first.0 as u64));
-        if next_piece(memory, at) == Some(from) {
-            memory.store(at + 1, NEXT_PIECE.replace(memory.load(at + 1), to.0 as u64));
+    let pieces = |first| iter::successors(Some(first), |&at| next_piece(memory, at));
+    let mut visited = 0;
+    if from == first {
+        for at in pieces(to).filter(|&at| is_piece(memory, at)) {
+            memory.store(at, LINK.replace(memory.load(at), to.0 as u64));
+            visited += 1;
         }
-        piece = next_piece(memory, at);
+    } else if let Some(before) =
+        pieces(first).inspect(|_| visited += 1).find(|&at| next_piece(memory, at) == Some(from))
+    {
+        memory.store(before + 1, NEXT_PIECE.replace(memory.load(before + 1), to.0 as u64));
     }
+    visited
 }
 
 /// The first chunk of the item that `chunk` is part of, or `None` if it is free.

@@ -1,9 +1,9 @@
 //! Prefix deletes, which kill items and leases without visiting them.
 //!
 //! Each is an entry in a small hash table that readers consult: the prefix's
-//! hash, and the shard's two clocks at that moment. An entry is needed until a
-//! sweep has freed its items and its leases have grown old. There are two
-//! tables, so that one can fill while the other waits to be cleared.
+//! hash, and the shard's two clocks at that moment. Items need an entry until a
+//! sweep has freed them, and leases as long as possible. There are two tables,
+//! and the older is cleared when the newer is full.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -14,7 +14,7 @@ use super::layout::{PrefixField, PrivateField};
 use super::lease;
 use super::mapping::{Field, Record};
 use super::shard::Shard;
-use super::time::{Moment, UnixTime};
+use super::time::Moment;
 use super::write::Refusal;
 
 /// The prefix's hash, or 0; the next sequence number; and the lease clock.
@@ -133,22 +133,12 @@ impl Shard<'_> {
         Ok(())
     }
 
-    /// Lets readers skip the tables whose items are gone, and clears those
-    /// whose leases are old too.
-    pub(super) fn retire_prefixes(&mut self, now: UnixTime) {
-        let lifetime = self.store.config.lease_terms.lifetime;
+    /// Lets readers skip the tables whose items are gone.
+    pub(super) fn note_swept_prefixes(&mut self) {
+        let passes = self.private.get(PrivateField::PatrolPasses);
         for table in self.horizon.prefixes.tables {
-            if table.record.get(PrefixField::Count) == 0
-                || table.record.get(PrefixField::SweptAfterPass)
-                    > self.private.get(PrivateField::PatrolPasses)
-            {
-                continue;
-            }
-            if !table.is_swept() {
+            if !table.is_swept() && table.record.get(PrefixField::SweptAfterPass) <= passes {
                 table.record.set(PrefixField::UnsweptBelow, 0);
-            }
-            if Moment(table.record.get(PrefixField::LastStamp)) + lifetime < now.into() {
-                self.clear_prefixes(table);
             }
         }
     }

@@ -55,18 +55,12 @@ impl Shard<'_> {
     }
 
     fn find_memory(&mut self, start_effort: usize, now: UnixTime) -> bool {
-        if self.effort - start_effort > MAX_EFFORT && self.store.config.evicts {
+        if self.effort - start_effort > MAX_EFFORT
+            && (self.store.config.evicts || self.is_sweeping())
+        {
             return false;
         }
-        if self.slabs.draw_page() {
-            return true;
-        }
-        // Nobody knows where a flush or a prefix delete has left dead items.
-        if self.effort == start_effort && self.is_sweeping() {
-            self.patrol(now);
-            return true;
-        }
-        self.free_memory(now) || self.slabs.draw_reserved_page()
+        self.slabs.draw_page() || self.free_memory(now) || self.slabs.draw_reserved_page()
     }
 
     /// One step. Returns false if nothing is left that could be freed.
@@ -75,6 +69,7 @@ impl Shard<'_> {
         self.free_page()
             || self.free_oldest_deleted(None)
             || self.expiry_step(now)
+            || self.sweep_step(now)
             || self.eviction_step(now)
     }
 
@@ -87,17 +82,17 @@ impl Shard<'_> {
     fn move_chunk(&mut self, from: Offset, first: Offset, hash: KeyHash) {
         let (entry, class) = (self.locate(first, hash), self.slabs.class_of(from));
         let (place, to) = (entry.place, self.slabs.allocate(class));
-        place.bucket.version().write(|| {
-            chunk::relocate(self.memory, first, from, to, class.chunk_words());
+        let pieces_walked = place.bucket.version().write(|| {
             if from == first {
                 place.set(place.slot.with_item(to));
             }
+            chunk::relocate(self.memory, first, from, to, class.chunk_words())
         });
         if from == first {
             self.slabs.wheel.schedule(Page::containing(to), entry.header.expires());
         }
         self.slabs.free_chunk(from);
-        self.effort += ITEM_EFFORT;
+        self.effort += ITEM_EFFORT + pieces_walked;
     }
 
     /// Calls `act` with each chosen chunk, its item's first chunk and its hash,

@@ -9,10 +9,11 @@
 //! which lowers every share until the pool holds that many pages.
 
 use super::Store;
+use super::chunk::Plan;
 use super::class::PAGE_BYTES;
 use super::key::ShardId;
 use super::layout::{Page, PrivateField};
-use super::mapping::Record;
+use super::mapping::{Record, WORD_BYTES};
 use super::pages::Pool;
 
 const RESERVE_PAGES: usize = 4;
@@ -25,6 +26,8 @@ pub struct Share<'m> {
     private: Record<'m, PrivateField>,
     shards: usize,
     evicts: bool,
+    /// Waiting writes can go one at a time, so no more is freed for them than the largest needs.
+    most_wanted: usize,
     /// Taken in, and too little to be counted yet.
     intake_bytes: usize,
 }
@@ -36,6 +39,8 @@ impl<'m> Share<'m> {
             private: store.layout.private(store.mapping.memory(), id),
             shards: store.layout.shards,
             evicts: store.config.evicts,
+            most_wanted: Plan::new(store.config.max_item_bytes / WORD_BYTES).chunks()
+                + 2 * RESERVE_PAGES,
             intake_bytes: 0,
         }
     }
@@ -47,7 +52,7 @@ impl<'m> Share<'m> {
         } else if insists || self.want() > 0 {
             0
         } else if self.item_pages() < self.pages_due() {
-            self.pool.wanted()
+            self.wanted()
         } else {
             self.kept_free()
         };
@@ -77,7 +82,7 @@ impl<'m> Share<'m> {
 
     /// Whether the shards can be made to give up that many.
     pub fn could_get(&self, pages: usize) -> bool {
-        self.evicts && pages + RESERVE_PAGES <= self.pool.for_items()
+        pages + RESERVE_PAGES <= self.pool.for_items()
     }
 
     #[inline]
@@ -127,7 +132,12 @@ impl<'m> Share<'m> {
     }
 
     #[inline]
+    fn wanted(&self) -> usize {
+        self.pool.wanted().min(self.most_wanted)
+    }
+
+    #[inline]
     fn kept_free(&self) -> usize {
-        self.pool.wanted() + if self.shards > 1 { RESERVE_PAGES } else { 0 }
+        self.wanted() + if self.shards > 1 { RESERVE_PAGES } else { 0 }
     }
 }

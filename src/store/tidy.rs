@@ -24,6 +24,8 @@ pub(super) struct Chores {
     patrolled_at: Option<UnixTime>,
     patrol_buckets: usize,
     has_expired: bool,
+    /// Whether the last step of the patrol freed anything.
+    is_finding_dead: bool,
     /// When a write last found that it has to wait for pages.
     wanted_at: Option<UnixTime>,
     want_is_new: bool,
@@ -36,6 +38,7 @@ impl Shard<'_> {
         if !self.is_sweeping() {
             self.private.set(PrivateField::PatrolCursor, 0);
         }
+        self.chores.is_finding_dead = true;
         let under_way = self.private.get(PrivateField::PatrolCursor) != 0;
         let pass = self.private.get(PrivateField::PatrolPasses) + 1 + u64::from(under_way);
         self.private.set(PrivateField::SweepUntilPass, pass);
@@ -76,7 +79,6 @@ impl Shard<'_> {
         if self.has_buckets_to_visit() {
             self.patrol(now);
         }
-        self.retire_prefixes(now);
         self.slabs.return_spare_pages();
         self.shed(now);
     }
@@ -90,7 +92,8 @@ impl Shard<'_> {
 
     /// Returns whether waiting for them will help.
     pub(super) fn want_pages(&mut self, pages: usize, now: UnixTime) -> bool {
-        let helps = self.slabs.share.could_get(pages);
+        let helps =
+            self.slabs.share.could_get(pages) && (self.store.config.evicts || self.is_sweeping());
         if helps {
             self.slabs.share.set_want(pages.max(self.slabs.share.want()));
             (self.chores.wanted_at, self.chores.want_is_new) = (Some(now), true);
@@ -111,7 +114,19 @@ impl Shard<'_> {
         self.chores.patrol_buckets > 0 || self.is_sweeping()
     }
 
-    pub(super) fn patrol(&mut self, now: UnixTime) {
+    /// For a write that lacks room. The dead are spread evenly over the index,
+    /// so after a step that finds none, eviction is the quicker way.
+    pub(super) fn sweep_step(&mut self, now: UnixTime) -> bool {
+        let is_worth_it =
+            self.is_sweeping() && (self.chores.is_finding_dead || !self.store.config.evicts);
+        if is_worth_it {
+            self.patrol(now);
+        }
+        is_worth_it
+    }
+
+    fn patrol(&mut self, now: UnixTime) {
+        self.chores.is_finding_dead = false;
         // A split only moves items to a later bucket, so none escapes the cursor.
         let start = self.private.get(PrivateField::PatrolCursor) as usize;
         let end = self.index.table.len().min(start + STEP_BUCKETS);
@@ -123,7 +138,7 @@ impl Shard<'_> {
         }
         self.private.set(PrivateField::PatrolCursor, 0);
         self.private.add(PrivateField::PatrolPasses, 1);
-        self.retire_prefixes(now);
+        self.note_swept_prefixes();
         for class in Class::all().map(|class| self.slabs.class(class)) {
             class.set(ClassField::LongestIdle, class.get(ClassField::LongestIdleSoFar));
             class.set(ClassField::LongestIdleSoFar, 0);
@@ -137,6 +152,7 @@ impl Shard<'_> {
         while let Some(entry) = bucket.places().nth(kept).map(|place| self.entry(place)) {
             if self.is_dead(&entry, now) {
                 self.reclaim(entry);
+                self.chores.is_finding_dead = true;
                 continue;
             }
             kept += 1;

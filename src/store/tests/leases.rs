@@ -81,7 +81,7 @@ fn a_flush_voids_tokens_at_its_deadline() {
 }
 
 #[test]
-fn a_prefix_delete_voids_its_own_leases_for_good_and_spares_young_others() {
+fn a_prefix_delete_voids_its_own_leases_for_good_and_spares_others() {
     let store = store(0);
     let mut leases = Leases::new(&store);
     let [doomed, other] = ["user:1", "feed:1"].map(|key| leases.take(key, 0).unwrap());
@@ -91,8 +91,14 @@ fn a_prefix_delete_voids_its_own_leases_for_good_and_spares_young_others() {
         (0..20).for_each(|_| leases.1.tidy(UnixTime(START.0 + second)));
         let now = u64::from(second) * 1000 + 2;
         assert!(!leases.accepts("user:1", doomed, now) && leases.accepts("user:2", later, now));
-        assert!(second > 9 || leases.accepts("feed:1", other, now));
+        assert!(leases.accepts("feed:1", other, now));
     }
+    for number in 0..1000u32 {
+        while leases.1.delete_prefix(&number.to_be_bytes(), at(30_000)).is_err() {
+            leases.1.tidy(UnixTime(START.0 + 30));
+        }
+    }
+    assert!(!leases.accepts("user:1", doomed, 30_000));
 }
 
 #[test]

@@ -5,7 +5,7 @@ use rand::{RngExt, SeedableRng};
 
 use super::{Cache, key, store};
 use crate::store::layout::PrivateField;
-use crate::store::{Attributes, ShardId, UnixTime};
+use crate::store::{Attributes, Config, Refusal, ShardId, Store, UnixTime};
 
 impl Cache<'_> {
     /// Returns whether it missed.
@@ -152,6 +152,31 @@ fn expired_items_of_any_size_go_before_a_live_one_even_untidied() {
     cache.now.0 += 5000;
     (100_000..101_500).for_each(|number| cache.set(&key(number), &[0; 4000]).unwrap());
     assert_eq!(store.usage().evictions, 0);
+}
+
+#[test]
+fn what_a_prefix_delete_has_killed_goes_before_a_live_item_or_a_refusal() {
+    for evicts in [true, false] {
+        let store =
+            Store::create(Config { memory_bytes: 16 << 20, evicts, ..Config::default() }).unwrap();
+        let mut cache = Cache::new(&store);
+        for number in 0..110_000 {
+            cache.set(format!("{}:{number}", number % 2).as_bytes(), &[0; 100]).unwrap();
+        }
+        cache.delete_prefix(b"0:");
+        for number in 0..6 {
+            let (name, now) = (key(number), cache.now);
+            let mut set =
+                || cache.shards[0].set(store.key(&name), &[0; 900_000], Attributes::default(), now);
+            assert!(
+                std::iter::repeat_with(&mut set)
+                    .find(|result| *result != Err(Refusal::NotYet))
+                    .unwrap()
+                    .is_ok()
+            );
+        }
+        assert_eq!(store.usage().evictions, 0);
+    }
 }
 
 #[test]

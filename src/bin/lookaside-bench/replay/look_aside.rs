@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
 use super::shapes::Shapes;
@@ -10,7 +10,7 @@ use crate::control::Control;
 use crate::data::{ID_BYTES, Id};
 
 /// Keys in a multiget. One that it names twice misses once, as it would one by one.
-pub const BATCH: usize = 32;
+pub const BATCH: usize = 100;
 const FLUSH_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy)]
@@ -80,22 +80,25 @@ impl LookAside {
         }
         self.unsent.extend(b"\r\n");
         self.flush()?;
+        let (mut asked, mut missing) = (numbers.drain(..), Vec::new());
         while let Some((key, value)) = self.control.hit()? {
-            let id = key.last_chunk().map(|&id| Id(id));
-            let number = numbers.iter().copied().find(|&number| Some(Id::new(number)) == id);
-            let expected = id.map(|id| id.0.into_iter().cycle().take(value.len()));
-            let is_sized =
-                number.is_none_or(|number| self.shapes.of(number).value_bytes == value.len());
-            ensure!(
-                is_sized && expected.is_some_and(|bytes| bytes.eq(value)),
-                "the server sent a wrong value"
-            );
-            numbers.retain(|&missing| Some(missing) != number);
+            // Hits come in the order asked.
+            let number = loop {
+                let number =
+                    asked.next().context("the server sent a key that was not asked for")?;
+                if key.ends_with(&Id::new(number).0) {
+                    break number;
+                }
+                missing.push(number);
+            };
+            ensure!(value == self.value(number), "the server sent a wrong value");
         }
-        while let Some(&number) = numbers.first() {
-            numbers.retain(|&missing| missing != number);
-            self.counts.misses += 1;
-            self.set(number)?;
+        missing.extend(asked);
+        for (index, &number) in missing.iter().enumerate() {
+            if !missing[..index].contains(&number) {
+                self.counts.misses += 1;
+                self.set(number)?;
+            }
         }
         Ok(())
     }
@@ -110,10 +113,16 @@ impl LookAside {
             shape.ttl_seconds.div_ceil(self.speed_up),
             shape.value_bytes
         )?;
-        let value = Id::new(number).0.repeat(shape.value_bytes.div_ceil(ID_BYTES));
-        self.unsent.extend(&value[..shape.value_bytes]);
+        self.unsent.extend(self.value(number));
         self.unsent.extend(b"\r\n");
         if self.unsent.len() > FLUSH_BYTES { self.flush() } else { Ok(()) }
+    }
+
+    fn value(&self, number: u32) -> Vec<u8> {
+        let bytes = self.shapes.of(number).value_bytes;
+        let mut value = Id::new(number).0.repeat(bytes.div_ceil(ID_BYTES));
+        value.truncate(bytes);
+        value
     }
 
     fn write_key(&mut self, number: u32) {

@@ -16,7 +16,7 @@ use rand::{RngExt, SeedableRng};
 use rand_distr::Zipf;
 
 use crate::progress;
-pub use look_aside::{Access, BATCH, LookAside};
+pub use look_aside::{Access, BATCH, LookAside, Misses};
 pub use shapes::{Shape, Shapes};
 
 const MAX_TRACE_BYTES: u64 = 4 << 30;

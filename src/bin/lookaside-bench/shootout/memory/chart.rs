@@ -11,6 +11,7 @@ const PANEL: (u32, u32) = (300, 240);
 
 pub struct Curve {
     pub name: String,
+    pub first_reads_percent: f64,
     /// Megabytes, and the percentages of reads that missed.
     pub points: Vec<(usize, Pair)>,
 }

@@ -20,7 +20,7 @@ pub fn measure(arena: &Arena) -> Result<Section> {
     let mut section = Section::new(
         "Latency during background work",
         "One server core, and 2,000 round trips a second from the other, timed from when each was planned.\n\
-         The last two rows are medians of 3 alternating rounds.",
+         A server that falls behind the rate builds a queue. The last two rows are medians of 3 alternating rounds.",
         &["While", "p99 (µs)", "p99.9 (µs)", "Target"],
     );
     for (name, memory_mb, rounds, scenario) in [

@@ -1,25 +1,27 @@
 //! Misses against memory.
 
+use std::collections::HashSet;
 use std::fs;
 
 use anyhow::{Context, Result};
 
 use super::chart::{self, Curve};
 use super::{Arena, Section, pair, verdict};
-use crate::replay::{self, Access, Profile, Shapes};
+use crate::replay::{self, Access, Misses, Profile, Shapes};
 
 const REQUESTS: usize = 4_000_000;
 
 pub fn measure(arena: &Arena) -> Result<Section> {
     let mut section = Section::new(
         "Misses",
-        "One look-aside client and `-t 2`, from empty, so first reads count. Profiles run for 4M requests.\n\
+        "One look-aside client and `-t 2`, from empty, so first reads count. No cache can miss less.\n\
+         Profiles run for 4M requests.\n\
          Traces get ETC's sizes, and are listed as far as they overflow memcached.",
-        &["Workload", "`-m`", "Misses (%)", "Fewer misses", "Target"],
+        &["Workload", "`-m`", "Misses (%)", "Fewer misses", "First reads (%)", "Target"],
     );
     let mut curves = Vec::new();
     for (name, profile, sizes) in [
-        ("ETC, Zipf 0.99", Profile::Etc, &[24, 32, 64, 96, 128][..]),
+        ("ETC, Zipf 0.99", Profile::Etc, &[24, 32, 64, 128][..]),
         ("Twitter 52", Profile::Twitter52, &[24, 48, 64]),
         ("Twitter 29", Profile::Twitter29, &[24, 48, 96]),
     ] {
@@ -42,30 +44,25 @@ pub fn measure(arena: &Arena) -> Result<Section> {
             if let Some((name, "" | ".xz")) = name.split_once(".trace") {
                 let accesses: Vec<_> =
                     replay::read_trace(&path)?.into_iter().map(Access::Read).collect();
-                curves.push(curve(
-                    arena,
-                    name,
-                    Shapes::Etc,
-                    &accesses,
-                    &[24, 32, 40, 48, 64, 128],
-                )?);
+                curves.push(curve(arena, name, Shapes::Etc, &accesses, &[24, 32, 48, 64, 128])?);
             }
         }
     }
     curves.retain(|curve| !curve.points.is_empty());
-    for Curve { name, points } in &curves {
+    for Curve { name, first_reads_percent, points } in &curves {
         for &(memory_mb, percents) in points {
             let fewer = 100.0 * (1.0 - percents[0] / percents[1]);
-            let target = if name.starts_with("Twitter") {
-                String::new()
-            } else {
-                verdict("10%", fewer >= 10.0)
+            let target = match name.starts_with("Twitter") {
+                true => String::new(),
+                false if *first_reads_percent > 0.9 * percents[1] => "10%: out of reach".into(),
+                false => verdict("10%", fewer >= 10.0),
             };
             section.row(&[
                 name.clone(),
                 memory_mb.to_string(),
                 pair(percents, 2),
                 format!("**{fewer:.1}%**"),
+                format!("{first_reads_percent:.2}"),
                 target,
             ]);
         }
@@ -95,5 +92,16 @@ fn curve(
         }
         points.push((memory_mb, figures.map(|(percent, _)| percent)));
     }
-    Ok(Curve { name: name.into(), points })
+    Ok(Curve { name: name.into(), first_reads_percent: first_reads_percent(accesses), points })
+}
+
+fn first_reads_percent(accesses: &[Access]) -> f64 {
+    let (mut seen, mut counts) = (HashSet::new(), Misses::default());
+    for &access in accesses {
+        let (Access::Read(number) | Access::Write(number)) = access;
+        let (is_first, is_read) = (seen.insert(number), matches!(access, Access::Read(_)));
+        counts.reads += u64::from(is_read);
+        counts.misses += u64::from(is_read && is_first);
+    }
+    counts.percent()
 }
