@@ -11,7 +11,7 @@ use mio::{Events, Interest, Poll, Token};
 use slab::Slab;
 use socket2::{Socket, Type};
 
-use super::{Driver, Event, PortId, StreamId, Waker};
+use super::{Driver, Event, PortId, StreamId, Waker, hang_up, unsent};
 
 const MAX_EVENTS: usize = 1024;
 /// One read a turn for each stream, and room for any datagram.
@@ -47,6 +47,7 @@ struct Listener {
 struct Stream {
     socket: Socket,
     is_active: bool,
+    is_halted: bool,
     receiving: bool,
     ended: bool,
     readable: bool,
@@ -89,6 +90,16 @@ impl Epoll {
         self.poll.registry().register(source, token, interests)
     }
 
+    fn remove(&mut self, id: StreamId) -> Stream {
+        let stream = self.streams.remove(id.0);
+        // Closing is not enough while another process has the socket too.
+        let _ = self.poll.registry().deregister(&mut SourceFd(&stream.socket.as_raw_fd()));
+        if stream.is_active {
+            self.active.retain(|&active| active != id);
+        }
+        stream
+    }
+
     fn has_work(&self) -> bool {
         !self.active.is_empty()
             || self.listeners.iter().any(Listener::can_accept)
@@ -106,8 +117,8 @@ impl Driver for Epoll {
         Ok(())
     }
 
-    fn resume_accepting(&mut self) {
-        self.listeners.iter_mut().for_each(|listener| listener.resting = false);
+    fn set_accepting(&mut self, accepting: bool) {
+        self.listeners.iter_mut().for_each(|listener| listener.resting = !accepting);
     }
 
     fn attach(&mut self, socket: Socket) -> io::Result<StreamId> {
@@ -116,6 +127,7 @@ impl Driver for Epoll {
             trust_short_reads: socket.r#type()? == Type::STREAM,
             socket,
             is_active: false,
+            is_halted: false,
             receiving: true,
             ended: false,
             readable: false,
@@ -137,10 +149,20 @@ impl Driver for Epoll {
     }
 
     fn close(&mut self, id: StreamId) {
-        // Closing the socket also takes it out of the epoll set.
-        if self.streams.remove(id.0).is_active {
-            self.active.retain(|&active| active != id);
-        }
+        hang_up(&self.remove(id).socket);
+    }
+
+    fn halt(&mut self, id: StreamId) {
+        self.streams[id.0].is_halted = true;
+    }
+
+    fn is_still(&self) -> bool {
+        self.ports.iter().all(|port| port.outgoing.is_empty())
+    }
+
+    fn detach(&mut self, id: StreamId) -> (Socket, Vec<u8>) {
+        let stream = self.remove(id);
+        (stream.socket, unsent(stream.sending))
     }
 
     fn attach_port(&mut self, socket: Socket) -> io::Result<PortId> {
@@ -202,6 +224,9 @@ impl Driver for Epoll {
             let Some(id) = self.active.pop_front() else { break };
             let stream = &mut self.streams[id.0];
             stream.is_active = false;
+            if stream.is_halted {
+                continue;
+            }
             stream.write(id, on_event);
             stream.read(id, &mut self.read_buffer, on_event);
             stream.activate(id, &mut self.active);

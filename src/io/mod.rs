@@ -9,7 +9,7 @@ mod schedule;
 mod waker;
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{Shutdown, SocketAddr};
 use std::time::Duration;
 
 use socket2::Socket;
@@ -28,7 +28,7 @@ pub struct PortId(pub usize);
 
 pub enum Event<'a> {
     Accepted(Socket),
-    /// That listener rests until [`Driver::resume_accepting`].
+    /// That listener rests until [`Driver::set_accepting`] wakes it.
     AcceptFailed(io::Error),
     Received {
         stream: StreamId,
@@ -65,7 +65,8 @@ pub enum Input<'a> {
 pub trait Driver {
     fn listen(&mut self, listener: Socket) -> io::Result<()>;
 
-    fn resume_accepting(&mut self);
+    /// Applies to all listeners. Connections that the kernel has accepted still arrive.
+    fn set_accepting(&mut self, accepting: bool);
 
     /// Starts receiving. On a connected UDP socket, each receive and each
     /// send is one datagram.
@@ -79,6 +80,17 @@ pub trait Driver {
 
     /// Gives up any send. There are no more events for this stream.
     fn close(&mut self, stream: StreamId);
+
+    /// Stops receiving and sending for good. What the kernel had done is still
+    /// reported. Accepting must be off.
+    fn halt(&mut self, stream: StreamId);
+
+    /// Whether the kernel has let go of every halted stream, listener and port,
+    /// and all that it did has been reported. Accepting and datagrams must be off.
+    fn is_still(&self) -> bool;
+
+    /// Takes a halted stream from a still driver, with the bytes that it has not sent.
+    fn detach(&mut self, stream: StreamId) -> (Socket, Vec<u8>);
 
     fn attach_port(&mut self, socket: Socket) -> io::Result<PortId>;
 
@@ -94,6 +106,15 @@ pub trait Driver {
     fn preview(&mut self, _show: &mut dyn FnMut(Input)) {}
 
     fn drain(&mut self, on_event: &mut dyn FnMut(Event));
+}
+
+/// A process that failed to take over may still hold the socket, which would keep it open.
+fn hang_up(socket: &Socket) {
+    let _ = socket.shutdown(Shutdown::Write);
+}
+
+fn unsent(sending: Option<(Vec<u8>, usize)>) -> Vec<u8> {
+    sending.map_or_else(Vec::new, |(mut buffer, sent)| buffer.split_off(sent))
 }
 
 /// What a core runs.

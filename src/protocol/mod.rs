@@ -18,7 +18,7 @@ pub use command::{
     Adjust, Command, Delete, Detail, Direction, Dump, Exptime, Fetch, Listing, StatsGroup, Store,
     StoreMode, Topic, Topics,
 };
-pub use parser::{Parser, Protocols, guess_key};
+pub use parser::{Bookmark, Parser, Protocols, guess_key};
 pub use reply::{Failure, Hit, Listed, Reply};
 pub use request::{Form, ItemLimit, MAX_KEY_BYTES, Request};
 pub use text::{printable, url_encoded};

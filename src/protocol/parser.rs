@@ -2,8 +2,9 @@
 
 use arrayvec::ArrayVec;
 use memchr::{memchr, memchr2};
+use serde::{Deserialize, Serialize};
 
-use super::{ItemLimit, MAX_KEY_BYTES, Request, binary, text};
+use super::{Exptime, ItemLimit, MAX_KEY_BYTES, Request, binary, text};
 
 /// Which of them are allowed. Meta commands belong to the text protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,7 +25,44 @@ enum State {
     Binary(binary::Parser),
 }
 
+/// Where a parser stands in its stream, in a form that outlasts the program.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Bookmark {
+    #[default]
+    Start,
+    Text {
+        skipping_bytes: usize,
+    },
+    InGet {
+        leases: bool,
+        with_cas: bool,
+        touch: Option<Exptime>,
+    },
+    Binary {
+        skipping_bytes: usize,
+    },
+    Lost,
+}
+
 impl Parser {
+    pub fn bookmark(&self) -> Bookmark {
+        match &self.0 {
+            State::Undecided(_) => Bookmark::Start,
+            State::Text(parser) => parser.bookmark(),
+            State::Binary(parser) => parser.bookmark(),
+        }
+    }
+
+    pub fn at(bookmark: Bookmark, protocols: Protocols, limit: ItemLimit) -> Self {
+        match bookmark {
+            Bookmark::Start => Self::new(protocols, limit),
+            Bookmark::Binary { skipping_bytes } => {
+                Self(State::Binary(binary::Parser::skipping(skipping_bytes, limit)))
+            }
+            _ => Self(State::Text(text::Parser::at(bookmark, limit))),
+        }
+    }
+
     pub fn new(protocols: Protocols, limit: ItemLimit) -> Self {
         Self(match protocols {
             Protocols::Any => State::Undecided(limit),

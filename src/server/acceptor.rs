@@ -84,6 +84,12 @@ impl Acceptor {
         self.resting_until = Some(now + REST);
     }
 
+    /// Returns the connections that were waiting to be admitted.
+    pub fn halt(&mut self, driver: &mut dyn Driver) -> Vec<Socket> {
+        driver.set_accepting(false);
+        self.waiting.drain(..).collect()
+    }
+
     pub fn deadline(&self) -> Option<Instant> {
         self.resting_until
     }
@@ -91,7 +97,7 @@ impl Acceptor {
     pub fn advance(&mut self, driver: &mut dyn Driver, now: Instant) {
         if self.resting_until.take_if(|until| *until <= now).is_some() {
             self.shared.accepting.store(true, Relaxed);
-            driver.resume_accepting();
+            driver.set_accepting(true);
         }
         while !self.waiting.is_empty() && self.has_room() {
             self.waiting.pop_front().into_iter().for_each(|socket| self.admit(socket));

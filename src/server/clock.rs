@@ -1,30 +1,36 @@
 //! Unix time that never steps.
 
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Instant, SystemTime};
 
 use crate::store::Moment;
 
-/// The system's time at start, plus the time elapsed since. Setting the
-/// system's clock thus neither revives nor expires an item.
+/// A time at start, plus the time elapsed since. Setting the system's clock
+/// thus neither revives nor expires an item.
+#[derive(Clone, Copy)]
 pub struct Clock {
     started: Instant,
-    started_since_epoch: Duration,
+    started_at: Moment,
+}
+
+pub fn system_time() -> Moment {
+    Moment::default() + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
 impl Clock {
-    pub fn start() -> Self {
-        Self {
-            started: Instant::now(),
-            started_since_epoch: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
-        }
+    pub fn starting_at(started_at: Moment) -> Self {
+        Self { started: Instant::now(), started_at }
     }
 
     #[inline]
     pub fn moment(&self, now: Instant) -> Moment {
-        Moment::default() + (self.started_since_epoch + now.duration_since(self.started))
+        self.started_at + now.duration_since(self.started)
     }
 
     pub fn started(&self) -> Moment {
-        self.moment(self.started)
+        self.started_at
+    }
+
+    pub fn now(&self) -> Moment {
+        self.moment(Instant::now())
     }
 }

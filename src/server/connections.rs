@@ -7,9 +7,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use socket2::Socket;
 
 use super::counters::Counter;
+use super::crew::Clients;
 use super::mail::{Answer, Client};
 use super::peers::Peer;
-use super::session::{Context, Pause, Session};
+use super::session::{Context, Conversation, Pause, Session};
 use super::watch;
 use crate::io::{Driver, StreamId};
 use crate::store::Moment;
@@ -41,21 +42,71 @@ struct Connection {
 
 impl Connections {
     /// The acceptor has already counted it as open.
-    pub fn adopt(&mut self, socket: Socket, driver: &mut dyn Driver, context: &Context) {
+    pub fn open(&mut self, socket: Socket, driver: &mut dyn Driver, context: &Context) {
+        let stream = self.attach(socket, driver, context);
+        if let Some(Connection { peer, .. }) = stream.and_then(|id| self.connections[id.0].as_ref())
+        {
+            tracing::trace!("connection {} opened", peer.descriptor);
+            watch::connection(context.executor.shared, peer, None);
+        }
+    }
+
+    pub fn inherit(
+        &mut self,
+        socket: Socket,
+        conversation: Conversation,
+        driver: &mut dyn Driver,
+        context: &mut Context,
+    ) {
+        let executor = &context.executor;
+        executor.shared.cores[executor.id.0].open_connections.fetch_add(1, Relaxed);
+        if let Some(stream) = self.attach(socket, driver, context) {
+            self.update(stream, |connection| connection.session.go_on_from(conversation, context));
+        }
+    }
+
+    /// Do not advance them after this.
+    pub fn halt(&mut self, driver: &mut dyn Driver) {
+        for (index, slot) in self.connections.iter_mut().enumerate() {
+            if let Some(connection) = slot {
+                connection.session.halt();
+                driver.halt(StreamId(index));
+            }
+        }
+    }
+
+    /// They must be halted, every batch must be back, and the driver must be still.
+    pub fn give_up(&mut self, driver: &mut dyn Driver, context: &mut Context) -> Clients {
+        context.executor.shared.cores[context.executor.id.0].peers.lock().clear();
+        let connections = mem::take(self).connections.into_iter().enumerate();
+        let leave = |(index, connection): (usize, Option<Connection>)| {
+            let session = connection?.session;
+            let (socket, unsent) = driver.detach(StreamId(index));
+            count_closed(context);
+            Some((socket, Some(session.into_conversation(unsent, context))))
+        };
+        connections.filter_map(leave).collect()
+    }
+
+    fn attach(
+        &mut self,
+        socket: Socket,
+        driver: &mut dyn Driver,
+        context: &Context,
+    ) -> Option<StreamId> {
         let executor = &context.executor;
         let peer = Arc::new(Peer::of(&socket, executor.now()));
         let stream = match driver.attach(socket) {
             Ok(stream) => stream,
             Err(error) => {
                 tracing::warn!("cannot serve a new connection: {error}");
-                return count_closed(context);
+                count_closed(context);
+                return None;
             }
         };
         if self.connections.len() <= stream.0 {
             self.connections.resize_with(stream.0 + 1, || None);
         }
-        tracing::trace!("connection {} opened", peer.descriptor);
-        watch::connection(executor.shared, &peer, None);
         self.connections[stream.0] = Some(Connection {
             session: Session::new(
                 Client::Connection(stream),
@@ -70,6 +121,7 @@ impl Connections {
             input_ended: false,
             timed_out: false,
         });
+        Some(stream)
     }
 
     #[inline]
@@ -166,7 +218,7 @@ impl Connections {
 
     #[inline]
     fn update(&mut self, stream: StreamId, change: impl FnOnce(&mut Connection)) {
-        if let Some(connection) = &mut self.connections[stream.0] {
+        if let Some(Some(connection)) = self.connections.get_mut(stream.0) {
             change(connection);
             if !mem::replace(&mut connection.is_due, true) {
                 self.due.push(stream);

@@ -43,6 +43,8 @@ pub struct Datagrams {
     /// Framed, and not yet given to the driver.
     outgoing: Vec<(Origin, Vec<u8>)>,
     unsent_bytes: usize,
+    /// It finishes the requests that it has, and asks for no more.
+    pub is_halting: bool,
 }
 
 impl Datagrams {
@@ -100,7 +102,7 @@ impl Datagrams {
         {
             self.start(origin, &payload, context);
         }
-        driver.set_receiving_datagrams(self.waiting.is_empty());
+        driver.set_receiving_datagrams(self.waiting.is_empty() && !self.is_halting);
 
         busy |= !self.outgoing.is_empty();
         for (origin, datagram) in self.outgoing.drain(..) {
@@ -111,6 +113,10 @@ impl Datagrams {
             session.pause() == Some(Pause::TurnUsed)
                 || (session.pause() == Some(Pause::OutputFull) && !session.awaits_owner())
         })
+    }
+
+    pub fn are_done(&self) -> bool {
+        self.unfinished.is_empty() && self.waiting.is_empty() && self.unsent_bytes == 0
     }
 
     fn held_bytes(&self) -> usize {

@@ -1,6 +1,7 @@
 //! Why the server did not start.
 
 use std::io;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use crate::io::LaunchError;
@@ -16,6 +17,10 @@ pub enum StartError {
     Listen { address: String, source: io::Error },
     #[error("cannot {action}: {source}")]
     System { action: &'static str, source: io::Error },
+    #[error("{path:?} {problem}")]
+    MemoryFile { path: PathBuf, problem: String },
+    #[error("cannot take over, and the running process goes on: {0}")]
+    Takeover(String),
     #[error(transparent)]
     Store(#[from] CreateError),
     #[error(transparent)]
@@ -34,7 +39,7 @@ impl StartError {
                 64
             }
             Self::UnknownUser(_) => 67,
-            Self::Listen { .. } | Self::System { .. } | Self::Store(_) | Self::Launch(_) => 71,
+            _ => 71,
         })
     }
 }

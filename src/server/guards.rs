@@ -4,6 +4,8 @@ use std::collections::HashMap;
 use std::mem;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use super::executor::Guard;
 use crate::store::{KeyHash, Moment, Token};
 
@@ -11,7 +13,7 @@ use crate::store::{KeyHash, Moment, Token};
 const GENERATION: usize = 7000;
 const NEVER_VALID: Token = Token(0);
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Guards {
     newer: HashMap<KeyHash, Token>,
     older: HashMap<KeyHash, Token>,

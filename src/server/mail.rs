@@ -269,6 +269,11 @@ impl Outboxes {
         self.spare.push(batch);
     }
 
+    /// Whether every batch has come back.
+    pub fn are_empty(&self) -> bool {
+        self.addressed.is_empty() && self.credits.iter().all(|&credits| credits == CREDITS)
+    }
+
     /// Frees the room that large values left behind.
     pub fn trim(&mut self) {
         self.spare

@@ -1,6 +1,6 @@
 //! The cache server: joins protocol, store and drivers.
 //!
-//! A get goes from `core.rs` through `connections.rs` to `session/`, which
+//! A get goes from `core/` through `connections.rs` to `session/`, which
 //! parses it, has `executor/read.rs` read the store, and queues the reply.
 
 mod acceptor;
@@ -8,6 +8,7 @@ mod clock;
 mod connections;
 mod core;
 mod counters;
+mod crew;
 mod daemon;
 mod datagrams;
 mod detail;
@@ -25,6 +26,7 @@ mod peers;
 mod prefault;
 mod process;
 mod replies;
+mod restart;
 mod session;
 mod settings;
 mod shared;
@@ -37,9 +39,12 @@ use std::process::ExitCode;
 use self::core::Core;
 use crate::io::{self, CoreSpec, Launched};
 use crate::store::Store;
+use clock::Clock;
+use crew::{Crew, Link};
 use daemon::PidFile;
 use error::StartError;
 use options::Options;
+use restart::Restart;
 use settings::Settings;
 use shared::Shared;
 use sockets::Sockets;
@@ -69,56 +74,94 @@ fn serve(settings: Settings) -> Result<(), StartError> {
     let user = process::user_to_become(settings.process.user.as_deref())?;
     let signals = process::Signals::block()?;
     process::raise_limits(&settings);
+    process::make_room_for_descriptors(&settings);
 
     // Locking memory and low ports need root. Files should belong to the user.
     let seed = getrandom::u64().map_err(StartError::system("get a random seed"))?;
-    let store = Store::create(settings.store_config(seed))?;
+    let config = settings.store_config(seed);
+    config.check()?;
+    let mut inherited = Vec::new();
+    let (restart, store, clock) = match &settings.restart.memory_file {
+        Some(path) => {
+            let (restart, store) =
+                Restart::prepare(path, &settings.restart, config, user.as_ref(), &mut inherited)?;
+            let clock = restart.clock;
+            (Some(restart), store, clock)
+        }
+        None => (None, Store::create(config)?, Clock::starting_at(clock::system_time())),
+    };
     if settings.process.lock_memory {
         store
             .lock_in_memory()
             .map_err(StartError::system("lock -m in memory for -k (see ulimit -l)"))?;
     }
-    let mut sockets = Sockets::bind_network(&settings)?;
+    let mut sockets = Sockets::bind_network(&settings, &mut inherited)?;
     if let Some(user) = user {
         process::become_user(&user)?;
     }
-    sockets.bind_unix(&settings)?;
-    let _release = sockets.release_at_exit()?;
+    sockets.bind_unix(&settings, &mut inherited)?;
+    drop(inherited);
 
-    // The cores use it until the process ends.
-    let shared: &'static Shared = Box::leak(Box::new(Shared::new(settings, store, &sockets)?));
-    let launched = launch_cores(shared, &mut sockets)?;
-    prefault::spawn(&shared.store).map_err(StartError::system("start a thread"))?;
+    // Other threads use these until the process ends.
+    let sockets: &'static Sockets = Box::leak(Box::new(sockets));
+    let shared: &'static Shared =
+        Box::leak(Box::new(Shared::new(settings, store, clock, sockets)?));
+    let (crew, launched) = launch_cores(shared, sockets)?;
+    let tenure = match restart {
+        Some(restart) => Some(restart.take_charge(crew, sockets)?),
+        None => {
+            crew.start(Vec::new());
+            prefault::spawn(&shared.store).map_err(StartError::system("start a thread"))?;
+            None
+        }
+    };
 
-    // As in memcached, serving matters more than these files.
+    let _pid_file = write_files(&shared.settings, sockets);
+    announce(&shared.settings, sockets, launched);
     let options = &shared.settings.process;
-    let _pid_file = options.pidfile.as_deref().map(|path| {
-        PidFile::write(path).inspect_err(|error| tracing::warn!("cannot write {path:?}: {error}"))
-    });
-    if let Err(error) = daemon::write_port_file(&sockets.tcp_addresses, &sockets.udp_addresses) {
-        tracing::warn!("cannot write the port file: {error}");
-    }
-    announce(&shared.settings, &sockets, launched);
     if options.daemon {
         daemon::detach(options.verbose > 0)
             .map_err(StartError::system("go into the background"))?;
     }
-    signals.wait_for_stop()
+    signals.wait_for_stop()?;
+    match tenure {
+        Some(tenure) => tenure.end(),
+        None => sockets.release(),
+    }
+    Ok(())
 }
 
-fn launch_cores(shared: &'static Shared, sockets: &mut Sockets) -> Result<Launched, StartError> {
-    let cores = shared.store.shard_ids().map(|id| {
-        let own_sockets = sockets.take_for_core(id);
-        CoreSpec {
+fn launch_cores(
+    shared: &'static Shared,
+    sockets: &Sockets,
+) -> Result<(Crew, Launched), StartError> {
+    let (mut cores, mut links) = (Vec::new(), Vec::new());
+    for id in shared.store.shard_ids() {
+        let own_sockets = sockets.for_core(id).map_err(StartError::system("duplicate a socket"))?;
+        let [crews_end, cores_end] = Link::pair();
+        links.push(crews_end);
+        cores.push(CoreSpec {
             cpu: shared.settings.pinned_cpus.as_ref().map(|cpus| cpus[id.0]),
             waker: shared.mailbox(id).waker(),
-            make_service: Box::new(move |driver, kind| {
+            make_service: Box::new(move |_, kind| {
                 shared.driver.get_or_init(|| kind);
-                Ok(Box::new(Core::new(shared, id, own_sockets, driver)?))
+                Ok(Box::new(Core::new(shared, id, own_sockets, cores_end)?))
             }),
-        }
+        });
+    }
+    Ok((Crew { shared, links }, io::launch(cores, shared.settings.driver)?))
+}
+
+/// As in memcached, serving matters more than these files.
+fn write_files(settings: &Settings, sockets: &Sockets) -> Option<PidFile> {
+    let pid_file = settings.process.pidfile.as_deref().and_then(|path| {
+        let written = PidFile::write(path);
+        written.inspect_err(|error| tracing::warn!("cannot write {path:?}: {error}")).ok()
     });
-    Ok(io::launch(cores.collect(), shared.settings.driver)?)
+    if let Err(error) = daemon::write_port_file(&sockets.tcp_addresses, &sockets.udp_addresses) {
+        tracing::warn!("cannot write the port file: {error}");
+    }
+    pid_file
 }
 
 fn announce(settings: &Settings, sockets: &Sockets, launched: Launched) {

@@ -81,6 +81,8 @@ pub struct Options {
     #[arg(long)]
     pub no_pin: bool,
 
+    #[command(flatten, next_help_heading = "Restarts")]
+    pub restart: RestartOptions,
     #[command(flatten, next_help_heading = "Leases")]
     pub leases: LeaseOptions,
     #[command(flatten, next_help_heading = "Commands")]
@@ -89,6 +91,21 @@ pub struct Options {
     pub process: ProcessOptions,
     #[command(flatten)]
     pub foreign: ForeignOptions,
+}
+
+#[derive(Debug, Args)]
+pub struct RestartOptions {
+    /// Keep the cache in this file, on tmpfs or hugetlbfs, so that it outlives the process
+    #[arg(short = 'e', long, value_name = "FILE")]
+    pub memory_file: Option<PathBuf>,
+
+    /// Take the cache, the sockets and the open connections from the process that is using -e
+    #[arg(long, requires = "memory_file")]
+    pub takeover: bool,
+
+    /// Start empty after being down for longer, as deletes may have been missed; 90, 90s or 5m
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = duration)]
+    pub max_downtime: Duration,
 }
 
 #[derive(Debug, Args)]
@@ -174,8 +191,6 @@ pub struct ForeignOptions {
     pub napi_ids: Option<u32>,
     #[arg(short = 'L', long, hide = true)]
     pub enable_largepages: bool,
-    #[arg(short = 'e', long, hide = true)]
-    pub memory_file: Option<PathBuf>,
     #[arg(short = 'S', long, hide = true)]
     pub enable_sasl: bool,
     #[arg(short = 'Y', long, hide = true)]
@@ -224,6 +239,13 @@ fn byte(text: &str) -> Result<u8, &'static str> {
 fn seconds(text: &str) -> Result<Duration, String> {
     let seconds = text.parse().ok().filter(|seconds| (0.0..=MAX_LEASE_SECONDS).contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or(format!("it must be from 0 to {MAX_LEASE_SECONDS}"))
+}
+
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    seconds
+        .or(humantime::parse_duration(text).ok())
+        .ok_or("it must be seconds, or a time such as 5m")
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

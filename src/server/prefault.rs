@@ -12,6 +12,11 @@ use crate::store::Store;
 const POLL_WHILE_GROWING: Duration = Duration::from_millis(10);
 const POLL_AT_REST: Duration = Duration::from_millis(250);
 
+/// All of a file is resident already, but this process has yet to map it.
+pub fn spawn_for_file(store: &'static Store) -> io::Result<()> {
+    thread::Builder::new().name("prefault".into()).spawn(|| store.map_ahead()).map(drop)
+}
+
 /// The thread ends once all of the mapping is resident.
 pub fn spawn(store: &'static Store) -> io::Result<()> {
     let run = move || {

@@ -39,9 +39,8 @@ pub fn raise_limits(settings: &Settings) {
     if settings.process.enable_coredumps {
         raise_to_hard_limit(Resource::RLIMIT_CORE);
     }
-    let overhead = settings.cores * DESCRIPTORS_PER_CORE + SPARE_DESCRIPTORS;
     let waiting = if settings.refuses_excess_connections { 0 } else { settings.backlog as usize };
-    let wanted = (settings.max_connections + waiting + overhead) as u64;
+    let wanted = (settings.max_connections + waiting + overhead(settings)) as u64;
     if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE)
         && soft < wanted
         && setrlimit(Resource::RLIMIT_NOFILE, wanted, wanted.max(hard)).is_err()
@@ -49,6 +48,18 @@ pub fn raise_limits(settings: &Settings) {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
         tracing::warn!("-c needs {wanted} file descriptors, but the limit (ulimit -n) is {hard}");
     }
+}
+
+/// Once there are threads, each doubling of the table of descriptors waits for
+/// all CPUs, which would add up to a long pause in a takeover.
+pub fn make_room_for_descriptors(settings: &Settings) {
+    let most = getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft as usize);
+    let highest = (settings.max_connections + overhead(settings)).min(most.saturating_sub(1));
+    let _ = rustix::io::fcntl_dupfd_cloexec(std::io::stderr(), highest as i32);
+}
+
+fn overhead(settings: &Settings) -> usize {
+    settings.cores * DESCRIPTORS_PER_CORE + SPARE_DESCRIPTORS
 }
 
 fn raise_to_hard_limit(resource: Resource) {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::error::StartError;
 use super::extended::Extended;
-use super::options::{Options, Port, ProcessOptions};
+use super::options::{Options, Port, ProcessOptions, RestartOptions};
 use crate::io::DriverKind;
 use crate::protocol::{Command, Dump, Failure, ItemLimit, Listing, Protocols};
 use crate::store::{self, LeaseTerms};
@@ -46,6 +46,7 @@ pub struct Settings {
     pub pinned_cpus: Option<Vec<usize>>,
     pub driver: Option<DriverKind>,
     pub process: ProcessOptions,
+    pub restart: RestartOptions,
 }
 
 #[derive(Debug)]
@@ -137,6 +138,7 @@ impl Settings {
             pinned_cpus: cpus_to_pin(cores, usable_cpus).filter(|_| !options.no_pin),
             driver: options.driver,
             process: options.process,
+            restart: options.restart,
         })
     }
 
@@ -146,6 +148,7 @@ impl Settings {
             shards: self.cores,
             max_item_bytes: self.item_limit.bytes as usize,
             seed,
+            first_cas: 0,
             evicts: self.evicts,
             lease_terms: self.lease_terms,
             keep_deleted_seconds: self.keep_deleted_seconds,
@@ -199,9 +202,6 @@ fn check_foreign_options(options: &Options) -> Result<(), StartError> {
     }
     if !ignored.is_empty() {
         tracing::info!("these tuning options have no effect here: {}", ignored.join(", "));
-    }
-    if foreign.memory_file.is_some() {
-        tracing::warn!("-e has no effect: the cache starts empty every time");
     }
     Ok(())
 }

@@ -10,6 +10,7 @@ use slab::Slab;
 
 use super::clock::Clock;
 use super::counters::Counters;
+use super::crew::Halt;
 use super::detail::Detail;
 use super::error::StartError;
 use super::mail::Mailbox;
@@ -29,6 +30,7 @@ pub struct Shared {
     pub driver: OnceLock<DriverKind>,
     pub tcp_port: u16,
     pub udp_port: u16,
+    pub halt: Halt,
     pub accepting: AtomicBool,
     pub listeners: Vec<Peer>,
     pub watchers: Watchers,
@@ -46,8 +48,12 @@ pub struct PerCore {
 }
 
 impl Shared {
-    pub fn new(settings: Settings, store: Store, sockets: &Sockets) -> Result<Self, StartError> {
-        let clock = Clock::start();
+    pub fn new(
+        settings: Settings,
+        store: Store,
+        clock: Clock,
+        sockets: &Sockets,
+    ) -> Result<Self, StartError> {
         let per_core = |_| {
             Ok(PerCore {
                 mailbox: Mailbox::new(settings.cores)
@@ -73,6 +79,7 @@ impl Shared {
             driver: OnceLock::new(),
             tcp_port: sockets.tcp_addresses.first().map_or(0, SocketAddr::port),
             udp_port: sockets.udp_addresses.iter().flatten().next().map_or(0, SocketAddr::port),
+            halt: Halt::default(),
             accepting: AtomicBool::new(true),
             stats_baseline: RwLock::default(),
         })

@@ -1,4 +1,4 @@
-//! Binds the listeners and each core's UDP ports.
+//! Binds the listeners and each core's UDP ports, or finds them among those of a predecessor.
 //!
 //! No socket has `SO_REUSEPORT`, and no UDP socket has `SO_REUSEADDR`: with
 //! them, a second server would silently take a share of this one's requests.
@@ -8,7 +8,7 @@ use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
-use std::{fmt, fs, io, mem, thread};
+use std::{fmt, fs, io, thread};
 
 use nix::sys::stat::{Mode, umask};
 use socket2::{Domain, SockAddr, Socket, Type};
@@ -30,16 +30,21 @@ pub struct Sockets {
     pub tcp_addresses: Vec<SocketAddr>,
     /// For each host, by core.
     pub udp_addresses: Vec<Vec<SocketAddr>>,
-    unix_path: Option<PathBuf>,
+    /// As it was given, and as it is from any directory.
+    unix_path: Option<(PathBuf, PathBuf)>,
 }
 
+#[derive(Default)]
 pub struct CoreSockets {
     pub listeners: Vec<Socket>,
     pub ports: Vec<Socket>,
 }
 
 impl Sockets {
-    pub fn bind_network(settings: &Settings) -> Result<Self, StartError> {
+    pub fn bind_network(
+        settings: &Settings,
+        inherited: &mut Vec<Socket>,
+    ) -> Result<Self, StartError> {
         let mut sockets = Self {
             listeners: Vec::new(),
             ports: (0..settings.cores).map(|_| Vec::new()).collect(),
@@ -48,7 +53,7 @@ impl Sockets {
             unix_path: None,
         };
         for address in resolve_all(&settings.hosts, settings.tcp_port)? {
-            let (socket, bound) = patiently(|| bind(address, Type::STREAM, settings))
+            let (socket, bound) = obtain(address, Type::STREAM, settings, inherited)
                 .map_err(cannot_listen("tcp", address))?;
             sockets.listeners.push(socket);
             sockets.tcp_addresses.push(bound);
@@ -57,7 +62,7 @@ impl Sockets {
             let mut addresses = Vec::new();
             for (core, ports) in sockets.ports.iter_mut().enumerate() {
                 let address = port_of_core(first, core)?;
-                let (socket, bound) = patiently(|| bind(address, Type::DGRAM, settings))
+                let (socket, bound) = obtain(address, Type::DGRAM, settings, inherited)
                     .map_err(cannot_listen("udp", address))?;
                 ports.push(socket);
                 addresses.push(bound);
@@ -67,28 +72,45 @@ impl Sockets {
         Ok(sockets)
     }
 
-    pub fn bind_unix(&mut self, settings: &Settings) -> Result<(), StartError> {
-        if let Some(path) = &settings.unix_socket {
-            let bound = patiently(|| bind_path(path, settings));
-            self.listeners.push(bound.map_err(cannot_listen("unix", path.display()))?);
-            self.unix_path = Some(path.clone());
-        }
+    pub fn bind_unix(
+        &mut self,
+        settings: &Settings,
+        inherited: &mut Vec<Socket>,
+    ) -> Result<(), StartError> {
+        let Some(path) = &settings.unix_socket else { return Ok(()) };
+        let failure = || cannot_listen("unix", path.display());
+        let socket =
+            take_inherited(inherited, Type::STREAM, |bound| bound.as_pathname() == Some(path))
+                .map_or_else(
+                    || patiently(|| bind_path(path, settings.unix_mode, settings.backlog)),
+                    Ok,
+                );
+        self.listeners.push(socket.map_err(failure())?);
+        self.unix_path = Some((path.clone(), std::path::absolute(path).map_err(failure())?));
         Ok(())
     }
 
-    pub fn release_at_exit(&self) -> Result<Release, StartError> {
-        let listeners = self.listeners.iter().map(Socket::try_clone).collect::<io::Result<_>>();
-        Ok(Release {
-            listeners: listeners.map_err(StartError::system("duplicate a listener"))?,
-            unix_path: self.unix_path.as_ref().and_then(|path| std::path::absolute(path).ok()),
+    /// The first core gets the listeners, and accepts for all.
+    pub fn for_core(&self, core: ShardId) -> io::Result<CoreSockets> {
+        let copy =
+            |sockets: &[Socket]| sockets.iter().map(Socket::try_clone).collect::<io::Result<_>>();
+        Ok(CoreSockets {
+            listeners: copy(if core.0 == 0 { &self.listeners } else { &[] })?,
+            ports: copy(&self.ports[core.0])?,
         })
     }
 
-    /// The first core to ask gets the listeners, and accepts for all.
-    pub fn take_for_core(&mut self, core: ShardId) -> CoreSockets {
-        CoreSockets {
-            listeners: mem::take(&mut self.listeners),
-            ports: mem::take(&mut self.ports[core.0]),
+    pub fn all(&self) -> impl Iterator<Item = &Socket> {
+        self.listeners.iter().chain(self.ports.iter().flatten())
+    }
+
+    /// Frees the addresses, so that any program can have them at once.
+    pub fn release(&self) {
+        for listener in &self.listeners {
+            let _ = listener.shutdown(Shutdown::Both);
+        }
+        if let Some((_, path)) = &self.unix_path {
+            let _ = fs::remove_file(path);
         }
     }
 }
@@ -103,31 +125,40 @@ impl fmt::Display for Sockets {
                 _ => format!("udp {}", run[0]),
             })
         });
-        let unix = self.unix_path.iter().map(|path| format!("unix {}", path.display()));
+        let unix = self.unix_path.iter().map(|(path, _)| format!("unix {}", path.display()));
         formatter.write_str(&tcp.chain(udp).chain(unix).collect::<Vec<_>>().join(", "))
     }
 }
 
-/// Frees the addresses when dropped, so that any program can have them at once.
-pub struct Release {
-    listeners: Vec<Socket>,
-    unix_path: Option<PathBuf>,
+fn obtain(
+    address: SocketAddr,
+    kind: Type,
+    settings: &Settings,
+    inherited: &mut Vec<Socket>,
+) -> io::Result<(Socket, SocketAddr)> {
+    let suits = |bound: SocketAddr| {
+        bound.ip() == address.ip() && [0, bound.port()].contains(&address.port())
+    };
+    let socket = take_inherited(inherited, kind, |bound| bound.as_socket().is_some_and(suits))
+        .map_or_else(|| patiently(|| bind(address, kind, settings)), Ok)?;
+    let bound = socket.local_addr()?.as_socket().unwrap_or(address);
+    Ok((socket, bound))
 }
 
-impl Drop for Release {
-    fn drop(&mut self) {
-        for listener in &self.listeners {
-            let _ = listener.shutdown(Shutdown::Both);
-        }
-        if let Some(path) = &self.unix_path {
-            let _ = fs::remove_file(path);
-        }
-    }
+fn take_inherited(
+    inherited: &mut Vec<Socket>,
+    kind: Type,
+    suits: impl Fn(SockAddr) -> bool,
+) -> Option<Socket> {
+    let found = inherited.iter().position(|socket| {
+        socket.r#type().is_ok_and(|own| own == kind) && socket.local_addr().is_ok_and(&suits)
+    });
+    found.map(|index| inherited.remove(index))
 }
 
 /// The kernel takes a dead process's rings down in the background, and until
 /// then they hold its sockets.
-fn patiently<T>(bind: impl Fn() -> io::Result<T>) -> io::Result<T> {
+pub fn patiently<T>(mut bind: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     for _ in 0..BIND_RETRIES {
         match bind() {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => thread::sleep(BIND_PAUSE),
@@ -178,7 +209,7 @@ fn port_of_core(first: SocketAddr, core: usize) -> Result<SocketAddr, StartError
     }
 }
 
-fn bind(address: SocketAddr, kind: Type, settings: &Settings) -> io::Result<(Socket, SocketAddr)> {
+fn bind(address: SocketAddr, kind: Type, settings: &Settings) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), kind, None)?;
     if address.is_ipv6() {
         socket.set_only_v6(true)?;
@@ -195,11 +226,10 @@ fn bind(address: SocketAddr, kind: Type, settings: &Settings) -> io::Result<(Soc
         socket.set_send_buffer_size(UDP_BUFFER_BYTES)?;
         socket.bind(&address.into())?;
     }
-    let bound = socket.local_addr()?.as_socket().unwrap_or(address);
-    Ok((socket, bound))
+    Ok(socket)
 }
 
-fn bind_path(path: &Path, settings: &Settings) -> io::Result<Socket> {
+pub fn bind_path(path: &Path, mode: u32, backlog: i32) -> io::Result<Socket> {
     // Only a socket that a dead server left behind is replaced.
     let is_socket = fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket());
     if is_socket
@@ -209,10 +239,10 @@ fn bind_path(path: &Path, settings: &Settings) -> io::Result<Socket> {
         fs::remove_file(path)?;
     }
     let (socket, address) = (Socket::new(Domain::UNIX, Type::STREAM, None)?, SockAddr::unix(path)?);
-    let previous = umask(Mode::from_bits_truncate(!settings.unix_mode & 0o777));
+    let previous = umask(Mode::from_bits_truncate(!mode & 0o777));
     let bound = socket.bind(&address);
     umask(previous);
     bound?;
-    socket.listen(settings.backlog)?;
+    socket.listen(backlog)?;
     Ok(socket)
 }

@@ -63,6 +63,10 @@ pub struct Subscription {
 }
 
 impl Subscription {
+    pub fn topics(&self) -> Topics {
+        self.watcher.topics
+    }
+
     pub fn take_lines(&self, out: &mut Vec<u8>) {
         let lines = &self.watcher.lines;
         (0..lines.len()).map_while(|_| lines.pop()).for_each(|line| out.extend(line.as_bytes()));

@@ -39,7 +39,6 @@ impl<'m> Shard<'m> {
                 self.private.add(PrivateField::DeletedTail, 1);
             }
         }
-        self.slabs.return_spare_pages();
         found.map(|(_, summary)| summary)
     }
 

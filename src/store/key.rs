@@ -1,6 +1,7 @@
 //! Keys and their hash, whose bits choose a shard, a tag and a bucket.
 
 use rapidhash::v3::{RapidSecrets, rapidhash_v3_seeded};
+use serde::{Deserialize, Serialize};
 
 use super::bits::Bits;
 
@@ -16,7 +17,7 @@ const SIDE_LINE: Bits = Bits::lowest(SIDE_LINE_BITS);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ShardId(pub usize);
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct KeyHash(u64);
 
 impl KeyHash {

@@ -16,9 +16,6 @@ use super::class::{CLASS_COUNT, Class, PAGE_BYTES, PAGE_WORDS};
 use super::key::ShardId;
 use super::mapping::{Field, LINE_WORDS, Memory, Offset, Record, WORD_BYTES};
 
-const MAGIC: u64 = u64::from_le_bytes(*b"lookasid");
-const FORMAT_VERSION: u64 = 1;
-
 pub const MAX_MEMORY_BYTES: usize = WORD_BYTES << Offset::BITS;
 pub const MIN_SHARD_BYTES: usize = 8 * PAGE_BYTES;
 
@@ -43,11 +40,24 @@ macro_rules! fields {
 
 fields! {
     HeaderField in 32 words {
+        /// These three keep their places in every version of the format.
         Magic,
         FormatVersion,
+        /// No CAS value given so far reaches this.
+        CasCeiling,
         MemoryBytes,
         Shards,
         HashSeed,
+        /// Of the three before it. It is written last.
+        Checksum,
+        /// The process that serves, or an offer to another, or 0 after a clean stop.
+        Owner = 8,
+        /// When a core last showed that it was serving.
+        AliveAt,
+        /// The owner's [`Circumstances`](super::Circumstances).
+        Boot,
+        BootedAt,
+        Inode,
         /// How many pages may be in use.
         PageLimit = 16,
         PagesInUse,
@@ -84,6 +94,8 @@ fields! {
 fields! {
     /// What only the owner needs. Statistics peek at it.
     PrivateField in 32 words {
+        /// Not 0 while the shard is inconsistent.
+        ChangesUnderWay,
         NextSequence,
         UsedSlots,
         /// The sizes of all items in the index, summed as they are and weighted by themselves.
@@ -147,7 +159,7 @@ fields! {
 }
 
 fields! {
-    PageField in 4 words {
+    PageField in 5 words {
         /// Class, chunks in use and free list.
         State,
         WheelLinks,
@@ -155,6 +167,8 @@ fields! {
         RoomyLinks,
         /// The second under which it is filed in the wheel, or 0.
         Due,
+        /// One more than the number of the shard that has drawn it, or 0.
+        Holder,
     }
 }
 
@@ -248,18 +262,6 @@ impl Layout {
         }
     }
 
-    /// Writes the header of a zeroed mapping.
-    pub fn format(&self, memory: Memory, seed: u64) {
-        let header = self.header(memory);
-        header.set(HeaderField::Magic, MAGIC);
-        header.set(HeaderField::FormatVersion, FORMAT_VERSION);
-        header.set(HeaderField::MemoryBytes, self.memory_bytes as u64);
-        header.set(HeaderField::Shards, self.shards as u64);
-        header.set(HeaderField::HashSeed, seed);
-        let pages = self.pages_within(self.memory_bytes);
-        header.set(HeaderField::PageLimit, pages as u64);
-    }
-
     /// How many usable pages `bytes` leave after the bookkeeping.
     pub fn pages_within(&self, bytes: usize) -> usize {
         bytes / PAGE_BYTES - self.first_page.0
@@ -323,6 +325,11 @@ impl Layout {
         let (first, words) =
             (self.shard(id) + DIRECTORY_AT + self.directory_words, self.prefix_table_words);
         [(first, words), (first + words, words)]
+    }
+
+    /// All of a shard's own part but its published and private fields.
+    pub fn shard_tables<'m>(&self, memory: Memory<'m>, id: ShardId) -> &'m [AtomicU64] {
+        memory.words(self.shard(id) + CLASSES_AT, self.shard_words - CLASSES_AT)
     }
 
     #[inline]

@@ -5,14 +5,20 @@
 
 #![allow(unsafe_code)]
 
+use std::fs::File;
 use std::marker::PhantomData;
-use std::ops::Add;
+use std::ops::{Add, Range};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::{io, ptr, slice};
 
 pub const WORD_BYTES: usize = 8;
 pub const LINE_WORDS: usize = 8;
 pub const HUGE_PAGE_BYTES: usize = 2 << 20;
+
+const READ_WRITE: libc::c_int = libc::PROT_READ | libc::PROT_WRITE;
+const MADV_COLLAPSE: libc::c_int = 25;
 
 /// A place in the mapping, counted in words. The header is at 0, so a stored
 /// offset of 0 means "none".
@@ -42,7 +48,7 @@ impl Add<usize> for Offset {
     }
 }
 
-/// Owns the memory. It is zero when new, and resident only once touched.
+/// Owns the memory, or this process's view of a file.
 pub struct Mapping {
     reserved: *mut libc::c_void,
     reserved_bytes: usize,
@@ -57,21 +63,59 @@ unsafe impl Sync for Mapping {}
 
 impl Mapping {
     pub fn anonymous(bytes: usize) -> io::Result<Self> {
-        // The slack lets the mapping start on a huge page boundary.
-        let reserved_bytes = bytes + HUGE_PAGE_BYTES;
-        let protection = libc::PROT_READ | libc::PROT_WRITE;
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+        let mapping = Self::reserve(bytes, HUGE_PAGE_BYTES, READ_WRITE)?;
+        // It fails where huge pages are off, which only costs speed.
+        let _ = mapping.advise(0..bytes, libc::MADV_HUGEPAGE);
+        Ok(mapping)
+    }
+
+    /// The file's blocks must be allocated, and stay so. Otherwise an access ends the process.
+    pub fn of_file(file: &File, bytes: usize) -> io::Result<Self> {
+        // On hugetlbfs, a block is a huge page, and only whole ones can be mapped.
+        let block_bytes = file.metadata()?.blksize() as usize;
+        let mapped_bytes = bytes.next_multiple_of(block_bytes);
+        let mut mapping =
+            Self::reserve(mapped_bytes, block_bytes.max(HUGE_PAGE_BYTES), libc::PROT_NONE)?;
+        mapping.words = bytes / WORD_BYTES;
+        let (start, flags) = (mapping.start.cast_mut().cast(), libc::MAP_SHARED | libc::MAP_FIXED);
+        // SAFETY: this replaces only a part of the new reservation, which nothing has borrowed.
+        let mapped =
+            unsafe { libc::mmap(start, mapped_bytes, READ_WRITE, flags, file.as_raw_fd(), 0) };
+        if mapped == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        let _ = mapping.advise(0..bytes, libc::MADV_HUGEPAGE);
+        Ok(mapping)
+    }
+
+    fn reserve(bytes: usize, alignment: usize, protection: libc::c_int) -> io::Result<Self> {
+        let (reserved_bytes, flags) = (bytes + alignment, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
         // SAFETY: the kernel picks the address, so no existing memory is affected.
         let reserved =
             unsafe { libc::mmap(ptr::null_mut(), reserved_bytes, protection, flags, -1, 0) };
         if reserved == libc::MAP_FAILED {
             return Err(io::Error::last_os_error());
         }
-        let start = reserved.map_addr(|address| address.next_multiple_of(HUGE_PAGE_BYTES));
-        // SAFETY: the range lies in the new mapping, and this advice changes no
-        // contents. It fails where huge pages are off, which only costs speed.
-        unsafe { libc::madvise(start, bytes, libc::MADV_HUGEPAGE) };
+        let start = reserved.map_addr(|address| address.next_multiple_of(alignment));
         Ok(Self { reserved, reserved_bytes, start: start.cast(), words: bytes / WORD_BYTES })
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.words * WORD_BYTES
+    }
+
+    /// Maps a part of a file ahead of its use, as a huge page if the kernel can
+    /// make one. That works even on a tmpfs that was mounted without them.
+    pub fn map_ahead(&self, bytes: Range<usize>) {
+        if bytes.len() < HUGE_PAGE_BYTES || self.advise(bytes.clone(), MADV_COLLAPSE).is_err() {
+            let _ = self.advise(bytes, libc::MADV_POPULATE_READ);
+        }
+    }
+
+    fn advise(&self, bytes: Range<usize>, advice: libc::c_int) -> nix::Result<()> {
+        let start = self.start.cast_mut().wrapping_byte_add(bytes.start).cast();
+        // SAFETY: no advice given here changes any contents.
+        nix::errno::Errno::result(unsafe { libc::madvise(start, bytes.len(), advice) }).map(drop)
     }
 
     /// Has the kernel back this byte. It changes nothing, even if the byte is in use.
@@ -83,7 +127,7 @@ impl Mapping {
 
     pub fn lock(&self) -> io::Result<()> {
         // SAFETY: the range is this mapping, and locking changes no contents.
-        let result = unsafe { libc::mlock(self.start.cast(), self.words * WORD_BYTES) };
+        let result = unsafe { libc::mlock(self.start.cast(), self.bytes()) };
         Ok(nix::errno::Errno::result(result).map(drop)?)
     }
 
@@ -189,6 +233,12 @@ impl<'m, F: Field> Record<'m, F> {
     #[inline]
     pub fn set(self, field: F, value: u64) {
         self.atomic(field).store(value, Relaxed);
+    }
+
+    pub fn clear_all_but(self, kept: &[F]) {
+        let cleared =
+            (0..F::WORDS).filter(|&index| kept.iter().all(|field| field.index() != index));
+        cleared.for_each(|index| self.0[index].store(0, Relaxed));
     }
 
     /// Not one atomic step: the field must have a single writer.

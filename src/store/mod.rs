@@ -9,6 +9,7 @@ mod chunk;
 mod class;
 mod deleted;
 mod eviction;
+mod header;
 mod hold_off;
 mod horizon;
 mod index;
@@ -20,6 +21,7 @@ mod mapping;
 mod pages;
 mod prefixes;
 mod reader;
+mod recovery;
 mod room;
 mod scan;
 mod shard;
@@ -35,6 +37,7 @@ mod write;
 #[cfg(test)]
 mod tests;
 
+use std::fs::File;
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -42,19 +45,20 @@ use std::time::Duration;
 use rapidhash::v3::RapidSecrets;
 
 pub use class::{CLASS_COUNT, Class, PAGE_BYTES};
+pub use header::{Circumstances, FORMAT_VERSION, HEADER_BYTES, Mismatch, Owner, SavedHeader};
 pub use item::{Attributes, Item, Kind, MAX_KEY_BYTES, State, Summary, class_of};
 pub use key::{Key, KeyHash, ShardId};
 pub use layout::{MAX_MEMORY_BYTES, MIN_SHARD_BYTES};
 pub use lease::{Grant, Holders, LeaseTerms, Token};
 pub use reader::{Lookup, PREFETCH_KEYS, Reader};
-pub use scan::Scan;
+pub use scan::{Scan, ScanPosition};
 pub use shard::Shard;
 pub use time::{Moment, UnixTime};
 pub use usage::{ClassUsage, Usage};
 pub use write::{Change, End, Refusal};
 
 use layout::{HeaderField, Layout};
-use mapping::{HUGE_PAGE_BYTES, Mapping};
+use mapping::{HUGE_PAGE_BYTES, Mapping, Offset};
 use pages::Pool;
 
 const PREFAULT_DIVISOR: usize = 64;
@@ -70,6 +74,8 @@ pub struct Config {
     pub max_item_bytes: usize,
     /// The secret that keys the hash.
     pub seed: u64,
+    /// CAS values start above this.
+    pub first_cas: u64,
     /// Otherwise a write to a full cache fails.
     pub evicts: bool,
     pub lease_terms: LeaseTerms,
@@ -83,10 +89,33 @@ impl Default for Config {
             shards: 1,
             max_item_bytes: 1 << 20,
             seed: 0,
+            first_cas: 0,
             evicts: true,
             lease_terms: LeaseTerms { lifetime: Duration::from_secs(10), interval: Duration::ZERO },
             keep_deleted_seconds: 10,
         }
+    }
+}
+
+impl Config {
+    pub fn check(&self) -> Result<(), CreateError> {
+        let (memory_mb, shards) = (self.memory_bytes >> 20, self.shards);
+        if self.memory_bytes > MAX_MEMORY_BYTES {
+            Err(CreateError::TooLarge)
+        } else if shards == 0 || self.memory_bytes / shards < MIN_SHARD_BYTES {
+            Err(CreateError::TooSmall { memory_mb, shards })
+        } else {
+            Ok(())
+        }
+    }
+
+    fn map(&self, file: Option<&File>) -> Result<Mapping, CreateError> {
+        self.check()?;
+        let mapping = match file {
+            Some(file) => Mapping::of_file(file, self.memory_bytes),
+            None => Mapping::anonymous(self.memory_bytes),
+        };
+        mapping.map_err(|source| CreateError::Map { memory_mb: self.memory_bytes >> 20, source })
     }
 }
 
@@ -111,27 +140,35 @@ pub struct Store {
 
 impl Store {
     pub fn create(config: Config) -> Result<Self, CreateError> {
-        let memory_mb = config.memory_bytes >> 20;
-        let shards = config.shards;
-        if config.memory_bytes > MAX_MEMORY_BYTES {
-            return Err(CreateError::TooLarge);
-        }
-        if shards == 0 || config.memory_bytes / shards < MIN_SHARD_BYTES {
-            return Err(CreateError::TooSmall { memory_mb, shards });
-        }
-        let store = Self {
-            mapping: Mapping::anonymous(config.memory_bytes)
-                .map_err(|source| CreateError::Map { memory_mb, source })?,
-            layout: Layout::new(config.memory_bytes, shards),
+        Ok(Self::new(config.map(None)?, config).formatted())
+    }
+
+    /// The file must be large enough, and all zero.
+    pub fn create_in(file: &File, config: Config) -> Result<Self, CreateError> {
+        Ok(Self::new(config.map(Some(file))?, config).formatted())
+    }
+
+    /// The file must have passed [`SavedHeader::check`]. This changes nothing in it.
+    pub fn attach(file: &File, config: Config) -> Result<Self, CreateError> {
+        let mapping = config.map(Some(file))?;
+        let seed = mapping.memory().record(Offset(0)).get(HeaderField::HashSeed);
+        Ok(Self::new(mapping, Config { seed, ..config }))
+    }
+
+    fn new(mapping: Mapping, config: Config) -> Self {
+        Self {
+            mapping,
+            layout: Layout::new(config.memory_bytes, config.shards),
             secrets: RapidSecrets::seed(config.seed),
             config,
-            claimed: (0..shards).map(|_| AtomicBool::new(false)).collect(),
-        };
-        store.layout.format(store.mapping.memory(), config.seed);
-        for id in store.shard_ids() {
-            Shard::format(&store, id);
+            claimed: (0..config.shards).map(|_| AtomicBool::new(false)).collect(),
         }
-        Ok(store)
+    }
+
+    fn formatted(self) -> Self {
+        let first_sequence = self.config.first_cas / self.config.shards as u64 + 1;
+        self.format(|| self.shard_ids().for_each(|id| Shard::format(&self, id, first_sequence)));
+        self
     }
 
     pub fn shard_ids(&self) -> impl Iterator<Item = ShardId> + use<> {
@@ -177,6 +214,14 @@ impl Store {
             .then_some(done_bytes.max(used_bytes + lead_bytes))
     }
 
+    /// For a mapping of a file: enters all of it in this process's page tables.
+    pub fn map_ahead(&self) {
+        let bytes = self.mapping.bytes();
+        for start in (0..bytes).step_by(HUGE_PAGE_BYTES) {
+            self.mapping.map_ahead(start..bytes.min(start + HUGE_PAGE_BYTES));
+        }
+    }
+
     pub fn limit_bytes(&self) -> usize {
         self.layout.bytes_for_pages(self.pool().limit())
     }
@@ -190,8 +235,7 @@ impl Store {
         let least = layout.bytes_for_pages(2 * index_pages) + 2 * self.config.max_item_bytes;
         let fits = (least..=layout.memory_bytes).contains(&bytes);
         if fits {
-            let header = layout.header(self.mapping.memory());
-            header.set(HeaderField::PageLimit, layout.pages_within(bytes) as u64);
+            self.header().set(HeaderField::PageLimit, layout.pages_within(bytes) as u64);
         }
         fits
     }

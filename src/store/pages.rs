@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use super::bits::Bits;
 use super::class::PAGE_WORDS;
+use super::key::ShardId;
 use super::layout::{HeaderField, Layout, Page, PageField};
 use super::mapping::{Memory, Record};
 use super::version::adopt_unlinked_memory;
@@ -30,6 +31,11 @@ impl<'m> Pool<'m> {
 
     pub fn limit(&self) -> usize {
         self.header.get(HeaderField::PageLimit) as usize
+    }
+
+    pub fn lift_limit(&self) {
+        let pages = self.layout.pages_within(self.layout.memory_bytes);
+        self.header.set(HeaderField::PageLimit, pages as u64);
     }
 
     pub fn in_use(&self) -> usize {
@@ -61,6 +67,10 @@ impl<'m> Pool<'m> {
         self.header.atomic(HeaderField::PagesWanted).fetch_add(new.wrapping_sub(old), Relaxed);
     }
 
+    pub fn forget_wants(&self) {
+        self.header.set(HeaderField::PagesWanted, 0);
+    }
+
     /// Returns what [`Self::intake`] does.
     pub fn count_intake(&self, pages: u64) -> (u64, u64) {
         self.header.atomic(HeaderField::Intake).fetch_add(pages, Relaxed);
@@ -79,7 +89,7 @@ impl<'m> Pool<'m> {
     }
 
     /// A page, unless that would leave fewer than `keep_free`.
-    pub fn take(&self, keep_free: usize) -> Option<Page> {
+    pub fn take(&self, holder: ShardId, keep_free: usize) -> Option<Page> {
         let ceiling = self.limit().saturating_sub(keep_free) as u64;
         let in_use = self.header.atomic(HeaderField::PagesInUse);
         let claim = |count| (count < ceiling).then_some(count + 1);
@@ -92,6 +102,7 @@ impl<'m> Pool<'m> {
             }
         };
         adopt_unlinked_memory();
+        self.layout.page(self.memory, page).set(PageField::Holder, holder.0 as u64 + 1);
         Some(page)
     }
 
@@ -100,12 +111,33 @@ impl<'m> Pool<'m> {
             self.memory.discard(page.start(), PAGE_WORDS);
         }
         let entry = self.layout.page(self.memory, page);
+        entry.set(PageField::Holder, 0);
         let stack = self.header.atomic(HeaderField::FreePages);
         stack.update(Release, Relaxed, |old| {
             entry.set(PageField::RoomyLinks, TOP.get(old));
             TOP.of(page.0 as u64) | PUSHES.of(PUSHES.get(old) + 1)
         });
         self.header.atomic(HeaderField::PagesInUse).fetch_sub(1, Release);
+    }
+
+    /// Frees every page whose holder is not kept. It trusts nothing that a
+    /// dying core could have left half done, and needs the pool to itself.
+    pub fn rebuild(&self, index_pages: u64, is_kept: impl Fn(ShardId) -> bool) {
+        let (first, mut top, mut in_use) = (self.layout.first_page.0, 0, 0);
+        for page in (first..first + self.touched()).rev() {
+            let entry = self.layout.page(self.memory, Page(page));
+            match entry.get(PageField::Holder).checked_sub(1) {
+                Some(holder) if is_kept(ShardId(holder as usize)) => in_use += 1,
+                _ => {
+                    entry.clear_all_but(&[]);
+                    entry.set(PageField::RoomyLinks, top);
+                    top = page as u64;
+                }
+            }
+        }
+        self.header.set(HeaderField::FreePages, TOP.of(top));
+        self.header.set(HeaderField::PagesInUse, in_use);
+        self.header.set(HeaderField::IndexPages, index_pages);
     }
 
     fn pop(&self) -> Option<Page> {

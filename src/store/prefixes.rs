@@ -106,6 +106,10 @@ impl Shard<'_> {
     /// Kills all items and leases whose keys start with `prefix`, of 1 to 250
     /// bytes. If too many are waiting for the sweep, it has to be tried again.
     pub fn delete_prefix(&mut self, prefix: &[u8], now: Moment) -> Result<(), Refusal> {
+        self.changing(|shard| shard.add_prefix(prefix, now))
+    }
+
+    fn add_prefix(&mut self, prefix: &[u8], now: Moment) -> Result<(), Refusal> {
         let prefixes = self.horizon.prefixes;
         let current = self.private.get(PrivateField::PrefixTable) as usize;
         let mut table = prefixes.tables[current];

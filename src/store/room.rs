@@ -48,10 +48,8 @@ impl Shard<'_> {
         let start = self.effort;
         while self.slabs.share.is_exceeded()
             && self.effort - start < MAX_EFFORT / 4
-            && self.free_memory(now)
-        {
-            self.slabs.return_spare_pages();
-        }
+            && self.changing(|shard| shard.free_memory(now))
+        {}
     }
 
     fn find_memory(&mut self, start_effort: usize, now: UnixTime) -> bool {

@@ -6,6 +6,8 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use super::Store;
 use super::horizon::Horizon;
 use super::index::{MAX_LINES_READ, Table};
@@ -13,16 +15,25 @@ use super::item::{Header, Kind, Scratch, Summary};
 use super::key::{KeyHash, ShardId};
 use super::time::UnixTime;
 
-#[derive(Default)]
-pub struct Scan {
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct ScanPosition {
     shard: usize,
     reversed_hash: u64,
+}
+
+#[derive(Default)]
+pub struct Scan {
+    pub position: ScanPosition,
     scratch: Scratch,
     keys: Vec<u8>,
     found: Vec<(Range<usize>, Summary)>,
 }
 
 impl Scan {
+    pub fn at(position: ScanPosition) -> Self {
+        Self { position, ..Self::default() }
+    }
+
     /// The keys and summaries of the next bucket's items, or `None` at the end.
     /// A bucket that is being written gives nothing, and is tried again.
     pub fn step(
@@ -30,15 +41,15 @@ impl Scan {
         store: &Store,
         now: UnixTime,
     ) -> Option<impl Iterator<Item = (&[u8], Summary)> + use<'_>> {
-        let id = store.shard_ids().nth(self.shard)?;
+        let id = store.shard_ids().nth(self.position.shard)?;
         self.keys.clear();
         self.found.clear();
         match self.read_bucket(store, id, now) {
             Some(bits) => {
                 let (next, is_past_end) =
-                    self.reversed_hash.overflowing_add(1 << (u64::BITS - bits));
-                self.reversed_hash = next;
-                self.shard += usize::from(is_past_end);
+                    self.position.reversed_hash.overflowing_add(1 << (u64::BITS - bits));
+                self.position.reversed_hash = next;
+                self.position.shard += usize::from(is_past_end);
             }
             None => self.found.clear(),
         }
@@ -49,7 +60,7 @@ impl Scan {
     fn read_bucket(&mut self, store: &Store, id: ShardId, now: UnixTime) -> Option<u32> {
         let (memory, table, horizon) =
             (store.mapping.memory(), Table::new(store, id), Horizon::new(store, id));
-        let hash = KeyHash::from_place(self.reversed_hash.reverse_bits());
+        let hash = KeyHash::from_place(self.position.reversed_hash.reverse_bits());
         let (bits, bucket) = (table.bits_used(hash), table.bucket(hash));
         let stamp = bucket.version().begin_read()?;
         let slots = || bucket.lines().take(MAX_LINES_READ).flat_map(|line| line.slots());

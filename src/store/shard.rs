@@ -68,14 +68,15 @@ impl<'m> Shard<'m> {
         }
     }
 
-    /// Sets up a shard in a new mapping.
-    pub(super) fn format(store: &'m Store, id: ShardId) {
-        let mut shard = Self::new(store, id);
-        // From 1, so that no CAS value is 0.
-        shard.private.set(PrivateField::NextSequence, 1);
-        shard.slabs.draw_reserved_page();
-        let page = shard.slabs.take_page_for_index();
-        shard.index.format(page.expect("a new pool has pages for every shard"));
+    /// Sets up a shard whose part of the mapping is zero.
+    pub(super) fn format(store: &'m Store, id: ShardId, first_sequence: u64) {
+        Self::new(store, id).changing(|shard| {
+            shard.private.set(PrivateField::NextSequence, first_sequence);
+            shard.horizon.raise_floor(first_sequence);
+            shard.slabs.draw_reserved_page();
+            let page = shard.slabs.take_page_for_index();
+            shard.index.format(page.expect("the pool has a page for every empty shard"));
+        });
     }
 
     /// Does not count as a hit. It frees a dead item, as does every operation.
@@ -173,7 +174,6 @@ impl<'m> Shard<'m> {
         let cas = self.horizon.cas_if_alive(entry.header, || key.bytes, now);
         if cas.is_none() {
             self.reclaim(entry);
-            self.slabs.return_spare_pages();
         }
         Some((entry, cas?))
     }
@@ -217,9 +217,12 @@ impl<'m> Shard<'m> {
 
     pub(super) fn restate(&mut self, entry: Entry<'m>, state: State, expires: UnixTime) {
         let header = entry.header.with(state, expires);
-        entry.place.bucket.version().write(|| header.write(self.memory, entry.place.slot.item()));
-        self.count_out(entry.header, entry.place.slot);
-        self.count_in(header, entry.place.slot);
+        let Place { bucket, slot, .. } = entry.place;
+        self.changing(|shard| {
+            bucket.version().write(|| header.write(shard.memory, slot.item()));
+            shard.count_out(entry.header, slot);
+            shard.count_in(header, slot);
+        });
     }
 
     pub(super) fn reclaim(&mut self, dead: Entry<'m>) {
@@ -229,9 +232,11 @@ impl<'m> Shard<'m> {
     }
 
     pub(super) fn remove(&mut self, entry: Entry<'m>) {
-        self.index.remove(entry.place);
-        self.slabs.free(entry.place.slot.item());
-        self.count_out(entry.header, entry.place.slot);
+        self.changing(|shard| {
+            shard.index.remove(entry.place);
+            shard.slabs.free(entry.place.slot.item());
+            shard.count_out(entry.header, entry.place.slot);
+        });
         self.effort += ITEM_EFFORT;
     }
 }

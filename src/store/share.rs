@@ -15,6 +15,7 @@ use super::key::ShardId;
 use super::layout::{Page, PrivateField};
 use super::mapping::{Record, WORD_BYTES};
 use super::pages::Pool;
+use super::recovery::is_changing;
 
 const RESERVE_PAGES: usize = 4;
 const TOLERATED_DIFFERENCE: f64 = 0.2;
@@ -23,6 +24,7 @@ const LEAST_SHARE: f64 = 0.25;
 
 pub struct Share<'m> {
     pool: Pool<'m>,
+    id: ShardId,
     private: Record<'m, PrivateField>,
     shards: usize,
     evicts: bool,
@@ -36,6 +38,7 @@ impl<'m> Share<'m> {
     pub fn new(store: &'m Store, id: ShardId) -> Self {
         Self {
             pool: store.pool(),
+            id,
             private: store.layout.private(store.mapping.memory(), id),
             shards: store.layout.shards,
             evicts: store.config.evicts,
@@ -56,7 +59,8 @@ impl<'m> Share<'m> {
         } else {
             self.kept_free()
         };
-        self.pool.take(keep_free).inspect(|_| self.private.add(PrivateField::Pages, 1))
+        debug_assert!(is_changing(self.private));
+        self.pool.take(self.id, keep_free).inspect(|_| self.private.add(PrivateField::Pages, 1))
     }
 
     pub fn give_back(&self, page: Page) {

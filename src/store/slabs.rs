@@ -12,6 +12,7 @@ use super::key::ShardId;
 use super::layout::{ClassField, Layout, Page, PageField, PrivateField};
 use super::mapping::{Memory, Offset, Record};
 use super::pages::Ring;
+use super::recovery::is_changing;
 use super::share::Share;
 use super::wheel::Wheel;
 
@@ -82,6 +83,7 @@ impl<'m> Slabs<'m> {
     }
 
     pub fn allocate(&mut self, class: Class) -> Offset {
+        debug_assert!(is_changing(self.private));
         let roomy = self.roomy(class);
         let page = roomy.first().unwrap_or_else(|| self.add_page(class));
         let mut state = self.page(page).get(PageField::State);

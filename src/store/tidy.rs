@@ -79,7 +79,6 @@ impl Shard<'_> {
         if self.has_buckets_to_visit() {
             self.patrol(now);
         }
-        self.slabs.return_spare_pages();
         self.shed(now);
     }
 

@@ -4,6 +4,8 @@
 use std::ops::Add;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 const MICROSECONDS: u64 = 1_000_000;
 
 /// Seconds since 1970. Unsigned, so it lasts until 2106.
@@ -15,10 +17,15 @@ impl UnixTime {
 }
 
 /// Microseconds since 1970.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Moment(pub u64);
 
 impl Moment {
+    /// Zero if `earlier` is later.
+    pub fn since(self, earlier: Self) -> Duration {
+        Duration::from_micros(self.0.saturating_sub(earlier.0))
+    }
+
     #[inline]
     pub fn seconds(self) -> UnixTime {
         UnixTime((self.0 / MICROSECONDS).min(u64::from(u32::MAX - 1)) as u32)

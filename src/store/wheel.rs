@@ -106,8 +106,12 @@ impl Shard<'_> {
     #[inline]
     pub(super) fn expiry_step(&mut self, now: UnixTime) -> bool {
         let is_behind = self.slabs.wheel.is_behind(now);
-        if is_behind && let Some(page) = self.slabs.wheel.advance(now) {
-            self.free_expired(page, now);
+        if is_behind {
+            self.changing(|shard| {
+                if let Some(page) = shard.slabs.wheel.advance(now) {
+                    shard.free_expired(page, now);
+                }
+            });
         }
         is_behind
     }

@@ -152,12 +152,11 @@ impl<'m> Shard<'m> {
     ) -> Result<Summary, Refusal> {
         let plan = Plan::new(header.words());
         let mut result = Ok(());
-        match old {
-            _ if header.expires() <= now => old.into_iter().for_each(|old| self.remove(old)),
-            Some(old) if self.fits_in_place(&plan, old) => self.overwrite(header, old, now),
-            _ => result = self.allocate_and_link(key, header, &plan, old.is_some(), now),
-        }
-        self.slabs.return_spare_pages();
+        self.changing(|shard| match old {
+            _ if header.expires() <= now => old.into_iter().for_each(|old| shard.remove(old)),
+            Some(old) if shard.fits_in_place(&plan, old) => shard.overwrite(header, old, now),
+            _ => result = shard.allocate_and_link(key, header, &plan, old.is_some(), now),
+        });
         result.map(|()| self.incoming.summary(header, self.horizon.cas(sequence), Mark::new(now)))
     }
 

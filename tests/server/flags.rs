@@ -7,14 +7,16 @@ use std::os::unix::fs::PermissionsExt;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use crate::harness::{Client, Launch, wait_until};
+use crate::harness::{CacheFile, Client, Launch, wait_until};
 
 #[test]
 fn the_command_lines_of_distributions_and_charts_start_it() {
+    let file = CacheFile::new();
+    let memory_file = format!("-e{}", file.path.display());
     let lines: [&[&str]; 5] = [
         &["-m", "64", "-u", "root", "-l", "127.0.0.1", "-P", "/nonexistent/memcached.pid"],
         &["-m 128", "--extended=modern,track_sizes", "-I 2m", "-c 1000", "-v", "-u root"],
-        &["-m 128", "-o", "modern", "-I 1m", "-c 4096", "-v", "-e/cache-state/memory_file"],
+        &["-m 128", "-o", "modern", "-I 1m", "-c 4096", "-v", &memory_file],
         &[
             "-m2m", "-vv", "-t4", "-f", "1.08", "-n", "48", "-R", "20", "-L", "-r", "-b", "64",
             "-U", "0",

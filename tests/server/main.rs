@@ -15,6 +15,8 @@ mod memory;
 mod pressure;
 mod process;
 mod protocols;
+mod restart;
 mod stats;
+mod takeover;
 mod text;
 mod udp;

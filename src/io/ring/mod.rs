@@ -29,13 +29,14 @@ pub struct Ring {
     streams: ManuallyDrop<Streams>,
     ports: ManuallyDrop<Ports>,
     listeners: Vec<Listener>,
+    accepting: bool,
     waker: Waker,
     completions: Vec<Completion>,
 }
 
 struct Listener {
     socket: Socket,
-    resting: bool,
+    is_armed: bool,
 }
 
 impl Ring {
@@ -49,6 +50,7 @@ impl Ring {
             streams: ManuallyDrop::new(streams),
             ports: ManuallyDrop::new(ports),
             listeners: Vec::new(),
+            accepting: true,
             waker,
             completions: Vec::new(),
         };
@@ -63,41 +65,48 @@ impl Ring {
     }
 
     fn accept(&mut self, index: usize) {
+        if !self.accepting || mem::replace(&mut self.listeners[index].is_armed, true) {
+            return;
+        }
         let accept = opcode::AcceptMulti::new(Fd(self.listeners[index].socket.as_raw_fd()));
         // SAFETY: listeners live as long as `self`.
         unsafe { self.queue.push(Kind::Accept, index, accept.flags(libc::SOCK_CLOEXEC).build()) };
     }
 
     fn on_accept(&mut self, completion: &Completion, on_event: &mut dyn FnMut(Event)) {
+        self.listeners[completion.index].is_armed = !completion.is_last();
         match completion.result() {
-            Ok(fd) => {
-                // SAFETY: the kernel has just made this descriptor, for us alone.
-                on_event(Event::Accepted(unsafe { Socket::from_raw_fd(fd as RawFd) }));
-                if completion.is_last() {
-                    self.accept(completion.index);
-                }
-            }
+            // SAFETY: the kernel has just made this descriptor, for us alone.
+            Ok(fd) => on_event(Event::Accepted(unsafe { Socket::from_raw_fd(fd as RawFd) })),
+            Err(libc::ECANCELED) => {}
             Err(errno) => {
-                self.listeners[completion.index].resting = completion.is_last();
-                on_event(Event::AcceptFailed(io::Error::from_raw_os_error(errno)));
+                return on_event(Event::AcceptFailed(io::Error::from_raw_os_error(errno)));
             }
         }
+        self.accept(completion.index);
+    }
+
+    /// A cancellation misses a multishot operation that is between two shots,
+    /// so it is repeated for all that are left.
+    fn cancel_unwanted(&mut self) {
+        for (index, _) in self.listeners.iter().enumerate().filter(|(_, each)| each.is_armed) {
+            self.queue.cancel(Kind::Accept, index);
+        }
+        self.ports.cancel_unwanted(&mut self.queue);
+        self.streams.cancel_halted(&mut self.queue);
     }
 }
 
 impl Driver for Ring {
     fn listen(&mut self, socket: Socket) -> io::Result<()> {
-        self.listeners.push(Listener { socket, resting: false });
+        self.listeners.push(Listener { socket, is_armed: false });
         self.accept(self.listeners.len() - 1);
         Ok(())
     }
 
-    fn resume_accepting(&mut self) {
-        for index in 0..self.listeners.len() {
-            if mem::take(&mut self.listeners[index].resting) {
-                self.accept(index);
-            }
-        }
+    fn set_accepting(&mut self, accepting: bool) {
+        self.accepting = accepting;
+        (0..self.listeners.len()).for_each(|index| self.accept(index));
     }
 
     fn attach(&mut self, socket: Socket) -> io::Result<StreamId> {
@@ -116,6 +125,21 @@ impl Driver for Ring {
         self.streams.close(stream, &mut self.queue);
     }
 
+    fn halt(&mut self, stream: StreamId) {
+        self.streams.halt(stream);
+    }
+
+    fn is_still(&self) -> bool {
+        !self.queue.is_cancelling()
+            && self.listeners.iter().all(|listener| !listener.is_armed)
+            && self.ports.are_still()
+            && self.streams.are_still()
+    }
+
+    fn detach(&mut self, stream: StreamId) -> (Socket, Vec<u8>) {
+        self.streams.detach(stream)
+    }
+
     fn attach_port(&mut self, socket: Socket) -> io::Result<PortId> {
         Ok(self.ports.attach(socket))
     }
@@ -129,6 +153,9 @@ impl Driver for Ring {
     }
 
     fn wait(&mut self, timeout: Duration) -> io::Result<()> {
+        if !self.accepting && !self.queue.is_cancelling() {
+            self.cancel_unwanted();
+        }
         self.ports.restart_receives(&mut self.queue);
         let more_to_restart = self.streams.restart_receives(&mut self.queue);
         self.queue.enter(if more_to_restart { Duration::ZERO } else { timeout })
@@ -160,7 +187,8 @@ impl Driver for Ring {
                 Kind::SendDatagram => self.ports.on_send(&completion, on_event),
                 Kind::Accept => self.on_accept(&completion, on_event),
                 Kind::Wake if completion.is_last() => self.watch_waker(),
-                Kind::Wake | Kind::Cancel => {}
+                Kind::Wake => {}
+                Kind::Cancel => self.queue.on_cancel(),
             }
         }
         self.completions = completions;

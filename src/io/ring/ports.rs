@@ -66,9 +66,21 @@ impl Ports {
     }
 
     pub fn set_receiving(&mut self, receiving: bool, queue: &mut Queue) {
-        if mem::replace(&mut self.receiving, receiving) && !receiving {
-            (0..self.ports.len()).for_each(|index| queue.cancel(Kind::ReceiveDatagram, index));
+        if mem::replace(&mut self.receiving, receiving) {
+            self.cancel_unwanted(queue);
         }
+    }
+
+    pub fn cancel_unwanted(&self, queue: &mut Queue) {
+        for (index, port) in self.ports.iter().enumerate() {
+            if port.armed && !self.receiving {
+                queue.cancel(Kind::ReceiveDatagram, index);
+            }
+        }
+    }
+
+    pub fn are_still(&self) -> bool {
+        self.free_outgoing.len() == self.outgoing.len() && self.ports.iter().all(|port| !port.armed)
     }
 
     pub fn restart_receives(&mut self, queue: &mut Queue) {

@@ -64,6 +64,7 @@ impl Completion {
 pub struct Queue {
     pub ring: IoUring,
     backlog: VecDeque<squeue::Entry>,
+    cancellations: usize,
 }
 
 impl Queue {
@@ -79,7 +80,7 @@ impl Queue {
             .build(SUBMISSION_ENTRIES)?;
         // A seccomp filter may allow the setup and still deny this.
         ring.submit()?;
-        Ok(Self { ring, backlog: VecDeque::new() })
+        Ok(Self { ring, backlog: VecDeque::new(), cancellations: 0 })
     }
 
     /// # Safety
@@ -94,6 +95,15 @@ impl Queue {
     pub fn cancel(&mut self, kind: Kind, index: usize) {
         // SAFETY: a cancellation names no descriptor and no memory.
         unsafe { self.push(Kind::Cancel, 0, opcode::AsyncCancel::new(name(kind, index)).build()) };
+        self.cancellations += 1;
+    }
+
+    pub fn on_cancel(&mut self) {
+        self.cancellations -= 1;
+    }
+
+    pub fn is_cancelling(&self) -> bool {
+        self.cancellations > 0
     }
 
     /// Afterwards the kernel uses no memory of any operation, as long as the

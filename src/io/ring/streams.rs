@@ -11,7 +11,7 @@ use socket2::Socket;
 
 use super::provided::ProvidedBuffers;
 use super::queue::{Completion, Kind, Queue};
-use crate::io::{Event, StreamId};
+use crate::io::{Event, StreamId, hang_up, unsent};
 
 const GROUP: u16 = 0;
 /// All of them together are the most that a paused stream can still receive.
@@ -34,7 +34,16 @@ struct Stream {
     receive: Receive,
     wants_input: bool,
     closed: bool,
+    is_halted: bool,
     sending: Option<(Vec<u8>, usize)>,
+    /// What `sending` held when a halt ended the send.
+    cut_short: Option<(Vec<u8>, usize)>,
+}
+
+impl Stream {
+    fn is_at_rest(&self) -> bool {
+        self.receive != Receive::Armed && self.sending.is_none()
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -64,7 +73,9 @@ impl Streams {
             receive: Receive::Idle,
             wants_input: true,
             closed: false,
+            is_halted: false,
             sending: None,
+            cut_short: None,
         }));
         self.arm(id, queue);
         id
@@ -94,6 +105,34 @@ impl Streams {
             queue.cancel(Kind::Send, id.0);
         }
         self.release_if_done(id);
+    }
+
+    pub fn halt(&mut self, id: StreamId) {
+        let stream = &mut self.streams[id.0];
+        (stream.is_halted, stream.wants_input) = (true, false);
+    }
+
+    /// Newest first, which is how the kernel finds them soonest.
+    pub fn cancel_halted(&self, queue: &mut Queue) {
+        for (index, stream) in self.streams.iter().rev() {
+            if (stream.is_halted || stream.closed) && stream.receive == Receive::Armed {
+                queue.cancel(Kind::Receive, index);
+            }
+            if (stream.is_halted || stream.closed) && stream.sending.is_some() {
+                queue.cancel(Kind::Send, index);
+            }
+        }
+    }
+
+    pub fn are_still(&self) -> bool {
+        self.streams.iter().all(|(_, stream)| !stream.is_halted || stream.is_at_rest())
+    }
+
+    pub fn detach(&mut self, id: StreamId) -> (Socket, Vec<u8>) {
+        // Otherwise the kernel could still use its buffer.
+        assert!(self.streams[id.0].is_at_rest(), "the driver is still");
+        let stream = self.streams.remove(id.0);
+        (stream.socket, unsent(stream.cut_short))
     }
 
     /// Restarts no more receives than there are buffers for, or thousands of
@@ -160,6 +199,10 @@ impl Streams {
         };
         match completion.result() {
             _ if stream.closed => self.release_if_done(id),
+            // The next to send on a broken stream will learn that it is.
+            result if stream.is_halted => {
+                stream.cut_short = Some((buffer, sent + result.unwrap_or(0)));
+            }
             Ok(count) if sent + count < buffer.len() => {
                 self.send_from(id, buffer, sent + count, queue)
             }
@@ -193,8 +236,8 @@ impl Streams {
 
     fn release_if_done(&mut self, id: StreamId) {
         let stream = &self.streams[id.0];
-        if stream.closed && stream.receive != Receive::Armed && stream.sending.is_none() {
-            self.streams.remove(id.0);
+        if stream.closed && stream.is_at_rest() {
+            hang_up(&self.streams.remove(id.0).socket);
         }
     }
 }

@@ -7,8 +7,8 @@ use arrayvec::ArrayVec;
 use super::header::{HEADER_BYTES, Header, Operation, REQUEST_MAGIC, field};
 use crate::protocol::tokens::words;
 use crate::protocol::{
-    Adjust, Command, Delete, Direction, Dump, Exptime, Failure, Fetch, Form, ItemLimit, Listing,
-    MAX_KEY_BYTES, Request, Store, StoreMode, text,
+    Adjust, Bookmark, Command, Delete, Direction, Dump, Exptime, Failure, Fetch, Form, ItemLimit,
+    Listing, MAX_KEY_BYTES, Request, Store, StoreMode, text,
 };
 
 /// The most that `-I` can be. A longer body is taken for garbage.
@@ -27,7 +27,16 @@ pub struct Parser {
 
 impl Parser {
     pub fn new(limit: ItemLimit) -> Self {
-        Self { limit, skipping_bytes: 0, is_lost: false }
+        Self::skipping(0, limit)
+    }
+
+    pub fn skipping(skipping_bytes: usize, limit: ItemLimit) -> Self {
+        Self { limit, skipping_bytes, is_lost: false }
+    }
+
+    pub fn bookmark(&self) -> Bookmark {
+        let skipping_bytes = self.skipping_bytes;
+        if self.is_lost { Bookmark::Lost } else { Bookmark::Binary { skipping_bytes } }
     }
 
     #[inline]

@@ -35,12 +35,17 @@ pub fn requests(stream: &[u8], piece_sizes: &[usize]) -> Vec<String> {
             {
                 encode(&request, &reply, &mut Vec::new());
             }
-            found.push(format!("{request:?}"));
             if matches!(request.command, Command::Abandon(_)) {
+                found.push("Abandon".into());
                 return found;
             }
+            found.push(format!("{request:?}"));
         }
         start = end - input.len();
+        // A takeover may come at any cut.
+        if piece_sizes.len() > 1 {
+            parser = Parser::at(parser.bookmark(), Protocols::Any, limit);
+        }
         if end == stream.len() {
             break;
         }

@@ -5,7 +5,7 @@ use memchr::{memchr, memchr2, memchr3, memrchr};
 
 use super::line::{self, EachKey};
 use crate::protocol::tokens::{LINE_END, Line};
-use crate::protocol::{Command, Failure, Form, ItemLimit, MAX_KEY_BYTES, Request};
+use crate::protocol::{Bookmark, Command, Failure, Fetch, Form, ItemLimit, MAX_KEY_BYTES, Request};
 
 /// A longer line that is not a get ends the connection.
 const MAX_LINE_BYTES: usize = 2048;
@@ -51,6 +51,32 @@ impl<'a> Step<'a> {
 impl Parser {
     pub fn new(limit: ItemLimit) -> Self {
         Self { state: State::LineStart, limit }
+    }
+
+    pub fn bookmark(&self) -> Bookmark {
+        match self.state {
+            State::LineStart => Bookmark::Text { skipping_bytes: 0 },
+            State::Skipping { bytes } => Bookmark::Text { skipping_bytes: bytes },
+            State::Keys(EachKey { command: Command::Get(Fetch { touch, .. }), with_cas }) => {
+                Bookmark::InGet { leases: false, with_cas, touch }
+            }
+            State::Keys(_) => Bookmark::InGet { leases: true, with_cas: false, touch: None },
+            State::Lost => Bookmark::Lost,
+        }
+    }
+
+    pub fn at(bookmark: Bookmark, limit: ItemLimit) -> Self {
+        let mut parser = Self { state: State::Lost, limit };
+        match bookmark {
+            Bookmark::Text { skipping_bytes } => parser.skip(skipping_bytes),
+            Bookmark::InGet { leases, with_cas, touch } => {
+                let get = Command::Get(Fetch { touch, ..Fetch::PLAIN });
+                let command = if leases { Command::LeaseGet } else { get };
+                parser.state = State::Keys(EachKey { command, with_cas });
+            }
+            Bookmark::Start | Bookmark::Binary { .. } | Bookmark::Lost => {}
+        }
+        parser
     }
 
     #[inline]

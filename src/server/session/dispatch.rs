@@ -200,7 +200,12 @@ impl Session {
             self.walk = Some(Box::new(Walk::start(dump, request, &context.executor, out)));
         }
         while let Some(walk) = self.walk.as_mut().filter(|_| !self.unheard)
-            && walk.step(request, &mut context.executor, self.replies.tail(&mut context.buffers))
+            && walk.step(
+                dump,
+                request,
+                &mut context.executor,
+                self.replies.tail(&mut context.buffers),
+            )
         {
             self.admit(turn_end, context)?;
         }

@@ -19,7 +19,10 @@ use crate::io::BufferPool;
 use crate::protocol::{Parser, Request};
 use crate::store::{KeyHash, PREFETCH_KEYS, ShardId};
 
+mod conversation;
 mod dispatch;
+
+pub use conversation::Conversation;
 
 /// A client gives way to the others after this many small requests.
 pub const WORK_PER_TURN: usize = 1024;

@@ -37,7 +37,11 @@ pub fn report(shared: &Shared, lines: &mut Lines) {
     lines.stat("dump_enabled", yes_or_no(settings.allows.dumps));
     lines.stat("watch_enabled", yes_or_no(settings.allows.watch));
     lines.stat("client_flags_size", size_of::<u32>());
+    let path =
+        settings.restart.memory_file.as_ref().map(|path| path.as_os_str().as_encoded_bytes());
+    lines.stat("memory_file", printable(path.unwrap_or(b"NULL")));
 
+    lines.stat("max_downtime", settings.restart.max_downtime.as_secs_f64());
     if let Some(driver) = shared.driver.get() {
         lines.stat("driver", driver);
     }

@@ -4,6 +4,7 @@ use crate::store::index::Slot;
 use crate::store::item::{Header, Kind};
 use crate::store::layout::{ClassField, Page, PrivateField};
 use crate::store::mapping::{Field, Record};
+use crate::store::recovery::is_changing;
 use crate::store::shard::Shard;
 
 /// Keeps a few huge items from overflowing, or deciding, the weighted mean.
@@ -41,6 +42,7 @@ impl Shard<'_> {
     #[inline]
     fn count(&self, header: Header, slot: Slot, sign: i64) {
         let (private, bytes) = (self.private, header.bytes());
+        debug_assert!(is_changing(private));
         change(private, PrivateField::SlotBytes, sign, bytes);
         change(private, PrivateField::WeightedBytes, sign, bytes * bytes.min(MAX_WEIGHT_BYTES));
         if slot.mark().rank().is_on_trial() {

@@ -13,6 +13,8 @@ mod line;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use super::Store;
 use super::key::KeyHash;
 use super::layout::PublishedField;
@@ -39,7 +41,7 @@ pub enum Holders {
     Many,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Token(pub u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,3 +1,4 @@
+mod format;
 mod leases;
 mod limits;
 mod memory;

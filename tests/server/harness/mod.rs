@@ -1,4 +1,5 @@
 mod binary;
+mod cache_file;
 mod client;
 mod server;
 
@@ -7,6 +8,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 pub use binary::Packet;
+pub use cache_file::CacheFile;
 pub use client::{Client, UdpClient};
 pub use server::{Launch, Server};
 

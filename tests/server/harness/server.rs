@@ -40,6 +40,12 @@ impl Launch {
         self
     }
 
+    /// A program, or a variable of the environment, that comes before the server's name.
+    pub fn wrapped<'a>(mut self, wrapper: impl IntoIterator<Item = &'a str>) -> Self {
+        self.wrappers.extend(wrapper.into_iter().map(str::to_owned));
+        self
+    }
+
     /// An option of `prlimit`.
     pub fn limit(mut self, option: &str) -> Self {
         self.wrappers.extend(["prlimit", option].map(str::to_owned));
@@ -63,12 +69,7 @@ impl Launch {
 
     #[track_caller]
     pub fn start(self) -> Server {
-        let mut server = self.spawn();
-        while !server.log.last().is_some_and(|line| line.starts_with("lookaside: version")) {
-            let line = server.lines.recv_timeout(PATIENCE);
-            server.log.push(line.unwrap_or_else(|_| panic!("no start: {:?}", server.log)));
-        }
-        server
+        self.spawn().started()
     }
 
     /// The exit code and standard error of a server that should not last.
@@ -76,7 +77,7 @@ impl Launch {
         self.spawn().exit()
     }
 
-    fn spawn(self) -> Server {
+    pub fn spawn(self) -> Server {
         let mut command = Command::new("env");
         command.args(self.wrappers).arg(env!("CARGO_BIN_EXE_lookaside")).args(self.arguments);
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
@@ -109,7 +110,7 @@ fn denying(calls: &[i64]) -> BpfProgram {
 pub struct Server {
     child: Child,
     lines: Receiver<String>,
-    /// Standard error, as far as the start-up line.
+    /// Standard error, as far as it has been read: at first, to the start-up line.
     pub log: Vec<String>,
 }
 
@@ -121,15 +122,38 @@ impl Server {
             .args(["-l", "127.0.0.1", "-u", "nobody", "-p", &address.port().to_string()])
             .spawn()
             .expect("memcached, which scripts/test installs");
-        let log = vec![format!("memcached on tcp {address};")];
+        let log = vec![format!("memcached on tcp {address}; cores: any")];
         let server = Self { child, lines: mpsc::channel().1, log };
         wait_until("memcached listens", || TcpStream::connect(address).is_ok());
         server
     }
 
+    #[track_caller]
+    pub fn started(mut self) -> Self {
+        self.await_line("lookaside: version");
+        self
+    }
+
+    /// Reads standard error up to the next line with this in it.
+    #[track_caller]
+    pub fn await_line(&mut self, part: &str) {
+        loop {
+            let line = self.lines.recv_timeout(PATIENCE);
+            self.log.push(line.unwrap_or_else(|_| panic!("no {part:?} after {:?}", self.log)));
+            if self.log.last().unwrap().contains(part) {
+                return;
+            }
+        }
+    }
+
+    pub fn has_logged(&self, part: &str) -> bool {
+        self.log.iter().any(|line| line.contains(part))
+    }
+
     /// The `tcp` or `udp` addresses in the start-up line.
     pub fn addresses(&self, kind: &str) -> Vec<SocketAddr> {
-        let (_, rest) = self.log.last().unwrap().split_once(" on ").unwrap();
+        let start_up = self.log.iter().find(|line| line.contains("; cores: "));
+        let (_, rest) = start_up.unwrap().split_once(" on ").unwrap();
         let entries = rest.split(';').next().unwrap().split(", ");
         let runs = entries.filter_map(|entry| entry.strip_prefix(kind));
         runs.flat_map(|run| {
@@ -155,6 +179,13 @@ impl Server {
 
     pub fn signal(&self, signal: Signal) {
         kill(Pid::from_raw(self.pid() as i32), signal).unwrap();
+    }
+
+    #[track_caller]
+    pub fn stop(self) {
+        self.signal(Signal::SIGTERM);
+        let (code, log) = self.exit();
+        assert_eq!(code, 0, "{log}");
     }
 
     pub fn freeze(&self) {

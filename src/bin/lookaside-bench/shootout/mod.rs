@@ -4,12 +4,14 @@
 
 mod chart;
 mod memory;
+mod restart;
 mod results;
+mod section;
 mod servers;
 mod setting;
 
 use std::fs;
-use std::num::{NonZeroU16, NonZeroUsize};
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -19,9 +21,9 @@ use indicatif::ProgressBar;
 use serde::{Deserialize, Serialize};
 
 use crate::control::Control;
-use crate::load::{self, Target};
-use crate::progress;
+use crate::report::Report;
 use crate::workload::{self, Workload};
+use crate::{load, progress};
 use results::{Outcome, Results};
 use servers::{Contender, Cpus, Server};
 use setting::Setting;
@@ -33,7 +35,7 @@ pub struct Options {
     /// The loads to run
     #[arg(long, value_name = "FILE", default_value = "perf/loads.toml")]
     loads: PathBuf,
-    /// Run only this part [default: both]
+    /// Run only this part [default: all]
     #[arg(long)]
     part: Option<Part>,
     /// For the memory part: replay the files here that are named *.trace or *.trace.xz too
@@ -61,9 +63,15 @@ enum Part {
     Speed,
     /// Capacity, misses, reaction and latency
     Memory,
+    /// Stops, starts and takeovers with -e, in /dev/shm
+    Restart,
 }
 
 impl Options {
+    fn runs(&self, part: Part) -> bool {
+        self.part.is_none_or(|chosen| chosen == part)
+    }
+
     fn chooses(&self, name: &str) -> bool {
         self.only.as_ref().is_none_or(|only| name.contains(only))
     }
@@ -106,13 +114,19 @@ pub enum Placement {
 
 pub fn run(options: &Options) -> Result<()> {
     let (setting, cpus) = (Setting::new(options)?, Cpus::first_two()?);
-    let mut has_run = options.part != Some(Part::Memory) && run_speed(options, &setting, cpus)?;
-    if options.part != Some(Part::Speed)
+    let mut has_run = options.runs(Part::Speed) && run_speed(options, &setting, cpus)?;
+    if options.runs(Part::Memory)
         && let Some((report, chart)) = memory::run(options, &setting, cpus)?
     {
         println!("{report}");
         options.write("memory.md", &report)?;
         options.write("misses.svg", &chart.unwrap_or_default())?;
+        has_run = true;
+    }
+    if options.runs(Part::Restart) && options.chooses("restart") {
+        let report = restart::run(options, &setting, cpus)?;
+        println!("{report}");
+        options.write("restart.md", &report)?;
         has_run = true;
     }
     ensure!(has_run, "--only chooses nothing");
@@ -166,30 +180,35 @@ fn race(load: Load, options: &Options, cpus: Cpus, bar: &ProgressBar) -> Result<
     let servers = contenders.iter().map(start).collect::<Result<Vec<_>>>()?;
     servers::run_on(&client_cpus)?;
 
-    let target = |server: &Server| Target {
-        server: server.address.to_string(),
-        udp_port: None,
-        udp_ports: NonZeroU16::MIN,
-    };
-    for server in &servers {
-        Control::connect(&target(server).server)?.preload(workload, &ProgressBar::hidden())?;
-        load::measure(&target(server), workload, WARM_UP)?;
+    let reports = take_turns(&servers, workload, options, bar)?;
+    let mut reports = reports.into_iter();
+    let mut next = || reports.next().unwrap_or_default();
+    Ok(Outcome { load, lookaside: next(), memcached: next(), null: next() })
+}
+
+/// Each server's report of each round.
+fn take_turns(
+    servers: &[Server],
+    workload: &Workload,
+    options: &Options,
+    bar: &ProgressBar,
+) -> Result<Vec<Vec<Report>>> {
+    for server in servers {
+        Control::connect(&server.target().server)?.preload(workload, &ProgressBar::hidden())?;
+        load::measure(&server.target(), workload, WARM_UP)?;
     }
     let mut reports = vec![Vec::new(); servers.len()];
     for round in 0..options.rounds.get() {
         for turn in 0..servers.len() {
             let index = (round + turn) % servers.len();
-            let report = load::measure(&target(&servers[index]), workload, options.seconds)?;
+            let report = load::measure(&servers[index].target(), workload, options.seconds)?;
             ensure!(
                 report.misses == 0,
-                "{:?} missed keys, so the rounds are not comparable",
-                contenders[index]
+                "server {index} missed keys, so the rounds are not comparable"
             );
             reports[index].push(report);
         }
         bar.inc(1);
     }
-    let mut reports = reports.into_iter();
-    let mut next = || reports.next().unwrap_or_default();
-    Ok(Outcome { load, lookaside: next(), memcached: next(), null: next() })
+    Ok(reports)
 }

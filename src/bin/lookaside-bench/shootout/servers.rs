@@ -1,17 +1,20 @@
 //! Starts and stops the servers, on loopback.
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::num::NonZeroU16;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
-use std::{env, fs, thread};
+use std::{env, fs, mem, thread};
 
 use anyhow::{Context, Result, bail};
 use nix::sched::{CpuSet, sched_setaffinity};
+use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::{Load, Options, Placement};
+use crate::load::Target;
 
-const START_TIMEOUT: Duration = Duration::from_secs(10);
+const START_TIMEOUT: Duration = Duration::from_secs(60);
 /// Both servers need less than this for an item, besides a quarter more than its key and value.
 const ITEM_OVERHEAD_BYTES: usize = 128;
 
@@ -25,13 +28,18 @@ pub enum Contender {
 /// Killed when dropped.
 pub struct Server {
     child: Child,
+    command: Command,
     pub address: SocketAddr,
 }
 
 impl Server {
     pub fn for_load(contender: Contender, load: &Load, options: &Options) -> Result<Self> {
-        if contender != Contender::Null {
-            return Self::cache(contender, Sizing::of(load), &load.lookaside_flags, options);
+        match contender {
+            Contender::Lookaside => {
+                return Self::cache(contender, Sizing::of(load), &load.lookaside_flags, options);
+            }
+            Contender::Memcached => return Self::cache(contender, Sizing::of(load), &[], options),
+            Contender::Null => {}
         }
         let (address, value_bytes) = (free_address()?, load.workload.value_bytes.to_string());
         let mut command = Command::new(env::current_exe()?);
@@ -42,7 +50,7 @@ impl Server {
     pub fn cache(
         contender: Contender,
         sizing: Sizing,
-        lookaside_flags: &[String],
+        more_flags: &[String],
         options: &Options,
     ) -> Result<Self> {
         let is_ours = contender == Contender::Lookaside;
@@ -54,8 +62,35 @@ impl Server {
         );
         let mut command =
             Command::new(if is_ours { &options.lookaside } else { &options.memcached });
-        command.args(flags.split(' ')).args(lookaside_flags.iter().filter(|_| is_ours));
+        command.args(flags.split(' ')).args(more_flags);
         Self::start(contender, command, address)
+    }
+
+    /// As memcached needs it to save its cache.
+    pub fn stop(&mut self) -> Result<()> {
+        kill(Pid::from_raw(self.child.id() as i32), Signal::SIGUSR1)?;
+        Ok(self.child.wait().map(drop)?)
+    }
+
+    pub fn start_again(&mut self) -> Result<()> {
+        self.child = self.command.spawn()?;
+        self.wait_until_listening()
+    }
+
+    pub fn take_over(&mut self) -> Result<()> {
+        let mut old = mem::replace(&mut self.child, self.command.arg("--takeover").spawn()?);
+        while old.try_wait()?.is_none() {
+            if self.child.try_wait()?.is_some() {
+                self.child = old;
+                bail!("the takeover failed");
+            }
+            thread::sleep(Duration::from_millis(10));
+        }
+        Ok(())
+    }
+
+    pub fn target(&self) -> Target {
+        Target { server: self.address.to_string(), udp_port: None, udp_ports: NonZeroU16::MIN }
     }
 
     pub fn resident_bytes(&self) -> Result<f64> {
@@ -69,7 +104,7 @@ impl Server {
         let child = command.stdin(Stdio::null()).stderr(Stdio::piped()).spawn();
         let child =
             child.with_context(|| format!("cannot run {}", command.get_program().display()))?;
-        let mut server = Self { child, address };
+        let mut server = Self { child, command, address };
         server.wait_until_listening().with_context(|| format!("{contender:?} did not start"))?;
         Ok(server)
     }
@@ -83,7 +118,7 @@ impl Server {
             if start.elapsed() > START_TIMEOUT {
                 bail!("it is not listening after {START_TIMEOUT:?}");
             }
-            thread::sleep(Duration::from_millis(10));
+            thread::sleep(Duration::from_millis(1));
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use anyhow::Result;
 use hdrhistogram::Histogram;
 
 use super::reaction::{SMALL_ITEMS, shifted_load, store_short_lived};
-use super::{Arena, Pair, Section, pair, verdict};
+use super::{Arena, Pair, Section, median, pair, verdict};
 use crate::replay::{Access, LookAside};
 
 const TRIPS_PER_SECOND: u32 = 2000;
@@ -30,18 +30,15 @@ pub fn measure(arena: &Arena) -> Result<Section> {
     ] {
         let rounds = (0..rounds).map(|_| arena.both(memory_mb, 1, |_, client| scenario(client)));
         let rounds = rounds.collect::<Result<Vec<_>>>()?;
-        let median = |quantile: f64| -> Pair {
+        let at = |quantile: f64| -> Pair {
             [0, 1].map(|side| {
-                let mut values: Vec<_> =
-                    rounds.iter().map(|round| round[side].value_at_quantile(quantile)).collect();
-                values.sort_unstable();
-                values[values.len() / 2] as f64
+                median(rounds.iter().map(|round| round[side].value_at_quantile(quantile) as f64))
             })
         };
-        let tail = median(0.999);
+        let tail = at(0.999);
         section.row(&[
             name.into(),
-            pair(median(0.99), 0),
+            pair(at(0.99), 0),
             pair(tail, 0),
             verdict("no worse", tail[0] <= tail[1]),
         ]);

@@ -6,37 +6,14 @@ mod latency;
 mod misses;
 mod reaction;
 
-use std::fmt::Write;
-
 use anyhow::{Context, Result};
 
 use super::Options;
+use super::section::{Pair, Section, median, pair, verdict};
 use super::servers::{self, Contender, Cpus, Server, Sizing};
 use super::setting::Setting;
 use crate::progress;
 use crate::replay::{LookAside, Shapes};
-
-/// A figure for lookaside, and one for memcached.
-type Pair = [f64; 2];
-
-/// A table of the report.
-struct Section {
-    text: String,
-    chart: Option<String>,
-}
-
-impl Section {
-    fn new(title: &str, method: &str, columns: &[&str]) -> Self {
-        let rule = "|--:".repeat(columns.len() - 1);
-        let text =
-            format!("\n## {title}\n\n{method}\n\n| {} |\n|---{rule}|\n", columns.join(" | "));
-        Self { text, chart: None }
-    }
-
-    fn row(&mut self, cells: &[String]) {
-        let _ = writeln!(self.text, "| {} |", cells.join(" | "));
-    }
-}
 
 struct Arena<'a> {
     options: &'a Options,
@@ -94,12 +71,4 @@ pub fn run(
         chart = chart.or(section.chart);
     }
     Ok((!chosen.is_empty()).then_some((text, chart)))
-}
-
-fn pair([ours, theirs]: Pair, decimals: usize) -> String {
-    format!("{ours:.decimals$} / {theirs:.decimals$}")
-}
-
-fn verdict(target: &str, is_met: bool) -> String {
-    format!("{target}: {}", if is_met { "met" } else { "**missed**" })
 }

@@ -1,12 +1,16 @@
 //! One core's turn: wait, act on events and mail, then send and post.
 
+mod halting;
+
 use std::io;
 use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
+use socket2::Socket;
 
 use super::acceptor::Acceptor;
 use super::connections::Connections;
+use super::crew::Link;
 use super::datagrams::Datagrams;
 use super::executor::Executor;
 use super::inbox::Inbox;
@@ -23,7 +27,21 @@ const TIDY_INTERVAL: Duration = Duration::from_millis(500);
 /// How often it looks whether other shards have given up the pages that it wants.
 const MEMORY_POLL_INTERVAL: Duration = Duration::from_micros(200);
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Unstarted,
+    Serving,
+    Halting,
+    Settled,
+}
+
 pub struct Core {
+    phase: Phase,
+    link: Link,
+    /// Until the first start.
+    sockets: CoreSockets,
+    /// Connections that came during a halt.
+    latecomers: Vec<Socket>,
     shared: &'static Shared,
     mailbox: &'static Mailbox,
     context: Context,
@@ -39,22 +57,21 @@ pub struct Core {
 }
 
 impl Core {
+    /// It touches neither the sockets nor the store before the crew starts it.
     pub fn new(
         shared: &'static Shared,
         id: ShardId,
         sockets: CoreSockets,
-        driver: &mut dyn Driver,
+        link: Link,
     ) -> io::Result<Self> {
         let executor =
             Executor::new(shared, id).ok_or_else(|| io::Error::other("its shard is taken"))?;
-        for listener in sockets.listeners {
-            driver.listen(listener)?;
-        }
-        for port in sockets.ports {
-            driver.attach_port(port)?;
-        }
         let now = Instant::now();
         Ok(Self {
+            phase: Phase::Unstarted,
+            link,
+            sockets,
+            latecomers: Vec::new(),
             shared,
             mailbox: shared.mailbox(id),
             acceptor: Acceptor::new(shared, executor.counters),
@@ -81,8 +98,8 @@ impl Core {
         let deadline = match self.acceptor.deadline() {
             _ if !doorbell.may_sleep(|| self.mailbox.has_mail()) => self.now,
             _ if self.awaits_memory => self.now + MEMORY_POLL_INTERVAL,
-            Some(deadline) => deadline.min(self.next_tidy),
-            None => self.next_tidy,
+            Some(deadline) if self.phase == Phase::Serving => deadline.min(self.next_tidy),
+            _ => self.next_tidy,
         };
         let result = driver.wait(deadline.duration_since(self.now));
         doorbell.awake();
@@ -124,6 +141,7 @@ impl Core {
                 self.datagrams.on_received(port, peer, bytes, context)
             }
             Event::DatagramSent { buffer } => self.datagrams.on_sent(buffer, context),
+            Event::Accepted(socket) if self.phase != Phase::Serving => self.latecomers.push(socket),
             Event::Accepted(socket) => self.acceptor.on_accepted(socket),
             Event::AcceptFailed(error) => self.acceptor.on_failure(&error, self.now),
         }
@@ -148,8 +166,14 @@ impl Core {
             }
             context.outboxes.recycle(batch);
         }
+        if self.phase != Phase::Serving {
+            return self.turn_back_connections();
+        }
         for socket in self.mailbox.connections() {
-            self.connections.adopt(socket, driver, context);
+            self.connections.open(socket, driver, context);
+        }
+        if self.shared.halt.is_ordered() {
+            self.begin_halt(driver);
         }
     }
 
@@ -162,6 +186,9 @@ impl Core {
 
 impl Service for Core {
     fn turn(&mut self, driver: &mut dyn Driver) -> io::Result<Turn> {
+        if self.phase == Phase::Unstarted {
+            self.start(driver)?;
+        }
         self.wait(driver)?;
         self.now = Instant::now();
         self.context.executor.advance_to(self.shared.clock.moment(self.now));
@@ -179,13 +206,18 @@ impl Service for Core {
         self.busy = self.inbox.advance(&mut self.context.executor);
         // Posting first gives the freed room to clients that have been waiting for it.
         self.post();
-        self.acceptor.advance(driver, self.now);
-        self.busy |= self.connections.advance(driver, &mut self.context);
+        if self.phase == Phase::Serving {
+            self.acceptor.advance(driver, self.now);
+            self.busy |= self.connections.advance(driver, &mut self.context);
+        }
         self.busy |= self.datagrams.advance(driver, &mut self.context);
         self.post();
         self.awaits_memory = self.context.executor.shard.take_new_want();
         if self.awaits_memory {
             self.shared.nudge_all();
+        }
+        if self.phase != Phase::Serving {
+            self.go_on_halting(driver)?;
         }
 
         let wants_tidying = self.context.executor.shard.is_untidy() || self.next_tidy <= self.now;
@@ -199,6 +231,7 @@ impl Service for Core {
         executor.shard.tidy(executor.now());
         if self.next_tidy <= self.now {
             self.next_tidy = self.now + TIDY_INTERVAL;
+            executor.shard.note_alive(executor.moment());
             self.context.outboxes.trim();
             self.connections.end_idle(&self.context);
         }

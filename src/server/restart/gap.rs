@@ -1,0 +1,35 @@
+//! What time it is for a cache that another process has served, and how long nobody did.
+
+use std::fs::{self, Metadata};
+use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
+
+use rapidhash::v3::rapidhash_v3;
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::server::clock::{self, Clock};
+use crate::server::error::StartError;
+use crate::store::{Circumstances, Moment, SavedHeader};
+
+/// Starts a clock that is behind neither the system's nor the last owner's, had that run on.
+pub fn start_clock(
+    saved: Option<&SavedHeader>,
+    file: &Metadata,
+) -> Result<(Clock, Circumstances), StartError> {
+    let boot_id = fs::read("/proc/sys/kernel/random/boot_id");
+    let boot = rapidhash_v3(&boot_id.map_err(StartError::system("read the boot id"))?);
+    let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default();
+    let owners_time = saved.map_or(Moment::default(), |saved| match saved.circumstances() {
+        earlier if earlier.boot == boot => saved.alive_at().max(earlier.booted_at + uptime),
+        _ => saved.alive_at(),
+    });
+    let clock = Clock::starting_at(clock::system_time().max(owners_time));
+    let booted_at = Moment(clock.started().0.saturating_sub(uptime.as_micros() as u64));
+    Ok((clock, Circumstances { boot, booted_at, inode: file.ino() ^ file.dev().rotate_left(32) }))
+}
+
+/// `None` if the machine has booted since, and its clock is no later than it was.
+pub fn downtime(saved: &SavedHeader, clock: &Clock, now: Circumstances) -> Option<Duration> {
+    let is_known = saved.circumstances().boot == now.boot || clock.started() > saved.alive_at();
+    is_known.then(|| clock.now().since(saved.alive_at()))
+}

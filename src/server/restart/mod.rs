@@ -1,0 +1,241 @@
+//! `-e` and `--takeover`: how a cache outlives its process.
+//!
+//! [`Restart::prepare`] maps the file, and meets any process that is using it.
+//! Once all else that can fail is done, [`Restart::take_charge`] starts the
+//! cores. From then on `tenure.rs` waits for a successor or for the end.
+
+mod channel;
+mod file;
+mod gap;
+mod predecessor;
+mod tenure;
+
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{MetadataExt, lchown};
+use std::path::Path;
+use std::time::Duration;
+
+use nix::unistd::{self, User};
+use socket2::Socket;
+
+use super::clock::Clock;
+use super::crew::{Clients, Crew};
+use super::error::StartError;
+use super::options::RestartOptions;
+use super::prefault;
+use super::sockets::{self, Sockets, patiently};
+use crate::store::{Circumstances, Config, Owner, SavedHeader, Store};
+use file::{Lock, MemoryFile, PRIVATE};
+use predecessor::Predecessor;
+pub use tenure::Tenure;
+
+const WAITING_SUCCESSORS: i32 = 16;
+
+pub struct Restart {
+    pub clock: Clock,
+    file: MemoryFile,
+    circumstances: Circumstances,
+    max_downtime: Duration,
+    predecessor: Option<Predecessor>,
+    /// Where successors knock.
+    door: Option<Socket>,
+    is_new: bool,
+}
+
+impl Restart {
+    /// A predecessor's listeners and UDP sockets are added to `inherited`.
+    pub fn prepare(
+        path: &Path,
+        options: &RestartOptions,
+        config: Config,
+        user: Option<&User>,
+        inherited: &mut Vec<Socket>,
+    ) -> Result<(Self, Store), StartError> {
+        let file = MemoryFile::open(path)?;
+        let mut predecessor = claim(&file, options.takeover)?;
+        let (saved, metadata) = (file.header()?, file.metadata()?);
+        let trusted = [Some(unistd::geteuid()), user.map(|user| user.uid)];
+        if predecessor.is_none() && !trusted.contains(&Some(metadata.uid().into())) {
+            return Err(file.problem("belongs to another user"));
+        }
+        let (_, here) = gap::start_clock(None, &metadata)?;
+        let flaw =
+            saved.as_ref().map(|saved| flaw(saved, &file, &config, here)).transpose()?.flatten();
+        if let (Some(flaw), Some(_)) = (&flaw, &predecessor) {
+            return Err(StartError::Takeover(file.problem(flaw).to_string()));
+        }
+        file.make_private(user)?;
+        if !file.is_in_memory {
+            tracing::warn!(
+                "{path:?} is not on tmpfs or hugetlbfs, so the kernel will keep writing it to disk"
+            );
+        }
+
+        let first_cas = saved.as_ref().map_or(0, SavedHeader::unused_cas);
+        let usable = saved
+            .filter(|saved| flaw.is_none() && (predecessor.is_some() || saved.alive_at().0 > 0));
+        let store = if usable.is_some() {
+            if file.has_holes()? {
+                file.allocate(config.memory_bytes)?;
+            }
+            Store::attach(&file.file, config)?
+        } else {
+            file.clear(config.memory_bytes)?;
+            flaw.inspect(|flaw| tracing::warn!("starting cold: {}", file.problem(flaw)));
+            Store::create_in(&file.file, Config { first_cas, ..config })?
+        };
+        let (clock, circumstances) = gap::start_clock(usable.as_ref(), &metadata)?;
+        let door = predecessor.as_mut().map(|predecessor| predecessor.take_sockets(inherited));
+        let door = open_door(&file, door.flatten(), user).inspect_err(|error| {
+            tracing::warn!(
+                "no process can take over, for lack of a socket beside {path:?}: {error}"
+            );
+        });
+        let (max_downtime, is_new) = (options.max_downtime, usable.is_none());
+        Ok((
+            Self { clock, file, circumstances, max_downtime, predecessor, door: door.ok(), is_new },
+            store,
+        ))
+    }
+
+    pub fn take_charge(
+        mut self,
+        crew: Crew,
+        sockets: &'static Sockets,
+    ) -> Result<&'static Tenure, StartError> {
+        let store = &crew.shared.store;
+        let clients = match self.predecessor.take() {
+            Some(predecessor) => self.succeed(predecessor, store)?,
+            None => None,
+        };
+        if clients.is_none() {
+            if !self.is_new {
+                self.bridge_gap(store)?;
+            }
+            store.set_owner(own_id());
+            self.file.lock(Lock::Shared).map_err(self.file.failed_to("locked"))?;
+        }
+        store.record(self.circumstances);
+        crew.start(clients.unwrap_or_default());
+        // The cores are serving, which matters more than these threads.
+        let _ = prefault::spawn_for_file(store);
+        Ok(Tenure::begin(crew, sockets, self.file, self.door))
+    }
+
+    /// Returns `None` if the predecessor ended first, and this process is now alone.
+    fn succeed(
+        &self,
+        predecessor: Predecessor,
+        store: &Store,
+    ) -> Result<Option<Vec<Clients>>, StartError> {
+        let pid = predecessor.pid;
+        match predecessor.take_over(store) {
+            Ok(clients) => {
+                let count: usize = clients.iter().map(Vec::len).sum();
+                tracing::info!("took over from process {pid}, with {count} connections");
+                Ok(Some(clients))
+            }
+            Err(_) if patiently(|| self.file.lock(Lock::Alone)).is_ok() => {
+                tracing::warn!("process {pid} ended before it handed over");
+                Ok(None)
+            }
+            Err(error) => Err(StartError::Takeover(error.to_string())),
+        }
+    }
+
+    fn bridge_gap(&self, store: &Store) -> Result<(), StartError> {
+        let (path, Some(saved)) = (&self.file.path, self.file.header()?) else {
+            return Err(self.file.problem("was emptied by another program"));
+        };
+        let downtime = gap::downtime(&saved, &self.clock, self.circumstances);
+        let Some(downtime) = downtime.filter(|&downtime| downtime <= self.max_downtime) else {
+            store.condemn();
+            store.recover(self.clock.now());
+            let time = downtime.map_or("an unknown time".into(), |time| format!("{time:.1?}"));
+            let limit = self.max_downtime;
+            tracing::warn!(
+                "starting cold: {path:?} was not served for {time}, and --max-downtime is {limit:?}"
+            );
+            return Ok(());
+        };
+        let emptied = store.recover(self.clock.now());
+        if saved.owner() != Owner::NOBODY {
+            let shards = store.shard_ids().count();
+            tracing::warn!(
+                "the last process did not stop cleanly; {emptied} of {shards} shards were in mid-write, and start empty"
+            );
+        }
+        tracing::info!(
+            "attached {path:?} with {} items, after {downtime:.1?}",
+            store.usage().items
+        );
+        Ok(())
+    }
+}
+
+fn own_id() -> Owner {
+    Owner(std::process::id().into())
+}
+
+/// Gets the file alone, or else meets the process that has it.
+fn claim(file: &MemoryFile, takes_over: bool) -> Result<Option<Predecessor>, StartError> {
+    let mut failure = None;
+    // That process may be just starting or ending.
+    let claimed = patiently(|| match file.lock(Lock::Alone) {
+        Err(error) if takes_over && error.kind() == ErrorKind::AddrInUse => {
+            file.lock(Lock::Shared)?;
+            Predecessor::meet(file).map(Some).or_else(|cause| {
+                file.lock(Lock::None)?;
+                let is_final =
+                    matches!(cause.kind(), ErrorKind::TimedOut | ErrorKind::PermissionDenied);
+                failure = Some(cause);
+                Err(if is_final { ErrorKind::Other.into() } else { error })
+            })
+        }
+        result => result.map(|()| None),
+    });
+    claimed.map_err(|error| match failure {
+        Some(cause) => StartError::Takeover(cause.to_string()),
+        None if error.kind() == ErrorKind::AddrInUse => {
+            file.problem("is in use by another process; --takeover replaces that")
+        }
+        None => file.failed_to("locked")(error),
+    })
+}
+
+/// Why the contents cannot be trusted, if they cannot.
+fn flaw(
+    saved: &SavedHeader,
+    file: &MemoryFile,
+    config: &Config,
+    here: Circumstances,
+) -> Result<Option<String>, StartError> {
+    let earlier = saved.circumstances();
+    let is_same = (earlier.boot, earlier.inode) == (here.boot, here.inode);
+    Ok(Some(match saved.check(config, file.metadata()?.len()) {
+        Err(mismatch) => mismatch.to_string(),
+        Ok(()) if is_same && file.is_in_memory && file.has_holes()? => {
+            "was truncated, and has holes".into()
+        }
+        Ok(()) if !is_same && saved.owner() != Owner::NOBODY => {
+            "was copied, or the machine went down, while it was in use".into()
+        }
+        Ok(()) if earlier.boot != here.boot && !file.is_in_memory => {
+            "was last used before the machine booted, and may not all have reached the disk".into()
+        }
+        Ok(()) => return Ok(None),
+    }))
+}
+
+fn open_door(
+    file: &MemoryFile,
+    inherited: Option<Socket>,
+    user: Option<&User>,
+) -> io::Result<Socket> {
+    let path = file.socket_path()?;
+    let door = inherited
+        .map_or_else(|| patiently(|| sockets::bind_path(&path, PRIVATE, WAITING_SUCCESSORS)), Ok)?;
+    let (uid, gid) = user.map(|user| (user.uid.as_raw(), user.gid.as_raw())).unzip();
+    lchown(&path, uid, gid)?;
+    Ok(door)
+}

@@ -1,0 +1,161 @@
+//! The start of the mapping: what it is, who serves it, and when it last was served.
+
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+
+use rapidhash::v3::rapidhash_v3;
+
+use super::layout::HeaderField;
+use super::mapping::{Field, Record, WORD_BYTES};
+use super::shard::Shard;
+use super::time::Moment;
+use super::{Config, Store};
+
+pub const FORMAT_VERSION: u64 = 1;
+pub const HEADER_BYTES: usize = HeaderField::WORDS * WORD_BYTES;
+const MAGIC: [u8; WORD_BYTES] = *b"lookasid";
+
+/// Far more than a shard takes between two calls of [`Shard::note_alive`].
+const WRITES_BETWEEN_NOTES: u64 = 1 << 26;
+
+/// Whose turn it is to change the mapping.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Owner(pub u64);
+
+impl Owner {
+    pub const NOBODY: Self = Self(0);
+}
+
+/// What lets the next owner tell the time, and whether the file is the same.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Circumstances {
+    /// Differs after each boot of the machine.
+    pub boot: u64,
+    /// By the owner's clock.
+    pub booted_at: Moment,
+    pub inode: u64,
+}
+
+/// Why the contents of a file cannot be used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Mismatch {
+    #[error("has format version {0}, and this program reads version {FORMAT_VERSION}")]
+    Version(u64),
+    #[error("is truncated")]
+    Truncated,
+    #[error("has a damaged or unfinished header")]
+    Damaged,
+    #[error("was made with -m {0}")]
+    Memory(u64),
+    #[error("was made with -t {0}")]
+    Shards(u64),
+}
+
+/// A copy of a header, which may be cut short.
+pub struct SavedHeader(Vec<u8>);
+
+impl SavedHeader {
+    /// `None` unless the bytes are the start of a cache, of any version.
+    pub fn parse(bytes: &[u8]) -> Option<Self> {
+        let is_ours = !bytes.is_empty() && bytes.iter().zip(MAGIC).all(|(&byte, own)| byte == own);
+        is_ours.then(|| Self(bytes.into()))
+    }
+
+    pub fn check(&self, config: &Config, file_bytes: u64) -> Result<(), Mismatch> {
+        let (memory_bytes, shards) =
+            (self.get(HeaderField::MemoryBytes), self.get(HeaderField::Shards));
+        Err(match self.get(HeaderField::FormatVersion) {
+            _ if self.0.len() < HEADER_BYTES => Mismatch::Truncated,
+            0 => Mismatch::Damaged,
+            version if version != FORMAT_VERSION => Mismatch::Version(version),
+            _ if self.get(HeaderField::Checksum) != checksum(|field| self.get(field)) => {
+                Mismatch::Damaged
+            }
+            _ if file_bytes < memory_bytes => Mismatch::Truncated,
+            _ if memory_bytes != config.memory_bytes as u64 => Mismatch::Memory(memory_bytes >> 20),
+            _ if shards != config.shards as u64 => Mismatch::Shards(shards),
+            _ => return Ok(()),
+        })
+    }
+
+    /// A cache that replaces this one starts here, so that no CAS value comes twice.
+    pub fn unused_cas(&self) -> u64 {
+        // Only damage could make it so large that the values after it overflow.
+        self.get(HeaderField::CasCeiling) % (1 << 62)
+    }
+
+    pub fn owner(&self) -> Owner {
+        Owner(self.get(HeaderField::Owner))
+    }
+
+    pub fn alive_at(&self) -> Moment {
+        Moment(self.get(HeaderField::AliveAt))
+    }
+
+    pub fn circumstances(&self) -> Circumstances {
+        Circumstances {
+            boot: self.get(HeaderField::Boot),
+            booted_at: Moment(self.get(HeaderField::BootedAt)),
+            inode: self.get(HeaderField::Inode),
+        }
+    }
+
+    fn get(&self, field: HeaderField) -> u64 {
+        self.0.as_chunks().0.get(field.index()).copied().map_or(0, u64::from_le_bytes)
+    }
+}
+
+fn checksum(get: impl Fn(HeaderField) -> u64) -> u64 {
+    let fields = [HeaderField::MemoryBytes, HeaderField::Shards, HeaderField::HashSeed];
+    rapidhash_v3(fields.map(|field| get(field).to_le_bytes()).as_flattened())
+}
+
+impl Store {
+    pub(super) fn header(&self) -> Record<'_, HeaderField> {
+        self.layout.header(self.mapping.memory())
+    }
+
+    /// For a zeroed mapping. It is not valid until `format_shards` has returned.
+    pub(super) fn format(&self, format_shards: impl FnOnce()) {
+        let header = self.header();
+        header.set(HeaderField::Magic, u64::from_le_bytes(MAGIC));
+        header.set(HeaderField::FormatVersion, FORMAT_VERSION);
+        header.set(HeaderField::CasCeiling, self.config.first_cas);
+        header.set(HeaderField::MemoryBytes, self.layout.memory_bytes as u64);
+        header.set(HeaderField::Shards, self.layout.shards as u64);
+        header.set(HeaderField::HashSeed, self.config.seed);
+        self.pool().lift_limit();
+        format_shards();
+        header.atomic(HeaderField::Checksum).store(checksum(|field| header.get(field)), Release);
+    }
+
+    /// For the owner, or a process that has the file to itself.
+    pub fn set_owner(&self, owner: Owner) {
+        self.header().atomic(HeaderField::Owner).store(owner.0, Release);
+    }
+
+    /// Of two processes that try this with the same `from`, one succeeds.
+    pub fn change_owner(&self, from: Owner, to: Owner) -> bool {
+        let owner = self.header().atomic(HeaderField::Owner);
+        owner.compare_exchange(from.0, to.0, AcqRel, Acquire).is_ok()
+    }
+
+    pub fn record(&self, circumstances: Circumstances) {
+        self.header().set(HeaderField::BootedAt, circumstances.booted_at.0);
+        self.header().atomic(HeaderField::Boot).store(circumstances.boot, Release);
+        self.header().set(HeaderField::Inode, circumstances.inode);
+    }
+
+    pub fn alive_at(&self) -> Moment {
+        Moment(self.header().get(HeaderField::AliveAt))
+    }
+}
+
+impl Shard<'_> {
+    /// Call it before serving, about once a second from then on, and after.
+    pub fn note_alive(&self, now: Moment) {
+        let (header, cas) =
+            (self.store.header(), self.horizon.cas(self.sequence() + WRITES_BETWEEN_NOTES));
+        header.atomic(HeaderField::CasCeiling).fetch_max(cas, Relaxed);
+        header.atomic(HeaderField::AliveAt).fetch_max(now.0, Relaxed);
+    }
+}

@@ -1,0 +1,100 @@
+//! Making sense of a mapping that another process has left, perhaps by dying.
+//!
+//! A shard raises a count around each change that takes more than one word. A
+//! dead process's stores all reach the memory, in an order that only the
+//! compiler could have changed. So a shard whose count is 0 is whole. Any
+//! other is emptied, and the pool is rebuilt from the pages of the rest.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::compiler_fence;
+
+use super::Store;
+use super::key::ShardId;
+use super::layout::{PrivateField, PublishedField};
+use super::lease;
+use super::mapping::Record;
+use super::shard::Shard;
+use super::time::Moment;
+
+impl Shard<'_> {
+    #[inline(always)]
+    pub(super) fn changing<T>(&mut self, change: impl FnOnce(&mut Self) -> T) -> T {
+        let outer = self.private.get(PrivateField::ChangesUnderWay);
+        self.private.set(PrivateField::ChangesUnderWay, outer + 1);
+        compiler_fence(SeqCst);
+        let result = change(self);
+        if outer == 0 {
+            self.slabs.return_spare_pages();
+        }
+        compiler_fence(SeqCst);
+        self.private.set(PrivateField::ChangesUnderWay, outer);
+        result
+    }
+}
+
+#[inline]
+pub(super) fn is_changing(private: Record<PrivateField>) -> bool {
+    private.get(PrivateField::ChangesUnderWay) != 0
+}
+
+/// No shard may be in use meanwhile. Each of these can be cut short and run again.
+impl Store {
+    /// After a time in which nobody served. Returns how many shards it had to empty.
+    pub fn recover(&self, now: Moment) -> usize {
+        self.pool().lift_limit();
+        for id in self.shard_ids() {
+            // A delete may have been sent in the gap.
+            let published = self.layout.published(self.mapping.memory(), id);
+            lease::void_up_to(published, lease::tick(published, now));
+        }
+        self.forget_wants();
+        let torn: Vec<_> = self.shard_ids().filter(|&id| is_changing(self.private(id))).collect();
+        if !torn.is_empty() {
+            self.empty(&torn);
+        }
+        torn.len()
+    }
+
+    /// Has [`Self::recover`] empty every shard.
+    pub fn condemn(&self) {
+        self.shard_ids().for_each(|id| self.private(id).set(PrivateField::ChangesUnderWay, 1));
+        compiler_fence(SeqCst);
+    }
+
+    /// Writes that were waiting for pages ask again.
+    pub fn forget_wants(&self) {
+        self.shard_ids().for_each(|id| self.private(id).set(PrivateField::PagesWanted, 0));
+        self.pool().forget_wants();
+    }
+
+    /// Keeps what must outlast the items: both clocks, hold-offs and a pending flush.
+    fn empty(&self, torn: &[ShardId]) {
+        let memory = self.mapping.memory();
+        for &id in torn {
+            self.private(id).clear_all_but(&[
+                PrivateField::ChangesUnderWay,
+                PrivateField::NextSequence,
+                PrivateField::HeldUntil,
+            ]);
+            self.layout.published(memory, id).clear_all_but(&[
+                PublishedField::FlushAt,
+                PublishedField::HasLeases,
+                PublishedField::LeaseFloor,
+                PublishedField::LeaseClock,
+            ]);
+            self.layout.shard_tables(memory, id).iter().for_each(|word| word.store(0, Relaxed));
+        }
+        let index_pages = self.shard_ids().map(|id| self.private(id).get(PrivateField::IndexPages));
+        let is_whole: Vec<_> = self.shard_ids().map(|id| !is_changing(self.private(id))).collect();
+        self.pool().rebuild(index_pages.sum(), |id| is_whole.get(id.0) == Some(&true));
+        for &id in torn {
+            Shard::format(self, id, self.private(id).get(PrivateField::NextSequence));
+        }
+        compiler_fence(SeqCst);
+        torn.iter().for_each(|&id| self.private(id).set(PrivateField::ChangesUnderWay, 0));
+    }
+
+    fn private(&self, id: ShardId) -> Record<'_, PrivateField> {
+        self.layout.private(self.mapping.memory(), id)
+    }
+}

@@ -1,0 +1,246 @@
+//! `-e`: stops, crashes, and files that cannot be used.
+
+use std::fs::{self, File, Permissions};
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
+use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::thread;
+
+use nix::sys::signal::Signal;
+use rand::rngs::SmallRng;
+use rand::{RngExt, SeedableRng};
+
+use crate::harness::{CacheFile, Client, Launch, run_tool, wait_until};
+
+/// That word of the reply's first line.
+fn number_in_reply(client: &mut Client, request: &str, word: usize) -> u64 {
+    let number = client.ask(request).split(' ').nth(word).unwrap().parse().unwrap();
+    while client.line() != "END" {}
+    number
+}
+
+fn cas(client: &mut Client, key: &str) -> u64 {
+    number_in_reply(client, &format!("gets {key}|"), 4)
+}
+
+fn token(client: &mut Client, key: &str) -> u64 {
+    number_in_reply(client, &format!("lease-get {key}|"), 2)
+}
+
+/// Only the time of day is faked.
+fn with_clock(launch: &Launch, offset: &str) -> Launch {
+    let library = run_tool(Command::new("faketime").args(["-m", "now", "printenv", "LD_PRELOAD"]));
+    launch.clone().wrapped([
+        &*format!("LD_PRELOAD={}", library.trim()),
+        &format!("FAKETIME={offset}"),
+        "FAKETIME_DONT_FAKE_MONOTONIC=1",
+    ])
+}
+
+on_both_drivers! {
+    fn a_stop_keeps_all_that_was_stored(launch) {
+        let file = CacheFile::new();
+        let launch = file.used_by(launch);
+        let large = "0123456789".repeat(50_000);
+        for signal in [Signal::SIGTERM, Signal::SIGINT, Signal::SIGUSR1] {
+            let server = launch.clone().start();
+            let mut client = server.connect();
+            client.check("flush_all|set k 7 1000 1|v|delete held 100|", "OK|STORED|NOT_FOUND|");
+            client.set("large", &large);
+            client.set("p:1", "v");
+            client.check("delete-prefix p:|", "OK|");
+            let (old_cas, old_token) = (cas(&mut client, "k"), token(&mut client, "leased"));
+            server.signal(signal);
+            assert_eq!(server.exit().0, 0);
+
+            let server = launch.clone().start();
+            let mut client = server.connect();
+            client.check("gets k p:1|", &format!("VALUE k 7 1 {old_cas}|v|END|"));
+            assert!(client.ask("mg k t|").strip_prefix("HD t").unwrap().parse::<u32>().unwrap() > 900);
+            assert_eq!(client.get("large").unwrap(), large);
+            client.check("add held 0 0 1|v|", "NOT_STORED|");
+            client.check(&format!("lease-set leased {old_token} 0 0 1|v|"), "NOT_STORED|");
+            assert!(![1, old_token].contains(&token(&mut client, "leased")));
+            client.set("k", "w");
+            assert!(cas(&mut client, "k") > old_cas);
+            server.stop();
+        }
+    }
+
+    fn a_kill_under_writes_leaves_each_key_whole_and_current_or_absent(launch) {
+        let file = CacheFile::new();
+        let launch = file.used_by(launch);
+        let (mut random, mut history) = (SmallRng::seed_from_u64(5), History::default());
+        let mut survivors = 0;
+        for _ in 0..25 {
+            let server = launch.clone().start();
+            survivors += history.check(&mut server.connect());
+            let (stream, batches) = (TcpStream::connect(server.address()).unwrap(), AtomicUsize::new(0));
+            let last_batch = random.random_range(1..200);
+            thread::scope(|scope| {
+                scope.spawn(|| history.write_until_it_dies(stream, &batches));
+                wait_until("it has been written to", || batches.load(Relaxed) >= last_batch);
+                drop(server);
+            });
+        }
+        assert!(survivors > 0);
+    }
+}
+
+const KEYS: usize = 1500;
+
+/// Step `n` is about key `n % KEYS`, and some steps are deletes.
+#[derive(Default)]
+struct History {
+    acknowledged: usize,
+    sent: usize,
+}
+
+impl History {
+    fn value(step: usize) -> Option<String> {
+        let repeats = if step.is_multiple_of(101) { 9000 } else { 1 + step * 31 % 600 };
+        (!step.is_multiple_of(7)).then(|| format!("{step},").repeat(repeats))
+    }
+
+    fn write_until_it_dies(&mut self, stream: TcpStream, batches: &AtomicUsize) {
+        let mut replies = BufReader::new(&stream).lines();
+        loop {
+            let request = |step| match Self::value(step) {
+                Some(value) => format!("set {} 0 0 {}\r\n{value}\r\n", step % KEYS, value.len()),
+                None => format!("delete {}\r\n", step % KEYS),
+            };
+            self.sent = self.acknowledged + 50;
+            let batch: String = (self.acknowledged..self.sent).map(request).collect();
+            let _ = (&stream).write_all(batch.as_bytes());
+            while self.acknowledged < self.sent {
+                let Some(Ok(_)) = replies.next() else { return };
+                self.acknowledged += 1;
+            }
+            batches.fetch_add(1, Relaxed);
+        }
+    }
+
+    /// Returns how many keys are there.
+    fn check(&self, client: &mut Client) -> usize {
+        let is_there = |&key: &usize| {
+            let Some(value) = client.get(&key.to_string()) else { return false };
+            let step: usize = value.split(',').next().unwrap().parse().unwrap();
+            assert_eq!((step % KEYS, Some(value)), (key, Self::value(step)));
+            assert!(step < self.sent && step + KEYS >= self.acknowledged, "step {step} is back");
+            true
+        };
+        (0..KEYS).filter(is_there).count()
+    }
+}
+
+#[test]
+fn a_kill_at_rest_loses_nothing() {
+    let file = CacheFile::new();
+    let launch = file.used_by(Launch::new());
+    // A background step might be under way, which is rare.
+    let has_lost_nothing = |_| {
+        let server = launch.clone().start();
+        (0..100).for_each(|key| server.connect().set(&key.to_string(), "v"));
+        drop(server);
+        let server = launch.clone().start();
+        assert!(server.has_logged("did not stop cleanly"), "{:?}", server.log);
+        server.connect().stat("curr_items") == 100
+    };
+    assert!((0..3).any(has_lost_nothing));
+}
+
+#[test]
+fn time_moves_on_in_the_gap_and_never_back() {
+    let file = CacheFile::new();
+    let launch = file.used_by(Launch::new());
+    let server = launch.clone().start();
+    let requests = "set brief 0 100 1|v|set lasting 0 0 1|v|flush_all 1000|";
+    server.connect().check(requests, "STORED|STORED|OK|");
+    server.stop();
+    for (offset, reply) in [
+        ("+500", "VALUE lasting 0 1|v|END|"),
+        ("-5000", "VALUE lasting 0 1|v|END|"),
+        ("+1500", "END|"),
+        ("+0", "END|"),
+    ] {
+        let server = with_clock(&launch, offset).start();
+        assert!(server.has_logged("attached"), "{:?}", server.log);
+        server.connect().check("get brief lasting|", reply);
+        server.stop();
+    }
+}
+
+#[test]
+fn a_long_gap_empties_the_cache_and_keeps_hold_offs() {
+    let file = CacheFile::new();
+    let launch = file.used_by(Launch::new());
+    let server = launch.clone().start();
+    server.connect().check("set k 0 0 1|v|delete held 100|", "STORED|NOT_FOUND|");
+    server.stop();
+    let server = with_clock(&launch, "+11").flags("--max-downtime 10").start();
+    assert!(server.has_logged("--max-downtime is 10s"), "{:?}", server.log);
+    server.connect().check("get k|add held 0 0 1|v|add k 0 0 1|v|", "END|NOT_STORED|STORED|");
+}
+
+#[test]
+fn a_file_that_cannot_be_used_starts_cold_and_says_why() {
+    type Damage = fn(&File) -> std::io::Result<()>;
+    let cases: [(&str, Damage, &str); 7] = [
+        ("-m 6", |_| Ok(()), "was made with -m 4"),
+        ("-t 3", |_| Ok(()), "was made with -t 2"),
+        ("", |file| file.set_len(1 << 20), "is truncated"),
+        ("", |file| file.set_len(30), "is truncated"),
+        ("", |file| file.set_len(1 << 20).and(file.set_len(4 << 20)), "has holes"),
+        ("", |file| file.write_all_at(&[99], 8), "has format version 99"),
+        ("", |file| file.write_all_at(b"seed", 40), "damaged"),
+    ];
+    for (flags, damage, cause) in cases {
+        let file = CacheFile::new();
+        let launch = file.used_by(Launch::new());
+        let server = launch.clone().start();
+        server.connect().set("k", "v");
+        let old_cas = cas(&mut server.connect(), "k");
+        server.stop();
+        damage(&File::options().write(true).open(&file.path).unwrap()).unwrap();
+
+        let server = launch.flags(flags).start();
+        assert!(server.has_logged("starting cold") && server.has_logged(cause), "{:?}", server.log);
+        server.connect().check("get k|set k 0 0 1|w|", "END|STORED|");
+        assert!(cas(&mut server.connect(), "k") > old_cas);
+    }
+}
+
+#[test]
+fn a_file_that_is_foreign_or_in_use_is_left_alone() {
+    let file = CacheFile::new();
+    let launch = file.used_by(Launch::new());
+    for contents in [b"notes\n".to_vec(), [vec![0; 5000], vec![1]].concat()] {
+        fs::write(&file.path, &contents).unwrap();
+        let (code, log) = launch.clone().fail();
+        assert!(code == 71 && log.contains("is not a lookaside cache"), "{log}");
+        assert_eq!(fs::read(&file.path).unwrap(), contents);
+    }
+
+    fs::write(&file.path, "").unwrap();
+    fs::set_permissions(&file.path, Permissions::from_mode(0o666)).unwrap();
+    let server = launch.clone().start();
+    server.connect().set("k", "v");
+    for path in [file.path.clone(), file.path.with_extension("sock")] {
+        assert_eq!(fs::metadata(path).unwrap().mode() & 0o777, 0o600);
+    }
+    let (code, log) = launch.fail();
+    assert!(code == 71 && log.contains("is in use"), "{log}");
+    assert_eq!(server.connect().get("k").unwrap(), "v");
+}
+
+#[test]
+fn a_tmpfs_that_is_too_small_is_an_error_at_start() {
+    let file = CacheFile::new();
+    let mount = r#"mount -t tmpfs -o size=1m none "$0" && exec "$@""#;
+    let directory = file.directory.path().to_str().unwrap();
+    let wrapper = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, directory];
+    let (code, log) = file.used_by(Launch::new().wrapped(wrapper)).fail();
+    assert!(code == 71 && log.contains("cannot have the 4 MB of -m"), "{log}");
+}
