@@ -130,10 +130,13 @@ fn restart(server: &mut Server, items: u32) -> Result<[f64; 2]> {
     let start = Instant::now();
     server.stop()?;
     let stopping = start.elapsed();
+    // memcached starts cold within the second in which it stopped.
+    thread::sleep(Duration::from_secs(2));
+    let start = Instant::now();
     server.start_again()?;
     let kept = connect(server)?.stat("curr_items")?;
     ensure!(kept == f64::from(items), "a restart kept {kept} of {items} items");
-    Ok([stopping, start.elapsed() - stopping].map(|time| time.as_secs_f64() * 1e3))
+    Ok([stopping, start.elapsed()].map(|time| time.as_secs_f64() * 1e3))
 }
 
 /// In milliseconds.
