@@ -4,7 +4,7 @@
 //! so errors still reach the terminal and the exit code.
 
 use std::env;
-use std::ffi::{CString, OsStr};
+use std::ffi::{CString, OsStr, OsString};
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::net::SocketAddr;
@@ -30,7 +30,7 @@ pub fn spawn() -> io::Result<ExitCode> {
     let mut daemon = Command::new(env::current_exe()?)
         .arg0(arguments.next().unwrap_or_default())
         .args(arguments)
-        .env(DAEMON_NAME, OsStr::from_bytes(prctl::get_name()?.as_bytes()))
+        .env(DAEMON_NAME, own_name()?)
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
         .spawn()?;
@@ -38,6 +38,13 @@ pub fn spawn() -> io::Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     Ok(daemon.wait()?.code().map_or(ExitCode::FAILURE, |code| ExitCode::from(code as u8)))
+}
+
+/// Not `prctl::get_name`, which has the kernel write to an immutable buffer.
+/// An optimised build then takes the name for a run of NULs.
+fn own_name() -> io::Result<OsString> {
+    let line = fs::read("/proc/self/comm")?;
+    Ok(OsStr::from_bytes(line.strip_suffix(b"\n").unwrap_or(&line)).into())
 }
 
 /// Lets the first run end. As in memcached, only a verbose daemon goes on logging.
