@@ -6,7 +6,7 @@
 use std::env;
 use std::ffi::{CString, OsStr, OsString};
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::net::SocketAddr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
@@ -56,7 +56,8 @@ pub fn detach(keeps_log: bool) -> io::Result<()> {
     if !keeps_log {
         unistd::dup2_stderr(&null)?;
     }
-    io::stdout().write_all(b"\n")?;
+    // If the first run was killed, this process may still be the only one that serves.
+    let _ = unistd::write(io::stdout(), b"\n");
     Ok(unistd::dup2_stdout(&null)?)
 }
 

@@ -2,10 +2,12 @@
 
 mod relay;
 
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread;
 
-use nix::sys::signal::Signal;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 use crate::harness::{CacheFile, Client, Launch, Packet, Server, UdpClient, wait_until};
 use relay::{Relay, Step};
@@ -211,4 +213,27 @@ fn a_unix_socket_and_the_pid_file_pass_to_the_new_process() {
     assert_eq!(std::fs::read_to_string(&pid_file).unwrap().trim(), server.pid().to_string());
     server.stop();
     assert_eq!(file.directory.path().read_dir().unwrap().count(), 1);
+}
+
+#[test]
+fn a_daemon_serves_even_if_the_process_that_started_it_is_killed() {
+    let file = CacheFile::new();
+    let (launch, pid_file) = (file.used_by(Launch::new()), file.path.with_extension("pid"));
+    let old = launch.clone().start();
+    let mut client = old.connect();
+    client.set("k", "v");
+    let daemon = launch.flags("-d -P").arguments(pid_file.to_str());
+    let (starter, mut relay) = Relay::up_to(Step::Offered, &file, &daemon);
+    drop(starter);
+    relay.deliver();
+    wait_until("it has written its id", || pid_file.exists());
+    drop(relay);
+    assert_eq!(old.exit().0, 0);
+    let pid = std::fs::read_to_string(&pid_file).unwrap().trim().parse().unwrap();
+    let has_detached = |output: PathBuf| output == Path::new("/dev/null");
+    let output = format!("/proc/{pid}/fd/1");
+    wait_until("it has detached", || std::fs::read_link(&output).is_ok_and(has_detached));
+    let value = client.get("k");
+    kill(Pid::from_raw(pid), Signal::SIGKILL).unwrap();
+    assert_eq!(value.unwrap(), "v");
 }
