@@ -13,6 +13,8 @@ use super::{Config, Store};
 pub const FORMAT_VERSION: u64 = 1;
 pub const HEADER_BYTES: usize = HeaderField::WORDS * WORD_BYTES;
 const MAGIC: [u8; WORD_BYTES] = *b"lookasid";
+/// Text may start with the magic too, as this program's log does, but has no zeros after it.
+const MAX_FORMAT_VERSION: u64 = u16::MAX as u64;
 
 /// Far more than a shard takes between two calls of [`Shard::note_alive`].
 const WRITES_BETWEEN_NOTES: u64 = 1 << 26;
@@ -56,7 +58,8 @@ pub struct SavedHeader(Vec<u8>);
 impl SavedHeader {
     /// `None` unless the bytes are the start of a cache, of any version.
     pub fn parse(bytes: &[u8]) -> Option<Self> {
-        let is_ours = !bytes.is_empty() && bytes.iter().zip(MAGIC).all(|(&byte, own)| byte == own);
+        let [magic, version, ..] = *bytes.as_chunks().0 else { return None };
+        let is_ours = magic == MAGIC && u64::from_le_bytes(version) <= MAX_FORMAT_VERSION;
         is_ours.then(|| Self(bytes.into()))
     }
 

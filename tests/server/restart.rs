@@ -216,7 +216,8 @@ fn a_file_that_cannot_be_used_starts_cold_and_says_why() {
 fn a_file_that_is_foreign_or_in_use_is_left_alone() {
     let file = CacheFile::new();
     let launch = file.used_by(Launch::new());
-    for contents in [b"notes\n".to_vec(), [vec![0; 5000], vec![1]].concat()] {
+    let texts = ["notes\n", "look", "lookaside: version 0.1.0 on tcp 127.0.0.1:11211\n"];
+    for contents in texts.map(Vec::from).into_iter().chain([[vec![0; 5000], vec![1]].concat()]) {
         fs::write(&file.path, &contents).unwrap();
         let (code, log) = launch.clone().fail();
         assert!(code == 71 && log.contains("is not a lookaside cache"), "{log}");
