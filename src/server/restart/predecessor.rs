@@ -2,9 +2,13 @@
 
 use std::fs;
 use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::SignalFd;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::channel::{Channel, Hello, Offer, Ready, VERSION, Welcome};
@@ -75,10 +79,21 @@ impl Predecessor {
                 .collect()
         };
         let clients = by_core.into_iter().map(pair_up).collect();
+        if is_told_to_stop()? {
+            return Err(io::Error::other("this process was told to stop"));
+        }
         if store.change_owner(Owner(owner), own_id()) {
             Ok(clients)
         } else {
             Err(io::Error::other("it gave up waiting for this process"))
         }
     }
+}
+
+/// These signals wait, blocked, until the process serves. If it won with one
+/// waiting, it would stop at once, and neither process would be left.
+fn is_told_to_stop() -> io::Result<bool> {
+    let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGUSR1]);
+    let waiting = SignalFd::new(&signals)?;
+    Ok(poll(&mut [PollFd::new(waiting.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO)? > 0)
 }

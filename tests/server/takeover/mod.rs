@@ -237,3 +237,21 @@ fn a_daemon_serves_even_if_the_process_that_started_it_is_killed() {
     kill(Pid::from_raw(pid), Signal::SIGKILL).unwrap();
     assert_eq!(value.unwrap(), "v");
 }
+
+#[test]
+fn a_new_process_that_is_told_to_stop_leaves_the_old_one_serving() {
+    let file = CacheFile::new();
+    let launch = file.used_by(Launch::new());
+    let server = launch.clone().start();
+    let mut client = server.connect();
+    client.set("k", "v");
+    for signal in [Signal::SIGTERM, Signal::SIGINT, Signal::SIGUSR1] {
+        let (new, mut relay) = Relay::up_to(Step::Offered, &file, &launch);
+        new.signal(signal);
+        relay.deliver();
+        let (code, log) = new.exit();
+        assert!(code == 71 && log.contains("was told to stop"), "{log}");
+        drop(relay);
+        assert_eq!(client.get("k").unwrap(), "v");
+    }
+}
