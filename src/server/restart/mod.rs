@@ -39,6 +39,8 @@ pub struct Restart {
     predecessor: Option<Predecessor>,
     /// Where successors knock.
     door: Option<Socket>,
+    /// Root, if it takes over from another user.
+    next_user: Option<User>,
     is_new: bool,
 }
 
@@ -64,6 +66,14 @@ impl Restart {
         if let (Some(flaw), Some(_)) = (&flaw, &predecessor) {
             return Err(StartError::Takeover(file.problem(flaw).to_string()));
         }
+        // Until it has won, the file stays the predecessor's. By then, only root can change that.
+        let next_user =
+            user.filter(|user| predecessor.is_some() && user.uid.as_raw() != metadata.uid());
+        if next_user.is_some_and(|user| !user.uid.is_root()) {
+            let cause = file.problem("belongs to another user than that of -u");
+            return Err(StartError::Takeover(cause.to_string()));
+        }
+        let user = user.filter(|_| predecessor.is_none());
         file.make_private(user)?;
         if !file.is_in_memory {
             tracing::warn!(
@@ -92,8 +102,9 @@ impl Restart {
             );
         });
         let (max_downtime, is_new) = (options.max_downtime, usable.is_none());
+        let (door, next_user) = (door.ok(), next_user.cloned());
         Ok((
-            Self { clock, file, circumstances, max_downtime, predecessor, door: door.ok(), is_new },
+            Self { clock, file, circumstances, max_downtime, predecessor, door, next_user, is_new },
             store,
         ))
     }
@@ -117,7 +128,11 @@ impl Restart {
         }
         store.record(self.circumstances);
         crew.start(clients.unwrap_or_default());
-        // The cores are serving, which matters more than these threads.
+        // The cores are serving, which matters more than the rest.
+        if let Some(user) = &self.next_user {
+            let _ = self.file.make_private(Some(user));
+            let _ = self.file.socket_path().and_then(|path| give_to(Some(user), &path));
+        }
         let _ = prefault::spawn_for_file(store);
         Ok(Tenure::begin(crew, sockets, self.file, self.door))
     }
@@ -235,7 +250,11 @@ fn open_door(
     let path = file.socket_path()?;
     let door = inherited
         .map_or_else(|| patiently(|| sockets::bind_path(&path, PRIVATE, WAITING_SUCCESSORS)), Ok)?;
-    let (uid, gid) = user.map(|user| (user.uid.as_raw(), user.gid.as_raw())).unzip();
-    lchown(&path, uid, gid)?;
+    give_to(user, &path)?;
     Ok(door)
+}
+
+fn give_to(user: Option<&User>, path: &Path) -> io::Result<()> {
+    let (uid, gid) = user.map(|user| (user.uid.as_raw(), user.gid.as_raw())).unzip();
+    lchown(path, uid, gid)
 }

@@ -2,6 +2,7 @@
 
 mod relay;
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread;
@@ -254,4 +255,26 @@ fn a_new_process_that_is_told_to_stop_leaves_the_old_one_serving() {
         drop(relay);
         assert_eq!(client.get("k").unwrap(), "v");
     }
+}
+
+#[test]
+fn the_file_changes_hands_only_when_a_takeover_succeeds() {
+    if !nix::unistd::geteuid().is_root() {
+        return;
+    }
+    let file = CacheFile::new();
+    let launch = file.used_by(Launch::new());
+    let owners = || {
+        [file.path.clone(), file.path.with_extension("sock")]
+            .map(|path| std::fs::metadata(path).unwrap().uid())
+    };
+    let server = launch.clone().flags("-u nobody").start();
+    let first_owners = owners();
+    for (flags, cause) in [("-u daemon", "that of -u"), ("-s /absent/socket", "cannot listen")] {
+        let (code, log) = launch.clone().flags("--takeover").flags(flags).fail();
+        assert!(code == 71 && log.contains(cause), "{log}");
+        assert_eq!(owners(), first_owners);
+    }
+    let _server = replace(replace(server, &launch.clone().flags("-u nobody")), &launch);
+    assert_eq!(owners(), [0, 0]);
 }
