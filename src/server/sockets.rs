@@ -4,7 +4,7 @@
 //! them, a second server would silently take a share of this one's requests.
 
 use std::net::{IpAddr, Shutdown, SocketAddr, ToSocketAddrs};
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -79,15 +79,22 @@ impl Sockets {
     ) -> Result<(), StartError> {
         let Some(path) = &settings.unix_socket else { return Ok(()) };
         let failure = || cannot_listen("unix", path.display());
-        let socket =
-            take_inherited(inherited, Type::STREAM, |bound| bound.as_pathname() == Some(path))
-                .map_or_else(
-                    || patiently(|| bind_path(path, settings.unix_mode, settings.backlog)),
-                    Ok,
-                );
+        // Its file may have been removed, or be in another working directory.
+        let suits = |bound: SockAddr| bound.as_pathname() == Some(path) && is_socket(path);
+        let socket = take_inherited(inherited, Type::STREAM, suits).map_or_else(
+            || patiently(|| bind_path(path, settings.unix_mode, settings.backlog)),
+            Ok,
+        );
         self.listeners.push(socket.map_err(failure())?);
         self.unix_path = Some((path.clone(), std::path::absolute(path).map_err(failure())?));
         Ok(())
+    }
+
+    /// Applies `-b` and `-a` to a predecessor's sockets, once they are this process's.
+    pub fn adopt(&self, settings: &Settings) -> io::Result<()> {
+        self.listeners.iter().try_for_each(|listener| listener.listen(settings.backlog))?;
+        let mode = fs::Permissions::from_mode(settings.unix_mode & 0o777);
+        self.unix_path.as_ref().map_or(Ok(()), |(_, path)| fs::set_permissions(path, mode))
     }
 
     /// The first core gets the listeners, and accepts for all.
@@ -229,10 +236,13 @@ fn bind(address: SocketAddr, kind: Type, settings: &Settings) -> io::Result<Sock
     Ok(socket)
 }
 
+fn is_socket(path: &Path) -> bool {
+    fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket())
+}
+
 pub fn bind_path(path: &Path, mode: u32, backlog: i32) -> io::Result<Socket> {
     // Only a socket that a dead server left behind is replaced.
-    let is_socket = fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket());
-    if is_socket
+    if is_socket(path)
         && UnixStream::connect(path)
             .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
     {

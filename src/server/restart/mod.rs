@@ -116,7 +116,13 @@ impl Restart {
     ) -> Result<&'static Tenure, StartError> {
         let store = &crew.shared.store;
         let clients = match self.predecessor.take() {
-            Some(predecessor) => self.succeed(predecessor, store)?,
+            Some(predecessor) => {
+                let clients = self.succeed(predecessor, store)?;
+                if let Err(error) = sockets.adopt(&crew.shared.settings) {
+                    tracing::warn!("cannot apply -a and -b to the inherited sockets: {error}");
+                }
+                clients
+            }
             None => None,
         };
         if clients.is_none() {

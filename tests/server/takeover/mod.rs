@@ -278,3 +278,15 @@ fn the_file_changes_hands_only_when_a_takeover_succeeds() {
     let _server = replace(replace(server, &launch.clone().flags("-u nobody")), &launch);
     assert_eq!(owners(), [0, 0]);
 }
+
+#[test]
+fn a_takeover_gives_the_unix_socket_its_new_mode_and_a_lost_file() {
+    let file = CacheFile::new();
+    let socket = file.directory.path().join("socket");
+    let launch = file.used_by(Launch::new()).flags("-s").arguments(socket.to_str());
+    let server = replace(launch.clone().flags("-a 777").start(), &launch.clone().flags("-a 700"));
+    assert_eq!(std::fs::metadata(&socket).unwrap().mode() & 0o777, 0o700);
+    std::fs::remove_file(&socket).unwrap();
+    let _server = replace(server, &launch);
+    Client::unix(&socket).set("k", "v");
+}
