@@ -4,8 +4,9 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use rapidhash::v3::rapidhash_v3;
 
-use super::layout::HeaderField;
+use super::layout::{HeaderField, Layout};
 use super::mapping::{Field, Record, WORD_BYTES};
+use super::pages;
 use super::shard::Shard;
 use super::time::Moment;
 use super::{Config, Store};
@@ -76,8 +77,15 @@ impl SavedHeader {
             _ if file_bytes < memory_bytes => Mismatch::Truncated,
             _ if memory_bytes != config.memory_bytes as u64 => Mismatch::Memory(memory_bytes >> 20),
             _ if shards != config.shards as u64 => Mismatch::Shards(shards),
+            _ if !self.has_plausible_pool(config) => Mismatch::Damaged,
             _ => return Ok(()),
         })
+    }
+
+    /// These words change all the time, so the checksum cannot cover them.
+    fn has_plausible_pool(&self, config: &Config) -> bool {
+        let layout = Layout::new(config.memory_bytes, config.shards);
+        pages::is_plausible(&layout, |field| self.get(field), self.owner() == Owner::NOBODY)
     }
 
     /// A cache that replaces this one starts here, so that no CAS value comes twice.

@@ -158,6 +158,23 @@ impl<'m> Pool<'m> {
     }
 }
 
+/// Whether a header's counts of pages could be true. Only `at_rest` must they agree.
+pub fn is_plausible(layout: &Layout, get: impl Fn(HeaderField) -> u64, at_rest: bool) -> bool {
+    let (first, total) =
+        (layout.first_page.0 as u64, layout.pages_within(layout.memory_bytes) as u64);
+    let [touched, in_use, for_index] =
+        [HeaderField::PagesTouched, HeaderField::PagesInUse, HeaderField::IndexPages].map(&get);
+    let top = TOP.get(get(HeaderField::FreePages));
+    let is_in_bounds = touched.max(in_use).max(for_index) <= total
+        && (top == 0 || (first..first + total).contains(&top));
+    let agree = || {
+        (for_index..=touched).contains(&in_use)
+            && top < first + touched
+            && (top == 0) == (in_use == touched)
+    };
+    is_in_bounds && (!at_rest || agree())
+}
+
 const PREVIOUS: Bits = Bits::lowest(32);
 const NEXT: Bits = PREVIOUS.then(32);
 

@@ -187,7 +187,7 @@ fn a_long_gap_empties_the_cache_and_keeps_hold_offs() {
 #[test]
 fn a_file_that_cannot_be_used_starts_cold_and_says_why() {
     type Damage = fn(&File) -> std::io::Result<()>;
-    let cases: [(&str, Damage, &str); 7] = [
+    let cases: [(&str, Damage, &str); 10] = [
         ("-m 6", |_| Ok(()), "was made with -m 4"),
         ("-t 3", |_| Ok(()), "was made with -t 2"),
         ("", |file| file.set_len(1 << 20), "is truncated"),
@@ -195,6 +195,10 @@ fn a_file_that_cannot_be_used_starts_cold_and_says_why() {
         ("", |file| file.set_len(1 << 20).and(file.set_len(4 << 20)), "has holes"),
         ("", |file| file.write_all_at(&[99], 8), "has format version 99"),
         ("", |file| file.write_all_at(b"seed", 40), "damaged"),
+        // The pool's pages in use, pages touched, and first free page.
+        ("", |file| file.write_all_at(&[255; 8], 17 * 8), "damaged"),
+        ("", |file| file.write_all_at(&[1], 18 * 8), "damaged"),
+        ("", |file| file.write_all_at(&[255; 8], 19 * 8), "damaged"),
     ];
     for (flags, damage, cause) in cases {
         let file = CacheFile::new();

@@ -168,6 +168,8 @@ impl Restart {
         let (path, Some(saved)) = (&self.file.path, self.file.header()?) else {
             return Err(self.file.problem("was emptied by another program"));
         };
+        // If this process dies in what follows, the stop must not look clean.
+        store.set_owner(own_id());
         let downtime = gap::downtime(&saved, &self.clock, self.circumstances);
         let Some(downtime) = downtime.filter(|&downtime| downtime <= self.max_downtime) else {
             store.condemn();
