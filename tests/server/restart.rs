@@ -3,7 +3,7 @@
 use std::fs::{self, File, Permissions};
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
-use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, lchown, symlink};
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
@@ -238,6 +238,21 @@ fn a_file_that_is_foreign_or_in_use_is_left_alone() {
     let (code, log) = launch.fail();
     assert!(code == 71 && log.contains("is in use"), "{log}");
     assert_eq!(server.connect().get("k").unwrap(), "v");
+}
+
+#[test]
+fn a_link_is_followed_unless_it_is_another_users() {
+    let file = CacheFile::new();
+    let (launch, target) = (file.used_by(Launch::new()), file.directory.path().join("target"));
+    symlink(&target, &file.path).unwrap();
+    launch.clone().start().stop();
+    fs::remove_file(&target).unwrap();
+    if nix::unistd::geteuid().is_root() {
+        lchown(&file.path, Some(1), None).unwrap();
+        let (code, log) = launch.fail();
+        assert!(code == 71 && log.contains("another user's symbolic link"), "{log}");
+        assert!(!target.exists());
+    }
 }
 
 #[test]

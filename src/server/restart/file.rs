@@ -12,7 +12,7 @@ use std::path::{self, Path, PathBuf};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl, posix_fallocate};
 use nix::sys::statfs::{HUGETLBFS_MAGIC, TMPFS_MAGIC, fstatfs};
-use nix::unistd::User;
+use nix::unistd::{self, User};
 
 use crate::server::error::StartError;
 use crate::store::{HEADER_BYTES, SavedHeader};
@@ -37,13 +37,7 @@ pub struct MemoryFile {
 impl MemoryFile {
     pub fn open(path: &Path) -> Result<Self, StartError> {
         let open = || {
-            let file = File::options()
-                .read(true)
-                .write(true)
-                .create(true)
-                .truncate(false)
-                .mode(PRIVATE)
-                .open(path)?;
+            let file = open_or_create(path)?;
             if !file.metadata()?.is_file() {
                 return Err(io::Error::other("it is not a regular file"));
             }
@@ -142,4 +136,18 @@ impl MemoryFile {
             },
         )
     }
+}
+
+/// In a shared directory, anyone could have put a link there, for root to create what it names.
+fn open_or_create(path: &Path) -> io::Result<File> {
+    let mut options = File::options();
+    options.read(true).write(true).create(true).truncate(false).mode(PRIVATE);
+    match options.clone().custom_flags(libc::O_NOFOLLOW).open(path) {
+        Err(error) if error.raw_os_error() == Some(libc::ELOOP) => {}
+        result => return result,
+    }
+    if ![0, unistd::geteuid().as_raw()].contains(&path.symlink_metadata()?.uid()) {
+        return Err(io::Error::other("it is another user's symbolic link"));
+    }
+    options.open(path)
 }
