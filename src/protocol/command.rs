@@ -6,6 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Failure;
 
+/// A longer hold-off is cut to this.
+pub const MAX_HOLD_OFF_SECONDS: u32 = 3600;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command {
     /// One key of a get. A text multiget is several of these and an `EndOfGet`,
@@ -52,6 +55,28 @@ pub enum Command {
 
 impl Command {
     pub const GET: Self = Self::Get(Fetch::PLAIN);
+
+    pub fn delete(hold_off_seconds: u32) -> Self {
+        Self::Delete(Delete { hold_off_seconds, ..Delete::default() })
+    }
+
+    /// Whether a server that misses it may be left with an outdated value.
+    #[inline]
+    pub fn is_change(&self) -> bool {
+        !matches!(self, Self::Get(_) | Self::LeaseGet | Self::Inspect)
+    }
+
+    /// Replaces each time at which it would have an item expire.
+    pub fn retime(&mut self, new: impl Fn(Exptime) -> Exptime) {
+        match self {
+            Self::Store(Store { exptime, .. }) | Self::Touch(exptime) => *exptime = new(*exptime),
+            Self::Get(Fetch { touch, create, .. }) | Self::Adjust(Adjust { touch, create, .. }) => {
+                (*touch, *create) = (touch.map(&new), create.map(&new));
+            }
+            Self::Delete(Delete { exptime, .. }) => *exptime = exptime.map(new),
+            _ => {}
+        }
+    }
 
     /// Whether the reply can be as large as an item.
     #[inline]
@@ -186,6 +211,8 @@ pub enum StatsGroup {
     Items,
     Slabs,
     Connections,
+    /// Those behind a router.
+    Servers,
     Reset,
 }
 
@@ -256,6 +283,24 @@ impl Exptime {
     pub fn new(time: i64) -> Self {
         let time = if time < 0 { i64::from(Self::MAX_RELATIVE_SECONDS) + 1 } else { time };
         u32::try_from(time).ok().and_then(NonZeroU32::new).map_or(Self::NEVER, Self)
+    }
+
+    /// This many seconds after `now`, however many they are.
+    pub fn after(seconds: u32, now: u32) -> Self {
+        match seconds {
+            0 => Self::new(-1),
+            1..=Self::MAX_RELATIVE_SECONDS => Self::new(seconds.into()),
+            _ => Self::new(now.saturating_add(seconds).into()),
+        }
+    }
+
+    /// As a server is sent it. memcached reads no more than 31 bits.
+    pub fn number(self) -> u32 {
+        if self == Self::NEVER { 0 } else { self.0.get().min(i32::MAX as u32) }
+    }
+
+    pub fn earlier(self, other: Self, now: u32) -> Self {
+        if other.deadline(now) < self.deadline(now) { other } else { self }
     }
 
     /// The unix time meant.

@@ -10,21 +10,25 @@ mod request;
 mod text;
 mod tokens;
 pub mod udp;
+pub mod upstream;
 
 #[cfg(test)]
 mod tests;
 
 pub use command::{
-    Adjust, Command, Delete, Detail, Direction, Dump, Exptime, Fetch, Listing, StatsGroup, Store,
-    StoreMode, Topic, Topics,
+    Adjust, Command, Delete, Detail, Direction, Dump, Exptime, Fetch, Listing,
+    MAX_HOLD_OFF_SECONDS, StatsGroup, Store, StoreMode, Topic, Topics,
 };
 pub use parser::{Bookmark, Parser, Protocols, guess_key};
-pub use reply::{Failure, Hit, Listed, Reply};
+pub use reply::{Failure, Hit, KeptReply, Listed, Reply};
 pub use request::{Form, ItemLimit, MAX_KEY_BYTES, Request};
 pub use text::{printable, url_encoded};
 
 /// What `version` answers. Clients parse it, and some reject any other form.
 pub const MEMCACHED_VERSION: &str = "1.6.45";
+
+/// Tells a client that another holds the lease. A token of 0 is no lease at all.
+pub const HOT_MISS_TOKEN: u64 = 1;
 
 /// Appends the reply to `request`, in the form that the request came in.
 #[inline]

@@ -34,6 +34,57 @@ pub enum Reply<'a> {
     Detail(&'a str),
     Listed(Listed<'a>),
     Failed(Failure),
+    /// The line of an error that came from behind a router, or from the way there.
+    Error(&'a [u8]),
+}
+
+/// A reply about one key, which outlives the bytes that it came in.
+#[derive(Clone, Debug)]
+pub struct KeptReply {
+    outline: Reply<'static>,
+    bytes: Vec<u8>,
+}
+
+impl KeptReply {
+    pub fn new(reply: &Reply) -> Self {
+        let (outline, bytes) = reply.replace_bytes(&[]);
+        Self { outline, bytes: bytes.to_vec() }
+    }
+
+    pub fn get(&self) -> Reply<'_> {
+        self.outline.replace_bytes(&self.bytes).0
+    }
+}
+
+impl<'a> Reply<'a> {
+    /// The same reply about other bytes, and the bytes that it had.
+    fn replace_bytes<'b>(&self, new: &'b [u8]) -> (Reply<'b>, &'a [u8]) {
+        match *self {
+            Self::Hit(hit) => (Reply::Hit(Hit { value: new, ..hit }), hit.value),
+            Self::Touched(hit) => (Reply::Touched(Hit { value: new, ..hit }), hit.value),
+            Self::Number(number, hit) => {
+                (Reply::Number(number, Hit { value: new, ..hit }), hit.value)
+            }
+            Self::LeaseMiss { token, stale_value, flags } => {
+                (Reply::LeaseMiss { token, stale_value: new, flags }, stale_value)
+            }
+            Self::Listed(item) => (Reply::Listed(Listed { key: new, ..item }), item.key),
+            Self::Error(line) => (Reply::Error(new), line),
+            Self::Stored { cas, value_bytes } => (Reply::Stored { cas, value_bytes }, &[]),
+            Self::Failed(failure) => (Reply::Failed(failure), &[]),
+            Self::Miss => (Reply::Miss, &[]),
+            Self::NotStored => (Reply::NotStored, &[]),
+            Self::Exists => (Reply::Exists, &[]),
+            Self::NotFound => (Reply::NotFound, &[]),
+            Self::Deleted => (Reply::Deleted, &[]),
+            Self::Ok
+            | Self::End
+            | Self::Reset
+            | Self::Version
+            | Self::Stat { .. }
+            | Self::Detail(_) => (Reply::Ok, &[]),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -79,6 +130,10 @@ macro_rules! failures {
             pub fn line(self) -> &'static str {
                 match self { $(Self::$failure => $line,)+ }
             }
+
+            pub fn of_line(line: &[u8]) -> Option<Self> {
+                [$(Self::$failure,)+].into_iter().find(|failure| failure.line().as_bytes() == line)
+            }
         }
     };
 }
@@ -123,4 +178,9 @@ failures! {
     LimitOutOfBounds "MEMLIMIT_ADJUST_FAILED out of bounds or unable to adjust",
     TooManyConnections "ERROR Too many open connections",
     TooLargeForUdp "SERVER_ERROR reply too large for UDP",
+    FlushNotRouted "SERVER_ERROR Command disabled",
+    NoRoute "SERVER_ERROR no route for this key",
+    PrefixNeedsFlush "SERVER_ERROR memcached cannot delete a prefix, and the pool forbids a flush",
+    NeedsMeta "SERVER_ERROR the server is too old for meta commands",
+    KeyTooLongToEncode "SERVER_ERROR a key with spaces is too long to forward",
 }

@@ -15,6 +15,7 @@ const NOT_A_NUMBER: Error = (0x06, "Non-numeric server-side value for incr or de
 const FORBIDDEN: Error = (0x20, "Auth failure.");
 const UNKNOWN: Error = (0x81, "Unknown command");
 const OUT_OF_MEMORY: Error = (0x82, "Out of memory");
+const INTERNAL_ERROR: u16 = 0x84;
 
 pub fn encode(request: &Request, opcode: u8, opaque: u32, reply: &Reply, out: &mut Vec<u8>) {
     let mut packet = |status, cas, [extras, key, value]: [&[u8]; 3]| {
@@ -42,6 +43,7 @@ pub fn encode(request: &Request, opcode: u8, opaque: u32, reply: &Reply, out: &m
             _ => NOT_STORED,
         },
         Reply::Failed(failure) => error(failure),
+        Reply::Error(line) => return packet(INTERNAL_ERROR, 0, [&[], &[], line]),
         _ if is_quiet(opcode) => return,
         Reply::Stored { cas, .. } => return packet(0, cas, [&[]; 3]),
         Reply::Touched(hit) => return packet(0, hit.cas, [&hit.flags.to_be_bytes(), &[], &[]]),
@@ -66,7 +68,10 @@ fn error(failure: Failure) -> Error {
         Failure::NotANumber => NOT_A_NUMBER,
         Failure::TooLarge | Failure::TooLargeForUdp => TOO_LARGE,
         Failure::OutOfMemory => OUT_OF_MEMORY,
-        Failure::FlushDisabled => FORBIDDEN,
+        Failure::FlushDisabled | Failure::FlushNotRouted => FORBIDDEN,
+        Failure::NoRoute | Failure::NeedsMeta | Failure::KeyTooLongToEncode => {
+            (INTERNAL_ERROR, failure.line())
+        }
         _ => INVALID,
     }
 }

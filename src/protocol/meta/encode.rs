@@ -13,6 +13,7 @@ pub fn encode(request: &Request, quiet: bool, reply: &Reply, out: &mut Vec<u8>) 
         Reply::Number(_, ref hit) => return encode_hit(request, hit, false, out),
         Reply::Listed(ref item) => return encode_listed(request, item, out),
         Reply::Failed(failure) => return write_line(&[failure.line()], out),
+        Reply::Error(line) => return out.extend([line, LINE_END].concat()),
         Reply::Stored { cas, value_bytes } => ("HD", cas, value_bytes),
         Reply::Deleted => ("HD", 0, 0),
         Reply::Miss => ("EN", 0, 0),

@@ -50,6 +50,7 @@ pub fn stats(arguments: &[&[u8]]) -> Result<Command, Failure> {
         [b"items", ..] => Command::Stats(StatsGroup::Items),
         [b"slabs", ..] => Command::Stats(StatsGroup::Slabs),
         [b"conns", ..] => Command::Stats(StatsGroup::Connections),
+        [b"servers", ..] => Command::Stats(StatsGroup::Servers),
         [b"reset", ..] => Command::Stats(StatsGroup::Reset),
         [b"sizes", ..] => dump(Listing::Sizes, b"all")?,
         [b"detail", b"on", ..] => Command::Detail(Detail::On),

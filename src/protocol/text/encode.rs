@@ -1,10 +1,10 @@
 //! Replies as text.
 
 use super::listing;
-use crate::protocol::tokens::{write_data, write_line, write_number};
-use crate::protocol::{Command, Dump, Hit, Listing, MEMCACHED_VERSION, Reply, Request};
-
-const HOT_MISS_TOKEN: u64 = 1;
+use crate::protocol::tokens::{LINE_END, write_data, write_line, write_number};
+use crate::protocol::{
+    Command, Dump, HOT_MISS_TOKEN, Hit, Listing, MEMCACHED_VERSION, Reply, Request,
+};
 
 #[inline]
 pub fn encode(request: &Request, with_cas: bool, reply: &Reply, out: &mut Vec<u8>) {
@@ -62,5 +62,6 @@ fn encode_other(request: &Request, reply: &Reply, out: &mut Vec<u8>) {
         Reply::Detail(lines) => write_line(&[lines, "END"], out),
         Reply::Listed(item) => out.extend(listing::line(listing, &item).as_bytes()),
         Reply::Failed(failure) => write_line(&[failure.line()], out),
+        Reply::Error(line) => out.extend([line, LINE_END].concat()),
     }
 }

@@ -5,8 +5,8 @@ use arrayvec::ArrayVec;
 use super::admin;
 use crate::protocol::tokens::{Line, data_bytes, exptime, first_word, number, words};
 use crate::protocol::{
-    Adjust, Command, Delete, Direction, Failure, Fetch, Form, MAX_KEY_BYTES, Request, Store,
-    StoreMode, meta,
+    Adjust, Command, Direction, Failure, Fetch, Form, MAX_KEY_BYTES, Request, Store, StoreMode,
+    meta,
 };
 
 /// A get's name and time must lie this near the start of its line.
@@ -132,10 +132,7 @@ fn keyed<'a>(name: &[u8], arguments: &[&'a [u8]]) -> Request<'a> {
         let delta = number(delta).ok_or(Failure::BadDelta)?;
         Ok(Command::Adjust(Adjust::new(direction, delta)))
     };
-    let delete = |seconds: i64| {
-        let hold_off_seconds = seconds.clamp(0, u32::MAX.into()) as u32;
-        Command::Delete(Delete { hold_off_seconds, ..Delete::default() })
-    };
+    let delete = |seconds: i64| Command::delete(seconds.clamp(0, u32::MAX.into()) as u32);
     let command = match (name, rest) {
         _ if key.len() > MAX_KEY_BYTES => Err(Failure::BadFormat),
         (b"delete", []) => Ok(delete(0)),

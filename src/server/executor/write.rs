@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use super::{Call, Executor, Guard, NotYet};
 use crate::protocol::{
-    Adjust, Command, Delete, Direction, Exptime, Failure, Hit, Reply, Store, StoreMode, encode,
+    Adjust, Command, Delete, Direction, Exptime, Failure, Hit, MAX_HOLD_OFF_SECONDS, Reply, Store,
+    StoreMode, encode,
 };
 use crate::server::counters::{ClassCounter, Counter};
 use crate::store::{Attributes, Change, End, Holders, Item, Kind, Refusal, State, Summary, Token};
 
-pub const MAX_HOLD_OFF_SECONDS: u32 = 3600;
 /// A longer value is not copied to see whether it starts with a number.
 const MAX_NUMBER_BYTES: usize = 1024;
 

@@ -1,0 +1,263 @@
+//! Requests as meta commands, and the meaning of their replies.
+
+use std::num::NonZeroU64;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+
+use super::{TOMBSTONE_FLAGS, is_word};
+use crate::protocol::tokens::{LINE_END, number, words, write_data, write_number};
+use crate::protocol::{
+    Adjust, Command, Delete, Direction, Exptime, Failure, Fetch, Hit, Listed, MAX_KEY_BYTES, Reply,
+    Request, Store, StoreMode,
+};
+
+/// The lifetime of a placeholder is that of lookaside's own leases.
+const LEASE_FLAGS: &[u8] = b" v f c N10";
+/// CAS values start at 1, and tokens at 2.
+const TOKEN_OFFSET: u64 = 1;
+
+/// What a meta command stands for.
+#[derive(Clone, Copy, Debug)]
+pub enum Purpose {
+    Get,
+    LeaseGet,
+    /// A text get found this empty value. It may be the placeholder of a lease.
+    SecondLook {
+        flags: u32,
+        cas: u64,
+    },
+    Touch,
+    Store {
+        value_bytes: u32,
+    },
+    LeaseSet,
+    Delete,
+    Adjust,
+    Inspect,
+}
+
+/// A command line in the making.
+struct Line<'a>(&'a mut Vec<u8>);
+
+impl Line<'_> {
+    fn text(&mut self, is_wanted: bool, text: &[u8]) -> &mut Self {
+        if is_wanted {
+            self.0.extend_from_slice(text);
+        }
+        self
+    }
+
+    fn number(&mut self, flag: &[u8], number: Option<impl itoa::Integer>) -> &mut Self {
+        if let Some(number) = number {
+            write_number(flag, number, self.0);
+        }
+        self
+    }
+
+    fn time(&mut self, flag: &[u8], exptime: Option<Exptime>) -> &mut Self {
+        self.number(flag, exptime.map(Exptime::number))
+    }
+
+    fn new_cas(&mut self, cas: Option<NonZeroU64>) -> &mut Self {
+        self.number(b" E", cas.map(u64::from))
+    }
+}
+
+pub fn write(request: &Request, out: &mut Vec<u8>) -> Result<Purpose, Failure> {
+    let encoded = (!is_word(request.key)).then(|| BASE64.encode(request.key));
+    let key = encoded.as_ref().map_or(request.key, String::as_bytes);
+    if key.len() > MAX_KEY_BYTES {
+        return Err(Failure::KeyTooLongToEncode);
+    }
+    let (verb, length) = match request.command {
+        Command::Get(_) | Command::LeaseGet | Command::Touch(_) => (b"mg ", None),
+        Command::Store(_) => (b"ms ", Some(request.value.len())),
+        Command::Delete(_) => (b"md ", None),
+        Command::Adjust(_) => (b"ma ", None),
+        Command::Inspect => (b"me ", None),
+        _ => return Err(Failure::UnknownCommand),
+    };
+    let line = &mut Line(out);
+    line.text(true, verb).text(true, key).number(b" ", length).text(encoded.is_some(), b" b");
+    let purpose = match request.command {
+        Command::Get(fetch) => get(&fetch, request, line),
+        Command::Store(store) => self::store(&store, request, line),
+        Command::Delete(delete) => self::delete(&delete, line),
+        Command::Adjust(adjust) => self::adjust(&adjust, request, line),
+        Command::LeaseGet => {
+            line.text(true, LEASE_FLAGS);
+            Purpose::LeaseGet
+        }
+        Command::Touch(exptime) => {
+            line.text(true, b" f c").time(b" T", Some(exptime));
+            Purpose::Touch
+        }
+        _ => Purpose::Inspect,
+    };
+    match length {
+        Some(_) => write_data(request.value, out),
+        None => out.extend_from_slice(LINE_END),
+    }
+    Ok(purpose)
+}
+
+/// Flags apply in order, so a `t` before any new time shows the old one.
+fn shows_earlier_ttl(request: &Request) -> bool {
+    let mut letters = words(request.meta_flags).map(|word| word[0]);
+    letters.find(|letter| b"tTN".contains(letter)) == Some(b't')
+}
+
+fn get(fetch: &Fetch, request: &Request, line: &mut Line) -> Purpose {
+    let is_early = shows_earlier_ttl(request);
+    line.text(true, b" v f c l h")
+        .text(is_early, b" t")
+        .time(b" R", fetch.recache.filter(|_| !fetch.recache_sees_touch))
+        .time(b" T", fetch.touch)
+        .time(b" N", fetch.create)
+        .time(b" R", fetch.recache.filter(|_| fetch.recache_sees_touch))
+        .text(!is_early, b" t")
+        .text(!fetch.counts_as_use, b" u")
+        .new_cas(fetch.new_cas);
+    Purpose::Get
+}
+
+fn store(store: &Store, request: &Request, line: &mut Line) -> Purpose {
+    let fills = store.mode == StoreMode::LeaseSet;
+    let mode: &[u8] = match store.mode {
+        StoreMode::Set | StoreMode::LeaseSet => b" c",
+        StoreMode::Add => b" c ME",
+        StoreMode::Replace => b" c MR",
+        StoreMode::Append => b" c s MA",
+        StoreMode::Prepend => b" c s MP",
+    };
+    // To memcached, comparing with 0 may mean not comparing.
+    let of_token =
+        |token: u64| token.checked_sub(TOKEN_OFFSET).filter(|&cas| cas > 0).unwrap_or(u64::MAX);
+    line.text(true, mode)
+        .number(b" F", Some(store.flags))
+        .time(if store.creates { b" N" } else { b" T" }, Some(store.exptime))
+        .number(b" C", if fills { store.compare.map(of_token) } else { store.compare })
+        .text(store.accepts_outdated, b" I")
+        .new_cas(store.new_cas);
+    if fills {
+        Purpose::LeaseSet
+    } else {
+        Purpose::Store { value_bytes: request.value.len() as u32 }
+    }
+}
+
+fn delete(delete: &Delete, line: &mut Line) -> Purpose {
+    line.number(b" C", delete.compare)
+        .text(delete.invalidates, b" I")
+        .number(b" x F", delete.empties)
+        .time(b" T", delete.exptime)
+        .new_cas(delete.new_cas);
+    Purpose::Delete
+}
+
+fn adjust(adjust: &Adjust, request: &Request, line: &mut Line) -> Purpose {
+    let is_early = shows_earlier_ttl(request);
+    line.text(true, b" v c")
+        .text(is_early, b" t")
+        .text(adjust.direction == Direction::Decrement, b" MD")
+        .number(b" D", Some(adjust.delta))
+        .number(b" C", adjust.compare.map(u64::from))
+        .time(b" T", adjust.touch)
+        .time(b" N", adjust.create)
+        .number(b" J", adjust.create.map(|_| adjust.initial))
+        .text(!is_early, b" t")
+        .new_cas(adjust.new_cas);
+    Purpose::Adjust
+}
+
+/// `None` if it is no reply to such a command.
+pub fn reply<'a>(
+    purpose: Purpose,
+    code: &[u8],
+    flags: &[u8],
+    value: &'a [u8],
+) -> Option<Reply<'a>> {
+    if let (Purpose::Inspect, b"ME") = (purpose, code) {
+        return Some(Reply::Listed(listed(flags)));
+    }
+    let (hit, size) = hit(flags, value);
+    let is_tombstone = hit.flags == TOMBSTONE_FLAGS;
+    let is_claimed = hit.wins || hit.was_won;
+    let token = Some(hit.cas.saturating_add(TOKEN_OFFSET));
+    Some(match (purpose, code) {
+        (Purpose::Get, b"VA") if !is_tombstone => Reply::Hit(hit),
+        (Purpose::SecondLook { flags, cas }, b"VA")
+            if value.is_empty() && !is_claimed && !is_tombstone =>
+        {
+            Reply::Hit(Hit { flags, cas, ..Hit::default() })
+        }
+        (Purpose::Get | Purpose::SecondLook { .. }, b"VA" | b"EN") | (Purpose::Inspect, b"EN") => {
+            Reply::Miss
+        }
+        // The first to fill it changes the CAS value, and so does a later hold-off.
+        (Purpose::LeaseGet, b"VA") if is_tombstone => {
+            Reply::LeaseMiss { token, stale_value: &[], flags: 0 }
+        }
+        (Purpose::LeaseGet, b"VA") if hit.is_outdated || (is_claimed && value.is_empty()) => {
+            Reply::LeaseMiss {
+                token: token.filter(|_| hit.wins),
+                stale_value: value,
+                flags: hit.flags,
+            }
+        }
+        (Purpose::LeaseGet, b"VA") => Reply::Hit(hit),
+        (Purpose::LeaseGet, b"EN") => {
+            Reply::LeaseMiss { token: Some(0), stale_value: &[], flags: 0 }
+        }
+        (Purpose::Touch, b"HD") if !is_tombstone => Reply::Touched(hit),
+        (Purpose::Touch, b"HD" | b"EN") => Reply::NotFound,
+        (Purpose::Store { value_bytes }, b"HD") => {
+            Reply::Stored { cas: hit.cas, value_bytes: size.unwrap_or(value_bytes as usize) }
+        }
+        (Purpose::LeaseSet, b"HD") => Reply::Stored { cas: hit.cas, value_bytes: 0 },
+        (Purpose::LeaseSet, b"EX" | b"NF") | (_, b"NS") => Reply::NotStored,
+        (Purpose::Delete, b"HD") => Reply::Deleted,
+        (Purpose::Adjust, b"VA") => Reply::Number(number(value.trim_ascii_end())?, hit),
+        (_, b"EX") => Reply::Exists,
+        (_, b"NF") => Reply::NotFound,
+        _ => return None,
+    })
+}
+
+/// Also the size, if that was asked for.
+fn hit<'a>(flags: &[u8], value: &'a [u8]) -> (Hit<'a>, Option<usize>) {
+    let (mut hit, mut size) = (Hit { value, ..Hit::default() }, None);
+    for word in words(flags) {
+        let rest = &word[1..];
+        match word[0] {
+            b'f' => hit.flags = number(rest).unwrap_or(0),
+            b'c' => hit.cas = number(rest).unwrap_or(0),
+            b't' => (hit.ttl, hit.earlier_ttl) = (number(rest), number(rest)),
+            b'l' => hit.idle_seconds = number(rest).unwrap_or(0),
+            b'h' => hit.was_fetched = rest == b"1",
+            b's' => size = number(rest),
+            b'W' => hit.wins = true,
+            b'X' => hit.is_outdated = true,
+            b'Z' => hit.was_won = true,
+            _ => {}
+        }
+    }
+    (hit, size)
+}
+
+fn listed(line: &[u8]) -> Listed<'static> {
+    let field = |name: &[u8]| words(line).skip(1).find_map(|word| word.strip_prefix(name));
+    Listed {
+        key: &[],
+        flags: 0,
+        cas: field(b"cas=").and_then(number).unwrap_or(0),
+        now: 0,
+        expires: field(b"exp=").and_then(number),
+        idle_seconds: field(b"la=").and_then(number).unwrap_or(0),
+        was_fetched: field(b"fetch=") == Some(b"yes"),
+        class: field(b"cls=").and_then(number).unwrap_or(0),
+        value_bytes: 0,
+        stored_bytes: field(b"size=").and_then(number).unwrap_or(0),
+    }
+}

@@ -1,0 +1,225 @@
+//! Cuts a server's stream into replies, and pairs each with its request.
+
+use std::mem;
+
+use memchr::memchr;
+
+use super::meta::{self, Purpose};
+use super::{Awaited, Dialect, OutOfStep, Pipeline, Shape, TOMBSTONE_FLAGS};
+use crate::protocol::tokens::{LINE_END, data_bytes, first_word, number, words};
+use crate::protocol::{Command, Failure, HOT_MISS_TOKEN, Hit, Reply, Request};
+
+const MAX_LINE_BYTES: usize = 8 << 10;
+const SHOWN_BYTES: usize = 80;
+/// A buffer that a large value has grown past this is not kept.
+const KEPT_INPUT_BYTES: usize = 64 << 10;
+const FIRST_WITH_META: [u32; 3] = [1, 6, 10];
+
+enum Stop {
+    NeedsMore,
+    Confused,
+}
+
+type Sink<'s, T> = &'s mut dyn FnMut(T, &Reply);
+
+impl<T> Pipeline<T> {
+    /// Gives `sink` each reply that these bytes complete.
+    pub fn receive(&mut self, bytes: &[u8], sink: Sink<T>) -> Result<(), OutOfStep> {
+        if self.input.is_empty() {
+            let rest = self.read_all(bytes, sink)?;
+            self.input.extend_from_slice(rest);
+        } else {
+            let mut input = mem::take(&mut self.input);
+            input.extend_from_slice(bytes);
+            let consumed = input.len() - self.read_all(&input, sink)?.len();
+            input.drain(..consumed);
+            if !input.is_empty() || input.capacity() <= KEPT_INPUT_BYTES {
+                self.input = input;
+            }
+        }
+        if self.keys_start > self.keys.len() / 2 {
+            self.keys.drain(..mem::take(&mut self.keys_start));
+        }
+        Ok(())
+    }
+
+    /// Returns what is left.
+    fn read_all<'a>(&mut self, mut input: &'a [u8], sink: Sink<T>) -> Result<&'a [u8], OutOfStep> {
+        loop {
+            match self.read_one(input, sink) {
+                Ok(rest) => input = rest,
+                Err(Stop::NeedsMore) => return Ok(input),
+                Err(Stop::Confused) => {
+                    let shown = &input[..input.len().min(SHOWN_BYTES)];
+                    return Err(OutOfStep(String::from_utf8_lossy(shown).into()));
+                }
+            }
+        }
+    }
+
+    #[inline]
+    fn read_one<'a>(&mut self, input: &'a [u8], sink: Sink<T>) -> Result<&'a [u8], Stop> {
+        let (line, mut rest) = match memchr(b'\n', input) {
+            Some(end) => {
+                (input[..end].strip_suffix(b"\r").ok_or(Stop::Confused)?, &input[end + 1..])
+            }
+            None if input.len() > MAX_LINE_BYTES => return Err(Stop::Confused),
+            None => return Err(Stop::NeedsMore),
+        };
+        if self.dialect.is_none() {
+            return self.read_greeting(line).map(|()| rest);
+        }
+        if mem::take(&mut self.awaits_end) {
+            return if line == b"END" || error(line).is_some() {
+                Ok(rest)
+            } else {
+                Err(Stop::Confused)
+            };
+        }
+        let reply = match self.awaited.front().ok_or(Stop::Confused)?.shape {
+            Shape::Value { key_bytes, is_last } => {
+                return self.read_value(key_bytes.into(), is_last, [input, line, rest], sink);
+            }
+            Shape::Line => plain_line(line),
+            Shape::Meta(purpose) => match first_word(line) {
+                (b"VA", flags) => {
+                    let (length, flags) = first_word(flags);
+                    meta::reply(purpose, b"VA", flags, take_data(length, &mut rest)?)
+                }
+                (code, flags) => meta::reply(purpose, code, flags, &[]),
+            },
+        };
+        self.answer(&reply.or_else(|| error(line)).ok_or(Stop::Confused)?, sink);
+        Ok(rest)
+    }
+
+    fn read_greeting(&mut self, line: &[u8]) -> Result<(), Stop> {
+        let mut words = words(line);
+        match [words.next(), words.next(), words.next()] {
+            [Some(b"END"), ..] => self.dialect = Some(self.apparent_dialect),
+            [Some(b"STAT"), Some(b"lookaside_version"), _] => {
+                self.apparent_dialect = Dialect::Lookaside
+            }
+            [Some(b"STAT"), Some(b"version"), Some(version)] => {
+                let parts = version.split(|byte| !byte.is_ascii_digit()).map_while(number::<u32>);
+                if parts.ge(FIRST_WITH_META) && self.apparent_dialect == Dialect::Classic {
+                    self.apparent_dialect = Dialect::Memcached;
+                }
+            }
+            [Some(b"STAT"), ..] => {}
+            _ => return Err(Stop::Confused),
+        }
+        Ok(())
+    }
+
+    /// A miss has no line of its own, so it consumes none unless it ends the get.
+    #[inline]
+    fn read_value<'a>(
+        &mut self,
+        key_bytes: usize,
+        is_last: bool,
+        [input, line, mut rest]: [&'a [u8]; 3],
+        sink: Sink<T>,
+    ) -> Result<&'a [u8], Stop> {
+        let key = &self.keys[self.keys_start..][..key_bytes];
+        let after_key =
+            |start: &[u8]| line.strip_prefix(start)?.strip_prefix(key)?.strip_prefix(b" ");
+        let reply = if let Some(numbers) = after_key(b"VALUE ") {
+            let mut numbers = numbers.split(|&byte| byte == b' ');
+            let flags = next_number(&mut numbers)?;
+            let value = take_data(numbers.next().unwrap_or_default(), &mut rest)?;
+            let cas = numbers.next().and_then(number).unwrap_or(0);
+            self.awaits_end = is_last;
+            if flags == TOMBSTONE_FLAGS {
+                Reply::Miss
+            } else if value.is_empty() && self.dialect == Some(Dialect::Memcached) {
+                self.look_again(key_bytes, Purpose::SecondLook { flags, cas });
+                return Ok(rest);
+            } else {
+                Reply::Hit(Hit { value, flags, cas, ..Hit::default() })
+            }
+        } else if let Some(numbers) = after_key(b"LVALUE ") {
+            let mut numbers = numbers.split(|&byte| byte == b' ');
+            let (token, flags) = (next_number(&mut numbers)?, next_number(&mut numbers)?);
+            let stale_value = take_data(numbers.next().unwrap_or_default(), &mut rest)?;
+            self.awaits_end = is_last;
+            Reply::LeaseMiss {
+                token: Some(token).filter(|&token| token != HOT_MISS_TOKEN),
+                stale_value,
+                flags,
+            }
+        } else {
+            let is_about_later_key = !is_last && line.starts_with(b"VALUE ");
+            rest = if is_last { rest } else { input };
+            if line == b"END" || is_about_later_key {
+                Reply::Miss
+            } else {
+                error(line).ok_or(Stop::Confused)?
+            }
+        };
+        self.keys_start += key_bytes;
+        self.answer(&reply, sink);
+        Ok(rest)
+    }
+
+    /// Only a meta get tells an empty value from the placeholder of a lease.
+    #[cold]
+    fn look_again(&mut self, key_bytes: usize, purpose: Purpose) {
+        let request = Request::keyed(Command::GET, &self.keys[self.keys_start..][..key_bytes]);
+        let written = meta::write(&request, &mut self.output);
+        debug_assert!(written.is_ok(), "a key that went as text needs no encoding");
+        (self.keys_start, self.open_get) = (self.keys_start + key_bytes, None);
+        let tag = self.awaited.pop_front().and_then(|awaited| awaited.tag);
+        self.awaited.push_back(Awaited { shape: Shape::Meta(purpose), tag });
+    }
+
+    #[inline]
+    fn answer(&mut self, reply: &Reply, sink: Sink<T>) {
+        match self.awaited.pop_front().and_then(|awaited| awaited.tag) {
+            // The tombstone has removed any value, whatever else went wrong.
+            None if *reply == Reply::Deleted => self.first_of_two = Some(Reply::Deleted),
+            None => self.first_of_two = Some(Reply::NotFound),
+            Some(tag) => match self.first_of_two.take() {
+                Some(first) if matches!(reply, Reply::Stored { .. }) => sink(tag, &first),
+                _ => sink(tag, reply),
+            },
+        }
+    }
+}
+
+#[inline]
+fn next_number<'a, N: std::str::FromStr>(
+    words: &mut impl Iterator<Item = &'a [u8]>,
+) -> Result<N, Stop> {
+    words.next().and_then(number).ok_or(Stop::Confused)
+}
+
+#[inline]
+fn take_data<'a>(length: &[u8], input: &mut &'a [u8]) -> Result<&'a [u8], Stop> {
+    let bytes = data_bytes(length).ok_or(Stop::Confused)?;
+    let (block, rest) = input.split_at_checked(bytes + LINE_END.len()).ok_or(Stop::NeedsMore)?;
+    *input = rest;
+    block.strip_suffix(LINE_END).ok_or(Stop::Confused)
+}
+
+fn plain_line(line: &[u8]) -> Option<Reply<'_>> {
+    Some(match line {
+        b"STORED" => Reply::Stored { cas: 0, value_bytes: 0 },
+        b"NOT_STORED" | b"STALE_STORED" => Reply::NotStored,
+        b"EXISTS" => Reply::Exists,
+        b"NOT_FOUND" => Reply::NotFound,
+        b"DELETED" => Reply::Deleted,
+        b"TOUCHED" => Reply::Touched(Hit::default()),
+        b"OK" => Reply::Ok,
+        _ => {
+            let value = line.trim_ascii_end();
+            Reply::Number(number(value)?, Hit { value, ..Hit::default() })
+        }
+    })
+}
+
+/// Not a bare `ERROR`: a server that does not know a command takes its data for the next.
+fn error(line: &[u8]) -> Option<Reply<'_>> {
+    let is_error = line.starts_with(b"SERVER_ERROR") || line.starts_with(b"CLIENT_ERROR");
+    is_error.then(|| Failure::of_line(line).map_or(Reply::Error(line), Reply::Failed))
+}

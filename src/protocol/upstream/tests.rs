@@ -1,0 +1,177 @@
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+use crate::protocol::{ItemLimit, MAX_KEY_BYTES, Parser, Protocols, encode};
+
+const LOOKASIDE: &str = "STAT version 1.6.45|STAT lookaside_version 1|END|";
+const MEMCACHED: &str = "STAT pid 1|STAT version 1.6.18|END|";
+const CLASSIC: &str = "STAT version 1.5.22 Ubuntu|END|";
+
+fn bytes(text: &str) -> Vec<u8> {
+    text.replace('|', "\r\n").into()
+}
+
+fn greeted(greeting: &str) -> Pipeline<usize> {
+    let mut pipeline = Pipeline::default();
+    assert_eq!(pipeline.take_output(Vec::new()), b"stats\r\n");
+    pipeline.receive(&bytes(greeting), &mut |_, _| panic!("no request was made")).unwrap();
+    pipeline
+}
+
+/// What a client asks, what the server is sent, what it answers, and what the client is told.
+#[track_caller]
+fn check(greeting: &str, asked: &str, sent: &str, answered: &str, told: &str) {
+    let (asked, answered) = (bytes(asked), bytes(answered));
+    let mut parser = Parser::new(Protocols::Any, ItemLimit { bytes: 1 << 20 });
+    let mut input = &asked[..];
+    let all: Vec<_> = std::iter::from_fn(|| parser.next_request(&mut input)).collect();
+    let mut rooms = vec![[0; MAX_KEY_BYTES]; all.len()];
+    let requests: Vec<_> = (all.into_iter().zip(&mut rooms))
+        .filter(|(request, _)| request.command != Command::EndOfGet)
+        .map(
+            |(request, room)| {
+                if request.has_encoded_key() { request.decoded(room) } else { request }
+            },
+        )
+        .collect();
+    for piece_bytes in [1, 7, 1000] {
+        let mut pipeline = greeted(greeting);
+        let mut replies = vec![Vec::new(); requests.len()];
+        for (index, request) in requests.iter().enumerate() {
+            if let Err(failure) = pipeline.push(request, index) {
+                encode(request, &Reply::Failed(failure), &mut replies[index]);
+            }
+        }
+        let mut output = pipeline.take_output(Vec::new());
+        for piece in answered.chunks(piece_bytes) {
+            let sink = &mut |index: usize, reply: &Reply| {
+                encode(&requests[index], reply, &mut replies[index])
+            };
+            pipeline.receive(piece, sink).unwrap();
+        }
+        output.extend(pipeline.take_output(Vec::new()));
+        let shown = |bytes: Vec<u8>| String::from_utf8(bytes).unwrap().replace("\r\n", "|");
+        assert_eq!((shown(output), shown(replies.concat())), (sent.into(), told.into()));
+        assert_eq!(pipeline.tags().count(), 0);
+    }
+}
+
+#[test]
+fn gets_are_joined_but_never_across_a_write() {
+    check(
+        LOOKASIDE,
+        "get a ab|get b|delete a|get a|gets c|",
+        "get a ab b|delete a|get a|gets c|",
+        "VALUE ab 1 2|xy|END|DELETED|END|VALUE c 0 1 9|z|END|",
+        "VALUE ab 1 2|xy|DELETED|VALUE c 0 1 9|z|",
+    );
+}
+
+#[test]
+fn an_error_in_a_get_fails_the_keys_that_are_left() {
+    check(
+        MEMCACHED,
+        "get a b c|touch a 1|",
+        "get a b c|touch a 1|",
+        "VALUE a 0 1|x|SERVER_ERROR busy|TOUCHED|",
+        "VALUE a 0 1|x|SERVER_ERROR busy|SERVER_ERROR busy|TOUCHED|",
+    );
+}
+
+#[test]
+fn quiet_requests_are_answered_by_the_server() {
+    check(
+        LOOKASIDE,
+        "set a 1 2 1 noreply|x|mg b v q|",
+        "set a 1 2 1|x|mg b v f c l h t|",
+        "STORED|EN|",
+        "",
+    );
+}
+
+#[test]
+fn a_lease_on_memcached_is_a_placeholder() {
+    check(
+        MEMCACHED,
+        "lease-get a a|lease-set a 8 0 0 1|x|lease-set a 1 0 0 1|x|",
+        "mg a v f c N10|mg a v f c N10|ms a 1 c F0 T0 C7|x|ms a 1 c F0 T0 C18446744073709551615|x|",
+        "VA 0 f0 c7 W||VA 0 f0 c7 Z||HD c8|EX c0|",
+        "LVALUE a 8 0 0||LVALUE a 1 0 0||STORED|NOT_STORED|",
+    );
+}
+
+#[test]
+fn a_placeholder_is_a_miss_and_an_empty_value_a_hit() {
+    check(
+        MEMCACHED,
+        "get a b|",
+        "get a b|mg a v f c l h t|mg b v f c l h t|",
+        "VALUE a 0 0||VALUE b 3 0||END|VA 0 f0 Z||VA 0 f3||",
+        "VALUE b 3 0||",
+    );
+}
+
+#[test]
+fn a_hold_off_on_memcached_is_a_tombstone() {
+    check(LOOKASIDE, "delete a 2|", "delete a 2|", "DELETED|", "DELETED|");
+    check(
+        CLASSIC,
+        "delete a 2|get a|",
+        "delete a|set a 4294958765 3 0||get a|",
+        "DELETED|STORED|VALUE a 4294958765 0||END|",
+        "DELETED|",
+    );
+}
+
+#[test]
+fn a_key_that_is_no_word_stays_a_key() {
+    check(
+        MEMCACHED,
+        "md YQ0KZmx1c2hfYWxs b|delete noreply|",
+        "md YQ0KZmx1c2hfYWxs b|md bm9yZXBseQ== b|",
+        "NF|HD|",
+        "NF|DELETED|",
+    );
+}
+
+#[test]
+fn a_time_that_memcached_cannot_read_is_brought_within_its_range() {
+    check(MEMCACHED, "touch a 4000000000|", "touch a 2147483647|", "TOUCHED|", "TOUCHED|");
+}
+
+#[test]
+fn what_a_server_lacks_is_refused_without_asking() {
+    let refusals = format!("{}|{}|", Failure::NeedsMeta.line(), Failure::PrefixNeedsFlush.line());
+    check(CLASSIC, "lease-get a|delete-prefix a|", "", "", &refusals);
+}
+
+#[test]
+fn a_reply_to_nothing_is_out_of_step() {
+    for answer in ["ERROR|", "VALUE b 0 1|x|", "VALUE a 0 1|xyz|", "END|END|"] {
+        let mut pipeline = greeted(LOOKASIDE);
+        pipeline.push(&Request::keyed(Command::GET, b"a"), 0).unwrap();
+        assert!(pipeline.receive(&bytes(answer), &mut |_, _| {}).is_err(), "{answer}");
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, ..Default::default() })]
+
+    #[test]
+    fn whatever_a_server_sends_no_request_is_answered_twice(
+        answer in "((VALUE|LVALUE|VA|HD|EN|ME|END|DELETED|SERVER_ERROR|a|b|0|1|-1|W|c9|exp=)( |\\|){1,2}){0,30}",
+        is_memcached: bool,
+    ) {
+        let mut pipeline = greeted(if is_memcached { MEMCACHED } else { LOOKASIDE });
+        let commands = [Command::GET, Command::GET, Command::LeaseGet, Command::delete(2), Command::Inspect];
+        for (tag, command) in commands.into_iter().enumerate() {
+            pipeline.push(&Request::keyed(command, b"a"), tag).unwrap();
+        }
+        let mut tags = Vec::new();
+        let _ = pipeline.receive(&bytes(&answer), &mut |tag, _| tags.push(tag));
+        tags.extend(pipeline.tags());
+        tags.sort_unstable();
+        prop_assert_eq!(tags, [0, 1, 2, 3, 4]);
+    }
+}
