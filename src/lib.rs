@@ -8,9 +8,13 @@ pub mod io;
 #[doc(hidden)]
 pub mod protocol;
 #[doc(hidden)]
+pub mod router;
+#[doc(hidden)]
 pub mod server;
 #[doc(hidden)]
 pub mod store;
+#[doc(hidden)]
+pub mod topology;
 
 /// `tests/loom.rs` compiles the lock-free protocols with loom's atomics here.
 use std::sync::atomic;

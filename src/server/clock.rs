@@ -2,6 +2,9 @@
 
 use std::time::{Instant, SystemTime};
 
+use rapidhash::v3::rapidhash_v3;
+
+use super::error::StartError;
 use crate::store::Moment;
 
 /// A time at start, plus the time elapsed since. Setting the system's clock
@@ -33,4 +36,10 @@ impl Clock {
     pub fn now(&self) -> Moment {
         self.moment(Instant::now())
     }
+}
+
+/// Differs each time the machine starts.
+pub fn boot_id() -> Result<u64, StartError> {
+    let text = std::fs::read("/proc/sys/kernel/random/boot_id");
+    Ok(rapidhash_v3(&text.map_err(StartError::system("read the boot id"))?))
 }

@@ -8,7 +8,7 @@ use socket2::Socket;
 
 use super::counters::Counter;
 use super::crew::Clients;
-use super::mail::{Answer, Client};
+use super::mail::Client;
 use super::peers::Peer;
 use super::session::{Context, Conversation, Pause, Session};
 use super::watch;
@@ -110,10 +110,11 @@ impl Connections {
         self.connections[stream.0] = Some(Connection {
             session: Session::new(
                 Client::Connection(stream),
-                peer.descriptor,
+                peer.address,
                 MAX_OUTPUT_BYTES,
                 context,
-            ),
+            )
+            .on_descriptor(peer.descriptor),
             peer_key: executor.shared.cores[executor.id.0].peers.lock().insert(Arc::clone(&peer)),
             peer,
             last_input: executor.moment(),
@@ -132,6 +133,7 @@ impl Connections {
             {
                 connection.peer.last_active.store(context.executor.now().0, Relaxed);
             }
+            context.executor.counters.add(Counter::BytesRead, bytes.len());
             connection.session.receive(bytes, context);
         });
     }
@@ -152,8 +154,10 @@ impl Connections {
         context.buffers.give_back(buffer);
     }
 
-    pub fn on_answer(&mut self, stream: StreamId, answer: &Answer, context: &mut Context) {
-        self.update(stream, |connection| connection.session.take_answer(answer, context));
+    /// For an answer that has come.
+    #[inline]
+    pub fn with_session(&mut self, stream: StreamId, act: impl FnOnce(&mut Session)) {
+        self.update(stream, |connection| act(&mut connection.session));
     }
 
     /// Has those closed that have been silent for `-o idle_timeout`, and are owed nothing.
@@ -194,6 +198,7 @@ impl Connections {
                 Some(
                     Pause::TurnUsed
                         | Pause::OutboxFull(_)
+                        | Pause::WindowFull
                         | Pause::AwaitingMemory
                         | Pause::Watching
                 )
@@ -212,6 +217,10 @@ impl Connections {
             } else if slot.as_ref().is_some_and(|connection| connection.is_due) {
                 self.due.push(stream);
             }
+        }
+        // The first in line may take all the room in a window or a batch.
+        if self.due.len() > 1 {
+            self.due.rotate_left(1);
         }
         busy
     }

@@ -76,7 +76,19 @@ impl Crew {
     pub fn start(&self, clients: Vec<Clients>) {
         let mut clients = clients.into_iter();
         self.shared.store.forget_wants();
+        self.shared.routing.iter().for_each(|routing| routing.read_spools(self.shared.clock.now()));
         self.links.iter().for_each(|link| link.give(clients.next().unwrap_or_default()));
+    }
+
+    /// Halts them for good, and sends what replies it can without waiting.
+    pub fn stop(&self) {
+        for (socket, conversation) in self.halt().into_iter().flatten() {
+            let last_replies = conversation.map(|conversation| conversation.output);
+            let _ = socket.send_with_flags(
+                &last_replies.unwrap_or_default(),
+                libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL,
+            );
+        }
     }
 
     pub fn halt(&self) -> Vec<Clients> {

@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use slab::Slab;
 
 use super::counters::Counter;
-use super::mail::{Answer, Client};
+use super::mail::Client;
 use super::session::{Context, Pause, Session};
 use crate::io::{Driver, PortId};
 use crate::protocol::udp::{self, Header};
@@ -17,8 +17,6 @@ const MAX_REPLY_BYTES: usize = 2 << 20;
 /// Past either of these, new requests wait, and then so does the kernel's queue.
 const MAX_HELD_BYTES: usize = 4 << 20;
 const MAX_UNFINISHED: usize = 64;
-/// Stands for the connection in logs.
-const NO_DESCRIPTOR: i32 = -1;
 
 #[derive(Clone, Copy)]
 struct Origin {
@@ -72,8 +70,9 @@ impl Datagrams {
         context.buffers.give_back(buffer);
     }
 
-    pub fn on_answer(&mut self, index: usize, answer: &Answer, context: &mut Context) {
-        self.unfinished[index].session.take_answer(answer, context);
+    /// For an answer that has come.
+    pub fn session(&mut self, index: usize) -> &mut Session {
+        &mut self.unfinished[index].session
     }
 
     /// Ends a turn. Returns whether the core has reason not to sleep.
@@ -131,8 +130,9 @@ impl Datagrams {
 
     fn start(&mut self, origin: Origin, payload: &[u8], context: &mut Context) {
         let client = Client::Datagram(self.unfinished.vacant_key());
-        let session = Session::new(client, NO_DESCRIPTOR, MAX_REPLY_BYTES + 1, context);
+        let session = Session::new(client, Some(origin.peer), MAX_REPLY_BYTES + 1, context);
         let mut exchange = Exchange { origin, session, refusal: None };
+        context.executor.counters.add(Counter::BytesRead, payload.len());
         exchange.session.receive(payload, context);
         if exchange.is_complete(context) {
             self.finish(exchange, context);

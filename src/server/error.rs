@@ -19,6 +19,10 @@ pub enum StartError {
     System { action: &'static str, source: io::Error },
     #[error("{path:?} {problem}")]
     MemoryFile { path: PathBuf, problem: String },
+    #[error("{0}")]
+    Config(String),
+    #[error("cannot spool deletes in {path:?} (see --async-dir): {source}")]
+    Spool { path: PathBuf, source: io::Error },
     #[error("cannot take over, and the running process goes on: {0}")]
     Takeover(String),
     #[error(transparent)]
@@ -39,6 +43,7 @@ impl StartError {
                 64
             }
             Self::UnknownUser(_) => 67,
+            Self::Config(_) => 78,
             _ => 71,
         })
     }

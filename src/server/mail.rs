@@ -33,6 +33,8 @@ const DATAGRAM_WRITE_SLOTS: usize = 1024;
 pub enum Client {
     Connection(StreamId),
     Datagram(usize),
+    /// The core's router, on its way to this process's own store.
+    Local(usize),
 }
 
 #[derive(Clone, Copy, Debug)]

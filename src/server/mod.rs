@@ -27,6 +27,7 @@ mod prefault;
 mod process;
 mod replies;
 mod restart;
+mod routing;
 mod session;
 mod settings;
 mod shared;
@@ -44,7 +45,9 @@ use crew::{Crew, Link};
 use daemon::PidFile;
 use error::StartError;
 use options::Options;
-use restart::Restart;
+use process::{Signals, Told};
+use restart::{Restart, Tenure};
+use routing::{Reloader, Routing};
 use settings::Settings;
 use shared::Shared;
 use sockets::Sockets;
@@ -59,7 +62,9 @@ pub fn main() -> ExitCode {
         }
     };
     logging::start(options.process.verbose.into());
-    let outcome = if options.process.daemon && !daemon::is_daemon() {
+    let outcome = if options.routing.is_only_checking() {
+        check_config(&options)
+    } else if options.process.daemon && !daemon::is_daemon() {
         daemon::spawn().map_err(StartError::system("start the daemon"))
     } else {
         Settings::new(options).and_then(serve).map(|()| ExitCode::SUCCESS)
@@ -70,9 +75,18 @@ pub fn main() -> ExitCode {
     })
 }
 
+fn check_config(options: &Options) -> Result<ExitCode, StartError> {
+    if let Some((reloader, topology)) = Reloader::load(&options.routing)? {
+        let (file, pools) = (&reloader.document.origin.file, topology.pools.len());
+        tracing::info!("{file} is valid; pools: {pools}");
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
 fn serve(settings: Settings) -> Result<(), StartError> {
     let user = process::user_to_become(settings.process.user.as_deref())?;
-    let signals = process::Signals::block()?;
+    let signals = Signals::block()?;
+    let (reloader, topology) = Reloader::load(&settings.routing)?.unzip();
     process::raise_limits(&settings);
     process::make_room_for_descriptors(&settings);
 
@@ -96,23 +110,31 @@ fn serve(settings: Settings) -> Result<(), StartError> {
             .map_err(StartError::system("lock -m in memory for -k (see ulimit -l)"))?;
     }
     let mut sockets = Sockets::bind_network(&settings, &mut inherited)?;
+    routing::make_spool_directory(&settings, user.as_ref())?;
     if let Some(user) = user {
         process::become_user(&user)?;
     }
+    let is_successor = restart.as_ref().is_some_and(Restart::has_predecessor);
+    let routing = reloader.as_ref().zip(topology);
+    let routing = routing
+        .map(|(reloader, topology)| Routing::new(&settings, reloader, topology, is_successor))
+        .transpose()?;
     sockets.bind_unix(&settings, &mut inherited)?;
     drop(inherited);
 
     // Other threads use these until the process ends.
     let sockets: &'static Sockets = Box::leak(Box::new(sockets));
     let shared: &'static Shared =
-        Box::leak(Box::new(Shared::new(settings, store, clock, sockets)?));
+        Box::leak(Box::new(Shared::new(settings, store, routing, clock, sockets)?));
     let (crew, launched) = launch_cores(shared, sockets)?;
-    let tenure = match restart {
-        Some(restart) => Some(restart.take_charge(crew, sockets)?),
+    let charge = match restart {
+        Some(restart) => Charge::Lasting(restart.take_charge(crew, sockets)?),
         None => {
             crew.start(Vec::new());
-            prefault::spawn(&shared.store).map_err(StartError::system("start a thread"))?;
-            None
+            if shared.routing.as_ref().is_none_or(Routing::uses_own_store) {
+                prefault::spawn(&shared.store).map_err(StartError::system("start a thread"))?;
+            }
+            Charge::Passing(crew)
         }
     };
 
@@ -123,12 +145,47 @@ fn serve(settings: Settings) -> Result<(), StartError> {
         daemon::detach(options.verbose > 0)
             .map_err(StartError::system("go into the background"))?;
     }
-    signals.wait_for_stop()?;
-    match tenure {
-        Some(tenure) => tenure.end(),
-        None => sockets.release(),
+    wait_for_stop(&signals, reloader, shared, &charge)?;
+    match charge {
+        Charge::Lasting(tenure) => tenure.end(),
+        Charge::Passing(crew) => {
+            // A write in flight may yet need its delete spooled.
+            shared.routing.iter().for_each(|_| crew.stop());
+            sockets.release();
+        }
     }
     Ok(())
+}
+
+/// Who commands the cores, with and without `-e`.
+enum Charge {
+    Lasting(&'static Tenure),
+    Passing(Crew),
+}
+
+fn wait_for_stop(
+    signals: &Signals,
+    mut reloader: Option<Reloader>,
+    shared: &Shared,
+    charge: &Charge,
+) -> Result<(), StartError> {
+    loop {
+        let told = signals.wait(reloader.as_ref().map(Reloader::patience))?;
+        if told == Told::Stop {
+            return Ok(());
+        }
+        if let Some((reloader, routing)) = reloader.as_mut().zip(shared.routing.as_ref())
+            && let Some(topology) = reloader.poll(told == Told::Reload, routing)
+        {
+            let origin = reloader.document.origin.clone();
+            let install = || routing.fleet.install(topology, origin, shared.clock.now().into());
+            match charge {
+                // It may write to spools, which are a successor's once that has won.
+                Charge::Lasting(tenure) => tenure.hold(install),
+                Charge::Passing(_) => install(),
+            }
+        }
+    }
 }
 
 fn launch_cores(

@@ -6,9 +6,10 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
-use clap::{ArgAction, Args, Parser, value_parser};
+use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, value_parser};
 
 use super::extended::Extended;
+use super::routing::options::{RoutingOptions, UNSUPPORTED, WITHOUT_EFFECT};
 use crate::io::DriverKind;
 
 const MAX_LEASE_SECONDS: f64 = 86_400.0;
@@ -26,11 +27,18 @@ pub struct Options {
     pub udp_port: Option<Port>,
 
     /// Addresses to listen on, as HOST or HOST:PORT; repeat it or use commas
-    #[arg(short, long, value_name = "ADDRESS", value_delimiter = ',', default_value = "127.0.0.1")]
+    #[arg(
+        short,
+        long,
+        alias = "listen-addresses",
+        value_name = "ADDRESS",
+        value_delimiter = ',',
+        default_value = "127.0.0.1"
+    )]
     pub listen: Vec<String>,
 
     /// Listen on this unix socket, and not on the network
-    #[arg(short = 's', long, value_name = "FILE")]
+    #[arg(short = 's', long, alias = "unix-domain-sock", value_name = "FILE")]
     pub unix_socket: Option<PathBuf>,
 
     /// Permissions of the unix socket, in octal
@@ -41,20 +49,20 @@ pub struct Options {
     #[arg(short, long, value_name = "MB", default_value = "64", value_parser = megabytes)]
     pub memory_limit: u64,
 
-    /// Largest item, from 1k to 1024m and at most half of -m
-    #[arg(short = 'I', long, value_name = "SIZE", default_value = "1m")]
-    pub max_item_size: String,
+    /// Largest item, from 1k to 1024m and at most half of -m [default: 1m; for a router, 32m]
+    #[arg(short = 'I', long, value_name = "SIZE")]
+    pub max_item_size: Option<String>,
 
     /// Answer with an error when memory is full, and evict nothing
     #[arg(short = 'M', long)]
     pub disable_evictions: bool,
 
     /// Cores to serve on; more than there are CPUs turns pinning off [default: the usable CPUs]
-    #[arg(short, long, value_name = "COUNT", value_parser = value_parser!(u16).range(1..=1024))]
+    #[arg(short, long, alias = "num-proxies", value_name = "COUNT", value_parser = value_parser!(u16).range(1..=1024))]
     pub threads: Option<u16>,
 
     /// Most connections open at once
-    #[arg(short, long, value_name = "COUNT", default_value = "1024", value_parser = value_parser!(u32).range(1..))]
+    #[arg(short, long, alias = "max-conns", value_name = "COUNT", default_value = "1024", value_parser = value_parser!(u32).range(1..))]
     pub conn_limit: u32,
 
     /// Most connections waiting to be accepted
@@ -83,6 +91,8 @@ pub struct Options {
 
     #[command(flatten, next_help_heading = "Restarts")]
     pub restart: RestartOptions,
+    #[command(flatten, next_help_heading = "Routing")]
+    pub routing: RoutingOptions,
     #[command(flatten, next_help_heading = "Leases")]
     pub leases: LeaseOptions,
     #[command(flatten, next_help_heading = "Commands")]
@@ -91,6 +101,9 @@ pub struct Options {
     pub process: ProcessOptions,
     #[command(flatten)]
     pub foreign: ForeignOptions,
+    /// Those of mcrouter's flags with no counterpart that were given.
+    #[arg(skip)]
+    pub mcrouter_flags: Vec<&'static str>,
 }
 
 #[derive(Debug, Args)]
@@ -201,7 +214,12 @@ pub struct ForeignOptions {
 
 impl Options {
     pub fn from_command_line() -> Result<Self, clap::Error> {
-        Self::try_parse_from(std::env::args_os().flat_map(separate))
+        let names = WITHOUT_EFFECT.into_iter().chain(UNSUPPORTED.map(|(name, _)| name));
+        let hidden = |name| Arg::new(name).long(name).num_args(0..=1).hide(true);
+        let command = Self::command().args(names.clone().map(hidden));
+        let matches = command.try_get_matches_from(std::env::args_os().flat_map(separate))?;
+        let mcrouter_flags = names.filter(|name| matches.contains_id(name)).collect();
+        Ok(Self { mcrouter_flags, ..Self::from_arg_matches(&matches)? })
     }
 }
 
@@ -218,7 +236,7 @@ fn separate(argument: OsString) -> Vec<OsString> {
     }
 }
 
-fn megabytes(text: &str) -> Result<u64, &'static str> {
+pub fn megabytes(text: &str) -> Result<u64, &'static str> {
     let digits = text.strip_suffix(['m', 'M']).unwrap_or(text);
     digits.parse().ok().filter(|&megabytes| megabytes > 0).ok_or("it must be a number of megabytes")
 }
@@ -241,7 +259,7 @@ fn seconds(text: &str) -> Result<Duration, String> {
     seconds.map(Duration::from_secs_f64).ok_or(format!("it must be from 0 to {MAX_LEASE_SECONDS}"))
 }
 
-fn duration(text: &str) -> Result<Duration, &'static str> {
+pub fn duration(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     seconds
         .or(humantime::parse_duration(text).ok())

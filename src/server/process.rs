@@ -1,12 +1,20 @@
 //! The process's user, limits and signals.
 
+use std::io;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{self, User};
 
 use super::error::StartError;
 use super::settings::Settings;
 
+const STOP_SIGNALS: [Signal; 3] = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGUSR1];
 /// Rings, wakers and UDP sockets.
 const DESCRIPTORS_PER_CORE: usize = 16;
 /// Listeners, standard streams, and connections on their way to being refused.
@@ -38,6 +46,10 @@ pub fn raise_limits(settings: &Settings) {
     raise_to_hard_limit(Resource::RLIMIT_MEMLOCK);
     if settings.process.enable_coredumps {
         raise_to_hard_limit(Resource::RLIMIT_CORE);
+    }
+    // Each core of a router also connects to each server, and a reload may add any number.
+    if settings.routing.config.is_some() {
+        raise_to_hard_limit(Resource::RLIMIT_NOFILE);
     }
     let waiting = if settings.refuses_excess_connections { 0 } else { settings.backlog as usize };
     let wanted = (settings.max_connections + waiting + overhead(settings)) as u64;
@@ -73,19 +85,44 @@ pub fn request_stop() {
     let _ = kill(unistd::getpid(), Signal::SIGTERM);
 }
 
+/// Whether such a signal is waiting. It stays there.
+pub fn is_told_to_stop() -> io::Result<bool> {
+    Ok(is_readable(&SignalFd::new(&SigSet::from_iter(STOP_SIGNALS))?, PollTimeout::ZERO)?)
+}
+
 /// Blocked before any other thread exists, so that only the main one takes them.
-pub struct Signals(SigSet);
+pub struct Signals(SignalFd);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Told {
+    Nothing,
+    Reload,
+    Stop,
+}
 
 impl Signals {
     pub fn block() -> Result<Self, StartError> {
-        let signals =
-            SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGUSR1, Signal::SIGHUP]);
-        signals.thread_block().map_err(StartError::system("block signals"))?;
-        Ok(Self(signals))
+        let signals = SigSet::from_iter(STOP_SIGNALS) | Signal::SIGHUP;
+        let blocked = signals
+            .thread_block()
+            .and_then(|()| SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC));
+        blocked.map(Self).map_err(StartError::system("block signals"))
     }
 
-    pub fn wait_for_stop(&self) -> Result<(), StartError> {
-        while self.0.wait().map_err(StartError::system("wait for a signal"))? == Signal::SIGHUP {}
-        Ok(())
+    pub fn wait(&self, patience: Option<Duration>) -> Result<Told, StartError> {
+        let timeout =
+            patience.and_then(|patience| patience.try_into().ok()).unwrap_or(PollTimeout::NONE);
+        let signal = is_readable(&self.0, timeout)
+            .and_then(|has_one| if has_one { self.0.read_signal() } else { Ok(None) });
+        match signal {
+            Ok(None) | Err(Errno::EINTR) => Ok(Told::Nothing),
+            Ok(Some(signal)) if signal.ssi_signo == Signal::SIGHUP as u32 => Ok(Told::Reload),
+            Ok(Some(_)) => Ok(Told::Stop),
+            Err(error) => Err(StartError::system("wait for a signal")(error)),
+        }
     }
+}
+
+fn is_readable(signals: &SignalFd, timeout: PollTimeout) -> nix::Result<bool> {
+    Ok(poll(&mut [PollFd::new(signals.as_fd(), PollFlags::POLLIN)], timeout)? > 0)
 }

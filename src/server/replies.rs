@@ -1,31 +1,40 @@
 //! One client's replies, kept in the order of its requests although other
-//! cores answer some of them later.
+//! cores or servers answer some of them later.
 
 use std::collections::VecDeque;
 use std::mem;
-
-use smallvec::SmallVec;
+use std::ops::Range;
 
 use crate::io::BufferPool;
 use crate::store::KeyHash;
 
-/// The most requests that one client may have out with other cores.
-const MAX_GAPS: usize = 128;
+/// Early replies are moved together once those that have left take this much more room.
+const MAX_SPENT_EARLY_BYTES: usize = 64 << 10;
 
 /// What has to wait for a forwarded request.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Holds {
-    /// Reads of this key, which must see the write.
-    ReadsOf(KeyHash),
+    Nothing,
+    /// Requests for this key that could overtake it.
+    Key(KeyHash),
     Everything,
 }
 
-/// The place of a reply that another core owes. A quiet request has one too,
-/// because any later reply tells the client that it has been applied.
+#[derive(Clone, Copy)]
+pub enum Part {
+    Reply,
+    /// Of one key of a text get. The first takes the place of the get's end.
+    ErrorOfGet,
+    EndOfGet,
+}
+
+/// The place of a reply that is owed. A quiet request has one too, because
+/// any later reply tells the client that it has been applied.
 struct Gap {
     holds: Holds,
     expected_bytes: usize,
-    reply: Option<SmallVec<[u8; 24]>>,
+    /// Its place in `early`.
+    reply: Option<(Range<usize>, Part)>,
     /// Where it goes in `held`.
     position: usize,
 }
@@ -38,8 +47,14 @@ pub struct Replies {
     held: Vec<u8>,
     held_start: usize,
     gaps: VecDeque<Gap>,
+    max_gaps: usize,
+    /// Replies that came before their gap was the first.
+    early: Vec<u8>,
+    spent_early_bytes: usize,
+    error_of_get: Vec<u8>,
     /// Of all gaps together.
     expected_bytes: usize,
+    held_keys: usize,
     /// The number of the first gap.
     first_number: u64,
     /// A send costs far more than a wait for another core. So ready bytes wait
@@ -48,6 +63,10 @@ pub struct Replies {
 }
 
 impl Replies {
+    pub fn new(max_gaps: usize) -> Self {
+        Self { max_gaps, ..Self::default() }
+    }
+
     /// Where to append the reply to the latest request.
     #[inline]
     pub fn tail(&mut self, buffers: &mut BufferPool) -> &mut Vec<u8> {
@@ -71,30 +90,44 @@ impl Replies {
     pub fn is_held_up(&self) -> bool {
         self.gaps
             .back()
-            .is_some_and(|gap| gap.holds == Holds::Everything || self.gaps.len() >= MAX_GAPS)
+            .is_some_and(|gap| gap.holds == Holds::Everything || self.gaps.len() >= self.max_gaps)
     }
 
     #[inline]
-    pub fn awaits_change_of(&self, hash: KeyHash) -> bool {
-        self.gaps.iter().any(|gap| gap.holds == Holds::ReadsOf(hash) && gap.reply.is_none())
+    pub fn holds_keys(&self) -> bool {
+        self.held_keys > 0
+    }
+
+    #[inline]
+    pub fn holds_key(&self, hash: KeyHash) -> bool {
+        self.holds_keys() && self.gaps.iter().any(|gap| gap.holds == Holds::Key(hash))
     }
 
     /// Returns the number by which to fill it.
+    #[inline]
     pub fn leave_gap(&mut self, holds: Holds, expected_bytes: usize) -> u64 {
         self.expected_bytes += expected_bytes;
+        self.held_keys += usize::from(matches!(holds, Holds::Key(_)));
         self.gaps.push_back(Gap { holds, expected_bytes, reply: None, position: self.held.len() });
         self.next_number() - 1
     }
 
-    pub fn fill_gap(&mut self, number: u64, reply: &[u8], buffers: &mut BufferPool) {
+    pub fn fill_gap(&mut self, number: u64, reply: &[u8], part: Part, buffers: &mut BufferPool) {
+        let gap = &mut self.gaps[(number - self.first_number) as usize];
+        if let Holds::Key(_) = gap.holds {
+            (gap.holds, self.held_keys) = (Holds::Nothing, self.held_keys - 1);
+        }
         if number != self.first_number {
-            self.gaps[(number - self.first_number) as usize].reply = Some(reply.into());
-            return;
+            self.expected_bytes += reply.len();
+            self.expected_bytes -= mem::replace(&mut gap.expected_bytes, reply.len());
+            buffers.furnish(&mut self.early);
+            gap.reply = Some((self.early.len()..self.early.len() + reply.len(), part));
+            return self.early.extend_from_slice(reply);
         }
         buffers.furnish(&mut self.ready);
-        self.close_first_gap(reply);
-        while let Some(reply) = self.gaps.front_mut().and_then(|gap| gap.reply.take()) {
-            self.close_first_gap(&reply);
+        self.close_first_gap(reply, part);
+        if self.early.capacity() > 0 {
+            self.close_early_gaps(buffers);
         }
         if self.gaps.is_empty() {
             buffers.give_back(mem::take(&mut self.held));
@@ -121,17 +154,43 @@ impl Replies {
         Some(mem::take(&mut self.ready))
     }
 
-    fn close_first_gap(&mut self, reply: &[u8]) {
+    fn close_early_gaps(&mut self, buffers: &mut BufferPool) {
+        let early = mem::take(&mut self.early);
+        while let Some((place, part)) = self.gaps.front_mut().and_then(|gap| gap.reply.take()) {
+            self.spent_early_bytes += place.len();
+            self.close_first_gap(&early[place], part);
+        }
+        if self.spent_early_bytes <= early.len() / 2 + MAX_SPENT_EARLY_BYTES && self.has_gaps() {
+            self.early = early;
+            return;
+        }
+        for (place, _) in self.gaps.iter_mut().filter_map(|gap| gap.reply.as_mut()) {
+            buffers.furnish(&mut self.early);
+            let start = self.early.len();
+            self.early.extend_from_slice(&early[place.clone()]);
+            *place = start..self.early.len();
+        }
+        self.spent_early_bytes = 0;
+        buffers.give_back(early);
+    }
+
+    #[inline]
+    fn close_first_gap(&mut self, reply: &[u8], part: Part) {
         self.expected_bytes -= self.gaps.pop_front().map_or(0, |gap| gap.expected_bytes);
         self.first_number += 1;
+        match (part, self.error_of_get.is_empty()) {
+            (Part::Reply, _) | (Part::EndOfGet, true) => self.ready.extend_from_slice(reply),
+            (Part::EndOfGet, false) => self.ready.append(&mut self.error_of_get),
+            (Part::ErrorOfGet, true) => self.error_of_get.extend_from_slice(reply),
+            (Part::ErrorOfGet, false) => {}
+        }
         let until = self.gaps.front().map_or(self.held.len(), |gap| gap.position);
-        self.ready.extend_from_slice(reply);
         self.ready.extend_from_slice(&self.held[self.held_start..until]);
         self.held_start = until;
     }
 
     #[inline]
-    fn next_number(&self) -> u64 {
+    pub fn next_number(&self) -> u64 {
         self.first_number + self.gaps.len() as u64
     }
 }

@@ -9,11 +9,15 @@ use std::time::Duration;
 use super::error::StartError;
 use super::extended::Extended;
 use super::options::{Options, Port, ProcessOptions, RestartOptions};
+use super::routing::options::{RoutingOptions, UNSUPPORTED};
 use crate::io::DriverKind;
 use crate::protocol::{Command, Dump, Failure, ItemLimit, Listing, Protocols};
 use crate::store::{self, LeaseTerms};
 
 const DEFAULT_PORT: u16 = 11211;
+const DEFAULT_ITEM_BYTES: usize = 1 << 20;
+/// A router leaves it to its servers to refuse a value.
+const DEFAULT_ROUTED_ITEM_BYTES: usize = 32 << 20;
 /// By default, each core has room for a page of every size class.
 const DEFAULT_MIN_SHARD_BYTES: usize = 1 << 20;
 
@@ -47,6 +51,7 @@ pub struct Settings {
     pub driver: Option<DriverKind>,
     pub process: ProcessOptions,
     pub restart: RestartOptions,
+    pub routing: RoutingOptions,
 }
 
 #[derive(Debug)]
@@ -104,6 +109,17 @@ impl Settings {
             (None, None | Some(Port::Off)) => (Port::Fixed(DEFAULT_PORT), Port::Off),
             (None, Some(udp)) => (udp, udp),
         };
+        let is_router = options.routing.config.is_some();
+        let item_size = options.max_item_size.unwrap_or_else(|| {
+            let routed =
+                if is_router { DEFAULT_ROUTED_ITEM_BYTES.min(memory_bytes / 2) } else { 0 };
+            format!("{}m", DEFAULT_ITEM_BYTES.max(routed) >> 20)
+        });
+        if is_router && !leases.guard_fills.is_empty() {
+            return Err(StartError::Usage(
+                "--guard-fills cannot work through a router, whose clients share connections: use leases".into(),
+            ));
+        }
         Ok(Self {
             hosts: options.listen.iter().map(|host| host_of(host)).collect::<Result<_, _>>()?,
             tcp_port,
@@ -116,8 +132,7 @@ impl Settings {
             refuses_excess_connections,
             idle_timeout: idle_timeout.filter(|timeout| !timeout.is_zero()),
             memory_bytes,
-            item_limit: item_limit(&options.max_item_size, memory_bytes)
-                .map_err(StartError::Usage)?,
+            item_limit: item_limit(&item_size, memory_bytes).map_err(StartError::Usage)?,
             evicts: !options.disable_evictions,
             uses_cas: !commands.disable_cas,
             lease_terms: LeaseTerms {
@@ -139,6 +154,7 @@ impl Settings {
             driver: options.driver,
             process: options.process,
             restart: options.restart,
+            routing: options.routing,
         })
     }
 
@@ -198,6 +214,12 @@ fn check_foreign_options(options: &Options) -> Result<(), StartError> {
             }
             Extended::WithoutEffect(name) => ignored.push(format!("-o {name}")),
             _ => {}
+        }
+    }
+    for flag in &options.mcrouter_flags {
+        match UNSUPPORTED.iter().find(|(name, _)| name == flag) {
+            Some((_, feature)) => return refuse(&format!("--{flag}"), feature),
+            None => ignored.push(format!("--{flag}")),
         }
     }
     if !ignored.is_empty() {

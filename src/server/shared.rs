@@ -15,6 +15,7 @@ use super::detail::Detail;
 use super::error::StartError;
 use super::mail::Mailbox;
 use super::peers::Peer;
+use super::routing::Routing;
 use super::settings::Settings;
 use super::sockets::Sockets;
 use super::stats::Baseline;
@@ -25,6 +26,7 @@ use crate::store::{ShardId, Store};
 pub struct Shared {
     pub settings: Settings,
     pub store: Store,
+    pub routing: Option<Routing>,
     pub clock: Clock,
     pub cores: Box<[PerCore]>,
     pub driver: OnceLock<DriverKind>,
@@ -51,6 +53,7 @@ impl Shared {
     pub fn new(
         settings: Settings,
         store: Store,
+        routing: Option<Routing>,
         clock: Clock,
         sockets: &Sockets,
     ) -> Result<Self, StartError> {
@@ -67,6 +70,7 @@ impl Shared {
         Ok(Self {
             cores: store.shard_ids().map(per_core).collect::<Result<_, StartError>>()?,
             store,
+            routing,
             listeners: sockets
                 .listeners
                 .iter()

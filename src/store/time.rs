@@ -38,6 +38,12 @@ impl From<UnixTime> for Moment {
     }
 }
 
+impl From<Moment> for Duration {
+    fn from(moment: Moment) -> Self {
+        Self::from_micros(moment.0)
+    }
+}
+
 impl Add<Duration> for Moment {
     type Output = Self;
 

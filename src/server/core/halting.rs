@@ -71,6 +71,9 @@ impl Core {
     }
 
     fn is_owed_nothing(&self, driver: &dyn Driver) -> bool {
-        self.context.outboxes.are_empty() && self.datagrams.are_done() && driver.is_still()
+        self.context.outboxes.are_empty()
+            && self.datagrams.are_done()
+            && self.context.router.as_ref().is_none_or(|router| router.is_idle())
+            && driver.is_still()
     }
 }

@@ -1,6 +1,7 @@
 //! One core's turn: wait, act on events and mail, then send and post.
 
 mod halting;
+mod routing;
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -14,12 +15,14 @@ use super::crew::Link;
 use super::datagrams::Datagrams;
 use super::executor::Executor;
 use super::inbox::Inbox;
-use super::mail::{Client, Mailbox, Outboxes};
+use super::mail::{Client, Mailbox, Outboxes, Ticket};
+use super::routing::Links;
 use super::session::Context;
 use super::shared::Shared;
 use super::sockets::CoreSockets;
 use crate::io::{BufferPool, Driver, Event, Input, Service, Turn};
 use crate::protocol::{guess_key, udp};
+use crate::router::Batch;
 use crate::store::{PREFETCH_KEYS, ShardId};
 
 /// How often a core tidies when its shard does not ask for it.
@@ -49,6 +52,8 @@ pub struct Core {
     inbox: Inbox,
     connections: Connections,
     datagrams: Datagrams,
+    links: Links,
+    routed_answers: Batch<Ticket>,
     now: Instant,
     next_tidy: Instant,
     /// The next wait must not sleep.
@@ -79,10 +84,13 @@ impl Core {
                 executor,
                 outboxes: Outboxes::new(id, shared.cores.len()),
                 buffers: BufferPool::default(),
+                router: shared.routing.as_ref().map(|routing| Box::new(routing.router(id))),
             },
             inbox: Inbox::default(),
             connections: Connections::default(),
             datagrams: Datagrams::default(),
+            links: Links::default(),
+            routed_answers: Batch::default(),
             now,
             next_tidy: now + TIDY_INTERVAL,
             busy: false,
@@ -101,7 +109,7 @@ impl Core {
             Some(deadline) if self.phase == Phase::Serving => deadline.min(self.next_tidy),
             _ => self.next_tidy,
         };
-        let result = driver.wait(deadline.duration_since(self.now));
+        let result = driver.wait(deadline.duration_since(self.now).min(self.routers_patience()));
         doorbell.awake();
         result
     }
@@ -159,9 +167,13 @@ impl Core {
             for answer in batch.answers() {
                 match answer.ticket.client {
                     Client::Connection(stream) => {
-                        self.connections.on_answer(stream, &answer, context)
+                        self.connections
+                            .with_session(stream, |session| session.take_answer(&answer, context));
                     }
-                    Client::Datagram(index) => self.datagrams.on_answer(index, &answer, context),
+                    Client::Datagram(index) => {
+                        self.datagrams.session(index).take_answer(&answer, context)
+                    }
+                    Client::Local(index) => self.links.on_answer(index, &answer, context),
                 }
             }
             context.outboxes.recycle(batch);
@@ -193,17 +205,22 @@ impl Service for Core {
         self.now = Instant::now();
         self.context.executor.advance_to(self.shared.clock.moment(self.now));
 
-        self.prefetch(driver);
         let mut served = false;
-        driver.drain(&mut |event| {
-            served = true;
-            self.on_event(event);
-        });
+        if self.context.router.is_some() {
+            served = self.drain_for_router(driver);
+        } else {
+            self.prefetch(driver);
+            driver.drain(&mut |event| {
+                served = true;
+                self.on_event(event);
+            });
+        }
         if self.mailbox.has_mail() {
             served = true;
             self.read_mail(driver);
         }
         self.busy = self.inbox.advance(&mut self.context.executor);
+        self.hand_out_routed_answers();
         // Posting first gives the freed room to clients that have been waiting for it.
         self.post();
         if self.phase == Phase::Serving {
@@ -211,6 +228,9 @@ impl Service for Core {
             self.busy |= self.connections.advance(driver, &mut self.context);
         }
         self.busy |= self.datagrams.advance(driver, &mut self.context);
+        if let Some(routing) = &self.shared.routing {
+            self.busy |= self.links.advance(driver, routing, &mut self.context);
+        }
         self.post();
         self.awaits_memory = self.context.executor.shard.take_new_want();
         if self.awaits_memory {

@@ -1,10 +1,9 @@
 //! What time it is for a cache that another process has served, and how long nobody did.
 
-use std::fs::{self, Metadata};
+use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
-use rapidhash::v3::rapidhash_v3;
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::server::clock::{self, Clock};
@@ -16,8 +15,7 @@ pub fn start_clock(
     saved: Option<&SavedHeader>,
     file: &Metadata,
 ) -> Result<(Clock, Circumstances), StartError> {
-    let boot_id = fs::read("/proc/sys/kernel/random/boot_id");
-    let boot = rapidhash_v3(&boot_id.map_err(StartError::system("read the boot id"))?);
+    let boot = clock::boot_id()?;
     let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default();
     let owners_time = saved.map_or(Moment::default(), |saved| match saved.circumstances() {
         earlier if earlier.boot == boot => saved.alive_at().max(earlier.booted_at + uptime),

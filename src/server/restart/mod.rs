@@ -109,6 +109,10 @@ impl Restart {
         ))
     }
 
+    pub fn has_predecessor(&self) -> bool {
+        self.predecessor.is_some()
+    }
+
     pub fn take_charge(
         mut self,
         crew: Crew,

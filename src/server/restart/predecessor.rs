@@ -2,19 +2,16 @@
 
 use std::fs;
 use std::io::{self, ErrorKind};
-use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::signal::{SigSet, Signal};
-use nix::sys::signalfd::SignalFd;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::channel::{Channel, Hello, Offer, Ready, VERSION, Welcome};
 use super::file::MemoryFile;
 use super::own_id;
 use crate::server::crew::Clients;
+use crate::server::process;
 use crate::store::{Owner, Store};
 
 const WELCOME_PATIENCE: Duration = Duration::from_secs(5);
@@ -79,7 +76,8 @@ impl Predecessor {
                 .collect()
         };
         let clients = by_core.into_iter().map(pair_up).collect();
-        if is_told_to_stop()? {
+        // It would stop as soon as it had won, and neither process would be left.
+        if process::is_told_to_stop()? {
             return Err(io::Error::other("this process was told to stop"));
         }
         if store.change_owner(Owner(owner), own_id()) {
@@ -88,12 +86,4 @@ impl Predecessor {
             Err(io::Error::other("it gave up waiting for this process"))
         }
     }
-}
-
-/// These signals wait, blocked, until the process serves. If it won with one
-/// waiting, it would stop at once, and neither process would be left.
-fn is_told_to_stop() -> io::Result<bool> {
-    let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGUSR1]);
-    let waiting = SignalFd::new(&signals)?;
-    Ok(poll(&mut [PollFd::new(waiting.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO)? > 0)
 }

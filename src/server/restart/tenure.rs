@@ -54,16 +54,16 @@ impl Tenure {
         tenure
     }
 
+    /// No successor can win before `act` returns.
+    pub fn hold(&self, act: impl FnOnce()) {
+        let _helm = self.helm.lock();
+        act();
+    }
+
     /// Leaves the file for a later process. The cores stay halted.
     pub fn end(&self) {
         let helm = self.helm.lock();
-        for (socket, conversation) in helm.crew.halt().into_iter().flatten() {
-            let last_replies = conversation.map(|conversation| conversation.output);
-            let _ = socket.send_with_flags(
-                &last_replies.unwrap_or_default(),
-                libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL,
-            );
-        }
+        helm.crew.stop();
         helm.crew.shared.store.set_owner(Owner::NOBODY);
         // A successor that is on its way starts with these.
         if helm.successors == 0 {

@@ -26,6 +26,10 @@ impl Session {
         context.executor.charge(0);
         if request.key.is_empty() {
             return match request.command {
+                _ if self.may_end_in_error(request, context) => {
+                    self.end_get(request, context);
+                    Ok(())
+                }
                 Command::EndOfGet => self.answer_here(request, context),
                 _ => self.dispatch_keyless(request, turn_end, context),
             };
@@ -64,10 +68,13 @@ impl Session {
         key: Key,
         context: &mut Context,
     ) -> Result<(), Pause> {
+        if self.forwarding.is_some() {
+            return self.forward(request, context);
+        }
         let is_guarded =
             self.guards.is_some() && context.executor.shared.settings.guards(key.bytes);
         let is_read = request.command.returns_value();
-        if (is_read || is_guarded) && self.replies.awaits_change_of(key.hash) {
+        if (is_read || is_guarded) && self.replies.holds_key(key.hash) {
             return Err(Pause::AwaitingOwner);
         }
         let guard = match &self.guards {
@@ -130,7 +137,7 @@ impl Session {
             let outcome = executor.execute(call, self.replies.tail(&mut context.buffers));
             self.update_guard(hash, outcome.map_err(|NotYet| Pause::AwaitingMemory)?, context);
         } else if context.outboxes.has_room(owner) {
-            let ticket = self.ticket(Holds::ReadsOf(hash), reply_bytes);
+            let ticket = self.ticket(Holds::Key(hash), reply_bytes);
             context.outboxes.forward(owner, ticket, call);
         } else {
             return Err(Pause::OutboxFull(owner));
@@ -150,6 +157,14 @@ impl Session {
             return self.refuse(request, failure, context);
         }
         match request.command {
+            // Earlier requests may still be on their way to a second server.
+            Command::FlushAll(_) | Command::DeletePrefix if self.forwarding.is_some() => {
+                if self.replies.has_gaps() {
+                    Err(Pause::AwaitingOwner)
+                } else {
+                    self.forward(request, context)
+                }
+            }
             Command::FlushAll(_) | Command::DeletePrefix | Command::Crawl => {
                 self.broadcast(request, context)
             }

@@ -2,36 +2,46 @@
 //!
 //! Give it input with [`Session::receive`] and other cores' answers with
 //! [`Session::take_answer`]. Then call [`Session::resume`], and send what
-//! [`Session::take_output`] returns. `dispatch.rs` acts on each request.
+//! [`Session::take_output`] returns. `dispatch.rs` acts on each request,
+//! or in a router leaves it to `forward.rs`.
 
 use std::mem;
+use std::net::SocketAddr;
 
 use arrayvec::ArrayVec;
 
-use super::counters::Counter;
 use super::dump::Walk;
 use super::executor::Executor;
 use super::guards::Guards;
-use super::mail::{Answer, Client, Outboxes};
-use super::replies::Replies;
+use super::mail::{Answer, Client, Outboxes, Ticket};
+use super::replies::{Part, Replies};
 use super::watch::Subscription;
 use crate::io::BufferPool;
-use crate::protocol::{Parser, Request};
+use crate::protocol::{Parser, Protocols, Request};
+use crate::router::Router;
 use crate::store::{KeyHash, PREFETCH_KEYS, ShardId};
 
 mod conversation;
 mod dispatch;
+mod forward;
 
 pub use conversation::Conversation;
+use forward::Forwarding;
 
 /// A client gives way to the others after this many small requests.
 pub const WORK_PER_TURN: usize = 1024;
+/// The most requests that one client may have out with other cores, or with servers.
+const MAX_MAILED: usize = 128;
+const MAX_ROUTED: usize = 1024;
+/// Stands in logs for the connection of a client that has none.
+const NO_DESCRIPTOR: i32 = -1;
 
 /// What the sessions of one core work with.
 pub struct Context {
     pub executor: Executor,
     pub outboxes: Outboxes,
     pub buffers: BufferPool,
+    pub router: Option<Box<Router<Ticket>>>,
 }
 
 /// Why a session has input that it is not acting on.
@@ -39,10 +49,12 @@ pub struct Context {
 pub enum Pause {
     /// The client has too many replies to read.
     OutputFull,
-    /// Another core has yet to answer.
+    /// Another core, or a server, has yet to answer.
     AwaitingOwner,
     /// The batch for this core is full.
     OutboxFull(ShardId),
+    /// The router has as many requests in flight as it may.
+    WindowFull,
     /// The shards are tidying, to make room for its request.
     AwaitingMemory,
     TurnUsed,
@@ -69,6 +81,7 @@ pub struct Session {
     /// Nobody reads the replies. Writes that have arrived are still applied.
     unheard: bool,
     guards: Option<Box<Guards>>,
+    forwarding: Option<Forwarding>,
     /// The progress of the dump that is next in the input.
     walk: Option<Box<Walk>>,
     subscription: Option<Subscription>,
@@ -78,29 +91,37 @@ impl Session {
     /// It pauses once it holds `max_output_bytes`, which one reply may exceed.
     pub fn new(
         client: Client,
-        descriptor: i32,
+        peer: Option<SocketAddr>,
         max_output_bytes: usize,
         context: &Context,
     ) -> Self {
-        let settings = &context.executor.shared.settings;
+        let (shared, is_local) = (context.executor.shared, matches!(client, Client::Local(_)));
+        let settings = &shared.settings;
+        let routing = shared.routing.as_ref().filter(|_| !is_local);
         let is_guarded =
             matches!(client, Client::Connection(_)) && !settings.guarded_prefixes.is_empty();
+        let protocols = if is_local { Protocols::Text } else { settings.protocols };
         Self {
             client,
-            descriptor,
-            parser: Parser::new(settings.protocols, settings.item_limit),
+            descriptor: NO_DESCRIPTOR,
+            parser: Parser::new(protocols, settings.item_limit),
             input: Vec::new(),
             input_start: 0,
-            replies: Replies::default(),
+            replies: Replies::new(if routing.is_some() { MAX_ROUTED } else { MAX_MAILED }),
             unsent_bytes: 0,
             max_output_bytes,
             work_left: WORK_PER_TURN,
             pause: None,
             unheard: false,
             guards: is_guarded.then(Box::default),
+            forwarding: routing.map(|routing| Forwarding::new(routing.identify(peer))),
             walk: None,
             subscription: None,
         }
+    }
+
+    pub fn on_descriptor(self, descriptor: i32) -> Self {
+        Self { descriptor, ..self }
     }
 
     pub fn pause(&self) -> Option<Pause> {
@@ -123,7 +144,6 @@ impl Session {
 
     #[inline]
     pub fn receive(&mut self, bytes: &[u8], context: &mut Context) {
-        context.executor.counters.add(Counter::BytesRead, bytes.len());
         if !self.input.is_empty() {
             self.buffer(bytes, context);
             return self.run_buffered(context);
@@ -133,7 +153,12 @@ impl Session {
     }
 
     pub fn take_answer(&mut self, answer: &Answer, context: &mut Context) {
-        self.replies.fill_gap(answer.ticket.number, answer.reply, &mut context.buffers);
+        self.replies.fill_gap(
+            answer.ticket.number,
+            answer.reply,
+            Part::Reply,
+            &mut context.buffers,
+        );
         self.update_guard(answer.hash, answer.guard, context);
     }
 
@@ -143,6 +168,9 @@ impl Session {
         let may_go_on = match self.pause {
             None | Some(Pause::Finished | Pause::Watching) => false,
             Some(Pause::OutboxFull(owner)) => context.outboxes.has_room(owner),
+            Some(Pause::WindowFull) => {
+                context.router.as_ref().is_some_and(|router| router.has_room())
+            }
             Some(_) => true,
         };
         self.work_left = WORK_PER_TURN;
@@ -217,10 +245,12 @@ impl Session {
             let window_start = (self.parser, rest);
             let mut requests = ArrayVec::<Request, PREFETCH_KEYS>::new();
             self.parser.fill(&mut requests, &mut rest);
-            let keyed = requests.iter().filter(|request| !request.key.is_empty());
-            let hashes: ArrayVec<KeyHash, PREFETCH_KEYS> =
-                keyed.map(|request| store.key(request.key).hash).collect();
-            context.executor.reader.prefetch(hashes.iter().copied());
+            let mut hashes = ArrayVec::<KeyHash, PREFETCH_KEYS>::new();
+            if self.forwarding.is_none() {
+                let keyed = requests.iter().filter(|request| !request.key.is_empty());
+                hashes.extend(keyed.map(|request| store.key(request.key).hash));
+                context.executor.reader.prefetch(hashes.iter().copied());
+            }
 
             let mut hashes = hashes.iter().copied();
             for (done, request) in requests.iter().enumerate() {

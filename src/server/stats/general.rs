@@ -8,6 +8,7 @@ use nix::sys::time::TimeVal;
 use super::Lines;
 use super::classes::class_total;
 use crate::protocol::MEMCACHED_VERSION;
+use crate::router::Count;
 use crate::server::counters::{ClassCounter, Counter};
 use crate::server::shared::Shared;
 use crate::store::{Class, UnixTime};
@@ -35,10 +36,20 @@ pub fn report(shared: &Shared, now: UnixTime, lines: &mut Lines) {
     let total = |counter| shared.cores.iter().map(|core| core.counters.get(counter)).sum::<u64>();
     let of_classes =
         |counter| Class::all().map(|class| class_total(shared, class, counter)).sum::<u64>();
-    lines.count("cmd_get", of_classes(ClassCounter::GetHits) + total(Counter::GetMisses));
-    lines.count("cmd_touch", of_classes(ClassCounter::TouchHits) + total(Counter::TouchMisses));
-    ClassCounter::ALL.iter().for_each(|&(counter, name)| lines.count(name, of_classes(counter)));
-    Counter::ALL.iter().for_each(|&(counter, name)| lines.count(name, total(counter)));
+    let sums = [
+        ("cmd_get", of_classes(ClassCounter::GetHits) + total(Counter::GetMisses)),
+        ("cmd_touch", of_classes(ClassCounter::TouchHits) + total(Counter::TouchMisses)),
+    ];
+    let by_class = ClassCounter::ALL.iter().map(|&(counter, name)| (name, of_classes(counter)));
+    let plain = Counter::ALL.iter().map(|&(counter, name)| (name, total(counter)));
+    // A router counts what its clients ask, not what reaches its own store.
+    let routed = if shared.routing.is_some() { Count::ALL } else { &[] };
+    for (name, count) in sums.into_iter().chain(by_class).chain(plain) {
+        if !routed.iter().any(|&(_, routed)| routed == name) {
+            lines.count(name, count);
+        }
+    }
+    shared.routing.iter().for_each(|routing| super::routing::report_general(routing, now, lines));
 
     let usage = shared.store.usage();
     lines.count("hold_off_overflows", usage.hold_off_overflows);

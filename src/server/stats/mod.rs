@@ -4,13 +4,14 @@
 mod classes;
 mod connections;
 mod general;
+mod routing;
 mod settings;
 
 use std::collections::HashMap;
 use std::fmt::Display;
 
 use super::shared::Shared;
-use crate::protocol::{Reply, StatsGroup};
+use crate::protocol::{Failure, Reply, StatsGroup};
 use crate::store::UnixTime;
 
 /// Each count as of the last `stats reset`. Cores never have their counters changed for them.
@@ -52,6 +53,9 @@ pub fn report(
         reset(shared, now);
         return reply(Reply::Reset);
     }
+    if group == StatsGroup::Servers && shared.routing.is_none() {
+        return reply(Reply::Failed(Failure::UnknownCommand));
+    }
     let baseline = shared.stats_baseline.read();
     let lines = &mut Lines::Sending(&baseline, reply);
     match group {
@@ -59,6 +63,9 @@ pub fn report(
         StatsGroup::Items => classes::report_items(shared, lines),
         StatsGroup::Slabs => classes::report_slabs(shared, lines),
         StatsGroup::Connections => connections::report(shared, asker, now, lines),
+        StatsGroup::Servers => {
+            shared.routing.iter().for_each(|it| routing::report_servers(it, lines))
+        }
         StatsGroup::General | StatsGroup::Reset => general::report(shared, now, lines),
     }
     reply(Reply::End);

@@ -50,4 +50,5 @@ pub fn report(shared: &Shared, lines: &mut Lines) {
     lines.stat("lease_interval_seconds", settings.lease_terms.interval.as_secs_f64());
     lines.stat("stale_seconds", settings.keep_deleted_seconds);
     lines.stat("guarded_prefixes", settings.guarded_prefixes.len());
+    shared.routing.iter().for_each(|routing| super::routing::report_settings(routing, lines));
 }

@@ -1,0 +1,63 @@
+//! `get __mcrouter__.NAME`: questions about the router, in the guise of keys.
+
+use std::time::Duration;
+
+use serde_json::{Map, Value};
+
+use super::fleet::{Edition, Fleet};
+use crate::protocol::Request;
+use crate::topology::{Operation, Pool, Query, RouteId, Topology};
+
+const PREFIX: &[u8] = b"__mcrouter__.";
+
+#[inline]
+pub fn question<'a>(request: &Request<'a>) -> Option<&'a [u8]> {
+    request.key.strip_prefix(PREFIX).filter(|_| request.command.returns_value())
+}
+
+#[cold]
+pub fn answer(question: &[u8], fleet: &Fleet, edition: &Edition, now: Duration) -> String {
+    let (topology, origin, policy) = (&edition.topology, &edition.origin, &fleet.policy);
+    let call = |name: &[u8]| question.strip_prefix(name)?.strip_prefix(b"(")?.strip_suffix(b")");
+    if let Some(arguments) = call(b"route") {
+        return trace(topology, arguments, now, Topology::list_servers);
+    }
+    if let Some(arguments) = call(b"route_handles") {
+        return trace(topology, arguments, now, Topology::list_routes);
+    }
+    match question {
+        b"version" => format!("lookaside {}", env!("CARGO_PKG_VERSION")),
+        b"config_age" => now.saturating_sub(origin.read_at).as_secs().to_string(),
+        b"config_file" => origin.file.clone(),
+        b"config_md5_digest" => origin.md5_digest.clone(),
+        b"hostid" => (policy.host_id as u32).to_string(),
+        b"pools" => pools(topology).to_string(),
+        b"options" => policy.options().map(|(name, value)| format!("{name} {value}\n")).concat(),
+        _ => format!("ERROR: unknown command: {}", question.escape_ascii()),
+    }
+}
+
+fn trace(
+    topology: &Topology,
+    arguments: &[u8],
+    now: Duration,
+    list: fn(&Topology, &[RouteId], &Query) -> String,
+) -> String {
+    let mut arguments = arguments.splitn(2, |&byte| byte == b',');
+    let operation = arguments.next().and_then(|name| Operation::named(str::from_utf8(name).ok()?));
+    let (Some(operation), Some(key)) = (operation, arguments.next()) else {
+        return "ERROR: it needs an operation and a key, as in route(get,KEY)".into();
+    };
+    let (prefix_bytes, targets) = topology.targets(key);
+    let query =
+        Query { key: &key[prefix_bytes..], operation, unix_time: now.as_secs() as u32, serial: 0 };
+    list(topology, targets.routes(), &query)
+}
+
+fn pools(topology: &Topology) -> Value {
+    let entry = |pool: &Pool| {
+        let servers = topology.destinations[pool.destinations.clone()].iter();
+        (pool.name.clone(), servers.map(|server| server.address.to_string()).collect())
+    };
+    Map::from_iter(topology.pools.iter().map(entry)).into()
+}

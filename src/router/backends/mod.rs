@@ -1,0 +1,383 @@
+//! One core's connections to the servers: one to each, shared by all its clients.
+//!
+//! Replies carry no tag, so after a timeout a connection is abandoned, with all
+//! that it carries. `recovery.rs` brings a server back.
+
+mod failure;
+mod recovery;
+
+use std::collections::{HashMap, VecDeque};
+use std::mem;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use slab::Slab;
+
+use super::Plan;
+use super::fleet::{Edition, Policy};
+use super::health::{Health, Server};
+use super::tasks::TaskId;
+use crate::protocol::upstream::{Dialect, Pipeline};
+use crate::protocol::{Command, Failure, HOT_MISS_TOKEN, Reply, Request, Store, StoreMode};
+use crate::topology::{Address, Fault, Terms, stable_hash};
+use recovery::Recovery;
+
+/// How soon a core notices what another has done: while that holds something up, and otherwise.
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
+const CHECK_INTERVAL: Duration = Duration::from_millis(250);
+/// This process's own store is never given up on.
+const LOCAL_TIMEOUT: Duration = Duration::from_secs(365 * 86_400);
+/// A buffer that large values have grown past this is not kept.
+const KEPT_BUFFER_BYTES: usize = 256 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BackendId(usize);
+
+/// A connection. Numbers are small, and are reused after [`Action::Close`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LinkId(pub usize);
+
+#[derive(Debug)]
+pub enum Action {
+    Connect(LinkId, Address),
+    /// A link has one send under way at most. It may come before the connection is made.
+    Send(LinkId, Vec<u8>),
+    /// Whatever has not been delivered must not be delivered later.
+    Close(LinkId),
+}
+
+/// What became of a task that got no ordinary reply.
+pub enum Fate {
+    /// It has been waiting, and is to be sent again.
+    Released,
+    /// The server cannot be asked that.
+    Refused(Failure),
+    Failed(Fault),
+    /// The server answered with this line.
+    Erred(Vec<u8>),
+}
+
+struct Backend {
+    server: Arc<Server>,
+    /// `None` if it is not in the current topology.
+    terms: Option<Terms>,
+    /// Tokens are mixed with this, so that one server never takes another's for its own.
+    token_mask: u64,
+    link: Option<LinkId>,
+    /// For the greeting, or for the server to resume.
+    waiting: VecDeque<TaskId>,
+    recovery: Recovery,
+}
+
+struct Link {
+    backend: BackendId,
+    role: Role,
+    pipeline: Pipeline<Sent>,
+    /// The server's outages when this was opened. After another, it may be dead without knowing.
+    outages: u32,
+    greeting_deadline: Duration,
+    is_connected: bool,
+    /// `None` while a send is under way.
+    spare_buffer: Option<Vec<u8>>,
+    is_listed_unsent: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    Serving,
+    Probing,
+    /// Abandoned with writes on it. It is read until the server closes it.
+    Straggling {
+        has_quit: bool,
+    },
+    Closed,
+}
+
+#[derive(Clone, Copy)]
+struct Sent {
+    /// `None` for a debt.
+    task: Option<TaskId>,
+    is_change: bool,
+    at: Duration,
+    deadline: Duration,
+}
+
+pub struct Backends {
+    pub now: Duration,
+    pub next_check: Duration,
+    pub fates: VecDeque<(TaskId, Fate)>,
+    policy: Policy,
+    backends: Vec<Backend>,
+    by_address: HashMap<Address, BackendId>,
+    links: Slab<Link>,
+    actions: VecDeque<Action>,
+    /// Links that may have something to send.
+    unsent: Vec<LinkId>,
+}
+
+impl Backends {
+    pub fn new(policy: Policy) -> Self {
+        Self {
+            now: Duration::ZERO,
+            next_check: Duration::ZERO,
+            fates: VecDeque::new(),
+            policy,
+            backends: Vec::new(),
+            by_address: HashMap::new(),
+            links: Slab::new(),
+            actions: VecDeque::new(),
+            unsent: Vec::new(),
+        }
+    }
+
+    /// Servers that stay keep their connections.
+    pub fn adopt(&mut self, edition: Arc<Edition>) -> Plan {
+        self.backends.iter_mut().for_each(|backend| backend.terms = None);
+        let mut backends = Vec::new();
+        for (server, destination) in edition.servers.iter().zip(&edition.topology.destinations) {
+            let id = *self.by_address.entry(server.address.clone()).or_insert_with(|| {
+                self.backends.push(Backend {
+                    server: Arc::clone(server),
+                    terms: None,
+                    token_mask: stable_hash(server.address.to_string().as_bytes()) >> 2,
+                    link: None,
+                    waiting: VecDeque::new(),
+                    recovery: Recovery::default(),
+                });
+                BackendId(self.backends.len() - 1)
+            });
+            self.backends[id.0].terms = Some(destination.terms);
+            backends.push(id);
+        }
+        self.next_check = Duration::ZERO;
+        Plan { edition, backends }
+    }
+
+    /// Whether the server was last seen to be one that deletes prefixes.
+    pub fn has_prefixes(&self, id: BackendId) -> bool {
+        self.backends[id.0].server.deletes_prefixes.load(Relaxed)
+    }
+
+    /// The task gets a reply through [`Self::on_received`], or else a fate.
+    #[inline]
+    pub fn send(&mut self, id: BackendId, task: TaskId, request: &Request, terms: &Terms) {
+        let backend = &self.backends[id.0];
+        let health = backend.server.health();
+        let is_next = health == Health::Up && backend.waiting.is_empty();
+        let is_usable = |link: &Link| {
+            link.pipeline.dialect().is_some()
+                && (link.outages == backend.server.outages()
+                    || link.pipeline.tags().next().is_some())
+        };
+        let Some(link) = backend.link.filter(|link| is_next && is_usable(&self.links[link.0]))
+        else {
+            return self.hold(id, task, health, terms);
+        };
+        let mut request = *request;
+        if let Command::Store(Store { mode: StoreMode::LeaseSet, compare: Some(token), .. }) =
+            &mut request.command
+        {
+            *token ^= backend.token_mask;
+        }
+        if let Err(failure) =
+            self.write(link, Some(task), &request, terms.timeout, terms.flushes_for_prefix)
+        {
+            self.fates.push_back((task, Fate::Refused(failure)));
+        }
+    }
+
+    pub fn on_received(&mut self, id: LinkId, bytes: &[u8], sink: &mut dyn FnMut(TaskId, Reply)) {
+        let link = &mut self.links[id.0];
+        if !matches!(link.role, Role::Serving | Role::Probing) {
+            return;
+        }
+        let (backend, was_greeted) =
+            (&mut self.backends[link.backend.0], link.pipeline.dialect().is_some());
+        let (mut replies, mut last_sent_at) = (0, self.now);
+        let read = link.pipeline.receive(bytes, &mut |sent, reply| {
+            (replies, last_sent_at) = (replies + 1, sent.at);
+            match (sent.task, *reply) {
+                (None, reply) => backend.recovery.note_reply(&reply),
+                (Some(task), Reply::Error(line)) if line.starts_with(b"SERVER") => {
+                    self.fates.push_back((task, Fate::Erred(line.into())));
+                }
+                (Some(task), Reply::LeaseMiss { token: Some(token), stale_value, flags })
+                    if token > HOT_MISS_TOKEN =>
+                {
+                    sink(
+                        task,
+                        Reply::LeaseMiss {
+                            token: Some(token ^ backend.token_mask),
+                            stale_value,
+                            flags,
+                        },
+                    );
+                }
+                (Some(task), reply) => sink(task, reply),
+            }
+        });
+        if replies > 0 {
+            backend.server.note_replies(replies, self.now - last_sent_at);
+        }
+        let (dialect, role, backend_id) = (link.pipeline.dialect(), link.role, link.backend);
+        if let Err(error) = read {
+            tracing::warn!("closing a connection to {}: {error}", backend.server.address);
+            return self.abandon(id, Fault::Remote, &error.to_string());
+        }
+        if let Some(dialect) = dialect.filter(|_| !was_greeted) {
+            backend.server.deletes_prefixes.store(dialect == Dialect::Lookaside, Relaxed);
+            if role == Role::Serving {
+                self.release(backend_id);
+            }
+        }
+        self.list_unsent(id);
+        if role == Role::Probing {
+            self.recover(backend_id);
+        }
+    }
+
+    pub fn on_sent(&mut self, id: LinkId, mut buffer: Vec<u8>) {
+        let link = &mut self.links[id.0];
+        buffer.clear();
+        buffer.shrink_to(KEPT_BUFFER_BYTES);
+        (link.spare_buffer, link.is_connected) = (Some(buffer), true);
+        self.list_unsent(id);
+    }
+
+    pub fn poll_action(&mut self) -> Option<Action> {
+        if let Some(action) = self.actions.pop_front() {
+            if let Action::Close(id) = action {
+                self.links.remove(id.0);
+                self.unsent.retain(|&unsent| unsent != id);
+            }
+            return Some(action);
+        }
+        while let Some(id) = self.unsent.pop() {
+            let link = &mut self.links[id.0];
+            link.is_listed_unsent = false;
+            if !link.has_output() {
+                continue;
+            }
+            let Some(spare) = link.spare_buffer.take() else { continue };
+            return Some(Action::Send(
+                id,
+                match &mut link.role {
+                    Role::Straggling { has_quit } => {
+                        *has_quit = true;
+                        b"quit\r\n".to_vec()
+                    }
+                    _ => link.pipeline.take_output(spare),
+                },
+            ));
+        }
+        None
+    }
+
+    /// The task cannot be written yet, or at all.
+    #[cold]
+    fn hold(&mut self, id: BackendId, task: TaskId, health: Health, terms: &Terms) {
+        if health == Health::Down {
+            return self.fates.push_back((task, Fate::Failed(Fault::Down)));
+        }
+        let backend = &mut self.backends[id.0];
+        backend.waiting.push_back(task);
+        if health == Health::Resuming || backend.waiting.len() > 1 {
+            return self.check_by(self.now + POLL_INTERVAL);
+        }
+        let greeted = backend.link.filter(|link| self.links[link.0].pipeline.dialect().is_some());
+        greeted.into_iter().for_each(|outdated| self.close(outdated));
+        if self.backends[id.0].link.is_none() {
+            self.backends[id.0].link = Some(self.open(id, Role::Serving, terms.connect_timeout));
+        }
+    }
+
+    fn release(&mut self, id: BackendId) {
+        self.fates.extend(self.backends[id.0].waiting.drain(..).map(|task| (task, Fate::Released)));
+    }
+
+    #[inline]
+    fn write(
+        &mut self,
+        id: LinkId,
+        task: Option<TaskId>,
+        request: &Request,
+        timeout: Duration,
+        may_flush: bool,
+    ) -> Result<(), Failure> {
+        let deadline = self.deadline(self.links[id.0].backend, timeout);
+        let sent = Sent { task, is_change: request.command.is_change(), at: self.now, deadline };
+        let pipeline = &mut self.links[id.0].pipeline;
+        match pipeline.push(request, sent) {
+            Err(Failure::PrefixNeedsFlush) if may_flush => {
+                pipeline.push(&Command::FlushAll(None).into(), sent)?
+            }
+            result => result?,
+        }
+        self.list_unsent(id);
+        Ok(())
+    }
+
+    fn open(&mut self, backend: BackendId, role: Role, timeout: Duration) -> LinkId {
+        let greeting_deadline = self.deadline(backend, timeout);
+        let server = &self.backends[backend.0].server;
+        let id = LinkId(self.links.insert(Link {
+            backend,
+            role,
+            pipeline: Pipeline::default(),
+            outages: server.outages(),
+            greeting_deadline,
+            is_connected: false,
+            spare_buffer: Some(Vec::new()),
+            is_listed_unsent: false,
+        }));
+        self.actions.push_back(Action::Connect(id, server.address.clone()));
+        self.list_unsent(id);
+        id
+    }
+
+    fn close(&mut self, id: LinkId) {
+        let link = &mut self.links[id.0];
+        let backend = &mut self.backends[link.backend.0];
+        backend.link.take_if(|&mut serving| serving == id);
+        match mem::replace(&mut link.role, Role::Closed) {
+            Role::Closed => return,
+            Role::Straggling { .. } => backend.server.remove_straggler(),
+            Role::Serving | Role::Probing => {}
+        }
+        self.actions.push_back(Action::Close(id));
+    }
+
+    #[inline]
+    fn list_unsent(&mut self, id: LinkId) {
+        let link = &mut self.links[id.0];
+        if link.has_output() && !mem::replace(&mut link.is_listed_unsent, true) {
+            self.unsent.push(id);
+        }
+    }
+
+    /// Also sees to it that there is a check by then.
+    #[inline]
+    fn deadline(&mut self, id: BackendId, timeout: Duration) -> Duration {
+        let is_local = matches!(self.backends[id.0].server.address, Address::Local);
+        let deadline = self.now + if is_local { LOCAL_TIMEOUT } else { timeout };
+        self.check_by(deadline);
+        deadline
+    }
+
+    #[inline]
+    fn check_by(&mut self, time: Duration) {
+        self.next_check = self.next_check.min(time);
+    }
+}
+
+impl Link {
+    #[inline]
+    fn has_output(&self) -> bool {
+        match self.role {
+            Role::Serving | Role::Probing => self.pipeline.has_output(),
+            Role::Straggling { has_quit } => !has_quit,
+            Role::Closed => false,
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! How the keeper, one of the cores, brings a server back: it probes until the
+//! server answers, waits for the old connections to end, and pays the debts.
+
+use std::mem;
+use std::time::Duration;
+
+use super::{BackendId, Backends, LinkId, POLL_INTERVAL, Role};
+use crate::protocol::{Failure, Reply};
+use crate::router::health::Instalment;
+use crate::router::ledger::Debt;
+use crate::topology::stable_hash;
+
+/// A server that answers on a new connection gets this long to close the old ones.
+const STRAGGLER_PATIENCE: Duration = Duration::from_secs(5);
+/// And this long to act on what a process before this one had sent it.
+const INHERITANCE_GRACE: Duration = Duration::from_secs(1);
+/// A whole batch may take longer than the pool allows one request.
+const MIN_REPLAY_TIMEOUT: Duration = Duration::from_secs(1);
+const BACK_OFF: f64 = 1.5;
+const MAX_JITTER: f64 = 0.25;
+
+#[derive(Default)]
+pub struct Recovery {
+    step: Step,
+    /// Before the next probe. Only a server that has been well for a while is probed at once.
+    delay: Duration,
+    ended_at: Duration,
+}
+
+#[derive(Default)]
+enum Step {
+    /// The server is up, or another core is its keeper.
+    #[default]
+    None,
+    Resting {
+        until: Duration,
+    },
+    Probing(LinkId),
+    Waiting {
+        link: LinkId,
+        until: Duration,
+    },
+    Paying {
+        link: LinkId,
+        debts: Vec<Debt>,
+        refusal: Option<String>,
+    },
+}
+
+impl Recovery {
+    pub fn note_reply(&mut self, reply: &Reply) {
+        let Step::Paying { refusal, .. } = &mut self.step else { return };
+        match *reply {
+            // That is the tombstone of a hold-off. The delete before it was made.
+            Reply::Failed(Failure::OutOfMemory) => {}
+            Reply::Failed(failure) => *refusal = Some(failure.line().into()),
+            Reply::Error(line) => *refusal = Some(line.escape_ascii().to_string()),
+            _ => {}
+        }
+    }
+}
+
+impl Backends {
+    /// Takes whatever step is due, as the keeper or to become that.
+    pub(super) fn recover(&mut self, id: BackendId) {
+        let (backend, now) = (&mut self.backends[id.0], self.now);
+        let (server, recovery) = (&backend.server, &mut backend.recovery);
+        let Some(terms) = backend.terms else { return self.resign(id) };
+        match recovery.step {
+            Step::None if server.offer_keeping() => {
+                if now > recovery.ended_at + self.policy.max_probe_delay {
+                    recovery.delay = Duration::ZERO;
+                }
+                self.rest(id);
+            }
+            Step::None => {}
+            Step::Resting { until } | Step::Waiting { until, .. } if now < until => {
+                self.check_by(until)
+            }
+            Step::Resting { .. } => {
+                let link = self.open(id, Role::Probing, terms.connect_timeout);
+                self.backends[id.0].recovery.step = Step::Probing(link);
+            }
+            Step::Probing(link) if self.links[link.0].pipeline.dialect().is_none() => {}
+            Step::Probing(link) => {
+                server.give_up_stragglers_at(now + STRAGGLER_PATIENCE);
+                let grace =
+                    if server.has_inherited_debts() { INHERITANCE_GRACE } else { Duration::ZERO };
+                recovery.step = Step::Waiting { link, until: now + grace };
+                self.recover(id);
+            }
+            Step::Paying { link, .. } if self.links[link.0].pipeline.tags().next().is_some() => {}
+            Step::Paying { refusal: Some(ref line), .. } => {
+                let cause = format!("it refuses the deletes or the flush that it is owed: {line}");
+                tracing::warn!("{} stays down: {cause}", server.address);
+                self.fail_probe(id, &cause);
+            }
+            Step::Waiting { link, .. } | Step::Paying { link, .. } => {
+                self.pay(id, link, terms.timeout)
+            }
+        }
+    }
+
+    pub(super) fn fail_probe(&mut self, id: BackendId, cause: &str) {
+        tracing::debug!("a probe of {} failed: {cause}", self.backends[id.0].server.address);
+        self.break_off(id);
+        self.rest(id);
+    }
+
+    fn pay(&mut self, id: BackendId, link: LinkId, timeout: Duration) {
+        match self.backends[id.0].server.next_instalment() {
+            Instalment::AwaitStragglers => {
+                self.backends[id.0].recovery.step =
+                    Step::Waiting { link, until: self.now + POLL_INTERVAL };
+                self.check_by(self.now + POLL_INTERVAL);
+            }
+            Instalment::Pay(debts) => {
+                for debt in &debts {
+                    let may_flush = matches!(debt, Debt::Prefix { may_flush: true, .. });
+                    // What this server cannot be asked, it could not have been asked at the time.
+                    if let Err(failure) = self.write(
+                        link,
+                        None,
+                        &debt.request(),
+                        timeout.max(MIN_REPLAY_TIMEOUT),
+                        may_flush,
+                    ) {
+                        let address = &self.backends[id.0].server.address;
+                        tracing::warn!(
+                            "a spooled delete cannot be sent to {address}: {}",
+                            failure.line()
+                        );
+                    }
+                }
+                self.backends[id.0].recovery.step = Step::Paying { link, debts, refusal: None };
+                self.recover(id);
+            }
+            Instalment::Done => {
+                let recovery = &mut self.backends[id.0].recovery;
+                (recovery.step, recovery.ended_at) = (Step::None, self.now);
+                recovery.delay = recovery.delay.min(self.policy.first_probe_delay);
+                self.close(link);
+                self.release(id);
+            }
+        }
+    }
+
+    fn rest(&mut self, id: BackendId) {
+        let backend = &mut self.backends[id.0];
+        let (recovery, policy) = (&mut backend.recovery, &self.policy);
+        // Routers that lost a server together should not probe it together.
+        let chance = (stable_hash(&self.now.as_nanos().to_le_bytes()) ^ policy.host_id) as f64
+            / u64::MAX as f64;
+        let until = self.now + recovery.delay.mul_f64(1.0 + MAX_JITTER * chance);
+        recovery.step = Step::Resting { until };
+        recovery.delay = recovery
+            .delay
+            .mul_f64(BACK_OFF)
+            .max(policy.first_probe_delay)
+            .min(policy.max_probe_delay);
+        self.check_by(until);
+    }
+
+    /// The server has left the topology. Its debts stay, in case it returns.
+    fn resign(&mut self, id: BackendId) {
+        if !matches!(self.backends[id.0].recovery.step, Step::None) {
+            self.break_off(id);
+            self.backends[id.0].server.resign_keeping();
+        }
+    }
+
+    fn break_off(&mut self, id: BackendId) {
+        let (link, unpaid) = match mem::take(&mut self.backends[id.0].recovery.step) {
+            Step::None | Step::Resting { .. } => (None, Vec::new()),
+            Step::Probing(link) | Step::Waiting { link, .. } => (Some(link), Vec::new()),
+            Step::Paying { link, debts, .. } => (Some(link), debts),
+        };
+        self.backends[id.0].server.relapse(unpaid);
+        link.into_iter().for_each(|link| self.close(link));
+    }
+}

@@ -1,0 +1,247 @@
+//! Sends requests on to other servers, and loses no delete.
+//!
+//! Each core has a [`Router`], and all share a [`Fleet`]. A router has no sockets
+//! and no clock. In each turn, call
+//!
+//! 1. [`Router::begin_turn`] with the time;
+//! 2. [`Router::submit`] and the `on_*` methods, for what has happened;
+//! 3. [`Router::advance`], and hand out [`Router::take_answers`];
+//! 4. [`Router::poll_action`] until it gives nothing. Then sleep until [`Router::deadline`].
+//!
+//! `tasks/` takes a request down the tree and its replies back up, and
+//! `backends/` talks to the servers at the leaves.
+
+mod admin;
+mod answers;
+mod backends;
+mod fleet;
+mod health;
+mod ledger;
+mod outcome;
+mod spool;
+mod tally;
+mod tasks;
+mod window;
+
+#[cfg(test)]
+mod tests;
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::protocol::{Command, Failure, Reply, Request, Store, StoreMode};
+use crate::topology::{Fault, Route};
+use answers::Answers;
+pub use answers::{Answer, Batch};
+pub use backends::{Action, LinkId};
+use backends::{BackendId, Backends, Fate};
+use fleet::Edition;
+pub use fleet::{Fleet, Origin, Policy};
+use ledger::Debt;
+use outcome::Outcome;
+pub use spool::SpoolDirectory;
+pub use tally::{Count, Tally};
+use tasks::{TaskId, Tasks};
+use window::Window;
+
+/// An edition as one core uses it. A request keeps the plan that it started with.
+struct Plan {
+    edition: Arc<Edition>,
+    /// By destination.
+    backends: Vec<BackendId>,
+}
+
+/// Whether a later request for the same key may be submitted before this one is answered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    /// It cannot be overtaken.
+    Kept,
+    Unsure,
+}
+
+/// A ticket of type `T` comes back with each answer.
+pub struct Router<T> {
+    fleet: Arc<Fleet>,
+    tally: Arc<Tally>,
+    plan: Rc<Plan>,
+    tasks: Tasks<T>,
+    backends: Backends,
+    window: Window,
+}
+
+impl<T> Router<T> {
+    pub fn new(fleet: Arc<Fleet>, tally: Arc<Tally>) -> Self {
+        let mut backends = Backends::new(fleet.policy);
+        Self {
+            plan: Rc::new(backends.adopt(fleet.edition())),
+            tasks: Tasks::new(Answers::new(fleet.policy.hides_get_errors, Arc::clone(&tally))),
+            window: Window::new(fleet.policy.max_window),
+            backends,
+            fleet,
+            tally,
+        }
+    }
+
+    /// `now` is the time since 1970, and never goes back.
+    pub fn begin_turn(&mut self, now: Duration) {
+        (self.tasks.now, self.backends.now) = (now, now);
+        if self.fleet.edition_number() != self.plan.edition.number {
+            self.plan = Rc::new(self.backends.adopt(self.fleet.edition()));
+        }
+    }
+
+    pub fn hides_get_errors(&self) -> bool {
+        self.fleet.policy.hides_get_errors
+    }
+
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.window.has_room()
+    }
+
+    /// A request about a key, which must be decoded, or a prefix delete or a flush.
+    /// `client` is the same for all of one host's requests.
+    #[inline]
+    pub fn submit(&mut self, ticket: T, client: u64, request: &Request) -> Order {
+        if matches!(request.command, Command::FlushAll(_)) && !self.fleet.policy.allows_flush {
+            self.tasks.answers.give(ticket, request, &Reply::Failed(Failure::FlushNotRouted));
+            return Order::Kept;
+        }
+        if let Some(question) = admin::question(request) {
+            let text = admin::answer(question, &self.fleet, &self.plan.edition, self.tasks.now);
+            self.tasks.answers.give_value(ticket, request, text.as_bytes());
+            return Order::Kept;
+        }
+        self.window.admit(request.value.len());
+        let order = self.tasks.start(&self.plan, ticket, client, request);
+        self.settle();
+        order
+    }
+
+    pub fn on_received(&mut self, link: LinkId, bytes: &[u8]) {
+        let (tasks, window) = (&mut self.tasks, &mut self.window);
+        self.backends.on_received(link, bytes, &mut |task, reply| {
+            window.grow();
+            tasks.finish(task, &Outcome { reply, fault: None });
+        });
+        self.settle();
+    }
+
+    pub fn on_sent(&mut self, link: LinkId, buffer: Vec<u8>) {
+        self.backends.on_sent(link, buffer);
+    }
+
+    /// The connection could not be made, or has closed or broken.
+    pub fn on_ended(&mut self, link: LinkId, cause: &str) {
+        self.backends.on_ended(link, cause);
+        self.settle();
+    }
+
+    /// Acts on the time. Input must come first, or a pause of this process would count against the servers.
+    pub fn advance(&mut self) {
+        if self.backends.check_deadlines() {
+            self.window.shrink();
+        }
+        self.settle();
+        self.window.recount(self.tasks.load());
+        self.tally.set_window(self.window.size());
+    }
+
+    pub fn has_answers(&self) -> bool {
+        !self.tasks.answers.is_empty()
+    }
+
+    /// `batch` must be empty. Its memory is used for the next answers.
+    pub fn take_answers(&mut self, batch: &mut Batch<T>) {
+        self.tasks.answers.swap(batch);
+    }
+
+    pub fn poll_action(&mut self) -> Option<Action> {
+        self.backends.poll_action()
+    }
+
+    pub fn deadline(&self) -> Duration {
+        self.backends.next_check
+    }
+
+    /// Whether every request is finished, even those that no client waits for.
+    pub fn is_idle(&self) -> bool {
+        self.tasks.load().requests == 0 && !self.has_answers()
+    }
+
+    /// Passes tasks between the tree and the servers until all wait for input or for time.
+    #[inline]
+    fn settle(&mut self) {
+        loop {
+            match self.backends.fates.pop_front() {
+                Some((task, Fate::Released)) => self.depart(task),
+                Some((task, Fate::Refused(failure))) => {
+                    self.tasks
+                        .finish(task, &Outcome { reply: Reply::Failed(failure), fault: None });
+                }
+                Some((task, Fate::Failed(fault))) => {
+                    self.fail(task, fault, outcome::line_of(fault))
+                }
+                Some((task, Fate::Erred(line))) => self.fail(task, Fault::Remote, &line),
+                None => match self.tasks.departures.pop_front() {
+                    Some(task) => self.depart(task),
+                    None => return,
+                },
+            }
+        }
+    }
+
+    #[inline]
+    fn depart(&mut self, task: TaskId) {
+        let (plan, route) = self.tasks.place_of(task);
+        let topology = &plan.edition.topology;
+        match &topology[route] {
+            Route::Server(index) => {
+                let terms = &topology.destinations[*index].terms;
+                let request = self.tasks.request_of(task, terms.keeps_routing_prefix);
+                self.backends.send(plan.backends[*index], task, &request, terms);
+            }
+            Route::Error(line) => {
+                let outcome =
+                    Outcome { reply: Reply::Error(line.as_bytes()), fault: Some(Fault::Local) };
+                self.tasks.finish(task, &outcome);
+            }
+            _ => {
+                let reply = outcome::of_nothing(self.tasks.request_of(task, true).command);
+                self.tasks.finish(task, &Outcome { reply, fault: None });
+            }
+        }
+    }
+
+    /// A change that may not have been made leaves a debt, before anyone hears of it.
+    #[cold]
+    fn fail(&mut self, task: TaskId, fault: Fault, line: &[u8]) {
+        let (plan, route) = self.tasks.place_of(task);
+        let Route::Server(index) = plan.edition.topology[route] else {
+            unreachable!("only the tasks of servers are sent");
+        };
+        let (backend, terms) =
+            (plan.backends[index], &plan.edition.topology.destinations[index].terms);
+        let request = self.tasks.request_of(task, terms.keeps_routing_prefix);
+        let is_fill =
+            matches!(request.command, Command::Store(Store { mode: StoreMode::LeaseSet, .. }));
+        let was_sent = matches!(fault, Fault::Timeout | Fault::Remote);
+        if request.command.is_change() && (was_sent || !is_fill) {
+            self.tally.count(Count::Spooled);
+            self.backends.owe(backend, Debt::of(&request, terms.flushes_for_prefix));
+        }
+        let reply = match request.command {
+            Command::Delete(_) => Reply::NotFound,
+            Command::FlushAll(None) => Reply::Ok,
+            Command::DeletePrefix
+                if terms.flushes_for_prefix || self.backends.has_prefixes(backend) =>
+            {
+                Reply::Ok
+            }
+            _ if is_fill => Reply::NotStored,
+            _ => Reply::Error(line),
+        };
+        self.tasks.finish(task, &Outcome { reply, fault: Some(fault) });
+    }
+}

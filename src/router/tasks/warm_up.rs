@@ -1,0 +1,126 @@
+//! A cold cluster that fills itself from a warm one.
+//!
+//! A miss is read from the warm side and added to the cold, which then answers.
+//! A change deletes on the warm side first. So a value that it outdates was read
+//! before it reached the cold side, where its hold-off, or its item, refuses the add.
+
+use std::time::Duration;
+
+use super::{Parent, State, Task, TaskId, Tasks};
+use crate::protocol::{Command, Delete, Exptime, Fetch, Hit, Reply, Request, Store, StoreMode};
+use crate::router::outcome::Outcome;
+use crate::router::tally::Count;
+use crate::topology::{Route, RouteId};
+
+const HOLD_OFF_SECONDS: u32 = 2;
+/// A slower copy might arrive after the hold-off that should have refused it.
+const MAX_COPY_TIME: Duration = Duration::from_secs(1);
+/// Only a meta get shows the time to live.
+const READ_WITH_TTL: Command = Command::Get(Fetch { can_win: true, ..Fetch::PLAIN });
+
+#[derive(Clone, Copy)]
+pub enum Step {
+    ReadingCold,
+    ReadingWarm { since: Duration },
+    Adding,
+    DeletingWarm,
+}
+
+impl<T> Tasks<T> {
+    pub(super) fn start_warm_up(&mut self, id: TaskId, cold: RouteId, warm: RouteId) {
+        match self.tasks[id.0].command {
+            command if claims_a_miss(command) => {
+                self.take_step(id, Step::ReadingCold, cold, Command::GET)
+            }
+            command @ Command::Get(_) => self.take_step(id, Step::ReadingCold, cold, command),
+            Command::Store(Store { mode: StoreMode::Add | StoreMode::LeaseSet, .. })
+            | Command::Touch(_)
+            | Command::Inspect => self.leave_to(id, cold),
+            _ => self.take_step(id, Step::DeletingWarm, warm, Command::delete(0)),
+        }
+    }
+
+    pub(super) fn warm_up(&mut self, id: TaskId, step: Step, outcome: &Outcome) {
+        let (plan, route) = self.place_of(id);
+        let Route::WarmUp { cold, warm, exptime } = plan.edition.topology[route] else {
+            unreachable!("the task is at a warm-up");
+        };
+        let command = &mut self.tasks[id.0].command;
+        match (step, outcome.reply) {
+            (Step::DeletingWarm, _) => {
+                if let Command::Delete(Delete { compare: None, hold_off_seconds, .. }) = *command {
+                    *command = Command::delete(hold_off_seconds.max(HOLD_OFF_SECONDS));
+                }
+                self.leave_to(id, cold);
+            }
+            (Step::ReadingCold, Reply::Miss) => {
+                self.take_step(id, Step::ReadingWarm { since: self.now }, warm, READ_WITH_TTL);
+            }
+            (Step::ReadingCold, Reply::Hit(_)) if claims_a_miss(*command) => {
+                self.leave_to(id, cold)
+            }
+            (Step::ReadingCold, _) => self.finish(id, outcome),
+            (Step::ReadingWarm { since }, Reply::Hit(hit))
+                if is_current(&hit) && self.now < since + MAX_COPY_TIME =>
+            {
+                self.copy(id, cold, &hit, exptime);
+            }
+            (Step::Adding, Reply::Stored { .. }) => {
+                self.answers.tally.count(Count::WarmUpCopies);
+                self.leave_to(id, cold);
+            }
+            (Step::ReadingWarm { .. } | Step::Adding, reply) => {
+                if reply == Reply::NotStored {
+                    self.answers.tally.count(Count::WarmUpRefusals);
+                }
+                if claims_a_miss(*command) {
+                    self.leave_to(id, cold)
+                } else {
+                    self.finish(id, &Outcome::MISS)
+                }
+            }
+        }
+    }
+
+    fn take_step(&mut self, id: TaskId, step: Step, route: RouteId, command: Command) {
+        self.tasks[id.0].state = State::WarmingUp(step);
+        self.spawn_child(id, 0, route, command);
+    }
+
+    fn copy(&mut self, id: TaskId, cold: RouteId, hit: &Hit, longest: Option<Exptime>) {
+        let now = self.now.as_secs() as u32;
+        let remaining = hit.ttl.map_or(Exptime::NEVER, |seconds| Exptime::after(seconds, now));
+        let exptime = remaining.earlier(longest.unwrap_or(Exptime::NEVER), now);
+        let add = Command::Store(Store::new(StoreMode::Add, hit.flags, exptime, None));
+        let (plan, _) = self.place_of(id);
+        let job = &self.jobs[self.tasks[id.0].job.0];
+        let (key, client, prefix_bytes) =
+            (job.request(add).key.to_vec(), job.client, job.prefix_bytes);
+        let job = self.add_job(
+            &plan,
+            None,
+            client,
+            &Request { value: hit.value, ..Request::keyed(add, &key) },
+            prefix_bytes,
+        );
+        self.tasks[id.0].state = State::WarmingUp(Step::Adding);
+        self.spawn(job, cold, add, Parent::Task { id, slot: 0 });
+    }
+
+    /// Ends the task, and lets `route` answer in its place.
+    fn leave_to(&mut self, id: TaskId, route: RouteId) {
+        let Task { job, command, parent, .. } = self.tasks.remove(id.0);
+        self.spawn(job, route, command, parent);
+        self.release(job);
+    }
+}
+
+/// Such a command is kept back until any copy is made, or its lease would stand in the way.
+fn claims_a_miss(command: Command) -> bool {
+    matches!(command, Command::LeaseGet | Command::Get(Fetch { create: Some(_), .. }))
+}
+
+fn is_current(hit: &Hit) -> bool {
+    let is_placeholder = (hit.was_won || hit.wins) && hit.value.is_empty();
+    !hit.is_outdated && !is_placeholder
+}

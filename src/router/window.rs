@@ -1,0 +1,58 @@
+//! Bounds one core's requests in flight, so that their replies do not all arrive at once.
+//!
+//! It grows by one for each windowful of replies, and a timeout halves it.
+
+const MIN_SIZE: usize = 32;
+/// Of the values in flight, whatever the size.
+const MAX_BYTES: usize = 64 << 20;
+
+#[derive(Clone, Copy, Default)]
+pub struct Load {
+    pub requests: usize,
+    pub bytes: usize,
+}
+
+pub struct Window {
+    size: usize,
+    max_size: usize,
+    replies_since_growth: usize,
+    load: Load,
+}
+
+impl Window {
+    pub fn new(max_size: usize) -> Self {
+        let size = (max_size / 4).max(MIN_SIZE).min(max_size);
+        Self { size, max_size, replies_since_growth: 0, load: Load::default() }
+    }
+
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.load.requests < self.size && self.load.bytes < MAX_BYTES
+    }
+
+    #[inline]
+    pub fn admit(&mut self, bytes: usize) {
+        self.load = Load { requests: self.load.requests + 1, bytes: self.load.bytes + bytes };
+    }
+
+    /// Room is freed only once a turn, so that it goes to the clients that have been waiting.
+    pub fn recount(&mut self, load: Load) {
+        self.load = load;
+    }
+
+    #[inline]
+    pub fn grow(&mut self) {
+        self.replies_since_growth += 1;
+        if self.replies_since_growth >= self.size {
+            (self.size, self.replies_since_growth) = (self.max_size.min(self.size + 1), 0);
+        }
+    }
+
+    pub fn shrink(&mut self) {
+        self.size = (self.size / 2).max(MIN_SIZE).min(self.max_size);
+    }
+}

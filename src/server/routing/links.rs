@@ -1,0 +1,180 @@
+//! One core's connections to servers: does what its router asks, and tells it what happens.
+
+use std::io;
+use std::mem;
+use std::time::Duration;
+
+use slab::Slab;
+use socket2::{SockAddr, Socket, Type};
+
+use super::Routing;
+use crate::io::{Driver, Event, StreamId};
+use crate::router::{Action, LinkId, Router};
+use crate::server::mail::{Answer, Client, Ticket};
+use crate::server::session::{Context, Pause, Session};
+use crate::topology::Address;
+
+const MAX_LOCAL_OUTPUT_BYTES: usize = 1 << 20;
+const LOST: &str = "the connection was refused or lost";
+
+#[derive(Default)]
+pub struct Links {
+    /// By link.
+    ends: Vec<Option<End>>,
+    by_stream: Vec<Option<LinkId>>,
+    locals: Slab<Local>,
+}
+
+#[derive(Clone, Copy)]
+enum End {
+    Stream(StreamId),
+    Local(usize),
+}
+
+/// This process's own store, as a server with no socket.
+struct Local {
+    session: Session,
+    /// `None` once it is closed, and only waits for other cores.
+    link: Option<LinkId>,
+}
+
+impl Links {
+    /// Gives back an event that is not a link's.
+    #[inline]
+    pub fn on_event<'a>(&self, event: Event<'a>, router: &mut Router<Ticket>) -> Option<Event<'a>> {
+        let (Event::Received { stream, .. } | Event::Sent { stream, .. } | Event::Ended { stream }) =
+            event
+        else {
+            return Some(event);
+        };
+        let Some(&Some(link)) = self.by_stream.get(stream.0) else { return Some(event) };
+        match event {
+            Event::Received { bytes, .. } => router.on_received(link, bytes),
+            Event::Sent { buffer, delivered: true, .. } => router.on_sent(link, buffer),
+            _ => router.on_ended(link, LOST),
+        }
+        None
+    }
+
+    pub fn on_answer(&mut self, index: usize, answer: &Answer, context: &mut Context) {
+        self.locals[index].session.take_answer(answer, context);
+    }
+
+    /// Ends a turn. Returns whether the core has reason not to sleep.
+    pub fn advance(
+        &mut self,
+        driver: &mut dyn Driver,
+        routing: &Routing,
+        context: &mut Context,
+    ) -> bool {
+        // The sessions of the own store have no use for it.
+        let Some(mut router) = context.router.take() else { return false };
+        let mut busy = false;
+        while let Some(action) = router.poll_action() {
+            busy = true;
+            self.act(action, &mut router, driver, routing, context);
+        }
+        self.locals.retain(|_, local| {
+            busy |= local.advance(&mut router, context);
+            local.link.is_some() || local.session.awaits_owner()
+        });
+        busy |= router.has_answers();
+        context.router = Some(router);
+        busy
+    }
+
+    fn act(
+        &mut self,
+        action: Action,
+        router: &mut Router<Ticket>,
+        driver: &mut dyn Driver,
+        routing: &Routing,
+        context: &mut Context,
+    ) {
+        match action {
+            Action::Connect(link, address) => {
+                match self.open(link, &address, driver, routing, context) {
+                    Ok(end) => *slot(&mut self.ends, link.0) = Some(end),
+                    Err(error) => router.on_ended(link, &error.to_string()),
+                }
+            }
+            Action::Send(link, bytes) => match *slot(&mut self.ends, link.0) {
+                Some(End::Stream(stream)) => driver.send(stream, bytes),
+                Some(End::Local(index)) => {
+                    self.locals[index].session.receive(&bytes, context);
+                    router.on_sent(link, bytes);
+                }
+                None => {}
+            },
+            Action::Close(link) => match mem::take(slot(&mut self.ends, link.0)) {
+                Some(End::Stream(stream)) => {
+                    self.by_stream[stream.0] = None;
+                    driver.close(stream);
+                }
+                Some(End::Local(index)) => self.locals[index].link = None,
+                None => {}
+            },
+        }
+    }
+
+    fn open(
+        &mut self,
+        link: LinkId,
+        address: &Address,
+        driver: &mut dyn Driver,
+        routing: &Routing,
+        context: &Context,
+    ) -> io::Result<End> {
+        let address = match address {
+            Address::Tcp { host, port } => routing.socket_address(host, *port)?,
+            Address::Unix(path) => SockAddr::unix(path)?,
+            Address::Local => {
+                let client = Client::Local(self.locals.vacant_key());
+                let session = Session::new(client, None, MAX_LOCAL_OUTPUT_BYTES, context);
+                return Ok(End::Local(self.locals.insert(Local { session, link: Some(link) })));
+            }
+        };
+        let stream = driver.attach(start_connecting(&address)?)?;
+        *slot(&mut self.by_stream, stream.0) = Some(link);
+        Ok(End::Stream(stream))
+    }
+}
+
+impl Local {
+    /// Returns whether it or the router has more to do at once.
+    fn advance(&mut self, router: &mut Router<Ticket>, context: &mut Context) -> bool {
+        let (Some(link), session) = (self.link, &mut self.session) else { return false };
+        session.resume(context);
+        if let Some(output) = session.take_output(context) {
+            session.output_was_sent(true);
+            router.on_received(link, &output);
+            context.buffers.give_back(output);
+            return true;
+        }
+        let has_quit = session.pause() == Some(Pause::Finished) && !session.awaits_owner();
+        if has_quit {
+            router.on_ended(link, LOST);
+        }
+        has_quit || session.pause() == Some(Pause::TurnUsed)
+    }
+}
+
+fn start_connecting(address: &SockAddr) -> io::Result<Socket> {
+    let socket = Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?;
+    if !address.is_unix() {
+        socket.set_tcp_nodelay(true)?;
+        // After a close, even by kill -9, the kernel must not go on delivering old writes.
+        socket.set_linger(Some(Duration::ZERO))?;
+    }
+    match socket.connect(address) {
+        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+        _ => Ok(socket),
+    }
+}
+
+fn slot<T>(slots: &mut Vec<Option<T>>, index: usize) -> &mut Option<T> {
+    if slots.len() <= index {
+        slots.resize_with(index + 1, || None);
+    }
+    &mut slots[index]
+}

@@ -1,0 +1,130 @@
+//! What makes the server a router: `crate::router` joined to files, names and sockets.
+
+mod links;
+mod names;
+pub mod options;
+mod reload;
+mod source;
+
+use std::collections::HashMap;
+use std::fs::DirBuilder;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::os::unix::fs::{DirBuilderExt, lchown};
+use std::path::{self, Path};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use nix::unistd::User;
+use parking_lot::{Mutex, RwLock};
+use socket2::SockAddr;
+
+use super::clock;
+use super::error::StartError;
+use super::settings::Settings;
+use super::sockets::patiently;
+use crate::router::{Fleet, Router, SpoolDirectory, Tally};
+use crate::store::{Moment, ShardId};
+use crate::topology::{Address, Topology, stable_hash};
+pub use links::Links;
+use names::Names;
+pub use reload::Reloader;
+
+/// What the cores of a router share.
+pub struct Routing {
+    pub fleet: Arc<Fleet>,
+    /// By core.
+    pub tallies: Box<[Arc<Tally>]>,
+    pub config_failures: AtomicU64,
+    /// The address in use for each host name.
+    hosts: RwLock<HashMap<String, IpAddr>>,
+    /// Until the cores first start.
+    unread_spools: Mutex<Option<SpoolDirectory>>,
+}
+
+impl Routing {
+    pub fn new(
+        settings: &Settings,
+        reloader: &Reloader,
+        topology: Topology,
+        is_successor: bool,
+    ) -> Result<Self, StartError> {
+        let boot = clock::boot_id()?;
+        let open = |directory: &Path| {
+            let path = path::absolute(directory)?;
+            patiently(|| SpoolDirectory::open(&path, boot, is_successor))
+        };
+        let spools =
+            settings.routing.spool_directory().map(|path| open(path).map_err(unusable(path)));
+        let origin = reloader.document.origin.clone();
+        let routing = Self {
+            fleet: Arc::new(Fleet::new(settings.routing.policy(), topology, origin)),
+            tallies: (0..settings.cores).map(|_| Arc::default()).collect(),
+            config_failures: 0.into(),
+            hosts: RwLock::default(),
+            unread_spools: Mutex::new(spools.transpose()?),
+        };
+        routing.learn_addresses(&reloader.names);
+        Ok(routing)
+    }
+
+    /// Call this once any predecessor has stopped, and before a core starts.
+    pub fn read_spools(&self, now: Moment) {
+        if let Some(spools) = self.unread_spools.lock().take() {
+            self.fleet.inherit(spools, now.into());
+        }
+    }
+
+    pub fn router<T>(&self, core: ShardId) -> Router<T> {
+        Router::new(Arc::clone(&self.fleet), Arc::clone(&self.tallies[core.0]))
+    }
+
+    pub fn uses_own_store(&self) -> bool {
+        self.fleet.edition().distinct_servers().any(|server| server.address == Address::Local)
+    }
+
+    /// The same for all connections of one host, so that it keeps to one replica.
+    pub fn identify(&self, client: Option<SocketAddr>) -> u64 {
+        let octets = client.map(|address| match address.ip() {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
+            IpAddr::V6(ip) => ip.octets(),
+        });
+        self.fleet.policy.host_id ^ stable_hash(&octets.unwrap_or_default())
+    }
+
+    fn socket_address(&self, host: &str, port: u16) -> io::Result<SockAddr> {
+        let ip = host.parse().ok().or_else(|| self.hosts.read().get(host).copied());
+        let ip = ip.ok_or_else(|| io::Error::other("its name has no address"))?;
+        Ok(SocketAddr::new(ip, port).into())
+    }
+
+    /// A name keeps its address for as long as that is among the answers.
+    fn learn_addresses(&self, names: &Names) {
+        for name in names.all() {
+            let (answers, old) = (names.of(name), self.hosts.read().get(name).copied());
+            if let Some(&new) =
+                answers.first().filter(|_| old.is_none_or(|old| !answers.contains(&old)))
+            {
+                self.hosts.write().insert(name.clone(), new);
+                old.inspect(|_| self.fleet.note_move(name));
+            }
+        }
+    }
+}
+
+/// While the process may still be root.
+pub fn make_spool_directory(settings: &Settings, user: Option<&User>) -> Result<(), StartError> {
+    let Some(path) = settings.routing.spool_directory().filter(|path| !path.exists()) else {
+        return Ok(());
+    };
+    let (owner, group) = user.map(|user| (user.uid.as_raw(), user.gid.as_raw())).unzip();
+    path.parent()
+        .map_or(Ok(()), std::fs::create_dir_all)
+        .and_then(|()| DirBuilder::new().mode(0o700).create(path))
+        .and_then(|()| lchown(path, owner, group))
+        .map_err(unusable(path))
+}
+
+fn unusable(path: &Path) -> impl FnOnce(io::Error) -> StartError {
+    |source| StartError::Spool { path: path.into(), source }
+}

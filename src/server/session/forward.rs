@@ -1,0 +1,90 @@
+//! In a router, requests go to `crate::router` in place of the store.
+
+use super::{Context, Pause, Session};
+use crate::protocol::{Command, Form, Reply, Request, encode};
+use crate::router::{Answer, Order};
+use crate::server::mail::Ticket;
+use crate::server::replies::{Holds, Part};
+
+/// Until a reply has shown better.
+const FIRST_EXPECTED_BYTES: usize = 2 << 10;
+
+#[derive(Clone, Copy)]
+pub struct Forwarding {
+    /// Picks its replica.
+    identity: u64,
+    /// Of a read's reply. It keeps a client that does not read from having many large ones sent.
+    expected_bytes: usize,
+}
+
+impl Forwarding {
+    pub fn new(identity: u64) -> Self {
+        Self { identity, expected_bytes: FIRST_EXPECTED_BYTES }
+    }
+}
+
+impl Session {
+    #[inline]
+    pub fn take_routed_answer(&mut self, answer: &Answer<Ticket>, context: &mut Context) {
+        if let Some(Forwarding { expected_bytes, .. }) = &mut self.forwarding {
+            *expected_bytes = answer.reply.len().max(*expected_bytes - *expected_bytes / 8);
+        }
+        let part = if answer.ends_get { Part::ErrorOfGet } else { Part::Reply };
+        self.replies.fill_gap(answer.ticket.number, answer.reply, part, &mut context.buffers);
+    }
+
+    /// A request about a key, which must be decoded, or a prefix delete or a flush.
+    #[inline(never)]
+    pub(super) fn forward(
+        &mut self,
+        request: &Request,
+        context: &mut Context,
+    ) -> Result<(), Pause> {
+        let (Some(forwarding), Some(router)) = (self.forwarding, &mut context.router) else {
+            unreachable!("only the clients of a router forward");
+        };
+        let is_change = request.command.is_change();
+        if self.unheard && !is_change {
+            return Ok(());
+        }
+        let hash = || context.executor.shared.store.key(without_routing_prefix(request.key)).hash;
+        if self.replies.holds_keys() && self.replies.holds_key(hash()) {
+            return Err(Pause::AwaitingOwner);
+        }
+        if !router.has_room() {
+            return Err(Pause::WindowFull);
+        }
+        let ticket = Ticket { client: self.client, number: self.replies.next_number() };
+        let holds = match router.submit(ticket, forwarding.identity, request) {
+            _ if request.key.is_empty() => Holds::Everything,
+            Order::Unsure if is_change => Holds::Key(hash()),
+            Order::Unsure | Order::Kept => Holds::Nothing,
+        };
+        let expected_bytes =
+            if request.command.returns_value() { forwarding.expected_bytes } else { 0 };
+        self.replies.leave_gap(holds, expected_bytes);
+        context.executor.charge(request.value.len());
+        Ok(())
+    }
+
+    /// Whether a key's error may have to take the place of this request's reply.
+    #[inline]
+    pub(super) fn may_end_in_error(&self, request: &Request, context: &Context) -> bool {
+        context.router.as_ref().is_some_and(|router| !router.hides_get_errors())
+            && matches!((request.command, request.form), (Command::EndOfGet, Form::Text { .. }))
+    }
+
+    #[cold]
+    pub(super) fn end_get(&mut self, request: &Request, context: &mut Context) {
+        let mut end = context.buffers.take();
+        encode(request, &Reply::End, &mut end);
+        let number = self.replies.leave_gap(Holds::Nothing, 0);
+        self.replies.fill_gap(number, &end, Part::EndOfGet, &mut context.buffers);
+        context.buffers.give_back(end);
+    }
+}
+
+/// Keys that may name the same item get the same result.
+fn without_routing_prefix(key: &[u8]) -> &[u8] {
+    key.rsplit(|&byte| byte == b'/').next().unwrap_or(key)
+}

@@ -1,0 +1,177 @@
+//! What both kinds of file build their tree with.
+
+use std::time::Duration;
+
+use super::placement::Placement;
+use super::roots::{Cluster, Roots, Unknown};
+use super::{
+    Address, ConfigError, Destination, Environment, Failover, Members, Operation, Pool, Route,
+    RouteId, Terms, Topology, Verdict,
+};
+
+/// The most servers that one request may reach. Shared handles could make it any number.
+const MAX_FAN_OUT: usize = 10_000;
+const MAX_DEPTH: usize = 200;
+
+pub struct Builder<'a> {
+    pub environment: &'a Environment,
+    pub ignored: Vec<String>,
+    members: Members<'a>,
+    routes: Vec<Route>,
+    pools: Vec<Pool>,
+    destinations: Vec<Destination>,
+}
+
+pub enum Membership {
+    Listed(Vec<Address>),
+    Dns(Address),
+}
+
+/// A pool's servers, as routes and by name.
+#[derive(Clone)]
+pub struct Servers {
+    pub routes: Vec<RouteId>,
+    pub addresses: Vec<Address>,
+    pub is_dns: bool,
+}
+
+impl<'a> Builder<'a> {
+    pub fn new(environment: &'a Environment, members: Members<'a>) -> Self {
+        let (routes, pools, destinations) = Default::default();
+        Self { environment, ignored: Vec::new(), members, routes, pools, destinations }
+    }
+
+    pub fn add(&mut self, route: Route) -> RouteId {
+        self.routes.push(route);
+        RouteId(self.routes.len() - 1)
+    }
+
+    pub fn error(&mut self, message: &str) -> RouteId {
+        self.add(Route::Error(format!("SERVER_ERROR {}", message.replace(char::is_control, " "))))
+    }
+
+    /// For a pool that sets none, and lies where these say, if they do.
+    pub fn timeout(
+        &self,
+        home: Option<&Cluster>,
+        region: Option<&str>,
+        cluster: Option<&str>,
+    ) -> Duration {
+        let timeouts = &self.environment.timeouts;
+        let by_distance = match (home, region, cluster) {
+            (None, ..) | (_, None, _) => None,
+            (Some(home), Some(region), _) if home.region != region => timeouts.cross_region,
+            (Some(home), _, Some(cluster)) if home.name == cluster => timeouts.within_cluster,
+            _ => timeouts.cross_cluster,
+        };
+        by_distance.unwrap_or(timeouts.default)
+    }
+
+    pub fn pool(&mut self, name: &str, membership: Membership, terms: Terms) -> Servers {
+        let (addresses, dns) = match membership {
+            Membership::Listed(addresses) => (addresses, None),
+            Membership::Dns(name) => ((self.members)(&name), Some(name)),
+        };
+        let start = self.destinations.len();
+        self.destinations.extend(
+            addresses.iter().map(|address| Destination { address: address.clone(), terms }),
+        );
+        let (destinations, is_dns) = (start..self.destinations.len(), dns.is_some());
+        let routes = destinations.clone().map(|index| self.add(Route::Server(index))).collect();
+        self.pools.push(Pool { name: name.into(), destinations, dns });
+        Servers { routes, addresses, is_dns }
+    }
+
+    /// `make` is only given two children or more.
+    pub fn branch(
+        &mut self,
+        children: Vec<RouteId>,
+        make: impl FnOnce(Vec<RouteId>) -> Route,
+    ) -> RouteId {
+        match children[..] {
+            [] => self.error("the pool has no servers"),
+            [only] => only,
+            _ => self.add(make(children)),
+        }
+    }
+
+    pub fn hash(&mut self, placement: Placement, children: Vec<RouteId>) -> RouteId {
+        self.branch(children, |children| Route::Hash { placement, children })
+    }
+
+    pub fn all(&mut self, children: Vec<RouteId>, verdict: Verdict) -> RouteId {
+        match children[..] {
+            [_] if verdict == Verdict::Unheard => {
+                self.add(Route::All { children, verdict, by_client: false })
+            }
+            _ => {
+                self.branch(children, |children| Route::All { children, verdict, by_client: false })
+            }
+        }
+    }
+
+    pub fn by_operation(&mut self, policy: impl FnMut(Operation) -> RouteId) -> RouteId {
+        self.add(Route::ByOperation(Box::new(Operation::ALL.map(policy))))
+    }
+
+    /// Each client reads from one replica. A CAS value or a token means nothing
+    /// to the others, so those writes go to that one too, and delete on the rest.
+    pub fn replicas(&mut self, servers: Vec<RouteId>) -> RouteId {
+        let own = self.branch(servers.clone(), |children| {
+            Route::Failover(Failover { by_client: true, ..Failover::new(children) })
+        });
+        let all = self.branch(servers, |children| Route::All {
+            children,
+            verdict: Verdict::Foremost,
+            by_client: true,
+        });
+        self.by_operation(|operation| match operation {
+            Operation::Cas | Operation::LeaseSet => own,
+            _ if operation.is_read() => own,
+            _ => all,
+        })
+    }
+
+    pub fn finish(
+        self,
+        (home, home_route): (Option<&Cluster>, RouteId),
+        mut clusters: Vec<(Cluster, RouteId)>,
+        unknown: Unknown,
+    ) -> Result<Topology, ConfigError> {
+        self.check_size()?;
+        clusters.sort_by_key(|(cluster, _)| {
+            home.map(|home| (home.region != cluster.region, home.name != cluster.name))
+        });
+        let unknown =
+            if self.environment.sends_unknown_prefixes_home { Unknown::GoesHome } else { unknown };
+        let Self { routes, pools, destinations, ignored, .. } = self;
+        Ok(Topology {
+            routes,
+            roots: Roots { home: home_route, clusters, unknown },
+            pools,
+            destinations,
+            ignored,
+        })
+    }
+
+    fn check_size(&self) -> Result<(), ConfigError> {
+        let mut sizes: Vec<(usize, usize)> = Vec::new();
+        for route in &self.routes {
+            let (fan_outs, depths): (Vec<_>, Vec<_>) =
+                route.children().iter().map(|child| sizes[child.0]).unzip();
+            let fan_out = match route.only_chooses() {
+                true => fan_outs.into_iter().max().unwrap_or(1),
+                false => fan_outs.into_iter().sum::<usize>().max(1),
+            };
+            let depth = 1 + depths.into_iter().max().unwrap_or(0);
+            if fan_out > MAX_FAN_OUT || depth > MAX_DEPTH {
+                let cause = format!(
+                    "a request may pass {MAX_DEPTH} routes and reach {MAX_FAN_OUT} servers at most"
+                );
+                return Err(ConfigError::new("the routes", cause));
+            }
+            sizes.push((fan_out, depth));
+        }
+        Ok(())
+    }
+}

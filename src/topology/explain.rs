@@ -1,0 +1,79 @@
+//! Says where a request would go while all is well.
+
+use std::fmt::Write;
+
+use super::{Operation, Query, Route, RouteId, Topology};
+
+impl Topology {
+    /// The servers that it would be sent to, a line each. A failover shows its spares too.
+    pub fn list_servers(&self, roots: &[RouteId], query: &Query) -> String {
+        let mut servers = Vec::new();
+        for root in self.descend_all(roots, query) {
+            self.walk(root, query, 0, &mut |route, _| {
+                if let Route::Server(index) = route {
+                    servers.push(self.destinations[*index].address.to_string());
+                }
+            });
+        }
+        servers.join("\r\n")
+    }
+
+    /// The routes that it would pass, each indented below its parent.
+    pub fn list_routes(&self, roots: &[RouteId], query: &Query) -> String {
+        let mut text = String::new();
+        for &root in roots {
+            self.walk(root, query, 0, &mut |route, depth| {
+                let _ = writeln!(text, "{:depth$}{}", "", self.describe(route));
+            });
+        }
+        text
+    }
+
+    fn walk(&self, id: RouteId, query: &Query, depth: usize, visit: &mut dyn FnMut(&Route, usize)) {
+        let route = &self[id];
+        visit(route, depth);
+        let children = match (route.select(query), route) {
+            (Some(child), _) => vec![child],
+            (_, Route::Shadowed { normal, shadows }) => {
+                let covering = shadows.iter().filter(|shadow| shadow.covers(query.key));
+                [*normal].into_iter().chain(covering.map(|shadow| shadow.target)).collect()
+            }
+            (_, Route::WarmUp { cold, .. })
+                if matches!(
+                    query.operation,
+                    Operation::Add | Operation::LeaseSet | Operation::Touch
+                ) =>
+            {
+                vec![*cold]
+            }
+            _ => route.children(),
+        };
+        children.into_iter().for_each(|child| self.walk(child, query, depth + 1, visit));
+    }
+
+    fn describe(&self, route: &Route) -> String {
+        match route {
+            Route::Server(index) => {
+                let pool = self.pools.iter().find(|pool| pool.destinations.contains(index));
+                let pool = pool.map_or("", |pool| &pool.name);
+                format!("host|pool={pool}|ap={}", self.destinations[*index].address)
+            }
+            Route::Null => "null".into(),
+            Route::Error(line) => format!("error|{line}"),
+            Route::Hash { placement, .. } => format!("hash|{}", placement.name()),
+            Route::ByPrefix(_) => "prefix-selector".into(),
+            Route::ByOperation(_) => "operation-selector".into(),
+            Route::Random(_) => "random".into(),
+            Route::ByTime { .. } => "migrate".into(),
+            Route::Retime { exptime, .. } => format!("modify-exptime|{}", exptime.number()),
+            Route::Shadowed { .. } => "shadow".into(),
+            Route::All { verdict, .. } => format!("all|{verdict:?}").to_lowercase(),
+            Route::Failover(failover) => match failover.max_ttl_seconds {
+                Some(seconds) => format!("gutter|{seconds}"),
+                None => "failover".into(),
+            },
+            Route::UntilHit(_) => "miss-failover".into(),
+            Route::WarmUp { .. } => "warm-up".into(),
+        }
+    }
+}

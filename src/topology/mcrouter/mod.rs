@@ -1,0 +1,109 @@
+//! mcrouter's JSON, with its comments and trailing commas.
+
+mod failover;
+mod handles;
+mod node;
+mod pools;
+
+use std::collections::HashMap;
+
+use serde_json_lenient::Value;
+
+use super::builder::Builder;
+use super::roots::{Cluster, Unknown};
+use super::{ConfigError, Environment, Members, RouteId, Topology};
+use node::Node;
+
+type Result<T> = std::result::Result<T, ConfigError>;
+
+const DEFAULT_HOME: &str = ".";
+
+struct Compiler<'j, 'b> {
+    builder: Builder<'b>,
+    home: Cluster,
+    pool_definitions: HashMap<&'j str, Node<'j>>,
+    pools: HashMap<&'j str, pools::Pool>,
+    handle_definitions: HashMap<&'j str, Node<'j>>,
+    handles: HashMap<&'j str, Vec<RouteId>>,
+    /// How deep the handle in the making lies. Names can form a circle.
+    depth: usize,
+}
+
+pub fn compile(text: &str, environment: &Environment, members: Members) -> Result<Topology> {
+    let value: Value = serde_json_lenient::from_str(text).map_err(|error| {
+        let message = error.to_string();
+        let cause = message.rsplit_once(" at line ").map_or(&message[..], |(cause, _)| cause);
+        ConfigError::new(format!("line {}, column {}", error.line(), error.column()), cause)
+    })?;
+    let top = Node::top(&value);
+    if let Some(macros) = top.get("macros") {
+        return Err(macros
+            .error("macros are not supported; expand them with mcrouter's preprocessed_config"));
+    }
+    top.allow(&["pools", "route", "routes", "named_handles"])?;
+    let default_home = || Cluster { region: DEFAULT_HOME.into(), name: DEFAULT_HOME.into() };
+    let mut compiler = Compiler {
+        builder: Builder::new(environment, members),
+        home: environment.home.clone().unwrap_or_else(default_home),
+        pool_definitions: definitions(top.get("pools"))?.into_iter().collect(),
+        pools: HashMap::new(),
+        handle_definitions: definitions(top.get("named_handles"))?.into_iter().collect(),
+        handles: HashMap::new(),
+        depth: 0,
+    };
+    let roots = compiler.roots(&top)?;
+    let home = roots.iter().find(|(cluster, _)| *cluster == compiler.home);
+    let may_choose = environment.is_only_checking && environment.home.is_none();
+    let Some(&(_, home_route)) = home.or(roots.first().filter(|_| may_choose)) else {
+        let cause =
+            format!("none has the alias {}, which is this router's --route-prefix", compiler.home);
+        return Err(ConfigError::new("routes", cause));
+    };
+    compiler.builder.finish((Some(&compiler.home), home_route), roots, Unknown::HasNoRoute)
+}
+
+/// From an object by name, or from a list of objects with a `name` each.
+fn definitions(section: Option<Node<'_>>) -> Result<Vec<(&str, Node<'_>)>> {
+    match section {
+        None => Ok(Vec::new()),
+        Some(list) if list.value.is_array() => list
+            .items()?
+            .into_iter()
+            .map(|item| Ok((item.require("name")?.text()?, item)))
+            .collect(),
+        Some(object) => object.entries(),
+    }
+}
+
+impl<'j> Compiler<'j, '_> {
+    fn roots(&mut self, top: &Node<'j>) -> Result<Vec<(Cluster, RouteId)>> {
+        let mut aliased = Vec::new();
+        match (top.get("route"), top.get("routes")) {
+            (Some(route), None) => return Ok(vec![(self.home.clone(), self.route(&route)?)]),
+            (None, Some(list)) if list.value.is_array() => {
+                for entry in list.items()? {
+                    entry.allow(&["aliases", "route"])?;
+                    let route = self.route(&entry.require("route")?)?;
+                    for alias in entry.require("aliases")?.items()? {
+                        aliased.push((alias.text()?, route, alias));
+                    }
+                }
+            }
+            (None, Some(object)) => {
+                for (alias, route) in object.entries()? {
+                    aliased.push((alias, self.route(&route)?, route));
+                }
+            }
+            _ => return Err(top.error("it needs either \"route\" or \"routes\"")),
+        }
+        let mut roots: Vec<(Cluster, RouteId)> = Vec::new();
+        for (alias, route, place) in aliased {
+            let cluster = alias.parse().map_err(|cause: String| place.error(cause))?;
+            if roots.iter().any(|(other, _)| *other == cluster) {
+                return Err(place.error(format!("{alias:?} has two routes")));
+            }
+            roots.push((cluster, route));
+        }
+        Ok(roots)
+    }
+}

@@ -1,0 +1,117 @@
+//! A JSON value that knows its path, so that an error can say where it is.
+
+use std::ops::RangeInclusive;
+
+use serde_json_lenient::Value;
+
+use super::Result;
+use crate::topology::ConfigError;
+
+#[derive(Clone)]
+pub struct Node<'j> {
+    pub value: &'j Value,
+    pub path: String,
+}
+
+impl<'j> Node<'j> {
+    pub fn top(value: &'j Value) -> Self {
+        Self { value, path: String::new() }
+    }
+
+    pub fn error(&self, cause: impl ToString) -> ConfigError {
+        ConfigError::new(if self.path.is_empty() { "the top level" } else { &self.path }, cause)
+    }
+
+    pub fn get(&self, field: &str) -> Option<Self> {
+        self.value.get(field).map(|value| self.field(field, value))
+    }
+
+    pub fn require(&self, field: &str) -> Result<Self> {
+        self.get(field).ok_or_else(|| self.error(format!("it needs {field:?}")))
+    }
+
+    pub fn optional<T>(
+        &self,
+        field: &str,
+        read: impl FnOnce(&Self) -> Result<T>,
+    ) -> Result<Option<T>> {
+        self.get(field).as_ref().map(read).transpose()
+    }
+
+    /// Refuses any other field, since ignoring one could send keys elsewhere.
+    pub fn allow(&self, fields: &[&str]) -> Result<()> {
+        match self.entries()?.into_iter().find(|(field, _)| !fields.contains(field)) {
+            Some((field, node)) => Err(node.error(format!("{field:?} is not supported here"))),
+            None => Ok(()),
+        }
+    }
+
+    pub fn entries(&self) -> Result<Vec<(&'j str, Self)>> {
+        let object = self.value.as_object().ok_or_else(|| self.mismatch("an object"))?;
+        Ok(object.iter().map(|(field, value)| (&field[..], self.field(field, value))).collect())
+    }
+
+    pub fn items(&self) -> Result<Vec<Self>> {
+        let list = self.value.as_array().ok_or_else(|| self.mismatch("a list"))?;
+        let item = |(index, value)| Self { value, path: format!("{}[{index}]", self.path) };
+        Ok(list.iter().enumerate().map(item).collect())
+    }
+
+    pub fn list_of<T>(&self, read: impl FnMut(&Self) -> Result<T>) -> Result<Vec<T>> {
+        self.items()?.iter().map(read).collect()
+    }
+
+    pub fn text(&self) -> Result<&'j str> {
+        self.value.as_str().filter(|text| !is_macro(text)).ok_or_else(|| self.mismatch("a string"))
+    }
+
+    pub fn switch(&self) -> Result<bool> {
+        self.value.as_bool().ok_or_else(|| self.mismatch("true or false"))
+    }
+
+    pub fn number(&self) -> Result<f64> {
+        self.value
+            .as_f64()
+            .filter(|&number| number >= 0.0)
+            .ok_or_else(|| self.mismatch("a number, 0 or more"))
+    }
+
+    pub fn integer(&self, range: RangeInclusive<i64>) -> Result<i64> {
+        let integer = self.value.as_i64().filter(|integer| range.contains(integer));
+        integer.ok_or_else(|| {
+            self.mismatch(&format!("a whole number from {} to {}", range.start(), range.end()))
+        })
+    }
+
+    pub fn unsigned(&self) -> Result<u32> {
+        self.integer(0..=u32::MAX.into()).map(|integer| integer as u32)
+    }
+
+    pub fn pair<T: PartialOrd>(
+        &self,
+        read: impl FnMut(&Self) -> Result<T>,
+    ) -> Result<RangeInclusive<T>> {
+        match <[T; 2]>::try_from(self.list_of(read)?) {
+            Ok([first, last]) if first <= last => Ok(first..=last),
+            _ => Err(self.mismatch("two numbers, the lower first")),
+        }
+    }
+
+    fn mismatch(&self, expected: &str) -> ConfigError {
+        match self.value.as_str() {
+            Some(text) if is_macro(text) => {
+                self.error(format!("macros such as {text:?} are not supported"))
+            }
+            _ => self.error(format!("it must be {expected}")),
+        }
+    }
+
+    fn field(&self, field: &str, value: &'j Value) -> Self {
+        let separator = if self.path.is_empty() { "" } else { "." };
+        Self { value, path: format!("{}{separator}{}", self.path, field.escape_debug()) }
+    }
+}
+
+fn is_macro(text: &str) -> bool {
+    (text.starts_with('@') && text.contains('(')) || text.matches('%').count() >= 2
+}

@@ -1,0 +1,192 @@
+//! Pools, and the handles that hash over them.
+
+use std::time::Duration;
+
+use serde_json_lenient::Value;
+
+use super::node::Node;
+use super::{Compiler, Result};
+use crate::topology::builder::{Membership, Servers};
+use crate::topology::placement::Choice;
+use crate::topology::route::Shadow;
+use crate::topology::{Address, Route, RouteId, Terms};
+
+const POOL_FIELDS: &[&str] = &[
+    "type",
+    "name",
+    "inherit",
+    "servers",
+    "dns",
+    "weights",
+    "server_timeout",
+    "connect_timeout",
+    "protocol",
+    "keep_routing_prefix",
+    "flush_for_prefix",
+    "region",
+    "cluster",
+    "use_ssl",
+    "security_mech",
+    "tko_tracker",
+    "qos",
+];
+const MAX_INHERITANCE: usize = 16;
+const MAX_TIMEOUT_MS: i64 = 3_600_000;
+
+#[derive(Clone)]
+pub struct Pool {
+    pub servers: Servers,
+    weights: Option<Vec<f64>>,
+}
+
+impl<'j> Compiler<'j, '_> {
+    /// `node` is a pool's name, or a pool.
+    pub(super) fn pool(&mut self, node: &Node<'j>) -> Result<Pool> {
+        if !node.value.is_object() {
+            return self.pool_named(node.text()?, node);
+        }
+        let name = node.require("name")?.text()?;
+        self.pool_definitions.entry(name).or_insert_with(|| node.clone());
+        self.pool_named(name, node)
+    }
+
+    pub(super) fn pool_named(&mut self, name: &'j str, user: &Node) -> Result<Pool> {
+        if let Some(pool) = self.pools.get(name) {
+            return Ok(pool.clone());
+        }
+        let lineage = self.lineage(name, user)?;
+        let get = |field| lineage.iter().find_map(|node| node.get(field));
+        let text = |field| get(field).map(|node| node.text()).transpose();
+        let switch = |field| get(field).map_or(Ok(false), |node| node.switch());
+        let time = |field| get(field).map(|node| node.integer(1..=MAX_TIMEOUT_MS)).transpose();
+        let address =
+            |node: &Node| node.text()?.parse::<Address>().map_err(|cause| node.error(cause));
+
+        let plain: [(_, Value); 3] = [
+            ("protocol", "ascii".into()),
+            ("security_mech", "plain".into()),
+            ("use_ssl", false.into()),
+        ];
+        for (field, plain) in plain {
+            if let Some(node) = get(field).filter(|node| *node.value != plain) {
+                return Err(node.error(format!("only {plain} is supported")));
+            }
+        }
+        self.builder
+            .ignored
+            .extend(["tko_tracker", "qos"].into_iter().filter_map(get).map(|node| node.path));
+        let membership = match (get("servers"), get("dns")) {
+            (Some(servers), None) => Membership::Listed(servers.list_of(address)?),
+            (None, Some(dns)) => Membership::Dns(address(&dns)?),
+            _ => return Err(lineage[0].error("it needs either \"servers\" or \"dns\"")),
+        };
+        let milliseconds = |count: i64| Duration::from_millis(count as u64);
+        let default = self.builder.timeout(Some(&self.home), text("region")?, text("cluster")?);
+        let timeout = time("server_timeout")?.map_or(default, milliseconds);
+        let terms = Terms {
+            timeout,
+            connect_timeout: time("connect_timeout")?.map_or(timeout, milliseconds),
+            keeps_routing_prefix: switch("keep_routing_prefix")?,
+            flushes_for_prefix: switch("flush_for_prefix")?,
+        };
+        let weights = get("weights").map(|node| node.list_of(Node::number)).transpose()?;
+        let pool = Pool { servers: self.builder.pool(name, membership, terms), weights };
+        self.pools.insert(name, pool.clone());
+        Ok(pool)
+    }
+
+    /// A pool's definition, and those that it inherits from.
+    fn lineage(&self, name: &str, user: &Node) -> Result<Vec<Node<'j>>> {
+        let (mut lineage, mut next) = (Vec::new(), Some(name));
+        while let Some(name) = next {
+            let node = self
+                .pool_definitions
+                .get(name)
+                .ok_or_else(|| user.error(format!("there is no pool {name:?}")))?;
+            if lineage.len() == MAX_INHERITANCE {
+                return Err(node.error("pools inherit from each other in a circle"));
+            }
+            node.allow(POOL_FIELDS)?;
+            next = node.optional("inherit", Node::text)?;
+            lineage.push(node.clone());
+        }
+        Ok(lineage)
+    }
+
+    pub(super) fn pool_route(&mut self, node: &Node<'j>) -> Result<RouteId> {
+        node.allow(&["type", "name", "pool", "hash", "shadows", "asynclog", "max_outstanding"])?;
+        // Every delete is spooled, and the window bounds what is outstanding.
+        let ignored =
+            ["asynclog", "max_outstanding"].into_iter().filter_map(|field| node.get(field));
+        self.builder.ignored.extend(ignored.map(|node| node.path));
+        let mut pool = self.pool(&node.require("pool")?)?;
+        if let Some(shadows) = node.get("shadows") {
+            self.add_shadows(&mut pool.servers.routes, &shadows)?;
+        }
+        let choice = match node.get("hash") {
+            Some(hash) if hash.value.is_object() => {
+                hash.allow(&["hash_func", "salt", "weights"])?;
+                choice(&hash)?
+            }
+            _ => Choice { function: node.optional("hash", Node::text)?, ..Choice::default() },
+        };
+        self.hash_pool(pool, choice, node)
+    }
+
+    pub(super) fn hash_pool(
+        &mut self,
+        pool: Pool,
+        mut choice: Choice,
+        place: &Node,
+    ) -> Result<RouteId> {
+        let Servers { routes, addresses, is_dns } = pool.servers;
+        choice.weights = choice.weights.or(pool.weights);
+        let placement =
+            choice.place(routes.len(), &addresses, is_dns).map_err(|cause| place.error(cause))?;
+        Ok(self.builder.hash(placement, routes))
+    }
+
+    pub(super) fn hash_children(
+        &mut self,
+        routes: Vec<RouteId>,
+        choice: Choice,
+        place: &Node,
+    ) -> Result<RouteId> {
+        let servers = Servers { routes, addresses: Vec::new(), is_dns: false };
+        self.hash_pool(Pool { servers, weights: None }, choice, place)
+    }
+
+    fn add_shadows(&mut self, servers: &mut [RouteId], list: &Node<'j>) -> Result<()> {
+        let mut all = Vec::new();
+        for node in list.items()? {
+            node.allow(&["target", "index_range", "key_fraction_range"])?;
+            let indices = node.optional("index_range", |range| range.pair(Node::unsigned))?;
+            let fractions =
+                node.optional("key_fraction_range", |range| range.pair(Node::number))?;
+            let target = self.route(&node.require("target")?)?;
+            all.push((indices.unwrap_or(0..=u32::MAX), fractions.unwrap_or(0.0..=1.0), target));
+        }
+        for (index, server) in (0..).zip(servers) {
+            let own = all.iter().filter(|(indices, ..)| indices.contains(&index));
+            let shadows: Vec<_> = own
+                .map(|(_, fractions, target)| Shadow {
+                    target: *target,
+                    key_fractions: fractions.clone(),
+                })
+                .collect();
+            if !shadows.is_empty() {
+                *server = self.builder.add(Route::Shadowed { normal: *server, shadows });
+            }
+        }
+        Ok(())
+    }
+}
+
+pub fn choice<'j>(node: &Node<'j>) -> Result<Choice<'j>> {
+    Ok(Choice {
+        function: node.optional("hash_func", Node::text)?,
+        salt: node.optional("salt", Node::text)?,
+        weights: node.optional("weights", |weights| weights.list_of(Node::number))?,
+        ..Choice::default()
+    })
+}

@@ -1,0 +1,157 @@
+//! Where keys go. A deployment file or mcrouter's JSON compiles to one
+//! [`Topology`]: a tree of routes with servers for leaves. It does no I/O.
+
+mod address;
+mod builder;
+mod deployment;
+mod explain;
+mod mcrouter;
+mod operation;
+mod placement;
+mod roots;
+mod route;
+
+#[cfg(test)]
+mod tests;
+
+use std::ops::{Index, Range};
+use std::time::Duration;
+
+pub use address::Address;
+pub use operation::Operation;
+pub use placement::stable_hash;
+pub use roots::{Cluster, Targets};
+pub use route::{Failover, FailoverLimit, Fault, Query, Route, RouteId, Verdict};
+
+#[derive(Debug)]
+pub struct Topology {
+    routes: Vec<Route>,
+    roots: roots::Roots,
+    pub pools: Vec<Pool>,
+    pub destinations: Vec<Destination>,
+    /// The settings in the file that mean nothing here.
+    pub ignored: Vec<String>,
+}
+
+#[derive(Debug)]
+pub struct Pool {
+    pub name: String,
+    pub destinations: Range<usize>,
+    /// The name whose addresses are its servers.
+    pub dns: Option<Address>,
+}
+
+/// A server, as one pool uses it.
+#[derive(Debug)]
+pub struct Destination {
+    pub address: Address,
+    pub terms: Terms,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Terms {
+    pub timeout: Duration,
+    pub connect_timeout: Duration,
+    pub keeps_routing_prefix: bool,
+    /// A server that cannot delete a prefix may be flushed instead.
+    pub flushes_for_prefix: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    Deployment,
+    Mcrouter,
+}
+
+/// What a file leaves to the process that reads it.
+#[derive(Clone, Debug, Default)]
+pub struct Environment {
+    /// Where keys with no routing prefix go.
+    pub home: Option<Cluster>,
+    /// The file is only being checked, so any cluster will do for a home.
+    pub is_only_checking: bool,
+    pub sends_unknown_prefixes_home: bool,
+    pub timeouts: Timeouts,
+    /// Spreads the hosts over replicas.
+    pub host_id: u64,
+}
+
+/// For the pools that set none, by their distance from home.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Timeouts {
+    pub default: Duration,
+    pub within_cluster: Option<Duration>,
+    pub cross_cluster: Option<Duration>,
+    pub cross_region: Option<Duration>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{place}: {cause}")]
+pub struct ConfigError {
+    /// A line, or a path of fields.
+    place: String,
+    cause: String,
+}
+
+impl ConfigError {
+    fn new(place: impl ToString, cause: impl ToString) -> Self {
+        Self { place: place.to_string(), cause: cause.to_string() }
+    }
+}
+
+/// Gives the present members of a pool that is a DNS name.
+pub type Members<'a> = &'a mut dyn FnMut(&Address) -> Vec<Address>;
+
+impl Topology {
+    pub fn compile(
+        text: &str,
+        format: Format,
+        environment: &Environment,
+        members: Members,
+    ) -> Result<Self, ConfigError> {
+        let text = text.trim_start_matches('\u{feff}');
+        match format {
+            Format::Deployment => deployment::compile(text, environment, members),
+            Format::Mcrouter => mcrouter::compile(text, environment, members),
+        }
+    }
+
+    pub fn route_count(&self) -> usize {
+        self.routes.len()
+    }
+
+    /// Follows routes for as long as they only choose.
+    #[inline]
+    pub fn descend(&self, mut route: RouteId, query: &Query) -> RouteId {
+        while let Some(child) = self[route].select(query) {
+            route = child;
+        }
+        route
+    }
+
+    /// One route to each server below `roots` that may hold keys with this prefix.
+    pub fn servers_below(&self, roots: &[RouteId], prefix: &[u8]) -> Vec<RouteId> {
+        let (mut seen, mut unvisited) = (vec![false; self.routes.len()], roots.to_vec());
+        let mut servers = Vec::new();
+        while let Some(route) = unvisited.pop() {
+            match &self[route] {
+                _ if std::mem::replace(&mut seen[route.0], true) => {}
+                Route::Server(index) => servers.push((&self.destinations[*index], route)),
+                Route::ByPrefix(table) => unvisited.extend(table.covering(prefix)),
+                other => unvisited.extend(other.children()),
+            }
+        }
+        servers.sort_by_key(|(server, _)| (&server.address, !server.terms.flushes_for_prefix));
+        servers.dedup_by_key(|(server, _)| (&server.address, server.terms.keeps_routing_prefix));
+        servers.into_iter().map(|(_, route)| route).collect()
+    }
+}
+
+impl Index<RouteId> for Topology {
+    type Output = Route;
+
+    #[inline]
+    fn index(&self, id: RouteId) -> &Route {
+        &self.routes[id.0]
+    }
+}

@@ -1,0 +1,98 @@
+//! The expected values are those in the test suites of mcrouter, twemproxy and libmemcached.
+
+use std::hash::Hasher;
+
+use super::*;
+
+fn weighted(weights: &[f64]) -> Placement {
+    Choice { weights: Some(weights.to_vec()), ..Choice::default() }
+        .place(weights.len(), &[], false)
+        .unwrap()
+}
+
+fn counts(placement: &Placement, servers: usize, keys: usize) -> Vec<usize> {
+    let mut counts = vec![0; servers];
+    (0..keys).for_each(|key| counts[placement.pick(key.to_string().as_bytes(), servers)] += 1);
+    counts
+}
+
+fn checksum(placement: &Placement, servers: usize, prefix: &str, keys: usize) -> u32 {
+    let picks = (0..keys).map(|key| placement.pick(format!("{prefix}{key}").as_bytes(), servers));
+    picks.fold(0, |sum: u32, pick| sum.wrapping_mul(31).wrapping_add(pick as u32))
+}
+
+fn addresses(count: usize) -> Vec<Address> {
+    (1..=count).map(|host| format!("10.0.1.{host}:11211").parse().unwrap()).collect()
+}
+
+#[test]
+fn ch3_places_keys_as_mcrouter_does() {
+    let ch3 = Placement::Ch3 { salt: Vec::new() };
+    for (key, picks) in [
+        ("", [1, 1, 8, 72, 72, 407_687]),
+        ("a", [1, 1, 4, 34, 900, 570_739]),
+        ("key1", [0, 2, 2, 2, 808, 768_680]),
+        ("mcrouter:pool:regional:0001", [0, 2, 3, 52, 829, 669_957]),
+        ("key1|#|is not hashed", [0, 2, 2, 2, 808, 768_680]),
+    ] {
+        assert_eq!(
+            [2, 3, 10, 100, 1000, 1_000_000].map(|count| ch3.pick(key.as_bytes(), count)),
+            picks
+        );
+    }
+    assert_eq!(ch3.pick(b"sample", 1 << 23), 5_167_780);
+    assert_eq!(ch3.pick(&(128..=255).chain(0..128).collect::<Vec<u8>>(), 99_999), 31_015);
+    let sums = [2, 3, 10, 100, 1000].map(|count| checksum(&ch3, count, "k", 100_000));
+    assert_eq!(sums, [1_346_413_954, 914_505_363, 2_894_016_351, 2_289_223_413, 2_251_851_331]);
+    assert_eq!(Placement::Ch3 { salt: "y1".into() }.pick(b"ke|#|x", 1000), 808);
+    assert_eq!(Placement::Crc32 { salt: Vec::new() }.pick(b"sample", 100), 7);
+}
+
+#[test]
+fn weighted_ch3_places_keys_as_mcrouter_does() {
+    assert_eq!([&b"sample"[..], b""].map(|key| weighted(&[0.0; 100]).pick(key, 100)), [59, 45]);
+    assert_eq!(counts(&weighted(&[1.0, 1.0, 0.7]), 3, 1000), [341, 371, 288]);
+    let weights = [0.429, 0.541, 0.117, 0.998, 0.283, 0.065, 0.109, 0.042, 0.676, 0.943];
+    assert_eq!(
+        counts(&weighted(&weights), 10, 10_000),
+        [1016, 1252, 288, 2354, 661, 195, 247, 122, 1668, 2197]
+    );
+    assert_eq!(checksum(&weighted(&[0.5; 100]), 100, "k", 10_000), 2_951_198_297);
+    assert_eq!(checksum(&weighted(&[1.0, 0.5, 0.0, 0.75, 1.0]), 5, "d", 10_000), 2_309_057_571);
+}
+
+/// mcrouter's own vectors have no long keys.
+#[test]
+fn spooky_agrees_with_another_implementation_at_every_length() {
+    let bytes: Vec<u8> = (0..502_u32).map(|index| (index * 37 + 128) as u8).collect();
+    for length in 0..bytes.len() {
+        let mut other = hashers::jenkins::spooky_hash::SpookyHasher::new(7, 7);
+        other.write(&bytes[..length]);
+        assert_eq!(spooky::hash(&bytes[..length], 7), other.finish() as u32, "{length}");
+    }
+}
+
+#[test]
+fn ketama_places_keys_as_libmemcached_does() {
+    let hashes = [KeyHash::Md5, KeyHash::Fnv, KeyHash::OneAtATime].map(|hash| hash.of(b"apple"));
+    assert_eq!(hashes, [3_195_025_439, 1_488_911_807, 2_297_466_611]);
+    let weights = Some(vec![600.0, 300.0, 200.0, 350.0, 1000.0, 800.0, 950.0, 100.0]);
+    let choice = Choice { function: Some("libmemcached"), weights, ..Choice::default() };
+    let ring = choice.place(8, &addresses(8), false).unwrap();
+    let keys = ["SVa_]_V41)", "30C1*Z*S/_", "ERR:EC58G>", "1I=cTMNTKF", "/XLN0@+36;"];
+    assert_eq!(keys.map(|key| 1 + ring.pick(key.as_bytes(), 8)), [7, 2, 7, 5, 1]);
+}
+
+#[test]
+fn a_dns_pool_is_even_and_a_loss_moves_only_the_keys_of_that_member() {
+    let (all, mut fewer) = (addresses(5), addresses(5));
+    let lost = fewer.remove(1);
+    let place =
+        |members: &[Address]| Choice::default().place(members.len(), members, true).unwrap();
+    let (before, after) = (place(&all), place(&fewer));
+    assert!(counts(&before, 5, 10_000).iter().all(|count| (1850..2150).contains(count)));
+    for key in (0..10_000).map(|key| key.to_string().into_bytes()) {
+        let owner = &all[before.pick(&key, 5)];
+        assert!(*owner == lost || *owner == fewer[after.pick(&key, 4)]);
+    }
+}

@@ -1,0 +1,263 @@
+//! The nodes of the tree. Those that only choose a child do that here; the
+//! router acts out the others.
+
+use std::ops::RangeInclusive;
+
+use super::Operation;
+use super::placement::{Placement, key_fraction, mix};
+use crate::protocol::Exptime;
+
+/// A child's is always lower than its parent's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RouteId(pub usize);
+
+#[derive(Debug)]
+pub enum Route {
+    /// An index of the destinations.
+    Server(usize),
+    /// Has nothing and stores nothing.
+    Null,
+    /// Answers with this line.
+    Error(String),
+
+    Hash {
+        placement: Placement,
+        children: Vec<RouteId>,
+    },
+    ByPrefix(PrefixTable),
+    ByOperation(Box<[RouteId; Operation::ALL.len()]>),
+    Random(Vec<RouteId>),
+    /// Before `start`, in each of two intervals, and after them.
+    ByTime {
+        start: u32,
+        interval: u32,
+        phases: [RouteId; 4],
+    },
+
+    Retime {
+        target: RouteId,
+        exptime: Exptime,
+        only_shortens: bool,
+    },
+    /// Each shadow gets a copy of the requests for its part of the keys.
+    Shadowed {
+        normal: RouteId,
+        shadows: Vec<Shadow>,
+    },
+    /// With `by_client`, each client has another child for its first.
+    All {
+        children: Vec<RouteId>,
+        verdict: Verdict,
+        by_client: bool,
+    },
+    Failover(Failover),
+    /// Asks one child after another until it has a hit.
+    UntilHit(Vec<RouteId>),
+    /// Copies live no longer than `exptime`.
+    WarmUp {
+        cold: RouteId,
+        warm: RouteId,
+        exptime: Option<Exptime>,
+    },
+}
+
+/// Which of several replies the client gets, and when.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// The worst, once all are in.
+    Worst,
+    /// The first child's, once all are in.
+    First,
+    /// That of the first child that did not fail, once all are in.
+    Foremost,
+    /// The first child's, as soon as it comes.
+    Initial,
+    /// The first to come that is no failure.
+    Fastest,
+    /// One that more than half agree on, or else the commonest.
+    Majority,
+    /// None is awaited.
+    Unheard,
+}
+
+#[derive(Debug)]
+pub struct Shadow {
+    pub target: RouteId,
+    pub key_fractions: RangeInclusive<f64>,
+}
+
+impl Shadow {
+    pub fn covers(&self, key: &[u8]) -> bool {
+        self.key_fractions.contains(&key_fraction(key))
+    }
+}
+
+#[derive(Debug)]
+pub struct Failover {
+    pub children: Vec<RouteId>,
+    pub by_client: bool,
+    /// The faults that lead to the next child, for gets, for updates and for deletes.
+    pub triggers: [Vec<Fault>; 3],
+    /// For what goes to any child but the first. This makes those a gutter.
+    pub max_ttl_seconds: Option<u32>,
+    pub limit: Option<FailoverLimit>,
+}
+
+impl Failover {
+    pub fn new(children: Vec<RouteId>) -> Self {
+        let triggers = std::array::from_fn(|_| Fault::ALL.to_vec());
+        Self { children, by_client: false, triggers, max_ttl_seconds: None, limit: None }
+    }
+
+    pub fn is_triggered(&self, operation: Operation, fault: Fault) -> bool {
+        let [gets, updates, deletes] = &self.triggers;
+        let triggers = match operation {
+            _ if operation.is_read() => gets,
+            Operation::Delete => deletes,
+            _ => updates,
+        };
+        triggers.contains(&fault)
+    }
+}
+
+/// Each request earns `rate` failovers, and up to `burst` can be saved.
+#[derive(Clone, Copy, Debug)]
+pub struct FailoverLimit {
+    pub rate: f64,
+    pub burst: f64,
+}
+
+/// Why a request got no proper answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// The server was known to be down, and was not asked.
+    Down,
+    ConnectError,
+    ConnectTimeout,
+    Timeout,
+    /// The server answered with an error of its own, or hung up.
+    Remote,
+    /// The route is an error.
+    Local,
+}
+
+impl Fault {
+    const ALL: [Self; 6] = [
+        Self::Down,
+        Self::ConnectError,
+        Self::ConnectTimeout,
+        Self::Timeout,
+        Self::Remote,
+        Self::Local,
+    ];
+}
+
+/// All that a choice may depend on.
+#[derive(Clone, Copy)]
+pub struct Query<'a> {
+    /// Without its routing prefix.
+    pub key: &'a [u8],
+    pub operation: Operation,
+    pub unix_time: u32,
+    /// Differs from request to request.
+    pub serial: u64,
+}
+
+impl Route {
+    /// The one child to go on with, if that is all that this route decides.
+    #[inline]
+    pub fn select(&self, query: &Query) -> Option<RouteId> {
+        Some(match self {
+            Self::Hash { placement, children } => {
+                children[placement.pick(query.key, children.len())]
+            }
+            Self::ByPrefix(table) => table.longest_match(query.key),
+            Self::ByOperation(policies) => policies[query.operation as usize],
+            Self::Random(children) => {
+                // With the child in the mix, nested choices are independent.
+                let dice = mix(mix(query.serial) ^ children[0].0 as u64);
+                children[(dice % children.len() as u64) as usize]
+            }
+            Self::ByTime { start, interval, phases } => {
+                let intervals =
+                    |elapsed: u32| elapsed.checked_div(*interval).map_or(2, |count| count.min(2));
+                phases[query
+                    .unix_time
+                    .checked_sub(*start)
+                    .map_or(0, |elapsed| 1 + intervals(elapsed)) as usize]
+            }
+            _ => return None,
+        })
+    }
+
+    pub fn children(&self) -> Vec<RouteId> {
+        match self {
+            Self::Server(_) | Self::Null | Self::Error(_) => Vec::new(),
+            Self::Hash { children, .. }
+            | Self::Random(children)
+            | Self::All { children, .. }
+            | Self::Failover(Failover { children, .. })
+            | Self::UntilHit(children) => children.clone(),
+            Self::ByPrefix(table) => table.covering(b"").collect(),
+            Self::ByOperation(policies) => policies.to_vec(),
+            Self::ByTime { phases, .. } => phases.to_vec(),
+            Self::Retime { target, .. } => vec![*target],
+            Self::Shadowed { normal, shadows } => {
+                [*normal].into_iter().chain(shadows.iter().map(|shadow| shadow.target)).collect()
+            }
+            Self::WarmUp { cold, warm, .. } => vec![*cold, *warm],
+        }
+    }
+
+    /// Whether a request goes to one child at most.
+    pub fn only_chooses(&self) -> bool {
+        matches!(
+            self,
+            Self::Hash { .. }
+                | Self::ByPrefix(_)
+                | Self::ByOperation(_)
+                | Self::Random(_)
+                | Self::ByTime { .. }
+        )
+    }
+}
+
+/// Key prefixes and their routes.
+#[derive(Debug)]
+pub struct PrefixTable {
+    /// Sorted.
+    entries: Vec<(Vec<u8>, RouteId)>,
+    /// For each entry, the longest other one that it starts with.
+    enclosing: Vec<Option<usize>>,
+    wildcard: RouteId,
+}
+
+impl PrefixTable {
+    pub fn new(mut entries: Vec<(Vec<u8>, RouteId)>, wildcard: RouteId) -> Self {
+        entries.sort_by(|first, second| first.0.cmp(&second.0));
+        let mut table = Self { entries, enclosing: Vec::new(), wildcard };
+        for index in 0..table.entries.len() {
+            table.enclosing.push(table.match_before(index, &table.entries[index].0));
+        }
+        table
+    }
+
+    #[inline]
+    fn longest_match(&self, key: &[u8]) -> RouteId {
+        let end = self.entries.partition_point(|(prefix, _)| &prefix[..] <= key);
+        self.match_before(end, key).map_or(self.wildcard, |index| self.entries[index].1)
+    }
+
+    /// The routes of all keys that start with `prefix`.
+    pub fn covering(&self, prefix: &[u8]) -> impl Iterator<Item = RouteId> {
+        let longer = self.entries.iter().filter(move |(entry, _)| entry.starts_with(prefix));
+        longer.map(|&(_, route)| route).chain([self.longest_match(prefix)])
+    }
+
+    /// Whatever sorts between a key and a prefix of it starts with that prefix too.
+    #[inline]
+    fn match_before(&self, end: usize, key: &[u8]) -> Option<usize> {
+        std::iter::successors(end.checked_sub(1), |&index| self.enclosing[index])
+            .find(|&index| key.starts_with(&self.entries[index].0))
+    }
+}
