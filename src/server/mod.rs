@@ -184,6 +184,7 @@ fn wait_for_stop(
                 Charge::Lasting(tenure) => tenure.hold(install),
                 Charge::Passing(_) => install(),
             }
+            tracing::info!("reloaded {}", reloader.document.origin.file);
         }
     }
 }

@@ -126,7 +126,7 @@ impl Replies {
         }
         buffers.furnish(&mut self.ready);
         self.close_first_gap(reply, part);
-        if self.early.capacity() > 0 {
+        if self.gaps.front().is_none_or(|gap| gap.reply.is_some()) {
             self.close_early_gaps(buffers);
         }
         if self.gaps.is_empty() {
@@ -192,5 +192,37 @@ impl Replies {
     #[inline]
     pub fn next_number(&self) -> u64 {
         self.first_number + self.gaps.len() as u64
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::rngs::SmallRng;
+    use rand::{RngExt, SeedableRng};
+
+    use super::*;
+
+    #[test]
+    fn replies_leave_in_order_and_in_bounded_room_however_they_arrive() {
+        let mut random = SmallRng::seed_from_u64(1);
+        let (mut replies, buffers) = (Replies::new(64), &mut BufferPool::default());
+        let (mut owed, mut expected, mut sent) = (Vec::new(), Vec::<u8>::new(), Vec::<u8>::new());
+        for serial in 0..20_000 {
+            let reply = vec![serial as u8; [0, 0, 3, 900][random.random_range(0..4)]];
+            expected.extend(&reply);
+            if random.random_bool(0.2) {
+                replies.tail(buffers).extend(reply);
+            } else {
+                owed.push((replies.leave_gap(Holds::Nothing, 7), reply));
+            }
+            while replies.is_held_up() || (serial % 5000 % 4999 < 20 && replies.has_gaps()) {
+                let (number, reply) = owed.swap_remove(random.random_range(0..owed.len()));
+                replies.fill_gap(number, &reply, Part::Reply, buffers);
+            }
+            sent.extend(replies.take_ready(buffers).unwrap_or_default());
+            assert!(replies.early.len() < 4 * MAX_SPENT_EARLY_BYTES);
+        }
+        assert!(sent == expected);
+        assert_eq!(replies.bytes(), 0);
     }
 }

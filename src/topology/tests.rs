@@ -1,1 +1,136 @@
+use super::*;
 
+const REGIONS: &str = r#"
+    [families]
+    "video:" = "regional"
+    "video:hot:" = "copies"
+
+    [pool.copies]
+    servers = ["copy1:1", "copy2:1"]
+    replicated = true
+
+    [region.east.pool.regional]
+    servers = ["east:1"]
+    [region.east.cluster.a.pool.default]
+    servers = ["east-a:1"]
+    gutter = "gutter"
+    [region.east.cluster.a.pool.gutter]
+    servers = ["gutter-a:1"]
+    [region.east.cluster.b]
+    warm_from = "a"
+    pool.default.servers = ["east-b:1"]
+
+    [region.west.pool.regional]
+    servers = ["west:1"]
+    [region.west.cluster.a.pool.default]
+    servers = ["west-a:1"]
+"#;
+
+fn compile(text: &str, home: &str) -> Result<Topology, ConfigError> {
+    let format = if text.contains("{") { Format::Mcrouter } else { Format::Deployment };
+    let environment = Environment { home: home.parse().ok(), ..Environment::default() };
+    Topology::compile(text, format, &environment, &mut |_| Vec::new())
+}
+
+/// With the pools `a`, `b` and `ab`.
+fn json(route: &str) -> String {
+    let pools = r#""a": {"servers": ["a:1"]}, "b": {"servers": ["b:1"]}, "ab": {"servers": ["a:1", "b:1"]}"#;
+    format!(r#"{{"pools": {{{pools}}}, "route": {route}}}"#)
+}
+
+fn hosts(topology: &Topology, request: &str, unix_time: u32) -> String {
+    let (operation, key) = request.split_once(' ').unwrap();
+    let (prefix_bytes, targets) = topology.targets(key.as_bytes());
+    let (key, operation) = (&key.as_bytes()[prefix_bytes..], Operation::named(operation).unwrap());
+    let query = Query { key, operation, unix_time, serial: 0 };
+    topology.list_servers(targets.routes(), &query).replace(":1", "").replace("\r\n", " ")
+}
+
+#[track_caller]
+fn check(text: &str, home: &str, cases: &[(&str, &str)]) {
+    let topology = compile(text, home).unwrap();
+    for (request, expected) in cases {
+        assert_eq!(hosts(&topology, request, 0), *expected, "{request}");
+    }
+}
+
+#[test]
+fn the_longest_family_prefix_picks_the_nearest_pool_of_that_name() {
+    let cases = [
+        ("get user:1", "east-a gutter-a"),
+        ("get video:1", "east"),
+        ("delete video:hot:1", "copy1 copy2"),
+    ];
+    check(REGIONS, "east/a", &cases);
+    check(REGIONS, "west/a", &[("get user:1", "west-a"), ("get video:1", "west")]);
+}
+
+#[test]
+fn a_routing_prefix_picks_clusters_and_a_shared_pool_gets_a_broadcast_once() {
+    let cases = [
+        ("get /west/a/k", "west-a"),
+        ("delete /*/a/k", "west-a east-a gutter-a"),
+        ("delete /east/*/video:1", "east"),
+        ("delete /*/*/video:1", "west east"),
+        ("get /east/absent/k", ""),
+        ("get /usr/share/k", "west-a"),
+    ];
+    check(REGIONS, "west/a", &cases);
+}
+
+#[test]
+fn a_cold_cluster_warms_only_its_own_pools() {
+    let cases = [("get k", "east-b east-a gutter-a"), ("add k", "east-b"), ("get video:1", "east")];
+    check(REGIONS, "east/b", &cases);
+}
+
+#[test]
+fn mcrouters_handles_reach_the_servers_that_they_do_there() {
+    let prefixes = r#"{"type": "PrefixSelectorRoute", "policies": {"x": "PoolRoute|a", "xy": "PoolRoute|b"}, "wildcard": "NullRoute"}"#;
+    check(&json(prefixes), "", &[("get x1", "a"), ("get xy1", "b"), ("get z", "")]);
+    let operations = r#"{"type": "OperationSelectorRoute", "default_policy": "AllSyncRoute|Pool|ab",
+        /* only this one */ "operation_policies": {"get": "PoolRoute|b",},}"#;
+    check(&json(operations), "", &[("get k", "b"), ("gets k", "a b"), ("set k", "a b")]);
+    let misses = json(r#""MissFailoverRoute|Pool|ab""#);
+    check(&misses, "", &[("get k", "a b"), ("set k", "a"), ("delete k", "a b")]);
+    check(&json(r#""HashRoute|Pool|ab""#), "", &[("get a", "b"), ("get key1", "a")]);
+    let shadowed = |range| {
+        json(&format!(
+            r#"{{"type": "PoolRoute", "pool": "a", "shadows": [{{"target": "PoolRoute|b", "key_fraction_range": {range}}}]}}"#
+        ))
+    };
+    check(&shadowed("[0, 1]"), "", &[("get k", "a b")]);
+    check(&shadowed("[0, 0]"), "", &[("get k", "a")]);
+}
+
+#[test]
+fn a_migration_deletes_on_both_sides_around_its_switch() {
+    let route = r#"{"type": "MigrateRoute", "from": "PoolRoute|a", "to": "PoolRoute|b", "start_time": 100, "interval": 10}"#;
+    let topology = compile(&json(route), "").unwrap();
+    let over_time = |request| [99, 100, 110, 120].map(|time| hosts(&topology, request, time));
+    assert_eq!(over_time("get k"), ["a", "a", "b", "b"]);
+    assert_eq!(over_time("delete k"), ["a", "a b", "a b", "b"]);
+}
+
+#[test]
+fn an_error_names_the_place_and_the_cause() {
+    let pool = |rest: &str| format!("[pool.default]\nservers = [\"a:1\"]\n{rest}");
+    for (text, parts) in [
+        (pool("guter = \"x\""), ["line 3", "guter"]),
+        (pool("gutter = \"x\""), ["pool.default.gutter", "no pool.x"]),
+        (pool("hash = \"md4\""), ["pool.default", "md4"]),
+        (pool("timeout = \"soon\""), ["line 3", "expected number"]),
+        ("[pool.default]\nservers = [\"a\"]".into(), ["line 2", "HOST:PORT"]),
+        (String::new(), ["keys of no family", "pool.default"]),
+        (REGIONS.into(), ["--cluster", "east/a"]),
+        ("{\n\"route\": }".into(), ["line 2", "expected value"]),
+        (r#"{"macros": {}, "route": "@m"}"#.into(), ["macros", "not supported"]),
+        (json(r#""PoolRoute|c""#), ["route", "no pool \"c\""]),
+        (json(r#"{"type": "KeySplitRoute"}"#), ["route", "KeySplitRoute"]),
+        (json(r#"{"type": "PoolRoute", "pool": "a", "rates": {}}"#), ["route", "rates"]),
+        (r#"{"named_handles": {"x": "AllSyncRoute|x"}, "route": "x"}"#.into(), ["x", "circle"]),
+    ] {
+        let error = compile(&text, "").unwrap_err().to_string();
+        assert!(parts.iter().all(|part| error.contains(part)), "{text}: {error}");
+    }
+}

@@ -1,5 +1,6 @@
 <?php
 // Uses the server on the given port for PHP's sessions, which speak the binary protocol.
+// If that is a router, a second port is that of the server behind it.
 
 function check(bool $holds, string $what): void
 {
@@ -26,8 +27,10 @@ foreach ([1, 2, 3] as $visit) {
 $cache = new Memcached();
 $cache->addServer('127.0.0.1', $port);
 check($cache->getVersion() === ["127.0.0.1:$port" => '1.6.45'], 'version');
-check($cache->getStats()["127.0.0.1:$port"]['curr_items'] === 1, 'the lock is gone');
-check($cache->getAllKeys() === ['memc.sess.key.visitor'], 'all keys');
+$store = new Memcached();
+$store->addServer('127.0.0.1', (int) ($argv[2] ?? $port));
+check(current($store->getStats())['curr_items'] === 1, 'the lock is gone');
+check($store->getAllKeys() === ['memc.sess.key.visitor'], 'all keys');
 
 session_id('visitor');
 check(session_start() && session_destroy(), 'destroy');

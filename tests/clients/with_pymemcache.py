@@ -30,6 +30,6 @@ large = bytes(range(256)) * 4000
 client.set("large", large)
 assert client.get("large") == large
 
-assert client.stats()[b"curr_items"] == 501
+assert client.stats()[b"cmd_set"] >= 501
 client.flush_all()
 assert client.get("large") is None

@@ -9,13 +9,19 @@ use rand::rngs::SmallRng;
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{RngExt, SeedableRng};
 
-use crate::harness::{Client, Packet, Server};
+use crate::harness::{Client, Deployment, Launch, Packet, Server};
 
 const SEEDS: u64 = 8;
 const ROUNDS: usize = 400;
 /// The only key that is incremented, and it is never marked. Whether an increment
 /// clears an item's marks, or obeys `T` and `E`, depends in memcached on who else is reading it.
 const COUNTER: &str = "counter";
+
+struct Subject {
+    server: Server,
+    /// A router in front of memcached may take an empty value for a lease.
+    has_empties: bool,
+}
 
 /// One server, whose CAS values are known by the order in which they appeared.
 struct Side {
@@ -97,6 +103,7 @@ impl Side {
 struct Generator {
     random: SmallRng,
     is_newest: bool,
+    has_empties: bool,
 }
 
 impl Generator {
@@ -108,8 +115,8 @@ impl Generator {
     fn value(&mut self) -> String {
         match self.random.random_range(0..100) {
             0..40 => "50000".into(),
-            40..50 => String::new(),
-            50..90 => "w".repeat(self.random.random_range(1..200)),
+            40..50 if self.has_empties => String::new(),
+            40..90 => "w".repeat(self.random.random_range(1..200)),
             90..99 => "w".repeat(self.random.random_range(1000..40_000)),
             _ => "w".repeat(1 << 20),
         }
@@ -158,6 +165,7 @@ impl Generator {
         let mut flags: Vec<_> = always.split(' ').chain(extra.split_terminator(' ')).collect();
         flags.retain(|flag| key != COUNTER || !matches!(*flag, "I" | "R7000" | "h"));
         flags.retain(|flag| key != COUNTER || !line.starts_with("mg") || *flag != "N9000");
+        flags.retain(|flag| self.has_empties || !matches!(*flag, "N9000" | "x"));
         flags.shuffle(&mut self.random);
         flags.truncate(self.random.random_range(0..6));
         if self.is_newest && self.random.random_ratio(1, 20) {
@@ -225,12 +233,16 @@ impl Generator {
 }
 
 /// Each round is a pipeline about one key.
-fn compare(ours: &Server, mut round: impl FnMut(&mut Generator, &str, &mut [Side; 2])) {
+fn compare(ours: Subject, mut round: impl FnMut(&mut Generator, &str, &mut [Side; 2])) {
     let theirs = Server::memcached();
     let is_newest = theirs.connect().ask("version|") == "VERSION 1.6.45";
     for seed in 0..SEEDS {
-        let mut sides = [Side::new(ours), Side::new(&theirs)];
-        let mut generator = Generator { random: SmallRng::seed_from_u64(seed), is_newest };
+        let mut sides = [Side::new(&ours.server), Side::new(&theirs)];
+        let mut generator = Generator {
+            random: SmallRng::seed_from_u64(seed),
+            is_newest,
+            has_empties: ours.has_empties,
+        };
         for _ in 0..ROUNDS {
             let key = generator.pick(&["k", "key:1", COUNTER, "other"]);
             round(&mut generator, key, &mut sides);
@@ -238,7 +250,7 @@ fn compare(ours: &Server, mut round: impl FnMut(&mut Generator, &str, &mut [Side
     }
 }
 
-fn compare_lines(ours: &Server, request: fn(&mut Generator, &str) -> String) {
+fn compare_lines(ours: Subject, request: fn(&mut Generator, &str) -> String) {
     compare(ours, |generator, key, sides| {
         let count = generator.random.random_range(1..6);
         let requests: String = (0..count).map(|_| request(generator, key)).collect();
@@ -259,30 +271,71 @@ fn compare_lines(ours: &Server, request: fn(&mut Generator, &str) -> String) {
     });
 }
 
+fn compare_text(ours: Subject) {
+    compare_lines(ours, Generator::text);
+}
+
+fn compare_meta(ours: Subject) {
+    compare_lines(ours, |generator, key| {
+        if generator.random.random_ratio(1, 10) { generator.text(key) } else { generator.meta(key) }
+    });
+}
+
+fn compare_binary(ours: Subject) {
+    compare(ours, |generator, key, sides| {
+        let count = generator.random.random_range(1..6);
+        let packets: Vec<_> = (0..count).map(|_| generator.packet(key)).collect();
+        let age = generator.pick(&[0, 0, 1]);
+        let [ours, theirs] = sides.each_mut().map(|side| {
+            let cas = side.cas(key, age);
+            let with_cas =
+                |packet: &Packet| Packet { cas: packet.cas * cas, ..packet.clone() }.bytes();
+            let bytes: Vec<_> =
+                packets.iter().chain([&Packet::new(Packet::NOOP, "")]).flat_map(with_cas).collect();
+            side.send_cut(&bytes, &mut generator.random);
+            side.packets(key)
+        });
+        assert!(
+            ours == theirs,
+            "{}",
+            format!("{packets:x?}\n{ours:x?}\n{theirs:x?}").replace("77, ", "")
+        );
+    });
+}
+
+fn through_a_router(compare: fn(Subject)) {
+    for (behind, has_empties) in [(Launch::new().start(), true), (Server::memcached(), false)] {
+        let deployment = Deployment::of_one_pool(&[&behind]);
+        let server = deployment.used_by(Launch::new()).flags("--enable-flush-cmd -I 1m").start();
+        compare(Subject { server, has_empties });
+    }
+}
+
 on_both_drivers! {
     fn text_replies_match(launch) {
-        compare_lines(&launch.start(), Generator::text);
+        compare_text(Subject { server: launch.start(), has_empties: true });
     }
 
     fn meta_replies_match(launch) {
-        compare_lines(&launch.start(), |generator, key| {
-            if generator.random.random_ratio(1, 10) { generator.text(key) } else { generator.meta(key) }
-        });
+        compare_meta(Subject { server: launch.start(), has_empties: true });
     }
 
     fn binary_replies_match(launch) {
-        compare(&launch.start(), |generator, key, sides| {
-            let count = generator.random.random_range(1..6);
-            let packets: Vec<_> = (0..count).map(|_| generator.packet(key)).collect();
-            let age = generator.pick(&[0, 0, 1]);
-            let [ours, theirs] = sides.each_mut().map(|side| {
-                let cas = side.cas(key, age);
-                let with_cas = |packet: &Packet| Packet { cas: packet.cas * cas, ..packet.clone() }.bytes();
-                let bytes: Vec<_> = packets.iter().chain([&Packet::new(Packet::NOOP, "")]).flat_map(with_cas).collect();
-                side.send_cut(&bytes, &mut generator.random);
-                side.packets(key)
-            });
-            assert!(ours == theirs, "{}", format!("{packets:x?}\n{ours:x?}\n{theirs:x?}").replace("77, ", ""));
-        });
+        compare_binary(Subject { server: launch.start(), has_empties: true });
     }
+}
+
+#[test]
+fn text_replies_match_through_a_router() {
+    through_a_router(compare_text);
+}
+
+#[test]
+fn meta_replies_match_through_a_router() {
+    through_a_router(compare_meta);
+}
+
+#[test]
+fn binary_replies_match_through_a_router() {
+    through_a_router(compare_binary);
 }

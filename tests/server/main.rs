@@ -16,6 +16,7 @@ mod pressure;
 mod process;
 mod protocols;
 mod restart;
+mod routing;
 mod stats;
 mod takeover;
 mod text;

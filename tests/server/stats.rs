@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::iter;
 
-use crate::harness::{Client, Packet, wait_until};
+use crate::harness::{Client, Deployment, Packet, Server, wait_until};
 
 fn total(stats: &BTreeMap<String, String>, field: &str) -> u64 {
     let suffix = format!(":{field}");
@@ -23,40 +23,60 @@ fn store_many(client: &mut Client, count: usize) {
     client.check(&((0..count).map(set).collect::<String>() + "mn|"), "MN|");
 }
 
+fn check_exporters_rules(server: &Server) {
+    let mut client = server.connect();
+    store_many(&mut client, 1000);
+    let [general, slabs, items, settings] =
+        ["", "slabs", "items", "settings"].map(|group| client.stats(group));
+    let numeric = "uptime time pointer_size threads cmd_get cmd_set cmd_flush cmd_touch get_hits get_misses \
+        delete_hits delete_misses incr_hits incr_misses decr_hits decr_misses touch_hits touch_misses cas_hits \
+        cas_misses cas_badval bytes limit_maxbytes curr_items total_items bytes_read bytes_written \
+        curr_connections total_connections connection_structures rejected_connections conn_yields \
+        listen_disabled_num accepting_conns evictions reclaimed store_too_large store_no_memory";
+    numeric.split(' ').for_each(|name| assert!(general[name].parse::<u64>().is_ok(), "{name}"));
+    for name in ["rusage_user", "rusage_system"] {
+        assert!(
+            general[name].parse::<f64>().is_ok()
+                && general[name].rfind('.') == Some(general[name].len() - 7)
+        );
+    }
+    assert!(general.keys().chain(settings.keys()).all(|name| !name.contains(':')));
+    assert_eq!(settings["maxconns"], "1024");
+
+    for (name, value) in slabs.iter().chain(&items) {
+        assert!(value.parse::<u64>().is_ok(), "{name}");
+        let Some((class, _)) = name.trim_start_matches("items:").split_once(':') else { continue };
+        assert!((1..64).contains(&class.parse::<u8>().unwrap()));
+        for field in [
+            "cmd_set",
+            "cas_hits",
+            "cas_badval",
+            "chunk_size",
+            "total_pages",
+            "total_chunks",
+            "used_chunks",
+        ] {
+            assert!(slabs.contains_key(&format!("{class}:{field}")));
+        }
+        for field in ["number", "age", "evicted", "evicted_time", "outofmemory"] {
+            assert!(items.contains_key(&format!("items:{class}:{field}")));
+        }
+    }
+
+    let mut binary = server.connect();
+    binary.send_bytes(&Packet::new(Packet::STAT, "").bytes());
+    let names = iter::repeat_with(|| binary.packet().key).take_while(|name| !name.is_empty());
+    assert_eq!(names.collect::<HashSet<_>>(), general.into_keys().map(Vec::from).collect());
+}
+
 on_both_drivers! {
     fn stats_keep_the_rules_of_prometheus_exporter_and_have_what_other_agents_read(launch) {
-        let server = launch.start();
-        let mut client = server.connect();
-        store_many(&mut client, 1000);
-        let [general, slabs, items, settings] = ["", "slabs", "items", "settings"].map(|group| client.stats(group));
-        let numeric = "uptime time pointer_size threads cmd_get cmd_set cmd_flush cmd_touch get_hits get_misses \
-            delete_hits delete_misses incr_hits incr_misses decr_hits decr_misses touch_hits touch_misses cas_hits \
-            cas_misses cas_badval bytes limit_maxbytes curr_items total_items bytes_read bytes_written \
-            curr_connections total_connections connection_structures rejected_connections conn_yields \
-            listen_disabled_num accepting_conns evictions reclaimed store_too_large store_no_memory";
-        numeric.split(' ').for_each(|name| assert!(general[name].parse::<u64>().is_ok(), "{name}"));
-        for name in ["rusage_user", "rusage_system"] {
-            assert!(general[name].parse::<f64>().is_ok() && general[name].rfind('.') == Some(general[name].len() - 7));
-        }
-        assert!(general.keys().chain(settings.keys()).all(|name| !name.contains(':')));
-        assert_eq!(settings["maxconns"], "1024");
+        check_exporters_rules(&launch.start());
+    }
 
-        for (name, value) in slabs.iter().chain(&items) {
-            assert!(value.parse::<u64>().is_ok(), "{name}");
-            let Some((class, _)) = name.trim_start_matches("items:").split_once(':') else { continue };
-            assert!((1..64).contains(&class.parse::<u8>().unwrap()));
-            for field in ["cmd_set", "cas_hits", "cas_badval", "chunk_size", "total_pages", "total_chunks", "used_chunks"] {
-                assert!(slabs.contains_key(&format!("{class}:{field}")));
-            }
-            for field in ["number", "age", "evicted", "evicted_time", "outofmemory"] {
-                assert!(items.contains_key(&format!("items:{class}:{field}")));
-            }
-        }
-
-        let mut binary = server.connect();
-        binary.send_bytes(&Packet::new(Packet::STAT, "").bytes());
-        let names = iter::repeat_with(|| binary.packet().key).take_while(|name| !name.is_empty());
-        assert_eq!(names.collect::<HashSet<_>>(), general.into_keys().map(Vec::from).collect());
+    fn so_do_a_routers(launch) {
+        let deployment = Deployment::new("pool.default.servers = ['local']", &[]);
+        check_exporters_rules(&deployment.used_by(launch).start());
     }
 
     fn the_classes_add_up_to_the_totals(launch) {

@@ -24,7 +24,6 @@ pub enum Purpose {
     LeaseGet,
     /// A text get found this empty value. It may be the placeholder of a lease.
     SecondLook {
-        flags: u32,
         cas: u64,
     },
     Touch,
@@ -187,10 +186,10 @@ pub fn reply<'a>(
     let token = Some(hit.cas.saturating_add(TOKEN_OFFSET));
     Some(match (purpose, code) {
         (Purpose::Get, b"VA") if !is_tombstone => Reply::Hit(hit),
-        (Purpose::SecondLook { flags, cas }, b"VA")
-            if value.is_empty() && !is_claimed && !is_tombstone =>
+        (Purpose::SecondLook { cas }, b"VA")
+            if value.is_empty() && hit.flags == 0 && !is_claimed =>
         {
-            Reply::Hit(Hit { flags, cas, ..Hit::default() })
+            Reply::Hit(Hit { cas, ..Hit::default() })
         }
         (Purpose::Get | Purpose::SecondLook { .. }, b"VA" | b"EN") | (Purpose::Inspect, b"EN") => {
             Reply::Miss

@@ -132,8 +132,8 @@ impl<T> Pipeline<T> {
             self.awaits_end = is_last;
             if flags == TOMBSTONE_FLAGS {
                 Reply::Miss
-            } else if value.is_empty() && self.dialect == Some(Dialect::Memcached) {
-                self.look_again(key_bytes, Purpose::SecondLook { flags, cas });
+            } else if value.is_empty() && flags == 0 && self.dialect == Some(Dialect::Memcached) {
+                self.look_again(key_bytes, Purpose::SecondLook { cas });
                 return Ok(rest);
             } else {
                 Reply::Hit(Hit { value, flags, cas, ..Hit::default() })

@@ -1,1 +1,12 @@
+//! Each test drives two cores' routers in virtual time.
 
+mod chaos;
+mod failure;
+mod routes;
+mod spools;
+mod world;
+
+const ONE: &str = "pool.default.servers = ['a:1']";
+const WITH_GUTTER: &str = "
+    pool.default = { servers = ['a:1'], gutter = 'gutter' }
+    pool.gutter = { servers = ['g:1'], max_ttl = '3s' }";

@@ -79,7 +79,6 @@ impl Reloader {
         match outcome {
             Ok((document, _)) if !is_asked && document.text == self.document.text => None,
             Ok((document, topology)) => {
-                tracing::info!("reloaded {}", self.source.name());
                 self.document = document;
                 routing.learn_addresses(&self.names);
                 Some(topology)

@@ -1,7 +1,5 @@
 //! The expected values are those in the test suites of mcrouter, twemproxy and libmemcached.
 
-use std::hash::Hasher;
-
 use super::*;
 
 fn weighted(weights: &[f64]) -> Placement {
@@ -61,15 +59,19 @@ fn weighted_ch3_places_keys_as_mcrouter_does() {
     assert_eq!(checksum(&weighted(&[1.0, 0.5, 0.0, 0.75, 1.0]), 5, "d", 10_000), 2_309_057_571);
 }
 
-/// mcrouter's own vectors have no long keys.
+/// mcrouter's own vectors have no long keys. These are Bob Jenkins'.
 #[test]
-fn spooky_agrees_with_another_implementation_at_every_length() {
-    let bytes: Vec<u8> = (0..502_u32).map(|index| (index * 37 + 128) as u8).collect();
-    for length in 0..bytes.len() {
-        let mut other = hashers::jenkins::spooky_hash::SpookyHasher::new(7, 7);
-        other.write(&bytes[..length]);
-        assert_eq!(spooky::hash(&bytes[..length], 7), other.finish() as u32, "{length}");
-    }
+fn spooky_gives_the_published_values_on_each_of_its_paths() {
+    let bytes: Vec<u8> = (128..640_u32).map(|number| number as u8).collect();
+    let hashes = |lengths: [usize; 5]| lengths.map(|length| spooky::hash(&bytes[..length], 0));
+    assert_eq!(
+        hashes([0, 15, 16, 32, 63]),
+        [0x6bf50919, 0x83ec01f9, 0xf274736c, 0xe5cfc8b6, 0x09c1afb4]
+    );
+    assert_eq!(
+        hashes([191, 192, 255, 288, 511]),
+        [0xe13d9e19, 0x77e012bd, 0x2f40ee0b, 0x47880140, 0xcc1c8250]
+    );
 }
 
 #[test]

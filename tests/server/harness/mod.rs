@@ -1,6 +1,7 @@
 mod binary;
 mod cache_file;
 mod client;
+mod deployment;
 mod server;
 
 use std::process::{Command, Output};
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant};
 pub use binary::Packet;
 pub use cache_file::CacheFile;
 pub use client::{Client, UdpClient};
+pub use deployment::{Deployment, private_address};
 pub use server::{Launch, Server};
 
 /// Only a failing test waits this long.

@@ -40,6 +40,10 @@ impl Launch {
         self
     }
 
+    pub fn at(self, address: SocketAddr) -> Self {
+        self.flags(&format!("-l {address}"))
+    }
+
     /// A program, or a variable of the environment, that comes before the server's name.
     pub fn wrapped<'a>(mut self, wrapper: impl IntoIterator<Item = &'a str>) -> Self {
         self.wrappers.extend(wrapper.into_iter().map(str::to_owned));

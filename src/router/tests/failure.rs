@@ -1,0 +1,112 @@
+use std::time::Duration;
+
+use super::world::{Condition, POLICY, TICK, TIMEOUT, World};
+use super::{ONE, WITH_GUTTER};
+use crate::router::{Count, Policy};
+
+#[test]
+fn a_silent_server_gives_counted_misses_on_time_and_then_is_down_for_every_core() {
+    let mut world = World::new(ONE);
+    world.ask(0, "set k 0 0 1|v|");
+    world.server("a").condition = Condition::Frozen;
+    let start = world.now;
+    assert_eq!(world.get(0, "k"), None);
+    assert!((TIMEOUT..=TIMEOUT + TICK).contains(&(world.now - start)));
+    assert!(world.report("a").is_up);
+    assert_eq!([world.get(0, "k"), world.get(0, "k")], [None, None]);
+    assert!(!world.report("a").is_up);
+    assert_eq!(world.routers[0].tally.get(Count::FailedGets), 3);
+
+    let start = world.now;
+    assert_eq!((world.get(1, "k"), world.now - start), (None, TICK));
+    world.revive("a");
+    assert_eq!(world.get(1, "k").as_deref(), Some("v"));
+}
+
+#[test]
+fn a_setting_makes_a_failed_get_an_error() {
+    let mut world = World::with(ONE, Policy { hides_get_errors: false, ..POLICY }, 0);
+    world.server("a").condition = Condition::Dead;
+    assert!(world.ask(0, "get k|").starts_with("SERVER_ERROR"));
+}
+
+#[test]
+fn one_core_probes_ever_more_slowly_up_to_a_limit() {
+    let mut world = World::new(ONE);
+    world.server("a").condition = Condition::Dead;
+    world.get(0, "k");
+    world.run_for(Duration::from_secs(20));
+    let probes = &world.server("a").connected_at[1..];
+    let waits: Vec<_> = probes.windows(2).map(|pair| pair[1] - pair[0]).collect();
+    assert!(waits[..7].is_sorted() && waits[0] < 2 * POLICY.first_probe_delay, "{waits:?}");
+    let longest = POLICY.max_probe_delay..POLICY.max_probe_delay * 4 / 3;
+    assert!(waits[8..].iter().all(|wait| longest.contains(wait)), "{waits:?}");
+}
+
+#[test]
+fn the_window_grows_with_replies_and_shrinks_on_a_timeout() {
+    let mut world = World::new(ONE);
+    let fill = |world: &mut World| {
+        let first = world.answers.len();
+        while world.routers[0].has_room() {
+            world.submit(0, "get k|");
+        }
+        world.run_until(|world| world.routers[0].is_idle());
+        world.answers.len() - first
+    };
+    assert_eq!([(); 3].map(|()| fill(&mut world)), [64, 65, 66]);
+    world.server("a").condition = Condition::Frozen;
+    assert_eq!([(); 2].map(|()| fill(&mut world)), [67, 33]);
+}
+
+#[test]
+fn a_write_that_timed_out_cannot_arrive_after_the_delete_that_followed_it() {
+    for seed in 0..20 {
+        let mut world = World::with(ONE, POLICY, seed);
+        world.get(0, "k");
+        world.server("a").condition = Condition::Frozen;
+        assert!(world.ask(0, "set k 0 0 3|old|").starts_with("SERVER_ERROR"));
+        assert_eq!(world.ask(1, "delete k|"), "NOT_FOUND|");
+        world.revive("a");
+        world.run_for(Duration::from_secs(1));
+        assert_eq!(world.get(1, "k"), None, "{seed}");
+    }
+}
+
+#[test]
+fn the_gutter_caps_lifetimes_and_gets_deletes_for_as_long_as_it_may_hold_a_key() {
+    let mut world = World::new(WITH_GUTTER);
+    world.ask(0, "set k 0 0 3|old|");
+    world.server("a").condition = Condition::Dead;
+    assert_eq!(world.ask(0, "set k 0 0 3|new|"), "STORED|");
+    assert_eq!(world.get(1, "k").as_deref(), Some("new"));
+    assert!(u64::from(world.server("g").items[&b"k"[..]].1) <= world.now.as_secs() + 3);
+
+    world.revive("a");
+    assert_eq!(world.get(1, "k"), None);
+    world.ask(1, "delete k|");
+    assert_eq!(world.value_on("g", "k"), None);
+
+    world.run_for(Duration::from_secs(15));
+    let replies = world.report("g").replies;
+    world.ask(1, "delete k|");
+    assert_eq!(world.report("g").replies, replies);
+}
+
+#[test]
+fn a_reload_answers_what_is_in_flight_and_a_server_that_returns_still_gets_its_deletes() {
+    let mut world = World::new(ONE);
+    world.ask(0, "set k 0 0 1|v|");
+    let ticket = world.submit(0, "get k|");
+    world.reload("pool.default.servers = ['b:1']");
+    assert_eq!((&world.answer(ticket)[..], world.get(0, "k")), ("VALUE k 0 1|v|", None));
+
+    world.reload(ONE);
+    world.server("a").condition = Condition::Dead;
+    world.ask(0, "delete k|");
+    world.reload("pool.default.servers = ['b:1']");
+    world.run_for(Duration::from_secs(5));
+    world.reload(ONE);
+    world.revive("a");
+    assert_eq!(world.value_on("a", "k"), None);
+}

@@ -1,0 +1,101 @@
+use std::time::Duration;
+
+use super::world::{Condition, TIMEOUT, World};
+
+const COLD: &str = "
+    region.east.cluster.warm.pool.default.servers = ['w:1']
+    region.east.cluster.cold.pool.default.servers = ['c:1']
+    region.east.cluster.cold.warm_from = 'warm'";
+
+fn over_three(kind: &str) -> World {
+    World::new(&format!(
+        r#"{{"pools": {{"p": {{"servers": ["a:1", "b:1", "c:1"]}}}}, "route": "{kind}|Pool|p"}}"#
+    ))
+}
+
+fn put(world: &mut World, host: &str, value: &str) {
+    world.server(host).items.insert("k".into(), (value.into(), u32::MAX));
+}
+
+#[test]
+fn each_client_keeps_to_one_replica_and_changes_reach_all() {
+    let mut world = World::new("pool.default = { servers = ['a:1', 'b:1'], replicated = true }");
+    put(&mut world, "a", "from a");
+    put(&mut world, "b", "from b");
+    assert_eq!(
+        [0, 1, 0, 1].map(|client| world.get(client, "k").unwrap()),
+        ["from a", "from b", "from a", "from b"]
+    );
+    world.server("a").condition = Condition::Dead;
+    assert_eq!(world.get(0, "k").unwrap(), "from b");
+    assert_eq!(world.ask(0, "set k 0 0 3|new|"), "STORED|");
+    world.revive("a");
+    assert_eq!(["a", "b"].map(|host| world.value_on(host, "k")), [None, Some("new".into())]);
+}
+
+#[test]
+fn the_handles_that_ask_all_differ_in_whom_they_wait_for() {
+    for (kind, reply, waits) in [
+        ("AllSyncRoute", "SERVER_ERROR", true),
+        ("AllAsyncRoute", "NOT_STORED", false),
+        ("AllInitialRoute", "STORED", false),
+        ("AllFastestRoute", "STORED", false),
+        ("AllMajorityRoute", "STORED", false),
+    ] {
+        let mut world = over_three(kind);
+        world.server("c").condition = Condition::Frozen;
+        let (start, answer) = (world.now, world.ask(0, "set k 0 0 1|v|"));
+        assert!(
+            answer.starts_with(reply) && (world.now - start >= TIMEOUT) == waits,
+            "{kind}: {answer}"
+        );
+        world.run_until(|world| world.routers[0].is_idle());
+        assert_eq!(
+            (world.value_on("b", "k").as_deref(), world.report("c").spool_depth),
+            (Some("v"), 1)
+        );
+    }
+}
+
+#[test]
+fn a_failover_passes_errors_and_a_miss_failover_passes_misses_too() {
+    for (kind, expected) in [("FailoverRoute", None), ("MissFailoverRoute", Some("v"))] {
+        let mut world = over_three(kind);
+        world.server("a").condition = Condition::Dead;
+        put(&mut world, "c", "v");
+        assert_eq!(world.get(0, "k").as_deref(), expected);
+        world.ask(0, "delete k|");
+        assert_eq!(world.value_on("c", "k"), None);
+    }
+}
+
+#[test]
+fn a_random_route_uses_every_child() {
+    let mut world = over_three("RandomRoute");
+    (0..60).for_each(|_| drop(world.get(0, "k")));
+    assert!(["a", "b", "c"].iter().all(|host| world.report(host).replies >= 10));
+}
+
+#[test]
+fn a_cold_miss_is_copied_with_its_remaining_time_until_a_reload_ends_that() {
+    let mut world = World::new(COLD);
+    world.ask(0, "set /east/warm/k 0 100 1|v|");
+    world.ask(0, "set /east/warm/other 0 0 1|v|");
+    world.run_for(Duration::from_secs(40));
+    assert_eq!(world.get(0, "k").as_deref(), Some("v"));
+    let [warm, cold] = ["w", "c"].map(|host| world.server(host).items[&b"k"[..]].1);
+    assert!(warm.abs_diff(cold) <= 1);
+    world.reload(COLD.rsplit_once('\n').unwrap().0);
+    assert_eq!(world.get(0, "other"), None);
+}
+
+#[test]
+fn after_a_delete_a_cold_cluster_refuses_the_warm_ones_value_for_two_seconds() {
+    let mut world = World::new(COLD);
+    world.ask(0, "delete k|");
+    put(&mut world, "w", "stale");
+    assert_eq!((world.get(1, "k"), world.value_on("c", "k")), (None, None));
+    put(&mut world, "w", "fresh");
+    world.run_for(Duration::from_secs(3));
+    assert_eq!(world.get(1, "k").as_deref(), Some("fresh"));
+}

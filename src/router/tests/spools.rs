@@ -1,0 +1,90 @@
+use std::fs;
+use std::path::PathBuf;
+
+use super::ONE;
+use super::world::{Condition, POLICY, World};
+use crate::router::{Policy, SpoolDirectory};
+
+const KEYS: [&str; 4] = ["first", "prefix:1", "last", "kept"];
+
+/// The server has missed the deletes of all keys but one.
+fn after_outage(policy: Policy, meddle: impl FnOnce(&World)) -> (World, PathBuf) {
+    let mut world = World::with(ONE, policy, 0);
+    KEYS.iter().for_each(|key| drop(world.ask(0, &format!("set {key} 0 0 1|v|"))));
+    world.server("a").condition = Condition::Dead;
+    meddle(&world);
+    let replies = ["delete first 2|", "delete-prefix prefix:|", "delete last|"]
+        .map(|request| world.ask(0, request));
+    assert_eq!(replies, ["NOT_FOUND|", "OK|", "NOT_FOUND|"]);
+    let path = world.spools.path().join("a:1.spool");
+    (world, path)
+}
+
+fn survivors(world: &mut World) -> Vec<&'static str> {
+    world.revive("a");
+    KEYS.into_iter().filter(|key| world.get(1, key).is_some()).collect()
+}
+
+#[test]
+fn a_spool_of_the_first_format_outlives_its_router_and_is_gone_once_replayed() {
+    let first: [&[u8]; 4] = [
+        b"lookaspool\r\n\x01\0\0\0\x01\0\0\0\0\0\0\0",
+        b"\x0a\0\xf5\xff\x87\x89\xda\x9d\x02\x02\0\0\0first",
+        b"\x0c\0\xf3\xff\xe0\x7c\x81\x63\x01\0\0\0\0prefix:",
+        b"\x09\0\xf6\xff\x94\x4a\x60\xa3\x02\0\0\0\0last",
+    ];
+    let (mut world, path) = after_outage(POLICY, |_| {});
+    assert_eq!(fs::read(&path).unwrap(), first.concat());
+    world.restart(ONE, 1);
+    assert_eq!(survivors(&mut world), ["kept"]);
+    assert!(!path.exists());
+}
+
+#[test]
+fn a_torn_last_record_costs_only_itself_and_later_ones_are_readable() {
+    for lost_bytes in 1..17 {
+        let (mut world, path) = after_outage(POLICY, |_| {});
+        let contents = fs::read(&path).unwrap();
+        fs::write(&path, &contents[..contents.len() - lost_bytes]).unwrap();
+        world.restart(ONE, 1);
+        world.ask(0, "delete kept|");
+        world.restart(ONE, 1);
+        assert_eq!(survivors(&mut world), ["last"]);
+    }
+}
+
+#[test]
+fn damage_to_any_byte_has_the_server_flushed() {
+    let (_world, path) = after_outage(POLICY, |_| {});
+    let contents = fs::read(path).unwrap();
+    for index in 0..contents.len() {
+        let (mut world, path) = after_outage(POLICY, |_| {});
+        let mut damaged = contents.clone();
+        damaged[index] ^= 0x10;
+        fs::write(path, damaged).unwrap();
+        world.restart(ONE, 1);
+        assert_eq!(survivors(&mut world), [""; 0], "{index}");
+    }
+}
+
+#[test]
+fn so_does_a_reboot_an_overflow_or_a_failed_disk() {
+    let (mut world, _) = after_outage(POLICY, |_| {});
+    world.restart(ONE, 2);
+    assert_eq!(survivors(&mut world), [""; 0]);
+
+    let (mut world, _) = after_outage(Policy { max_spool_bytes: 150, ..POLICY }, |_| {});
+    world.restart(ONE, 1);
+    assert_eq!(survivors(&mut world), [""; 0]);
+
+    let (mut world, _) =
+        after_outage(POLICY, |world| fs::remove_dir_all(world.spools.path()).unwrap());
+    assert_eq!(survivors(&mut world), [""; 0]);
+}
+
+#[test]
+fn only_a_successor_may_share_a_directory() {
+    let world = World::new(ONE);
+    let open = |is_successor| SpoolDirectory::open(world.spools.path(), 1, is_successor).is_ok();
+    assert_eq!([open(false), open(true)], [false, true]);
+}

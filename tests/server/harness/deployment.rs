@@ -1,0 +1,60 @@
+//! A router's file and spools, in a directory of their own.
+
+use std::fs;
+use std::net::{SocketAddr, TcpListener};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+
+use tempfile::TempDir;
+
+use super::{Launch, Server};
+
+pub struct Deployment {
+    pub directory: TempDir,
+    pub file: PathBuf,
+}
+
+impl Deployment {
+    /// `$0`, `$1` and so on stand for the servers' addresses.
+    pub fn new(text: &str, servers: &[&Server]) -> Self {
+        let directory = TempDir::new().unwrap();
+        let name =
+            if text.trim_start().starts_with('{') { "mcrouter.json" } else { "deployment.toml" };
+        let deployment = Self { file: directory.path().join(name), directory };
+        deployment.write(text, servers);
+        deployment
+    }
+
+    pub fn of_one_pool(servers: &[&Server]) -> Self {
+        let addresses: Vec<_> = servers.iter().map(|server| server.address().to_string()).collect();
+        Self::new(&format!("pool.default.servers = {addresses:?}"), &[])
+    }
+
+    pub fn write(&self, text: &str, servers: &[&Server]) {
+        let fill = |text: String, (index, server): (usize, &&Server)| {
+            text.replace(&format!("${index}"), &server.address().to_string())
+        };
+        fs::write(&self.file, servers.iter().enumerate().fold(text.into(), fill)).unwrap();
+    }
+
+    /// A busy machine makes nothing time out, unless the file has its own timeout.
+    pub fn used_by(&self, launch: Launch) -> Launch {
+        let spools = self.directory.path().join("spools");
+        launch
+            .flags("--server-timeout 60000 --probe-timeout-initial 10 --probe-timeout-max 50")
+            .arguments([
+                "--config",
+                self.file.to_str().unwrap(),
+                "--async-dir",
+                spools.to_str().unwrap(),
+            ])
+    }
+}
+
+/// On a loopback address that nothing else uses, so that it stays free while its server is down.
+pub fn private_address() -> SocketAddr {
+    static USED: AtomicU8 = AtomicU8::new(1);
+    let [.., high, low] = std::process::id().to_be_bytes();
+    let ip = [127, high | 0x80, low, USED.fetch_add(1, Relaxed)];
+    TcpListener::bind(SocketAddr::from((ip, 0))).unwrap().local_addr().unwrap()
+}
