@@ -6,6 +6,7 @@ mod chart;
 mod memory;
 mod restart;
 mod results;
+mod routing;
 mod section;
 mod servers;
 mod setting;
@@ -51,6 +52,8 @@ pub struct Options {
     lookaside: PathBuf,
     #[arg(long, value_name = "PROGRAM", default_value = "memcached")]
     memcached: PathBuf,
+    #[arg(long, value_name = "PROGRAM", default_value = "/usr/sbin/nutcracker")]
+    twemproxy: PathBuf,
     #[arg(long, default_value = "5")]
     rounds: NonZeroUsize,
     /// How long each server is measured in each round
@@ -65,6 +68,8 @@ enum Part {
     Memory,
     /// Stops, starts and takeovers with -e, in /dev/shm
     Restart,
+    /// The router beside twemproxy
+    Routing,
 }
 
 impl Options {
@@ -123,11 +128,16 @@ pub fn run(options: &Options) -> Result<()> {
         options.write("misses.svg", &chart.unwrap_or_default())?;
         has_run = true;
     }
-    if options.runs(Part::Restart) && options.chooses("restart") {
-        let report = restart::run(options, &setting, cpus)?;
-        println!("{report}");
-        options.write("restart.md", &report)?;
-        has_run = true;
+    type Run = fn(&Options, &Setting, Cpus) -> Result<String>;
+    let tables: [(_, _, Run); 2] =
+        [(Part::Restart, "restart", restart::run), (Part::Routing, "routing", routing::run)];
+    for (part, name, run) in tables {
+        if options.runs(part) && options.chooses(name) {
+            let report = run(options, &setting, cpus)?;
+            println!("{report}");
+            options.write(&format!("{name}.md"), &report)?;
+            has_run = true;
+        }
     }
     ensure!(has_run, "--only chooses nothing");
     Ok(())
@@ -201,7 +211,7 @@ fn take_turns(
     for round in 0..options.rounds.get() {
         for turn in 0..servers.len() {
             let index = (round + turn) % servers.len();
-            let report = load::measure(&servers[index].target(), workload, options.seconds)?;
+            let report = measure(&servers[index], workload, options.seconds)?;
             ensure!(
                 report.misses == 0,
                 "server {index} missed keys, so the rounds are not comparable"
@@ -211,4 +221,13 @@ fn take_turns(
         bar.inc(1);
     }
     Ok(reports)
+}
+
+/// twemproxy has no `stats`, so its CPU time comes from the kernel.
+fn measure(server: &Server, workload: &Workload, duration: Duration) -> Result<Report> {
+    let before = server.cpu_seconds()?;
+    let mut report = load::measure(&server.target(), workload, duration)?;
+    let keys = report.keys_per_second * report.seconds;
+    report.server_cpu_ns_per_key.get_or_insert((server.cpu_seconds()? - before) * 1e9 / keys);
+    Ok(report)
 }

@@ -9,6 +9,7 @@ use std::{env, fs, mem, thread};
 use anyhow::{Context, Result, bail};
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::signal::{Signal, kill};
+use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
 
 use super::{Load, Options, Placement};
@@ -22,6 +23,7 @@ const ITEM_OVERHEAD_BYTES: usize = 128;
 pub enum Contender {
     Lookaside,
     Memcached,
+    Twemproxy,
     Null,
 }
 
@@ -38,8 +40,8 @@ impl Server {
             Contender::Lookaside => {
                 return Self::cache(contender, Sizing::of(load), &load.lookaside_flags, options);
             }
-            Contender::Memcached => return Self::cache(contender, Sizing::of(load), &[], options),
             Contender::Null => {}
+            _ => return Self::cache(contender, Sizing::of(load), &[], options),
         }
         let (address, value_bytes) = (free_address()?, load.workload.value_bytes.to_string());
         let mut command = Command::new(env::current_exe()?);
@@ -100,7 +102,12 @@ impl Server {
         Ok(kilobytes.context("the server has exited")?.trim().parse::<f64>()? * 1024.0)
     }
 
-    fn start(contender: Contender, mut command: Command, address: SocketAddr) -> Result<Self> {
+    pub fn cpu_seconds(&self) -> Result<f64> {
+        let clock = clock_getcpuclockid(Pid::from_raw(self.child.id() as i32))?;
+        Ok(Duration::from(clock.now()?).as_secs_f64())
+    }
+
+    pub fn start(contender: Contender, mut command: Command, address: SocketAddr) -> Result<Self> {
         let child = command.stdin(Stdio::null()).stderr(Stdio::piped()).spawn();
         let child =
             child.with_context(|| format!("cannot run {}", command.get_program().display()))?;
@@ -155,7 +162,7 @@ impl Sizing {
     }
 }
 
-fn free_address() -> Result<SocketAddr> {
+pub fn free_address() -> Result<SocketAddr> {
     for _ in 0..100 {
         let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
         if UdpSocket::bind(address).is_ok() {

@@ -34,10 +34,11 @@ impl Setting {
     }
 }
 
-fn version_of(program: &Path) -> Result<String> {
+pub fn version_of(program: &Path) -> Result<String> {
     let output = Command::new(program)
         .arg("-V")
         .output()
         .with_context(|| format!("cannot run {}", program.display()))?;
-    Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    Ok(text.lines().next().unwrap_or_default().replace("This is nutcracker-", "twemproxy "))
 }
