@@ -14,6 +14,7 @@
 mod admin;
 mod answers;
 mod backends;
+mod direct;
 mod fleet;
 mod health;
 mod ledger;
@@ -31,11 +32,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::protocol::{Command, Failure, Reply, Request, Store, StoreMode};
-use crate::topology::{Fault, Route};
+use crate::topology::{Fault, Operation, Query, Route};
 use answers::Answers;
 pub use answers::{Answer, Batch};
 pub use backends::{Action, LinkId};
-use backends::{BackendId, Backends, Fate};
+use backends::{Asker, BackendId, Backends, Fate};
+use direct::DirectGets;
 use fleet::Edition;
 pub use fleet::{Fleet, Origin, Policy};
 use ledger::Debt;
@@ -43,7 +45,7 @@ use outcome::Outcome;
 pub use spool::SpoolDirectory;
 pub use tally::{Count, Tally};
 use tasks::{TaskId, Tasks};
-use window::Window;
+use window::{Load, Window};
 
 /// An edition as one core uses it. A request keeps the plan that it started with.
 struct Plan {
@@ -66,6 +68,7 @@ pub struct Router<T> {
     tally: Arc<Tally>,
     plan: Rc<Plan>,
     tasks: Tasks<T>,
+    direct_gets: DirectGets<T>,
     backends: Backends,
     window: Window,
 }
@@ -76,6 +79,7 @@ impl<T> Router<T> {
         Self {
             plan: Rc::new(backends.adopt(fleet.edition())),
             tasks: Tasks::new(Answers::new(fleet.policy.hides_get_errors, Arc::clone(&tally))),
+            direct_gets: DirectGets::new(),
             window: Window::new(fleet.policy.max_window),
             backends,
             fleet,
@@ -114,16 +118,28 @@ impl<T> Router<T> {
             return Order::Kept;
         }
         self.window.admit(request.value.len());
+        if direct::suits(request) && self.send_directly(client, request) {
+            self.direct_gets.add(ticket, client, request);
+            self.settle();
+            return Order::Kept;
+        }
         let order = self.tasks.start(&self.plan, ticket, client, request);
         self.settle();
         order
     }
 
     pub fn on_received(&mut self, link: LinkId, bytes: &[u8]) {
-        let (tasks, window) = (&mut self.tasks, &mut self.window);
-        self.backends.on_received(link, bytes, &mut |task, reply| {
+        let Self { tasks, direct_gets, window, .. } = self;
+        self.backends.on_received(link, bytes, |asker, reply| {
             window.grow();
-            tasks.finish(task, &Outcome { reply, fault: None });
+            let outcome = &Outcome { reply, fault: None };
+            match asker {
+                Asker::Task(task) => tasks.finish(task, outcome),
+                Asker::Direct(id) => {
+                    let (ticket, _, get) = direct_gets.take(id);
+                    tasks.answers.conclude(ticket, &get, outcome);
+                }
+            }
         });
         self.settle();
     }
@@ -144,7 +160,7 @@ impl<T> Router<T> {
             self.window.shrink();
         }
         self.settle();
-        self.window.recount(self.tasks.load());
+        self.window.recount(self.load());
         self.tally.set_window(self.window.size());
     }
 
@@ -167,28 +183,63 @@ impl<T> Router<T> {
 
     /// Whether every request is finished, even those that no client waits for.
     pub fn is_idle(&self) -> bool {
-        self.tasks.load().requests == 0 && !self.has_answers()
+        self.load().requests == 0 && !self.has_answers()
+    }
+
+    fn load(&self) -> Load {
+        let load = self.tasks.load();
+        Load { requests: load.requests + self.direct_gets.count(), ..load }
+    }
+
+    /// Returns whether it has been sent, as the next of the direct gets.
+    #[inline]
+    fn send_directly(&mut self, client: u64, get: &Request) -> bool {
+        let (topology, unix_time) = (&self.plan.edition.topology, self.tasks.now.as_secs() as u32);
+        let query = Query {
+            key: get.key,
+            operation: Operation::of(get),
+            unix_time,
+            serial: self.tasks.next_serial(),
+        };
+        topology.sole_reader(&query, client).is_some_and(|index| {
+            let (id, terms) = (self.direct_gets.next_id(), &topology.destinations[index].terms);
+            self.backends.try_send(self.plan.backends[index], Asker::Direct(id), get, terms)
+        })
     }
 
     /// Passes tasks between the tree and the servers until all wait for input or for time.
     #[inline]
     fn settle(&mut self) {
         loop {
-            match self.backends.fates.pop_front() {
-                Some((task, Fate::Released)) => self.depart(task),
-                Some((task, Fate::Refused(failure))) => {
-                    self.tasks
-                        .finish(task, &Outcome { reply: Reply::Failed(failure), fault: None });
-                }
-                Some((task, Fate::Failed(fault))) => {
-                    self.fail(task, fault, outcome::line_of(fault))
-                }
-                Some((task, Fate::Erred(line))) => self.fail(task, Fault::Remote, &line),
-                None => match self.tasks.departures.pop_front() {
-                    Some(task) => self.depart(task),
-                    None => return,
-                },
+            if let Some((asker, fate)) = self.backends.fates.pop_front() {
+                self.meet(asker, fate);
+            } else if let Some(task) = self.tasks.departures.pop_front() {
+                self.depart(task);
+            } else {
+                return;
             }
+        }
+    }
+
+    fn meet(&mut self, asker: Asker, fate: Fate) {
+        let task = match asker {
+            Asker::Task(task) => task,
+            Asker::Direct(id) => {
+                let (ticket, client, get) = self.direct_gets.take(id);
+                let earlier = self.tasks.departures.len();
+                self.tasks.start(&self.plan, ticket, client, &get);
+                // After a reload its first leaf may be another server, which does no harm.
+                let Some(task) = self.tasks.departures.remove(earlier) else { return };
+                task
+            }
+        };
+        match fate {
+            Fate::Released => self.depart(task),
+            Fate::Refused(failure) => {
+                self.tasks.finish(task, &Outcome { reply: Reply::Failed(failure), fault: None });
+            }
+            Fate::Failed(fault) => self.fail(task, fault, outcome::line_of(fault)),
+            Fate::Erred(line) => self.fail(task, Fault::Remote, &line),
         }
     }
 
@@ -219,7 +270,7 @@ impl<T> Router<T> {
     fn fail(&mut self, task: TaskId, fault: Fault, line: &[u8]) {
         let (plan, route) = self.tasks.place_of(task);
         let Route::Server(index) = plan.edition.topology[route] else {
-            unreachable!("only the tasks of servers are sent");
+            return self.depart(task);
         };
         let (backend, terms) =
             (plan.backends[index], &plan.edition.topology.destinations[index].terms);

@@ -114,7 +114,7 @@ impl Replies {
 
     pub fn fill_gap(&mut self, number: u64, reply: &[u8], part: Part, buffers: &mut BufferPool) {
         let gap = &mut self.gaps[(number - self.first_number) as usize];
-        if let Holds::Key(_) = gap.holds {
+        if self.held_keys > 0 && matches!(gap.holds, Holds::Key(_)) {
             (gap.holds, self.held_keys) = (Holds::Nothing, self.held_keys - 1);
         }
         if number != self.first_number {

@@ -129,6 +129,22 @@ impl Topology {
         route
     }
 
+    /// The destination of a plain get, if only its failure would involve another.
+    #[inline]
+    pub fn sole_reader(&self, query: &Query, client: u64) -> Option<usize> {
+        let mut route = self.roots.home;
+        loop {
+            route = match &self[self.descend(route, query)] {
+                Route::Server(destination) => return Some(*destination),
+                Route::Retime { target, .. } => *target,
+                Route::Failover(Failover { children, by_client, limit: None, .. }) => {
+                    children[if *by_client { (client % children.len() as u64) as usize } else { 0 }]
+                }
+                _ => return None,
+            };
+        }
+    }
+
     /// One route to each server below `roots` that may hold keys with this prefix.
     pub fn servers_below(&self, roots: &[RouteId], prefix: &[u8]) -> Vec<RouteId> {
         let (mut seen, mut unvisited) = (vec![false; self.routes.len()], roots.to_vec());

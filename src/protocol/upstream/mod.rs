@@ -101,7 +101,7 @@ impl<T> Pipeline<T> {
     }
 
     /// The key must be decoded. After an error, nothing has been written.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, request: &Request, tag: T) -> Result<(), Failure> {
         let shape = match request.command {
             Command::Delete(delete) if delete.hold_off_seconds > 0 && !self.is_native(request) => {
@@ -160,6 +160,7 @@ impl<T> Pipeline<T> {
     }
 
     /// The tombstone comes second, since the delete's reply tells what there was.
+    #[cold]
     fn push_with_tombstone(
         &mut self,
         request: &Request,

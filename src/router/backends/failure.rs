@@ -3,7 +3,7 @@
 use std::mem;
 use std::time::Duration;
 
-use super::{BackendId, Backends, CHECK_INTERVAL, Fate, Link, LinkId, POLL_INTERVAL, Role};
+use super::{Asker, BackendId, Backends, CHECK_INTERVAL, Fate, Link, LinkId, POLL_INTERVAL, Role};
 use crate::router::health::Health;
 use crate::router::ledger::Debt;
 use crate::topology::Fault;
@@ -86,8 +86,9 @@ impl Backends {
         let fault = if fault == Fault::Remote && !is_greeted { Fault::ConnectError } else { fault };
         let pipeline = mem::take(&mut link.pipeline);
         let before = self.fates.len();
-        let tasks = pipeline.tags().filter_map(|sent| sent.task).chain(backend.waiting.drain(..));
-        self.fates.extend(tasks.map(|task| (task, Fate::Failed(fault))));
+        let waiting = backend.waiting.drain(..).map(Asker::Task);
+        let askers = pipeline.tags().filter_map(|sent| sent.asker).chain(waiting);
+        self.fates.extend(askers.map(|asker| (asker, Fate::Failed(fault))));
         let has_writes = pipeline.tags().any(|sent| sent.is_change);
         if has_writes {
             backend.server.add_straggler();

@@ -15,6 +15,7 @@ use std::time::Duration;
 use slab::Slab;
 
 use super::Plan;
+use super::direct::DirectId;
 use super::fleet::{Edition, Policy};
 use super::health::{Health, Server};
 use super::tasks::TaskId;
@@ -47,7 +48,13 @@ pub enum Action {
     Close(LinkId),
 }
 
-/// What became of a task that got no ordinary reply.
+#[derive(Clone, Copy)]
+pub enum Asker {
+    Task(TaskId),
+    Direct(DirectId),
+}
+
+/// What became of a request that got no ordinary reply.
 pub enum Fate {
     /// It has been waiting, and is to be sent again.
     Released,
@@ -97,7 +104,7 @@ enum Role {
 #[derive(Clone, Copy)]
 struct Sent {
     /// `None` for a debt.
-    task: Option<TaskId>,
+    asker: Option<Asker>,
     is_change: bool,
     at: Duration,
     deadline: Duration,
@@ -106,7 +113,7 @@ struct Sent {
 pub struct Backends {
     pub now: Duration,
     pub next_check: Duration,
-    pub fates: VecDeque<(TaskId, Fate)>,
+    pub fates: VecDeque<(Asker, Fate)>,
     policy: Policy,
     backends: Vec<Backend>,
     by_address: HashMap<Address, BackendId>,
@@ -162,9 +169,22 @@ impl Backends {
     /// The task gets a reply through [`Self::on_received`], or else a fate.
     #[inline]
     pub fn send(&mut self, id: BackendId, task: TaskId, request: &Request, terms: &Terms) {
+        if !self.try_send(id, Asker::Task(task), request, terms) {
+            self.hold(id, task, terms);
+        }
+    }
+
+    /// Does nothing unless the server is ready for it, and returns whether it was.
+    #[inline]
+    pub fn try_send(
+        &mut self,
+        id: BackendId,
+        asker: Asker,
+        request: &Request,
+        terms: &Terms,
+    ) -> bool {
         let backend = &self.backends[id.0];
-        let health = backend.server.health();
-        let is_next = health == Health::Up && backend.waiting.is_empty();
+        let is_next = backend.server.health() == Health::Up && backend.waiting.is_empty();
         let is_usable = |link: &Link| {
             link.pipeline.dialect().is_some()
                 && (link.outages == backend.server.outages()
@@ -172,7 +192,7 @@ impl Backends {
         };
         let Some(link) = backend.link.filter(|link| is_next && is_usable(&self.links[link.0]))
         else {
-            return self.hold(id, task, health, terms);
+            return false;
         };
         let mut request = *request;
         if let Command::Store(Store { mode: StoreMode::LeaseSet, compare: Some(token), .. }) =
@@ -181,13 +201,14 @@ impl Backends {
             *token ^= backend.token_mask;
         }
         if let Err(failure) =
-            self.write(link, Some(task), &request, terms.timeout, terms.flushes_for_prefix)
+            self.write(link, Some(asker), &request, terms.timeout, terms.flushes_for_prefix)
         {
-            self.fates.push_back((task, Fate::Refused(failure)));
+            self.fates.push_back((asker, Fate::Refused(failure)));
         }
+        true
     }
 
-    pub fn on_received(&mut self, id: LinkId, bytes: &[u8], sink: &mut dyn FnMut(TaskId, Reply)) {
+    pub fn on_received(&mut self, id: LinkId, bytes: &[u8], mut sink: impl FnMut(Asker, Reply)) {
         let link = &mut self.links[id.0];
         if !matches!(link.role, Role::Serving | Role::Probing) {
             return;
@@ -197,16 +218,16 @@ impl Backends {
         let (mut replies, mut last_sent_at) = (0, self.now);
         let read = link.pipeline.receive(bytes, &mut |sent, reply| {
             (replies, last_sent_at) = (replies + 1, sent.at);
-            match (sent.task, *reply) {
+            match (sent.asker, *reply) {
                 (None, reply) => backend.recovery.note_reply(&reply),
-                (Some(task), Reply::Error(line)) if line.starts_with(b"SERVER") => {
-                    self.fates.push_back((task, Fate::Erred(line.into())));
+                (Some(asker), Reply::Error(line)) if line.starts_with(b"SERVER") => {
+                    self.fates.push_back((asker, Fate::Erred(line.into())));
                 }
-                (Some(task), Reply::LeaseMiss { token: Some(token), stale_value, flags })
+                (Some(asker), Reply::LeaseMiss { token: Some(token), stale_value, flags })
                     if token > HOT_MISS_TOKEN =>
                 {
                     sink(
-                        task,
+                        asker,
                         Reply::LeaseMiss {
                             token: Some(token ^ backend.token_mask),
                             stale_value,
@@ -214,7 +235,7 @@ impl Backends {
                         },
                     );
                 }
-                (Some(task), reply) => sink(task, reply),
+                (Some(asker), reply) => sink(asker, reply),
             }
         });
         if replies > 0 {
@@ -276,9 +297,10 @@ impl Backends {
 
     /// The task cannot be written yet, or at all.
     #[cold]
-    fn hold(&mut self, id: BackendId, task: TaskId, health: Health, terms: &Terms) {
+    fn hold(&mut self, id: BackendId, task: TaskId, terms: &Terms) {
+        let health = self.backends[id.0].server.health();
         if health == Health::Down {
-            return self.fates.push_back((task, Fate::Failed(Fault::Down)));
+            return self.fates.push_back((Asker::Task(task), Fate::Failed(Fault::Down)));
         }
         let backend = &mut self.backends[id.0];
         backend.waiting.push_back(task);
@@ -286,27 +308,35 @@ impl Backends {
             return self.check_by(self.now + POLL_INTERVAL);
         }
         let greeted = backend.link.filter(|link| self.links[link.0].pipeline.dialect().is_some());
-        greeted.into_iter().for_each(|outdated| self.close(outdated));
+        if let Some(link) = greeted {
+            // With requests on it, it is usable: the server has come up only just now.
+            if self.links[link.0].pipeline.tags().next().is_some() {
+                return self.release(id);
+            }
+            self.close(link);
+        }
         if self.backends[id.0].link.is_none() {
             self.backends[id.0].link = Some(self.open(id, Role::Serving, terms.connect_timeout));
         }
     }
 
     fn release(&mut self, id: BackendId) {
-        self.fates.extend(self.backends[id.0].waiting.drain(..).map(|task| (task, Fate::Released)));
+        self.fates.extend(
+            self.backends[id.0].waiting.drain(..).map(|task| (Asker::Task(task), Fate::Released)),
+        );
     }
 
     #[inline]
     fn write(
         &mut self,
         id: LinkId,
-        task: Option<TaskId>,
+        asker: Option<Asker>,
         request: &Request,
         timeout: Duration,
         may_flush: bool,
     ) -> Result<(), Failure> {
         let deadline = self.deadline(self.links[id.0].backend, timeout);
-        let sent = Sent { task, is_change: request.command.is_change(), at: self.now, deadline };
+        let sent = Sent { asker, is_change: request.command.is_change(), at: self.now, deadline };
         let pipeline = &mut self.links[id.0].pipeline;
         match pipeline.push(request, sent) {
             Err(Failure::PrefixNeedsFlush) if may_flush => {

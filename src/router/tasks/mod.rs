@@ -142,6 +142,12 @@ impl<T> Tasks<T> {
     }
 
     #[inline]
+    pub fn next_serial(&mut self) -> u64 {
+        self.serial += 1;
+        self.serial
+    }
+
+    #[inline]
     pub fn start(&mut self, plan: &Rc<Plan>, ticket: T, client: u64, request: &Request) -> Order {
         let subject = if request.key.is_empty() { request.value } else { request.key };
         let (prefix_bytes, targets) = plan.edition.topology.targets(subject);
@@ -325,12 +331,12 @@ impl<T> Tasks<T> {
         let value_start = bytes.len();
         bytes.extend_from_slice(request.value);
         self.held_bytes += bytes.len();
-        self.serial += 1;
+        let serial = self.next_serial();
         JobId(self.jobs.insert(Job {
             ticket,
             plan: Rc::clone(plan),
             client,
-            serial: self.serial,
+            serial,
             command: request.command,
             form: request.form,
             bytes,

@@ -21,6 +21,8 @@ pub enum KeyHash {
 pub struct Ring {
     /// Sorted, each with the index of its server.
     points: Vec<(u32, u32)>,
+    /// The first point of each of a power of two of equal arcs. It spares a binary search.
+    arcs: Vec<u32>,
     key_hash: KeyHash,
     /// Only what a key has between these two is hashed.
     tag: Option<[u8; 2]>,
@@ -63,8 +65,7 @@ impl Ring {
                 );
             }
         }
-        points.sort_unstable();
-        Ok(Self { points, key_hash, tag })
+        Ok(Self::new(points, key_hash, tag))
     }
 
     pub fn unweighted(labels: &[String]) -> Self {
@@ -74,15 +75,22 @@ impl Ring {
             let point = |number| (key_hash.of(format!("{label}-{number}").as_bytes()), server);
             points.extend((0..UNWEIGHTED_POINTS).map(point));
         }
+        Self::new(points, key_hash, None)
+    }
+
+    fn new(mut points: Vec<(u32, u32)>, key_hash: KeyHash, tag: Option<[u8; 2]>) -> Self {
         points.sort_unstable();
-        Self { points, key_hash, tag: None }
+        let count = points.len().next_power_of_two();
+        let first = |arc| points.partition_point(|&(point, _)| arc_of(point, count) < arc) as u32;
+        Self { arcs: (0..count).map(first).collect(), points, key_hash, tag }
     }
 
     #[inline]
     pub fn pick(&self, key: &[u8]) -> usize {
         let hash = self.key_hash.of(self.tagged_part(key).unwrap_or(key));
-        let next = self.points.partition_point(|&(point, _)| point < hash);
-        self.points.get(next).or(self.points.first()).map_or(0, |&(_, server)| server as usize)
+        let later = &self.points[self.arcs[arc_of(hash, self.arcs.len())] as usize..];
+        let next = later.iter().find(|&&(point, _)| point >= hash);
+        next.or(self.points.first()).map_or(0, |&(_, server)| server as usize)
     }
 
     #[inline]
@@ -112,6 +120,11 @@ impl KeyHash {
             }
         }
     }
+}
+
+#[inline]
+fn arc_of(hash: u32, arcs: usize) -> usize {
+    ((u64::from(hash) * arcs as u64) >> 32) as usize
 }
 
 fn md5_words(bytes: &[u8]) -> [u32; 4] {
