@@ -31,22 +31,23 @@ pub fn run(options: &Options, setting: &Setting, cpus: Cpus) -> Result<String> {
     let (rounds, seconds) = (options.rounds, options.seconds.as_secs_f64());
     Ok(format!(
         "# Routing: {lookaside} against {twemproxy}\n\nWritten by `scripts/shootout` on {machine}. Each \
-         router has one CPU. The client and {BACKENDS} servers, which are {memcached} and the same for \
-         both, share the other. Each figure is the median of {rounds} alternating rounds of {seconds} s. \
-         Pairs are lookaside / twemproxy.\n{}{}",
-        cost(options, cpus)?.text,
+         router has one CPU.\nThe client and {BACKENDS} servers, the same for both routers, share the other. \
+         Each figure is the median of\n{rounds} alternating rounds of {seconds} s. Pairs are lookaside / \
+         twemproxy.\n{}{}{}",
+        cost(Contender::Lookaside, lookaside, options, cpus)?.text,
+        cost(Contender::Memcached, memcached, options, cpus)?.text,
         latency(options, cpus)?.text,
     ))
 }
 
-fn cost(options: &Options, cpus: Cpus) -> Result<Section> {
+fn cost(backend: Contender, version: &str, options: &Options, cpus: Cpus) -> Result<Section> {
     let mut section = Section::new(
-        "Router CPU",
+        &format!("Router CPU, in front of {version}"),
         "Unless a load says otherwise: 32 connections, 100,000 keys of 20 B, and 32 B values.",
         &["Load", "ns a key", "Less CPU", "Target", "Thousands of keys a second"],
     );
     for (name, flags, target) in LOADS {
-        let reports = race(flags, false, options, cpus)?;
+        let reports = race(backend, flags, false, options, cpus)?;
         let cpu = |report: &Report| report.server_cpu_ns_per_key.unwrap_or(f64::NAN);
         let medians = |figure: &dyn Fn(&Report) -> f64| {
             [0, 1].map(|side| median(reports[side].iter().map(figure)))
@@ -73,13 +74,13 @@ fn cost(options: &Options, cpus: Cpus) -> Result<Section> {
 fn latency(options: &Options, cpus: Cpus) -> Result<Section> {
     let mut section = Section::new(
         "Latency added",
-        "To a round trip, over that to one server with no router. Much of it is the waking of the other CPU.",
+        "To a round trip, over that to one lookaside with no router. Much of it is the waking of the other CPU.",
         &["Load", "Direct p50 (µs)", "Added to p50 (µs)", "Added to p99 (µs)"],
     );
     for (name, flags) in
         [("one get, 1 connection", "-c 1"), ("24-key get, 1 connection", "-c 1 --multiget 24")]
     {
-        let reports = race(flags, true, options, cpus)?;
+        let reports = race(Contender::Lookaside, flags, true, options, cpus)?;
         let added = |figure: fn(&Report) -> f64| {
             let of = |side: usize| reports[side].iter().map(figure);
             pair(
@@ -100,9 +101,15 @@ fn latency(options: &Options, cpus: Cpus) -> Result<Section> {
 }
 
 /// The rounds of lookaside, of twemproxy, and perhaps of a server alone.
-fn race(flags: &str, with_direct: bool, options: &Options, cpus: Cpus) -> Result<Vec<Vec<Report>>> {
+fn race(
+    backend: Contender,
+    flags: &str,
+    with_direct: bool,
+    options: &Options,
+    cpus: Cpus,
+) -> Result<Vec<Vec<Report>>> {
     let (routers_cpus, other_cpus) = cpus.divide(true);
-    let start_backend = || Server::cache(Contender::Memcached, SIZING, &[], options);
+    let start_backend = || Server::cache(backend, SIZING, &[], options);
     servers::run_on(&other_cpus)?;
     let backends = (0..BACKENDS).map(|_| start_backend()).collect::<Result<Vec<_>>>()?;
     let addresses: Vec<_> = backends.iter().map(|backend| backend.address.to_string()).collect();
