@@ -3,12 +3,16 @@
 //! The modules are public only for this package's binaries, tests and
 //! benchmarks. They are not a stable interface.
 
+mod debt;
+mod directory;
 #[doc(hidden)]
 pub mod io;
+mod pipeline;
 #[doc(hidden)]
 pub mod protocol;
 #[doc(hidden)]
 pub mod router;
+mod sabotage;
 #[doc(hidden)]
 pub mod server;
 #[doc(hidden)]

@@ -31,6 +31,8 @@ pub enum Command {
     FlushAll(Option<Exptime>),
     /// The prefix is the request's value.
     DeletePrefix,
+    /// For a router. The pool's name is the request's value.
+    FlushPool,
     /// Free all expired items soon.
     Crawl,
     Stats(StatsGroup),
@@ -213,6 +215,7 @@ pub enum StatsGroup {
     Connections,
     /// Those behind a router.
     Servers,
+    Pipeline,
     Reset,
 }
 

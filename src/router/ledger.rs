@@ -3,46 +3,13 @@
 use std::collections::BTreeSet;
 
 use super::spool::Spool;
-use crate::protocol::{Command, Request};
+pub use crate::debt::Debt;
 
 /// Roughly what a debt takes besides its key, in memory.
 const OVERHEAD_BYTES: usize = 64;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Debt {
-    Flush,
-    Prefix { prefix: Box<[u8]>, may_flush: bool },
-    Key { key: Box<[u8]>, hold_off_seconds: u32 },
-}
-
-impl Debt {
-    /// What makes up for a change that may or may not have been made.
-    pub fn of(request: &Request, may_flush: bool) -> Self {
-        let key = |hold_off_seconds| Self::Key { key: request.key.into(), hold_off_seconds };
-        match request.command {
-            Command::FlushAll(_) => Self::Flush,
-            Command::DeletePrefix => Self::Prefix { prefix: request.value.into(), may_flush },
-            Command::Delete(delete) => key(delete.hold_off_seconds),
-            _ => key(0),
-        }
-    }
-
-    pub fn request(&self) -> Request<'_> {
-        match self {
-            Self::Flush => Command::FlushAll(None).into(),
-            Self::Prefix { prefix, .. } => {
-                Request { value: prefix, ..Command::DeletePrefix.into() }
-            }
-            Self::Key { key, hold_off_seconds } => {
-                Request::keyed(Command::delete(*hold_off_seconds), key)
-            }
-        }
-    }
-
-    fn bytes(&self) -> usize {
-        let request = self.request();
-        OVERHEAD_BYTES + request.key.len() + request.value.len()
-    }
+fn bytes_of(debt: &Debt) -> usize {
+    OVERHEAD_BYTES + debt.record().bytes.len()
 }
 
 pub struct Ledger {
@@ -72,7 +39,7 @@ impl Ledger {
     pub fn attach(&mut self, mut spool: Spool) {
         let debts = spool.load();
         self.is_inherited = !debts.is_empty();
-        self.bytes += debts.iter().map(Debt::bytes).sum::<usize>();
+        self.bytes += debts.iter().map(bytes_of).sum::<usize>();
         self.put_back(debts);
         self.spool = Some(spool);
     }
@@ -89,7 +56,7 @@ impl Ledger {
         if self.untaken.contains(&Debt::Flush) || self.untaken.contains(&debt) {
             return;
         }
-        self.bytes += debt.bytes();
+        self.bytes += bytes_of(&debt);
         if self.bytes > self.max_bytes {
             tracing::warn!("a spool is full, so its server will be flushed before it rejoins");
             debt = Debt::Flush;

@@ -31,7 +31,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::protocol::{Command, Failure, Reply, Request, Store, StoreMode};
+use crate::protocol::{Command, Reply, Request, Store, StoreMode};
 use crate::topology::{Fault, Operation, Query, Route};
 use answers::Answers;
 pub use answers::{Answer, Batch};
@@ -95,6 +95,10 @@ impl<T> Router<T> {
         }
     }
 
+    pub fn allows_flush(&self) -> bool {
+        self.fleet.policy.allows_flush
+    }
+
     pub fn hides_get_errors(&self) -> bool {
         self.fleet.policy.hides_get_errors
     }
@@ -108,10 +112,6 @@ impl<T> Router<T> {
     /// `client` is the same for all of one host's requests.
     #[inline]
     pub fn submit(&mut self, ticket: T, client: u64, request: &Request) -> Order {
-        if matches!(request.command, Command::FlushAll(_)) && !self.fleet.policy.allows_flush {
-            self.tasks.answers.give(ticket, request, &Reply::Failed(Failure::FlushNotRouted));
-            return Order::Kept;
-        }
         if let Some(question) = admin::question(request) {
             let text = admin::answer(question, &self.fleet, &self.plan.edition, self.tasks.now);
             self.tasks.answers.give_value(ticket, request, text.as_bytes());

@@ -51,6 +51,19 @@ impl Connections {
         }
     }
 
+    pub fn open_for_pipeline(
+        &mut self,
+        socket: Socket,
+        driver: &mut dyn Driver,
+        context: &Context,
+    ) {
+        let executor = &context.executor;
+        executor.shared.cores[executor.id.0].open_connections.fetch_add(1, Relaxed);
+        if let Some(stream) = self.attach(socket, driver, context) {
+            self.update(stream, |connection| connection.session.serve_pipeline(context));
+        }
+    }
+
     pub fn inherit(
         &mut self,
         socket: Socket,

@@ -38,6 +38,7 @@ counters! {
         LeaseFillsRefused "lease_fills_refused",
         GuardedMisses "guarded_misses",
         GuardedFillsDropped "guarded_fills_dropped",
+        LagMisses "lag_misses",
         AddsHeldOff "adds_held_off",
         BytesRead "bytes_read",
         BytesWritten "bytes_written",

@@ -77,6 +77,7 @@ impl Crew {
         let mut clients = clients.into_iter();
         self.shared.store.forget_wants();
         self.shared.routing.iter().for_each(|routing| routing.read_spools(self.shared.clock.now()));
+        self.shared.following.iter().for_each(|following| following.start(self.shared));
         self.links.iter().for_each(|link| link.give(clients.next().unwrap_or_default()));
     }
 
@@ -92,6 +93,7 @@ impl Crew {
     }
 
     pub fn halt(&self) -> Vec<Clients> {
+        self.shared.following.iter().for_each(|following| following.pipeline.stop());
         let halt = &self.shared.halt;
         halt.unsettled.store(self.links.len(), Release);
         halt.is_ordered.store(true, Release);

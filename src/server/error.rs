@@ -1,7 +1,7 @@
 //! Why the server did not start.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use crate::io::LaunchError;
@@ -21,8 +21,10 @@ pub enum StartError {
     MemoryFile { path: PathBuf, problem: String },
     #[error("{0}")]
     Config(String),
-    #[error("cannot spool deletes in {path:?} (see --async-dir): {source}")]
-    Spool { path: PathBuf, source: io::Error },
+    #[error("{0}")]
+    Unavailable(String),
+    #[error("cannot use {path:?} for {flag}: {source}")]
+    Directory { flag: &'static str, path: PathBuf, source: io::Error },
     #[error("cannot take over, and the running process goes on: {0}")]
     Takeover(String),
     #[error(transparent)]
@@ -36,6 +38,10 @@ impl StartError {
         move |error| Self::System { action, source: error.into() }
     }
 
+    pub fn directory(flag: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |source| Self::Directory { flag, path: path.into(), source }
+    }
+
     /// memcached's codes, which are those of `sysexits.h`.
     pub fn exit_code(&self) -> ExitCode {
         ExitCode::from(match self {
@@ -43,6 +49,7 @@ impl StartError {
                 64
             }
             Self::UnknownUser(_) => 67,
+            Self::Unavailable(_) => 69,
             Self::Config(_) => 78,
             _ => 71,
         })

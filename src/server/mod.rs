@@ -17,6 +17,7 @@ mod dump;
 mod error;
 mod executor;
 mod extended;
+mod following;
 mod guards;
 mod inbox;
 mod logging;
@@ -39,11 +40,16 @@ use std::process::ExitCode;
 
 use self::core::Core;
 use crate::io::{self, CoreSpec, Launched};
+use crate::pipeline::Plan;
 use crate::store::Store;
+use crate::topology::{Invalidation, Topology};
 use clock::Clock;
 use crew::{Crew, Link};
 use daemon::PidFile;
 use error::StartError;
+use following::Following;
+use following::options::FollowOptions;
+use following::plan::Planner;
 use options::Options;
 use process::{Signals, Told};
 use restart::{Restart, Tenure};
@@ -64,6 +70,8 @@ pub fn main() -> ExitCode {
     logging::start(options.process.verbose.into());
     let outcome = if options.routing.is_only_checking() {
         check_config(&options)
+    } else if options.following.dry_run {
+        dry_run(&options)
     } else if options.process.daemon && !daemon::is_daemon() {
         daemon::spawn().map_err(StartError::system("start the daemon"))
     } else {
@@ -83,10 +91,30 @@ fn check_config(options: &Options) -> Result<ExitCode, StartError> {
     Ok(ExitCode::SUCCESS)
 }
 
+fn dry_run(options: &Options) -> Result<ExitCode, StartError> {
+    let (_, topology) = Reloader::load(&options.routing)?.unzip();
+    following::dry_run(&plan_pipeline(&options.following, topology.as_ref())?.1)
+        .map(|()| ExitCode::SUCCESS)
+}
+
+fn plan_pipeline(
+    options: &FollowOptions,
+    topology: Option<&Topology>,
+) -> Result<(Planner, Plan), StartError> {
+    let (planner, no_file) = (Planner::new(options)?, Invalidation::default());
+    let plan = planner.plan(topology.map_or(&no_file, |topology| &topology.invalidation));
+    Ok((planner, plan.map_err(StartError::Usage)?))
+}
+
 fn serve(settings: Settings) -> Result<(), StartError> {
     let user = process::user_to_become(settings.process.user.as_deref())?;
     let signals = Signals::block()?;
     let (reloader, topology) = Reloader::load(&settings.routing)?.unzip();
+    let planned = settings
+        .following
+        .is_wanted()
+        .then(|| plan_pipeline(&settings.following, topology.as_ref()))
+        .transpose()?;
     process::raise_limits(&settings);
     process::make_room_for_descriptors(&settings);
 
@@ -110,7 +138,7 @@ fn serve(settings: Settings) -> Result<(), StartError> {
             .map_err(StartError::system("lock -m in memory for -k (see ulimit -l)"))?;
     }
     let mut sockets = Sockets::bind_network(&settings, &mut inherited)?;
-    routing::make_spool_directory(&settings, user.as_ref())?;
+    process::make_directories(&settings, user.as_ref())?;
     if let Some(user) = user {
         process::become_user(&user)?;
     }
@@ -119,13 +147,15 @@ fn serve(settings: Settings) -> Result<(), StartError> {
     let routing = routing
         .map(|(reloader, topology)| Routing::new(&settings, reloader, topology, is_successor))
         .transpose()?;
+    let follow = |(planner, plan)| signals.let_stop(|| Following::new(planner, plan, is_successor));
+    let following = planned.map(follow).transpose()?;
     sockets.bind_unix(&settings, &mut inherited)?;
     drop(inherited);
 
     // Other threads use these until the process ends.
     let sockets: &'static Sockets = Box::leak(Box::new(sockets));
     let shared: &'static Shared =
-        Box::leak(Box::new(Shared::new(settings, store, routing, clock, sockets)?));
+        Box::leak(Box::new(Shared::new(settings, store, routing, following, clock, sockets)?));
     let (crew, launched) = launch_cores(shared, sockets)?;
     let charge = match restart {
         Some(restart) => Charge::Lasting(restart.take_charge(crew, sockets)?),
@@ -149,8 +179,10 @@ fn serve(settings: Settings) -> Result<(), StartError> {
     match charge {
         Charge::Lasting(tenure) => tenure.end(),
         Charge::Passing(crew) => {
-            // A write in flight may yet need its delete spooled.
-            shared.routing.iter().for_each(|_| crew.stop());
+            // A write in flight may yet need its delete spooled, and a pipeline its checkpoint.
+            if shared.routing.is_some() || shared.following.is_some() {
+                crew.stop();
+            }
             sockets.release();
         }
     }
@@ -166,7 +198,7 @@ enum Charge {
 fn wait_for_stop(
     signals: &Signals,
     mut reloader: Option<Reloader>,
-    shared: &Shared,
+    shared: &'static Shared,
     charge: &Charge,
 ) -> Result<(), StartError> {
     loop {
@@ -178,9 +210,22 @@ fn wait_for_stop(
             && let Some(topology) = reloader.poll(told == Told::Reload, routing)
         {
             let origin = reloader.document.origin.clone();
-            let install = || routing.fleet.install(topology, origin, shared.clock.now().into());
+            let replanned = shared.following.as_ref().and_then(|following| {
+                let plan = following.replan(&topology.invalidation);
+                let plan = plan
+                    .inspect_err(|cause| tracing::error!("keeping the pipeline as it is: {cause}"));
+                Some((following, plan.ok()??))
+            });
+            let install = || {
+                routing.fleet.install(topology, origin, shared.clock.now().into());
+                if let Some((following, plan)) = replanned {
+                    following.pipeline.stop();
+                    following.pipeline.set_plan(plan);
+                    following.start(shared);
+                }
+            };
             match charge {
-                // It may write to spools, which are a successor's once that has won.
+                // It may write to files that are a successor's once that has won.
                 Charge::Lasting(tenure) => tenure.hold(install),
                 Charge::Passing(_) => install(),
             }

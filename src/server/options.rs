@@ -9,13 +9,14 @@ use std::time::Duration;
 use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, value_parser};
 
 use super::extended::Extended;
+use super::following::options::FollowOptions;
 use super::routing::options::{RoutingOptions, UNSUPPORTED, WITHOUT_EFFECT};
 use crate::io::DriverKind;
 
 const MAX_LEASE_SECONDS: f64 = 86_400.0;
 
 /// A thread-per-core, io_uring, memcached-compatible cache
-#[derive(Debug, Parser)]
+#[derive(Parser)]
 #[command(name = "lookaside", version, args_override_self = true, infer_long_args = true)]
 pub struct Options {
     /// TCP port; 0 is off and -1 picks a free one [default: 11211, or that of -U]
@@ -93,6 +94,8 @@ pub struct Options {
     pub restart: RestartOptions,
     #[command(flatten, next_help_heading = "Routing")]
     pub routing: RoutingOptions,
+    #[command(flatten, next_help_heading = "Invalidation")]
+    pub following: FollowOptions,
     #[command(flatten, next_help_heading = "Leases")]
     pub leases: LeaseOptions,
     #[command(flatten, next_help_heading = "Commands")]

@@ -1,7 +1,9 @@
 //! The process's user, limits and signals.
 
+use std::fs::{self, DirBuilder};
 use std::io;
 use std::os::fd::AsFd;
+use std::os::unix::fs::{DirBuilderExt, lchown};
 use std::time::Duration;
 
 use nix::errno::Errno;
@@ -29,6 +31,24 @@ pub fn user_to_become(name: Option<&str>) -> Result<Option<User>, StartError> {
         .ok_or_else(|| StartError::Usage("running as root needs -u, such as -u nobody".into()))?;
     let user = User::from_name(name).map_err(StartError::system("look up the user"))?;
     user.map(Some).ok_or_else(|| StartError::UnknownUser(name.into()))
+}
+
+/// Those that are missing, while the process may still be root.
+pub fn make_directories(settings: &Settings, user: Option<&User>) -> Result<(), StartError> {
+    let (owner, group) = user.map(|user| (user.uid.as_raw(), user.gid.as_raw())).unzip();
+    let wanted = [
+        ("--async-dir", settings.routing.spool_directory()),
+        ("--state-dir", settings.following.state_dir.as_ref()),
+    ];
+    for (flag, path) in wanted {
+        let Some(path) = path.filter(|path| !path.exists()) else { continue };
+        path.parent()
+            .map_or(Ok(()), fs::create_dir_all)
+            .and_then(|()| DirBuilder::new().mode(0o700).create(path))
+            .and_then(|()| lchown(path, owner, group))
+            .map_err(StartError::directory(flag, path))?;
+    }
+    Ok(())
 }
 
 pub fn become_user(user: &User) -> Result<(), StartError> {
@@ -107,6 +127,15 @@ impl Signals {
             .thread_block()
             .and_then(|()| SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC));
         blocked.map(Self).map_err(StartError::system("block signals"))
+    }
+
+    /// For a step of the start that may take long, before there are other threads.
+    pub fn let_stop<T>(&self, step: impl FnOnce() -> T) -> T {
+        let signals = SigSet::from_iter(STOP_SIGNALS);
+        let _ = signals.thread_unblock();
+        let outcome = step();
+        let _ = signals.thread_block();
+        outcome
     }
 
     pub fn wait(&self, patience: Option<Duration>) -> Result<Told, StartError> {

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use super::error::StartError;
 use super::extended::Extended;
+use super::following::options::FollowOptions;
 use super::options::{Options, Port, ProcessOptions, RestartOptions};
 use super::routing::options::{RoutingOptions, UNSUPPORTED};
 use crate::io::DriverKind;
@@ -21,7 +22,6 @@ const DEFAULT_ROUTED_ITEM_BYTES: usize = 32 << 20;
 /// By default, each core has room for a page of every size class.
 const DEFAULT_MIN_SHARD_BYTES: usize = 1 << 20;
 
-#[derive(Debug)]
 pub struct Settings {
     pub hosts: Vec<String>,
     pub tcp_port: Port,
@@ -52,6 +52,7 @@ pub struct Settings {
     pub process: ProcessOptions,
     pub restart: RestartOptions,
     pub routing: RoutingOptions,
+    pub following: FollowOptions,
 }
 
 #[derive(Debug)]
@@ -66,7 +67,7 @@ impl Allowed {
     pub fn forbidding(&self, command: &Command) -> Option<Failure> {
         Some(match command {
             Command::Shutdown if !self.shutdown => Failure::ShutdownDisabled,
-            Command::FlushAll(_) if !self.flush => Failure::FlushDisabled,
+            Command::FlushAll(_) | Command::FlushPool if !self.flush => Failure::FlushDisabled,
             Command::DeletePrefix if !self.flush => Failure::DeletePrefixDisabled,
             Command::Watch(_) if !self.watch => Failure::WatchDisabled,
             Command::Detail(_) if !self.dumps => Failure::DetailDisabled,
@@ -155,6 +156,7 @@ impl Settings {
             process: options.process,
             restart: options.restart,
             routing: options.routing,
+            following: options.following,
         })
     }
 

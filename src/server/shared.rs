@@ -13,6 +13,7 @@ use super::counters::Counters;
 use super::crew::Halt;
 use super::detail::Detail;
 use super::error::StartError;
+use super::following::Following;
 use super::mail::Mailbox;
 use super::peers::Peer;
 use super::routing::Routing;
@@ -27,6 +28,7 @@ pub struct Shared {
     pub settings: Settings,
     pub store: Store,
     pub routing: Option<Routing>,
+    pub following: Option<Following>,
     pub clock: Clock,
     pub cores: Box<[PerCore]>,
     pub driver: OnceLock<DriverKind>,
@@ -54,6 +56,7 @@ impl Shared {
         settings: Settings,
         store: Store,
         routing: Option<Routing>,
+        following: Option<Following>,
         clock: Clock,
         sockets: &Sockets,
     ) -> Result<Self, StartError> {
@@ -71,6 +74,7 @@ impl Shared {
             cores: store.shard_ids().map(per_core).collect::<Result<_, StartError>>()?,
             store,
             routing,
+            following,
             listeners: sockets
                 .listeners
                 .iter()

@@ -151,6 +151,7 @@ impl<'a> Builder<'a> {
             pools,
             destinations,
             ignored,
+            invalidation: Default::default(),
         })
     }
 

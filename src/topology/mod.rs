@@ -5,6 +5,7 @@ mod address;
 mod builder;
 mod deployment;
 mod explain;
+mod invalidation;
 mod mcrouter;
 mod operation;
 mod placement;
@@ -18,12 +19,12 @@ use std::ops::{Index, Range};
 use std::time::Duration;
 
 pub use address::Address;
+pub use invalidation::{Invalidation, Lane};
 pub use operation::Operation;
 pub use placement::stable_hash;
 pub use roots::{Cluster, Targets};
 pub use route::{Failover, FailoverLimit, Fault, Query, Route, RouteId, Verdict};
 
-#[derive(Debug)]
 pub struct Topology {
     routes: Vec<Route>,
     roots: roots::Roots,
@@ -31,6 +32,7 @@ pub struct Topology {
     pub destinations: Vec<Destination>,
     /// The settings in the file that mean nothing here.
     pub ignored: Vec<String>,
+    pub invalidation: Invalidation,
 }
 
 #[derive(Debug)]
@@ -143,6 +145,13 @@ impl Topology {
                 _ => return None,
             };
         }
+    }
+
+    /// One route to each of its servers.
+    pub fn servers_of_pool(&self, name: &[u8]) -> Option<Vec<RouteId>> {
+        let pool = self.pools.iter().find(|pool| pool.name.as_bytes() == name)?;
+        let is_member = |route: &RouteId| matches!(&self[*route], Route::Server(index) if pool.destinations.contains(index));
+        Some((0..self.routes.len()).map(RouteId).filter(is_member).collect())
     }
 
     /// One route to each server below `roots` that may hold keys with this prefix.

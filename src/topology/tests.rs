@@ -130,7 +130,21 @@ fn an_error_names_the_place_and_the_cause() {
         (json(r#"{"type": "PoolRoute", "pool": "a", "rates": {}}"#), ["route", "rates"]),
         (r#"{"named_handles": {"x": "AllSyncRoute|x"}, "route": "x"}"#.into(), ["x", "circle"]),
     ] {
-        let error = compile(&text, "").unwrap_err().to_string();
+        let error = compile(&text, "").err().unwrap().to_string();
         assert!(parts.iter().all(|part| error.contains(part)), "{text}: {error}");
     }
+}
+
+#[test]
+fn each_pool_of_a_region_is_in_one_lane() {
+    let lanes = compile(REGIONS, "east/a").unwrap().invalidation.lanes;
+    let takers = |key: &str| {
+        Vec::from_iter(
+            lanes.iter().filter(|lane| lane.takes(key.as_bytes())).map(|lane| &lane.name[..]),
+        )
+    };
+    assert_eq!([takers("user:1"), takers("video:1")], [&["a", "b"][..], &["a+b"]]);
+    let pools: Vec<_> = lanes.iter().map(|lane| lane.pools.join(" ")).collect();
+    assert_eq!(pools, ["east/a/default east/a/gutter", "copies east/regional", "east/b/default"]);
+    assert!(lanes.iter().all(|lane| lane.takes_some_with(b"v")));
 }

@@ -12,6 +12,7 @@ mod flags;
 mod guards;
 mod leases;
 mod memory;
+mod pipeline;
 mod pressure;
 mod process;
 mod protocols;

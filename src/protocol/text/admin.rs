@@ -51,6 +51,7 @@ pub fn stats(arguments: &[&[u8]]) -> Result<Command, Failure> {
         [b"slabs", ..] => Command::Stats(StatsGroup::Slabs),
         [b"conns", ..] => Command::Stats(StatsGroup::Connections),
         [b"servers", ..] => Command::Stats(StatsGroup::Servers),
+        [b"pipeline", ..] => Command::Stats(StatsGroup::Pipeline),
         [b"reset", ..] => Command::Stats(StatsGroup::Reset),
         [b"sizes", ..] => dump(Listing::Sizes, b"all")?,
         [b"detail", b"on", ..] => Command::Detail(Detail::On),

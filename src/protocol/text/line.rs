@@ -63,7 +63,8 @@ pub fn parse(text: &[u8]) -> Line<'_> {
         b"prepend" => return store(StoreMode::Prepend, false, arguments),
         b"cas" => return store(StoreMode::Set, true, arguments),
         b"lease-set" => return lease_set(arguments),
-        b"delete-prefix" => delete_prefix(arguments),
+        b"delete-prefix" => about_a_word(Command::DeletePrefix, arguments),
+        b"flush-pool" => about_a_word(Command::FlushPool, arguments),
         b"delete" | b"incr" | b"decr" | b"touch" => keyed(name, arguments),
         b"" | b"get" | b"gets" | b"gat" | b"gats" | b"lease-get" => Failure::BadFormat.into(),
         _ if text.len() == 1 => Failure::BadFormat.into(),
@@ -113,10 +114,10 @@ fn store<'a>(mode: StoreMode, compares: bool, arguments: &[&'a [u8]]) -> Line<'a
 }
 
 /// A further word is refused: the client meant a prefix with a space, or two prefixes.
-fn delete_prefix<'a>(arguments: &[&'a [u8]]) -> Request<'a> {
+fn about_a_word<'a>(command: Command, arguments: &[&'a [u8]]) -> Request<'a> {
     match arguments.split_first().map(|(prefix, rest)| (prefix, split_quiet(rest))) {
         Some((value, ([], form))) if value.len() <= MAX_KEY_BYTES => {
-            Request { value, ..Command::DeletePrefix.into() }.in_form(form)
+            Request { value, ..command.into() }.in_form(form)
         }
         Some((_, (_, form))) => Request::from(Failure::BadFormat).in_form(form),
         None => Failure::BadFormat.into(),

@@ -100,6 +100,7 @@ fn write_line(request: &Request, is_native: bool, out: &mut Vec<u8>) -> Option<(
         }
         Command::FlushAll(None) => start(b"flush_all", b""),
         Command::FlushAll(Some(delay)) => write_number(b"flush_all ", delay.number(), out),
+        Command::FlushPool => start(b"flush-pool ", request.value),
         Command::DeletePrefix if is_native => start(b"delete-prefix ", request.value),
         _ => return None,
     }

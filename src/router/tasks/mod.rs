@@ -149,6 +149,9 @@ impl<T> Tasks<T> {
 
     #[inline]
     pub fn start(&mut self, plan: &Rc<Plan>, ticket: T, client: u64, request: &Request) -> Order {
+        if matches!(request.command, Command::FlushPool) {
+            return self.flush_pool(plan, ticket, request);
+        }
         let subject = if request.key.is_empty() { request.value } else { request.key };
         let (prefix_bytes, targets) = plan.edition.topology.targets(subject);
         let command = match request.command {
@@ -290,6 +293,20 @@ impl<T> Tasks<T> {
         command: Command,
     ) -> Option<usize> {
         self.spawn(self.tasks[id.0].job, route, command, Parent::Task { id, slot })
+    }
+
+    #[cold]
+    fn flush_pool(&mut self, plan: &Rc<Plan>, ticket: T, request: &Request) -> Order {
+        match plan.edition.topology.servers_of_pool(request.value).as_deref() {
+            None => self.answers.give(ticket, request, &Reply::Failed(Failure::NoSuchPool)),
+            Some([]) => self.answers.give(ticket, request, &Reply::Ok),
+            Some(servers @ &[first, ..]) => {
+                let job = self.add_job(plan, Some(ticket), 0, request, 0);
+                let id = self.add_task(job, first, Command::FlushAll(None), Parent::Client);
+                self.start_all(id, servers, Verdict::Worst, false);
+            }
+        }
+        Order::Unsure
     }
 
     /// To several clusters, or to all the servers that may have a prefix.

@@ -14,6 +14,7 @@ use super::connections::Connections;
 use super::crew::Link;
 use super::datagrams::Datagrams;
 use super::executor::Executor;
+use super::following::Following;
 use super::inbox::Inbox;
 use super::mail::{Client, Mailbox, Outboxes, Ticket};
 use super::routing::Links;
@@ -184,6 +185,11 @@ impl Core {
         for socket in self.mailbox.connections() {
             self.connections.open(socket, driver, context);
         }
+        if let Some(following) = &self.shared.following {
+            following
+                .knocks(context.executor.id)
+                .for_each(|socket| self.connections.open_for_pipeline(socket, driver, context));
+        }
         if self.shared.halt.is_ordered() {
             self.begin_halt(driver);
         }
@@ -204,6 +210,8 @@ impl Service for Core {
         self.wait(driver)?;
         self.now = Instant::now();
         self.context.executor.advance_to(self.shared.clock.moment(self.now));
+        self.context.executor.is_behind =
+            self.shared.following.as_ref().is_some_and(Following::is_behind);
 
         let mut served = false;
         if self.context.router.is_some() {

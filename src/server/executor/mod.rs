@@ -52,6 +52,8 @@ pub struct Executor {
     pub counters: &'static Counters,
     pub shard: Shard<'static>,
     pub reader: Reader<'static>,
+    /// By more than `--max-lag`, as of this turn.
+    pub is_behind: bool,
     reporter: Reporter,
     moment: Moment,
     /// Rises by one for each request, and by more for those that copy much.
@@ -69,6 +71,7 @@ impl Executor {
             shard: shared.store.claim(id)?,
             reader: shared.store.reader(),
             reporter: Reporter::new(shared, id, moment.seconds()),
+            is_behind: false,
             moment,
             work: 0,
         })

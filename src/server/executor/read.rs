@@ -3,8 +3,9 @@
 use super::report::listed;
 use super::{BYTES_PER_WORK, Call, Executor, Guard, NotYet};
 use crate::protocol::{Command, Exptime, Fetch, Hit, Reply, encode};
+use crate::server::counters::Counter;
 use crate::store::{
-    Attributes, Grant, Holders, Item, Kind, Lookup, Refusal, State, Summary, UnixTime,
+    Attributes, Grant, Holders, Item, Key, Kind, Lookup, Refusal, State, Summary, Token, UnixTime,
 };
 
 /// How a read of any shard went.
@@ -65,6 +66,24 @@ impl Executor {
             }
             Lookup::Dead => Read::Dead(self.reporter.answer_miss(call, fetch, None, grant, out)),
         }
+    }
+
+    /// Whether the database's log could name it.
+    pub fn doubts(&self, key: Key) -> bool {
+        self.shared.following.as_ref().is_some_and(|following| following.covers(key.bytes))
+    }
+
+    /// The item stays, for when the cache has caught up. No lease is taken, so no fill that needs one stores.
+    #[cold]
+    pub fn miss_for_lag(&mut self, call: &Call, out: &mut Vec<u8>) -> Guard {
+        self.reporter.count_fetch(call, false, None);
+        self.counters.count(Counter::LagMisses);
+        let reply = match call.request.command {
+            Command::LeaseGet => Reply::LeaseMiss { token: Some(0), stale_value: &[], flags: 0 },
+            _ => Reply::Miss,
+        };
+        encode(call.request, &reply, out);
+        if call.caller.guard == Guard::Off { Guard::Off } else { Guard::Holding(Token(0)) }
     }
 
     pub(super) fn get(

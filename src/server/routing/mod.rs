@@ -7,15 +7,12 @@ mod reload;
 mod source;
 
 use std::collections::HashMap;
-use std::fs::DirBuilder;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::os::unix::fs::{DirBuilderExt, lchown};
 use std::path::{self, Path};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use nix::unistd::User;
 use parking_lot::{Mutex, RwLock};
 use socket2::SockAddr;
 
@@ -54,8 +51,10 @@ impl Routing {
             let path = path::absolute(directory)?;
             patiently(|| SpoolDirectory::open(&path, boot, is_successor))
         };
-        let spools =
-            settings.routing.spool_directory().map(|path| open(path).map_err(unusable(path)));
+        let spools = settings
+            .routing
+            .spool_directory()
+            .map(|path| open(path).map_err(StartError::directory("--async-dir", path)));
         let origin = reloader.document.origin.clone();
         let routing = Self {
             fleet: Arc::new(Fleet::new(settings.routing.policy(), topology, origin)),
@@ -110,21 +109,4 @@ impl Routing {
             }
         }
     }
-}
-
-/// While the process may still be root.
-pub fn make_spool_directory(settings: &Settings, user: Option<&User>) -> Result<(), StartError> {
-    let Some(path) = settings.routing.spool_directory().filter(|path| !path.exists()) else {
-        return Ok(());
-    };
-    let (owner, group) = user.map(|user| (user.uid.as_raw(), user.gid.as_raw())).unzip();
-    path.parent()
-        .map_or(Ok(()), std::fs::create_dir_all)
-        .and_then(|()| DirBuilder::new().mode(0o700).create(path))
-        .and_then(|()| lchown(path, owner, group))
-        .map_err(unusable(path))
-}
-
-fn unusable(path: &Path) -> impl FnOnce(io::Error) -> StartError {
-    |source| StartError::Spool { path: path.into(), source }
 }

@@ -8,6 +8,7 @@ use super::names::Names;
 use super::options::RoutingOptions;
 use super::source::{Document, Source, Stamp};
 use crate::server::error::StartError;
+use crate::server::following::plan;
 use crate::topology::{Address, Environment, Topology};
 
 const MIN_DNS_INTERVAL: Duration = Duration::from_millis(10);
@@ -134,6 +135,8 @@ fn compile(
     let members = &mut |name: &Address| if is_live { names.members(name) } else { Vec::new() };
     let topology = Topology::compile(&document.text, document.format, environment, members)
         .map_err(|error| format!("{}: {error}", document.origin.file))?;
+    plan::check(&topology.invalidation)
+        .map_err(|cause| format!("{}: {cause}", document.origin.file))?;
     if is_live {
         names.keep_to(&topology);
     }

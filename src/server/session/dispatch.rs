@@ -102,6 +102,9 @@ impl Session {
         let (executor, key) = (&mut context.executor, call.key);
         // Each datagram is a session of its own, and should not overtake an earlier one's write.
         let read = match self.client {
+            _ if executor.is_behind && executor.doubts(key) => {
+                Read::Answered(executor.miss_for_lag(call, self.replies.tail(&mut context.buffers)))
+            }
             Client::Datagram(_) if context.outboxes.may_carry_datagram_write(key.hash) => {
                 Read::NeedsOwner { value_bytes: executor.shared.settings.item_limit.bytes as usize }
             }
@@ -152,13 +155,24 @@ impl Session {
         turn_end: usize,
         context: &mut Context,
     ) -> Result<(), Pause> {
-        if let Some(failure) = context.executor.shared.settings.allows.forbidding(&request.command)
-        {
+        let forbidding = context.executor.shared.settings.allows.forbidding(&request.command);
+        let router = context.router.as_ref().filter(|_| self.forwarding.is_some());
+        let forbidding = match (request.command, router) {
+            (Command::FlushPool, None) => Some(Failure::UnknownCommand),
+            _ if self.is_pipeline => None,
+            (Command::FlushAll(_), Some(router)) if !router.allows_flush() => {
+                Some(Failure::FlushNotRouted)
+            }
+            _ => forbidding,
+        };
+        if let Some(failure) = forbidding {
             return self.refuse(request, failure, context);
         }
         match request.command {
             // Earlier requests may still be on their way to a second server.
-            Command::FlushAll(_) | Command::DeletePrefix if self.forwarding.is_some() => {
+            Command::FlushAll(_) | Command::DeletePrefix | Command::FlushPool
+                if self.forwarding.is_some() =>
+            {
                 if self.replies.has_gaps() {
                     Err(Pause::AwaitingOwner)
                 } else {

@@ -80,6 +80,8 @@ pub struct Session {
     pause: Option<Pause>,
     /// Nobody reads the replies. Writes that have arrived are still applied.
     unheard: bool,
+    /// No flag restricts this process's own pipeline.
+    is_pipeline: bool,
     guards: Option<Box<Guards>>,
     forwarding: Option<Forwarding>,
     /// The progress of the dump that is next in the input.
@@ -113,6 +115,7 @@ impl Session {
             work_left: WORK_PER_TURN,
             pause: None,
             unheard: false,
+            is_pipeline: false,
             guards: is_guarded.then(Box::default),
             forwarding: routing.map(|routing| Forwarding::new(routing.identify(peer))),
             walk: None,
@@ -122,6 +125,12 @@ impl Session {
 
     pub fn on_descriptor(self, descriptor: i32) -> Self {
         Self { descriptor, ..self }
+    }
+
+    /// For a new session.
+    pub fn serve_pipeline(&mut self, context: &Context) {
+        self.parser = Parser::new(Protocols::Text, context.executor.shared.settings.item_limit);
+        (self.is_pipeline, self.guards) = (true, None);
     }
 
     pub fn pause(&self) -> Option<Pause> {

@@ -50,6 +50,10 @@ pub fn report(shared: &Shared, now: UnixTime, lines: &mut Lines) {
         }
     }
     shared.routing.iter().for_each(|routing| super::routing::report_general(routing, now, lines));
+    shared
+        .following
+        .iter()
+        .for_each(|following| super::pipeline::report_general(&following.pipeline, lines));
 
     let usage = shared.store.usage();
     lines.count("hold_off_overflows", usage.hold_off_overflows);

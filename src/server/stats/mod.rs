@@ -4,6 +4,7 @@
 mod classes;
 mod connections;
 mod general;
+mod pipeline;
 mod routing;
 mod settings;
 
@@ -53,7 +54,9 @@ pub fn report(
         reset(shared, now);
         return reply(Reply::Reset);
     }
-    if group == StatsGroup::Servers && shared.routing.is_none() {
+    if (group == StatsGroup::Servers && shared.routing.is_none())
+        || (group == StatsGroup::Pipeline && shared.following.is_none())
+    {
         return reply(Reply::Failed(Failure::UnknownCommand));
     }
     let baseline = shared.stats_baseline.read();
@@ -65,6 +68,9 @@ pub fn report(
         StatsGroup::Connections => connections::report(shared, asker, now, lines),
         StatsGroup::Servers => {
             shared.routing.iter().for_each(|it| routing::report_servers(it, lines))
+        }
+        StatsGroup::Pipeline => {
+            shared.following.iter().for_each(|it| pipeline::report(&it.pipeline, lines))
         }
         StatsGroup::General | StatsGroup::Reset => general::report(shared, now, lines),
     }

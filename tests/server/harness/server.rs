@@ -205,6 +205,16 @@ impl Server {
         (self.child.wait().unwrap().code().expect("an exit code"), self.log.join("\n"))
     }
 
+    pub fn exit_unless_started(mut self) -> Option<(i32, String)> {
+        while let Ok(line) = self.lines.recv_timeout(PATIENCE) {
+            self.log.push(line);
+            if self.has_logged("lookaside: version") {
+                return None;
+            }
+        }
+        Some(self.exit())
+    }
+
     /// A field of `/proc/PID/status`, without its unit.
     pub fn status(&self, field: &str) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();

@@ -1,5 +1,7 @@
 //! The deployment file: regions, clusters, pools and families of keys, in TOML.
 
+mod lanes;
+
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
@@ -12,7 +14,7 @@ use super::route::PrefixTable;
 use super::{
     Address, ConfigError, Environment, Failover, Members, Route, RouteId, Terms, Topology,
 };
-use crate::protocol::Exptime;
+use crate::protocol::{Exptime, MAX_KEY_BYTES};
 
 /// The pool of the keys that are in no family.
 const WILDCARD: &str = "default";
@@ -27,6 +29,11 @@ type Pools = BTreeMap<String, PoolSection>;
 struct File {
     #[serde(default)]
     families: BTreeMap<String, String>,
+    /// By table.
+    #[serde(default)]
+    invalidate: BTreeMap<String, Vec<String>>,
+    #[serde(default)]
+    templates_only: bool,
     #[serde(default)]
     pool: Pools,
     #[serde(default)]
@@ -36,6 +43,7 @@ struct File {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct RegionSection {
+    database: Option<String>,
     pool: Pools,
     cluster: BTreeMap<String, ClusterSection>,
 }
@@ -45,6 +53,7 @@ struct RegionSection {
 struct ClusterSection {
     pool: Pools,
     warm_from: Option<String>,
+    routers: Vec<Parsed<Address>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -81,6 +90,10 @@ struct Scope<'f> {
 }
 
 impl Scope<'_> {
+    fn full_name(self, pool: &str) -> String {
+        [self.region, self.cluster, Some(pool)].into_iter().flatten().collect::<Vec<_>>().join("/")
+    }
+
     fn path(self, field: &str) -> String {
         let region = self.region.map(|region| format!("region.{region}."));
         let cluster = self.cluster.map(|cluster| format!("cluster.{cluster}."));
@@ -135,7 +148,9 @@ pub fn compile(
         Some(&(_, root)) => root,
         None => compiler.root(Scope::default())?,
     };
-    compiler.builder.finish((compiler.home.as_ref(), home_route), roots, Unknown::IsPartOfKey)
+    let home = compiler.home.as_ref();
+    let topology = compiler.builder.finish((home, home_route), roots, Unknown::IsPartOfKey)?;
+    Ok(Topology { invalidation: file.invalidation(home)?, ..topology })
 }
 
 fn choose_home(
@@ -317,9 +332,15 @@ impl Compiler<'_, '_> {
             keeps_routing_prefix: false,
             flushes_for_prefix,
         };
-        let full_name =
-            [scope.region, scope.cluster, Some(name)].into_iter().flatten().collect::<Vec<_>>();
-        let servers = self.builder.pool(&full_name.join("/"), membership, terms);
+        let full_name = scope.full_name(name);
+        if full_name.len() > MAX_KEY_BYTES
+            || full_name.contains(|letter: char| letter == ' ' || letter.is_control())
+        {
+            return Err(at_pool(
+                "a pool's name goes in commands, so it must be a short word".into(),
+            ));
+        }
+        let servers = self.builder.pool(&full_name, membership, terms);
         let route = if section.replicated {
             self.builder.replicas(servers.routes)
         } else {

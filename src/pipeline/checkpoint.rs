@@ -1,0 +1,72 @@
+//! The file that says how far the log has been read, and how far each cluster has been served.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::source::Position;
+use crate::directory::PRIVATE;
+
+const NAME: &str = "checkpoint";
+const MAGIC: &str = "lookaside checkpoint";
+const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub position: Position,
+    /// The journal is on disk up to here, and has all deletes up to the position.
+    pub journal_end: u64,
+    /// By lane.
+    pub cursors: BTreeMap<String, u64>,
+    /// For a successor: in microseconds of uptime, when all lanes were last current.
+    pub current_at: u64,
+}
+
+impl Checkpoint {
+    pub fn at(position: Position) -> Self {
+        Self { position, journal_end: 0, cursors: BTreeMap::new(), current_at: 0 }
+    }
+
+    /// `None` if there is none. A damaged one has a lost position.
+    pub fn read(directory: &Path) -> io::Result<Option<Self>> {
+        let contents = match fs::read(directory.join(NAME)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            contents => contents?,
+        };
+        Ok(Some(match verified(&contents) {
+            Some((VERSION, body)) => serde_json::from_str(body)?,
+            Some((version, _)) => {
+                return Err(io::Error::other(format!(
+                    "its checkpoint has version {version}, and this program reads {VERSION}"
+                )));
+            }
+            None => Self::at(Position::Lost),
+        }))
+    }
+
+    pub fn write(&self, directory: &Path) -> io::Result<()> {
+        let (text, draft) = (
+            format!("{MAGIC} {VERSION}\n{}\n", serde_json::to_string(self)?),
+            directory.join("checkpoint.new"),
+        );
+        let mut file =
+            File::options().write(true).create(true).truncate(true).mode(PRIVATE).open(&draft)?;
+        file.write_all(format!("{text}{:08x}\n", crc32fast::hash(text.as_bytes())).as_bytes())?;
+        file.sync_all()?;
+        fs::rename(draft, directory.join(NAME))?;
+        File::open(directory)?.sync_all()
+    }
+}
+
+/// The version and the body.
+fn verified(contents: &[u8]) -> Option<(u32, &str)> {
+    let text = str::from_utf8(contents).ok()?;
+    let (text, checksum) = text.split_at_checked(text.len().checked_sub("01234567\n".len())?)?;
+    let (version, body) = text.strip_prefix(MAGIC)?.split_once('\n')?;
+    (checksum == format!("{:08x}\n", crc32fast::hash(text.as_bytes())))
+        .then_some((version.trim().parse().ok()?, body))
+}

@@ -1,0 +1,206 @@
+//! Takes one lane's deletes from the journal to any one of its routers, or to this process.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use super::Door;
+use super::books::{Books, Next};
+use super::journal::TIME;
+use super::status::{Count, Status};
+use super::trouble::Warnings;
+use super::wire::{PATIENCE, Wire};
+use crate::debt::Debt;
+use crate::protocol::upstream::Pipeline;
+use crate::protocol::{Command, Reply, Request};
+use crate::topology::{Address, Lane};
+
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+const REFUSAL_PAUSE: Duration = Duration::from_secs(1);
+/// What TCP fits in an Ethernet frame.
+const PACKET_BYTES: usize = 1448;
+
+pub struct Courier<'a> {
+    lane: &'a Lane,
+    door: &'a Door,
+    status: &'a Status,
+    /// The router to try, among the lane's.
+    turn: usize,
+    /// A tag is the index of a debt.
+    link: Option<(Wire, Pipeline<usize>)>,
+    /// Prefixes and flushes that were refused, each with its first place in the journal.
+    unpaid: BTreeMap<Debt, u64>,
+    retried_at: Instant,
+    warnings: Warnings,
+}
+
+impl<'a> Courier<'a> {
+    pub fn new(lane: &'a Lane, door: &'a Door, status: &'a Status) -> Self {
+        let (unpaid, warnings) = Default::default();
+        Self {
+            lane,
+            door,
+            status,
+            turn: 0,
+            link: None,
+            unpaid,
+            retried_at: Instant::now(),
+            warnings,
+        }
+    }
+
+    pub fn run(mut self, books: &Books, index: usize) {
+        let mut cursor = None;
+        loop {
+            let mut debts = Vec::new();
+            let mut loss = None;
+            let end = match books.next(index, REFUSAL_PAUSE) {
+                Next::Over => return,
+                Next::Nothing => cursor,
+                Next::Overrun(end) => {
+                    loss = Some("it has fallen off the end of the journal".into());
+                    Some(end)
+                }
+                Next::Read(segment, from) => {
+                    let read = segment.read(from, |place, record| {
+                        let debt = (record.kind != TIME).then(|| record.debt()).transpose()?;
+                        debts.extend(
+                            debt.filter(|debt| self.is_ours(debt)).map(|debt| (debt, place)),
+                        );
+                        Ok(())
+                    });
+                    loss =
+                        read.as_ref().err().map(|error| format!("the journal is damaged: {error}"));
+                    Some(read.unwrap_or(segment.end))
+                }
+            };
+            let Some(end) = end else { continue };
+            if loss.is_some() {
+                debts = vec![(Debt::Flush, end - 1)];
+            } else if self.retried_at.elapsed() >= REFUSAL_PAUSE {
+                self.retried_at = Instant::now();
+                debts.extend(self.unpaid.clone());
+            }
+            if let Err(error) = self.deliver(&debts) {
+                self.try_another(&error);
+                continue;
+            }
+            if let Some(cause) = loss {
+                self.status.add(Count::Overruns, 1);
+                tracing::error!("flushed {}, because {cause}", self.lane.name);
+            }
+            cursor = Some(end);
+            books.acknowledge(index, end, self.unpaid.values().copied().min());
+        }
+    }
+
+    fn is_ours(&self, debt: &Debt) -> bool {
+        match debt {
+            Debt::Flush => true,
+            Debt::Prefix { prefix, .. } => self.lane.takes_some_with(prefix),
+            Debt::Key { key, .. } => self.lane.takes(key),
+        }
+    }
+
+    /// The router may only have closed an idle connection, so that gets a second try.
+    fn try_another(&mut self, error: &io::Error) {
+        if self.link.take().is_some_and(|(_, pipeline)| pipeline.dialect().is_some())
+            && error.kind() != io::ErrorKind::TimedOut
+        {
+            return thread::sleep(RETRY_PAUSE / 100);
+        }
+        let (name, router) = (&self.lane.name, &self.lane.routers[self.turn]);
+        self.warnings.warn(format!("the deletes for {name} cannot go to {router}: {error}"));
+        self.turn = (self.turn + 1) % self.lane.routers.len();
+        if self.turn == 0 {
+            thread::sleep(RETRY_PAUSE);
+        }
+    }
+
+    /// All leave in one write.
+    fn deliver(&mut self, debts: &[(Debt, u64)]) -> io::Result<()> {
+        if debts.is_empty() {
+            return Ok(());
+        }
+        let (wire, pipeline) = match &mut self.link {
+            Some(link) => link,
+            none => none
+                .insert((connect(&self.lane.routers[self.turn], self.door)?, Pipeline::default())),
+        };
+        exchange(wire, pipeline, &mut |_, _| {})?;
+        for (index, (debt, _)) in debts.iter().enumerate() {
+            let mut push = |request: Request| {
+                pipeline.push(&request, index).map_err(|failure| io::Error::other(failure.line()))
+            };
+            match (debt, &self.lane.pools[..]) {
+                (Debt::Flush, pools @ [_, ..]) => {
+                    pools.iter().try_for_each(|pool| {
+                        push(Request { value: pool.as_bytes(), ..Command::FlushPool.into() })
+                    })?;
+                }
+                _ => push(debt.request())?,
+            }
+        }
+        let (mut hits, mut refusals) = (0, Vec::new());
+        let sent_bytes = exchange(wire, pipeline, &mut |index, reply| match reply {
+            Reply::Deleted => hits += 1,
+            Reply::Error(line) => refusals.push((index, line.escape_ascii().to_string())),
+            Reply::Failed(failure) => refusals.push((index, failure.line().into())),
+            _ => {}
+        })?;
+        self.status.add(Count::Deletes, debts.len() as u64);
+        self.status.add(Count::Hits, hits);
+        self.status.add(Count::Packets, sent_bytes.div_ceil(PACKET_BYTES) as u64);
+        self.settle(debts, refusals);
+        Ok(())
+    }
+
+    /// A router spools a key that it cannot deliver, so it refuses only one that no server can hold.
+    fn settle(&mut self, debts: &[(Debt, u64)], refusals: Vec<(usize, String)>) {
+        let is_wide = |debt: &Debt| !matches!(debt, Debt::Key { .. });
+        let mut earlier = std::mem::take(&mut self.unpaid);
+        for (index, line) in refusals {
+            let (debt, place) = &debts[index];
+            self.status.add(Count::Refusals, 1);
+            let sequel = if is_wide(debt) {
+                "a prefix or a flush, which will be tried again"
+            } else {
+                "a key"
+            };
+            self.warnings.warn(format!("{} refuses to delete {sequel}: {line}", self.lane.name));
+            if is_wide(debt) {
+                self.unpaid.insert(
+                    debt.clone(),
+                    *earlier.get(debt).filter(|_| *debt != Debt::Flush).unwrap_or(place),
+                );
+            }
+        }
+        let has_flushed = debts.iter().any(|(debt, _)| *debt == Debt::Flush);
+        earlier.retain(|unpaid, _| !has_flushed && debts.iter().all(|(debt, _)| debt != unpaid));
+        self.unpaid.append(&mut earlier);
+    }
+}
+
+fn connect(router: &Address, door: &Door) -> io::Result<Wire> {
+    match router {
+        Address::Tcp { host, port } => Wire::to_host(host, *port),
+        Address::Unix(path) => Wire::to_path(path.as_ref()),
+        Address::Local => Wire::new(door()?),
+    }
+}
+
+/// Sends what there is, and waits for all replies. Returns how many bytes it sent.
+fn exchange(
+    wire: &mut Wire,
+    pipeline: &mut Pipeline<usize>,
+    take: &mut dyn FnMut(usize, &Reply),
+) -> io::Result<usize> {
+    let output = pipeline.take_output(Vec::new());
+    wire.send(&output)?;
+    while pipeline.dialect().is_none() || pipeline.tags().next().is_some() {
+        wire.await_input(PATIENCE)?;
+        pipeline.receive(&wire.input, take).map_err(io::Error::other)?;
+        wire.input.clear();
+    }
+    Ok(output.len())
+}

@@ -1,0 +1,199 @@
+//! Reads whole transactions, and passes their deletes on once readers can see them.
+//!
+//! A database logs a commit before it shows it. A delete in between would let a
+//! reader put the old row back for good. The wait for it is the fence.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+use std::{io, mem, thread};
+
+use super::milestones::{Milestones, uptime};
+use super::source::{Commit, Position, Source, Start, Subject};
+use super::status::{Count, Status};
+use super::trouble::Trouble;
+use crate::sabotage;
+
+/// Past this much waiting at the fence, the log is left unread.
+const MAX_WAITING_BYTES: usize = 16 << 20;
+const BATCH_BYTES: usize = 256 << 10;
+const FIRST_FENCE_PAUSE: Duration = Duration::from_micros(50);
+const MAX_FENCE_PAUSE: Duration = Duration::from_millis(5);
+const FENCE_WARNING: Duration = Duration::from_secs(2);
+const FIRST_RETRY_PAUSE: Duration = Duration::from_millis(20);
+const MAX_RETRY_PAUSE: Duration = Duration::from_secs(1);
+const TRIES_OF_UNREADABLE: u32 = 3;
+
+/// Where fenced deletes go.
+pub trait Sink {
+    fn append(&self, records: &[u8]) -> io::Result<()>;
+
+    /// All deletes up to there have been appended.
+    fn advance(&self, _position: Position) {}
+
+    /// So have those of all that readers could see at that time.
+    fn note_current(&self, _uptime: Duration) {}
+
+    fn durable_position(&self) -> Position {
+        Position::Lost
+    }
+
+    fn is_over(&self) -> bool;
+}
+
+pub struct Follower<'a> {
+    pub subject: &'a Subject,
+    pub sink: &'a dyn Sink,
+    pub status: &'a Status,
+    pub position: Position,
+}
+
+impl Follower<'_> {
+    /// Until the sink is over. No trouble ends it.
+    pub fn run<S: Source>(mut self) {
+        let (mut pause, mut unreadables, mut last_cause) = (FIRST_RETRY_PAUSE, 0, String::new());
+        while !self.sink.is_over() {
+            let (before, began) = (self.position.clone(), uptime());
+            let start =
+                if before == Position::Lost { Start::AfterGap } else { Start::From(&before) };
+            let outcome = S::open(self.subject, start).and_then(|source| self.follow(source));
+            let (Err(trouble), false) = (outcome, self.sink.is_over()) else { return };
+            self.status.set_connected(false);
+            if self.position != before || uptime() > began + 10 * MAX_RETRY_PAUSE {
+                (pause, unreadables, last_cause) = (FIRST_RETRY_PAUSE, 0, String::new());
+            }
+            unreadables += u32::from(matches!(trouble, Trouble::Unreadable(_)));
+            let (database, cause) = (&self.subject.database, trouble.to_string());
+            if before != Position::Lost
+                && (matches!(trouble, Trouble::Gap(_)) || unreadables == TRIES_OF_UNREADABLE)
+            {
+                tracing::error!("a gap in the log of {database} after {}: {cause}", self.position);
+                self.position = Position::Lost;
+                self.sink.advance(Position::Lost);
+            } else if mem::replace(&mut last_cause, cause) != last_cause {
+                tracing::warn!("cannot follow {database}, and will keep trying: {last_cause}");
+            }
+            thread::sleep(pause);
+            pause = MAX_RETRY_PAUSE.min(2 * pause);
+        }
+    }
+
+    pub fn follow<S: Source>(&mut self, mut source: S) -> Result<(), Trouble> {
+        let (mut commits, mut milestones) = (VecDeque::new(), Milestones::default());
+        let (mut fence, mut next_tick) = (Fence::<S>::new(), Duration::ZERO);
+        let (mut owes_everything, mut has_passed_any) = (self.position == Position::Lost, false);
+        while !self.sink.is_over() {
+            if commits.iter().map(|commit: &Commit<_>| commit.keys.weight()).sum::<usize>()
+                < MAX_WAITING_BYTES
+            {
+                source.read(
+                    if commits.is_empty() { self.subject.tick } else { Duration::ZERO },
+                    &mut commits,
+                )?;
+            }
+            // The first commit lies after all that was missed, so its fence covers that too.
+            if let Some(first) = commits.front_mut().filter(|_| owes_everything) {
+                self.subject.add_everything(&mut first.keys);
+                self.status.add(Count::Gaps, 1);
+                tracing::warn!("deleting all that the changes in the gap may have outdated");
+                owes_everything = false;
+            }
+            let now = uptime();
+            if now >= next_tick {
+                next_tick = now + self.subject.tick / 2;
+                source.tick(&self.sink.durable_position(), &mut commits)?;
+                milestones.push(source.horizon()?, now);
+            }
+            let visible = fence.count_visible(&commits, &mut source, self.status)?;
+            if visible > 0 {
+                self.release(commits.drain(..visible), &mut source)?;
+                if !mem::replace(&mut has_passed_any, true) {
+                    self.status.set_connected(true);
+                    tracing::info!("following {} from {}", self.subject.database, self.position);
+                }
+            }
+            if let Some(time) =
+                milestones.reach(|horizon| has_passed_any && source.has_reached(horizon))
+            {
+                self.sink.note_current(time);
+            }
+        }
+        Ok(())
+    }
+
+    fn release<S: Source>(
+        &mut self,
+        commits: impl Iterator<Item = Commit<S::Mark>>,
+        source: &mut S,
+    ) -> io::Result<()> {
+        let mut batch = Vec::new();
+        for Commit { keys, mark, is_transaction } in commits {
+            self.status.add(Count::Transactions, is_transaction.into());
+            self.status.add(Count::Keys, keys.count);
+            self.status.add(Count::InvalidKeys, keys.invalid);
+            self.status.add(Count::Extents, keys.extent_count());
+            keys.drain(|records| {
+                batch.extend_from_slice(records);
+                if batch.len() >= BATCH_BYTES {
+                    self.sink.append(&mem::take(&mut batch))
+                } else {
+                    Ok(())
+                }
+            })?;
+            source.pass(mark);
+        }
+        if !batch.is_empty() {
+            self.sink.append(&batch)?;
+        }
+        self.position = source.position();
+        self.sink.advance(self.position.clone());
+        Ok(())
+    }
+}
+
+struct Fence<S: Source> {
+    /// The last one asked for. When catching up, it covers many batches.
+    horizon: Option<S::Horizon>,
+    /// For the first commit.
+    waited: Duration,
+    is_off: bool,
+}
+
+impl<S: Source> Fence<S> {
+    fn new() -> Self {
+        Self { horizon: None, waited: Duration::ZERO, is_off: sabotage::is_off("fence") }
+    }
+
+    /// How many from the front may pass. If some wait and none may, it pauses.
+    fn count_visible(
+        &mut self,
+        commits: &VecDeque<Commit<S::Mark>>,
+        source: &mut S,
+        status: &Status,
+    ) -> Result<usize, Trouble> {
+        let count = |horizon: Option<&S::Horizon>| {
+            let may_pass = |commit: &&Commit<_>| {
+                commit.keys.is_empty()
+                    || horizon.is_some_and(|horizon| S::is_visible(&commit.mark, horizon))
+            };
+            commits.iter().take_while(may_pass).count()
+        };
+        let mut visible = if self.is_off { commits.len() } else { count(self.horizon.as_ref()) };
+        if visible < commits.len() {
+            visible = count(Some(self.horizon.insert(source.horizon()?)));
+        }
+        if visible > 0 || commits.is_empty() {
+            self.waited = Duration::ZERO;
+            return Ok(visible);
+        }
+        status.add(Count::FenceWaits, self.waited.is_zero().into());
+        let pause = (self.waited / 2).clamp(FIRST_FENCE_PAUSE, MAX_FENCE_PAUSE);
+        if (self.waited..self.waited + pause).contains(&FENCE_WARNING) {
+            tracing::warn!(
+                "deletes wait for a commit that is logged but not visible; is a synchronous replica down?"
+            );
+        }
+        thread::sleep(pause);
+        self.waited += pause;
+        Ok(0)
+    }
+}

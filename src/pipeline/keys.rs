@@ -1,0 +1,135 @@
+//! The deletes of one transaction, as records. Past a megabyte they wait in a file.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::{self, Read, Seek, Write};
+use std::path::Path;
+
+use super::template::{Template, Value, is_separator};
+use crate::debt::{Debt, Record};
+use crate::protocol::MAX_KEY_BYTES;
+
+const MAX_HELD_BYTES: usize = 1 << 20;
+
+#[derive(Default)]
+pub struct Keys {
+    records: Vec<u8>,
+    /// Earlier records, in pieces that each follow their length.
+    spill: Option<File>,
+    /// Each once, because a prefix delete costs a sweep.
+    extents: BTreeSet<Debt>,
+    pub count: u64,
+    /// Those that cannot be keys, so that no cache holds them.
+    pub invalid: u64,
+}
+
+/// A row before a change and after it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Image {
+    Old,
+    New,
+}
+
+impl Keys {
+    pub fn from_records(records: Vec<u8>) -> Self {
+        Self { records, ..Self::default() }
+    }
+
+    /// `None` if they are too many.
+    pub fn into_records(self) -> Option<Vec<u8>> {
+        self.spill.is_none().then(|| with_extents(self.records, &self.extents))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.records.is_empty() && self.spill.is_none() && self.extents.is_empty()
+    }
+
+    /// Roughly the memory that it takes. A descriptor counts for much.
+    pub fn weight(&self) -> usize {
+        size_of::<Self>() + self.records.len() + self.spill.as_ref().map_or(0, |_| MAX_HELD_BYTES)
+    }
+
+    pub fn extent_count(&self) -> u64 {
+        self.extents.len() as u64
+    }
+
+    pub fn add_extent(&mut self, extent: Debt) {
+        self.extents.insert(extent);
+    }
+
+    /// Keys between white space, as a comment or a message has them.
+    pub fn add_list(&mut self, list: &[u8]) {
+        list.split(u8::is_ascii_whitespace).for_each(|key| self.add(key));
+    }
+
+    /// `value` gives a field's value in an image. Returns whether the log showed enough.
+    /// If not, all keys of the template are deleted.
+    pub fn add_row<'v>(
+        &mut self,
+        template: &Template,
+        images: &[Image],
+        value: impl Fn(Image, usize) -> Value<'v>,
+        [key, earlier]: &mut [Vec<u8>; 2],
+    ) -> bool {
+        if template.fields.is_empty() {
+            self.add_extent(template.extent());
+            return true;
+        }
+        earlier.clear();
+        for &image in images {
+            if !template.render(|field| value(image, field), key) {
+                self.add_extent(template.extent());
+                return false;
+            }
+            if key != earlier {
+                self.add(key);
+            }
+            std::mem::swap(key, earlier);
+        }
+        true
+    }
+
+    pub fn spill_if_large(&mut self, directory: &Path) -> io::Result<()> {
+        if self.records.len() < MAX_HELD_BYTES {
+            return Ok(());
+        }
+        let file = match &mut self.spill {
+            Some(file) => file,
+            none => none.insert(tempfile::tempfile_in(directory)?),
+        };
+        file.write_all(&self.records.len().to_ne_bytes())?;
+        file.write_all(&self.records)?;
+        self.records.clear();
+        Ok(())
+    }
+
+    /// Gives `take` whole records, a bounded amount at a time.
+    pub fn drain(self, mut take: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
+        if let Some(mut file) = self.spill {
+            let (end, mut piece) = (file.stream_position()?, Vec::new());
+            file.rewind()?;
+            while file.stream_position()? < end {
+                let mut length = [0; size_of::<usize>()];
+                file.read_exact(&mut length)?;
+                piece.resize(usize::from_ne_bytes(length), 0);
+                file.read_exact(&mut piece)?;
+                take(&piece)?;
+            }
+        }
+        take(&with_extents(self.records, &self.extents))
+    }
+
+    fn add(&mut self, key: &[u8]) {
+        if key.len() > MAX_KEY_BYTES || key.iter().any(|&byte| is_separator(byte)) {
+            self.invalid += 1;
+        } else if !key.is_empty() {
+            self.count += 1;
+            Record::of_key(key).write(&mut self.records);
+        }
+    }
+}
+
+fn with_extents(mut records: Vec<u8>, extents: &BTreeSet<Debt>) -> Vec<u8> {
+    extents.iter().for_each(|extent| extent.record().write(&mut records));
+    records
+}

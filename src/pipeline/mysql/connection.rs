@@ -1,0 +1,256 @@
+//! A connection to MySQL or MariaDB. The usual drivers cannot ask MariaDB for the text of statements.
+
+use std::io;
+use std::time::Duration;
+
+use bytes::{Buf, BytesMut};
+use mysql_common::auth::plugins::{AuthProc, ChallengeResponsePlugin, Context};
+use mysql_common::constants::CapabilityFlags as Can;
+use mysql_common::io::ParseBuf;
+use mysql_common::packets::{
+    AuthPlugin, AuthSwitchRequest, HandshakePacket, HandshakeResponse, SslRequest,
+};
+use mysql_common::proto::MySerialize;
+use mysql_common::proto::codec::PacketCodec;
+
+use crate::pipeline::database::Database;
+use crate::pipeline::trouble::{Trouble, take};
+use crate::pipeline::wire::{PATIENCE, Wire};
+
+pub const MAX_PACKET_BYTES: u32 = 1 << 30;
+const UTF8MB4: u8 = 45;
+const COM_QUERY: u8 = 3;
+const OK: u8 = 0;
+const MORE: u8 = 1;
+const NULL: u8 = 0xfb;
+/// Also a request to log in another way.
+const END: u8 = 0xfe;
+const ERROR: u8 = 0xff;
+const ACCESS_DENIED: [&str; 5] = ["1045", "1130", "1698", "3118", "3159"];
+
+pub type Row = Vec<String>;
+
+pub struct Connection {
+    wire: Wire,
+    codec: PacketCodec,
+    /// One that has come in part.
+    packet: Vec<u8>,
+    pub is_mariadb: bool,
+}
+
+struct Login<'a> {
+    database: &'a Database,
+    has_tls: bool,
+    scramble: Vec<u8>,
+}
+
+impl Connection {
+    pub fn open(database: &Database) -> Result<Self, Trouble> {
+        let mut codec = PacketCodec::default();
+        codec.max_allowed_packet = 2 * MAX_PACKET_BYTES as usize;
+        let mut connection = Self {
+            wire: Wire::to_database(database)?,
+            codec,
+            packet: Vec::new(),
+            is_mariadb: false,
+        };
+        match connection.log_in(database) {
+            Err(trouble) if ACCESS_DENIED.contains(&trouble.code()) => {
+                Err(Trouble::unfit(trouble.to_string()))
+            }
+            outcome => outcome.map(|()| connection),
+        }
+    }
+
+    /// NULL is the empty text.
+    pub fn query(&mut self, statement: &str) -> Result<Vec<Row>, Trouble> {
+        self.command(&[&[COM_QUERY], statement.as_bytes()].concat())?;
+        let mut rows = Vec::new();
+        if self.receive()?.first() == Some(&OK) {
+            return Ok(rows);
+        }
+        let is_end = |packet: &[u8]| packet.first() == Some(&END) && packet.len() < 9;
+        while !is_end(&self.receive()?) {}
+        loop {
+            let packet = self.receive()?;
+            if is_end(&packet) {
+                return Ok(rows);
+            }
+            let (mut rest, mut row) = (&packet[..], Row::new());
+            while let Some(&first) = rest.first() {
+                let text =
+                    if first == NULL { &take(&mut rest, 1)?[1..] } else { counted(&mut rest)? };
+                row.push(String::from_utf8_lossy(text).into());
+            }
+            rows.push(row);
+        }
+    }
+
+    /// One column of the first row.
+    pub fn value(&mut self, statement: &str, column: usize) -> Result<String, Trouble> {
+        Ok(self
+            .query(statement)?
+            .into_iter()
+            .next()
+            .and_then(|row| row.into_iter().nth(column))
+            .unwrap_or_default())
+    }
+
+    pub fn command(&mut self, packet: &[u8]) -> Result<(), Trouble> {
+        self.codec.reset_seq_id();
+        self.send(packet)
+    }
+
+    pub fn receive(&mut self) -> Result<Vec<u8>, Trouble> {
+        loop {
+            match self.next_packet()? {
+                Some(packet) => return Ok(packet),
+                None => self.wire.await_input(PATIENCE)?,
+            }
+        }
+    }
+
+    pub fn poll_input(&mut self, patience: Duration) -> io::Result<()> {
+        self.wire.poll_input(patience)
+    }
+
+    /// Of those that have arrived.
+    pub fn next_packet(&mut self) -> Result<Option<Vec<u8>>, Trouble> {
+        if !self.codec.decode(&mut self.wire.input, &mut self.packet).map_err(io::Error::other)? {
+            return Ok(None);
+        }
+        let packet = std::mem::take(&mut self.packet);
+        let [ERROR, low, high, text @ ..] = &packet[..] else { return Ok(Some(packet)) };
+        let text = text.strip_prefix(b"#").and_then(|state| state.get(5..)).unwrap_or(text);
+        let code = u16::from_le_bytes([*low, *high]).to_string();
+        Err(Trouble::Refused {
+            code,
+            message: String::from_utf8_lossy(text).replace(char::is_control, " "),
+        })
+    }
+
+    fn send(&mut self, mut packet: &[u8]) -> Result<(), Trouble> {
+        let mut framed = BytesMut::new();
+        self.codec.encode(&mut packet, &mut framed).map_err(io::Error::other)?;
+        Ok(self.wire.send(&framed)?)
+    }
+
+    fn log_in(&mut self, database: &Database) -> Result<(), Trouble> {
+        let packet = self.receive()?;
+        let greeting: HandshakePacket = ParseBuf(&packet).parse(())?;
+        self.is_mariadb = greeting.server_version_str().contains("MariaDB");
+        let mut can = Can::CLIENT_PROTOCOL_41
+            | Can::CLIENT_SECURE_CONNECTION
+            | Can::CLIENT_LONG_PASSWORD
+            | Can::CLIENT_PLUGIN_AUTH
+            | Can::CLIENT_PLUGIN_AUTH_LENENC_CLIENT_DATA;
+        if Wire::wants_tls(database, greeting.capabilities().contains(Can::CLIENT_SSL))? {
+            can |= Can::CLIENT_SSL;
+            self.send(&serialized(&SslRequest::new(can, MAX_PACKET_BYTES, UTF8MB4)))?;
+            self.wire.start_tls(database)?;
+        }
+        let mut login =
+            Login { database, has_tls: self.wire.has_tls(), scramble: greeting.nonce() };
+        let plugin =
+            greeting.auth_plugin().filter(|plugin| *plugin == AuthPlugin::CachingSha2Password);
+        let plugin = plugin.unwrap_or(AuthPlugin::MysqlNativePassword);
+        let mut procedure = login.begin(&plugin)?;
+        let (proof, user) =
+            (login.answer(&mut procedure, &login.scramble)?, Some(database.user.as_bytes()));
+        let response = HandshakeResponse::new(
+            proof,
+            (8, 0, 0),
+            user,
+            None::<&[u8]>,
+            Some(plugin),
+            can,
+            None,
+            MAX_PACKET_BYTES,
+        );
+        self.send(&serialized(&response))?;
+        loop {
+            let packet = self.receive()?;
+            let answer = match packet.first() {
+                Some(&OK) => return Ok(()),
+                Some(&END) => {
+                    let switch: AuthSwitchRequest = ParseBuf(&packet).parse(())?;
+                    (procedure, login.scramble) =
+                        (login.begin(&switch.auth_plugin())?, switch.plugin_data().into());
+                    login.answer(&mut procedure, &login.scramble)?
+                }
+                _ => {
+                    login.answer(&mut procedure, packet.strip_prefix(&[MORE]).unwrap_or(&packet))?
+                }
+            };
+            answer.into_iter().try_for_each(|answer| self.send(&answer))?;
+        }
+    }
+}
+
+impl Login<'_> {
+    fn begin(&self, plugin: &AuthPlugin) -> Result<AuthProc, Trouble> {
+        if *plugin == AuthPlugin::MysqlClearPassword && !self.has_tls && !self.is_ipc() {
+            return Err(Trouble::unfit("the server asks for the password in the clear; use TLS"));
+        }
+        AuthProc::init(plugin).map_err(|error| Trouble::unfit(format!("cannot log in: {error}")))
+    }
+
+    fn answer(
+        &self,
+        procedure: &mut AuthProc,
+        challenge: &[u8],
+    ) -> Result<Option<Vec<u8>>, Trouble> {
+        let response = procedure
+            .run(self, challenge)
+            .map_err(|error| Trouble::unfit(format!("cannot log in: {error}")))?;
+        Ok(response.data().map(Vec::from))
+    }
+
+    fn is_ipc(&self) -> bool {
+        self.database.socket.is_some()
+    }
+}
+
+impl Context for &Login<'_> {
+    fn pass(&self) -> &[u8] {
+        self.database.password.as_deref().unwrap_or_default()
+    }
+
+    fn is_ipc_transport(&self) -> bool {
+        self.is_ipc()
+    }
+
+    fn is_tls_transport(&self) -> bool {
+        self.has_tls
+    }
+
+    fn scramble(&self) -> &[u8] {
+        &self.scramble
+    }
+
+    fn server_key_pem(&self) -> Option<&[u8]> {
+        None
+    }
+}
+
+pub fn serialized(packet: &impl MySerialize) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    packet.serialize(&mut bytes);
+    bytes
+}
+
+/// A number in MySQL's packed form.
+pub fn packed(input: &mut &[u8]) -> Result<usize, Trouble> {
+    Ok(match input.try_get_u8()? {
+        0xfc => input.try_get_uint_le(2)?,
+        0xfd => input.try_get_uint_le(3)?,
+        0xfe => input.try_get_uint_le(8)?,
+        small => small.into(),
+    } as usize)
+}
+
+/// Bytes that follow their packed count.
+pub fn counted<'a>(input: &mut &'a [u8]) -> Result<&'a [u8], Trouble> {
+    let count = packed(input)?;
+    take(input, count)
+}

@@ -1,0 +1,285 @@
+//! From the events of a binary log to whole transactions.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{self, Read};
+use std::mem;
+
+use bytes::Buf;
+use uuid::Uuid;
+
+use super::connection::{MAX_PACKET_BYTES, counted, packed};
+use super::gtid::Gtid;
+use super::rows::{Layout, Tables};
+use super::statement::{self, Statement};
+use super::{Mark, Place, Xa, inflate, schema_of};
+use crate::pipeline::keys::Keys;
+use crate::pipeline::source::{Commit, Subject};
+use crate::pipeline::trouble::{Trouble, Warnings, take};
+
+const HEADER_BYTES: usize = 19;
+const CHECKSUM_BYTES: usize = 4;
+const MAY_BE_IGNORED: u16 = 0x80;
+const STANDS_ALONE: u8 = 1;
+
+const QUERY: u8 = 2;
+const ROTATE: u8 = 4;
+const FORMAT: u8 = 15;
+const COMMIT: u8 = 16;
+const LOAD_QUERY: u8 = 18;
+const TABLE_MAP: u8 = 19;
+const INCIDENT: u8 = 26;
+const HEARTBEAT: u8 = 27;
+const ROWS_QUERY: u8 = 29;
+const GTID: u8 = 33;
+const ANONYMOUS_GTID: u8 = 34;
+const XA_PREPARE: u8 = 38;
+const PAYLOAD: u8 = 40;
+const TAGGED_GTID: u8 = 42;
+const ANNOTATION: u8 = 160;
+const MARIADB_GTID: u8 = 162;
+const COMPRESSED_QUERY: u8 = 165;
+/// Variables and files of statements, and the log's own bookkeeping.
+const CHANGE_NOTHING: [u8; 14] = [3, 5, 9, 11, 13, 14, 17, 28, 35, 36, 37, 161, 163, 164];
+
+type Commits = VecDeque<Commit<Mark>>;
+
+pub struct Decoder {
+    subject: Subject,
+    tables: Tables,
+    has_checksums: bool,
+    place: Place,
+    /// Of the transaction under way.
+    gtid: Option<Gtid>,
+    keys: Keys,
+    /// It goes on past its next statement.
+    is_open: bool,
+    /// The records of prepared XA transactions, by their ids.
+    prepared: BTreeMap<String, Vec<u8>>,
+    warnings: Warnings,
+}
+
+impl Decoder {
+    pub fn new(
+        subject: Subject,
+        tables: Tables,
+        has_checksums: bool,
+        prepared: BTreeMap<String, Vec<u8>>,
+    ) -> Self {
+        let (place, keys, warnings) = Default::default();
+        Self {
+            subject,
+            tables,
+            has_checksums,
+            place,
+            gtid: None,
+            keys,
+            is_open: false,
+            prepared,
+            warnings,
+        }
+    }
+
+    pub fn on_event(&mut self, mut event: &[u8], commits: &mut Commits) -> Result<(), Trouble> {
+        // It always has room for a checksum, after the byte that says whether the file has them.
+        if event.get(4) == Some(&FORMAT) {
+            self.has_checksums = event.iter().nth_back(CHECKSUM_BYTES) == Some(&1);
+            return Ok(());
+        }
+        if self.has_checksums {
+            let is_whole = |(rest, checksum): &(&[u8], &[u8; 4])| {
+                crc32fast::hash(rest) == u32::from_le_bytes(**checksum)
+            };
+            (event, _) = event
+                .split_last_chunk()
+                .filter(is_whole)
+                .ok_or_else(|| Trouble::unreadable("an event has a wrong checksum"))?;
+        }
+        self.act(event, commits)
+    }
+
+    fn act(&mut self, mut body: &[u8], commits: &mut Commits) -> Result<(), Trouble> {
+        let mut header = take(&mut body, HEADER_BYTES)?;
+        let (_time, kind, server, _length) =
+            (header.get_u32_le(), header.get_u8(), header.get_u32_le(), header.get_u32_le());
+        let (end, flags) = (header.get_u32_le(), header.get_u16_le());
+        if end != 0 {
+            // A file can be longer than these 32 bits.
+            self.place.offset += u64::from(end.wrapping_sub(self.place.offset as u32));
+        }
+        match kind {
+            ROTATE => {
+                self.place =
+                    Place::new(&String::from_utf8_lossy(body.get(8..).unwrap_or_default()), 0)
+            }
+            HEARTBEAT if self.gtid.is_none() => self.finish(None, commits),
+            MARIADB_GTID => {
+                let (number, domain) = (body.try_get_u64_le()?, body.try_get_u32_le()?);
+                self.begin(
+                    Gtid::Mariadb { domain, server, number },
+                    body.try_get_u8()? & STANDS_ALONE == 0,
+                );
+            }
+            GTID => {
+                let (_flags, id) = (body.try_get_u8()?, Uuid::from_u128(body.try_get_u128()?));
+                self.begin(
+                    Gtid::Mysql { source: (id, String::new()), number: body.try_get_u64_le()? },
+                    false,
+                );
+            }
+            TAGGED_GTID => self.begin(Gtid::tagged(body)?, false),
+            ANONYMOUS_GTID => return Err(Trouble::Gap("a transaction has no GTID".into())),
+            INCIDENT => {
+                return Err(Trouble::Gap(
+                    "the server says that it failed to log some changes".into(),
+                ));
+            }
+            ANNOTATION => self.note_comments(body),
+            ROWS_QUERY => self.note_comments(body.get(1..).unwrap_or_default()),
+            TABLE_MAP => self.tables.on_map(body, &self.subject)?,
+            QUERY | LOAD_QUERY | COMPRESSED_QUERY => self.on_query(kind, body, commits)?,
+            COMMIT => self.finish(None, commits),
+            XA_PREPARE => self.on_prepare(body, commits)?,
+            PAYLOAD => self.on_payload(body, commits)?,
+            _ if let Some(layout) = Layout::of(kind) => {
+                self.tables.on_rows(layout, body, &self.subject, &mut self.keys)?
+            }
+            _ if kind == HEARTBEAT
+                || CHANGE_NOTHING.contains(&kind)
+                || flags & MAY_BE_IGNORED != 0 => {}
+            _ => return Err(Trouble::unreadable(format!("an event has the unknown type {kind}"))),
+        }
+        Ok(self.keys.spill_if_large(&self.subject.scratch_directory)?)
+    }
+
+    /// Any keys of a transaction that a crash cut off stay, since it may have changed MyISAM tables.
+    fn begin(&mut self, gtid: Gtid, is_open: bool) {
+        (self.gtid, self.is_open) = (Some(gtid), is_open);
+        self.tables.trim();
+    }
+
+    fn finish(&mut self, xa: Option<Xa>, commits: &mut Commits) {
+        let mark = Mark { gtid: self.gtid.take(), place: self.place, xa };
+        commits.push_back(Commit {
+            keys: mem::take(&mut self.keys),
+            is_transaction: mark.gtid.is_some(),
+            mark,
+        });
+    }
+
+    fn note_comments(&mut self, statement: &[u8]) {
+        if self.subject.statements_name_keys {
+            statement::key_lists(statement).for_each(|list| self.keys.add_list(list));
+        }
+    }
+
+    fn on_query(
+        &mut self,
+        kind: u8,
+        mut body: &[u8],
+        commits: &mut Commits,
+    ) -> Result<(), Trouble> {
+        let (_thread_and_time, schema_bytes) = (body.try_get_u64()?, body.try_get_u8()?);
+        let (_error, variable_bytes) = (body.try_get_u16()?, usize::from(body.try_get_u16_le()?));
+        take(&mut body, variable_bytes + if kind == LOAD_QUERY { 13 } else { 0 })?;
+        let (schema, _) = (take(&mut body, schema_bytes.into())?, take(&mut body, 1)?);
+        let inflated = (kind == COMPRESSED_QUERY).then(|| inflate(body)).transpose()?;
+        let text = inflated.as_deref().unwrap_or(body);
+        let xid_after = |start: &[u8]| {
+            text.strip_prefix(start).map(|id| String::from_utf8_lossy(id).to_lowercase())
+        };
+        match text {
+            _ if text == b"BEGIN" || text.starts_with(b"XA START") => self.is_open = true,
+            // A rollback is logged only if it cannot undo everything.
+            b"COMMIT" | b"ROLLBACK" => self.finish(None, commits),
+            _ if text.starts_with(b"XA END") => {}
+            _ if let Some(id) = xid_after(b"XA COMMIT ") => {
+                match self.prepared.remove(&id) {
+                    Some(records) => self.keys = Keys::from_records(records),
+                    None => {
+                        tracing::warn!(
+                            "an XA transaction was prepared before the pipeline began, so all its possible keys go"
+                        );
+                        self.subject.add_everything(&mut self.keys);
+                    }
+                }
+                self.finish(Some(Xa::Ended(id)), commits);
+            }
+            _ if let Some(id) = xid_after(b"XA ROLLBACK ") => {
+                self.prepared.remove(&id);
+                self.finish(Some(Xa::Ended(id)), commits);
+            }
+            _ => {
+                self.on_statement(text, schema);
+                if !self.is_open {
+                    self.finish(None, commits);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn on_statement(&mut self, text: &[u8], schema: &[u8]) {
+        self.note_comments(text);
+        let statement = Statement::new(text, schema);
+        for template in &self.subject.templates {
+            if statement.is_write() {
+                let advice = "a session's binlog_format is not ROW: a write deletes all keys of each table that it \
+                    names, and none of those that it changes through a view, trigger or function";
+                self.warnings.warn(advice.into());
+            }
+            if statement.may_change(schema_of(template, &self.subject), &template.table) {
+                self.keys.add_extent(template.extent());
+            }
+        }
+    }
+
+    /// Its rows are logged now, and its fate later.
+    fn on_prepare(&mut self, mut body: &[u8], commits: &mut Commits) -> Result<(), Trouble> {
+        let (is_commit, format) = (body.try_get_u8()? != 0, body.try_get_u32_le()?);
+        let lengths = [body.try_get_u32_le()?, body.try_get_u32_le()?];
+        let [global, branch] =
+            lengths.map(|length| take(&mut body, length as usize).map(hex::encode));
+        let id = format!("x'{}',x'{}',{format}", global?, branch?);
+        let xa = (!is_commit).then(|| {
+            let records = mem::take(&mut self.keys).into_records().unwrap_or_else(|| {
+                let mut everything = Keys::default();
+                self.subject.add_everything(&mut everything);
+                everything.into_records().unwrap_or_default()
+            });
+            self.prepared.insert(id.clone(), records.clone());
+            Xa::Prepared(id, records)
+        });
+        self.finish(xa, commits);
+        Ok(())
+    }
+
+    /// MySQL's compressed transaction, which is unpacked an event at a time.
+    fn on_payload(&mut self, mut body: &[u8], commits: &mut Commits) -> Result<(), Trouble> {
+        let mut is_compressed = true;
+        while let field @ 1.. = packed(&mut body)? {
+            let value = counted(&mut body)?;
+            is_compressed &= field != 2 || value == [0];
+        }
+        let mut events: Box<dyn Read> = match is_compressed {
+            true => Box::new(
+                ruzstd::decoding::StreamingDecoder::new(body).map_err(Trouble::unreadable)?,
+            ),
+            false => Box::new(body),
+        };
+        let mut read = |count: u32, event: &mut Vec<u8>| {
+            io::copy(&mut events.by_ref().take(count.min(MAX_PACKET_BYTES).into()), event)
+                .map_err(Trouble::unreadable)
+        };
+        let mut event = Vec::new();
+        while read(HEADER_BYTES as u32, &mut event)? > 0 {
+            let length = event.get(9..).unwrap_or_default().try_get_u32_le()?;
+            read(length.saturating_sub(HEADER_BYTES as u32), &mut event)?;
+            if event[4] == PAYLOAD {
+                return Err(Trouble::unreadable("a compressed transaction has another in it"));
+            }
+            self.act(&event, commits)?;
+            event.clear();
+        }
+        Ok(())
+    }
+}

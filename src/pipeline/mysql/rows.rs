@@ -1,0 +1,245 @@
+//! From table maps and row events to keys. Only the columns that templates name are decoded.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+
+use bytes::Buf;
+
+use super::columns::{self, Charsets, Column};
+use super::connection::packed;
+use super::{inflate, schema_of};
+use crate::pipeline::keys::{Image, Keys};
+use crate::pipeline::source::Subject;
+use crate::pipeline::template::Value;
+use crate::pipeline::trouble::{Trouble, Warnings, take};
+
+const MAX_REMEMBERED_MAPS: usize = 4096;
+
+/// What the type of a row event says.
+#[derive(Clone, Copy)]
+pub struct Layout {
+    images: &'static [Image],
+    has_extra_data: bool,
+    is_compressed: bool,
+    has_partial_json: bool,
+}
+
+impl Layout {
+    pub fn of(event_type: u8) -> Option<Self> {
+        let first =
+            [23, 30, 166, 169].into_iter().find(|&first| (first..first + 3).contains(&event_type));
+        let (has_partial_json, both) = (event_type == 39, &[Image::Old, Image::New]);
+        let images = match first {
+            Some(first) => [&both[1..], both, &both[..1]][usize::from(event_type - first)],
+            None => has_partial_json.then_some(both)?,
+        };
+        let has_extra_data = !matches!(first, Some(23 | 166));
+        Some(Self { images, has_extra_data, is_compressed: event_type >= 166, has_partial_json })
+    }
+}
+
+struct Table {
+    /// Each transaction repeats it.
+    map: Vec<u8>,
+    /// Empty if they could not be read.
+    columns: Vec<Column>,
+    /// Each template's index, and the column of each of its fields.
+    uses: Vec<(usize, Vec<Option<usize>>)>,
+    /// By column.
+    is_used: Vec<bool>,
+}
+
+#[derive(Clone, Default)]
+struct Cell {
+    state: State,
+    text: Vec<u8>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum State {
+    #[default]
+    Absent,
+    Null,
+    Text,
+    Unusable,
+}
+
+pub struct Tables {
+    by_id: HashMap<u64, Table>,
+    charsets: Charsets,
+    is_mariadb: bool,
+    /// By image and column.
+    cells: [Vec<Cell>; 2],
+    rendered: [Vec<u8>; 2],
+    warnings: Warnings,
+}
+
+impl Tables {
+    pub fn new(charsets: Charsets, is_mariadb: bool) -> Self {
+        let (by_id, cells, rendered, warnings) = Default::default();
+        Self { by_id, charsets, is_mariadb, cells, rendered, warnings }
+    }
+
+    /// Between transactions.
+    pub fn trim(&mut self) {
+        if self.by_id.len() > MAX_REMEMBERED_MAPS {
+            self.by_id.clear();
+        }
+    }
+
+    pub fn on_map(&mut self, map: &[u8], subject: &Subject) -> Result<(), Trouble> {
+        let mut rest = map;
+        let id = table_id(&mut rest)?;
+        if self.by_id.get(&id).is_some_and(|table| table.map == map) {
+            return Ok(());
+        }
+        let (schema, name) = (terminated(&mut rest)?, terminated(&mut rest)?);
+        let templates = subject.templates.iter().enumerate().filter(|(_, template)| {
+            name.eq_ignore_ascii_case(template.table.as_bytes())
+                && schema.eq_ignore_ascii_case(schema_of(template, subject).as_bytes())
+        });
+        let templates: Vec<_> = templates.collect();
+        let columns = if templates.is_empty() {
+            Vec::new()
+        } else {
+            columns::parse(rest, self.is_mariadb).unwrap_or_default()
+        };
+        let find = |name: &str| {
+            columns.iter().position(|column| column.name.eq_ignore_ascii_case(name.as_bytes()))
+        };
+        let uses: Vec<(_, Vec<_>)> = templates
+            .into_iter()
+            .map(|(index, template)| {
+                (index, template.fields.iter().map(|field| find(&field.column)).collect())
+            })
+            .collect();
+        let is_used = (0..columns.len())
+            .map(|index| uses.iter().any(|(_, used)| used.contains(&Some(index))))
+            .collect();
+        self.by_id.insert(id, Table { map: map.into(), columns, uses, is_used });
+        Ok(())
+    }
+
+    pub fn on_rows(
+        &mut self,
+        layout: Layout,
+        mut body: &[u8],
+        subject: &Subject,
+        keys: &mut Keys,
+    ) -> Result<(), Trouble> {
+        let id = table_id(&mut body)?;
+        if layout.has_extra_data {
+            let count = body.try_get_u16_le()?.saturating_sub(2);
+            take(&mut body, count.into())?;
+        }
+        let column_count = packed(&mut body)?;
+        let mut presence = [&[][..]; 2];
+        for &image in layout.images {
+            presence[image as usize] = take(&mut body, column_count.div_ceil(8))?;
+        }
+        let table = match self.by_id.get(&id) {
+            // One with no rows only ends a statement, and may have no table.
+            _ if body.is_empty() => return Ok(()),
+            Some(table) if table.uses.is_empty() => return Ok(()),
+            table => table.ok_or_else(|| Trouble::unreadable("rows come with no table map"))?,
+        };
+        let rows =
+            if layout.is_compressed { Cow::Owned(inflate(body)?) } else { Cow::Borrowed(body) };
+        let mut rest = &rows[..];
+        while !rest.is_empty() {
+            let before = rest.len();
+            self.cells.iter_mut().flatten().for_each(|cell| cell.state = State::Absent);
+            let mut read = |&image: &Image| {
+                let has_options = layout.has_partial_json && image == Image::New;
+                let cells = &mut self.cells[image as usize];
+                table
+                    .read_image(
+                        &mut rest,
+                        presence[image as usize],
+                        has_options,
+                        &self.charsets,
+                        cells,
+                    )
+                    .is_ok()
+            };
+            let is_read = column_count == table.columns.len()
+                && layout.images.iter().all(&mut read)
+                && rest.len() < before;
+            for (index, used) in &table.uses {
+                let value = |image, field: usize| match used[field].filter(|_| is_read) {
+                    Some(column) => value_in(&self.cells, image, column),
+                    None => Value::Unknown,
+                };
+                let template = &subject.templates[*index];
+                if !keys.add_row(template, layout.images, value, &mut self.rendered) {
+                    self.warnings.warn(format!(
+                        "the log does not show the columns of {template}, so each change deletes all its keys; \
+                         the table may have been altered, or binlog_row_image or binlog_row_metadata is not FULL"
+                    ));
+                }
+            }
+            keys.spill_if_large(&subject.scratch_directory)?;
+            if !is_read {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Table {
+    fn read_image(
+        &self,
+        row: &mut &[u8],
+        presence: &[u8],
+        has_options: bool,
+        charsets: &Charsets,
+        cells: &mut Vec<Cell>,
+    ) -> Result<(), Trouble> {
+        if has_options && packed(row)? != 0 {
+            take(row, self.columns.iter().filter(|column| column.is_json()).count().div_ceil(8))?;
+        }
+        let is_set = |bits: &[u8], index: usize| bits[index / 8] >> (index % 8) & 1 == 1;
+        let present = (0..self.columns.len()).filter(|&index| is_set(presence, index));
+        let nulls = take(row, present.clone().count().div_ceil(8))?;
+        cells.resize(self.columns.len().max(cells.len()), Cell::default());
+        for (place, index) in present.enumerate() {
+            let (column, cell) = (&self.columns[index], &mut cells[index]);
+            if is_set(nulls, place) {
+                cell.state = State::Null;
+                continue;
+            }
+            let value = column.take_value(row)?;
+            if self.is_used[index] {
+                cell.text.clear();
+                cell.state = column
+                    .write_text(value, charsets, &mut cell.text)
+                    .map_or(State::Unusable, |()| State::Text);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A new image leaves out only what has not changed.
+fn value_in(cells: &[Vec<Cell>; 2], image: Image, column: usize) -> Value<'_> {
+    match cells[image as usize]
+        .get(column)
+        .map_or((State::Absent, &[][..]), |cell| (cell.state, &cell.text))
+    {
+        (State::Text, text) => Value::Text(text),
+        (State::Null, _) => Value::Null,
+        (State::Absent, _) if image == Image::New => value_in(cells, Image::Old, column),
+        _ => Value::Unknown,
+    }
+}
+
+/// Flags follow it.
+fn table_id(body: &mut &[u8]) -> Result<u64, Trouble> {
+    Ok(body.try_get_u64_le()? & 0xffff_ffff_ffff)
+}
+
+fn terminated<'a>(input: &mut &'a [u8]) -> Result<&'a [u8], Trouble> {
+    let count = usize::from(input.try_get_u8()?);
+    Ok(&take(input, count + 1)?[..count])
+}

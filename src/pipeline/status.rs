@@ -1,0 +1,90 @@
+//! What the cores read of the pipeline.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
+
+use super::milestones::uptime;
+
+#[derive(Clone, Copy)]
+pub enum Count {
+    Transactions,
+    Keys,
+    InvalidKeys,
+    Extents,
+    Gaps,
+    FenceWaits,
+    Deletes,
+    Hits,
+    Packets,
+    Refusals,
+    Overruns,
+}
+
+impl Count {
+    /// Each with its name in `stats`.
+    pub const ALL: [(Self, &str); 11] = [
+        (Self::Transactions, "pipeline_transactions"),
+        (Self::Keys, "pipeline_keys"),
+        (Self::InvalidKeys, "pipeline_invalid_keys"),
+        (Self::Extents, "pipeline_whole_templates"),
+        (Self::Gaps, "pipeline_gaps"),
+        (Self::FenceWaits, "pipeline_fence_waits"),
+        (Self::Deletes, "pipeline_deletes"),
+        (Self::Hits, "pipeline_delete_hits"),
+        (Self::Packets, "pipeline_packets"),
+        (Self::Refusals, "pipeline_refusals"),
+        (Self::Overruns, "pipeline_overruns"),
+    ];
+}
+
+pub struct Status {
+    counts: [AtomicU64; Count::ALL.len()],
+    is_connected: AtomicBool,
+    /// In microseconds of uptime. Every cluster has had the deletes of all that was visible then.
+    current_at: AtomicU64,
+    pub(super) started_at: Duration,
+}
+
+impl Default for Status {
+    fn default() -> Self {
+        Self {
+            counts: Default::default(),
+            is_connected: false.into(),
+            current_at: 0.into(),
+            started_at: uptime(),
+        }
+    }
+}
+
+impl Status {
+    pub fn get(&self, count: Count) -> u64 {
+        self.counts[count as usize].load(Relaxed)
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.is_connected.load(Relaxed)
+    }
+
+    /// `None` until it has first caught up.
+    pub fn lag(&self) -> Option<Duration> {
+        let current_at = Duration::from_micros(self.current_at.load(Acquire));
+        (!current_at.is_zero()).then(|| uptime().saturating_sub(current_at))
+    }
+
+    pub fn age(&self) -> Duration {
+        uptime() - self.started_at
+    }
+
+    pub(super) fn add(&self, count: Count, amount: u64) {
+        self.counts[count as usize].fetch_add(amount, Relaxed);
+    }
+
+    pub(super) fn set_connected(&self, is_connected: bool) {
+        self.is_connected.store(is_connected, Relaxed);
+    }
+
+    pub(super) fn set_current_at(&self, uptime: Duration) {
+        self.current_at.store(uptime.as_micros() as u64, Release);
+    }
+}

@@ -1,0 +1,115 @@
+//! Joins `crate::pipeline` to the server: its flags, its way in, and `--max-lag`.
+
+pub mod options;
+pub mod plan;
+
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use crossbeam::queue::SegQueue;
+use socket2::Socket;
+
+use super::error::StartError;
+use super::process;
+use super::shared::Shared;
+use super::sockets::patiently;
+use crate::debt::Debt;
+use crate::directory::DirectoryLock;
+use crate::pipeline::{self, Beginning, Door, Pipeline, Plan, Storage, Trouble};
+use crate::store::ShardId;
+use crate::topology::Invalidation;
+use plan::Planner;
+
+/// It serves the pipeline's connections.
+const HOST: ShardId = ShardId(0);
+
+pub struct Following {
+    pub pipeline: Pipeline,
+    planner: Planner,
+    max_lag: Option<Duration>,
+    /// What the log can name, as of the start.
+    extents: Vec<Debt>,
+    /// Connections that a core has yet to take.
+    knocks: SegQueue<Socket>,
+    has_started: AtomicBool,
+    _lock: DirectoryLock,
+}
+
+impl Following {
+    pub fn new(planner: Planner, plan: Plan, is_successor: bool) -> Result<Self, StartError> {
+        let options = &planner.options;
+        let Some(directory) = options.state_dir.clone() else {
+            return Err(StartError::Usage(
+                "the pipeline needs --state-dir DIRECTORY, for its checkpoint".into(),
+            ));
+        };
+        let lock = patiently(|| DirectoryLock::take(&directory, "pipeline", is_successor));
+        let lock = lock.map_err(StartError::directory("--state-dir", &directory))?;
+        let storage =
+            Storage { directory, journal_bytes: options.journal_limit.saturating_mul(1 << 20) };
+        let (extents, unfit) = (plan.subject.extents(), cannot_follow(&plan));
+        let beginning = Beginning { is_successor, replay_from: options.replay_from };
+        Ok(Self {
+            pipeline: Pipeline::prepare(plan, storage, beginning).map_err(unfit)?,
+            max_lag: options.max_lag,
+            planner,
+            extents,
+            knocks: SegQueue::new(),
+            has_started: false.into(),
+            _lock: lock,
+        })
+    }
+
+    pub fn start(&'static self, shared: &'static Shared) {
+        let door: Door = Arc::new(|| {
+            let (ours, cores) = UnixStream::pair()?;
+            self.knocks.push(cores.into());
+            shared.mailbox(HOST).nudge();
+            Ok(ours.into())
+        });
+        // Nothing is known of the changes that a warm cache missed before it had a pipeline.
+        let is_first = self.pipeline.is_new && !self.has_started.swap(true, Relaxed);
+        let doubts_all = is_first && shared.routing.is_none() && shared.store.usage().items > 0;
+        if let Err(error) = self.pipeline.start(&door, doubts_all) {
+            tracing::error!("stopping, because the pipeline cannot start: {error}");
+            process::request_stop();
+        }
+    }
+
+    /// The plan that a reloaded file gives, if that is another and the database suits it.
+    pub fn replan(&self, file: &Invalidation) -> Result<Option<Plan>, String> {
+        let (old, plan) = (self.pipeline.plan(), self.planner.plan(file)?);
+        if plan.subject != old.subject {
+            pipeline::check(&plan.subject)
+                .map_err(|trouble| cannot_follow(&plan)(trouble).to_string())?;
+        }
+        Ok(Some(plan).filter(|plan| *plan != *old))
+    }
+
+    pub fn knocks(&self, core: ShardId) -> impl Iterator<Item = Socket> {
+        std::iter::from_fn(move || if core == HOST { self.knocks.pop() } else { None })
+    }
+
+    #[inline]
+    pub fn is_behind(&self) -> bool {
+        self.max_lag.is_some_and(|most| self.pipeline.status.lag().is_none_or(|lag| lag > most))
+    }
+
+    pub fn covers(&self, key: &[u8]) -> bool {
+        self.extents.iter().any(|extent| extent.covers(key))
+    }
+}
+
+pub fn dry_run(plan: &Plan) -> Result<(), StartError> {
+    pipeline::dry_run(&plan.subject).map_err(cannot_follow(plan))
+}
+
+fn cannot_follow(plan: &Plan) -> impl FnOnce(Trouble) -> StartError + use<> {
+    let database = plan.subject.database.to_string();
+    move |trouble| match trouble {
+        Trouble::Unfit(_) => StartError::Config(format!("cannot follow {database}:\n  {trouble}")),
+        _ => StartError::Unavailable(format!("cannot follow {database}: {trouble}")),
+    }
+}

@@ -1,0 +1,74 @@
+//! The pipeline's flags.
+
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use clap::Args;
+
+use crate::pipeline::Template;
+use crate::server::options::{duration, megabytes};
+
+const MIN_MAX_LAG: Duration = Duration::from_millis(20);
+
+/// It is not `Debug`, and the URL is parsed later, so that no error shows a password.
+#[derive(Clone, Args)]
+pub struct FollowOptions {
+    /// Delete keys as this database commits: mysql://USER@HOST/NAME or postgres://USER@HOST/NAME
+    #[arg(long, value_name = "URL")]
+    pub follow: Option<String>,
+
+    /// Where to keep the checkpoint and the journal; with --config, this turns the pipeline on
+    #[arg(long, value_name = "DIRECTORY")]
+    pub state_dir: Option<PathBuf>,
+
+    /// The key that a changed row gives, such as 'app.users=user:{id}'; repeat it for several
+    #[arg(long, value_name = "TABLE=KEY")]
+    pub invalidate: Vec<Template>,
+
+    /// No statement names keys, so a gap or --max-lag need cost only those of the templates
+    #[arg(long)]
+    pub templates_only: bool,
+
+    /// The database's password [default: that in LOOKASIDE_DATABASE_PASSWORD or in the URL]
+    #[arg(long, value_name = "FILE")]
+    pub password_file: Option<PathBuf>,
+
+    /// Answer misses while further behind the database than this, such as 500ms
+    #[arg(long, value_name = "TIME", value_parser = max_lag, conflicts_with = "config")]
+    pub max_lag: Option<Duration>,
+
+    /// A cluster that misses more deletes than this is flushed instead
+    #[arg(long, value_name = "MB", default_value = "256", value_parser = megabytes)]
+    pub journal_limit: u64,
+
+    /// Send the journal's deletes again from this time on: 10m for ago, or 2026-12-24T09:30:00Z
+    #[arg(long, value_name = "TIME", value_parser = past_time)]
+    pub replay_from: Option<u32>,
+
+    /// Check the database, and print what would be deleted; serve nothing
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+impl FollowOptions {
+    pub fn is_wanted(&self) -> bool {
+        self.follow.is_some()
+            || self.state_dir.is_some()
+            || !self.invalidate.is_empty()
+            || self.max_lag.is_some()
+            || self.replay_from.is_some()
+    }
+}
+
+fn max_lag(text: &str) -> Result<Duration, &'static str> {
+    duration(text)
+        .and_then(|lag| if lag < MIN_MAX_LAG { Err("it must be at least 20ms") } else { Ok(lag) })
+}
+
+fn past_time(text: &str) -> Result<u32, &'static str> {
+    let ago = duration(text).ok().and_then(|ago| SystemTime::now().checked_sub(ago));
+    let time =
+        humantime::parse_rfc3339_weak(text).ok().or(ago).filter(|&time| time <= SystemTime::now());
+    let time = time.ok_or("it must be a past time in UTC, or how long ago")?;
+    Ok(time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs() as u32)
+}

@@ -1,0 +1,92 @@
+//! What to follow and where to send it, from the flags and the deployment file together.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::ffi::OsStringExt;
+use std::time::Duration;
+use std::{env, path};
+
+use super::options::FollowOptions;
+use crate::pipeline::{Database, Plan, Subject, Template};
+use crate::server::error::StartError;
+use crate::topology::Invalidation;
+
+const PASSWORD_VARIABLE: &str = "LOOKASIDE_DATABASE_PASSWORD";
+const MAX_PASSWORD_BYTES: u64 = 64 << 10;
+const MAX_TICK: Duration = Duration::from_millis(100);
+/// So that an idle database never seems too far ahead.
+const TICKS_IN_MAX_LAG: u32 = 4;
+
+/// Made while the process may still be root, and is in the directory where it started.
+pub struct Planner {
+    pub options: FollowOptions,
+    password: Option<Vec<u8>>,
+}
+
+impl Planner {
+    pub fn new(options: &FollowOptions) -> Result<Self, StartError> {
+        let mut password = env::var_os(PASSWORD_VARIABLE).map(OsString::into_vec);
+        if let Some(path) = &options.password_file {
+            let mut bytes = Vec::new();
+            let read = File::open(path)
+                .and_then(|file| file.take(MAX_PASSWORD_BYTES).read_to_end(&mut bytes));
+            read.map_err(|error| {
+                StartError::Config(format!("cannot read --password-file {path:?}: {error}"))
+            })?;
+            password =
+                Some(encoding_rs::UTF_8.decode(&bytes).0.lines().next().unwrap_or_default().into());
+        }
+        let state_dir = options
+            .state_dir
+            .as_ref()
+            .map(path::absolute)
+            .transpose()
+            .map_err(StartError::system("find --state-dir"))?;
+        Ok(Self { options: FollowOptions { state_dir, ..options.clone() }, password })
+    }
+
+    pub fn plan(&self, file: &Invalidation) -> Result<Plan, String> {
+        let options = &self.options;
+        let url = options.follow.as_ref().or(file.database.as_ref());
+        let mut database = database(url.ok_or(
+            "the pipeline needs --follow URL, or a database for this region in --config",
+        )?)?;
+        database.password = self.password.clone().or(database.password);
+        let mut templates = [templates(file)?, options.invalidate.clone()].concat();
+        templates.dedup();
+        let statements_name_keys = !(options.templates_only || file.is_templates_only);
+        if templates.is_empty() && !statements_name_keys {
+            return Err("with templates only, and no template, nothing would be deleted".into());
+        }
+        if let Some(lane) = file.lanes.iter().find(|lane| lane.routers.is_empty()) {
+            return Err(format!(
+                "the cluster {} needs routers, to which the pipeline can send its deletes",
+                lane.name
+            ));
+        }
+        let tick = options.max_lag.map_or(MAX_TICK, |lag| MAX_TICK.min(lag / TICKS_IN_MAX_LAG));
+        let scratch_directory =
+            options.state_dir.clone().filter(|_| !options.dry_run).unwrap_or_else(env::temp_dir);
+        Ok(Plan {
+            subject: Subject { database, templates, statements_name_keys, tick, scratch_directory },
+            lanes: file.lanes.clone(),
+        })
+    }
+}
+
+/// What a file can get wrong, whether or not this process runs its pipeline.
+pub fn check(file: &Invalidation) -> Result<(), String> {
+    file.database.as_deref().map(database).transpose().and(templates(file)).map(drop)
+}
+
+fn database(url: &str) -> Result<Database, String> {
+    url.trim().parse().map_err(|cause| format!("the database's URL: {cause}"))
+}
+
+fn templates(file: &Invalidation) -> Result<Vec<Template>, String> {
+    file.templates
+        .iter()
+        .map(|text| text.parse().map_err(|cause| format!("invalidate: {cause}")))
+        .collect()
+}

@@ -1,0 +1,26 @@
+//! What the pipeline adds to `stats`, and `stats pipeline`.
+
+use super::Lines;
+use crate::pipeline::{Count, Pipeline};
+use crate::protocol::printable;
+
+pub fn report_general(pipeline: &Pipeline, lines: &mut Lines) {
+    let status = &pipeline.status;
+    lines.stat("pipeline_connected", u8::from(status.is_connected()));
+    lines.stat("pipeline_lag_ms", status.lag().unwrap_or_else(|| status.age()).as_millis());
+    Count::ALL.into_iter().for_each(|(count, name)| lines.count(name, status.get(count)));
+}
+
+pub fn report(pipeline: &Pipeline, lines: &mut Lines) {
+    let (position, lanes) = pipeline.report().unwrap_or_else(|| ("none".into(), Vec::new()));
+    lines.stat("database", printable(pipeline.plan().subject.database.to_string().as_bytes()));
+    lines.stat("position", position);
+    let ratio =
+        |part, whole| pipeline.status.get(part) as f64 / pipeline.status.get(whole).max(1) as f64;
+    lines.stat("deletes_per_packet", format_args!("{:.1}", ratio(Count::Deletes, Count::Packets)));
+    lines.stat("hit_share", format_args!("{:.3}", ratio(Count::Hits, Count::Deletes)));
+    for lane in lanes {
+        lines.stat(format_args!("{}:backlog_bytes", lane.name), lane.backlog_bytes);
+        lines.stat(format_args!("{}:lag_ms", lane.name), lane.lag.as_millis());
+    }
+}

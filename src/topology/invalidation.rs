@@ -1,0 +1,64 @@
+//! What a file says to the pipeline.
+
+use super::Address;
+
+/// It is not `Debug`, since the database's URL may have a password.
+pub struct Invalidation {
+    pub database: Option<String>,
+    pub templates: Vec<String>,
+    pub is_templates_only: bool,
+    pub lanes: Vec<Lane>,
+}
+
+/// Pools that the same clusters use, and the routers that reach them.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Lane {
+    pub name: String,
+    /// Any one will do. `Local` is this process.
+    pub routers: Vec<Address>,
+    /// None stands for all that the router has.
+    pub pools: Vec<String>,
+    /// Each prefix, in order, and whether its keys are in these pools.
+    pub(super) families: Vec<(String, bool)>,
+}
+
+impl Default for Invalidation {
+    fn default() -> Self {
+        Self {
+            database: None,
+            templates: Vec::new(),
+            is_templates_only: false,
+            lanes: vec![Lane::own()],
+        }
+    }
+}
+
+impl Lane {
+    /// All keys, to this process.
+    pub(super) fn own() -> Self {
+        Self {
+            name: "local".into(),
+            routers: vec![Address::Local],
+            pools: Vec::new(),
+            families: Vec::new(),
+        }
+    }
+
+    pub fn takes(&self, key: &[u8]) -> bool {
+        // With a routing prefix, it may be in any family.
+        key.starts_with(b"/")
+            || self
+                .families
+                .iter()
+                .rfind(|(prefix, _)| key.starts_with(prefix.as_bytes()))
+                .is_none_or(|family| family.1)
+    }
+
+    pub fn takes_some_with(&self, start: &[u8]) -> bool {
+        self.takes(start)
+            || self
+                .families
+                .iter()
+                .any(|(prefix, is_ours)| *is_ours && prefix.as_bytes().starts_with(start))
+    }
+}

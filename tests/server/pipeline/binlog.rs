@@ -1,0 +1,107 @@
+use super::relay::{Mode, Relay};
+use super::{Engine, Rig, USERS, store, survivors};
+use crate::harness::wait_until;
+
+on! { [mariadb, mysql]
+    fn values_read_as_a_select_shows_them_whatever_columns_come_before(engine) {
+        let rig = Rig::new(engine);
+        let is_mariadb = engine == Engine::Mariadb;
+        let (uuid_type, packed) = if is_mariadb { ("uuid", "COMPRESSED") } else { ("binary(16)", "") };
+        let uuid = "0192b3c4-d5e6-4f70-8192-a3b4c5d60000";
+        let uuid_value = if is_mariadb { format!("'{uuid}'") } else { format!("uuid_to_bin('{uuid}')") };
+        let columns = [
+            ("year", "2026"), ("decimal(21,11)", "-1.5"), ("float", "1"), ("double", "1"), ("bit(9)", "3"), ("time(3)", "'1:1'"),
+            ("datetime(6)", "now()"), ("timestamp(1) NULL", "now()"), ("set('a','b')", "'b'"), ("json", "'[1]'"), ("point", "point(1, 2)"),
+            (&format!("text {packed}"), "repeat('z', 500)"), (&format!("varchar(300) {packed}"), "'z'"), ("char(200) CHARSET utf8mb4", "'z'"), ("int", "NULL"),
+        ];
+        let used = [
+            ("bigint unsigned", "18446744073709551613", ""), ("mediumint", "-5", ""), ("tinyint unsigned", "200", ""),
+            ("varchar(9) CHARSET latin1", "'É€'", ""), ("text CHARSET utf8mb4", "'Ü'", ":lower"), ("binary(3)", "'a'", ":hex"),
+            ("enum('x','é') CHARSET latin1", "'é'", ""), ("date", "'2026-02-03'", ""), (uuid_type, &uuid_value, ":uuid"),
+        ];
+        let all = || columns.into_iter().chain(used.map(|(kind, value, _)| (kind, value)));
+        let definitions: Vec<_> = all().enumerate().map(|(index, (kind, _))| format!("c{index} {kind}")).collect();
+        rig.database.sql(&format!("CREATE TABLE wide ({})", definitions.join(", ")));
+        let templates: String = (columns.len()..).zip(used).map(|(index, (.., filter))| format!(" --invalidate wide=k:{{c{index}{filter}}}")).collect();
+        let server = rig.launch(&templates).start();
+        let insert = format!("INSERT INTO wide VALUES ({})", all().map(|(_, value)| value).collect::<Vec<_>>().join(", "));
+        let keys = format!("k:18446744073709551613 k:-5 k:200 k:É€ k:ü k:610000 k:é k:2026-02-03 k:{uuid}");
+        rig.check(&server, &insert, &keys, "k:other");
+        let partial = if is_mariadb { "" } else { "SET binlog_row_value_options = PARTIAL_JSON; " };
+        rig.check(&server, &format!("{partial}UPDATE wide SET c9 = json_replace(c9, '$[0]', 2), c16 = 7"), "k:-5 k:7", "k:other");
+    }
+
+    fn what_a_session_logs_in_its_own_way_is_not_missed(engine) {
+        let rig = Rig::new(engine);
+        rig.database.sql("CREATE TABLE plain (id int) ENGINE = MyISAM; CREATE TRIGGER t AFTER INSERT ON plain FOR EACH ROW SET @x = 1");
+        let server = rig.launch(USERS).flags("--invalidate plain=plain:{id}").start();
+        let check = |statements: &str, deleted, kept| rig.check(&server, statements, deleted, kept);
+        check("SET binlog_row_image = MINIMAL; UPDATE users SET note = '1' WHERE id = 1", "user:1 email:a email:b", "user:2");
+        check("SET binlog_format = STATEMENT; /* invalidate: k */ UPDATE users SET note = '2' WHERE id = 1", "k user:1 user:2", "plain:1");
+        check("INSERT INTO plain VALUES (1)", "plain:1", "plain:2");
+        check("/* invalidate: k */ UPDATE users SET note = note", "", "k user:1");
+        check("PREPARE p FROM '/* invalidate: k */ UPDATE users SET note = ?'; SET @v = '*/ /* invalidate: other */'; EXECUTE p USING @v", "k", "other");
+        let (compress, elsewhere) = match engine {
+            Engine::Mariadb => ("SET GLOBAL log_bin_compress = ON, GLOBAL log_bin_compress_min_len = 10", "SET gtid_domain_id = 7"),
+            _ => ("SET GLOBAL binlog_transaction_compression = ON", "SET gtid_next = 'AUTOMATIC:blue'"),
+        };
+        rig.database.sql(compress);
+        check("/* invalidate: k */ UPDATE users SET note = repeat('z', 999) WHERE id = 1", "k user:1", "user:2");
+        check("TRUNCATE plain /* and long enough to be compressed */", "plain:2", "user:2");
+        check(&format!("{elsewhere}; UPDATE users SET note = '3' WHERE id = 2"), "user:2", "user:1");
+        check("SET GLOBAL binlog_checksum = NONE; UPDATE users SET note = '4' WHERE id = 2", "user:2", "user:1");
+        check("SET GLOBAL binlog_row_metadata = MINIMAL; UPDATE users SET note = '5' WHERE id = 2", "user:1 user:2", "plain:1");
+        rig.database.sql("SET GLOBAL binlog_row_metadata = FULL");
+        server.stop();
+
+        let server = rig.launch(USERS).start();
+        rig.check(&server, "DELETE FROM users WHERE id = 1", "user:1", "user:2");
+        assert_eq!(["pipeline_keys", "pipeline_gaps"].map(|name| server.connect().stat(name)), [2, 0]);
+    }
+
+    fn a_prepared_transaction_deletes_at_its_commit_even_after_a_restart(engine) {
+        let rig = Rig::new(engine);
+        let server = rig.launch(USERS).start();
+        let prepare = |id: u32| format!("XA START 'x{id}', 'b'; DELETE FROM users WHERE id = {id}; XA END 'x{id}', 'b'; XA PREPARE 'x{id}', 'b'");
+        [1, 2].into_iter().for_each(|id| rig.check(&server, &prepare(id), "", "user:1 user:2"));
+        server.stop();
+        let server = rig.launch(USERS).start();
+        rig.check(&server, "XA ROLLBACK 'x2', 'b'; XA COMMIT 'x1', 'b'", "user:1", "user:2");
+        rig.check(&server, "XA START 'y'; DELETE FROM users; XA END 'y'; XA COMMIT 'y' ONE PHASE", "user:2", "user:1");
+    }
+
+    fn a_checkpoint_holds_on_a_replica_and_a_second_reader_with_its_id_makes_no_gap(engine) {
+        let rig = Rig::new(engine);
+        let replica = rig.database.replica();
+        let server = rig.launch(USERS).start();
+        rig.check(&server, "DELETE FROM users WHERE id = 1", "user:1", "user:2 other");
+        store(&mut server.connect(), "user:1");
+        server.stop();
+        rig.database.sql("DELETE FROM users WHERE id = 2");
+        wait_until("the replica has it", || replica.sql("SELECT count(*) FROM users") == "0");
+        let url = format!("{}?server_id=77", replica.url());
+        let mut server = rig.launch(USERS).arguments(["--follow", &url]).start();
+        rig.settle(&mut server.connect());
+        assert_eq!(survivors(&mut server.connect(), "user:1 user:2 other"), "user:1 other");
+
+        let state = tempfile::tempdir().unwrap();
+        let rival = crate::harness::Launch::new().arguments(["--follow", &url, "--state-dir", state.path().to_str().unwrap()]).start();
+        server.await_line("will keep trying");
+        drop(rival);
+        rig.check(&server, "INSERT INTO users VALUES (3, 'c', '')", "user:3", "user:1 other");
+    }
+
+    fn a_damaged_event_is_reported_and_in_the_end_taken_for_a_gap(engine) {
+        let rig = Rig::new(engine);
+        let relay = Relay::to(rig.database.address);
+        let url = format!("{}?sslmode=disable", rig.database.url_at(relay.address));
+        let mut server = rig.launch(USERS).flags("--templates-only").arguments(["--follow", &url]).start();
+        let mut client = server.connect();
+        store(&mut client, "email:unlucky other");
+        relay.set(Mode::Damaging(b"unlucky"));
+        rig.database.sql("INSERT INTO users VALUES (3, 'unlucky', '')");
+        server.await_line("wrong checksum");
+        server.await_line("a gap in the log");
+        wait_until("its keys are gone", || survivors(&mut client, "email:unlucky other") == "other");
+    }
+}

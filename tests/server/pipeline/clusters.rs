@@ -1,0 +1,162 @@
+use std::net::SocketAddr;
+
+use super::{Engine, Rig, store, survivors};
+use crate::harness::{Deployment, Launch, Server, private_address, wait_until};
+
+/// The pipeline runs in the router of `a`. `b` has two routers.
+struct Region {
+    rig: Rig,
+    /// Of `a`, of `b`, and of both.
+    servers: [Server; 3],
+    routers: [SocketAddr; 3],
+    deployments: [Deployment; 3],
+}
+
+impl Region {
+    fn new(second: Server) -> Self {
+        let (servers, routers) = (
+            [Launch::new().start(), second, Launch::new().start()],
+            [(); 3].map(|()| private_address()),
+        );
+        let region = Self {
+            rig: Rig::new(Engine::Mariadb),
+            servers,
+            routers,
+            deployments: [(); 3].map(|()| Deployment::new("", &[])),
+        };
+        region.write("'user:{id}', 'email:{email}'");
+        region
+    }
+
+    fn write(&self, templates: &str) {
+        let (url, [own, first, second]) = (self.rig.database.url(), self.routers);
+        let text = format!(
+            "invalidate.'app.users' = [{templates}]
+            families.'email:' = 'regional'
+            [region.east]
+            database = '{url}'
+            pool.regional.servers = ['$2']
+            cluster.a = {{ routers = ['{own}'], pool.default.servers = ['$0'] }}
+            cluster.b = {{ routers = ['{first}', '{second}'], pool.default.servers = ['$1'] }}"
+        );
+        self.deployments
+            .iter()
+            .for_each(|deployment| deployment.write(&text, &self.servers.each_ref()));
+    }
+
+    fn router(&self, index: usize) -> Launch {
+        let launch = self.deployments[index].used_by(Launch::new().at(self.routers[index]));
+        match index {
+            0 => launch.flags("--cluster east/a --state-dir").arguments([self
+                .rig
+                .state
+                .path()
+                .to_str()
+                .unwrap()]),
+            _ => launch.flags("--cluster east/b"),
+        }
+    }
+
+    fn store(&self, keys: &str) {
+        self.servers.iter().for_each(|server| store(&mut server.connect(), keys));
+    }
+
+    #[track_caller]
+    fn await_survivors(&self, keys: &str, expected: [&str; 3]) {
+        let mut clients = self.servers.each_ref().map(Server::connect);
+        wait_until("just those keys are left", || {
+            clients.each_mut().map(|client| survivors(client, keys)) == expected
+        });
+    }
+}
+
+#[test]
+fn each_pool_gets_a_delete_once_through_any_router_and_a_dead_cluster_delays_no_other() {
+    let region = Region::new(Launch::new().start());
+    let [mut own, first, second] = [0, 1, 2].map(|index| region.router(index).start());
+    region.store("user:1 email:a");
+    region.rig.database.sql("UPDATE users SET note = '1' WHERE id = 1");
+    region.await_survivors("user:1 email:a", ["email:a", "email:a", "user:1"]);
+    for server in &region.servers {
+        assert_eq!(
+            ["delete_hits", "delete_misses"].map(|name| server.connect().stat(name)),
+            [1, 0]
+        );
+    }
+
+    drop(first);
+    region.store("user:1");
+    region.rig.database.sql("UPDATE users SET note = '2' WHERE id = 1");
+    region.await_survivors("user:1", ["", "", "user:1"]);
+
+    drop(second);
+    region.store("user:1");
+    region.rig.database.sql("UPDATE users SET note = '3' WHERE id = 1");
+    region.await_survivors("user:1", ["", "user:1", "user:1"]);
+    let backlog = |server: &Server, lane: &str| {
+        server.connect().stats("pipeline")[&format!("{lane}:backlog_bytes")] != "0"
+    };
+    wait_until("only b has a backlog", || {
+        ["a", "a+b", "b"].map(|lane| backlog(&own, lane)) == [false, false, true]
+    });
+
+    region.write("'user:{id}', 'email:{email}', 'more:{id}'");
+    own.await_line("reloaded");
+    region.store("more:2");
+    region.rig.database.sql("DELETE FROM users WHERE id = 2");
+    region.await_survivors("more:2", ["", "more:2", "more:2"]);
+    drop(own);
+    let _routers = [0, 2].map(|index| region.router(index).start());
+    region.await_survivors("user:1 more:2", ["", "", "user:1 more:2"]);
+}
+
+#[test]
+fn a_cluster_that_falls_off_the_journal_is_flushed_alone_and_others_can_have_a_replay() {
+    let region = Region::new(Server::memcached());
+    let launch = region.router(0).flags("--journal-limit 1");
+    let own = launch.clone().start();
+    region.store("user:1 user:20009");
+    region.rig.database.sql(&region.rig.many_users(20_000));
+    region
+        .await_survivors("user:1 user:20009", ["user:1", "user:1 user:20009", "user:1 user:20009"]);
+    let _other = region.router(1).start();
+    region.await_survivors("user:1 user:20009", ["user:1", "", "user:1 user:20009"]);
+    wait_until("that is counted", || own.connect().stat("pipeline_overruns") == 1);
+    own.stop();
+    assert!(
+        launch.clone().flags("--replay-from 1h").fail().1.contains("the journal goes back only to")
+    );
+
+    let now = || std::time::UNIX_EPOCH.elapsed().unwrap().as_secs();
+    let (own, earlier) = (launch.clone().start(), now());
+    wait_until("the next second has come", || now() > earlier);
+    let time = humantime::format_rfc3339(std::time::SystemTime::now()).to_string();
+    region.rig.database.sql("DELETE FROM users WHERE id = 1");
+    region.await_survivors("user:1", ["", "", "user:1"]);
+    own.stop();
+    region.store("user:1 user:20009");
+    let _own = launch.arguments(["--replay-from", &time]).start();
+    region.await_survivors("user:1 user:20009", ["user:20009", "user:20009", "user:1 user:20009"]);
+}
+
+#[test]
+fn a_prefix_that_memcached_refuses_is_kept_and_holds_up_no_key() {
+    let region = Region::new(Server::memcached());
+    let (mut own, mut other) = (region.router(0).start(), region.router(1).start());
+    region.store("user:3 user:4");
+    region.rig.database.sql("TRUNCATE users");
+    own.await_line("b refuses to delete a prefix");
+    region.rig.database.sql("INSERT INTO users VALUES (3, 'c', '')");
+    region.await_survivors("user:3 user:4", ["", "user:4", "user:3 user:4"]);
+
+    own.stop();
+    let _own = region.router(0).start();
+    let text = std::fs::read_to_string(&region.deployments[1].file).unwrap();
+    let second = format!("['{}']", region.servers[1].address());
+    region.deployments[1].write(
+        &text.replace(&second, &format!("{second}, pool.default.flush_for_prefix = true")),
+        &[],
+    );
+    other.await_line("reloaded");
+    region.await_survivors("user:4", ["", "", "user:4"]);
+}

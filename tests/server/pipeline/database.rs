@@ -1,0 +1,301 @@
+//! Throw-away database servers. Each has a database `app`, and a user `cache` who may follow it.
+
+use std::net::{SocketAddr, TcpStream};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::OnceLock;
+use std::{env, fs};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::{self, Pid, User};
+use tempfile::TempDir;
+
+use crate::harness::{private_address, run_tool, wait_until};
+
+pub const PASSWORD: &str = "s3cret";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Engine {
+    Mariadb,
+    Mysql,
+    Postgres,
+    /// 16 or later, whose standbys can be followed.
+    NewPostgres,
+}
+
+impl Engine {
+    pub fn is_postgres(self) -> bool {
+        matches!(self, Self::Postgres | Self::NewPostgres)
+    }
+
+    fn program(self, name: &str) -> Command {
+        let directory = match self {
+            Self::Mariadb => {
+                PathBuf::from(if name == "mariadbd" { "/usr/sbin" } else { "/usr/bin" })
+            }
+            Self::Postgres => {
+                let versions = fs::read_dir("/usr/lib/postgresql")
+                    .expect("postgresql, which scripts/test installs");
+                versions.map(|entry| entry.unwrap().path()).max().unwrap().join("bin")
+            }
+            Self::Mysql | Self::NewPostgres => {
+                env::var_os("DATABASES").expect("DATABASES, which scripts/test sets").into()
+            }
+        };
+        let mut command = Command::new(directory.join(name));
+        command.current_dir("/").stdin(Stdio::null());
+        match owner().filter(|_| self.is_postgres()) {
+            Some(user) => drop(command.uid(user.uid.as_raw()).gid(user.gid.as_raw())),
+            None if !self.is_postgres() => drop(command.arg("--no-defaults")),
+            None => {}
+        }
+        command
+    }
+
+    fn small(self) -> [&'static str; 3] {
+        let log = if self == Self::Mysql {
+            "--innodb-redo-log-capacity=32M"
+        } else {
+            "--innodb-log-file-size=32M"
+        };
+        ["--innodb-buffer-pool-size=64M", log, "--user=root"]
+    }
+
+    /// Copying one is much faster than making one.
+    fn blank(self) -> &'static Path {
+        static BLANKS: [OnceLock<PathBuf>; 4] = [const { OnceLock::new() }; 4];
+        BLANKS[self as usize].get_or_init(|| {
+            let (draft, kept) = (directory(), Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("blank{}", self as u8)));
+            let data = format!("--{}={}/data", if self.is_postgres() { "pgdata" } else { "datadir" }, draft.path().display());
+            match self {
+                Self::Mariadb => run_tool(self.program("mariadb-install-db").args(self.small()).args([&data, "--auth-root-authentication-method=normal", "--skip-test-db"])),
+                Self::Mysql => run_tool(self.program("mysqld").args(self.small()).args([&data, "--initialize-insecure"])),
+                _ => run_tool(self.program("initdb").arg(data).args("-U root --auth-local=trust --auth-host=scram-sha-256 -E UTF8 --no-locale --no-sync".split(' '))),
+            };
+            let _ = fs::remove_dir_all(&kept);
+            copy(&draft.path().join("data"), &kept);
+            let _ = fs::remove_file(kept.join("auto.cnf"));
+            kept
+        })
+    }
+}
+
+/// PostgreSQL does not run as root.
+fn owner() -> Option<User> {
+    User::from_name("nobody").unwrap().filter(|_| unistd::geteuid().is_root())
+}
+
+pub fn give_away(path: &Path) {
+    owner().inspect(|user| unistd::chown(path, Some(user.uid), None).unwrap());
+}
+
+fn directory() -> TempDir {
+    let directory = TempDir::new().unwrap();
+    give_away(directory.path());
+    directory
+}
+
+pub fn copy(from: &Path, to: &Path) {
+    run_tool(Command::new("cp").arg("-a").args([from, to]));
+}
+
+pub struct Database {
+    pub engine: Engine,
+    pub address: SocketAddr,
+    pub directory: TempDir,
+    /// For the next start.
+    pub settings: Vec<String>,
+    server: Option<Child>,
+}
+
+impl Database {
+    pub fn new(engine: Engine) -> Self {
+        let database = Self::bare(engine, engine.fit_settings());
+        database.sql(match engine.is_postgres() {
+            true => "ALTER ROLE cache REPLICATION; CREATE PUBLICATION lookaside FOR ALL TABLES WITH (publish_via_partition_root)",
+            false => "GRANT REPLICATION SLAVE ON *.* TO cache; GRANT SELECT ON app.* TO cache",
+        });
+        database
+    }
+
+    /// With only these settings, and a user who may do nothing.
+    pub fn bare(engine: Engine, settings: &str) -> Self {
+        let mut database = Self::unstarted(engine, settings);
+        copy(engine.blank(), &database.data());
+        database.start();
+        let user = if engine.is_postgres() {
+            "CREATE USER cache PASSWORD"
+        } else {
+            "CREATE USER cache IDENTIFIED BY"
+        };
+        run_tool(&mut database.client("", &format!("CREATE DATABASE app; {user} '{PASSWORD}'")));
+        database
+    }
+
+    pub fn replica(&self) -> Self {
+        let (mut replica, (host, port)) = (
+            Self::unstarted(self.engine, self.engine.fit_settings()),
+            (self.address.ip(), self.address.port()),
+        );
+        if self.engine.is_postgres() {
+            let mut backup = self.engine.program("pg_basebackup");
+            backup
+                .args("-U root -R -c fast --no-sync -C -S standby -p".split(' '))
+                .arg(port.to_string());
+            run_tool(backup.arg("-h").arg(self.directory.path()).arg("-D").arg(replica.data()));
+            replica.start();
+            return replica;
+        }
+        copy(self.engine.blank(), &replica.data());
+        replica.start();
+        let attach = match self.engine {
+            Engine::Mariadb => format!(
+                "CHANGE MASTER TO master_host='{host}', master_port={port}, master_user='cache', master_password='{PASSWORD}', master_use_gtid=slave_pos"
+            ),
+            _ => format!(
+                "CHANGE REPLICATION SOURCE TO source_host='{host}', source_port={port}, source_user='cache', source_password='{PASSWORD}', source_auto_position=1, get_source_public_key=1"
+            ),
+        };
+        run_tool(&mut replica.client("", &format!("{attach}; START REPLICA")));
+        self.sql("CREATE TABLE copied (id int)");
+        wait_until("the replica has caught up", || {
+            replica.client("app", "SELECT * FROM copied").output().unwrap().status.success()
+        });
+        replica
+    }
+
+    fn unstarted(engine: Engine, settings: &str) -> Self {
+        let settings = settings.split_whitespace().map(str::to_owned).collect();
+        Self { engine, address: private_address(), directory: directory(), settings, server: None }
+    }
+
+    pub fn data(&self) -> PathBuf {
+        self.directory.path().join("data")
+    }
+
+    pub fn start(&mut self) {
+        let (engine, directory, ip, port) =
+            (self.engine, self.directory.path().display(), self.address.ip(), self.address.port());
+        let (program, own) = match engine {
+            Engine::Mariadb => ("mariadbd", ""),
+            Engine::Mysql => ("mysqld", "--mysqlx=OFF --performance-schema=OFF --sync-binlog=0"),
+            _ => ("postgres", "--shared_buffers=16MB --fsync=off"),
+        };
+        let mut command = engine.program(program);
+        if engine.is_postgres() {
+            command
+                .args(format!("-D {directory}/data -k {directory} -h {ip} -p {port}").split(' '));
+        } else {
+            let id = u32::from_be_bytes([0, (port >> 8) as u8, port as u8, 0]) + 1;
+            let place = format!(
+                "--datadir={directory}/data --socket={directory}/socket --bind-address={ip} --port={port} --server-id={id}"
+            );
+            command.args(engine.small()).args(place.split(' '));
+            command.args([
+                "--skip-name-resolve",
+                "--innodb-flush-log-at-trx-commit=0",
+                "--max-allowed-packet=64M",
+                "--relay-log=relay",
+            ]);
+        }
+        let log = self.directory.path().join("log");
+        command
+            .args(own.split_whitespace())
+            .args(self.settings.iter().map(|setting| format!("--{setting}")));
+        let mut server = command
+            .stderr(fs::File::create(&log).unwrap())
+            .spawn()
+            .expect("a database, which scripts/test installs");
+        wait_until("the database serves", || {
+            assert!(server.try_wait().unwrap().is_none(), "{}", fs::read_to_string(&log).unwrap());
+            TcpStream::connect(self.address).is_ok()
+                && self.client("", "SELECT 1").output().unwrap().status.success()
+        });
+        self.server = Some(server);
+    }
+
+    pub fn stop(&mut self) {
+        self.end(if self.engine.is_postgres() { Signal::SIGINT } else { Signal::SIGTERM });
+    }
+
+    pub fn restart_with(&mut self, settings: &str) {
+        self.stop();
+        self.settings.extend(settings.split_whitespace().map(str::to_owned));
+        self.start();
+    }
+
+    pub fn url(&self) -> String {
+        self.url_at(self.address)
+    }
+
+    pub fn url_at(&self, address: SocketAddr) -> String {
+        format!(
+            "{}://cache:{PASSWORD}@{address}/app",
+            if self.engine.is_postgres() { "postgres" } else { "mysql" }
+        )
+    }
+
+    #[track_caller]
+    pub fn sql(&self, statements: &str) -> String {
+        run_tool(&mut self.client("app", statements)).trim().into()
+    }
+
+    /// `;` and a space part the statements, each of which is its own transaction unless one says otherwise.
+    pub fn client(&self, database: &str, statements: &str) -> Command {
+        let directory = self.directory.path();
+        if self.engine.is_postgres() {
+            let mut command = self.engine.program("psql");
+            command
+                .args("-XqAt -v ON_ERROR_STOP=1 -U root -p".split(' '))
+                .arg(self.address.port().to_string());
+            command.arg("-h").arg(directory).arg(if database.is_empty() {
+                "postgres"
+            } else {
+                database
+            });
+            command.args(statements.split("; ").flat_map(|statement| ["-c", statement]));
+            return command;
+        }
+        let mut command =
+            self.engine.program(if self.engine == Engine::Mariadb { "mariadb" } else { "mysql" });
+        command.args([
+            "-uroot",
+            "-NB",
+            "--comments",
+            "--default-character-set=utf8mb4",
+            "-e",
+            statements,
+            "-S",
+        ]);
+        command.arg(directory.join("socket")).args(Some(database).filter(|name| !name.is_empty()));
+        command
+    }
+
+    fn end(&mut self, signal: Signal) {
+        if let Some(mut server) = self.server.take() {
+            let _ = kill(Pid::from_raw(server.id() as i32), signal);
+            let _ = server.wait();
+        }
+    }
+}
+
+impl Engine {
+    fn fit_settings(self) -> &'static str {
+        match self {
+            Self::Mariadb => {
+                "log-bin=bin binlog-format=ROW binlog-row-metadata=FULL log-slave-updates"
+            }
+            Self::Mysql => {
+                "log-bin=bin gtid-mode=ON enforce-gtid-consistency=ON binlog-row-metadata=FULL binlog-rows-query-log-events=ON"
+            }
+            _ => "wal_level=logical hot_standby_feedback=on",
+        }
+    }
+}
+
+impl Drop for Database {
+    fn drop(&mut self) {
+        self.end(if self.engine.is_postgres() { Signal::SIGQUIT } else { Signal::SIGKILL });
+    }
+}

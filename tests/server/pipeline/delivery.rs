@@ -1,0 +1,145 @@
+use std::fs;
+
+use super::database::copy;
+use super::relay::{Mode, Relay};
+use super::{Engine, Rig, USERS, store, survivors};
+use crate::harness::{Server, wait_until};
+
+const KEYS: &str = "user:1 user:2 other";
+
+#[track_caller]
+fn check_after_gap(rig: &Rig, server: &mut Server, kept: &str) {
+    let mut client = server.connect();
+    wait_until("the gap is counted", || client.stat("pipeline_gaps") == 1);
+    rig.settle(&mut client);
+    assert_eq!(survivors(&mut client, KEYS), kept);
+    if !server.has_logged("a gap in the log") {
+        server.await_line("a gap in the log");
+    }
+    rig.check(
+        server,
+        "UPDATE users SET note = concat(note, 'x') WHERE id = 1",
+        "user:1",
+        "user:2 other",
+    );
+}
+
+on! { [mariadb, mysql, postgres]
+    fn no_delete_is_lost_to_a_kill_a_restart_a_rotation_or_a_takeover(engine) {
+        let mut rig = Rig::new(engine);
+        let relay = Relay::to(rig.database.address);
+        let launch = rig.launch(USERS).arguments(["--follow", &format!("{}?sslmode=disable", rig.database.url_at(relay.address))]);
+        let server = launch.clone().start();
+        let keys = "user:10 user:20009 user:1 user:2";
+        store(&mut server.connect(), keys);
+        relay.set(Mode::SilentAt(b"x1500"));
+        rig.database.sql(&rig.many_users(20_000));
+        wait_until("it is in the middle of the transaction", || relay.is_silent());
+        drop(server);
+        relay.set(Mode::Open);
+        rig.database.sql(if engine.is_postgres() { "SELECT pg_switch_wal()" } else { "FLUSH BINARY LOGS" });
+        rig.database.sql("DELETE FROM users WHERE id = 1");
+        rig.database.stop();
+
+        let server = launch.clone().start();
+        let mut client = server.connect();
+        assert_eq!(client.stat("pipeline_connected"), 0);
+        rig.database.start();
+        rig.settle(&mut client);
+        assert_eq!(survivors(&mut client, keys), "user:2");
+
+        rig.database.restart_with("");
+        rig.check(&server, "DELETE FROM users WHERE id = 10", "user:10", "user:2");
+        let successor = launch.flags("--takeover").start();
+        rig.check(&successor, "DELETE FROM users WHERE id = 11", "user:11", "user:10 user:2");
+        assert_eq!((server.exit().0, client.stat("pipeline_gaps"), client.stat("pipeline_keys")), (0, 0, 2));
+    }
+
+    fn a_delete_whose_checkpoint_was_not_written_comes_again(engine) {
+        let rig = Rig::new(engine);
+        let mut server = rig.launch(USERS).start();
+        let obstacle = rig.state.path().join("checkpoint.new");
+        wait_until("it is in the way", || fs::create_dir(&obstacle).is_ok());
+        rig.check(&server, "DELETE FROM users WHERE id = 1", "user:1", "user:2");
+        server.await_line("cannot write a checkpoint");
+        store(&mut server.connect(), KEYS);
+        drop(server);
+        fs::remove_dir(obstacle).unwrap();
+        let server = rig.launch(USERS).start();
+        rig.settle(&mut server.connect());
+        assert_eq!(survivors(&mut server.connect(), KEYS), "user:2 other");
+    }
+
+    fn a_lost_log_or_a_damaged_checkpoint_deletes_all_that_it_could_have_named(engine) {
+        let rig = Rig::new(engine);
+        let stop = |server: Server| {
+            store(&mut server.connect(), KEYS);
+            server.stop();
+        };
+        stop(rig.launch(USERS).start());
+        rig.database.sql("UPDATE users SET note = 'missed' WHERE id = 1");
+        if engine.is_postgres() {
+            wait_until("it is free", || rig.database.sql("SELECT active FROM pg_replication_slots") == "f");
+            rig.database.sql("SELECT pg_replication_slot_advance('lookaside', pg_current_wal_lsn())");
+        } else {
+            rig.database.sql("FLUSH BINARY LOGS");
+            wait_until("it is purged", || rig.database.sql("PURGE BINARY LOGS TO 'bin.000002'; SHOW BINARY LOGS").starts_with("bin.000002"));
+        }
+        let mut server = rig.launch(USERS).flags("--templates-only").start();
+        check_after_gap(&rig, &mut server, "other");
+
+        stop(server);
+        let path = rig.state.path().join("checkpoint");
+        fs::write(&path, fs::read_to_string(&path).unwrap().replace("position", "positron")).unwrap();
+        check_after_gap(&rig, &mut rig.launch(USERS).start(), "");
+    }
+
+    fn a_database_that_is_restored_from_a_backup_is_a_gap(engine) {
+        let mut rig = Rig::new(engine);
+        let mut server = rig.launch(USERS).flags("--templates-only").start();
+        let (data, backup) = (rig.database.data(), rig.database.data().with_extension("backup"));
+        rig.database.stop();
+        copy(&data, &backup);
+        rig.database.start();
+        rig.check(&server, &rig.many_users(1000), "user:10", KEYS);
+        rig.database.stop();
+        fs::remove_dir_all(&data).and_then(|()| fs::rename(backup, data)).unwrap();
+        rig.database.start();
+        check_after_gap(&rig, &mut server, "other");
+    }
+
+    fn a_cache_that_is_too_far_behind_answers_misses_until_it_has_caught_up(engine) {
+        let rig = Rig::new(engine);
+        let relay = Relay::to(rig.database.address);
+        let launch = rig.launch(USERS).flags("--templates-only --max-lag 300ms").arguments(["--follow", &rig.database.url_at(relay.address)]);
+        let mut server = launch.clone().start();
+        let mut client = server.connect();
+        store(&mut client, KEYS);
+        wait_until("it is current", || survivors(&mut client, KEYS) == KEYS);
+        relay.set(Mode::Silent);
+        wait_until("it is behind", || survivors(&mut client, KEYS) == "other");
+        client.check("lease-get user:1|mg user:2 v|", "LVALUE user:1 0 0 0||END|EN|");
+        server.await_line("silent");
+        assert!(client.stat("pipeline_lag_ms") > 300);
+        server.stop();
+
+        rig.database.sql("DELETE FROM users WHERE id = 1");
+        relay.set(Mode::Open);
+        let server = launch.flags("--max-lag 1h").start();
+        let mut client = server.connect();
+        wait_until("it has caught up", || {
+            let seen = survivors(&mut client, "user:2 user:1");
+            assert!(!seen.contains("user:1"));
+            seen == "user:2"
+        });
+    }
+}
+
+#[test]
+fn a_warm_cache_that_begins_to_follow_doubts_what_it_has() {
+    let rig = Rig::new(Engine::Mariadb);
+    let server = rig.file.used_by(crate::harness::Launch::new()).start();
+    store(&mut server.connect(), KEYS);
+    let successor = rig.launch(USERS).flags("--takeover --templates-only").start();
+    wait_until("its keys are gone", || survivors(&mut successor.connect(), KEYS) == "other");
+}

@@ -1,0 +1,78 @@
+use super::{Engine, Rig, USERS};
+use crate::harness::wait_until;
+
+/// A commit is logged, and waits for a replica that is not there. Meanwhile a reader fills any miss.
+fn leaves_a_stale_value(engine: Engine, sabotage: &str) -> bool {
+    let rig = Rig::new(engine);
+    let mut server =
+        rig.launch(USERS).wrapped([&format!("LOOKASIDE_SABOTAGE={sabotage}")[..]]).start();
+    let (database, mut client) = (&rig.database, server.connect());
+    let [hold, release] = match engine {
+        Engine::Mariadb => [
+            "FLUSH BINARY LOGS; SET GLOBAL rpl_semi_sync_master_wait_point = AFTER_SYNC, \
+             GLOBAL rpl_semi_sync_master_timeout = 600000, GLOBAL rpl_semi_sync_master_enabled = ON",
+            "SET GLOBAL rpl_semi_sync_master_enabled = OFF",
+        ],
+        Engine::Mysql => [
+            "FLUSH BINARY LOGS; INSTALL PLUGIN rpl_semi_sync_source SONAME 'semisync_source.so'; \
+             SET GLOBAL rpl_semi_sync_source_timeout = 600000, GLOBAL rpl_semi_sync_source_enabled = ON",
+            "SET GLOBAL rpl_semi_sync_source_enabled = OFF",
+        ],
+        _ => [
+            "ALTER SYSTEM SET synchronous_standby_names = 'absent'; SELECT pg_reload_conf(); CHECKPOINT; CHECKPOINT",
+            "ALTER SYSTEM RESET synchronous_standby_names; SELECT pg_reload_conf()",
+        ],
+    };
+    client.set("user:1", "a");
+    database.sql(hold);
+    let mut writer =
+        database.client("app", "UPDATE users SET email = 'new' WHERE id = 1").spawn().unwrap();
+    match sabotage {
+        "" => server.await_line("logged but not visible"),
+        _ => wait_until("it is deleted", || client.get("user:1").is_none()),
+    }
+    if client.get("user:1").is_none() {
+        client.set("user:1", &database.sql("SELECT email FROM users WHERE id = 1"));
+    }
+    database.sql(release);
+    assert!(writer.wait().unwrap().success());
+    rig.settle(&mut client);
+    client.get("user:1").is_some_and(|email| email != "new")
+}
+
+on! { [mariadb, mysql, postgres, new_postgres]
+    fn no_delete_comes_before_its_data(engine) {
+        assert!(!leaves_a_stale_value(engine, ""));
+    }
+
+    fn without_the_fence_one_does(engine) {
+        assert!(leaves_a_stale_value(engine, "fence"), "only a debug build can do without it");
+    }
+}
+
+on! { [mariadb, mysql, new_postgres]
+    fn a_replica_gives_deletes_only_as_it_applies_them(engine) {
+        let rig = Rig::new(engine);
+        let replica = rig.database.replica();
+        let mut server = rig.launch(USERS).arguments(["--follow", &replica.url()]).spawn();
+        let [pause, resume] = if engine.is_postgres() {
+            server.await_line("making the slot");
+            let is_made = "SELECT count(confirmed_flush_lsn) FROM pg_replication_slots";
+            wait_until("it is made", || !rig.database.sql("SELECT pg_log_standby_snapshot()").is_empty() && replica.sql(is_made) == "1");
+            ["SELECT pg_wal_replay_pause()", "SELECT pg_wal_replay_resume()"]
+        } else {
+            ["STOP REPLICA SQL_THREAD", "START REPLICA SQL_THREAD"]
+        };
+        let server = server.started();
+        let mut client = server.connect();
+        replica.sql(pause);
+        wait_until("it is paused", || !engine.is_postgres() || replica.sql("SELECT pg_get_wal_replay_pause_state()") == "paused");
+        super::store(&mut client, "user:1 named");
+        rig.database.sql(&rig.naming("named", "UPDATE users SET email = 'new' WHERE id = 1"));
+        assert_eq!(replica.sql("SELECT email FROM users WHERE id = 1"), "a");
+        assert_eq!(super::survivors(&mut client, "user:1 named"), "user:1 named");
+        replica.sql(resume);
+        wait_until("they are deleted", || super::survivors(&mut client, "user:1 named").is_empty());
+        assert_eq!(replica.sql("SELECT email FROM users WHERE id = 1"), "new");
+    }
+}

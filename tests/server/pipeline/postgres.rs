@@ -1,0 +1,64 @@
+use super::{Rig, USERS, store, survivors};
+use crate::harness::wait_until;
+
+on! { [postgres, new_postgres]
+    fn old_values_come_from_the_identity_and_only_transactional_messages_count(engine) {
+        let rig = Rig::new(engine);
+        rig.database.sql(
+            "CREATE TABLE files (id uuid PRIMARY KEY, code char(5), hash bytea, body text); \
+             ALTER TABLE files ALTER body SET STORAGE EXTERNAL; \
+             CREATE TABLE posts (id int PRIMARY KEY, author int REFERENCES users ON DELETE CASCADE, body text); \
+             ALTER TABLE files REPLICA IDENTITY FULL; INSERT INTO posts VALUES (7, 2, '')",
+        );
+        let templates = "--invalidate public.files=f:{id}:{code}:{hash:hex} --invalidate files=body:{body} --invalidate posts=post:{id}";
+        let server = rig.launch(USERS).flags(templates).start();
+        let check = |statements: &str, deleted, kept| rig.check(&server, statements, deleted, kept);
+        let id = "0192b3c4-d5e6-4f70-8192-a3b4c5d60000";
+        let key = format!("f:{id}:ab:00ff");
+        check(&format!("INSERT INTO files VALUES ('{id}', 'ab', '\\x00ff', repeat('z', 9000))"), &key, "f:other");
+        check("UPDATE files SET code = 'cd'", &key, "f:other body:other");
+        check("UPDATE posts SET body = 'x'", "post:7", "post:8");
+        check("DELETE FROM users WHERE id = 2", "user:2 post:7", "post:8");
+        check("ALTER TABLE users REPLICA IDENTITY DEFAULT; UPDATE users SET email = 'new'", "user:1 email:a email:zz", "user:2");
+        check("SELECT pg_logical_emit_message(false, 'invalidate', 'a'), pg_logical_emit_message(true, 'other', 'b')", "", "a b");
+    }
+
+    fn changes_that_the_log_leaves_out_are_noticed(engine) {
+        let rig = Rig::new(engine);
+        rig.database.sql(
+            "CREATE TABLE events (id int PRIMARY KEY) PARTITION BY RANGE (id); \
+             CREATE TABLE early PARTITION OF events FOR VALUES FROM (0) TO (10); CREATE TABLE late PARTITION OF events DEFAULT",
+        );
+        let server = rig.launch("--templates-only --invalidate events=event:{id}").start();
+        rig.check(&server, "INSERT INTO events VALUES (1), (11)", "event:1 event:11", "event:2");
+        let mut client = server.connect();
+        let republish = "DROP PUBLICATION lookaside; DELETE FROM events; \
+            CREATE PUBLICATION lookaside FOR ALL TABLES WITH (publish_via_partition_root)";
+        for change in ["TRUNCATE early", "DROP TABLE early", republish] {
+            store(&mut client, "event:2 other");
+            rig.database.sql(change);
+            wait_until("its keys are gone", || survivors(&mut client, "event:2 other") == "other");
+        }
+        rig.settle(&mut client);
+    }
+
+    fn an_idle_slot_holds_no_log_and_a_lost_one_is_a_gap(engine) {
+        let rig = Rig::new(engine);
+        let server = rig.launch(USERS).start();
+        let elsewhere = |statements| crate::harness::run_tool(&mut rig.database.client("", statements));
+        let end = elsewhere("CREATE TABLE filler AS SELECT generate_series(1, 9999); SELECT pg_current_wal_flush_lsn()");
+        let has_moved = format!("SELECT confirmed_flush_lsn >= '{}' FROM pg_replication_slots", end.trim());
+        wait_until("the slot moves on", || rig.database.sql(&has_moved) == "t");
+        store(&mut server.connect(), "user:1");
+        server.stop();
+
+        elsewhere("ALTER SYSTEM SET max_slot_wal_keep_size = 0; SELECT pg_reload_conf()");
+        let outrun = "DELETE FROM filler WHERE false; SELECT pg_switch_wal(); CHECKPOINT; SELECT wal_status FROM pg_replication_slots";
+        wait_until("it is lost", || elsewhere(outrun).ends_with("lost\n"));
+        elsewhere("ALTER SYSTEM RESET max_slot_wal_keep_size; SELECT pg_reload_conf()");
+        let server = rig.launch(USERS).start();
+        let mut client = server.connect();
+        wait_until("its keys are gone", || client.get("user:1").is_none());
+        assert_eq!(client.stat("pipeline_gaps"), 1);
+    }
+}
