@@ -39,10 +39,7 @@ impl Topology {
                 [*normal].into_iter().chain(covering.map(|shadow| shadow.target)).collect()
             }
             (_, Route::WarmUp { cold, .. })
-                if matches!(
-                    query.operation,
-                    Operation::Add | Operation::LeaseSet | Operation::Touch
-                ) =>
+                if matches!(query.operation, Operation::LeaseSet | Operation::Touch) =>
             {
                 vec![*cold]
             }

@@ -33,7 +33,7 @@ impl<T> Tasks<T> {
                 self.take_step(id, Step::ReadingCold, cold, Command::GET)
             }
             command @ Command::Get(_) => self.take_step(id, Step::ReadingCold, cold, command),
-            Command::Store(Store { mode: StoreMode::Add | StoreMode::LeaseSet, .. })
+            Command::Store(Store { mode: StoreMode::LeaseSet, .. })
             | Command::Touch(_)
             | Command::Inspect => self.leave_to(id, cold),
             _ => self.take_step(id, Step::DeletingWarm, warm, Command::delete(0)),

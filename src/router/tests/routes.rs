@@ -99,3 +99,12 @@ fn after_a_delete_a_cold_cluster_refuses_the_warm_ones_value_for_two_seconds() {
     world.run_for(Duration::from_secs(3));
     assert_eq!(world.get(1, "k").as_deref(), Some("fresh"));
 }
+
+#[test]
+fn an_add_in_a_cold_cluster_outdates_the_warm_ones_value() {
+    let mut world = World::new(COLD);
+    put(&mut world, "w", "old");
+    assert_eq!(world.ask(0, "add k 0 1 3|new|"), "STORED|");
+    world.run_for(Duration::from_secs(3));
+    assert_eq!(world.get(0, "k"), None);
+}
