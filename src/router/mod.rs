@@ -57,7 +57,7 @@ struct Plan {
 /// Whether a later request for the same key may be submitted before this one is answered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Order {
-    /// It cannot be overtaken.
+    /// It cannot be overtaken, unless it is a read that goes on after a failure or a miss.
     Kept,
     Unsure,
 }

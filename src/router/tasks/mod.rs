@@ -47,6 +47,8 @@ struct Job<T> {
     /// Of the routing prefix.
     prefix_bytes: usize,
     tasks: usize,
+    /// It has come to a warm-up.
+    is_warming_up: bool,
 }
 
 struct Task {
@@ -174,11 +176,10 @@ impl<T> Tasks<T> {
             }
             _ => self.broadcast(job, targets.routes(), command),
         }
-        if self.jobs.get(job.0).is_none_or(|job| job.tasks == 1) {
-            Order::Kept
-        } else {
-            Order::Unsure
-        }
+        // Other reads take a second step too rarely to make their key wait.
+        let takes_steps =
+            |job: &Job<T>| if command.is_change() { job.tasks > 1 } else { job.is_warming_up };
+        if self.jobs.get(job.0).is_some_and(takes_steps) { Order::Unsure } else { Order::Kept }
     }
 
     #[inline]
@@ -344,6 +345,7 @@ impl<T> Tasks<T> {
             value_start,
             prefix_bytes,
             tasks: 0,
+            is_warming_up: false,
         }))
     }
 

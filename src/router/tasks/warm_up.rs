@@ -28,6 +28,7 @@ pub enum Step {
 
 impl<T> Tasks<T> {
     pub(super) fn start_warm_up(&mut self, id: TaskId, cold: RouteId, warm: RouteId) {
+        self.jobs[self.tasks[id.0].job.0].is_warming_up = true;
         match self.tasks[id.0].command {
             command if claims_a_miss(command) => {
                 self.take_step(id, Step::ReadingCold, cold, Command::GET)

@@ -57,8 +57,8 @@ impl Session {
         let ticket = Ticket { client: self.client, number: self.replies.next_number() };
         let holds = match router.submit(ticket, forwarding.identity, request) {
             _ if request.key.is_empty() => Holds::Everything,
-            Order::Unsure if is_change => Holds::Key(hash()),
-            Order::Unsure | Order::Kept => Holds::Nothing,
+            Order::Unsure => Holds::Key(hash()),
+            Order::Kept => Holds::Nothing,
         };
         let expected_bytes =
             if request.command.returns_value() { forwarding.expected_bytes } else { 0 };

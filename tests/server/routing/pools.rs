@@ -62,6 +62,17 @@ fn a_cold_cluster_fills_from_a_warm_one_until_a_reload() {
 }
 
 #[test]
+fn a_change_does_not_overtake_a_read_that_goes_to_the_warm_cluster() {
+    let servers = [(); 3].map(|()| Launch::new().start());
+    let text = format!("{CLUSTERS}\ncluster.cold.warm_from = 'warm'");
+    let deployment = Deployment::new(&text, &servers.each_ref());
+    let router = deployment.used_by(Launch::new()).flags("--cluster east/cold").start();
+    let mut client = router.connect();
+    client.set("/east/warm/once", "v");
+    client.check("get once|delete once|", "VALUE once 0 1|v|END|DELETED|");
+}
+
+#[test]
 fn replicas_all_get_changes_in_order_and_a_lease_returns_to_its_issuer() {
     let servers = [Launch::new().start(), Server::memcached()];
     let deployment = Deployment::new(
