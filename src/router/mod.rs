@@ -278,9 +278,13 @@ impl<T> Router<T> {
         let is_fill =
             matches!(request.command, Command::Store(Store { mode: StoreMode::LeaseSet, .. }));
         let was_sent = matches!(fault, Fault::Timeout | Fault::Remote);
-        if request.command.is_change() && (was_sent || !is_fill) {
+        if request.command.is_change() && (was_sent || !(is_fill || self.tasks.is_copy(task))) {
+            let mut debt = Debt::of(&request, terms.flushes_for_prefix);
+            if let Debt::Key { hold_off_seconds, .. } = &mut debt {
+                *hold_off_seconds = self.tasks.hold_off_seconds(task);
+            }
             self.tally.count(Count::Spooled);
-            self.backends.owe(backend, Debt::of(&request, terms.flushes_for_prefix));
+            self.backends.owe(backend, debt);
         }
         let reply = match request.command {
             Command::Delete(_) => Reply::NotFound,

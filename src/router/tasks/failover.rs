@@ -56,7 +56,8 @@ impl<T> Tasks<T> {
         outcome: &Outcome,
     ) {
         let Task { job, command, .. } = self.tasks[id.0];
-        if outcome.fault.is_none() && !command.is_change() {
+        // A later child may have been spared the delete that should refuse a copy.
+        if (outcome.fault.is_none() && !command.is_change()) || self.is_copy(id) {
             return self.finish(id, outcome);
         }
         let (plan, route) = self.place_of(id);

@@ -73,10 +73,7 @@ impl<T> Tasks<T> {
         others: &[RouteId],
         outcome: &Outcome,
     ) {
-        let hold_off_seconds = match self.tasks[id.0].command {
-            Command::Delete(delete) => delete.hold_off_seconds,
-            _ => 0,
-        };
+        let hold_off_seconds = self.hold_off_seconds(id);
         self.tasks[id.0].state = State::Gathering(Gathering::new(Verdict::First, 1 + others.len()));
         for (slot, &route) in (1..).zip(others) {
             self.spawn_child(id, slot, route, Command::delete(hold_off_seconds));

@@ -49,6 +49,8 @@ struct Job<T> {
     tasks: usize,
     /// It has come to a warm-up.
     is_warming_up: bool,
+    /// It adds what another job has read on the warm side.
+    is_copy: bool,
 }
 
 struct Task {
@@ -346,6 +348,7 @@ impl<T> Tasks<T> {
             prefix_bytes,
             tasks: 0,
             is_warming_up: false,
+            is_copy: false,
         }))
     }
 

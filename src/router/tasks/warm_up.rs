@@ -83,6 +83,20 @@ impl<T> Tasks<T> {
         }
     }
 
+    /// For a delete that stands in for this task's change, and so leaves no item to refuse a copy.
+    pub fn hold_off_seconds(&self, id: TaskId) -> u32 {
+        let Task { job, command, .. } = self.tasks[id.0];
+        let least = if self.jobs[job.0].is_warming_up { HOLD_OFF_SECONDS } else { 0 };
+        match command {
+            Command::Delete(delete) => delete.hold_off_seconds.max(least),
+            _ => least,
+        }
+    }
+
+    pub fn is_copy(&self, id: TaskId) -> bool {
+        self.jobs[self.tasks[id.0].job.0].is_copy
+    }
+
     fn take_step(&mut self, id: TaskId, step: Step, route: RouteId, command: Command) {
         self.tasks[id.0].state = State::WarmingUp(step);
         self.spawn_child(id, 0, route, command);
@@ -104,6 +118,7 @@ impl<T> Tasks<T> {
             &Request { value: hit.value, ..Request::keyed(add, &key) },
             prefix_bytes,
         );
+        (self.jobs[job.0].is_warming_up, self.jobs[job.0].is_copy) = (true, true);
         self.tasks[id.0].state = State::WarmingUp(Step::Adding);
         self.spawn(job, cold, add, Parent::Task { id, slot: 0 });
     }

@@ -61,6 +61,11 @@ fn run(config: &str, seed: u64) -> usize {
                     world.submit(core, &if kind == 0 { format!("delete k{key}|") } else { set }),
                 );
             }
+            // Or the warm side would never have anything to copy.
+            15..18 if history.ticket.is_none() && config.contains("warm_from") => {
+                let fill = format!("set /east/warm/k{key} 0 0 8|{:08}|", history.begun);
+                history.ticket = Some(world.submit(core, &fill));
+            }
             3..15 => {
                 let ticket = world.submit(core, &format!("get k{key}|"));
                 reads.push(Read { ticket, key, least: history.answered, at: world.now });

@@ -108,3 +108,44 @@ fn an_add_in_a_cold_cluster_outdates_the_warm_ones_value() {
     world.run_for(Duration::from_secs(3));
     assert_eq!(world.get(0, "k"), None);
 }
+
+/// Returns the ticket of a get whose copy of `old` is yet to be added, by core 1.
+fn begin_copy(world: &mut World) -> usize {
+    put(world, "w", "old");
+    world.get(1, "other");
+    let (ticket, replies) = (world.submit(1, "get k|"), world.report("c").replies);
+    world.run_until(|world| world.report("c").replies > replies);
+    world.held_core = Some(1);
+    world.run_for(TIMEOUT / 4);
+    ticket
+}
+
+#[test]
+fn a_change_that_a_cold_server_missed_still_refuses_an_older_copy() {
+    let mut world =
+        World::new(&format!("{COLD}\nregion.east.cluster.warm.pool.default.timeout = '1s'"));
+    let ticket = begin_copy(&mut world);
+    world.server("c").condition = Condition::Dead;
+    world.ask(0, "set k 0 0 3|new|");
+    world.revive("c");
+    world.held_core = None;
+    world.answer(ticket);
+    assert_eq!(world.get(0, "k"), None);
+}
+
+#[test]
+fn a_copy_does_not_go_to_a_gutter_that_was_spared_the_delete() {
+    let mut world = World::new(&format!(
+        "{COLD}
+        region.east.cluster.warm.pool.default.timeout = '1s'
+        region.east.cluster.cold.pool.default.gutter = 'gutter'
+        pool.gutter.servers = ['g:1']"
+    ));
+    world.run_for(Duration::from_secs(30));
+    let ticket = begin_copy(&mut world);
+    world.ask(0, "delete k|");
+    world.server("c").condition = Condition::Dead;
+    world.held_core = None;
+    world.answer(ticket);
+    assert_eq!(world.get(0, "k"), None);
+}

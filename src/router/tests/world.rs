@@ -55,6 +55,7 @@ struct Wire {
     host: String,
     parser: Parser,
     input: Vec<u8>,
+    output: Vec<u8>,
     /// A server may get to one connection long before another.
     served_from: Duration,
 }
@@ -67,6 +68,8 @@ pub struct World {
     /// By ticket. `|` stands for CRLF.
     pub answers: Vec<Option<String>>,
     pub spools: TempDir,
+    /// The replies to this core are delayed.
+    pub held_core: Option<usize>,
     servers: BTreeMap<String, Server>,
     wires: Vec<Wire>,
 }
@@ -96,6 +99,7 @@ impl World {
             routers: Vec::new(),
             answers: Vec::new(),
             spools: TempDir::new().unwrap(),
+            held_core: None,
             servers: BTreeMap::new(),
             wires: Vec::new(),
         };
@@ -211,6 +215,7 @@ impl World {
                     host,
                     parser,
                     input: Vec::new(),
+                    output: Vec::new(),
                     served_from: now,
                 });
             }
@@ -227,7 +232,7 @@ impl World {
     /// Returns whether the wire is still there.
     fn serve(&mut self, wire: &mut Wire) -> bool {
         let server = self.servers.get_mut(&wire.host).unwrap();
-        let (mut output, mut is_open) = (Vec::new(), server.condition != Condition::Dead);
+        let mut is_open = server.condition != Condition::Dead;
         if server.condition == Condition::Frozen {
             wire.served_from = self.now + TICK * self.random.random_range(0..200);
             return true;
@@ -238,10 +243,14 @@ impl World {
         let mut rest = &wire.input[..];
         while is_open && let Some(request) = wire.parser.next_request(&mut rest) {
             is_open = request.command != Command::Quit;
-            server.execute(&request, self.now.as_secs() as u32, &mut output);
+            server.execute(&request, self.now.as_secs() as u32, &mut wire.output);
         }
         wire.input.drain(..wire.input.len() - rest.len());
         let Some(link) = wire.link else { return false };
+        if is_open && self.held_core == Some(wire.core) {
+            return true;
+        }
+        let output = std::mem::take(&mut wire.output);
         let (first, second) = output.split_at(self.random.random_range(0..=output.len()));
         for piece in [first, second].into_iter().filter(|piece| !piece.is_empty()) {
             self.routers[wire.core].on_received(link, piece);
