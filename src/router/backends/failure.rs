@@ -8,6 +8,9 @@ use crate::router::health::Health;
 use crate::router::ledger::Debt;
 use crate::topology::Fault;
 
+/// A check that is later than this shows that the core itself has stood still.
+const MAX_LATENESS: Duration = Duration::from_millis(5);
+
 impl Backends {
     pub fn on_ended(&mut self, id: LinkId, cause: &str) {
         if matches!(self.links[id.0].role, Role::Serving | Role::Probing) {
@@ -26,6 +29,11 @@ impl Backends {
         if self.now < self.next_check {
             return false;
         }
+        // Requests may not have left before the pause. Never twice in a row, or none might time out.
+        let lateness = self.now - self.next_check;
+        if lateness > MAX_LATENESS && self.next_check > self.excused_until {
+            self.excused_until = self.now + lateness.min(CHECK_INTERVAL);
+        }
         self.next_check = self.now + CHECK_INTERVAL;
         let mut has_timed_out = false;
         for id in self.links.iter().map(|(index, _)| LinkId(index)).collect::<Vec<_>>() {
@@ -41,7 +49,7 @@ impl Backends {
     fn check_link(&mut self, id: LinkId) -> bool {
         let link = &self.links[id.0];
         let (backend, role) = (&self.backends[link.backend.0], link.role);
-        match (role, link.deadline()) {
+        match (role, link.deadline().map(|deadline| deadline.max(self.excused_until))) {
             (Role::Straggling { .. }, _) if backend.server.has_given_up_stragglers(self.now) => {
                 let address = &backend.server.address;
                 tracing::warn!(

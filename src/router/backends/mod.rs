@@ -114,6 +114,8 @@ pub struct Backends {
     pub now: Duration,
     pub next_check: Duration,
     pub fates: VecDeque<(Asker, Fate)>,
+    /// Nothing times out before this.
+    excused_until: Duration,
     policy: Policy,
     backends: Vec<Backend>,
     by_address: HashMap<Address, BackendId>,
@@ -129,6 +131,7 @@ impl Backends {
             now: Duration::ZERO,
             next_check: Duration::ZERO,
             fates: VecDeque::new(),
+            excused_until: Duration::ZERO,
             policy,
             backends: Vec::new(),
             by_address: HashMap::new(),

@@ -24,6 +24,28 @@ fn a_silent_server_gives_counted_misses_on_time_and_then_is_down_for_every_core(
 }
 
 #[test]
+fn a_pause_of_the_router_does_not_count_against_a_server() {
+    let mut world = World::new(ONE);
+    world.ask(0, "set k 0 0 1|v|");
+    let ticket = world.submit(0, "get k|");
+    world.now += 5 * TIMEOUT;
+    assert_eq!(world.answer(ticket), "VALUE k 0 1|v|");
+}
+
+#[test]
+fn a_router_that_is_always_late_still_has_timeouts() {
+    let mut world = World::new(ONE);
+    world.get(0, "k");
+    world.server("a").condition = Condition::Frozen;
+    let ticket = world.submit(0, "get k|");
+    for _ in 0..4 {
+        world.now += 3 * TIMEOUT;
+        world.tick();
+    }
+    assert!(world.answers[ticket].is_some());
+}
+
+#[test]
 fn a_setting_makes_a_failed_get_an_error() {
     let mut world = World::with(ONE, Policy { hides_get_errors: false, ..POLICY }, 0);
     world.server("a").condition = Condition::Dead;
