@@ -6,6 +6,7 @@ mod connection;
 mod events;
 mod gtid;
 mod rows;
+mod snapshot;
 mod statement;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -24,6 +25,7 @@ use connection::{Connection, MAX_PACKET_BYTES, serialized};
 use events::Decoder;
 use gtid::{Gtid, Gtids};
 use rows::Tables;
+use snapshot::Snapshots;
 
 const COM_BINLOG_DUMP: u8 = 0x12;
 const SEND_ANNOTATIONS: u16 = 2;
@@ -59,9 +61,10 @@ enum Xa {
 }
 
 pub enum Horizon {
-    /// Its place moves past the commit of an XA transaction while that is still among the prepared.
     Mariadb {
-        place: Place,
+        visible: Place,
+        end: Place,
+        /// `visible` moves past the commit of an XA transaction while that is still among these.
         prepared: Option<Vec<String>>,
     },
     Mysql(Gtids),
@@ -75,6 +78,7 @@ pub struct Binlog {
     position: Position,
     gtids: Gtids,
     place: Place,
+    snapshots: Snapshots,
     awaits_xa: bool,
 }
 
@@ -150,7 +154,7 @@ impl Source for Binlog {
             position,
             gtids,
             place: Place::default(),
-            awaits_xa: false,
+            snapshots: Snapshots::default(), awaits_xa: false,
         })
     }
 
@@ -166,6 +170,8 @@ impl Source for Binlog {
                 .ok_or_else(|| io::Error::other("it has ended its log"))?;
             self.decoder.on_event(event, commits)?;
         }
+        let transactions = commits.iter().filter(|commit| commit.is_transaction);
+        self.snapshots.commit_ends = transactions.map(|commit| commit.mark.place).collect();
         self.awaits_xa = commits.iter().any(|commit| matches!(commit.mark.xa, Some(Xa::Ended(_))));
         Ok(())
     }
@@ -174,16 +180,12 @@ impl Source for Binlog {
         if !self.control.is_mariadb {
             return logged(&mut self.control).map(Horizon::Mysql);
         }
-        let rows = self.control.query("SHOW STATUS LIKE 'binlog\\_snapshot\\_%'")?;
-        let value =
-            |index: usize| rows.get(index).and_then(|row| row.get(1)).map_or("", String::as_str);
-        let place =
-            Place::new(value(0), value(1).parse().map_err(|_| Trouble::unfit("log_bin is OFF"))?);
+        let end = self.snapshots.take(&mut self.control)?;
         let prepared =
             self.awaits_xa.then(|| self.control.query("XA RECOVER FORMAT='RAW'")).transpose()?;
         let prepared =
             prepared.map(|rows| rows.into_iter().filter_map(|mut row| row.pop()).collect());
-        Ok(Horizon::Mariadb { place, prepared })
+        Ok(Horizon::Mariadb { visible: self.snapshots.visible, end, prepared })
     }
 
     fn is_visible(mark: &Mark, horizon: &Horizon) -> bool {
@@ -191,17 +193,17 @@ impl Source for Binlog {
             (Horizon::Mysql(executed), _) => {
                 mark.gtid.as_ref().is_none_or(|gtid| executed.has(gtid))
             }
-            (Horizon::Mariadb { place, prepared }, Some(Xa::Ended(id))) => {
+            (Horizon::Mariadb { visible, prepared, .. }, Some(Xa::Ended(id))) => {
                 let bytes = id
                     .split('\'')
                     .skip(1)
                     .step_by(2)
                     .flat_map(|part| hex::decode(part).unwrap_or_default());
                 let data = String::from_utf8_lossy(&bytes.collect::<Vec<_>>()).into_owned();
-                mark.place <= *place
+                mark.place <= *visible
                     && prepared.as_ref().is_some_and(|prepared| !prepared.contains(&data))
             }
-            (Horizon::Mariadb { place, .. }, _) => mark.place <= *place,
+            (Horizon::Mariadb { visible, .. }, _) => mark.place <= *visible,
         }
     }
 
@@ -219,7 +221,7 @@ impl Source for Binlog {
 
     fn has_reached(&self, horizon: &Horizon) -> bool {
         match horizon {
-            Horizon::Mariadb { place, .. } => *place <= self.place,
+            Horizon::Mariadb { end, .. } => *end <= self.place,
             Horizon::Mysql(executed) => self.gtids.has_all(executed),
         }
     }

@@ -9,7 +9,7 @@ fn leaves_a_stale_value(engine: Engine, sabotage: &str) -> bool {
     let (database, mut client) = (&rig.database, server.connect());
     let [hold, release] = match engine {
         Engine::Mariadb => [
-            "FLUSH BINARY LOGS; SET GLOBAL rpl_semi_sync_master_wait_point = AFTER_SYNC, \
+            "SET GLOBAL max_binlog_size = 4096, GLOBAL rpl_semi_sync_master_wait_point = AFTER_SYNC, \
              GLOBAL rpl_semi_sync_master_timeout = 600000, GLOBAL rpl_semi_sync_master_enabled = ON",
             "SET GLOBAL rpl_semi_sync_master_enabled = OFF",
         ],
@@ -25,8 +25,10 @@ fn leaves_a_stale_value(engine: Engine, sabotage: &str) -> bool {
     };
     client.set("user:1", "a");
     database.sql(hold);
+    // It also fills a file of MariaDB's log, whose rotation shows a place that is not yet visible.
+    let update = "UPDATE users SET email = 'new', note = repeat('x', 5000) WHERE id = 1";
     let mut writer =
-        database.client("app", "UPDATE users SET email = 'new' WHERE id = 1").spawn().unwrap();
+        database.client("app", update).spawn().unwrap();
     match sabotage {
         "" => server.await_line("logged but not visible"),
         _ => wait_until("it is deleted", || client.get("user:1").is_none()),

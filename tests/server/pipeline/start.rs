@@ -17,13 +17,15 @@ on! { [mariadb, mysql, postgres, new_postgres]
             let server = launch.clone().spawn();
             let Some((code, log)) = server.exit_unless_started() else { break };
             assert!(code == 78 && round < 3 && !log.contains(PASSWORD), "{log}");
-            let mut settings = String::new();
             for line in log.lines().filter(|line| line.starts_with("  ")) {
                 let statement = line.split_once(" run ").and_then(|(_, rest)| rest.rsplit_once(';'));
                 statement.inspect(|(statement, _)| drop(database.sql(statement)));
-                settings.extend(line.split_once("put ").and_then(|(_, rest)| rest.split_inclusive(' ').next()));
+                let setting = line.split_once("put ").and_then(|(_, rest)| rest.split(' ').next());
+                // These servers read no file, so they forget what is persisted.
+                let persisted = statement.and_then(|(statement, _)| statement.strip_prefix("SET PERSIST "));
+                database.settings.extend(setting.or(persisted).map(str::to_owned));
             }
-            database.restart_with(&settings);
+            database.restart_with("");
         }
     }
 
