@@ -9,8 +9,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::health::Server;
-use super::ledger::Debt;
 use super::spool::SpoolDirectory;
+use crate::debt::Debt;
 use crate::topology::{Address, Topology};
 
 #[derive(Clone, Copy, Debug)]

@@ -10,8 +10,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::ledger::{Debt, Ledger};
+use super::ledger::Ledger;
 use super::spool::SpoolDirectory;
+use crate::debt::Debt;
 use crate::topology::Address;
 
 /// The most deletes that are replayed at once.

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::spool::Spool;
-pub use crate::debt::Debt;
+use crate::debt::Debt;
 
 /// Roughly what a debt takes besides its key, in memory.
 const OVERHEAD_BYTES: usize = 64;

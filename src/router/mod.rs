@@ -31,6 +31,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::debt::Debt;
 use crate::protocol::{Command, Reply, Request, Store, StoreMode};
 use crate::topology::{Fault, Operation, Query, Route};
 use answers::Answers;
@@ -40,7 +41,6 @@ use backends::{Asker, BackendId, Backends, Fate};
 use direct::DirectGets;
 use fleet::Edition;
 pub use fleet::{Fleet, Origin, Policy};
-use ledger::Debt;
 use outcome::Outcome;
 pub use spool::SpoolDirectory;
 pub use tally::{Count, Tally};
@@ -159,6 +159,7 @@ impl<T> Router<T> {
         if self.backends.check_deadlines() {
             self.window.shrink();
         }
+        self.tasks.start_due_sweeps();
         self.settle();
         self.window.recount(self.load());
         self.tally.set_window(self.window.size());
@@ -178,7 +179,7 @@ impl<T> Router<T> {
     }
 
     pub fn deadline(&self) -> Duration {
-        self.backends.next_check
+        self.backends.next_check.min(self.tasks.next_sweep())
     }
 
     /// Whether every request is finished, even those that no client waits for.

@@ -49,6 +49,8 @@ pub struct Spool {
 enum State {
     Absent,
     Open(File),
+    /// After a flush there is seldom more, and its server may have left for good.
+    Closed,
     /// It is unreadable, or should be, which stands for a flush.
     Spoiled,
 }
@@ -67,7 +69,12 @@ impl Spool {
         if matches!(self.state, State::Spoiled) {
             return false;
         }
-        let Err(error) = self.try_append(debt) else { return true };
+        let Err(error) = self.try_append(debt) else {
+            if *debt == Debt::Flush {
+                self.state = State::Closed;
+            }
+            return true;
+        };
         tracing::error!("cannot write {:?}, so its server will be flushed: {error}", self.path);
         // An empty file needs no room on the disk.
         let _ =
@@ -107,6 +114,9 @@ impl Spool {
     fn try_append(&mut self, debt: &Debt) -> io::Result<()> {
         let mut record = Vec::new();
         debt.record().write(&mut record);
+        if let State::Closed = self.state {
+            self.state = State::Open(File::options().append(true).open(&self.path)?);
+        }
         if let State::Open(file) = &mut self.state {
             return file.write_all(&record);
         }

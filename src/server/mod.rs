@@ -69,7 +69,7 @@ pub fn main() -> ExitCode {
     };
     logging::start(options.process.verbose.into());
     let outcome = if options.routing.is_only_checking() {
-        check_config(&options)
+        Settings::new(options).and_then(|settings| check_config(&settings))
     } else if options.following.dry_run {
         dry_run(&options)
     } else if options.process.daemon && !daemon::is_daemon() {
@@ -83,8 +83,8 @@ pub fn main() -> ExitCode {
     })
 }
 
-fn check_config(options: &Options) -> Result<ExitCode, StartError> {
-    if let Some((reloader, topology)) = Reloader::load(&options.routing)? {
+fn check_config(settings: &Settings) -> Result<ExitCode, StartError> {
+    if let Some((reloader, topology)) = Reloader::load(&settings.routing)? {
         let (file, pools) = (&reloader.document.origin.file, topology.pools.len());
         tracing::info!("{file} is valid; pools: {pools}");
     }

@@ -122,6 +122,10 @@ impl Topology {
         self.routes.len()
     }
 
+    pub fn has_warm_up(&self) -> bool {
+        self.routes.iter().any(|route| matches!(route, Route::WarmUp { .. }))
+    }
+
     /// Follows routes for as long as they only choose.
     #[inline]
     pub fn descend(&self, mut route: RouteId, query: &Query) -> RouteId {

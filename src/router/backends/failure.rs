@@ -4,8 +4,8 @@ use std::mem;
 use std::time::Duration;
 
 use super::{Asker, BackendId, Backends, CHECK_INTERVAL, Fate, Link, LinkId, POLL_INTERVAL, Role};
+use crate::debt::Debt;
 use crate::router::health::Health;
-use crate::router::ledger::Debt;
 use crate::topology::Fault;
 
 /// A check that is later than this shows that the core itself has stood still.

@@ -5,9 +5,9 @@ use std::mem;
 use std::time::Duration;
 
 use super::{BackendId, Backends, LinkId, POLL_INTERVAL, Role};
+use crate::debt::Debt;
 use crate::protocol::{Failure, Reply};
 use crate::router::health::Instalment;
-use crate::router::ledger::Debt;
 use crate::topology::stable_hash;
 
 /// A server that answers on a new connection gets this long to close the old ones.

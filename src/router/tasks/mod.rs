@@ -81,6 +81,8 @@ enum State {
     /// With the first miss.
     SeekingHit(Option<Box<KeptOutcome>>),
     WarmingUp(warm_up::Step),
+    /// With the servers of the second sweep.
+    Sweeping(Vec<RouteId>),
 }
 
 pub struct Tasks<T> {
@@ -93,6 +95,8 @@ pub struct Tasks<T> {
     held_bytes: usize,
     serial: u64,
     failover_budgets: failover::Budgets,
+    /// Each with its time.
+    second_sweeps: VecDeque<(Duration, TaskId)>,
 }
 
 impl<T> Job<T> {
@@ -138,6 +142,7 @@ impl<T> Tasks<T> {
             held_bytes: 0,
             serial: 0,
             failover_budgets: failover::Budgets::default(),
+            second_sweeps: VecDeque::new(),
         }
     }
 
@@ -234,6 +239,7 @@ impl<T> Tasks<T> {
             State::FailingOver(first) => self.fail_over(id, slot, first, outcome),
             State::SeekingHit(_) => self.seek_hit(id, slot, outcome),
             State::WarmingUp(step) => self.warm_up(id, step, outcome),
+            State::Sweeping(_) => self.await_copies(id),
             State::Leaf => unreachable!("a leaf has no children"),
         }
     }
@@ -332,6 +338,9 @@ impl<T> Tasks<T> {
         };
         if routes.is_empty() {
             return self.finish(id, &Outcome { reply: outcome::of_nothing(command), fault: None });
+        }
+        if verdict == Verdict::Worst && topology.has_warm_up() {
+            return self.sweep_twice(id, routes);
         }
         self.start_all(id, &routes, verdict, false);
     }

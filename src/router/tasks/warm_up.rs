@@ -10,7 +10,7 @@ use super::{Parent, State, Task, TaskId, Tasks};
 use crate::protocol::{Command, Delete, Exptime, Fetch, Hit, Reply, Request, Store, StoreMode};
 use crate::router::outcome::Outcome;
 use crate::router::tally::Count;
-use crate::topology::{Route, RouteId};
+use crate::topology::{Route, RouteId, Verdict};
 
 const HOLD_OFF_SECONDS: u32 = 2;
 /// A slower copy might arrive after the hold-off that should have refused it.
@@ -95,6 +95,32 @@ impl<T> Tasks<T> {
 
     pub fn is_copy(&self, id: TaskId) -> bool {
         self.jobs[self.tasks[id.0].job.0].is_copy
+    }
+
+    /// A prefix delete or a flush has no hold-off. So it is made again once any copy that it missed has landed.
+    pub(super) fn sweep_twice(&mut self, id: TaskId, servers: Vec<RouteId>) {
+        let Task { job, route, command, .. } = self.tasks[id.0];
+        let first = self.add_task(job, route, command, Parent::Task { id, slot: 0 });
+        self.start_all(first, &servers, Verdict::Worst, false);
+        self.tasks[id.0].state = State::Sweeping(servers);
+    }
+
+    pub(super) fn await_copies(&mut self, id: TaskId) {
+        self.second_sweeps.push_back((self.now + Duration::from_secs(HOLD_OFF_SECONDS.into()), id));
+    }
+
+    pub fn next_sweep(&self) -> Duration {
+        self.second_sweeps.front().map_or(Duration::MAX, |&(time, _)| time)
+    }
+
+    pub fn start_due_sweeps(&mut self) {
+        while let Some((_, id)) = self.second_sweeps.pop_front_if(|(time, _)| *time <= self.now) {
+            if let State::Sweeping(servers) =
+                std::mem::replace(&mut self.tasks[id.0].state, State::Leaf)
+            {
+                self.start_all(id, &servers, Verdict::Worst, false);
+            }
+        }
     }
 
     fn take_step(&mut self, id: TaskId, step: Step, route: RouteId, command: Command) {

@@ -56,10 +56,12 @@ fn run(config: &str, seed: u64) -> usize {
         match world.random.random_range(0..30) {
             kind @ 0..3 if history.ticket.is_none() => {
                 history.begun += 1;
-                let set = format!("set k{key} 0 0 8|{:08}|", history.begun);
-                history.ticket = Some(
-                    world.submit(core, &if kind == 0 { format!("delete k{key}|") } else { set }),
-                );
+                let change = match kind {
+                    0 if history.begun % 8 == 0 => format!("delete-prefix k{key}|"),
+                    0 => format!("delete k{key}|"),
+                    _ => format!("set k{key} 0 0 8|{:08}|", history.begun),
+                };
+                history.ticket = Some(world.submit(core, &change));
             }
             // Or the warm side would never have anything to copy.
             15..18 if history.ticket.is_none() && config.contains("warm_from") => {

@@ -6,8 +6,8 @@ use crate::router::{Answer, Order};
 use crate::server::mail::Ticket;
 use crate::server::replies::{Holds, Part};
 
-/// Until a reply has shown better.
-const FIRST_EXPECTED_BYTES: usize = 2 << 10;
+/// However small its replies have been, the next may be large.
+const MIN_EXPECTED_BYTES: usize = 2 << 10;
 
 #[derive(Clone, Copy)]
 pub struct Forwarding {
@@ -19,7 +19,7 @@ pub struct Forwarding {
 
 impl Forwarding {
     pub fn new(identity: u64) -> Self {
-        Self { identity, expected_bytes: FIRST_EXPECTED_BYTES }
+        Self { identity, expected_bytes: MIN_EXPECTED_BYTES }
     }
 }
 
@@ -27,7 +27,11 @@ impl Session {
     #[inline]
     pub fn take_routed_answer(&mut self, answer: &Answer<Ticket>, context: &mut Context) {
         if let Some(Forwarding { expected_bytes, .. }) = &mut self.forwarding {
-            *expected_bytes = answer.reply.len().max(*expected_bytes - *expected_bytes / 8);
+            *expected_bytes = answer
+                .reply
+                .len()
+                .max(*expected_bytes - *expected_bytes / 8)
+                .max(MIN_EXPECTED_BYTES);
         }
         let part = if answer.ends_get { Part::ErrorOfGet } else { Part::Reply };
         self.replies.fill_gap(answer.ticket.number, answer.reply, part, &mut context.buffers);

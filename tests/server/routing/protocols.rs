@@ -103,6 +103,7 @@ on_both_drivers! {
         let router = deployment.used_by(launch).start();
         let (mut client, mut observer) = (router.connect(), router.connect());
         client.set("k", &"x".repeat(100_000));
+        (0..100).for_each(|_| drop(client.get("absent")));
         client.send(&"get k|".repeat(5000));
         wait_until("it has been answered in part", || observer.stat("get_hits") > 0);
         (0..200).for_each(|_| drop(observer.get("other")));
