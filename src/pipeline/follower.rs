@@ -16,6 +16,8 @@ use crate::sabotage;
 /// Past this much waiting at the fence, the log is left unread.
 const MAX_WAITING_BYTES: usize = 16 << 20;
 const BATCH_BYTES: usize = 256 << 10;
+/// Under load this gathers commits into batches, and spares the database a query for each.
+const FENCE_INTERVAL: Duration = Duration::from_millis(2);
 const FIRST_FENCE_PAUSE: Duration = Duration::from_micros(50);
 const MAX_FENCE_PAUSE: Duration = Duration::from_millis(5);
 const FENCE_WARNING: Duration = Duration::from_secs(2);
@@ -153,6 +155,7 @@ impl Follower<'_> {
 struct Fence<S: Source> {
     /// The last one asked for. When catching up, it covers many batches.
     horizon: Option<S::Horizon>,
+    asked_at: Duration,
     /// For the first commit.
     waited: Duration,
     is_off: bool,
@@ -160,7 +163,12 @@ struct Fence<S: Source> {
 
 impl<S: Source> Fence<S> {
     fn new() -> Self {
-        Self { horizon: None, waited: Duration::ZERO, is_off: sabotage::is_off("fence") }
+        Self {
+            horizon: None,
+            asked_at: Duration::ZERO,
+            waited: Duration::ZERO,
+            is_off: sabotage::is_off("fence"),
+        }
     }
 
     /// How many from the front may pass. If some wait and none may, it pauses.
@@ -178,7 +186,13 @@ impl<S: Source> Fence<S> {
             commits.iter().take_while(may_pass).count()
         };
         let mut visible = if self.is_off { commits.len() } else { count(self.horizon.as_ref()) };
-        if visible < commits.len() {
+        if visible == 0 && !commits.is_empty() {
+            let rest = (self.asked_at + FENCE_INTERVAL).saturating_sub(uptime());
+            if self.waited.is_zero() && !rest.is_zero() {
+                thread::sleep(rest);
+                return Ok(0);
+            }
+            self.asked_at = uptime();
             visible = count(Some(self.horizon.insert(source.horizon()?)));
         }
         if visible > 0 || commits.is_empty() {

@@ -154,7 +154,8 @@ impl Source for Binlog {
             position,
             gtids,
             place: Place::default(),
-            snapshots: Snapshots::default(), awaits_xa: false,
+            snapshots: Snapshots::default(),
+            awaits_xa: false,
         })
     }
 

@@ -34,20 +34,38 @@ impl Snapshots {
     /// Returns the place that the server gives, which no reader is past.
     pub fn take(&mut self, control: &mut Connection) -> Result<Place, Trouble> {
         let rows = control.query("SHOW STATUS LIKE 'binlog\\_%'")?;
-        let value = |name: &str| rows.iter().find(|row| row.first().is_some_and(|own| own == name)).and_then(|row| row.get(1));
-        let number = |name| value(name).and_then(|text| text.parse().ok()).ok_or_else(|| Trouble::unfit(format!("it has no {name}")));
-        let place = Place::new(value("Binlog_snapshot_file").map_or("", String::as_str), number("Binlog_snapshot_position")?);
+        let value = |name: &str| {
+            rows.iter()
+                .find(|row| row.first().is_some_and(|own| own == name))
+                .and_then(|row| row.get(1))
+        };
+        let number = |name| {
+            value(name)
+                .and_then(|text| text.parse().ok())
+                .ok_or_else(|| Trouble::unfit(format!("it has no {name}")))
+        };
+        let place = Place::new(
+            value("Binlog_snapshot_file").map_or("", String::as_str),
+            number("Binlog_snapshot_position")?,
+        );
         let now = Reading { place, groups: number("Binlog_group_commits")?, at: Instant::now() };
 
         let ends_a_commit = |place| self.commit_ends.binary_search(&place).is_ok();
         let mut waits_for_replica = || {
-            let sessions = control.value("SHOW STATUS LIKE 'Rpl\\_semi\\_sync\\_master\\_wait\\_sessions'", 1);
+            let sessions =
+                control.value("SHOW STATUS LIKE 'Rpl\\_semi\\_sync\\_master\\_wait\\_sessions'", 1);
             sessions.map(|count| !matches!(&count[..], "" | "0"))
         };
         let believed = match self.doubtful {
             _ if ends_a_commit(now.place) => Some(now.place),
-            Some(old) if ends_a_commit(old.place) || now.groups >= old.groups + GROUPS_UNDER_WAY => Some(old.place),
-            Some(old) if old.at.elapsed() >= COMMIT_TIME && !waits_for_replica()? => Some(old.place),
+            Some(old)
+                if ends_a_commit(old.place) || now.groups >= old.groups + GROUPS_UNDER_WAY =>
+            {
+                Some(old.place)
+            }
+            Some(old) if old.at.elapsed() >= COMMIT_TIME && !waits_for_replica()? => {
+                Some(old.place)
+            }
             _ => None,
         };
         if let Some(place) = believed {

@@ -105,10 +105,10 @@ fn a_lease_on_memcached_is_a_placeholder() {
 fn a_placeholder_is_a_miss_and_an_empty_value_a_hit() {
     check(
         MEMCACHED,
-        "get a b|",
-        "get a b|mg a v f c l h t|mg b v f c l h t|",
-        "VALUE a 0 0||VALUE b 3 0||END|VA 0 f0 Z||VA 0 f3||",
-        "VALUE b 3 0||",
+        "get a b c|",
+        "get a b c|mg a v f c l h t|mg c v f c l h t|",
+        "VALUE a 0 0||VALUE b 3 0||VALUE c 0 0||END|VA 0 f0 Z||VA 0 f0||",
+        "VALUE b 3 0||VALUE c 0 0||",
     );
 }
 

@@ -242,6 +242,7 @@ impl Database {
     }
 
     /// `;` and a space part the statements, each of which is its own transaction unless one says otherwise.
+    /// With none, it reads them from its input.
     pub fn client(&self, database: &str, statements: &str) -> Command {
         let directory = self.directory.path();
         if self.engine.is_postgres() {
@@ -254,21 +255,14 @@ impl Database {
             } else {
                 database
             });
-            command.args(statements.split("; ").flat_map(|statement| ["-c", statement]));
+            command.args(statements.split_terminator("; ").flat_map(|statement| ["-c", statement]));
             return command;
         }
         let mut command =
             self.engine.program(if self.engine == Engine::Mariadb { "mariadb" } else { "mysql" });
-        command.args([
-            "-uroot",
-            "-NB",
-            "--comments",
-            "--default-character-set=utf8mb4",
-            "-e",
-            statements,
-            "-S",
-        ]);
+        command.args(["-uroot", "-NB", "--comments", "--default-character-set=utf8mb4", "-S"]);
         command.arg(directory.join("socket")).args(Some(database).filter(|name| !name.is_empty()));
+        command.args(["-e", statements].iter().filter(|_| !statements.is_empty()));
         command
     }
 

@@ -27,8 +27,7 @@ fn leaves_a_stale_value(engine: Engine, sabotage: &str) -> bool {
     database.sql(hold);
     // It also fills a file of MariaDB's log, whose rotation shows a place that is not yet visible.
     let update = "UPDATE users SET email = 'new', note = repeat('x', 5000) WHERE id = 1";
-    let mut writer =
-        database.client("app", update).spawn().unwrap();
+    let mut writer = database.client("app", update).spawn().unwrap();
     match sabotage {
         "" => server.await_line("logged but not visible"),
         _ => wait_until("it is deleted", || client.get("user:1").is_none()),
