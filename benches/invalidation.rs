@@ -12,7 +12,7 @@ use std::fmt::Write as _;
 use std::io::Write;
 use std::process::{Command, Stdio};
 use std::sync::mpsc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 use std::{array, env, fs, thread};
 
 use database::{Database, Engine};
@@ -36,8 +36,8 @@ CPUs, and the database does not sync its disk. Each figure is the median of 5 ro
 
 | Measure | Method | Target |
 |---|---|---|
-| Delay | From handing an UPDATE to the database's command-line client to the first miss, at 1,000 a second | p99 under 10 ms |
-| Catch-up | Keys from the start of the process to the last delete, in transactions of 100 rows and of 1 | 200,000 a second |
+| Delay | From the start of an UPDATE in the database, so with its commit, to the first miss, at 1,000 a second | p99 under 10 ms |
+| Catch-up | Keys from the start of the process to the last delete, in transactions of 100 rows and of 1. In brackets, how busy the process kept one CPU | 200,000 a second |
 | Batching | Deletes for each 1,448 B packet, while 10-row transactions commit back to back. Unbatched is 1 | 18 |
 | Cache p99 | 5,000 gets a second beside the delay's load, with and without `--follow` in alternating rounds | Barely moved |
 
@@ -54,10 +54,11 @@ fn main() {
             .flatten()
     {
         let database = Database::new(engine);
-        database.sql("CREATE TABLE users (id int PRIMARY KEY, name varchar(40), visits int)");
+        database.sql("CREATE TABLE users (id int PRIMARY KEY, name varchar(40), visits int, changed_at double precision)");
         let insert = |batch| {
-            let rows: Vec<_> =
-                (0..1000).map(|row| format!("({}, 'somebody', 0)", batch * 1000 + row)).collect();
+            let rows: Vec<_> = (0..1000)
+                .map(|row| format!("({}, 'somebody', 0, 0)", batch * 1000 + row))
+                .collect();
             format!("INSERT INTO users VALUES {};\n", rows.join(","))
         };
         run(&database, (0..ROWS / 1000).map(insert));
@@ -68,13 +69,14 @@ fn main() {
         });
         let version = version.split(['-', ' ']).next().unwrap_or_default();
         let [p50, p99] = medians(|| delay(&database));
-        let [wide, narrow] = medians(|| BACKLOGS.map(|backlog| catch_up(&database, backlog) / 1e3));
+        let [[wide, wide_busy], [narrow, narrow_busy]] =
+            BACKLOGS.map(|backlog| medians(|| catch_up(&database, backlog)));
         let [batching] = medians(|| [batching(&database)]);
         let [with, without] =
             medians(|| [true, false].map(|follows| cache_p99(&database, follows)));
         let _ = writeln!(
             report,
-            "| {name} {version} | {p50:.1} / {p99:.1} | {wide:.0} / {narrow:.0} | {batching:.0} | {with:.0} / {without:.0} |"
+            "| {name} {version} | {p50:.1} / {p99:.1} | {wide:.0} ({wide_busy:.2}) / {narrow:.0} ({narrow_busy:.2}) | {batching:.0} | {with:.0} / {without:.0} |"
         );
     }
     println!("{report}");
@@ -120,11 +122,16 @@ fn update(rows: u32, number: u32) -> String {
 
 /// It starts once the client has had time to connect.
 fn run_paced(database: &Database, mut on_send: impl FnMut(u32)) {
+    let now = if database.engine.is_postgres() {
+        "extract(epoch from now())"
+    } else {
+        "unix_timestamp(now(6))"
+    };
     let start = Instant::now() + 200 * PACE;
     let paced = (0..PACED_COMMITS).map(|number| {
         thread::sleep((start + number * PACE).saturating_duration_since(Instant::now()));
         on_send(number);
-        update(1, number)
+        format!("UPDATE users SET changed_at = {now} WHERE id = {number};\n")
     });
     run(database, paced);
 }
@@ -134,18 +141,22 @@ fn delay(database: &Database) -> [f64; 2] {
     let server = launch.start();
     let mut client = server.connect();
     (0..PACED_COMMITS).for_each(|number| client.set(&format!("user:{number}"), "v"));
-    let (sender, sent) = mpsc::channel::<(u32, Instant)>();
-    let watch = move |(number, at): (u32, Instant)| {
+    let (sender, sent) = mpsc::channel();
+    let watch = move |number: u32| {
         while client.get(&format!("user:{number}")).is_some() {
             thread::sleep(POLL_INTERVAL);
         }
-        at.elapsed()
+        UNIX_EPOCH.elapsed().unwrap().as_secs_f64()
     };
     let watcher = thread::spawn(move || sent.into_iter().map(watch).collect::<Vec<_>>());
-    run_paced(database, move |number| sender.send((number, Instant::now())).unwrap());
-    let mut delays = watcher.join().unwrap();
-    delays.sort();
-    [50, 99].map(|percent| delays[delays.len() * percent / 100].as_secs_f64() * 1e3)
+    run_paced(database, move |number| sender.send(number).unwrap());
+    let missed_at = watcher.join().unwrap();
+    let changed_at = database
+        .sql(&format!("SELECT changed_at FROM users WHERE id < {PACED_COMMITS} ORDER BY id"));
+    let delay = |(missed, changed): (f64, &str)| (missed - changed.parse::<f64>().unwrap()) * 1e3;
+    let mut delays: Vec<_> = missed_at.into_iter().zip(changed_at.lines()).map(delay).collect();
+    delays.sort_by(f64::total_cmp);
+    [50, 99].map(|percent| delays[delays.len() * percent / 100])
 }
 
 fn await_deletes(server: &Server, count: u32) {
@@ -153,14 +164,20 @@ fn await_deletes(server: &Server, count: u32) {
     wait_until("all are deleted", || client.stat("pipeline_deletes") >= count.into());
 }
 
-fn catch_up(database: &Database, (rows, transactions): (u32, u32)) -> f64 {
+/// Thousands of keys a second, and the share of a CPU.
+fn catch_up(database: &Database, (rows, transactions): (u32, u32)) -> [f64; 2] {
     let (launch, _state) = follower(database);
     launch.clone().start().stop();
     run(database, (0..transactions).map(|number| update(rows, number)));
     let start = Instant::now();
     let server = launch.start();
     await_deletes(&server, rows * transactions);
-    f64::from(rows * transactions) / start.elapsed().as_secs_f64()
+    let (seconds, stats) = (start.elapsed().as_secs_f64(), server.connect().stats(""));
+    let busy: f64 = ["rusage_user", "rusage_system"]
+        .iter()
+        .map(|&name| stats[name].parse::<f64>().unwrap())
+        .sum();
+    [f64::from(rows * transactions) / 1e3 / seconds, busy / seconds]
 }
 
 fn batching(database: &Database) -> f64 {

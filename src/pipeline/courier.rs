@@ -7,6 +7,7 @@ use std::{io, thread};
 use super::Door;
 use super::books::{Books, Next};
 use super::journal::TIME;
+use super::markers::{self, ARRIVAL};
 use super::status::{Count, Status};
 use super::trouble::Warnings;
 use super::wire::{PATIENCE, Wire};
@@ -52,8 +53,7 @@ impl<'a> Courier<'a> {
     pub fn run(mut self, books: &Books, index: usize) {
         let mut cursor = None;
         loop {
-            let mut debts = Vec::new();
-            let mut loss = None;
+            let (mut debts, mut arrivals, mut loss) = (Vec::new(), Vec::new(), None);
             let end = match books.next(index, REFUSAL_PAUSE) {
                 Next::Over => return,
                 Next::Nothing => cursor,
@@ -63,10 +63,14 @@ impl<'a> Courier<'a> {
                 }
                 Next::Read(segment, from) => {
                     let read = segment.read(from, |place, record| {
-                        let debt = (record.kind != TIME).then(|| record.debt()).transpose()?;
-                        debts.extend(
-                            debt.filter(|debt| self.is_ours(debt)).map(|debt| (debt, place)),
-                        );
+                        match (record.kind, self.lane.is_for_markers) {
+                            (ARRIVAL, true) => arrivals.push(record.bytes.to_vec()),
+                            (TIME | ARRIVAL, _) | (_, true) => {}
+                            _ => debts.extend(
+                                Some((record.debt()?, place))
+                                    .filter(|(debt, _)| self.is_ours(debt)),
+                            ),
+                        }
                         Ok(())
                     });
                     loss =
@@ -75,13 +79,15 @@ impl<'a> Courier<'a> {
                 }
             };
             let Some(end) = end else { continue };
+            // A marker that stays does no harm, and one that goes may.
+            let loss = loss.filter(|_| !self.lane.is_for_markers);
             if loss.is_some() {
                 debts = vec![(Debt::Flush, end - 1)];
             } else if self.retried_at.elapsed() >= REFUSAL_PAUSE {
                 self.retried_at = Instant::now();
                 debts.extend(self.unpaid.clone());
             }
-            if let Err(error) = self.deliver(&debts) {
+            if let Err(error) = self.deliver(&debts).and_then(|()| self.clear_markers(&arrivals)) {
                 self.try_another(&error);
                 continue;
             }
@@ -105,7 +111,7 @@ impl<'a> Courier<'a> {
     /// The router may only have closed an idle connection, so that gets a second try.
     fn try_another(&mut self, error: &io::Error) {
         if self.link.take().is_some_and(|(_, pipeline)| pipeline.dialect().is_some())
-            && error.kind() != io::ErrorKind::TimedOut
+            && !matches!(error.kind(), io::ErrorKind::TimedOut | io::ErrorKind::ConnectionRefused)
         {
             return thread::sleep(RETRY_PAUSE / 100);
         }
@@ -117,22 +123,35 @@ impl<'a> Courier<'a> {
         }
     }
 
+    fn greeted_link(&mut self) -> io::Result<&mut (Wire, Pipeline<usize>)> {
+        let link = match &mut self.link {
+            Some(link) => link,
+            none => none
+                .insert((connect(&self.lane.routers[self.turn], self.door)?, Pipeline::default())),
+        };
+        exchange(&mut link.0, &mut link.1, &mut |_, _| {})?;
+        Ok(link)
+    }
+
+    fn clear_markers(&mut self, arrivals: &[Vec<u8>]) -> io::Result<()> {
+        if arrivals.is_empty() {
+            return Ok(());
+        }
+        let (wire, pipeline) = self.greeted_link()?;
+        markers::clear(arrivals, wire, pipeline)
+    }
+
     /// All leave in one write.
     fn deliver(&mut self, debts: &[(Debt, u64)]) -> io::Result<()> {
         if debts.is_empty() {
             return Ok(());
         }
-        let (wire, pipeline) = match &mut self.link {
-            Some(link) => link,
-            none => none
-                .insert((connect(&self.lane.routers[self.turn], self.door)?, Pipeline::default())),
-        };
-        exchange(wire, pipeline, &mut |_, _| {})?;
+        let (lane, (wire, pipeline)) = (self.lane, self.greeted_link()?);
         for (index, (debt, _)) in debts.iter().enumerate() {
             let mut push = |request: Request| {
                 pipeline.push(&request, index).map_err(|failure| io::Error::other(failure.line()))
             };
-            match (debt, &self.lane.pools[..]) {
+            match (debt, &lane.pools[..]) {
                 (Debt::Flush, pools @ [_, ..]) => {
                     pools.iter().try_for_each(|pool| {
                         push(Request { value: pool.as_bytes(), ..Command::FlushPool.into() })
@@ -190,7 +209,7 @@ fn connect(router: &Address, door: &Door) -> io::Result<Wire> {
 }
 
 /// Sends what there is, and waits for all replies. Returns how many bytes it sent.
-fn exchange(
+pub fn exchange(
     wire: &mut Wire,
     pipeline: &mut Pipeline<usize>,
     take: &mut dyn FnMut(usize, &Reply),

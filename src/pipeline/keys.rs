@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::path::Path;
 
+use super::markers;
 use super::template::{Template, Value, is_separator};
 use crate::debt::{Debt, Record};
 use crate::protocol::MAX_KEY_BYTES;
@@ -60,6 +61,11 @@ impl Keys {
     /// Keys between white space, as a comment or a message has them.
     pub fn add_list(&mut self, list: &[u8]) {
         list.split(u8::is_ascii_whitespace).for_each(|key| self.add(key));
+    }
+
+    /// The id of a write, and the keys whose markers it set.
+    pub fn add_arrivals(&mut self, list: &[u8]) {
+        self.invalid += u64::from(!markers::write_arrivals(list, &mut self.records));
     }
 
     /// `value` gives a field's value in an image. Returns whether the log showed enough.

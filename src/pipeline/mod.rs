@@ -13,6 +13,7 @@ mod dry_run;
 mod follower;
 mod journal;
 mod keys;
+mod markers;
 mod milestones;
 mod mysql;
 mod postgres;

@@ -180,6 +180,7 @@ failures! {
     TooLargeForUdp "SERVER_ERROR reply too large for UDP",
     FlushNotRouted "SERVER_ERROR Command disabled",
     NoSuchPool "SERVER_ERROR there is no such pool",
+    DatagramLost "SERVER_ERROR a datagram was lost",
     NoRoute "SERVER_ERROR no route for this key",
     PrefixNeedsFlush "SERVER_ERROR memcached cannot delete a prefix, and the pool forbids a flush",
     NeedsMeta "SERVER_ERROR the server is too old for meta commands",

@@ -3,8 +3,10 @@
 use std::mem;
 use std::sync::Arc;
 
-use super::outcome::Outcome;
+use super::fleet::Policy;
+use super::outcome::{KeptOutcome, Outcome};
 use super::tally::{Count, Tally};
+use crate::marker;
 use crate::protocol::{Command, Failure, Form, Hit, Reply, Request, encode};
 
 /// A buffer that large values have grown past this is not kept.
@@ -45,17 +47,21 @@ impl<T> Batch<T> {
 
 pub struct Answers<T> {
     batch: Batch<T>,
+    /// In place of the batch, in a client.
+    pub outcomes: Option<Vec<(T, Box<KeptOutcome>)>>,
     hides_get_errors: bool,
     pub tally: Arc<Tally>,
 }
 
 impl<T> Answers<T> {
-    pub fn new(hides_get_errors: bool, tally: Arc<Tally>) -> Self {
-        Self { batch: Batch::default(), hides_get_errors, tally }
+    pub fn new(policy: &Policy, tally: Arc<Tally>) -> Self {
+        let (outcomes, hides_get_errors) =
+            (policy.is_in_client.then(Vec::new), policy.hides_get_errors);
+        Self { batch: Batch::default(), outcomes, hides_get_errors, tally }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.batch.tickets.is_empty()
+        self.batch.tickets.is_empty() && self.outcomes.as_ref().is_none_or(Vec::is_empty)
     }
 
     pub fn swap(&mut self, batch: &mut Batch<T>) {
@@ -64,13 +70,20 @@ impl<T> Answers<T> {
 
     #[inline]
     pub fn conclude(&mut self, ticket: T, request: &Request, outcome: &Outcome) {
-        let mut reply = &outcome.reply;
+        if let Some(outcomes) = &mut self.outcomes {
+            return outcomes.push((ticket, outcome.keep()));
+        }
+        let (mut reply, unknown_marker);
+        reply = &outcome.reply;
         if matches!(reply, Reply::Error(_) | Reply::Failed(_)) {
             // A meta command can be at fault itself, and should hear so.
             let is_failed_read = !request.command.is_change()
                 && (outcome.fault.is_some() || !matches!(request.form, Form::Meta { .. }));
             self.tally.count(if is_failed_read { Count::FailedGets } else { Count::FailedUpdates });
-            if is_failed_read && self.hides_get_errors {
+            if is_failed_read && marker::is_marker(request.key) {
+                unknown_marker = Reply::Hit(Hit { value: marker::UNKNOWN, ..Hit::default() });
+                reply = &unknown_marker;
+            } else if is_failed_read && self.hides_get_errors {
                 reply = &Reply::Miss;
             }
         }
@@ -91,6 +104,9 @@ impl<T> Answers<T> {
 
     #[inline]
     pub fn give(&mut self, ticket: T, request: &Request, reply: &Reply) {
+        if let Some(outcomes) = &mut self.outcomes {
+            return outcomes.push((ticket, Outcome { reply: *reply, fault: None }.keep()));
+        }
         let Batch { tickets, bytes } = &mut self.batch;
         let start = bytes.len();
         encode(request, reply, bytes);

@@ -24,6 +24,9 @@ pub struct Policy {
     /// For each server.
     pub max_spool_bytes: usize,
     pub host_id: u64,
+    /// Answers are given as outcomes, not as bytes.
+    pub is_in_client: bool,
+    pub uses_datagrams: bool,
 }
 
 impl Policy {

@@ -27,12 +27,12 @@ mod window;
 #[cfg(test)]
 mod tests;
 
-use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::debt::Debt;
-use crate::protocol::{Command, Reply, Request, Store, StoreMode};
+use crate::marker;
+use crate::protocol::{Command, Failure, Reply, Request, Store, StoreMode};
 use crate::topology::{Fault, Operation, Query, Route};
 use answers::Answers;
 pub use answers::{Answer, Batch};
@@ -41,7 +41,7 @@ use backends::{Asker, BackendId, Backends, Fate};
 use direct::DirectGets;
 use fleet::Edition;
 pub use fleet::{Fleet, Origin, Policy};
-use outcome::Outcome;
+pub use outcome::{KeptOutcome, Outcome};
 pub use spool::SpoolDirectory;
 pub use tally::{Count, Tally};
 use tasks::{TaskId, Tasks};
@@ -66,7 +66,7 @@ pub enum Order {
 pub struct Router<T> {
     fleet: Arc<Fleet>,
     tally: Arc<Tally>,
-    plan: Rc<Plan>,
+    plan: Arc<Plan>,
     tasks: Tasks<T>,
     direct_gets: DirectGets<T>,
     backends: Backends,
@@ -77,8 +77,8 @@ impl<T> Router<T> {
     pub fn new(fleet: Arc<Fleet>, tally: Arc<Tally>) -> Self {
         let mut backends = Backends::new(fleet.policy);
         Self {
-            plan: Rc::new(backends.adopt(fleet.edition())),
-            tasks: Tasks::new(Answers::new(fleet.policy.hides_get_errors, Arc::clone(&tally))),
+            plan: Arc::new(backends.adopt(fleet.edition())),
+            tasks: Tasks::new(Answers::new(&fleet.policy, Arc::clone(&tally))),
             direct_gets: DirectGets::new(),
             window: Window::new(fleet.policy.max_window),
             backends,
@@ -91,7 +91,7 @@ impl<T> Router<T> {
     pub fn begin_turn(&mut self, now: Duration) {
         (self.tasks.now, self.backends.now) = (now, now);
         if self.fleet.edition_number() != self.plan.edition.number {
-            self.plan = Rc::new(self.backends.adopt(self.fleet.edition()));
+            self.plan = Arc::new(self.backends.adopt(self.fleet.edition()));
         }
     }
 
@@ -154,6 +154,17 @@ impl<T> Router<T> {
         self.settle();
     }
 
+    /// The reply of an [`Action::Exchange`] will not come whole.
+    pub fn on_lost(&mut self, link: LinkId, failure: Failure) {
+        self.backends.lose(link, failure);
+        self.settle();
+    }
+
+    /// So that a large value is next asked for by TCP.
+    pub fn note_size(&mut self, key: &[u8], bytes: usize) {
+        self.backends.large_keys.note(key, bytes);
+    }
+
     /// Acts on the time. Input must come first, or a pause of this process would count against the servers.
     pub fn advance(&mut self) {
         if self.backends.check_deadlines() {
@@ -172,6 +183,11 @@ impl<T> Router<T> {
     /// `batch` must be empty. Its memory is used for the next answers.
     pub fn take_answers(&mut self, batch: &mut Batch<T>) {
         self.tasks.answers.swap(batch);
+    }
+
+    /// In a client, in place of the answers.
+    pub fn take_outcomes(&mut self) -> Vec<(T, Box<KeptOutcome>)> {
+        self.tasks.answers.outcomes.as_mut().map(std::mem::take).unwrap_or_default()
     }
 
     pub fn poll_action(&mut self) -> Option<Action> {
@@ -279,7 +295,10 @@ impl<T> Router<T> {
         let is_fill =
             matches!(request.command, Command::Store(Store { mode: StoreMode::LeaseSet, .. }));
         let was_sent = matches!(fault, Fault::Timeout | Fault::Remote);
-        if request.command.is_change() && (was_sent || !(is_fill || self.tasks.is_copy(task))) {
+        // A delete of a marker would take other writers' marks with it.
+        let can_owe =
+            request.command.is_change() && !terms.is_router && !marker::is_marker(request.key);
+        if can_owe && (was_sent || !(is_fill || self.tasks.is_copy(task))) {
             let mut debt = Debt::of(&request, terms.flushes_for_prefix);
             if let Debt::Key { hold_off_seconds, .. } = &mut debt {
                 *hold_off_seconds = self.tasks.hold_off_seconds(task);

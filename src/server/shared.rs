@@ -33,7 +33,8 @@ pub struct Shared {
     pub cores: Box<[PerCore]>,
     pub driver: OnceLock<DriverKind>,
     pub tcp_port: u16,
-    pub udp_port: u16,
+    /// Those of the first address, by core.
+    pub udp_ports: Vec<u16>,
     pub halt: Halt,
     pub accepting: AtomicBool,
     pub listeners: Vec<Peer>,
@@ -86,7 +87,13 @@ impl Shared {
             clock,
             driver: OnceLock::new(),
             tcp_port: sockets.tcp_addresses.first().map_or(0, SocketAddr::port),
-            udp_port: sockets.udp_addresses.iter().flatten().next().map_or(0, SocketAddr::port),
+            udp_ports: sockets
+                .udp_addresses
+                .iter()
+                .take(1)
+                .flatten()
+                .map(SocketAddr::port)
+                .collect(),
             halt: Halt::default(),
             accepting: AtomicBool::new(true),
             stats_baseline: RwLock::default(),

@@ -152,6 +152,7 @@ impl<'a> Builder<'a> {
             destinations,
             ignored,
             invalidation: Default::default(),
+            home: Default::default(),
         })
     }
 

@@ -14,6 +14,8 @@ pub struct Invalidation {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Lane {
     pub name: String,
+    /// It clears those, and deletes nothing.
+    pub is_for_markers: bool,
     /// Any one will do. `Local` is this process.
     pub routers: Vec<Address>,
     /// None stands for all that the router has.
@@ -38,6 +40,7 @@ impl Lane {
     pub(super) fn own() -> Self {
         Self {
             name: "local".into(),
+            is_for_markers: false,
             routers: vec![Address::Local],
             pools: Vec::new(),
             families: Vec::new(),

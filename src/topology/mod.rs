@@ -5,6 +5,7 @@ mod address;
 mod builder;
 mod deployment;
 mod explain;
+mod home;
 mod invalidation;
 mod mcrouter;
 mod operation;
@@ -19,6 +20,7 @@ use std::ops::{Index, Range};
 use std::time::Duration;
 
 pub use address::Address;
+pub use home::Home;
 pub use invalidation::{Invalidation, Lane};
 pub use operation::Operation;
 pub use placement::stable_hash;
@@ -33,6 +35,7 @@ pub struct Topology {
     /// The settings in the file that mean nothing here.
     pub ignored: Vec<String>,
     pub invalidation: Invalidation,
+    pub home: Home,
 }
 
 #[derive(Debug)]
@@ -57,6 +60,8 @@ pub struct Terms {
     pub keeps_routing_prefix: bool,
     /// A server that cannot delete a prefix may be flushed instead.
     pub flushes_for_prefix: bool,
+    /// It holds no items, so it is never owed a delete.
+    pub is_router: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

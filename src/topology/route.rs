@@ -94,6 +94,8 @@ impl Shadow {
 
 #[derive(Debug)]
 pub struct Failover {
+    /// The children are ways to the same servers.
+    pub are_alike: bool,
     pub children: Vec<RouteId>,
     pub by_client: bool,
     /// The faults that lead to the next child, for gets, for updates and for deletes.
@@ -106,7 +108,14 @@ pub struct Failover {
 impl Failover {
     pub fn new(children: Vec<RouteId>) -> Self {
         let triggers = std::array::from_fn(|_| Fault::ALL.to_vec());
-        Self { children, by_client: false, triggers, max_ttl_seconds: None, limit: None }
+        Self {
+            children,
+            by_client: false,
+            are_alike: false,
+            triggers,
+            max_ttl_seconds: None,
+            limit: None,
+        }
     }
 
     pub fn is_triggered(&self, operation: Operation, fault: Fault) -> bool {

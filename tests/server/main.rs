@@ -4,6 +4,7 @@
 mod harness;
 
 mod bench;
+mod client;
 mod clients;
 mod cores;
 mod differential;

@@ -168,8 +168,9 @@ impl Decoder {
 
     fn note_comments(&mut self, statement: &[u8]) {
         if self.subject.statements_name_keys {
-            statement::key_lists(statement).for_each(|list| self.keys.add_list(list));
+            statement::lists("invalidate:", statement).for_each(|list| self.keys.add_list(list));
         }
+        statement::lists("unmark:", statement).for_each(|list| self.keys.add_arrivals(list));
     }
 
     fn on_query(

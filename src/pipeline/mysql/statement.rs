@@ -2,7 +2,6 @@
 
 use memchr::memmem;
 
-const MARKER: &[u8] = b"invalidate:";
 const NAMES_ONLY: [&str; 12] = [
     "ANALYZE",
     "CHECK",
@@ -27,10 +26,10 @@ const HOLD_NO_ROWS: [&str; 8] =
 const WRITES: [&str; 6] = ["DELETE", "INSERT", "LOAD", "REPLACE", "SELECT", "UPDATE"];
 
 /// Only comments before the first word count, because users' values come after that.
-pub fn key_lists(mut text: &[u8]) -> impl Iterator<Item = &[u8]> {
-    std::iter::from_fn(move || comment(&mut text)).filter_map(|comment| {
-        let (marker, list) = comment.trim_ascii_start().split_at_checked(MARKER.len())?;
-        marker.eq_ignore_ascii_case(MARKER).then_some(list)
+pub fn lists<'a>(label: &'static str, mut text: &'a [u8]) -> impl Iterator<Item = &'a [u8]> {
+    std::iter::from_fn(move || comment(&mut text)).filter_map(move |comment| {
+        let (start, list) = comment.trim_ascii_start().split_at_checked(label.len())?;
+        start.eq_ignore_ascii_case(label.as_bytes()).then_some(list)
     })
 }
 
@@ -164,7 +163,7 @@ mod tests {
             ("/* invalidate: a", ""),
         ] {
             assert_eq!(
-                key_lists(text.as_bytes()).collect::<Vec<_>>().concat(),
+                lists("invalidate:", text.as_bytes()).collect::<Vec<_>>().concat(),
                 expected.as_bytes(),
                 "{text}"
             );

@@ -11,7 +11,6 @@ use crate::pipeline::source::Subject;
 use crate::pipeline::template::Value;
 use crate::pipeline::trouble::{Trouble, Warnings, take};
 
-const MESSAGE_PREFIX: &[u8] = b"invalidate";
 const BYTEA: u32 = 17;
 const PADDED_CHARACTERS: u32 = 1042;
 
@@ -67,12 +66,15 @@ impl Changes {
             b'M' => {
                 let (is_transactional, _place) = (body.try_get_u8()? == 1, body.try_get_u64()?);
                 let (prefix, _length) = (text(&mut body)?, body.try_get_u32()?);
-                match (prefix == MESSAGE_PREFIX && subject.statements_name_keys, is_transactional) {
-                    (true, true) => self.keys.add_list(body),
-                    (true, false) => self.warnings.warn(
+                match (prefix, is_transactional) {
+                    (b"invalidate", true) if subject.statements_name_keys => {
+                        self.keys.add_list(body)
+                    }
+                    (b"unmark", true) => self.keys.add_arrivals(body),
+                    (b"invalidate" | b"unmark", false) => self.warnings.warn(
                         "ignoring a pg_logical_emit_message whose first argument is false".into(),
                     ),
-                    (false, _) => {}
+                    _ => {}
                 }
             }
             // Types and origins.

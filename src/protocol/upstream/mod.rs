@@ -62,6 +62,7 @@ pub struct Pipeline<T> {
     dialect: Option<Dialect>,
     /// What the greeting has shown so far.
     apparent_dialect: Dialect,
+    udp_ports: Vec<u16>,
     output: Vec<u8>,
     /// The get at the end of `output`, which more keys can join.
     open_get: Option<text::OpenGet>,
@@ -81,6 +82,7 @@ impl<T> Default for Pipeline<T> {
         Self {
             dialect: None,
             apparent_dialect: Dialect::Classic,
+            udp_ports: Vec::new(),
             output: b"stats\r\n".to_vec(),
             open_get: None,
             awaited: VecDeque::new(),
@@ -94,6 +96,20 @@ impl<T> Default for Pipeline<T> {
 }
 
 impl<T> Pipeline<T> {
+    /// For a server whose dialect is known already.
+    pub fn greeted(dialect: Dialect) -> Self {
+        Self { dialect: Some(dialect), output: Vec::new(), ..Self::default() }
+    }
+
+    /// As the greeting has shown them.
+    pub fn udp_ports(&self) -> &[u16] {
+        &self.udp_ports
+    }
+
+    pub fn output_bytes(&self) -> usize {
+        self.output.len()
+    }
+
     /// `None` until the server has answered the greeting.
     #[inline]
     pub fn dialect(&self) -> Option<Dialect> {

@@ -106,6 +106,9 @@ impl<T> Pipeline<T> {
                     self.apparent_dialect = Dialect::Memcached;
                 }
             }
+            [Some(b"STAT"), Some(b"udp_ports"), Some(list)] => {
+                self.udp_ports = list.split(|&byte| byte == b',').filter_map(number).collect();
+            }
             [Some(b"STAT"), ..] => {}
             _ => return Err(Stop::Confused),
         }

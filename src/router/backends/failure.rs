@@ -65,7 +65,13 @@ impl Backends {
                 self.abandon(id, fault, "it does not answer in time");
                 return role == Role::Serving;
             }
-            (Role::Serving | Role::Probing, Some(deadline)) => self.check_by(deadline),
+            (Role::Exchanging, Some(deadline)) if deadline <= self.now => {
+                self.time_out_exchange(id);
+                return true;
+            }
+            (Role::Serving | Role::Probing | Role::Exchanging, Some(deadline)) => {
+                self.check_by(deadline)
+            }
             _ => {}
         }
         false

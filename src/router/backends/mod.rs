@@ -3,6 +3,7 @@
 //! Replies carry no tag, so after a timeout a connection is abandoned, with all
 //! that it carries. `recovery.rs` brings a server back.
 
+mod datagrams;
 mod failure;
 mod recovery;
 
@@ -22,6 +23,7 @@ use super::tasks::TaskId;
 use crate::protocol::upstream::{Dialect, Pipeline};
 use crate::protocol::{Command, Failure, HOT_MISS_TOKEN, Reply, Request, Store, StoreMode};
 use crate::topology::{Address, Fault, Terms, stable_hash};
+use datagrams::{Datagrams, LargeKeys};
 use recovery::Recovery;
 
 /// How soon a core notices what another has done: while that holds something up, and otherwise.
@@ -42,6 +44,12 @@ pub struct LinkId(pub usize);
 #[derive(Debug)]
 pub enum Action {
     Connect(LinkId, Address),
+    /// A link for one datagram and its reply, to this UDP port of the host that `beside` leads to.
+    Exchange {
+        link: LinkId,
+        beside: LinkId,
+        port: u16,
+    },
     /// A link has one send under way at most. It may come before the connection is made.
     Send(LinkId, Vec<u8>),
     /// Whatever has not been delivered must not be delivered later.
@@ -75,6 +83,7 @@ struct Backend {
     /// For the greeting, or for the server to resume.
     waiting: VecDeque<TaskId>,
     recovery: Recovery,
+    datagrams: Datagrams,
 }
 
 struct Link {
@@ -94,6 +103,7 @@ struct Link {
 enum Role {
     Serving,
     Probing,
+    Exchanging,
     /// Abandoned with writes on it. It is read until the server closes it.
     Straggling {
         has_quit: bool,
@@ -114,6 +124,7 @@ pub struct Backends {
     pub now: Duration,
     pub next_check: Duration,
     pub fates: VecDeque<(Asker, Fate)>,
+    pub large_keys: LargeKeys,
     /// Nothing times out before this.
     excused_until: Duration,
     policy: Policy,
@@ -131,6 +142,7 @@ impl Backends {
             now: Duration::ZERO,
             next_check: Duration::ZERO,
             fates: VecDeque::new(),
+            large_keys: LargeKeys::default(),
             excused_until: Duration::ZERO,
             policy,
             backends: Vec::new(),
@@ -154,6 +166,7 @@ impl Backends {
                     link: None,
                     waiting: VecDeque::new(),
                     recovery: Recovery::default(),
+                    datagrams: Datagrams::default(),
                 });
                 BackendId(self.backends.len() - 1)
             });
@@ -203,6 +216,7 @@ impl Backends {
         {
             *token ^= backend.token_mask;
         }
+        let link = if self.policy.uses_datagrams { self.choose_link(link, &request) } else { link };
         if let Err(failure) =
             self.write(link, Some(asker), &request, terms.timeout, terms.flushes_for_prefix)
         {
@@ -213,7 +227,7 @@ impl Backends {
 
     pub fn on_received(&mut self, id: LinkId, bytes: &[u8], mut sink: impl FnMut(Asker, Reply)) {
         let link = &mut self.links[id.0];
-        if !matches!(link.role, Role::Serving | Role::Probing) {
+        if !matches!(link.role, Role::Serving | Role::Probing | Role::Exchanging) {
             return;
         }
         let (backend, was_greeted) =
@@ -245,6 +259,11 @@ impl Backends {
             backend.server.note_replies(replies, self.now - last_sent_at);
         }
         let (dialect, role, backend_id) = (link.pipeline.dialect(), link.role, link.backend);
+        if role == Role::Exchanging {
+            // Any keys that it has left unanswered are lost.
+            backend.datagrams.note_reply();
+            return self.lose(id, Failure::DatagramLost);
+        }
         if let Err(error) = read {
             tracing::warn!("closing a connection to {}: {error}", backend.server.address);
             return self.abandon(id, Fault::Remote, &error.to_string());
@@ -353,20 +372,30 @@ impl Backends {
 
     fn open(&mut self, backend: BackendId, role: Role, timeout: Duration) -> LinkId {
         let greeting_deadline = self.deadline(backend, timeout);
-        let server = &self.backends[backend.0].server;
-        let id = LinkId(self.links.insert(Link {
+        let id = self.add_link(backend, role, Pipeline::default(), greeting_deadline);
+        self.actions
+            .push_back(Action::Connect(id, self.backends[backend.0].server.address.clone()));
+        self.list_unsent(id);
+        id
+    }
+
+    fn add_link(
+        &mut self,
+        backend: BackendId,
+        role: Role,
+        pipeline: Pipeline<Sent>,
+        greeting_deadline: Duration,
+    ) -> LinkId {
+        LinkId(self.links.insert(Link {
             backend,
             role,
-            pipeline: Pipeline::default(),
-            outages: server.outages(),
+            pipeline,
+            outages: self.backends[backend.0].server.outages(),
             greeting_deadline,
             is_connected: false,
             spare_buffer: Some(Vec::new()),
             is_listed_unsent: false,
-        }));
-        self.actions.push_back(Action::Connect(id, server.address.clone()));
-        self.list_unsent(id);
-        id
+        }))
     }
 
     fn close(&mut self, id: LinkId) {
@@ -376,6 +405,7 @@ impl Backends {
         match mem::replace(&mut link.role, Role::Closed) {
             Role::Closed => return,
             Role::Straggling { .. } => backend.server.remove_straggler(),
+            Role::Exchanging => backend.datagrams.forget(id),
             Role::Serving | Role::Probing => {}
         }
         self.actions.push_back(Action::Close(id));
@@ -408,7 +438,7 @@ impl Link {
     #[inline]
     fn has_output(&self) -> bool {
         match self.role {
-            Role::Serving | Role::Probing => self.pipeline.has_output(),
+            Role::Serving | Role::Probing | Role::Exchanging => self.pipeline.has_output(),
             Role::Straggling { has_quit } => !has_quit,
             Role::Closed => false,
         }

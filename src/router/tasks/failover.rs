@@ -79,6 +79,7 @@ impl<T> Tasks<T> {
             self.answers.tally.count(Count::Failovers);
             self.try_child(id, failover, later.start);
         } else if later.is_empty()
+            || failover.are_alike
             || !command.is_change()
             || !self.may_be_held_later(&plan, failover, first)
         {

@@ -10,7 +10,7 @@ mod gather;
 mod warm_up;
 
 use std::collections::VecDeque;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use slab::Slab;
@@ -35,7 +35,7 @@ struct JobId(usize);
 struct Job<T> {
     /// Until it is answered.
     ticket: Option<T>,
-    plan: Rc<Plan>,
+    plan: Arc<Plan>,
     client: u64,
     serial: u64,
     command: Command,
@@ -157,7 +157,7 @@ impl<T> Tasks<T> {
     }
 
     #[inline]
-    pub fn start(&mut self, plan: &Rc<Plan>, ticket: T, client: u64, request: &Request) -> Order {
+    pub fn start(&mut self, plan: &Arc<Plan>, ticket: T, client: u64, request: &Request) -> Order {
         if matches!(request.command, Command::FlushPool) {
             return self.flush_pool(plan, ticket, request);
         }
@@ -193,9 +193,9 @@ impl<T> Tasks<T> {
     }
 
     #[inline]
-    pub fn place_of(&self, id: TaskId) -> (Rc<Plan>, RouteId) {
+    pub fn place_of(&self, id: TaskId) -> (Arc<Plan>, RouteId) {
         let task = &self.tasks[id.0];
-        (Rc::clone(&self.jobs[task.job.0].plan), task.route)
+        (Arc::clone(&self.jobs[task.job.0].plan), task.route)
     }
 
     /// As its server is to get it.
@@ -252,7 +252,7 @@ impl<T> Tasks<T> {
         mut command: Command,
         parent: Parent,
     ) -> Option<usize> {
-        let plan = Rc::clone(&self.jobs[job.0].plan);
+        let plan = Arc::clone(&self.jobs[job.0].plan);
         let (topology, now) = (&plan.edition.topology, self.now.as_secs() as u32);
         loop {
             route = topology.descend(route, &self.jobs[job.0].query(command, self.now));
@@ -305,7 +305,7 @@ impl<T> Tasks<T> {
     }
 
     #[cold]
-    fn flush_pool(&mut self, plan: &Rc<Plan>, ticket: T, request: &Request) -> Order {
+    fn flush_pool(&mut self, plan: &Arc<Plan>, ticket: T, request: &Request) -> Order {
         match plan.edition.topology.servers_of_pool(request.value).as_deref() {
             None => self.answers.give(ticket, request, &Reply::Failed(Failure::NoSuchPool)),
             Some([]) => self.answers.give(ticket, request, &Reply::Ok),
@@ -348,7 +348,7 @@ impl<T> Tasks<T> {
     #[inline]
     fn add_job(
         &mut self,
-        plan: &Rc<Plan>,
+        plan: &Arc<Plan>,
         ticket: Option<T>,
         client: u64,
         request: &Request,
@@ -363,7 +363,7 @@ impl<T> Tasks<T> {
         let serial = self.next_serial();
         JobId(self.jobs.insert(Job {
             ticket,
-            plan: Rc::clone(plan),
+            plan: Arc::clone(plan),
             client,
             serial,
             command: request.command,

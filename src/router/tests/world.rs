@@ -26,6 +26,8 @@ pub const POLICY: Policy = Policy {
     max_window: 256,
     max_spool_bytes: 1 << 20,
     host_id: 7,
+    is_in_client: false,
+    uses_datagrams: false,
 };
 pub const CORES: usize = 2;
 
@@ -202,7 +204,10 @@ impl World {
     }
 
     fn act(&mut self, core: usize, action: Action) {
-        let (Action::Connect(link, _) | Action::Send(link, _) | Action::Close(link)) = action;
+        let (Action::Connect(link, _) | Action::Send(link, _) | Action::Close(link)) = action
+        else {
+            panic!("it uses no datagrams")
+        };
         let wire = self.wires.iter_mut().find(|wire| (wire.core, wire.link) == (core, Some(link)));
         match (action, wire) {
             (Action::Connect(_, address), None) => {
@@ -225,7 +230,7 @@ impl World {
                 self.routers[core].on_sent(link, bytes);
             }
             (Action::Close(_), Some(wire)) => wire.link = None,
-            (_, None) => {}
+            _ => {}
         }
     }
 

@@ -106,6 +106,7 @@ impl Links {
                 }
                 None => {}
             },
+            Action::Exchange { .. } => unreachable!("a router sends no datagrams"),
             Action::Close(link) => match mem::take(slot(&mut self.ends, link.0)) {
                 Some(End::Stream(stream)) => {
                     self.by_stream[stream.0] = None;

@@ -1,7 +1,6 @@
 //! What makes the server a router: `crate::router` joined to files, names and sockets.
 
 mod links;
-mod names;
 pub mod options;
 mod reload;
 mod source;
@@ -20,11 +19,11 @@ use super::clock;
 use super::error::StartError;
 use super::settings::Settings;
 use super::sockets::patiently;
+use crate::names::Names;
 use crate::router::{Fleet, Router, SpoolDirectory, Tally};
 use crate::store::{Moment, ShardId};
 use crate::topology::{Address, Topology, stable_hash};
 pub use links::Links;
-use names::Names;
 pub use reload::Reloader;
 
 /// What the cores of a router share.

@@ -161,6 +161,8 @@ impl RoutingOptions {
             max_window: self.max_window as usize,
             max_spool_bytes: (self.spool_limit as usize).saturating_mul(1 << 20),
             host_id: host_id(),
+            is_in_client: false,
+            uses_datagrams: false,
         }
     }
 }

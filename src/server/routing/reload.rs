@@ -4,9 +4,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::Routing;
-use super::names::Names;
 use super::options::RoutingOptions;
 use super::source::{Document, Source, Stamp};
+use crate::names::Names;
 use crate::server::error::StartError;
 use crate::server::following::plan;
 use crate::topology::{Address, Environment, Topology};

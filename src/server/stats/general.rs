@@ -25,6 +25,12 @@ pub fn report(shared: &Shared, now: UnixTime, lines: &mut Lines) {
         lines.stat("rusage_system", seconds(usage.system_time()));
     }
     lines.stat("threads", shared.cores.len());
+    if !shared.udp_ports.is_empty() {
+        lines.stat(
+            "udp_ports",
+            Vec::from_iter(shared.udp_ports.iter().map(u16::to_string)).join(","),
+        );
+    }
     lines.stat("max_connections", shared.settings.max_connections);
     lines.stat("curr_connections", shared.open_connections());
     lines.stat("connection_structures", shared.open_connections() + shared.listeners.len());

@@ -11,7 +11,7 @@ pub fn report(shared: &Shared, lines: &mut Lines) {
     lines.stat("maxbytes", shared.store.limit_bytes());
     lines.stat("maxconns", settings.max_connections);
     lines.stat("tcpport", shared.tcp_port);
-    lines.stat("udpport", shared.udp_port);
+    lines.stat("udpport", shared.udp_ports.first().unwrap_or(&0));
     lines.stat("inter", printable(settings.hosts.join(",").as_bytes()));
     let path = settings.unix_socket.as_ref().map(|path| path.as_os_str().as_encoded_bytes());
     lines.stat("domain_socket", printable(path.unwrap_or(b"NULL")));

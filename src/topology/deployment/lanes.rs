@@ -74,6 +74,7 @@ impl File {
                     .map(|router| router.0.clone());
                 Lane {
                     name: names.join("+"),
+                    is_for_markers: false,
                     routers: own.into_iter().chain(listed).collect(),
                     pools: pools.into_iter().collect(),
                     families: families
@@ -82,6 +83,11 @@ impl File {
                         .collect(),
                 }
             };
-        Ok(shares.into_iter().map(lane).collect())
+        let markers = self.marker_pool(Some(&home.region))?.map(|_| Lane {
+            name: "markers".into(),
+            is_for_markers: true,
+            ..Lane::own()
+        });
+        Ok(shares.into_iter().map(lane).chain(markers).collect())
     }
 }

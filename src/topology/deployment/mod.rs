@@ -1,6 +1,7 @@
 //! The deployment file: regions, clusters, pools and families of keys, in TOML.
 
 mod lanes;
+mod regions;
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
@@ -14,6 +15,7 @@ use super::route::PrefixTable;
 use super::{
     Address, ConfigError, Environment, Failover, Members, Route, RouteId, Terms, Topology,
 };
+use crate::marker;
 use crate::protocol::{Exptime, MAX_KEY_BYTES};
 
 /// The pool of the keys that are in no family.
@@ -27,6 +29,8 @@ type Pools = BTreeMap<String, PoolSection>;
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct File {
+    /// The region whose database takes writes.
+    master: Option<String>,
     #[serde(default)]
     families: BTreeMap<String, String>,
     /// By table.
@@ -44,6 +48,8 @@ struct File {
 #[serde(default, deny_unknown_fields)]
 struct RegionSection {
     database: Option<String>,
+    /// The name of a pool.
+    markers: Option<String>,
     pool: Pools,
     cluster: BTreeMap<String, ClusterSection>,
 }
@@ -150,7 +156,7 @@ pub fn compile(
     };
     let home = compiler.home.as_ref();
     let topology = compiler.builder.finish((home, home_route), roots, Unknown::IsPartOfKey)?;
-    Ok(Topology { invalidation: file.invalidation(home)?, ..topology })
+    Ok(Topology { invalidation: file.invalidation(home)?, home: file.home(home)?, ..topology })
 }
 
 fn choose_home(
@@ -242,6 +248,9 @@ impl Compiler<'_, '_> {
                 self.warmed_pool(scope, name, &format!("families.{prefix:?}"))?,
             ));
         }
+        if let Some((region, name)) = self.file.marker_pool(scope.region)? {
+            entries.push((marker::PREFIX.into(), self.pool(region, name, "")?));
+        }
         let wildcard = self.warmed_pool(scope, WILDCARD, "keys of no family")?;
         if entries.is_empty() {
             return Ok(wildcard);
@@ -330,6 +339,7 @@ impl Compiler<'_, '_> {
             timeout,
             connect_timeout: timeout,
             keeps_routing_prefix: false,
+            is_router: false,
             flushes_for_prefix,
         };
         let full_name = scope.full_name(name);

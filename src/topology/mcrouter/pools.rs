@@ -87,6 +87,7 @@ impl<'j> Compiler<'j, '_> {
             timeout,
             connect_timeout: time("connect_timeout")?.map_or(timeout, milliseconds),
             keeps_routing_prefix: switch("keep_routing_prefix")?,
+            is_router: false,
             flushes_for_prefix: switch("flush_for_prefix")?,
         };
         let weights = get("weights").map(|node| node.list_of(Node::number)).transpose()?;

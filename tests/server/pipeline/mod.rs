@@ -31,6 +31,7 @@ mod delivery;
 mod fence;
 mod keys;
 mod postgres;
+mod regions;
 mod relay;
 mod start;
 

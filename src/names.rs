@@ -1,4 +1,4 @@
-//! The addresses of the host names in a topology. Only the main thread looks them up.
+//! The addresses of the host names in a topology. Looking one up blocks.
 
 use std::collections::{BTreeSet, HashMap};
 use std::io;

@@ -1,0 +1,218 @@
+//! The one task that owns a client's router.
+
+use std::collections::VecDeque;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
+
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
+use tokio::time::Instant;
+
+use super::Error;
+use super::datagrams::{Datagrams, Progress};
+use super::queue::{Answer, Job, Lease, Queue};
+use super::streams::{Streams, Tag};
+use crate::protocol::{Failure, HOT_MISS_TOKEN, Reply};
+use crate::router::{Action, Fleet, Outcome, Router};
+
+/// Time since 1970 that never goes back.
+#[derive(Clone, Copy)]
+pub struct Clock {
+    started: Instant,
+    unix_time: Duration,
+}
+
+/// From the tasks of the sockets. The router's window bounds them.
+pub enum Event {
+    Stream(Tag, News),
+    /// With the number of its socket.
+    Datagram(u64, Vec<u8>),
+}
+
+pub enum News {
+    Connected(IpAddr),
+    Sent(Vec<u8>),
+    Received(Vec<u8>),
+    Ended(String),
+}
+
+pub type Events = UnboundedSender<Event>;
+
+pub struct Driver {
+    router: Router<Job>,
+    identity: u64,
+    queue: Arc<Queue>,
+    /// For room in the window.
+    waiting: VecDeque<Job>,
+    streams: Streams,
+    datagrams: Datagrams,
+    events: UnboundedReceiver<Event>,
+    clock: Clock,
+}
+
+impl Clock {
+    pub fn new() -> Self {
+        Self { started: Instant::now(), unix_time: UNIX_EPOCH.elapsed().unwrap_or_default() }
+    }
+
+    pub fn now(self) -> Duration {
+        self.unix_time + self.started.elapsed()
+    }
+
+    fn instant_of(self, time: Duration) -> Instant {
+        self.started + time.saturating_sub(self.unix_time)
+    }
+}
+
+impl Driver {
+    pub fn new(fleet: Arc<Fleet>, queue: Arc<Queue>, clock: Clock) -> Self {
+        let (sender, events) = mpsc::unbounded_channel();
+        Self {
+            identity: fleet.policy.host_id,
+            router: Router::new(fleet, Arc::default()),
+            queue,
+            waiting: VecDeque::new(),
+            streams: Streams::new(sender.clone()),
+            datagrams: Datagrams::new(sender),
+            events,
+            clock,
+        }
+    }
+
+    /// Until the last clone of the client is gone, and its requests are done.
+    pub async fn run(mut self) {
+        let mut alarm = Box::pin(tokio::time::sleep(Duration::ZERO));
+        loop {
+            let first = tokio::select! {
+                biased;
+                event = self.events.recv() => event,
+                () = self.queue.bell.notified() => None,
+                () = &mut alarm => None,
+            };
+            self.router.begin_turn(self.clock.now());
+            first.into_iter().for_each(|event| self.on_event(event));
+            while let Ok(event) = self.events.try_recv() {
+                self.on_event(event);
+            }
+            let (jobs, is_closed) = self.queue.take();
+            self.waiting.extend(jobs);
+            while self.step() {}
+            if is_closed && self.router.is_idle() {
+                return;
+            }
+            let deadline = self.clock.instant_of(self.router.deadline());
+            if deadline != alarm.deadline() {
+                alarm.as_mut().reset(deadline);
+            }
+        }
+    }
+
+    /// Returns whether another would do more.
+    fn step(&mut self) -> bool {
+        self.router.advance();
+        while let Some(mut job) = self.waiting.pop_front_if(|_| self.router.has_room()) {
+            let sent = Job {
+                value: std::mem::take(&mut job.value),
+                form: job.form,
+                ..Job::unchecked(job.command, job.key.clone())
+            };
+            if !sent.value.is_empty() {
+                self.router.note_size(job.key.as_bytes(), sent.value.len());
+            }
+            self.router.submit(job, self.identity, &sent.request());
+        }
+        while let Some(action) = self.router.poll_action() {
+            self.act(action);
+        }
+        let outcomes = self.router.take_outcomes();
+        let has_freed_room = !outcomes.is_empty();
+        outcomes.into_iter().for_each(|(job, outcome)| self.conclude(job, outcome.get()));
+        has_freed_room && !self.waiting.is_empty()
+    }
+
+    fn on_event(&mut self, event: Event) {
+        match event {
+            Event::Stream(tag, _) if !self.streams.is_open(tag) => {}
+            Event::Stream(tag, News::Connected(ip)) => self.streams.note_host(tag.link, ip),
+            Event::Stream(tag, News::Sent(buffer)) => self.router.on_sent(tag.link, buffer),
+            Event::Stream(tag, News::Received(bytes)) => self.router.on_received(tag.link, &bytes),
+            Event::Stream(tag, News::Ended(cause)) => self.router.on_ended(tag.link, &cause),
+            Event::Datagram(socket, bytes) => match self.datagrams.on_received(socket, &bytes) {
+                Progress::Whole(link, message) => self.router.on_received(link, &message),
+                Progress::Lost(link, failure) => self.router.on_lost(link, failure),
+                Progress::None => {}
+            },
+        }
+    }
+
+    fn act(&mut self, action: Action) {
+        match action {
+            Action::Connect(link, address) => self.streams.open(link, address),
+            Action::Exchange { link, beside, port } => match self.streams.host(beside) {
+                Some(ip) => self.datagrams.open(link, (ip, port).into()),
+                // Its server is on a unix socket.
+                None => self.router.on_lost(link, Failure::TooLargeForUdp),
+            },
+            Action::Send(link, bytes) if self.datagrams.has(link) => {
+                if self.datagrams.send(link, &bytes).is_err() {
+                    self.router.on_lost(link, Failure::DatagramLost);
+                }
+            }
+            Action::Send(link, bytes) => self.streams.send(link, bytes),
+            Action::Close(link) => {
+                self.datagrams.close(link);
+                self.streams.close(link);
+            }
+        }
+    }
+
+    fn conclude(&mut self, mut job: Job, Outcome { reply, fault }: Outcome) {
+        if reply == Reply::Failed(Failure::TooLargeForUdp) && !job.is_retry {
+            self.router.note_size(job.key.as_bytes(), usize::MAX);
+            return self.waiting.push_front(Job { is_retry: true, ..job });
+        }
+        if job.command.returns_value() {
+            let (mut stats, is_hit) = (self.queue.stats.lock(), matches!(reply, Reply::Hit(_)));
+            *if is_hit { &mut stats.hits } else { &mut stats.misses } += 1;
+            stats.lost += u64::from(reply == Reply::Failed(Failure::DatagramLost));
+            stats.failed += u64::from(fault.is_some());
+        }
+        let text = |line: &[u8]| String::from_utf8_lossy(line).into_owned();
+        let answer = match (reply, fault) {
+            (Reply::Error(line), Some(_)) => Answer::Failed(Error::Unavailable(text(line))),
+            (_, Some(fault)) => Answer::Failed(Error::Unavailable(format!("{fault:?}"))),
+            (Reply::Error(line), None) => Answer::Failed(Error::Refused(text(line))),
+            (Reply::Failed(failure), _) => Answer::Failed(Error::Refused(failure.line().into())),
+            (Reply::Hit(hit), _) => {
+                self.router.note_size(job.key.as_bytes(), hit.value.len());
+                Answer::Hit { value: hit.value.into(), cas: hit.cas }
+            }
+            (Reply::LeaseMiss { token: None, stale_value, .. }, _) => {
+                Answer::Hot { stale_value: stale_value.into() }
+            }
+            (Reply::LeaseMiss { token: Some(token), .. }, _) if token > HOT_MISS_TOKEN => {
+                Answer::Leased(Lease::new(
+                    std::mem::take(&mut job.key),
+                    token,
+                    Arc::clone(&self.queue),
+                ))
+            }
+            (Reply::Miss | Reply::LeaseMiss { .. }, _) => Answer::Miss,
+            (Reply::Number(number, _), _) => Answer::Number(number),
+            (reply, _) => Answer::Done(matches!(
+                reply,
+                Reply::Stored { .. } | Reply::Deleted | Reply::Touched(_)
+            )),
+        };
+        // If its caller has gone, this gives any lease back.
+        let _ = job.reply.map(|sender| sender.send(answer));
+    }
+}
+
+/// The runtime may end first. Callers then get errors, and do not wait.
+impl Drop for Driver {
+    fn drop(&mut self) {
+        self.queue.close();
+        drop(self.queue.take());
+    }
+}

@@ -1,0 +1,208 @@
+//! Read the cache, and on a miss the database: with leases, shared loads and markers.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::commands::exptime;
+use super::flights::Lead;
+use super::queue::{Answer, Job, Lease};
+use super::{Client, Error};
+use crate::protocol::Command;
+use crate::{marker, sabotage};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(2);
+const MAX_PAUSE: Duration = Duration::from_millis(50);
+
+/// How a loaded value is cached. A [`Duration`] converts to one.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Fill {
+    ttl: Duration,
+    accepts_stale: bool,
+}
+
+/// Which database a loader must read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    /// The one that takes writes. It is always this outside a replica region.
+    Master,
+    /// This region's replica, which has every write that was made here of these keys.
+    Replica,
+}
+
+/// A key that this caller is to load.
+struct Load<'a> {
+    index: usize,
+    lease: Option<Lease>,
+    lead: Lead<'a>,
+}
+
+impl Fill {
+    /// It is rounded up to seconds, and [`Duration::MAX`] is for ever.
+    pub fn ttl(ttl: Duration) -> Self {
+        Self { ttl, accepts_stale: false }
+    }
+
+    /// While another caller is loading a key that was just deleted, take its old value and do not wait.
+    pub fn accept_stale(self) -> Self {
+        Self { accepts_stale: true, ..self }
+    }
+}
+
+impl From<Duration> for Fill {
+    fn from(ttl: Duration) -> Self {
+        Self::ttl(ttl)
+    }
+}
+
+impl Client {
+    /// The cached value, or else the loader's.
+    ///
+    /// Of all callers that miss together, in any process, one loads and the others wait for it. Its
+    /// value is stored only if the key has not been deleted since the miss. If it fails or is
+    /// cancelled, the next caller loads at once. If the cache does not answer, nothing is stored.
+    pub async fn get_or_load<Loading, E>(
+        &self,
+        key: &str,
+        fill: impl Into<Fill>,
+        load: impl FnOnce(Source) -> Loading,
+    ) -> Result<Vec<u8>, E>
+    where
+        Loading: Future<Output = Result<Vec<u8>, E>>,
+        E: From<Error>,
+    {
+        let mut load = Some(load);
+        let load_one = |_, source| {
+            let loading = load.take().expect("a key is loaded once")(source);
+            async { loading.await.map(|value| vec![value]) }
+        };
+        Ok(self.get_or_load_many(&[key], fill, load_one).await?.remove(0))
+    }
+
+    /// The same for many keys, in their order. The loader gets those that missed, and gives a value
+    /// for each, in its order. It is called again for keys of another source, or that others failed to load.
+    pub async fn get_or_load_many<Loading, E>(
+        &self,
+        keys: &[impl AsRef<str>],
+        fill: impl Into<Fill>,
+        mut load: impl FnMut(Vec<String>, Source) -> Loading,
+    ) -> Result<Vec<Vec<u8>>, E>
+    where
+        Loading: Future<Output = Result<Vec<Vec<u8>>, E>>,
+        E: From<Error>,
+    {
+        let (fill, flights) = (fill.into(), &self.0.flights);
+        let keys: Vec<&str> = keys.iter().map(AsRef::as_ref).collect();
+        let (mut values, mut pause) = (vec![None; keys.len()], FIRST_PAUSE);
+        let (begun, started) = (flights.begun(), Instant::now());
+        loop {
+            let wanted: Vec<_> = (0..keys.len()).filter(|&index| values[index].is_none()).collect();
+            if wanted.is_empty() {
+                return Ok(values.into_iter().flatten().collect());
+            }
+            let jobs = wanted
+                .iter()
+                .map(|&index| Job::new(Command::LeaseGet, keys[index]))
+                .collect::<Result<_, _>>()?;
+            let (mut own, mut shared, mut is_waiting) = (Vec::new(), Vec::new(), false);
+            for (index, answer) in wanted.into_iter().zip(self.0.queue.ask(jobs).await) {
+                let key = keys[index];
+                match answer {
+                    Answer::Hit { value, .. } => values[index] = Some(value),
+                    Answer::Leased(lease) => {
+                        own.push(Load { index, lease: Some(lease), lead: flights.lead(key) })
+                    }
+                    Answer::Hot { stale_value }
+                        if fill.accepts_stale && !stale_value.is_empty() =>
+                    {
+                        values[index] = Some(stale_value)
+                    }
+                    Answer::Hot { .. } if started.elapsed() < self.0.hot_miss_patience => {
+                        match flights.find(key) {
+                            Some(flight) => shared.push((index, flight)),
+                            None => is_waiting = true,
+                        }
+                    }
+                    _ => match flights.lead_or_find(key) {
+                        Ok(lead) => own.push(Load { index, lease: None, lead }),
+                        Err(flight) => shared.push((index, flight)),
+                    },
+                }
+            }
+            // Its own come first, or two callers could wait for each other.
+            for (source, loads) in self.by_source(own, &keys).await {
+                let loaded =
+                    load(loads.iter().map(|load| keys[load.index].into()).collect(), source)
+                        .await?;
+                self.fill(loads, loaded, fill, &mut values).await?;
+            }
+            for (index, flight) in shared {
+                values[index] = flight.value_if_after(begun).await;
+            }
+            if is_waiting {
+                sleep(pause).await;
+                pause = MAX_PAUSE.min(2 * pause);
+            }
+        }
+    }
+
+    /// The lease comes before this lookup. So a write that marks its key too late to be seen voids the lease.
+    async fn by_source<'a>(
+        &self,
+        loads: Vec<Load<'a>>,
+        keys: &[&str],
+    ) -> Vec<(Source, Vec<Load<'a>>)> {
+        if loads.is_empty() {
+            return Vec::new();
+        }
+        self.0.queue.stats.lock().loads += loads.len() as u64;
+        if !self.0.reads_replica {
+            return vec![(Source::Master, loads)];
+        }
+        let look_up = |load: &Load| {
+            Job::unchecked(Command::GET, marker::key_of(keys[load.index].as_bytes()).into())
+        };
+        let answers = self.0.queue.ask(loads.iter().map(look_up).collect()).await;
+        let (mut marked, mut unmarked) = (Vec::new(), Vec::new());
+        for (load, answer) in loads.into_iter().zip(answers) {
+            let is_marked = match answer {
+                Answer::Miss => false,
+                Answer::Hit { value, .. } => !marker::pending(&value).is_empty(),
+                _ => true,
+            };
+            if is_marked && !sabotage::is_off("markers") {
+                marked.push(load)
+            } else {
+                unmarked.push(load)
+            }
+        }
+        self.0.queue.stats.lock().marked_loads += marked.len() as u64;
+        [(Source::Replica, unmarked), (Source::Master, marked)]
+            .into_iter()
+            .filter(|(_, loads)| !loads.is_empty())
+            .collect()
+    }
+
+    async fn fill(
+        &self,
+        mut loads: Vec<Load<'_>>,
+        loaded: Vec<Vec<u8>>,
+        fill: Fill,
+        values: &mut [Option<Vec<u8>>],
+    ) -> Result<(), Error> {
+        if loaded.len() != loads.len() {
+            return Err(Error::WrongCount { keys: loads.len(), values: loaded.len() });
+        }
+        let jobs = loads
+            .iter_mut()
+            .zip(&loaded)
+            .filter_map(|(load, value)| Some(load.lease.take()?.fill(value, exptime(fill.ttl))));
+        self.0.queue.ask(jobs.collect()).await;
+        for (load, value) in loads.into_iter().zip(loaded) {
+            load.lead.share(&value);
+            values[load.index] = Some(value);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,185 @@
+//! Where callers leave jobs for the driver, and what they get back.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, oneshot};
+
+use super::{Error, Stats};
+use crate::protocol::{Command, Exptime, Form, MAX_KEY_BYTES, Request, Store, StoreMode};
+
+pub struct Job {
+    pub command: Command,
+    pub form: Form,
+    pub key: Box<str>,
+    pub value: Vec<u8>,
+    pub reply: Option<oneshot::Sender<Answer>>,
+    pub is_retry: bool,
+}
+
+pub enum Answer {
+    Hit {
+        value: Vec<u8>,
+        cas: u64,
+    },
+    Miss,
+    Leased(Lease),
+    /// Another has the lease. The value is empty if no stale one is kept.
+    Hot {
+        stale_value: Vec<u8>,
+    },
+    Done(bool),
+    Number(u64),
+    Failed(Error),
+}
+
+/// The right to fill a key. Dropping it gives it back, so that others need not wait for it to expire.
+pub struct Lease {
+    key: Box<str>,
+    /// Until it is used.
+    token: Option<u64>,
+    queue: Arc<Queue>,
+}
+
+#[derive(Default)]
+pub struct Queue {
+    state: Mutex<State>,
+    pub bell: Notify,
+    pub stats: Mutex<Stats>,
+}
+
+#[derive(Default)]
+struct State {
+    jobs: Vec<Job>,
+    is_closed: bool,
+}
+
+impl Job {
+    pub fn new(command: Command, key: &str) -> Result<Self, Error> {
+        check_key(key)?;
+        Ok(Self::unchecked(command, key.into()))
+    }
+
+    pub fn with_value(self, value: impl Into<Vec<u8>>) -> Self {
+        Self { value: value.into(), ..self }
+    }
+
+    pub fn request(&self) -> Request<'_> {
+        Request {
+            value: &self.value,
+            ..Request::keyed(self.command, self.key.as_bytes()).in_form(self.form)
+        }
+    }
+
+    pub fn unchecked(command: Command, key: Box<str>) -> Self {
+        Self { command, form: Form::TEXT, key, value: Vec::new(), reply: None, is_retry: false }
+    }
+}
+
+pub fn check_key(key: &str) -> Result<(), Error> {
+    if !(1..=MAX_KEY_BYTES).contains(&key.len()) {
+        return Err(invalid_key(key, "it must have 1 to 250 bytes"));
+    }
+    if key.bytes().any(|byte| byte == b' ' || byte.is_ascii_control()) {
+        return Err(invalid_key(key, "it has a space or a control character"));
+    }
+    Ok(())
+}
+
+pub fn invalid_key(key: &str, cause: &'static str) -> Error {
+    Error::InvalidKey { key: key.chars().take(MAX_KEY_BYTES).collect(), cause }
+}
+
+impl Lease {
+    pub fn new(key: Box<str>, token: u64, queue: Arc<Queue>) -> Self {
+        Self { key, token: Some(token), queue }
+    }
+
+    pub fn fill(mut self, value: &[u8], exptime: Exptime) -> Job {
+        self.spend(exptime).with_value(value)
+    }
+
+    fn spend(&mut self, exptime: Exptime) -> Job {
+        let store = Store::new(StoreMode::LeaseSet, 0, exptime, self.token.take());
+        Job::unchecked(Command::Store(store), std::mem::take(&mut self.key))
+    }
+}
+
+impl Drop for Lease {
+    /// A fill that has already expired uses the token up, and unlike a delete it can harm no later value.
+    fn drop(&mut self) {
+        if self.token.is_some() {
+            let job = self.spend(Exptime::new(-1));
+            self.queue.push([job]);
+            self.queue.bell.notify_one();
+        }
+    }
+}
+
+impl Queue {
+    /// The bell rings only after the caller's task has polled its other futures, so that their jobs join these.
+    pub async fn ask(&self, mut jobs: Vec<Job>) -> Vec<Answer> {
+        let mut receivers = Vec::with_capacity(jobs.len());
+        for job in &mut jobs {
+            let (sender, receiver) = oneshot::channel();
+            job.reply = Some(sender);
+            receivers.push(receiver);
+        }
+        let mut answers = Vec::with_capacity(jobs.len());
+        if !jobs.is_empty() {
+            self.push(jobs);
+            let _ring = Ring(&self.bell);
+            let_others_run().await;
+        }
+        for receiver in receivers {
+            answers.push(receiver.await.unwrap_or_else(|_| {
+                Answer::Failed(Error::Unavailable("the client's runtime has ended".into()))
+            }));
+        }
+        answers
+    }
+
+    pub async fn ask_one(&self, job: Job) -> Answer {
+        self.ask(vec![job]).await.remove(0)
+    }
+
+    /// Also returns whether there will be no more.
+    pub fn take(&self) -> (Vec<Job>, bool) {
+        let mut state = self.state.lock();
+        (std::mem::take(&mut state.jobs), state.is_closed)
+    }
+
+    pub fn close(&self) {
+        self.state.lock().is_closed = true;
+        self.bell.notify_one();
+    }
+
+    fn push(&self, jobs: impl IntoIterator<Item = Job>) {
+        let mut state = self.state.lock();
+        if !state.is_closed {
+            state.jobs.extend(jobs);
+        }
+    }
+}
+
+/// Rings when dropped, so that a cancelled call's jobs leave too.
+struct Ring<'a>(&'a Notify);
+
+impl Drop for Ring<'_> {
+    fn drop(&mut self) {
+        self.0.notify_one();
+    }
+}
+
+/// tokio's own yield would first poll the sockets, which costs a system call.
+async fn let_others_run() {
+    let mut has_yielded = false;
+    std::future::poll_fn(|context| {
+        if std::mem::replace(&mut has_yielded, true) {
+            return std::task::Poll::Ready(());
+        }
+        context.waker().wake_by_ref();
+        std::task::Poll::Pending
+    })
+    .await
+}

@@ -1,0 +1,132 @@
+//! A client's TCP and unix connections, each with a task of its own.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use socket2::SockRef;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::{TcpStream, UnixStream};
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
+use tokio::task::AbortHandle;
+
+use super::driver::{Event, Events, News};
+use crate::router::LinkId;
+use crate::topology::Address;
+
+const READ_BYTES: usize = 64 << 10;
+
+/// A link's number is used again, and its news may outlive it.
+#[derive(Clone, Copy)]
+pub struct Tag {
+    pub link: LinkId,
+    serial: u64,
+}
+
+pub struct Streams {
+    by_link: HashMap<usize, Stream>,
+    opened: u64,
+    events: Events,
+}
+
+struct Stream {
+    serial: u64,
+    host: Option<IpAddr>,
+    output: UnboundedSender<Vec<u8>>,
+    task: AbortHandle,
+}
+
+impl Streams {
+    pub fn new(events: Events) -> Self {
+        Self { by_link: HashMap::new(), opened: 0, events }
+    }
+
+    pub fn open(&mut self, link: LinkId, address: Address) {
+        self.opened += 1;
+        let (tag, events, (output, unsent)) =
+            (Tag { link, serial: self.opened }, self.events.clone(), mpsc::unbounded_channel());
+        let task = tokio::spawn(async move {
+            let tell = |news| drop(events.send(Event::Stream(tag, news)));
+            let outcome = serve(address, unsent, &tell).await;
+            tell(News::Ended(
+                outcome
+                    .map_or_else(|error| error.to_string(), |()| "it closed the connection".into()),
+            ));
+        });
+        self.by_link.insert(
+            link.0,
+            Stream { serial: tag.serial, host: None, output, task: task.abort_handle() },
+        );
+    }
+
+    pub fn is_open(&self, tag: Tag) -> bool {
+        self.by_link.get(&tag.link.0).is_some_and(|stream| stream.serial == tag.serial)
+    }
+
+    pub fn note_host(&mut self, link: LinkId, ip: IpAddr) {
+        self.by_link.entry(link.0).and_modify(|stream| stream.host = Some(ip));
+    }
+
+    pub fn host(&self, link: LinkId) -> Option<IpAddr> {
+        self.by_link.get(&link.0)?.host
+    }
+
+    pub fn send(&mut self, link: LinkId, bytes: Vec<u8>) {
+        let _ = self.by_link.get(&link.0).map(|stream| stream.output.send(bytes));
+    }
+
+    pub fn close(&mut self, link: LinkId) {
+        self.by_link.remove(&link.0);
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+async fn serve(
+    address: Address,
+    unsent: UnboundedReceiver<Vec<u8>>,
+    tell: &impl Fn(News),
+) -> io::Result<()> {
+    match address {
+        Address::Tcp { host, port } => {
+            let mut stream = TcpStream::connect((host, port)).await?;
+            stream.set_nodelay(true)?;
+            // After a close, the kernel must not go on delivering old writes.
+            SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
+            tell(News::Connected(stream.peer_addr()?.ip()));
+            pump(stream.split(), unsent, tell).await
+        }
+        Address::Unix(path) => pump(UnixStream::connect(path).await?.split(), unsent, tell).await,
+        Address::Local => Err(io::ErrorKind::Unsupported.into()),
+    }
+}
+
+async fn pump(
+    (mut reader, mut writer): (impl AsyncRead + Unpin, impl AsyncWrite + Unpin),
+    mut unsent: UnboundedReceiver<Vec<u8>>,
+    tell: &impl Fn(News),
+) -> io::Result<()> {
+    let read = async {
+        let mut room = vec![0; READ_BYTES];
+        while let count @ 1.. = reader.read(&mut room).await? {
+            tell(News::Received(room[..count].into()));
+        }
+        Ok(())
+    };
+    let write = async {
+        while let Some(bytes) = unsent.recv().await {
+            writer.write_all(&bytes).await?;
+            tell(News::Sent(bytes));
+        }
+        Ok(())
+    };
+    tokio::select! {
+        outcome = read => outcome,
+        outcome = write => outcome,
+    }
+}
