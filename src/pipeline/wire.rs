@@ -16,6 +16,8 @@ use super::trouble::Trouble;
 
 /// A peer that owes something and is silent for this long is given up.
 pub const PATIENCE: Duration = Duration::from_secs(5);
+const GATHERING: Duration = Duration::from_micros(500);
+const GATHERED_BYTES: u64 = 16 << 10;
 const READ_BYTES: usize = 128 << 10;
 
 pub struct Wire {
@@ -108,6 +110,11 @@ impl Wire {
 
     /// The same for a stream with heartbeats, which may have nothing within `patience`.
     pub fn poll_input(&mut self, patience: Duration) -> io::Result<()> {
+        // A database sends each message alone, and pays for waking a reader that waits on the socket.
+        let rest = GATHERING.saturating_sub(self.heard_at.elapsed()).min(patience);
+        if !rest.is_zero() && rustix::io::ioctl_fionread(&self.socket)? < GATHERED_BYTES {
+            std::thread::sleep(rest);
+        }
         if self.read(patience)? || self.heard_at.elapsed() < PATIENCE {
             Ok(())
         } else {

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use super::{Exptime, Request};
 
 /// The largest data block whose length memcached accepts, if only to skip it.
-const MAX_DATA_BYTES: usize = i32::MAX as usize - 2;
+pub const MAX_DATA_BYTES: usize = i32::MAX as usize - 2;
 pub const LINE_END: &[u8] = b"\r\n";
 
 /// What a command line means.

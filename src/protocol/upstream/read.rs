@@ -6,7 +6,7 @@ use memchr::memchr;
 
 use super::meta::{self, Purpose};
 use super::{Awaited, Dialect, OutOfStep, Pipeline, Shape, TOMBSTONE_FLAGS};
-use crate::protocol::tokens::{LINE_END, data_bytes, first_word, number, words};
+use crate::protocol::tokens::{LINE_END, MAX_DATA_BYTES, first_word, number, words};
 use crate::protocol::{Command, Failure, HOT_MISS_TOKEN, Hit, Reply, Request};
 
 const MAX_LINE_BYTES: usize = 8 << 10;
@@ -83,7 +83,8 @@ impl<T> Pipeline<T> {
             Shape::Line => plain_line(line),
             Shape::Meta(purpose) => match first_word(line) {
                 (b"VA", flags) => {
-                    let (length, flags) = first_word(flags);
+                    let mut flags = flags.trim_ascii_start();
+                    let length = next_number(&mut flags)?;
                     meta::reply(purpose, b"VA", flags, take_data(length, &mut rest)?)
                 }
                 (code, flags) => meta::reply(purpose, code, flags, &[]),
@@ -127,11 +128,10 @@ impl<T> Pipeline<T> {
         let key = &self.keys[self.keys_start..][..key_bytes];
         let after_key =
             |start: &[u8]| line.strip_prefix(start)?.strip_prefix(key)?.strip_prefix(b" ");
-        let reply = if let Some(numbers) = after_key(b"VALUE ") {
-            let mut numbers = numbers.split(|&byte| byte == b' ');
+        let reply = if let Some(mut numbers) = after_key(b"VALUE ") {
             let flags = next_number(&mut numbers)?;
-            let value = take_data(numbers.next().unwrap_or_default(), &mut rest)?;
-            let cas = numbers.next().and_then(number).unwrap_or(0);
+            let value = take_data(next_number(&mut numbers)?, &mut rest)?;
+            let cas = if numbers.is_empty() { 0 } else { next_number(&mut numbers)? };
             self.awaits_end = is_last;
             if flags == TOMBSTONE_FLAGS {
                 Reply::Miss
@@ -141,10 +141,9 @@ impl<T> Pipeline<T> {
             } else {
                 Reply::Hit(Hit { value, flags, cas, ..Hit::default() })
             }
-        } else if let Some(numbers) = after_key(b"LVALUE ") {
-            let mut numbers = numbers.split(|&byte| byte == b' ');
+        } else if let Some(mut numbers) = after_key(b"LVALUE ") {
             let (token, flags) = (next_number(&mut numbers)?, next_number(&mut numbers)?);
-            let stale_value = take_data(numbers.next().unwrap_or_default(), &mut rest)?;
+            let stale_value = take_data(next_number(&mut numbers)?, &mut rest)?;
             self.awaits_end = is_last;
             Reply::LeaseMiss {
                 token: Some(token).filter(|&token| token != HOT_MISS_TOKEN),
@@ -190,16 +189,26 @@ impl<T> Pipeline<T> {
     }
 }
 
+/// Each key of a multiget has two, so they are not taken through UTF-8 and `parse`.
 #[inline]
-fn next_number<'a, N: std::str::FromStr>(
-    words: &mut impl Iterator<Item = &'a [u8]>,
-) -> Result<N, Stop> {
-    words.next().and_then(number).ok_or(Stop::Confused)
+fn next_number<N: TryFrom<u64>>(words: &mut &[u8]) -> Result<N, Stop> {
+    let (mut number, mut is_empty) = (0_u64, true);
+    while let Some(&byte) = words.split_off_first().filter(|&&byte| byte != b' ') {
+        let digit = char::from(byte).to_digit(10).ok_or(Stop::Confused)?;
+        number = number
+            .checked_mul(10)
+            .and_then(|tens| tens.checked_add(digit.into()))
+            .ok_or(Stop::Confused)?;
+        is_empty = false;
+    }
+    N::try_from(number).ok().filter(|_| !is_empty).ok_or(Stop::Confused)
 }
 
 #[inline]
-fn take_data<'a>(length: &[u8], input: &mut &'a [u8]) -> Result<&'a [u8], Stop> {
-    let bytes = data_bytes(length).ok_or(Stop::Confused)?;
+fn take_data<'a>(bytes: usize, input: &mut &'a [u8]) -> Result<&'a [u8], Stop> {
+    if bytes > MAX_DATA_BYTES {
+        return Err(Stop::Confused);
+    }
     let (block, rest) = input.split_at_checked(bytes + LINE_END.len()).ok_or(Stop::NeedsMore)?;
     *input = rest;
     block.strip_suffix(LINE_END).ok_or(Stop::Confused)
