@@ -12,7 +12,7 @@ mod statement;
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt::{self, Display};
 use std::io::{self, Read};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use flate2::read::ZlibDecoder;
 use mysql_common::packets::ComBinlogDumpGtid;
@@ -31,6 +31,8 @@ const COM_BINLOG_DUMP: u8 = 0x12;
 const SEND_ANNOTATIONS: u16 = 2;
 const CANNOT_SEND_LOG: &str = "1236";
 const NO_PRIVILEGE: [&str; 2] = ["1227", "1045"];
+/// MariaDB finds a GTID by reading its file from the start, and sends no heartbeat meanwhile.
+const SEARCH_PATIENCE: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Position {
@@ -80,6 +82,7 @@ pub struct Binlog {
     place: Place,
     snapshots: Snapshots,
     awaits_xa: bool,
+    opened_at: Instant,
 }
 
 impl Source for Binlog {
@@ -156,6 +159,7 @@ impl Source for Binlog {
             place: Place::default(),
             snapshots: Snapshots::default(),
             awaits_xa: false,
+            opened_at: Instant::now(),
         })
     }
 
@@ -164,7 +168,12 @@ impl Source for Binlog {
         patience: Duration,
         commits: &mut VecDeque<Commit<Mark>>,
     ) -> Result<(), Trouble> {
-        self.stream.poll_input(patience)?;
+        let may_be_searching =
+            self.place == Place::default() && self.opened_at.elapsed() < SEARCH_PATIENCE;
+        match self.stream.poll_input(patience) {
+            Err(error) if error.kind() == io::ErrorKind::TimedOut && may_be_searching => {}
+            outcome => outcome?,
+        }
         while let Some(packet) = self.stream.next_packet().map_err(gap_if_lost)? {
             let event = packet
                 .strip_prefix(&[0])

@@ -13,12 +13,14 @@ use crate::pipeline::trouble::{Trouble, take};
 use crate::pipeline::wire::{PATIENCE, Wire};
 
 /// Values must read the same whatever the role's settings.
-const SETTINGS: [(&str, &str); 5] = [
+const SETTINGS: [(&str, &str); 6] = [
     ("application_name", "lookaside"),
     ("client_encoding", "UTF8"),
     ("DateStyle", "ISO"),
     ("TimeZone", "UTC"),
     ("bytea_output", "hex"),
+    // It is what ends the wait on a stream that has been cut off.
+    ("wal_sender_timeout", "60s"),
 ];
 /// Of a wrong user, password or database.
 const CANNOT_LOG_IN: [&str; 3] = ["28000", "28P01", "3D000"];

@@ -57,6 +57,8 @@ pub struct Slot {
     subject: Subject,
     control: Connection,
     stream: Connection,
+    /// The id of the server's process for the stream.
+    sender: u32,
     changes: Changes,
     transaction: Option<u32>,
     /// Of what has been passed.
@@ -87,6 +89,7 @@ impl Source for Slot {
         }
         let mut stream = Connection::open(&subject.database, true)?;
         let [system, _, end, _] = stream.row("IDENTIFY_SYSTEM")?.unwrap_or_default();
+        let [sender] = stream.row("SELECT pg_backend_pid()")?.unwrap_or_default();
         let (tables, trial) = (
             checks::tables(&mut control, subject)?,
             format!("lookaside_trial_{}", getrandom::u32().map_err(io::Error::from)?),
@@ -130,6 +133,7 @@ impl Source for Slot {
             subject: subject.clone(),
             control,
             stream,
+            sender: sender.parse().unwrap_or(0),
             changes: Changes::default(),
             transaction: None,
             facts: position.facts.clone(),
@@ -146,7 +150,11 @@ impl Source for Slot {
         patience: Duration,
         commits: &mut VecDeque<Commit<Mark>>,
     ) -> Result<(), Trouble> {
-        self.stream.poll_input(patience)?;
+        match self.stream.poll_input(patience) {
+            // It is silent while it decodes a huge transaction of other tables, and would start that again.
+            Err(error) if error.kind() == io::ErrorKind::TimedOut && self.has_sender()? => {}
+            outcome => outcome?,
+        }
         while let Some((kind, message)) = self.stream.next_message().map_err(gap_if_lost)? {
             match (kind, &message[..]) {
                 (b'd', [b'w', rest @ ..]) => {
@@ -225,6 +233,12 @@ impl Source for Slot {
 }
 
 impl Slot {
+    /// The server ends one that is cut off from us, after `wal_sender_timeout`.
+    fn has_sender(&mut self) -> Result<bool, Trouble> {
+        let query = format!("SELECT FROM pg_replication_slots WHERE active_pid = {}", self.sender);
+        Ok(!self.control.query(&query)?.is_empty())
+    }
+
     fn on_change(
         &mut self,
         mut message: &[u8],

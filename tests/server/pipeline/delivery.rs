@@ -55,6 +55,20 @@ on! { [mariadb, mysql, postgres]
         assert_eq!((server.exit().0, client.stat("pipeline_gaps"), client.stat("pipeline_keys")), (0, 0, 2));
     }
 
+    fn a_server_that_works_through_its_log_in_silence_is_waited_for(engine) {
+        let rig = Rig::new(engine);
+        let relay = Relay::to(rig.database.address);
+        let launch = rig.launch(USERS).arguments(["--follow", &format!("{}?sslmode=disable", rig.database.url_at(relay.address))]);
+        let server = launch.clone().start();
+        store(&mut server.connect(), "email:slowly other");
+        server.stop();
+        rig.database.sql("INSERT INTO users VALUES (3, 'slowly', '')");
+        relay.set(Mode::SlowAt(b"slowly"));
+        let server = launch.start();
+        let mut client = server.connect();
+        wait_until("its key is gone", || survivors(&mut client, "email:slowly other") == "other");
+    }
+
     fn a_delete_whose_checkpoint_was_not_written_comes_again(engine) {
         let rig = Rig::new(engine);
         let mut server = rig.launch(USERS).start();

@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
+use std::time::Duration;
 
 use crate::harness::private_address;
 
@@ -14,6 +15,8 @@ pub enum Mode {
     Silent,
     /// Falls silent on seeing these bytes.
     SilentAt(&'static [u8]),
+    /// Holds them back for longer than a silent peer is given. Other connections go on.
+    SlowAt(&'static [u8]),
     /// Changes a bit of them.
     Damaging(&'static [u8]),
 }
@@ -61,6 +64,11 @@ impl Relay {
                 }
                 Mode::Damaging(part) if let Some(place) = memchr::memmem::find(bytes, part) => {
                     bytes[place] ^= 1
+                }
+                Mode::SlowAt(part) if memchr::memmem::find(bytes, part).is_some() => {
+                    drop(mode);
+                    thread::sleep(Duration::from_secs(6));
+                    mode = self.mode.0.lock().unwrap();
                 }
                 _ => {}
             }
