@@ -28,6 +28,8 @@ const WAL_PAGE_BYTES: u64 = 8192;
 const LOCK_TIMEOUT: &str = "55P03";
 /// The slot is lost, the publication was missing at some point in the log, or a file of that is gone.
 const CANNOT_SEND_LOG: [&str; 3] = ["55000", "42704", "58P01"];
+/// The server cannot put a value into a message: it is not valid text, or is too large.
+const CANNOT_SEND_ROW: [&str; 3] = ["22021", "22P05", "54000"];
 
 /// By template.
 type Facts = BTreeMap<String, BTreeSet<String>>;
@@ -344,6 +346,8 @@ fn create_slot(stream: &mut Connection, slot: &str, is_temporary: bool) -> Resul
 fn gap_if_lost(trouble: Trouble) -> Trouble {
     if CANNOT_SEND_LOG.contains(&trouble.code()) {
         Trouble::Gap(trouble.to_string())
+    } else if CANNOT_SEND_ROW.contains(&trouble.code()) {
+        Trouble::unreadable(trouble)
     } else {
         trouble
     }

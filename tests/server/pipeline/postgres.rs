@@ -42,6 +42,19 @@ on! { [postgres, new_postgres]
         rig.settle(&mut client);
     }
 
+    fn a_row_that_the_server_cannot_send_is_a_gap(engine) {
+        let rig = Rig::new(engine);
+        let elsewhere = |statements| crate::harness::run_tool(&mut rig.database.client("", statements));
+        elsewhere("DROP DATABASE app; CREATE DATABASE app ENCODING 'SQL_ASCII' TEMPLATE template0");
+        rig.database.sql("CREATE TABLE beat (count int PRIMARY KEY, note text); CREATE PUBLICATION lookaside FOR ALL TABLES");
+        let server = rig.launch("").start();
+        let mut client = server.connect();
+        store(&mut client, "beat");
+        rig.database.sql("INSERT INTO beat VALUES (0, E'caf\\xe9')");
+        wait_until("its key is gone", || client.get("beat").is_none());
+        assert_eq!(client.stat("pipeline_gaps"), 1);
+    }
+
     fn an_idle_slot_holds_no_log_and_a_lost_one_is_a_gap(engine) {
         let rig = Rig::new(engine);
         let server = rig.launch(USERS).start();
