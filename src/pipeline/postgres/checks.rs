@@ -199,10 +199,13 @@ impl Table {
         id: &str,
     ) -> Result<(), Trouble> {
         let columns = connection.rows(&format!(
-            "SELECT attname, attnum, atttypid, attgenerated FROM pg_attribute WHERE attrelid = {id} AND attnum > 0 AND NOT attisdropped"
+            "SELECT attname, attnum, xmin, attgenerated FROM pg_attribute WHERE attrelid = {id} AND attnum > 0 AND NOT attisdropped"
         ))?;
+        // The type's id would not do: ALTER ... TYPE can keep it, and still rewrite every value.
         self.facts.extend(
-            columns.iter().map(|[name, number, kind, _]| format!("column {number} {kind} {name}")),
+            columns
+                .iter()
+                .map(|[name, number, version, _]| format!("column {number} {version} {name}")),
         );
         for column in template.fields.iter().map(|field| &field.column) {
             match columns.iter().find(|[name, ..]| name == column) {

@@ -42,6 +42,15 @@ on! { [postgres, new_postgres]
         rig.settle(&mut client);
     }
 
+    fn values_that_an_alter_rewrites_within_their_type_are_noticed(engine) {
+        let rig = Rig::new(engine);
+        let server = rig.launch(USERS).start();
+        let mut client = server.connect();
+        store(&mut client, "user:1 other");
+        rig.database.sql("ALTER TABLE users ALTER note TYPE text USING 'new'");
+        wait_until("its keys are gone", || survivors(&mut client, "user:1 other") == "other");
+    }
+
     fn a_row_that_the_server_cannot_send_is_a_gap(engine) {
         let rig = Rig::new(engine);
         let elsewhere = |statements| crate::harness::run_tool(&mut rig.database.client("", statements));
