@@ -234,7 +234,7 @@ impl Table {
             "WITH RECURSIVE part(id) AS (SELECT {id}::oid UNION SELECT inhrelid FROM pg_inherits JOIN part ON inhparent = id)
             SELECT id, id::regclass, relfilenode, relreplident, (
                 SELECT json_agg(attname) FROM pg_index JOIN pg_attribute ON attrelid = id AND attnum = ANY(indkey)
-                WHERE indrelid = id AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END)
+                WHERE indrelid = id AND indimmediate AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END)
             FROM part JOIN pg_class ON oid = id"
         ))?;
         self.has_heirs = !is_partitioned && parts.len() > 1;

@@ -51,6 +51,12 @@ on! { [postgres, new_postgres]
         wait_until("its keys are gone", || survivors(&mut client, "user:1 other") == "other");
     }
 
+    fn a_deferrable_key_is_no_identity(engine) {
+        let rig = Rig::new(engine);
+        rig.database.sql("CREATE TABLE ranks (id int PRIMARY KEY DEFERRABLE)");
+        assert!(rig.launch("--invalidate ranks=rank:{id}").fail().1.contains("REPLICA IDENTITY FULL"));
+    }
+
     fn a_row_that_the_server_cannot_send_is_a_gap(engine) {
         let rig = Rig::new(engine);
         let elsewhere = |statements| crate::harness::run_tool(&mut rig.database.client("", statements));
