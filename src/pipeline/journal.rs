@@ -63,6 +63,10 @@ impl Journal {
         Segment { start, end: u64::MAX, file }.first_time().map(Some)
     }
 
+    pub fn exists(directory: &Path) -> io::Result<bool> {
+        Ok(!starts(directory)?.is_empty())
+    }
+
     pub fn start(&self) -> u64 {
         self.segments.front().map_or(self.end, |segment| segment.start)
     }

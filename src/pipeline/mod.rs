@@ -111,7 +111,9 @@ impl Pipeline {
     pub fn prepare(plan: Plan, storage: Storage, beginning: Beginning) -> Result<Self, Trouble> {
         let (subject, directory) = (&plan.subject, &storage.directory);
         let unusable = |error| Trouble::unfit(format!("cannot use {directory:?}: {error}"));
-        let is_new = Checkpoint::read(directory).map_err(unusable)?.is_none();
+        // A journal with no checkpoint has lost it, which is a gap.
+        let is_new = Checkpoint::read(directory).map_err(unusable)?.is_none()
+            && !Journal::exists(directory).map_err(unusable)?;
         if let Some((wanted, oldest)) =
             beginning.replay_from.zip(Journal::reach(directory).ok().flatten())
             && wanted < oldest
@@ -203,7 +205,7 @@ impl Pipeline {
         let mut checkpoint = Checkpoint::read(directory)?.unwrap_or(Checkpoint::at(Position::Lost));
         if checkpoint == Checkpoint::at(Position::Lost) {
             tracing::error!(
-                "a gap in the log of {}: the checkpoint in {directory:?} is damaged",
+                "a gap in the log of {}: the checkpoint in {directory:?} is damaged or missing",
                 plan.subject.database
             );
         }

@@ -150,6 +150,17 @@ on! { [mariadb, mysql, postgres]
 }
 
 #[test]
+fn a_checkpoint_that_has_gone_missing_is_a_gap() {
+    let rig = Rig::new(Engine::Mariadb);
+    let server = rig.launch(USERS).start();
+    rig.settle(&mut server.connect());
+    store(&mut server.connect(), KEYS);
+    server.stop();
+    fs::remove_file(rig.state.path().join("checkpoint")).unwrap();
+    check_after_gap(&rig, &mut rig.launch(USERS).start(), "");
+}
+
+#[test]
 fn a_warm_cache_that_begins_to_follow_doubts_what_it_has() {
     let rig = Rig::new(Engine::Mariadb);
     let server = rig.file.used_by(crate::harness::Launch::new()).start();
