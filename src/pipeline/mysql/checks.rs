@@ -171,6 +171,15 @@ fn table(
             .push(format!("the log does not show the rows of {name} that change by {line}"));
     }
     let columns = connection.query(&format!("SHOW FULL COLUMNS FROM {name}"))?;
+    // The log does not say how long such a value is, so the rest of the row would be misread.
+    let has_old_fraction =
+        |row: &&Row| row.get(1).is_some_and(|kind| kind.contains(") /* mariadb-5.3"));
+    if let Some(row) = columns.iter().find(has_old_fraction) {
+        return Ok(Some(format!(
+            "{} has an old format: run SET GLOBAL mysql56_temporal_format=ON; ALTER TABLE {name} FORCE;",
+            row[0]
+        )));
+    }
     Ok(template.fields.iter().find_map(|field| column(field, &columns)))
 }
 
@@ -190,7 +199,7 @@ fn column(Field { column, filter, .. }: &Field, columns: &[Row]) -> Option<Strin
         Some(format!(
             "{column} is {full_type}; a key can have integers, text, bytes, ENUM, DATE and UUID"
         ))
-    } else if kind == "uuid" && *filter == Filter::None {
+    } else if kind == "uuid" && !matches!(filter, Filter::Uuid | Filter::Hex) {
         Some(format!("the log has a UUID as bytes, so write {{{column}:uuid}}"))
     } else if !charset.is_empty() && encoding_named(charset).is_none() {
         Some(format!("{column} is in {charset}, which is not supported"))
