@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -71,7 +71,20 @@ impl Journal {
         self.segments.front().map_or(self.end, |segment| segment.start)
     }
 
+    /// On a full disk the oldest segments go before their time, or no delete would pass again.
     pub fn append(&mut self, records: &[u8], unix_time: u32) -> io::Result<()> {
+        let is_full = |error: &io::Error| {
+            matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
+        };
+        loop {
+            match self.write(records, unix_time) {
+                Err(error) if is_full(&error) && self.segments.len() > 1 => self.drop_oldest()?,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    fn write(&mut self, records: &[u8], unix_time: u32) -> io::Result<()> {
         let is_new = self
             .segments
             .back()
@@ -200,4 +213,19 @@ fn starts(directory: &Path) -> io::Result<Vec<u64>> {
     }
     starts.sort_unstable();
     Ok(starts)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_disk_costs_the_oldest_segments() {
+        let directory = tempfile::tempdir().unwrap();
+        let mut journal = Journal::open(directory.path(), 0, SEGMENTS).unwrap();
+        (0..3).for_each(|_| journal.append(&[], 1).unwrap());
+        std::os::unix::fs::symlink("/dev/full", path(directory.path(), journal.end)).unwrap();
+        assert!(journal.append(&[], 1).is_err());
+        assert_eq!(journal.segments.len(), 1);
+    }
 }
