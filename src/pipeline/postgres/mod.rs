@@ -28,6 +28,8 @@ const WAL_PAGE_BYTES: u64 = 8192;
 const LOCK_TIMEOUT: &str = "55P03";
 /// The slot is lost, the publication was missing at some point in the log, or a file of that is gone.
 const CANNOT_SEND_LOG: [&str; 3] = ["55000", "42704", "58P01"];
+/// The server cannot put a value into a message: it is not valid text, or is too large.
+const CANNOT_SEND_ROW: [&str; 3] = ["22021", "22P05", "54000"];
 
 /// By template.
 type Facts = BTreeMap<String, BTreeSet<String>>;
@@ -57,6 +59,8 @@ pub struct Slot {
     subject: Subject,
     control: Connection,
     stream: Connection,
+    /// The id of the server's process for the stream.
+    sender: u32,
     changes: Changes,
     transaction: Option<u32>,
     /// Of what has been passed.
@@ -87,6 +91,7 @@ impl Source for Slot {
         }
         let mut stream = Connection::open(&subject.database, true)?;
         let [system, _, end, _] = stream.row("IDENTIFY_SYSTEM")?.unwrap_or_default();
+        let [sender] = stream.row("SELECT pg_backend_pid()")?.unwrap_or_default();
         let (tables, trial) = (
             checks::tables(&mut control, subject)?,
             format!("lookaside_trial_{}", getrandom::u32().map_err(io::Error::from)?),
@@ -130,6 +135,7 @@ impl Source for Slot {
             subject: subject.clone(),
             control,
             stream,
+            sender: sender.parse().unwrap_or(0),
             changes: Changes::default(),
             transaction: None,
             facts: position.facts.clone(),
@@ -146,7 +152,11 @@ impl Source for Slot {
         patience: Duration,
         commits: &mut VecDeque<Commit<Mark>>,
     ) -> Result<(), Trouble> {
-        self.stream.poll_input(patience)?;
+        match self.stream.poll_input(patience) {
+            // It is silent while it decodes a huge transaction of other tables, and would start that again.
+            Err(error) if error.kind() == io::ErrorKind::TimedOut && self.has_sender()? => {}
+            outcome => outcome?,
+        }
         while let Some((kind, message)) = self.stream.next_message().map_err(gap_if_lost)? {
             match (kind, &message[..]) {
                 (b'd', [b'w', rest @ ..]) => {
@@ -225,6 +235,12 @@ impl Source for Slot {
 }
 
 impl Slot {
+    /// The server ends one that is cut off from us, after `wal_sender_timeout`.
+    fn has_sender(&mut self) -> Result<bool, Trouble> {
+        let query = format!("SELECT FROM pg_replication_slots WHERE active_pid = {}", self.sender);
+        Ok(!self.control.query(&query)?.is_empty())
+    }
+
     fn on_change(
         &mut self,
         mut message: &[u8],
@@ -330,6 +346,8 @@ fn create_slot(stream: &mut Connection, slot: &str, is_temporary: bool) -> Resul
 fn gap_if_lost(trouble: Trouble) -> Trouble {
     if CANNOT_SEND_LOG.contains(&trouble.code()) {
         Trouble::Gap(trouble.to_string())
+    } else if CANNOT_SEND_ROW.contains(&trouble.code()) {
+        Trouble::unreadable(trouble)
     } else {
         trouble
     }

@@ -42,6 +42,34 @@ on! { [postgres, new_postgres]
         rig.settle(&mut client);
     }
 
+    fn values_that_an_alter_rewrites_within_their_type_are_noticed(engine) {
+        let rig = Rig::new(engine);
+        let server = rig.launch(USERS).start();
+        let mut client = server.connect();
+        store(&mut client, "user:1 other");
+        rig.database.sql("ALTER TABLE users ALTER note TYPE text USING 'new'");
+        wait_until("its keys are gone", || survivors(&mut client, "user:1 other") == "other");
+    }
+
+    fn a_deferrable_key_is_no_identity(engine) {
+        let rig = Rig::new(engine);
+        rig.database.sql("CREATE TABLE ranks (id int PRIMARY KEY DEFERRABLE)");
+        assert!(rig.launch("--invalidate ranks=rank:{id}").fail().1.contains("REPLICA IDENTITY FULL"));
+    }
+
+    fn a_row_that_the_server_cannot_send_is_a_gap(engine) {
+        let rig = Rig::new(engine);
+        let elsewhere = |statements| crate::harness::run_tool(&mut rig.database.client("", statements));
+        elsewhere("DROP DATABASE app; CREATE DATABASE app ENCODING 'SQL_ASCII' TEMPLATE template0");
+        rig.database.sql("CREATE TABLE beat (count int PRIMARY KEY, note text); CREATE PUBLICATION lookaside FOR ALL TABLES");
+        let server = rig.launch("").start();
+        let mut client = server.connect();
+        store(&mut client, "beat");
+        rig.database.sql("INSERT INTO beat VALUES (0, E'caf\\xe9')");
+        wait_until("its key is gone", || client.get("beat").is_none());
+        assert_eq!(client.stat("pipeline_gaps"), 1);
+    }
+
     fn an_idle_slot_holds_no_log_and_a_lost_one_is_a_gap(engine) {
         let rig = Rig::new(engine);
         let server = rig.launch(USERS).start();
