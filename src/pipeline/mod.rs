@@ -130,6 +130,9 @@ impl Pipeline {
         }
         if is_new {
             let position = by_family!(subject, S => S::open(subject, Start::First)?.position());
+            tracing::info!(
+                "{directory:?} has no checkpoint, so nothing from before {position} is deleted"
+            );
             Checkpoint::at(position).write(directory).map_err(unusable)?;
         }
         let run = Mutex::new(Run { plan: Arc::new(plan), beginning: Some(beginning), books: None });

@@ -122,6 +122,7 @@ fn an_error_names_the_place_and_the_cause() {
         (pool("hash = \"md4\""), ["pool.default", "md4"]),
         (pool("timeout = \"soon\""), ["line 3", "expected number"]),
         ("[pool.default]\nservers = [\"a\"]".into(), ["line 2", "HOST:PORT"]),
+        ("pool = 'mysql://me:secret@db'".into(), ["line 1", "\"mysql://db\""]),
         (String::new(), ["keys of no family", "pool.default"]),
         (REGIONS.into(), ["--cluster", "east/a"]),
         ("{\n\"route\": }".into(), ["line 2", "expected value"]),

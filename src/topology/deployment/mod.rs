@@ -125,7 +125,7 @@ pub fn compile(
         let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start.min(text.len()))];
         ConfigError::new(
             format!("line {}", 1 + memchr::memchr_iter(b'\n', before).count()),
-            error.message(),
+            without_login(error.message()),
         )
     })?;
     let clusters = file.clusters()?;
@@ -157,6 +157,17 @@ pub fn compile(
     let home = compiler.home.as_ref();
     let topology = compiler.builder.finish((home, home_route), roots, Unknown::IsPartOfKey)?;
     Ok(Topology { invalidation: file.invalidation(home)?, home: file.home(home)?, ..topology })
+}
+
+/// An error quotes a value of the wrong type, which may be a database's URL.
+fn without_login(message: &str) -> String {
+    match message
+        .split_once("://")
+        .and_then(|(start, rest)| Some((start, rest.rsplit_once('@')?.1)))
+    {
+        Some((start, end)) => format!("{start}://{end}"),
+        None => message.into(),
+    }
 }
 
 fn choose_home(
