@@ -116,7 +116,10 @@ impl Driver {
                 form: job.form,
                 ..Job::unchecked(job.command, job.key.clone())
             };
-            if !sent.value.is_empty() {
+            // No sooner, or another large key could take its slot, and it would go by UDP again.
+            if job.is_retry {
+                self.router.note_size(job.key.as_bytes(), usize::MAX);
+            } else if !sent.value.is_empty() {
                 self.router.note_size(job.key.as_bytes(), sent.value.len());
             }
             self.router.submit(job, self.identity, &sent.request());
@@ -168,7 +171,6 @@ impl Driver {
 
     fn conclude(&mut self, mut job: Job, Outcome { reply, fault }: Outcome) {
         if reply == Reply::Failed(Failure::TooLargeForUdp) && !job.is_retry {
-            self.router.note_size(job.key.as_bytes(), usize::MAX);
             return self.waiting.push_front(Job { is_retry: true, ..job });
         }
         if job.command.returns_value() {

@@ -5,7 +5,7 @@ use futures_util::future::join_all;
 use lookaside::{Builder, Client};
 
 use super::relay::relay;
-use super::{HOUR, patient, read, until, with_udp};
+use super::{HOUR, client_of, patient, read, until, with_udp};
 
 fn value_of(key: usize) -> String {
     format!("{key} ").repeat(1 + key * 37 % 300)
@@ -114,4 +114,15 @@ async fn large_values_come_by_tcp_and_so_does_all_if_udp_is_off_or_blocked() {
         Builder::servers([&address]).timeout(Duration::from_millis(50)).build().await.unwrap();
     until(async || blocked.get("k").await.unwrap().is_some()).await;
     assert!(blocked.stats().lost >= 3);
+}
+
+#[tokio::test]
+async fn many_large_values_that_are_asked_for_together_all_come() {
+    let server = crate::harness::Launch::new().flags("-U -1 -m 128").start();
+    let (keys, value) =
+        (Vec::from_iter((0..400).map(|key| format!("k{key}"))), "x".repeat(100_000));
+    let mut plain = server.connect();
+    keys.iter().for_each(|key| plain.set(key, &value));
+    let values = client_of(&server).await.get_many(&keys).await.unwrap();
+    assert_eq!(values.iter().flatten().count(), keys.len());
 }
