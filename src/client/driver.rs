@@ -12,7 +12,7 @@ use super::Error;
 use super::datagrams::{Datagrams, Progress};
 use super::queue::{Answer, Job, Lease, Queue};
 use super::streams::{Streams, Tag};
-use crate::protocol::{Failure, HOT_MISS_TOKEN, Reply};
+use crate::protocol::{Command, Failure, HOT_MISS_TOKEN, Reply};
 use crate::router::{Action, Fleet, Outcome, Router};
 
 /// Time since 1970 that never goes back.
@@ -190,6 +190,10 @@ impl Driver {
                 Answer::Hit { value: hit.value.into(), cas: hit.cas }
             }
             (Reply::LeaseMiss { token: None, stale_value, .. }, _) => {
+                // The lease was probably in the reply that was given up. Only a delete frees it.
+                if job.is_retry {
+                    self.waiting.push_back(Job::unchecked(Command::delete(0), job.key.clone()));
+                }
                 Answer::Hot { stale_value: stale_value.into() }
             }
             (Reply::LeaseMiss { token: Some(token), .. }, _) if token > HOT_MISS_TOKEN => {

@@ -126,3 +126,14 @@ async fn many_large_values_that_are_asked_for_together_all_come() {
     let values = client_of(&server).await.get_many(&keys).await.unwrap();
     assert_eq!(values.iter().flatten().count(), keys.len());
 }
+
+#[tokio::test]
+async fn a_miss_that_is_asked_for_beside_a_large_value_is_filled() {
+    let server = crate::harness::Launch::new().flags("-U -1 --lease-seconds 3600").start();
+    server.connect().set("large", &"x".repeat(200_000));
+    let client = client_of(&server).await;
+    join_all(["before", "large", "after"].map(|key| read(&client, key, "loaded"))).await;
+    for key in ["before", "after"] {
+        assert_eq!(server.connect().get(key).as_deref(), Some("loaded"));
+    }
+}
