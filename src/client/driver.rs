@@ -97,7 +97,7 @@ impl Driver {
             let (jobs, is_closed) = self.queue.take();
             self.waiting.extend(jobs);
             while self.step() {}
-            if is_closed && self.router.is_idle() {
+            if is_closed && self.router.is_idle() && self.queue.is_empty() {
                 return;
             }
             let deadline = self.clock.instant_of(self.router.deadline());
@@ -218,7 +218,6 @@ impl Driver {
 /// The runtime may end first. Callers then get errors, and do not wait.
 impl Drop for Driver {
     fn drop(&mut self) {
-        self.queue.close();
-        drop(self.queue.take());
+        self.queue.end();
     }
 }

@@ -51,7 +51,10 @@ pub struct Queue {
 #[derive(Default)]
 struct State {
     jobs: Vec<Job>,
+    /// The client is gone, but its leases may still come back.
     is_closed: bool,
+    /// The driver is gone.
+    has_ended: bool,
 }
 
 impl Job {
@@ -143,7 +146,7 @@ impl Queue {
         self.ask(vec![job]).await.remove(0)
     }
 
-    /// Also returns whether there will be no more.
+    /// Also returns whether the client is gone.
     pub fn take(&self) -> (Vec<Job>, bool) {
         let mut state = self.state.lock();
         (std::mem::take(&mut state.jobs), state.is_closed)
@@ -154,9 +157,18 @@ impl Queue {
         self.bell.notify_one();
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.state.lock().jobs.is_empty()
+    }
+
+    pub fn end(&self) {
+        self.state.lock().has_ended = true;
+        drop(self.take());
+    }
+
     fn push(&self, jobs: impl IntoIterator<Item = Job>) {
         let mut state = self.state.lock();
-        if !state.is_closed {
+        if !state.has_ended {
             state.jobs.extend(jobs);
         }
     }

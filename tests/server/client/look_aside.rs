@@ -138,3 +138,15 @@ async fn the_many_key_form_loads_just_what_missed_together() {
         client.get_or_load_many(&["x", "y"], HOUR, |_, _| async { Ok::<_, Error>(Vec::new()) });
     assert!(matches!(short.await, Err(Error::WrongCount { keys: 2, .. })));
 }
+
+#[tokio::test]
+async fn a_lease_that_comes_after_its_client_is_dropped_is_given_back() {
+    let server = Launch::new().flags("-U -1 --lease-seconds 3600").start();
+    let client = client_of(&server).await;
+    assert!(futures_util::poll!(Box::pin(read(&client, "k", "unused"))).is_pending());
+    drop(client);
+    let runtime = tokio::runtime::Handle::current();
+    until(async || runtime.metrics().num_alive_tasks() == 0).await;
+    read(&client_of(&server).await, "k", "v").await;
+    assert_eq!(server.connect().get("k").as_deref(), Some("v"));
+}
