@@ -29,7 +29,8 @@ pub use write::Write;
 /// Gets that are ready together, in any tasks, leave as one multiget for each server. A read
 /// never fails for the cache's sake: it misses, within the timeout.
 ///
-/// A key has 1 to 250 bytes, with no space or control character.
+/// A key has 1 to 250 bytes, with no space or control character. It may not start with
+/// `__mcrouter__.` or `__marker__:`.
 #[derive(Clone)]
 pub struct Client(Arc<Inner>);
 

@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
 use super::{Error, Stats};
+use crate::marker;
 use crate::protocol::{Command, Exptime, Form, MAX_KEY_BYTES, Request, Store, StoreMode};
 
 pub struct Job {
@@ -85,6 +86,10 @@ pub fn check_key(key: &str) -> Result<(), Error> {
     }
     if key.bytes().any(|byte| byte == b' ' || byte.is_ascii_control()) {
         return Err(invalid_key(key, "it has a space or a control character"));
+    }
+    // A router would answer the first itself, and a change of the second could unmark a write.
+    if key.starts_with("__mcrouter__.") || marker::is_marker(key.as_bytes()) {
+        return Err(invalid_key(key, "its prefix is reserved"));
     }
     Ok(())
 }

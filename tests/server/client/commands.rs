@@ -52,7 +52,9 @@ async fn the_plain_commands_work_on_lookaside_and_memcached() {
         client.set("k", "v", Duration::ZERO).await.unwrap();
         assert_eq!(client.get("k").await, Ok(None));
         assert!(matches!(client.set("k", vec![0; 2 << 20], HOUR).await, Err(Error::Refused(_))));
-        for key in ["", "a b", "a\r\nflush_all", &"k".repeat(251)] {
+        for key in
+            ["", "a b", "a\r\nflush_all", "__mcrouter__.version", "__marker__:0", &"k".repeat(251)]
+        {
             assert!(matches!(client.get(key).await, Err(Error::InvalidKey { .. })));
         }
         assert!(matches!(client.begin_write(&["k*/DROP"]).await, Err(Error::InvalidKey { .. })));
