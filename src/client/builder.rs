@@ -55,6 +55,7 @@ impl Builder {
 
     /// For the routers' file. `cluster` is this process's, as `REGION/CLUSTER`, and may be empty
     /// if there is only one. Changes to the file's pools, and to its DNS names, are noticed in 2 seconds.
+    /// A new `master` needs a new client.
     pub fn deployment(path: impl Into<PathBuf>, cluster: impl Into<String>) -> Self {
         Self::new(Layout::Deployment { path: path.into(), cluster: cluster.into() })
     }
