@@ -12,7 +12,7 @@ use super::Error;
 use super::datagrams::{Datagrams, Progress};
 use super::queue::{Answer, Job, Lease, Queue};
 use super::streams::{Streams, Tag};
-use crate::protocol::{Failure, HOT_MISS_TOKEN, Reply};
+use crate::protocol::{Command, Failure, HOT_MISS_TOKEN, Reply};
 use crate::router::{Action, Fleet, Outcome, Router};
 
 /// Time since 1970 that never goes back.
@@ -97,7 +97,7 @@ impl Driver {
             let (jobs, is_closed) = self.queue.take();
             self.waiting.extend(jobs);
             while self.step() {}
-            if is_closed && self.router.is_idle() {
+            if is_closed && self.router.is_idle() && self.queue.is_empty() {
                 return;
             }
             let deadline = self.clock.instant_of(self.router.deadline());
@@ -116,7 +116,10 @@ impl Driver {
                 form: job.form,
                 ..Job::unchecked(job.command, job.key.clone())
             };
-            if !sent.value.is_empty() {
+            // No sooner, or another large key could take its slot, and it would go by UDP again.
+            if job.is_retry {
+                self.router.note_size(job.key.as_bytes(), usize::MAX);
+            } else if !sent.value.is_empty() {
                 self.router.note_size(job.key.as_bytes(), sent.value.len());
             }
             self.router.submit(job, self.identity, &sent.request());
@@ -168,7 +171,6 @@ impl Driver {
 
     fn conclude(&mut self, mut job: Job, Outcome { reply, fault }: Outcome) {
         if reply == Reply::Failed(Failure::TooLargeForUdp) && !job.is_retry {
-            self.router.note_size(job.key.as_bytes(), usize::MAX);
             return self.waiting.push_front(Job { is_retry: true, ..job });
         }
         if job.command.returns_value() {
@@ -188,6 +190,10 @@ impl Driver {
                 Answer::Hit { value: hit.value.into(), cas: hit.cas }
             }
             (Reply::LeaseMiss { token: None, stale_value, .. }, _) => {
+                // The lease was probably in the reply that was given up. Only a delete frees it.
+                if job.is_retry {
+                    self.waiting.push_back(Job::unchecked(Command::delete(0), job.key.clone()));
+                }
                 Answer::Hot { stale_value: stale_value.into() }
             }
             (Reply::LeaseMiss { token: Some(token), .. }, _) if token > HOT_MISS_TOKEN => {
@@ -212,7 +218,6 @@ impl Driver {
 /// The runtime may end first. Callers then get errors, and do not wait.
 impl Drop for Driver {
     fn drop(&mut self) {
-        self.queue.close();
-        drop(self.queue.take());
+        self.queue.end();
     }
 }

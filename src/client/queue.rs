@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
 use super::{Error, Stats};
+use crate::marker;
 use crate::protocol::{Command, Exptime, Form, MAX_KEY_BYTES, Request, Store, StoreMode};
 
 pub struct Job {
@@ -51,7 +52,10 @@ pub struct Queue {
 #[derive(Default)]
 struct State {
     jobs: Vec<Job>,
+    /// The client is gone, but its leases may still come back.
     is_closed: bool,
+    /// The driver is gone.
+    has_ended: bool,
 }
 
 impl Job {
@@ -82,6 +86,10 @@ pub fn check_key(key: &str) -> Result<(), Error> {
     }
     if key.bytes().any(|byte| byte == b' ' || byte.is_ascii_control()) {
         return Err(invalid_key(key, "it has a space or a control character"));
+    }
+    // A router would answer the first itself, and a change of the second could unmark a write.
+    if key.starts_with("__mcrouter__.") || marker::is_marker(key.as_bytes()) {
+        return Err(invalid_key(key, "its prefix is reserved"));
     }
     Ok(())
 }
@@ -143,7 +151,7 @@ impl Queue {
         self.ask(vec![job]).await.remove(0)
     }
 
-    /// Also returns whether there will be no more.
+    /// Also returns whether the client is gone.
     pub fn take(&self) -> (Vec<Job>, bool) {
         let mut state = self.state.lock();
         (std::mem::take(&mut state.jobs), state.is_closed)
@@ -154,9 +162,18 @@ impl Queue {
         self.bell.notify_one();
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.state.lock().jobs.is_empty()
+    }
+
+    pub fn end(&self) {
+        self.state.lock().has_ended = true;
+        drop(self.take());
+    }
+
     fn push(&self, jobs: impl IntoIterator<Item = Job>) {
         let mut state = self.state.lock();
-        if !state.is_closed {
+        if !state.has_ended {
             state.jobs.extend(jobs);
         }
     }
