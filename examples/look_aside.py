@@ -61,11 +61,15 @@ def read_email(cache: Cache, databases: dict[str, pymysql.Connection], user: int
         time.sleep(0.01)
     # The lease must come before this look at the marker.
     source = "master" if is_marked(cache, key) else "replica"
-    with databases[source].cursor() as cursor:
-        cursor.execute("SELECT email FROM users WHERE id = %s", [user])
-        value = cursor.fetchone()[0].encode()
-    if token > HOT_MISS:
-        cache.ask(f"lease-set {key} {token} 0 600 {len(value)}", value)
+    # If the query fails, a value that has already expired gives the lease back.
+    value, ttl = b"", -1
+    try:
+        with databases[source].cursor() as cursor:
+            cursor.execute("SELECT email FROM users WHERE id = %s", [user])
+            value, ttl = cursor.fetchone()[0].encode(), 600
+    finally:
+        if token > HOT_MISS:
+            cache.ask(f"lease-set {key} {token} 0 {ttl} {len(value)}", value)
     return f"{value.decode()} from the {source}"
 
 

@@ -63,8 +63,7 @@ impl Client {
     /// value is stored only if the key has not been deleted since the miss. If it fails or is
     /// cancelled, the next caller loads at once. If the cache does not answer, nothing is stored.
     ///
-    /// Callers in this process wait for as long as the loader takes, so give it a timeout. A loader
-    /// that asks for a key of its own call, or for one whose loader asks for that, waits for ever.
+    /// Callers in this process wait up to 10 seconds for a loader, and then one of them loads.
     pub async fn get_or_load<Loading, E>(
         &self,
         key: &str,

@@ -1,5 +1,7 @@
 //! What surrounds a change of the database, so that its writer reads it back.
 
+use std::hash::{BuildHasher, RandomState};
+
 use super::commands::{done, unix_time};
 use super::queue::{Job, check_key, invalid_key};
 use super::{Client, Error};
@@ -27,12 +29,13 @@ pub struct Write {
     keys: Vec<String>,
     /// In a replica region.
     id: Option<String>,
+    is_marked: bool,
 }
 
 impl Client {
     /// Call this before a transaction on the master that outdates these keys. In a replica region it
-    /// marks them, so that their loaders read the master until the change has arrived. After an error
-    /// the database can still be changed, but that may not be read back at once.
+    /// marks them, so that their loaders read the master until the change has arrived. It fails
+    /// only for a bad key; see [`Write::is_marked`].
     pub async fn begin_write(&self, keys: &[impl AsRef<str>]) -> Result<Write, Error> {
         let keys: Vec<String> = keys.iter().map(|key| key.as_ref().into()).collect();
         for key in &keys {
@@ -41,9 +44,9 @@ impl Client {
                 return Err(invalid_key(key, "it would end or nest the statement's comment"));
             }
         }
-        let random = getrandom::u64().map_err(|error| Error::Unavailable(error.to_string()))?;
+        let random = RandomState::new().hash_one(&keys);
         let id = self.0.reads_replica.then(|| format!("{}.{random:016x}", unix_time()));
-        let write = Write { client: self.clone(), keys, id };
+        let write = Write { client: self.clone(), keys, id, is_marked: true };
         let lifetime = Exptime::new(marker::LIFETIME_SECONDS.into());
         let append = Store { creates: true, ..Store::new(StoreMode::Append, 0, lifetime, None) };
         // An append leaves an item's time as it is.
@@ -51,16 +54,19 @@ impl Client {
             .for_markers(Command::Touch(lifetime), "")
             .chain(write.for_markers(Command::Store(append), "+"));
         let answers = self.0.queue.ask(jobs.collect()).await;
-        for answer in answers.into_iter().skip(write.keys.len()) {
-            if !done(answer)? {
-                return Err(Error::Refused("there is no room for a marker".into()));
-            }
-        }
-        Ok(write)
+        let is_marked =
+            answers.into_iter().skip(write.keys.len()).all(|answer| done(answer) == Ok(true));
+        Ok(Write { is_marked, ..write })
     }
 }
 
 impl Write {
+    /// `false` if the pool of markers is down or full. The change can still be made, and its keys
+    /// are still deleted, but this region may read the old values until the replica has it.
+    pub fn is_marked(&self) -> bool {
+        self.is_marked
+    }
+
     /// For MariaDB and MySQL: put it at the very start of a statement that changes a row.
     pub fn comment(&self) -> String {
         self.lists()

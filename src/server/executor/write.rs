@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::{Call, Executor, Guard, NotYet};
+use crate::marker;
 use crate::protocol::{
     Adjust, Command, Delete, Direction, Exptime, Failure, Hit, MAX_HOLD_OFF_SECONDS, Reply, Store,
     StoreMode, encode,
@@ -125,7 +126,9 @@ impl Executor {
                 Ok(true)
             }
             Err(Unwritten::Reply(reply)) => {
-                if store.outdates && reply == Reply::Failed(Failure::OutOfMemory) {
+                // A marker has other writers' marks, which a failed append does not outdate.
+                let outdates = store.outdates && !marker::is_marker(call.key.bytes);
+                if outdates && reply == Reply::Failed(Failure::OutOfMemory) {
                     self.shard.delete(call.key, self.now());
                 }
                 self.reporter.answer_store(call, store, &reply, None, out);

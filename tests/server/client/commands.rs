@@ -180,3 +180,18 @@ fn a_client_whose_runtime_has_ended_does_not_hang() {
     let client = runtime().block_on(Client::connect([private_address().to_string()])).unwrap();
     assert_eq!(runtime().block_on(read(&client, "k", "loaded")), "loaded");
 }
+
+#[test]
+fn a_full_pool_of_markers_refuses_a_mark_and_keeps_the_others() {
+    let server = Launch::new().flags("-M -m 4 -t 1").start();
+    let mut client = server.connect();
+    client.set("__marker__:k", "+first");
+    let value = "x".repeat(1000);
+    (0..).find(|key| client.ask(&format!("set {key} 0 0 1000|{value}|")) != "STORED");
+    assert!(
+        client
+            .ask(&format!("ms __marker__:k 500000 MA N3600|{}|", value.repeat(500)))
+            .contains("out of memory")
+    );
+    assert_eq!(client.get("__marker__:k").unwrap(), "+first");
+}

@@ -150,3 +150,10 @@ async fn a_lease_that_comes_after_its_client_is_dropped_is_given_back() {
     read(&client_of(&server).await, "k", "v").await;
     assert_eq!(server.connect().get("k").as_deref(), Some("v"));
 }
+
+#[tokio::test]
+async fn a_loader_that_hangs_does_not_hold_up_others_for_ever() {
+    let client = patient(Builder::servers([private_address().to_string()])).await;
+    let _hanging = begin_load(&client, "k").await;
+    assert_eq!(read(&client, "k", "own").await, "own");
+}

@@ -91,6 +91,7 @@ impl Regions {
         self.rig
             .database
             .sql(&format!("{} UPDATE users SET email = '{email}' WHERE id = 1", write.comment()));
+        assert!(write.is_marked());
         self.runtime.block_on(write.committed()).unwrap();
     }
 
@@ -152,7 +153,7 @@ fn a_marker_stands_until_its_last_write_and_one_that_cannot_be_read_counts() {
     wait_until("a router shows it too", || {
         regions.routers[1].connect().get(marker).as_deref() == Some("+unknown ")
     });
-    assert!(regions.runtime.block_on(west.begin_write(&["user:1"])).is_err());
+    assert!(!regions.runtime.block_on(west.begin_write(&["user:1"])).unwrap().is_marked());
     regions.runtime.block_on(west.delete("user:1")).unwrap();
     assert_eq!(regions.read(&west), "second");
 }
