@@ -139,7 +139,7 @@ impl UdpClient {
     }
 
     pub fn send_bytes(&mut self, bytes: &[u8]) {
-        self.request_id += 1;
+        self.request_id = self.request_id.wrapping_add(1);
         let header = [self.request_id, 0, 1, 0].map(u16::to_be_bytes);
         self.socket.send(&[header.as_flattened(), bytes].concat()).unwrap();
     }
