@@ -23,7 +23,8 @@ const METHOD: &str = "\
 
 Written by `cargo bench --bench client`. The client, a cache and a router, each with one thread, share two CPUs.
 Keys have 20 B and values 32 B. Each figure is the median of 9 alternating rounds of 0.5 s. The peer is the
-`memcache` crate 0.21, in its default binary protocol, with a thread and a connection for each caller.
+`memcache` crate 0.21, with a thread and a connection for each caller. It is at its fastest: in the text protocol,
+and without its pool's check before each call.
 
 Each cell has thousands of keys a second, and in brackets the mean time of a get in µs.
 
@@ -46,7 +47,7 @@ fn main() {
                 .block_on(Builder::servers([server.address().to_string()]).udp(uses_udp).build())
                 .unwrap()
         });
-    let peer_url = format!("memcache://{}?tcp_nodelay=true", server.address());
+    let peer_url = format!("memcache://{}?tcp_nodelay=true&protocol=ascii", server.address());
 
     let mut report = METHOD.to_owned();
     for (callers, width) in LOADS {
@@ -119,7 +120,12 @@ fn ours(
 }
 
 fn peer(url: &str, keys: &[String], callers: usize, width: usize) -> f64 {
-    let clients: Vec<_> = (0..callers).map(|_| memcache::connect(url).unwrap()).collect();
+    let connect = |_| {
+        let manager = memcache::ConnectionManager::new(url.parse().unwrap());
+        let pool = memcache::Pool::builder().max_size(1).test_on_check_out(false).build(manager);
+        memcache::Client::with_pool(pool.unwrap()).unwrap()
+    };
+    let clients: Vec<_> = (0..callers).map(connect).collect();
     let start = Instant::now();
     let call = |caller: usize| {
         let get = |keys: &[String]| match keys {
