@@ -32,6 +32,7 @@ mod names;
 #[cfg(feature = "server")]
 mod pipeline;
 mod sabotage;
+mod time;
 
 // These are public only for this package's binaries, tests and benchmarks, and are not stable.
 #[cfg(feature = "server")]

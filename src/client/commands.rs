@@ -1,10 +1,11 @@
 //! memcached's own commands.
 
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use super::queue::{Answer, Job};
 use super::{Client, Error};
 use crate::protocol::{Adjust, Command, Direction, Exptime, Form, Store, StoreMode};
+use crate::time::unix_time;
 
 /// An item as it was read, for [`Client::compare_and_set`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -138,10 +139,6 @@ pub fn done(answer: Answer) -> Result<bool, Error> {
         Answer::Failed(error) => Err(error),
         answer => Ok(matches!(answer, Answer::Done(true))),
     }
-}
-
-pub fn unix_time() -> u32 {
-    UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as u32
 }
 
 /// To memcached, 0 means for ever, and over 30 days a date.

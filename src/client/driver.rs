@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::time::Instant;
@@ -14,6 +14,7 @@ use super::queue::{Answer, Job, Lease, Queue};
 use super::streams::{Streams, Tag};
 use crate::protocol::{Command, Failure, HOT_MISS_TOKEN, Reply};
 use crate::router::{Action, Fleet, Outcome, Router};
+use crate::time::since_1970;
 
 /// Time since 1970 that never goes back.
 #[derive(Clone, Copy)]
@@ -52,7 +53,7 @@ pub struct Driver {
 
 impl Clock {
     pub fn new() -> Self {
-        Self { started: Instant::now(), unix_time: UNIX_EPOCH.elapsed().unwrap_or_default() }
+        Self { started: Instant::now(), unix_time: since_1970() }
     }
 
     pub fn now(self) -> Duration {

@@ -7,7 +7,9 @@ use tokio::sync::{Notify, oneshot};
 
 use super::{Error, Stats};
 use crate::marker;
-use crate::protocol::{Command, Exptime, Form, MAX_KEY_BYTES, Request, Store, StoreMode};
+use crate::protocol::{
+    Command, Exptime, Form, MAX_KEY_BYTES, Request, Store, StoreMode, is_separator,
+};
 
 pub struct Job {
     pub command: Command,
@@ -84,7 +86,7 @@ pub fn check_key(key: &str) -> Result<(), Error> {
     if !(1..=MAX_KEY_BYTES).contains(&key.len()) {
         return Err(invalid_key(key, "it must have 1 to 250 bytes"));
     }
-    if key.bytes().any(|byte| byte == b' ' || byte.is_ascii_control()) {
+    if key.bytes().any(is_separator) {
         return Err(invalid_key(key, "it has a space or a control character"));
     }
     // A router would answer the first itself, and a change of the second could unmark a write.

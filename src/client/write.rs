@@ -2,11 +2,12 @@
 
 use std::hash::{BuildHasher, RandomState};
 
-use super::commands::{done, unix_time};
+use super::commands::done;
 use super::queue::{Job, check_key, invalid_key};
 use super::{Client, Error};
 use crate::marker;
 use crate::protocol::{Command, Exptime, Store, StoreMode};
+use crate::time::unix_time;
 
 /// A change of the database that is under way.
 ///

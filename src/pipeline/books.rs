@@ -3,16 +3,17 @@
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
 use super::checkpoint::Checkpoint;
 use super::follower::Sink;
 use super::journal::{Journal, Segment};
-use super::milestones::{Milestones, uptime};
+use super::milestones::Milestones;
 use super::source::Position;
 use super::status::Status;
+use crate::time::{unix_time, uptime};
 use crate::topology::Lane;
 
 /// A full journal waits for a lane that has moved within this time. Any other falls off its end.
@@ -195,8 +196,7 @@ impl Sink for Books {
         if state.is_over {
             return Err(io::Error::other("the pipeline has stopped"));
         }
-        let unix_time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as u32;
-        let outcome = state.journal.append(records, unix_time);
+        let outcome = state.journal.append(records, unix_time());
         drop(state);
         self.changed.notify_all();
         outcome.map_err(|error| {

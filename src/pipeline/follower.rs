@@ -7,11 +7,12 @@ use std::collections::VecDeque;
 use std::time::Duration;
 use std::{io, mem, thread};
 
-use super::milestones::{Milestones, uptime};
+use super::milestones::Milestones;
 use super::source::{Commit, Position, Source, Start, Subject};
 use super::status::{Count, Status};
 use super::trouble::Trouble;
 use crate::sabotage;
+use crate::time::uptime;
 
 /// Past this much waiting at the fence, the log is left unread.
 const MAX_WAITING_BYTES: usize = 16 << 20;

@@ -6,9 +6,9 @@ use std::io::{self, Read, Seek, Write};
 use std::path::Path;
 
 use super::markers;
-use super::template::{Template, Value, is_separator};
+use super::template::{Template, Value};
 use crate::debt::{Debt, Record};
-use crate::protocol::MAX_KEY_BYTES;
+use crate::protocol::{MAX_KEY_BYTES, is_separator};
 
 const MAX_HELD_BYTES: usize = 1 << 20;
 

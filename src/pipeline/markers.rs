@@ -1,7 +1,6 @@
 //! Tells each marker of a write that the write has reached this region's replica.
 
 use std::io::{self, ErrorKind};
-use std::time::UNIX_EPOCH;
 
 use super::courier::exchange;
 use super::wire::Wire;
@@ -9,6 +8,7 @@ use crate::debt::Record;
 use crate::marker;
 use crate::protocol::upstream::Pipeline;
 use crate::protocol::{Command, Delete, Exptime, Form, Reply, Request, Store, StoreMode};
+use crate::time::unix_time;
 
 /// The kind of a record that has a marker's key, a space and the id of a write.
 pub const ARRIVAL: u8 = 4;
@@ -54,8 +54,7 @@ pub fn clear(
             .try_for_each(|request| pipeline.push(request, index))
             .map_err(|failure| refused(failure.line()))?;
     }
-    let (now, mut refusal, mut shorter) =
-        (UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as u32, None, Vec::new());
+    let (now, mut refusal, mut shorter) = (unix_time(), None, Vec::new());
     exchange(wire, pipeline, &mut |index, reply| match reply {
         // If the pool is too full for the append, the shorter value has to do without it.
         Reply::Hit(hit) => {

@@ -3,14 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use rustix::time::{ClockId, clock_gettime};
-
 const MAX_KEPT: usize = 256;
-
-/// The same for all processes of a machine.
-pub fn uptime() -> Duration {
-    clock_gettime(ClockId::Boottime).try_into().unwrap_or_default()
-}
 
 pub struct Milestones<P>(VecDeque<(P, Duration)>);
 

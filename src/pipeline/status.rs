@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
-use super::milestones::uptime;
+use crate::time::uptime;
 
 #[derive(Clone, Copy)]
 pub enum Count {

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 
 use crate::debt::Debt;
-use crate::protocol::MAX_KEY_BYTES;
+use crate::protocol::{MAX_KEY_BYTES, is_separator};
 
 const URL_ESCAPED: &AsciiSet =
     &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
@@ -102,11 +102,6 @@ impl Filter {
             }
         }
     }
-}
-
-/// A space or a control character, which no key has.
-pub fn is_separator(byte: u8) -> bool {
-    byte == b' ' || byte.is_ascii_control()
 }
 
 impl FromStr for Template {

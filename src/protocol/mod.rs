@@ -21,7 +21,7 @@ pub use command::{
 };
 pub use parser::{Bookmark, Parser, Protocols, guess_key};
 pub use reply::{Failure, Hit, KeptReply, Listed, Reply};
-pub use request::{Form, ItemLimit, MAX_KEY_BYTES, Request};
+pub use request::{Form, ItemLimit, MAX_KEY_BYTES, Request, is_separator};
 pub use text::{printable, url_encoded};
 
 /// What `version` answers. Clients parse it, and some reject any other form.

@@ -7,6 +7,11 @@ use super::{Command, Failure};
 
 pub const MAX_KEY_BYTES: usize = 250;
 
+/// A space or a control character, which no key that the client or the pipeline makes has.
+pub fn is_separator(byte: u8) -> bool {
+    byte == b' ' || byte.is_ascii_control()
+}
+
 /// One step of a conversation, borrowed from the bytes that it came in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Request<'a> {

@@ -1,11 +1,12 @@
 //! Unix time that never steps.
 
-use std::time::{Instant, SystemTime};
+use std::time::Instant;
 
 use rapidhash::v3::rapidhash_v3;
 
 use super::error::StartError;
 use crate::store::Moment;
+use crate::time::since_1970;
 
 /// A time at start, plus the time elapsed since. Setting the system's clock
 /// thus neither revives nor expires an item.
@@ -16,7 +17,7 @@ pub struct Clock {
 }
 
 pub fn system_time() -> Moment {
-    Moment::default() + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+    Moment::default() + since_1970()
 }
 
 impl Clock {

@@ -6,7 +6,6 @@
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering::Relaxed};
-use std::time::SystemTime;
 
 use crossbeam::queue::ArrayQueue;
 use parking_lot::RwLock;
@@ -16,6 +15,7 @@ use super::peers::Peer;
 use super::shared::Shared;
 use crate::protocol::{Command, Failure, Form, Reply, StoreMode, Topic, Topics, url_encoded};
 use crate::store::{Class, ShardId, Summary, UnixTime};
+use crate::time::since_1970;
 
 const MAX_WATCHERS: usize = 20;
 const QUEUED_LINES: usize = 2048;
@@ -87,7 +87,7 @@ impl Drop for Subscription {
 
 #[cold]
 fn publish(shared: &Shared, topic: Topic, event: fmt::Arguments) {
-    let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    let time = since_1970();
     let number = shared.watchers.events.fetch_add(1, Relaxed) + 1;
     let line =
         format!("ts={}.{:06} gid={number} type={event}\n", time.as_secs(), time.subsec_micros());

@@ -25,7 +25,7 @@ pub use invalidation::{Invalidation, Lane};
 pub use operation::Operation;
 pub use placement::stable_hash;
 pub use roots::{Cluster, Targets};
-pub use route::{Failover, FailoverLimit, Fault, Query, Route, RouteId, Verdict};
+pub use route::{Failover, FailoverLimit, Fault, Query, Route, RouteId, Verdict, nth_child};
 
 pub struct Topology {
     routes: Vec<Route>,
@@ -123,10 +123,6 @@ impl Topology {
         }
     }
 
-    pub fn route_count(&self) -> usize {
-        self.routes.len()
-    }
-
     pub fn has_warm_up(&self) -> bool {
         self.routes.iter().any(|route| matches!(route, Route::WarmUp { .. }))
     }
@@ -149,7 +145,7 @@ impl Topology {
                 Route::Server(destination) => return Some(*destination),
                 Route::Retime { target, .. } => *target,
                 Route::Failover(Failover { children, by_client, limit: None, .. }) => {
-                    children[if *by_client { (client % children.len() as u64) as usize } else { 0 }]
+                    nth_child(children, by_client.then_some(client), 0)
                 }
                 _ => return None,
             };

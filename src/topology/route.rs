@@ -270,3 +270,10 @@ impl PrefixTable {
             .find(|&index| key.starts_with(&self.entries[index].0))
     }
 }
+
+/// The child in this place of the order, which with a client starts at that client's own.
+#[inline]
+pub fn nth_child(children: &[RouteId], client: Option<u64>, slot: usize) -> RouteId {
+    let first = client.map_or(0, |client| (client % children.len() as u64) as usize);
+    children[(first + slot) % children.len()]
+}

@@ -20,7 +20,7 @@ use super::outcome::{self, KeptOutcome, Outcome};
 use super::window::Load;
 use super::{Order, Plan};
 use crate::protocol::{Command, Failure, Form, Reply, Request};
-use crate::topology::{Fault, Operation, Query, Route, RouteId, Targets, Verdict};
+use crate::topology::{Fault, Operation, Query, Route, RouteId, Targets, Verdict, nth_child};
 
 /// A buffer that a value has grown past this is not kept for the next job.
 const KEPT_BUFFER_BYTES: usize = 1024;
@@ -125,8 +125,7 @@ impl<T> Job<T> {
 
     /// The child in this place of the client's order.
     fn child(&self, children: &[RouteId], by_client: bool, slot: usize) -> RouteId {
-        let first = if by_client { (self.client % children.len() as u64) as usize } else { 0 };
-        children[(first + slot) % children.len()]
+        nth_child(children, by_client.then_some(self.client), slot)
     }
 }
 

@@ -4,11 +4,10 @@ use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
-use rustix::time::{ClockId, clock_gettime};
-
 use crate::server::clock::{self, Clock};
 use crate::server::error::StartError;
 use crate::store::{Circumstances, Moment, SavedHeader};
+use crate::time::uptime;
 
 /// Starts a clock that is behind neither the system's nor the last owner's, had that run on.
 pub fn start_clock(
@@ -16,7 +15,7 @@ pub fn start_clock(
     file: &Metadata,
 ) -> Result<(Clock, Circumstances), StartError> {
     let boot = clock::boot_id()?;
-    let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default();
+    let uptime = uptime();
     let owners_time = saved.map_or(Moment::default(), |saved| match saved.circumstances() {
         earlier if earlier.boot == boot => saved.alive_at().max(earlier.booted_at + uptime),
         _ => saved.alive_at(),
