@@ -1,7 +1,7 @@
 //! The client's latency and throughput, in alternating rounds. It writes `perf/client.md`.
 
 #[allow(dead_code, unused_imports, unused_macros)]
-#[path = "../tests/server/harness/mod.rs"]
+#[path = "../tests/harness/mod.rs"]
 mod harness;
 
 use std::fmt::Write;

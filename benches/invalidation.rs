@@ -1,12 +1,8 @@
 //! The pipeline's delay, speed and cost, on throw-away databases. It writes `perf/invalidation.md`.
 
 #[allow(dead_code, unused_imports, unused_macros)]
-#[path = "../tests/server/harness/mod.rs"]
+#[path = "../tests/harness/mod.rs"]
 mod harness;
-
-#[allow(dead_code)]
-#[path = "../tests/server/pipeline/database.rs"]
-mod database;
 
 use std::fmt::Write as _;
 use std::io::Write;
@@ -15,7 +11,7 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 use std::{array, env, fs, thread};
 
-use database::{Database, Engine};
+use harness::database::{Database, Engine};
 use harness::{Launch, Server, run_tool, wait_until};
 use tempfile::TempDir;
 

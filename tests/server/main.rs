@@ -1,6 +1,7 @@
 //! Black-box tests: each starts its own server and talks to it over sockets.
 
 #[macro_use]
+#[path = "../harness/mod.rs"]
 mod harness;
 
 mod bench;

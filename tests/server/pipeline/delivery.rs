@@ -1,8 +1,8 @@
 use std::fs;
 
-use super::database::copy;
 use super::relay::{Mode, Relay};
 use super::{Engine, Rig, USERS, store, survivors};
+use crate::harness::database::copy;
 use crate::harness::{Server, wait_until};
 
 const KEYS: &str = "user:1 user:2 other";

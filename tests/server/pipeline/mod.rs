@@ -26,7 +26,6 @@ macro_rules! on {
 
 mod binlog;
 mod clusters;
-mod database;
 mod delivery;
 mod fence;
 mod keys;
@@ -35,9 +34,9 @@ mod regions;
 mod relay;
 mod start;
 
-use database::{Database, Engine};
 use tempfile::TempDir;
 
+use crate::harness::database::{Database, Engine};
 use crate::harness::{CacheFile, Client, Launch, Server, wait_until};
 
 const USERS: &str = "--invalidate app.users=user:{id} --invalidate users=email:{email}";

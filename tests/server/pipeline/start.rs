@@ -3,8 +3,8 @@ use std::io::{BufRead, BufReader};
 use std::os::unix::fs::PermissionsExt;
 use std::process::{Command, Stdio};
 
-use super::database::{PASSWORD, give_away};
 use super::{Database, Rig, USERS};
+use crate::harness::database::{PASSWORD, give_away};
 use crate::harness::{Launch, private_address};
 
 on! { [mariadb, mysql, postgres, new_postgres]

@@ -1,6 +1,9 @@
+//! Real processes for the tests, the benchmarks and the demo.
+
 mod binary;
 mod cache_file;
 mod client;
+pub mod database;
 mod deployment;
 mod server;
 

@@ -11,7 +11,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::{self, Pid, User};
 use tempfile::TempDir;
 
-use crate::harness::{private_address, run_tool, wait_until};
+use super::{private_address, run_tool, wait_until};
 
 pub const PASSWORD: &str = "s3cret";
 
