@@ -1,6 +1,5 @@
 //! The client's latency and throughput, in alternating rounds. It writes `perf/client.md`.
 
-#[allow(dead_code, unused_imports, unused_macros)]
 #[path = "../tests/harness/mod.rs"]
 mod harness;
 

@@ -1,6 +1,5 @@
 //! The pipeline's delay, speed and cost, on throw-away databases. It writes `perf/invalidation.md`.
 
-#[allow(dead_code, unused_imports, unused_macros)]
 #[path = "../tests/harness/mod.rs"]
 mod harness;
 

@@ -151,7 +151,7 @@ impl Database {
         replica.start();
         let attach = match self.engine {
             Engine::Mariadb => format!(
-                "CHANGE MASTER TO master_host='{host}', master_port={port}, master_user='cache', master_password='{PASSWORD}', master_use_gtid=slave_pos"
+                "CHANGE MASTER TO master_host='{host}', master_port={port}, master_user='cache', master_password='{PASSWORD}', master_use_gtid=slave_pos, master_connect_retry=1"
             ),
             _ => format!(
                 "CHANGE REPLICATION SOURCE TO source_host='{host}', source_port={port}, source_user='cache', source_password='{PASSWORD}', source_auto_position=1, get_source_public_key=1"
@@ -194,7 +194,7 @@ impl Database {
             command.args(engine.small()).args(place.split(' '));
             command.args([
                 "--skip-name-resolve",
-                "--innodb-flush-log-at-trx-commit=0",
+                "--innodb-flush-log-at-trx-commit=2",
                 "--max-allowed-packet=64M",
                 "--relay-log=relay",
             ]);
@@ -266,7 +266,7 @@ impl Database {
         command
     }
 
-    fn end(&mut self, signal: Signal) {
+    pub fn end(&mut self, signal: Signal) {
         if let Some(mut server) = self.server.take() {
             let _ = kill(Pid::from_raw(server.id() as i32), signal);
             let _ = server.wait();

@@ -1,9 +1,9 @@
 //! A router's file and spools, in a directory of their own.
 
 use std::fs;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use tempfile::TempDir;
 
@@ -53,8 +53,9 @@ impl Deployment {
 
 /// On a loopback address that nothing else uses, so that it stays free while its server is down.
 pub fn private_address() -> SocketAddr {
-    static USED: AtomicU8 = AtomicU8::new(1);
-    let [.., high, low] = std::process::id().to_be_bytes();
-    let ip = [127, high | 0x80, low, USED.fetch_add(1, Relaxed)];
+    static USED: AtomicU32 = AtomicU32::new(1);
+    let (process, serial) =
+        (std::process::id() % (1 << 11), USED.fetch_add(1, Relaxed) % (1 << 12));
+    let ip = Ipv4Addr::from(127 << 24 | 1 << 23 | process << 12 | serial);
     TcpListener::bind(SocketAddr::from((ip, 0))).unwrap().local_addr().unwrap()
 }

@@ -1,4 +1,5 @@
 //! Real processes for the tests, the benchmarks and the demo.
+#![allow(dead_code, unused_imports, unused_macros, reason = "each program uses a part")]
 
 mod binary;
 mod cache_file;
@@ -6,6 +7,7 @@ mod client;
 pub mod database;
 mod deployment;
 mod server;
+pub mod site;
 
 use std::process::{Command, Output};
 use std::thread;

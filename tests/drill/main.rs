@@ -1,0 +1,38 @@
+//! The fault drill: the whole deployment, as real processes, against `docs/consistency.md`.
+//!
+//! A seed fixes the faults and their times, though not how threads interleave. `scripts/drill` runs many.
+
+#[path = "../harness/mod.rs"]
+mod harness;
+
+mod application;
+mod audit;
+mod faults;
+mod network;
+mod rounds;
+mod rows;
+mod sabotage;
+
+use std::env;
+
+use faults::Fault;
+use parking_lot::Mutex;
+use rounds::Drill;
+
+const FAULTS_AT_ONCE: usize = 3;
+
+/// One deployment is load enough for a small machine.
+static TURN: Mutex<()> = Mutex::new(());
+
+#[test]
+fn the_promises_hold_through_every_kind_of_fault() {
+    let seed = env::var("SEED").map_or(0, |seed| seed.parse().expect("SEED is a number"));
+    let _turn = TURN.lock();
+    let mut drill = Drill::new(seed);
+    for faults in Fault::deck(&drill.site, &mut drill.random).chunks(FAULTS_AT_ONCE) {
+        let faults: Vec<_> = faults.iter().map(|&fault| drill.plan(fault)).collect();
+        let violations = drill.round(&faults);
+        assert!(violations.is_empty(), "seed {seed}:\n{}", violations.join("\n"));
+    }
+    println!("seed {seed}: {}", drill.summary());
+}

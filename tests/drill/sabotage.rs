@@ -1,0 +1,58 @@
+//! The drill can fail: with any one safeguard off, it finds the promise that this kept.
+
+use std::process::Command;
+use std::time::Duration;
+use std::{env, thread};
+
+use crate::TURN;
+use crate::faults::Fault;
+use crate::harness::run_tool;
+use crate::rounds::Drill;
+
+const VARIABLE: &str = "LOOKASIDE_SABOTAGE";
+const STALE: &str = "stale for good";
+/// The first is nearly always enough.
+const MAX_ROUNDS: usize = 10;
+
+/// The client reads the variable too, so the test starts itself again with it.
+fn catches(safeguard: &str, faults: &[Fault], symptom: &str) {
+    if !cfg!(debug_assertions) {
+        panic!("only a debug build can switch a safeguard off");
+    }
+    if env::var_os(VARIABLE).is_none() {
+        let (_turn, mut test) = (TURN.lock(), Command::new(env::current_exe().unwrap()));
+        test.args(["--exact", "--nocapture", thread::current().name().unwrap()]);
+        let report = run_tool(test.env(VARIABLE, safeguard));
+        return println!("{}", report.lines().find(|line| line.contains(symptom)).unwrap());
+    }
+    let mut drill = Drill::new(0);
+    let throughout = |&fault| (fault, Duration::ZERO, Duration::from_secs(3));
+    let faults: Vec<_> = faults.iter().map(throughout).collect();
+    let mut violations = (0..MAX_ROUNDS).flat_map(|_| drill.round(&faults));
+    println!("{}", violations.find(|text| text.contains(symptom)).expect("it goes unnoticed"));
+}
+
+#[test]
+fn without_leases_a_slow_loader_leaves_a_stale_value() {
+    catches("leases", &[], STALE);
+}
+
+#[test]
+fn without_the_fence_a_slow_commit_leaves_a_stale_value() {
+    catches("fence", &[Fault::SlowCommits], STALE);
+}
+
+#[test]
+fn without_its_spool_a_server_returns_with_stale_values() {
+    catches("spool", &[Fault::Kill("cache-1.b.east")], STALE);
+}
+
+#[test]
+fn without_hold_offs_a_slow_copy_leaves_a_stale_value() {
+    catches("hold-off", &[Fault::Slow("app.c.east", 40)], STALE);
+}
+
+#[test]
+fn without_markers_a_writer_beside_a_late_replica_misses_its_write() {
+    catches("markers", &[Fault::ReplicaLag("SQL_THREAD")], "its own write is lost");
+}
