@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use super::Door;
+use super::Access;
 use super::books::{Books, Next};
 use super::journal::TIME;
 use super::markers::{self, ARRIVAL};
@@ -14,7 +14,7 @@ use super::wire::{PATIENCE, Wire};
 use crate::debt::Debt;
 use crate::protocol::upstream::Pipeline;
 use crate::protocol::{Command, Reply, Request};
-use crate::topology::{Address, Lane};
+use crate::topology::Lane;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 const REFUSAL_PAUSE: Duration = Duration::from_secs(1);
@@ -23,7 +23,7 @@ const PACKET_BYTES: usize = 1448;
 
 pub struct Courier<'a> {
     lane: &'a Lane,
-    door: &'a Door,
+    access: &'a Access,
     status: &'a Status,
     /// The router to try, among the lane's.
     turn: usize,
@@ -36,11 +36,11 @@ pub struct Courier<'a> {
 }
 
 impl<'a> Courier<'a> {
-    pub fn new(lane: &'a Lane, door: &'a Door, status: &'a Status) -> Self {
+    pub fn new(lane: &'a Lane, access: &'a Access, status: &'a Status) -> Self {
         let (unpaid, warnings) = Default::default();
         Self {
             lane,
-            door,
+            access,
             status,
             turn: 0,
             link: None,
@@ -127,7 +127,7 @@ impl<'a> Courier<'a> {
         let link = match &mut self.link {
             Some(link) => link,
             none => none
-                .insert((connect(&self.lane.routers[self.turn], self.door)?, Pipeline::default())),
+                .insert((self.access.connect(&self.lane.routers[self.turn])?, Pipeline::default())),
         };
         exchange(&mut link.0, &mut link.1, &mut |_, _| {})?;
         Ok(link)
@@ -197,14 +197,6 @@ impl<'a> Courier<'a> {
         let has_flushed = debts.iter().any(|(debt, _)| *debt == Debt::Flush);
         earlier.retain(|unpaid, _| !has_flushed && debts.iter().all(|(debt, _)| debt != unpaid));
         self.unpaid.append(&mut earlier);
-    }
-}
-
-fn connect(router: &Address, door: &Door) -> io::Result<Wire> {
-    match router {
-        Address::Tcp { host, port } => Wire::to_host(host, *port),
-        Address::Unix(path) => Wire::to_path(path.as_ref()),
-        Address::Local => Wire::new(door()?),
     }
 }
 

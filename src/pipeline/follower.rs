@@ -8,6 +8,7 @@ use std::time::Duration;
 use std::{io, mem, thread};
 
 use super::milestones::Milestones;
+use super::monitor::Monitor;
 use super::source::{Commit, Position, Source, Start, Subject};
 use super::status::{Count, Status};
 use super::trouble::Trouble;
@@ -47,6 +48,7 @@ pub struct Follower<'a> {
     pub subject: &'a Subject,
     pub sink: &'a dyn Sink,
     pub status: &'a Status,
+    pub monitor: Option<Monitor>,
     pub position: Position,
 }
 
@@ -137,7 +139,7 @@ impl Follower<'_> {
             keys.drain(|records| {
                 batch.extend_from_slice(records);
                 if batch.len() >= BATCH_BYTES {
-                    self.sink.append(&mem::take(&mut batch))
+                    self.append(&mem::take(&mut batch))
                 } else {
                     Ok(())
                 }
@@ -145,11 +147,16 @@ impl Follower<'_> {
             source.pass(mark);
         }
         if !batch.is_empty() {
-            self.sink.append(&batch)?;
+            self.append(&batch)?;
         }
         self.position = source.position();
         self.sink.advance(self.position.clone());
         Ok(())
+    }
+
+    fn append(&mut self, records: &[u8]) -> io::Result<()> {
+        self.monitor.iter_mut().for_each(|monitor| monitor.sample(records));
+        self.sink.append(records)
     }
 }
 

@@ -4,7 +4,9 @@
 //! transaction and appends its deletes to `journal.rs`. A thread for each lane,
 //! `courier.rs`, takes them from there to a cache. A third kind writes checkpoints.
 //! Whatever happened after the last of those is done again, so a delete may come twice.
+//! `monitor.rs` checks a sample on the servers.
 
+mod access;
 mod books;
 mod checkpoint;
 mod courier;
@@ -15,6 +17,7 @@ mod journal;
 mod keys;
 mod markers;
 mod milestones;
+mod monitor;
 mod mysql;
 mod postgres;
 mod source;
@@ -30,9 +33,9 @@ use std::time::{Duration, UNIX_EPOCH};
 use std::{io, thread};
 
 use parking_lot::Mutex;
-use socket2::Socket;
 
 use crate::topology::Lane;
+pub use access::Access;
 use books::Books;
 pub use books::LaneReport;
 use checkpoint::Checkpoint;
@@ -42,6 +45,8 @@ use database::Family;
 use follower::{Follower, Sink};
 use journal::Journal;
 use keys::Keys;
+pub use monitor::DEADLINES;
+use monitor::Monitor;
 pub use source::Subject;
 use source::{Position, Source, Start};
 pub use status::{Count, Status};
@@ -51,15 +56,13 @@ use trouble::Warnings;
 
 const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(200);
 
-/// Opens a connection to this process's own cache or router.
-pub type Door = Arc<dyn Fn() -> io::Result<Socket> + Send + Sync>;
-
 type Work = Box<dyn FnOnce(&Plan, &Books, &Status) + Send>;
 
 #[derive(Clone, PartialEq)]
 pub struct Plan {
     pub subject: Subject,
     pub lanes: Vec<Lane>,
+    pub monitor_interval: Duration,
 }
 
 pub struct Storage {
@@ -140,7 +143,7 @@ impl Pipeline {
     }
 
     /// Any predecessor must have stopped. `doubts_all` first deletes all that the log could name.
-    pub fn start(&self, door: &Door, doubts_all: bool) -> io::Result<()> {
+    pub fn start(&self, access: &Access, doubts_all: bool) -> io::Result<()> {
         let mut run = self.run.lock();
         let (plan, beginning) = (Arc::clone(&run.plan), run.beginning.take());
         let books = Arc::new(self.open_books(&plan, beginning)?);
@@ -159,20 +162,22 @@ impl Pipeline {
                 .map(drop)
         };
         for index in 0..plan.lanes.len() {
-            let door = Arc::clone(door);
+            let access = access.clone();
             spawn(
                 "courier",
                 Box::new(move |plan, books, status| {
-                    Courier::new(&plan.lanes[index], &door, status).run(books, index)
+                    Courier::new(&plan.lanes[index], &access, status).run(books, index)
                 }),
             )?;
         }
         spawn("checkpoints", Box::new(|_, books, _| write_checkpoints(books)))?;
+        let monitor =
+            Some(Monitor::new(plan.monitor_interval, access.clone(), Arc::clone(&self.status)));
         spawn(
             "follower",
             Box::new(|Plan { subject, .. }, books, status| {
-                let follower =
-                    Follower { subject, sink: books, status, position: books.position() };
+                let position = books.position();
+                let follower = Follower { subject, sink: books, status, monitor, position };
                 by_family!(subject, S => follower.run::<S>());
             }),
         )
@@ -240,7 +245,8 @@ pub fn dry_run(subject: &Subject) -> Result<(), Trouble> {
     let (sink, status) = (&dry_run::Printer::default(), &Status::default());
     by_family!(subject, S => {
         let source = S::open(subject, Start::Trial)?;
-        Follower { subject, sink, status, position: source.position() }.follow(source)
+        let position = source.position();
+        Follower { subject, sink, status, monitor: None, position }.follow(source)
     })
 }
 

@@ -19,11 +19,17 @@ pub enum Count {
     Packets,
     Refusals,
     Overruns,
+    Samples,
+    Unanswered,
+    Copies,
+    LeftAfter1s,
+    LeftAfter10s,
+    LeftAfter60s,
 }
 
 impl Count {
     /// Each with its name in `stats`.
-    pub const ALL: [(Self, &str); 11] = [
+    pub const ALL: [(Self, &str); 17] = [
         (Self::Transactions, "pipeline_transactions"),
         (Self::Keys, "pipeline_keys"),
         (Self::InvalidKeys, "pipeline_invalid_keys"),
@@ -35,6 +41,12 @@ impl Count {
         (Self::Packets, "pipeline_packets"),
         (Self::Refusals, "pipeline_refusals"),
         (Self::Overruns, "pipeline_overruns"),
+        (Self::Samples, "monitor_samples"),
+        (Self::Unanswered, "monitor_unanswered"),
+        (Self::Copies, "monitor_copies"),
+        (Self::LeftAfter1s, "monitor_left_after_1s"),
+        (Self::LeftAfter10s, "monitor_left_after_10s"),
+        (Self::LeftAfter60s, "monitor_left_after_60s"),
     ];
 }
 

@@ -5,17 +5,23 @@ use std::fmt::Write;
 use super::{Operation, Query, Route, RouteId, Topology};
 
 impl Topology {
-    /// The servers that it would be sent to, a line each. A failover shows its spares too.
-    pub fn list_servers(&self, roots: &[RouteId], query: &Query) -> String {
-        let mut servers = Vec::new();
+    /// The destinations that it would be sent to. A failover shows its spares too.
+    pub fn reached(&self, roots: &[RouteId], query: &Query) -> Vec<usize> {
+        let mut destinations = Vec::new();
         for root in self.descend_all(roots, query) {
             self.walk(root, query, 0, &mut |route, _| {
                 if let Route::Server(index) = route {
-                    servers.push(self.destinations[*index].address.to_string());
+                    destinations.push(*index);
                 }
             });
         }
-        servers.join("\r\n")
+        destinations
+    }
+
+    /// Their addresses, a line each.
+    pub fn list_servers(&self, roots: &[RouteId], query: &Query) -> String {
+        let address = |index: usize| self.destinations[index].address.to_string();
+        self.reached(roots, query).into_iter().map(address).collect::<Vec<_>>().join("\r\n")
     }
 
     /// The routes that it would pass, each indented below its parent.

@@ -1,6 +1,8 @@
 //! What a file says to the pipeline.
 
-use super::Address;
+use std::collections::BTreeSet;
+
+use super::{Address, Operation, Query, Topology};
 
 /// It is not `Debug`, since the database's URL may have a password.
 pub struct Invalidation {
@@ -8,6 +10,8 @@ pub struct Invalidation {
     pub templates: Vec<String>,
     pub is_templates_only: bool,
     pub lanes: Vec<Lane>,
+    /// That of all the lanes. With none, they lead only home.
+    pub(super) region: Option<String>,
 }
 
 /// Pools that the same clusters use, and the routers that reach them.
@@ -31,7 +35,22 @@ impl Default for Invalidation {
             templates: Vec::new(),
             is_templates_only: false,
             lanes: vec![Lane::own()],
+            region: None,
         }
+    }
+}
+
+impl Topology {
+    /// The servers that the pipeline's delete of this key should reach, gutters too.
+    pub fn holders_of(&self, key: &[u8], unix_time: u32) -> Vec<Address> {
+        let clusters = self.roots.clusters.iter();
+        let region =
+            clusters.filter(|(each, _)| Some(&each.region) == self.invalidation.region.as_ref());
+        let roots: Vec<_> = region.map(|&(_, root)| root).chain([self.roots.home]).collect();
+        let query = Query { key, operation: Operation::Delete, unix_time, serial: 0 };
+        let servers = self.reached(&roots, &query).into_iter();
+        let addresses = servers.map(|index| self.destinations[index].address.clone());
+        addresses.collect::<BTreeSet<_>>().into_iter().collect()
     }
 }
 

@@ -17,9 +17,10 @@ use super::shared::Shared;
 use super::sockets::patiently;
 use crate::debt::Debt;
 use crate::directory::DirectoryLock;
-use crate::pipeline::{self, Beginning, Door, Pipeline, Plan, Storage, Trouble};
+use crate::pipeline::{self, Access, Beginning, Pipeline, Plan, Storage, Trouble};
 use crate::store::ShardId;
-use crate::topology::Invalidation;
+use crate::time::unix_time;
+use crate::topology::{Address, Invalidation};
 use plan::Planner;
 
 /// It serves the pipeline's connections.
@@ -63,16 +64,20 @@ impl Following {
     }
 
     pub fn start(&'static self, shared: &'static Shared) {
-        let door: Door = Arc::new(|| {
+        let door = Arc::new(|| {
             let (ours, cores) = UnixStream::pair()?;
             self.knocks.push(cores.into());
             shared.mailbox(HOST).nudge();
             Ok(ours.into())
         });
+        let locator = Arc::new(|key: &[u8]| match &shared.routing {
+            Some(routing) => routing.fleet.edition().topology.holders_of(key, unix_time()),
+            None => vec![Address::Local],
+        });
         // Nothing is known of the changes that a warm cache missed before it had a pipeline.
         let is_first = self.pipeline.is_new && !self.has_started.swap(true, Relaxed);
         let doubts_all = is_first && shared.routing.is_none() && shared.store.usage().items > 0;
-        if let Err(error) = self.pipeline.start(&door, doubts_all) {
+        if let Err(error) = self.pipeline.start(&Access { door, locator }, doubts_all) {
             tracing::error!("stopping, because the pipeline cannot start: {error}");
             process::request_stop();
         }

@@ -45,6 +45,10 @@ pub struct FollowOptions {
     #[arg(long, value_name = "TIME", value_parser = past_time)]
     pub replay_from: Option<u32>,
 
+    /// Check on the servers that one delete in each such time takes effect; 0 for none
+    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = duration)]
+    pub monitor_interval: Duration,
+
     /// Check the database, and print what would be deleted; serve nothing
     #[arg(long)]
     pub dry_run: bool,

@@ -71,6 +71,7 @@ impl Planner {
         Ok(Plan {
             subject: Subject { database, templates, statements_name_keys, tick, scratch_directory },
             lanes: file.lanes.clone(),
+            monitor_interval: options.monitor_interval,
         })
     }
 }

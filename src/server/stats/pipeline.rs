@@ -1,7 +1,7 @@
 //! What the pipeline adds to `stats`, and `stats pipeline`.
 
 use super::Lines;
-use crate::pipeline::{Count, Pipeline};
+use crate::pipeline::{Count, DEADLINES, Pipeline};
 use crate::protocol::printable;
 
 pub fn report_general(pipeline: &Pipeline, lines: &mut Lines) {
@@ -19,6 +19,10 @@ pub fn report(pipeline: &Pipeline, lines: &mut Lines) {
         |part, whole| pipeline.status.get(part) as f64 / pipeline.status.get(whole).max(1) as f64;
     lines.stat("deletes_per_packet", format_args!("{:.1}", ratio(Count::Deletes, Count::Packets)));
     lines.stat("hit_share", format_args!("{:.3}", ratio(Count::Hits, Count::Deletes)));
+    for (seconds, left) in DEADLINES {
+        let share = 1.0 - ratio(left, Count::Copies);
+        lines.stat(format_args!("gone_within_{seconds}s"), format_args!("{share:.6}"));
+    }
     for lane in lanes {
         lines.stat(format_args!("{}:backlog_bytes", lane.name), lane.backlog_bytes);
         lines.stat(format_args!("{}:lag_ms", lane.name), lane.lag.as_millis());

@@ -28,6 +28,7 @@ impl File {
             templates: templates.collect(),
             is_templates_only: self.templates_only,
             lanes: home.map_or(Ok(vec![Lane::own()]), |home| self.lanes(home))?,
+            region: home.map(|home| home.region.clone()),
         })
     }
 

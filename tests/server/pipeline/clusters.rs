@@ -140,6 +140,36 @@ fn a_cluster_that_falls_off_the_journal_is_flushed_alone_and_others_can_have_a_r
 }
 
 #[test]
+fn the_monitor_counts_the_copies_that_outlive_a_delete_and_takes_no_newer_value_for_one() {
+    let region = Region::new(Server::memcached());
+    region.write("'user:{id}'");
+    let own = region.router(0).flags("--monitor-interval 1ms").start();
+    let (mut stats, mut first) = (own.connect(), region.servers[0].connect());
+    // On a busy machine, a first look may be too slow to count.
+    wait_until("a sample finds the copies of both clusters", || {
+        let [samples, unanswered] =
+            ["samples", "unanswered"].map(|name| stats.stat(&format!("monitor_{name}")));
+        region.store("user:1");
+        region.rig.database.sql("UPDATE users SET note = uuid() WHERE id = 1");
+        region.await_survivors("user:1", ["", "user:1", "user:1"]);
+        first.set("user:1", "newer");
+        assert_eq!(stats.stat("monitor_samples"), samples + 1);
+        wait_until("both have been looked at", || {
+            stats.stat("monitor_copies") + stats.stat("monitor_unanswered") == 2 * (samples + 1)
+        });
+        stats.stat("monitor_unanswered") == unanswered
+    });
+    // No router of `b` runs.
+    wait_until("its copy is left twice", || stats.stat("monitor_left_after_10s") > 0);
+    let [samples, copies, left] =
+        ["samples", "copies", "left_after_1s"].map(|name| stats.stat(&format!("monitor_{name}")));
+    assert!((1..=samples).contains(&left) && left < copies, "{left} of {copies}");
+    let shares = stats.stats("pipeline");
+    assert_eq!(shares["gone_within_1s"], format!("{:.6}", 1.0 - left as f64 / copies as f64));
+    assert_eq!(shares["gone_within_60s"], "1.000000");
+}
+
+#[test]
 fn a_prefix_that_memcached_refuses_is_kept_and_holds_up_no_key() {
     let region = Region::new(Server::memcached());
     let (mut own, mut other) = (region.router(0).start(), region.router(1).start());
