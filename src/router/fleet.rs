@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::health::Server;
 use super::spool::SpoolDirectory;
 use crate::debt::Debt;
-use crate::topology::{Address, Topology};
+use crate::topology::{Address, Operation, Query, Topology};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {
@@ -125,6 +125,27 @@ impl Fleet {
 }
 
 impl Edition {
+    /// While a warm server was owed these, other routers and clients may have copied from it.
+    /// So once they are paid, the cold side is owed them. Returns whether there is one.
+    pub(super) fn pass_on(&self, server: &Address, paid: &[Debt], now: Duration) -> bool {
+        let (topology, copiers) = (&self.topology, self.topology.copiers_of(server));
+        for debt in paid {
+            let (operation, unix_time) = (Operation::Delete, now.as_secs() as u32);
+            let below = |prefix| topology.destinations_below(&copiers, prefix);
+            let cold = match debt {
+                // It came through no warm-up.
+                Debt::Key { hold_off_seconds: 0, .. } => continue,
+                Debt::Key { key, .. } => {
+                    topology.reached(&copiers, &Query { key, operation, unix_time, serial: 0 })
+                }
+                Debt::Prefix { prefix, .. } => below(prefix),
+                Debt::Flush => below(b""),
+            };
+            cold.into_iter().for_each(|index| self.servers[index].owe(debt.clone()));
+        }
+        !copiers.is_empty()
+    }
+
     /// Each once, by address.
     pub fn distinct_servers(&self) -> impl Iterator<Item = &Server> {
         let by_address: BTreeMap<_, _> =

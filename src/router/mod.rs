@@ -75,7 +75,7 @@ pub struct Router<T> {
 
 impl<T> Router<T> {
     pub fn new(fleet: Arc<Fleet>, tally: Arc<Tally>) -> Self {
-        let mut backends = Backends::new(fleet.policy);
+        let mut backends = Backends::new(fleet.policy, fleet.edition());
         Self {
             plan: Arc::new(backends.adopt(fleet.edition())),
             tasks: Tasks::new(Answers::new(&fleet.policy, Arc::clone(&tally))),

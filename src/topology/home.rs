@@ -12,7 +12,10 @@ pub struct Home {
 }
 
 impl Topology {
-    /// Leaves only gets, and the return of their leases, to go straight to servers.
+    /// Leaves gets, and the return of their leases, to go straight to servers.
+    ///
+    /// A delete is repeated there. The router may only have spooled it, for a server that the
+    /// client can reach, and knows nothing of what the client has put in a gutter.
     pub fn send_writes_through(&mut self, routers: &[Address], timeout: Duration) {
         if routers.is_empty() {
             return;
@@ -35,12 +38,17 @@ impl Topology {
         *updates = [Fault::Down, Fault::ConnectError, Fault::ConnectTimeout].into_iter().collect();
         let routers = self.add(Route::Failover(failover));
         let split = |this: &mut Self, root: RouteId| {
-            let is_direct = |operation| {
-                matches!(operation, Operation::Get | Operation::LeaseGet | Operation::LeaseSet)
-            };
-            this.add(Route::ByOperation(Box::new(
-                Operation::ALL.map(|operation| if is_direct(operation) { root } else { routers }),
-            )))
+            // No fault leads on to the servers, but a delete that the routers have had does.
+            let both =
+                Failover { triggers: Default::default(), ..Failover::new(vec![routers, root]) };
+            let both = this.add(Route::Failover(both));
+            this.add(Route::ByOperation(Box::new(Operation::ALL.map(
+                |operation| match operation {
+                    Operation::Get | Operation::LeaseGet | Operation::LeaseSet => root,
+                    Operation::Delete => both,
+                    _ => routers,
+                },
+            ))))
         };
         let home = self.roots.home;
         self.roots.home = split(self, home);

@@ -127,6 +127,23 @@ impl Topology {
         self.routes.iter().any(|route| matches!(route, Route::WarmUp { .. }))
     }
 
+    /// The cold sides that copy from this server. One that is cold itself has none, so there is no circle.
+    pub fn copiers_of(&self, server: &Address) -> Vec<RouteId> {
+        let includes = |side| {
+            let members = self.destinations_below(&[side], b"");
+            members.into_iter().any(|index| self.destinations[index].address == *server)
+        };
+        let mut copiers = Vec::new();
+        for route in &self.routes {
+            match *route {
+                Route::WarmUp { cold, .. } if includes(cold) => return Vec::new(),
+                Route::WarmUp { cold, warm, .. } if includes(warm) => copiers.push(cold),
+                _ => {}
+            }
+        }
+        copiers
+    }
+
     /// Follows routes for as long as they only choose.
     #[inline]
     pub fn descend(&self, mut route: RouteId, query: &Query) -> RouteId {
@@ -157,6 +174,12 @@ impl Topology {
         let pool = self.pools.iter().find(|pool| pool.name.as_bytes() == name)?;
         let is_member = |route: &RouteId| matches!(&self[*route], Route::Server(index) if pool.destinations.contains(index));
         Some((0..self.routes.len()).map(RouteId).filter(is_member).collect())
+    }
+
+    pub fn destinations_below(&self, roots: &[RouteId], prefix: &[u8]) -> Vec<usize> {
+        let destination =
+            |route| if let Route::Server(index) = self[route] { Some(index) } else { None };
+        self.servers_below(roots, prefix).into_iter().filter_map(destination).collect()
     }
 
     /// One route to each server below `roots` that may hold keys with this prefix.

@@ -124,6 +124,7 @@ fn an_error_names_the_place_and_the_cause() {
         ("[pool.default]\nservers = [\"a\"]".into(), ["line 2", "HOST:PORT"]),
         ("pool = 'mysql://me:secret@db'".into(), ["line 1", "\"mysql://db\""]),
         (String::new(), ["keys of no family", "pool.default"]),
+        (pool("[region.r.cluster]\na.warm_from = 'a'"), ["a.warm_from", "not another"]),
         (REGIONS.into(), ["--cluster", "east/a"]),
         ("{\n\"route\": }".into(), ["line 2", "expected value"]),
         (r#"{"macros": {}, "route": "@m"}"#.into(), ["macros", "not supported"]),
@@ -135,6 +136,15 @@ fn an_error_names_the_place_and_the_cause() {
         let error = compile(&text, "").err().unwrap().to_string();
         assert!(parts.iter().all(|part| error.contains(part)), "{text}: {error}");
     }
+}
+
+#[test]
+fn a_cluster_is_not_warmed_from_one_that_is_warming() {
+    let text = format!(
+        "{REGIONS}[region.east.cluster.c]\nwarm_from = 'b'\npool.default.servers = ['c:1']"
+    );
+    let error = compile(&text, "east/a").err().unwrap().to_string();
+    assert_eq!(error, "region.east.cluster.c.warm_from: \"b\" has warm_from itself");
 }
 
 #[test]

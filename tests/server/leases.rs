@@ -151,6 +151,8 @@ on_both_drivers! {
         client.check("add k 0 0 1|x|ms k 1 ME|x|", "NOT_STORED|NS|");
         assert_eq!(server.connect().exchange(&Packet { opcode: 0x02, ..Packet::set("k", "x") }).status, 2);
         assert_eq!(client.stat("adds_held_off"), 3);
+        let (token, _) = miss(&mut client, "k");
+        client.check(&format!("lease-set k {token} 0 -1 0||add k 0 0 1|x|"), "STORED|NOT_STORED|");
         client.check("set k 0 0 1|x|delete k|add k 0 0 1|x|", "STORED|DELETED|STORED|");
 
         client.check("delete k 2|add k 0 0 1|x|", "DELETED|NOT_STORED|");

@@ -128,6 +128,7 @@ pub struct Backends {
     /// Nothing times out before this.
     excused_until: Duration,
     policy: Policy,
+    edition: Arc<Edition>,
     backends: Vec<Backend>,
     by_address: HashMap<Address, BackendId>,
     links: Slab<Link>,
@@ -137,7 +138,7 @@ pub struct Backends {
 }
 
 impl Backends {
-    pub fn new(policy: Policy) -> Self {
+    pub fn new(policy: Policy, edition: Arc<Edition>) -> Self {
         Self {
             now: Duration::ZERO,
             next_check: Duration::ZERO,
@@ -145,6 +146,7 @@ impl Backends {
             large_keys: LargeKeys::default(),
             excused_until: Duration::ZERO,
             policy,
+            edition,
             backends: Vec::new(),
             by_address: HashMap::new(),
             links: Slab::new(),
@@ -173,7 +175,7 @@ impl Backends {
             self.backends[id.0].terms = Some(destination.terms);
             backends.push(id);
         }
-        self.next_check = Duration::ZERO;
+        (self.next_check, self.edition) = (Duration::ZERO, Arc::clone(&edition));
         Plan { edition, backends }
     }
 

@@ -8,6 +8,7 @@ use super::{BackendId, Backends, LinkId, POLL_INTERVAL, Role};
 use crate::debt::Debt;
 use crate::protocol::{Failure, Reply};
 use crate::router::health::Instalment;
+use crate::sabotage;
 use crate::topology::stable_hash;
 
 /// A server that answers on a new connection gets this long to close the old ones.
@@ -95,7 +96,11 @@ impl Backends {
                 tracing::warn!("{} stays down: {cause}", server.address);
                 self.fail_probe(id, &cause);
             }
-            Step::Waiting { link, .. } | Step::Paying { link, .. } => {
+            Step::Waiting { link, .. } => self.pay(id, link, terms.timeout),
+            Step::Paying { link, ref debts, .. } => {
+                if self.edition.pass_on(&server.address, debts, now) {
+                    self.check_by(now);
+                }
                 self.pay(id, link, terms.timeout)
             }
         }
@@ -115,7 +120,7 @@ impl Backends {
                 self.check_by(self.now + POLL_INTERVAL);
             }
             Instalment::Pay(debts) => {
-                for debt in &debts {
+                for debt in debts.iter().filter(|_| !sabotage::is_off("spool")) {
                     let may_flush = matches!(debt, Debt::Prefix { may_flush: true, .. });
                     // What this server cannot be asked, it could not have been asked at the time.
                     if let Err(failure) = self.write(

@@ -1,5 +1,7 @@
 use std::time::Duration;
 
+use serde_json::json;
+
 use super::world::{Condition, TIMEOUT, World};
 
 const COLD: &str = "
@@ -147,5 +149,48 @@ fn a_copy_does_not_go_to_a_gutter_that_was_spared_the_delete() {
     world.server("c").condition = Condition::Dead;
     world.held_core = None;
     world.answer(ticket);
+    assert_eq!(world.get(0, "k"), None);
+}
+
+#[test]
+fn what_others_copied_from_a_server_that_was_owed_a_delete_goes_once_that_is_paid() {
+    for request in ["delete k|", "set k 0 0 3|new|", "delete-prefix k|"] {
+        let mut world = World::new(COLD);
+        world.get(0, "other");
+        world.server("w").condition = Condition::Dead;
+        world.ask(0, request);
+        world.run_for(Duration::from_secs(5));
+        put(&mut world, "c", "copied by a client that could reach it");
+        world.revive("w");
+        world.revive("c");
+        assert_eq!(world.value_on("c", "k"), None, "{request}");
+    }
+}
+
+#[test]
+fn servers_that_warm_each_other_do_not_pass_a_debt_round_for_ever() {
+    let side = |cold, warm| json!({"type": "WarmUpRoute", "cold": cold, "warm": warm});
+    let (first, second) = ("PoolRoute|a", "PoolRoute|b");
+    let config = json!({
+        "pools": {"a": {"servers": ["a:1"]}, "b": {"servers": ["b:1"]}},
+        "route": {"type": "PrefixSelectorRoute", "policies": {"x": side(first, second)}, "wildcard": side(second, first)},
+    });
+    let mut world = World::new(&config.to_string());
+    world.server("a").condition = Condition::Dead;
+    world.ask(0, "delete k|");
+    world.revive("a");
+    world.run_for(Duration::from_secs(10));
+    assert_eq!(["a", "b"].map(|host| world.report(host).outages), [1, 0]);
+}
+
+#[test]
+fn nothing_is_copied_from_the_warm_sides_gutter() {
+    let mut world = World::new(&format!(
+        "{COLD}
+        region.east.cluster.warm.pool.default.gutter = 'gutter'
+        pool.gutter.servers = ['g:1']"
+    ));
+    put(&mut world, "g", "filled by another router, and spared the delete");
+    world.server("w").condition = Condition::Dead;
     assert_eq!(world.get(0, "k"), None);
 }

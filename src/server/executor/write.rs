@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use super::{Call, Executor, Guard, NotYet};
-use crate::marker;
 use crate::protocol::{
     Adjust, Command, Delete, Direction, Exptime, Failure, Hit, MAX_HOLD_OFF_SECONDS, Reply, Store,
     StoreMode, encode,
 };
 use crate::server::counters::{ClassCounter, Counter};
 use crate::store::{Attributes, Change, End, Holders, Item, Kind, Refusal, State, Summary, Token};
+use crate::{marker, sabotage};
 
 /// A longer value is not copied to see whether it starts with a number.
 const MAX_NUMBER_BYTES: usize = 1024;
@@ -118,7 +118,10 @@ impl Executor {
     fn store(&mut self, call: &Call, store: &Store, out: &mut Vec<u8>) -> Result<bool, NotYet> {
         match self.try_store(call, store) {
             Ok(summary) => {
-                self.shard.end_hold_off(call.key, self.moment);
+                // A lease that is given back leaves no item to refuse a copy.
+                if store.mode != StoreMode::LeaseSet {
+                    self.shard.end_hold_off(call.key, self.moment);
+                }
                 self.charge(summary.value_bytes);
                 let cas = self.shared.settings.shown_cas(summary.cas);
                 let reply = Reply::Stored { cas, value_bytes: summary.value_bytes };
@@ -164,7 +167,7 @@ impl Executor {
                 }
             }
             (StoreMode::Add, _, None) => {
-                if self.shard.is_held_off(key, self.moment) {
+                if self.shard.is_held_off(key, self.moment) && !sabotage::is_off("hold-off") {
                     self.counters.count(Counter::AddsHeldOff);
                     return refuse(Reply::NotStored);
                 }
@@ -174,7 +177,10 @@ impl Executor {
                 return refuse(Reply::NotStored);
             }
             (StoreMode::LeaseSet, token, _) => {
-                if !self.shard.accepts(key, Holders::One, Token(token.unwrap_or(0)), self.moment) {
+                let token = Token(token.unwrap_or(0));
+                if !self.shard.accepts(key, Holders::One, token, self.moment)
+                    && !sabotage::is_off("leases")
+                {
                     self.counters.count(Counter::LeaseFillsRefused);
                     return refuse(Reply::NotStored);
                 }

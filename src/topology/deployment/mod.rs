@@ -283,13 +283,17 @@ impl Compiler<'_, '_> {
         };
         let (warm_scope, place) =
             (Scope { cluster: Some(source), ..scope }, scope.path("warm_from"));
-        if self.file.cluster(warm_scope).is_none() || warm_scope == scope {
-            return Err(ConfigError::new(
-                place,
-                format!("{source:?} is not another cluster of this region"),
-            ));
+        let objection = match self.file.cluster(warm_scope).filter(|_| warm_scope != scope) {
+            None => Some("is not another cluster of this region"),
+            // A delete here would not reach the cluster from which that one copies.
+            Some(cluster) => cluster.warm_from.as_ref().map(|_| "has warm_from itself"),
+        };
+        if let Some(objection) = objection {
+            return Err(ConfigError::new(place, format!("{source:?} {objection}")));
         }
-        let warm = self.pool(warm_scope, name, &place)?;
+        // Its gutter misses deletes that this cluster's routers make, and the copy would outlive them.
+        let (warm_scope, section) = self.file.find(warm_scope, name, &place)?;
+        let warm = self.bare_pool(warm_scope, name, section)?;
         let is_shared = self.file.find(scope, name, user)?.0 != scope;
         Ok(if is_shared {
             cold

@@ -112,6 +112,18 @@ async fn changes_go_through_a_router_and_gets_and_leases_straight_to_where_it_pu
 }
 
 #[tokio::test]
+async fn a_client_does_not_read_what_it_deleted_through_a_router_that_cannot_reach_the_server() {
+    let server = with_udp();
+    let astray = Deployment::new(&format!("pool.default.servers = ['{}']", private_address()), &[]);
+    let router = astray.used_by(Launch::new()).start();
+    let builder = Builder::servers([server.address().to_string()]);
+    let client = patient(builder.routers([router.address().to_string()])).await;
+    assert_eq!(read(&client, "k", "old").await, "old");
+    assert_eq!(client.delete("k").await, Ok(false));
+    assert_eq!(read(&client, "k", "new").await, "new");
+}
+
+#[tokio::test]
 async fn a_frozen_or_dead_cache_gives_misses_and_gets_its_deletes_when_it_returns() {
     let file = CacheFile::new();
     let launch = file.used_by(Launch::new().at(private_address()).flags("-U -1 --max-downtime 1h"));
