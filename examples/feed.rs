@@ -8,8 +8,11 @@
 //! feed load 10
 //! ```
 
+use std::cell::Cell;
+use std::hash::{BuildHasher, RandomState};
+use std::num::NonZeroU32;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
@@ -17,12 +20,13 @@ use futures_util::future::try_join_all;
 use lookaside::{Builder, Client, Source};
 use mysql_async::Pool;
 use mysql_async::prelude::Queryable;
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
 
 const TTL: Duration = Duration::from_secs(600);
 const FOLLOWED: u64 = 5;
 const PAGE_POSTS: usize = 10;
 const LATEST: &str = "SELECT id FROM posts WHERE author = ? ORDER BY id DESC LIMIT 10";
-const VISITORS: u64 = 8;
+const VISITORS: u32 = 8;
 const VISITS_PER_POST: u64 = 20;
 
 #[derive(Parser)]
@@ -55,9 +59,12 @@ enum Action {
     Show {
         member: u64,
     },
-    /// Visit and post for this long, and count the posts that their authors do not see
+    /// Visit and post for this long. Each second it prints totals; a stale read lacks the reader's own post
     Load {
         seconds: f64,
+        /// The most pages a second
+        #[arg(long, default_value = "100000")]
+        rate: NonZeroU32,
     },
 }
 
@@ -65,6 +72,16 @@ struct Feed {
     cache: Client,
     master: Pool,
     replica: Pool,
+}
+
+/// What the visitors share.
+struct Load {
+    members: u64,
+    /// Between one visitor's pages.
+    period: Duration,
+    until: Instant,
+    pages: Cell<u64>,
+    stale_reads: Cell<u64>,
 }
 
 impl Feed {
@@ -147,38 +164,45 @@ impl Feed {
         Ok(connection.query_drop(format!("INSERT INTO follows VALUES {}", rows.join(", "))).await?)
     }
 
-    /// Returns the pages that it saw, and how often it did not see its own post.
-    async fn visit(&self, visitor: u64, members: u64, until: Instant) -> Result<[u64; 2]> {
-        let [mut pages, mut stale] = [0, 0];
-        while Instant::now() < until {
-            let member = (visitor + pages * 7919) % members;
-            if pages % VISITS_PER_POST == 0 {
-                let post = self.post(member, &format!("a post by visitor {visitor}")).await?;
+    async fn visit(&self, load: &Load) -> Result<()> {
+        let mut turns = interval(load.period);
+        turns.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        while turns.tick().await < load.until {
+            let page = load.pages.replace(load.pages.get() + 1);
+            let member = RandomState::new().hash_one(page) % load.members;
+            if page.is_multiple_of(VISITS_PER_POST) {
+                let post = self.post(member, &format!("a post on visit {page}")).await?;
                 let own = self.ids("posts", LATEST, member).await?;
-                stale += u64::from(own.iter().all(|&seen| seen < post));
+                load.stale_reads
+                    .update(|count| count + u64::from(own.iter().all(|&seen| seen < post)));
             }
             self.page(member).await?;
-            pages += 1;
         }
-        Ok([pages, stale])
+        Ok(())
     }
 
-    async fn load(&self, time: Duration) -> Result<()> {
-        let members = self
-            .master
-            .get_conn()
-            .await?
-            .query_first("SELECT count(DISTINCT member) FROM follows")
-            .await?;
-        let (members, until) = (members.unwrap_or(1), Instant::now() + time);
-        let counts =
-            try_join_all((0..VISITORS).map(|visitor| self.visit(visitor, members, until))).await?;
-        let ([pages, stale], stats) = (
-            [0, 1].map(|index| counts.iter().map(|count| count[index]).sum::<u64>()),
-            self.cache.stats(),
-        );
-        println!("{pages} pages, {} hits, {} loads, {stale} stale", stats.hits, stats.loads);
+    async fn report(&self, load: &Load) -> Result<()> {
+        while Instant::now() < load.until {
+            sleep_until(load.until.min(Instant::now() + Duration::from_secs(1))).await;
+            let (pages, stats, stale) =
+                (load.pages.get(), self.cache.stats(), load.stale_reads.get());
+            println!("{pages} pages, {} hits, {} loads, {stale} stale", stats.hits, stats.loads);
+        }
         Ok(())
+    }
+
+    async fn load(&self, time: Duration, rate: NonZeroU32) -> Result<()> {
+        let count = "SELECT count(DISTINCT member) FROM follows";
+        let members: Option<u64> = self.master.get_conn().await?.query_first(count).await?;
+        let load = Load {
+            members: members.unwrap_or_default().max(1),
+            period: Duration::from_secs(VISITORS.into()) / rate.get(),
+            until: Instant::now() + time,
+            pages: 0.into(),
+            stale_reads: 0.into(),
+        };
+        let visits = try_join_all((0..VISITORS).map(|_| self.visit(&load)));
+        tokio::try_join!(visits, self.report(&load)).map(drop)
     }
 }
 
@@ -196,7 +220,9 @@ async fn main() -> Result<()> {
         Action::Show { member } => {
             feed.page(member).await?.iter().for_each(|line| println!("{line}"))
         }
-        Action::Load { seconds } => feed.load(Duration::try_from_secs_f64(seconds)?).await?,
+        Action::Load { seconds, rate } => {
+            feed.load(Duration::try_from_secs_f64(seconds)?, rate).await?
+        }
     }
     Ok(())
 }

@@ -66,7 +66,9 @@ impl Engine {
     fn blank(self) -> &'static Path {
         static BLANKS: [OnceLock<PathBuf>; 4] = [const { OnceLock::new() }; 4];
         BLANKS[self as usize].get_or_init(|| {
-            let (draft, kept) = (directory(), Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("blank{}", self as u8)));
+            // Each program has its own, since one may start another.
+            let kept = env::current_exe().unwrap().with_extension(format!("blank{}", self as u8));
+            let draft = directory();
             let data = format!("--{}={}/data", if self.is_postgres() { "pgdata" } else { "datadir" }, draft.path().display());
             match self {
                 Self::Mariadb => run_tool(self.program("mariadb-install-db").args(self.small()).args([&data, "--auth-root-authentication-method=normal", "--skip-test-db"])),

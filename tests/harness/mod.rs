@@ -9,9 +9,10 @@ mod deployment;
 mod server;
 pub mod site;
 
+use std::path::PathBuf;
 use std::process::{Command, Output};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{env, thread};
 
 pub use binary::Packet;
 pub use cache_file::CacheFile;
@@ -39,6 +40,11 @@ macro_rules! on_both_drivers {
             }
         }
     )+};
+}
+
+/// A file of this build. Cargo tells an example of none, so it is found beside the running program.
+pub fn built(name: &str) -> PathBuf {
+    env::current_exe().unwrap().ancestors().nth(2).unwrap().join(name)
 }
 
 #[track_caller]

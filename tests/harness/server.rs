@@ -11,7 +11,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
-use super::{Client, PATIENCE, wait_until};
+use super::{Client, PATIENCE, built, wait_until};
 
 #[derive(Clone)]
 pub struct Launch {
@@ -83,7 +83,7 @@ impl Launch {
 
     pub fn spawn(self) -> Server {
         let mut command = Command::new("env");
-        command.args(self.wrappers).arg(env!("CARGO_BIN_EXE_lookaside")).args(self.arguments);
+        command.args(self.wrappers).arg(built("lookaside")).args(self.arguments);
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
         // A filter binds the thread that installs it, and that thread's children.
         let spawner = thread::spawn(move || {

@@ -1,9 +1,9 @@
 //! The whole of `examples/demo/deployment.toml` on loopback: a process for each host that it names.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::{fs, process};
 
 use parking_lot::{Mutex, MutexGuard};
 use tempfile::TempDir;
@@ -53,7 +53,8 @@ impl Site {
             router_flags: router_flags.into(),
             detour,
             disk: TempDir::new().unwrap(),
-            memory: tempfile::tempdir_in("/dev/shm").unwrap(),
+            memory: TempDir::with_prefix_in(format!("site-{}.", process::id()), "/dev/shm")
+                .unwrap(),
         }
     }
 

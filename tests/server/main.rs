@@ -8,6 +8,7 @@ mod bench;
 mod client;
 mod clients;
 mod cores;
+mod demo;
 mod differential;
 mod drivers;
 mod flags;

@@ -1,4 +1,3 @@
-use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
@@ -7,7 +6,9 @@ use tempfile::TempDir;
 use tokio::runtime::Runtime;
 
 use super::{Database, Engine, Rig};
-use crate::harness::{Deployment, Launch, PATIENCE, Server, private_address, run_tool, wait_until};
+use crate::harness::{
+    Deployment, Launch, PATIENCE, Server, built, private_address, run_tool, wait_until,
+};
 
 const FILE: &str = "
     master = 'east'
@@ -173,9 +174,7 @@ fn the_examples_read_their_own_writes_beside_a_paused_replica() {
     let (master, replica) = (regions.rig.database.url(), regions.replica.url());
     regions.rig.database.sql("GRANT ALL ON app.* TO cache");
     let feed = |words: &[&str]| {
-        let mut command = Command::new(
-            Path::new(env!("CARGO_BIN_EXE_lookaside")).with_file_name("examples/feed"),
-        );
+        let mut command = Command::new(built("examples/feed"));
         command.arg("--config").arg(&regions.deployments[1].file).args([
             "--cluster",
             "west/a",
