@@ -32,6 +32,7 @@ pub struct Builder {
     timeout: Duration,
     uses_udp: bool,
     hot_miss_patience: Duration,
+    fixed_window: Option<usize>,
 }
 
 #[derive(Clone, Debug)]
@@ -82,6 +83,12 @@ impl Builder {
         Self { hot_miss_patience, ..self }
     }
 
+    /// For this package's benchmarks, and not stable.
+    #[doc(hidden)]
+    pub fn fixed_window(self, size: usize) -> Self {
+        Self { fixed_window: Some(size.max(1)), ..self }
+    }
+
     /// Connections are made when they are needed, so a server that is down is no error.
     pub async fn build(self) -> Result<Client, Error> {
         let identity = getrandom::u64().map_err(|error| Error::Config(error.to_string()))?;
@@ -91,7 +98,8 @@ impl Builder {
             max_probe_delay: Duration::from_secs(2),
             hides_get_errors: false,
             allows_flush: false,
-            max_window: 4096,
+            max_window: self.fixed_window.unwrap_or(4096),
+            is_window_fixed: self.fixed_window.is_some(),
             max_spool_bytes: 16 << 20,
             host_id: identity,
             is_in_client: true,
@@ -127,6 +135,7 @@ impl Builder {
             timeout: Duration::from_secs(1),
             uses_udp: true,
             hot_miss_patience: Duration::from_millis(500),
+            fixed_window: None,
         }
     }
 }

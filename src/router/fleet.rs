@@ -21,6 +21,8 @@ pub struct Policy {
     pub hides_get_errors: bool,
     pub allows_flush: bool,
     pub max_window: usize,
+    /// It stays at its greatest size. This is only for measuring what adapting gains.
+    pub is_window_fixed: bool,
     /// For each server.
     pub max_spool_bytes: usize,
     pub host_id: u64,

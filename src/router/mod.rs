@@ -80,7 +80,7 @@ impl<T> Router<T> {
             plan: Arc::new(backends.adopt(fleet.edition())),
             tasks: Tasks::new(Answers::new(&fleet.policy, Arc::clone(&tally))),
             direct_gets: DirectGets::new(),
-            window: Window::new(fleet.policy.max_window),
+            window: Window::new(fleet.policy.max_window, fleet.policy.is_window_fixed),
             backends,
             fleet,
             tally,

@@ -14,15 +14,17 @@ pub struct Load {
 
 pub struct Window {
     size: usize,
+    min_size: usize,
     max_size: usize,
     replies_since_growth: usize,
     load: Load,
 }
 
 impl Window {
-    pub fn new(max_size: usize) -> Self {
-        let size = (max_size / 4).max(MIN_SIZE).min(max_size);
-        Self { size, max_size, replies_since_growth: 0, load: Load::default() }
+    pub fn new(max_size: usize, is_fixed: bool) -> Self {
+        let min_size = if is_fixed { max_size } else { MIN_SIZE.min(max_size) };
+        let size = (max_size / 4).max(min_size);
+        Self { size, min_size, max_size, replies_since_growth: 0, load: Load::default() }
     }
 
     pub fn size(&self) -> usize {
@@ -53,6 +55,6 @@ impl Window {
     }
 
     pub fn shrink(&mut self) {
-        self.size = (self.size / 2).max(MIN_SIZE).min(self.max_size);
+        self.size = (self.size / 2).max(self.min_size);
     }
 }

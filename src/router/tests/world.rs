@@ -24,6 +24,7 @@ pub const POLICY: Policy = Policy {
     hides_get_errors: true,
     allows_flush: false,
     max_window: 256,
+    is_window_fixed: false,
     max_spool_bytes: 1 << 20,
     host_id: 7,
     is_in_client: false,

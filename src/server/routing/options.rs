@@ -159,6 +159,7 @@ impl RoutingOptions {
             hides_get_errors: !self.disable_miss_on_get_errors,
             allows_flush: self.enable_flush_cmd,
             max_window: self.max_window as usize,
+            is_window_fixed: false,
             max_spool_bytes: (self.spool_limit as usize).saturating_mul(1 << 20),
             host_id: host_id(),
             is_in_client: false,
