@@ -40,25 +40,26 @@ pub fn run() -> Report {
             pairs.map(|(_, pair)| (pair[side].per_second, pair[side].per_packet)),
         );
     }
-    let gain = |[off, on]: [Traffic; 2]| on.per_packet / off.per_packet;
+    let is_met = |[off, on]: [Traffic; 2]| on.per_packet >= TARGET * off.per_packet;
     let row = |(&(width, _), pair @ [off, on]): (&(usize, usize), [Traffic; 2])| {
         let packets = format!("{:.1} | {:.1}", off.per_packet, on.per_packet);
-        format!("{width} | {:.0} | {packets} | {}", on.per_second, verdict(gain(pair) >= TARGET))
+        format!("{width} | {:.0} | {packets} | {}", on.per_second, verdict(is_met(pair)))
     };
     let [.., busiest @ [off, on]] = results;
-    let met = results.into_iter().filter(|&pair| gain(pair) >= TARGET).count();
+    let met = results.into_iter().filter(|&pair| is_met(pair)).count();
     Report {
         summary: Some([
             format!("{:.1} a packet", off.per_packet),
             format!("{:.1} a packet, at {:.0} deletes a second", on.per_packet, on.per_second),
             format!(
                 "{} at that rate; met at {met} of {} loads",
-                verdict(gain(busiest) >= TARGET),
+                verdict(is_met(busiest)),
                 LOADS.len()
             ),
         ]),
         panels: vec![panel],
-        heading: "Rows in a transaction | Deletes a second | In a packet from the writer | From the pipeline | Target",
+        heading: "Rows in a transaction | Deletes a second | In a packet from the writer | \
+                  From the pipeline | Target",
         rows: LOADS.iter().zip(results).map(row).collect(),
     }
 }
@@ -67,7 +68,7 @@ async fn measure(database: &Database, (width, rate): (usize, usize), follows: bo
     let cache = rig::cache("");
     let deployment = Deployment::of_one_pool(&[&cache]);
     let router = rig::router(&deployment, "");
-    let _pipeline = follows.then(|| Pipeline::start(database, router.address(), &cache));
+    let _pipeline = follows.then(|| Pipeline::start(database, &router, &cache));
     let (rows, mut writer, start) = (Rows::of(database), router.connect(), Instant::now());
     for first in rig::paced(SECONDS * rate, rate).map(|number| number * width) {
         rows.change("", first, width).await;
@@ -87,5 +88,7 @@ async fn measure(database: &Database, (width, rate): (usize, usize), follows: bo
 fn segments_sent_to(server: &Server) -> f64 {
     let sockets = run_tool(Command::new("ss").args(["-tiH", "dst", &server.address().to_string()]));
     let counts = sockets.split_whitespace().filter_map(|word| word.strip_prefix("data_segs_out:"));
-    counts.map(|count| count.parse::<f64>().unwrap()).reduce(|sum, count| sum + count).unwrap()
+    let segments: f64 = counts.map(|count| count.parse::<f64>().unwrap()).sum();
+    assert!(segments > 0.0, "the deletes did not come by TCP");
+    segments
 }

@@ -106,9 +106,12 @@ impl Panel {
             .label_style((FONT, 15))
             .x_desc(self.x_name)
             .draw()?;
-        for Line { colour, points, .. } in &self.lines {
-            let series = LineSeries::new(points.clone(), colour.filled().stroke_width(2));
-            chart.draw_series(series.point_size(3 * u32::from(points.len() <= MARKED_POINTS)))?;
+        for (index, Line { colour, points, .. }) in self.lines.iter().enumerate() {
+            // Each is thinner than the last, so that lines which coincide all show.
+            let width = (self.lines.len() - index) as u32 + 1;
+            let mark_size = if points.len() <= MARKED_POINTS { width + 1 } else { 0 };
+            let series = LineSeries::new(points.clone(), colour.filled().stroke_width(width));
+            chart.draw_series(series.point_size(mark_size))?;
         }
         Ok(())
     }

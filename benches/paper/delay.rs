@@ -69,7 +69,7 @@ fn by_pipelines(master: &Database) -> [Vec<f64>; 2] {
     let _regions = [(master, &caches[0]), (&replica, &caches[1])].map(|(database, cache)| {
         let deployment = Deployment::of_one_pool(&[cache]);
         let router = rig::router(&deployment, "");
-        let pipeline = Pipeline::start(database, router.address(), cache);
+        let pipeline = Pipeline::start(database, &router, cache);
         fill(cache, WRITES, FOR_EVER);
         (pipeline, router, deployment)
     });

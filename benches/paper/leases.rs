@@ -66,19 +66,24 @@ pub fn run() -> Report {
     let results =
         QUERY_MS.map(|ms| modes.map(|mode| rig::block_on(measure(&database, mode.0, ms))));
 
-    let scales = [Scale::Linear, Scale::Log];
-    let mut peaks = Panel::new("Peak database queries a second", "time of a query (ms)", scales);
+    let panel = |title, scale| Panel::new(title, "time of a query (ms)", [Scale::Linear, scale]);
+    let mut peaks = panel("Peak database queries a second", Scale::Log);
+    let mut staleness = panel("Stale reads (%)", Scale::Linear);
     let mut rows = Vec::new();
     for (index, (_, name, colour)) in modes.into_iter().enumerate() {
         let by_query = QUERY_MS.into_iter().zip(&results);
-        peaks.add(name, colour, by_query.clone().map(|(ms, all)| (ms.into(), all[index].peak())));
+        let points = |y: fn(&Counts) -> f64| {
+            by_query.clone().map(move |(ms, all)| (ms.into(), y(&all[index])))
+        };
+        peaks.add(name, colour, points(Counts::peak));
+        staleness.add(name, colour, points(Counts::stale_percent));
         rows.extend(
             by_query.map(|(ms, all)| format!("{name} | {ms} | {}", all[index].cells(&all[0]))),
         );
     }
     Report {
         summary: Some(summary(&results[1])),
-        panels: vec![peaks],
+        panels: vec![peaks, staleness],
         heading: "Readers use | Query (ms) | Peak queries a second | Times lower | \
                   Stale sets / writes | Reads a second | Stale reads | p99 of a read (ms)",
         rows,
@@ -98,7 +103,12 @@ fn summary([plain, leases, stale, wait]: &[Counts; 4]) -> [String; 3] {
             gain(wait),
             leases.stale_sets + stale.stale_sets + wait.stale_sets
         ),
-        format!("{}; with stale values {}; waiting {}", judge(leases), judge(stale), judge(wait)),
+        format!(
+            "{}; {} with stale values; {} when waiting",
+            judge(leases),
+            judge(stale),
+            judge(wait)
+        ),
     ]
 }
 
@@ -198,16 +208,20 @@ impl Counts {
         self.queries_by_second.into_iter().max().unwrap() as f64
     }
 
+    fn stale_percent(&self) -> f64 {
+        rig::percent(self.stale_reads, self.read_times_ms.len())
+    }
+
     fn cells(&self, plain: &Self) -> String {
-        let reads = self.read_times_ms.len();
         format!(
-            "{} | {:.1} | {} / {} | {} | {:.1}% | {:.0}",
+            "{} | {:.1} | {} / {} | {} | {} ({:.0}%) | {:.0}",
             self.peak(),
             plain.peak() / self.peak(),
             self.stale_sets,
             self.writes,
-            reads / SECONDS,
-            rig::percent(self.stale_reads, reads),
+            self.read_times_ms.len() / SECONDS,
+            self.stale_reads,
+            self.stale_percent(),
             rig::quantile(self.read_times_ms.iter().copied(), 0.99)
         )
     }

@@ -8,7 +8,7 @@ use tempfile::TempDir;
 use tokio::time::sleep;
 
 use crate::chart::{OFF, ON, OTHER, Panel, Scale};
-use crate::harness::{Deployment, Launch, private_address};
+use crate::harness::{Deployment, private_address};
 use crate::report::{Report, verdict};
 use crate::rig::{self, FOR_EVER, Rows, decode, encode, key_of};
 
@@ -51,8 +51,8 @@ pub fn run() -> Report {
         replica.url()
     );
     let (deployment, state) = (Deployment::new(&file, &caches.each_ref()), TempDir::new().unwrap());
-    let flags = format!("-t 1 --cluster west/a --state-dir {}", state.path().display());
-    let _router = deployment.used_by(Launch::new().at(router)).flags(&flags).start();
+    let flags = format!("-l {router} --cluster west/a --state-dir {}", state.path().display());
+    let _router = rig::router(&deployment, &flags);
     rig::block_on(async {
         let client = rig::connect(Builder::deployment(&deployment.file, "west/a")).await;
         let region = Region { client, master: Rows::of(&master), replica: Rows::of(&replica) };

@@ -53,11 +53,13 @@ pub fn run() -> Report {
             )
         }));
     }
-    let [off, on] = [shared, apart].map(|[.., [lasting, _]]| {
-        format!("{:.1}% of the lasting family's reads miss", lasting.miss_percent())
-    });
+    let [off, on] = [shared, apart].map(|[.., [lasting, _]]| lasting.miss_percent());
     Report {
-        summary: Some([off, on, "measured".into()]),
+        summary: Some([
+            format!("{off:.1}% of lasting keys miss, at the highest churn"),
+            format!("{on:.1}%"),
+            "measured".into(),
+        ]),
         panels: vec![panel],
         heading: "Families are in | Churn | Misses of lasting keys | Misses of churning keys",
         rows,

@@ -44,7 +44,7 @@ pub fn run() -> Report {
     let [.., [split, whole]] = results;
     Report {
         summary: Some([
-            format!("{:.1}k multigets a second", split.seen),
+            format!("{:.1}k multigets a second, in the largest pool", split.seen),
             format!(
                 "{:.1}k, each for {:.1}× less server CPU",
                 whole.seen,
@@ -56,7 +56,8 @@ pub fn run() -> Report {
             panel("Thousands of multigets a second", |rates| rates.seen),
             panel("Projected, with a CPU for each server", |rates| rates.possible),
         ],
-        heading: "Servers | Thousands of multigets a second, split / replicated | Gain | Projected | Gain",
+        heading: "Servers | Thousands of multigets a second, split / replicated | Gain | \
+                  Projected | Gain",
         rows: POOL_SIZES.into_iter().zip(results).map(row).collect(),
     }
 }

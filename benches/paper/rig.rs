@@ -1,6 +1,5 @@
 //! What the experiments share: a table of versioned rows, caches, keys and pacing.
 
-use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 use std::{iter, thread};
 
@@ -14,7 +13,7 @@ use rand_distr::Zipf;
 use tempfile::TempDir;
 
 use crate::harness::database::{Database, Engine};
-use crate::harness::{Deployment, Launch, PATIENCE, Server};
+use crate::harness::{Deployment, Launch, PATIENCE, Server, private_address};
 
 pub const FOR_EVER: Duration = Duration::MAX;
 
@@ -23,7 +22,7 @@ pub struct Rows(Pool);
 
 /// A router that also runs its region's pipeline.
 pub struct Pipeline {
-    _server: Server,
+    _servers: [Server; 2],
     _deployment: Deployment,
     _state: TempDir,
 }
@@ -145,16 +144,21 @@ pub fn router(deployment: &Deployment, flags: &str) -> Server {
 }
 
 impl Pipeline {
-    /// For a region of one cluster, whose router is another process, so that the deletes cross TCP.
-    pub fn start(database: &Database, router: SocketAddr, cache: &Server) -> Self {
+    /// Its deletes go by TCP to `router`. A pipeline serves its own cluster from within its process,
+    /// so this one is at home in another.
+    pub fn start(database: &Database, router: &Server, cache: &Server) -> Self {
+        let (own, home, state) = (private_address(), self::cache(""), TempDir::new().unwrap());
         let text = format!(
             "invalidate.items = ['item:{{id}}']
-             region.own.database = '{}'
-             region.own.cluster.a = {{ routers = ['{router}'], pool.default.servers = ['$0'] }}",
+             [region.here]
+             database = '{}'
+             cluster.home = {{ routers = ['{own}'], pool.default.servers = ['$2'] }}
+             cluster.measured = {{ routers = ['$0'], pool.default.servers = ['$1'] }}",
             database.url()
         );
-        let (deployment, state) = (Deployment::new(&text, &[cache]), TempDir::new().unwrap());
-        let flags = format!("--cluster own/a --state-dir {}", state.path().display());
-        Self { _server: self::router(&deployment, &flags), _deployment: deployment, _state: state }
+        let deployment = Deployment::new(&text, &[router, cache, &home]);
+        let flags = format!("-l {own} --cluster here/home --state-dir {}", state.path().display());
+        let pipeline = self::router(&deployment, &flags);
+        Self { _servers: [pipeline, home], _deployment: deployment, _state: state }
     }
 }

@@ -64,7 +64,8 @@ pub fn run() -> Report {
             "measured".into(),
         ]),
         panels: panels.into(),
-        heading: "Filled from | Reads until 90% hits | Database reads | Share of the first 10,000 reads",
+        heading: "Filled from | Reads until 90% hits | Database reads | \
+                  Share of the first 10,000 reads",
         rows,
     }
 }

@@ -116,7 +116,8 @@ fn report(fixed: [Figures; FIXED_SIZES.len()], adaptive: Figures) -> Report {
     Report {
         summary: Some([
             format!(
-                "A page takes {smallest:.0} ms at the smallest size, {:.0} at {best_size}, {largest:.0} at the largest",
+                "A page takes {smallest:.0} ms at the smallest size, {:.0} at {best_size}, \
+                 {largest:.0} at the largest",
                 best.mean_ms
             ),
             format!("{:.0} ms, {:.2}× the best", adaptive.mean_ms, adaptive.mean_ms / best.mean_ms),
