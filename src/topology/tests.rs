@@ -80,8 +80,7 @@ fn a_routing_prefix_picks_clusters_and_a_shared_pool_gets_a_broadcast_once() {
 
 #[test]
 fn a_cold_cluster_warms_only_its_own_pools() {
-    let cases =
-        [("get k", "east-b east-a gutter-a"), ("touch k", "east-b"), ("get video:1", "east")];
+    let cases = [("get k", "east-b east-a"), ("touch k", "east-b"), ("get video:1", "east")];
     check(REGIONS, "east/b", &cases);
 }
 
