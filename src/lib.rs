@@ -19,12 +19,14 @@
 //! ```
 //!
 //! Start with [`Client`]. Use [`Builder`] for a deployment file, and [`Write`] to change the
-//! database. With `default-features = false`, none of the server is built.
+//! database. With `default-features = false`, none of the server is built. The feature `tls`
+//! then adds TLS, and needs a C compiler.
 
 mod client;
 #[cfg_attr(not(feature = "server"), allow(dead_code))]
 mod debt;
 mod directory;
+mod histogram;
 #[cfg_attr(not(feature = "server"), allow(dead_code))]
 mod marker;
 #[cfg_attr(not(feature = "server"), allow(dead_code))]
@@ -32,7 +34,13 @@ mod names;
 #[cfg(feature = "server")]
 mod pipeline;
 mod sabotage;
+mod text_file;
 mod time;
+#[cfg(feature = "tls")]
+#[cfg_attr(not(feature = "server"), allow(dead_code))]
+mod tls;
+#[cfg(feature = "server")]
+mod wire;
 
 // These are public only for this package's binaries, tests and benchmarks, and are not stable.
 #[cfg(feature = "server")]

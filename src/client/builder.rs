@@ -1,6 +1,5 @@
 //! From a list of servers or a deployment file to a running client.
 
-use std::fs;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -8,9 +7,12 @@ use std::time::Duration;
 use tokio::task::spawn_blocking;
 
 use super::driver::{Clock, Driver};
+use super::encryption::TlsFiles;
 use super::{Client, Error, Inner};
 use crate::names::Names;
+use crate::protocol::login::Login;
 use crate::router::{Fleet, Origin, Policy};
+use crate::text_file;
 use crate::topology::{Address, Environment, Format, Timeouts, Topology};
 
 const REFRESH_INTERVAL: Duration = Duration::from_secs(2);
@@ -33,6 +35,10 @@ pub struct Builder {
     uses_udp: bool,
     hot_miss_patience: Duration,
     fixed_window: Option<usize>,
+    login: Option<Result<Login, String>>,
+    /// The file's `tls`, for a list of servers.
+    tls: Option<toml::Value>,
+    tls_files: TlsFiles,
 }
 
 #[derive(Clone, Debug)]
@@ -83,6 +89,29 @@ impl Builder {
         Self { hot_miss_patience, ..self }
     }
 
+    /// For the servers and routers that ask for a login.
+    pub fn login(self, user: &str, password: &str) -> Self {
+        Self { login: Some(Login::new(user.as_bytes(), password.as_bytes())), ..self }
+    }
+
+    /// Reaches a list of servers, and its routers, by TLS. Their certificates must have this name,
+    /// or with none the host of each address. A deployment file has `tls` for this.
+    pub fn tls(self, name: Option<&str>) -> Self {
+        Self { tls: Some(name.map_or(true.into(), toml::Value::from)), ..self }
+    }
+
+    /// A PEM file of the authorities to trust, in place of the system's.
+    pub fn tls_roots(mut self, path: impl Into<PathBuf>) -> Self {
+        self.tls_files.roots = Some(path.into());
+        self
+    }
+
+    /// PEM files to show to servers that ask. Each new connection reads them again.
+    pub fn tls_certificate(mut self, chain: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
+        self.tls_files.certificate = Some((chain.into(), key.into()));
+        self
+    }
+
     /// For this package's benchmarks, and not stable.
     #[doc(hidden)]
     pub fn fixed_window(self, size: usize) -> Self {
@@ -106,6 +135,8 @@ impl Builder {
             uses_datagrams: self.uses_udp,
         };
         let (hot_miss_patience, clock) = (self.hot_miss_patience, Clock::new());
+        let login = self.login.clone().transpose().map_err(Error::Config)?;
+        let tls_files = self.tls_files.clone();
         let mut reader = Reader { builder: self, names: Names::default(), text: String::new() };
         let read = spawn_blocking(move || {
             reader.read_text().and_then(|_| reader.compile()).map(|topology| (topology, reader))
@@ -118,8 +149,9 @@ impl Builder {
             topology,
             Origin { read_at: clock.now(), ..Origin::default() },
         ));
+        *fleet.login.lock() = login;
         tokio::spawn(reader.keep_up(Arc::downgrade(&fleet), clock));
-        tokio::spawn(Driver::new(fleet, Arc::clone(&queue), clock).run());
+        tokio::spawn(Driver::new(fleet, tls_files, Arc::clone(&queue), clock).run());
         Ok(Client(Arc::new(Inner {
             queue,
             flights: Default::default(),
@@ -136,6 +168,9 @@ impl Builder {
             uses_udp: true,
             hot_miss_patience: Duration::from_millis(500),
             fixed_window: None,
+            login: None,
+            tls: None,
+            tls_files: TlsFiles::default(),
         }
     }
 }
@@ -172,12 +207,15 @@ impl Reader {
         let text = match &self.builder.layout {
             Layout::Servers(servers) => {
                 servers.iter().try_for_each(|server| server.parse::<Address>().map(drop))?;
-                format!("pool.default.servers = {}", toml::Value::from(servers.clone()))
+                let tls = self.builder.tls.clone().unwrap_or(false.into());
+                format!("tls = {tls}\npool.default.servers = {}", toml::Value::from(servers.clone()))
             }
-            Layout::Deployment { path, .. } => String::from_utf8_lossy(
-                &fs::read(path).map_err(|error| format!("{}: {error}", path.display()))?,
-            )
-            .into(),
+            Layout::Deployment { .. } if self.builder.tls.is_some() => {
+                return Err("with a deployment file, TLS is chosen by its \"tls\"".into());
+            }
+            Layout::Deployment { path, .. } => {
+                text_file::read(path).map_err(|error| format!("{}: {error}", path.display()))?
+            }
         };
         Ok(std::mem::replace(&mut self.text, text) != self.text)
     }
@@ -210,6 +248,10 @@ impl Reader {
             return Err(format!(
                 "{name}: a client cannot reach \"local\"; give that server's address"
             ));
+        }
+        let files = &self.builder.tls_files;
+        if topology.encryption.is_used() || files.roots.is_some() || files.certificate.is_some() {
+            files.check()?;
         }
         Ok(topology)
     }

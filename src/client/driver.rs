@@ -10,6 +10,7 @@ use tokio::time::Instant;
 
 use super::Error;
 use super::datagrams::{Datagrams, Progress};
+use super::encryption::TlsFiles;
 use super::queue::{Answer, Job, Lease, Queue};
 use super::streams::{Streams, Tag};
 use crate::protocol::{Command, Failure, HOT_MISS_TOKEN, Reply};
@@ -66,14 +67,14 @@ impl Clock {
 }
 
 impl Driver {
-    pub fn new(fleet: Arc<Fleet>, queue: Arc<Queue>, clock: Clock) -> Self {
+    pub fn new(fleet: Arc<Fleet>, tls_files: TlsFiles, queue: Arc<Queue>, clock: Clock) -> Self {
         let (sender, events) = mpsc::unbounded_channel();
         Self {
             identity: fleet.policy.host_id,
-            router: Router::new(fleet, Arc::default()),
+            router: Router::new(Arc::clone(&fleet), Arc::default()),
             queue,
             waiting: VecDeque::new(),
-            streams: Streams::new(sender.clone()),
+            streams: Streams::new(fleet, tls_files, sender.clone()),
             datagrams: Datagrams::new(sender),
             events,
             clock,

@@ -7,6 +7,7 @@ mod builder;
 mod commands;
 mod datagrams;
 mod driver;
+mod encryption;
 mod flights;
 mod look_aside;
 mod queue;

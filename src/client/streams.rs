@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use socket2::SockRef;
@@ -12,7 +13,8 @@ use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::task::AbortHandle;
 
 use super::driver::{Event, Events, News};
-use crate::router::LinkId;
+use super::encryption::TlsFiles;
+use crate::router::{Fleet, LinkId};
 use crate::topology::Address;
 
 const READ_BYTES: usize = 64 << 10;
@@ -27,6 +29,8 @@ pub struct Tag {
 pub struct Streams {
     by_link: HashMap<usize, Stream>,
     opened: u64,
+    fleet: Arc<Fleet>,
+    tls_files: TlsFiles,
     events: Events,
 }
 
@@ -38,17 +42,19 @@ struct Stream {
 }
 
 impl Streams {
-    pub fn new(events: Events) -> Self {
-        Self { by_link: HashMap::new(), opened: 0, events }
+    pub fn new(fleet: Arc<Fleet>, tls_files: TlsFiles, events: Events) -> Self {
+        Self { by_link: HashMap::new(), opened: 0, fleet, tls_files, events }
     }
 
     pub fn open(&mut self, link: LinkId, address: Address) {
         self.opened += 1;
         let (tag, events, (output, unsent)) =
             (Tag { link, serial: self.opened }, self.events.clone(), mpsc::unbounded_channel());
+        let name = self.fleet.edition().topology.encryption.name_for(&address).map(str::to_owned);
+        let tls = name.map(|name| (name, self.tls_files.clone()));
         let task = tokio::spawn(async move {
             let tell = |news| drop(events.send(Event::Stream(tag, news)));
-            let outcome = serve(address, unsent, &tell).await;
+            let outcome = serve(address, tls, unsent, &tell).await;
             tell(News::Ended(
                 outcome
                     .map_or_else(|error| error.to_string(), |()| "it closed the connection".into()),
@@ -89,6 +95,7 @@ impl Drop for Stream {
 
 async fn serve(
     address: Address,
+    tls: Option<(String, TlsFiles)>,
     unsent: UnboundedReceiver<Vec<u8>>,
     tell: &impl Fn(News),
 ) -> io::Result<()> {
@@ -99,7 +106,12 @@ async fn serve(
             // After a close, the kernel must not go on delivering old writes.
             SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
             tell(News::Connected(stream.peer_addr()?.ip()));
-            pump(stream.split(), unsent, tell).await
+            match tls {
+                Some((name, files)) => {
+                    pump(tokio::io::split(files.connect(&name, stream).await?), unsent, tell).await
+                }
+                None => pump(stream.split(), unsent, tell).await,
+            }
         }
         Address::Unix(path) => pump(UnixStream::connect(path).await?.split(), unsent, tell).await,
         Address::Local => Err(io::ErrorKind::Unsupported.into()),
@@ -121,6 +133,7 @@ async fn pump(
     let write = async {
         while let Some(bytes) = unsent.recv().await {
             writer.write_all(&bytes).await?;
+            writer.flush().await?;
             tell(News::Sent(bytes));
         }
         Ok(())

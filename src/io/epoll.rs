@@ -160,9 +160,9 @@ impl Driver for Epoll {
         self.ports.iter().all(|port| port.outgoing.is_empty())
     }
 
-    fn detach(&mut self, id: StreamId) -> (Socket, Vec<u8>) {
+    fn detach(&mut self, id: StreamId, last: &[u8]) -> (Socket, Vec<u8>) {
         let stream = self.remove(id);
-        (stream.socket, unsent(stream.sending))
+        (stream.socket, unsent(stream.sending, last))
     }
 
     fn attach_port(&mut self, socket: Socket) -> io::Result<PortId> {

@@ -9,6 +9,7 @@ use nix::sys::resource::{Resource, getrlimit};
 
 use super::epoll::Epoll;
 use super::ring::Ring;
+use super::tunnels::Tunnels;
 use super::{Driver, Service, Waker, buffers, schedule};
 
 /// `EX_SOFTWARE`
@@ -36,6 +37,7 @@ type MakeService =
 pub struct CoreSpec {
     pub cpu: Option<usize>,
     pub waker: Waker,
+    pub may_use_tls: bool,
     /// Runs on the core's own thread.
     pub make_service: MakeService,
 }
@@ -165,6 +167,9 @@ fn start_service(
         Some(ring) => Box::new(ring),
         None => Box::new(Epoll::new(spec.waker)?),
     };
+    if spec.may_use_tls {
+        driver = Box::new(Tunnels::over(driver));
+    }
     let service = (spec.make_service)(&mut *driver, kind)?;
     Ok((driver, service))
 }

@@ -6,6 +6,7 @@ mod epoll;
 mod launch;
 mod ring;
 mod schedule;
+mod tunnels;
 mod waker;
 
 use std::io;
@@ -38,6 +39,12 @@ pub enum Event<'a> {
     Ended {
         stream: StreamId,
     },
+    /// In place of `Ended`.
+    TlsFailed {
+        stream: StreamId,
+        error: &'a io::Error,
+        in_handshake: bool,
+    },
     /// The kernel has taken all of the buffer, or else the stream is broken.
     Sent {
         stream: StreamId,
@@ -53,6 +60,19 @@ pub enum Event<'a> {
     DatagramSent {
         buffer: Vec<u8>,
     },
+}
+
+impl Event<'_> {
+    #[inline]
+    pub fn stream(&self) -> Option<StreamId> {
+        match *self {
+            Self::Received { stream, .. }
+            | Self::Ended { stream }
+            | Self::TlsFailed { stream, .. }
+            | Self::Sent { stream, .. } => Some(stream),
+            _ => None,
+        }
+    }
 }
 
 pub enum Input<'a> {
@@ -72,6 +92,11 @@ pub trait Driver {
     /// send is one datagram.
     fn attach(&mut self, socket: Socket) -> io::Result<StreamId>;
 
+    /// The same for a stream in TLS, on a core that was launched for it.
+    fn attach_tls(&mut self, _socket: Socket, _tls: rustls::Connection) -> io::Result<StreamId> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
     /// After a pause, what the kernel had already handed over still arrives.
     fn set_receiving(&mut self, stream: StreamId, receiving: bool);
 
@@ -89,8 +114,9 @@ pub trait Driver {
     /// and all that it did has been reported. Accepting and datagrams must be off.
     fn is_still(&self) -> bool;
 
-    /// Takes a halted stream from a still driver, with the bytes that it has not sent.
-    fn detach(&mut self, stream: StreamId) -> (Socket, Vec<u8>);
+    /// Takes a halted stream from a still driver, with the bytes that it has not sent and then
+    /// `last`, all as they must go on the wire. A stream in TLS can carry nothing after those.
+    fn detach(&mut self, stream: StreamId, last: &[u8]) -> (Socket, Vec<u8>);
 
     fn attach_port(&mut self, socket: Socket) -> io::Result<PortId>;
 
@@ -113,8 +139,9 @@ fn hang_up(socket: &Socket) {
     let _ = socket.shutdown(Shutdown::Write);
 }
 
-fn unsent(sending: Option<(Vec<u8>, usize)>) -> Vec<u8> {
-    sending.map_or_else(Vec::new, |(mut buffer, sent)| buffer.split_off(sent))
+fn unsent(sending: Option<(Vec<u8>, usize)>, last: &[u8]) -> Vec<u8> {
+    let (buffer, sent) = sending.unwrap_or_default();
+    [&buffer[sent..], last].concat()
 }
 
 /// What a core runs.

@@ -3,27 +3,16 @@
 use std::io;
 use std::sync::Arc;
 
-use socket2::Socket;
-
-use super::wire::Wire;
+use crate::wire::Wire;
 use crate::topology::Address;
 
+type Connector = dyn Fn(&Address) -> io::Result<Wire> + Send + Sync;
 type Locator = dyn Fn(&[u8]) -> Vec<Address> + Send + Sync;
 
 #[derive(Clone)]
 pub struct Access {
-    /// Opens a connection to this process's own cache or router.
-    pub door: Arc<dyn Fn() -> io::Result<Socket> + Send + Sync>,
+    /// Opens a connection that is ready for requests. `Local` is this process.
+    pub connect: Arc<Connector>,
     /// Gives the servers that may have a key, of those that the pipeline answers for.
-    pub locator: Arc<Locator>,
-}
-
-impl Access {
-    pub(super) fn connect(&self, address: &Address) -> io::Result<Wire> {
-        match address {
-            Address::Tcp { host, port } => Wire::to_host(host, *port),
-            Address::Unix(path) => Wire::to_path(path.as_ref()),
-            Address::Local => Wire::new((self.door)()?),
-        }
-    }
+    pub locate: Arc<Locator>,
 }

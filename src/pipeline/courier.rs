@@ -10,7 +10,7 @@ use super::journal::TIME;
 use super::markers::{self, ARRIVAL};
 use super::status::{Count, Status};
 use super::trouble::Warnings;
-use super::wire::{PATIENCE, Wire};
+use crate::wire::{PATIENCE, Wire};
 use crate::debt::Debt;
 use crate::protocol::upstream::Pipeline;
 use crate::protocol::{Command, Reply, Request};
@@ -127,7 +127,7 @@ impl<'a> Courier<'a> {
         let link = match &mut self.link {
             Some(link) => link,
             none => none
-                .insert((self.access.connect(&self.lane.routers[self.turn])?, Pipeline::default())),
+                .insert(((self.access.connect)(&self.lane.routers[self.turn])?, Pipeline::default())),
         };
         exchange(&mut link.0, &mut link.1, &mut |_, _| {})?;
         Ok(link)
@@ -160,13 +160,14 @@ impl<'a> Courier<'a> {
                 _ => push(debt.request())?,
             }
         }
-        let (mut hits, mut refusals) = (0, Vec::new());
+        let (mut hits, mut refusals, sent_at) = (0, Vec::new(), Instant::now());
         let sent_bytes = exchange(wire, pipeline, &mut |index, reply| match reply {
             Reply::Deleted => hits += 1,
             Reply::Error(line) => refusals.push((index, line.escape_ascii().to_string())),
             Reply::Failed(failure) => refusals.push((index, failure.line().into())),
             _ => {}
         })?;
+        self.status.deliveries.record(sent_at.elapsed(), debts.len() as u64);
         self.status.add(Count::Deletes, debts.len() as u64);
         self.status.add(Count::Hits, hits);
         self.status.add(Count::Packets, sent_bytes.div_ceil(PACKET_BYTES) as u64);

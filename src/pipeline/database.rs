@@ -7,7 +7,7 @@ use std::str::FromStr;
 use percent_encoding::percent_decode_str;
 use url::{Host, Url};
 
-use super::tls::{Mode, Tls};
+use crate::tls::{Mode, Tls};
 
 const DEFAULT_NAME: &str = "lookaside";
 

@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind};
 
 use super::courier::exchange;
-use super::wire::Wire;
+use crate::wire::Wire;
 use crate::debt::Record;
 use crate::marker;
 use crate::protocol::upstream::Pipeline;

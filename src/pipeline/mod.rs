@@ -20,12 +20,11 @@ mod milestones;
 mod monitor;
 mod mysql;
 mod postgres;
+mod reach;
 mod source;
 mod status;
 mod template;
-mod tls;
 mod trouble;
-mod wire;
 
 use std::path::PathBuf;
 use std::sync::Arc;

@@ -28,7 +28,6 @@ const FIRST_LOOK_TIME: Duration = Duration::from_millis(10);
 const LATER_LOOK_TIME: Duration = Duration::from_millis(500);
 /// Each has a thread until its copy is gone. No sample is taken while there are more.
 const MAX_WATCHES: usize = 256;
-const MAX_LINE_BYTES: usize = 1024;
 
 pub struct Monitor {
     /// Zero for never.
@@ -75,7 +74,7 @@ impl Monitor {
         let ((access, status), began) = (&*self.common, *self.sampled_at.insert(Instant::now()));
         status.add(Count::Samples, 1);
         let (first_look, first_looks) = mpsc::channel::<()>();
-        for server in (access.locator)(key) {
+        for server in (access.locate)(key) {
             let watch = Watch { key: key.into(), server, began, common: Arc::clone(&self.common) };
             let first_look = first_look.clone();
             let thread = thread::Builder::new().name("monitor".into());
@@ -115,16 +114,14 @@ impl Watch {
 
     /// The CAS value of the item, if there is one. Unlike a get, this does not keep it warm.
     fn look(&self, deadline: Instant) -> io::Result<Option<u64>> {
-        let mut wire = self.common.0.connect(&self.server)?;
-        wire.send(&[b"me ", &self.key[..], b"\r\n"].concat())?;
-        while !wire.input.ends_with(b"\n") && wire.input.len() < MAX_LINE_BYTES {
-            wire.await_input(deadline.saturating_duration_since(Instant::now()))?;
-        }
-        let line = String::from_utf8_lossy(&wire.input);
+        let mut wire = (self.common.0.connect)(&self.server)?;
+        let request = [b"me ", &self.key[..], b"\r\n"].concat();
+        let line = wire.ask(&request, deadline.saturating_duration_since(Instant::now()))?;
+        let line = String::from_utf8_lossy(&line);
         let mut fields = line.split_ascii_whitespace().skip(2);
         match fields.find_map(|field| field.strip_prefix("cas=")?.parse().ok()) {
             _ if Instant::now() > deadline => Err(io::ErrorKind::TimedOut.into()),
-            None if line != "EN\r\n" => Err(io::ErrorKind::InvalidData.into()),
+            None if line != "EN" => Err(io::ErrorKind::InvalidData.into()),
             cas => Ok(cas),
         }
     }

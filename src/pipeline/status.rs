@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
+use crate::histogram::Histogram;
 use crate::time::uptime;
 
 #[derive(Clone, Copy)]
@@ -52,6 +53,8 @@ impl Count {
 
 pub struct Status {
     counts: [AtomicU64; Count::ALL.len()],
+    /// How long each delete's batch took.
+    pub deliveries: Histogram,
     is_connected: AtomicBool,
     /// In microseconds of uptime. Every cluster has had the deletes of all that was visible then.
     current_at: AtomicU64,
@@ -62,6 +65,7 @@ impl Default for Status {
     fn default() -> Self {
         Self {
             counts: Default::default(),
+            deliveries: Histogram::default(),
             is_connected: false.into(),
             current_at: 0.into(),
             started_at: uptime(),

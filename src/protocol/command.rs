@@ -47,6 +47,8 @@ pub enum Command {
     },
     /// A well-formed knob of memcached's internals, which has no counterpart.
     Tune,
+    /// Read the certificates again.
+    RefreshCertificates,
     Shutdown,
     Quit,
     /// Answer with an error. The stream is still in step.
@@ -216,6 +218,7 @@ pub enum StatsGroup {
     /// Those behind a router.
     Servers,
     Pipeline,
+    HotKeys,
     Reset,
 }
 

@@ -3,6 +3,7 @@
 
 mod binary;
 mod command;
+pub mod login;
 mod meta;
 mod parser;
 mod reply;
@@ -22,7 +23,7 @@ pub use command::{
 pub use parser::{Bookmark, Parser, Protocols, guess_key};
 pub use reply::{Failure, Hit, KeptReply, Listed, Reply};
 pub use request::{Form, ItemLimit, MAX_KEY_BYTES, Request, is_separator};
-pub use text::{printable, url_encoded};
+pub use text::{escaped, printable, url_encoded};
 
 /// What `version` answers. Clients parse it, and some reject any other form.
 pub const MEMCACHED_VERSION: &str = "1.6.45";

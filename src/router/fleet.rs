@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use super::health::Server;
 use super::spool::SpoolDirectory;
 use crate::debt::Debt;
+use crate::protocol::login::Login;
 use crate::topology::{Address, Operation, Query, Topology};
 
 #[derive(Clone, Copy, Debug)]
@@ -64,6 +65,8 @@ pub struct Edition {
 
 pub struct Fleet {
     pub policy: Policy,
+    /// For the servers that ask for one.
+    pub login: Mutex<Option<Login>>,
     edition_number: AtomicU64,
     edition: Mutex<Arc<Edition>>,
     registry: Mutex<Registry>,
@@ -81,7 +84,8 @@ impl Fleet {
         let mut registry = Registry::default();
         let servers = registry.enrol(&topology, &policy, origin.read_at);
         let edition = Mutex::new(Arc::new(Edition { number: 0, topology, origin, servers }));
-        Self { policy, edition_number: 0.into(), edition, registry: Mutex::new(registry) }
+        let (login, registry) = (Mutex::default(), Mutex::new(registry));
+        Self { policy, login, edition_number: 0.into(), edition, registry }
     }
 
     /// Takes on what an earlier process owed. That one must have stopped, and no router have started.

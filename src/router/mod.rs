@@ -40,6 +40,7 @@ pub use backends::{Action, LinkId};
 use backends::{Asker, BackendId, Backends, Fate};
 use direct::DirectGets;
 use fleet::Edition;
+pub use health::Report;
 pub use fleet::{Fleet, Origin, Policy};
 pub use outcome::{KeptOutcome, Outcome};
 pub use spool::SpoolDirectory;
@@ -75,7 +76,7 @@ pub struct Router<T> {
 
 impl<T> Router<T> {
     pub fn new(fleet: Arc<Fleet>, tally: Arc<Tally>) -> Self {
-        let mut backends = Backends::new(fleet.policy, fleet.edition());
+        let mut backends = Backends::new(Arc::clone(&fleet), Arc::clone(&tally));
         Self {
             plan: Arc::new(backends.adopt(fleet.edition())),
             tasks: Tasks::new(Answers::new(&fleet.policy, Arc::clone(&tally))),

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use crate::histogram::Histogram;
 use crate::protocol::{Command, Direction, Fetch, Reply, Store, StoreMode};
 
 macro_rules! counts {
@@ -50,6 +51,8 @@ counts! {
 pub struct Tally {
     counts: [AtomicU64; Count::ALL.len()],
     window: AtomicU64,
+    /// From a request to its server's reply.
+    pub latency: Histogram,
 }
 
 impl Tally {

@@ -1,8 +1,8 @@
 //! One core's TCP and unix connections: a session each, joined to the driver.
 
-use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::{io, mem};
 
 use socket2::Socket;
 
@@ -10,6 +10,7 @@ use super::counters::Counter;
 use super::crew::Clients;
 use super::mail::Client;
 use super::peers::Peer;
+use super::security::options::Transport;
 use super::session::{Context, Conversation, Pause, Session};
 use super::watch;
 use crate::io::{Driver, StreamId};
@@ -43,7 +44,12 @@ struct Connection {
 impl Connections {
     /// The acceptor has already counted it as open.
     pub fn open(&mut self, socket: Socket, driver: &mut dyn Driver, context: &Context) {
-        let stream = self.attach(socket, driver, context);
+        let security = &context.executor.shared.security;
+        let attach = |socket, peer: &Peer| match security.begin_tls(peer.local_address)? {
+            Some(tls) => driver.attach_tls(socket, tls.into()),
+            None => driver.attach(socket),
+        };
+        let stream = self.attach(socket, attach, context);
         if let Some(Connection { peer, .. }) = stream.and_then(|id| self.connections[id.0].as_ref())
         {
             tracing::trace!("connection {} opened", peer.descriptor);
@@ -59,7 +65,7 @@ impl Connections {
     ) {
         let executor = &context.executor;
         executor.shared.cores[executor.id.0].open_connections.fetch_add(1, Relaxed);
-        if let Some(stream) = self.attach(socket, driver, context) {
+        if let Some(stream) = self.attach(socket, |socket, _| driver.attach(socket), context) {
             self.update(stream, |connection| connection.session.serve_pipeline(context));
         }
     }
@@ -67,14 +73,20 @@ impl Connections {
     pub fn inherit(
         &mut self,
         socket: Socket,
-        conversation: Conversation,
+        mut conversation: Conversation,
         driver: &mut dyn Driver,
         context: &mut Context,
     ) {
         let executor = &context.executor;
         executor.shared.cores[executor.id.0].open_connections.fetch_add(1, Relaxed);
-        if let Some(stream) = self.attach(socket, driver, context) {
-            self.update(stream, |connection| connection.session.go_on_from(conversation, context));
+        if let Some(stream) = self.attach(socket, |socket, _| driver.attach(socket), context) {
+            self.update(stream, |connection| {
+                // It was plain, and its listener no longer is.
+                if connection.needs_tls(context) {
+                    conversation.finish();
+                }
+                connection.session.go_on_from(conversation, context);
+            });
         }
     }
 
@@ -93,10 +105,16 @@ impl Connections {
         context.executor.shared.cores[context.executor.id.0].peers.lock().clear();
         let connections = mem::take(self).connections.into_iter().enumerate();
         let leave = |(index, connection): (usize, Option<Connection>)| {
-            let session = connection?.session;
-            let (socket, unsent) = driver.detach(StreamId(index));
+            let needs_tls = connection.as_ref()?.needs_tls(context);
+            let (socket, mut conversation);
+            conversation = connection?.session.into_conversation(context);
+            (socket, conversation.output) = driver.detach(StreamId(index), &conversation.output);
+            // Its keys cannot move.
+            if needs_tls {
+                conversation.finish();
+            }
             count_closed(context);
-            Some((socket, Some(session.into_conversation(unsent, context))))
+            Some((socket, Some(conversation)))
         };
         connections.filter_map(leave).collect()
     }
@@ -104,12 +122,12 @@ impl Connections {
     fn attach(
         &mut self,
         socket: Socket,
-        driver: &mut dyn Driver,
+        attach: impl FnOnce(Socket, &Peer) -> io::Result<StreamId>,
         context: &Context,
     ) -> Option<StreamId> {
         let executor = &context.executor;
         let peer = Arc::new(Peer::of(&socket, executor.now()));
-        let stream = match driver.attach(socket) {
+        let stream = match attach(socket, &peer) {
             Ok(stream) => stream,
             Err(error) => {
                 tracing::warn!("cannot serve a new connection: {error}");
@@ -153,6 +171,20 @@ impl Connections {
 
     pub fn on_ended(&mut self, stream: StreamId) {
         self.update(stream, |connection| connection.input_ended = true);
+    }
+
+    #[cold]
+    pub fn on_tls_failure(
+        &mut self,
+        stream: StreamId,
+        error: &io::Error,
+        in_handshake: bool,
+        context: &Context,
+    ) {
+        tracing::debug!("closing a connection: TLS failed: {error}");
+        let counter = if in_handshake { Counter::FailedHandshakes } else { Counter::TlsErrors };
+        context.executor.counters.count(counter);
+        self.on_ended(stream);
     }
 
     #[inline]
@@ -250,6 +282,10 @@ impl Connections {
 }
 
 impl Connection {
+    fn needs_tls(&self, context: &Context) -> bool {
+        context.executor.shared.security.transport(self.peer.local_address) != Transport::Plain
+    }
+
     /// A client that has shut down its sending side still gets every reply.
     fn is_over(&self) -> bool {
         let has_no_more = match self.session.pause() {

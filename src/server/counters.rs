@@ -47,6 +47,10 @@ counters! {
         AcceptPauses "listen_disabled_num",
         IdleKicks "idle_kicks",
         Yields "conn_yields",
+        Logins "auth_cmds",
+        FailedLogins "auth_errors",
+        FailedHandshakes "ssl_handshake_errors",
+        TlsErrors "ssl_proto_errors",
     }
 }
 

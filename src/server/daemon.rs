@@ -1,4 +1,4 @@
-//! `-d`, `-P`, and the file in which scripts learn a port that was picked.
+//! `-d`, `-P`, systemd's notices, and the file in which scripts learn a port that was picked.
 //!
 //! The daemon is a second run of this program. The first waits until it serves,
 //! so errors still reach the terminal and the exit code.
@@ -15,9 +15,11 @@ use std::process::{self, Command, ExitCode, Stdio};
 
 use nix::sys::prctl;
 use nix::unistd;
+use sd_notify::NotifyState;
 
 /// Set for the second run. Scripts find the process by name, which may be `memcached`.
 const DAEMON_NAME: &str = "LOOKASIDE_DAEMON_NAME";
+const SYSTEMD_SOCKET: &str = "NOTIFY_SOCKET";
 const PORT_FILE: &str = "MEMCACHED_PORT_FILENAME";
 
 pub fn is_daemon() -> bool {
@@ -47,18 +49,29 @@ fn own_name() -> io::Result<OsString> {
     Ok(OsStr::from_bytes(line.strip_suffix(b"\n").unwrap_or(&line)).into())
 }
 
-/// Lets the first run end. As in memcached, only a verbose daemon goes on logging.
+/// Lets the first run end. As in memcached, only a verbose daemon goes on logging, unless
+/// systemd has started it.
 pub fn detach(keeps_log: bool) -> io::Result<()> {
     let null = File::options().write(true).open("/dev/null")?;
     prctl::set_name(&CString::new(env::var_os(DAEMON_NAME).unwrap_or_default().as_bytes())?)?;
     unistd::setsid()?;
     env::set_current_dir("/")?;
-    if !keeps_log {
+    if !keeps_log && env::var_os(SYSTEMD_SOCKET).is_none() {
         unistd::dup2_stderr(&null)?;
     }
     // If the first run was killed, this process may still be the only one that serves.
     let _ = unistd::write(io::stdout(), b"\n");
     Ok(unistd::dup2_stdout(&null)?)
+}
+
+/// To systemd, if that is listening. After a crash, a successor has nobody to name it.
+pub fn report_ready() {
+    let _ = sd_notify::notify(&[NotifyState::MainPid(process::id()), NotifyState::Ready]);
+}
+
+/// Call this before the exit, or systemd takes that for the end of the service.
+pub fn report_successor(pid: u32) {
+    let _ = sd_notify::notify(&[NotifyState::MainPid(pid)]);
 }
 
 /// Removed when dropped.

@@ -10,14 +10,14 @@ const WITHOUT_EFFECT: &str = "\
     no_drop_privileges no_hashexpand no_inline_ascii_resp no_lru_crawler no_lru_maintainer \
     no_modern no_slab_automove no_slab_reassign read_buf_mem_limit relaxed_privileges \
     resp_obj_mem_limit slab_automove slab_automove_freeratio slab_automove_ratio \
-    slab_automove_window slab_chunk_max slab_reassign slab_sizes sock_cookie_id tail_repair_time \
-    temporary_ttl track_sizes warm_lru_pct warm_max_factor watcher_logbuf_size worker_logbuf_size";
+    slab_automove_window slab_chunk_max slab_reassign slab_sizes sock_cookie_id \
+    ssl_kernel_tls ssl_wbuf_size tail_repair_time temporary_ttl \
+    track_sizes warm_lru_pct warm_max_factor watcher_logbuf_size worker_logbuf_size";
 
 /// By the start of their names. Ignoring one would change capacity, routing or security.
-const UNSUPPORTED: [(&str, &str); 4] = [
+const UNSUPPORTED: [(&str, &str); 3] = [
     ("ext_", "storage on disk"),
     ("proxy_", "memcached's proxy"),
-    ("ssl_", "TLS"),
     ("drop_privileges", "a system call filter"),
 ];
 
@@ -25,6 +25,11 @@ const UNSUPPORTED: [(&str, &str); 4] = [
 pub enum Extended {
     IdleTimeout(Duration),
     RefuseExcessConnections(bool),
+    /// `security/` reads these.
+    Tls {
+        name: String,
+        value: String,
+    },
     /// After a trailing comma.
     Nothing,
     WithoutEffect(String),
@@ -53,6 +58,7 @@ impl FromStr for Extended {
             _ if WITHOUT_EFFECT.split(' ').any(|known| known == name) => {
                 Ok(Self::WithoutEffect(name.into()))
             }
+            _ if name.starts_with("ssl_") => Ok(Self::Tls { name: name.into(), value: value.into() }),
             _ => Err("there is no such option"),
         }
     }

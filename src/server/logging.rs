@@ -1,8 +1,12 @@
 //! Log lines on standard error, at a verbosity that a client can change.
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::{fmt, io};
+use std::time::{Duration, Instant, SystemTime};
+use std::{fmt, io, mem};
 
+use parking_lot::Mutex;
+use tracing::callsite::Identifier;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::dynamic_filter_fn;
 use tracing_subscriber::fmt::format::Writer;
@@ -11,10 +15,31 @@ use tracing_subscriber::prelude::*;
 use tracing_subscriber::registry::LookupSpan;
 
 const MAX_VERBOSITY: u32 = 2;
+/// Each place in the code may write this many lines in a period.
+const LINES_IN_A_PERIOD: u64 = 20;
+const PERIOD: Duration = Duration::from_secs(10);
 
 static VERBOSITY: AtomicU32 = AtomicU32::new(0);
 
-pub fn start(initial_verbosity: u32) {
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub enum LogFormat {
+    /// With no time, which the journal or the container runtime adds
+    Text,
+    /// One object a line, with time, level and message
+    Json,
+}
+
+struct Lines {
+    format: LogFormat,
+    allowances: Mutex<HashMap<Identifier, Allowance>>,
+}
+
+struct Allowance {
+    since: Instant,
+    lines: u64,
+}
+
+pub fn start(initial_verbosity: u32, format: LogFormat) {
     set_verbosity(initial_verbosity);
     let filter = dynamic_filter_fn(|metadata, _| {
         let most = [Level::INFO, Level::DEBUG, Level::TRACE][verbosity() as usize];
@@ -23,7 +48,7 @@ pub fn start(initial_verbosity: u32) {
     // Reporting a closed standard error on standard error would panic.
     let lines = tracing_subscriber::fmt::layer()
         .log_internal_errors(false)
-        .event_format(Plain)
+        .event_format(Lines { format, allowances: Mutex::default() })
         .with_writer(io::stderr);
     tracing_subscriber::registry().with(lines.with_filter(filter)).init();
 }
@@ -36,10 +61,25 @@ pub fn set_verbosity(level: u32) {
     VERBOSITY.store(level.min(MAX_VERBOSITY), Relaxed);
 }
 
-/// No time stamp: the journal or the container runtime adds one.
-struct Plain;
+impl Allowance {
+    /// Returns what to add to the line, or `None` to leave it out.
+    fn take(&mut self, now: Instant) -> Option<String> {
+        let mut left_out = 0;
+        if now - self.since >= PERIOD {
+            let over = mem::replace(self, Self { since: now, lines: 0 });
+            left_out = over.lines.saturating_sub(LINES_IN_A_PERIOD);
+        }
+        self.lines += 1;
+        match self.lines {
+            _ if left_out > 0 => Some(format!(" ({left_out} like this were left out)")),
+            ..LINES_IN_A_PERIOD => Some(String::new()),
+            LINES_IN_A_PERIOD => Some(format!(" (more like this are left out for up to {PERIOD:?})")),
+            _ => None,
+        }
+    }
+}
 
-impl<S, N> FormatEvent<S, N> for Plain
+impl<S, N> FormatEvent<S, N> for Lines
 where
     S: Subscriber + for<'a> LookupSpan<'a>,
     N: for<'a> FormatFields<'a> + 'static,
@@ -50,12 +90,43 @@ where
         mut writer: Writer,
         event: &Event,
     ) -> fmt::Result {
-        writer.write_str(match *event.metadata().level() {
-            Level::ERROR => "lookaside: error: ",
-            Level::WARN => "lookaside: warning: ",
-            _ => "lookaside: ",
-        })?;
-        context.format_fields(writer.by_ref(), event)?;
-        writeln!(writer)
+        let (level, now) = (*event.metadata().level(), Instant::now());
+        // Whoever asks for every connection gets them.
+        let remark = if level == Level::TRACE {
+            Some(String::new())
+        } else {
+            let mut allowances = self.allowances.lock();
+            let allowance = allowances.entry(event.metadata().callsite());
+            allowance.or_insert(Allowance { since: now, lines: 0 }).take(now)
+        };
+        let Some(remark) = remark else { return Ok(()) };
+        let mut message = String::new();
+        context.format_fields(Writer::new(&mut message), event)?;
+        message.push_str(&remark);
+        match (self.format, level) {
+            (LogFormat::Text, Level::ERROR) => writeln!(writer, "lookaside: error: {message}"),
+            (LogFormat::Text, Level::WARN) => writeln!(writer, "lookaside: warning: {message}"),
+            (LogFormat::Text, _) => writeln!(writer, "lookaside: {message}"),
+            (LogFormat::Json, _) => {
+                let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
+                let level = level.as_str().to_ascii_lowercase();
+                let line = serde_json::json!({ "time": time, "level": level, "message": message });
+                writeln!(writer, "{line}")
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_line_of_a_period_counts_those_that_were_left_out() {
+        let since = Instant::now();
+        let mut allowance = Allowance { since, lines: 0 };
+        assert_eq!((0..50).filter_map(|_| allowance.take(since)).count(), 20);
+        assert_eq!(allowance.take(since + PERIOD).unwrap(), " (30 like this were left out)");
+        assert_eq!(allowance.take(since + PERIOD).unwrap(), "");
     }
 }

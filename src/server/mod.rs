@@ -8,6 +8,7 @@ mod clock;
 mod connections;
 mod core;
 mod counters;
+mod cpus;
 mod crew;
 mod daemon;
 mod datagrams;
@@ -19,9 +20,11 @@ mod executor;
 mod extended;
 mod following;
 mod guards;
+mod hot_keys;
 mod inbox;
 mod logging;
 mod mail;
+mod metrics;
 mod options;
 mod peers;
 mod prefault;
@@ -29,11 +32,14 @@ mod process;
 mod replies;
 mod restart;
 mod routing;
+mod security;
 mod session;
 mod settings;
 mod shared;
 mod sockets;
 mod stats;
+mod tools;
+mod vigil;
 mod watch;
 
 use std::process::ExitCode;
@@ -51,12 +57,14 @@ use following::Following;
 use following::options::FollowOptions;
 use following::plan::Planner;
 use options::Options;
-use process::{Signals, Told};
-use restart::{Restart, Tenure};
+use process::Signals;
+use restart::Restart;
 use routing::{Reloader, Routing};
+use security::Security;
 use settings::Settings;
 use shared::Shared;
 use sockets::Sockets;
+use vigil::Charge;
 
 /// The whole program: serves until a signal ends it.
 pub fn main() -> ExitCode {
@@ -67,8 +75,10 @@ pub fn main() -> ExitCode {
             return ExitCode::from(u8::from(error.use_stderr()));
         }
     };
-    logging::start(options.process.verbose.into());
-    let outcome = if options.routing.is_only_checking() {
+    logging::start(options.process.verbose.into(), options.process.log_format);
+    let outcome = if let Some(tool) = options.tool {
+        tool.run().map(|()| ExitCode::SUCCESS)
+    } else if options.routing.is_only_checking() {
         Settings::new(options).and_then(|settings| check_config(&settings))
     } else if options.following.dry_run {
         dry_run(&options)
@@ -110,6 +120,8 @@ fn serve(settings: Settings) -> Result<(), StartError> {
     let user = process::user_to_become(settings.process.user.as_deref())?;
     let signals = Signals::block()?;
     let (reloader, topology) = Reloader::load(&settings.routing)?.unzip();
+    let security = Security::read(&settings.security)?;
+    let pass = reloader.is_some().then(|| settings.pass.read()).transpose().map_err(StartError::Usage)?;
     let planned = settings
         .following
         .is_wanted()
@@ -143,9 +155,9 @@ fn serve(settings: Settings) -> Result<(), StartError> {
         process::become_user(&user)?;
     }
     let is_successor = restart.as_ref().is_some_and(Restart::has_predecessor);
-    let routing = reloader.as_ref().zip(topology);
+    let routing = reloader.as_ref().zip(topology).zip(pass);
     let routing = routing
-        .map(|(reloader, topology)| Routing::new(&settings, reloader, topology, is_successor))
+        .map(|((reloader, topology), pass)| Routing::new(&settings, reloader, topology, pass, is_successor))
         .transpose()?;
     let follow = |(planner, plan)| signals.let_stop(|| Following::new(planner, plan, is_successor));
     let following = planned.map(follow).transpose()?;
@@ -155,7 +167,7 @@ fn serve(settings: Settings) -> Result<(), StartError> {
     // Other threads use these until the process ends.
     let sockets: &'static Sockets = Box::leak(Box::new(sockets));
     let shared: &'static Shared =
-        Box::leak(Box::new(Shared::new(settings, store, routing, following, clock, sockets)?));
+        Box::leak(Box::new(Shared::new(settings, security, store, routing, following, clock, sockets)?));
     let (crew, launched) = launch_cores(shared, sockets)?;
     let charge = match restart {
         Some(restart) => Charge::Lasting(restart.take_charge(crew, sockets)?),
@@ -168,6 +180,12 @@ fn serve(settings: Settings) -> Result<(), StartError> {
         }
     };
 
+    if let Some((listener, _)) = &sockets.metrics
+        && let Err(error) = metrics::serve(listener, shared)
+    {
+        // The cores are serving, perhaps a predecessor's clients.
+        tracing::error!("cannot serve --metrics: {error}");
+    }
     let _pid_file = write_files(&shared.settings, sockets);
     announce(&shared.settings, sockets, launched);
     let options = &shared.settings.process;
@@ -175,7 +193,8 @@ fn serve(settings: Settings) -> Result<(), StartError> {
         daemon::detach(options.verbose > 0)
             .map_err(StartError::system("go into the background"))?;
     }
-    wait_for_stop(&signals, reloader, shared, &charge)?;
+    daemon::report_ready();
+    vigil::keep_until_stopped(&signals, reloader, shared, &charge)?;
     match charge {
         Charge::Lasting(tenure) => tenure.end(),
         Charge::Passing(crew) => {
@@ -187,51 +206,6 @@ fn serve(settings: Settings) -> Result<(), StartError> {
         }
     }
     Ok(())
-}
-
-/// Who commands the cores, with and without `-e`.
-enum Charge {
-    Lasting(&'static Tenure),
-    Passing(Crew),
-}
-
-fn wait_for_stop(
-    signals: &Signals,
-    mut reloader: Option<Reloader>,
-    shared: &'static Shared,
-    charge: &Charge,
-) -> Result<(), StartError> {
-    loop {
-        let told = signals.wait(reloader.as_ref().map(Reloader::patience))?;
-        if told == Told::Stop {
-            return Ok(());
-        }
-        if let Some((reloader, routing)) = reloader.as_mut().zip(shared.routing.as_ref())
-            && let Some(topology) = reloader.poll(told == Told::Reload, routing)
-        {
-            let origin = reloader.document.origin.clone();
-            let replanned = shared.following.as_ref().and_then(|following| {
-                let plan = following.replan(&topology.invalidation);
-                let plan = plan
-                    .inspect_err(|cause| tracing::error!("keeping the pipeline as it is: {cause}"));
-                Some((following, plan.ok()??))
-            });
-            let install = || {
-                routing.fleet.install(topology, origin, shared.clock.now().into());
-                if let Some((following, plan)) = replanned {
-                    following.pipeline.stop();
-                    following.pipeline.set_plan(plan);
-                    following.start(shared);
-                }
-            };
-            match charge {
-                // It may write to files that are a successor's once that has won.
-                Charge::Lasting(tenure) => tenure.hold(install),
-                Charge::Passing(_) => install(),
-            }
-            tracing::info!("reloaded {}", reloader.document.origin.file);
-        }
-    }
 }
 
 fn launch_cores(
@@ -246,6 +220,7 @@ fn launch_cores(
         cores.push(CoreSpec {
             cpu: shared.settings.pinned_cpus.as_ref().map(|cpus| cpus[id.0]),
             waker: shared.mailbox(id).waker(),
+            may_use_tls: shared.security.certificates.is_some() || shared.routing.is_some(),
             make_service: Box::new(move |_, kind| {
                 shared.driver.get_or_init(|| kind);
                 Ok(Box::new(Core::new(shared, id, own_sockets, cores_end)?))
@@ -261,7 +236,8 @@ fn write_files(settings: &Settings, sockets: &Sockets) -> Option<PidFile> {
         let written = PidFile::write(path);
         written.inspect_err(|error| tracing::warn!("cannot write {path:?}: {error}")).ok()
     });
-    if let Err(error) = daemon::write_port_file(&sockets.tcp_addresses, &sockets.udp_addresses) {
+    let tcp: Vec<_> = sockets.tcp_addresses.iter().map(|&(address, _)| address).collect();
+    if let Err(error) = daemon::write_port_file(&tcp, &sockets.udp_addresses) {
         tracing::warn!("cannot write the port file: {error}");
     }
     pid_file

@@ -1,24 +1,36 @@
 //! The command line. Short flags and their long names are memcached's.
 
 use std::ffi::{OsStr, OsString};
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::io;
+use std::path::{self, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
 use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, value_parser};
 
+use super::cpus::CpuList;
 use super::extended::Extended;
 use super::following::options::FollowOptions;
+use super::logging::LogFormat;
 use super::routing::options::{RoutingOptions, UNSUPPORTED, WITHOUT_EFFECT};
+use super::routing::pass::PassOptions;
+use super::security::options::SecurityOptions;
+use super::tools::Tool;
 use crate::io::DriverKind;
 
 const MAX_LEASE_SECONDS: f64 = 86_400.0;
+const MAX_BUSY_POLL: Duration = Duration::from_secs(3600);
 
 /// A thread-per-core, io_uring, memcached-compatible cache
 #[derive(Parser)]
 #[command(name = "lookaside", version, args_override_self = true, infer_long_args = true)]
+#[command(args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
 pub struct Options {
+    #[command(subcommand)]
+    pub tool: Option<Tool>,
+
     /// TCP port; 0 is off and -1 picks a free one [default: 11211, or that of -U]
     #[arg(short, long, value_name = "PORT", allow_negative_numbers = true)]
     pub port: Option<Port>,
@@ -27,7 +39,8 @@ pub struct Options {
     #[arg(short = 'U', long, value_name = "PORT", allow_negative_numbers = true)]
     pub udp_port: Option<Port>,
 
-    /// Addresses to listen on, as HOST or HOST:PORT; repeat it or use commas
+    /// Addresses to listen on, as HOST or HOST:PORT, after any notls:, btls: or mtls:; repeat it
+    /// or use commas
     #[arg(
         short,
         long,
@@ -78,7 +91,7 @@ pub struct Options {
     #[arg(short = 'D', value_name = "CHARACTER", value_parser = byte)]
     pub prefix_delimiter: Option<u8>,
 
-    /// idle_timeout=SECONDS, no_maxconns_fast, and memcached's tuning options, which have no effect
+    /// idle_timeout=SECONDS, no_maxconns_fast, ssl_*, and memcached's tuning options, which have no effect
     #[arg(short = 'o', long, value_name = "OPTIONS", value_delimiter = ',')]
     pub extended: Vec<Extended>,
 
@@ -90,10 +103,26 @@ pub struct Options {
     #[arg(long)]
     pub no_pin: bool,
 
+    /// Pin the cores to these CPUs, such as 2-5,8, and have that many unless -t says fewer
+    #[arg(long, value_name = "LIST", conflicts_with = "no_pin")]
+    pub cpus: Option<CpuList>,
+
+    /// After work, look for more for this long before sleeping, such as 200us; for CPUs of its own
+    #[arg(long, value_name = "TIME", value_parser = busy_poll)]
+    pub busy_poll: Option<Duration>,
+
+    /// Serve /metrics for Prometheus, /health and /ready by HTTP on this address
+    #[arg(long, value_name = "HOST:PORT", value_parser = socket_address)]
+    pub metrics: Option<SocketAddr>,
+
+    #[command(flatten, next_help_heading = "Security")]
+    pub security: SecurityOptions,
     #[command(flatten, next_help_heading = "Restarts")]
     pub restart: RestartOptions,
     #[command(flatten, next_help_heading = "Routing")]
     pub routing: RoutingOptions,
+    #[command(flatten)]
+    pub pass: PassOptions,
     #[command(flatten, next_help_heading = "Invalidation")]
     pub following: FollowOptions,
     #[command(flatten, next_help_heading = "Leases")]
@@ -192,6 +221,10 @@ pub struct ProcessOptions {
     /// Log refused and abandoned connections; twice, every connection
     #[arg(short, long, action = ArgAction::Count)]
     pub verbose: u8,
+
+    /// The form of the lines on standard error
+    #[arg(long, value_name = "FORMAT", default_value = "text")]
+    pub log_format: LogFormat,
 }
 
 /// memcached's flags that have no counterpart. Each is logged or refused.
@@ -207,12 +240,6 @@ pub struct ForeignOptions {
     pub napi_ids: Option<u32>,
     #[arg(short = 'L', long, hide = true)]
     pub enable_largepages: bool,
-    #[arg(short = 'S', long, hide = true)]
-    pub enable_sasl: bool,
-    #[arg(short = 'Y', long, hide = true)]
-    pub auth_file: Option<PathBuf>,
-    #[arg(short = 'Z', long, hide = true)]
-    pub enable_ssl: bool,
 }
 
 impl Options {
@@ -239,6 +266,11 @@ fn separate(argument: OsString) -> Vec<OsString> {
     }
 }
 
+/// A daemon leaves its directory, and may read the file again later.
+pub fn absolute(text: &str) -> io::Result<PathBuf> {
+    path::absolute(text)
+}
+
 pub fn megabytes(text: &str) -> Result<u64, &'static str> {
     let digits = text.strip_suffix(['m', 'M']).unwrap_or(text);
     digits.parse().ok().filter(|&megabytes| megabytes > 0).ok_or("it must be a number of megabytes")
@@ -260,6 +292,15 @@ fn byte(text: &str) -> Result<u8, &'static str> {
 fn seconds(text: &str) -> Result<Duration, String> {
     let seconds = text.parse().ok().filter(|seconds| (0.0..=MAX_LEASE_SECONDS).contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or(format!("it must be from 0 to {MAX_LEASE_SECONDS}"))
+}
+
+fn busy_poll(text: &str) -> Result<Duration, &'static str> {
+    let time = humantime::parse_duration(text).ok().filter(|&time| time <= MAX_BUSY_POLL);
+    time.ok_or("it must be a time with a unit, such as 200us, and at most 1h")
+}
+
+fn socket_address(text: &str) -> io::Result<SocketAddr> {
+    text.to_socket_addrs()?.next().ok_or(io::ErrorKind::NotFound.into())
 }
 
 pub fn duration(text: &str) -> Result<Duration, &'static str> {

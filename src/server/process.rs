@@ -19,8 +19,8 @@ use super::settings::Settings;
 const STOP_SIGNALS: [Signal; 3] = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGUSR1];
 /// Rings, wakers and UDP sockets.
 const DESCRIPTORS_PER_CORE: usize = 16;
-/// Listeners, standard streams, and connections on their way to being refused.
-const SPARE_DESCRIPTORS: usize = 64;
+/// Listeners, standard streams, scrapers, and connections on their way to being refused.
+const SPARE_DESCRIPTORS: usize = 96;
 
 /// As in memcached, `-u` means nothing unless the process is root.
 pub fn user_to_become(name: Option<&str>) -> Result<Option<User>, StartError> {

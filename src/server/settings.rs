@@ -1,18 +1,20 @@
 //! The options, checked against each other and against the machine.
 
-use std::num::NonZeroUsize;
+use std::net::SocketAddr;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
-use std::thread;
 use std::time::Duration;
 
+use super::cpus;
 use super::error::StartError;
 use super::extended::Extended;
 use super::following::options::FollowOptions;
 use super::options::{Options, Port, ProcessOptions, RestartOptions};
 use super::routing::options::{RoutingOptions, UNSUPPORTED};
+use super::routing::pass::PassOptions;
+use super::security::options::{ClientCheck, SecuritySettings, Transport};
 use crate::io::DriverKind;
-use crate::protocol::{Command, Dump, Failure, ItemLimit, Listing, Protocols};
+use crate::protocol::{Command, Dump, Failure, ItemLimit, Listing, Protocols, StatsGroup};
 use crate::store::{self, LeaseTerms};
 
 const DEFAULT_PORT: u16 = 11211;
@@ -23,7 +25,7 @@ const DEFAULT_ROUTED_ITEM_BYTES: usize = 32 << 20;
 const DEFAULT_MIN_SHARD_BYTES: usize = 1 << 20;
 
 pub struct Settings {
-    pub hosts: Vec<String>,
+    pub hosts: Vec<(String, Transport)>,
     pub tcp_port: Port,
     pub udp_port: Port,
     pub unix_socket: Option<PathBuf>,
@@ -48,10 +50,14 @@ pub struct Settings {
     pub cores: usize,
     /// The CPU of each core.
     pub pinned_cpus: Option<Vec<usize>>,
+    pub busy_poll: Option<Duration>,
     pub driver: Option<DriverKind>,
+    pub metrics: Option<SocketAddr>,
     pub process: ProcessOptions,
     pub restart: RestartOptions,
+    pub security: SecuritySettings,
     pub routing: RoutingOptions,
+    pub pass: PassOptions,
     pub following: FollowOptions,
 }
 
@@ -70,6 +76,7 @@ impl Allowed {
             Command::FlushAll(_) | Command::FlushPool if !self.flush => Failure::FlushDisabled,
             Command::DeletePrefix if !self.flush => Failure::DeletePrefixDisabled,
             Command::Watch(_) if !self.watch => Failure::WatchDisabled,
+            Command::Stats(StatsGroup::HotKeys) if !self.dumps => Failure::HotKeysDisabled,
             Command::Detail(_) if !self.dumps => Failure::DetailDisabled,
             Command::Dump(Dump { listing, .. }) if !self.dumps => match listing {
                 Listing::Sizes => return None,
@@ -86,10 +93,12 @@ impl Settings {
     pub fn new(options: Options) -> Result<Self, StartError> {
         check_foreign_options(&options)?;
         let memory_bytes = (options.memory_limit as usize).saturating_mul(1 << 20);
-        let usable_cpus = thread::available_parallelism().map_or(1, NonZeroUsize::get);
-        let cores = options
-            .threads
-            .map_or(usable_cpus.min(memory_bytes / DEFAULT_MIN_SHARD_BYTES), usize::from);
+        let threads = options.threads.map(usize::from);
+        let chosen_cpus = options.cpus.as_ref().map(|list| list.take(threads)).transpose();
+        let chosen_cpus = chosen_cpus.map_err(StartError::Usage)?;
+        let cores = threads
+            .or(chosen_cpus.as_ref().map(Vec::len))
+            .unwrap_or_else(|| cpus::usable().min(memory_bytes / DEFAULT_MIN_SHARD_BYTES));
         let (mut idle_timeout, mut refuses_excess_connections) = (None, true);
         for option in &options.extended {
             match *option {
@@ -121,8 +130,23 @@ impl Settings {
                 "--guard-fills cannot work through a router, whose clients share connections: use leases".into(),
             ));
         }
+        if !is_router && options.pass.is_given() {
+            return Err(StartError::Usage("--login-file and --pem-* need --config".into()));
+        }
+        let security = options.security.settings(&options.extended).map_err(StartError::Usage)?;
+        if udp_port != Port::Off && (security.accounts_file.is_some() || security.tls.is_some()) {
+            return Err(StartError::Usage(
+                "-U cannot go with -Y, -S or -Z, because UDP has neither logins nor TLS".into(),
+            ));
+        }
+        let hosts = options.listen.iter().map(|address| {
+            let host = host_of(address, None, &security);
+            host.map_err(|cause| StartError::Usage(format!("-l {address:?}: {cause}")))
+        });
         Ok(Self {
-            hosts: options.listen.iter().map(|host| host_of(host)).collect::<Result<_, _>>()?,
+            hosts: hosts.collect::<Result<_, _>>()?,
+            security,
+            pass: options.pass,
             tcp_port,
             udp_port,
             unix_socket: options.unix_socket,
@@ -151,7 +175,9 @@ impl Settings {
             counts_detail: options.prefix_delimiter.is_some(),
             prefix_delimiter: options.prefix_delimiter.unwrap_or(b':'),
             cores,
-            pinned_cpus: cpus_to_pin(cores, usable_cpus).filter(|_| !options.no_pin),
+            pinned_cpus: chosen_cpus.or_else(|| cpus::by_default(cores)).filter(|_| !options.no_pin),
+            busy_poll: options.busy_poll,
+            metrics: options.metrics,
             driver: options.driver,
             process: options.process,
             restart: options.restart,
@@ -191,15 +217,6 @@ fn check_foreign_options(options: &Options) -> Result<(), StartError> {
             "{option} asks for {feature}, which lookaside does not have"
         )))
     };
-    for (is_given, flag, feature) in [
-        (foreign.enable_sasl, "-S", "SASL authentication"),
-        (foreign.auth_file.is_some(), "-Y", "authentication"),
-        (foreign.enable_ssl, "-Z", "TLS"),
-    ] {
-        if is_given {
-            return refuse(flag, feature);
-        }
-    }
     let flags = [
         (foreign.slab_growth_factor.is_some(), "-f"),
         (foreign.slab_min_size.is_some(), "-n"),
@@ -230,19 +247,25 @@ fn check_foreign_options(options: &Options) -> Result<(), StartError> {
     Ok(())
 }
 
-/// An address of `-l`, without those of memcached's prefixes that ask for nothing.
-fn host_of(address: &str) -> Result<String, StartError> {
+/// An address of `-l` without memcached's prefixes, and what those ask for.
+fn host_of(
+    address: &str,
+    asked: Option<Transport>,
+    security: &SecuritySettings,
+) -> Result<(String, Transport), String> {
     let address = address.trim();
-    match address.split_once(':') {
-        Some(("notls" | "proto[negotiating]", rest)) => host_of(rest),
-        Some((prefix, rest)) if prefix.starts_with("tag[") => host_of(rest),
-        Some((prefix, _)) if prefix.starts_with("proto[") || matches!(prefix, "btls" | "mtls") => {
-            Err(StartError::Usage(format!(
-                "-l {address:?}: the prefix {prefix:?} is not supported"
-            )))
+    let (asked, rest) = match address.split_once(':') {
+        Some(("notls", rest)) => (Some(Transport::Plain), rest),
+        Some(("btls", rest)) => (Some(Transport::Tls(ClientCheck::None)), rest),
+        Some(("mtls", rest)) => (Some(Transport::Tls(ClientCheck::Required)), rest),
+        Some(("proto[negotiating]", rest)) => (asked, rest),
+        Some((prefix, rest)) if prefix.starts_with("tag[") => (asked, rest),
+        Some((prefix, _)) if prefix.starts_with("proto[") => {
+            return Err(format!("the prefix {prefix:?} is not supported"));
         }
-        _ => Ok(address.into()),
-    }
+        _ => return Ok((address.into(), security.transport(asked)?)),
+    };
+    host_of(rest, asked, security)
 }
 
 fn protocols(name: &str) -> Result<Protocols, StartError> {
@@ -252,14 +275,6 @@ fn protocols(name: &str) -> Result<Protocols, StartError> {
         "binary" => Ok(Protocols::Binary),
         _ => Err(StartError::Usage(format!("-B {name:?} is not one of auto, ascii and binary"))),
     }
-}
-
-fn cpus_to_pin(cores: usize, usable_cpus: usize) -> Option<Vec<usize>> {
-    let allowed = core_affinity::get_core_ids()?;
-    // Under a CPU quota, the machine's other containers would pick the same CPUs.
-    let has_them_all = usable_cpus >= allowed.len();
-    (has_them_all && cores <= allowed.len())
-        .then(|| allowed[..cores].iter().map(|cpu| cpu.id).collect())
 }
 
 fn item_limit(text: &str, memory_bytes: usize) -> Result<ItemLimit, String> {

@@ -14,9 +14,12 @@ use super::crew::Halt;
 use super::detail::Detail;
 use super::error::StartError;
 use super::following::Following;
+use super::hot_keys::HotKeys;
 use super::mail::Mailbox;
+use super::metrics::Vitals;
 use super::peers::Peer;
 use super::routing::Routing;
+use super::security::Security;
 use super::settings::Settings;
 use super::sockets::Sockets;
 use super::stats::Baseline;
@@ -26,6 +29,7 @@ use crate::store::{ShardId, Store};
 
 pub struct Shared {
     pub settings: Settings,
+    pub security: Security,
     pub store: Store,
     pub routing: Option<Routing>,
     pub following: Option<Following>,
@@ -50,11 +54,14 @@ pub struct PerCore {
     /// Locked only to open, close and list connections.
     pub peers: Mutex<Slab<Arc<Peer>>>,
     pub detail: Detail,
+    pub hot_keys: HotKeys,
+    pub vitals: CachePadded<Vitals>,
 }
 
 impl Shared {
     pub fn new(
         settings: Settings,
+        security: Security,
         store: Store,
         routing: Option<Routing>,
         following: Option<Following>,
@@ -69,10 +76,13 @@ impl Shared {
                 open_connections: CachePadded::default(),
                 peers: Mutex::default(),
                 detail: Detail::default(),
+                hot_keys: HotKeys::default(),
+                vitals: CachePadded::default(),
             })
         };
         Ok(Self {
             cores: store.shard_ids().map(per_core).collect::<Result<_, StartError>>()?,
+            security: Security { transports: sockets.tcp_addresses.clone(), ..security },
             store,
             routing,
             following,
@@ -86,7 +96,7 @@ impl Shared {
             settings,
             clock,
             driver: OnceLock::new(),
-            tcp_port: sockets.tcp_addresses.first().map_or(0, SocketAddr::port),
+            tcp_port: sockets.tcp_addresses.first().map_or(0, |(address, _)| address.port()),
             udp_ports: sockets
                 .udp_addresses
                 .iter()

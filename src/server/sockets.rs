@@ -15,6 +15,7 @@ use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::error::StartError;
 use super::options::Port;
+use super::security::options::Transport;
 use super::settings::Settings;
 use crate::store::ShardId;
 
@@ -27,9 +28,10 @@ pub struct Sockets {
     pub listeners: Vec<Socket>,
     /// By core.
     ports: Vec<Vec<Socket>>,
-    pub tcp_addresses: Vec<SocketAddr>,
+    pub tcp_addresses: Vec<(SocketAddr, Transport)>,
     /// For each host, by core.
     pub udp_addresses: Vec<Vec<SocketAddr>>,
+    pub metrics: Option<(Socket, SocketAddr)>,
     /// As it was given, and as it is from any directory.
     unix_path: Option<(PathBuf, PathBuf)>,
 }
@@ -50,15 +52,16 @@ impl Sockets {
             ports: (0..settings.cores).map(|_| Vec::new()).collect(),
             tcp_addresses: Vec::new(),
             udp_addresses: Vec::new(),
+            metrics: None,
             unix_path: None,
         };
-        for address in resolve_all(&settings.hosts, settings.tcp_port)? {
+        for (address, transport) in resolve_all(&settings.hosts, settings.tcp_port)? {
             let (socket, bound) = obtain(address, Type::STREAM, settings, inherited)
                 .map_err(cannot_listen("tcp", address))?;
             sockets.listeners.push(socket);
-            sockets.tcp_addresses.push(bound);
+            sockets.tcp_addresses.push((bound, transport));
         }
-        for first in resolve_all(&settings.hosts, settings.udp_port)? {
+        for (first, _) in resolve_all(&settings.hosts, settings.udp_port)? {
             let mut addresses = Vec::new();
             for (core, ports) in sockets.ports.iter_mut().enumerate() {
                 let address = port_of_core(first, core)?;
@@ -68,6 +71,10 @@ impl Sockets {
                 addresses.push(bound);
             }
             sockets.udp_addresses.push(addresses);
+        }
+        if let Some(address) = settings.metrics {
+            let obtained = obtain(address, Type::STREAM, settings, inherited);
+            sockets.metrics = Some(obtained.map_err(cannot_listen("metrics", address))?);
         }
         Ok(sockets)
     }
@@ -108,7 +115,8 @@ impl Sockets {
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Socket> {
-        self.listeners.iter().chain(self.ports.iter().flatten())
+        let metrics = self.metrics.iter().map(|(socket, _)| socket);
+        self.listeners.iter().chain(self.ports.iter().flatten()).chain(metrics)
     }
 
     /// Frees the addresses, so that any program can have them at once.
@@ -124,7 +132,10 @@ impl Sockets {
 
 impl fmt::Display for Sockets {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        let tcp = self.tcp_addresses.iter().map(|address| format!("tcp {address}"));
+        let tcp = self.tcp_addresses.iter().map(|(address, transport)| match transport {
+            Transport::Plain => format!("tcp {address}"),
+            Transport::Tls(_) => format!("tls {address}"),
+        });
         let udp = self.udp_addresses.iter().flat_map(|by_core| {
             let runs = by_core.chunk_by(|a, b| a.port().checked_add(1) == Some(b.port()));
             runs.map(|run| match run {
@@ -133,7 +144,8 @@ impl fmt::Display for Sockets {
             })
         });
         let unix = self.unix_path.iter().map(|(path, _)| format!("unix {}", path.display()));
-        formatter.write_str(&tcp.chain(udp).chain(unix).collect::<Vec<_>>().join(", "))
+        let metrics = self.metrics.iter().map(|(_, address)| format!("metrics {address}"));
+        formatter.write_str(&tcp.chain(udp).chain(unix).chain(metrics).collect::<Vec<_>>().join(", "))
     }
 }
 
@@ -179,17 +191,17 @@ fn cannot_listen(kind: &str, address: impl fmt::Display) -> impl FnOnce(io::Erro
     move |source| StartError::Listen { address: format!("{kind} {address}"), source }
 }
 
-fn resolve_all(hosts: &[String], port: Port) -> Result<Vec<SocketAddr>, StartError> {
+fn resolve_all(hosts: &[(String, Transport)], port: Port) -> Result<Vec<(SocketAddr, Transport)>, StartError> {
     let port = match port {
         Port::Off => return Ok(Vec::new()),
         Port::Any => 0,
         Port::Fixed(port) => port,
     };
     let mut addresses = Vec::new();
-    for host in hosts {
+    for (host, transport) in hosts {
         for address in resolve(host, port).map_err(cannot_listen("host", host))? {
-            if !addresses.contains(&address) {
-                addresses.push(address);
+            if !addresses.contains(&(address, *transport)) {
+                addresses.push((address, *transport));
             }
         }
     }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::encryption::{Encryption, TlsUse};
 use super::placement::Placement;
 use super::roots::{Cluster, Roots, Unknown};
 use super::{
@@ -16,6 +17,7 @@ const MAX_DEPTH: usize = 200;
 pub struct Builder<'a> {
     pub environment: &'a Environment,
     pub ignored: Vec<String>,
+    pub encryption: Encryption,
     members: Members<'a>,
     routes: Vec<Route>,
     pools: Vec<Pool>,
@@ -37,8 +39,8 @@ pub struct Servers {
 
 impl<'a> Builder<'a> {
     pub fn new(environment: &'a Environment, members: Members<'a>) -> Self {
-        let (routes, pools, destinations) = Default::default();
-        Self { environment, ignored: Vec::new(), members, routes, pools, destinations }
+        let (ignored, encryption, routes, pools, destinations) = Default::default();
+        Self { environment, ignored, encryption, members, routes, pools, destinations }
     }
 
     pub fn add(&mut self, route: Route) -> RouteId {
@@ -67,11 +69,14 @@ impl<'a> Builder<'a> {
         by_distance.unwrap_or(timeouts.default)
     }
 
-    pub fn pool(&mut self, name: &str, membership: Membership, terms: Terms) -> Servers {
+    pub fn pool(&mut self, name: &str, membership: Membership, terms: Terms, tls: Option<&TlsUse>) -> Servers {
         let (addresses, dns) = match membership {
             Membership::Listed(addresses) => (addresses, None),
             Membership::Dns(name) => ((self.members)(&name), Some(name)),
         };
+        for address in &addresses {
+            self.encryption.add(address, dns.as_ref().unwrap_or(address), tls);
+        }
         let start = self.destinations.len();
         self.destinations.extend(
             addresses.iter().map(|address| Destination { address: address.clone(), terms }),
@@ -144,13 +149,14 @@ impl<'a> Builder<'a> {
         });
         let unknown =
             if self.environment.sends_unknown_prefixes_home { Unknown::GoesHome } else { unknown };
-        let Self { routes, pools, destinations, ignored, .. } = self;
+        let Self { routes, pools, destinations, ignored, encryption, .. } = self;
         Ok(Topology {
             routes,
             roots: Roots { home: home_route, clusters, unknown },
             pools,
             destinations,
             ignored,
+            encryption,
             invalidation: Default::default(),
             home: Default::default(),
         })

@@ -4,6 +4,7 @@
 mod address;
 mod builder;
 mod deployment;
+mod encryption;
 mod explain;
 mod home;
 mod invalidation;
@@ -20,6 +21,7 @@ use std::ops::{Index, Range};
 use std::time::Duration;
 
 pub use address::Address;
+pub use encryption::Encryption;
 pub use home::Home;
 pub use invalidation::{Invalidation, Lane};
 pub use operation::Operation;
@@ -34,6 +36,7 @@ pub struct Topology {
     pub destinations: Vec<Destination>,
     /// The settings in the file that mean nothing here.
     pub ignored: Vec<String>,
+    pub encryption: Encryption,
     pub invalidation: Invalidation,
     pub home: Home,
 }

@@ -121,9 +121,14 @@ pub struct Server {
 impl Server {
     /// The one that `MEMCACHED` names, or else the one on the `PATH`.
     pub fn memcached() -> Self {
-        let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+        Self::memcached_at(TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap(), &[])
+    }
+
+    pub fn memcached_at(address: SocketAddr, flags: &[&str]) -> Self {
         let child = Command::new(std::env::var_os("MEMCACHED").unwrap_or("memcached".into()))
-            .args(["-l", "127.0.0.1", "-u", "nobody", "-p", &address.port().to_string()])
+            .args(["-l", &address.ip().to_string(), "-p", &address.port().to_string()])
+            .args(["-u", "root"])
+            .args(flags)
             .spawn()
             .expect("memcached, which scripts/test installs");
         let log = vec![format!("memcached on tcp {address}; cores: any")];
@@ -154,7 +159,7 @@ impl Server {
         self.log.iter().any(|line| line.contains(part))
     }
 
-    /// The `tcp` or `udp` addresses in the start-up line.
+    /// The `tcp`, `tls`, `udp` or `metrics` addresses in the start-up line.
     pub fn addresses(&self, kind: &str) -> Vec<SocketAddr> {
         let start_up = self.log.iter().find(|line| line.contains("; cores: "));
         let (_, rest) = start_up.unwrap().split_once(" on ").unwrap();

@@ -136,3 +136,28 @@ on_both_drivers! {
         second.expect("MN|");
     }
 }
+
+#[test]
+fn cores_run_on_the_cpus_that_are_listed() {
+    let allowed = core_affinity::get_core_ids().unwrap();
+    let cpus: Vec<_> = allowed.iter().rev().take(2).map(|cpu| cpu.id.to_string()).collect();
+    let launch = Launch::bare().flags("-p -1 -u root --cpus");
+    let server = launch.clone().flags(&cpus.join(",")).start();
+    assert_eq!(server.core_status("Cpus_allowed_list"), cpus);
+    for (flags, cause) in
+        [("1023", "CPU 1023"), ("0 -t 2", "more cores"), ("0-1,1", "twice"), ("1-0", "ranges")]
+    {
+        assert!(launch.clone().flags(flags).fail().1.contains(cause), "{flags}");
+    }
+}
+
+#[test]
+fn a_core_that_polls_does_not_sleep_between_requests() {
+    let server = Launch::new().flags("-t 1 --busy-poll 1h").start();
+    let mut client = server.connect();
+    client.set("k", "v");
+    let sleeps = || server.core_status("voluntary_ctxt_switches")[0].parse::<u64>().unwrap();
+    let before = sleeps();
+    (0..200).for_each(|_| assert!(client.get("k").is_some()));
+    assert!(sleeps() - before < 20);
+}

@@ -41,6 +41,7 @@ pub fn serve(options: &Options) -> Result<()> {
         UdpSocket::bind(address).with_context(|| format!("cannot listen on UDP {address}"))?;
     let sizes = Sizes { least: options.value_bytes, most: options.value_bytes };
     let core = CoreSpec {
+        may_use_tls: false,
         cpu: None,
         waker: Waker::new()?,
         make_service: Box::new(move |driver, _| {

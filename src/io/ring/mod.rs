@@ -136,8 +136,8 @@ impl Driver for Ring {
             && self.streams.are_still()
     }
 
-    fn detach(&mut self, stream: StreamId) -> (Socket, Vec<u8>) {
-        self.streams.detach(stream)
+    fn detach(&mut self, stream: StreamId, last: &[u8]) -> (Socket, Vec<u8>) {
+        self.streams.detach(stream, last)
     }
 
     fn attach_port(&mut self, socket: Socket) -> io::Result<PortId> {

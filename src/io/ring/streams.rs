@@ -128,11 +128,11 @@ impl Streams {
         self.streams.iter().all(|(_, stream)| !stream.is_halted || stream.is_at_rest())
     }
 
-    pub fn detach(&mut self, id: StreamId) -> (Socket, Vec<u8>) {
+    pub fn detach(&mut self, id: StreamId, last: &[u8]) -> (Socket, Vec<u8>) {
         // Otherwise the kernel could still use its buffer.
         assert!(self.streams[id.0].is_at_rest(), "the driver is still");
         let stream = self.streams.remove(id.0);
-        (stream.socket, unsent(stream.cut_short))
+        (stream.socket, unsent(stream.cut_short, last))
     }
 
     /// Restarts no more receives than there are buffers for, or thousands of

@@ -15,7 +15,7 @@ use mysql_common::proto::codec::PacketCodec;
 
 use crate::pipeline::database::Database;
 use crate::pipeline::trouble::{Trouble, take};
-use crate::pipeline::wire::{PATIENCE, Wire};
+use crate::wire::{PATIENCE, Wire};
 
 pub const MAX_PACKET_BYTES: u32 = 1 << 30;
 const UTF8MB4: u8 = 45;
@@ -49,7 +49,7 @@ impl Connection {
         let mut codec = PacketCodec::default();
         codec.max_allowed_packet = 2 * MAX_PACKET_BYTES as usize;
         let mut connection = Self {
-            wire: Wire::to_database(database)?,
+            wire: database.connect()?,
             codec,
             packet: Vec::new(),
             is_mariadb: false,
@@ -144,10 +144,10 @@ impl Connection {
             | Can::CLIENT_LONG_PASSWORD
             | Can::CLIENT_PLUGIN_AUTH
             | Can::CLIENT_PLUGIN_AUTH_LENENC_CLIENT_DATA;
-        if Wire::wants_tls(database, greeting.capabilities().contains(Can::CLIENT_SSL))? {
+        if database.wants_tls(greeting.capabilities().contains(Can::CLIENT_SSL))? {
             can |= Can::CLIENT_SSL;
             self.send(&serialized(&SslRequest::new(can, MAX_PACKET_BYTES, UTF8MB4)))?;
-            self.wire.start_tls(database)?;
+            database.start_tls(&mut self.wire)?;
         }
         let mut login =
             Login { database, has_tls: self.wire.has_tls(), scramble: greeting.nonce() };

@@ -10,7 +10,7 @@ use postgres_protocol::message::frontend;
 
 use crate::pipeline::database::Database;
 use crate::pipeline::trouble::{Trouble, take};
-use crate::pipeline::wire::{PATIENCE, Wire};
+use crate::wire::{PATIENCE, Wire};
 
 /// Values must read the same whatever the role's settings.
 const SETTINGS: [(&str, &str); 6] = [
@@ -34,7 +34,7 @@ pub struct Connection {
 
 impl Connection {
     pub fn open(database: &Database, is_for_replication: bool) -> Result<Self, Trouble> {
-        let mut connection = Self { wire: Wire::to_database(database)?, patience: PATIENCE };
+        let mut connection = Self { wire: database.connect()?, patience: PATIENCE };
         match connection.log_in(database, is_for_replication) {
             Err(trouble) if CANNOT_LOG_IN.contains(&trouble.code()) => {
                 Err(Trouble::unfit(trouble.to_string()))
@@ -114,14 +114,14 @@ impl Connection {
     }
 
     fn log_in(&mut self, database: &Database, is_for_replication: bool) -> Result<(), Trouble> {
-        if Wire::wants_tls(database, true)? {
+        if database.wants_tls(true)? {
             self.send(|out| {
                 frontend::ssl_request(out);
                 Ok(())
             })?;
             self.wire.await_input(PATIENCE)?;
-            if Wire::wants_tls(database, self.wire.input.get_u8() == b'S')? {
-                self.wire.start_tls(database)?;
+            if database.wants_tls(self.wire.input.get_u8() == b'S')? {
+                database.start_tls(&mut self.wire)?;
             }
         }
         // No check may keep the fence waiting behind a lock.

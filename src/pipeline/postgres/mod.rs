@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::keys::Keys;
 use super::source::{self, Commit, Source, Start, Subject};
 use super::trouble::{Findings, Trouble, Warnings};
-use super::wire::PATIENCE;
+use crate::wire::PATIENCE;
 use changes::Changes;
 use checks::Table;
 use connection::Connection;

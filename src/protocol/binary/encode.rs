@@ -1,6 +1,6 @@
 //! Replies as binary packets.
 
-use super::header::{Header, Operation, REPLY_MAGIC, is_quiet};
+use super::header::{AUTHENTICATE, Header, LIST_MECHANISMS, Operation, REPLY_MAGIC, is_quiet};
 use crate::protocol::{Failure, Form, MEMCACHED_VERSION, Reply, Request};
 
 /// A status, and the text that comes with it.
@@ -56,6 +56,8 @@ pub fn encode(request: &Request, opcode: u8, opaque: u32, reply: &Reply, out: &m
             (0, "")
         }
         Reply::Version => (0, MEMCACHED_VERSION),
+        _ if opcode == LIST_MECHANISMS => (0, "PLAIN"),
+        _ if opcode == AUTHENTICATE => (0, "Authenticated"),
         _ => (0, ""),
     };
     packet(status, 0, [&[], &[], text.as_bytes()]);
@@ -64,11 +66,11 @@ pub fn encode(request: &Request, opcode: u8, opaque: u32, reply: &Reply, out: &m
 fn error(failure: Failure) -> Error {
     match failure {
         Failure::UnknownCommand => UNKNOWN,
-        Failure::UnknownStats | Failure::DetailDisabled => NOT_FOUND,
+        Failure::UnknownStats | Failure::DetailDisabled | Failure::HotKeysDisabled => NOT_FOUND,
         Failure::NotANumber => NOT_A_NUMBER,
         Failure::TooLarge | Failure::TooLargeForUdp => TOO_LARGE,
         Failure::OutOfMemory => OUT_OF_MEMORY,
-        Failure::FlushDisabled | Failure::FlushNotRouted => FORBIDDEN,
+        Failure::FlushDisabled | Failure::FlushNotRouted | Failure::Unauthenticated | Failure::BadLogin | Failure::LoginFailed => FORBIDDEN,
         Failure::NoRoute | Failure::NeedsMeta | Failure::KeyTooLongToEncode => {
             (INTERNAL_ERROR, failure.line())
         }

@@ -3,6 +3,9 @@
 pub const HEADER_BYTES: usize = 24;
 pub const REQUEST_MAGIC: u8 = 0x80;
 pub const REPLY_MAGIC: u8 = 0x81;
+/// SASL's opcodes, which are known only before a login.
+pub const LIST_MECHANISMS: u8 = 0x20;
+pub const AUTHENTICATE: u8 = 0x21;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Header {

@@ -28,6 +28,7 @@ pub fn parse(name: &[u8], all_arguments: &[&[u8]]) -> Request<'static> {
         (b"cache_memlimit", [limit, ..]) => number(limit)
             .map(|megabytes| Command::MemoryLimit { megabytes })
             .ok_or(Failure::UnknownCommand),
+        (b"refresh_certs", []) => Ok(Command::RefreshCertificates),
         (b"shutdown", [] | [b"graceful"]) => Ok(Command::Shutdown),
         (b"shutdown", _) => Err(Failure::BadShutdown),
         (b"lru_crawler", [b"crawl", list]) => classes(list).map(|_| Command::Crawl),
@@ -52,6 +53,7 @@ pub fn stats(arguments: &[&[u8]]) -> Result<Command, Failure> {
         [b"conns", ..] => Command::Stats(StatsGroup::Connections),
         [b"servers", ..] => Command::Stats(StatsGroup::Servers),
         [b"pipeline", ..] => Command::Stats(StatsGroup::Pipeline),
+        [b"hotkeys", ..] => Command::Stats(StatsGroup::HotKeys),
         [b"reset", ..] => Command::Stats(StatsGroup::Reset),
         [b"sizes", ..] => dump(Listing::Sizes, b"all")?,
         [b"detail", b"on", ..] => Command::Detail(Detail::On),

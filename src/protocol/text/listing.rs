@@ -6,7 +6,7 @@ use std::fmt::Display;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
+use percent_encoding::{AsciiSet, CONTROLS, NON_ALPHANUMERIC, percent_encode};
 
 use crate::protocol::{Listed, Listing};
 
@@ -15,6 +15,12 @@ const RESERVED_IN_URLS: &AsciiSet =
 
 pub fn url_encoded(key: &[u8]) -> impl Display {
     percent_encode(key, RESERVED_IN_URLS)
+}
+
+/// In visible ASCII, whatever it holds. No two keys look alike.
+pub fn escaped(key: &[u8]) -> impl Display {
+    const UNCLEAR: &AsciiSet = &CONTROLS.add(b' ').add(b'%');
+    percent_encode(key, UNCLEAR)
 }
 
 /// The key itself if it is a plain word, and otherwise URL-encoded.

@@ -8,5 +8,5 @@ mod parser;
 
 pub use admin::stats;
 pub use encode::encode;
-pub use listing::{printable, url_encoded};
+pub use listing::{escaped, printable, url_encoded};
 pub use parser::Parser;

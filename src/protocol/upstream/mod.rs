@@ -1,7 +1,8 @@
 //! The client's side of a connection: requests to bytes, and bytes to replies.
 //!
 //! A [`Pipeline`] starts by asking for `stats`, to learn the server's
-//! [`Dialect`]. Once it has that, [`Pipeline::push`] takes requests. Send what
+//! [`Dialect`], and logs in if that is refused. Once it has the dialect,
+//! [`Pipeline::push`] takes requests. Send what
 //! [`Pipeline::take_output`] gives, and hand what comes back to [`Pipeline::receive`].
 //!
 //! A request goes as text if that can say it, which is cheapest for the server,
@@ -18,10 +19,12 @@ mod tests;
 use std::collections::VecDeque;
 use std::mem;
 
+use super::login::Login;
 use super::{
     Command, Exptime, Failure, Form, MAX_HOLD_OFF_SECONDS, Reply, Request, Store, StoreMode,
 };
 
+const GREETING: &[u8] = b"stats\r\n";
 /// The client flags of an item that only stands in the way of `add`. It reads as a miss.
 const TOMBSTONE_FLAGS: u32 = 0xffff_dead;
 
@@ -63,6 +66,8 @@ pub struct Pipeline<T> {
     /// What the greeting has shown so far.
     apparent_dialect: Dialect,
     udp_ports: Vec<u16>,
+    /// Until the server asks for it.
+    login: Option<Login>,
     output: Vec<u8>,
     /// The get at the end of `output`, which more keys can join.
     open_get: Option<text::OpenGet>,
@@ -83,7 +88,8 @@ impl<T> Default for Pipeline<T> {
             dialect: None,
             apparent_dialect: Dialect::Classic,
             udp_ports: Vec::new(),
-            output: b"stats\r\n".to_vec(),
+            login: None,
+            output: GREETING.into(),
             open_get: None,
             awaited: VecDeque::new(),
             keys: Vec::new(),
@@ -96,6 +102,10 @@ impl<T> Default for Pipeline<T> {
 }
 
 impl<T> Pipeline<T> {
+    pub fn with_login(login: Option<Login>) -> Self {
+        Self { login, ..Self::default() }
+    }
+
     /// For a server whose dialect is known already.
     pub fn greeted(dialect: Dialect) -> Self {
         Self { dialect: Some(dialect), output: Vec::new(), ..Self::default() }

@@ -5,7 +5,7 @@ use std::mem;
 use memchr::memchr;
 
 use super::meta::{self, Purpose};
-use super::{Awaited, Dialect, OutOfStep, Pipeline, Shape, TOMBSTONE_FLAGS};
+use super::{Awaited, Dialect, GREETING, OutOfStep, Pipeline, Shape, TOMBSTONE_FLAGS};
 use crate::protocol::tokens::{LINE_END, MAX_DATA_BYTES, first_word, number, words};
 use crate::protocol::{Command, Failure, HOT_MISS_TOKEN, Hit, Reply, Request};
 
@@ -110,7 +110,12 @@ impl<T> Pipeline<T> {
             [Some(b"STAT"), Some(b"udp_ports"), Some(list)] => {
                 self.udp_ports = list.split(|&byte| byte == b',').filter_map(number).collect();
             }
-            [Some(b"STAT"), ..] => {}
+            [Some(b"STAT" | b"STORED"), ..] => {}
+            // It is not offered sooner, since a server that wants none would store it.
+            _ if line == Failure::Unauthenticated.line().as_bytes() => {
+                self.output.extend(self.login.take().ok_or(Stop::Confused)?.request());
+                self.output.extend(GREETING);
+            }
             _ => return Err(Stop::Confused),
         }
         Ok(())
@@ -231,7 +236,9 @@ fn plain_line(line: &[u8]) -> Option<Reply<'_>> {
 }
 
 /// Not a bare `ERROR`: a server that does not know a command takes its data for the next.
+/// Nor a call to log in, after which the request is still owed to the server.
 fn error(line: &[u8]) -> Option<Reply<'_>> {
     let is_error = line.starts_with(b"SERVER_ERROR") || line.starts_with(b"CLIENT_ERROR");
-    is_error.then(|| Failure::of_line(line).map_or(Reply::Error(line), Reply::Failed))
+    let reply = is_error.then(|| Failure::of_line(line).map_or(Reply::Error(line), Reply::Failed));
+    reply.filter(|reply| *reply != Reply::Failed(Failure::Unauthenticated))
 }

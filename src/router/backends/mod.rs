@@ -17,8 +17,9 @@ use slab::Slab;
 
 use super::Plan;
 use super::direct::DirectId;
-use super::fleet::{Edition, Policy};
+use super::fleet::{Edition, Fleet, Policy};
 use super::health::{Health, Server};
+use super::tally::Tally;
 use super::tasks::TaskId;
 use crate::protocol::upstream::{Dialect, Pipeline};
 use crate::protocol::{Command, Failure, HOT_MISS_TOKEN, Reply, Request, Store, StoreMode};
@@ -128,7 +129,9 @@ pub struct Backends {
     /// Nothing times out before this.
     excused_until: Duration,
     policy: Policy,
+    fleet: Arc<Fleet>,
     edition: Arc<Edition>,
+    tally: Arc<Tally>,
     backends: Vec<Backend>,
     by_address: HashMap<Address, BackendId>,
     links: Slab<Link>,
@@ -138,15 +141,17 @@ pub struct Backends {
 }
 
 impl Backends {
-    pub fn new(policy: Policy, edition: Arc<Edition>) -> Self {
+    pub fn new(fleet: Arc<Fleet>, tally: Arc<Tally>) -> Self {
         Self {
             now: Duration::ZERO,
             next_check: Duration::ZERO,
             fates: VecDeque::new(),
             large_keys: LargeKeys::default(),
             excused_until: Duration::ZERO,
-            policy,
-            edition,
+            policy: fleet.policy,
+            edition: fleet.edition(),
+            fleet,
+            tally,
             backends: Vec::new(),
             by_address: HashMap::new(),
             links: Slab::new(),
@@ -259,6 +264,7 @@ impl Backends {
         });
         if replies > 0 {
             backend.server.note_replies(replies, self.now - last_sent_at);
+            self.tally.latency.record(self.now - last_sent_at, replies);
         }
         let (dialect, role, backend_id) = (link.pipeline.dialect(), link.role, link.backend);
         if role == Role::Exchanging {
@@ -374,7 +380,8 @@ impl Backends {
 
     fn open(&mut self, backend: BackendId, role: Role, timeout: Duration) -> LinkId {
         let greeting_deadline = self.deadline(backend, timeout);
-        let id = self.add_link(backend, role, Pipeline::default(), greeting_deadline);
+        let pipeline = Pipeline::with_login(self.fleet.login.lock().clone());
+        let id = self.add_link(backend, role, pipeline, greeting_deadline);
         self.actions
             .push_back(Action::Connect(id, self.backends[backend.0].server.address.clone()));
         self.list_unsent(id);

@@ -16,6 +16,7 @@ impl Core {
         executor.advance_to(self.shared.store.alive_at());
         executor.advance_to(self.shared.clock.now());
         executor.shard.note_alive(executor.moment());
+        self.vitals().beat(self.context.executor.moment());
 
         let sockets = mem::take(&mut self.sockets);
         sockets.listeners.into_iter().try_for_each(|listener| driver.listen(listener))?;

@@ -3,8 +3,8 @@
 mod halting;
 mod routing;
 
-use std::io;
 use std::time::{Duration, Instant};
+use std::{io, mem};
 
 use arrayvec::ArrayVec;
 use socket2::Socket;
@@ -15,8 +15,10 @@ use super::crew::Link;
 use super::datagrams::Datagrams;
 use super::executor::Executor;
 use super::following::Following;
+use super::hot_keys::Sampler;
 use super::inbox::Inbox;
 use super::mail::{Client, Mailbox, Outboxes, Ticket};
+use super::metrics::Vitals;
 use super::routing::Links;
 use super::session::Context;
 use super::shared::Shared;
@@ -59,7 +61,11 @@ pub struct Core {
     next_tidy: Instant,
     /// The next wait must not sleep.
     busy: bool,
+    /// Nor must any before this, under `--busy-poll`.
+    polls_until: Instant,
     awaits_memory: bool,
+    /// Of clients' input, in this turn.
+    arrivals: u64,
 }
 
 impl Core {
@@ -85,6 +91,7 @@ impl Core {
                 executor,
                 outboxes: Outboxes::new(id, shared.cores.len()),
                 buffers: BufferPool::default(),
+                sampler: Sampler::new(&shared.cores[id.0].hot_keys),
                 router: shared.routing.as_ref().map(|routing| Box::new(routing.router(id))),
             },
             inbox: Inbox::default(),
@@ -95,12 +102,14 @@ impl Core {
             now,
             next_tidy: now + TIDY_INTERVAL,
             busy: false,
+            polls_until: now,
             awaits_memory: false,
+            arrivals: 0,
         })
     }
 
     fn wait(&mut self, driver: &mut dyn Driver) -> io::Result<()> {
-        if self.busy {
+        if self.busy || self.now < self.polls_until {
             return driver.wait(Duration::ZERO);
         }
         let doorbell = &self.mailbox.doorbell;
@@ -140,13 +149,18 @@ impl Core {
         let context = &mut self.context;
         match event {
             Event::Received { stream, bytes } => {
+                self.arrivals += 1;
                 self.connections.on_received(stream, bytes, context)
             }
             Event::Sent { stream, buffer, delivered } => {
                 self.connections.on_sent(stream, buffer, delivered, context)
             }
             Event::Ended { stream } => self.connections.on_ended(stream),
+            Event::TlsFailed { stream, error, in_handshake } => {
+                self.connections.on_tls_failure(stream, error, in_handshake, context)
+            }
             Event::Datagram { port, peer, bytes } => {
+                self.arrivals += 1;
                 self.datagrams.on_received(port, peer, bytes, context)
             }
             Event::DatagramSent { buffer } => self.datagrams.on_sent(buffer, context),
@@ -193,6 +207,10 @@ impl Core {
         if self.shared.halt.is_ordered() {
             self.begin_halt(driver);
         }
+    }
+
+    fn vitals(&self) -> &'static Vitals {
+        &self.shared.cores[self.context.executor.id.0].vitals
     }
 
     fn post(&mut self) {
@@ -248,6 +266,14 @@ impl Service for Core {
             self.go_on_halting(driver)?;
         }
 
+        let settings = &self.shared.settings;
+        if let Some(time) = settings.busy_poll.filter(|_| served) {
+            self.polls_until = self.now + time;
+        }
+        if let (arrivals @ 1.., Some(_)) = (mem::take(&mut self.arrivals), &settings.metrics) {
+            self.vitals().turns.record(self.now.elapsed(), arrivals);
+        }
+
         let wants_tidying = self.context.executor.shard.is_untidy() || self.next_tidy <= self.now;
         self.busy |= wants_tidying;
         Ok(Turn { served, wants_tidying })
@@ -259,7 +285,10 @@ impl Service for Core {
         executor.shard.tidy(executor.now());
         if self.next_tidy <= self.now {
             self.next_tidy = self.now + TIDY_INTERVAL;
-            executor.shard.note_alive(executor.moment());
+            let moment = executor.moment();
+            executor.shard.note_alive(moment);
+            self.vitals().beat(moment);
+            self.context.sampler.tick(moment);
             self.context.outboxes.trim();
             self.connections.end_idle(&self.context);
         }

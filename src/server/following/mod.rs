@@ -21,6 +21,7 @@ use crate::pipeline::{self, Access, Beginning, Pipeline, Plan, Storage, Trouble}
 use crate::store::ShardId;
 use crate::time::unix_time;
 use crate::topology::{Address, Invalidation};
+use crate::wire::Wire;
 use plan::Planner;
 
 /// It serves the pipeline's connections.
@@ -64,20 +65,23 @@ impl Following {
     }
 
     pub fn start(&'static self, shared: &'static Shared) {
-        let door = Arc::new(|| {
-            let (ours, cores) = UnixStream::pair()?;
-            self.knocks.push(cores.into());
-            shared.mailbox(HOST).nudge();
-            Ok(ours.into())
+        let connect = Arc::new(|address: &Address| match &shared.routing {
+            Some(routing) if *address != Address::Local => routing.connect(address),
+            _ => {
+                let (ours, cores) = UnixStream::pair()?;
+                self.knocks.push(cores.into());
+                shared.mailbox(HOST).nudge();
+                Wire::new(ours.into())
+            }
         });
-        let locator = Arc::new(|key: &[u8]| match &shared.routing {
+        let locate = Arc::new(|key: &[u8]| match &shared.routing {
             Some(routing) => routing.fleet.edition().topology.holders_of(key, unix_time()),
             None => vec![Address::Local],
         });
         // Nothing is known of the changes that a warm cache missed before it had a pipeline.
         let is_first = self.pipeline.is_new && !self.has_started.swap(true, Relaxed);
         let doubts_all = is_first && shared.routing.is_none() && shared.store.usage().items > 0;
-        if let Err(error) = self.pipeline.start(&Access { door, locator }, doubts_all) {
+        if let Err(error) = self.pipeline.start(&Access { connect, locate }, doubts_all) {
             tracing::error!("stopping, because the pipeline cannot start: {error}");
             process::request_stop();
         }

@@ -1,8 +1,6 @@
 //! What to follow and where to send it, from the flags and the deployment file together.
 
 use std::ffi::OsString;
-use std::fs::File;
-use std::io::Read;
 use std::os::unix::ffi::OsStringExt;
 use std::time::Duration;
 use std::{env, path};
@@ -10,10 +8,10 @@ use std::{env, path};
 use super::options::FollowOptions;
 use crate::pipeline::{Database, Plan, Subject, Template};
 use crate::server::error::StartError;
+use crate::text_file;
 use crate::topology::Invalidation;
 
 const PASSWORD_VARIABLE: &str = "LOOKASIDE_DATABASE_PASSWORD";
-const MAX_PASSWORD_BYTES: u64 = 64 << 10;
 const MAX_TICK: Duration = Duration::from_millis(100);
 /// So that an idle database never seems too far ahead.
 const TICKS_IN_MAX_LAG: u32 = 4;
@@ -28,14 +26,10 @@ impl Planner {
     pub fn new(options: &FollowOptions) -> Result<Self, StartError> {
         let mut password = env::var_os(PASSWORD_VARIABLE).map(OsString::into_vec);
         if let Some(path) = &options.password_file {
-            let mut bytes = Vec::new();
-            let read = File::open(path)
-                .and_then(|file| file.take(MAX_PASSWORD_BYTES).read_to_end(&mut bytes));
-            read.map_err(|error| {
+            let text = text_file::read(path).map_err(|error| {
                 StartError::Config(format!("cannot read --password-file {path:?}: {error}"))
             })?;
-            password =
-                Some(encoding_rs::UTF_8.decode(&bytes).0.lines().next().unwrap_or_default().into());
+            password = Some(text.lines().next().unwrap_or_default().trim_end().into());
         }
         let state_dir = options
             .state_dir

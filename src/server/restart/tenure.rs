@@ -13,6 +13,7 @@ use super::channel::{Channel, Hello, Offer, Ready, VERSION, Welcome};
 use super::file::MemoryFile;
 use super::own_id;
 use crate::server::crew::{Clients, Crew};
+use crate::server::daemon;
 use crate::server::sockets::Sockets;
 use crate::store::Owner;
 
@@ -113,6 +114,7 @@ impl Tenure {
         helm.successors -= 1;
         ready?;
         hand_over(&helm.crew, &mut channel)?;
+        daemon::report_successor(pid);
         tracing::info!("handed over to process {pid}");
         // The files and sockets are the successor's now, so nothing may clean them up.
         process::exit(0)

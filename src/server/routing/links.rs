@@ -42,15 +42,12 @@ impl Links {
     /// Gives back an event that is not a link's.
     #[inline]
     pub fn on_event<'a>(&self, event: Event<'a>, router: &mut Router<Ticket>) -> Option<Event<'a>> {
-        let (Event::Received { stream, .. } | Event::Sent { stream, .. } | Event::Ended { stream }) =
-            event
-        else {
-            return Some(event);
-        };
-        let Some(&Some(link)) = self.by_stream.get(stream.0) else { return Some(event) };
+        let link = event.stream().and_then(|stream| *self.by_stream.get(stream.0)?);
+        let Some(link) = link else { return Some(event) };
         match event {
             Event::Received { bytes, .. } => router.on_received(link, bytes),
             Event::Sent { buffer, delivered: true, .. } => router.on_sent(link, buffer),
+            Event::TlsFailed { error, .. } => router.on_ended(link, &format!("TLS failed: {error}")),
             _ => router.on_ended(link, LOST),
         }
         None
@@ -126,6 +123,7 @@ impl Links {
         routing: &Routing,
         context: &Context,
     ) -> io::Result<End> {
+        let tls = routing.begin_tls(address)?;
         let address = match address {
             Address::Tcp { host, port } => routing.socket_address(host, *port)?,
             Address::Unix(path) => SockAddr::unix(path)?,
@@ -135,7 +133,11 @@ impl Links {
                 return Ok(End::Local(self.locals.insert(Local { session, link: Some(link) })));
             }
         };
-        let stream = driver.attach(start_connecting(&address)?)?;
+        let socket = start_connecting(&address)?;
+        let stream = match tls {
+            Some(tls) => driver.attach_tls(socket, tls.into())?,
+            None => driver.attach(socket)?,
+        };
         *slot(&mut self.by_stream, stream.0) = Some(link);
         Ok(End::Stream(stream))
     }

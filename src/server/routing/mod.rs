@@ -2,6 +2,7 @@
 
 mod links;
 pub mod options;
+pub mod pass;
 mod reload;
 mod source;
 
@@ -13,6 +14,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use parking_lot::{Mutex, RwLock};
+use rustls::ClientConnection;
 use socket2::SockAddr;
 
 use super::clock;
@@ -23,8 +25,11 @@ use crate::names::Names;
 use crate::router::{Fleet, Router, SpoolDirectory, Tally};
 use crate::store::{Moment, ShardId};
 use crate::topology::{Address, Topology, stable_hash};
+use crate::wire::Wire;
 pub use links::Links;
+use pass::Pass;
 pub use reload::Reloader;
+pub use source::Source;
 
 /// What the cores of a router share.
 pub struct Routing {
@@ -34,6 +39,7 @@ pub struct Routing {
     pub config_failures: AtomicU64,
     /// The address in use for each host name.
     hosts: RwLock<HashMap<String, IpAddr>>,
+    pass: RwLock<Pass>,
     /// Until the cores first start.
     unread_spools: Mutex<Option<SpoolDirectory>>,
 }
@@ -43,6 +49,7 @@ impl Routing {
         settings: &Settings,
         reloader: &Reloader,
         topology: Topology,
+        pass: Pass,
         is_successor: bool,
     ) -> Result<Self, StartError> {
         let boot = clock::boot_id()?;
@@ -60,8 +67,10 @@ impl Routing {
             tallies: (0..settings.cores).map(|_| Arc::default()).collect(),
             config_failures: 0.into(),
             hosts: RwLock::default(),
+            pass: RwLock::new(pass.clone()),
             unread_spools: Mutex::new(spools.transpose()?),
         };
+        routing.set_pass(pass);
         routing.learn_addresses(&reloader.names);
         Ok(routing)
     }
@@ -88,6 +97,22 @@ impl Routing {
             IpAddr::V6(ip) => ip.octets(),
         });
         self.fleet.policy.host_id ^ stable_hash(&octets.unwrap_or_default())
+    }
+
+    /// For the connections that are made from now on.
+    pub fn set_pass(&self, pass: Pass) {
+        self.fleet.login.lock().clone_from(&pass.login);
+        *self.pass.write() = pass;
+    }
+
+    /// For a thread that may block.
+    pub fn connect(&self, address: &Address) -> io::Result<Wire> {
+        let login = self.fleet.login.lock().clone();
+        Wire::to_server(address, self.begin_tls(address)?, login.as_ref())
+    }
+
+    fn begin_tls(&self, address: &Address) -> io::Result<Option<ClientConnection>> {
+        self.pass.read().begin_tls(self.fleet.edition().topology.encryption.name_for(address))
     }
 
     fn socket_address(&self, host: &str, port: u16) -> io::Result<SockAddr> {

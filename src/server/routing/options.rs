@@ -116,11 +116,8 @@ pub const WITHOUT_EFFECT: [&str; 8] = [
 ];
 
 /// Those that may not, each with what it asks for.
-pub const UNSUPPORTED: [(&str, &str); 7] = [
-    ("ssl-port", "TLS"),
-    ("pem-cert-path", "TLS"),
-    ("pem-key-path", "TLS"),
-    ("pem-ca-path", "TLS"),
+pub const UNSUPPORTED: [(&str, &str); 4] = [
+    ("ssl-port", "a separate flag for the port of TLS (see -Z)"),
     ("big-value-split-threshold", "values split into pieces"),
     ("disable-tko-tracking", "reads from a server that has missed deletes"),
     ("config-params", "macros"),

@@ -1,20 +1,18 @@
 //! The text that `--config` names.
 
 use std::ffi::OsStr;
-use std::fs::{self, File};
-use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{self, PathBuf};
+use std::{fs, io};
 
 use md5::{Digest, Md5};
 
 use crate::protocol::printable;
 use crate::router::Origin;
 use crate::server::clock;
+use crate::text_file;
 use crate::topology::Format;
-
-const MAX_BYTES: u64 = 16 << 20;
 
 pub enum Source {
     File(PathBuf),
@@ -63,21 +61,14 @@ impl Source {
     }
 
     pub fn read(&self) -> io::Result<Document> {
-        let mut bytes = Vec::new();
-        let format = match self {
+        let (bytes, format) = match self {
             Self::File(path) => {
-                File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
                 let is_toml = path.extension().is_some_and(|end| end.eq_ignore_ascii_case("toml"));
-                if is_toml { Format::Deployment } else { Format::Mcrouter }
+                let format = if is_toml { Format::Deployment } else { Format::Mcrouter };
+                (text_file::read_bytes(path)?, format)
             }
-            Self::Inline(json) => {
-                bytes.clone_from(json);
-                Format::Mcrouter
-            }
+            Self::Inline(json) => (json.clone(), Format::Mcrouter),
         };
-        if bytes.len() as u64 > MAX_BYTES {
-            return Err(io::Error::other(format!("it is larger than {} MB", MAX_BYTES >> 20)));
-        }
         let (text, _, has_errors) = encoding_rs::UTF_8.decode(&bytes);
         if has_errors {
             tracing::warn!(

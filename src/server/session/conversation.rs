@@ -1,8 +1,10 @@
 //! A session between two requests, as plain data that another process can go on from.
 
+use std::mem;
+
 use serde::{Deserialize, Serialize};
 
-use super::{Context, Pause, Session};
+use super::{Context, Pause, Session, Standing};
 use crate::protocol::{Bookmark, Parser, Topics};
 use crate::server::dump::Progress;
 use crate::server::guards::Guards;
@@ -11,6 +13,7 @@ use crate::server::guards::Guards;
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Conversation {
+    standing: Standing,
     bookmark: Bookmark,
     #[serde(with = "serde_bytes")]
     input: Vec<u8>,
@@ -23,23 +26,31 @@ pub struct Conversation {
     watches: Option<u8>,
 }
 
+impl Conversation {
+    /// Its connection will be closed once the output is sent.
+    pub fn finish(&mut self) {
+        *self = Self { output: mem::take(&mut self.output), is_finished: true, ..Self::default() };
+    }
+}
+
 impl Session {
     /// From now on it only collects input and answers.
     pub fn halt(&mut self) {
         self.pause.get_or_insert(Pause::TurnUsed);
     }
 
-    /// It must await no other core. `unsent` is what is left of the last output taken.
-    pub fn into_conversation(mut self, mut unsent: Vec<u8>, context: &mut Context) -> Conversation {
-        unsent.extend(self.replies.take_ready(&mut context.buffers).unwrap_or_default());
+    /// It must await no other core.
+    pub fn into_conversation(mut self, context: &mut Context) -> Conversation {
+        let mut output = self.replies.take_ready(&mut context.buffers).unwrap_or_default();
         if let Some(subscription) = &self.subscription {
-            subscription.take_lines(&mut unsent);
+            subscription.take_lines(&mut output);
         }
         self.input.drain(..self.input_start);
         Conversation {
+            standing: self.standing,
             bookmark: self.parser.bookmark(),
             input: self.input,
-            output: unsent,
+            output,
             is_finished: self.pause == Some(Pause::Finished),
             is_unheard: self.unheard,
             guards: self.guards,
@@ -49,7 +60,13 @@ impl Session {
     }
 
     /// For a new session. It goes on when it is next resumed.
-    pub fn go_on_from(&mut self, conversation: Conversation, context: &mut Context) {
+    pub fn go_on_from(&mut self, mut conversation: Conversation, context: &mut Context) {
+        match (self.standing, conversation.standing) {
+            (Standing::Anonymous, Standing::Outside { .. }) => {}
+            // It may be in the middle of a request, where no login can follow.
+            (Standing::Outside { .. }, Standing::Anonymous) => conversation.finish(),
+            (_, standing) => self.standing = standing,
+        }
         let (shared, id) = (context.executor.shared, context.executor.id);
         let settings = &shared.settings;
         self.parser = Parser::at(conversation.bookmark, settings.protocols, settings.item_limit);

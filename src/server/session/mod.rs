@@ -13,6 +13,7 @@ use arrayvec::ArrayVec;
 use super::dump::Walk;
 use super::executor::Executor;
 use super::guards::Guards;
+use super::hot_keys::Sampler;
 use super::mail::{Answer, Client, Outboxes, Ticket};
 use super::replies::{Part, Replies};
 use super::watch::Subscription;
@@ -24,9 +25,11 @@ use crate::store::{KeyHash, PREFETCH_KEYS, ShardId};
 mod conversation;
 mod dispatch;
 mod forward;
+mod login;
 
 pub use conversation::Conversation;
 use forward::Forwarding;
+use login::Standing;
 
 /// A client gives way to the others after this many small requests.
 pub const WORK_PER_TURN: usize = 1024;
@@ -42,6 +45,7 @@ pub struct Context {
     pub outboxes: Outboxes,
     pub buffers: BufferPool,
     pub router: Option<Box<Router<Ticket>>>,
+    pub sampler: Sampler,
 }
 
 /// Why a session has input that it is not acting on.
@@ -67,6 +71,7 @@ pub enum Pause {
 pub struct Session {
     client: Client,
     descriptor: i32,
+    standing: Standing,
     parser: Parser,
     /// Input not yet acted on, from `input_start` on. Usually there is none,
     /// because requests run straight from the driver's buffer.
@@ -103,8 +108,10 @@ impl Session {
         let is_guarded =
             matches!(client, Client::Connection(_)) && !settings.guarded_prefixes.is_empty();
         let protocols = if is_local { Protocols::Text } else { settings.protocols };
+        let needs_login = shared.security.accounts.is_some() && !is_local;
         Self {
             client,
+            standing: if needs_login { Standing::Outside { steps: 0 } } else { Standing::Anonymous },
             descriptor: NO_DESCRIPTOR,
             parser: Parser::new(protocols, settings.item_limit),
             input: Vec::new(),
@@ -130,7 +137,7 @@ impl Session {
     /// For a new session.
     pub fn serve_pipeline(&mut self, context: &Context) {
         self.parser = Parser::new(Protocols::Text, context.executor.shared.settings.item_limit);
-        (self.is_pipeline, self.guards) = (true, None);
+        (self.is_pipeline, self.standing, self.guards) = (true, Standing::Anonymous, None);
     }
 
     pub fn pause(&self) -> Option<Pause> {
@@ -250,6 +257,9 @@ impl Session {
         let store = &context.executor.shared.store;
         let turn_end = context.executor.work() + self.work_left;
         let mut rest = input;
+        if matches!(self.standing, Standing::Outside { .. }) && !self.log_in(&mut rest, context) {
+            return input.len() - rest.len();
+        }
         while self.pause.is_none() {
             let window_start = (self.parser, rest);
             let mut requests = ArrayVec::<Request, PREFETCH_KEYS>::new();
@@ -262,6 +272,7 @@ impl Session {
             }
 
             let mut hashes = hashes.iter().copied();
+            let mut served = &requests[..];
             for (done, request) in requests.iter().enumerate() {
                 let hash = if request.key.is_empty() { None } else { hashes.next() };
                 if let Err(pause) =
@@ -273,8 +284,13 @@ impl Session {
                     for _ in 0..done {
                         self.parser.next_request(&mut rest);
                     }
+                    served = &requests[..done];
                     break;
                 }
+            }
+            // What a router sends to its own store has been sampled already.
+            if !matches!(self.client, Client::Local(_)) {
+                context.sampler.pass(served, context.executor.moment());
             }
             if !requests.is_full() {
                 break;

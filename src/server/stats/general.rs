@@ -38,6 +38,9 @@ pub fn report(shared: &Shared, now: UnixTime, lines: &mut Lines) {
     lines.stat("busiest_core_connections", by_core.max().unwrap_or(0));
     lines.stat("accepting_conns", u8::from(shared.accepting.load(Relaxed)));
     lines.stat("log_watchers", shared.watchers.count());
+    if let Some(certificates) = &shared.security.certificates {
+        lines.stat("time_since_server_cert_refresh", certificates.age().as_secs());
+    }
 
     let total = |counter| shared.cores.iter().map(|core| core.counters.get(counter)).sum::<u64>();
     let of_classes =

@@ -11,9 +11,10 @@ mod settings;
 use std::collections::HashMap;
 use std::fmt::Display;
 
+use super::hot_keys;
 use super::shared::Shared;
-use crate::protocol::{Failure, Reply, StatsGroup};
-use crate::store::UnixTime;
+use crate::protocol::{Failure, Reply, StatsGroup, escaped};
+use crate::store::{Moment, UnixTime};
 
 /// Each count as of the last `stats reset`. Cores never have their counters changed for them.
 pub type Baseline = HashMap<String, u64>;
@@ -47,9 +48,10 @@ pub fn report(
     shared: &Shared,
     group: StatsGroup,
     asker: i32,
-    now: UnixTime,
+    moment: Moment,
     reply: &mut dyn FnMut(Reply),
 ) {
+    let now = moment.seconds();
     if group == StatsGroup::Reset {
         reset(shared, now);
         return reply(Reply::Reset);
@@ -72,9 +74,26 @@ pub fn report(
         StatsGroup::Pipeline => {
             shared.following.iter().for_each(|it| pipeline::report(&it.pipeline, lines))
         }
+        StatsGroup::HotKeys => {
+            for (key, rate) in hot_keys::busiest(shared.cores.iter().map(|it| &it.hot_keys), moment) {
+                lines.stat(escaped(&key), format_args!("{rate:.1}"));
+            }
+        }
         StatsGroup::General | StatsGroup::Reset => general::report(shared, now, lines),
     }
     reply(Reply::End);
+}
+
+/// The numbers of `stats`, as if there had been no reset.
+pub fn numbers(shared: &Shared, now: UnixTime) -> HashMap<String, f64> {
+    let mut numbers = HashMap::new();
+    let mut keep = |reply: Reply| {
+        if let Reply::Stat { name, value } = reply {
+            numbers.extend(value.parse().ok().map(|number| (name.into(), number)));
+        }
+    };
+    general::report(shared, now, &mut Lines::Sending(&Baseline::new(), &mut keep));
+    numbers
 }
 
 fn reset(shared: &Shared, now: UnixTime) {

@@ -1,8 +1,12 @@
 //! `stats settings`
 
+use std::borrow::Cow;
+use std::path::PathBuf;
+
 use super::Lines;
 use crate::protocol::{Protocols, printable};
 use crate::server::logging;
+use crate::server::security::options::{TlsSettings, Transport};
 use crate::server::shared::Shared;
 
 pub fn report(shared: &Shared, lines: &mut Lines) {
@@ -12,9 +16,9 @@ pub fn report(shared: &Shared, lines: &mut Lines) {
     lines.stat("maxconns", settings.max_connections);
     lines.stat("tcpport", shared.tcp_port);
     lines.stat("udpport", shared.udp_ports.first().unwrap_or(&0));
-    lines.stat("inter", printable(settings.hosts.join(",").as_bytes()));
-    let path = settings.unix_socket.as_ref().map(|path| path.as_os_str().as_encoded_bytes());
-    lines.stat("domain_socket", printable(path.unwrap_or(b"NULL")));
+    let hosts: Vec<_> = settings.hosts.iter().map(|(host, _)| &host[..]).collect();
+    lines.stat("inter", printable(hosts.join(",").as_bytes()));
+    lines.stat("domain_socket", shown(settings.unix_socket.as_ref()));
     lines.stat("umask", format!("{:o}", settings.unix_mode));
     lines.stat("verbosity", logging::verbosity());
     lines.stat("evictions", if settings.evicts { "on" } else { "off" });
@@ -37,18 +41,35 @@ pub fn report(shared: &Shared, lines: &mut Lines) {
     lines.stat("dump_enabled", yes_or_no(settings.allows.dumps));
     lines.stat("watch_enabled", yes_or_no(settings.allows.watch));
     lines.stat("client_flags_size", size_of::<u32>());
-    let path =
-        settings.restart.memory_file.as_ref().map(|path| path.as_os_str().as_encoded_bytes());
-    lines.stat("memory_file", printable(path.unwrap_or(b"NULL")));
+    lines.stat("memory_file", shown(settings.restart.memory_file.as_ref()));
+    let security = &settings.security;
+    lines.stat("auth_enabled_sasl", yes_or_no(security.allows_sasl));
+    lines.stat("auth_enabled_ascii", yes_or_no(security.accounts_file.is_some()));
+    lines.stat("ssl_enabled", yes_or_no(security.tls.is_some()));
+    if let Some(tls @ TlsSettings { transport: Transport::Tls(check), .. }) = &security.tls {
+        lines.stat("ssl_chain_cert", shown(Some(&tls.chain)));
+        lines.stat("ssl_key", shown(Some(&tls.key)));
+        lines.stat("ssl_verify_mode", *check as u8);
+        lines.stat("ssl_keyformat", if tls.key_is_der { 2 } else { 1 });
+        lines.stat("ssl_ciphers", tls.ciphers.as_deref().unwrap_or("NULL"));
+        lines.stat("ssl_ca_cert", shown(tls.roots.as_ref()));
+        lines.stat("ssl_session_cache", yes_or_no(tls.resumes_sessions));
+        lines.stat("ssl_min_version", if tls.needs_tls13 { "tlsv1.3" } else { "tlsv1.2" });
+    }
 
     lines.stat("max_downtime", settings.restart.max_downtime.as_secs_f64());
     if let Some(driver) = shared.driver.get() {
         lines.stat("driver", driver);
     }
     lines.stat("pinned", yes_or_no(settings.pinned_cpus.is_some()));
+    lines.stat("busy_poll_us", settings.busy_poll.unwrap_or_default().as_micros());
     lines.stat("lease_seconds", settings.lease_terms.lifetime.as_secs_f64());
     lines.stat("lease_interval_seconds", settings.lease_terms.interval.as_secs_f64());
     lines.stat("stale_seconds", settings.keep_deleted_seconds);
     lines.stat("guarded_prefixes", settings.guarded_prefixes.len());
     shared.routing.iter().for_each(|routing| super::routing::report_settings(routing, lines));
+}
+
+fn shown(path: Option<&PathBuf>) -> Cow<'_, str> {
+    printable(path.map_or(b"NULL", |path| path.as_os_str().as_encoded_bytes()))
 }

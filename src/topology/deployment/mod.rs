@@ -9,6 +9,7 @@ use std::time::Duration;
 use serde::{Deserialize, Deserializer, de};
 
 use super::builder::{Builder, Membership};
+use super::encryption::TlsUse;
 use super::placement::Choice;
 use super::roots::{Cluster, Unknown};
 use super::route::PrefixTable;
@@ -31,6 +32,8 @@ type Pools = BTreeMap<String, PoolSection>;
 struct File {
     /// The region whose database takes writes.
     master: Option<String>,
+    /// For routers, and for the pools that do not say.
+    tls: Option<TlsUse>,
     #[serde(default)]
     families: BTreeMap<String, String>,
     /// By table.
@@ -77,6 +80,7 @@ struct PoolSection {
     max_ttl: Option<Parsed<humantime::Duration>>,
     timeout: Option<Parsed<humantime::Duration>>,
     flush_for_prefix: bool,
+    tls: Option<TlsUse>,
 }
 
 /// A string that is parsed as it is read, so that an error gets its line.
@@ -130,7 +134,8 @@ pub fn compile(
     })?;
     let clusters = file.clusters()?;
     let home = choose_home(&clusters, environment)?;
-    let builder = Builder::new(environment, members);
+    let mut builder = Builder::new(environment, members);
+    builder.encryption.otherwise.clone_from(&file.tls);
     let mut compiler = Compiler {
         file: &file,
         home,
@@ -365,7 +370,8 @@ impl Compiler<'_, '_> {
                 "a pool's name goes in commands, so it must be a short word".into(),
             ));
         }
-        let servers = self.builder.pool(&full_name, membership, terms);
+        let tls = section.tls.as_ref().or(self.file.tls.as_ref());
+        let servers = self.builder.pool(&full_name, membership, terms, tls);
         let route = if section.replicated {
             self.builder.replicas(servers.routes)
         } else {

@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
-use serde_json_lenient::Value;
-
 use super::node::Node;
 use super::{Compiler, Result};
 use crate::topology::builder::{Membership, Servers};
+use crate::topology::encryption::TlsUse;
 use crate::topology::placement::Choice;
 use crate::topology::route::Shadow;
 use crate::topology::{Address, Route, RouteId, Terms};
@@ -62,16 +61,14 @@ impl<'j> Compiler<'j, '_> {
         let address =
             |node: &Node| node.text()?.parse::<Address>().map_err(|cause| node.error(cause));
 
-        let plain: [(_, Value); 3] = [
-            ("protocol", "ascii".into()),
-            ("security_mech", "plain".into()),
-            ("use_ssl", false.into()),
-        ];
-        for (field, plain) in plain {
-            if let Some(node) = get(field).filter(|node| *node.value != plain) {
-                return Err(node.error(format!("only {plain} is supported")));
+        for (field, known) in [("protocol", &["ascii"][..]), ("security_mech", &["plain", "tls"])] {
+            if let Some((node, _)) =
+                get(field).zip(text(field)?).filter(|(_, name)| !known.contains(name))
+            {
+                return Err(node.error(format!("only \"{}\" is supported", known.join("\" or \""))));
             }
         }
+        let tls = TlsUse::Switch(switch("use_ssl")? || text("security_mech")? == Some("tls"));
         self.builder
             .ignored
             .extend(["tko_tracker", "qos"].into_iter().filter_map(get).map(|node| node.path));
@@ -91,7 +88,7 @@ impl<'j> Compiler<'j, '_> {
             flushes_for_prefix: switch("flush_for_prefix")?,
         };
         let weights = get("weights").map(|node| node.list_of(Node::number)).transpose()?;
-        let pool = Pool { servers: self.builder.pool(name, membership, terms), weights };
+        let pool = Pool { servers: self.builder.pool(name, membership, terms, Some(&tls)), weights };
         self.pools.insert(name, pool.clone());
         Ok(pool)
     }

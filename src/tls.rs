@@ -1,5 +1,6 @@
-//! TLS to a database, with PostgreSQL's names for how much is checked.
+//! TLS to a database or a cache, with PostgreSQL's names for how much is checked.
 
+use std::io;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::Arc;
@@ -12,6 +13,8 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 
+use crate::text_file;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mode {
     Disable,
@@ -22,7 +25,7 @@ pub enum Mode {
     VerifyFull,
 }
 
-#[derive(Clone, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Tls {
     pub mode: Mode,
     pub roots: Option<PathBuf>,
@@ -46,7 +49,7 @@ impl FromStr for Mode {
 }
 
 impl Tls {
-    /// The files are read for each connection, so that new ones are noticed.
+    /// Reads the files.
     pub fn config(&self) -> Result<Arc<ClientConfig>, String> {
         let provider = Arc::new(crypto::aws_lc_rs::default_provider());
         let algorithms = provider.signature_verification_algorithms;
@@ -62,13 +65,9 @@ impl Tls {
             .with_custom_certificate_verifier(Arc::new(verifier));
         Ok(Arc::new(match (&self.certificate, &self.key) {
             (None, None) => builder.with_no_client_auth(),
-            (Some(chain), Some(key)) => {
-                let key = PrivateKeyDer::from_pem_file(key)
-                    .map_err(|error| format!("{key:?}: {error}"))?;
-                builder
-                    .with_client_auth_cert(certificates(chain)?, key)
-                    .map_err(|error| format!("{chain:?}: {error}"))?
-            }
+            (Some(chain), Some(key)) => builder
+                .with_client_auth_cert(certificates(chain)?, private_key(key)?)
+                .map_err(|error| format!("{chain:?} with the key {key:?}: {error}"))?,
             _ => return Err("sslcert and sslkey go together".into()),
         }))
     }
@@ -85,11 +84,24 @@ impl Tls {
     }
 }
 
-fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
-    match CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>) {
+pub fn server_name(name: &str) -> io::Result<ServerName<'static>> {
+    ServerName::try_from(name.to_owned()).map_err(io::Error::other)
+}
+
+pub fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
+    match CertificateDer::pem_slice_iter(&read_pem(path)?).collect::<Result<Vec<_>, _>>() {
         Ok(all) if all.is_empty() => Err(format!("{path:?} has no PEM certificate")),
         all => all.map_err(|error| format!("{path:?}: {error}")),
     }
+}
+
+pub fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>, String> {
+    PrivateKeyDer::from_pem_slice(&read_pem(path)?)
+        .map_err(|error| format!("{path:?} has no unencrypted PEM private key: {error}"))
+}
+
+fn read_pem(path: &Path) -> Result<Vec<u8>, String> {
+    text_file::read(path).map(String::into_bytes).map_err(|error| format!("{path:?}: {error}"))
 }
 
 #[derive(Debug)]

@@ -10,15 +10,16 @@ use bytes::BytesMut;
 use rustls::{ClientConnection, Stream};
 use socket2::Socket;
 
-use super::database::Database;
-use super::tls::Mode;
-use super::trouble::Trouble;
+use crate::protocol::login::Login;
+use crate::protocol::{Failure, printable};
+use crate::topology::Address;
 
 /// A peer that owes something and is silent for this long is given up.
 pub const PATIENCE: Duration = Duration::from_secs(5);
 const GATHERING: Duration = Duration::from_micros(500);
 const GATHERED_BYTES: u64 = 16 << 10;
 const READ_BYTES: usize = 128 << 10;
+const MAX_LINE_BYTES: usize = 8 << 10;
 
 pub struct Wire {
     socket: Socket,
@@ -51,43 +52,61 @@ impl Wire {
         Self::new(UnixStream::connect(path)?.into())
     }
 
-    pub fn to_database(database: &Database) -> io::Result<Self> {
-        database
-            .socket
-            .as_deref()
-            .map_or_else(|| Self::to_host(&database.host, database.port), Self::to_path)
-    }
-
-    /// Whether TLS is to be used with a server that does or does not offer it.
-    pub fn wants_tls(database: &Database, is_offered: bool) -> Result<bool, Trouble> {
-        match database.tls.mode {
-            Mode::Disable => Ok(false),
-            Mode::Prefer => Ok(is_offered && database.socket.is_none()),
-            _ if is_offered => Ok(true),
-            _ => Err(Trouble::unfit("sslmode asks for TLS, which the server does not offer")),
-        }
-    }
-
-    pub fn start_tls(&mut self, database: &Database) -> Result<(), Trouble> {
-        let unfit = |cause: &dyn ToString| {
-            Trouble::unfit(format!("TLS failed (see sslmode): {}", cause.to_string()))
+    /// To a cache or a router. The login is given only if that asks for one.
+    pub fn to_server(
+        address: &Address,
+        tls: Option<ClientConnection>,
+        login: Option<&Login>,
+    ) -> io::Result<Self> {
+        let mut wire = match address {
+            Address::Tcp { host, port } => Self::to_host(host, *port)?,
+            Address::Unix(path) => Self::to_path(path.as_ref())?,
+            Address::Local => return Err(io::Error::other("only its own router reaches it")),
         };
+        if let Some(tls) = tls {
+            wire.start_tls(tls)?;
+        }
+        if let Some(login) = login
+            && wire.ask(b"version\r\n", PATIENCE)? == Failure::Unauthenticated.line().as_bytes()
+            && wire.ask(&login.request(), PATIENCE)? != b"STORED"
+        {
+            let cause = format!("it refuses the login of {}", printable(login.user()));
+            return Err(io::Error::new(ErrorKind::PermissionDenied, cause));
+        }
+        Ok(wire)
+    }
+
+    /// The error is `InvalidData` if the fault is with TLS, and not the network.
+    pub fn start_tls(&mut self, mut tls: ClientConnection) -> io::Result<()> {
         // Someone on the way could have added it, to be taken for the server's.
         if !self.input.is_empty() {
-            return Err(unfit(&"there is more input in the clear"));
+            return Err(io::Error::new(ErrorKind::InvalidData, "there is more input in the clear"));
         }
-        let name = database.host.clone().try_into().map_err(|error| unfit(&error))?;
-        let config = database.tls.config().map_err(|error| unfit(&error))?;
-        let mut tls = ClientConnection::new(config, name).map_err(|error| unfit(&error))?;
         self.set_timeout(PATIENCE)?;
         while tls.is_handshaking() {
-            match tls.complete_io(&mut self.socket) {
-                Err(error) if error.kind() == ErrorKind::InvalidData => return Err(unfit(&error)),
-                outcome => outcome?,
-            };
+            tls.complete_io(&mut self.socket)?;
         }
         self.tls = Some(tls);
         Ok(())
+    }
+
+    /// Returns the first line of the reply.
+    pub fn ask(&mut self, request: &[u8], patience: Duration) -> io::Result<Vec<u8>> {
+        self.send(request).and_then(|()| self.line(patience))
+    }
+
+    /// Without its end.
+    pub fn line(&mut self, patience: Duration) -> io::Result<Vec<u8>> {
+        let deadline = Instant::now() + patience;
+        loop {
+            match memchr::memchr(b'\n', &self.input) {
+                Some(end) => return Ok(self.input.split_to(end + 1).trim_ascii_end().into()),
+                None if self.input.len() > MAX_LINE_BYTES => {
+                    return Err(io::Error::new(ErrorKind::InvalidData, "its reply has no end"));
+                }
+                None => self.await_input(deadline.saturating_duration_since(Instant::now()))?,
+            }
+        }
     }
 
     pub fn has_tls(&self) -> bool {

@@ -1,0 +1,39 @@
+//! Whether the process should be restarted, and whether it should be sent traffic.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use crate::server::shared::Shared;
+use crate::store::Moment;
+
+/// A core beats twice a second, but not while it waits for a successor.
+const MAX_SILENCE: Duration = Duration::from_secs(10);
+
+type Verdict = Result<(), &'static str>;
+
+pub fn health(shared: &Shared) -> Verdict {
+    let beats = shared.cores.iter().map(|core| Moment(core.vitals.last_beat.load(Relaxed)));
+    let oldest = beats.min().unwrap_or_default();
+    unless(shared.clock.now().since(oldest) > MAX_SILENCE, "a core is stuck")
+}
+
+/// A router that has lost its database can still route, so that has a probe of its own.
+pub fn readiness(shared: &Shared) -> Verdict {
+    health(shared)?;
+    if let Some(routing) = &shared.routing {
+        let is_any_up = routing.fleet.edition().distinct_servers().any(|it| it.report().is_up);
+        unless(!is_any_up, "all servers are down")?;
+    }
+    let is_behind = shared.following.as_ref().is_some_and(|following| following.is_behind());
+    unless(is_behind, "it is further behind the database than --max-lag")
+}
+
+pub fn pipeline_readiness(shared: &Shared) -> Verdict {
+    let status = &shared.following.as_ref().ok_or("it runs no pipeline")?.pipeline.status;
+    unless(!status.is_connected(), "it is not connected to the database")?;
+    unless(status.lag().is_none(), "it has not caught up since it started")
+}
+
+fn unless(is_wrong: bool, cause: &'static str) -> Verdict {
+    if is_wrong { Err(cause) } else { Ok(()) }
+}

@@ -1,0 +1,41 @@
+//! The subcommands, which serve nothing.
+
+mod table;
+mod top;
+mod watcher;
+
+use std::io::{self, ErrorKind, Write};
+
+use clap::{CommandFactory, Subcommand};
+use clap_complete::Shell;
+
+use super::error::StartError;
+use super::options::Options;
+
+#[derive(Subcommand)]
+pub enum Tool {
+    /// Show servers or a pool live: rates, memory and hot keys
+    Top(Box<top::TopOptions>),
+    /// Print the completions for a shell
+    Completions { shell: Shell },
+    /// Print the manual page, in roff
+    Manual,
+}
+
+impl Tool {
+    pub fn run(self) -> Result<(), StartError> {
+        let (mut command, mut text) = (Options::command(), Vec::new());
+        let outcome = match self {
+            Self::Top(options) => top::Top::start(*options)?.run(),
+            Self::Completions { shell } => {
+                clap_complete::generate(shell, &mut command, "lookaside", &mut text);
+                io::stdout().write_all(&text)
+            }
+            Self::Manual => clap_mangen::Man::new(command).render(&mut io::stdout()),
+        };
+        match outcome {
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+            outcome => outcome.map_err(StartError::system("write the output")),
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! What the main thread does while the cores serve: it waits for signals, and reloads.
+
+use super::crew::Crew;
+use super::error::StartError;
+use super::process::{Signals, Told};
+use super::restart::Tenure;
+use super::routing::{Reloader, Routing};
+use super::shared::Shared;
+use crate::topology::Topology;
+
+/// Who commands the cores, with and without `-e`.
+pub enum Charge {
+    Lasting(&'static Tenure),
+    Passing(Crew),
+}
+
+pub fn keep_until_stopped(
+    signals: &Signals,
+    mut reloader: Option<Reloader>,
+    shared: &'static Shared,
+    charge: &Charge,
+) -> Result<(), StartError> {
+    loop {
+        let told = signals.wait(reloader.as_ref().map(Reloader::patience))?;
+        match told {
+            Told::Stop => return Ok(()),
+            Told::Reload => reload_secrets(shared),
+            Told::Nothing => {}
+        }
+        if let Some((reloader, routing)) = reloader.as_mut().zip(shared.routing.as_ref())
+            && let Some(topology) = reloader.poll(told == Told::Reload, routing)
+        {
+            install(topology, reloader, routing, shared, charge);
+        }
+    }
+}
+
+fn reload_secrets(shared: &Shared) {
+    shared.security.reload();
+    let Some(routing) = &shared.routing else { return };
+    match shared.settings.pass.read() {
+        Ok(pass) => routing.set_pass(pass),
+        Err(cause) => tracing::error!("keeping what is shown to servers as it is: {cause}"),
+    }
+}
+
+fn install(
+    topology: Topology,
+    reloader: &Reloader,
+    routing: &Routing,
+    shared: &'static Shared,
+    charge: &Charge,
+) {
+    let origin = reloader.document.origin.clone();
+    let replanned = shared.following.as_ref().and_then(|following| {
+        let plan = following.replan(&topology.invalidation);
+        let plan = plan.inspect_err(|cause| tracing::error!("keeping the pipeline as it is: {cause}"));
+        Some((following, plan.ok()??))
+    });
+    let install = || {
+        routing.fleet.install(topology, origin, shared.clock.now().into());
+        if let Some((following, plan)) = replanned {
+            following.pipeline.stop();
+            following.pipeline.set_plan(plan);
+            following.start(shared);
+        }
+    };
+    match charge {
+        // It may write to files that are a successor's once that has won.
+        Charge::Lasting(tenure) => tenure.hold(install),
+        Charge::Passing(_) => install(),
+    }
+    tracing::info!("reloaded {}", reloader.document.origin.file);
+}

@@ -1,0 +1,138 @@
+use std::fs;
+use std::io::Write;
+use std::process::Command;
+
+use nix::sys::signal::Signal;
+
+use super::{LOGIN, Secrets};
+use crate::harness::{CacheFile, Client, Launch, Server, run_tool, wait_until};
+
+const TLS: &str = "-Z -o ssl_chain_cert=@server.pem";
+const VERSION: &str = "VERSION 1.6.45";
+
+/// What OpenSSL's client prints of a session.
+fn openssl(server: &Server, secrets: &Secrets, options: &str) -> String {
+    let script = format!(
+        "printf 'version\\r\\nquit\\r\\n' | openssl s_client -ign_eof -verify_return_error \
+         -connect {} -CAfile {} {options} 2>&1 || true",
+        server.addresses("tls")[0],
+        secrets.path("ca.pem")
+    );
+    run_tool(Command::new("sh").args(["-c", &script]))
+}
+
+on_both_drivers! {
+    fn large_values_and_a_reader_who_is_late_get_every_byte(launch) {
+        let secrets = Secrets::new();
+        let server = secrets.give(launch, TLS).flags("-Y").flags(&secrets.path("accounts")).start();
+        let mut client = secrets.connect(server.addresses("tls")[0], None);
+        assert_eq!(client.ask("get k|"), "CLIENT_ERROR unauthenticated");
+        assert_eq!(client.ask(LOGIN), "STORED");
+        let value: String = (0..100_000).map(|number| format!("{number:07}")).collect();
+        assert_eq!(client.ask(&format!("set k 0 0 700000|{value}|")), "STORED");
+        assert_eq!(client.ask(&format!("mn|{}quit|", "get k|".repeat(30))), "MN");
+        assert!(client.rest() == format!("VALUE k 0 700000|{value}|END|").repeat(30));
+    }
+
+    fn what_is_not_tls_is_counted_and_closed(launch) {
+        let secrets = Secrets::new();
+        let server = secrets.give(launch, TLS).flags("-l 127.0.0.1,notls:127.0.0.2").start();
+        let (address, mut plain) = (server.addresses("tls")[0], server.connect());
+        let mut stranger = Client::tcp(address);
+        stranger.send("set k 0 0 1|v|");
+        assert!(stranger.rest().starts_with('\x15'), "it gets an alert");
+        let mut client = secrets.connect(address, None);
+        assert_eq!(client.ask("get k|"), "END");
+        client.0.get_mut().sock.write_all(&[&[0x17, 3, 3, 0, 32][..], &[0; 32]].concat()).unwrap();
+        assert!(client.ask("").contains("BadRecordMac"));
+        drop(Client::tcp(address));
+        wait_until("all are closed", || plain.stat("curr_connections") == 1);
+        assert_eq!(["ssl_handshake_errors", "ssl_proto_errors"].map(|name| plain.stat(name)), [1, 1]);
+    }
+
+    fn a_takeover_closes_between_requests_and_sends_nothing_in_the_clear(launch) {
+        let (secrets, file) = (Secrets::new(), CacheFile::new());
+        let plain = file.used_by(launch).flags("--takeover");
+        let (first, encrypted) = (plain.clone().start(), secrets.give(plain, TLS));
+        let (address, mut early, value) = (first.address(), first.connect(), "v".repeat(900_000));
+        early.set("k", &value);
+        let _second = encrypted.clone().start();
+        assert_eq!(early.rest(), "");
+
+        let (mut idle, mut slow) = (secrets.connect(address, None), secrets.connect(address, None));
+        assert_eq!(idle.ask("version|"), VERSION);
+        assert_eq!(slow.ask(&format!("mn|{}", "mg k v|".repeat(50))), "MN");
+        let _third = encrypted.start();
+        assert_eq!(idle.rest(), "");
+        let (rest, reply) = (slow.rest(), format!("VA 900000|{value}|"));
+        assert!(!rest.is_empty() && rest == reply.repeat(rest.len() / reply.len()));
+        assert_eq!(secrets.connect(address, None).ask("mg k s|"), "HD s900000");
+    }
+}
+
+#[test]
+fn each_listener_checks_clients_certificates_as_it_is_told() {
+    let (secrets, strangers) = (Secrets::new(), Secrets::new());
+    let flags = format!("{TLS},ssl_ca_cert=@ca.pem,ssl_verify_mode=1");
+    let listeners = Launch::new().flags("-l btls:127.0.0.1,127.0.0.2,mtls:127.0.0.3");
+    let server = secrets.give(listeners, &flags).start();
+    let admitted = server.addresses("tls").into_iter().map(|address| {
+        [None, Some(&strangers), Some(&secrets)]
+            .map(|shows| secrets.connect(address, shows).ask("version|") == VERSION)
+    });
+    assert_eq!(Vec::from_iter(admitted), [[true; 3], [true, false, true], [false, false, true]]);
+}
+
+#[test]
+fn certificates_are_read_again_on_sighup_or_command_unless_they_are_unfit() {
+    let (old, new) = (Secrets::new(), Secrets::new());
+    let mut server = old.give(Launch::new(), TLS).start();
+    let (address, original) = (server.addresses("tls")[0], fs::read(old.path("server.pem")).unwrap());
+    let is_trusted_by = |it: &Secrets| it.connect(address, None).ask("version|") == VERSION;
+    let mut open = old.connect(address, None);
+    assert_eq!(open.ask("version|"), VERSION);
+
+    let text = fs::read_to_string(new.path("server.pem")).unwrap();
+    old.write("server.pem", format!("\u{feff}{}", text.replace('\n', " \r\n")));
+    server.signal(Signal::SIGHUP);
+    server.await_line("reloaded the certificates");
+    assert_eq!([&old, &new].map(is_trusted_by), [false, true]);
+    old.write("server.pem", "nothing");
+    assert!(open.ask("refresh_certs|").ends_with("has no PEM certificate"));
+    assert!(is_trusted_by(&new));
+    old.write("server.pem", original);
+    assert_eq!(open.ask("refresh_certs|"), "OK");
+    assert!(is_trusted_by(&old));
+}
+
+#[test]
+fn openssl_gets_the_versions_ciphers_and_sessions_that_are_asked_for() {
+    let secrets = Secrets::new();
+    let start = |options| secrets.give(Launch::new(), &format!("{TLS},{options}")).start();
+    let server = start("ssl_ciphers=ECDHE-ECDSA-CHACHA20-POLY1305,ssl_session_cache");
+    let session = secrets.path("session");
+    let first = openssl(&server, &secrets, &format!("-tls1_2 -sess_out {session}"));
+    assert!(first.contains("is ECDHE-ECDSA-CHACHA20") && first.contains(VERSION), "{first}");
+    assert!(openssl(&server, &secrets, &format!("-tls1_2 -sess_in {session}")).contains("Reused"));
+    let server = start("ssl_min_version=3");
+    let is_served = |version| openssl(&server, &secrets, version).contains(VERSION);
+    assert_eq!(["-tls1_2", "-tls1_3"].map(is_served), [false, true]);
+}
+
+#[test]
+fn settings_that_cannot_work_are_named() {
+    let secrets = Secrets::new();
+    for (options, cause) in [
+        ("ssl_key=@client.pem", "KeyMismatch"),
+        ("ssl_key=@ca.pem", "no unencrypted PEM private key"),
+        ("ssl_key=@absent", "No such file"),
+        ("ssl_keyformat=2", "no DER private key"),
+        ("ssl_verify_mode=2", "ssl_ca_cert"),
+        ("ssl_verify_mode=4", "from 0 to 3"),
+        ("ssl_ciphers=HIGH", "is not one of"),
+        ("ssl_bogus", "no such option"),
+    ] {
+        let (code, log) = secrets.give(Launch::new(), &format!("{TLS},{options}")).fail();
+        assert!(code == 64 && log.contains(cause), "{log}");
+    }
+}
