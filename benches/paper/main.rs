@@ -1,6 +1,5 @@
 //! The mechanisms of "Scaling Memcache at Facebook", each on and off. `scripts/paper` runs it.
 
-#[allow(dead_code, unused_imports, unused_macros)]
 #[path = "../../tests/harness/mod.rs"]
 mod harness;
 
