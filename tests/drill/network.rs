@@ -1,6 +1,7 @@
 //! A relay from each process to each host, for TCP and UDP, which can be slowed or cut.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::io;
 use std::net::{SocketAddr, TcpListener, UdpSocket as BlockingUdpSocket};
 use std::sync::Arc;
@@ -128,7 +129,7 @@ async fn pass_datagrams(
         (Arc::new(UdpSocket::from_std(front)?), HashMap::new(), [0; 1500]);
     loop {
         let (count, client) = front.recv_from(&mut room).await?;
-        if !backs.contains_key(&client) {
+        if let Entry::Vacant(slot) = backs.entry(client) {
             let back = Arc::new(UdpSocket::bind((server.ip(), 0)).await?);
             let (from, to, condition) = (Arc::clone(&back), Arc::clone(&front), condition.clone());
             tokio::spawn(async move {
@@ -137,7 +138,7 @@ async fn pass_datagrams(
                     send(&to, &room[..count], client, &condition).await;
                 }
             });
-            backs.insert(client, back);
+            slot.insert(back);
         }
         send(&backs[&client], &room[..count], server, &condition).await;
     }
