@@ -208,7 +208,10 @@ impl Reader {
             Layout::Servers(servers) => {
                 servers.iter().try_for_each(|server| server.parse::<Address>().map(drop))?;
                 let tls = self.builder.tls.clone().unwrap_or(false.into());
-                format!("tls = {tls}\npool.default.servers = {}", toml::Value::from(servers.clone()))
+                format!(
+                    "tls = {tls}\npool.default.servers = {}",
+                    toml::Value::from(servers.clone())
+                )
             }
             Layout::Deployment { .. } if self.builder.tls.is_some() => {
                 return Err("with a deployment file, TLS is chosen by its \"tls\"".into());

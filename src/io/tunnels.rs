@@ -72,9 +72,10 @@ impl Tunnel {
     fn receive(&mut self, stream: StreamId, mut records: &[u8], on_event: &mut dyn FnMut(Event)) {
         while !records.is_empty() && !self.has_ended {
             let in_handshake = self.tls.is_handshaking();
-            let state = self.tls.read_tls(&mut records).and_then(|_| {
-                self.tls.process_new_packets().map_err(io::Error::other)
-            });
+            let state = self
+                .tls
+                .read_tls(&mut records)
+                .and_then(|_| self.tls.process_new_packets().map_err(io::Error::other));
             // What came before a fault is sound.
             let mut reader = self.tls.reader();
             while let Ok(bytes @ [_, ..]) = reader.fill_buf() {
@@ -183,9 +184,9 @@ impl Driver for Tunnels {
             return self.below.drain(on_event);
         }
         self.below.drain(&mut |event| {
-            let found = event.stream().and_then(|stream| {
-                Some((stream, self.tunnels.get_mut(stream.0)?.as_mut()?))
-            });
+            let found = event
+                .stream()
+                .and_then(|stream| Some((stream, self.tunnels.get_mut(stream.0)?.as_mut()?)));
             let Some((stream, tunnel)) = found else { return on_event(event) };
             match event {
                 Event::Received { bytes, .. } => tunnel.receive(stream, bytes, on_event),

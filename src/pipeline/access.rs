@@ -3,8 +3,8 @@
 use std::io;
 use std::sync::Arc;
 
-use crate::wire::Wire;
 use crate::topology::Address;
+use crate::wire::Wire;
 
 type Connector = dyn Fn(&Address) -> io::Result<Wire> + Send + Sync;
 type Locator = dyn Fn(&[u8]) -> Vec<Address> + Send + Sync;

@@ -10,11 +10,11 @@ use super::journal::TIME;
 use super::markers::{self, ARRIVAL};
 use super::status::{Count, Status};
 use super::trouble::Warnings;
-use crate::wire::{PATIENCE, Wire};
 use crate::debt::Debt;
 use crate::protocol::upstream::Pipeline;
 use crate::protocol::{Command, Reply, Request};
 use crate::topology::Lane;
+use crate::wire::{PATIENCE, Wire};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 const REFUSAL_PAUSE: Duration = Duration::from_secs(1);
@@ -126,8 +126,10 @@ impl<'a> Courier<'a> {
     fn greeted_link(&mut self) -> io::Result<&mut (Wire, Pipeline<usize>)> {
         let link = match &mut self.link {
             Some(link) => link,
-            none => none
-                .insert(((self.access.connect)(&self.lane.routers[self.turn])?, Pipeline::default())),
+            none => none.insert((
+                (self.access.connect)(&self.lane.routers[self.turn])?,
+                Pipeline::default(),
+            )),
         };
         exchange(&mut link.0, &mut link.1, &mut |_, _| {})?;
         Ok(link)

@@ -3,12 +3,12 @@
 use std::io::{self, ErrorKind};
 
 use super::courier::exchange;
-use crate::wire::Wire;
 use crate::debt::Record;
 use crate::marker;
 use crate::protocol::upstream::Pipeline;
 use crate::protocol::{Command, Delete, Exptime, Form, Reply, Request, Store, StoreMode};
 use crate::time::unix_time;
+use crate::wire::Wire;
 
 /// The kind of a record that has a marker's key, a space and the id of a write.
 pub const ARRIVAL: u8 = 4;

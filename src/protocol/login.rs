@@ -24,7 +24,10 @@ pub struct Login {
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Step<'a> {
-    Login { user: &'a [u8], password: &'a [u8] },
+    Login {
+        user: &'a [u8],
+        password: &'a [u8],
+    },
     ListMechanisms,
     Refused(Failure),
     /// The stream cannot be followed any further, or the client has quit.
@@ -89,7 +92,8 @@ pub fn answer(form: Form, outcome: Result<(), Failure>, out: &mut Vec<u8>) {
 
 fn text_step<'a>(input: &mut &'a [u8]) -> Option<Step<'a>> {
     let Some(end) = memchr(b'\n', &input[..input.len().min(MAX_LINE_BYTES + 1)]) else {
-        return (input.len() > MAX_LINE_BYTES).then_some(Step::Over(Some(Failure::Unauthenticated)));
+        return (input.len() > MAX_LINE_BYTES)
+            .then_some(Step::Over(Some(Failure::Unauthenticated)));
     };
     let (line, mut rest) = input.split_at(end + 1);
     let step = match words(line.trim_ascii_end()).take(5).collect::<ArrayVec<_, 5>>()[..] {

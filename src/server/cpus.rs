@@ -38,12 +38,11 @@ impl CpuList {
     pub fn take(&self, cores: Option<usize>) -> Result<Vec<usize>, String> {
         let cpus = self.0.get(..cores.unwrap_or(self.0.len()));
         let cpus = cpus.ok_or("-t asks for more cores than --cpus has CPUs")?.to_vec();
-        let check = move || {
-            match cpus.iter().find(|&&id| !core_affinity::set_for_current(CoreId { id })) {
+        let check =
+            move || match cpus.iter().find(|&&id| !core_affinity::set_for_current(CoreId { id })) {
                 Some(id) => Err(format!("--cpus: CPU {id} is absent, or outside this cpuset")),
                 None => Ok(cpus),
-            }
-        };
+            };
         thread::spawn(check).join().unwrap_or_else(|_| Err("--cpus cannot be tried".into()))
     }
 }

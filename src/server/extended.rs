@@ -58,7 +58,9 @@ impl FromStr for Extended {
             _ if WITHOUT_EFFECT.split(' ').any(|known| known == name) => {
                 Ok(Self::WithoutEffect(name.into()))
             }
-            _ if name.starts_with("ssl_") => Ok(Self::Tls { name: name.into(), value: value.into() }),
+            _ if name.starts_with("ssl_") => {
+                Ok(Self::Tls { name: name.into(), value: value.into() })
+            }
             _ => Err("there is no such option"),
         }
     }

@@ -73,7 +73,9 @@ impl Allowance {
         match self.lines {
             _ if left_out > 0 => Some(format!(" ({left_out} like this were left out)")),
             ..LINES_IN_A_PERIOD => Some(String::new()),
-            LINES_IN_A_PERIOD => Some(format!(" (more like this are left out for up to {PERIOD:?})")),
+            LINES_IN_A_PERIOD => {
+                Some(format!(" (more like this are left out for up to {PERIOD:?})"))
+            }
             _ => None,
         }
     }

@@ -121,7 +121,8 @@ fn serve(settings: Settings) -> Result<(), StartError> {
     let signals = Signals::block()?;
     let (reloader, topology) = Reloader::load(&settings.routing)?.unzip();
     let security = Security::read(&settings.security)?;
-    let pass = reloader.is_some().then(|| settings.pass.read()).transpose().map_err(StartError::Usage)?;
+    let pass =
+        reloader.is_some().then(|| settings.pass.read()).transpose().map_err(StartError::Usage)?;
     let planned = settings
         .following
         .is_wanted()
@@ -157,7 +158,9 @@ fn serve(settings: Settings) -> Result<(), StartError> {
     let is_successor = restart.as_ref().is_some_and(Restart::has_predecessor);
     let routing = reloader.as_ref().zip(topology).zip(pass);
     let routing = routing
-        .map(|((reloader, topology), pass)| Routing::new(&settings, reloader, topology, pass, is_successor))
+        .map(|((reloader, topology), pass)| {
+            Routing::new(&settings, reloader, topology, pass, is_successor)
+        })
         .transpose()?;
     let follow = |(planner, plan)| signals.let_stop(|| Following::new(planner, plan, is_successor));
     let following = planned.map(follow).transpose()?;
@@ -166,8 +169,9 @@ fn serve(settings: Settings) -> Result<(), StartError> {
 
     // Other threads use these until the process ends.
     let sockets: &'static Sockets = Box::leak(Box::new(sockets));
-    let shared: &'static Shared =
-        Box::leak(Box::new(Shared::new(settings, security, store, routing, following, clock, sockets)?));
+    let shared: &'static Shared = Box::leak(Box::new(Shared::new(
+        settings, security, store, routing, following, clock, sockets,
+    )?));
     let (crew, launched) = launch_cores(shared, sockets)?;
     let charge = match restart {
         Some(restart) => Charge::Lasting(restart.take_charge(crew, sockets)?),

@@ -1,9 +1,9 @@
 //! The command line. Short flags and their long names are memcached's.
 
 use std::ffi::{OsStr, OsString};
+use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::unix::ffi::OsStrExt;
-use std::io;
 use std::path::{self, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;

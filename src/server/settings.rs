@@ -175,7 +175,9 @@ impl Settings {
             counts_detail: options.prefix_delimiter.is_some(),
             prefix_delimiter: options.prefix_delimiter.unwrap_or(b':'),
             cores,
-            pinned_cpus: chosen_cpus.or_else(|| cpus::by_default(cores)).filter(|_| !options.no_pin),
+            pinned_cpus: chosen_cpus
+                .or_else(|| cpus::by_default(cores))
+                .filter(|_| !options.no_pin),
             busy_poll: options.busy_poll,
             metrics: options.metrics,
             driver: options.driver,

@@ -145,7 +145,8 @@ impl fmt::Display for Sockets {
         });
         let unix = self.unix_path.iter().map(|(path, _)| format!("unix {}", path.display()));
         let metrics = self.metrics.iter().map(|(_, address)| format!("metrics {address}"));
-        formatter.write_str(&tcp.chain(udp).chain(unix).chain(metrics).collect::<Vec<_>>().join(", "))
+        formatter
+            .write_str(&tcp.chain(udp).chain(unix).chain(metrics).collect::<Vec<_>>().join(", "))
     }
 }
 
@@ -191,7 +192,10 @@ fn cannot_listen(kind: &str, address: impl fmt::Display) -> impl FnOnce(io::Erro
     move |source| StartError::Listen { address: format!("{kind} {address}"), source }
 }
 
-fn resolve_all(hosts: &[(String, Transport)], port: Port) -> Result<Vec<(SocketAddr, Transport)>, StartError> {
+fn resolve_all(
+    hosts: &[(String, Transport)],
+    port: Port,
+) -> Result<Vec<(SocketAddr, Transport)>, StartError> {
     let port = match port {
         Port::Off => return Ok(Vec::new()),
         Port::Any => 0,

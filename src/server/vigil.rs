@@ -54,7 +54,8 @@ fn install(
     let origin = reloader.document.origin.clone();
     let replanned = shared.following.as_ref().and_then(|following| {
         let plan = following.replan(&topology.invalidation);
-        let plan = plan.inspect_err(|cause| tracing::error!("keeping the pipeline as it is: {cause}"));
+        let plan =
+            plan.inspect_err(|cause| tracing::error!("keeping the pipeline as it is: {cause}"));
         Some((following, plan.ok()??))
     });
     let install = || {

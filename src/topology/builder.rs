@@ -69,7 +69,13 @@ impl<'a> Builder<'a> {
         by_distance.unwrap_or(timeouts.default)
     }
 
-    pub fn pool(&mut self, name: &str, membership: Membership, terms: Terms, tls: Option<&TlsUse>) -> Servers {
+    pub fn pool(
+        &mut self,
+        name: &str,
+        membership: Membership,
+        terms: Terms,
+        tls: Option<&TlsUse>,
+    ) -> Servers {
         let (addresses, dns) = match membership {
             Membership::Listed(addresses) => (addresses, None),
             Membership::Dns(name) => ((self.members)(&name), Some(name)),

@@ -97,6 +97,7 @@ impl Null {
             Event::DatagramSent { buffer } => self.buffers.give_back(buffer),
             Event::Received { stream, .. }
             | Event::Sent { stream, .. }
+            | Event::TlsFailed { stream, .. }
             | Event::Ended { stream } => {
                 self.on_stream_event(stream, event);
             }

@@ -48,12 +48,8 @@ impl Connection {
     pub fn open(database: &Database) -> Result<Self, Trouble> {
         let mut codec = PacketCodec::default();
         codec.max_allowed_packet = 2 * MAX_PACKET_BYTES as usize;
-        let mut connection = Self {
-            wire: database.connect()?,
-            codec,
-            packet: Vec::new(),
-            is_mariadb: false,
-        };
+        let mut connection =
+            Self { wire: database.connect()?, codec, packet: Vec::new(), is_mariadb: false };
         match connection.log_in(database) {
             Err(trouble) if ACCESS_DENIED.contains(&trouble.code()) => {
                 Err(Trouble::unfit(trouble.to_string()))

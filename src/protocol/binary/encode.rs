@@ -70,7 +70,11 @@ fn error(failure: Failure) -> Error {
         Failure::NotANumber => NOT_A_NUMBER,
         Failure::TooLarge | Failure::TooLargeForUdp => TOO_LARGE,
         Failure::OutOfMemory => OUT_OF_MEMORY,
-        Failure::FlushDisabled | Failure::FlushNotRouted | Failure::Unauthenticated | Failure::BadLogin | Failure::LoginFailed => FORBIDDEN,
+        Failure::FlushDisabled
+        | Failure::FlushNotRouted
+        | Failure::Unauthenticated
+        | Failure::BadLogin
+        | Failure::LoginFailed => FORBIDDEN,
         Failure::NoRoute | Failure::NeedsMeta | Failure::KeyTooLongToEncode => {
             (INTERNAL_ERROR, failure.line())
         }

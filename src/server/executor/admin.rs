@@ -46,7 +46,9 @@ impl Executor {
             Command::RefreshCertificates => {
                 match shared.security.certificates.as_ref().map(Certificates::reload) {
                     Some(Ok(())) => answer(Reply::Ok),
-                    Some(Err(cause)) => answer(Reply::Error(format!("SERVER_ERROR {cause}").as_bytes())),
+                    Some(Err(cause)) => {
+                        answer(Reply::Error(format!("SERVER_ERROR {cause}").as_bytes()))
+                    }
                     None => answer(Reply::Failed(Failure::UnknownCommand)),
                 }
             }

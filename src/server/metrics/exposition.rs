@@ -19,7 +19,8 @@ use crate::server::stats;
 struct Families(Vec<MetricFamily>);
 
 pub fn text(shared: &Shared) -> String {
-    let (mut families, numbers) = (Families::default(), stats::numbers(shared, shared.clock.now().seconds()));
+    let (mut families, numbers) =
+        (Families::default(), stats::numbers(shared, shared.clock.now().seconds()));
     let version = [(env!("CARGO_PKG_VERSION"), 1.0)];
     families.add_by("version", "build_info", "The version of the program", version);
     for [stat, name, help] in STATS {

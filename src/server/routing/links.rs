@@ -47,7 +47,9 @@ impl Links {
         match event {
             Event::Received { bytes, .. } => router.on_received(link, bytes),
             Event::Sent { buffer, delivered: true, .. } => router.on_sent(link, buffer),
-            Event::TlsFailed { error, .. } => router.on_ended(link, &format!("TLS failed: {error}")),
+            Event::TlsFailed { error, .. } => {
+                router.on_ended(link, &format!("TLS failed: {error}"))
+            }
             _ => router.on_ended(link, LOST),
         }
         None

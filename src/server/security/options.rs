@@ -115,7 +115,9 @@ impl TlsSettings {
             ("ssl_verify_mode", "0") => self.transport = Transport::Tls(ClientCheck::None),
             ("ssl_verify_mode", "1") => self.transport = Transport::Tls(ClientCheck::IfOffered),
             // 3 differs only in a renegotiation, and there is none.
-            ("ssl_verify_mode", "2" | "3") => self.transport = Transport::Tls(ClientCheck::Required),
+            ("ssl_verify_mode", "2" | "3") => {
+                self.transport = Transport::Tls(ClientCheck::Required)
+            }
             ("ssl_min_version", "0" | "1" | "2" | "3") => self.needs_tls13 = value == "3",
             ("ssl_verify_mode" | "ssl_min_version", _) => return Err("it must be from 0 to 3"),
             ("ssl_ciphers", _) => self.ciphers = Some(value.into()),

@@ -111,7 +111,11 @@ impl Session {
         let needs_login = shared.security.accounts.is_some() && !is_local;
         Self {
             client,
-            standing: if needs_login { Standing::Outside { steps: 0 } } else { Standing::Anonymous },
+            standing: if needs_login {
+                Standing::Outside { steps: 0 }
+            } else {
+                Standing::Anonymous
+            },
             descriptor: NO_DESCRIPTOR,
             parser: Parser::new(protocols, settings.item_limit),
             input: Vec::new(),

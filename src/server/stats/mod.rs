@@ -75,7 +75,8 @@ pub fn report(
             shared.following.iter().for_each(|it| pipeline::report(&it.pipeline, lines))
         }
         StatsGroup::HotKeys => {
-            for (key, rate) in hot_keys::busiest(shared.cores.iter().map(|it| &it.hot_keys), moment) {
+            for (key, rate) in hot_keys::busiest(shared.cores.iter().map(|it| &it.hot_keys), moment)
+            {
                 lines.stat(escaped(&key), format_args!("{rate:.1}"));
             }
         }

@@ -82,7 +82,8 @@ impl Top {
             let frame = match terminal.size_checked() {
                 Some((rows, columns)) => {
                     let lines = table::lines(&views, usize::from(rows).saturating_sub(1));
-                    let cut = |line| console::truncate_str(line, columns.saturating_sub(1).into(), "");
+                    let cut =
+                        |line| console::truncate_str(line, columns.saturating_sub(1).into(), "");
                     let lines = lines.iter().map(|line| format!("{}{CLEAR_LINE}\n", cut(line)));
                     format!("{HOME}{}{CLEAR_BELOW}", lines.collect::<String>())
                 }
@@ -112,7 +113,8 @@ impl TopOptions {
         let Topology { pools, destinations, encryption, .. } =
             Topology::compile(&document.text, document.format, &any_cluster, members)
                 .map_err(|error| in_file(&error))?;
-        let chosen = pools.iter().filter(|pool| self.pool.as_ref().is_none_or(|it| *it == pool.name));
+        let chosen =
+            pools.iter().filter(|pool| self.pool.as_ref().is_none_or(|it| *it == pool.name));
         let mut targets: Vec<_> = chosen
             .flat_map(|pool| &destinations[pool.destinations.clone()])
             .map(|it| (it.address.clone(), encryption.name_for(&it.address).map(str::to_owned)))

@@ -38,7 +38,8 @@ impl Watcher {
         pass: Pass,
         interval: Duration,
     ) -> io::Result<Self> {
-        let (name, latest) = (address.to_string(), Arc::new(Mutex::new(Err("no answer yet".into()))));
+        let (name, latest) =
+            (address.to_string(), Arc::new(Mutex::new(Err("no answer yet".into()))));
         let slot = Arc::clone(&latest);
         thread::Builder::new().spawn(move || {
             loop {

@@ -88,7 +88,8 @@ impl<'j> Compiler<'j, '_> {
             flushes_for_prefix: switch("flush_for_prefix")?,
         };
         let weights = get("weights").map(|node| node.list_of(Node::number)).transpose()?;
-        let pool = Pool { servers: self.builder.pool(name, membership, terms, Some(&tls)), weights };
+        let pool =
+            Pool { servers: self.builder.pool(name, membership, terms, Some(&tls)), weights };
         self.pools.insert(name, pool.clone());
         Ok(pool)
     }

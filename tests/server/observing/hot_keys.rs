@@ -1,6 +1,8 @@
 use std::process::Command;
 
-use crate::harness::{Deployment, Launch, Packet, Server, built, private_address, run_tool, wait_until};
+use crate::harness::{
+    Deployment, Launch, Packet, Server, built, private_address, run_tool, wait_until,
+};
 
 const NASTY: &str = "a b\r\n\x1b[2J%41\u{202e}";
 const ESCAPED: &str = "a%20b%0D%0A%1B[2J%2541%E2%80%AE";
@@ -33,7 +35,9 @@ fn the_busiest_keys_of_a_cache_or_a_router_come_first_and_are_escaped() {
 #[test]
 fn top_shows_a_pool_with_its_total_its_hot_keys_and_its_dead_server() {
     let (cache, memcached, dead) = (Launch::new().start(), Server::memcached(), private_address());
-    let file = format!("pool.default.servers = ['$0', '$1', '{dead}']\npool.other.servers = ['127.0.0.1:1']");
+    let file = format!(
+        "pool.default.servers = ['$0', '$1', '{dead}']\npool.other.servers = ['127.0.0.1:1']"
+    );
     let deployment = Deployment::new(&file, &[&cache, &memcached]);
     ["a", "b"].iter().for_each(|key| cache.connect().set(key, "v"));
     memcached.connect().set("c", "v");

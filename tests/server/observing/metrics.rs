@@ -31,7 +31,8 @@ fn a_router_shows_what_it_owes_and_is_not_ready_with_no_server() {
     let (deployment, label) =
         (Deployment::of_one_pool(&[&cache]), format!("{{server=\"{}\"}}", cache.address()));
     let router = deployment.used_by(Launch::new()).flags(METRICS).start();
-    let state = || ["up", "spool_depth"].map(|it| metric(&router, &format!("router_server_{it}{label}")));
+    let state =
+        || ["up", "spool_depth"].map(|it| metric(&router, &format!("router_server_{it}{label}")));
     router.connect().set("k", "v");
     assert_eq!(metric(&router, "router_reply_duration_seconds_count"), 1.0);
     assert_eq!((state(), fetch(&router, "/ready").0), ([1.0, 0.0], 200));

@@ -70,7 +70,9 @@ fn each_alert_is_silent_until_its_trouble_comes() {
 #[test]
 fn every_query_of_the_dashboard_and_the_alerts_finds_its_metrics() {
     let (database, cache) = (Database::new(Engine::Mariadb), Launch::new().flags(METRICS).start());
-    database.sql("CREATE TABLE users (id int PRIMARY KEY, visits int); INSERT INTO users VALUES (1, 0)");
+    database.sql(
+        "CREATE TABLE users (id int PRIMARY KEY, visits int); INSERT INTO users VALUES (1, 0)",
+    );
     let deployment = Deployment::of_one_pool(&[&cache]);
     let state = deployment.directory.path().join("state");
     let router = deployment
@@ -95,9 +97,9 @@ fn every_query_of_the_dashboard_and_the_alerts_finds_its_metrics() {
         .collect();
     assert_eq!(of_panels.len(), DASHBOARD.matches("\"expr\"").count());
     // Without their thresholds.
-    let of_alerts = ALERTS
-        .lines()
-        .filter_map(|line| Some(line.trim().strip_prefix("expr: ")?.rsplitn(3, ' ').last()?.into()));
+    let of_alerts = ALERTS.lines().filter_map(|line| {
+        Some(line.trim().strip_prefix("expr: ")?.rsplitn(3, ' ').last()?.into())
+    });
     let (prometheus, mut client) = (Prometheus::scraping(&[&cache, &router]), router.connect());
     for query in of_panels.into_iter().chain(of_alerts) {
         wait_until(&format!("{query} has a result"), || {

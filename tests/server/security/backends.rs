@@ -139,7 +139,8 @@ fn the_pipeline_and_its_monitor_reach_a_guarded_cluster() {
         secrets.give(launch, &format!("{PASS} {flags}")).start()
     };
     let _other = start(1, other, format!("--cluster east/b {GUARDED}"));
-    let pipeline = start(0, own, "--cluster east/a --state-dir @state --monitor-interval 1ms".into());
+    let pipeline =
+        start(0, own, "--cluster east/a --state-dir @state --monitor-interval 1ms".into());
     let mut clients = [near, far].map(|address| secrets.connect(address, Some(&secrets)));
     clients.iter_mut().for_each(|client| assert_eq!(client.ask(LOGIN), "STORED"));
     let mut ids = 0..;

@@ -87,7 +87,8 @@ fn each_listener_checks_clients_certificates_as_it_is_told() {
 fn certificates_are_read_again_on_sighup_or_command_unless_they_are_unfit() {
     let (old, new) = (Secrets::new(), Secrets::new());
     let mut server = old.give(Launch::new(), TLS).start();
-    let (address, original) = (server.addresses("tls")[0], fs::read(old.path("server.pem")).unwrap());
+    let (address, original) =
+        (server.addresses("tls")[0], fs::read(old.path("server.pem")).unwrap());
     let is_trusted_by = |it: &Secrets| it.connect(address, None).ask("version|") == VERSION;
     let mut open = old.connect(address, None);
     assert_eq!(open.ask("version|"), VERSION);
