@@ -64,7 +64,10 @@ impl Secrets {
     fn connect(&self, address: SocketAddr, shows: Option<&Self>) -> TlsClient {
         let mut roots = RootCertStore::empty();
         roots.add(self.authority.der().clone()).unwrap();
-        let builder = ClientConfig::builder().with_root_certificates(roots);
+        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+        let builder =
+            ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+        let builder = builder.unwrap().with_root_certificates(roots);
         let config = match shows.map(|owner| owner.path("client.pem")) {
             Some(path) => {
                 let chain = vec![CertificateDer::from_pem_file(&path).unwrap()];
