@@ -121,7 +121,8 @@ pub struct Server {
 impl Server {
     /// The one that `MEMCACHED` names, or else the one on the `PATH`.
     pub fn memcached() -> Self {
-        Self::memcached_at(TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap(), &[])
+        let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+        Self::memcached_at(address, &[])
     }
 
     pub fn memcached_at(address: SocketAddr, flags: &[&str]) -> Self {

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::harness::{Launch, Server, run_tool, wait_until};
+use crate::harness::{Launch, Server, private_address, run_tool, wait_until};
 
 fn bench(server: &Server, flags: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_lookaside-bench"));
@@ -64,6 +64,29 @@ fn the_shootout_writes_a_table_figures_and_a_chart() {
     for name in ["shootout.md", "shootout.json", "shootout.svg"] {
         assert!(std::fs::read_to_string(directory.path().join(name)).unwrap().contains("tiny"));
     }
+}
+
+#[test]
+fn the_shootout_runs_its_servers_through_a_remote_shell_and_leaves_none_behind() {
+    let (directory, ip) = (tempfile::tempdir().unwrap(), private_address().ip().to_string());
+    let loads = "[[load]]\nname = 'tiny'\nplacement = 'apart'\nworkload = { keys = 100 }";
+    std::fs::write(directory.path().join("loads.toml"), loads).unwrap();
+    let program = directory.path().join("it's $lookaside");
+    std::os::unix::fs::symlink(env!("CARGO_BIN_EXE_lookaside"), &program).unwrap();
+    let cpu = core_affinity::get_core_ids().unwrap()[0].id.to_string();
+    let table = run_tool(
+        Command::new(env!("CARGO_BIN_EXE_lookaside-bench"))
+            .args("shootout --part speed --loads loads.toml --out . --rounds 1".split(' '))
+            .args(["--seconds", "0.3", "--remote", &ip, "--remote-cpu", &cpu])
+            .args(["--ssh", "setsid --fork --wait sh -c"])
+            .args(["--bench", env!("CARGO_BIN_EXE_lookaside-bench"), "--lookaside"])
+            .arg(program)
+            .current_dir(&directory),
+    );
+    assert!(table.contains("over a network") && table.contains("| tiny |"), "{table}");
+    let mut search = Command::new("pgrep");
+    search.args(["--full", &format!(" {ip}[ :]")]);
+    wait_until("the servers have ended", || !search.output().unwrap().status.success());
 }
 
 #[test]

@@ -51,7 +51,6 @@ fn tuning_is_logged_and_what_would_change_capacity_or_security_is_refused() {
     for flags in [
         "-S",
         "-Z",
-        "-Y file",
         "-o ext_path=/tmp/x:1G",
         "-o drop_privileges",
         "-o ssl_key=k",

@@ -3,7 +3,9 @@
 //! a round mean much.
 
 mod chart;
+mod host;
 mod memory;
+mod offered;
 mod restart;
 mod results;
 mod routing;
@@ -25,6 +27,7 @@ use crate::control::Control;
 use crate::report::Report;
 use crate::workload::{self, Workload};
 use crate::{load, progress};
+use host::Host;
 use results::{Outcome, Results};
 use servers::{Contender, Cpus, Server};
 use setting::Setting;
@@ -59,11 +62,15 @@ pub struct Options {
     /// How long each server is measured in each round
     #[arg(long, default_value = "2", value_parser = workload::parse_seconds)]
     seconds: Duration,
+    #[command(flatten)]
+    host: Host,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Part {
     Speed,
+    /// Latency against offered load, and the lead under memcaslap
+    Load,
     /// Capacity, misses, reaction and latency
     Memory,
     /// Stops, starts and takeovers with -e, in /dev/shm
@@ -103,6 +110,8 @@ pub struct Load {
     pub placement: Placement,
     /// The least ratio over memcached that counts as a win.
     pub target: Option<f64>,
+    /// The most CPU that it may take, as a multiple of the null server's.
+    pub null_target: Option<f64>,
     #[serde(default)]
     pub lookaside_flags: Vec<String>,
     pub workload: Workload,
@@ -118,6 +127,10 @@ pub enum Placement {
 }
 
 pub fn run(options: &Options) -> Result<()> {
+    ensure!(
+        options.host.remote.is_none() || matches!(options.part, Some(Part::Speed | Part::Load)),
+        "only the speed and load parts can run with --remote"
+    );
     let (setting, cpus) = (Setting::new(options)?, Cpus::first_two()?);
     let mut has_run = options.runs(Part::Speed) && run_speed(options, &setting, cpus)?;
     if options.runs(Part::Memory)
@@ -129,8 +142,11 @@ pub fn run(options: &Options) -> Result<()> {
         has_run = true;
     }
     type Run = fn(&Options, &Setting, Cpus) -> Result<String>;
-    let tables: [(_, _, Run); 2] =
-        [(Part::Restart, "restart", restart::run), (Part::Routing, "routing", routing::run)];
+    let tables: [(_, _, Run); 3] = [
+        (Part::Load, "load", offered::run),
+        (Part::Restart, "restart", restart::run),
+        (Part::Routing, "routing", routing::run),
+    ];
     for (part, name, run) in tables {
         if options.runs(part) && options.chooses(name) {
             let report = run(options, &setting, cpus)?;

@@ -23,7 +23,7 @@ const WATCH: Duration = Duration::from_millis(500);
 const SHARED_MEMORY: &str = "/dev/shm";
 
 pub fn run(options: &Options, setting: &Setting, cpus: Cpus) -> Result<String> {
-    let Setting { lookaside, memcached, machine } = setting;
+    let Setting { lookaside, memcached, machine, .. } = setting;
     Ok(format!(
         "# Restarts: {lookaside} against {memcached}\n\nWritten by `scripts/shootout` on {machine}, with \
          `-e` on tmpfs. Pairs are lookaside / memcached.\n{}{}",

@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
+use super::section::verdict;
 use super::setting::Setting;
 use super::{Load, Placement};
 use crate::report::Report;
@@ -43,6 +44,18 @@ impl Outcome {
         [ratios[0], ratios[ratios.len() / 2], ratios[ratios.len() - 1]]
     }
 
+    fn over_null(&self) -> String {
+        let rounds = self.lookaside.iter().zip(&self.null);
+        let ratios = sorted(rounds.map(|(ours, null)| cpu_ns(ours) / cpu_ns(null)));
+        match (ratios.get(ratios.len() / 2), self.load.null_target) {
+            (None, _) => String::new(),
+            (Some(ratio), None) => format!("{ratio:.2}×"),
+            (Some(&ratio), Some(most)) => {
+                format!("{ratio:.2}× ({})", verdict(&format!("{most}×"), ratio <= most))
+            }
+        }
+    }
+
     fn verdict(&self) -> String {
         let [least, ratio, greatest] = self.ratios();
         let target = match self.load.target {
@@ -79,11 +92,13 @@ fn median(reports: &[Report], decimals: usize, figure: impl Fn(&Report) -> f64) 
 
 impl fmt::Display for Results {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let Self { setting: Setting { lookaside, memcached, machine }, rounds, seconds, .. } = self;
+        let Self {
+            setting: Setting { lookaside, memcached, machine, link }, rounds, seconds, ..
+        } = self;
         writeln!(out, "# {lookaside} against {memcached}\n")?;
         writeln!(
             out,
-            "Written by `scripts/shootout` on {machine}, over loopback. Each figure is the median of"
+            "Written by `scripts/shootout` on {machine}, {link}. Each figure is the median of"
         )?;
         writeln!(
             out,
@@ -91,12 +106,12 @@ impl fmt::Display for Results {
         )?;
         writeln!(out, "Pairs are lookaside / memcached.\n")?;
 
-        writeln!(out, "## One server core, client on the other: server CPU in ns a key\n")?;
+        writeln!(out, "## One server core, and the client elsewhere: server CPU in ns a key\n")?;
         writeln!(
             out,
-            "| Load | lookaside | memcached | null | Less CPU | Target | p99 (µs) | Core busy |"
+            "| Load | lookaside | memcached | null | Over null | Less CPU | Target | p99 (µs) | Core busy |"
         )?;
-        writeln!(out, "|---|--:|--:|--:|--:|---|--:|--:|")?;
+        writeln!(out, "|---|--:|--:|--:|--:|--:|---|--:|--:|")?;
         for outcome in self.placed(Placement::Apart) {
             let [ours, theirs, null] = [&outcome.lookaside, &outcome.memcached, &outcome.null]
                 .map(|reports| median(reports, 0, cpu_ns));
@@ -105,7 +120,8 @@ impl fmt::Display for Results {
             let (name, verdict) = (&outcome.load.name, outcome.verdict());
             writeln!(
                 out,
-                "| {name} | {ours} | {theirs} | {null} | {verdict} | {} / {} |",
+                "| {name} | {ours} | {theirs} | {null} | {} | {verdict} | {} / {} |",
+                outcome.over_null(),
                 busy(&outcome.lookaside),
                 busy(&outcome.memcached)
             )?;
@@ -113,7 +129,7 @@ impl fmt::Display for Results {
 
         writeln!(
             out,
-            "\n## Two server threads sharing two cores with the client: thousands of keys a second\n"
+            "\n## Two server threads, whose cores a client on loopback shares: thousands of keys a second\n"
         )?;
         writeln!(out, "| Load | lookaside | memcached | Throughput | Target | p99 (µs) |")?;
         writeln!(out, "|---|--:|--:|--:|---|--:|")?;

@@ -26,8 +26,8 @@ const LOADS: [(&str, &str, Option<f64>); 6] = [
 ];
 
 pub fn run(options: &Options, setting: &Setting, cpus: Cpus) -> Result<String> {
-    let Setting { lookaside, memcached, machine } = setting;
-    let twemproxy = version_of(&options.twemproxy)?;
+    let Setting { lookaside, memcached, machine, .. } = setting;
+    let twemproxy = version_of(&options.twemproxy, &options.host)?;
     let (rounds, seconds) = (options.rounds, options.seconds.as_secs_f64());
     Ok(format!(
         "# Routing: {lookaside} against {twemproxy}\n\nWritten by `scripts/shootout` on {machine}. Each \

@@ -1,10 +1,10 @@
-//! Starts and stops the servers, on loopback.
+//! Starts and stops the servers.
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::num::NonZeroU16;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
-use std::{env, fs, mem, thread};
+use std::{fs, mem, thread};
 
 use anyhow::{Context, Result, bail};
 use nix::sched::{CpuSet, sched_setaffinity};
@@ -43,10 +43,11 @@ impl Server {
             Contender::Null => {}
             _ => return Self::cache(contender, Sizing::of(load), &[], options),
         }
-        let (address, value_bytes) = (free_address()?, load.workload.value_bytes.to_string());
-        let mut command = Command::new(env::current_exe()?);
+        let (host, value_bytes) = (&options.host, load.workload.value_bytes.to_string());
+        let address = SocketAddr::new(host.ip(), free_address()?.port());
+        let mut command = Command::new(host.bench()?);
         command.args(["null", "--listen", &address.to_string(), "--value-bytes", &value_bytes]);
-        Self::start(contender, command, address)
+        Self::start(contender, host.server(command, 1)?, address)
     }
 
     pub fn cache(
@@ -56,8 +57,8 @@ impl Server {
         options: &Options,
     ) -> Result<Self> {
         let is_ours = contender == Contender::Lookaside;
-        let (address, Sizing { memory_mb, threads, connections, udp }) = (free_address()?, sizing);
-        let (host, port) = (address.ip(), address.port());
+        let Sizing { memory_mb, threads, connections, udp } = sizing;
+        let (host, port) = (options.host.ip(), free_address()?.port());
         let udp_port = if udp { port } else { 0 };
         let flags = format!(
             "-l {host} -p {port} -U {udp_port} -t {threads} -m {memory_mb} -c {connections} -u nobody"
@@ -65,7 +66,7 @@ impl Server {
         let mut command =
             Command::new(if is_ours { &options.lookaside } else { &options.memcached });
         command.args(flags.split(' ')).args(more_flags);
-        Self::start(contender, command, address)
+        Self::start(contender, options.host.server(command, threads)?, (host, port).into())
     }
 
     /// As memcached needs it to save its cache.
@@ -108,7 +109,7 @@ impl Server {
     }
 
     pub fn start(contender: Contender, mut command: Command, address: SocketAddr) -> Result<Self> {
-        let child = command.stdin(Stdio::null()).stderr(Stdio::piped()).spawn();
+        let child = command.stderr(Stdio::piped()).spawn();
         let child =
             child.with_context(|| format!("cannot run {}", command.get_program().display()))?;
         let mut server = Self { child, command, address };

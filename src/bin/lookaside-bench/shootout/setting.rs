@@ -1,44 +1,42 @@
 //! What is raced, and where.
 
-use std::fs;
 use std::path::Path;
-use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde::Serialize;
 
 use super::Options;
+use super::host::Host;
 
 #[derive(Clone, Serialize)]
 pub struct Setting {
     pub lookaside: String,
     pub memcached: String,
+    /// The servers'.
     pub machine: String,
+    pub link: &'static str,
 }
 
 impl Setting {
     pub fn new(options: &Options) -> Result<Self> {
-        let cpu_info = fs::read_to_string("/proc/cpuinfo")?;
+        let host = &options.host;
+        let (cpu_info, kernel) = (host.ask("cat", "/proc/cpuinfo")?, host.ask("uname", "-r")?);
         let model =
             cpu_info.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
-        let kernel = nix::sys::utsname::uname()?.release().to_string_lossy().into_owned();
         Ok(Self {
-            lookaside: version_of(&options.lookaside)?,
-            memcached: version_of(&options.memcached)?,
+            lookaside: version_of(&options.lookaside, host)?,
+            memcached: version_of(&options.memcached, host)?,
             machine: format!(
                 "{}, Linux {}",
-                model.map_or(std::env::consts::ARCH, |(_, name)| name),
-                kernel.split('-').next().unwrap_or_default(),
+                model.map_or("an unnamed CPU", |(_, name)| name),
+                kernel.split(['-', '\n']).next().unwrap_or_default(),
             ),
+            link: host.link(),
         })
     }
 }
 
-pub fn version_of(program: &Path) -> Result<String> {
-    let output = Command::new(program)
-        .arg("-V")
-        .output()
-        .with_context(|| format!("cannot run {}", program.display()))?;
-    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+pub fn version_of(program: &Path, host: &Host) -> Result<String> {
+    let text = host.ask(program, "-V")?;
     Ok(text.lines().next().unwrap_or_default().replace("This is nutcracker-", "twemproxy "))
 }

@@ -57,7 +57,7 @@ pub fn run(
         ("latency", latency::measure),
     ];
     let chosen: Vec<_> = measures.into_iter().filter(|(name, _)| options.chooses(name)).collect();
-    let Setting { lookaside, memcached, machine } = setting;
+    let Setting { lookaside, memcached, machine, .. } = setting;
     let mut text = format!(
         "# Memory: {lookaside} against {memcached}\n\nWritten by `scripts/shootout` on {machine}, over \
          loopback. Both servers get the same `-m`.\nPairs are lookaside / memcached.\n"
