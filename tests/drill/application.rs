@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use futures_util::future::join_all;
 use lookaside::{Builder, Client, Source};
 use mysql_async::Pool;
 use mysql_async::prelude::Queryable;
@@ -28,6 +29,8 @@ pub const ALL: [(&str, &str, Option<&str>); 6] = [
 ];
 /// All crowd around a few rows, and move on. So each row has a race that no later write mends.
 const CROWD_ROWS: usize = 6;
+/// A slow read must begin before the crowd comes, to end in the midst of its writes.
+const ROWS_AHEAD: usize = 40;
 
 /// What all applications share.
 pub struct Record {
@@ -109,8 +112,9 @@ impl Application {
     pub async fn keep_reading(self: Arc<Self>, shift: Arc<Shift>, mut random: SmallRng) {
         while !shift.is_over.load(SeqCst) {
             let (near, far) = (shift.crowded_row(&mut random), random.random_range(0..rows::COUNT));
+            let ahead = (near + random.random_range(0..ROWS_AHEAD)) % rows::COUNT;
             let dawdle = Duration::from_millis([0, 0, 5, 40][random.random_range(0..4)]);
-            let _ = tokio::join!(self.read(near, dawdle), self.read(far, dawdle));
+            let _ = join_all([near, ahead, far].map(|id| self.read(id, dawdle))).await;
             sleep(Duration::from_millis(random.random_range(1..20))).await;
         }
     }

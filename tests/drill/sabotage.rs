@@ -11,8 +11,8 @@ use crate::rounds::Drill;
 
 const VARIABLE: &str = "LOOKASIDE_SABOTAGE";
 const STALE: &str = "stale for good";
-/// The first is nearly always enough.
-const MAX_ROUNDS: usize = 10;
+/// The rarest race, that of a copy, comes in about one round of three.
+const MAX_ROUNDS: usize = 30;
 
 /// The client reads the variable too, so the test starts itself again with it.
 fn catches(safeguard: &str, faults: &[Fault], symptom: &str) {
@@ -28,7 +28,9 @@ fn catches(safeguard: &str, faults: &[Fault], symptom: &str) {
     let mut drill = Drill::new(0);
     let throughout = |&fault| (fault, Duration::ZERO, Duration::from_secs(3));
     let faults: Vec<_> = faults.iter().map(throughout).collect();
-    let mut violations = (0..MAX_ROUNDS).flat_map(|_| drill.round(&faults));
+    let mut violations = (1..=MAX_ROUNDS).flat_map(|round| {
+        drill.round(&faults).into_iter().map(move |text| format!("in round {round}, {text}"))
+    });
     println!("{}", violations.find(|text| text.contains(symptom)).expect("it goes unnoticed"));
 }
 
