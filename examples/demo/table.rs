@@ -9,6 +9,10 @@ use crate::harness::site::{PIPELINES, Site};
 
 const CLUSTERS: [&str; 4] = ["east/a", "east/b", "east/c", "west/a"];
 const ROWS_PER_HEADING: u32 = 21;
+const LEGEND: &str = "\
+A stale read is one in which a writer misses its own post. Others see a post once its delete arrives.
+The replica is behind by that many transactions. Lag is sampled, so up to 100 ms of it is idle time.
+";
 const HEADING: &str = "    \
         -------- hit rate, % --------   database queries/s   pipeline lag, ms   replica  stale
   s  east/a  east/b  east/c  west/a    primary   replica       east    west    behind  reads";
@@ -63,6 +67,9 @@ impl Table {
         let [east, west] = PIPELINES.map(|name| site.connect(name).stat("pipeline_lag_ms"));
         let behind = self.databases[0].transactions - self.databases[1].transactions;
         let stale: u64 = applications.iter().map(|application| application.totals.stale).sum();
+        if second == 1 {
+            println!("{LEGEND}");
+        }
         if second % ROWS_PER_HEADING == 1 {
             println!("{HEADING}");
         }
