@@ -59,7 +59,8 @@ impl Fault {
         let host = any_of(&mut site.names());
         let reader = any_of(&mut routers().chain(application::ALL.map(|(name, ..)| name)));
         let anyone = any_of(&mut [host, reader].into_iter().chain(DATABASES));
-        let part = any_of(&mut ["cache-1", "cache", ".a.", "router", "hot-1", "db"].into_iter());
+        let parts = ["cache-1", "cache", ".a.", "router", "hot-1", "db"];
+        let part = any_of(&mut parts.into_iter().filter(|part| talks_to(reader, part)));
         let signal = *[Signal::SIGKILL, Signal::SIGTERM].choose(random).unwrap();
         let kinds: [Self; KINDS] = [
             Self::Kill(cache),
@@ -139,5 +140,16 @@ impl Fault {
                 }
             }),
         }
+    }
+}
+
+/// Whether a partition between the two would cut any traffic.
+fn talks_to(reader: &str, part: &str) -> bool {
+    match part {
+        "db" => PIPELINES.contains(&reader),
+        "router" => !is_router(reader) || reader == PIPELINES[0],
+        _ if reader.starts_with("routed") => false,
+        ".a." => !reader.contains(".b."),
+        _ => true,
     }
 }
