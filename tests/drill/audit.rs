@@ -48,7 +48,10 @@ fn compare(site: &Site, versions: &[u64]) -> Result<usize, Vec<String>> {
     for name in site.names().filter(|name| !is_router(name)) {
         let mut cache = site.connect(name);
         cache.send(&format!("get {}|", keys.join(" ")));
-        while let ["VALUE", key, ..] = cache.line().split(' ').collect::<Vec<_>>()[..] {
+        while let Some(line) = Some(cache.line()).filter(|line| line != "END") {
+            let ["VALUE", key, ..] = line.split(' ').collect::<Vec<_>>()[..] else {
+                panic!("{name} cannot be compared: {line}");
+            };
             let id: usize = key.rsplit(':').next().unwrap().parse().unwrap();
             let (found, right) = (rows::version_in(cache.line().as_bytes(), id), versions[id]);
             cached += 1;
