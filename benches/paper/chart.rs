@@ -14,6 +14,7 @@ pub const OFF: RGBColor = RGBColor(0xdd, 0x8a, 0x2e);
 pub const ON: RGBColor = RGBColor(0x2b, 0x6c, 0xb0);
 pub const OTHER: RGBColor = RGBColor(0x2f, 0x85, 0x5a);
 pub const FOURTH: RGBColor = RGBColor(0x80, 0x5a, 0xd5);
+pub const FIFTH: RGBColor = RGBColor(0x71, 0x80, 0x96);
 /// A line with more points than this does not mark them.
 const MARKED_POINTS: usize = 20;
 

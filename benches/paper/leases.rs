@@ -4,12 +4,13 @@ use std::cell::RefCell;
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
-use lookaside::{Client, Error, Fill};
+use lookaside::{Builder, Client, Error, Fill};
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use tokio::time::sleep;
 
-use crate::chart::{FOURTH, OFF, ON, OTHER, Panel, Scale};
+use crate::chart::{FIFTH, FOURTH, OFF, ON, OTHER, Panel, Scale};
+use crate::harness::PATIENCE;
 use crate::harness::database::Database;
 use crate::report::{Report, verdict};
 use crate::rig::{self, FOR_EVER, Rows, decode, encode, key_of};
@@ -31,8 +32,10 @@ enum Mode {
     Leases,
     /// A key gets one token a second, and meanwhile its readers take the deleted value.
     IntervalAndStale,
-    /// The same, but they wait, until their patience ends and they load without a lease.
+    /// The same, but they wait for the next fill.
     IntervalAndWait,
+    /// With the default patience, which ends sooner. They then load without a lease.
+    IntervalAndGiveUp,
 }
 
 #[derive(Default)]
@@ -62,6 +65,7 @@ pub fn run() -> Report {
         (Mode::Leases, "leases", ON),
         (Mode::IntervalAndStale, "interval, accepting stale values", OTHER),
         (Mode::IntervalAndWait, "interval, waiting", FOURTH),
+        (Mode::IntervalAndGiveUp, "interval, waiting 500 ms at most", FIFTH),
     ];
     let results =
         QUERY_MS.map(|ms| modes.map(|mode| rig::block_on(measure(&database, mode.0, ms))));
@@ -90,14 +94,14 @@ pub fn run() -> Report {
     }
 }
 
-fn summary([plain, leases, stale, wait]: &[Counts; 4]) -> [String; 3] {
+fn summary([plain, leases, stale, wait, _]: &[Counts; 5]) -> [String; 3] {
     let gain = |counts: &Counts| plain.peak() / counts.peak();
     let judge = |counts: &Counts| verdict(gain(counts) >= TARGET && counts.stale_sets == 0);
     [
         format!("{} queries a second; {} stale sets", plain.peak(), plain.stale_sets),
         format!(
             "{:.0}× lower. With the interval, {:.0}× if readers accept stale values, \
-             and {:.1}× if they wait. {} stale sets",
+             and {:.0}× if they wait. {} stale sets",
             gain(leases),
             gain(stale),
             gain(wait),
@@ -115,9 +119,13 @@ fn summary([plain, leases, stale, wait]: &[Counts; 4]) -> [String; 3] {
 async fn measure(database: &Database, mode: Mode, query_ms: u32) -> Counts {
     let cache = rig::cache(match mode {
         Mode::Plain | Mode::Leases => "",
-        Mode::IntervalAndStale | Mode::IntervalAndWait => "--lease-interval-seconds 1",
+        _ => "--lease-interval-seconds 1",
     });
-    let clients = join_all((0..READERS + KEYS).map(|_| rig::client_of(&cache))).await;
+    let mut builder = Builder::servers([cache.address().to_string()]);
+    if let Mode::IntervalAndWait = mode {
+        builder = builder.hot_miss_patience(PATIENCE);
+    }
+    let clients = join_all((0..READERS + KEYS).map(|_| rig::connect(builder.clone()))).await;
     let rows = Rows::of(database);
     // The run begins with its connections made and its keys cached.
     join_all((0..READERS).map(|_| rows.query("SELECT SLEEP(0.02)".into()))).await;
@@ -156,7 +164,7 @@ impl Herd {
     async fn read(&self, client: &Client, id: usize) -> Result<Vec<u8>, Error> {
         let (key, fill) = (key_of(id), Fill::ttl(FOR_EVER));
         match self.mode {
-            Mode::Leases | Mode::IntervalAndWait => {
+            Mode::Leases | Mode::IntervalAndWait | Mode::IntervalAndGiveUp => {
                 client.get_or_load(&key, fill, |_| self.load(id)).await
             }
             Mode::IntervalAndStale => {

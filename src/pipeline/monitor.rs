@@ -4,25 +4,31 @@
 //! value. An item with that value at a later look is the same copy, and so is older than the
 //! delete. No look passes through a router, which would hide what it owes.
 
+use std::collections::HashMap;
 use std::io;
 use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 use rand::seq::IteratorRandom;
 
 use super::Access;
 use super::status::{Count, Status};
+use super::wire::Wire;
 use crate::debt::{Debt, Record};
 use crate::protocol::printable;
 use crate::topology::Address;
 
-/// The seconds after a delete, and the count of copies that are left then.
-pub const DEADLINES: [(u64, Count); 3] =
-    [(1, Count::LeftAfter1s), (10, Count::LeftAfter10s), (60, Count::LeftAfter60s)];
-/// The delete waits this long at most for the first looks.
+/// The seconds after a delete, and the counts of the copies that are gone and left then.
+pub const DEADLINES: [(u64, Count, Count); 3] = [
+    (1, Count::GoneAfter1s, Count::LeftAfter1s),
+    (10, Count::GoneAfter10s, Count::LeftAfter10s),
+    (60, Count::GoneAfter60s, Count::LeftAfter60s),
+];
+/// The delete waits this long at most for the first looks. A later answer could show a newer value.
 const FIRST_LOOK_TIME: Duration = Duration::from_millis(10);
 /// A slower answer says nothing of the moment at which it was asked for.
 const LATER_LOOK_TIME: Duration = Duration::from_millis(500);
@@ -36,7 +42,14 @@ pub struct Monitor {
     sampled_at: Option<Instant>,
     random: SmallRng,
     /// Each watch holds it.
-    common: Arc<(Access, Arc<Status>)>,
+    common: Arc<Common>,
+}
+
+struct Common {
+    access: Access,
+    status: Arc<Status>,
+    /// So that a first look takes one round trip.
+    idle: Mutex<HashMap<Address, Wire>>,
 }
 
 /// One key on one server.
@@ -44,13 +57,13 @@ struct Watch {
     key: Box<[u8]>,
     server: Address,
     began: Instant,
-    common: Arc<(Access, Arc<Status>)>,
+    common: Arc<Common>,
 }
 
 impl Monitor {
     pub fn new(interval: Duration, access: Access, status: Arc<Status>) -> Self {
-        let (random, common) = (SmallRng::seed_from_u64(0), Arc::new((access, status)));
-        Self { interval, sampled_at: None, random, common }
+        let common = Arc::new(Common { access, status, idle: Mutex::default() });
+        Self { interval, sampled_at: None, random: SmallRng::seed_from_u64(0), common }
     }
 
     /// Call this just before the records go to the journal.
@@ -72,11 +85,13 @@ impl Monitor {
     }
 
     fn watch(&mut self, key: &[u8]) {
-        let ((access, status), began) = (&*self.common, *self.sampled_at.insert(Instant::now()));
+        let (Common { access, status, .. }, began) =
+            (&*self.common, *self.sampled_at.insert(Instant::now()));
         status.add(Count::Samples, 1);
         let (first_look, first_looks) = mpsc::channel::<()>();
         for server in (access.locator)(key) {
             let watch = Watch { key: key.into(), server, began, common: Arc::clone(&self.common) };
+            status.add(Count::Looks, 1);
             let first_look = first_look.clone();
             let thread = thread::Builder::new().name("monitor".into());
             if thread.spawn(move || watch.run(first_look)).is_err() {
@@ -91,7 +106,7 @@ impl Monitor {
 
 impl Watch {
     fn run(self, first_look: mpsc::Sender<()>) {
-        let (status, first) = (&self.common.1, self.look(self.began + FIRST_LOOK_TIME));
+        let (status, first) = (&self.common.status, self.look(self.began + FIRST_LOOK_TIME));
         drop(first_look);
         let cas = match first {
             Ok(None) => return,
@@ -100,12 +115,12 @@ impl Watch {
             Ok(Some(0)) | Err(_) => return status.add(Count::Unanswered, 1),
         };
         status.add(Count::Copies, 1);
-        for (seconds, left) in DEADLINES {
+        for (index, (seconds, _, left)) in DEADLINES.into_iter().enumerate() {
             let time = self.began + Duration::from_secs(seconds);
             thread::sleep(time.saturating_duration_since(Instant::now()));
             // A server that does not answer may yet come back with it.
             if self.look(time + LATER_LOOK_TIME).is_ok_and(|found| found != Some(cas)) {
-                return;
+                return DEADLINES[index..].iter().for_each(|&(_, gone, _)| status.add(gone, 1));
             }
             status.add(left, 1);
         }
@@ -115,17 +130,28 @@ impl Watch {
 
     /// The CAS value of the item, if there is one. Unlike a get, this does not keep it warm.
     fn look(&self, deadline: Instant) -> io::Result<Option<u64>> {
-        let mut wire = self.common.0.connect(&self.server)?;
-        wire.send(&[b"me ", &self.key[..], b"\r\n"].concat())?;
-        while !wire.input.ends_with(b"\n") && wire.input.len() < MAX_LINE_BYTES {
-            wire.await_input(deadline.saturating_duration_since(Instant::now()))?;
-        }
-        let line = String::from_utf8_lossy(&wire.input);
+        let Common { access, idle, .. } = &*self.common;
+        let kept = idle.lock().remove(&self.server);
+        // The server may have closed it since.
+        let (wire, line) = match kept.map(|wire| self.ask(wire)) {
+            Some(Ok(answered)) => answered,
+            _ => self.ask(access.connect(&self.server)?)?,
+        };
+        idle.lock().insert(self.server.clone(), wire);
         let mut fields = line.split_ascii_whitespace().skip(2);
         match fields.find_map(|field| field.strip_prefix("cas=")?.parse().ok()) {
             _ if Instant::now() > deadline => Err(io::ErrorKind::TimedOut.into()),
             None if line != "EN\r\n" => Err(io::ErrorKind::InvalidData.into()),
             cas => Ok(cas),
         }
+    }
+
+    fn ask(&self, mut wire: Wire) -> io::Result<(Wire, String)> {
+        wire.send(&[b"me ", &self.key[..], b"\r\n"].concat())?;
+        while !wire.input.ends_with(b"\n") && wire.input.len() < MAX_LINE_BYTES {
+            wire.await_input(LATER_LOOK_TIME)?;
+        }
+        let line = String::from_utf8_lossy(&wire.input.split()).into();
+        Ok((wire, line))
     }
 }

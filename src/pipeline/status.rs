@@ -20,8 +20,12 @@ pub enum Count {
     Refusals,
     Overruns,
     Samples,
+    Looks,
     Unanswered,
     Copies,
+    GoneAfter1s,
+    GoneAfter10s,
+    GoneAfter60s,
     LeftAfter1s,
     LeftAfter10s,
     LeftAfter60s,
@@ -29,7 +33,7 @@ pub enum Count {
 
 impl Count {
     /// Each with its name in `stats`.
-    pub const ALL: [(Self, &str); 17] = [
+    pub const ALL: [(Self, &str); 21] = [
         (Self::Transactions, "pipeline_transactions"),
         (Self::Keys, "pipeline_keys"),
         (Self::InvalidKeys, "pipeline_invalid_keys"),
@@ -42,8 +46,12 @@ impl Count {
         (Self::Refusals, "pipeline_refusals"),
         (Self::Overruns, "pipeline_overruns"),
         (Self::Samples, "monitor_samples"),
+        (Self::Looks, "monitor_looks"),
         (Self::Unanswered, "monitor_unanswered"),
         (Self::Copies, "monitor_copies"),
+        (Self::GoneAfter1s, "monitor_gone_after_1s"),
+        (Self::GoneAfter10s, "monitor_gone_after_10s"),
+        (Self::GoneAfter60s, "monitor_gone_after_60s"),
         (Self::LeftAfter1s, "monitor_left_after_1s"),
         (Self::LeftAfter10s, "monitor_left_after_10s"),
         (Self::LeftAfter60s, "monitor_left_after_60s"),

@@ -220,6 +220,11 @@ impl Server {
         Instalment::Done
     }
 
+    /// For the keeper, so that no request waits while it does.
+    pub(super) fn stay_down(&self) {
+        self.health.store(Health::Down as u32, SeqCst);
+    }
+
     /// For the keeper, after a probe or a replay has failed.
     pub(super) fn relapse(&self, unpaid: Vec<Debt>) {
         let mut books = self.books.lock();

@@ -58,7 +58,7 @@ impl Ledger {
         }
         self.bytes += bytes_of(&debt);
         if self.bytes > self.max_bytes {
-            tracing::warn!("a spool is full, so its server will be flushed before it rejoins");
+            tracing::warn!("a spool is full, so a flush stands for its deletes");
             debt = Debt::Flush;
         }
         if self.spool.as_mut().is_some_and(|spool| !spool.append(&debt)) {

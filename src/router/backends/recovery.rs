@@ -8,6 +8,7 @@ use super::{BackendId, Backends, LinkId, POLL_INTERVAL, Role};
 use crate::debt::Debt;
 use crate::protocol::{Failure, Reply};
 use crate::router::health::Instalment;
+use crate::router::tasks::HOLD_OFF_SECONDS;
 use crate::sabotage;
 use crate::topology::stable_hash;
 
@@ -46,6 +47,12 @@ enum Step {
         debts: Vec<Debt>,
         refusal: Option<String>,
     },
+    /// They are paid, and are to be passed on to a cold side once more.
+    Echoing {
+        link: LinkId,
+        debts: Vec<Debt>,
+        until: Duration,
+    },
 }
 
 impl Recovery {
@@ -75,7 +82,9 @@ impl Backends {
                 self.rest(id);
             }
             Step::None => {}
-            Step::Resting { until } | Step::Waiting { until, .. } if now < until => {
+            Step::Resting { until } | Step::Waiting { until, .. } | Step::Echoing { until, .. }
+                if now < until =>
+            {
                 self.check_by(until)
             }
             Step::Resting { .. } => {
@@ -97,11 +106,23 @@ impl Backends {
                 self.fail_probe(id, &cause);
             }
             Step::Waiting { link, .. } => self.pay(id, link, terms.timeout),
-            Step::Paying { link, ref debts, .. } => {
-                if self.edition.pass_on(&server.address, debts, now) {
+            Step::Paying { link, ref mut debts, .. }
+            | Step::Echoing { link, ref mut debts, .. } => {
+                let (debts, is_first) =
+                    (mem::take(debts), matches!(recovery.step, Step::Paying { .. }));
+                let has_copiers = self.edition.pass_on(&server.address, &debts, now);
+                // Only a key has a hold-off, to refuse a copy that is still on its way.
+                let are_keys = debts.iter().all(|debt| matches!(debt, Debt::Key { .. }));
+                if has_copiers && is_first && !are_keys {
+                    server.stay_down();
+                    let until = now + Duration::from_secs(HOLD_OFF_SECONDS.into());
+                    recovery.step = Step::Echoing { link, debts, until };
+                } else {
+                    self.pay(id, link, terms.timeout);
+                }
+                if has_copiers {
                     self.check_by(now);
                 }
-                self.pay(id, link, terms.timeout)
             }
         }
     }
@@ -119,7 +140,11 @@ impl Backends {
                     Step::Waiting { link, until: self.now + POLL_INTERVAL };
                 self.check_by(self.now + POLL_INTERVAL);
             }
-            Instalment::Pay(debts) => {
+            Instalment::Pay(mut debts) => {
+                // The routers have had all that a client owes, and it must not empty their server.
+                if self.edition.topology.destinations.iter().any(|it| it.terms.is_router) {
+                    debts.retain(|debt| *debt != Debt::Flush);
+                }
                 for debt in debts.iter().filter(|_| !sabotage::is_off("spool")) {
                     let may_flush = matches!(debt, Debt::Prefix { may_flush: true, .. });
                     // What this server cannot be asked, it could not have been asked at the time.
@@ -178,7 +203,9 @@ impl Backends {
         let (link, unpaid) = match mem::take(&mut self.backends[id.0].recovery.step) {
             Step::None | Step::Resting { .. } => (None, Vec::new()),
             Step::Probing(link) | Step::Waiting { link, .. } => (Some(link), Vec::new()),
-            Step::Paying { link, debts, .. } => (Some(link), debts),
+            Step::Paying { link, debts, .. } | Step::Echoing { link, debts, .. } => {
+                (Some(link), debts)
+            }
         };
         self.backends[id.0].server.relapse(unpaid);
         link.into_iter().for_each(|link| self.close(link));

@@ -21,6 +21,7 @@ use super::window::Load;
 use super::{Order, Plan};
 use crate::protocol::{Command, Failure, Form, Reply, Request};
 use crate::topology::{Fault, Operation, Query, Route, RouteId, Targets, Verdict, nth_child};
+pub use warm_up::HOLD_OFF_SECONDS;
 
 /// A buffer that a value has grown past this is not kept for the next job.
 const KEPT_BUFFER_BYTES: usize = 1024;

@@ -12,7 +12,7 @@ use crate::router::outcome::Outcome;
 use crate::router::tally::Count;
 use crate::topology::{Route, RouteId, Verdict};
 
-const HOLD_OFF_SECONDS: u32 = 2;
+pub const HOLD_OFF_SECONDS: u32 = 2;
 /// A slower copy might arrive after the hold-off that should have refused it.
 const MAX_COPY_TIME: Duration = Duration::from_secs(1);
 /// Only a meta get shows the time to live.

@@ -2,7 +2,8 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::world::{Condition, TIMEOUT, World};
+use super::world::{Condition, POLICY, TIMEOUT, World, compile};
+use crate::router::{Origin, Policy};
 
 const COLD: &str = "
     region.east.cluster.warm.pool.default.servers = ['w:1']
@@ -193,4 +194,37 @@ fn nothing_is_copied_from_the_warm_sides_gutter() {
     put(&mut world, "g", "filled by another router, and spared the delete");
     world.server("w").condition = Condition::Dead;
     assert_eq!(world.get(0, "k"), None);
+}
+
+#[test]
+fn a_copy_that_lands_after_a_prefix_was_passed_on_goes_too() {
+    let mut world = World::new(COLD);
+    world.get(0, "other");
+    world.server("w").condition = Condition::Dead;
+    world.ask(0, "delete-prefix k|");
+    world.run_for(Duration::from_secs(5));
+    put(&mut world, "c", "an early copy");
+    world.server("w").condition = Condition::Well;
+    while world.value_on("c", "k").is_some() {
+        world.run_for(TIMEOUT);
+    }
+    put(&mut world, "c", "a copy that was on its way");
+    world.revive("w");
+    world.revive("c");
+    assert_eq!(world.value_on("c", "k"), None);
+}
+
+#[test]
+fn a_client_that_owes_more_than_it_can_keep_leaves_the_server_to_its_routers() {
+    let policy = Policy { max_spool_bytes: 1000, ..POLICY };
+    let mut world = World::with("pool.default.servers = ['s:1']", policy, 0);
+    let mut topology = compile("pool.default.servers = ['s:1']");
+    topology.send_writes_through(&["router:1".parse().unwrap()], TIMEOUT);
+    world.fleet.install(topology, Origin::default(), world.now);
+    put(&mut world, "s", "kept");
+    world.server("s").condition = Condition::Dead;
+    (0..100).for_each(|number| drop(world.ask(0, &format!("delete other:{number}|"))));
+    assert_eq!(world.report("s").spool_depth, 1, "it has overflowed");
+    world.revive("s");
+    assert!(world.value_on("s", "k").is_some());
 }

@@ -81,7 +81,7 @@ fn parser() -> Parser {
     Parser::new(Protocols::Text, ItemLimit { bytes: 1 << 20 })
 }
 
-fn compile(config: &str) -> Topology {
+pub fn compile(config: &str) -> Topology {
     let format = if config.starts_with('{') { Format::Mcrouter } else { Format::Deployment };
     let timeouts = Timeouts { default: TIMEOUT, ..Timeouts::default() };
     let home = config.contains("cluster.cold").then(|| "east/cold".parse().unwrap());

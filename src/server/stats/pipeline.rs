@@ -19,9 +19,17 @@ pub fn report(pipeline: &Pipeline, lines: &mut Lines) {
         |part, whole| pipeline.status.get(part) as f64 / pipeline.status.get(whole).max(1) as f64;
     lines.stat("deletes_per_packet", format_args!("{:.1}", ratio(Count::Deletes, Count::Packets)));
     lines.stat("hit_share", format_args!("{:.3}", ratio(Count::Hits, Count::Deletes)));
-    for (seconds, left) in DEADLINES {
-        let share = 1.0 - ratio(left, Count::Copies);
-        lines.stat(format_args!("gone_within_{seconds}s"), format_args!("{share:.6}"));
+    // With nothing to go by, no share is shown.
+    let mut share = |name: &str, part: u64, rest: u64| {
+        if part + rest > 0 {
+            lines.stat(name, format_args!("{:.6}", part as f64 / (part + rest) as f64));
+        }
+    };
+    let count = |count| pipeline.status.get(count);
+    let unanswered = count(Count::Unanswered);
+    share("answered_share", count(Count::Looks).saturating_sub(unanswered), unanswered);
+    for (seconds, gone, left) in DEADLINES {
+        share(&format!("gone_within_{seconds}s"), count(gone), count(left));
     }
     for lane in lanes {
         lines.stat(format_args!("{}:backlog_bytes", lane.name), lane.backlog_bytes);

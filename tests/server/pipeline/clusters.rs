@@ -145,6 +145,7 @@ fn the_monitor_counts_the_copies_that_outlive_a_delete_and_takes_no_newer_value_
     region.write("'user:{id}'");
     let own = region.router(0).flags("--monitor-interval 1ms").start();
     let (mut stats, mut first) = (own.connect(), region.servers[0].connect());
+    assert!(!stats.stats("pipeline").contains_key("gone_within_1s"));
     // On a busy machine, a first look may be too slow to count.
     wait_until("a sample finds the copies of both clusters", || {
         let [samples, unanswered] =
@@ -161,12 +162,14 @@ fn the_monitor_counts_the_copies_that_outlive_a_delete_and_takes_no_newer_value_
     });
     // No router of `b` runs.
     wait_until("its copy is left twice", || stats.stat("monitor_left_after_10s") > 0);
-    let [samples, copies, left] =
-        ["samples", "copies", "left_after_1s"].map(|name| stats.stat(&format!("monitor_{name}")));
-    assert!((1..=samples).contains(&left) && left < copies, "{left} of {copies}");
+    let [samples, copies, gone, left] = ["samples", "copies", "gone_after_1s", "left_after_1s"]
+        .map(|name| stats.stat(&format!("monitor_{name}")));
+    assert!((1..=samples).contains(&left) && gone > 0 && gone + left <= copies, "{left}, {gone}");
     let shares = stats.stats("pipeline");
-    assert_eq!(shares["gone_within_1s"], format!("{:.6}", 1.0 - left as f64 / copies as f64));
-    assert_eq!(shares["gone_within_60s"], "1.000000");
+    for name in ["gone_within_1s", "gone_within_10s"] {
+        assert!((0.01..0.99).contains(&shares[name].parse::<f64>().unwrap()), "{shares:?}");
+    }
+    assert!(shares["answered_share"].parse::<f64>().unwrap() > 0.0);
 }
 
 #[test]
