@@ -57,3 +57,7 @@ groups:
         expr: increase(lookaside_monitor_left_copies_total{after="60s"}[10m]) > 0
         labels: { severity: critical }
         annotations: { summary: "{{ $labels.instance }} found a copy a minute after its delete" }
+      - alert: LookasideMonitorBlind
+        expr: rate(lookaside_monitor_unanswered_total[10m]) / rate(lookaside_monitor_looks_total[10m]) > 0.2
+        labels: { severity: warning }
+        annotations: { summary: "Servers answer the monitor of {{ $labels.instance }} too late to be checked" }

@@ -52,6 +52,7 @@ pub const STATS: &[[&str; 3]] = &[
     ["pipeline_refusals", "pipeline_refusals_total", "Deletes that a router refused"],
     ["pipeline_overruns", "pipeline_overruns_total", "Lanes that were flushed for want of the journal"],
     ["monitor_samples", "monitor_samples_total", "Deletes that the monitor picked"],
+    ["monitor_looks", "monitor_looks_total", "First looks at a server"],
     ["monitor_unanswered", "monitor_unanswered_total", "First looks that got no answer"],
     ["monitor_copies", "monitor_copies_total", "Copies that were found before their delete"],
 ];

@@ -85,11 +85,18 @@ fn of_pipeline(pipeline: &Pipeline, families: &mut Families) {
         "From sending a delete until its batch is acknowledged",
         Histogram::sum([&status.deliveries].into_iter()),
     );
+    let after = |seconds, count| (format!("{seconds}s"), status.get(count) as f64);
+    families.add_by(
+        "after",
+        "monitor_gone_copies_total",
+        "Copies that were gone this long after their delete",
+        DEADLINES.map(|(seconds, gone, _)| after(seconds, gone)),
+    );
     families.add_by(
         "after",
         "monitor_left_copies_total",
         "Copies that were still there this long after their delete",
-        DEADLINES.map(|(seconds, left)| (format!("{seconds}s"), status.get(left) as f64)),
+        DEADLINES.map(|(seconds, _, left)| after(seconds, left)),
     );
 }
 

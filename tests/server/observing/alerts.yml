@@ -18,8 +18,10 @@ tests:
       - { series: 'lookaside_pipeline_gaps_total', values: 3x20 4+1x20 }
       - { series: 'lookaside_pipeline_overruns_total', values: 0x41 }
       - { series: 'lookaside_monitor_left_copies_total{after="60s"}', values: 3x20 4+1x20 }
+      - { series: 'lookaside_monitor_looks_total', values: 0+60x41 }
+      - { series: 'lookaside_monitor_unanswered_total', values: 0+1x20 50+30x20 }
     promql_expr_test:
       - { eval_time: 20m, expr: count(ALERTS), exp_samples: [] }
       - eval_time: 40m
         expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
-        exp_samples: [{ labels: "{}", value: 12 }]
+        exp_samples: [{ labels: "{}", value: 13 }]
