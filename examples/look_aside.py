@@ -15,6 +15,8 @@ import pymysql
 
 HOT_MISS = 1
 MARKER_SECONDS = 3600
+# The master may show a commit only after its delete has come from the replica.
+TTL_SECONDS = {"replica": 600, "master": 2}
 
 
 class Cache:
@@ -66,7 +68,7 @@ def read_email(cache: Cache, databases: dict[str, pymysql.Connection], user: int
     try:
         with databases[source].cursor() as cursor:
             cursor.execute("SELECT email FROM users WHERE id = %s", [user])
-            value, ttl = cursor.fetchone()[0].encode(), 600
+            value, ttl = cursor.fetchone()[0].encode(), TTL_SECONDS[source]
     finally:
         if token > HOT_MISS:
             cache.ask(f"lease-set {key} {token} 0 {ttl} {len(value)}", value)

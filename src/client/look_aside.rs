@@ -13,6 +13,9 @@ use crate::{marker, sabotage};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const MAX_PAUSE: Duration = Duration::from_millis(50);
+/// A master can show a commit later than its replica does, as semi-synchronous replication makes it.
+/// So in a replica region, a value from the master may be older than a delete that has come already.
+const MAX_TTL_FROM_AFAR: Duration = Duration::from_secs(2);
 
 /// How a loaded value is cached. A [`Duration`] converts to one.
 #[derive(Clone, Copy, Debug)]
@@ -25,7 +28,8 @@ pub struct Fill {
 /// Which database a loader must read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {
-    /// The one that takes writes. It is always this outside a replica region.
+    /// The one that takes writes. It is always this outside a replica region. Inside one, its
+    /// value is cached for 2 seconds at most.
     Master,
     /// This region's replica, which has every write that was made here of these keys.
     Replica,
@@ -137,7 +141,9 @@ impl Client {
                 let loaded =
                     load(loads.iter().map(|load| keys[load.index].into()).collect(), source)
                         .await?;
-                self.fill(loads, loaded, fill, &mut values).await?;
+                let is_from_afar = self.0.reads_replica && source == Source::Master;
+                let ttl = if is_from_afar { fill.ttl.min(MAX_TTL_FROM_AFAR) } else { fill.ttl };
+                self.fill(loads, loaded, ttl, &mut values).await?;
             }
             for (index, flight) in shared {
                 values[index] = flight.value_if_after(begun).await;
@@ -190,7 +196,7 @@ impl Client {
         &self,
         mut loads: Vec<Load<'_>>,
         loaded: Vec<Vec<u8>>,
-        fill: Fill,
+        ttl: Duration,
         values: &mut [Option<Vec<u8>>],
     ) -> Result<(), Error> {
         if loaded.len() != loads.len() {
@@ -199,7 +205,7 @@ impl Client {
         let jobs = loads
             .iter_mut()
             .zip(&loaded)
-            .filter_map(|(load, value)| Some(load.lease.take()?.fill(value, exptime(fill.ttl))));
+            .filter_map(|(load, value)| Some(load.lease.take()?.fill(value, exptime(ttl))));
         self.0.queue.ask(jobs.collect()).await;
         for (load, value) in loads.into_iter().zip(loaded) {
             load.lead.share(&value);

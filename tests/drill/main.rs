@@ -36,3 +36,12 @@ fn the_promises_hold_through_every_kind_of_fault() {
     }
     println!("seed {seed}: {}", drill.summary());
 }
+
+/// With no marker to go by, the west reads the master, where a commit shows later than on the replica.
+#[test]
+fn a_value_from_a_master_that_is_behind_its_replica_does_not_stay() {
+    let _turn = TURN.lock();
+    let faults = [Fault::Kill("markers.west"), Fault::SlowCommits].map(Drill::throughout);
+    let mut drill = Drill::new(0);
+    assert_eq!([(); 2].map(|()| drill.round(&faults)).concat(), [""; 0]);
+}

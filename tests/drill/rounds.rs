@@ -64,6 +64,10 @@ impl Drill {
         (fault, Duration::from_millis(start), Duration::from_millis(time))
     }
 
+    pub fn throughout(fault: Fault) -> Planned {
+        (fault, Duration::ZERO, ROUND)
+    }
+
     /// Returns the promises that were broken.
     pub fn round(&mut self, faults: &[Planned]) -> Vec<String> {
         println!("{faults:?}");

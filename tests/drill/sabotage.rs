@@ -1,7 +1,6 @@
 //! The drill can fail: with any one safeguard off, it finds the promise that this kept.
 
 use std::process::Command;
-use std::time::Duration;
 use std::{env, thread};
 
 use crate::TURN;
@@ -26,8 +25,7 @@ fn catches(safeguard: &str, faults: &[Fault], symptom: &str) {
         return println!("{}", report.lines().find(|line| line.contains(symptom)).unwrap());
     }
     let mut drill = Drill::new(0);
-    let throughout = |&fault| (fault, Duration::ZERO, Duration::from_secs(3));
-    let faults: Vec<_> = faults.iter().map(throughout).collect();
+    let faults: Vec<_> = faults.iter().copied().map(Drill::throughout).collect();
     let mut violations = (1..=MAX_ROUNDS).flat_map(|round| {
         drill.round(&faults).into_iter().map(move |text| format!("in round {round}, {text}"))
     });
