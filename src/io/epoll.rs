@@ -11,7 +11,7 @@ use mio::{Events, Interest, Poll, Token};
 use slab::Slab;
 use socket2::{Socket, Type};
 
-use super::{Driver, Event, PortId, StreamId, Waker, hang_up, unsent};
+use super::{DATAGRAM_BYTES, Driver, Event, PortId, StreamId, Waker, hang_up, unsent};
 
 const MAX_EVENTS: usize = 1024;
 /// One read a turn for each stream, and room for any datagram.
@@ -62,7 +62,8 @@ struct Port {
     socket: UdpSocket,
     readable: bool,
     writable: bool,
-    outgoing: VecDeque<(SocketAddr, Vec<u8>)>,
+    /// Each with how much of it has left.
+    outgoing: VecDeque<(SocketAddr, Vec<u8>, usize)>,
 }
 
 impl Epoll {
@@ -183,7 +184,7 @@ impl Driver for Epoll {
     }
 
     fn send_datagram(&mut self, port: PortId, peer: SocketAddr, buffer: Vec<u8>) {
-        self.ports[port.0].outgoing.push_back((peer, buffer));
+        self.ports[port.0].outgoing.push_back((peer, buffer, 0));
     }
 
     fn wait(&mut self, timeout: Duration) -> io::Result<()> {
@@ -328,13 +329,15 @@ impl Port {
 
     fn write(&mut self, on_event: &mut dyn FnMut(Event)) {
         while self.writable
-            && let Some((peer, buffer)) = self.outgoing.pop_front()
+            && let Some((peer, buffer, sent)) = self.outgoing.pop_front()
         {
-            match self.socket.send_to(&buffer, peer) {
+            let end = buffer.len().min(sent + DATAGRAM_BYTES);
+            match self.socket.send_to(&buffer[sent..end], peer) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
                     self.writable = false;
-                    self.outgoing.push_front((peer, buffer));
+                    self.outgoing.push_front((peer, buffer, sent));
                 }
+                _ if end < buffer.len() => self.outgoing.push_front((peer, buffer, end)),
                 _ => on_event(Event::DatagramSent { buffer }),
             }
         }

@@ -19,6 +19,10 @@ pub use buffers::BufferPool;
 pub use launch::{CoreSpec, DriverKind, LaunchError, Launched, launch, open_driver};
 pub use waker::Waker;
 
+pub const DATAGRAM_BYTES: usize = 1400;
+/// What the kernel will cut up in one pass through its stack: as much as one datagram could hold.
+pub const MAX_TRAIN_BYTES: usize = 46 * DATAGRAM_BYTES;
+
 /// A connected socket. Numbers are small, and are reused after a close.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StreamId(pub usize);
@@ -123,6 +127,8 @@ pub trait Driver {
     /// Applies to all ports.
     fn set_receiving_datagrams(&mut self, receiving: bool);
 
+    /// A longer buffer than [`DATAGRAM_BYTES`] leaves as several datagrams of that size, up to
+    /// [`MAX_TRAIN_BYTES`] in all.
     fn send_datagram(&mut self, port: PortId, peer: SocketAddr, buffer: Vec<u8>);
 
     /// Returns when there may be events, the waker has rung, or time is up.

@@ -2,6 +2,7 @@
 //! replies leave together as one numbered message.
 
 use std::collections::VecDeque;
+use std::mem;
 use std::net::SocketAddr;
 
 use slab::Slab;
@@ -9,9 +10,11 @@ use slab::Slab;
 use super::counters::Counter;
 use super::mail::Client;
 use super::session::{Context, Pause, Session};
-use crate::io::{Driver, PortId};
+use crate::io::{DATAGRAM_BYTES, Driver, MAX_TRAIN_BYTES, PortId};
 use crate::protocol::udp::{self, Header};
 use crate::protocol::{Failure, replace_by_failure};
+
+const _: () = assert!(udp::HEADER_BYTES + udp::MAX_PAYLOAD_BYTES == DATAGRAM_BYTES);
 
 const MAX_REPLY_BYTES: usize = 2 << 20;
 /// Past either of these, new requests wait, and then so does the kernel's queue.
@@ -149,15 +152,22 @@ impl Datagrams {
         let output = refusal.or_else(|| session.take_output(context));
         session.end(context);
         let Some(message) = output else { return };
+        let mut train = context.buffers.take();
         for (header, payload) in udp::datagrams(origin.request_id, &message) {
-            let mut datagram = context.buffers.take();
-            header.write(&mut datagram);
-            datagram.extend_from_slice(payload);
-            self.unsent_bytes += datagram.len();
-            self.outgoing.push((origin, datagram));
+            if train.len() == MAX_TRAIN_BYTES {
+                self.queue(origin, mem::replace(&mut train, context.buffers.take()));
+            }
+            header.write(&mut train);
+            train.extend_from_slice(payload);
         }
+        self.queue(origin, train);
         context.executor.counters.add(Counter::BytesWritten, message.len());
         context.buffers.give_back(message);
+    }
+
+    fn queue(&mut self, origin: Origin, train: Vec<u8>) {
+        self.unsent_bytes += train.len();
+        self.outgoing.push((origin, train));
     }
 }
 

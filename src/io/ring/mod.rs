@@ -184,7 +184,7 @@ impl Driver for Ring {
                 Kind::Receive => self.streams.on_receive(&completion, on_event),
                 Kind::Send => self.streams.on_send(&completion, &mut self.queue, on_event),
                 Kind::ReceiveDatagram => self.ports.on_receive(&completion, on_event),
-                Kind::SendDatagram => self.ports.on_send(&completion, on_event),
+                Kind::SendDatagram => self.ports.on_send(&completion, &mut self.queue, on_event),
                 Kind::Accept => self.on_accept(&completion, on_event),
                 Kind::Wake if completion.is_last() => self.watch_waker(),
                 Kind::Wake => {}

@@ -6,11 +6,12 @@ use std::{io, mem};
 
 use io_uring::opcode;
 use io_uring::types::{Fd, RecvMsgOut};
+use nix::sys::socket::{setsockopt, sockopt::UdpGsoSegment};
 use socket2::{SockAddr, Socket};
 
 use super::provided::ProvidedBuffers;
 use super::queue::{Completion, Kind, Queue};
-use crate::io::{Event, PortId};
+use crate::io::{DATAGRAM_BYTES, Event, PortId};
 
 const GROUP: u16 = 1;
 const BUFFERS: u16 = 128;
@@ -33,11 +34,17 @@ pub struct Ports {
 struct Port {
     socket: Socket,
     armed: bool,
+    /// The kernel or the card cuts a train into datagrams.
+    segments: bool,
 }
 
 struct Outgoing {
+    port: PortId,
     peer: SockAddr,
     buffer: Vec<u8>,
+    /// The sends that are under way, and whether they rely on [`Port::segments`].
+    sends: usize,
+    is_segmented: bool,
 }
 
 impl Ports {
@@ -61,7 +68,8 @@ impl Ports {
     }
 
     pub fn attach(&mut self, socket: Socket) -> PortId {
-        self.ports.push(Port { socket, armed: false });
+        let segments = set_segment_bytes(&socket, DATAGRAM_BYTES);
+        self.ports.push(Port { socket, armed: false, segments });
         PortId(self.ports.len() - 1)
     }
 
@@ -95,7 +103,7 @@ impl Ports {
     }
 
     pub fn send(&mut self, port: PortId, peer: SocketAddr, buffer: Vec<u8>, queue: &mut Queue) {
-        let datagram = Outgoing { peer: peer.into(), buffer };
+        let datagram = Outgoing { port, peer: peer.into(), buffer, sends: 0, is_segmented: false };
         let index = match self.free_outgoing.pop() {
             Some(index) => {
                 *self.outgoing[index] = datagram;
@@ -106,13 +114,21 @@ impl Ports {
                 self.outgoing.len() - 1
             }
         };
-        let Outgoing { peer, buffer } = &*self.outgoing[index];
-        let fd = Fd(self.ports[port.0].socket.as_raw_fd());
-        let send = opcode::Send::new(fd, buffer.as_ptr(), buffer.len() as u32)
-            .dest_addr(peer.as_ptr().cast())
-            .dest_addr_len(peer.len());
-        // SAFETY: the box is neither freed nor reused before the completion.
-        unsafe { queue.push(Kind::SendDatagram, index, send.build()) };
+        self.start(index, queue);
+    }
+
+    fn start(&mut self, index: usize, queue: &mut Queue) {
+        let Outgoing { port, peer, buffer, sends, is_segmented } = &mut *self.outgoing[index];
+        let Port { socket, segments, .. } = &self.ports[port.0];
+        *is_segmented = *segments;
+        for part in buffer.chunks(if *segments { usize::MAX } else { DATAGRAM_BYTES }) {
+            let send = opcode::Send::new(Fd(socket.as_raw_fd()), part.as_ptr(), part.len() as u32)
+                .dest_addr(peer.as_ptr().cast())
+                .dest_addr_len(peer.len());
+            // SAFETY: the box is neither freed nor reused before the last of its completions.
+            unsafe { queue.push(Kind::SendDatagram, index, send.build()) };
+            *sends += 1;
+        }
     }
 
     /// # Safety
@@ -141,11 +157,34 @@ impl Ports {
         unsafe { self.buffers.consume(buffer, completion.result().unwrap_or(0), deliver) };
     }
 
-    pub fn on_send(&mut self, completion: &Completion, on_event: &mut dyn FnMut(Event)) {
-        self.free_outgoing.push(completion.index);
-        let buffer = mem::take(&mut self.outgoing[completion.index].buffer);
-        on_event(Event::DatagramSent { buffer });
+    pub fn on_send(
+        &mut self,
+        completion: &Completion,
+        queue: &mut Queue,
+        on_event: &mut dyn FnMut(Event),
+    ) {
+        let outgoing = &mut self.outgoing[completion.index];
+        outgoing.sends -= 1;
+        match completion.result() {
+            // The route's MTU is too small, or its device cannot do it.
+            Err(libc::EINVAL | libc::EMSGSIZE | libc::EIO) if outgoing.is_segmented => {
+                let port = &mut self.ports[outgoing.port.0];
+                port.segments = false;
+                set_segment_bytes(&port.socket, 0);
+                self.start(completion.index, queue);
+            }
+            _ if outgoing.sends > 0 => {}
+            _ => {
+                self.free_outgoing.push(completion.index);
+                on_event(Event::DatagramSent { buffer: mem::take(&mut outgoing.buffer) });
+            }
+        }
     }
+}
+
+/// Zero is for no segments. Returns whether the kernel can.
+fn set_segment_bytes(socket: &Socket, bytes: usize) -> bool {
+    setsockopt(socket, UdpGsoSegment, &(bytes as i32)).is_ok()
 }
 
 fn parse_address(name: &[u8]) -> Option<SocketAddr> {
