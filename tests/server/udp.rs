@@ -1,6 +1,8 @@
 //! The text protocol over UDP.
 
-use crate::harness::{UdpClient, wait_until};
+use std::process::Command;
+
+use crate::harness::{UdpClient, built, run_tool, wait_until};
 
 on_both_drivers! {
     fn every_cores_port_answers_for_every_key(launch) {
@@ -69,4 +71,18 @@ on_both_drivers! {
         let grown_kb = server.status("VmHWM") - before_kb;
         assert!(grown_kb < 40 << 10, "it grew by {grown_kb} KB");
     }
+}
+
+#[test]
+fn a_long_reply_arrives_over_a_link_too_narrow_for_segmentation_offload() {
+    let script = r#"ip link set lo up mtu 1300 && "$0" -d -u root -t 1 -U 11211 --driver io_uring &&
+        "$1" run --udp -c 1 --keys 10 --value-bytes 5000 --seconds 0.5 --json"#;
+    let report = run_tool(
+        Command::new("unshare")
+            .args(["--map-root-user", "--net", "--pid", "--kill-child", "sh", "-c"])
+            .arg(format!("PATH=$PATH:/usr/sbin; {script}"))
+            .args([built("lookaside"), built("lookaside-bench")]),
+    );
+    let report: serde_json::Value = serde_json::from_str(&report).unwrap();
+    assert!(report["hits"].as_u64().unwrap() > 0);
 }
