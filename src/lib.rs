@@ -46,6 +46,9 @@ mod wire;
 #[cfg(feature = "server")]
 #[doc(hidden)]
 pub mod io;
+#[cfg(feature = "server")]
+#[doc(hidden)]
+pub use pipeline::offline;
 #[doc(hidden)]
 pub mod protocol;
 #[doc(hidden)]

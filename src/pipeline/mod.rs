@@ -19,6 +19,7 @@ mod markers;
 mod milestones;
 mod monitor;
 mod mysql;
+pub mod offline;
 mod postgres;
 mod reach;
 mod source;
@@ -145,7 +146,7 @@ impl Pipeline {
     pub fn start(&self, access: &Access, doubts_all: bool) -> io::Result<()> {
         let mut run = self.run.lock();
         let (plan, beginning) = (Arc::clone(&run.plan), run.beginning.take());
-        let books = Arc::new(self.open_books(&plan, beginning)?);
+        let books = Arc::new(self.storage.open_books(&plan, beginning, Arc::clone(&self.status))?);
         if doubts_all {
             let mut keys = Keys::default();
             plan.subject.add_everything(&mut keys);
@@ -207,9 +208,11 @@ impl Pipeline {
         let books = self.run.lock().books.clone()?;
         Some((books.position().to_string(), books.report()))
     }
+}
 
-    fn open_books(&self, plan: &Plan, beginning: Option<Beginning>) -> io::Result<Books> {
-        let Storage { directory, journal_bytes } = &self.storage;
+impl Storage {
+    fn open_books(&self, plan: &Plan, beginning: Option<Beginning>, status: Arc<Status>) -> io::Result<Books> {
+        let Self { directory, journal_bytes } = self;
         let mut checkpoint = Checkpoint::read(directory)?.unwrap_or(Checkpoint::at(Position::Lost));
         if checkpoint == Checkpoint::at(Position::Lost) {
             tracing::error!(
@@ -226,7 +229,7 @@ impl Pipeline {
             tracing::info!("sending the last {} bytes of the journal again", journal.end - place);
             checkpoint.cursors.values_mut().for_each(|cursor| *cursor = place.min(*cursor));
         }
-        Ok(Books::open(directory, checkpoint, journal, &plan.lanes, Arc::clone(&self.status)))
+        Ok(Books::open(directory, checkpoint, journal, &plan.lanes, status))
     }
 }
 

@@ -33,7 +33,7 @@ impl SpoolDirectory {
         Ok(Self { path: path.into(), boot, _lock: lock })
     }
 
-    pub(super) fn spool_of(&self, address: &Address) -> Spool {
+    pub fn spool_of(&self, address: &Address) -> Spool {
         let name = format!("{}.spool", utf8_percent_encode(&address.to_string(), ESCAPED));
         let header = [&MAGIC[..], &VERSION.to_le_bytes(), &self.boot.to_le_bytes()].concat();
         Spool { path: self.path.join(name), header, state: State::Absent }

@@ -5,6 +5,7 @@ mod columns;
 mod connection;
 mod events;
 mod gtid;
+pub mod offline;
 mod rows;
 mod snapshot;
 mod statement;

@@ -3,6 +3,7 @@
 mod changes;
 mod checks;
 mod connection;
+pub mod offline;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fmt::{self, Display};

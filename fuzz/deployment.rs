@@ -1,0 +1,9 @@
+#![no_main]
+
+use lookaside::topology::Format;
+use lookaside_fuzz::routes;
+
+libfuzzer_sys::fuzz_target!(
+    init: routes::sow(include_str!("seeds/deployment.txt"), Format::Deployment),
+    |input: &[u8]| drop(routes::check(&String::from_utf8_lossy(input), Format::Deployment))
+);

@@ -1,0 +1,81 @@
+//! The pipeline's readers with no database and no thread, for tests and fuzzers.
+//! Each returns the keys and prefixes that would be deleted.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::books::Next;
+use super::follower::Sink;
+use super::journal::{Journal, TIME};
+use super::keys::Keys;
+use super::markers::ARRIVAL;
+pub use super::mysql::offline::read_binlog;
+pub use super::postgres::offline::read_pgoutput;
+use super::{Beginning, Plan, Storage, Subject};
+use crate::debt::Record;
+use crate::topology::Invalidation;
+
+const TEMPLATES: [&str; 4] =
+    ["t=id:{id}", "app.t=name:{name:lower}:{id:hex}", "u={id:uuid}{name:url}", "u=all"];
+const JOURNAL_BYTES: u64 = 1024;
+
+/// Starts as a pipeline does, serves one lane to the journal's end, and then one more delete.
+pub fn read_state(directory: &Path, replay_from: Option<u32>) -> io::Result<Vec<String>> {
+    let lanes = Invalidation::default().lanes;
+    let plan = Plan { subject: subject(), lanes, monitor_interval: Duration::ZERO };
+    let storage = Storage { directory: directory.into(), journal_bytes: JOURNAL_BYTES };
+    let _ = Journal::reach(directory);
+    let beginning = Beginning { is_successor: true, replay_from };
+    let (books, mut deleted) =
+        (storage.open_books(&plan, Some(beginning), Arc::default())?, Vec::new());
+    let mut serve = || loop {
+        books.report();
+        let (end, is_lost) = match books.next(0, Duration::ZERO) {
+            Next::Read(segment, from) => segment
+                .read(from, |_, record| note(record, &mut deleted))
+                .map_or((segment.end, true), |end| (end, false)),
+            Next::Overrun(end) => (end, true),
+            Next::Nothing | Next::Over => break,
+        };
+        deleted.extend(is_lost.then(String::new));
+        books.acknowledge(0, end, None);
+    };
+    serve();
+    let mut records = Vec::new();
+    Record::of_key(b"last").write(&mut records);
+    books.append(&records)?;
+    serve();
+    Ok(deleted)
+}
+
+pub(super) fn subject() -> Subject {
+    Subject {
+        database: "mysql://user@host/app".parse().expect("it is a URL"),
+        templates: TEMPLATES.map(|text| text.parse().expect("it is a template")).into(),
+        statements_name_keys: true,
+        tick: Duration::ZERO,
+        scratch_directory: std::env::temp_dir(),
+    }
+}
+
+/// Whatever a log says, a courier must be able to read what is journalled for it.
+pub(super) fn list(keys: Keys, deleted: &mut Vec<String>) {
+    let read = keys.drain(|mut records| {
+        while let Some(record) = Record::read(&mut records)? {
+            note(record, deleted)?;
+        }
+        assert!(records.is_empty());
+        Ok(())
+    });
+    read.expect("the records are whole");
+}
+
+fn note(record: Record, deleted: &mut Vec<String>) -> io::Result<()> {
+    if ![TIME, ARRIVAL].contains(&record.kind) {
+        record.debt()?;
+        deleted.push(record.bytes.escape_ascii().to_string());
+    }
+    Ok(())
+}
