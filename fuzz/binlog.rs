@@ -48,7 +48,8 @@ fn seeds() -> Vec<Vec<u8>> {
     ];
     for (kind, details, value) in COLUMNS {
         let (columns, row) = ([2, 1, kind, details.len() as u8], [b"\0\x01", value].concat());
-        let optional = b"\0\x01\x01\x80\x02\x01\x2d\x04\x08\x02id\x04name\x06\x03\x01\x01a\x0a\x01\x08";
+        let optional =
+            b"\0\x01\x01\x80\x02\x01\x2d\x04\x08\x02id\x04name\x06\x03\x01\x01a\x0a\x01\x08";
         let map = event(19, &[TABLE_ID, b"\x03app\0\x01t\0", &columns, details, optional]);
         let insert = event(166, &[TABLE_ID, b"\x02\x03", &zlib(&row)]);
         logs.push((MARIADB, vec![map.clone(), insert, commit.clone()]));

@@ -20,18 +20,18 @@ const JOURNAL: [&[u8]; 6] = [
     b"\x01\0\0\0\0b",
 ];
 
-libfuzzer_sys::fuzz_target!(init: sow(POSITIONS.map(seed)), |input: &[u8]| {
+libfuzzer_sys::fuzz_target!(init: sow([seed(0, POSITIONS[0]), seed(7, POSITIONS[1])]), |input: &[u8]| {
     // A later delete is delivered, or made up for by a flush.
     if let Ok(deleted) = read(input) {
         assert!(matches!(deleted.last().map(String::as_str), Some("last" | "")));
     }
 });
 
-fn seed(position: &str) -> Vec<u8> {
+fn seed(time: u8, position: &str) -> Vec<u8> {
     let checkpoint = format!(
-        "\x071\n{{\"position\":{position},\"journal_end\":63,\"cursors\":{{\"local\":9}},\"current_at\":0}}"
+        "1\n{{\"position\":{position},\"journal_end\":63,\"cursors\":{{\"local\":9}},\"current_at\":0}}"
     );
-    let seed = [checkpoint.as_bytes(), &JOURNAL.join(SEPARATOR)].join(SEPARATOR);
+    let seed = [&[time], checkpoint.as_bytes(), SEPARATOR, &JOURNAL.join(SEPARATOR)].concat();
     assert_eq!(read(&seed).unwrap(), ["a", "b", "last"]);
     seed
 }

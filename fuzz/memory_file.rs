@@ -7,7 +7,8 @@ use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
 
 use lookaside::store::{
-    Attributes, Config, HEADER_BYTES, Holders, Lookup, Moment, Refusal, SavedHeader, Store, UnixTime,
+    Attributes, Config, HEADER_BYTES, Holders, Lookup, Moment, Refusal, SavedHeader, Store,
+    UnixTime,
 };
 
 const MEMORY_BYTES: usize = 512 << 10;
@@ -35,7 +36,13 @@ libfuzzer_sys::fuzz_target!(init: assert!(open(&SOUND, false)), |input: &[u8]| {
 });
 
 fn config() -> Config {
-    Config { memory_bytes: MEMORY_BYTES, shards: 2, max_item_bytes: 1 << 16, keep_deleted_seconds: 0, ..Config::default() }
+    Config {
+        memory_bytes: MEMORY_BYTES,
+        shards: 2,
+        max_item_bytes: 1 << 16,
+        keep_deleted_seconds: 0,
+        ..Config::default()
+    }
 }
 
 fn file_of(bytes: &[u8]) -> File {

@@ -18,8 +18,8 @@ pub fn check(text: &str, format: Format) -> Result<(), String> {
         }
         _ => Vec::new(),
     };
-    let topology =
-        Topology::compile(text, format, &environment, members).map_err(|error| error.to_string())?;
+    let topology = Topology::compile(text, format, &environment, members)
+        .map_err(|error| error.to_string())?;
     for key in KEYS {
         let (prefix_bytes, targets) = topology.targets(key);
         for (operation, unix_time) in [(Operation::Get, 0), (Operation::Delete, u32::MAX)] {

@@ -14,6 +14,8 @@ use crate::directory::PRIVATE;
 const NAME: &str = "checkpoint";
 const MAGIC: &str = "lookaside checkpoint";
 const VERSION: u32 = 1;
+/// Only damage could give a place so large that those after it overflow.
+const MAX_PLACE: u64 = 1 << 62;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Checkpoint {
@@ -38,7 +40,9 @@ impl Checkpoint {
             contents => contents?,
         };
         Ok(Some(match verified(&contents) {
-            Some((VERSION, body)) => serde_json::from_str(body)?,
+            Some((VERSION, body)) => Some(serde_json::from_str(body)?)
+                .filter(Self::is_plausible)
+                .unwrap_or(Self::at(Position::Lost)),
             Some((version, _)) => {
                 return Err(io::Error::other(format!(
                     "its checkpoint has version {version}, and this program reads {VERSION}"
@@ -60,6 +64,12 @@ impl Checkpoint {
         fs::rename(draft, directory.join(NAME))?;
         File::open(directory)?.sync_all()
     }
+
+    /// A lane whose place is past the journal's end would skip the deletes up to there.
+    fn is_plausible(&self) -> bool {
+        self.journal_end <= MAX_PLACE
+            && self.cursors.values().all(|&cursor| cursor <= self.journal_end)
+    }
 }
 
 /// The version and the body.
@@ -69,4 +79,21 @@ fn verified(contents: &[u8]) -> Option<(u32, &str)> {
     let (version, body) = text.strip_prefix(MAGIC)?.split_once('\n')?;
     (checksum == format!("{:08x}\n", crc32fast::hash(text.as_bytes())))
         .then_some((version.trim().parse().ok()?, body))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn places_that_cannot_be_true_are_damage() {
+        let (directory, lost) = (tempfile::tempdir().unwrap(), Checkpoint::at(Position::Lost));
+        for (journal_end, cursor, is_kept) in [(9, 9, true), (9, 10, false), (u64::MAX, 0, false)] {
+            let cursors = [("lane".into(), cursor)].into();
+            let written = Checkpoint { journal_end, cursors, ..lost.clone() };
+            written.write(directory.path()).unwrap();
+            let read = Checkpoint::read(directory.path()).unwrap().unwrap();
+            assert_eq!(&read, if is_kept { &written } else { &lost });
+        }
+    }
 }

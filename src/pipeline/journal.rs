@@ -194,7 +194,7 @@ impl Segment {
     }
 
     fn offset(&self, place: u64) -> u64 {
-        HEADER.len() as u64 + place - self.start
+        HEADER.len() as u64 + (place - self.start)
     }
 }
 
@@ -206,10 +206,9 @@ fn path(directory: &Path, start: u64) -> PathBuf {
 fn starts(directory: &Path) -> io::Result<Vec<u64>> {
     let mut starts = Vec::new();
     for entry in fs::read_dir(directory)? {
-        let name = entry?.file_name();
-        starts.extend(
-            name.to_str().and_then(|name| name.strip_suffix(".journal")?.parse::<u64>().ok()),
-        );
+        let found = entry?.path();
+        let start = found.file_stem().and_then(|stem| stem.to_str()?.parse().ok());
+        starts.extend(start.filter(|&start| found == path(directory, start)));
     }
     starts.sort_unstable();
     Ok(starts)
@@ -227,5 +226,15 @@ mod tests {
         std::os::unix::fs::symlink("/dev/full", path(directory.path(), journal.end)).unwrap();
         assert!(journal.append(&[], 1).is_err());
         assert_eq!(journal.segments.len(), 1);
+    }
+
+    #[test]
+    fn a_stray_file_does_not_keep_it_from_opening() {
+        let directory = tempfile::tempdir().unwrap();
+        for file in [directory.path().join("5.journal"), path(directory.path(), u64::MAX)] {
+            fs::write(file, HEADER).unwrap();
+        }
+        assert!(Journal::reach(directory.path()).is_err());
+        assert_eq!(Journal::open(directory.path(), 9, SEGMENTS).unwrap().start(), 9);
     }
 }

@@ -146,7 +146,8 @@ impl Pipeline {
     pub fn start(&self, access: &Access, doubts_all: bool) -> io::Result<()> {
         let mut run = self.run.lock();
         let (plan, beginning) = (Arc::clone(&run.plan), run.beginning.take());
-        let books = Arc::new(self.storage.open_books(&plan, beginning, Arc::clone(&self.status))?);
+        let books =
+            Arc::new(self.storage.open_books(&plan, beginning, Arc::clone(&self.status))?);
         if doubts_all {
             let mut keys = Keys::default();
             plan.subject.add_everything(&mut keys);
@@ -211,7 +212,12 @@ impl Pipeline {
 }
 
 impl Storage {
-    fn open_books(&self, plan: &Plan, beginning: Option<Beginning>, status: Arc<Status>) -> io::Result<Books> {
+    fn open_books(
+        &self,
+        plan: &Plan,
+        beginning: Option<Beginning>,
+        status: Arc<Status>,
+    ) -> io::Result<Books> {
         let Self { directory, journal_bytes } = self;
         let mut checkpoint = Checkpoint::read(directory)?.unwrap_or(Checkpoint::at(Position::Lost));
         if checkpoint == Checkpoint::at(Position::Lost) {

@@ -8,7 +8,7 @@ use super::layout::{HeaderField, Layout};
 use super::mapping::{Field, Record, WORD_BYTES};
 use super::pages;
 use super::shard::Shard;
-use super::time::Moment;
+use super::time::{Moment, UnixTime};
 use super::{Config, Store};
 
 pub const FORMAT_VERSION: u64 = 1;
@@ -77,7 +77,9 @@ impl SavedHeader {
             _ if file_bytes < memory_bytes => Mismatch::Truncated,
             _ if memory_bytes != config.memory_bytes as u64 => Mismatch::Memory(memory_bytes >> 20),
             _ if shards != config.shards as u64 => Mismatch::Shards(shards),
-            _ if !self.has_plausible_pool(config) => Mismatch::Damaged,
+            _ if !self.has_plausible_pool(config) || !self.has_plausible_times() => {
+                Mismatch::Damaged
+            }
             _ => return Ok(()),
         })
     }
@@ -86,6 +88,11 @@ impl SavedHeader {
     fn has_plausible_pool(&self, config: &Config) -> bool {
         let layout = Layout::new(config.memory_bytes, config.shards);
         pages::is_plausible(&layout, |field| self.get(field), self.owner() == Owner::NOBODY)
+    }
+
+    /// The clock goes on from these, and would stand still for good at its end.
+    fn has_plausible_times(&self) -> bool {
+        self.alive_at().max(self.circumstances().booted_at) < UnixTime::NEVER.into()
     }
 
     /// A cache that replaces this one starts here, so that no CAS value comes twice.

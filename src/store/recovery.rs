@@ -3,14 +3,15 @@
 //! A shard raises a count around each change that takes more than one word. A
 //! dead process's stores all reach the memory, in an order that only the
 //! compiler could have changed. So a shard whose count is 0 is whole. Any
-//! other is emptied, and the pool is rebuilt from the pages of the rest.
+//! other is emptied, and the pool is rebuilt from the pages of the rest. That
+//! is done after a clean stop too, since no checksum covers the pool's counts.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::compiler_fence;
 
 use super::Store;
 use super::key::ShardId;
-use super::layout::{PrivateField, PublishedField};
+use super::layout::{HeaderField, Page, PageField, PrivateField, PublishedField};
 use super::lease;
 use super::mapping::Record;
 use super::shard::Shard;
@@ -49,9 +50,8 @@ impl Store {
         }
         self.forget_wants();
         let torn: Vec<_> = self.shard_ids().filter(|&id| is_changing(self.private(id))).collect();
-        if !torn.is_empty() {
-            self.empty(&torn);
-        }
+        self.count_touched_pages();
+        self.empty(&torn);
         torn.len()
     }
 
@@ -65,6 +65,17 @@ impl Store {
     pub fn forget_wants(&self) {
         self.shard_ids().for_each(|id| self.private(id).set(PrivateField::PagesWanted, 0));
         self.pool().forget_wants();
+    }
+
+    /// Were the count too low, a page that a shard holds would be handed out again.
+    fn count_touched_pages(&self) {
+        let is_held = |index: &usize| {
+            let page = Page(self.layout.first_page.0 + index);
+            self.layout.page(self.mapping.memory(), page).get(PageField::Holder) != 0
+        };
+        if let Some(last) = (self.pool().touched()..self.pool().limit()).rfind(is_held) {
+            self.header().set(HeaderField::PagesTouched, last as u64 + 1);
+        }
     }
 
     /// Keeps what must outlast the items: both clocks, hold-offs and a pending flush.

@@ -58,6 +58,9 @@ impl FromStr for Address {
             None => text.split_once(':').filter(|(host, _)| is_host_name(host)),
         }
         .ok_or_else(malformed)?;
+        if host.len() > MAX_HOST_BYTES {
+            return Err(format!("{text:?} has a host's name of over {MAX_HOST_BYTES} bytes"));
+        }
         let mut parts = rest.split(':');
         let port = parts.next().and_then(|port| port.parse().ok()).filter(|&port| port > 0);
         let port = port.ok_or_else(malformed)?;
@@ -69,6 +72,6 @@ impl FromStr for Address {
 }
 
 fn is_host_name(host: &str) -> bool {
-    (1..=MAX_HOST_BYTES).contains(&host.len())
+    !host.is_empty()
         && host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte))
 }

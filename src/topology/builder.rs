@@ -13,6 +13,10 @@ use super::{
 /// The most servers that one request may reach. Shared handles could make it any number.
 const MAX_FAN_OUT: usize = 10_000;
 const MAX_DEPTH: usize = 200;
+/// A short file can use a long list any number of times.
+const MAX_BYTES: usize = 256 << 20;
+/// Roughly, with its route and the copies of its address.
+const SERVER_BYTES: usize = 256;
 
 pub struct Builder<'a> {
     pub environment: &'a Environment,
@@ -22,6 +26,7 @@ pub struct Builder<'a> {
     routes: Vec<Route>,
     pools: Vec<Pool>,
     destinations: Vec<Destination>,
+    spent_bytes: usize,
 }
 
 pub enum Membership {
@@ -40,7 +45,26 @@ pub struct Servers {
 impl<'a> Builder<'a> {
     pub fn new(environment: &'a Environment, members: Members<'a>) -> Self {
         let (ignored, encryption, routes, pools, destinations) = Default::default();
-        Self { environment, ignored, encryption, members, routes, pools, destinations }
+        Self {
+            environment,
+            ignored,
+            encryption,
+            members,
+            routes,
+            pools,
+            destinations,
+            spent_bytes: 0,
+        }
+    }
+
+    /// For whatever grows faster than the file: `count` things of about this size.
+    pub fn spend(&mut self, count: usize, bytes: usize) -> Result<(), ConfigError> {
+        self.spent_bytes = self.spent_bytes.saturating_add(count.saturating_mul(bytes));
+        if self.spent_bytes > MAX_BYTES {
+            let cause = format!("they would take more than {} MB of memory", MAX_BYTES >> 20);
+            return Err(ConfigError::new("the routes", cause));
+        }
+        Ok(())
     }
 
     pub fn add(&mut self, route: Route) -> RouteId {
@@ -75,11 +99,12 @@ impl<'a> Builder<'a> {
         membership: Membership,
         terms: Terms,
         tls: Option<&TlsUse>,
-    ) -> Servers {
+    ) -> Result<Servers, ConfigError> {
         let (addresses, dns) = match membership {
             Membership::Listed(addresses) => (addresses, None),
             Membership::Dns(name) => ((self.members)(&name), Some(name)),
         };
+        self.spend(addresses.len(), SERVER_BYTES)?;
         for address in &addresses {
             self.encryption.add(address, dns.as_ref().unwrap_or(address), tls);
         }
@@ -90,7 +115,7 @@ impl<'a> Builder<'a> {
         let (destinations, is_dns) = (start..self.destinations.len(), dns.is_some());
         let routes = destinations.clone().map(|index| self.add(Route::Server(index))).collect();
         self.pools.push(Pool { name: name.into(), destinations, dns });
-        Servers { routes, addresses, is_dns }
+        Ok(Servers { routes, addresses, is_dns })
     }
 
     /// `make` is only given two children or more.

@@ -120,6 +120,11 @@ impl Topology {
         members: Members,
     ) -> Result<Self, ConfigError> {
         let text = text.trim_start_matches('\u{feff}');
+        // Neither format allows one, and UTF-16 with no byte order mark is full of them.
+        if let Some((before, _)) = text.split_once('\0') {
+            let place = format!("line {}", 1 + before.matches('\n').count());
+            return Err(ConfigError::new(place, "it has a zero byte; save it as UTF-8"));
+        }
         match format {
             Format::Deployment => deployment::compile(text, environment, members),
             Format::Mcrouter => mcrouter::compile(text, environment, members),

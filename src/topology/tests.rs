@@ -159,3 +159,41 @@ fn each_pool_of_a_region_is_in_one_lane() {
     assert_eq!(pools, ["east/a/default east/a/gutter", "copies east/regional", "east/b/default"]);
     assert!(lanes.iter().all(|lane| lane.takes_some_with(b"v")));
 }
+
+#[test]
+fn a_short_file_cannot_ask_for_much_memory() {
+    let times = |count, item: &str| vec![item; count].join(",");
+    let named = |count, item: &dyn Fn(usize) -> String| Vec::from_iter((0..count).map(item));
+    let file = |rest: &str, children: String| {
+        let servers = times(20_000, r#""a:1""#);
+        let handles = r#"{"x": ["Pool|a", "Pool|a"], "y": ["x", "x"]}"#;
+        format!(
+            r#"{{"pools": {{"a": {{"servers": [{servers}]}} {rest}}}, "named_handles": {handles},
+            "route": {{"type": "RandomRoute", "children": [{children}]}}}}"#
+        )
+    };
+    let shadows = times(1000, r#"{"target": "NullRoute"}"#);
+    let heirs = named(60, &|at| format!(r#", "p{at}": {{"inherit": "a"}}"#)).concat();
+    let clusters = named(200, &|at| format!("[region.r.cluster.c{at}]\n")).concat();
+    for text in [
+        file("", times(500, r#""RandomRoute|y""#)),
+        file("", format!(r#"{{"type": "PoolRoute", "pool": "a", "shadows": [{shadows}]}}"#)),
+        file(&heirs, named(60, &|at| format!(r#""PoolRoute|p{at}""#)).join(",")),
+        format!("[pool.default]\nhash = 'twemproxy'\nservers = [{}]", times(140_000, "'a:1'")),
+        format!(
+            "families.{} = 'default'\npool.default.servers = ['a:1']\n{clusters}",
+            "f".repeat(1 << 20)
+        ),
+    ] {
+        let home = if text.ends_with(&clusters) { "r/c0" } else { "" };
+        let error = compile(&text, home).err().unwrap().to_string();
+        assert_eq!(error, "the routes: they would take more than 256 MB of memory");
+    }
+}
+
+#[test]
+fn only_the_end_of_a_long_path_is_kept() {
+    let text = format!(r#"{{"routes": {{"{}": {{"type": 1}}}}}}"#, "é".repeat(5000));
+    let error = compile(&text, "").err().unwrap().to_string();
+    assert!(error.len() < 250 && error.ends_with("é.type: it must be a string"), "{error}");
+}

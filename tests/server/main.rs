@@ -14,6 +14,7 @@ mod drivers;
 mod flags;
 mod guards;
 mod leases;
+mod limits;
 mod memory;
 mod observing;
 mod pipeline;

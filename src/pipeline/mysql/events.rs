@@ -268,15 +268,21 @@ impl Decoder {
             false => Box::new(body),
         };
         let mut read = |count: u32, event: &mut Vec<u8>| {
-            io::copy(&mut events.by_ref().take(count.min(MAX_PACKET_BYTES).into()), event)
-                .map_err(Trouble::unreadable)
+            io::copy(&mut events.by_ref().take(count.into()), event).map_err(Trouble::unreadable)
         };
-        let mut event = Vec::new();
+        let (mut event, earlier_commits) = (Vec::new(), commits.len());
         while read(HEADER_BYTES as u32, &mut event)? > 0 {
             let length = event.get(9..).unwrap_or_default().try_get_u32_le()?;
-            read(length.saturating_sub(HEADER_BYTES as u32), &mut event)?;
-            if event[4] == PAYLOAD {
+            // A few bytes could otherwise unpack to millions of commits.
+            if event[4] == PAYLOAD || commits.len() > earlier_commits {
                 return Err(Trouble::unreadable("a compressed transaction has another in it"));
+            }
+            if length > MAX_PACKET_BYTES {
+                return Err(Trouble::unreadable("an event is larger than 1 GB"));
+            }
+            read(length.saturating_sub(HEADER_BYTES as u32), &mut event)?;
+            if event.len() != length as usize {
+                return Err(Trouble::unreadable("a compressed event has a wrong length"));
             }
             self.act(&event, commits)?;
             event.clear();

@@ -85,7 +85,8 @@ impl Gtids {
             let (first, last) = part.split_once('-').unwrap_or((part, part));
             match first.parse() {
                 Ok(first) => {
-                    self.runs.entry(source.clone()).or_default().push(first..=last.parse().ok()?)
+                    let last = last.parse().ok().filter(|&last| first <= last)?;
+                    self.add_run(source.clone(), first..=last);
                 }
                 Err(_) => source.1 = part.into(),
             }
@@ -94,16 +95,19 @@ impl Gtids {
     }
 
     pub fn add(&mut self, gtid: Gtid) {
-        let (runs, number) = match gtid {
+        match gtid {
             Gtid::Mariadb { domain, server, number } => {
                 self.domains.insert(domain, (server, number));
-                return;
             }
-            Gtid::Mysql { source, number } => (self.runs.entry(source).or_default(), number),
-        };
-        let touching = runs.partition_point(|run| *run.end() < number.saturating_sub(1))
-            ..runs.partition_point(|run| *run.start() <= number.saturating_add(1));
-        let joined = runs[touching.clone()].iter().fold(number..=number, |joined, run| {
+            Gtid::Mysql { source, number } => self.add_run(source, number..=number),
+        }
+    }
+
+    fn add_run(&mut self, source: Origin, new: RangeInclusive<u64>) {
+        let runs = self.runs.entry(source).or_default();
+        let touching = runs.partition_point(|run| *run.end() < new.start().saturating_sub(1))
+            ..runs.partition_point(|run| *run.start() <= new.end().saturating_add(1));
+        let joined = runs[touching.clone()].iter().fold(new, |joined, run| {
             *joined.start().min(run.start())..=*joined.end().max(run.end())
         });
         runs.splice(touching, [joined]);
@@ -182,5 +186,13 @@ mod tests {
         assert_eq!(set.to_string(), format!("{id}:1-5:7-9,{id}:blue:1-1"));
         let has_all = |text: &str| set.has_all(&Gtids::parse(&format!("{id}:{text}")).unwrap());
         assert_eq!(["2-5:8:blue:1", "5-7", "red:1"].map(has_all), [true, false, false]);
+    }
+
+    #[test]
+    fn runs_are_put_in_order_and_a_backward_one_is_refused() {
+        let id = Uuid::max();
+        let set = Gtids::parse(&format!("{id}:9:1-4:3-5")).unwrap();
+        assert_eq!(set.to_string(), format!("{id}:1-5:9-9"));
+        assert!(Gtids::parse(&format!("{id}:9-1")).is_err());
     }
 }

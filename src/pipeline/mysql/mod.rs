@@ -10,11 +10,15 @@ mod rows;
 mod snapshot;
 mod statement;
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt::{self, Display};
 use std::io::{self, Read};
 use std::time::{Duration, Instant};
 
+use bytes::Buf;
 use flate2::read::ZlibDecoder;
 use mysql_common::packets::ComBinlogDumpGtid;
 use serde::{Deserialize, Serialize};
@@ -315,13 +319,19 @@ fn schema_of<'a>(template: &'a Template, subject: &'a Subject) -> &'a str {
 }
 
 /// MariaDB's compression: a byte with the length of a length, that, and zlib.
-fn inflate(bytes: &[u8]) -> Result<Vec<u8>, Trouble> {
-    let rest =
-        bytes.first().and_then(|first| bytes.get(1 + usize::from(first & 7)..)).unwrap_or_default();
+fn inflate(mut bytes: &[u8]) -> Result<Vec<u8>, Trouble> {
+    let length_bytes = bytes.try_get_u8()? & 7;
+    let length = bytes.try_get_uint(length_bytes.into())?;
+    if length > MAX_PACKET_BYTES.into() {
+        return Err(Trouble::unreadable("an event is larger than 1 GB"));
+    }
     let mut inflated = Vec::new();
-    ZlibDecoder::new(rest)
-        .take(MAX_PACKET_BYTES.into())
+    ZlibDecoder::new(bytes)
+        .take(length + 1)
         .read_to_end(&mut inflated)
         .map_err(Trouble::unreadable)?;
+    if inflated.len() as u64 != length {
+        return Err(Trouble::unreadable("a compressed event has a wrong length"));
+    }
     Ok(inflated)
 }

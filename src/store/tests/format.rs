@@ -8,10 +8,10 @@ use lzma_rust2::XzReader;
 use rapidhash::v3::rapidhash_v3;
 
 use super::{Cache, START, key};
-use crate::store::layout::PrivateField;
+use crate::store::layout::{HeaderField, PrivateField};
 use crate::store::{
-    Attributes, Config, FORMAT_VERSION, HEADER_BYTES, Holders, Moment, SavedHeader, ShardId, Store,
-    UnixTime,
+    Attributes, Config, FORMAT_VERSION, HEADER_BYTES, Holders, Mismatch, Moment, SavedHeader,
+    ShardId, Store, UnixTime,
 };
 
 /// What [`fill`] left under each version of the format, the first one first.
@@ -146,4 +146,28 @@ fn a_shard_that_was_in_mid_write_is_emptied_and_the_other_is_kept() {
     let store = Store::attach(&file, config()).unwrap();
     assert_eq!(store.recover(START.into()), 1);
     check(&store, |shard| shard == ShardId(0));
+}
+
+#[test]
+fn wrong_counts_of_pages_in_the_header_are_put_right() {
+    use HeaderField::{FreePages, IndexPages, PagesInUse, PagesTouched};
+    for field in [PagesInUse, PagesTouched, FreePages, IndexPages] {
+        let store = Store::attach(&unpacked(SAMPLES[0]), config()).unwrap();
+        let counts = || [PagesInUse, IndexPages].map(|field| store.header().get(field));
+        let sound = counts();
+        store.header().set(field, store.layout.first_page.0 as u64 + 1);
+        assert_eq!((store.recover(START.into()), counts()), (0, sound));
+        check(&store, |_| true);
+    }
+}
+
+#[test]
+fn a_header_with_a_time_past_the_clocks_end_is_damaged() {
+    for field in [HeaderField::AliveAt, HeaderField::BootedAt] {
+        let file = unpacked(SAMPLES[0]);
+        Store::attach(&file, config()).unwrap().header().set(field, 1 << 60);
+        let bytes = contents(&file);
+        let header = SavedHeader::parse(&bytes[..HEADER_BYTES]).unwrap();
+        assert_eq!(header.check(&config(), bytes.len() as u64), Err(Mismatch::Damaged));
+    }
 }

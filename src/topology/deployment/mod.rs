@@ -24,6 +24,8 @@ const WILDCARD: &str = "default";
 const DEFAULT_GUTTER_TTL_SECONDS: u32 = 10;
 const MAX_TTL: Duration = Duration::from_secs(30 * 86_400);
 const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
+/// Roughly what a family takes in a table, besides its prefix.
+const FAMILY_BYTES: usize = 64;
 
 type Pools = BTreeMap<String, PoolSection>;
 
@@ -114,6 +116,7 @@ impl Scope<'_> {
 struct Compiler<'f, 'b> {
     file: &'f File,
     home: Option<Cluster>,
+    cluster_count: usize,
     builder: Builder<'b>,
     /// By their paths. The first has no gutter, and the second has.
     bare_pools: HashMap<String, RouteId>,
@@ -139,6 +142,7 @@ pub fn compile(
     let mut compiler = Compiler {
         file: &file,
         home,
+        cluster_count: clusters.len(),
         builder,
         bare_pools: HashMap::new(),
         whole_pools: HashMap::new(),
@@ -259,6 +263,8 @@ impl Compiler<'_, '_> {
     fn root(&mut self, scope: Scope) -> Result<RouteId, ConfigError> {
         let mut entries = Vec::new();
         for (prefix, name) in &self.file.families {
+            // Each cluster has its own table of them, and so has each lane.
+            self.builder.spend(2, FAMILY_BYTES + prefix.len())?;
             entries.push((
                 prefix.clone().into(),
                 self.warmed_pool(scope, name, &format!("families.{prefix:?}"))?,
@@ -348,7 +354,7 @@ impl Compiler<'_, '_> {
             return Ok(route);
         }
         let at_pool = |cause: String| ConfigError::new(&path, cause);
-        let may_be_local = scope.region.is_none() || self.file.clusters()?.len() <= 1;
+        let may_be_local = scope.region.is_none() || self.cluster_count <= 1;
         let membership = section.check(may_be_local).map_err(|cause| at_pool(cause.into()))?;
         let timeout = match &section.timeout {
             Some(timeout) => *timeout.0,
@@ -367,11 +373,11 @@ impl Compiler<'_, '_> {
             || full_name.contains(|letter: char| letter == ' ' || letter.is_control())
         {
             return Err(at_pool(
-                "a pool's name goes in commands, so it must be a short word".into(),
+                "a pool's name goes in commands, so it is one word of up to 250 bytes".into(),
             ));
         }
         let tls = section.tls.as_ref().or(self.file.tls.as_ref());
-        let servers = self.builder.pool(&full_name, membership, terms, tls);
+        let servers = self.builder.pool(&full_name, membership, terms, tls)?;
         let route = if section.replicated {
             self.builder.replicas(servers.routes)
         } else {
@@ -382,6 +388,7 @@ impl Compiler<'_, '_> {
                 names: section.names.clone(),
                 hash_tag: section.hash_tag.as_deref(),
             };
+            self.builder.spend(servers.routes.len(), choice.bytes_per_server())?;
             let placement = choice.place(servers.routes.len(), &servers.addresses, servers.is_dns);
             self.builder.hash(placement.map_err(at_pool)?, servers.routes)
         };

@@ -54,10 +54,12 @@ impl<'j> Compiler<'j, '_> {
 
     fn short_form(&mut self, text: &'j str, place: &Node<'j>) -> Result<Vec<RouteId>> {
         if let Some(routes) = self.handles.get(text) {
+            self.builder.spend(routes.len(), size_of::<RouteId>())?;
             return Ok(routes.clone());
         }
         if let Some(definition) = self.handle_definitions.get(text).cloned() {
             let routes = self.routes(&definition)?;
+            self.builder.spend(routes.len(), size_of::<RouteId>())?;
             self.handles.insert(text, routes.clone());
             return Ok(routes);
         }

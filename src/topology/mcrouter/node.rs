@@ -7,6 +7,9 @@ use serde_json_lenient::Value;
 use super::Result;
 use crate::topology::ConfigError;
 
+/// Every value below a node has a copy of its path.
+const MAX_PATH_BYTES: usize = 200;
+
 #[derive(Clone)]
 pub struct Node<'j> {
     pub value: &'j Value,
@@ -108,7 +111,11 @@ impl<'j> Node<'j> {
 
     fn field(&self, field: &str, value: &'j Value) -> Self {
         let separator = if self.path.is_empty() { "" } else { "." };
-        Self { value, path: format!("{}{separator}{}", self.path, field.escape_debug()) }
+        let mut path = format!("{}{separator}{}", self.path, field.escape_debug());
+        if path.len() > MAX_PATH_BYTES {
+            path = format!("...{}", &path[path.ceil_char_boundary(path.len() - MAX_PATH_BYTES)..]);
+        }
+        Self { value, path }
     }
 }
 

@@ -51,6 +51,8 @@ impl<'j> Compiler<'j, '_> {
 
     pub(super) fn pool_named(&mut self, name: &'j str, user: &Node) -> Result<Pool> {
         if let Some(pool) = self.pools.get(name) {
+            let weights = pool.weights.as_ref().map_or(0, Vec::len);
+            self.builder.spend(pool.servers.routes.len() + weights, size_of::<RouteId>())?;
             return Ok(pool.clone());
         }
         let lineage = self.lineage(name, user)?;
@@ -88,8 +90,9 @@ impl<'j> Compiler<'j, '_> {
             flushes_for_prefix: switch("flush_for_prefix")?,
         };
         let weights = get("weights").map(|node| node.list_of(Node::number)).transpose()?;
+        self.builder.spend(weights.as_ref().map_or(0, Vec::len), size_of::<f64>())?;
         let pool =
-            Pool { servers: self.builder.pool(name, membership, terms, Some(&tls)), weights };
+            Pool { servers: self.builder.pool(name, membership, terms, Some(&tls))?, weights };
         self.pools.insert(name, pool.clone());
         Ok(pool)
     }
@@ -103,7 +106,8 @@ impl<'j> Compiler<'j, '_> {
                 .get(name)
                 .ok_or_else(|| user.error(format!("there is no pool {name:?}")))?;
             if lineage.len() == MAX_INHERITANCE {
-                return Err(node.error("pools inherit from each other in a circle"));
+                return Err(node
+                    .error(format!("pools inherit in a circle, or over {MAX_INHERITANCE} deep")));
             }
             node.allow(POOL_FIELDS)?;
             next = node.optional("inherit", Node::text)?;
@@ -140,6 +144,7 @@ impl<'j> Compiler<'j, '_> {
     ) -> Result<RouteId> {
         let Servers { routes, addresses, is_dns } = pool.servers;
         choice.weights = choice.weights.or(pool.weights);
+        self.builder.spend(routes.len(), choice.bytes_per_server())?;
         let placement =
             choice.place(routes.len(), &addresses, is_dns).map_err(|cause| place.error(cause))?;
         Ok(self.builder.hash(placement, routes))
@@ -165,6 +170,7 @@ impl<'j> Compiler<'j, '_> {
             let target = self.route(&node.require("target")?)?;
             all.push((indices.unwrap_or(0..=u32::MAX), fractions.unwrap_or(0.0..=1.0), target));
         }
+        self.builder.spend(servers.len(), size_of::<Route>() + all.len() * size_of::<Shadow>())?;
         for (index, server) in (0..).zip(servers) {
             let own = all.iter().filter(|(indices, ..)| indices.contains(&index));
             let shadows: Vec<_> = own

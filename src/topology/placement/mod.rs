@@ -18,6 +18,7 @@ const MAX_SALT_BYTES: usize = 250;
 /// mcrouter hashes only what comes before this.
 const HASH_STOP: &[u8] = b"|#|";
 const MISSING_CH3_WEIGHT: f64 = 0.5;
+const RING_BYTES_PER_SERVER: usize = 2 << 10;
 
 /// Room for a key, a salt, and the number of an attempt.
 type Salted = ArrayVec<u8, { MAX_KEY_BYTES + MAX_SALT_BYTES + 2 }>;
@@ -51,6 +52,13 @@ pub struct Choice<'a> {
 }
 
 impl Choice<'_> {
+    /// Roughly what the placement takes for each server.
+    pub fn bytes_per_server(&self) -> usize {
+        let function = self.function.unwrap_or_default().to_ascii_lowercase();
+        let is_ring = function.starts_with("libmemcached") || function.starts_with("twemproxy");
+        if is_ring { RING_BYTES_PER_SERVER } else { size_of::<u64>() }
+    }
+
     /// For `count` children. If they are servers, `addresses` has theirs.
     pub fn place(
         self,

@@ -3,12 +3,72 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::thread;
 
+use lookaside::Builder;
 use nix::sys::signal::Signal;
 
 use super::{await_all_up, route};
-use crate::harness::{Deployment, Launch, private_address, wait_until};
+use crate::harness::database::{Database, Engine, PASSWORD};
+use crate::harness::{Deployment, Launch, PATIENCE, private_address, wait_until};
 
 const ONE: &str = "pool.default.servers = ['$0']";
+
+/// With CRLF and trailing spaces: in UTF-8 without a byte order mark and with one, and in both UTF-16s.
+fn as_editors_save(text: &str) -> [Vec<u8>; 4] {
+    let text = format!("{text}\n\n").replace('\n', " \t\r\n");
+    let marked = format!("\u{feff}{text}");
+    let utf16 = |order: fn(u16) -> [u8; 2]| marked.encode_utf16().flat_map(order).collect();
+    [utf16(u16::to_le_bytes), utf16(u16::to_be_bytes), marked.into(), text.into()]
+}
+
+#[test]
+fn both_formats_work_as_editors_save_them() {
+    let toml = "# ours\nfamilies.'é' = 'a'\n[pool]\na.servers = [\n'127.0.0.1:1 ',\n]\n\
+        default.servers = ['127.0.0.1:2']";
+    let json = r#"{ // ours
+        "pools": {"a": {"servers": ["127.0.0.1:1 "]}},
+        "route": {"type": "PrefixSelectorRoute", "policies": {"é": "PoolRoute|a"}}}"#;
+    for text in [toml, json] {
+        let deployment = Deployment::new(text, &[]);
+        for bytes in as_editors_save(text) {
+            fs::write(&deployment.file, bytes).unwrap();
+            let router = deployment.used_by(Launch::new()).start();
+            assert_eq!(route(&mut router.connect(), "get,é1"), ["127.0.0.1:1"]);
+        }
+        // With no mark, UTF-16 is not guessed.
+        fs::write(&deployment.file, &as_editors_save(text)[0][2..]).unwrap();
+        let (code, log) = deployment.used_by(Launch::new()).fail();
+        assert!(
+            code == 78 && log.contains("line 1: it has a zero byte; save it as UTF-8"),
+            "{log}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn the_client_reads_its_file_as_editors_save_it() {
+    let server = Launch::new().start();
+    server.connect().set("k", "v");
+    let deployment = Deployment::of_one_pool(&[&server]);
+    for bytes in as_editors_save(&fs::read_to_string(&deployment.file).unwrap()) {
+        fs::write(&deployment.file, bytes).unwrap();
+        let builder = Builder::deployment(&deployment.file, "").timeout(PATIENCE);
+        assert!(builder.build().await.unwrap().get("k").await.unwrap().is_some());
+    }
+}
+
+#[test]
+fn a_password_file_works_as_editors_save_it() {
+    let database = Database::new(Engine::Mariadb);
+    let url = database.url().replace(&format!(":{PASSWORD}"), "");
+    let file = database.directory.path().join("password");
+    for bytes in as_editors_save(PASSWORD) {
+        fs::write(&file, bytes).unwrap();
+        let state = tempfile::tempdir().unwrap();
+        let [file, state] = [&file, state.path()].map(|path| path.to_str().unwrap());
+        let flags = ["--follow", &url, "--password-file", file, "--state-dir", state];
+        Launch::new().arguments(flags).start().stop();
+    }
+}
 
 #[test]
 fn validation_names_the_file_and_the_line_and_starts_nothing() {
