@@ -8,11 +8,11 @@ use super::fleet::{Edition, Fleet};
 use crate::protocol::Request;
 use crate::topology::{Operation, Pool, Query, RouteId, Topology};
 
-const PREFIX: &[u8] = b"__mcrouter__.";
+pub const QUESTION_PREFIX: &[u8] = b"__mcrouter__.";
 
 #[inline]
 pub fn question<'a>(request: &Request<'a>) -> Option<&'a [u8]> {
-    request.key.strip_prefix(PREFIX).filter(|_| request.command.returns_value())
+    request.key.strip_prefix(QUESTION_PREFIX).filter(|_| request.command.returns_value())
 }
 
 #[cold]

@@ -34,6 +34,7 @@ use crate::debt::Debt;
 use crate::marker;
 use crate::protocol::{Command, Failure, Reply, Request, Store, StoreMode};
 use crate::topology::{Fault, Operation, Query, Route};
+pub use admin::QUESTION_PREFIX;
 use answers::Answers;
 pub use answers::{Answer, Batch};
 pub use backends::{Action, LinkId};
