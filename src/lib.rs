@@ -23,6 +23,7 @@
 //! then adds TLS, and needs a C compiler.
 
 mod client;
+mod counts;
 #[cfg_attr(not(feature = "server"), allow(dead_code))]
 mod debt;
 mod directory;

@@ -4,59 +4,34 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
+use crate::counts::counts;
 use crate::histogram::Histogram;
 use crate::time::uptime;
 
-#[derive(Clone, Copy)]
-pub enum Count {
-    Transactions,
-    Keys,
-    InvalidKeys,
-    Extents,
-    Gaps,
-    FenceWaits,
-    Deletes,
-    Hits,
-    Packets,
-    Refusals,
-    Overruns,
-    Samples,
-    Looks,
-    Unanswered,
-    Copies,
-    GoneAfter1s,
-    GoneAfter10s,
-    GoneAfter60s,
-    LeftAfter1s,
-    LeftAfter10s,
-    LeftAfter60s,
-}
-
-impl Count {
-    /// Each with its name in `stats`.
-    pub const ALL: [(Self, &str); 21] = [
-        (Self::Transactions, "pipeline_transactions"),
-        (Self::Keys, "pipeline_keys"),
-        (Self::InvalidKeys, "pipeline_invalid_keys"),
-        (Self::Extents, "pipeline_whole_templates"),
-        (Self::Gaps, "pipeline_gaps"),
-        (Self::FenceWaits, "pipeline_fence_waits"),
-        (Self::Deletes, "pipeline_deletes"),
-        (Self::Hits, "pipeline_delete_hits"),
-        (Self::Packets, "pipeline_packets"),
-        (Self::Refusals, "pipeline_refusals"),
-        (Self::Overruns, "pipeline_overruns"),
-        (Self::Samples, "monitor_samples"),
-        (Self::Looks, "monitor_looks"),
-        (Self::Unanswered, "monitor_unanswered"),
-        (Self::Copies, "monitor_copies"),
-        (Self::GoneAfter1s, "monitor_gone_after_1s"),
-        (Self::GoneAfter10s, "monitor_gone_after_10s"),
-        (Self::GoneAfter60s, "monitor_gone_after_60s"),
-        (Self::LeftAfter1s, "monitor_left_after_1s"),
-        (Self::LeftAfter10s, "monitor_left_after_10s"),
-        (Self::LeftAfter60s, "monitor_left_after_60s"),
-    ];
+counts! {
+    Count {
+        Transactions "pipeline_transactions",
+        Keys "pipeline_keys",
+        InvalidKeys "pipeline_invalid_keys",
+        Extents "pipeline_whole_templates",
+        Gaps "pipeline_gaps",
+        FenceWaits "pipeline_fence_waits",
+        Deletes "pipeline_deletes",
+        Hits "pipeline_delete_hits",
+        Packets "pipeline_packets",
+        Refusals "pipeline_refusals",
+        Overruns "pipeline_overruns",
+        Samples "monitor_samples",
+        Looks "monitor_looks",
+        Unanswered "monitor_unanswered",
+        Copies "monitor_copies",
+        GoneAfter1s "monitor_gone_after_1s",
+        GoneAfter10s "monitor_gone_after_10s",
+        GoneAfter60s "monitor_gone_after_60s",
+        LeftAfter1s "monitor_left_after_1s",
+        LeftAfter10s "monitor_left_after_10s",
+        LeftAfter60s "monitor_left_after_60s",
+    }
 }
 
 pub struct Status {

@@ -2,47 +2,39 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use crate::counts::counts;
 use crate::histogram::Histogram;
 use crate::protocol::{Command, Direction, Fetch, Reply, Store, StoreMode};
 
-macro_rules! counts {
-    ($($count:ident $name:literal,)+) => {
-        #[derive(Clone, Copy)]
-        pub enum Count { $($count,)+ }
-
-        impl Count {
-            /// Each with its name in `stats`. Those of memcached mean what they mean there.
-            pub const ALL: &[(Self, &str)] = &[$((Self::$count, $name),)+];
-        }
-    };
-}
-
 counts! {
-    Gets "cmd_get",
-    GetHits "get_hits",
-    GetMisses "get_misses",
-    Sets "cmd_set",
-    Touches "cmd_touch",
-    TouchHits "touch_hits",
-    TouchMisses "touch_misses",
-    DeleteHits "delete_hits",
-    DeleteMisses "delete_misses",
-    IncrementHits "incr_hits",
-    IncrementMisses "incr_misses",
-    DecrementHits "decr_hits",
-    DecrementMisses "decr_misses",
-    CasHits "cas_hits",
-    CasMisses "cas_misses",
-    CasMismatches "cas_badval",
-    Flushes "cmd_flush",
-    PrefixDeletes "cmd_delete_prefix",
-    TooLarge "store_too_large",
-    FailedGets "router_failed_gets",
-    FailedUpdates "router_failed_updates",
-    Failovers "router_failovers",
-    Spooled "router_spooled",
-    WarmUpCopies "router_warm_up_copies",
-    WarmUpRefusals "router_warm_up_refusals",
+    /// The names that memcached has mean what they mean there.
+    Count {
+        Gets "cmd_get",
+        GetHits "get_hits",
+        GetMisses "get_misses",
+        Sets "cmd_set",
+        Touches "cmd_touch",
+        TouchHits "touch_hits",
+        TouchMisses "touch_misses",
+        DeleteHits "delete_hits",
+        DeleteMisses "delete_misses",
+        IncrementHits "incr_hits",
+        IncrementMisses "incr_misses",
+        DecrementHits "decr_hits",
+        DecrementMisses "decr_misses",
+        CasHits "cas_hits",
+        CasMisses "cas_misses",
+        CasMismatches "cas_badval",
+        Flushes "cmd_flush",
+        PrefixDeletes "cmd_delete_prefix",
+        TooLarge "store_too_large",
+        FailedGets "router_failed_gets",
+        FailedUpdates "router_failed_updates",
+        Failovers "router_failovers",
+        Spooled "router_spooled",
+        WarmUpCopies "router_warm_up_copies",
+        WarmUpRefusals "router_warm_up_refusals",
+    }
 }
 
 /// A cache line is not shared with another core's.

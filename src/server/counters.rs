@@ -3,22 +3,10 @@
 use std::array;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use crate::counts::counts;
 use crate::store::{CLASS_COUNT, Class};
 
-macro_rules! counters {
-    ($(#[$doc:meta])* $kind:ident { $($counter:ident $name:literal,)+ }) => {
-        $(#[$doc])*
-        #[derive(Clone, Copy)]
-        pub enum $kind { $($counter,)+ }
-
-        impl $kind {
-            /// Each with its name in `stats`.
-            pub const ALL: &[(Self, &str)] = &[$((Self::$counter, $name),)+];
-        }
-    };
-}
-
-counters! {
+counts! {
     Counter {
         GetMisses "get_misses",
         GetsByOwner "get_forwarded",
@@ -54,7 +42,7 @@ counters! {
     }
 }
 
-counters! {
+counts! {
     /// Counted for each size class.
     ClassCounter {
         GetHits "get_hits",

@@ -8,7 +8,7 @@ pub fn report_general(pipeline: &Pipeline, lines: &mut Lines) {
     let status = &pipeline.status;
     lines.stat("pipeline_connected", u8::from(status.is_connected()));
     lines.stat("pipeline_lag_ms", status.lag().unwrap_or_else(|| status.age()).as_millis());
-    Count::ALL.into_iter().for_each(|(count, name)| lines.count(name, status.get(count)));
+    Count::ALL.iter().for_each(|&(count, name)| lines.count(name, status.get(count)));
 }
 
 pub fn report(pipeline: &Pipeline, lines: &mut Lines) {
