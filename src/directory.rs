@@ -1,4 +1,5 @@
-//! Keeps two processes from using one directory, unless one is taking over from the other.
+//! The directories of spools and journals. Their files are private, and two processes
+//! cannot use one, unless one is taking over from the other.
 
 use std::fs::{File, TryLockError};
 use std::io::{self, ErrorKind};
@@ -6,7 +7,12 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 /// The mode of each file there, since keys may tell of users.
-pub const PRIVATE: u32 = 0o600;
+const PRIVATE: u32 = 0o600;
+
+/// An empty file, for reading and writing, in place of any that is there.
+pub fn create_private(path: &Path) -> io::Result<File> {
+    File::options().read(true).write(true).create(true).truncate(true).mode(PRIVATE).open(path)
+}
 
 pub struct DirectoryLock {
     _file: File,

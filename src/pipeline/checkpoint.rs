@@ -3,13 +3,12 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
 use super::source::Position;
-use crate::directory::PRIVATE;
+use crate::directory::create_private;
 
 const NAME: &str = "checkpoint";
 const MAGIC: &str = "lookaside checkpoint";
@@ -57,8 +56,7 @@ impl Checkpoint {
             format!("{MAGIC} {VERSION}\n{}\n", serde_json::to_string(self)?),
             directory.join("checkpoint.new"),
         );
-        let mut file =
-            File::options().write(true).create(true).truncate(true).mode(PRIVATE).open(&draft)?;
+        let mut file = create_private(&draft)?;
         file.write_all(format!("{text}{:08x}\n", crc32fast::hash(text.as_bytes())).as_bytes())?;
         file.sync_all()?;
         fs::rename(draft, directory.join(NAME))?;

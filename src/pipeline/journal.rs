@@ -3,12 +3,12 @@
 use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::debt::Record;
-use crate::directory::PRIVATE;
+use crate::directory::create_private;
 
 /// The magic, and version 1.
 const HEADER: &[u8; 16] = b"lookajournal\x01\0\0\0";
@@ -150,14 +150,7 @@ impl Journal {
     }
 
     fn create_segment(&self) -> io::Result<Segment> {
-        let path = path(&self.directory, self.end);
-        let file = File::options()
-            .read(true)
-            .write(true)
-            .create(true)
-            .truncate(true)
-            .mode(PRIVATE)
-            .open(path)?;
+        let file = create_private(&path(&self.directory, self.end))?;
         file.write_all_at(HEADER, 0)?;
         Ok(Segment { start: self.end, end: self.end, file: Arc::new(file) })
     }

@@ -6,13 +6,12 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use crate::debt::{Debt, Record};
-use crate::directory::{DirectoryLock, PRIVATE};
+use crate::directory::{DirectoryLock, create_private};
 use crate::topology::Address;
 
 const MAGIC: &[u8; 12] = b"lookaspool\r\n";
@@ -77,8 +76,7 @@ impl Spool {
         };
         tracing::error!("cannot write {:?}, so its server will be flushed: {error}", self.path);
         // An empty file needs no room on the disk.
-        let _ =
-            File::options().write(true).create(true).truncate(true).mode(PRIVATE).open(&self.path);
+        let _ = create_private(&self.path);
         self.state = State::Spoiled;
         false
     }
@@ -120,12 +118,7 @@ impl Spool {
         if let State::Open(file) = &mut self.state {
             return file.write_all(&record);
         }
-        let mut file = File::options()
-            .write(true)
-            .create(true)
-            .truncate(true)
-            .mode(PRIVATE)
-            .open(&self.path)?;
+        let mut file = create_private(&self.path)?;
         file.write_all(&[&self.header[..], &record].concat())?;
         File::open(self.path.with_file_name("."))?.sync_all()?;
         self.state = State::Open(file);
