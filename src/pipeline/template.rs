@@ -4,13 +4,8 @@ use std::fmt::{self, Display};
 use std::io::Write;
 use std::str::FromStr;
 
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
-
 use crate::debt::Debt;
-use crate::protocol::{MAX_KEY_BYTES, is_separator};
-
-const URL_ESCAPED: &AsciiSet =
-    &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+use crate::protocol::{MAX_KEY_BYTES, is_separator, url_encoded};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Template {
@@ -86,7 +81,7 @@ impl Filter {
             Self::Lower => {
                 Self::None.write(String::from_utf8_lossy(value).to_lowercase().as_bytes(), key)
             }
-            Self::Url => key.extend(percent_encode(value, URL_ESCAPED).flat_map(str::bytes)),
+            Self::Url => drop(write!(key, "{}", url_encoded(value))),
             Self::Hex => key.extend(hex::encode(value).bytes()),
             Self::Uuid if let Ok(uuid) = uuid::Uuid::from_slice(value) => {
                 drop(write!(key, "{uuid}"))

@@ -13,6 +13,7 @@ use crate::protocol::{Listed, Listing};
 const RESERVED_IN_URLS: &AsciiSet =
     &NON_ALPHANUMERIC.remove(b'~').remove(b'-').remove(b'.').remove(b'_');
 
+/// A template's `url` filter makes keys with it, so it must not change.
 pub fn url_encoded(key: &[u8]) -> impl Display {
     percent_encode(key, RESERVED_IN_URLS)
 }

@@ -76,7 +76,7 @@ impl Source {
                 self.name()
             );
         }
-        let md5_digest = format!("{:032x}", u128::from_be_bytes(Md5::digest(&bytes).into()));
+        let md5_digest = hex::encode(Md5::digest(&bytes));
         let origin = Origin { file: self.name(), md5_digest, read_at: clock::system_time().into() };
         Ok(Document { text: text.into_owned(), format, origin })
     }
