@@ -13,10 +13,9 @@ use crate::names::Names;
 use crate::protocol::login::Login;
 use crate::router::{Fleet, Origin, Policy};
 use crate::text_file;
-use crate::topology::{Address, Environment, Format, Timeouts, Topology};
+use crate::topology::{Address, Environment, Format, MAX_TIMEOUT, Timeouts, Topology};
 
 const REFRESH_INTERVAL: Duration = Duration::from_secs(2);
-const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// Sets up a [`Client`].
 ///

@@ -282,7 +282,7 @@ pub struct Exptime(NonZeroU32);
 
 impl Exptime {
     pub const NEVER: Self = Self(NonZeroU32::MAX);
-    const MAX_RELATIVE_SECONDS: u32 = 30 * 24 * 60 * 60;
+    pub const MAX_RELATIVE_SECONDS: u32 = 30 * 24 * 60 * 60;
 
     /// As a client sends it: 0 is never, and a negative time is long past.
     #[inline]

@@ -29,6 +29,9 @@ pub use placement::stable_hash;
 pub use roots::{Cluster, Targets};
 pub use route::{Failover, FailoverLimit, Fault, Query, Route, RouteId, Verdict, nth_child};
 
+/// The longest that a file, a flag or a client may let a server take.
+pub const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
+
 pub struct Topology {
     routes: Vec<Route>,
     roots: roots::Roots,

@@ -9,9 +9,9 @@ use clap::{Args, ValueEnum, value_parser};
 
 use crate::router::Policy;
 use crate::server::options::{duration, megabytes};
-use crate::topology::{Cluster, Environment, Timeouts, stable_hash};
+use crate::topology::{Cluster, Environment, MAX_TIMEOUT, Timeouts, stable_hash};
 
-const MAX_MILLISECONDS: u64 = 3_600_000;
+const MAX_MILLISECONDS: u64 = MAX_TIMEOUT.as_millis() as u64;
 
 #[derive(Clone, Debug, Args)]
 #[group(requires = "config")]

@@ -14,7 +14,8 @@ use super::placement::Choice;
 use super::roots::{Cluster, Unknown};
 use super::route::PrefixTable;
 use super::{
-    Address, ConfigError, Environment, Failover, Members, Route, RouteId, Terms, Topology,
+    Address, ConfigError, Environment, Failover, MAX_TIMEOUT, Members, Route, RouteId, Terms,
+    Topology,
 };
 use crate::marker;
 use crate::protocol::{Exptime, MAX_KEY_BYTES};
@@ -22,8 +23,7 @@ use crate::protocol::{Exptime, MAX_KEY_BYTES};
 /// The pool of the keys that are in no family.
 const WILDCARD: &str = "default";
 const DEFAULT_GUTTER_TTL_SECONDS: u32 = 10;
-const MAX_TTL: Duration = Duration::from_secs(30 * 86_400);
-const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
+const MAX_TTL: Duration = Duration::from_secs(Exptime::MAX_RELATIVE_SECONDS as u64);
 /// Roughly what a family takes in a table, besides its prefix.
 const FAMILY_BYTES: usize = 64;
 

@@ -2,6 +2,7 @@
 
 use super::node::Node;
 use super::{Compiler, Result};
+use crate::protocol::Exptime;
 use crate::topology::placement::{mix, stable_hash};
 use crate::topology::{Failover, FailoverLimit, Fault, Route, RouteId};
 
@@ -14,6 +15,7 @@ const FIELDS: &[&str] = &[
     "enable_lease_pairing",
 ];
 const DEFAULT_GUTTER_TTL_SECONDS: i64 = 60;
+const MAX_GUTTER_TTL_SECONDS: i64 = Exptime::MAX_RELATIVE_SECONDS as i64;
 const DEFAULT_LATEST_COUNT: u32 = 5;
 const DEFAULT_BURST: f64 = 1000.0;
 
@@ -22,8 +24,8 @@ impl<'j> Compiler<'j, '_> {
         let mut children = vec![self.route(&node.require("normal")?)?];
         children
             .extend(node.optional("failover", |spares| self.routes(spares))?.unwrap_or_default());
-        let seconds =
-            node.optional("failover_exptime", |seconds| seconds.integer(0..=30 * 86_400))?;
+        let seconds = node
+            .optional("failover_exptime", |seconds| seconds.integer(0..=MAX_GUTTER_TTL_SECONDS))?;
         let max_ttl_seconds = Some(seconds.unwrap_or(DEFAULT_GUTTER_TTL_SECONDS) as u32)
             .filter(|&seconds| seconds > 0);
         self.failover(children, max_ttl_seconds, node, &["normal", "failover", "failover_exptime"])

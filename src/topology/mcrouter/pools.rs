@@ -8,7 +8,7 @@ use crate::topology::builder::{Membership, Servers};
 use crate::topology::encryption::TlsUse;
 use crate::topology::placement::Choice;
 use crate::topology::route::Shadow;
-use crate::topology::{Address, Route, RouteId, Terms};
+use crate::topology::{Address, MAX_TIMEOUT, Route, RouteId, Terms};
 
 const POOL_FIELDS: &[&str] = &[
     "type",
@@ -30,7 +30,7 @@ const POOL_FIELDS: &[&str] = &[
     "qos",
 ];
 const MAX_INHERITANCE: usize = 16;
-const MAX_TIMEOUT_MS: i64 = 3_600_000;
+const MAX_TIMEOUT_MS: i64 = MAX_TIMEOUT.as_millis() as i64;
 
 #[derive(Clone)]
 pub struct Pool {
