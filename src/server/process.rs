@@ -4,6 +4,7 @@ use std::fs::{self, DirBuilder};
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, lchown};
+use std::path::Path;
 use std::time::Duration;
 
 use nix::errno::Errno;
@@ -35,7 +36,6 @@ pub fn user_to_become(name: Option<&str>) -> Result<Option<User>, StartError> {
 
 /// Those that are missing, while the process may still be root.
 pub fn make_directories(settings: &Settings, user: Option<&User>) -> Result<(), StartError> {
-    let (owner, group) = user.map(|user| (user.uid.as_raw(), user.gid.as_raw())).unzip();
     let wanted = [
         ("--async-dir", settings.routing.spool_directory()),
         ("--state-dir", settings.following.state_dir.as_ref()),
@@ -45,10 +45,16 @@ pub fn make_directories(settings: &Settings, user: Option<&User>) -> Result<(), 
         path.parent()
             .map_or(Ok(()), fs::create_dir_all)
             .and_then(|()| DirBuilder::new().mode(0o700).create(path))
-            .and_then(|()| lchown(path, owner, group))
+            .and_then(|()| give_to(user, path))
             .map_err(StartError::directory(flag, path))?;
     }
     Ok(())
+}
+
+/// With no user, its owner stays. A link is not followed.
+pub fn give_to(user: Option<&User>, path: &Path) -> io::Result<()> {
+    let (uid, gid) = user.map(|user| (user.uid.as_raw(), user.gid.as_raw())).unzip();
+    lchown(path, uid, gid)
 }
 
 pub fn become_user(user: &User) -> Result<(), StartError> {

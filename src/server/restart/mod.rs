@@ -11,7 +11,7 @@ mod predecessor;
 mod tenure;
 
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{MetadataExt, lchown};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -23,6 +23,7 @@ use super::crew::{Clients, Crew};
 use super::error::StartError;
 use super::options::RestartOptions;
 use super::prefault;
+use super::process::give_to;
 use super::sockets::{self, Sockets, patiently};
 use crate::store::{Circumstances, Config, Owner, SavedHeader, Store};
 use file::{Lock, MemoryFile, PRIVATE};
@@ -264,9 +265,4 @@ fn open_door(
         .map_or_else(|| patiently(|| sockets::bind_path(&path, PRIVATE, WAITING_SUCCESSORS)), Ok)?;
     give_to(user, &path)?;
     Ok(door)
-}
-
-fn give_to(user: Option<&User>, path: &Path) -> io::Result<()> {
-    let (uid, gid) = user.map(|user| (user.uid.as_raw(), user.gid.as_raw())).unzip();
-    lchown(path, uid, gid)
 }
