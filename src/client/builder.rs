@@ -1,21 +1,18 @@
 //! From a list of servers or a deployment file to a running client.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::task::spawn_blocking;
 
 use super::driver::{Clock, Driver};
 use super::encryption::TlsFiles;
+use super::reload::Reloader;
 use super::{Client, Error, Inner};
-use crate::names::Names;
 use crate::protocol::login::Login;
 use crate::router::{Fleet, Origin, Policy};
-use crate::text_file;
-use crate::topology::{Address, Environment, Format, MAX_TIMEOUT, Timeouts, Topology};
-
-const REFRESH_INTERVAL: Duration = Duration::from_secs(2);
+use crate::topology::MAX_TIMEOUT;
 
 /// Sets up a [`Client`].
 ///
@@ -28,29 +25,22 @@ const REFRESH_INTERVAL: Duration = Duration::from_secs(2);
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
-    layout: Layout,
-    routers: Option<Vec<String>>,
-    timeout: Duration,
+    pub(super) layout: Layout,
+    pub(super) routers: Option<Vec<String>>,
+    pub(super) timeout: Duration,
     uses_udp: bool,
     hot_miss_patience: Duration,
     fixed_window: Option<usize>,
     login: Option<Result<Login, String>>,
     /// The file's `tls`, for a list of servers.
-    tls: Option<toml::Value>,
-    tls_files: TlsFiles,
+    pub(super) tls: Option<toml::Value>,
+    pub(super) tls_files: TlsFiles,
 }
 
 #[derive(Clone, Debug)]
-enum Layout {
+pub enum Layout {
     Servers(Vec<String>),
     Deployment { path: PathBuf, cluster: String },
-}
-
-/// Keeps a topology up with its file and with DNS.
-struct Reader {
-    builder: Builder,
-    names: Names,
-    text: String,
 }
 
 impl Builder {
@@ -136,11 +126,8 @@ impl Builder {
         let (hot_miss_patience, clock) = (self.hot_miss_patience, Clock::new());
         let login = self.login.clone().transpose().map_err(Error::Config)?;
         let tls_files = self.tls_files.clone();
-        let mut reader = Reader { builder: self, names: Names::default(), text: String::new() };
-        let read = spawn_blocking(move || {
-            reader.read_text().and_then(|_| reader.compile()).map(|topology| (topology, reader))
-        });
-        let (topology, reader) =
+        let read = spawn_blocking(move || Reloader::load(self));
+        let (reloader, topology) =
             read.await.unwrap_or_else(|error| Err(error.to_string())).map_err(Error::Config)?;
         let (reads_replica, queue) = (topology.home.reads_replica, Arc::default());
         let fleet = Arc::new(Fleet::new(
@@ -149,7 +136,7 @@ impl Builder {
             Origin { read_at: clock.now(), ..Origin::default() },
         ));
         *fleet.login.lock() = login;
-        tokio::spawn(reader.keep_up(Arc::downgrade(&fleet), clock));
+        tokio::spawn(reloader.keep_up(Arc::downgrade(&fleet), clock));
         tokio::spawn(Driver::new(fleet, tls_files, Arc::clone(&queue), clock).run());
         Ok(Client(Arc::new(Inner {
             queue,
@@ -171,90 +158,5 @@ impl Builder {
             tls: None,
             tls_files: TlsFiles::default(),
         }
-    }
-}
-
-impl Reader {
-    async fn keep_up(mut self, fleet: Weak<Fleet>, clock: Clock) {
-        let mut last_cause = String::new();
-        loop {
-            tokio::time::sleep(REFRESH_INTERVAL).await;
-            let Some(fleet) = fleet.upgrade() else { return };
-            let Ok((outcome, reader)) = spawn_blocking(move || (self.refresh(), self)).await else {
-                return;
-            };
-            self = reader;
-            match outcome {
-                Ok(Some(topology)) => fleet.install(topology, Origin::default(), clock.now()),
-                Err(cause) if cause != last_cause => {
-                    tracing::error!("keeping the cache's configuration as it is: {cause}");
-                    last_cause = cause;
-                }
-                _ => {}
-            }
-        }
-    }
-
-    fn refresh(&mut self) -> Result<Option<Topology>, String> {
-        let names: Vec<_> = self.names.all().cloned().collect();
-        let moved = names.iter().filter(|name| self.names.refresh(name)).count();
-        (self.read_text()? || moved > 0).then(|| self.compile()).transpose()
-    }
-
-    /// Returns whether it has changed.
-    fn read_text(&mut self) -> Result<bool, String> {
-        let text = match &self.builder.layout {
-            Layout::Servers(servers) => {
-                servers.iter().try_for_each(|server| server.parse::<Address>().map(drop))?;
-                let tls = self.builder.tls.clone().unwrap_or(false.into());
-                format!(
-                    "tls = {tls}\npool.default.servers = {}",
-                    toml::Value::from(servers.clone())
-                )
-            }
-            Layout::Deployment { .. } if self.builder.tls.is_some() => {
-                return Err("with a deployment file, TLS is chosen by its \"tls\"".into());
-            }
-            Layout::Deployment { path, .. } => {
-                text_file::read(path).map_err(|error| format!("{}: {error}", path.display()))?
-            }
-        };
-        Ok(std::mem::replace(&mut self.text, text) != self.text)
-    }
-
-    fn compile(&mut self) -> Result<Topology, String> {
-        let Builder { layout, routers, timeout, .. } = &self.builder;
-        let (name, home) = match layout {
-            Layout::Deployment { path, cluster } => (
-                path.display().to_string(),
-                (!cluster.is_empty()).then(|| cluster.parse()).transpose()?,
-            ),
-            Layout::Servers(_) => ("the servers".into(), None),
-        };
-        let environment = Environment {
-            home,
-            timeouts: Timeouts { default: *timeout, ..Timeouts::default() },
-            ..Environment::default()
-        };
-        let members = &mut |name: &Address| self.names.members(name);
-        let mut topology = Topology::compile(&self.text, Format::Deployment, &environment, members)
-            .map_err(|error| format!("{name}: {error}"))?;
-        let routers = match routers {
-            Some(routers) => {
-                routers.iter().map(|router| router.parse()).collect::<Result<_, _>>()?
-            }
-            None => topology.home.routers.clone(),
-        };
-        topology.send_writes_through(&routers, 2 * *timeout);
-        if topology.destinations.iter().any(|server| server.address == Address::Local) {
-            return Err(format!(
-                "{name}: a client cannot reach \"local\"; give that server's address"
-            ));
-        }
-        let files = &self.builder.tls_files;
-        if topology.encryption.is_used() || files.roots.is_some() || files.certificate.is_some() {
-            files.check()?;
-        }
-        Ok(topology)
     }
 }

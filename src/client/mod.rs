@@ -11,6 +11,7 @@ mod encryption;
 mod flights;
 mod look_aside;
 mod queue;
+mod reload;
 mod streams;
 mod write;
 
