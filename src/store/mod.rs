@@ -22,6 +22,7 @@ mod pages;
 mod prefixes;
 mod reader;
 mod recovery;
+mod ring;
 mod room;
 mod scan;
 mod shard;

@@ -11,8 +11,8 @@ use super::class::Class;
 use super::key::ShardId;
 use super::layout::{ClassField, Layout, Page, PageField, PrivateField};
 use super::mapping::{Memory, Offset, Record};
-use super::pages::Ring;
 use super::recovery::is_changing;
+use super::ring::Ring;
 use super::share::Share;
 use super::wheel::Wheel;
 

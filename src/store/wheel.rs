@@ -10,7 +10,7 @@ use super::item::Header;
 use super::key::ShardId;
 use super::layout::{Layout, Page, PageField, PrivateField, WHEEL_SECONDS};
 use super::mapping::{Memory, Record};
-use super::pages::Ring;
+use super::ring::Ring;
 use super::shard::Shard;
 use super::time::UnixTime;
 
