@@ -11,6 +11,7 @@ pub mod site;
 
 use std::path::PathBuf;
 use std::process::{Command, Output};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
@@ -40,6 +41,15 @@ macro_rules! on_both_drivers {
             }
         }
     )+};
+}
+
+/// Raises its flag when dropped, so that the threads of a load end even if a check fails.
+pub struct Ending<'a>(pub &'a AtomicBool);
+
+impl Drop for Ending<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, SeqCst);
+    }
 }
 
 /// A file of this build. Cargo tells an example of none, so it is found beside the running program.

@@ -5,7 +5,9 @@ use std::thread;
 use nix::sys::signal::Signal;
 
 use super::{await_all_up, health};
-use crate::harness::{CacheFile, Client, Deployment, Launch, Server, private_address, wait_until};
+use crate::harness::{
+    CacheFile, Client, Deployment, Ending, Launch, Server, private_address, wait_until,
+};
 
 const WRITERS: usize = 4;
 const KEYS_EACH: usize = 16;
@@ -39,13 +41,6 @@ fn under_load(router: &Server, faults: impl FnOnce(&dyn Fn())) {
             hits.fetch_add(seen.is_some().into(), SeqCst);
         }
     };
-    /// Also when a check fails.
-    struct Ending<'a>(&'a AtomicBool);
-    impl Drop for Ending<'_> {
-        fn drop(&mut self) {
-            self.0.store(true, SeqCst);
-        }
-    }
     thread::scope(|scope| {
         let _ending = Ending(&is_over);
         for name in 0..WRITERS {

@@ -10,7 +10,7 @@ use std::thread;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use crate::harness::{CacheFile, Client, Launch, Packet, Server, UdpClient, wait_until};
+use crate::harness::{CacheFile, Client, Ending, Launch, Packet, Server, UdpClient, wait_until};
 use relay::{Relay, Step};
 
 #[track_caller]
@@ -60,12 +60,6 @@ fn under_traffic(server: Server, disturb: impl FnOnce(Server, &dyn Fn()) -> Serv
             wait_until("each client is served", || count.load(Relaxed) > before);
         }
     };
-    struct Ending<'a>(&'a AtomicBool);
-    impl Drop for Ending<'_> {
-        fn drop(&mut self) {
-            self.0.store(true, Relaxed);
-        }
-    }
     let server = thread::scope(|scope| {
         let _ending = Ending(&is_over);
         (0..counts.len()).for_each(|key| drop(scope.spawn(move || count_up(key))));
