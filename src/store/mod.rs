@@ -47,7 +47,7 @@ use rapidhash::v3::RapidSecrets;
 
 pub use class::{CLASS_COUNT, Class, PAGE_BYTES};
 pub use header::{Circumstances, FORMAT_VERSION, HEADER_BYTES, Mismatch, Owner, SavedHeader};
-pub use item::{Attributes, Item, Kind, MAX_KEY_BYTES, State, Summary, class_of};
+pub use item::{Attributes, Item, Kind, State, Summary, class_of};
 pub use key::{Key, KeyHash, ShardId};
 pub use layout::{MAX_MEMORY_BYTES, MIN_SHARD_BYTES};
 pub use lease::{Grant, Holders, LeaseTerms, Token};
