@@ -5,6 +5,9 @@ use crate::harness::{Client, Deployment, Launch, Packet};
 const BAD_FORMAT: &str = "CLIENT_ERROR bad command line format|";
 const TOO_LARGE: &str = "SERVER_ERROR object too large for cache|";
 
+/// A limit, a part of the error past it, and the file that goes as far as a given number.
+type Case<'a> = (usize, &'a str, &'a dyn Fn(usize) -> String);
+
 /// The start of a binary `set` that claims a body of this length.
 fn start_of_set(body_bytes: u32) -> Vec<u8> {
     let mut bytes = Packet::set("k", "").bytes();
@@ -138,7 +141,7 @@ fn a_configuration_is_taken_up_to_each_limit_and_then_refused_with_it() {
         handles(1, count - 2, |inner| format!(r#""AllAsyncRoute|{inner}""#), &route)
     };
     let nested = |count| format!(r#"{{"route": "{}NullRoute"}}"#, "HashRoute|".repeat(count - 1));
-    let cases: [(usize, &str, &dyn Fn(usize) -> String); 12] = [
+    let cases: [Case; 12] = [
         (10_000, "10000 servers", &|width| handles(width, 0, |it| it, r#""AllSyncRoute|h0""#)),
         (100_000, "100000 routes", &|width| handles(width, 0, |it| it, r#""HashRoute|h0""#)),
         (200, "200 routes", &chained),
