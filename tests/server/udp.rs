@@ -75,14 +75,18 @@ on_both_drivers! {
 
 #[test]
 fn a_long_reply_arrives_over_a_link_too_narrow_for_segmentation_offload() {
-    let script = r#"ip link set lo up mtu 1300 && "$0" -d -u root -t 1 -U 11211 --driver io_uring &&
-        "$1" run --udp -c 1 --keys 10 --value-bytes 5000 --seconds 0.5 --json"#;
+    let script = r#"ip link set lo up mtu 1300 && for driver in io_uring epoll; do
+        "$0" -d -u root -t 1 -U 11211 -e "$2/cache" --takeover --driver $driver &&
+        "$1" run --udp -c 1 --keys 10 --value-bytes 5000 --seconds 0.5 --json; done"#;
+    let directory = tempfile::tempdir_in("/dev/shm").unwrap();
     let report = run_tool(
         Command::new("unshare")
             .args(["--map-root-user", "--net", "--pid", "--kill-child", "sh", "-c"])
             .arg(format!("PATH=$PATH:/usr/sbin; {script}"))
-            .args([built("lookaside"), built("lookaside-bench")]),
+            .args([built("lookaside"), built("lookaside-bench")])
+            .arg(directory.path()),
     );
-    let report: serde_json::Value = serde_json::from_str(&report).unwrap();
-    assert!(report["hits"].as_u64().unwrap() > 0);
+    let reports = serde_json::Deserializer::from_str(&report).into_iter::<serde_json::Value>();
+    let have_hits = reports.map(|report| report.unwrap()["hits"].as_u64().unwrap() > 0);
+    assert_eq!(Vec::from_iter(have_hits), [true; 2], "before and after a takeover");
 }

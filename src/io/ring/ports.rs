@@ -6,7 +6,6 @@ use std::{io, mem};
 
 use io_uring::opcode;
 use io_uring::types::{Fd, RecvMsgOut};
-use nix::sys::socket::{setsockopt, sockopt::UdpGsoSegment};
 use socket2::{SockAddr, Socket};
 
 use super::provided::ProvidedBuffers;
@@ -26,6 +25,7 @@ pub struct Ports {
     buffers: ProvidedBuffers,
     /// Tells the kernel how much of each buffer is for the address.
     message: Box<libc::msghdr>,
+    segment_size: Box<SegmentSize>,
     #[expect(clippy::vec_box, reason = "the kernel holds pointers to the addresses")]
     outgoing: Vec<Box<Outgoing>>,
     free_outgoing: Vec<usize>,
@@ -34,17 +34,24 @@ pub struct Ports {
 struct Port {
     socket: Socket,
     armed: bool,
-    /// The kernel or the card cuts a train into datagrams.
-    segments: bool,
+}
+
+/// The control message that has the kernel or the card cut a train into datagrams.
+/// As an option of the socket, it would pass to a successor and be the same for all routes.
+#[repr(C)]
+struct SegmentSize {
+    header: libc::cmsghdr,
+    bytes: u16,
 }
 
 struct Outgoing {
     port: PortId,
     peer: SockAddr,
     buffer: Vec<u8>,
-    /// The sends that are under way, and whether they rely on [`Port::segments`].
+    /// How many are under way.
     sends: usize,
-    is_segmented: bool,
+    /// While it is being sent whole, with a [`SegmentSize`].
+    train: Option<(libc::msghdr, libc::iovec)>,
 }
 
 impl Ports {
@@ -54,6 +61,10 @@ impl Ports {
         // SAFETY: `msghdr` is plain integers and raw pointers.
         let mut message: Box<libc::msghdr> = Box::new(unsafe { mem::zeroed() });
         message.msg_namelen = size_of::<libc::sockaddr_in6>() as libc::socklen_t;
+        // SAFETY: it is plain integers.
+        let mut header: libc::cmsghdr = unsafe { mem::zeroed() };
+        header.cmsg_len = (mem::offset_of!(SegmentSize, bytes) + size_of::<u16>()) as _;
+        (header.cmsg_level, header.cmsg_type) = (libc::SOL_UDP, libc::UDP_SEGMENT);
         Ok(Self {
             ports: Vec::new(),
             receiving: true,
@@ -62,14 +73,14 @@ impl Ports {
                 ProvidedBuffers::register(&queue.ring, GROUP, BUFFERS, BUFFER_BYTES)?
             },
             message,
+            segment_size: Box::new(SegmentSize { header, bytes: DATAGRAM_BYTES as u16 }),
             outgoing: Vec::new(),
             free_outgoing: Vec::new(),
         })
     }
 
     pub fn attach(&mut self, socket: Socket) -> PortId {
-        let segments = set_segment_bytes(&socket, DATAGRAM_BYTES);
-        self.ports.push(Port { socket, armed: false, segments });
+        self.ports.push(Port { socket, armed: false });
         PortId(self.ports.len() - 1)
     }
 
@@ -103,7 +114,7 @@ impl Ports {
     }
 
     pub fn send(&mut self, port: PortId, peer: SocketAddr, buffer: Vec<u8>, queue: &mut Queue) {
-        let datagram = Outgoing { port, peer: peer.into(), buffer, sends: 0, is_segmented: false };
+        let datagram = Outgoing { port, peer: peer.into(), buffer, sends: 0, train: None };
         let index = match self.free_outgoing.pop() {
             Some(index) => {
                 *self.outgoing[index] = datagram;
@@ -114,14 +125,32 @@ impl Ports {
                 self.outgoing.len() - 1
             }
         };
-        self.start(index, queue);
+        if self.outgoing[index].buffer.len() > DATAGRAM_BYTES {
+            self.send_whole(index, queue);
+        } else {
+            self.send_each(index, queue);
+        }
     }
 
-    fn start(&mut self, index: usize, queue: &mut Queue) {
-        let Outgoing { port, peer, buffer, sends, is_segmented } = &mut *self.outgoing[index];
-        let Port { socket, segments, .. } = &self.ports[port.0];
-        *is_segmented = *segments;
-        for part in buffer.chunks(if *segments { usize::MAX } else { DATAGRAM_BYTES }) {
+    fn send_whole(&mut self, index: usize, queue: &mut Queue) {
+        let Outgoing { port, peer, buffer, sends, train } = &mut *self.outgoing[index];
+        let bytes = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+        // SAFETY: `msghdr` is plain integers and raw pointers.
+        let (message, bytes) = train.insert((unsafe { mem::zeroed() }, bytes));
+        (message.msg_name, message.msg_namelen) = (peer.as_ptr().cast_mut().cast(), peer.len());
+        (message.msg_iov, message.msg_iovlen) = (bytes, 1);
+        message.msg_control = (&raw const *self.segment_size).cast_mut().cast();
+        message.msg_controllen = size_of::<SegmentSize>() as _;
+        let send = opcode::SendMsg::new(Fd(self.ports[port.0].socket.as_raw_fd()), message);
+        // SAFETY: all that it points to is boxed, and is not freed or reused before the completion.
+        unsafe { queue.push(Kind::SendDatagram, index, send.build()) };
+        *sends += 1;
+    }
+
+    fn send_each(&mut self, index: usize, queue: &mut Queue) {
+        let Outgoing { port, peer, buffer, sends, .. } = &mut *self.outgoing[index];
+        let socket = &self.ports[port.0].socket;
+        for part in buffer.chunks(DATAGRAM_BYTES) {
             let send = opcode::Send::new(Fd(socket.as_raw_fd()), part.as_ptr(), part.len() as u32)
                 .dest_addr(peer.as_ptr().cast())
                 .dest_addr_len(peer.len());
@@ -167,11 +196,8 @@ impl Ports {
         outgoing.sends -= 1;
         match completion.result() {
             // The route's MTU is too small, or its device cannot do it.
-            Err(libc::EINVAL | libc::EMSGSIZE | libc::EIO) if outgoing.is_segmented => {
-                let port = &mut self.ports[outgoing.port.0];
-                port.segments = false;
-                set_segment_bytes(&port.socket, 0);
-                self.start(completion.index, queue);
+            Err(libc::EINVAL | libc::EMSGSIZE | libc::EIO) if outgoing.train.take().is_some() => {
+                self.send_each(completion.index, queue)
             }
             _ if outgoing.sends > 0 => {}
             _ => {
@@ -180,11 +206,6 @@ impl Ports {
             }
         }
     }
-}
-
-/// Zero is for no segments. Returns whether the kernel can.
-fn set_segment_bytes(socket: &Socket, bytes: usize) -> bool {
-    setsockopt(socket, UdpGsoSegment, &(bytes as i32)).is_ok()
 }
 
 fn parse_address(name: &[u8]) -> Option<SocketAddr> {
