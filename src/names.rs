@@ -23,11 +23,13 @@ impl Names {
 
     /// Looks up the names that are new, and forgets those that are gone.
     pub fn keep_to(&mut self, topology: &Topology) {
-        let pools = topology.pools.iter().filter_map(|pool| pool.dns.as_ref());
-        let servers = topology.destinations.iter().map(|server| &server.address);
-        let used: BTreeSet<_> = pools.chain(servers).filter_map(name_in).collect();
+        self.forget_unused(topology);
+        used_by(topology).into_iter().for_each(|host| self.learn(host));
+    }
+
+    pub fn forget_unused(&mut self, topology: &Topology) {
+        let used = used_by(topology);
         self.answers.retain(|host, _| used.contains(&host[..]));
-        used.into_iter().for_each(|host| self.learn(host));
     }
 
     pub fn all(&self) -> impl Iterator<Item = &String> {
@@ -60,6 +62,12 @@ impl Names {
             self.refresh(host);
         }
     }
+}
+
+fn used_by(topology: &Topology) -> BTreeSet<&str> {
+    let pools = topology.pools.iter().filter_map(|pool| pool.dns.as_ref());
+    let servers = topology.destinations.iter().map(|server| &server.address);
+    pools.chain(servers).filter_map(name_in).collect()
 }
 
 fn name_in(address: &Address) -> Option<&str> {

@@ -17,21 +17,23 @@ const REFRESH_INTERVAL: Duration = Duration::from_secs(2);
 pub struct Reloader {
     builder: Builder,
     names: Names,
+    /// The last that was fit.
     text: String,
+    /// Why the file is not, as it was last logged.
+    complaint: String,
 }
 
 impl Reloader {
     /// It blocks.
     pub fn load(builder: Builder) -> Result<(Self, Topology), String> {
-        let mut reloader = Self { builder, names: Names::default(), text: String::new() };
-        reloader.read_text()?;
-        let topology = reloader.compile()?;
+        let (names, text, complaint) = Default::default();
+        let mut reloader = Self { builder, names, text, complaint };
+        let topology = reloader.read_text().and_then(|text| reloader.adopt(text))?;
         Ok((reloader, topology))
     }
 
     /// Until the fleet is gone.
     pub async fn keep_up(mut self, fleet: Weak<Fleet>, clock: Clock) {
-        let mut last_cause = String::new();
         loop {
             tokio::time::sleep(REFRESH_INTERVAL).await;
             let Some(fleet) = fleet.upgrade() else { return };
@@ -40,26 +42,43 @@ impl Reloader {
                 return;
             };
             self = reloader;
-            match outcome {
-                Ok(Some(topology)) => fleet.install(topology, Origin::default(), clock.now()),
-                Err(cause) if cause != last_cause => {
-                    tracing::error!("keeping the cache's configuration as it is: {cause}");
-                    last_cause = cause;
-                }
-                _ => {}
+            if let Some(topology) = outcome {
+                fleet.install(topology, Origin::default(), clock.now());
             }
         }
     }
 
-    fn refresh(&mut self) -> Result<Option<Topology>, String> {
+    fn refresh(&mut self) -> Option<Topology> {
         let names: Vec<_> = self.names.all().cloned().collect();
-        let moved = names.iter().filter(|name| self.names.refresh(name)).count();
-        (self.read_text()? || moved > 0).then(|| self.compile()).transpose()
+        let has_moved = names.iter().filter(|name| self.names.refresh(name)).count() > 0;
+        let outcome = self.read_text().and_then(|text| {
+            (has_moved || text != self.text).then(|| self.adopt(text)).transpose()
+        });
+        match outcome {
+            Ok(topology) => {
+                self.complaint.clear();
+                topology
+            }
+            Err(cause) => {
+                if cause != self.complaint {
+                    tracing::error!("keeping the cache's configuration as it is: {cause}");
+                    self.complaint = cause;
+                }
+                // The routers follow DNS meanwhile, and keys must be where they put them.
+                has_moved.then(|| self.adopt(self.text.clone()).ok())?
+            }
+        }
     }
 
-    /// Returns whether it has changed.
-    fn read_text(&mut self) -> Result<bool, String> {
-        let text = match &self.builder.layout {
+    fn adopt(&mut self, text: String) -> Result<Topology, String> {
+        let topology = self.compile(&text)?;
+        self.names.forget_unused(&topology);
+        self.text = text;
+        Ok(topology)
+    }
+
+    fn read_text(&self) -> Result<String, String> {
+        Ok(match &self.builder.layout {
             Layout::Servers(servers) => {
                 servers.iter().try_for_each(|server| server.parse::<Address>().map(drop))?;
                 let tls = self.builder.tls.clone().unwrap_or(false.into());
@@ -74,11 +93,10 @@ impl Reloader {
             Layout::Deployment { path, .. } => {
                 text_file::read(path).map_err(|error| format!("{}: {error}", path.display()))?
             }
-        };
-        Ok(std::mem::replace(&mut self.text, text) != self.text)
+        })
     }
 
-    fn compile(&mut self) -> Result<Topology, String> {
+    fn compile(&mut self, text: &str) -> Result<Topology, String> {
         let Builder { layout, routers, timeout, .. } = &self.builder;
         let (name, home) = match layout {
             Layout::Deployment { path, cluster } => (
@@ -93,7 +111,7 @@ impl Reloader {
             ..Environment::default()
         };
         let members = &mut |name: &Address| self.names.members(name);
-        let mut topology = Topology::compile(&self.text, Format::Deployment, &environment, members)
+        let mut topology = Topology::compile(text, Format::Deployment, &environment, members)
             .map_err(|error| format!("{name}: {error}"))?;
         let routers = match routers {
             Some(routers) => {
