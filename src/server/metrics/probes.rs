@@ -21,8 +21,9 @@ pub fn health(shared: &Shared) -> Verdict {
 pub fn readiness(shared: &Shared) -> Verdict {
     health(shared)?;
     if let Some(routing) = &shared.routing {
-        let is_any_up = routing.fleet.edition().distinct_servers().any(|it| it.report().is_up);
-        unless(!is_any_up, "all servers are down")?;
+        let edition = routing.fleet.edition();
+        let is_any_up = edition.distinct_servers().any(|it| it.report().is_up);
+        unless(!is_any_up && !edition.servers.is_empty(), "all servers are down")?;
     }
     let is_behind = shared.following.as_ref().is_some_and(|following| following.is_behind());
     unless(is_behind, "it is further behind the database than --max-lag")

@@ -47,6 +47,13 @@ fn a_router_shows_what_it_owes_and_is_not_ready_with_no_server() {
 }
 
 #[test]
+fn a_router_whose_routes_need_no_server_is_ready() {
+    let deployment = Deployment::new(r#"{"route": "NullRoute"}"#, &[]);
+    let router = deployment.used_by(Launch::new()).flags(METRICS).start();
+    assert_eq!(fetch(&router, "/ready").0, 200);
+}
+
+#[test]
 fn neither_idle_nor_bad_requests_keep_a_probe_out_and_a_takeover_keeps_the_port() {
     let file = CacheFile::new();
     let launch = file.used_by(Launch::new()).flags(METRICS).flags("--takeover");
