@@ -12,6 +12,9 @@ use clap_complete::Shell;
 use super::error::StartError;
 use super::options::Options;
 
+const TOOLS: &str = "`lookaside top` shows servers or a pool live, and `lookaside completions` \
+    prints the completions for a shell. Each takes --help.";
+
 #[derive(Subcommand)]
 pub enum Tool {
     /// Show servers or a pool live: rates, memory and hot keys
@@ -31,7 +34,11 @@ impl Tool {
                 clap_complete::generate(shell, &mut command, "lookaside", &mut text);
                 io::stdout().write_all(&text)
             }
-            Self::Manual => clap_mangen::Man::new(command).render(&mut io::stdout()),
+            Self::Manual => {
+                // Each would otherwise refer to a page of its own.
+                let command = command.mut_subcommands(|tool| tool.hide(true)).after_help(TOOLS);
+                clap_mangen::Man::new(command).render(&mut io::stdout())
+            }
         };
         match outcome {
             Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
