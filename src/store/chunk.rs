@@ -5,15 +5,13 @@
 //! item that spans several. A piece starts with two words of links.
 
 use std::iter;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use arrayvec::ArrayVec;
 
 use super::bits::Bits;
 use super::class::{Class, PAGE_WORDS};
-use super::mapping::{Memory, Offset, WORD_BYTES};
-
-pub type Word = [u8; WORD_BYTES];
+use super::mapping::{Memory, Offset, Word, load_words, store_words};
 
 const MARKER: Bits = Bits::lowest(8);
 const FREE: u64 = 0;
@@ -116,9 +114,7 @@ impl Plan {
 
 #[inline]
 pub fn overwrite(memory: Memory, at: Offset, words: &[Word]) {
-    for (target, word) in memory.words(at, words.len()).iter().zip(words) {
-        target.store(u64::from_le_bytes(*word), Relaxed);
-    }
+    store_words(memory.words(at, words.len()), words);
 }
 
 /// Where the words of the item at `first` begin. Its header and key always
@@ -134,7 +130,7 @@ pub fn item_start(memory: Memory, first: Offset) -> Option<Offset> {
 #[inline]
 pub fn read(memory: Memory, first: Offset, mut out: &mut [Word]) -> Option<()> {
     if item_start(memory, first)? == first {
-        copy(memory.try_words(first, out.len())?, out);
+        load_words(memory.try_words(first, out.len())?, out);
         return Some(());
     }
     let mut chunk = Some(first);
@@ -144,17 +140,10 @@ pub fn read(memory: Memory, first: Offset, mut out: &mut [Word]) -> Option<()> {
         let words = out.len().min(PIECE_WORDS.get(links).max(1) as usize);
         let piece;
         (piece, out) = out.split_at_mut(words);
-        copy(memory.try_words(at + LINK_WORDS, words)?, piece);
+        load_words(memory.try_words(at + LINK_WORDS, words)?, piece);
         chunk = Offset::from_stored(NEXT_PIECE.get(links));
     }
     Some(())
-}
-
-#[inline]
-fn copy(source: &[AtomicU64], out: &mut [Word]) {
-    for (word, source) in out.iter_mut().zip(source) {
-        *word = source.load(Relaxed).to_le_bytes();
-    }
 }
 
 /// Copies one chunk of the item at `first`, and mends the links between its

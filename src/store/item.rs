@@ -14,10 +14,10 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::bits::Bits;
-use super::chunk::{self, Plan, Word};
+use super::chunk::{self, Plan};
 use super::class::Class;
 use super::index::Mark;
-use super::mapping::{Memory, Offset, WORD_BYTES};
+use super::mapping::{Memory, Offset, WORD_BYTES, Word};
 use super::time::UnixTime;
 
 pub const MAX_KEY_BYTES: usize = 250;

@@ -17,8 +17,14 @@ pub const WORD_BYTES: usize = 8;
 pub const LINE_WORDS: usize = 8;
 pub const HUGE_PAGE_BYTES: usize = 2 << 20;
 
+/// From here on, a string instruction is worth the time that it takes to start.
+#[cfg(target_arch = "x86_64")]
+const BULK_WORDS: usize = 128;
+
 const READ_WRITE: libc::c_int = libc::PROT_READ | libc::PROT_WRITE;
 const MADV_COLLAPSE: libc::c_int = 25;
+
+pub type Word = [u8; WORD_BYTES];
 
 /// A place in the mapping, counted in words. The header is at 0, so a stored
 /// offset of 0 means "none".
@@ -205,6 +211,53 @@ impl<'m> Memory<'m> {
         }
         // SAFETY: exactly this range is zeroed, and atomics may change at any time.
         unsafe { libc::madvise(words.as_ptr().cast_mut().cast(), bytes, libc::MADV_DONTNEED) };
+    }
+}
+
+/// Fills `out` from `source`, as far as both go.
+#[inline]
+pub fn load_words(source: &[AtomicU64], out: &mut [Word]) {
+    #[cfg(target_arch = "x86_64")]
+    if let count @ BULK_WORDS.. = source.len().min(out.len()) {
+        // SAFETY: both have that many words, and `out` is ours alone.
+        return unsafe { move_words(source.as_ptr().cast(), out.as_mut_ptr(), count) };
+    }
+    for (word, source) in out.iter_mut().zip(source) {
+        *word = source.load(Relaxed).to_le_bytes();
+    }
+}
+
+/// Fills `target` from `words`, as far as both go.
+#[inline]
+pub fn store_words(target: &[AtomicU64], words: &[Word]) {
+    #[cfg(target_arch = "x86_64")]
+    if let count @ BULK_WORDS.. = target.len().min(words.len()) {
+        // SAFETY: both have that many words, and atomics may change behind a shared borrow.
+        return unsafe { move_words(words.as_ptr(), target.as_ptr().cast_mut().cast(), count) };
+    }
+    for (target, word) in target.iter().zip(words) {
+        target.store(u64::from_le_bytes(*word), Relaxed);
+    }
+}
+
+/// The compiler moves atomics one at a time. A string instruction moves whole cache lines, and
+/// still tears no aligned word, so it does what relaxed loads and stores would.
+///
+/// # Safety
+///
+/// `count` words must be readable at `from` and writable at `to`, and must not overlap.
+#[cfg(target_arch = "x86_64")]
+#[inline]
+unsafe fn move_words(from: *const Word, to: *mut Word, count: usize) {
+    // SAFETY: it touches just those words, since Rust keeps the direction flag clear.
+    unsafe {
+        std::arch::asm!(
+            "rep movsq",
+            inout("rsi") from => _,
+            inout("rdi") to => _,
+            inout("rcx") count => _,
+            options(nostack, preserves_flags),
+        );
     }
 }
 

@@ -6,11 +6,11 @@
 
 use super::Store;
 use super::bits::Bits;
-use super::chunk::{self, Plan, Word};
+use super::chunk::{self, Plan};
 use super::class::Class;
 use super::key::ShardId;
 use super::layout::{ClassField, Layout, Page, PageField, PrivateField};
-use super::mapping::{Memory, Offset, Record};
+use super::mapping::{Memory, Offset, Record, Word};
 use super::recovery::is_changing;
 use super::ring::Ring;
 use super::share::Share;
