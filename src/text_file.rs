@@ -17,5 +17,6 @@ pub fn read_bytes(path: &Path) -> io::Result<Vec<u8>> {
 
 /// It is UTF-8 unless a byte order mark says otherwise. Bytes that are not become U+FFFD.
 pub fn read(path: &Path) -> io::Result<String> {
-    Ok(encoding_rs::UTF_8.decode(&read_bytes(path)?).0.into_owned())
+    // Files that were joined by `cat` have a mark each.
+    Ok(encoding_rs::UTF_8.decode(&read_bytes(path)?).0.replace("\n\u{feff}", "\n"))
 }

@@ -245,6 +245,7 @@ impl Connections {
                         | Pause::OutboxFull(_)
                         | Pause::WindowFull
                         | Pause::AwaitingMemory
+                        | Pause::AwaitingCertificates
                         | Pause::Watching
                 )
             );

@@ -94,7 +94,9 @@ pub fn main() -> ExitCode {
 }
 
 fn check_config(settings: &Settings) -> Result<ExitCode, StartError> {
+    Security::read(&settings.security)?;
     if let Some((reloader, topology)) = Reloader::load(&settings.routing)? {
+        settings.pass.read().map_err(StartError::Usage)?;
         let (file, pools) = (&reloader.document.origin.file, topology.pools.len());
         tracing::info!("{file} is valid; pools: {pools}");
     }
@@ -172,6 +174,10 @@ fn serve(settings: Settings) -> Result<(), StartError> {
     let shared: &'static Shared = Box::leak(Box::new(Shared::new(
         settings, security, store, routing, following, clock, sockets,
     )?));
+    if let Some(certificates) = &shared.security.certificates {
+        let spawned = shared.security.refresher.spawn(certificates, || shared.nudge_all());
+        spawned.map_err(StartError::system("start a thread"))?;
+    }
     let (crew, launched) = launch_cores(shared, sockets)?;
     let charge = match restart {
         Some(restart) => Charge::Lasting(restart.take_charge(crew, sockets)?),

@@ -139,6 +139,15 @@ impl Settings {
                 "-U cannot go with -Y, -S or -Z, because UDP has neither logins nor TLS".into(),
             ));
         }
+        let protocols = protocols(&options.protocol)?;
+        if protocols == Protocols::Binary
+            && security.accounts_file.is_some()
+            && !security.allows_sasl
+        {
+            return Err(StartError::Usage(
+                "-Y with -B binary needs -S, which is how a binary client logs in".into(),
+            ));
+        }
         let hosts = options.listen.iter().map(|address| {
             let host = host_of(address, None, &security);
             host.map_err(|cause| StartError::Usage(format!("-l {address:?}: {cause}")))
@@ -152,7 +161,7 @@ impl Settings {
             unix_socket: options.unix_socket,
             unix_mode: options.unix_mask,
             backlog: options.listen_backlog,
-            protocols: protocols(&options.protocol)?,
+            protocols,
             max_connections: options.conn_limit as usize,
             refuses_excess_connections,
             idle_timeout: idle_timeout.filter(|timeout| !timeout.is_zero()),

@@ -52,17 +52,21 @@ fn install(
     charge: &Charge,
 ) {
     let origin = reloader.document.origin.clone();
+    let must_reconnect = topology.encryption.outdates(&routing.fleet.edition().topology.encryption);
     let replanned = shared.following.as_ref().and_then(|following| {
-        let plan = following.replan(&topology.invalidation);
-        let plan =
-            plan.inspect_err(|cause| tracing::error!("keeping the pipeline as it is: {cause}"));
-        Some((following, plan.ok()??))
+        let plan = following.replan(&topology.invalidation).unwrap_or_else(|cause| {
+            tracing::error!("keeping the pipeline as it is: {cause}");
+            None
+        });
+        (plan.is_some() || must_reconnect).then_some((following, plan))
     });
     let install = || {
         routing.fleet.install(topology, origin, shared.clock.now().into());
         if let Some((following, plan)) = replanned {
             following.pipeline.stop();
-            following.pipeline.set_plan(plan);
+            if let Some(plan) = plan {
+                following.pipeline.set_plan(plan);
+            }
             following.start(shared);
         }
     };

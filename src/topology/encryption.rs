@@ -2,15 +2,20 @@
 
 use std::collections::HashMap;
 
-use serde::Deserialize;
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
 
 use super::Address;
 
 /// The setting of a pool or a file.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(untagged, expecting = "tls must be true, false, or the name in the certificates")]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(
+    untagged,
+    expecting = "tls must be true or false, unquoted, or the certificates' host name"
+)]
 pub enum TlsUse {
     Switch(bool),
+    #[serde(deserialize_with = "host_name")]
     Named(String),
 }
 
@@ -35,6 +40,13 @@ impl Encryption {
             || self.names.values().any(Option::is_some)
     }
 
+    /// Whether a connection that was made under `old` may now be of the wrong kind.
+    pub fn outdates(&self, old: &Self) -> bool {
+        let mut addresses = old.names.keys().filter(|&address| self.names.contains_key(address));
+        self.otherwise != old.otherwise
+            || addresses.any(|address| self.name_for(address) != old.name_for(address))
+    }
+
     /// `known_as` is how the file names it. If its pools disagree, TLS wins.
     pub(super) fn add(&mut self, address: &Address, known_as: &Address, tls: Option<&TlsUse>) {
         let name = self.names.entry(address.clone()).or_default();
@@ -50,4 +62,11 @@ impl TlsUse {
             _ => None,
         }
     }
+}
+
+fn host_name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    let name = String::deserialize(deserializer)?;
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte);
+    let is_fit = name.bytes().all(is_allowed) && !["", "true", "false"].contains(&&name[..]);
+    if is_fit { Ok(name) } else { Err(D::Error::custom("it is no host name")) }
 }

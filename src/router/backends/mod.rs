@@ -93,6 +93,8 @@ struct Link {
     pipeline: Pipeline<Sent>,
     /// The server's outages when this was opened. After another, it may be dead without knowing.
     outages: u32,
+    /// A reload has changed its TLS. What it carries is answered before another is opened.
+    is_outdated: bool,
     greeting_deadline: Duration,
     is_connected: bool,
     /// `None` while a send is under way.
@@ -160,8 +162,13 @@ impl Backends {
         }
     }
 
-    /// Servers that stay keep their connections.
+    /// Servers that stay keep their connections, unless their TLS has changed.
     pub fn adopt(&mut self, edition: Arc<Edition>) -> Plan {
+        let (old, new) = (&self.edition.topology.encryption, &edition.topology.encryption);
+        for (_, link) in &mut self.links {
+            let address = &self.backends[link.backend.0].server.address;
+            link.is_outdated |= old.name_for(address) != new.name_for(address);
+        }
         self.backends.iter_mut().for_each(|backend| backend.terms = None);
         let mut backends = Vec::new();
         for (server, destination) in edition.servers.iter().zip(&edition.topology.destinations) {
@@ -210,6 +217,7 @@ impl Backends {
         let is_next = backend.server.health() == Health::Up && backend.waiting.is_empty();
         let is_usable = |link: &Link| {
             link.pipeline.dialect().is_some()
+                && !link.is_outdated
                 && (link.outages == backend.server.outages()
                     || link.pipeline.tags().next().is_some())
         };
@@ -339,11 +347,14 @@ impl Backends {
         }
         let greeted = backend.link.filter(|link| self.links[link.0].pipeline.dialect().is_some());
         if let Some(link) = greeted {
-            // With requests on it, it is usable: the server has come up only just now.
-            if self.links[link.0].pipeline.tags().next().is_some() {
-                return self.release(id);
+            let Link { pipeline, is_outdated, .. } = &self.links[link.0];
+            let is_busy = pipeline.tags().next().is_some();
+            match (is_busy, is_outdated) {
+                (true, true) => return self.check_by(self.now + POLL_INTERVAL),
+                // It is usable: the server has come up only just now.
+                (true, false) => return self.release(id),
+                (false, _) => self.close(link),
             }
-            self.close(link);
         }
         if self.backends[id.0].link.is_none() {
             self.backends[id.0].link = Some(self.open(id, Role::Serving, terms.connect_timeout));
@@ -400,6 +411,7 @@ impl Backends {
             role,
             pipeline,
             outages: self.backends[backend.0].server.outages(),
+            is_outdated: false,
             greeting_deadline,
             is_connected: false,
             spare_buffer: Some(Vec::new()),

@@ -4,7 +4,6 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Call, Executor};
 use crate::protocol::{Command, Detail, Failure, Reply, encode};
-use crate::server::security::Certificates;
 use crate::server::{detail, logging, process, stats};
 
 const MIN_MEMORY_LIMIT_MB: u32 = 8;
@@ -43,15 +42,6 @@ impl Executor {
                 answer(Reply::Ok);
             }
             Command::MemoryLimit { megabytes } => answer(self.limit_memory(megabytes)),
-            Command::RefreshCertificates => {
-                match shared.security.certificates.as_ref().map(Certificates::reload) {
-                    Some(Ok(())) => answer(Reply::Ok),
-                    Some(Err(cause)) => {
-                        answer(Reply::Error(format!("SERVER_ERROR {cause}").as_bytes()))
-                    }
-                    None => answer(Reply::Failed(Failure::UnknownCommand)),
-                }
-            }
             Command::Shutdown => process::request_stop(),
             Command::Fail(failure) => answer(Reply::Failed(failure)),
             _ => answer(Reply::Ok),

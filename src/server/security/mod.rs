@@ -2,6 +2,7 @@
 
 pub mod accounts;
 pub mod options;
+pub mod refresher;
 mod tls;
 
 use std::io;
@@ -12,11 +13,13 @@ use rustls::ServerConnection;
 use super::error::StartError;
 use accounts::Accounts;
 use options::{SecuritySettings, Transport};
+use refresher::Refresher;
 pub use tls::Certificates;
 
 pub struct Security {
     pub accounts: Option<Accounts>,
     pub certificates: Option<Certificates>,
+    pub refresher: Refresher,
     /// Of each TCP listener, once they are bound.
     pub transports: Vec<(SocketAddr, Transport)>,
 }
@@ -29,6 +32,7 @@ impl Security {
         Ok(Self {
             accounts: accounts.map_err(StartError::Usage)?,
             certificates: certificates.map_err(StartError::Usage)?,
+            refresher: Refresher::new(),
             transports: Vec::new(),
         })
     }

@@ -62,9 +62,9 @@ impl Session {
     /// For a new session. It goes on when it is next resumed.
     pub fn go_on_from(&mut self, mut conversation: Conversation, context: &mut Context) {
         match (self.standing, conversation.standing) {
-            (Standing::Anonymous, Standing::Outside { .. }) => {}
-            // It may be in the middle of a request, where no login can follow.
-            (Standing::Outside { .. }, Standing::Anonymous) => conversation.finish(),
+            // Half a login would be stored as an item, and half a request is no login.
+            (Standing::Anonymous, Standing::Outside { .. })
+            | (Standing::Outside { .. }, Standing::Anonymous) => conversation.finish(),
             (_, standing) => self.standing = standing,
         }
         let (shared, id) = (context.executor.shared, context.executor.id);

@@ -189,6 +189,7 @@ impl Session {
             _ if self.replies.has_gaps() => Err(Pause::AwaitingOwner),
             Command::Dump(dump) => self.dump(request, dump, turn_end, context),
             Command::Watch(topics) => self.watch(request, topics, context),
+            Command::RefreshCertificates => self.refresh_certificates(request, context),
             Command::Quit => self.answer_here(request, context).and(Err(Pause::Finished)),
             Command::Abandon(reason) => {
                 tracing::debug!("closing a connection: {reason}");
@@ -256,6 +257,28 @@ impl Session {
             Some(_) => self.answer_here(request, context).and(Err(Pause::Watching)),
             None => self.refuse(request, Failure::TooManyWatchers, context),
         }
+    }
+
+    fn refresh_certificates(
+        &mut self,
+        request: &Request,
+        context: &mut Context,
+    ) -> Result<(), Pause> {
+        let security = &context.executor.shared.security;
+        if security.certificates.is_none() {
+            return self.refuse(request, Failure::UnknownCommand, context);
+        }
+        let outcome = self.refresh.get_or_insert_with(|| security.refresher.order()).get();
+        let outcome = outcome.ok_or(Pause::AwaitingCertificates)?;
+        let out = self.replies.tail(&mut context.buffers);
+        match outcome {
+            Ok(()) => encode(request, &Reply::Ok, out),
+            Err(cause) => {
+                encode(request, &Reply::Error(format!("SERVER_ERROR {cause}").as_bytes()), out)
+            }
+        }
+        self.refresh = None;
+        Ok(())
     }
 
     fn refuse(

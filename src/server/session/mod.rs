@@ -16,6 +16,7 @@ use super::guards::Guards;
 use super::hot_keys::Sampler;
 use super::mail::{Answer, Client, Outboxes, Ticket};
 use super::replies::{Part, Replies};
+use super::security::refresher::Outcome;
 use super::watch::Subscription;
 use crate::io::BufferPool;
 use crate::protocol::{Parser, Protocols, Request};
@@ -61,6 +62,8 @@ pub enum Pause {
     WindowFull,
     /// The shards are tidying, to make room for its request.
     AwaitingMemory,
+    /// Its `refresh_certs` is under way.
+    AwaitingCertificates,
     TurnUsed,
     /// From now on the client only listens.
     Watching,
@@ -91,6 +94,8 @@ pub struct Session {
     forwarding: Option<Forwarding>,
     /// The progress of the dump that is next in the input.
     walk: Option<Box<Walk>>,
+    /// Of the `refresh_certs` that is next in the input.
+    refresh: Option<Outcome>,
     subscription: Option<Subscription>,
 }
 
@@ -130,6 +135,7 @@ impl Session {
             guards: is_guarded.then(Box::default),
             forwarding: routing.map(|routing| Forwarding::new(routing.identify(peer))),
             walk: None,
+            refresh: None,
             subscription: None,
         }
     }

@@ -80,6 +80,60 @@ fn a_router_loses_no_delete_while_its_server_turns_logins_on() {
 }
 
 #[test]
+fn a_reload_that_asks_for_tls_leaves_no_link_in_the_clear() {
+    let plain = Launch::new().start();
+    let file = |tls| format!("tls = {tls}\npool.default.servers = ['$0']");
+    let deployment = Deployment::new(&file(false), &[&plain]);
+    let mut router = deployment.used_by(Launch::new()).start();
+    let mut client = router.connect();
+    client.set("k", "v");
+    deployment.write(&file(true), &[&plain]);
+    router.signal(Signal::SIGHUP);
+    router.await_line("reloaded");
+    wait_until("sets fail", || client.ask("set k 0 0 1|v|") != "STORED");
+}
+
+#[test]
+fn a_reload_that_changes_tls_under_load_fails_and_reorders_nothing() {
+    let secrets = Secrets::new();
+    let server = secrets.give(Launch::new(), GUARDED).start();
+    let address = server.addresses("tls")[0];
+    let file = |tls: &str| format!("tls = {tls}\npool.default.servers = ['{address}']");
+    let deployment = Deployment::new(&file("true"), &[]);
+    let router = secrets.give(deployment.used_by(Launch::new()), PASS).start();
+    let (mut client, mut direct) = (router.connect(), secrets.connect(address, Some(&secrets)));
+    assert_eq!(direct.ask(LOGIN), "STORED");
+    client.set("n", "0");
+    let (before, mut count) = (direct.stat("total_connections"), 0);
+    deployment.write(&file(&format!("'{NAME}'")), &[]);
+    router.signal(Signal::SIGHUP);
+    wait_until("the router has connected again", || {
+        let counts: String = (count + 1..=count + 2000).map(|count| format!("{count}|")).collect();
+        client.check(&"incr n 1|".repeat(2000), &counts);
+        count += 2000;
+        direct.stat("total_connections") > before
+    });
+}
+
+#[test]
+fn validation_finds_unfit_names_and_files() {
+    let secrets = Secrets::new();
+    for (tls, flags, cause) in [
+        ("'not a name!'", "", "host name"),
+        ("'false'", "", "unquoted"),
+        ("true", "--pem-ca-path @absent", "No such file"),
+        ("true", "--login-file @absent", "No such file"),
+        ("true", "-Y @absent", "No such file"),
+    ] {
+        let file = format!("tls = {tls}\npool.default.servers = ['127.0.0.1:1']");
+        let deployment = Deployment::new(&file, &[]);
+        let flags = format!("--validate-config {flags}");
+        let (code, log) = secrets.give(deployment.used_by(Launch::new()), flags.trim()).fail();
+        assert!(code != 0 && log.contains(cause), "{log}");
+    }
+}
+
+#[test]
 fn a_router_logs_in_to_memcached() {
     let (secrets, address) = (Secrets::new(), private_address());
     let _memcached = Server::memcached_at(address, &["-Y", &secrets.path("accounts")]);

@@ -109,7 +109,7 @@ fn sighup_reads_the_accounts_again_unless_they_are_unfit() {
 fn accounts_work_as_editors_save_them_or_the_error_names_the_cause() {
     let secrets = Secrets::new();
     let launch = secrets.give(Launch::new(), "-Y @accounts");
-    let text = "\u{feff}# ours\r\n\r\n  ada:sécret \t\r\nbob:x";
+    let text = "\u{feff}# ours\r\n\r\n  ada:sécret \t\r\n\u{feff}bob:x";
     for bytes in [text.into(), Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes))] {
         secrets.write("accounts", bytes);
         let server = launch.clone().start();
@@ -155,4 +155,22 @@ fn a_takeover_keeps_who_has_logged_in_and_lets_nobody_else_in() {
     let _third = guarded.start();
     assert_eq!(inside.get("k").unwrap(), "v");
     outside.check("xxx|get k|", &format!("CLIENT_ERROR authentication failure|{REFUSED}"));
+}
+
+#[test]
+fn a_takeover_that_turns_logins_off_does_not_store_a_password() {
+    let (secrets, file) = (Secrets::new(), CacheFile::new());
+    let open = file.used_by(Launch::new()).flags("--takeover");
+    let first = secrets.give(open.clone(), "-Y @accounts").start();
+    let mut outside = first.connect();
+    outside.check("get k|set any 0 0 10|ada sec", REFUSED);
+    let _second = open.start();
+    assert_eq!(outside.rest(), "");
+}
+
+#[test]
+fn logins_that_no_client_could_make_are_refused() {
+    let secrets = Secrets::new();
+    let (code, log) = secrets.give(Launch::new(), "-Y @accounts -B binary").fail();
+    assert!(code == 64 && log.contains("-S"), "{log}");
 }

@@ -107,6 +107,24 @@ fn certificates_are_read_again_on_sighup_or_command_unless_they_are_unfit() {
 }
 
 #[test]
+fn a_refresh_that_waits_for_its_file_holds_up_no_other_client() {
+    let secrets = Secrets::new();
+    let server = secrets.give(Launch::new().flags("-t 1"), TLS).start();
+    let [mut asker, mut other] =
+        [(); 2].map(|()| secrets.connect(server.addresses("tls")[0], None));
+    let path = secrets.path("server.pem");
+    fs::remove_file(&path).unwrap();
+    nix::unistd::mkfifo(&path[..], nix::sys::stat::Mode::S_IRWXU).unwrap();
+    assert_eq!(asker.ask("mn|refresh_certs|"), "MN");
+    // This returns once the server has opened it too.
+    let pipe = fs::File::create(&path).unwrap();
+    assert_eq!(other.ask("version|"), VERSION);
+    drop(pipe);
+    assert!(asker.ask("mn|").ends_with("has no PEM certificate"));
+    assert_eq!(asker.ask(""), "MN");
+}
+
+#[test]
 fn openssl_gets_the_versions_ciphers_and_sessions_that_are_asked_for() {
     let secrets = Secrets::new();
     let start = |options| secrets.give(Launch::new(), &format!("{TLS},{options}")).start();
