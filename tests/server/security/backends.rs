@@ -104,14 +104,14 @@ fn a_reload_that_changes_tls_under_load_fails_and_reorders_nothing() {
     let (mut client, mut direct) = (router.connect(), secrets.connect(address, Some(&secrets)));
     assert_eq!(direct.ask(LOGIN), "STORED");
     client.set("n", "0");
-    let (before, mut count) = (direct.stat("total_connections"), 0);
+    let (before, mut count) = (direct.connections_so_far(), 0);
     deployment.write(&file(&format!("'{NAME}'")), &[]);
     router.signal(Signal::SIGHUP);
     wait_until("the router has connected again", || {
         let counts: String = (count + 1..=count + 2000).map(|count| format!("{count}|")).collect();
         client.check(&"incr n 1|".repeat(2000), &counts);
         count += 2000;
-        direct.stat("total_connections") > before
+        direct.connections_so_far() > before
     });
 }
 

@@ -84,6 +84,13 @@ impl Secrets {
 }
 
 impl TlsClient {
+    fn connections_so_far(&mut self) -> u64 {
+        self.0.get_mut().write_all(b"stats\r\n").unwrap();
+        let lines = (&mut self.0).lines().map(Result::unwrap).take_while(|line| line != "END");
+        let count = |line: String| line.strip_prefix("STAT total_connections ")?.parse().ok();
+        lines.filter_map(count).last().unwrap()
+    }
+
     /// The first line of the reply, or the error.
     fn ask(&mut self, request: &str) -> String {
         let mut line = String::new();
