@@ -81,7 +81,7 @@ fn work(store: &Store, keys: usize, now: Moment) {
         let shard = &mut shards[store.shard_of(key.hash).0];
         shard.lease(key, Holders::One, now);
         if let Err(Refusal::NotYet) = shard.set(key, &value, Attributes::default(), time) {
-            shards.iter_mut().for_each(|shard| _ = shard.tidy(time));
+            shards.iter_mut().for_each(|shard| shard.tidy(time));
         }
     }
     for (name, value) in items() {
