@@ -12,9 +12,9 @@ fn a_busy_servers_graph_names_its_functions() {
     command.arg(server.pid().to_string()).arg("1").arg(&path);
     let drawing = thread::spawn(move || run_tool(&mut command));
     let mut client = server.connect();
-    let request = format!("get{}", " key".repeat(100));
+    let request = format!("get{}|", " key".repeat(100));
     while !drawing.is_finished() {
-        client.check(&request, "END");
+        client.check(&request, "END|");
     }
     drawing.join().unwrap();
     let graph = fs::read_to_string(path).unwrap();

@@ -16,8 +16,9 @@ use crate::harness::{built, run_tool};
 static TURN: Mutex<()> = Mutex::new(());
 
 fn demo(files: &TempDir) -> Command {
-    let mut command = Command::new("scripts/demo");
-    command.args(["--pace", "1", "--rate", "50"]);
+    // A shell's background job ignores SIGINT, and so would the script.
+    let mut command = Command::new("env");
+    command.args(["--default-signal=INT", "scripts/demo", "--pace", "1", "--rate", "50"]);
     command.env("PROGRAMS", built("")).env("TMPDIR", files.path());
     command
 }
