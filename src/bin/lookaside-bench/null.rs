@@ -9,7 +9,8 @@ use std::{io, mem, thread};
 use anyhow::{Context, Result};
 use clap::Args;
 use lookaside::io::{
-    BufferPool, CoreSpec, Driver, Event, PortId, Service, StreamId, Turn, Waker, launch,
+    BufferPool, CoreSpec, DATAGRAM_BYTES, Driver, Event, MAX_TRAIN_BYTES, PortId, Service,
+    StreamId, Turn, Waker, launch,
 };
 use lookaside::protocol::udp::{self, Header};
 use lookaside::protocol::{Command, Failure, ItemLimit, Parser, Protocols, Reply, encode};
@@ -132,12 +133,16 @@ impl Null {
         let Some((request, payload)) = Header::split(bytes) else { return };
         let mut message = self.buffers.take();
         answer(&mut Parser::new(Protocols::Text, LIMIT), payload, &self.data, &mut message);
-        for (header, payload) in udp::datagrams(request.request_id, &message) {
-            let mut datagram = self.buffers.take();
-            header.write(&mut datagram);
-            datagram.extend_from_slice(payload);
-            self.datagrams.push((port, peer, datagram));
+        let mut datagrams = udp::datagrams(request.request_id, &message).peekable();
+        while datagrams.peek().is_some() {
+            let mut train = self.buffers.take();
+            for (header, payload) in datagrams.by_ref().take(MAX_TRAIN_BYTES / DATAGRAM_BYTES) {
+                header.write(&mut train);
+                train.extend_from_slice(payload);
+            }
+            self.datagrams.push((port, peer, train));
         }
+        drop(datagrams);
         self.buffers.give_back(message);
     }
 }

@@ -3,6 +3,7 @@
 //! a round mean much.
 
 mod chart;
+mod generators;
 mod host;
 mod memory;
 mod offered;
@@ -57,6 +58,9 @@ pub struct Options {
     memcached: PathBuf,
     #[arg(long, value_name = "PROGRAM", default_value = "/usr/sbin/nutcracker")]
     twemproxy: PathBuf,
+    /// For the load part: run this memtier_benchmark too
+    #[arg(long, value_name = "PROGRAM")]
+    memtier: Option<PathBuf>,
     #[arg(long, default_value = "5")]
     rounds: NonZeroUsize,
     /// How long each server is measured in each round
@@ -69,7 +73,7 @@ pub struct Options {
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Part {
     Speed,
-    /// Latency against offered load, and the lead under memcaslap
+    /// Latency against offered load, and the lead under other load generators
     Load,
     /// Capacity, misses, reaction and latency
     Memory,

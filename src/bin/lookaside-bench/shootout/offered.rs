@@ -1,9 +1,8 @@
-//! Latency against offered load, and the lead under a load generator that is not ours.
+//! Latency against offered load.
 
 use std::num::NonZeroU32;
-use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use indicatif::ProgressBar;
 use plotters::prelude::*;
 
@@ -11,8 +10,7 @@ use super::chart::{BLUE, FONT, ORANGE};
 use super::section::{Pair, Section, median, pair};
 use super::servers::{self, Contender, Cpus, Server, Sizing};
 use super::setting::Setting;
-use super::{Options, take_turns};
-use crate::control::Control;
+use super::{Options, generators, take_turns};
 use crate::report::Report;
 use crate::workload::Workload;
 
@@ -21,9 +19,6 @@ const SIZING: Sizing = Sizing { memory_mb: 512, threads: 1, connections: 1024, u
 const SHARES: [f64; 8] = [0.05, 0.1, 0.15, 0.25, 0.4, 0.55, 0.7, 0.85];
 /// Keys in a get, and connections.
 const SHAPES: [(usize, usize); 2] = [(1, 128), (24, 32)];
-/// 32 B values, with one set in ten. Its keys have 16 B at least.
-const MEMCASLAP_MIX: &str = "key\n20 20 1\nvalue\n32 32 1\ncmd\n0 0.1\n1 0.9\n";
-const MEMCASLAP_TIME: &str = "2s";
 
 /// Thousands of keys a second, and the p99 in microseconds.
 type Curve = (String, Vec<(f64, Pair)>);
@@ -50,7 +45,11 @@ pub fn run(options: &Options, setting: &Setting, cpus: Cpus) -> Result<String> {
         curves.push(curve);
     }
     options.write("load.svg", &draw(&curves)?)?;
-    Ok(text + &under_memcaslap(&servers, options)?.text)
+    text += &generators::memcaslap(&servers, options)?.text;
+    if let Some(program) = &options.memtier {
+        text += &generators::memtier(program, &servers, options)?.text;
+    }
+    Ok(text)
 }
 
 fn sweep(
@@ -89,49 +88,6 @@ fn sweep(
         points.push((offered / 1e3, p99));
     }
     Ok((section, (title, points)))
-}
-
-fn under_memcaslap(servers: &[Server; 2], options: &Options) -> Result<Section> {
-    let mut section = Section::new(
-        "Under libmemcached's memcaslap",
-        "One thread of it, with 20 B keys, 32 B values and 10% sets, for 2 s a round. The counts are the server's own.\n\
-         It is slower than either server, so its throughput says less than the CPU does.",
-        &["Load", "Thousands of keys a second", "Server CPU in ns a key", "Less CPU"],
-    );
-    let mix = tempfile::NamedTempFile::new()?;
-    std::fs::write(&mix, MEMCASLAP_MIX)?;
-    for (keys, connections) in SHAPES {
-        let measure = |server: &Server| -> Result<Pair> {
-            let mut control = Control::connect(&server.target().server)?;
-            let mut totals = || {
-                let cpu = control.cpu_seconds().context("the server shows no CPU time")?;
-                anyhow::Ok([control.stat("cmd_get")? + control.stat("cmd_set")?, cpu])
-            };
-            let flags = format!(
-                "-s {} -T 1 -c {connections} -d {keys} -t {MEMCASLAP_TIME} -F",
-                server.address
-            );
-            let (before, start) = (totals()?, std::time::Instant::now());
-            let output = Command::new("memcaslap").args(flags.split(' ')).arg(mix.path()).output();
-            let output = output.context("cannot run memcaslap, of Debian's libmemcached-tools")?;
-            ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-            let (seconds, after) = (start.elapsed().as_secs_f64(), totals()?);
-            let count = after[0] - before[0];
-            Ok([count / seconds / 1e3, (after[1] - before[1]) * 1e9 / count])
-        };
-        let round = |_| anyhow::Ok([measure(&servers[0])?, measure(&servers[1])?]);
-        let rounds = (0..options.rounds.get()).map(round).collect::<Result<Vec<_>>>()?;
-        let medians =
-            |figure: usize| [0, 1].map(|side| median(rounds.iter().map(|it| it[side][figure])));
-        let ratio = median(rounds.iter().map(|[ours, theirs]| theirs[1] / ours[1]));
-        section.row(&[
-            format!("{connections} connections, {keys}-key gets"),
-            pair(medians(0), 0),
-            pair(medians(1), 0),
-            format!("**{ratio:.2}×**"),
-        ]);
-    }
-    Ok(section)
 }
 
 fn draw(curves: &[Curve]) -> Result<String> {

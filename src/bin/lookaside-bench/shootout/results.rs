@@ -41,7 +41,9 @@ impl Outcome {
             Placement::Apart => cpu_ns(theirs) / cpu_ns(ours),
             Placement::Shared => ours.keys_per_second / theirs.keys_per_second,
         }));
-        [ratios[0], ratios[ratios.len() / 2], ratios[ratios.len() - 1]]
+        // Rounded down, so that a near miss does not look like its target.
+        let median = (ratios[ratios.len() / 2] * 100.0).floor() / 100.0;
+        [ratios[0], median, ratios[ratios.len() - 1]]
     }
 
     fn over_null(&self) -> String {
@@ -64,8 +66,6 @@ impl Outcome {
             None if ratio < 1.0 => "**a loss**".into(),
             None => String::new(),
         };
-        // Rounded down, so that a near miss does not look like its target.
-        let ratio = (ratio * 100.0).floor() / 100.0;
         let p99 = |reports| median(reports, 0, |report| report.latency_us.p99);
         format!(
             "**{ratio:.2}×** ({least:.2}–{greatest:.2}) | {target} | {} / {}",
