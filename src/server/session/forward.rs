@@ -3,11 +3,13 @@
 use super::{Context, Pause, Session};
 use crate::protocol::{Command, Form, Reply, Request, encode};
 use crate::router::{Answer, Order};
-use crate::server::mail::Ticket;
+use crate::server::mail::{Client, Ticket};
 use crate::server::replies::{Holds, Part};
 
 /// However small its replies have been, the next may be large.
 const MIN_EXPECTED_BYTES: usize = 2 << 10;
+/// Nothing is known of a new connection's replies, so it starts with few reads in flight.
+const FIRST_EXPECTED_BYTES: usize = 32 << 10;
 
 #[derive(Clone, Copy)]
 pub struct Forwarding {
@@ -18,8 +20,11 @@ pub struct Forwarding {
 }
 
 impl Forwarding {
-    pub fn new(identity: u64) -> Self {
-        Self { identity, expected_bytes: MIN_EXPECTED_BYTES }
+    pub fn new(identity: u64, client: Client) -> Self {
+        // Datagrams share one bound, which a high guess would use up.
+        let is_connection = matches!(client, Client::Connection(_));
+        let expected_bytes = if is_connection { FIRST_EXPECTED_BYTES } else { MIN_EXPECTED_BYTES };
+        Self { identity, expected_bytes }
     }
 }
 

@@ -133,7 +133,7 @@ impl Session {
             unheard: false,
             is_pipeline: false,
             guards: is_guarded.then(Box::default),
-            forwarding: routing.map(|routing| Forwarding::new(routing.identify(peer))),
+            forwarding: routing.map(|routing| Forwarding::new(routing.identify(peer), client)),
             walk: None,
             refresh: None,
             subscription: None,

@@ -111,4 +111,16 @@ on_both_drivers! {
         (0..5000).for_each(|_| drop(client.read_bytes("VALUE k 0 100000".len() + 100_009)));
         assert!(router.status("VmHWM") < 150_000);
     }
+
+    fn new_clients_that_ask_for_large_values_and_stall_are_fetched_few(launch) {
+        let server = Launch::new().start();
+        server.connect().set("k", &"x".repeat(500_000));
+        let deployment = Deployment::of_one_pool(&[&server]);
+        let router = deployment.used_by(launch).start();
+        let mut clients: Vec<_> = (0..10).map(|_| router.connect()).collect();
+        clients.iter_mut().for_each(|client| client.send(&"mg k v|".repeat(200)));
+        clients.iter_mut().for_each(|client| client.expect("VA 500000|"));
+        // The sockets' own buffers take some too.
+        assert!(server.connect().stat("get_hits") < 10 * 40);
+    }
 }
