@@ -81,6 +81,8 @@ impl<'a> Company<'a> {
     /// For as long as `watch` runs. Also returns a table's rows, of what was done.
     pub fn keep<T>(&self, idle: &mut [Client], watch: impl FnOnce() -> T) -> (T, String) {
         let (mut workers, mut slow) = (self.plain.map(Client::tcp), Vec::new());
+        // Chance would change how many stalled readers each has, and with that its memory.
+        let mut by_turns = self.plain.into_iter().cycle();
         let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
         let deeds: [(&str, u32, Deed); _] = [
             (
@@ -104,7 +106,7 @@ impl<'a> Company<'a> {
             (
                 "Readers who asked for 20 MB and stalled, 20 at a time",
                 2,
-                Box::new(|random| self.stall(&mut slow, random)),
+                Box::new(|_| stall(&mut slow, by_turns.next().unwrap())),
             ),
             ("Streams of garbage, to each TCP port", 200, Box::new(|random| self.babble(random))),
             (
@@ -149,15 +151,6 @@ impl<'a> Company<'a> {
         client.socket().set_linger(Some(Duration::ZERO)).unwrap();
     }
 
-    fn stall(&self, slow: &mut Vec<Client>, random: &mut SmallRng) {
-        let mut client = Client::tcp(*self.plain.choose(random).unwrap());
-        client.set("large", &"v".repeat(LARGE_BYTES));
-        client.send(&"mg large v|".repeat(100));
-        slow.insert(0, client);
-        slow.truncate(SLOW_READERS);
-        slow.iter_mut().for_each(|client| drop(client.read_bytes(1)));
-    }
-
     fn babble(&self, random: &mut SmallRng) {
         let ports = [&self.plain[..], &self.metrics, &[self.tls]].concat();
         let client = Client::tcp(*ports.choose(random).unwrap());
@@ -167,6 +160,15 @@ impl<'a> Company<'a> {
         let _ = client.socket().read(&mut [0]);
         client.socket().set_linger(Some(Duration::ZERO)).unwrap();
     }
+}
+
+fn stall(slow: &mut Vec<Client>, server: SocketAddr) {
+    let mut client = Client::tcp(server);
+    client.set("large", &"v".repeat(LARGE_BYTES));
+    client.send(&"mg large v|".repeat(100));
+    slow.insert(0, client);
+    slow.truncate(SLOW_READERS);
+    slow.iter_mut().for_each(|client| drop(client.read_bytes(1)));
 }
 
 /// Until the cache evicts.
