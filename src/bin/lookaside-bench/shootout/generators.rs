@@ -53,7 +53,7 @@ pub fn memtier(program: &Path, servers: &[Server; 2], options: &Options) -> Resu
         output_of(Command::new(program).args(flags.split(' ')))
     };
     for server in servers {
-        run(server, "-c 1 --pipeline 64 --ratio 1:0 --key-pattern S:S -n allkeys")?;
+        run(server, "-c 1 --pipeline 64 --ratio 1:0 --key-pattern S:S -n 1000000")?;
     }
     for (name, flags) in [
         ("128 connections, one get each", "-c 128 --ratio 0:1"),
