@@ -36,6 +36,10 @@ impl Vitals {
 }
 
 pub fn serve(listener: &Socket, shared: &'static Shared) -> io::Result<()> {
+    // A core that has yet to take its first turn is not stuck.
+    for core in shared.cores.iter() {
+        core.vitals.last_beat.fetch_max(shared.clock.now().0, Relaxed);
+    }
     http::spawn(listener.try_clone()?, move |path| {
         let probe = match path {
             "/metrics" => return (Status::Ok, exposition::text(shared)),

@@ -73,3 +73,11 @@ fn neither_idle_nor_bad_requests_keep_a_probe_out_and_a_takeover_keeps_the_port(
     assert_eq!(server.exit().0, 0);
     assert_eq!((successor.addresses("metrics")[0], fetch(&successor, "/ready").0), (address, 200));
 }
+
+#[test]
+fn a_server_is_healthy_from_the_moment_that_it_has_started() {
+    for _ in 0..10 {
+        let server = Launch::new().flags("-t 16 --no-pin --metrics 127.0.0.1:0").start();
+        assert_eq!(fetch(&server, "/health"), (200, "ok\n".into()));
+    }
+}
