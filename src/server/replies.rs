@@ -112,6 +112,11 @@ impl Replies {
         self.next_number() - 1
     }
 
+    #[inline]
+    pub fn expects_bytes_in(&self, number: u64) -> bool {
+        self.gaps[(number - self.first_number) as usize].expected_bytes > 0
+    }
+
     pub fn fill_gap(&mut self, number: u64, reply: &[u8], part: Part, buffers: &mut BufferPool) {
         let gap = &mut self.gaps[(number - self.first_number) as usize];
         if self.held_keys > 0 && matches!(gap.holds, Holds::Key(_)) {

@@ -31,7 +31,8 @@ impl Forwarding {
 impl Session {
     #[inline]
     pub fn take_routed_answer(&mut self, answer: &Answer<Ticket>, context: &mut Context) {
-        if let Some(Forwarding { expected_bytes, .. }) = &mut self.forwarding {
+        let is_of_read = self.replies.expects_bytes_in(answer.ticket.number);
+        if is_of_read && let Some(Forwarding { expected_bytes, .. }) = &mut self.forwarding {
             *expected_bytes = answer
                 .reply
                 .len()
