@@ -257,6 +257,7 @@ fn announce(settings: &Settings, sockets: &Sockets, launched: Launched) {
     if let Some(cause) = launched.fallback_cause {
         tracing::warn!("using epoll, which is slower, because {cause}");
     }
+    settings.security.warn_of_unused_roots(&sockets.tcp_addresses);
     tracing::info!(
         "version {} on {sockets}; cores: {} {}; memory: {} MB; driver: {}",
         env!("CARGO_PKG_VERSION"),

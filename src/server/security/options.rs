@@ -1,6 +1,7 @@
 //! memcached's flags for logins and TLS, and what they come to.
 
 use std::env;
+use std::net::SocketAddr;
 use std::path::{self, PathBuf};
 
 use clap::Args;
@@ -99,6 +100,16 @@ impl SecuritySettings {
                 Err("checking clients' certificates needs -o ssl_ca_cert=FILE")
             }
             _ => Ok(transport),
+        }
+    }
+
+    /// Whoever names the authorities of clients may well believe that strangers are kept out.
+    pub fn warn_of_unused_roots(&self, listeners: &[(SocketAddr, Transport)]) {
+        let checks_clients = listeners.iter().any(|(_, transport)| {
+            matches!(transport, Transport::Tls(ClientCheck::IfOffered | ClientCheck::Required))
+        });
+        if !checks_clients && self.tls.as_ref().is_some_and(|tls| tls.roots.is_some()) {
+            tracing::warn!("-o ssl_ca_cert keeps no client out without -o ssl_verify_mode=2");
         }
     }
 }

@@ -84,6 +84,17 @@ fn each_listener_checks_clients_certificates_as_it_is_told() {
 }
 
 #[test]
+fn authorities_that_no_listener_uses_draw_a_warning() {
+    let secrets = Secrets::new();
+    let warns = |more: &str| {
+        let flags = format!("{TLS},ssl_ca_cert=@ca.pem{more}");
+        let server = secrets.give(Launch::new(), &flags).start();
+        server.log.iter().any(|line| line.contains("keeps no client out"))
+    };
+    assert_eq!(["", ",ssl_verify_mode=2"].map(warns), [true, false]);
+}
+
+#[test]
 fn certificates_are_read_again_on_sighup_or_command_unless_they_are_unfit() {
     let (old, new) = (Secrets::new(), Secrets::new());
     let mut server = old.give(Launch::new(), TLS).start();
