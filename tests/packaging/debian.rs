@@ -42,6 +42,10 @@ fn the_package_holds_a_working_installation() {
         assert!(!inside(&format!("readelf --sections usr/bin/{program}")).contains(".symtab"));
     }
     assert!(inside("zcat usr/share/man/man1/lookaside.1.gz").contains("takeover"));
+    inside(
+        "cd usr/share/doc/lookaside/docs
+        grep -ohP '\\]\\(\\K[^)#:]+(?=[)#])' *.md | xargs ls",
+    );
     let completion = "source usr/share/bash-completion/completions/lookaside
         COMP_WORDS=(lookaside --takeo) COMP_CWORD=1
         _lookaside lookaside --takeo lookaside
