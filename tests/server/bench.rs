@@ -67,6 +67,20 @@ fn the_shootout_writes_a_table_figures_and_a_chart() {
 }
 
 #[test]
+fn the_shootout_refuses_a_wrong_memtier_before_it_measures_anything() {
+    for (program, cause) in [("absent", "cannot run absent"), ("true", "not memtier_benchmark")] {
+        let directory = tempfile::tempdir().unwrap();
+        let output = Command::new(env!("CARGO_BIN_EXE_lookaside-bench"))
+            .args(["shootout", "--part", "load", "--out", ".", "--memtier", program])
+            .current_dir(&directory)
+            .output()
+            .unwrap();
+        let log = String::from_utf8_lossy(&output.stderr);
+        assert!(!output.status.success() && log.contains(cause), "{log}");
+    }
+}
+
+#[test]
 fn the_shootout_runs_its_servers_through_a_remote_shell_and_leaves_none_behind() {
     let (directory, ip) = (tempfile::tempdir().unwrap(), private_address().ip().to_string());
     let loads = "[[load]]\nname = 'tiny'\nplacement = 'apart'\nworkload = { keys = 100 }";

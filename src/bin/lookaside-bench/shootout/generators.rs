@@ -8,7 +8,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 
 use super::Options;
-use super::section::{Section, median, pair};
+use super::section::{Section, median, pair, round_down};
 use super::servers::Server;
 use crate::control::Control;
 
@@ -35,11 +35,17 @@ pub fn memcaslap(servers: &[Server; 2], options: &Options) -> Result<Section> {
     Ok(section)
 }
 
+pub fn memtier_version(program: &Path) -> Result<String> {
+    let output = output_of(Command::new(program).arg("--version"))?;
+    let version = output.strip_prefix("memtier_benchmark ");
+    let version = version.and_then(|rest| rest.split_whitespace().next());
+    let version = version.with_context(|| format!("{program:?} is not memtier_benchmark"))?;
+    Ok(version.trim_start_matches("v=").into())
+}
+
 pub fn memtier(program: &Path, servers: &[Server; 2], options: &Options) -> Result<Section> {
-    let version = output_of(Command::new(program).arg("--version"))?;
-    let version = version.split_whitespace().nth(1).unwrap_or_default().trim_start_matches("v=");
     let mut section = Section::new(
-        &format!("Under memtier_benchmark {version}"),
+        &format!("Under memtier_benchmark {}", memtier_version(program)?),
         "One thread, for 2 s a round, with 1M keys of 20 B and 32 B values.",
         &COLUMNS,
     );
@@ -84,14 +90,22 @@ fn compare(
         load(server)?;
         let (seconds, after) = (start.elapsed().as_secs_f64(), totals()?);
         let [keys, cpu, misses] = [0, 1, 2].map(|total| after[total] - before[total]);
+        ensure!(keys > 0.0, "the load generator asked for no key in {name:?}");
         ensure!(misses == 0.0, "a server missed keys, so the rounds are not comparable");
         Ok([keys / seconds / 1e3, cpu / seconds, cpu * 1e9 / keys])
     };
-    let round = |_| anyhow::Ok([measure(&servers[0])?, measure(&servers[1])?]);
+    let round = |number: usize| {
+        let mut figures = [[0.0; 3]; 2];
+        for side in [number % 2, (number + 1) % 2] {
+            figures[side] = measure(&servers[side])?;
+        }
+        anyhow::Ok(figures)
+    };
+    let _warm_up = round(0)?;
     let rounds = (0..options.rounds.get()).map(round).collect::<Result<Vec<_>>>()?;
     let medians =
         |figure: usize| [0, 1].map(|side| median(rounds.iter().map(|it| it[side][figure])));
-    let ratio = median(rounds.iter().map(|[ours, theirs]| theirs[2] / ours[2]));
+    let ratio = round_down(median(rounds.iter().map(|[ours, theirs]| theirs[2] / ours[2])));
     let [rate, busy, cpu] = [pair(medians(0), 0), pair(medians(1), 2), pair(medians(2), 0)];
     Ok([name.into(), rate, busy, cpu, format!("**{ratio:.2}×**")])
 }

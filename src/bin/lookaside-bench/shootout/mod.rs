@@ -135,6 +135,8 @@ pub fn run(options: &Options) -> Result<()> {
         options.host.remote.is_none() || matches!(options.part, Some(Part::Speed | Part::Load)),
         "only the speed and load parts can run with --remote"
     );
+    // It runs last, so a wrong program must not cost a whole run.
+    options.memtier.as_deref().map(generators::memtier_version).transpose()?;
     let (setting, cpus) = (Setting::new(options)?, Cpus::first_two()?);
     let mut has_run = options.runs(Part::Speed) && run_speed(options, &setting, cpus)?;
     if options.runs(Part::Memory)

@@ -44,11 +44,11 @@ pub fn run(options: &Options, setting: &Setting, cpus: Cpus) -> Result<String> {
         text += &section.text;
         curves.push(curve);
     }
-    options.write("load.svg", &draw(&curves)?)?;
     text += &generators::memcaslap(&servers, options)?.text;
     if let Some(program) = &options.memtier {
         text += &generators::memtier(program, &servers, options)?.text;
     }
+    options.write("load.svg", &draw(&curves)?)?;
     Ok(text)
 }
 

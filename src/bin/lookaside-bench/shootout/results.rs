@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::section::verdict;
+use super::section::{round_down, verdict};
 use super::setting::Setting;
 use super::{Load, Placement};
 use crate::report::Report;
@@ -41,9 +41,7 @@ impl Outcome {
             Placement::Apart => cpu_ns(theirs) / cpu_ns(ours),
             Placement::Shared => ours.keys_per_second / theirs.keys_per_second,
         }));
-        // Rounded down, so that a near miss does not look like its target.
-        let median = (ratios[ratios.len() / 2] * 100.0).floor() / 100.0;
-        [ratios[0], median, ratios[ratios.len() - 1]]
+        [ratios[0], round_down(ratios[ratios.len() / 2]), ratios[ratios.len() - 1]]
     }
 
     fn over_null(&self) -> String {

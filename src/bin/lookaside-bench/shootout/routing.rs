@@ -7,7 +7,7 @@ use anyhow::Result;
 use clap::Parser;
 use indicatif::ProgressBar;
 
-use super::section::{Section, median, pair, verdict};
+use super::section::{Section, median, pair, round_down, verdict};
 use super::servers::{self, Contender, Cpus, Server, Sizing};
 use super::setting::{Setting, version_of};
 use super::{Options, take_turns};
@@ -63,7 +63,7 @@ fn cost(backend: Contender, version: &str, options: &Options, cpus: Cpus) -> Res
         section.row(&[
             name.into(),
             pair(medians(&cpu), 0),
-            format!("**{:.2}×**", (ratio * 100.0).floor() / 100.0),
+            format!("**{:.2}×**", round_down(ratio)),
             outcome,
             pair(medians(&|report| report.keys_per_second / 1e3), 0),
         ]);

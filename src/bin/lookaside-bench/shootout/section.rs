@@ -31,6 +31,11 @@ pub fn verdict(target: &str, is_met: bool) -> String {
     format!("{target}: {}", if is_met { "met" } else { "**missed**" })
 }
 
+/// To hundredths, so that a near miss does not look like its target.
+pub fn round_down(ratio: f64) -> f64 {
+    (ratio * 100.0).floor() / 100.0
+}
+
 pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
     let mut values: Vec<_> = values.into_iter().collect();
     values.sort_by(f64::total_cmp);
