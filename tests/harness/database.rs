@@ -4,14 +4,13 @@ use std::net::{SocketAddr, TcpStream};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::OnceLock;
 use std::{env, fs};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{self, Pid, User};
 use tempfile::TempDir;
 
-use super::{private_address, run_tool, wait_until};
+use super::{built, private_address, run_tool, wait_until};
 
 pub const PASSWORD: &str = "s3cret";
 
@@ -62,24 +61,52 @@ impl Engine {
         ["--innodb-buffer-pool-size=64M", log, "--user=root"]
     }
 
-    /// Copying one is much faster than making one.
-    fn blank(self) -> &'static Path {
-        static BLANKS: [OnceLock<PathBuf>; 4] = [const { OnceLock::new() }; 4];
-        BLANKS[self as usize].get_or_init(|| {
-            // Each program has its own, since one may start another.
-            let kept = env::current_exe().unwrap().with_extension(format!("blank{}", self as u8));
-            let draft = directory();
-            let data = format!("--{}={}/data", if self.is_postgres() { "pgdata" } else { "datadir" }, draft.path().display());
-            match self {
-                Self::Mariadb => run_tool(self.program("mariadb-install-db").args(self.small()).args([&data, "--auth-root-authentication-method=normal", "--skip-test-db"])),
-                Self::Mysql => run_tool(self.program("mysqld").args(self.small()).args([&data, "--initialize-insecure"])),
-                _ => run_tool(self.program("initdb").arg(data).args("-U root --auth-local=trust --auth-host=scram-sha-256 -E UTF8 --no-locale --no-sync".split(' '))),
-            };
-            let _ = fs::remove_dir_all(&kept);
-            copy(&draft.path().join("data"), &kept);
-            let _ = fs::remove_file(kept.join("auto.cnf"));
-            kept
-        })
+    /// Copying one is much faster than making one. All processes of a build share it.
+    fn blank(self) -> PathBuf {
+        let server = self.server();
+        let version = run_tool(self.program(server).arg("--version"));
+        let recipe = crc32fast::hash((version + &self.small().concat()).as_bytes());
+        let kept = built(&format!("blank-{server}-{recipe:08x}"));
+        let lock = fs::File::create(kept.with_extension("lock")).unwrap();
+        lock.lock().unwrap();
+        if !kept.exists() {
+            let (draft, partial) = (self.initialize(), kept.with_extension("partial"));
+            let _ = fs::remove_dir_all(&partial);
+            copy(&draft.path().join("data"), &partial);
+            let _ = fs::remove_file(partial.join("auto.cnf"));
+            fs::rename(partial, &kept).unwrap();
+        }
+        kept
+    }
+
+    fn initialize(self) -> TempDir {
+        let draft = directory();
+        let option = if self.is_postgres() { "pgdata" } else { "datadir" };
+        let (program, flags) = match self {
+            Self::Mariadb => {
+                ("mariadb-install-db", "--auth-root-authentication-method=normal --skip-test-db")
+            }
+            Self::Mysql => ("mysqld", "--initialize-insecure"),
+            Self::Postgres | Self::NewPostgres => (
+                "initdb",
+                "-U root --auth-local=trust --auth-host=scram-sha-256 -E UTF8 --no-locale --no-sync",
+            ),
+        };
+        let mut command = self.program(program);
+        if !self.is_postgres() {
+            command.args(self.small());
+        }
+        command.arg(format!("--{option}={}/data", draft.path().display()));
+        run_tool(command.args(flags.split(' ')));
+        draft
+    }
+
+    fn server(self) -> &'static str {
+        match self {
+            Self::Mariadb => "mariadbd",
+            Self::Mysql => "mysqld",
+            Self::Postgres | Self::NewPostgres => "postgres",
+        }
     }
 }
 
@@ -124,7 +151,7 @@ impl Database {
     /// With only these settings, and a user who may do nothing.
     pub fn bare(engine: Engine, settings: &str) -> Self {
         let mut database = Self::unstarted(engine, settings);
-        copy(engine.blank(), &database.data());
+        copy(&engine.blank(), &database.data());
         database.start();
         let user = if engine.is_postgres() {
             "CREATE USER cache PASSWORD"
@@ -149,7 +176,7 @@ impl Database {
             replica.start();
             return replica;
         }
-        copy(self.engine.blank(), &replica.data());
+        copy(&self.engine.blank(), &replica.data());
         replica.start();
         let attach = match self.engine {
             Engine::Mariadb => format!(
@@ -179,12 +206,12 @@ impl Database {
     pub fn start(&mut self) {
         let (engine, directory, ip, port) =
             (self.engine, self.directory.path().display(), self.address.ip(), self.address.port());
-        let (program, own) = match engine {
-            Engine::Mariadb => ("mariadbd", ""),
-            Engine::Mysql => ("mysqld", "--mysqlx=OFF --performance-schema=OFF --sync-binlog=0"),
-            _ => ("postgres", "--shared_buffers=16MB --fsync=off"),
+        let own = match engine {
+            Engine::Mariadb => "",
+            Engine::Mysql => "--mysqlx=OFF --performance-schema=OFF --sync-binlog=0",
+            _ => "--shared_buffers=16MB --fsync=off",
         };
-        let mut command = engine.program(program);
+        let mut command = engine.program(engine.server());
         if engine.is_postgres() {
             command
                 .args(format!("-D {directory}/data -k {directory} -h {ip} -p {port}").split(' '));

@@ -7,13 +7,9 @@ use std::process::{Command, Stdio};
 
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
-use parking_lot::Mutex;
 use tempfile::TempDir;
 
 use crate::harness::{built, run_tool};
-
-/// Both would make their blank database in one place.
-static TURN: Mutex<()> = Mutex::new(());
 
 fn demo(files: &TempDir) -> Command {
     // A shell's background job ignores SIGINT, and so would the script.
@@ -40,7 +36,7 @@ fn assert_nothing_is_left(files: &TempDir) {
 
 #[test]
 fn it_goes_through_every_event_with_no_stale_read() {
-    let (_turn, files) = (TURN.lock(), TempDir::new().unwrap());
+    let files = TempDir::new().unwrap();
     let output = run_tool(&mut demo(&files));
     assert_eq!(output.lines().filter(|line| line.starts_with("--- ")).count(), 6, "{output}");
     assert!(output.ends_with("with no error and 0 stale reads.\n"), "{output}");
@@ -50,7 +46,7 @@ fn it_goes_through_every_event_with_no_stale_read() {
 
 #[test]
 fn it_cleans_up_after_ctrl_c() {
-    let (_turn, files) = (TURN.lock(), TempDir::new().unwrap());
+    let files = TempDir::new().unwrap();
     let mut script = demo(&files).process_group(0).stdout(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(script.stdout.take().unwrap()).lines();
     assert!(lines.any(|line| line.unwrap().contains("kill -9")));
