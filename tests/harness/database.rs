@@ -94,7 +94,7 @@ impl Engine {
         };
         let mut command = self.program(program);
         if !self.is_postgres() {
-            command.args(self.small());
+            command.args(self.small()).arg(own_tmpdir(&draft));
         }
         command.arg(format!("--{option}={}/data", draft.path().display()));
         run_tool(command.args(flags.split(' ')));
@@ -123,6 +123,11 @@ fn directory() -> TempDir {
     let directory = TempDir::new().unwrap();
     give_away(directory.path());
     directory
+}
+
+/// A server that starts deletes all temporary tables in its directory for them, even another's.
+fn own_tmpdir(directory: &TempDir) -> String {
+    format!("--tmpdir={}", directory.path().display())
 }
 
 pub fn copy(from: &Path, to: &Path) {
@@ -220,7 +225,7 @@ impl Database {
             let place = format!(
                 "--datadir={directory}/data --socket={directory}/socket --bind-address={ip} --port={port} --server-id={id}"
             );
-            command.args(engine.small()).args(place.split(' '));
+            command.args(engine.small()).args(place.split(' ')).arg(own_tmpdir(&self.directory));
             command.args([
                 "--skip-name-resolve",
                 "--innodb-flush-log-at-trx-commit=2",

@@ -113,9 +113,13 @@ fn a_column_that_would_be_misread_is_refused() {
         "CREATE TABLE files (id uuid); SET GLOBAL mysql56_temporal_format = OFF; \
          CREATE TABLE old (at datetime(3), id int)",
     );
-    let refusal = |flags| rig.launch(flags).fail().1;
-    assert!(refusal("--invalidate files=file:{id:lower}").contains("{id:uuid}"));
-    assert!(refusal("--invalidate old=old:{id}").contains("ALTER TABLE `app`.`old` FORCE;"));
+    for (flags, advice) in [
+        ("--invalidate files=file:{id:lower}", "{id:uuid}"),
+        ("--invalidate old=old:{id}", "ALTER TABLE `app`.`old` FORCE;"),
+    ] {
+        let (_, refusal) = rig.launch(flags).fail();
+        assert!(refusal.contains(advice), "{refusal}");
+    }
     rig.database.sql("SET GLOBAL mysql56_temporal_format=ON; ALTER TABLE old FORCE");
     let server = rig.launch("--invalidate old=old:{id}").start();
     rig.check(&server, "INSERT INTO old VALUES (now(), 7)", "old:7", "old:8");

@@ -76,9 +76,13 @@ impl Rig {
 
     /// Returns once the cache has had the deletes of all that was committed before.
     fn settle(&self, client: &mut Client) {
-        client.set("beat", "v");
-        self.database.sql("UPDATE beat SET count = count + 1");
-        wait_until("the log has been followed", || client.get("beat").is_none());
+        // The first beat may overtake deletes of its batch that another core owns.
+        // The second is in a later batch, which leaves only once that one is answered.
+        for _ in 0..2 {
+            client.set("beat", "v");
+            self.database.sql("UPDATE beat SET count = count + 1");
+            wait_until("the log has been followed", || client.get("beat").is_none());
+        }
     }
 
     /// Stores both lists of keys, and checks that the statements delete just the first.
