@@ -94,24 +94,26 @@ pub fn run() -> Report {
     }
 }
 
-fn summary([plain, leases, stale, wait, _]: &[Counts; 5]) -> [String; 3] {
+fn summary([plain, leases, stale, wait, give_up]: &[Counts; 5]) -> [String; 3] {
     let gain = |counts: &Counts| plain.peak() / counts.peak();
     let judge = |counts: &Counts| verdict(gain(counts) >= TARGET && counts.stale_sets == 0);
     [
         format!("{} queries a second; {} stale sets", plain.peak(), plain.stale_sets),
         format!(
             "{:.0}× lower. With the interval, {:.0}× if readers accept stale values, \
-             and {:.0}× if they wait. {} stale sets",
+             {:.0}× if they wait, and {:.1}× if they wait only the default time. {} stale sets",
             gain(leases),
             gain(stale),
             gain(wait),
-            leases.stale_sets + stale.stale_sets + wait.stale_sets
+            gain(give_up),
+            leases.stale_sets + stale.stale_sets + wait.stale_sets + give_up.stale_sets
         ),
         format!(
-            "{}; {} with stale values; {} when waiting",
+            "{}; {} with stale values; {} when waiting; {} with the default wait",
             judge(leases),
             judge(stale),
-            judge(wait)
+            judge(wait),
+            judge(give_up)
         ),
     ]
 }
