@@ -81,6 +81,12 @@ impl Launch {
         self.spawn().exit()
     }
 
+    #[track_caller]
+    pub fn assert_refused(self, expected_code: i32, cause: &str) {
+        let (code, log) = self.fail();
+        assert!(code == expected_code && log.contains(cause), "{code} {log}");
+    }
+
     pub fn spawn(self) -> Server {
         let mut command = Command::new("env");
         command.args(self.wrappers).arg(built("lookaside")).args(self.arguments);

@@ -13,8 +13,7 @@ fn assert_falls_back(launch: Launch, cause: &str) {
     assert!(started.ends_with("driver: epoll"));
     server.connect().set("k", "v");
 
-    let (code, log) = launch.flags("--driver io_uring").fail();
-    assert!(code == 71 && log.contains(cause), "{code} {log}");
+    launch.flags("--driver io_uring").assert_refused(71, cause);
 }
 
 #[test]
@@ -41,6 +40,5 @@ fn the_process_fails_when_a_core_dies() {
     let mut waits = vec![libc::SYS_epoll_pwait];
     #[cfg(target_arch = "x86_64")]
     waits.push(libc::SYS_epoll_wait);
-    let (code, log) = Launch::new().flags("--driver epoll").deny(&waits).fail();
-    assert!(code == 70 && log.contains("a core cannot go on"), "{code} {log}");
+    Launch::new().flags("--driver epoll").deny(&waits).assert_refused(70, "a core cannot go on");
 }

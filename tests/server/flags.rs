@@ -57,8 +57,7 @@ fn tuning_is_logged_and_what_would_change_capacity_or_security_is_refused() {
         "-B http",
         "-l mtls:127.0.0.1",
     ] {
-        let (code, log) = Launch::new().flags(flags).fail();
-        assert!(code == 64 && log.contains(&flags[..2]), "{code} {log}");
+        Launch::new().flags(flags).assert_refused(64, &flags[..2]);
     }
     assert_eq!(Launch::new().flags("-o bogus").fail().0, 1);
 }
@@ -67,8 +66,11 @@ fn tuning_is_logged_and_what_would_change_capacity_or_security_is_refused() {
 fn memory_is_locked_or_the_server_does_not_start() {
     let server = Launch::new().flags("-k -m 2 --driver epoll").start();
     assert_eq!(server.status("VmLck"), 2048);
-    let (code, log) = Launch::new().flags("-k").limit("--memlock=65536").unprivileged().fail();
-    assert!(code == 71 && log.contains("ulimit -l"), "{log}");
+    Launch::new()
+        .flags("-k")
+        .limit("--memlock=65536")
+        .unprivileged()
+        .assert_refused(71, "ulimit -l");
 }
 
 #[test]

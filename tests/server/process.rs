@@ -9,12 +9,6 @@ use nix::unistd::{User, geteuid};
 
 use crate::harness::{Client, Launch, wait_until};
 
-#[track_caller]
-fn assert_refused(launch: Launch, expected_code: i32, cause: &str) {
-    let (code, log) = launch.fail();
-    assert!(code == expected_code && log.contains(cause), "{code} {log}");
-}
-
 #[test]
 fn a_bad_command_line_is_refused_with_its_cause_and_memcacheds_code() {
     for (flags, code, cause) in [
@@ -28,7 +22,7 @@ fn a_bad_command_line_is_refused_with_its_cause_and_memcacheds_code() {
         ("-m 99999999999", 64, "at most"),
         ("-p 0", 64, "nothing to listen on"),
     ] {
-        assert_refused(Launch::new().flags(flags), code, cause);
+        Launch::new().flags(flags).assert_refused(code, cause);
     }
 }
 
@@ -37,8 +31,8 @@ fn a_user_is_required_of_root_and_ignored_for_others() {
     let launch = Launch::bare().flags("-p -1");
     let mut expected = geteuid();
     if expected.is_root() {
-        assert_refused(launch.clone(), 64, "needs -u");
-        assert_refused(launch.clone().flags("-u no-such-user"), 67, "no-such-user");
+        launch.clone().assert_refused(64, "needs -u");
+        launch.clone().flags("-u no-such-user").assert_refused(67, "no-such-user");
         expected = User::from_name("nobody").unwrap().unwrap().uid;
     }
     let server = launch.flags("-u nobody").start();
@@ -52,7 +46,7 @@ fn a_second_server_cannot_share_a_port() {
     let (tcp, udp) = (first.address(), first.addresses("udp")[1]);
     for (flag, kind, address) in [("-p", "tcp", tcp), ("-U", "udp", udp)] {
         let second = Launch::new().flags(&format!("{flag} {}", address.port()));
-        assert_refused(second, 71, &format!("{kind} {address}: Address already in use"));
+        second.assert_refused(71, &format!("{kind} {address}: Address already in use"));
     }
 }
 
@@ -73,14 +67,14 @@ fn a_unix_socket_replaces_only_a_dead_one() {
     let path = directory.path().join("socket");
     let launch = Launch::new().arguments(["-s", path.to_str().unwrap()]);
     fs::write(&path, "precious").unwrap();
-    assert_refused(launch.clone(), 71, "in use");
+    launch.clone().assert_refused(71, "in use");
     assert_eq!(fs::read_to_string(&path).unwrap(), "precious");
 
     fs::remove_file(&path).unwrap();
     drop(launch.clone().start());
     assert!(UnixListener::bind(&path).is_err(), "a killed server leaves its socket");
     let _server = launch.clone().start();
-    assert_refused(launch, 71, "in use");
+    launch.assert_refused(71, "in use");
     Client::unix(&path).set("k", "v");
 }
 

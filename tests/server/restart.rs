@@ -223,8 +223,7 @@ fn a_file_that_is_foreign_or_in_use_is_left_alone() {
     let texts = ["notes\n", "look", "lookaside: version 0.1.0 on tcp 127.0.0.1:11211\n"];
     for contents in texts.map(Vec::from).into_iter().chain([[vec![0; 5000], vec![1]].concat()]) {
         fs::write(&file.path, &contents).unwrap();
-        let (code, log) = launch.clone().fail();
-        assert!(code == 71 && log.contains("is not a lookaside cache"), "{log}");
+        launch.clone().assert_refused(71, "is not a lookaside cache");
         assert_eq!(fs::read(&file.path).unwrap(), contents);
     }
 
@@ -235,8 +234,7 @@ fn a_file_that_is_foreign_or_in_use_is_left_alone() {
     for path in [file.path.clone(), file.path.with_extension("sock")] {
         assert_eq!(fs::metadata(path).unwrap().mode() & 0o777, 0o600);
     }
-    let (code, log) = launch.fail();
-    assert!(code == 71 && log.contains("is in use"), "{log}");
+    launch.assert_refused(71, "is in use");
     assert_eq!(server.connect().get("k").unwrap(), "v");
 }
 
@@ -249,8 +247,7 @@ fn a_link_is_followed_unless_it_is_another_users() {
     fs::remove_file(&target).unwrap();
     if nix::unistd::geteuid().is_root() {
         lchown(&file.path, Some(1), None).unwrap();
-        let (code, log) = launch.fail();
-        assert!(code == 71 && log.contains("another user's symbolic link"), "{log}");
+        launch.assert_refused(71, "another user's symbolic link");
         assert!(!target.exists());
     }
 }
@@ -261,6 +258,5 @@ fn a_tmpfs_that_is_too_small_is_an_error_at_start() {
     let mount = r#"mount -t tmpfs -o size=1m none "$0" && exec "$@""#;
     let directory = file.directory.path().to_str().unwrap();
     let wrapper = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, directory];
-    let (code, log) = file.used_by(Launch::new().wrapped(wrapper)).fail();
-    assert!(code == 71 && log.contains("cannot have the 4 MB of -m"), "{log}");
+    file.used_by(Launch::new().wrapped(wrapper)).assert_refused(71, "cannot have the 4 MB of -m");
 }

@@ -113,13 +113,8 @@ fn a_column_that_would_be_misread_is_refused() {
         "CREATE TABLE files (id uuid); SET GLOBAL mysql56_temporal_format = OFF; \
          CREATE TABLE old (at datetime(3), id int)",
     );
-    for (flags, advice) in [
-        ("--invalidate files=file:{id:lower}", "{id:uuid}"),
-        ("--invalidate old=old:{id}", "ALTER TABLE `app`.`old` FORCE;"),
-    ] {
-        let (_, refusal) = rig.launch(flags).fail();
-        assert!(refusal.contains(advice), "{refusal}");
-    }
+    rig.launch("--invalidate files=file:{id:lower}").assert_refused(78, "{id:uuid}");
+    rig.launch("--invalidate old=old:{id}").assert_refused(78, "ALTER TABLE `app`.`old` FORCE;");
     rig.database.sql("SET GLOBAL mysql56_temporal_format=ON; ALTER TABLE old FORCE");
     let server = rig.launch("--invalidate old=old:{id}").start();
     rig.check(&server, "INSERT INTO old VALUES (now(), 7)", "old:7", "old:8");

@@ -36,11 +36,9 @@ fn both_formats_work_as_editors_save_them() {
         }
         // With no mark, UTF-16 is not guessed.
         fs::write(&deployment.file, &as_editors_save(text)[0][2..]).unwrap();
-        let (code, log) = deployment.used_by(Launch::new()).fail();
-        assert!(
-            code == 78 && log.contains("line 1: it has a zero byte; save it as UTF-8"),
-            "{log}"
-        );
+        deployment
+            .used_by(Launch::new())
+            .assert_refused(78, "line 1: it has a zero byte; save it as UTF-8");
     }
 }
 
@@ -84,8 +82,7 @@ fn validation_names_the_file_and_the_line_and_starts_nothing() {
         code == 78 && log.contains("deployment.toml: line 2: unknown field `srevers`"),
         "{log}"
     );
-    let (code, log) = Launch::new().flags("--config /dev/zero").fail();
-    assert!(code == 78 && log.contains("larger than 16 MB"), "{log}");
+    Launch::new().flags("--config /dev/zero").assert_refused(78, "larger than 16 MB");
     assert!(Launch::new().flags("--cluster east/a").fail().1.contains("--config"));
 }
 

@@ -117,8 +117,7 @@ on_both_drivers! {
         server.stop();
         client.check("delete deleted|get kept|", "NOT_FOUND|END|");
         assert!(client.ask("set rewritten 0 0 3|new|").starts_with("SERVER_ERROR"));
-        let (code, log) = deployment.used_by(launch.clone()).fail();
-        assert!(code == 71 && log.contains("another router"), "{log}");
+        deployment.used_by(launch.clone()).assert_refused(71, "another router");
         drop(router);
 
         let (_server, router) = (mortal.start(), deployment.used_by(launch).start());

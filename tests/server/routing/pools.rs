@@ -112,8 +112,7 @@ fn mcrouters_flags_and_json_work_as_they_are() {
     wait_until("the shadow has it", || servers[1].connect().get("k").is_some());
     client.check("flush_all|get k|", "OK|END|");
 
-    let (code, log) = launch
+    launch
         .arguments(["--config-str", &json, "--big-value-split-threshold=5", "--validate-config"])
-        .fail();
-    assert!(code == 64 && log.contains("--big-value-split-threshold asks for"), "{log}");
+        .assert_refused(64, "--big-value-split-threshold asks for");
 }

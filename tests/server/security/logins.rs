@@ -126,8 +126,7 @@ fn accounts_work_as_editors_save_them_or_the_error_names_the_cause() {
         (vec![b'#'; (16 << 20) + 1], "larger than 16 MB"),
     ] {
         secrets.write("accounts", bytes);
-        let (code, log) = launch.clone().fail();
-        assert!(code == 64 && log.contains(cause), "{log}");
+        launch.clone().assert_refused(64, cause);
     }
 }
 
@@ -135,8 +134,7 @@ fn accounts_work_as_editors_save_them_or_the_error_names_the_cause() {
 fn udp_is_refused_with_logins_or_tls() {
     let secrets = Secrets::new();
     for flags in ["-Y @accounts", "-Z -o ssl_chain_cert=@server.pem"] {
-        let (code, log) = secrets.give(Launch::new().flags("-U -1"), flags).fail();
-        assert!(code == 64 && log.contains("UDP"), "{log}");
+        secrets.give(Launch::new().flags("-U -1"), flags).assert_refused(64, "UDP");
     }
 }
 
@@ -171,6 +169,5 @@ fn a_takeover_that_turns_logins_off_does_not_store_a_password() {
 #[test]
 fn logins_that_no_client_could_make_are_refused() {
     let secrets = Secrets::new();
-    let (code, log) = secrets.give(Launch::new(), "-Y @accounts -B binary").fail();
-    assert!(code == 64 && log.contains("-S"), "{log}");
+    secrets.give(Launch::new(), "-Y @accounts -B binary").assert_refused(64, "-S");
 }

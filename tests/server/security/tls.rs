@@ -162,7 +162,6 @@ fn settings_that_cannot_work_are_named() {
         ("ssl_ciphers=HIGH", "is not one of"),
         ("ssl_bogus", "no such option"),
     ] {
-        let (code, log) = secrets.give(Launch::new(), &format!("{TLS},{options}")).fail();
-        assert!(code == 64 && log.contains(cause), "{log}");
+        secrets.give(Launch::new(), &format!("{TLS},{options}")).assert_refused(64, cause);
     }
 }

@@ -188,8 +188,7 @@ fn a_process_that_cannot_use_the_cache_leaves_the_old_one_serving() {
         (launch.clone().flags("-t 1"), "was made with -t 2"),
         (without_rings.flags("--driver io_uring"), "io_uring"),
     ] {
-        let (code, log) = launch.flags("--takeover").fail();
-        assert!(code == 71 && log.contains(cause), "{log}");
+        launch.flags("--takeover").assert_refused(71, cause);
         assert_eq!(client.get("k").unwrap(), "v");
     }
 }
@@ -265,8 +264,7 @@ fn the_file_changes_hands_only_when_a_takeover_succeeds() {
     let server = launch.clone().flags("-u nobody").start();
     let first_owners = owners();
     for (flags, cause) in [("-u daemon", "that of -u"), ("-s /absent/socket", "cannot listen")] {
-        let (code, log) = launch.clone().flags("--takeover").flags(flags).fail();
-        assert!(code == 71 && log.contains(cause), "{log}");
+        launch.clone().flags("--takeover").flags(flags).assert_refused(71, cause);
         assert_eq!(owners(), first_owners);
     }
     let _server = replace(replace(server, &launch.clone().flags("-u nobody")), &launch);
