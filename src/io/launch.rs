@@ -10,7 +10,7 @@ use nix::sys::resource::{Resource, getrlimit};
 use super::epoll::Epoll;
 use super::ring::Ring;
 use super::tunnels::Tunnels;
-use super::{Driver, Service, Waker, buffers, schedule};
+use super::{Driver, Service, Waker, schedule};
 
 /// `EX_SOFTWARE`
 const EXIT_CORE_DIED: i32 = 70;
@@ -86,7 +86,8 @@ pub fn open_driver() -> io::Result<Box<dyn Driver>> {
 
 /// Returns once every core is serving. If one stops later, the process exits.
 pub fn launch(cores: Vec<CoreSpec>, forced: Option<DriverKind>) -> Result<Launched, LaunchError> {
-    buffers::return_large_buffers_to_kernel();
+    #[cfg(target_env = "gnu")]
+    super::buffers::return_large_buffers_to_kernel()?;
     let mut links = Vec::new();
     for (number, spec) in cores.into_iter().enumerate() {
         let (report, reports) = mpsc::channel();

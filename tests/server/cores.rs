@@ -75,4 +75,16 @@ on_both_drivers! {
         assert!(client.stat("evictions") > 1000);
         assert!(server.status("VmRSS") - before_kb < 20 << 10);
     }
+
+    fn buffers_freed_between_those_in_use_go_back_to_the_kernel(launch) {
+        let server = launch.flags("-t 1 -m 4").start();
+        let before_kb = server.status("VmRSS");
+        let gained_mb = || server.status("VmRSS").saturating_sub(before_kb) >> 10;
+        let mut clients: Vec<_> = (0..100).map(|_| server.connect()).collect();
+        let unfinished = format!("set k 0 0 500000|{}", "v".repeat(499_000));
+        clients.iter_mut().for_each(|client| client.send(&unfinished));
+        wait_until("they are held", || gained_mb() > 40);
+        let _kept: Vec<_> = clients.into_iter().rev().step_by(10).collect();
+        wait_until("the others are given back", || gained_mb() < 25);
+    }
 }
