@@ -1,4 +1,4 @@
-//! Reusable byte buffers, so that serving allocates nothing and an idle
+//! Reusable buffers, so that serving allocates nothing and an idle
 //! connection holds nothing.
 
 const MAX_POOLED_BYTES: usize = 4 << 20;
@@ -28,33 +28,38 @@ pub fn return_large_buffers_to_kernel() -> std::io::Result<()> {
     thread::Builder::new().name("trim".into()).spawn(trim_holes).map(drop)
 }
 
-#[derive(Default)]
-pub struct BufferPool {
+pub struct BufferPool<T = u8> {
     /// A stack, so that the buffer taken is the one most likely to be cached.
-    free: Vec<Vec<u8>>,
+    free: Vec<Vec<T>>,
     pooled_bytes: usize,
 }
 
-impl BufferPool {
+impl<T> Default for BufferPool<T> {
+    fn default() -> Self {
+        Self { free: Vec::new(), pooled_bytes: 0 }
+    }
+}
+
+impl<T> BufferPool<T> {
     /// An empty buffer.
     #[inline]
-    pub fn take(&mut self) -> Vec<u8> {
+    pub fn take(&mut self) -> Vec<T> {
         let buffer = self.free.pop().unwrap_or_default();
-        self.pooled_bytes -= buffer.capacity();
+        self.pooled_bytes -= buffer.capacity() * size_of::<T>();
         buffer
     }
 
     /// Gives `buffer` some room if it has none.
     #[inline]
-    pub fn furnish(&mut self, buffer: &mut Vec<u8>) {
+    pub fn furnish(&mut self, buffer: &mut Vec<T>) {
         if buffer.capacity() == 0 {
             *buffer = self.take();
         }
     }
 
     #[inline]
-    pub fn give_back(&mut self, mut buffer: Vec<u8>) {
-        let bytes = buffer.capacity();
+    pub fn give_back(&mut self, mut buffer: Vec<T>) {
+        let bytes = buffer.capacity() * size_of::<T>();
         if bytes > 0 && self.pooled_bytes + bytes <= MAX_POOLED_BYTES {
             buffer.clear();
             self.pooled_bytes += bytes;

@@ -30,7 +30,7 @@ pub enum Part {
 
 /// The place of a reply that is owed. A quiet request has one too, because
 /// any later reply tells the client that it has been applied.
-struct Gap {
+pub struct Gap {
     holds: Holds,
     expected_bytes: usize,
     /// Its place in `early`.
@@ -105,7 +105,15 @@ impl Replies {
 
     /// Returns the number by which to fill it.
     #[inline]
-    pub fn leave_gap(&mut self, holds: Holds, expected_bytes: usize) -> u64 {
+    pub fn leave_gap(
+        &mut self,
+        holds: Holds,
+        expected_bytes: usize,
+        lists: &mut BufferPool<Gap>,
+    ) -> u64 {
+        if self.gaps.capacity() == 0 {
+            self.gaps = lists.take().into();
+        }
         self.expected_bytes += expected_bytes;
         self.held_keys += usize::from(matches!(holds, Holds::Key(_)));
         self.gaps.push_back(Gap { holds, expected_bytes, reply: None, position: self.held.len() });
@@ -141,6 +149,14 @@ impl Replies {
             let released = mem::take(&mut self.held_start);
             self.held.drain(..released);
             self.gaps.iter_mut().for_each(|gap| gap.position -= released);
+        }
+    }
+
+    /// Gives up the room for gaps, if there are none.
+    #[inline]
+    pub fn rest(&mut self, lists: &mut BufferPool<Gap>) {
+        if self.gaps.capacity() > 0 && self.gaps.is_empty() {
+            lists.give_back(mem::take(&mut self.gaps).into());
         }
     }
 
@@ -185,7 +201,7 @@ impl Replies {
         self.first_number += 1;
         match (part, self.error_of_get.is_empty()) {
             (Part::Reply, _) | (Part::EndOfGet, true) => self.ready.extend_from_slice(reply),
-            (Part::EndOfGet, false) => self.ready.append(&mut self.error_of_get),
+            (Part::EndOfGet, false) => self.ready.extend(mem::take(&mut self.error_of_get)),
             (Part::ErrorOfGet, true) => self.error_of_get.extend_from_slice(reply),
             (Part::ErrorOfGet, false) => {}
         }
@@ -211,6 +227,7 @@ mod tests {
     fn replies_leave_in_order_and_in_bounded_room_however_they_arrive() {
         let mut random = SmallRng::seed_from_u64(1);
         let (mut replies, buffers) = (Replies::new(64), &mut BufferPool::default());
+        let lists = &mut BufferPool::default();
         let (mut owed, mut expected, mut sent) = (Vec::new(), Vec::<u8>::new(), Vec::<u8>::new());
         for serial in 0..20_000 {
             let reply = vec![serial as u8; [0, 0, 3, 900][random.random_range(0..4)]];
@@ -218,12 +235,13 @@ mod tests {
             if random.random_bool(0.2) {
                 replies.tail(buffers).extend(reply);
             } else {
-                owed.push((replies.leave_gap(Holds::Nothing, 7), reply));
+                owed.push((replies.leave_gap(Holds::Nothing, 7, lists), reply));
             }
             while replies.is_held_up() || (serial % 5000 % 4999 < 20 && replies.has_gaps()) {
                 let (number, reply) = owed.swap_remove(random.random_range(0..owed.len()));
                 replies.fill_gap(number, &reply, Part::Reply, buffers);
             }
+            replies.rest(lists);
             sent.extend(replies.take_ready(buffers).unwrap_or_default());
             assert!(replies.early.len() < 4 * MAX_SPENT_EARLY_BYTES);
         }

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::time::Duration;
 
-use crate::harness::{Client, Server, wait_until};
+use crate::harness::{Client, Deployment, Server, wait_until};
 
 /// A connection may cost two megabytes, and a core's buffers as much again.
 const ALLOWANCE_KB: u64 = 5 << 10;
@@ -87,6 +87,25 @@ on_both_drivers! {
         for (number, client) in clients.iter_mut().enumerate() {
             client.expect("VERSION 1.6.45|");
             assert!((0..10).all(|key| client.get(&format!("{number}:{key}")) == Some(value(number))));
+        }
+    }
+
+    fn an_idle_connection_keeps_no_room_for_the_requests_that_it_had_in_flight(launch) {
+        let cache = launch.clone().flags("-t 4 -m 4").start();
+        let deployment = Deployment::of_one_pool(&[&cache]);
+        let router = deployment.used_by(launch).flags("-m 4").start();
+        for server in [&cache, &router] {
+            let connect = |_| {
+                let mut client = server.connect();
+                client.check(&(0..150).map(|key| format!("delete {key}|")).collect::<String>(), &"NOT_FOUND|".repeat(150));
+                client
+            };
+            // Until every receive buffer has been used.
+            (0..1100).map(connect).for_each(drop);
+            let before_kb = server.status("RssAnon");
+            let idle: Vec<_> = (0..500).map(connect).collect();
+            let grown_kb = server.status("RssAnon").saturating_sub(before_kb);
+            assert!(grown_kb < 3 * idle.len() as u64, "it grew by {grown_kb} KB");
         }
     }
 

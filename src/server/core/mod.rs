@@ -91,6 +91,7 @@ impl Core {
                 executor,
                 outboxes: Outboxes::new(id, shared.cores.len()),
                 buffers: BufferPool::default(),
+                gap_lists: BufferPool::default(),
                 sampler: Sampler::new(&shared.cores[id.0].hot_keys),
                 router: shared.routing.as_ref().map(|routing| Box::new(routing.router(id))),
             },

@@ -1,6 +1,7 @@
 //! Where each request goes: answered here, sent to its key's owner, or to all cores.
 
 use super::{Context, Pause, Session};
+use crate::io::BufferPool;
 use crate::protocol::{
     Command, Dump, Failure, Fetch, Form, MAX_KEY_BYTES, Reply, Request, Topics, encode,
 };
@@ -8,7 +9,7 @@ use crate::server::counters::Counter;
 use crate::server::dump::Walk;
 use crate::server::executor::{Call, Caller, Guard, NotYet, Read};
 use crate::server::mail::{Client, Ticket};
-use crate::server::replies::Holds;
+use crate::server::replies::{Gap, Holds};
 use crate::store::{Key, KeyHash};
 
 impl Session {
@@ -140,7 +141,7 @@ impl Session {
             let outcome = executor.execute(call, self.replies.tail(&mut context.buffers));
             self.update_guard(hash, outcome.map_err(|NotYet| Pause::AwaitingMemory)?, context);
         } else if context.outboxes.has_room(owner) {
-            let ticket = self.ticket(Holds::Key(hash), reply_bytes);
+            let ticket = self.ticket(Holds::Key(hash), reply_bytes, &mut context.gap_lists);
             context.outboxes.forward(owner, ticket, call);
         } else {
             return Err(Pause::OutboxFull(owner));
@@ -211,7 +212,7 @@ impl Session {
             _ => {}
         }
         for owner in executor.shared.store.shard_ids().filter(|&owner| owner != executor.id) {
-            let ticket = self.ticket(Holds::Everything, 0);
+            let ticket = self.ticket(Holds::Everything, 0, &mut context.gap_lists);
             context.outboxes.forward(owner, ticket, &self.keyless(&unanswered));
         }
         encode(request, &Reply::Ok, self.replies.tail(&mut context.buffers));
@@ -316,7 +317,7 @@ impl Session {
         }
     }
 
-    fn ticket(&mut self, holds: Holds, reply_bytes: usize) -> Ticket {
-        Ticket { client: self.client, number: self.replies.leave_gap(holds, reply_bytes) }
+    fn ticket(&mut self, holds: Holds, reply_bytes: usize, lists: &mut BufferPool<Gap>) -> Ticket {
+        Ticket { client: self.client, number: self.replies.leave_gap(holds, reply_bytes, lists) }
     }
 }

@@ -72,7 +72,7 @@ impl Session {
         };
         let expected_bytes =
             if request.command.returns_value() { forwarding.expected_bytes } else { 0 };
-        self.replies.leave_gap(holds, expected_bytes);
+        self.replies.leave_gap(holds, expected_bytes, &mut context.gap_lists);
         context.executor.charge(request.value.len());
         Ok(())
     }
@@ -88,7 +88,7 @@ impl Session {
     pub(super) fn end_get(&mut self, request: &Request, context: &mut Context) {
         let mut end = context.buffers.take();
         encode(request, &Reply::End, &mut end);
-        let number = self.replies.leave_gap(Holds::Nothing, 0);
+        let number = self.replies.leave_gap(Holds::Nothing, 0, &mut context.gap_lists);
         self.replies.fill_gap(number, &end, Part::EndOfGet, &mut context.buffers);
         context.buffers.give_back(end);
     }

@@ -15,7 +15,7 @@ use super::executor::Executor;
 use super::guards::Guards;
 use super::hot_keys::Sampler;
 use super::mail::{Answer, Client, Outboxes, Ticket};
-use super::replies::{Part, Replies};
+use super::replies::{Gap, Part, Replies};
 use super::security::refresher::Outcome;
 use super::watch::Subscription;
 use crate::io::BufferPool;
@@ -45,6 +45,7 @@ pub struct Context {
     pub executor: Executor,
     pub outboxes: Outboxes,
     pub buffers: BufferPool,
+    pub gap_lists: BufferPool<Gap>,
     pub router: Option<Box<Router<Ticket>>>,
     pub sampler: Sampler,
 }
@@ -212,6 +213,7 @@ impl Session {
     /// Nothing while earlier output is unsent.
     #[inline]
     pub fn take_output(&mut self, context: &mut Context) -> Option<Vec<u8>> {
+        self.replies.rest(&mut context.gap_lists);
         if self.is_sending() {
             return None;
         }
