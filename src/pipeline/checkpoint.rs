@@ -32,6 +32,11 @@ impl Checkpoint {
         Self { position, journal_end: 0, cursors: BTreeMap::new(), current_at: 0 }
     }
 
+    /// Whether it only fixes where to begin: no run has got as far as writing one.
+    pub fn is_first(&self) -> bool {
+        self.cursors.is_empty() && self.position != Position::Lost
+    }
+
     /// `None` if there is none. A damaged one has a lost position.
     pub fn read(directory: &Path) -> io::Result<Option<Self>> {
         let contents = match fs::read(directory.join(NAME)) {

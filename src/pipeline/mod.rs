@@ -82,8 +82,6 @@ pub struct Beginning {
 pub struct Pipeline {
     pub status: Arc<Status>,
     storage: Storage,
-    /// It has not followed this database before.
-    pub is_new: bool,
     run: Mutex<Run>,
 }
 
@@ -139,16 +137,17 @@ impl Pipeline {
             Checkpoint::at(position).write(directory).map_err(unusable)?;
         }
         let run = Mutex::new(Run { plan: Arc::new(plan), beginning: Some(beginning), books: None });
-        Ok(Self { status: Arc::default(), storage, is_new, run })
+        Ok(Self { status: Arc::default(), storage, run })
     }
 
-    /// Any predecessor must have stopped. `doubts_all` first deletes all that the log could name.
-    pub fn start(&self, access: &Access, doubts_all: bool) -> io::Result<()> {
+    /// Any predecessor must have stopped. Nothing is known of the changes that a warm cache
+    /// missed before it had a pipeline, so it first loses all that the log could name.
+    pub fn start(&self, access: &Access, is_warm: bool) -> io::Result<()> {
         let mut run = self.run.lock();
         let (plan, beginning) = (Arc::clone(&run.plan), run.beginning.take());
         let books =
             Arc::new(self.storage.open_books(&plan, beginning, Arc::clone(&self.status))?);
-        if doubts_all {
+        if is_warm && Checkpoint::read(&self.storage.directory)?.is_some_and(|it| it.is_first()) {
             let mut keys = Keys::default();
             plan.subject.add_everything(&mut keys);
             keys.drain(|records| books.append(records))?;

@@ -5,7 +5,6 @@ pub mod plan;
 
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use crossbeam::queue::SegQueue;
@@ -35,7 +34,6 @@ pub struct Following {
     extents: Vec<Debt>,
     /// Connections that a core has yet to take.
     knocks: SegQueue<Socket>,
-    has_started: AtomicBool,
     _lock: DirectoryLock,
 }
 
@@ -59,7 +57,6 @@ impl Following {
             planner,
             extents,
             knocks: SegQueue::new(),
-            has_started: false.into(),
             _lock: lock,
         })
     }
@@ -78,10 +75,8 @@ impl Following {
             Some(routing) => routing.fleet.edition().topology.holders_of(key, unix_time()),
             None => vec![Address::Local],
         });
-        // Nothing is known of the changes that a warm cache missed before it had a pipeline.
-        let is_first = self.pipeline.is_new && !self.has_started.swap(true, Relaxed);
-        let doubts_all = is_first && shared.routing.is_none() && shared.store.usage().items > 0;
-        if let Err(error) = self.pipeline.start(&Access { connect, locate }, doubts_all) {
+        let is_warm = shared.routing.is_none() && shared.store.usage().items > 0;
+        if let Err(error) = self.pipeline.start(&Access { connect, locate }, is_warm) {
             tracing::error!("stopping, because the pipeline cannot start: {error}");
             process::request_stop();
         }

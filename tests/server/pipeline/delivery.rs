@@ -162,9 +162,23 @@ fn a_checkpoint_that_has_gone_missing_is_a_gap() {
 
 #[test]
 fn a_warm_cache_that_begins_to_follow_doubts_what_it_has() {
-    let rig = Rig::new(Engine::Mariadb);
-    let server = rig.file.used_by(crate::harness::Launch::new()).start();
-    store(&mut server.connect(), KEYS);
-    let successor = rig.launch(USERS).flags("--takeover --templates-only").start();
-    wait_until("its keys are gone", || survivors(&mut successor.connect(), KEYS) == "other");
+    for fails_once in [false, true] {
+        let rig = Rig::new(Engine::Mariadb);
+        let server = rig.file.used_by(crate::harness::Launch::new()).start();
+        store(&mut server.connect(), KEYS);
+        let launch = rig.launch(USERS).flags("--takeover --templates-only");
+        if fails_once {
+            let (_, log) = launch.clone().flags("-s /nonexistent/socket").fail();
+            assert!(log.contains("has no checkpoint"), "{log}");
+        }
+        let successor = launch.clone().start();
+        let mut client = successor.connect();
+        wait_until("its keys are gone", || survivors(&mut client, KEYS) == "other");
+
+        rig.settle(&mut client);
+        store(&mut client, KEYS);
+        let _next = launch.start();
+        rig.settle(&mut client);
+        assert_eq!(survivors(&mut client, KEYS), KEYS);
+    }
 }
