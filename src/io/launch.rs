@@ -54,6 +54,8 @@ pub enum LaunchError {
     Ring(io::Error),
     #[error("glommio cannot start: {0}{hint}", hint = memlock_hint())]
     Glommio(io::Error),
+    #[error("cannot start the thread that trims the heap: {0}")]
+    Trim(io::Error),
     #[error("cannot start a core: {0}")]
     Core(#[from] io::Error),
 }
@@ -87,7 +89,7 @@ pub fn open_driver() -> io::Result<Box<dyn Driver>> {
 /// Returns once every core is serving. If one stops later, the process exits.
 pub fn launch(cores: Vec<CoreSpec>, forced: Option<DriverKind>) -> Result<Launched, LaunchError> {
     #[cfg(target_env = "gnu")]
-    super::buffers::return_large_buffers_to_kernel()?;
+    super::buffers::return_large_buffers_to_kernel().map_err(LaunchError::Trim)?;
     let mut links = Vec::new();
     for (number, spec) in cores.into_iter().enumerate() {
         let (report, reports) = mpsc::channel();

@@ -8,7 +8,6 @@ use std::{fs, io};
 
 use md5::{Digest, Md5};
 
-use crate::protocol::printable;
 use crate::router::Origin;
 use crate::server::clock;
 use crate::text_file;
@@ -45,7 +44,7 @@ impl Source {
 
     pub fn name(&self) -> String {
         match self {
-            Self::File(path) => printable(path.as_os_str().as_bytes()).to_string(),
+            Self::File(path) => path.to_string_lossy().escape_debug().to_string(),
             Self::Inline(_) => "--config".into(),
         }
     }

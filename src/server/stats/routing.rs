@@ -24,7 +24,7 @@ pub fn report_general(routing: &Routing, now: UnixTime, lines: &mut Lines) {
 }
 
 pub fn report_settings(routing: &Routing, lines: &mut Lines) {
-    lines.stat("config_file", &routing.fleet.edition().origin.file);
+    lines.stat("config_file", printable(routing.fleet.edition().origin.file.as_bytes()));
     routing.fleet.policy.options().into_iter().for_each(|(name, value)| lines.stat(name, value));
 }
 
