@@ -113,6 +113,10 @@ impl Driver {
     fn step(&mut self) -> bool {
         self.router.advance();
         while let Some(mut job) = self.waiting.pop_front_if(|_| self.router.has_room()) {
+            // Callers that time out and ask again would otherwise lengthen the queue without end.
+            if job.is_unwanted() {
+                continue;
+            }
             let sent = Job {
                 value: std::mem::take(&mut job.value),
                 form: job.form,

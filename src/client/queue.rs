@@ -78,6 +78,11 @@ impl Job {
         }
     }
 
+    /// A read whose call was cancelled.
+    pub fn is_unwanted(&self) -> bool {
+        !self.command.is_change() && self.reply.as_ref().is_some_and(oneshot::Sender::is_closed)
+    }
+
     pub fn unchecked(command: Command, key: Box<str>) -> Self {
         Self { command, form: Form::TEXT, key, value: Vec::new(), reply: None, is_retry: false }
     }

@@ -186,6 +186,16 @@ async fn a_gutter_a_replica_and_a_warm_cluster_stand_in_as_for_a_router() {
     .await;
 }
 
+#[tokio::test]
+async fn a_cancelled_call_that_has_not_left_is_dropped_if_it_reads_and_sent_if_it_changes() {
+    let server = Launch::new().start();
+    let client = client_of(&server).await;
+    assert!(futures_util::poll!(Box::pin(client.get("k"))).is_pending());
+    assert!(futures_util::poll!(Box::pin(client.set("k", "v", HOUR))).is_pending());
+    assert_eq!(client.get("k").await.unwrap().unwrap(), b"v");
+    assert_eq!(server.connect().stat("cmd_get"), 1);
+}
+
 #[test]
 fn a_client_whose_runtime_has_ended_does_not_hang() {
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();

@@ -53,6 +53,17 @@ async fn a_herd_in_several_processes_loads_once() {
     }
 }
 
+async fn cancel_before_the_lease_comes(server: &Server, client: &Client, key: &str) {
+    server.freeze();
+    let mut reading = Box::pin(read(client, key, "unused"));
+    // The second poll rings for the driver, which takes the request during the yield.
+    for _ in 0..2 {
+        assert!(futures_util::poll!(&mut reading).is_pending());
+        tokio::task::yield_now().await;
+    }
+    server.signal(nix::sys::signal::SIGCONT);
+}
+
 #[tokio::test]
 async fn with_no_cache_callers_share_a_load_but_none_that_began_before_them() {
     let client = patient(Builder::servers([private_address().to_string()])).await;
@@ -91,8 +102,7 @@ async fn a_loader_that_fails_or_is_cancelled_frees_its_key_at_once() {
     finish.send(Err(Error::Config("the database is down".into()))).unwrap();
     assert!(failing.await.unwrap().is_err());
     begin_load(&client, "cancelled").await.1.abort();
-    // This one goes before its lease has come.
-    assert!(futures_util::poll!(Box::pin(read(&client, "early", "unused"))).is_pending());
+    cancel_before_the_lease_comes(&server, &client, "early").await;
     until(async || client.stats().misses == 3).await;
     for key in ["failed", "cancelled", "early"] {
         read(&other, key, "v").await;
@@ -143,10 +153,11 @@ async fn the_many_key_form_loads_just_what_missed_together() {
 async fn a_lease_that_comes_after_its_client_is_dropped_is_given_back() {
     let server = Launch::new().flags("-U -1 --lease-seconds 3600").start();
     let client = client_of(&server).await;
-    assert!(futures_util::poll!(Box::pin(read(&client, "k", "unused"))).is_pending());
+    cancel_before_the_lease_comes(&server, &client, "k").await;
     drop(client);
     let runtime = tokio::runtime::Handle::current();
     until(async || runtime.metrics().num_alive_tasks() == 0).await;
+    assert_eq!(server.connect().stat("cmd_get"), 1);
     read(&client_of(&server).await, "k", "v").await;
     assert_eq!(server.connect().get("k").as_deref(), Some("v"));
 }
