@@ -20,6 +20,7 @@ use crate::topology::Lane;
 const LIVELY: Duration = Duration::from_secs(1);
 
 pub struct Books {
+    pub cache: u64,
     state: Mutex<State>,
     changed: Condvar,
     /// The last one written. Locked for the writing, which the rest does not wait for.
@@ -85,6 +86,7 @@ impl Books {
         let state =
             State { is_over: false, journal, durable_position: position.clone(), position, lanes };
         Self {
+            cache: checkpoint.cache,
             state: Mutex::new(state),
             changed: Condvar::new(),
             written: Mutex::new(None),
@@ -156,6 +158,7 @@ impl Books {
                 .map(|lane| (lane.name.clone(), lane.paid_until()))
                 .collect(),
             current_at: if is_last { state.current_at().as_micros() as u64 } else { 0 },
+            cache: self.cache,
         };
         let synced_until = written.as_ref().map_or(0, |written| written.journal_end);
         let unsynced: Vec<_> = state.journal.segments_from(synced_until).cloned().collect();

@@ -25,16 +25,14 @@ pub struct Checkpoint {
     pub cursors: BTreeMap<String, u64>,
     /// For a successor: in microseconds of uptime, when all lanes were last current.
     pub current_at: u64,
+    /// Which cache's items these deletes have kept up with.
+    #[serde(default)]
+    pub cache: u64,
 }
 
 impl Checkpoint {
     pub fn at(position: Position) -> Self {
-        Self { position, journal_end: 0, cursors: BTreeMap::new(), current_at: 0 }
-    }
-
-    /// Whether it only fixes where to begin: no run has got as far as writing one.
-    pub fn is_first(&self) -> bool {
-        self.cursors.is_empty() && self.position != Position::Lost
+        Self { position, journal_end: 0, cursors: BTreeMap::new(), current_at: 0, cache: 0 }
     }
 
     /// `None` if there is none. A damaged one has a lost position.

@@ -76,6 +76,10 @@ pub struct Storage {
 pub struct Beginning {
     /// The cache has been serving, and following, until now.
     pub is_successor: bool,
+    /// It was left by an earlier process, with any items and leases.
+    pub is_warm: bool,
+    /// Tells it from other caches.
+    pub cache: u64,
     pub replay_from: Option<u32>,
 }
 
@@ -140,18 +144,23 @@ impl Pipeline {
         Ok(Self { status: Arc::default(), storage, run })
     }
 
-    /// Any predecessor must have stopped. Nothing is known of the changes that a warm cache
-    /// missed before it had a pipeline, so it first loses all that the log could name.
-    pub fn start(&self, access: &Access, is_warm: bool) -> io::Result<()> {
+    /// Any predecessor must have stopped.
+    pub fn start(&self, access: &Access) -> io::Result<()> {
         let mut run = self.run.lock();
         let (plan, beginning) = (Arc::clone(&run.plan), run.beginning.take());
-        let books =
-            Arc::new(self.storage.open_books(&plan, beginning, Arc::clone(&self.status))?);
-        if is_warm && Checkpoint::read(&self.storage.directory)?.is_some_and(|it| it.is_first()) {
-            let mut keys = Keys::default();
-            plan.subject.add_everything(&mut keys);
-            keys.drain(|records| books.append(records))?;
+        let mut books = self.storage.open_books(&plan, beginning, Arc::clone(&self.status))?;
+        if let Some(beginning) = beginning.filter(|beginning| beginning.cache != books.cache) {
+            // Nothing is known of the changes that it missed before it had this checkpoint.
+            if beginning.is_warm {
+                let mut keys = Keys::default();
+                plan.subject.add_everything(&mut keys);
+                keys.drain(|records| books.append(records))?;
+            }
+            books.cache = beginning.cache;
+            // Or a crash now would have it doubted again. The next checkpoint reports a failure.
+            let _ = books.save(false);
         }
+        let books = Arc::new(books);
         run.books = Some(Arc::clone(&books));
         let spawn = |name: &str, work: Work| {
             let (plan, books, status) =

@@ -27,7 +27,7 @@ pub fn read_state(directory: &Path, replay_from: Option<u32>) -> io::Result<Vec<
     let plan = Plan { subject: subject(), lanes, monitor_interval: Duration::ZERO };
     let storage = Storage { directory: directory.into(), journal_bytes: JOURNAL_BYTES };
     let _ = Journal::reach(directory);
-    let beginning = Beginning { is_successor: true, replay_from };
+    let beginning = Beginning { is_successor: true, replay_from, ..Beginning::default() };
     let (books, mut deleted) =
         (storage.open_books(&plan, Some(beginning), Arc::default())?, Vec::new());
     let mut serve = || loop {

@@ -46,7 +46,7 @@ use std::process::ExitCode;
 
 use self::core::Core;
 use crate::io::{self, CoreSpec, Launched};
-use crate::pipeline::Plan;
+use crate::pipeline::{Beginning, Plan};
 use crate::store::Store;
 use crate::topology::{Invalidation, Topology};
 use clock::Clock;
@@ -164,7 +164,9 @@ fn serve(settings: Settings) -> Result<(), StartError> {
             Routing::new(&settings, reloader, topology, pass, is_successor)
         })
         .transpose()?;
-    let follow = |(planner, plan)| signals.let_stop(|| Following::new(planner, plan, is_successor));
+    let is_warm = routing.is_none() && restart.as_ref().is_some_and(|restart| !restart.is_new);
+    let beginning = Beginning { is_successor, is_warm, cache: store.identity(), replay_from: None };
+    let follow = |(planner, plan)| signals.let_stop(|| Following::new(planner, plan, beginning));
     let following = planned.map(follow).transpose()?;
     sockets.bind_unix(&settings, &mut inherited)?;
     drop(inherited);

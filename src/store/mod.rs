@@ -182,6 +182,11 @@ impl Store {
         (!taken).then(|| Shard::new(self, id))
     }
 
+    /// The same for as long as its items are kept, and unlike any other store's.
+    pub fn identity(&self) -> u64 {
+        self.key(b"").hash.rehash(&self.secrets)
+    }
+
     pub fn reader(&self) -> Reader<'_> {
         Reader::new(self)
     }

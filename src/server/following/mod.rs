@@ -38,19 +38,20 @@ pub struct Following {
 }
 
 impl Following {
-    pub fn new(planner: Planner, plan: Plan, is_successor: bool) -> Result<Self, StartError> {
+    pub fn new(planner: Planner, plan: Plan, beginning: Beginning) -> Result<Self, StartError> {
         let options = &planner.options;
         let Some(directory) = options.state_dir.clone() else {
             return Err(StartError::Usage(
                 "the pipeline needs --state-dir DIRECTORY, for its checkpoint".into(),
             ));
         };
-        let lock = patiently(|| DirectoryLock::take(&directory, "pipeline", is_successor));
+        let lock =
+            patiently(|| DirectoryLock::take(&directory, "pipeline", beginning.is_successor));
         let lock = lock.map_err(StartError::directory("--state-dir", &directory))?;
         let storage =
             Storage { directory, journal_bytes: options.journal_limit.saturating_mul(1 << 20) };
         let (extents, unfit) = (plan.subject.extents(), cannot_follow(&plan));
-        let beginning = Beginning { is_successor, replay_from: options.replay_from };
+        let beginning = Beginning { replay_from: options.replay_from, ..beginning };
         Ok(Self {
             pipeline: Pipeline::prepare(plan, storage, beginning).map_err(unfit)?,
             max_lag: options.max_lag,
@@ -75,8 +76,7 @@ impl Following {
             Some(routing) => routing.fleet.edition().topology.holders_of(key, unix_time()),
             None => vec![Address::Local],
         });
-        let is_warm = shared.routing.is_none() && shared.store.usage().items > 0;
-        if let Err(error) = self.pipeline.start(&Access { connect, locate }, is_warm) {
+        if let Err(error) = self.pipeline.start(&Access { connect, locate }) {
             tracing::error!("stopping, because the pipeline cannot start: {error}");
             process::request_stop();
         }

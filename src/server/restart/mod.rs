@@ -42,7 +42,8 @@ pub struct Restart {
     door: Option<Socket>,
     /// Root, if it takes over from another user.
     next_user: Option<User>,
-    is_new: bool,
+    /// The file had no cache that could be kept.
+    pub is_new: bool,
 }
 
 impl Restart {

@@ -3,7 +3,7 @@ use std::fs;
 use super::relay::{Mode, Relay};
 use super::{Engine, Rig, USERS, store, survivors};
 use crate::harness::database::copy;
-use crate::harness::{Server, wait_until};
+use crate::harness::{CacheFile, Launch, Server, wait_until};
 
 const KEYS: &str = "user:1 user:2 other";
 
@@ -162,15 +162,25 @@ fn a_checkpoint_that_has_gone_missing_is_a_gap() {
 
 #[test]
 fn a_warm_cache_that_begins_to_follow_doubts_what_it_has() {
-    for fails_once in [false, true] {
-        let rig = Rig::new(Engine::Mariadb);
-        let server = rig.file.used_by(crate::harness::Launch::new()).start();
-        store(&mut server.connect(), KEYS);
-        let launch = rig.launch(USERS).flags("--takeover --templates-only");
-        if fails_once {
-            let (_, log) = launch.clone().flags("-s /nonexistent/socket").fail();
+    let first_attempts: [fn(&mut Rig); 3] = [
+        |_| {},
+        |rig| {
+            let (_, log) = rig.launch(USERS).flags("--takeover -s /nonexistent/socket").fail();
             assert!(log.contains("has no checkpoint"), "{log}");
-        }
+        },
+        // A rehearsal on another cache.
+        |rig| {
+            let warm = std::mem::replace(&mut rig.file, CacheFile::new());
+            rig.launch(USERS).start().stop();
+            rig.file = warm;
+        },
+    ];
+    for first_attempt in first_attempts {
+        let mut rig = Rig::new(Engine::Mariadb);
+        let server = rig.file.used_by(Launch::new()).start();
+        store(&mut server.connect(), KEYS);
+        first_attempt(&mut rig);
+        let launch = rig.launch(USERS).flags("--takeover --templates-only");
         let successor = launch.clone().start();
         let mut client = successor.connect();
         wait_until("its keys are gone", || survivors(&mut client, KEYS) == "other");
@@ -181,4 +191,16 @@ fn a_warm_cache_that_begins_to_follow_doubts_what_it_has() {
         rig.settle(&mut client);
         assert_eq!(survivors(&mut client, KEYS), KEYS);
     }
+}
+
+#[test]
+fn an_empty_cache_that_begins_to_follow_voids_its_leases() {
+    let rig = Rig::new(Engine::Mariadb);
+    let server = rig.file.used_by(Launch::new()).flags("--lease-seconds 3600").start();
+    let mut client = server.connect();
+    let token = server.connect().ask("lease-get user:1|").split(' ').nth(2).unwrap().to_owned();
+    let _successor = rig.launch(USERS).flags("--takeover --lease-seconds 3600").start();
+    wait_until("it has flushed", || client.stat("cmd_flush") == 1);
+    rig.settle(&mut client);
+    client.check(&format!("lease-set user:1 {token} 0 0 3|old|get user:1|"), "NOT_STORED|END|");
 }
