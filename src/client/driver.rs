@@ -113,7 +113,7 @@ impl Driver {
     fn step(&mut self) -> bool {
         self.router.advance();
         while let Some(mut job) = self.waiting.pop_front_if(|_| self.router.has_room()) {
-            // Callers that time out and ask again would otherwise lengthen the queue without end.
+            // After a stall, the calls that gave up would delay those that still wait.
             if job.is_unwanted() {
                 continue;
             }

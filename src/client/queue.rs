@@ -78,9 +78,10 @@ impl Job {
         }
     }
 
-    /// A read whose call was cancelled.
+    /// A read whose call was cancelled. A retry may still have a lease to free.
     pub fn is_unwanted(&self) -> bool {
-        !self.command.is_change() && self.reply.as_ref().is_some_and(oneshot::Sender::is_closed)
+        let is_cancelled = self.reply.as_ref().is_some_and(oneshot::Sender::is_closed);
+        is_cancelled && !self.command.is_change() && !self.is_retry
     }
 
     pub fn unchecked(command: Command, key: Box<str>) -> Self {

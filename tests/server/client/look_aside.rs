@@ -163,6 +163,19 @@ async fn a_lease_that_comes_after_its_client_is_dropped_is_given_back() {
 }
 
 #[tokio::test]
+async fn a_cancelled_call_frees_a_lease_that_came_in_a_reply_too_large_for_udp() {
+    let server = Launch::new().flags("-U -1 --lease-seconds 3600").start();
+    let client = client_of(&server).await;
+    read(&client, "first", "v").await;
+    server.connect().set("k", &"x".repeat(200_000));
+    server.connect().check("delete k|", "DELETED|");
+    cancel_before_the_lease_comes(&server, &client, "k").await;
+    until(async || client.stats().misses == 2).await;
+    read(&client, "k", "v").await;
+    assert_eq!(server.connect().get("k").as_deref(), Some("v"));
+}
+
+#[tokio::test]
 async fn a_loader_that_hangs_does_not_hold_up_others_for_ever() {
     let client = patient(Builder::servers([private_address().to_string()])).await;
     let _hanging = begin_load(&client, "k").await;
