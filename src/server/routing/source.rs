@@ -44,7 +44,7 @@ impl Source {
 
     pub fn name(&self) -> String {
         match self {
-            Self::File(path) => path.to_string_lossy().escape_debug().to_string(),
+            Self::File(path) => path.to_string_lossy().replace(char::is_control, "?"),
             Self::Inline(_) => "--config".into(),
         }
     }

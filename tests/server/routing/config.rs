@@ -83,8 +83,8 @@ fn validation_names_the_file_and_the_line_and_starts_nothing() {
         "{log}"
     );
     Launch::new().flags("--config /dev/zero").assert_refused(78, "larger than 16 MB");
-    let odd_name = Launch::new().arguments(["--config", "/Été 26/a\nb.toml"]);
-    odd_name.assert_refused(78, r"/Été 26/a\nb.toml: No such file");
+    let odd_name = Launch::new().arguments(["--config", "/L'été 26/a\nb.toml"]);
+    odd_name.assert_refused(78, "/L'été 26/a?b.toml: No such file");
     assert!(Launch::new().flags("--cluster east/a").fail().1.contains("--config"));
 }
 
