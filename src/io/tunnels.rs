@@ -1,6 +1,6 @@
 //! TLS, as a layer over either driver. Its user sends and receives plain bytes.
 
-use std::io::{self, BufRead, Write};
+use std::io::{self, BufRead, Read, Write};
 use std::mem;
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -39,6 +39,14 @@ enum Sending {
     /// Only a part of the handshake, or an alert.
     Own,
     Plain,
+}
+
+struct NothingYet;
+
+impl Read for NothingYet {
+    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+        Err(io::ErrorKind::WouldBlock.into())
+    }
 }
 
 impl Tunnels {
@@ -90,6 +98,8 @@ impl Tunnel {
             }
             self.has_ended = true;
         }
+        // rustls gives up the room of a large record only when it is next asked to read.
+        let _ = self.tls.read_tls(&mut NothingYet);
     }
 
     fn on_sent(&mut self, stream: StreamId, delivered: bool, on_event: &mut dyn FnMut(Event)) {

@@ -11,6 +11,8 @@ use crate::store::{KeyHash, Moment, Token};
 
 /// A client need not fill what it misses, so the oldest are forgotten.
 const GENERATION: usize = 7000;
+/// The room that a table keeps once all its misses are filled.
+const IDLE_CAPACITY: usize = 28;
 const NEVER_VALID: Token = Token(0);
 
 #[derive(Default, Serialize, Deserialize)]
@@ -32,10 +34,9 @@ impl Guards {
     }
 
     pub fn update(&mut self, hash: KeyHash, guard: Guard, lifetime: Duration, now: Moment) {
-        self.older.remove(&hash);
+        forget(&mut self.older, hash);
         let Guard::Holding(token) = guard else {
-            self.newer.remove(&hash);
-            return;
+            return forget(&mut self.newer, hash);
         };
         if self.newer.len() == GENERATION {
             if !self.older.is_empty() {
@@ -45,5 +46,11 @@ impl Guards {
             self.older_until = now + lifetime;
         }
         self.newer.insert(hash, token);
+    }
+}
+
+fn forget(misses: &mut HashMap<KeyHash, Token>, hash: KeyHash) {
+    if misses.remove(&hash).is_some() && misses.is_empty() {
+        misses.shrink_to(IDLE_CAPACITY);
     }
 }
