@@ -27,7 +27,7 @@ mod status;
 mod template;
 mod trouble;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 use std::{io, thread};
@@ -78,7 +78,7 @@ pub struct Beginning {
     pub is_successor: bool,
     /// It was left by an earlier process, with any items and leases.
     pub is_warm: bool,
-    /// Tells it from other caches.
+    /// Tells it from other caches. A router has 0.
     pub cache: u64,
     pub replay_from: Option<u32>,
 }
@@ -111,6 +111,14 @@ macro_rules! by_family {
     };
 }
 
+impl Beginning {
+    /// Whether the process that holds the directory can be the one that this takes over from.
+    pub fn may_share(&self, directory: &Path) -> bool {
+        let named = Checkpoint::read(directory).ok().flatten().map_or(0, |it| it.cache);
+        self.is_successor && (named == self.cache || named == 0 || self.cache == 0)
+    }
+}
+
 impl Pipeline {
     /// Checks the database. The first time, it also fixes the place from which that is followed.
     /// Later, a database that is down does not keep the cache down too.
@@ -135,9 +143,7 @@ impl Pipeline {
         }
         if is_new {
             let position = by_family!(subject, S => S::open(subject, Start::First)?.position());
-            tracing::info!(
-                "{directory:?} has no checkpoint, so nothing from before {position} is deleted"
-            );
+            tracing::info!("{directory:?} has no checkpoint, so the log is read from {position}");
             Checkpoint::at(position).write(directory).map_err(unusable)?;
         }
         let run = Mutex::new(Run { plan: Arc::new(plan), beginning: Some(beginning), books: None });
@@ -152,6 +158,10 @@ impl Pipeline {
         if let Some(beginning) = beginning.filter(|beginning| beginning.cache != books.cache) {
             // Nothing is known of the changes that it missed before it had this checkpoint.
             if beginning.is_warm {
+                tracing::warn!(
+                    "this cache has not followed with {:?}, so all that the log could name is deleted",
+                    self.storage.directory
+                );
                 let mut keys = Keys::default();
                 plan.subject.add_everything(&mut keys);
                 keys.drain(|records| books.append(records))?;
@@ -234,7 +244,7 @@ impl Storage {
                 plan.subject.database
             );
         }
-        if beginning.is_some_and(|beginning| !beginning.is_successor) {
+        if beginning.is_some_and(|it| !it.is_successor || it.cache != checkpoint.cache) {
             checkpoint.current_at = 0;
         }
         let journal = Journal::open(directory, checkpoint.journal_end, *journal_bytes)?;

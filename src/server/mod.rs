@@ -165,7 +165,8 @@ fn serve(settings: Settings) -> Result<(), StartError> {
         })
         .transpose()?;
     let is_warm = routing.is_none() && restart.as_ref().is_some_and(|restart| !restart.is_new);
-    let beginning = Beginning { is_successor, is_warm, cache: store.identity(), replay_from: None };
+    let cache = if routing.is_none() { store.identity() } else { 0 };
+    let beginning = Beginning { is_successor, is_warm, cache, replay_from: None };
     let follow = |(planner, plan)| signals.let_stop(|| Following::new(planner, plan, beginning));
     let following = planned.map(follow).transpose()?;
     sockets.bind_unix(&settings, &mut inherited)?;

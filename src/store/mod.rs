@@ -182,7 +182,7 @@ impl Store {
         (!taken).then(|| Shard::new(self, id))
     }
 
-    /// The same for as long as its items are kept, and unlike any other store's.
+    /// The same for as long as its items are kept, and shared only by copies of its file.
     pub fn identity(&self) -> u64 {
         self.key(b"").hash.rehash(&self.secrets)
     }

@@ -45,8 +45,9 @@ impl Following {
                 "the pipeline needs --state-dir DIRECTORY, for its checkpoint".into(),
             ));
         };
-        let lock =
-            patiently(|| DirectoryLock::take(&directory, "pipeline", beginning.is_successor));
+        let lock = patiently(|| {
+            DirectoryLock::take(&directory, "pipeline", beginning.may_share(&directory))
+        });
         let lock = lock.map_err(StartError::directory("--state-dir", &directory))?;
         let storage =
             Storage { directory, journal_bytes: options.journal_limit.saturating_mul(1 << 20) };

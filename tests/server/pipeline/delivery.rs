@@ -3,7 +3,7 @@ use std::fs;
 use super::relay::{Mode, Relay};
 use super::{Engine, Rig, USERS, store, survivors};
 use crate::harness::database::copy;
-use crate::harness::{CacheFile, Launch, Server, wait_until};
+use crate::harness::{CacheFile, Deployment, Launch, Server, wait_until};
 
 const KEYS: &str = "user:1 user:2 other";
 
@@ -162,11 +162,15 @@ fn a_checkpoint_that_has_gone_missing_is_a_gap() {
 
 #[test]
 fn a_warm_cache_that_begins_to_follow_doubts_what_it_has() {
-    let first_attempts: [fn(&mut Rig); 3] = [
+    let first_attempts: [fn(&mut Rig); 4] = [
         |_| {},
         |rig| {
             let (_, log) = rig.launch(USERS).flags("--takeover -s /nonexistent/socket").fail();
             assert!(log.contains("has no checkpoint"), "{log}");
+        },
+        |rig| {
+            let deployment = Deployment::new("pool.default.servers = ['local']", &[]);
+            deployment.used_by(rig.launch(USERS)).flags("--takeover").start().stop();
         },
         // A rehearsal on another cache.
         |rig| {
@@ -191,6 +195,27 @@ fn a_warm_cache_that_begins_to_follow_doubts_what_it_has() {
         rig.settle(&mut client);
         assert_eq!(survivors(&mut client, KEYS), KEYS);
     }
+}
+
+#[test]
+fn a_successor_neither_shares_another_caches_directory_nor_trusts_its_lag() {
+    let mut rig = Rig::new(Engine::Mariadb);
+    let other = rig.launch(USERS).start();
+    rig.settle(&mut other.connect());
+    let _others_file = std::mem::replace(&mut rig.file, CacheFile::new());
+    let server = rig.file.used_by(Launch::new()).start();
+    let mut client = server.connect();
+    store(&mut client, KEYS);
+    let launch = rig.launch(USERS).flags("--takeover --max-lag 1h");
+    assert!(launch.clone().fail().1.contains("another pipeline is using it"));
+
+    other.stop();
+    let relay = Relay::to(rig.database.address);
+    relay.set(Mode::Silent);
+    let successor = launch.arguments(["--follow", &rig.database.url_at(relay.address)]).start();
+    wait_until("it has flushed", || client.stat("cmd_flush") == 1);
+    assert!(successor.has_logged("has not followed with"));
+    client.check("set user:1 0 0 1|v|get user:1|", "STORED|END|");
 }
 
 #[test]
