@@ -41,7 +41,7 @@ impl Outcome {
             Placement::Apart => cpu_ns(theirs) / cpu_ns(ours),
             Placement::Shared => ours.keys_per_second / theirs.keys_per_second,
         }));
-        [ratios[0], round_down(ratios[ratios.len() / 2]), ratios[ratios.len() - 1]]
+        [0, ratios.len() / 2, ratios.len() - 1].map(|rank| round_down(ratios[rank]))
     }
 
     fn over_null(&self) -> String {
