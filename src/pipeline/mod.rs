@@ -27,7 +27,7 @@ mod status;
 mod template;
 mod trouble;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 use std::{io, thread};
@@ -109,14 +109,6 @@ macro_rules! by_family {
             }
         }
     };
-}
-
-impl Beginning {
-    /// Whether the process that holds the directory can be the one that this takes over from.
-    pub fn may_share(&self, directory: &Path) -> bool {
-        let named = Checkpoint::read(directory).ok().flatten().map_or(0, |it| it.cache);
-        self.is_successor && (named == self.cache || named == 0 || self.cache == 0)
-    }
 }
 
 impl Pipeline {

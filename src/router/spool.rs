@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use crate::debt::{Debt, Record};
-use crate::directory::{DirectoryLock, create_private};
+use crate::directory::{DirectoryLock, Lineage, create_private};
 use crate::topology::Address;
 
 const MAGIC: &[u8; 12] = b"lookaspool\r\n";
@@ -27,8 +27,8 @@ pub struct SpoolDirectory {
 
 impl SpoolDirectory {
     /// `boot` differs each time the machine starts.
-    pub fn open(path: &Path, boot: u64, is_successor: bool) -> io::Result<Self> {
-        let lock = DirectoryLock::take(path, "router", is_successor)?;
+    pub fn open(path: &Path, boot: u64, lineage: &Lineage) -> io::Result<Self> {
+        let lock = DirectoryLock::take(path, "router", lineage)?;
         Ok(Self { path: path.into(), boot, _lock: lock })
     }
 

@@ -157,17 +157,19 @@ fn serve(settings: Settings) -> Result<(), StartError> {
     if let Some(user) = user {
         process::become_user(&user)?;
     }
-    let is_successor = restart.as_ref().is_some_and(Restart::has_predecessor);
+    let lineage = restart.as_ref().map(|restart| restart.lineage.clone()).unwrap_or_default();
     let routing = reloader.as_ref().zip(topology).zip(pass);
     let routing = routing
         .map(|((reloader, topology), pass)| {
-            Routing::new(&settings, reloader, topology, pass, is_successor)
+            Routing::new(&settings, reloader, topology, pass, &lineage)
         })
         .transpose()?;
+    let is_successor = restart.as_ref().is_some_and(Restart::has_predecessor);
     let is_warm = routing.is_none() && restart.as_ref().is_some_and(|restart| !restart.is_new);
     let cache = if routing.is_none() { store.identity() } else { 0 };
     let beginning = Beginning { is_successor, is_warm, cache, replay_from: None };
-    let follow = |(planner, plan)| signals.let_stop(|| Following::new(planner, plan, beginning));
+    let follow =
+        |(planner, plan)| signals.let_stop(|| Following::new(planner, plan, beginning, &lineage));
     let following = planned.map(follow).transpose()?;
     sockets.bind_unix(&settings, &mut inherited)?;
     drop(inherited);

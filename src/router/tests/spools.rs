@@ -3,7 +3,7 @@ use std::path::PathBuf;
 
 use super::ONE;
 use super::world::{Condition, POLICY, World};
-use crate::router::{Policy, SpoolDirectory};
+use crate::router::Policy;
 
 const KEYS: [&str; 4] = ["first", "prefix:1", "last", "kept"];
 
@@ -80,11 +80,4 @@ fn so_does_a_reboot_an_overflow_or_a_failed_disk() {
     let (mut world, _) =
         after_outage(POLICY, |world| fs::remove_dir_all(world.spools.path()).unwrap());
     assert_eq!(survivors(&mut world), [""; 0]);
-}
-
-#[test]
-fn only_a_successor_may_share_a_directory() {
-    let world = World::new(ONE);
-    let open = |is_successor| SpoolDirectory::open(world.spools.path(), 1, is_successor).is_ok();
-    assert_eq!([open(false), open(true)], [false, true]);
 }

@@ -115,8 +115,10 @@ impl World {
         self.wires.iter_mut().for_each(|wire| wire.link = None);
         self.routers.clear();
         self.fleet = Arc::new(Fleet::new(self.fleet.policy, compile(config), Origin::default()));
-        self.fleet
-            .inherit(SpoolDirectory::open(self.spools.path(), boot, false).unwrap(), self.now);
+        self.fleet.inherit(
+            SpoolDirectory::open(self.spools.path(), boot, &Default::default()).unwrap(),
+            self.now,
+        );
         self.routers
             .extend((0..CORES).map(|_| Router::new(Arc::clone(&self.fleet), Arc::default())));
         self.tick();

@@ -15,7 +15,7 @@ use super::process;
 use super::shared::Shared;
 use super::sockets::patiently;
 use crate::debt::Debt;
-use crate::directory::DirectoryLock;
+use crate::directory::{DirectoryLock, Lineage};
 use crate::pipeline::{self, Access, Beginning, Pipeline, Plan, Storage, Trouble};
 use crate::store::ShardId;
 use crate::time::unix_time;
@@ -38,16 +38,19 @@ pub struct Following {
 }
 
 impl Following {
-    pub fn new(planner: Planner, plan: Plan, beginning: Beginning) -> Result<Self, StartError> {
+    pub fn new(
+        planner: Planner,
+        plan: Plan,
+        beginning: Beginning,
+        lineage: &Lineage,
+    ) -> Result<Self, StartError> {
         let options = &planner.options;
         let Some(directory) = options.state_dir.clone() else {
             return Err(StartError::Usage(
                 "the pipeline needs --state-dir DIRECTORY, for its checkpoint".into(),
             ));
         };
-        let lock = patiently(|| {
-            DirectoryLock::take(&directory, "pipeline", beginning.may_share(&directory))
-        });
+        let lock = patiently(|| DirectoryLock::take(&directory, "pipeline", lineage));
         let lock = lock.map_err(StartError::directory("--state-dir", &directory))?;
         let storage =
             Storage { directory, journal_bytes: options.journal_limit.saturating_mul(1 << 20) };

@@ -25,6 +25,7 @@ use super::options::RestartOptions;
 use super::prefault;
 use super::process::give_to;
 use super::sockets::{self, Sockets, patiently};
+use crate::directory::Lineage;
 use crate::store::{Circumstances, Config, Owner, SavedHeader, Store};
 use file::{Lock, MemoryFile, PRIVATE};
 use predecessor::Predecessor;
@@ -34,6 +35,7 @@ const WAITING_SUCCESSORS: i32 = 16;
 
 pub struct Restart {
     pub clock: Clock,
+    pub lineage: Lineage,
     file: MemoryFile,
     circumstances: Circumstances,
     max_downtime: Duration,
@@ -105,10 +107,18 @@ impl Restart {
         });
         let (max_downtime, is_new) = (options.max_downtime, usable.is_none());
         let (door, next_user) = (door.ok(), next_user.cloned());
-        Ok((
-            Self { clock, file, circumstances, max_downtime, predecessor, door, next_user, is_new },
-            store,
-        ))
+        let restart = Self {
+            clock,
+            lineage: Lineage::of(&metadata),
+            file,
+            circumstances,
+            max_downtime,
+            predecessor,
+            door,
+            next_user,
+            is_new,
+        };
+        Ok((restart, store))
     }
 
     pub fn has_predecessor(&self) -> bool {

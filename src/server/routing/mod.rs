@@ -21,6 +21,7 @@ use super::clock;
 use super::error::StartError;
 use super::settings::Settings;
 use super::sockets::patiently;
+use crate::directory::Lineage;
 use crate::names::Names;
 use crate::router::{Fleet, Router, SpoolDirectory, Tally};
 use crate::store::{Moment, ShardId};
@@ -50,12 +51,12 @@ impl Routing {
         reloader: &Reloader,
         topology: Topology,
         pass: Pass,
-        is_successor: bool,
+        lineage: &Lineage,
     ) -> Result<Self, StartError> {
         let boot = clock::boot_id()?;
         let open = |directory: &Path| {
             let path = path::absolute(directory)?;
-            patiently(|| SpoolDirectory::open(&path, boot, is_successor))
+            patiently(|| SpoolDirectory::open(&path, boot, lineage))
         };
         let spools = settings
             .routing

@@ -219,6 +219,22 @@ fn a_successor_neither_shares_another_caches_directory_nor_trusts_its_lag() {
 }
 
 #[test]
+fn a_successor_shares_no_directory_with_another_process_where_either_is_a_router() {
+    let mut rig = Rig::new(Engine::Mariadb);
+    let deployment = Deployment::new("pool.default.servers = ['local']", &[]);
+    let in_role = |is_router, launch| if is_router { deployment.used_by(launch) } else { launch };
+    for [holder, successor] in [[true, false], [false, true], [true, true]] {
+        let holder = in_role(holder, rig.launch(USERS)).start();
+        let _holders_file = std::mem::replace(&mut rig.file, CacheFile::new());
+        let server = rig.file.used_by(Launch::new()).start();
+        let (code, log) = in_role(successor, rig.launch(USERS)).flags("--takeover").fail();
+        assert!(code == 71 && log.contains("is using it"), "{log}");
+        holder.stop();
+        server.stop();
+    }
+}
+
+#[test]
 fn an_empty_cache_that_begins_to_follow_voids_its_leases() {
     let rig = Rig::new(Engine::Mariadb);
     let server = rig.file.used_by(Launch::new()).flags("--lease-seconds 3600").start();
