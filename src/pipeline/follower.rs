@@ -9,6 +9,7 @@ use std::{io, mem, thread};
 
 use super::milestones::Milestones;
 use super::monitor::Monitor;
+use super::retries::Retries;
 use super::source::{Commit, Position, Source, Start, Subject};
 use super::status::{Count, Status};
 use super::trouble::Trouble;
@@ -23,9 +24,6 @@ const FENCE_INTERVAL: Duration = Duration::from_millis(2);
 const FIRST_FENCE_PAUSE: Duration = Duration::from_micros(50);
 const MAX_FENCE_PAUSE: Duration = Duration::from_millis(5);
 const FENCE_WARNING: Duration = Duration::from_secs(2);
-const FIRST_RETRY_PAUSE: Duration = Duration::from_millis(20);
-const MAX_RETRY_PAUSE: Duration = Duration::from_secs(1);
-const TRIES_OF_UNREADABLE: u32 = 3;
 
 /// Where fenced deletes go.
 pub trait Sink {
@@ -55,7 +53,7 @@ pub struct Follower<'a> {
 impl Follower<'_> {
     /// Until the sink is over. No trouble ends it.
     pub fn run<S: Source>(mut self) {
-        let (mut pause, mut unreadables, mut last_cause) = (FIRST_RETRY_PAUSE, 0, String::new());
+        let mut retries = Retries::default();
         while !self.sink.is_over() {
             let (before, began) = (self.position.clone(), uptime());
             let start =
@@ -63,22 +61,19 @@ impl Follower<'_> {
             let outcome = S::open(self.subject, start).and_then(|source| self.follow(source));
             let (Err(trouble), false) = (outcome, self.sink.is_over()) else { return };
             self.status.set_connected(false);
-            if self.position != before || uptime() > began + 10 * MAX_RETRY_PAUSE {
-                (pause, unreadables, last_cause) = (FIRST_RETRY_PAUSE, 0, String::new());
-            }
-            unreadables += u32::from(matches!(trouble, Trouble::Unreadable(_)));
-            let (database, cause) = (&self.subject.database, trouble.to_string());
-            if before != Position::Lost
-                && (matches!(trouble, Trouble::Gap(_)) || unreadables == TRIES_OF_UNREADABLE)
-            {
-                tracing::error!("a gap in the log of {database} after {}: {cause}", self.position);
+            let is_gap = retries.note(&trouble, self.position != before, uptime() - began);
+            let database = &self.subject.database;
+            if is_gap && before != Position::Lost {
+                tracing::error!(
+                    "a gap in the log of {database} after {}: {trouble}",
+                    self.position
+                );
                 self.position = Position::Lost;
                 self.sink.advance(Position::Lost);
-            } else if mem::replace(&mut last_cause, cause) != last_cause {
-                tracing::warn!("cannot follow {database}, and will keep trying: {last_cause}");
+            } else if retries.is_news(&trouble) {
+                tracing::warn!("cannot follow {database}, and will keep trying: {trouble}");
             }
-            thread::sleep(pause);
-            pause = MAX_RETRY_PAUSE.min(2 * pause);
+            thread::sleep(retries.pause);
         }
     }
 

@@ -22,6 +22,7 @@ mod mysql;
 pub mod offline;
 mod postgres;
 mod reach;
+mod retries;
 mod source;
 mod status;
 mod template;

@@ -29,8 +29,9 @@ const WAL_PAGE_BYTES: u64 = 8192;
 const LOCK_TIMEOUT: &str = "55P03";
 /// The slot is lost, the publication was missing at some point in the log, or a file of that is gone.
 const CANNOT_SEND_LOG: [&str; 3] = ["55000", "42704", "58P01"];
-/// The server cannot put a value into a message: it is not valid text, or is too large.
-const CANNOT_SEND_ROW: [&str; 3] = ["22021", "22P05", "54000"];
+/// Classes of error that say nothing of the log: the connection, a conflict with recovery,
+/// a lack of resources, a busy object, and a shutdown or a cancel.
+const PASSING_CLASSES: [&str; 5] = ["08", "40", "53", "55", "57"];
 
 /// By template.
 type Facts = BTreeMap<String, BTreeSet<String>>;
@@ -158,7 +159,7 @@ impl Source for Slot {
             Err(error) if error.kind() == io::ErrorKind::TimedOut && self.has_sender()? => {}
             outcome => outcome?,
         }
-        while let Some((kind, message)) = self.stream.next_message().map_err(gap_if_lost)? {
+        while let Some((kind, message)) = self.stream.next_message().map_err(blame_the_log)? {
             match (kind, &message[..]) {
                 (b'd', [b'w', rest @ ..]) => {
                     self.on_change(rest.get(24..).unwrap_or_default(), commits)?
@@ -347,10 +348,18 @@ fn create_slot(stream: &mut Connection, slot: &str, is_temporary: bool) -> Resul
 fn gap_if_lost(trouble: Trouble) -> Trouble {
     if CANNOT_SEND_LOG.contains(&trouble.code()) {
         Trouble::Gap(trouble.to_string())
-    } else if CANNOT_SEND_ROW.contains(&trouble.code()) {
-        Trouble::unreadable(trouble)
     } else {
         trouble
+    }
+}
+
+/// In the stream, an error may come back with the same row for ever: its text is invalid,
+/// say, or a publication's filter fails on it.
+fn blame_the_log(trouble: Trouble) -> Trouble {
+    let is_passing = PASSING_CLASSES.iter().any(|class| trouble.code().starts_with(class));
+    match gap_if_lost(trouble) {
+        trouble @ Trouble::Refused { .. } if !is_passing => Trouble::unreadable(trouble),
+        other => other,
     }
 }
 

@@ -70,6 +70,28 @@ on! { [postgres, new_postgres]
         assert_eq!(client.stat("pipeline_gaps"), 1);
     }
 
+    fn so_is_one_on_which_a_filter_failed_but_not_a_cancelled_stream(engine) {
+        let rig = Rig::new(engine);
+        let server = rig.launch(USERS).start();
+        let mut client = server.connect();
+        let cancel = "SELECT pg_cancel_backend(active_pid) FROM pg_replication_slots";
+        for _ in 0..5 {
+            wait_until("it is cancelled", || rig.database.sql(cancel) == "t");
+        }
+        rig.settle(&mut client);
+        assert_eq!(client.stat("pipeline_gaps"), 0);
+        server.stop();
+
+        rig.database.sql(
+            "BEGIN; DROP PUBLICATION lookaside; CREATE PUBLICATION lookaside FOR TABLE beat, users WHERE (1 / id > 0); COMMIT; \
+             INSERT INTO users VALUES (0, '', ''); ALTER PUBLICATION lookaside SET TABLE beat, users",
+        );
+        let server = rig.launch("").start();
+        let mut client = server.connect();
+        rig.settle(&mut client);
+        assert_eq!(client.stat("pipeline_gaps"), 1);
+    }
+
     fn an_idle_slot_holds_no_log_and_a_lost_one_is_a_gap(engine) {
         let rig = Rig::new(engine);
         let server = rig.launch(USERS).start();
