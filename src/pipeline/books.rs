@@ -1,5 +1,6 @@
 //! What the follower, the couriers and the checkpoints share, for as long as one run lasts.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -21,6 +22,7 @@ const LIVELY: Duration = Duration::from_secs(1);
 
 pub struct Books {
     pub cache: u64,
+    pub rules: BTreeSet<String>,
     state: Mutex<State>,
     changed: Condvar,
     /// The last one written. Locked for the writing, which the rest does not wait for.
@@ -87,6 +89,7 @@ impl Books {
             State { is_over: false, journal, durable_position: position.clone(), position, lanes };
         Self {
             cache: checkpoint.cache,
+            rules: checkpoint.rules,
             state: Mutex::new(state),
             changed: Condvar::new(),
             written: Mutex::new(None),
@@ -159,6 +162,7 @@ impl Books {
                 .collect(),
             current_at: if is_last { state.current_at().as_micros() as u64 } else { 0 },
             cache: self.cache,
+            rules: self.rules.clone(),
         };
         let synced_until = written.as_ref().map_or(0, |written| written.journal_end);
         let unsynced: Vec<_> = state.journal.segments_from(synced_until).cloned().collect();

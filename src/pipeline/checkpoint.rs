@@ -1,6 +1,6 @@
 //! The file that says how far the log has been read, and how far each cluster has been served.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::path::Path;
@@ -28,11 +28,15 @@ pub struct Checkpoint {
     /// Which cache's items these deletes have kept up with.
     #[serde(default)]
     pub cache: u64,
+    /// By which of `Subject::rules` they were made.
+    #[serde(default)]
+    pub rules: BTreeSet<String>,
 }
 
 impl Checkpoint {
     pub fn at(position: Position) -> Self {
-        Self { position, journal_end: 0, cursors: BTreeMap::new(), current_at: 0, cache: 0 }
+        let (cursors, rules) = Default::default();
+        Self { position, journal_end: 0, cursors, current_at: 0, cache: 0, rules }
     }
 
     /// `None` if there is none. A damaged one has a lost position.

@@ -155,6 +155,21 @@ impl Follower<'_> {
     }
 }
 
+/// The position of a first start. No commit before it gets deletes, so all must be visible.
+pub fn first_position<S: Source>(subject: &Subject) -> Result<Position, Trouble> {
+    let (mut source, mut commits) = (S::open(subject, Start::First)?, VecDeque::new());
+    if source.may_begin_ahead() {
+        while commits.is_empty() {
+            source.read(subject.tick, &mut commits)?;
+        }
+        // The first commit lies after them, and the fence holds it only if it has keys.
+        subject.add_everything(&mut commits[0].keys);
+        let (mut fence, status) = (Fence::<S>::new(), Status::default());
+        while fence.count_visible(&commits, &mut source, &status)? == 0 {}
+    }
+    Ok(source.position())
+}
+
 struct Fence<S: Source> {
     /// The last one asked for. When catching up, it covers many batches.
     horizon: Option<S::Horizon>,

@@ -135,7 +135,7 @@ impl Pipeline {
             outcome => outcome?,
         }
         if is_new {
-            let position = by_family!(subject, S => S::open(subject, Start::First)?.position());
+            let position = by_family!(subject, S => follower::first_position::<S>(subject)?);
             tracing::info!("{directory:?} has no checkpoint, so the log is read from {position}");
             Checkpoint::at(position).write(directory).map_err(unusable)?;
         }
@@ -148,18 +148,16 @@ impl Pipeline {
         let mut run = self.run.lock();
         let (plan, beginning) = (Arc::clone(&run.plan), run.beginning.take());
         let mut books = self.storage.open_books(&plan, beginning, Arc::clone(&self.status))?;
-        if let Some(beginning) = beginning.filter(|beginning| beginning.cache != books.cache) {
-            // Nothing is known of the changes that it missed before it had this checkpoint.
-            if beginning.is_warm {
-                tracing::warn!(
-                    "this cache has not followed with {:?}, so all that the log could name is deleted",
-                    self.storage.directory
-                );
-                let mut keys = Keys::default();
-                plan.subject.add_everything(&mut keys);
-                keys.drain(|records| books.append(records))?;
-            }
-            books.cache = beginning.cache;
+        let rules = plan.subject.rules().map(|(rule, _)| rule).collect();
+        let cache = beginning.map_or(books.cache, |beginning| beginning.cache);
+        if beginning.is_some_and(|beginning| beginning.is_warm)
+            && let keys = self.storage.doubt(&plan.subject, cache, &books)
+            && !keys.is_empty()
+        {
+            keys.drain(|records| books.append(records))?;
+        }
+        if (books.cache, &books.rules) != (cache, &rules) {
+            (books.cache, books.rules) = (cache, rules);
             // Or a crash now would have it doubted again. The next checkpoint reports a failure.
             let _ = books.save(false);
         }
@@ -223,6 +221,24 @@ impl Pipeline {
 }
 
 impl Storage {
+    /// The keys that a warm cache may have missed changes of, before it had these books.
+    fn doubt(&self, subject: &Subject, cache: u64, books: &Books) -> Keys {
+        let mut keys = Keys::default();
+        if cache != books.cache {
+            tracing::warn!(
+                "{:?} does not show that this cache has followed, so all that the log could name is deleted",
+                self.directory
+            );
+            subject.add_everything(&mut keys);
+            return keys;
+        }
+        for (rule, extent) in subject.rules().filter(|(rule, _)| !books.rules.contains(rule)) {
+            tracing::warn!("deleting all keys of {rule}, which this cache has not followed");
+            keys.add_extent(extent);
+        }
+        keys
+    }
+
     fn open_books(
         &self,
         plan: &Plan,

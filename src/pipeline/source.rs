@@ -36,6 +36,13 @@ impl Subject {
         }
     }
 
+    /// Each way in which a change names keys, and every key that it could name.
+    pub(super) fn rules(&self) -> impl Iterator<Item = (String, Debt)> {
+        let templates =
+            self.templates.iter().map(|template| (template.to_string(), template.extent()));
+        templates.chain(self.statements_name_keys.then(|| ("statements".into(), Debt::Flush)))
+    }
+
     pub(super) fn add_everything(&self, keys: &mut Keys) {
         self.extents().into_iter().for_each(|extent| keys.add_extent(extent));
     }
@@ -63,7 +70,7 @@ impl Display for Position {
 #[derive(Clone, Copy)]
 pub enum Start<'a> {
     From(&'a Position),
-    /// Nothing has been followed before.
+    /// Nothing has been followed before. This only finds the position.
     First,
     AfterGap,
     /// At the end, and leaving no trace in the database.
@@ -103,6 +110,11 @@ pub trait Source: Sized {
 
     /// Whether the position is past all that was visible then.
     fn has_reached(&self, horizon: &Self::Horizon) -> bool;
+
+    /// Whether a first start's position may be past commits that readers cannot see yet.
+    fn may_begin_ahead(&self) -> bool {
+        false
+    }
 
     fn position(&self) -> Position;
 

@@ -16,6 +16,7 @@ mod tests;
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt::{self, Display};
 use std::io::{self, Read};
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use bytes::Buf;
@@ -43,8 +44,6 @@ const SEARCH_PATIENCE: Duration = Duration::from_secs(300);
 pub struct Position {
     is_mariadb: bool,
     gtids: String,
-    /// Ours. A server lets only one replica with an id read its log.
-    server_id: u32,
     /// The records of prepared XA transactions, in hexadecimal.
     prepared: BTreeMap<String, String>,
 }
@@ -128,12 +127,7 @@ impl Source for Binlog {
             Start::From(_) => {
                 return Err(Trouble::Gap("the checkpoint is of another kind of database".into()));
             }
-            _ => Position {
-                is_mariadb,
-                gtids: logged.to_string(),
-                server_id: new_server_id()?,
-                prepared: BTreeMap::new(),
-            },
+            _ => Position { is_mariadb, gtids: logged.to_string(), prepared: BTreeMap::new() },
         };
         let gtids = Gtids::parse(&position.gtids)?;
         if !logged.has_all(&gtids) {
@@ -141,9 +135,11 @@ impl Source for Binlog {
                 "the server has gone back, or is another: its log ends at {logged}"
             )));
         }
-        let server_id = subject.database.server_id.filter(|_| !matches!(start, Start::Trial));
+        // The URL's id may be that of a process which is still following.
+        let is_brief = matches!(start, Start::First | Start::Trial);
+        let server_id = subject.database.server_id.filter(|_| !is_brief);
         let (stream, has_checksums) =
-            request_log(subject, server_id.unwrap_or(position.server_id), &gtids)?;
+            request_log(subject, server_id.map_or_else(own_server_id, Ok)?, &gtids)?;
         let collations =
             control.query("SELECT id, character_set_name FROM information_schema.collations")?;
         let charsets = collations.iter().filter_map(|row| {
@@ -241,6 +237,10 @@ impl Source for Binlog {
         }
     }
 
+    fn may_begin_ahead(&self) -> bool {
+        self.control.is_mariadb
+    }
+
     fn position(&self) -> source::Position {
         source::Position::Mysql(Position { gtids: self.gtids.to_string(), ..self.position.clone() })
     }
@@ -307,6 +307,13 @@ fn gap_if_lost(trouble: Trouble) -> Trouble {
         }
         other => other,
     }
+}
+
+/// A server lets only one replica with an id read its log. So a new stream ends any that
+/// this process has left behind, and no id is saved, since files get copied.
+fn own_server_id() -> io::Result<u32> {
+    static ID: OnceLock<u32> = OnceLock::new();
+    new_server_id().map(|new| *ID.get_or_init(|| new))
 }
 
 /// Far from the small numbers that people give their servers.

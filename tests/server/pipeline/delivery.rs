@@ -198,6 +198,45 @@ fn a_warm_cache_that_begins_to_follow_doubts_what_it_has() {
 }
 
 #[test]
+fn a_warm_cache_doubts_the_keys_of_a_template_that_it_has_not_followed() {
+    let rig = Rig::new(Engine::Mariadb);
+    let mut server = rig.launch("--templates-only").start();
+    let (mut client, keys) = (server.connect(), "user:1 email:a other");
+    for (flags, kept) in [
+        ("--templates-only --invalidate app.users=user:{id}", "email:a other"),
+        (&format!("--templates-only {USERS}"), "user:1 other"),
+        ("--templates-only", keys),
+        (&format!("--templates-only {USERS}"), "other"),
+        (USERS, ""),
+        (USERS, keys),
+    ] {
+        store(&mut client, keys);
+        let successor = rig.launch(flags).flags("--takeover").start();
+        assert_eq!(std::mem::replace(&mut server, successor).exit().0, 0);
+        rig.settle(&mut client);
+        assert_eq!(survivors(&mut client, keys), kept, "{flags}");
+    }
+}
+
+#[test]
+fn caches_with_copies_of_one_directory_do_not_disconnect_each_other() {
+    let mut rig = Rig::new(Engine::Mariadb);
+    rig.launch(USERS).start().stop();
+    let twin = tempfile::tempdir().unwrap();
+    copy(&rig.state.path().join("."), twin.path());
+    let first = rig.launch(USERS).start();
+    let _firsts = (
+        std::mem::replace(&mut rig.state, twin),
+        std::mem::replace(&mut rig.file, CacheFile::new()),
+    );
+    let second = rig.launch(USERS).start();
+    for server in [&first, &second, &first] {
+        rig.settle(&mut server.connect());
+    }
+    assert!(![first, second].iter().any(|server| server.has_logged("cannot follow")));
+}
+
+#[test]
 fn a_successor_neither_shares_another_caches_directory_nor_trusts_its_lag() {
     let mut rig = Rig::new(Engine::Mariadb);
     let other = rig.launch(USERS).start();
@@ -214,7 +253,7 @@ fn a_successor_neither_shares_another_caches_directory_nor_trusts_its_lag() {
     relay.set(Mode::Silent);
     let successor = launch.arguments(["--follow", &rig.database.url_at(relay.address)]).start();
     wait_until("it has flushed", || client.stat("cmd_flush") == 1);
-    assert!(successor.has_logged("has not followed with"));
+    assert!(successor.has_logged("does not show that this cache has followed"));
     client.check("set user:1 0 0 1|v|get user:1|", "STORED|END|");
 }
 

@@ -1,13 +1,9 @@
 use super::{Engine, Rig, USERS};
 use crate::harness::wait_until;
 
-/// A commit is logged, and waits for a replica that is not there. Meanwhile a reader fills any miss.
-fn leaves_a_stale_value(engine: Engine, sabotage: &str) -> bool {
-    let rig = Rig::new(engine);
-    let mut server =
-        rig.launch(USERS).wrapped([&format!("LOOKASIDE_SABOTAGE={sabotage}")[..]]).start();
-    let (database, mut client) = (&rig.database, server.connect());
-    let [hold, release] = match engine {
+/// Statements that have commits wait for a replica that is not there, and go on.
+fn hold_and_release(engine: Engine) -> [&'static str; 2] {
+    match engine {
         Engine::Mariadb => [
             "SET GLOBAL max_binlog_size = 4096, GLOBAL rpl_semi_sync_master_wait_point = AFTER_SYNC, \
              GLOBAL rpl_semi_sync_master_timeout = 600000, GLOBAL rpl_semi_sync_master_enabled = ON",
@@ -22,7 +18,16 @@ fn leaves_a_stale_value(engine: Engine, sabotage: &str) -> bool {
             "ALTER SYSTEM SET synchronous_standby_names = 'absent'; SELECT pg_reload_conf(); CHECKPOINT; CHECKPOINT",
             "ALTER SYSTEM RESET synchronous_standby_names; SELECT pg_reload_conf()",
         ],
-    };
+    }
+}
+
+/// A commit is logged, and held. Meanwhile a reader fills any miss.
+fn leaves_a_stale_value(engine: Engine, sabotage: &str) -> bool {
+    let rig = Rig::new(engine);
+    let mut server =
+        rig.launch(USERS).wrapped([&format!("LOOKASIDE_SABOTAGE={sabotage}")[..]]).start();
+    let (database, mut client) = (&rig.database, server.connect());
+    let [hold, release] = hold_and_release(engine);
     client.set("user:1", "a");
     database.sql(hold);
     // It also fills a file of MariaDB's log, whose rotation shows a place that is not yet visible.
@@ -49,6 +54,23 @@ on! { [mariadb, mysql, postgres, new_postgres]
     fn without_the_fence_one_does(engine) {
         assert!(leaves_a_stale_value(engine, "fence"), "only a debug build can do without it");
     }
+}
+
+#[test]
+fn a_first_start_waits_for_the_commits_that_it_will_not_read() {
+    let rig = Rig::new(Engine::Mariadb);
+    let (database, [hold, release]) = (&rig.database, hold_and_release(Engine::Mariadb));
+    let logged = || database.sql("SELECT @@gtid_binlog_pos");
+    let before = logged();
+    database.sql(hold);
+    let mut writer = database.client("app", "UPDATE users SET email = 'new'").spawn().unwrap();
+    wait_until("it is logged", || logged() != before);
+    let mut server = rig.launch(USERS).spawn();
+    server.await_line("logged but not visible");
+    assert!(!rig.state.path().join("checkpoint").exists());
+    database.sql(release);
+    assert!(writer.wait().unwrap().success());
+    rig.check(&server.started(), "DELETE FROM users WHERE id = 1", "user:1", "user:2");
 }
 
 on! { [mariadb, mysql, new_postgres]
