@@ -31,7 +31,7 @@ fn count_debts(pieces: &[&[u8]]) -> usize {
     let records = pieces[1..].iter().flat_map(|piece| record(piece));
     let contents: Vec<_> = pieces[0].iter().copied().chain(records).collect();
     fs::write(directory.path().join("local.spool"), contents).unwrap();
-    let spools = SpoolDirectory::open(directory.path(), 7, false).unwrap();
+    let spools = SpoolDirectory::open(directory.path(), 7, &Default::default()).unwrap();
     let mut spool = spools.spool_of(&Address::Local);
     let debts = spool.load();
     let added = debts.first().filter(|debt| spool.append(debt));
