@@ -233,7 +233,9 @@ impl Storage {
             return keys;
         }
         for (rule, extent) in subject.rules().filter(|(rule, _)| !books.rules.contains(rule)) {
-            tracing::warn!("deleting all keys of {rule}, which this cache has not followed");
+            tracing::warn!(
+                "this cache has not followed {rule}, so all that may be stale is deleted"
+            );
             keys.add_extent(extent);
         }
         keys

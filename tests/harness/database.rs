@@ -140,6 +140,7 @@ pub struct Database {
     pub directory: TempDir,
     /// For the next start.
     pub settings: Vec<String>,
+    preload: Option<PathBuf>,
     server: Option<Child>,
 }
 
@@ -201,7 +202,8 @@ impl Database {
 
     fn unstarted(engine: Engine, settings: &str) -> Self {
         let settings = settings.split_whitespace().map(str::to_owned).collect();
-        Self { engine, address: private_address(), directory: directory(), settings, server: None }
+        let (address, directory) = (private_address(), directory());
+        Self { engine, address, directory, settings, preload: None, server: None }
     }
 
     pub fn data(&self) -> PathBuf {
@@ -235,6 +237,7 @@ impl Database {
         }
         let log = self.directory.path().join("log");
         command
+            .envs(self.preload.iter().map(|library| ("LD_PRELOAD", library)))
             .args(own.split_whitespace())
             .args(self.settings.iter().map(|setting| format!("--{setting}")));
         let mut server = command
@@ -257,6 +260,17 @@ impl Database {
         self.stop();
         self.settings.extend(settings.split_whitespace().map(str::to_owned));
         self.start();
+    }
+
+    /// From now on the server cannot sync a file while a test has that locked.
+    pub fn restart_on_slow_disk(&mut self, settings: &str) {
+        let (source, library) = (self.directory.path().join("disk.c"), built("slow-disk.so"));
+        let code = "#include <sys/file.h>\n#include <unistd.h>\n\
+            int fdatasync(int fd) { flock(fd, LOCK_SH); flock(fd, LOCK_UN); return fsync(fd); }";
+        fs::write(&source, code).unwrap();
+        run_tool(Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([&library, &source]));
+        self.preload = Some(library);
+        self.restart_with(settings);
     }
 
     pub fn url(&self) -> String {

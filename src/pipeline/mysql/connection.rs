@@ -35,6 +35,7 @@ pub struct Connection {
     codec: PacketCodec,
     /// One that has come in part.
     packet: Vec<u8>,
+    patience: Duration,
     pub is_mariadb: bool,
 }
 
@@ -48,8 +49,13 @@ impl Connection {
     pub fn open(database: &Database) -> Result<Self, Trouble> {
         let mut codec = PacketCodec::default();
         codec.max_allowed_packet = 2 * MAX_PACKET_BYTES as usize;
-        let mut connection =
-            Self { wire: database.connect()?, codec, packet: Vec::new(), is_mariadb: false };
+        let mut connection = Self {
+            wire: database.connect()?,
+            codec,
+            packet: Vec::new(),
+            patience: PATIENCE,
+            is_mariadb: false,
+        };
         match connection.log_in(database) {
             Err(trouble) if ACCESS_DENIED.contains(&trouble.code()) => {
                 Err(Trouble::unfit(trouble.to_string()))
@@ -92,6 +98,14 @@ impl Connection {
             .unwrap_or_default())
     }
 
+    /// For statements that take the server long.
+    pub fn within<T>(&mut self, patience: Duration, ask: impl FnOnce(&mut Self) -> T) -> T {
+        self.patience = patience;
+        let answer = ask(self);
+        self.patience = PATIENCE;
+        answer
+    }
+
     pub fn command(&mut self, packet: &[u8]) -> Result<(), Trouble> {
         self.codec.reset_seq_id();
         self.send(packet)
@@ -101,7 +115,7 @@ impl Connection {
         loop {
             match self.next_packet()? {
                 Some(packet) => return Ok(packet),
-                None => self.wire.await_input(PATIENCE)?,
+                None => self.wire.await_input(self.patience)?,
             }
         }
     }

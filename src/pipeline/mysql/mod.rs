@@ -119,7 +119,7 @@ impl Source for Binlog {
         if let problems @ [_, ..] = &checks::settings(&mut control, subject)?[..] {
             return Err(Trouble::Unfit(problems.into()));
         }
-        let (is_mariadb, logged) = (control.is_mariadb, logged(&mut control)?);
+        let is_mariadb = control.is_mariadb;
         let position = match start {
             Start::From(source::Position::Mysql(position)) if position.is_mariadb == is_mariadb => {
                 position.clone()
@@ -127,9 +127,12 @@ impl Source for Binlog {
             Start::From(_) => {
                 return Err(Trouble::Gap("the checkpoint is of another kind of database".into()));
             }
-            _ => Position { is_mariadb, gtids: logged.to_string(), prepared: BTreeMap::new() },
+            _ => {
+                let end = if is_mariadb { snapshot::gtids } else { logged }(&mut control)?;
+                Position { is_mariadb, gtids: end.to_string(), prepared: BTreeMap::new() }
+            }
         };
-        let gtids = Gtids::parse(&position.gtids)?;
+        let (gtids, logged) = (Gtids::parse(&position.gtids)?, logged(&mut control)?);
         if !logged.has_all(&gtids) {
             return Err(Trouble::Gap(format!(
                 "the server has gone back, or is another: its log ends at {logged}"

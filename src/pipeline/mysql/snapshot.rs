@@ -6,8 +6,9 @@
 
 use std::time::{Duration, Instant};
 
-use super::Place;
 use super::connection::Connection;
+use super::gtid::Gtids;
+use super::{Place, SEARCH_PATIENCE};
 use crate::pipeline::trouble::Trouble;
 
 /// No more than this many groups are between the log and the readers.
@@ -33,22 +34,8 @@ struct Reading {
 impl Snapshots {
     /// Returns the place that the server gives, which no reader is past.
     pub fn take(&mut self, control: &mut Connection) -> Result<Place, Trouble> {
-        let rows = control.query("SHOW STATUS LIKE 'binlog\\_%'")?;
-        let value = |name: &str| {
-            rows.iter()
-                .find(|row| row.first().is_some_and(|own| own == name))
-                .and_then(|row| row.get(1))
-        };
-        let number = |name| {
-            value(name)
-                .and_then(|text| text.parse().ok())
-                .ok_or_else(|| Trouble::unfit(format!("it has no {name}")))
-        };
-        let place = Place::new(
-            value("Binlog_snapshot_file").map_or("", String::as_str),
-            number("Binlog_snapshot_position")?,
-        );
-        let now = Reading { place, groups: number("Binlog_group_commits")?, at: Instant::now() };
+        let LogStatus { file, offset, groups } = LogStatus::ask(control)?;
+        let now = Reading { place: Place::new(&file, offset), groups, at: Instant::now() };
 
         let ends_a_commit = |place| self.commit_ends.binary_search(&place).is_ok();
         let mut waits_for_replica = || {
@@ -75,5 +62,44 @@ impl Snapshots {
             self.doubtful.get_or_insert(now);
         }
         Ok(now.place)
+    }
+}
+
+/// Where to begin at the end of the log. `gtid_binlog_pos` will not do: it has a commit
+/// that is still being synced, which neither the stream nor the fence would come to.
+pub fn gtids(control: &mut Connection) -> Result<Gtids, Trouble> {
+    let LogStatus { file, offset, .. } = LogStatus::ask(control)?;
+    // It is NULL if the file has just been purged, or is longer than 4 GB.
+    let statement = format!(
+        "SELECT COALESCE(BINLOG_GTID_POS(X'{}', {offset}), @@global.gtid_binlog_pos)",
+        hex::encode(file)
+    );
+    Gtids::parse(&control.within(SEARCH_PATIENCE, |control| control.value(&statement, 0))?)
+}
+
+struct LogStatus {
+    file: String,
+    offset: u64,
+    groups: u64,
+}
+
+impl LogStatus {
+    fn ask(control: &mut Connection) -> Result<Self, Trouble> {
+        let rows = control.query("SHOW STATUS LIKE 'binlog\\_%'")?;
+        let value = |name: &str| {
+            rows.iter()
+                .find(|row| row.first().is_some_and(|own| own == name))
+                .and_then(|row| row.get(1))
+        };
+        let number = |name| {
+            value(name)
+                .and_then(|text| text.parse().ok())
+                .ok_or_else(|| Trouble::unfit(format!("it has no {name}")))
+        };
+        Ok(Self {
+            file: value("Binlog_snapshot_file").cloned().unwrap_or_default(),
+            offset: number("Binlog_snapshot_position")?,
+            groups: number("Binlog_group_commits")?,
+        })
     }
 }

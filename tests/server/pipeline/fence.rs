@@ -1,4 +1,7 @@
-use super::{Engine, Rig, USERS};
+use std::fs::{self, File};
+use std::process::Child;
+
+use super::{Database, Engine, Rig, USERS};
 use crate::harness::wait_until;
 
 /// Statements that have commits wait for a replica that is not there, and go on.
@@ -56,21 +59,55 @@ on! { [mariadb, mysql, postgres, new_postgres]
     }
 }
 
+/// Returns a writer whose commit MariaDB has logged, and holds.
+fn held_writer(database: &Database) -> Child {
+    let logged = || database.sql("SELECT @@gtid_binlog_pos");
+    let before = logged();
+    let update = "UPDATE users SET email = uuid(), note = repeat('x', 5000) WHERE id = 1";
+    let writer = database.client("app", update).spawn().unwrap();
+    wait_until("it is logged", || logged() != before);
+    writer
+}
+
 #[test]
 fn a_first_start_waits_for_the_commits_that_it_will_not_read() {
     let rig = Rig::new(Engine::Mariadb);
     let (database, [hold, release]) = (&rig.database, hold_and_release(Engine::Mariadb));
-    let logged = || database.sql("SELECT @@gtid_binlog_pos");
-    let before = logged();
     database.sql(hold);
-    let mut writer = database.client("app", "UPDATE users SET email = 'new'").spawn().unwrap();
-    wait_until("it is logged", || logged() != before);
+    let mut writer = held_writer(database);
     let mut server = rig.launch(USERS).spawn();
     server.await_line("logged but not visible");
     assert!(!rig.state.path().join("checkpoint").exists());
     database.sql(release);
     assert!(writer.wait().unwrap().success());
     rig.check(&server.started(), "DELETE FROM users WHERE id = 1", "user:1", "user:2");
+}
+
+#[test]
+fn a_start_at_the_end_does_not_skip_a_commit_that_is_being_synced() {
+    let mut rig = Rig::new(Engine::Mariadb);
+    rig.database.restart_on_slow_disk("sync-binlog=1");
+    for is_gap in [false, true] {
+        if is_gap {
+            fs::write(rig.state.path().join("checkpoint"), "damaged").unwrap();
+        }
+        let log = File::open(rig.database.data().join("bin.000002")).unwrap();
+        log.lock().unwrap();
+        let mut writer = held_writer(&rig.database);
+        let server = rig.launch(USERS).start();
+        let mut client = server.connect();
+        if is_gap {
+            wait_until("the gap is deleted", || client.get("user:2").is_none());
+        }
+        client.set("user:1", "old");
+        assert!(writer.try_wait().unwrap().is_none());
+        drop(log);
+        assert!(writer.wait().unwrap().success());
+        rig.settle(&mut client);
+        assert_eq!(client.get("user:1"), None, "is_gap: {is_gap}");
+        client.set("user:2", "v");
+        server.stop();
+    }
 }
 
 on! { [mariadb, mysql, new_postgres]
