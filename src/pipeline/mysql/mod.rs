@@ -128,7 +128,8 @@ impl Source for Binlog {
                 return Err(Trouble::Gap("the checkpoint is of another kind of database".into()));
             }
             _ => {
-                let end = if is_mariadb { snapshot::gtids } else { logged }(&mut control)?;
+                let end =
+                    if is_mariadb { snapshot::gtids(&mut control)? } else { logged(&mut control)? };
                 Position { is_mariadb, gtids: end.to_string(), prepared: BTreeMap::new() }
             }
         };
