@@ -162,6 +162,7 @@ impl Server {
         }
     }
 
+    /// Among the lines that have been awaited or passed over.
     pub fn has_logged(&self, part: &str) -> bool {
         self.log.iter().any(|line| line.contains(part))
     }
@@ -197,11 +198,13 @@ impl Server {
         kill(Pid::from_raw(self.pid() as i32), signal).unwrap();
     }
 
+    /// Returns all of standard error.
     #[track_caller]
-    pub fn stop(self) {
+    pub fn stop(self) -> String {
         self.signal(Signal::SIGTERM);
         let (code, log) = self.exit();
         assert_eq!(code, 0, "{log}");
+        log
     }
 
     pub fn freeze(&self) {
@@ -232,6 +235,20 @@ impl Server {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
         let value = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
         value.unwrap().split_whitespace().next().unwrap().parse().unwrap()
+    }
+
+    /// The rise in memory for each of `count` connections that stay open. First `warm_ups`
+    /// come and go, which must be enough to use every receive buffer.
+    pub fn kb_per_idle_connection<C>(
+        &self,
+        warm_ups: u64,
+        count: u64,
+        connect: impl Fn() -> C,
+    ) -> u64 {
+        (0..warm_ups).for_each(|_| drop(connect()));
+        let before_kb = self.status("RssAnon");
+        let _idle: Vec<_> = (0..count).map(|_| connect()).collect();
+        self.status("RssAnon").saturating_sub(before_kb) / count
     }
 
     /// A field of the status of each core's thread.

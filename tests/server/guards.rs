@@ -68,17 +68,14 @@ on_both_drivers! {
     fn a_connection_keeps_no_room_for_misses_that_it_has_filled(launch) {
         let server = start(launch.flags("-m 8"));
         let each = |request: &str| (0..1000).map(|key| request.replace('@', &format!("user:{key}"))).collect::<String>();
-        let connect = |_| {
+        let connect = || {
             let mut client = server.connect();
             client.check(&each("get @|"), &each("END|"));
             client.check(&each("set @ 0 0 1|v|delete @|"), &each("STORED|DELETED|"));
             client
         };
-        (0..40).map(connect).for_each(drop);
-        let before_kb = server.status("RssAnon");
-        let idle: Vec<_> = (0..100).map(connect).collect();
-        let grown_kb = server.status("RssAnon").saturating_sub(before_kb);
-        assert!(grown_kb < 20 * idle.len() as u64, "it grew by {grown_kb} KB");
+        let kb = server.kb_per_idle_connection(40, 100, connect);
+        assert!(kb < 20, "each took {kb} KB");
     }
 
     fn a_fill_is_dropped_even_if_its_miss_has_been_forgotten(launch) {

@@ -95,17 +95,13 @@ on_both_drivers! {
         let deployment = Deployment::of_one_pool(&[&cache]);
         let router = deployment.used_by(launch).flags("-m 4").start();
         for server in [&cache, &router] {
-            let connect = |_| {
+            let connect = || {
                 let mut client = server.connect();
                 client.check(&(0..150).map(|key| format!("delete {key}|")).collect::<String>(), &"NOT_FOUND|".repeat(150));
                 client
             };
-            // Until every receive buffer has been used.
-            (0..1100).map(connect).for_each(drop);
-            let before_kb = server.status("RssAnon");
-            let idle: Vec<_> = (0..500).map(connect).collect();
-            let grown_kb = server.status("RssAnon").saturating_sub(before_kb);
-            assert!(grown_kb < 3 * idle.len() as u64, "it grew by {grown_kb} KB");
+            let kb = server.kb_per_idle_connection(1100, 500, connect);
+            assert!(kb < 3, "each took {kb} KB");
         }
     }
 

@@ -233,7 +233,9 @@ fn caches_with_copies_of_one_directory_do_not_disconnect_each_other() {
     for server in [&first, &second, &first] {
         rig.settle(&mut server.connect());
     }
-    assert!(![first, second].iter().any(|server| server.has_logged("cannot follow")));
+    for log in [first, second].map(Server::stop) {
+        assert!(!log.contains("cannot follow"), "{log}");
+    }
 }
 
 #[test]

@@ -37,17 +37,13 @@ on_both_drivers! {
     fn an_idle_connection_keeps_no_room_for_a_large_record(launch) {
         let secrets = Secrets::new();
         let server = secrets.give(launch, TLS).flags("-t 1 -m 4").start();
-        let connect = |_| {
+        let connect = || {
             let mut client = secrets.connect(server.addresses("tls")[0], None);
             assert_eq!(client.ask(&format!("set k 0 0 20000|{}|", "v".repeat(20_000))), "STORED");
             client
         };
-        // Until every receive buffer has been used.
-        (0..100).map(connect).for_each(drop);
-        let before_kb = server.status("RssAnon");
-        let idle: Vec<_> = (0..200).map(connect).collect();
-        let grown_kb = server.status("RssAnon").saturating_sub(before_kb);
-        assert!(grown_kb < 16 * idle.len() as u64, "it grew by {grown_kb} KB");
+        let kb = server.kb_per_idle_connection(100, 200, connect);
+        assert!(kb < 16, "each took {kb} KB");
     }
 
     fn what_is_not_tls_is_counted_and_closed(launch) {
