@@ -1,7 +1,7 @@
 //! Reusable buffers, so that serving allocates nothing and an idle
 //! connection holds nothing.
 
-const MAX_POOLED_BYTES: usize = 4 << 20;
+const MAX_POOLED_BYTES: usize = 8 << 20;
 
 /// Left to itself, glibc keeps freed buffers of any size that it has seen, so
 /// a burst of large values would hold memory outside `-m` for good.
@@ -15,7 +15,8 @@ pub fn return_large_buffers_to_kernel() -> std::io::Result<()> {
     // SAFETY: these only set two of the allocator's thresholds.
     unsafe {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
-        libc::mallopt(libc::M_TRIM_THRESHOLD, MAX_POOLED_BYTES as libc::c_int);
+        // Small, because `malloc_trim` never shortens the heap of another thread than the main one.
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 128 << 10);
     }
     // They cover only the end of a heap, and not the holes between buffers in use.
     let trim_holes = || {
@@ -32,11 +33,13 @@ pub struct BufferPool<T = u8> {
     /// A stack, so that the buffer taken is the one most likely to be cached.
     free: Vec<Vec<T>>,
     pooled_bytes: usize,
+    /// How many at the bottom have not been taken since the last shedding.
+    unused: usize,
 }
 
 impl<T> Default for BufferPool<T> {
     fn default() -> Self {
-        Self { free: Vec::new(), pooled_bytes: 0 }
+        Self { free: Vec::new(), pooled_bytes: 0, unused: 0 }
     }
 }
 
@@ -45,7 +48,8 @@ impl<T> BufferPool<T> {
     #[inline]
     pub fn take(&mut self) -> Vec<T> {
         let buffer = self.free.pop().unwrap_or_default();
-        self.pooled_bytes -= buffer.capacity() * size_of::<T>();
+        self.pooled_bytes -= room_in(&buffer);
+        self.unused = self.unused.min(self.free.len());
         buffer
     }
 
@@ -59,11 +63,45 @@ impl<T> BufferPool<T> {
 
     #[inline]
     pub fn give_back(&mut self, mut buffer: Vec<T>) {
-        let bytes = buffer.capacity() * size_of::<T>();
+        let bytes = room_in(&buffer);
         if bytes > 0 && self.pooled_bytes + bytes <= MAX_POOLED_BYTES {
             buffer.clear();
             self.pooled_bytes += bytes;
             self.free.push(buffer);
         }
+    }
+
+    /// Frees those that have not been taken since the last call, or a burst would leave
+    /// its buffers at the bottom for good.
+    pub fn shed(&mut self) {
+        self.free.drain(..self.unused).for_each(|buffer| self.pooled_bytes -= room_in(&buffer));
+        self.unused = self.free.len();
+    }
+}
+
+/// In bytes.
+#[inline]
+fn room_in<T>(buffer: &Vec<T>) -> usize {
+    buffer.capacity() * size_of::<T>()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pool_sheds_only_the_buffers_that_it_has_done_without() {
+        let mut pool = BufferPool::<u8>::default();
+        [30, 20, 10].into_iter().for_each(|bytes| pool.give_back(Vec::with_capacity(bytes)));
+        pool.shed();
+        assert_eq!(pool.pooled_bytes, 60);
+
+        let in_use = [pool.take(), pool.take()];
+        in_use.into_iter().for_each(|buffer| pool.give_back(buffer));
+        pool.shed();
+        assert_eq!(pool.pooled_bytes, 30);
+
+        pool.shed();
+        assert_eq!((pool.pooled_bytes, pool.take().capacity()), (0, 0));
     }
 }

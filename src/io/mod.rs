@@ -138,6 +138,9 @@ pub trait Driver {
     fn preview(&mut self, _show: &mut dyn FnMut(Input)) {}
 
     fn drain(&mut self, on_event: &mut dyn FnMut(Event));
+
+    /// Calls [`BufferPool::shed`] on any pool of its own.
+    fn shed_buffers(&mut self) {}
 }
 
 /// A process that failed to take over may still hold the socket, which would keep it open.

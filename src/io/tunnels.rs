@@ -218,6 +218,10 @@ impl Driver for Tunnels {
         }
     }
 
+    fn shed_buffers(&mut self) {
+        self.buffers.shed();
+    }
+
     fn listen(&mut self, listener: Socket) -> io::Result<()> {
         self.below.listen(listener)
     }

@@ -87,4 +87,16 @@ on_both_drivers! {
         let _kept: Vec<_> = clients.into_iter().rev().step_by(10).collect();
         wait_until("the others are given back", || gained_mb() < 25);
     }
+
+    fn a_core_that_falls_quiet_gives_its_buffers_back(launch) {
+        let server = launch.flags("-t 4 -m 4").start();
+        let mut clients: Vec<_> = (0..40).map(|_| server.connect()).collect();
+        let before_kb = server.status("RssAnon");
+        let gained_mb = || server.status("RssAnon").saturating_sub(before_kb) >> 10;
+        let unfinished = format!("set k 0 0 500000|{}", "v".repeat(499_000));
+        clients.iter_mut().for_each(|client| client.send(&unfinished));
+        wait_until("they are held", || gained_mb() > 18);
+        drop(clients);
+        wait_until("they are given back", || gained_mb() < 6);
+    }
 }

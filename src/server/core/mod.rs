@@ -30,6 +30,8 @@ use crate::store::{PREFETCH_KEYS, ShardId};
 
 /// How often a core tidies when its shard does not ask for it.
 const TIDY_INTERVAL: Duration = Duration::from_millis(500);
+/// How long a pooled buffer may lie unused, at least.
+const SHED_INTERVAL: Duration = Duration::from_secs(1);
 /// How often it looks whether other shards have given up the pages that it wants.
 const MEMORY_POLL_INTERVAL: Duration = Duration::from_micros(200);
 
@@ -59,6 +61,7 @@ pub struct Core {
     routed_answers: Batch<Ticket>,
     now: Instant,
     next_tidy: Instant,
+    next_shedding: Instant,
     /// The next wait must not sleep.
     busy: bool,
     /// Nor must any before this, under `--busy-poll`.
@@ -102,6 +105,7 @@ impl Core {
             routed_answers: Batch::default(),
             now,
             next_tidy: now + TIDY_INTERVAL,
+            next_shedding: now + SHED_INTERVAL,
             busy: false,
             polls_until: now,
             awaits_memory: false,
@@ -210,6 +214,13 @@ impl Core {
         }
     }
 
+    fn shed_buffers(&mut self, driver: &mut dyn Driver) {
+        self.next_shedding = self.now + SHED_INTERVAL;
+        self.context.buffers.shed();
+        self.context.gap_lists.shed();
+        driver.shed_buffers();
+    }
+
     fn vitals(&self) -> &'static Vitals {
         &self.shared.cores[self.context.executor.id.0].vitals
     }
@@ -273,6 +284,10 @@ impl Service for Core {
         }
         if let (arrivals @ 1.., Some(_)) = (mem::take(&mut self.arrivals), &settings.metrics) {
             self.vitals().turns.record(self.now.elapsed(), arrivals);
+        }
+
+        if self.next_shedding <= self.now {
+            self.shed_buffers(driver);
         }
 
         let wants_tidying = self.context.executor.shard.is_untidy() || self.next_tidy <= self.now;
