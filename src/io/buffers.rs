@@ -2,6 +2,8 @@
 //! connection holds nothing.
 
 const MAX_POOLED_BYTES: usize = 8 << 20;
+/// A larger buffer is shed even if it is in use, or a trickle of small requests would keep it.
+const MAX_LASTING_BYTES: usize = 256 << 10;
 
 /// Left to itself, glibc keeps freed buffers of any size that it has seen, so
 /// a burst of large values would hold memory outside `-m` for good.
@@ -71,10 +73,11 @@ impl<T> BufferPool<T> {
         }
     }
 
-    /// Frees those that have not been taken since the last call, or a burst would leave
-    /// its buffers at the bottom for good.
+    /// Frees the large ones, and those that have not been taken since the last call.
     pub fn shed(&mut self) {
-        self.free.drain(..self.unused).for_each(|buffer| self.pooled_bytes -= room_in(&buffer));
+        self.free.drain(..self.unused);
+        self.free.retain(|buffer| room_in(buffer) <= MAX_LASTING_BYTES);
+        self.pooled_bytes = self.free.iter().map(room_in).sum();
         self.unused = self.free.len();
     }
 }
@@ -90,9 +93,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_pool_sheds_only_the_buffers_that_it_has_done_without() {
+    fn a_pool_sheds_only_large_buffers_and_those_that_it_has_done_without() {
         let mut pool = BufferPool::<u8>::default();
         [30, 20, 10].into_iter().for_each(|bytes| pool.give_back(Vec::with_capacity(bytes)));
+        pool.give_back(Vec::with_capacity(MAX_LASTING_BYTES + 1));
         pool.shed();
         assert_eq!(pool.pooled_bytes, 60);
 

@@ -3,6 +3,7 @@
 use std::mem;
 use std::sync::Arc;
 
+use super::LASTING_BUFFER_BYTES;
 use super::fleet::Policy;
 use super::outcome::{KeptOutcome, Outcome};
 use super::tally::{Count, Tally};
@@ -43,6 +44,10 @@ impl<T> Batch<T> {
         self.bytes.clear();
         self.bytes.shrink_to(KEPT_BYTES);
     }
+
+    pub fn shed_buffer(&mut self) {
+        self.bytes.shrink_to(LASTING_BUFFER_BYTES);
+    }
 }
 
 pub struct Answers<T> {
@@ -62,6 +67,10 @@ impl<T> Answers<T> {
 
     pub fn is_empty(&self) -> bool {
         self.batch.tickets.is_empty() && self.outcomes.as_ref().is_none_or(Vec::is_empty)
+    }
+
+    pub fn shed_buffer(&mut self) {
+        self.batch.shed_buffer();
     }
 
     pub fn swap(&mut self, batch: &mut Batch<T>) {

@@ -49,6 +49,10 @@ pub use tally::{Count, Tally};
 use tasks::{TaskId, Tasks};
 use window::{Load, Window};
 
+/// This often, buffers give up the room past [`LASTING_BUFFER_BYTES`] that a burst has left them.
+const SHED_INTERVAL: Duration = Duration::from_secs(1);
+const LASTING_BUFFER_BYTES: usize = 8 << 10;
+
 /// An edition as one core uses it. A request keeps the plan that it started with.
 struct Plan {
     edition: Arc<Edition>,
@@ -73,6 +77,7 @@ pub struct Router<T> {
     direct_gets: DirectGets<T>,
     backends: Backends,
     window: Window,
+    next_shedding: Duration,
 }
 
 impl<T> Router<T> {
@@ -83,6 +88,7 @@ impl<T> Router<T> {
             tasks: Tasks::new(Answers::new(&fleet.policy, Arc::clone(&tally))),
             direct_gets: DirectGets::new(),
             window: Window::new(fleet.policy.max_window, fleet.policy.is_window_fixed),
+            next_shedding: Duration::ZERO,
             backends,
             fleet,
             tally,
@@ -176,6 +182,11 @@ impl<T> Router<T> {
         self.settle();
         self.window.recount(self.load());
         self.tally.set_window(self.window.size());
+        if self.next_shedding <= self.backends.now {
+            self.next_shedding = self.backends.now + SHED_INTERVAL;
+            self.backends.shed_buffers();
+            self.tasks.answers.shed_buffer();
+        }
     }
 
     pub fn has_answers(&self) -> bool {

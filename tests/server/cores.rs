@@ -88,15 +88,18 @@ on_both_drivers! {
         wait_until("the others are given back", || gained_mb() < 25);
     }
 
-    fn a_core_that_falls_quiet_gives_its_buffers_back(launch) {
-        let server = launch.flags("-t 4 -m 4").start();
-        let mut clients: Vec<_> = (0..40).map(|_| server.connect()).collect();
+    fn a_trickle_of_requests_keeps_no_large_buffer(launch) {
+        let server = launch.flags("-t 1 -m 4").start();
+        let mut client = server.connect();
+        let set = |bytes| format!("cas k 0 0 {bytes} 1|{}|", "v".repeat(bytes));
+        // These use every receive buffer, and store nothing.
+        (0..1000).for_each(|_| assert_eq!(client.ask(&set(4000)), "NOT_FOUND"));
         let before_kb = server.status("RssAnon");
-        let gained_mb = || server.status("RssAnon").saturating_sub(before_kb) >> 10;
-        let unfinished = format!("set k 0 0 500000|{}", "v".repeat(499_000));
-        clients.iter_mut().for_each(|client| client.send(&unfinished));
-        wait_until("they are held", || gained_mb() > 18);
-        drop(clients);
-        wait_until("they are given back", || gained_mb() < 6);
+        let gained_kb = || server.status("RssAnon").saturating_sub(before_kb);
+        let mut senders: Vec<_> = (0..7).map(|_| server.connect()).collect();
+        senders.iter_mut().for_each(|sender| sender.send(&set(500_000)[..499_000]));
+        wait_until("they are held", || gained_kb() > 3000);
+        drop(senders);
+        wait_until("they are given back", || client.get("k").is_none() && gained_kb() < 400);
     }
 }

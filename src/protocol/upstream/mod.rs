@@ -150,6 +150,12 @@ impl<T> Pipeline<T> {
         mem::replace(&mut self.output, spare)
     }
 
+    /// Gives up each buffer's empty room past `bytes`.
+    pub fn shrink_to(&mut self, bytes: usize) {
+        self.input.shrink_to(bytes);
+        self.output.shrink_to(bytes);
+    }
+
     /// Of the unanswered requests, oldest first.
     pub fn tags(&self) -> impl Iterator<Item = &T> {
         self.awaited.iter().filter_map(|awaited| awaited.tag.as_ref())

@@ -12,7 +12,7 @@ use crate::protocol::{Command, Failure, HOT_MISS_TOKEN, Hit, Reply, Request};
 const MAX_LINE_BYTES: usize = 8 << 10;
 const SHOWN_BYTES: usize = 80;
 /// A buffer that a large value has grown past this is not kept.
-const KEPT_INPUT_BYTES: usize = 64 << 10;
+const KEPT_INPUT_BYTES: usize = 1 << 20;
 const FIRST_WITH_META: [u32; 3] = [1, 6, 10];
 
 enum Stop {

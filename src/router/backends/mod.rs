@@ -15,6 +15,7 @@ use std::time::Duration;
 
 use slab::Slab;
 
+use super::LASTING_BUFFER_BYTES;
 use super::Plan;
 use super::direct::DirectId;
 use super::fleet::{Edition, Fleet, Policy};
@@ -33,7 +34,7 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 /// This process's own store is never given up on.
 const LOCAL_TIMEOUT: Duration = Duration::from_secs(365 * 86_400);
 /// A buffer that large values have grown past this is not kept.
-const KEPT_BUFFER_BYTES: usize = 256 << 10;
+const KEPT_BUFFER_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BackendId(usize);
@@ -302,6 +303,15 @@ impl Backends {
         buffer.shrink_to(KEPT_BUFFER_BYTES);
         (link.spare_buffer, link.is_connected) = (Some(buffer), true);
         self.list_unsent(id);
+    }
+
+    pub fn shed_buffers(&mut self) {
+        for (_, link) in &mut self.links {
+            link.pipeline.shrink_to(LASTING_BUFFER_BYTES);
+            if let Some(spare) = &mut link.spare_buffer {
+                spare.shrink_to(LASTING_BUFFER_BYTES);
+            }
+        }
     }
 
     pub fn poll_action(&mut self) -> Option<Action> {

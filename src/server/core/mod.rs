@@ -218,6 +218,7 @@ impl Core {
         self.next_shedding = self.now + SHED_INTERVAL;
         self.context.buffers.shed();
         self.context.gap_lists.shed();
+        self.routed_answers.shed_buffer();
         driver.shed_buffers();
     }
 

@@ -116,3 +116,23 @@ fn mcrouters_flags_and_json_work_as_they_are() {
         .arguments(["--config-str", &json, "--big-value-split-threshold=5", "--validate-config"])
         .assert_refused(64, "--big-value-split-threshold asks for");
 }
+
+#[test]
+fn links_give_back_the_room_that_large_values_took() {
+    let caches = [(); 12].map(|()| Launch::new().flags("-t 1 -m 16").start());
+    let deployment = Deployment::of_one_pool(&caches.each_ref());
+    let router = deployment.used_by(Launch::new()).flags("-t 1").start();
+    let mut client = router.connect();
+    let mut store_and_read = |keys: usize, bytes: usize| {
+        let value = "v".repeat(bytes);
+        for key in (0..keys).map(|number| format!("k{number}")) {
+            client.set(&key, &value);
+            assert!(client.get(&key).as_ref() == Some(&value));
+        }
+    };
+    // These use every receive buffer.
+    store_and_read(1000, 4000);
+    let before_kb = router.status("RssAnon");
+    store_and_read(100, 200_000);
+    wait_until("it is given back", || router.status("RssAnon") < before_kb + 1024);
+}
