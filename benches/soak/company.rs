@@ -34,16 +34,6 @@ pub struct Company<'a> {
     trust: &'a Trust,
 }
 
-/// The connections that stay open from the first period to the last.
-pub struct Regulars {
-    /// To the cache, and to the router.
-    pub workers: [Client; 2],
-    pub idle: Vec<Client>,
-}
-
-/// What was done, and how many times.
-pub type Tally = Vec<(&'static str, u64)>;
-
 type Deed<'a> = Box<dyn FnMut(&mut SmallRng) + Send + 'a>;
 
 impl Trust {
@@ -88,14 +78,9 @@ impl<'a> Company<'a> {
         }
     }
 
-    /// For as long as `watch` runs.
-    pub fn keep<T>(
-        &self,
-        Regulars { workers, idle }: &mut Regulars,
-        seed: u64,
-        watch: impl FnOnce() -> T,
-    ) -> (T, Tally) {
-        let (idle, mut slow) = (&mut idle[..], Vec::new());
+    /// For as long as `watch` runs. Also returns a table's rows, of what was done.
+    pub fn keep<T>(&self, idle: &mut [Client], watch: impl FnOnce() -> T) -> (T, String) {
+        let (mut workers, mut slow) = (self.plain.map(Client::tcp), Vec::new());
         // Chance would change how many stalled readers each has, and with that its memory.
         let mut by_turns = self.plain.into_iter().cycle();
         let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
@@ -147,12 +132,15 @@ impl<'a> Company<'a> {
         let is_over = &AtomicBool::new(false);
         thread::scope(|scope| {
             let start =
-                |(name, rate, deed)| scope.spawn(move || (name, repeat(deed, rate, seed, is_over)));
+                |(name, rate, deed)| scope.spawn(move || (name, repeat(deed, rate, is_over)));
             let threads = deeds.map(start);
             let outcome = panic::catch_unwind(panic::AssertUnwindSafe(watch));
             is_over.store(true, Relaxed);
-            let tally = threads.map(|thread| thread.join().unwrap());
-            (outcome.unwrap(), tally.into())
+            let counts = threads.map(|thread| thread.join().unwrap());
+            (
+                outcome.unwrap(),
+                counts.map(|(name, count)| format!("| {name} | {count} |\n")).concat(),
+            )
         })
     }
 
@@ -191,9 +179,9 @@ pub fn fill(client: &mut Client) {
     }
 }
 
-fn repeat(mut deed: Deed, per_second: u32, seed: u64, is_over: &AtomicBool) -> u64 {
+fn repeat(mut deed: Deed, per_second: u32, is_over: &AtomicBool) -> u64 {
     let (start, mut random, mut count) =
-        (Instant::now(), SmallRng::seed_from_u64(seed << 32 | u64::from(per_second)), 0);
+        (Instant::now(), SmallRng::seed_from_u64(per_second.into()), 0);
     while !is_over.load(Relaxed) {
         deed(&mut random);
         count += 1;

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use anyhow::{Context, Result, ensure};
-use company::{Company, Regulars, Tally, Trust};
+use company::{Company, Trust};
 use harness::{Client, Deployment, Launch, Server, private_address, run_tool, wait_until};
 
 const CONNECTIONS: usize = 10_000;
@@ -20,26 +20,13 @@ const CACHE_MB: u64 = 128;
 const HEADROOM_MB: u64 = 128;
 const ROUTER_MB: u64 = 2;
 const PERIODS: usize = 5;
-const SAMPLES_IN_A_PERIOD: u32 = 100;
-/// After each period. It is enough for freed buffers to go back to the kernel.
-const REST: Duration = Duration::from_secs(10);
+const SAMPLES_IN_A_PERIOD: usize = 100;
 /// From the second period to the last. In the first, buffers are still finding their sizes.
-const MAX_BUSY_GROWTH_KB: u64 = 2048;
-const MAX_RESTING_GROWTH_KB: u64 = 1024;
+const MAX_GROWTH_KB: u64 = 2048;
 const MAX_MORE_DESCRIPTORS: u64 = 10;
-
-struct Period {
-    /// Of the cache, and of the router.
-    footprints: [Footprint; 2],
-    tally: Tally,
-}
-
-#[derive(Clone, Copy)]
-struct Footprint {
-    busy_kb: u64,
-    resting_kb: u64,
-    descriptors: u64,
-}
+/// Long enough for freed buffers to go back to the kernel.
+const REST: Duration = Duration::from_secs(10);
+const MAX_GROWTH_AT_REST_KB: u64 = 1024;
 
 fn main() -> Result<()> {
     let Ok(minutes) = env::var("SOAK_MINUTES") else {
@@ -95,76 +82,69 @@ fn soak(minutes: f64, trust: &Trust) -> (String, bool) {
     let router = trust.given_to(deployment.used_by(capped(ROUTER_MB)));
     let router = router.flags("-l notls:127.0.0.1,127.0.0.2").start();
     company::fill(&mut cache.connect());
-    let servers = [&cache, &router];
-    let mut regulars = Regulars {
-        workers: servers.map(|server| Client::tcp(server.address())),
-        idle: (0..CONNECTIONS).map(|_| cache.connect()).collect(),
-    };
+    let mut idle: Vec<Client> = (0..CONNECTIONS).map(|_| cache.connect()).collect();
 
     let company = Company::new(&cache, &router, trust);
-    let length = Duration::from_secs_f64(60.0 * minutes / PERIODS as f64);
-    let periods: [Period; PERIODS] = std::array::from_fn(|index| {
-        let (busy, tally) = company.keep(&mut regulars, index as u64, || watch(servers, length));
-        thread::sleep(REST);
-        let footprints = [0, 1].map(|server| {
-            let [busy_kb, descriptors] = busy[server];
-            // The kernel drops and rereads the program's own pages as it likes.
-            let resting_kb = servers[server].status("VmRSS") - servers[server].status("RssFile");
-            Footprint { busy_kb, resting_kb, descriptors }
+    let warm_up = Duration::from_secs_f64(6.0 * minutes).max(Duration::from_secs(60));
+    company.keep(&mut idle, || thread::sleep(warm_up));
+    let before = kb_at_rest([&cache, &router]);
+
+    let start = Instant::now();
+    let period = |index: usize| {
+        let samples = (1..=SAMPLES_IN_A_PERIOD).map(|sample| {
+            let share =
+                (index as f64 + sample as f64 / SAMPLES_IN_A_PERIOD as f64) / PERIODS as f64;
+            let due = Duration::from_secs_f64(60.0 * minutes * share);
+            thread::sleep(due.saturating_sub(start.elapsed()));
+            [&cache, &router].map(|server| [server.status("VmRSS"), descriptors(server)])
         });
-        Period { footprints, tally }
-    });
-    drop(regulars);
-    for server in servers {
+        let samples: Vec<_> = samples.collect();
+        [0, 1].map(|server| [0, 1].map(|kind| median(samples.iter().map(|it| it[server][kind]))))
+    };
+    let (periods, deeds) = company.keep(&mut idle, || std::array::from_fn::<_, PERIODS, _>(period));
+    let after = kb_at_rest([&cache, &router]);
+    drop(idle);
+    for server in [&cache, &router] {
         wait_until("the connections are gone", || descriptors(server) < 100);
     }
 
-    let (early, last) = (&periods[1].footprints, &periods[PERIODS - 1].footprints);
-    let is_flat = early.iter().zip(last).all(|(early, last)| {
-        last.busy_kb <= early.busy_kb + MAX_BUSY_GROWTH_KB
-            && last.resting_kb <= early.resting_kb + MAX_RESTING_GROWTH_KB
-            && last.descriptors <= early.descriptors + MAX_MORE_DESCRIPTORS
-    });
-    (describe(minutes, &periods), is_flat)
-}
-
-/// Each server's median resident KB and descriptors.
-fn watch(servers: [&Server; 2], length: Duration) -> [[u64; 2]; 2] {
-    let start = Instant::now();
-    let samples = (1..=SAMPLES_IN_A_PERIOD).map(|sample| {
-        thread::sleep((length * sample / SAMPLES_IN_A_PERIOD).saturating_sub(start.elapsed()));
-        servers.map(|server| [server.status("VmRSS"), descriptors(server)])
-    });
-    let samples: Vec<_> = samples.collect();
-    [0, 1].map(|server| [0, 1].map(|kind| median(samples.iter().map(|it| it[server][kind]))))
-}
-
-fn describe(minutes: f64, periods: &[Period]) -> String {
     let mut text = format!(
         "\n## A soak of {minutes} minutes\n\nA full cache with `-m {CACHE_MB}` and {CONNECTIONS} open connections, and a \
          router before it. Each may allocate\n{HEADROOM_MB} MB besides its `-m`. Every value that is read is checked.\n\n\
-         | Meanwhile | Times |\n|---|--:|\n"
+         | Meanwhile | Times |\n|---|--:|\n{deeds}\n| Median until minute | Cache: resident MB | Descriptors | \
+         Router: resident MB | Descriptors |\n|---|--:|--:|--:|--:|\n"
     );
-    for (index, (deed, _)) in periods[0].tally.iter().enumerate() {
-        let times: u64 = periods.iter().map(|period| period.tally[index].1).sum();
-        let _ = writeln!(text, "| {deed} | {times} |");
-    }
-    let _ = write!(
-        text,
-        "\nBusy memory and descriptors are a period's medians, and move with what is on its way to clients. A slow leak\n\
-         shows better at rest: after {REST:?} of quiet with the connections still open, and without the program's own pages.\n\n\
-         | Until minute | Cache: busy MB | At rest | Descriptors | Router: busy MB | At rest | Descriptors |\n\
-         |---|--:|--:|--:|--:|--:|--:|\n"
-    );
-    for (number, period) in (1..).zip(periods) {
-        let cells = period.footprints.map(|Footprint { busy_kb, resting_kb, descriptors }| {
-            let [busy, resting] = [busy_kb, resting_kb].map(|kb| kb as f64 / 1024.0);
-            format!("{busy:.1} | {resting:.1} | {descriptors}")
-        });
+    for (number, servers) in (1..).zip(periods) {
+        let cells = servers.map(|[kb, descriptors]| format!("{:.1} | {descriptors}", mb(kb)));
         let minute = minutes * f64::from(number) / PERIODS as f64;
         let _ = writeln!(text, "| {minute:.1} | {} |", cells.join(" | "));
     }
-    text
+    let [[cache_before, router_before], [cache_after, router_after]] =
+        [before, after].map(|kb| kb.map(mb));
+    let _ = write!(
+        text,
+        "\nThose move with what is on its way to clients. A slow leak shows better at rest: after {REST:?} with \
+         only the\nidle connections, and without the program's own pages.\n\n\
+         | At rest | Cache: MB | Router: MB |\n|---|--:|--:|\n\
+         | Before, after a warm-up of {warm_up:.0?} | {cache_before:.1} | {router_before:.1} |\n\
+         | After | {cache_after:.1} | {router_after:.1} |\n"
+    );
+    let is_flat = periods[1].iter().zip(periods[PERIODS - 1]).all(|(early, [kb, descriptors])| {
+        kb <= early[0] + MAX_GROWTH_KB && descriptors <= early[1] + MAX_MORE_DESCRIPTORS
+    });
+    let is_flat_at_rest =
+        before.iter().zip(after).all(|(before, after)| after <= before + MAX_GROWTH_AT_REST_KB);
+    (text, is_flat && is_flat_at_rest)
+}
+
+fn kb_at_rest(servers: [&Server; 2]) -> [u64; 2] {
+    thread::sleep(REST);
+    // The kernel drops and rereads the program's own pages as it likes.
+    servers.map(|server| server.status("RssAnon") + server.status("RssShmem"))
+}
+
+fn mb(kb: u64) -> f64 {
+    kb as f64 / 1024.0
 }
 
 fn descriptors(server: &Server) -> u64 {
