@@ -20,6 +20,7 @@ const HEADER_BYTES: usize = 19;
 const CHECKSUM_BYTES: usize = 4;
 const MAY_BE_IGNORED: u16 = 0x80;
 const STANDS_ALONE: u8 = 1;
+const UNTIL_IS_REACHED: u32 = 1 << 28;
 
 const QUERY: u8 = 2;
 const ROTATE: u8 = 4;
@@ -37,11 +38,27 @@ const PAYLOAD: u8 = 40;
 const TAGGED_GTID: u8 = 42;
 const ANNOTATION: u8 = 160;
 const MARIADB_GTID: u8 = 162;
+const GTID_LIST: u8 = 163;
 const COMPRESSED_QUERY: u8 = 165;
 /// Variables and files of statements, and the log's own bookkeeping.
-const CHANGE_NOTHING: [u8; 14] = [3, 5, 9, 11, 13, 14, 17, 28, 35, 36, 37, 161, 163, 164];
+const CHANGE_NOTHING: [u8; 14] = [3, 5, 9, 11, 13, 14, 17, 28, 35, 36, 37, 161, GTID_LIST, 164];
 
 type Commits = VecDeque<Commit<Mark>>;
+
+pub fn in_packet(packet: &[u8]) -> io::Result<&[u8]> {
+    packet.strip_prefix(&[0]).ok_or_else(|| io::Error::other("it has ended its log"))
+}
+
+pub fn is_heartbeat(event: &[u8]) -> bool {
+    event.get(4) == Some(&HEARTBEAT)
+}
+
+/// Whether MariaDB has come to the `@slave_until_gtid` that it was given.
+pub fn says_until_is_reached(event: &[u8]) -> bool {
+    let count_and_flags = event.get(HEADER_BYTES..).unwrap_or_default().try_get_u32_le();
+    event.get(4) == Some(&GTID_LIST)
+        && count_and_flags.is_ok_and(|bits| bits & UNTIL_IS_REACHED != 0)
+}
 
 pub struct Decoder {
     subject: Subject,

@@ -5,6 +5,7 @@ mod columns;
 mod connection;
 mod events;
 mod gtid;
+mod log_end;
 pub mod offline;
 mod rows;
 mod snapshot;
@@ -99,9 +100,11 @@ impl Source for Binlog {
             Findings { settings: checks::settings(&mut control, subject)?, ..Findings::default() };
         checks::templates(&mut control, subject, &mut findings)?;
         // Only asking for the log shows the privilege, whatever role gives it.
-        match request_log(subject, new_server_id()?, &logged(&mut control)?)
-            .and_then(|(mut stream, _)| stream.receive())
-        {
+        let (server_id, end) = (new_server_id()?, logged(&mut control)?);
+        match Connection::open(&subject.database).and_then(|mut stream| {
+            request_log(&mut stream, subject, server_id, &end)?;
+            stream.receive()
+        }) {
             Err(trouble) if NO_PRIVILEGE.contains(&trouble.code()) => {
                 let account = checks::account(&mut control)?;
                 findings.settings.push(format!(
@@ -128,8 +131,11 @@ impl Source for Binlog {
                 return Err(Trouble::Gap("the checkpoint is of another kind of database".into()));
             }
             _ => {
-                let end =
-                    if is_mariadb { snapshot::gtids(&mut control)? } else { logged(&mut control)? };
+                let end = if is_mariadb {
+                    log_end::find(&mut control, subject)?
+                } else {
+                    logged(&mut control)?
+                };
                 Position { is_mariadb, gtids: end.to_string(), prepared: BTreeMap::new() }
             }
         };
@@ -142,8 +148,9 @@ impl Source for Binlog {
         // The URL's id may be that of a process which is still following.
         let is_brief = matches!(start, Start::First | Start::Trial);
         let server_id = subject.database.server_id.filter(|_| !is_brief);
-        let (stream, has_checksums) =
-            request_log(subject, server_id.map_or_else(own_server_id, Ok)?, &gtids)?;
+        let mut stream = Connection::open(&subject.database)?;
+        let has_checksums =
+            request_log(&mut stream, subject, server_id.map_or_else(own_server_id, Ok)?, &gtids)?;
         let collations =
             control.query("SELECT id, character_set_name FROM information_schema.collations")?;
         let charsets = collations.iter().filter_map(|row| {
@@ -180,10 +187,7 @@ impl Source for Binlog {
             outcome => outcome?,
         }
         while let Some(packet) = self.stream.next_packet().map_err(gap_if_lost)? {
-            let event = packet
-                .strip_prefix(&[0])
-                .ok_or_else(|| io::Error::other("it has ended its log"))?;
-            self.decoder.on_event(event, commits)?;
+            self.decoder.on_event(events::in_packet(&packet)?, commits)?;
         }
         let transactions = commits.iter().filter(|commit| commit.is_transaction);
         self.snapshots.commit_ends = transactions.map(|commit| commit.mark.place).collect();
@@ -270,13 +274,13 @@ fn logged(connection: &mut Connection) -> Result<Gtids, Trouble> {
     Gtids::parse(&connection.value(&format!("SELECT @@global.{variable}"), 0)?)
 }
 
-/// Asks for all after `gtids`. Also returns whether the first events have checksums.
+/// Asks for all after `gtids`. Returns whether the first events have checksums.
 fn request_log(
+    stream: &mut Connection,
     subject: &Subject,
     server_id: u32,
     gtids: &Gtids,
-) -> Result<(Connection, bool), Trouble> {
-    let mut stream = Connection::open(&subject.database)?;
+) -> Result<bool, Trouble> {
     let (period, checksum) = (subject.tick.as_nanos(), "@@global.binlog_checksum");
     let has_checksums = stream.value(&format!("SELECT {checksum}"), 0)? != "NONE";
     stream.query(&format!(
@@ -298,7 +302,7 @@ fn request_log(
         serialized(&ComBinlogDumpGtid::new(server_id).with_pos(4).with_sids(gtids.sids()?))
     };
     stream.command(&request)?;
-    Ok((stream, has_checksums))
+    Ok(has_checksums)
 }
 
 /// MySQL gives the same code to a replica whose id another has taken.

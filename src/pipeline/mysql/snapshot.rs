@@ -6,9 +6,8 @@
 
 use std::time::{Duration, Instant};
 
+use super::Place;
 use super::connection::Connection;
-use super::gtid::Gtids;
-use super::{Place, SEARCH_PATIENCE};
 use crate::pipeline::trouble::Trouble;
 
 /// No more than this many groups are between the log and the readers.
@@ -65,26 +64,14 @@ impl Snapshots {
     }
 }
 
-/// Where to begin at the end of the log. `gtid_binlog_pos` will not do: it has a commit
-/// that is still being synced, which neither the stream nor the fence would come to.
-pub fn gtids(control: &mut Connection) -> Result<Gtids, Trouble> {
-    let LogStatus { file, offset, .. } = LogStatus::ask(control)?;
-    // It is NULL if the file has just been purged, or is longer than 4 GB.
-    let statement = format!(
-        "SELECT COALESCE(BINLOG_GTID_POS(X'{}', {offset}), @@global.gtid_binlog_pos)",
-        hex::encode(file)
-    );
-    Gtids::parse(&control.within(SEARCH_PATIENCE, |control| control.value(&statement, 0))?)
-}
-
-struct LogStatus {
-    file: String,
-    offset: u64,
+pub struct LogStatus {
+    pub file: String,
+    pub offset: u64,
     groups: u64,
 }
 
 impl LogStatus {
-    fn ask(control: &mut Connection) -> Result<Self, Trouble> {
+    pub fn ask(control: &mut Connection) -> Result<Self, Trouble> {
         let rows = control.query("SHOW STATUS LIKE 'binlog\\_%'")?;
         let value = |name: &str| {
             rows.iter()

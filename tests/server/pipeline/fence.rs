@@ -110,6 +110,44 @@ fn a_start_at_the_end_does_not_skip_a_commit_that_is_being_synced() {
     }
 }
 
+#[test]
+fn a_start_waits_for_the_sync_if_the_log_has_an_event_larger_than_a_packet() {
+    let mut rig = Rig::new(Engine::Mariadb);
+    rig.database.restart_on_slow_disk("sync-binlog=1 max-allowed-packet=64K");
+    rig.database.sql("UPDATE users SET note = repeat('x', 60000) WHERE id = 2");
+    rig.database.sql("UPDATE users SET email = 'both images' WHERE id = 2");
+    let checkpoint = rig.state.path().join("checkpoint");
+    for is_gap in [false, true] {
+        if is_gap {
+            fs::write(&checkpoint, "damaged").unwrap();
+        }
+        let log = File::open(rig.database.data().join("bin.000002")).unwrap();
+        log.lock().unwrap();
+        let mut writer = held_writer(&rig.database);
+        let mut server = rig.launch(USERS).spawn();
+        if is_gap {
+            server = server.started();
+        }
+        if !server.has_logged("to sync its log") {
+            server.await_line("to sync its log");
+        }
+        match is_gap {
+            true => server.connect().set("user:1", "old"),
+            false => assert!(!checkpoint.exists()),
+        }
+        drop(log);
+        assert!(writer.wait().unwrap().success());
+        if !is_gap {
+            server = server.started();
+        }
+        let mut client = server.connect();
+        rig.settle(&mut client);
+        assert_eq!(client.get("user:1"), None);
+        rig.check(&server, "UPDATE users SET email = uuid() WHERE id = 1", "user:1", "user:2");
+        server.stop();
+    }
+}
+
 on! { [mariadb, mysql, new_postgres]
     fn a_replica_gives_deletes_only_as_it_applies_them(engine) {
         let rig = Rig::new(engine);

@@ -1,0 +1,47 @@
+//! Where to begin at the end of MariaDB's log.
+//!
+//! `gtid_binlog_pos` alone will not do: it has a commit that is still being synced.
+//! The stream would skip that one, and the fence would not come to it.
+
+use std::io;
+use std::time::Instant;
+
+use super::connection::Connection;
+use super::gtid::Gtids;
+use super::snapshot::LogStatus;
+use super::{SEARCH_PATIENCE, events, logged, new_server_id, request_log};
+use crate::pipeline::source::Subject;
+use crate::pipeline::trouble::{Trouble, Warnings};
+
+pub fn find(control: &mut Connection, subject: &Subject) -> Result<Gtids, Trouble> {
+    let LogStatus { file, offset, .. } = LogStatus::ask(control)?;
+    let statement =
+        format!("SELECT IFNULL(BINLOG_GTID_POS(X'{}', {offset}), 'unknown')", hex::encode(file));
+    let at_snapshot = control.within(SEARCH_PATIENCE, |control| control.value(&statement, 0))?;
+    if at_snapshot != "unknown" {
+        return Gtids::parse(&at_snapshot);
+    }
+    // The file has an event past `max_allowed_packet`, is longer than 4 GB, or has just been purged.
+    let end = logged(control)?;
+    await_sync(subject, &end)?;
+    Ok(end)
+}
+
+/// Asks for the log from `end` until `end`. The server reads only what is synced, and says when it is there.
+fn await_sync(subject: &Subject, end: &Gtids) -> Result<(), Trouble> {
+    let mut stream = Connection::open(&subject.database)?;
+    stream.query(&format!("SET @slave_until_gtid = '{end}'"))?;
+    request_log(&mut stream, subject, new_server_id()?, end)?;
+    let (began, mut warnings) = (Instant::now(), Warnings::default());
+    while began.elapsed() < SEARCH_PATIENCE {
+        let packet = stream.within(SEARCH_PATIENCE, Connection::receive)?;
+        let event = events::in_packet(&packet)?;
+        if events::says_until_is_reached(event) {
+            return Ok(());
+        }
+        if events::is_heartbeat(event) {
+            warnings.warn(format!("waiting for {} to sync its log", subject.database));
+        }
+    }
+    Err(io::Error::other(format!("it has not synced its log up to {end}")).into())
+}
