@@ -13,7 +13,7 @@ use rand::{RngExt, SeedableRng};
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 use tempfile::NamedTempFile;
 
-use crate::harness::{Client, Launch, Packet, Server};
+use crate::harness::{Client, Launch, PATIENCE, Packet, Server};
 
 const KEYS: u32 = 200_000;
 const SLOW_READERS: usize = 20;
@@ -61,6 +61,7 @@ impl Trust {
         let mut stream = StreamOwned::new(tls.unwrap(), TcpStream::connect(address).unwrap());
         let mut reply = [0; 5];
         stream.sock.set_nodelay(true).unwrap();
+        stream.sock.set_read_timeout(Some(PATIENCE)).unwrap();
         stream.write_all(b"get absent\r\n").and_then(|()| stream.read_exact(&mut reply)).unwrap();
         assert_eq!(&reply, b"END\r\n");
         stream.sock
@@ -131,16 +132,18 @@ impl<'a> Company<'a> {
         ];
         let is_over = &AtomicBool::new(false);
         thread::scope(|scope| {
-            let start =
-                |(name, rate, deed)| scope.spawn(move || (name, repeat(deed, rate, is_over)));
+            let start = |(name, rate, deed)| {
+                let thread = thread::Builder::new().name(str::to_owned(name));
+                (name, thread.spawn_scoped(scope, move || repeat(deed, rate, is_over)).unwrap())
+            };
             let threads = deeds.map(start);
             let outcome = panic::catch_unwind(panic::AssertUnwindSafe(watch));
             is_over.store(true, Relaxed);
-            let counts = threads.map(|thread| thread.join().unwrap());
-            (
-                outcome.unwrap(),
-                counts.map(|(name, count)| format!("| {name} | {count} |\n")).concat(),
-            )
+            let rows = threads.map(|(name, thread)| {
+                let count = thread.join().unwrap_or_else(|_| panic!("{name:?} failed, as above"));
+                format!("| {name} | {count} |\n")
+            });
+            (outcome.unwrap_or_else(|cause| panic::resume_unwind(cause)), rows.concat())
         })
     }
 

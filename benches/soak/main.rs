@@ -33,16 +33,17 @@ fn main() -> Result<()> {
         eprintln!("The soak takes long, so only scripts/soak runs it.");
         return Ok(());
     };
-    let minutes = minutes.parse().ok().filter(|minutes| (0.1..=1e5).contains(minutes));
-    let minutes: f64 = minutes.context("the minutes must be a number from 0.1")?;
+    // In less, the stalled readers would still be gathering in the second period.
+    let minutes = minutes.parse().ok().filter(|minutes| (1.0..=1e5).contains(minutes));
+    let minutes: f64 = minutes.context("the minutes must be a number from 1")?;
     let trust = Trust::new();
     let idle = idle_connections(&trust);
-    let (soak, is_flat) = soak(minutes, &trust);
+    let (soak, growths) = soak(minutes, &trust);
     let report =
         format!("# Under stress\n\nWritten by `scripts/soak`, over loopback.\n{idle}{soak}");
     println!("{report}");
     fs::write("perf/soak.md", report)?;
-    ensure!(is_flat, "memory or descriptors have grown");
+    ensure!(growths.is_empty(), "{}", growths.join("\n"));
     Ok(())
 }
 
@@ -72,7 +73,8 @@ fn idle_connections(trust: &Trust) -> String {
     )
 }
 
-fn soak(minutes: f64, trust: &Trust) -> (String, bool) {
+/// Returns the report, and a line for each thing that has grown too much.
+fn soak(minutes: f64, trust: &Trust) -> (String, Vec<String>) {
     let capped = |memory_mb: u64| {
         let cap = format!("--data={}", (memory_mb + HEADROOM_MB) << 20);
         Launch::new().flags(&format!("-m {memory_mb} -c 12000 --metrics 127.0.0.1:0")).limit(&cap)
@@ -129,12 +131,21 @@ fn soak(minutes: f64, trust: &Trust) -> (String, bool) {
          | Before, after a warm-up of {warm_up:.0?} | {cache_before:.1} | {router_before:.1} |\n\
          | After | {cache_after:.1} | {router_after:.1} |\n"
     );
-    let is_flat = periods[1].iter().zip(periods[PERIODS - 1]).all(|(early, [kb, descriptors])| {
-        kb <= early[0] + MAX_GROWTH_KB && descriptors <= early[1] + MAX_MORE_DESCRIPTORS
-    });
-    let is_flat_at_rest =
-        before.iter().zip(after).all(|(before, after)| after <= before + MAX_GROWTH_AT_REST_KB);
-    (text, is_flat && is_flat_at_rest)
+    let mut growths = Vec::new();
+    for (server, name) in ["cache", "router"].into_iter().enumerate() {
+        let (early, late) = (periods[1][server], periods[PERIODS - 1][server]);
+        for (what, from, to, bound) in [
+            ("KB under load", early[0], late[0], MAX_GROWTH_KB),
+            ("descriptors", early[1], late[1], MAX_MORE_DESCRIPTORS),
+            ("KB at rest", before[server], after[server], MAX_GROWTH_AT_REST_KB),
+        ] {
+            if to > from + bound {
+                growths
+                    .push(format!("the {name} grew from {from} to {to} {what}, by over {bound}"));
+            }
+        }
+    }
+    (text, growths)
 }
 
 fn kb_at_rest(servers: [&Server; 2]) -> [u64; 2] {

@@ -2,7 +2,7 @@
 //! connection holds nothing.
 
 const MAX_POOLED_BYTES: usize = 8 << 20;
-/// A larger buffer is shed even if it is in use, or a trickle of small requests would keep it.
+/// A larger free buffer is shed even if it was taken lately, or a trickle of small requests would keep it.
 const MAX_LASTING_BYTES: usize = 256 << 10;
 
 /// Left to itself, glibc keeps freed buffers of any size that it has seen, so
