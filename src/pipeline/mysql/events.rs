@@ -20,7 +20,8 @@ const HEADER_BYTES: usize = 19;
 const CHECKSUM_BYTES: usize = 4;
 const MAY_BE_IGNORED: u16 = 0x80;
 const STANDS_ALONE: u8 = 1;
-const UNTIL_IS_REACHED: u32 = 1 << 28;
+/// The rest of its bits are flags.
+const LIST_COUNT_MASK: u32 = (1 << 28) - 1;
 
 const QUERY: u8 = 2;
 const ROTATE: u8 = 4;
@@ -53,11 +54,16 @@ pub fn is_heartbeat(event: &[u8]) -> bool {
     event.get(4) == Some(&HEARTBEAT)
 }
 
-/// Whether MariaDB has come to the `@slave_until_gtid` that it was given.
-pub fn says_until_is_reached(event: &[u8]) -> bool {
-    let count_and_flags = event.get(HEADER_BYTES..).unwrap_or_default().try_get_u32_le();
-    event.get(4) == Some(&GTID_LIST)
-        && count_and_flags.is_ok_and(|bits| bits & UNTIL_IS_REACHED != 0)
+/// If it is MariaDB's list of the log so far: the last GTID of each server in each domain.
+pub fn gtid_list(mut event: &[u8]) -> Result<Option<Vec<Gtid>>, Trouble> {
+    if take(&mut event, HEADER_BYTES)?[4] != GTID_LIST {
+        return Ok(None);
+    }
+    let entries = (0..event.try_get_u32_le()? & LIST_COUNT_MASK).map(|_| {
+        let (domain, server) = (event.try_get_u32_le()?, event.try_get_u32_le()?);
+        Ok(Gtid::Mariadb { domain, server, number: event.try_get_u64_le()? })
+    });
+    entries.collect::<Result<_, _>>().map(Some)
 }
 
 pub struct Decoder {

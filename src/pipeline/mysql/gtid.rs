@@ -133,6 +133,16 @@ impl Gtids {
                 .all(|(source, runs)| runs.iter().all(|run| self.has_run(source, run)))
     }
 
+    /// Whether a list of MariaDB's has come to each of these.
+    pub fn are_reached_by(&self, list: &[Gtid]) -> bool {
+        self.domains.iter().all(|(own_domain, (own_server, last))| {
+            list.iter().any(|gtid| {
+                matches!(gtid, Gtid::Mariadb { domain, server, number }
+                    if domain == own_domain && server == own_server && number >= last)
+            })
+        })
+    }
+
     /// As MySQL is asked for all but these.
     pub fn sids(&self) -> Result<Vec<Sid<'static>>, Trouble> {
         let sid = |((id, tag), runs): (&Origin, &Vec<RangeInclusive<u64>>)| {
@@ -186,6 +196,15 @@ mod tests {
         assert_eq!(set.to_string(), format!("{id}:1-5:7-9,{id}:blue:1-1"));
         let has_all = |text: &str| set.has_all(&Gtids::parse(&format!("{id}:{text}")).unwrap());
         assert_eq!(["2-5:8:blue:1", "5-7", "red:1"].map(has_all), [true, false, false]);
+    }
+
+    #[test]
+    fn a_list_must_reach_every_domain_by_the_same_server() {
+        let gtid = |(domain, server, number)| Gtid::Mariadb { domain, server, number };
+        let list = [(0, 1, 5), (0, 2, 3), (7, 1, 9)].map(gtid);
+        let is_reached = |text| Gtids::parse(text).unwrap().are_reached_by(&list);
+        assert_eq!(["", "0-1-5,7-1-9", "0-2-3"].map(is_reached), [true; 3]);
+        assert_eq!(["0-1-5,7-1-10", "0-2-4", "8-1-1"].map(is_reached), [false; 3]);
     }
 
     #[test]

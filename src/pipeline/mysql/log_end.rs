@@ -24,10 +24,12 @@ pub fn find(control: &mut Connection, subject: &Subject) -> Result<Gtids, Troubl
     // The file has an event past `max_allowed_packet`, is longer than 4 GB, or has just been purged.
     let end = logged(control)?;
     await_sync(subject, &end)?;
+    // It may have been idle past `wait_timeout`.
+    *control = Connection::open(&subject.database)?;
     Ok(end)
 }
 
-/// Asks for the log from `end` until `end`. The server reads only what is synced, and says when it is there.
+/// Asks for the log from `end` until `end`. The server reads only what is synced, and lists what it has passed.
 fn await_sync(subject: &Subject, end: &Gtids) -> Result<(), Trouble> {
     let mut stream = Connection::open(&subject.database)?;
     stream.query(&format!("SET @slave_until_gtid = '{end}'"))?;
@@ -36,7 +38,8 @@ fn await_sync(subject: &Subject, end: &Gtids) -> Result<(), Trouble> {
     while began.elapsed() < SEARCH_PATIENCE {
         let packet = stream.within(SEARCH_PATIENCE, Connection::receive)?;
         let event = events::in_packet(&packet)?;
-        if events::says_until_is_reached(event) {
+        // The list's flag for this is never set after a write to a table without transactions.
+        if events::gtid_list(event)?.is_some_and(|list| end.are_reached_by(&list)) {
             return Ok(());
         }
         if events::is_heartbeat(event) {

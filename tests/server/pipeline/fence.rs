@@ -2,7 +2,7 @@ use std::fs::{self, File};
 use std::process::Child;
 
 use super::{Database, Engine, Rig, USERS};
-use crate::harness::wait_until;
+use crate::harness::{CacheFile, wait_until};
 
 /// Statements that have commits wait for a replica that is not there, and go on.
 fn hold_and_release(engine: Engine) -> [&'static str; 2] {
@@ -110,12 +110,35 @@ fn a_start_at_the_end_does_not_skip_a_commit_that_is_being_synced() {
     }
 }
 
+/// Under a `max_allowed_packet` of 64K, MariaDB can then name no GTIDs later in that file.
+fn log_a_large_event(database: &Database) {
+    database.sql("UPDATE users SET note = repeat('x', 60000) WHERE id = 2");
+    database.sql("UPDATE users SET email = 'both images' WHERE id = 2");
+}
+
+#[test]
+fn a_start_after_a_large_event_does_not_wait_for_an_idle_database() {
+    let mut rig = Rig::new(Engine::Mariadb);
+    rig.database.restart_with("max-allowed-packet=64K");
+    log_a_large_event(&rig.database);
+    for last in [
+        "CREATE TABLE plain (id int) ENGINE = MyISAM",
+        "INSERT INTO plain VALUES (1)",
+        "SET gtid_domain_id = 7, server_id = 9; INSERT INTO plain VALUES (2)",
+    ] {
+        rig.database.sql(last);
+        let server = rig.launch(USERS).start();
+        rig.check(&server, "UPDATE users SET email = uuid() WHERE id = 1", "user:1", "user:2");
+        server.stop();
+        (rig.state, rig.file) = (tempfile::tempdir().unwrap(), CacheFile::new());
+    }
+}
+
 #[test]
 fn a_start_waits_for_the_sync_if_the_log_has_an_event_larger_than_a_packet() {
     let mut rig = Rig::new(Engine::Mariadb);
     rig.database.restart_on_slow_disk("sync-binlog=1 max-allowed-packet=64K");
-    rig.database.sql("UPDATE users SET note = repeat('x', 60000) WHERE id = 2");
-    rig.database.sql("UPDATE users SET email = 'both images' WHERE id = 2");
+    log_a_large_event(&rig.database);
     let checkpoint = rig.state.path().join("checkpoint");
     for is_gap in [false, true] {
         if is_gap {
