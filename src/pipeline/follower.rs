@@ -92,8 +92,7 @@ impl Follower<'_> {
             }
             // The first commit lies after all that was missed, so its fence covers that too.
             if let Some(first) = commits.front_mut().filter(|_| owes_everything) {
-                self.subject.add_everything(&mut first.keys);
-                self.status.add(Count::Gaps, 1);
+                self.subject.add_gap(&mut first.keys);
                 tracing::warn!("deleting all that the changes in the gap may have outdated");
                 owes_everything = false;
             }
@@ -131,6 +130,7 @@ impl Follower<'_> {
             self.status.add(Count::Keys, keys.count);
             self.status.add(Count::InvalidKeys, keys.invalid);
             self.status.add(Count::Extents, keys.extent_count());
+            self.status.add(Count::Gaps, keys.covers_gap.into());
             keys.drain(|records| {
                 batch.extend_from_slice(records);
                 if batch.len() >= BATCH_BYTES {

@@ -22,6 +22,7 @@ pub struct Keys {
     pub count: u64,
     /// Those that cannot be keys, so that no cache holds them.
     pub invalid: u64,
+    pub covers_gap: bool,
 }
 
 /// A row before a change and after it.

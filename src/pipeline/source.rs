@@ -46,6 +46,11 @@ impl Subject {
     pub(super) fn add_everything(&self, keys: &mut Keys) {
         self.extents().into_iter().for_each(|extent| keys.add_extent(extent));
     }
+
+    pub(super) fn add_gap(&self, keys: &mut Keys) {
+        self.add_everything(keys);
+        keys.covers_gap = true;
+    }
 }
 
 /// All that a database logged up to here has been dealt with.

@@ -18,6 +18,7 @@ use crate::pipeline::trouble::{Trouble, Warnings, take};
 
 const HEADER_BYTES: usize = 19;
 const CHECKSUM_BYTES: usize = 4;
+const IS_ARTIFICIAL: u16 = 0x20;
 const MAY_BE_IGNORED: u16 = 0x80;
 const STANDS_ALONE: u8 = 1;
 /// The rest of its bits are flags.
@@ -76,6 +77,8 @@ pub struct Decoder {
     keys: Keys,
     /// It goes on past its next statement.
     is_open: bool,
+    /// The server has failed to log some changes since the last commit.
+    has_incident: bool,
     /// The records of prepared XA transactions, by their ids.
     prepared: BTreeMap<String, Vec<u8>>,
     warnings: Warnings,
@@ -97,6 +100,7 @@ impl Decoder {
             gtid: None,
             keys,
             is_open: false,
+            has_incident: false,
             prepared,
             warnings,
         }
@@ -151,11 +155,9 @@ impl Decoder {
             }
             TAGGED_GTID => self.begin(Gtid::tagged(body)?, false),
             ANONYMOUS_GTID => return Err(Trouble::Gap("a transaction has no GTID".into())),
-            INCIDENT => {
-                return Err(Trouble::Gap(
-                    "the server says that it failed to log some changes".into(),
-                ));
-            }
+            INCIDENT => self.on_incident(commits),
+            // MariaDB has skipped to a GTID that it was asked for, so any incident so far is an old one.
+            GTID_LIST if flags & IS_ARTIFICIAL != 0 => self.has_incident = false,
             ANNOTATION => self.note_comments(body),
             ROWS_QUERY => self.note_comments(body.get(1..).unwrap_or_default()),
             TABLE_MAP => self.tables.on_map(body, &self.subject)?,
@@ -180,7 +182,22 @@ impl Decoder {
         self.tables.trim();
     }
 
+    /// Beginning again would not get past it: MariaDB gives it no GTID, and sends it to
+    /// all who begin in its file. The next commit or heartbeat carries the deletes.
+    fn on_incident(&mut self, commits: &mut Commits) {
+        self.has_incident = true;
+        // In MySQL it is all that its transaction has.
+        if self.gtid.is_some() {
+            self.finish(None, commits);
+        }
+    }
+
     fn finish(&mut self, xa: Option<Xa>, commits: &mut Commits) {
+        if mem::take(&mut self.has_incident) {
+            let database = &self.subject.database;
+            tracing::error!("a gap in the log of {database}: it failed to log some changes");
+            self.subject.add_gap(&mut self.keys);
+        }
         let mark = Mark { gtid: self.gtid.take(), place: self.place, xa };
         commits.push_back(Commit {
             keys: mem::take(&mut self.keys),

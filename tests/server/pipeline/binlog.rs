@@ -104,6 +104,50 @@ on! { [mariadb, mysql]
         server.await_line("a gap in the log");
         wait_until("its keys are gone", || survivors(&mut client, "email:unlucky other") == "other");
     }
+
+    fn a_write_that_the_server_fails_to_log_is_one_gap_even_after_a_restart(engine) {
+        let rig = Rig::new(engine);
+        let mut server = rig.launch(USERS).flags("--templates-only").start();
+        let mut client = server.connect();
+        store(&mut client, "user:1 other");
+        write_without_logging(&rig);
+        wait_until("its keys are gone", || survivors(&mut client, "user:1 other") == "other");
+        server.await_line("failed to log some changes");
+        rig.check(&server, "DELETE FROM users WHERE id = 1", "user:1", "user:2");
+        assert_eq!(client.stat("pipeline_gaps"), 1);
+        server.stop();
+
+        let server = rig.launch(USERS).flags("--templates-only").start();
+        let mut client = server.connect();
+        rig.settle(&mut client);
+        assert_eq!(survivors(&mut client, "user:2 other"), "user:2 other");
+        server.stop();
+        write_without_logging(&rig);
+        rig.database.sql("XA START 'x'; DELETE FROM users; XA END 'x'; XA PREPARE 'x'; XA ROLLBACK 'x'");
+        let server = rig.launch(USERS).flags("--templates-only").start();
+        let mut client = server.connect();
+        wait_until("its keys are gone", || survivors(&mut client, "user:2 other") == "other");
+    }
+
+    fn a_first_start_goes_past_a_write_that_the_server_failed_to_log(engine) {
+        let rig = Rig::new(engine);
+        write_without_logging(&rig);
+        let server = rig.launch(USERS).start();
+        rig.settle(&mut server.connect());
+        rig.check(&server, "DELETE FROM users WHERE id = 1", "user:1", "user:2");
+    }
+}
+
+/// MyISAM cannot undo the rows, so the server logs an incident in their place.
+fn write_without_logging(rig: &Rig) {
+    rig.database.sql(
+        "CREATE TABLE IF NOT EXISTS plain (note text) ENGINE = MyISAM; \
+         SET GLOBAL binlog_stmt_cache_size = 4096, GLOBAL max_binlog_stmt_cache_size = 4096",
+    );
+    let insert =
+        "INSERT INTO plain SELECT repeat('x', 30000) FROM users, (SELECT 1 UNION SELECT 2) AS two";
+    let errors = rig.database.client("app", insert).output().unwrap().stderr;
+    assert!(String::from_utf8_lossy(&errors).contains("max_binlog_stmt_cache_size"));
 }
 
 #[test]
