@@ -39,6 +39,7 @@ fn seeds() -> Vec<Vec<u8>> {
         (
             MARIADB,
             vec![
+                event(163, &[b"\x01\0\0\0\0\0\0\0\x01\0\0\0", &9_u64.to_le_bytes()]),
                 event(162, &[&[0; 13]]),
                 event(160, &[b"/* unmark: 1.a k */ /* invalidate: id:1 */ UPDATE t"]),
                 event(38, &[b"\0\x01\0\0\0\x01\0\0\0\0\0\0\0a"]),

@@ -8,7 +8,7 @@ use bytes::Buf;
 use uuid::Uuid;
 
 use super::connection::{MAX_PACKET_BYTES, counted, packed};
-use super::gtid::Gtid;
+use super::gtid::{Gtid, Gtids};
 use super::rows::{Layout, Tables};
 use super::statement::{self, Statement};
 use super::{Mark, Place, Xa, inflate, schema_of};
@@ -21,8 +21,8 @@ const CHECKSUM_BYTES: usize = 4;
 const IS_ARTIFICIAL: u16 = 0x20;
 const MAY_BE_IGNORED: u16 = 0x80;
 const STANDS_ALONE: u8 = 1;
-/// The rest of its bits are flags.
-const LIST_COUNT_MASK: u32 = (1 << 28) - 1;
+const UNTIL_IS_REACHED: u32 = 1 << 28;
+const LIST_COUNT_MASK: u32 = UNTIL_IS_REACHED - 1;
 
 const QUERY: u8 = 2;
 const ROTATE: u8 = 4;
@@ -55,16 +55,20 @@ pub fn is_heartbeat(event: &[u8]) -> bool {
     event.get(4) == Some(&HEARTBEAT)
 }
 
-/// If it is MariaDB's list of the log so far: the last GTID of each server in each domain.
-pub fn gtid_list(mut event: &[u8]) -> Result<Option<Vec<Gtid>>, Trouble> {
+/// Whether it is MariaDB's list of the log so far, and that has come to the `@slave_until_gtid`.
+pub fn says_is_reached(mut event: &[u8], until: &Gtids) -> Result<bool, Trouble> {
     if take(&mut event, HEADER_BYTES)?[4] != GTID_LIST {
-        return Ok(None);
+        return Ok(false);
     }
-    let entries = (0..event.try_get_u32_le()? & LIST_COUNT_MASK).map(|_| {
+    let count_and_flags = event.try_get_u32_le()?;
+    let entries = (0..count_and_flags & LIST_COUNT_MASK).map(|_| {
         let (domain, server) = (event.try_get_u32_le()?, event.try_get_u32_le()?);
         Ok(Gtid::Mariadb { domain, server, number: event.try_get_u64_le()? })
     });
-    entries.collect::<Result<_, _>>().map(Some)
+    let list = entries.collect::<Result<Vec<_>, Trouble>>()?;
+    // The flag is never set after a write to a table without transactions, and the
+    // list can fall short if numbers are out of order.
+    Ok(count_and_flags & UNTIL_IS_REACHED != 0 || until.are_reached_by(&list))
 }
 
 pub struct Decoder {

@@ -23,23 +23,21 @@ pub fn find(control: &mut Connection, subject: &Subject) -> Result<Gtids, Troubl
     }
     // The file has an event past `max_allowed_packet`, is longer than 4 GB, or has just been purged.
     let end = logged(control)?;
-    await_sync(subject, &end)?;
-    // It may have been idle past `wait_timeout`.
+    await_sync(control, subject, &end)?;
+    // One that has asked for the log takes no more statements.
     *control = Connection::open(&subject.database)?;
     Ok(end)
 }
 
 /// Asks for the log from `end` until `end`. The server reads only what is synced, and lists what it has passed.
-fn await_sync(subject: &Subject, end: &Gtids) -> Result<(), Trouble> {
-    let mut stream = Connection::open(&subject.database)?;
+fn await_sync(stream: &mut Connection, subject: &Subject, end: &Gtids) -> Result<(), Trouble> {
     stream.query(&format!("SET @slave_until_gtid = '{end}'"))?;
-    request_log(&mut stream, subject, new_server_id()?, end)?;
+    request_log(stream, subject, new_server_id()?, end)?;
     let (began, mut warnings) = (Instant::now(), Warnings::default());
     while began.elapsed() < SEARCH_PATIENCE {
         let packet = stream.within(SEARCH_PATIENCE, Connection::receive)?;
         let event = events::in_packet(&packet)?;
-        // The list's flag for this is never set after a write to a table without transactions.
-        if events::gtid_list(event)?.is_some_and(|list| end.are_reached_by(&list)) {
+        if events::says_is_reached(event, end)? {
             return Ok(());
         }
         if events::is_heartbeat(event) {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::events::Decoder;
+use super::events::{Decoder, says_is_reached};
 use super::gtid::Gtids;
 use super::rows::Tables;
 use crate::pipeline::offline::{list, subject};
@@ -16,6 +16,7 @@ pub fn read_binlog(gtids: &str, events: &[Vec<u8>]) -> Result<Vec<String>, Troub
     let mut decoder = Decoder::new(subject(), tables, true, BTreeMap::new());
     let (mut gtids, mut commits, mut deleted) = (Gtids::parse(gtids)?, VecDeque::new(), Vec::new());
     for event in events {
+        says_is_reached(event, &gtids)?;
         decoder.on_event(event, &mut commits)?;
         for commit in commits.drain(..) {
             commit.mark.gtid.into_iter().for_each(|gtid| gtids.add(gtid));

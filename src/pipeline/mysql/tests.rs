@@ -5,6 +5,8 @@ use std::io::Read;
 use flate2::Compression;
 use flate2::read::ZlibEncoder;
 
+use super::events::says_is_reached;
+use super::gtid::Gtids;
 use super::inflate;
 use super::offline::read_binlog;
 
@@ -42,4 +44,13 @@ fn an_event_must_unpack_to_the_length_that_it_states() {
     for (length, cause) in [(299, "wrong length"), (301, "wrong length"), (1 << 30 | 1, "1 GB")] {
         assert!(unpack(length).unwrap_err().contains(cause));
     }
+}
+
+#[test]
+fn a_list_must_have_as_many_gtids_as_it_states() {
+    let is_reached = |count: u32| {
+        let list = event(163, &[count, 0, 1, 9, 0].map(u32::to_le_bytes).concat());
+        says_is_reached(&list, &Gtids::parse("0-1-9").unwrap()).ok()
+    };
+    assert_eq!([0, 1, 2, u32::MAX].map(is_reached), [Some(false), Some(true), None, None]);
 }

@@ -114,6 +114,10 @@ fn a_start_at_the_end_does_not_skip_a_commit_that_is_being_synced() {
 fn log_a_large_event(database: &Database) {
     database.sql("UPDATE users SET note = repeat('x', 60000) WHERE id = 2");
     database.sql("UPDATE users SET email = 'both images' WHERE id = 2");
+    let status = database.sql("SHOW MASTER STATUS");
+    let place: Vec<_> = status.split_whitespace().collect();
+    let gtids = database.sql(&format!("SELECT BINLOG_GTID_POS('{}', {})", place[0], place[1]));
+    assert_eq!(gtids, "NULL");
 }
 
 #[test]
@@ -125,6 +129,10 @@ fn a_start_after_a_large_event_does_not_wait_for_an_idle_database() {
         "CREATE TABLE plain (id int) ENGINE = MyISAM",
         "INSERT INTO plain VALUES (1)",
         "SET gtid_domain_id = 7, server_id = 9; INSERT INTO plain VALUES (2)",
+        "SET gtid_seq_no = 100; UPDATE beat SET count = 100; \
+         SET gtid_seq_no = 50; UPDATE beat SET count = 101; \
+         SET gtid_domain_id = 7; UPDATE beat SET count = 102; \
+         SET gtid_domain_id = 0, gtid_seq_no = 51; UPDATE beat SET count = 103",
     ] {
         rig.database.sql(last);
         let server = rig.launch(USERS).start();
