@@ -71,7 +71,9 @@ on_both_drivers! {
         let connect = || {
             let mut client = server.connect();
             client.check(&each("get @|"), &each("END|"));
-            client.check(&each("set @ 0 0 1|v|delete @|"), &each("STORED|DELETED|"));
+            // So small a table may push a lease out, and then the delete finds nothing.
+            client.check(&each("set @ 0 0 1|v|delete @ noreply|"), &each("STORED|"));
+            client.check("mn|", "MN|");
             client
         };
         let kb = server.kb_per_idle_connection(40, 100, connect);
