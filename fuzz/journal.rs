@@ -7,7 +7,7 @@ use lookaside::offline::read_state;
 use lookaside_fuzz::{SEPARATOR, pieces, record, scratch_directory, sow};
 
 const POSITIONS: [&str; 2] = [
-    r#"{"mysql":{"is_mariadb":true,"gtids":"0-1-9","prepared":{"x":"00"}}}"#,
+    r#"{"mysql":{"is_mariadb":true,"gtids":"0-1-9","prepared":{"x":"00"},"place":[1,{"file":2,"offset":4}]}}"#,
     r#"{"postgres":{"system":"7","lsn":9,"facts":{"t":["fact"]}}}"#,
 ];
 /// A slash begins a file, and is followed by its name.

@@ -166,6 +166,10 @@ pub fn first_position<S: Source>(subject: &Subject) -> Result<Position, Trouble>
         subject.add_everything(&mut commits[0].keys);
         let (mut fence, status) = (Fence::<S>::new(), Status::default());
         while fence.count_visible(&commits, &mut source, &status)? == 0 {}
+        // A heartbeat tells where in the log the position is.
+        if let Some(heartbeat) = commits.pop_front().filter(|first| !first.is_transaction) {
+            source.pass(heartbeat.mark);
+        }
     }
     Ok(source.position())
 }

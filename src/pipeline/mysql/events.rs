@@ -110,6 +110,10 @@ impl Decoder {
         }
     }
 
+    pub fn file(&self) -> u64 {
+        self.place.file
+    }
+
     pub fn on_event(&mut self, mut event: &[u8], commits: &mut Commits) -> Result<(), Trouble> {
         // It always has room for a checksum, after the byte that says whether the file has them.
         if event.get(4) == Some(&FORMAT) {
@@ -139,8 +143,9 @@ impl Decoder {
         }
         match kind {
             ROTATE => {
-                self.place =
-                    Place::new(&String::from_utf8_lossy(body.get(8..).unwrap_or_default()), 0)
+                let name = String::from_utf8_lossy(body.get(8..).unwrap_or_default());
+                // A transaction that is still under way was cut off by a crash.
+                (self.place, self.gtid) = (Place::new(&name, 0), None);
             }
             HEARTBEAT if self.gtid.is_none() => self.finish(None, commits),
             MARIADB_GTID => {

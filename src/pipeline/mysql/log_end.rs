@@ -7,9 +7,10 @@ use std::io;
 use std::time::Instant;
 
 use super::connection::Connection;
+use super::dump::{new_server_id, request_log};
 use super::gtid::Gtids;
 use super::snapshot::LogStatus;
-use super::{SEARCH_PATIENCE, events, logged, new_server_id, request_log};
+use super::{SEARCH_PATIENCE, events, logged};
 use crate::pipeline::source::Subject;
 use crate::pipeline::trouble::{Trouble, Warnings};
 

@@ -3,6 +3,7 @@
 mod checks;
 mod columns;
 mod connection;
+mod dump;
 mod events;
 mod gtid;
 mod log_end;
@@ -17,26 +18,22 @@ mod tests;
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt::{self, Display};
 use std::io::{self, Read};
-use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use bytes::Buf;
 use flate2::read::ZlibDecoder;
-use mysql_common::packets::ComBinlogDumpGtid;
 use serde::{Deserialize, Serialize};
 
 use super::source::{self, Commit, Source, Start, Subject};
 use super::template::Template;
 use super::trouble::{Findings, Trouble};
-use connection::{Connection, MAX_PACKET_BYTES, serialized};
+use connection::{Connection, MAX_PACKET_BYTES};
+use dump::{gap_if_lost, new_server_id, own_server_id, request_file, request_log};
 use events::Decoder;
 use gtid::{Gtid, Gtids};
 use rows::Tables;
-use snapshot::Snapshots;
+use snapshot::{LogStatus, Snapshots};
 
-const COM_BINLOG_DUMP: u8 = 0x12;
-const SEND_ANNOTATIONS: u16 = 2;
-const CANNOT_SEND_LOG: &str = "1236";
 const NO_PRIVILEGE: [&str; 2] = ["1227", "1045"];
 /// MariaDB finds a GTID by reading its file from the start, and sends no heartbeat meanwhile.
 const SEARCH_PATIENCE: Duration = Duration::from_secs(300);
@@ -47,10 +44,13 @@ pub struct Position {
     gtids: String,
     /// The records of prepared XA transactions, in hexadecimal.
     prepared: BTreeMap<String, String>,
+    /// Of MariaDB: a server's id, and where this is in its files.
+    #[serde(default)]
+    place: Option<(u32, Place)>,
 }
 
 /// In one server's files.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Place {
     file: u64,
     offset: u64,
@@ -81,6 +81,8 @@ pub struct Binlog {
     control: Connection,
     stream: Connection,
     decoder: Decoder,
+    /// The server's own, if it is MariaDB.
+    source_id: Option<u32>,
     /// Of what has been passed.
     position: Position,
     gtids: Gtids,
@@ -136,7 +138,8 @@ impl Source for Binlog {
                 } else {
                     logged(&mut control)?
                 };
-                Position { is_mariadb, gtids: end.to_string(), prepared: BTreeMap::new() }
+                let (gtids, prepared) = (end.to_string(), BTreeMap::new());
+                Position { is_mariadb, gtids, prepared, place: None }
             }
         };
         let (gtids, logged) = (Gtids::parse(&position.gtids)?, logged(&mut control)?);
@@ -148,9 +151,13 @@ impl Source for Binlog {
         // The URL's id may be that of a process which is still following.
         let is_brief = matches!(start, Start::First | Start::Trial);
         let server_id = subject.database.server_id.filter(|_| !is_brief);
+        let server_id = server_id.map_or_else(own_server_id, Ok)?;
+        let source_id = match is_mariadb {
+            true => control.value("SELECT @@global.server_id", 0)?.parse().ok(),
+            false => None,
+        };
         let mut stream = Connection::open(&subject.database)?;
-        let has_checksums =
-            request_log(&mut stream, subject, server_id.map_or_else(own_server_id, Ok)?, &gtids)?;
+        let has_checksums = request_log(&mut stream, subject, server_id, &gtids)?;
         let collations =
             control.query("SELECT id, character_set_name FROM information_schema.collations")?;
         let charsets = collations.iter().filter_map(|row| {
@@ -162,17 +169,20 @@ impl Source for Binlog {
             .filter_map(|(id, records)| Some((id.clone(), hex::decode(records).ok()?)));
         let tables = Tables::new(charsets.collect(), is_mariadb);
         let decoder = Decoder::new(subject.clone(), tables, has_checksums, prepared.collect());
-        Ok(Self {
+        let mut binlog = Self {
             control,
             stream,
             decoder,
+            source_id,
             position,
             gtids,
             place: Place::default(),
             snapshots: Snapshots::default(),
             awaits_xa: false,
             opened_at: Instant::now(),
-        })
+        };
+        binlog.recover_skipped_tail(subject, server_id)?;
+        Ok(binlog)
     }
 
     fn read(
@@ -229,6 +239,7 @@ impl Source for Binlog {
     fn pass(&mut self, Mark { gtid, place, xa }: Mark) {
         gtid.into_iter().for_each(|gtid| self.gtids.add(gtid));
         self.place = place;
+        self.position.place = self.source_id.map(|id| (id, place));
         match xa {
             Some(Xa::Prepared(id, records)) => {
                 drop(self.position.prepared.insert(id, hex::encode(records)))
@@ -254,6 +265,30 @@ impl Source for Binlog {
     }
 }
 
+impl Binlog {
+    /// MariaDB begins in the last file that has no new GTID before it, and so skips any incident
+    /// at the end of an earlier one. Then this asks again, from where the position was reached.
+    fn recover_skipped_tail(&mut self, subject: &Subject, server_id: u32) -> Result<(), Trouble> {
+        let Some((_, place)) = self.position.place.filter(|(id, _)| Some(*id) == self.source_id)
+        else {
+            return Ok(());
+        };
+        let first =
+            self.stream.within(SEARCH_PATIENCE, Connection::receive).map_err(gap_if_lost)?;
+        self.decoder.on_event(events::in_packet(&first)?, &mut VecDeque::new())?;
+        // A request cannot name a larger offset.
+        if let (true, Ok(offset)) = (place.file < self.decoder.file(), u32::try_from(place.offset))
+        {
+            let newest = LogStatus::ask(&mut self.control)?.file;
+            let stem = newest.trim_end_matches(|letter: char| letter.is_ascii_digit());
+            let name = format!("{stem}{:06}", place.file);
+            self.stream = Connection::open(&subject.database)?;
+            request_file(&mut self.stream, subject, server_id, &name, offset)?;
+        }
+        Ok(())
+    }
+}
+
 impl Place {
     fn new(file_name: &str, offset: u64) -> Self {
         Self {
@@ -272,61 +307,6 @@ impl Display for Position {
 fn logged(connection: &mut Connection) -> Result<Gtids, Trouble> {
     let variable = if connection.is_mariadb { "gtid_binlog_pos" } else { "gtid_executed" };
     Gtids::parse(&connection.value(&format!("SELECT @@global.{variable}"), 0)?)
-}
-
-/// Asks for all after `gtids`. Returns whether the first events have checksums.
-fn request_log(
-    stream: &mut Connection,
-    subject: &Subject,
-    server_id: u32,
-    gtids: &Gtids,
-) -> Result<bool, Trouble> {
-    let (period, checksum) = (subject.tick.as_nanos(), "@@global.binlog_checksum");
-    let has_checksums = stream.value(&format!("SELECT {checksum}"), 0)? != "NONE";
-    stream.query(&format!(
-        "SET @master_binlog_checksum = {checksum}, @source_binlog_checksum = {checksum}, \
-         @master_heartbeat_period = {period}, @source_heartbeat_period = {period}"
-    ))?;
-    let request = if stream.is_mariadb {
-        stream.query(&format!(
-            "SET @mariadb_slave_capability = 4, @slave_connect_state = '{gtids}'"
-        ))?;
-        [
-            &[COM_BINLOG_DUMP][..],
-            &4_u32.to_le_bytes(),
-            &SEND_ANNOTATIONS.to_le_bytes(),
-            &server_id.to_le_bytes(),
-        ]
-        .concat()
-    } else {
-        serialized(&ComBinlogDumpGtid::new(server_id).with_pos(4).with_sids(gtids.sids()?))
-    };
-    stream.command(&request)?;
-    Ok(has_checksums)
-}
-
-/// MySQL gives the same code to a replica whose id another has taken.
-fn gap_if_lost(trouble: Trouble) -> Trouble {
-    match trouble {
-        Trouble::Refused { code, message }
-            if code == CANNOT_SEND_LOG && !message.contains("same server_") =>
-        {
-            Trouble::Gap(message)
-        }
-        other => other,
-    }
-}
-
-/// A server lets only one replica with an id read its log. So a new stream ends any that
-/// this process has left behind, and no id is saved, since files get copied.
-fn own_server_id() -> io::Result<u32> {
-    static ID: OnceLock<u32> = OnceLock::new();
-    new_server_id().map(|new| *ID.get_or_init(|| new))
-}
-
-/// Far from the small numbers that people give their servers.
-fn new_server_id() -> io::Result<u32> {
-    Ok(getrandom::u32()? | 1 << 31)
 }
 
 fn schema_of<'a>(template: &'a Template, subject: &'a Subject) -> &'a str {

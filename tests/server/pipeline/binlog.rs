@@ -129,6 +129,33 @@ on! { [mariadb, mysql]
         wait_until("its keys are gone", || survivors(&mut client, "user:2 other") == "other");
     }
 
+    fn a_write_that_the_server_fails_to_log_is_not_lost_at_the_end_of_a_file(engine) {
+        let mut rig = Rig::new(engine);
+        write_without_logging(&rig);
+        rig.database.sql("FLUSH BINARY LOGS");
+        let launch = rig.launch(USERS).flags("--templates-only");
+        let server = launch.clone().start();
+        store(&mut server.connect(), "user:1 other");
+        server.stop();
+        write_without_logging(&rig);
+        rig.database.sql("FLUSH BINARY LOGS; FLUSH BINARY LOGS");
+        let server = launch.clone().start();
+        let mut client = server.connect();
+        wait_until("its keys are gone", || survivors(&mut client, "user:1 other") == "other");
+
+        rig.check(&server, "DELETE FROM users WHERE id = 1", "user:1", "user:2");
+        write_without_logging(&rig);
+        rig.database.restart_with("");
+        wait_until("its keys are gone", || survivors(&mut client, "user:2 other") == "other");
+
+        rig.check(&server, "INSERT INTO users VALUES (1, 'a', '')", "user:1", "user:2");
+        server.stop();
+        rig.database.restart_with("");
+        let server = launch.start();
+        rig.settle(&mut server.connect());
+        assert_eq!(survivors(&mut server.connect(), "user:2 other"), "user:2 other");
+    }
+
     fn a_first_start_goes_past_a_write_that_the_server_failed_to_log(engine) {
         let rig = Rig::new(engine);
         write_without_logging(&rig);
