@@ -67,12 +67,12 @@ impl Regions {
         }
     }
 
+    fn builder(&self, cluster: &str) -> Builder {
+        Builder::deployment(&self.deployments[0].file, cluster).timeout(PATIENCE)
+    }
+
     fn client(&self, cluster: &str) -> Client {
-        self.runtime
-            .block_on(
-                Builder::deployment(&self.deployments[0].file, cluster).timeout(PATIENCE).build(),
-            )
-            .unwrap()
+        self.runtime.block_on(self.builder(cluster).build()).unwrap()
     }
 
     fn read(&self, client: &Client) -> String {
@@ -132,7 +132,9 @@ fn without_markers_it_does_not() {
 #[test]
 fn a_marker_stands_until_its_last_write_and_one_that_cannot_be_read_counts() {
     let regions = Regions::new();
-    let (west, mut markers) = (regions.client("west/a"), regions.markers.connect());
+    // A datagram to a server that is dying would wait for the whole timeout.
+    let west = regions.runtime.block_on(regions.builder("west/a").udp(false).build()).unwrap();
+    let mut markers = regions.markers.connect();
     let marker = "__marker__:bdb1dd105679979ca82b28edd1c8ccd2";
     let [slow, failed] =
         [(); 2].map(|()| regions.runtime.block_on(west.begin_write(&["user:1"])).unwrap());
