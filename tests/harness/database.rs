@@ -4,6 +4,7 @@ use std::net::{SocketAddr, TcpStream};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::Once;
 use std::{env, fs};
 
 use nix::sys::signal::{Signal, kill};
@@ -267,8 +268,12 @@ impl Database {
         let (source, library) = (self.directory.path().join("disk.c"), built("slow-disk.so"));
         let code = "#include <sys/file.h>\n#include <unistd.h>\n\
             int fdatasync(int fd) { flock(fd, LOCK_SH); flock(fd, LOCK_UN); return fsync(fd); }";
-        fs::write(&source, code).unwrap();
-        run_tool(Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([&library, &source]));
+        // A server that starts while it is being written again would go without it.
+        static BUILD: Once = Once::new();
+        BUILD.call_once(|| {
+            fs::write(&source, code).unwrap();
+            run_tool(Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([&library, &source]));
+        });
         self.preload = Some(library);
         self.restart_with(settings);
     }
