@@ -114,6 +114,11 @@ impl Decoder {
         self.place.file
     }
 
+    /// A new stream's first event comes before its file has said.
+    pub fn expect_checksums(&mut self, has_checksums: bool) {
+        self.has_checksums = has_checksums;
+    }
+
     pub fn on_event(&mut self, mut event: &[u8], commits: &mut Commits) -> Result<(), Trouble> {
         // It always has room for a checksum, after the byte that says whether the file has them.
         if event.get(4) == Some(&FORMAT) {

@@ -11,6 +11,7 @@ pub mod offline;
 mod rows;
 mod snapshot;
 mod statement;
+mod tail;
 
 #[cfg(test)]
 mod tests;
@@ -33,6 +34,7 @@ use events::Decoder;
 use gtid::{Gtid, Gtids};
 use rows::Tables;
 use snapshot::{LogStatus, Snapshots};
+use tail::Tail;
 
 const NO_PRIVILEGE: [&str; 2] = ["1227", "1045"];
 /// MariaDB finds a GTID by reading its file from the start, and sends no heartbeat meanwhile.
@@ -78,11 +80,14 @@ pub enum Horizon {
 }
 
 pub struct Binlog {
+    subject: Subject,
     control: Connection,
     stream: Connection,
     decoder: Decoder,
+    replica_id: u32,
     /// The server's own, if it is MariaDB.
     source_id: Option<u32>,
+    tail: Tail,
     /// Of what has been passed.
     position: Position,
     gtids: Gtids,
@@ -151,13 +156,13 @@ impl Source for Binlog {
         // The URL's id may be that of a process which is still following.
         let is_brief = matches!(start, Start::First | Start::Trial);
         let server_id = subject.database.server_id.filter(|_| !is_brief);
-        let server_id = server_id.map_or_else(own_server_id, Ok)?;
+        let replica_id = server_id.map_or_else(own_server_id, Ok)?;
         let source_id = match is_mariadb {
             true => control.value("SELECT @@global.server_id", 0)?.parse().ok(),
             false => None,
         };
         let mut stream = Connection::open(&subject.database)?;
-        let has_checksums = request_log(&mut stream, subject, server_id, &gtids)?;
+        let has_checksums = request_log(&mut stream, subject, replica_id, &gtids)?;
         let collations =
             control.query("SELECT id, character_set_name FROM information_schema.collations")?;
         let charsets = collations.iter().filter_map(|row| {
@@ -169,20 +174,22 @@ impl Source for Binlog {
             .filter_map(|(id, records)| Some((id.clone(), hex::decode(records).ok()?)));
         let tables = Tables::new(charsets.collect(), is_mariadb);
         let decoder = Decoder::new(subject.clone(), tables, has_checksums, prepared.collect());
-        let mut binlog = Self {
+        let own_place = position.place.filter(|(id, _)| Some(*id) == source_id);
+        Ok(Self {
+            subject: subject.clone(),
             control,
             stream,
             decoder,
+            replica_id,
             source_id,
+            tail: Tail::new(own_place.map(|(_, place)| place)),
             position,
             gtids,
             place: Place::default(),
             snapshots: Snapshots::default(),
             awaits_xa: false,
             opened_at: Instant::now(),
-        };
-        binlog.recover_skipped_tail(subject, server_id)?;
-        Ok(binlog)
+        })
     }
 
     fn read(
@@ -196,8 +203,8 @@ impl Source for Binlog {
             Err(error) if error.kind() == io::ErrorKind::TimedOut && may_be_searching => {}
             outcome => outcome?,
         }
-        while let Some(packet) = self.stream.next_packet().map_err(gap_if_lost)? {
-            self.decoder.on_event(events::in_packet(&packet)?, commits)?;
+        if let Some((file, offset)) = self.decode(commits)? {
+            self.ask_again(file, offset)?;
         }
         let transactions = commits.iter().filter(|commit| commit.is_transaction);
         self.snapshots.commit_ends = transactions.map(|commit| commit.mark.place).collect();
@@ -266,25 +273,35 @@ impl Source for Binlog {
 }
 
 impl Binlog {
-    /// MariaDB begins in the last file that has no new GTID before it, and so skips any incident
-    /// at the end of an earlier one. Then this asks again, from where the position was reached.
-    fn recover_skipped_tail(&mut self, subject: &Subject, server_id: u32) -> Result<(), Trouble> {
-        let Some((_, place)) = self.position.place.filter(|(id, _)| Some(*id) == self.source_id)
-        else {
-            return Ok(());
-        };
-        let first =
-            self.stream.within(SEARCH_PATIENCE, Connection::receive).map_err(gap_if_lost)?;
-        self.decoder.on_event(events::in_packet(&first)?, &mut VecDeque::new())?;
-        // A request cannot name a larger offset.
-        if let (true, Ok(offset)) = (place.file < self.decoder.file(), u32::try_from(place.offset))
-        {
-            let newest = LogStatus::ask(&mut self.control)?.file;
-            let stem = newest.trim_end_matches(|letter: char| letter.is_ascii_digit());
-            let name = format!("{stem}{:06}", place.file);
-            self.stream = Connection::open(&subject.database)?;
-            request_file(&mut self.stream, subject, server_id, &name, offset)?;
+    /// All that has arrived, unless it returns a file and an offset to go on from.
+    fn decode(
+        &mut self,
+        commits: &mut VecDeque<Commit<Mark>>,
+    ) -> Result<Option<(u64, u32)>, Trouble> {
+        loop {
+            let packet = match self.stream.next_packet().map_err(gap_if_lost) {
+                Ok(Some(packet)) => packet,
+                Ok(None) => return Ok(None),
+                Err(gap @ Trouble::Gap(_)) => {
+                    return self.tail.after_damage(self.decoder.file()).map(Some).ok_or(gap);
+                }
+                Err(trouble) => return Err(trouble),
+            };
+            self.decoder.on_event(events::in_packet(&packet)?, commits)?;
+            if let Some(skipped) = self.tail.after_event(self.decoder.file()) {
+                return Ok(Some(skipped));
+            }
         }
+    }
+
+    fn ask_again(&mut self, file: u64, offset: u32) -> Result<(), Trouble> {
+        let newest = LogStatus::ask(&mut self.control)?.file;
+        let stem = newest.trim_end_matches(|letter: char| letter.is_ascii_digit());
+        let name = format!("{stem}{file:06}");
+        self.stream = Connection::open(&self.subject.database)?;
+        let has_checksums =
+            request_file(&mut self.stream, &self.subject, self.replica_id, &name, offset)?;
+        self.decoder.expect_checksums(has_checksums);
         Ok(())
     }
 }

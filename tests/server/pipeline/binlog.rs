@@ -1,3 +1,8 @@
+use std::fs::File;
+use std::io::Write;
+
+use nix::sys::signal::Signal;
+
 use super::relay::{Mode, Relay};
 use super::{Engine, Rig, USERS, store, survivors};
 use crate::harness::wait_until;
@@ -168,13 +173,55 @@ on! { [mariadb, mysql]
 /// MyISAM cannot undo the rows, so the server logs an incident in their place.
 fn write_without_logging(rig: &Rig) {
     rig.database.sql(
-        "CREATE TABLE IF NOT EXISTS plain (note text) ENGINE = MyISAM; \
+        "SET sql_log_bin = 0; CREATE TABLE IF NOT EXISTS plain (note text) ENGINE = MyISAM; \
          SET GLOBAL binlog_stmt_cache_size = 4096, GLOBAL max_binlog_stmt_cache_size = 4096",
     );
     let insert =
         "INSERT INTO plain SELECT repeat('x', 30000) FROM users, (SELECT 1 UNION SELECT 2) AS two";
     let errors = rig.database.client("app", insert).output().unwrap().stderr;
     assert!(String::from_utf8_lossy(&errors).contains("max_binlog_stmt_cache_size"));
+}
+
+#[test]
+fn an_event_that_a_crash_has_torn_is_no_gap_and_hides_none() {
+    let mut rig = Rig::new(Engine::Mariadb);
+    let launch = rig.launch(USERS).flags("--templates-only");
+    for (file, has_incident) in [("bin.000001", false), ("bin.000002", true)] {
+        let server = launch.clone().start();
+        rig.check(&server, "UPDATE users SET email = uuid() WHERE id = 1", "user:1", "user:2");
+        server.stop();
+        rig.database.end(Signal::SIGKILL);
+        let mut log = File::options().append(true).open(rig.database.data().join(file)).unwrap();
+        let header_of_a_query = [0, 0, 0, 0, 2, 1, 0, 0, 0, 200, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+        log.write_all(&header_of_a_query).unwrap();
+        rig.database.start();
+        if has_incident {
+            write_without_logging(&rig);
+            rig.database.sql("FLUSH BINARY LOGS");
+        }
+        let server = launch.clone().start();
+        let mut client = server.connect();
+        rig.settle(&mut client);
+        assert_eq!(client.get("user:2").is_none(), has_incident);
+        server.stop();
+    }
+}
+
+#[test]
+fn a_server_that_falls_silent_before_its_first_event_is_noticed() {
+    let mut rig = Rig::new(Engine::Mariadb);
+    let relay = Relay::to(rig.database.address);
+    let url = format!("{}?sslmode=disable", rig.database.url_at(relay.address));
+    let mut server = rig.launch(USERS).arguments(["--follow", &url]).start();
+    rig.settle(&mut server.connect());
+    let first_event = b"\x04\0\0\0\0\0\0\0bin.";
+    relay.set(Mode::SlowAt(first_event));
+    rig.database.restart_with("");
+    wait_until("it has asked", || rig.database.sql("SHOW PROCESSLIST").contains("Binlog Dump"));
+    relay.set(Mode::Silent);
+    server.await_line("silent for");
+    relay.set(Mode::Open);
+    rig.check(&server, "DELETE FROM users WHERE id = 1", "user:1", "user:2");
 }
 
 #[test]
