@@ -12,7 +12,7 @@ use crate::pipeline::trouble::Trouble;
 
 const COM_BINLOG_DUMP: u8 = 0x12;
 const SEND_ANNOTATIONS: u16 = 2;
-pub const FIRST_OFFSET: u32 = 4;
+const FIRST_OFFSET: u32 = 4;
 const CANNOT_SEND_LOG: &str = "1236";
 
 /// Asks for all after `gtids`. Returns whether the first events have checksums.

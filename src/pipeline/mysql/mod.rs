@@ -11,7 +11,6 @@ pub mod offline;
 mod rows;
 mod snapshot;
 mod statement;
-mod tail;
 
 #[cfg(test)]
 mod tests;
@@ -34,7 +33,6 @@ use events::Decoder;
 use gtid::{Gtid, Gtids};
 use rows::Tables;
 use snapshot::{LogStatus, Snapshots};
-use tail::Tail;
 
 const NO_PRIVILEGE: [&str; 2] = ["1227", "1045"];
 /// MariaDB finds a GTID by reading its file from the start, and sends no heartbeat meanwhile.
@@ -87,7 +85,8 @@ pub struct Binlog {
     replica_id: u32,
     /// The server's own, if it is MariaDB.
     source_id: Option<u32>,
-    tail: Tail,
+    /// Where the position was reached, until the first event shows where the server begins.
+    resume_at: Option<Place>,
     /// Of what has been passed.
     position: Position,
     gtids: Gtids,
@@ -182,7 +181,7 @@ impl Source for Binlog {
             decoder,
             replica_id,
             source_id,
-            tail: Tail::new(own_place.map(|(_, place)| place)),
+            resume_at: own_place.map(|(_, place)| place),
             position,
             gtids,
             place: Place::default(),
@@ -203,8 +202,11 @@ impl Source for Binlog {
             Err(error) if error.kind() == io::ErrorKind::TimedOut && may_be_searching => {}
             outcome => outcome?,
         }
-        if let Some((file, offset)) = self.decode(commits)? {
-            self.ask_again(file, offset)?;
+        while let Some(packet) = self.stream.next_packet().map_err(gap_if_lost)? {
+            self.decoder.on_event(events::in_packet(&packet)?, commits)?;
+            if let Some(place) = self.resume_at.take() {
+                self.return_if_skipped(place)?;
+            }
         }
         let transactions = commits.iter().filter(|commit| commit.is_transaction);
         self.snapshots.commit_ends = transactions.map(|commit| commit.mark.place).collect();
@@ -273,28 +275,13 @@ impl Source for Binlog {
 }
 
 impl Binlog {
-    /// All that has arrived, unless it returns a file and an offset to go on from.
-    fn decode(
-        &mut self,
-        commits: &mut VecDeque<Commit<Mark>>,
-    ) -> Result<Option<(u64, u32)>, Trouble> {
-        loop {
-            let packet = match self.stream.next_packet().map_err(gap_if_lost) {
-                Ok(Some(packet)) => packet,
-                Ok(None) => return Ok(None),
-                Err(gap @ Trouble::Gap(_)) => {
-                    return self.tail.after_damage(self.decoder.file()).map(Some).ok_or(gap);
-                }
-                Err(trouble) => return Err(trouble),
-            };
-            self.decoder.on_event(events::in_packet(&packet)?, commits)?;
-            if let Some(skipped) = self.tail.after_event(self.decoder.file()) {
-                return Ok(Some(skipped));
-            }
-        }
-    }
-
-    fn ask_again(&mut self, file: u64, offset: u32) -> Result<(), Trouble> {
+    /// MariaDB begins in the last file that has no new GTID before it, and so skips any incident
+    /// or torn commit at the end of an earlier one. Then this asks again, by file and offset.
+    fn return_if_skipped(&mut self, Place { file, offset }: Place) -> Result<(), Trouble> {
+        // A request cannot name a larger offset.
+        let (true, Ok(offset)) = (file < self.decoder.file(), u32::try_from(offset)) else {
+            return Ok(());
+        };
         let newest = LogStatus::ask(&mut self.control)?.file;
         let stem = newest.trim_end_matches(|letter: char| letter.is_ascii_digit());
         let name = format!("{stem}{file:06}");

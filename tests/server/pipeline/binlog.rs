@@ -1,5 +1,4 @@
 use std::fs::File;
-use std::io::Write;
 
 use nix::sys::signal::Signal;
 
@@ -183,28 +182,27 @@ fn write_without_logging(rig: &Rig) {
 }
 
 #[test]
-fn an_event_that_a_crash_has_torn_is_no_gap_and_hides_none() {
+fn a_commit_that_a_crash_has_torn_from_the_log_is_a_gap() {
     let mut rig = Rig::new(Engine::Mariadb);
     let launch = rig.launch(USERS).flags("--templates-only");
-    for (file, has_incident) in [("bin.000001", false), ("bin.000002", true)] {
-        let server = launch.clone().start();
-        rig.check(&server, "UPDATE users SET email = uuid() WHERE id = 1", "user:1", "user:2");
-        server.stop();
-        rig.database.end(Signal::SIGKILL);
-        let mut log = File::options().append(true).open(rig.database.data().join(file)).unwrap();
-        let header_of_a_query = [0, 0, 0, 0, 2, 1, 0, 0, 0, 200, 0, 0, 0, 0, 0, 0, 0, 0, 0];
-        log.write_all(&header_of_a_query).unwrap();
-        rig.database.start();
-        if has_incident {
-            write_without_logging(&rig);
-            rig.database.sql("FLUSH BINARY LOGS");
-        }
-        let server = launch.clone().start();
-        let mut client = server.connect();
-        rig.settle(&mut client);
-        assert_eq!(client.get("user:2").is_none(), has_incident);
-        server.stop();
-    }
+    let server = launch.clone().start();
+    rig.check(&server, "UPDATE users SET email = uuid() WHERE id = 1", "user:1", "user:2");
+    store(&mut server.connect(), "other");
+    server.stop();
+
+    let log = File::options().write(true).open(rig.database.data().join("bin.000001")).unwrap();
+    let start_of_commit = log.metadata().unwrap().len();
+    rig.database.sql("DELETE FROM users WHERE id = 2; FLUSH ENGINE LOGS");
+    rig.database.end(Signal::SIGKILL);
+    log.set_len(start_of_commit + 25).unwrap();
+    rig.database.start();
+    assert_eq!(rig.database.sql("SELECT count(*) FROM users WHERE id = 2").trim(), "0");
+
+    let server = launch.start();
+    let mut client = server.connect();
+    rig.settle(&mut client);
+    assert_eq!(survivors(&mut client, "user:2 other"), "other");
+    rig.check(&server, "DELETE FROM users WHERE id = 1", "user:1", "user:2");
 }
 
 #[test]
