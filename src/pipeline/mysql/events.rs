@@ -149,8 +149,9 @@ impl Decoder {
         match kind {
             ROTATE => {
                 let name = String::from_utf8_lossy(body.get(8..).unwrap_or_default());
-                // A transaction that is still under way was cut off by a crash.
-                (self.place, self.gtid) = (Place::new(&name, 0), None);
+                self.place = Place::new(&name, 0);
+                // A crash has cut off any transaction still under way, which the tables may keep.
+                self.has_incident |= self.gtid.take().is_some();
             }
             HEARTBEAT if self.gtid.is_none() => self.finish(None, commits),
             MARIADB_GTID => {
@@ -190,7 +191,6 @@ impl Decoder {
         Ok(self.keys.spill_if_large(&self.subject.scratch_directory)?)
     }
 
-    /// Any keys of a transaction that a crash cut off stay, since it may have changed MyISAM tables.
     fn begin(&mut self, gtid: Gtid, is_open: bool) {
         (self.gtid, self.is_open) = (Some(gtid), is_open);
         self.tables.trim();

@@ -182,26 +182,35 @@ fn write_without_logging(rig: &Rig) {
 }
 
 #[test]
-fn a_commit_that_a_crash_has_torn_from_the_log_is_a_gap() {
+fn a_crash_is_a_gap_only_if_it_tears_a_commit_from_the_log() {
+    const GTID_EVENT_BYTES: u64 = 42;
     let mut rig = Rig::new(Engine::Mariadb);
     let launch = rig.launch(USERS).flags("--templates-only");
-    let server = launch.clone().start();
-    rig.check(&server, "UPDATE users SET email = uuid() WHERE id = 1", "user:1", "user:2");
-    store(&mut server.connect(), "other");
-    server.stop();
+    let mut server = launch.clone().start();
+    for (file, kept_bytes) in [(1, None), (2, Some(25)), (3, Some(GTID_EVENT_BYTES))] {
+        rig.check(&server, "UPDATE users SET email = uuid() WHERE id = 1", "user:1", "user:2");
+        store(&mut server.connect(), "user:1 other");
+        server.stop();
 
-    let log = File::options().write(true).open(rig.database.data().join("bin.000001")).unwrap();
-    let start_of_commit = log.metadata().unwrap().len();
-    rig.database.sql("DELETE FROM users WHERE id = 2; FLUSH ENGINE LOGS");
-    rig.database.end(Signal::SIGKILL);
-    log.set_len(start_of_commit + 25).unwrap();
-    rig.database.start();
-    assert_eq!(rig.database.sql("SELECT count(*) FROM users WHERE id = 2").trim(), "0");
+        let path = rig.database.data().join(format!("bin.{file:06}"));
+        let log = File::options().write(true).open(path).unwrap();
+        let start_of_commit = log.metadata().unwrap().len();
+        rig.database.sql(&format!("UPDATE users SET email = '{file}' WHERE id = 2"));
+        rig.database.sql("FLUSH LOCAL ENGINE LOGS");
+        rig.database.end(Signal::SIGKILL);
+        if let Some(bytes) = kept_bytes {
+            log.set_len(start_of_commit + bytes).unwrap();
+        }
+        rig.database.start();
+        let email = rig.database.sql("SELECT email FROM users WHERE id = 2");
+        assert_eq!(email.trim(), file.to_string());
 
-    let server = launch.start();
-    let mut client = server.connect();
-    rig.settle(&mut client);
-    assert_eq!(survivors(&mut client, "user:2 other"), "other");
+        server = launch.clone().start();
+        let mut client = server.connect();
+        rig.settle(&mut client);
+        let kept = if kept_bytes.is_some() { "other" } else { "user:1 other" };
+        assert_eq!(survivors(&mut client, "user:1 user:2 other"), kept, "{kept_bytes:?}");
+    }
     rig.check(&server, "DELETE FROM users WHERE id = 1", "user:1", "user:2");
 }
 
