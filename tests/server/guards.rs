@@ -66,14 +66,16 @@ on_both_drivers! {
     }
 
     fn a_connection_keeps_no_room_for_misses_that_it_has_filled(launch) {
-        let server = start(launch.flags("-m 8"));
+        let server = start(launch.flags("-m 32"));
         let each = |request: &str| (0..1000).map(|key| request.replace('@', &format!("user:{key}"))).collect::<String>();
         let connect = || {
             let mut client = server.connect();
             client.check(&each("get @|"), &each("END|"));
-            // So small a table may push a lease out, and then the delete finds nothing.
-            client.check(&each("set @ 0 0 1|v|delete @ noreply|"), &each("STORED|"));
-            client.check("mn|", "MN|");
+            client.check(&each("set @ 0 0 1|v|"), &each("STORED|"));
+            client.send(&each("delete @|"));
+            // A full line of the lease table, or two keys with one fingerprint, can cost a fill.
+            let filled = (0..1000).filter(|_| client.line() == "DELETED").count();
+            assert!(filled >= 998, "only {filled} were filled");
             client
         };
         let kb = server.kb_per_idle_connection(40, 100, connect);
