@@ -81,8 +81,8 @@ pub struct Decoder {
     keys: Keys,
     /// It goes on past its next statement.
     is_open: bool,
-    /// The server has failed to log some changes since the last commit.
-    has_incident: bool,
+    /// Since the last commit, an incident or a crash has kept some changes out of the log.
+    has_gap: bool,
     /// The records of prepared XA transactions, by their ids.
     prepared: BTreeMap<String, Vec<u8>>,
     warnings: Warnings,
@@ -104,7 +104,7 @@ impl Decoder {
             gtid: None,
             keys,
             is_open: false,
-            has_incident: false,
+            has_gap: false,
             prepared,
             warnings,
         }
@@ -151,7 +151,7 @@ impl Decoder {
                 let name = String::from_utf8_lossy(body.get(8..).unwrap_or_default());
                 self.place = Place::new(&name, 0);
                 // A crash has cut off any transaction still under way, which the tables may keep.
-                self.has_incident |= self.gtid.take().is_some();
+                self.has_gap |= self.gtid.take().is_some();
             }
             HEARTBEAT if self.gtid.is_none() => self.finish(None, commits),
             MARIADB_GTID => {
@@ -172,7 +172,7 @@ impl Decoder {
             ANONYMOUS_GTID => return Err(Trouble::Gap("a transaction has no GTID".into())),
             INCIDENT => self.on_incident(commits),
             // MariaDB has skipped to a GTID that it was asked for, so any incident so far is an old one.
-            GTID_LIST if flags & IS_ARTIFICIAL != 0 => self.has_incident = false,
+            GTID_LIST if flags & IS_ARTIFICIAL != 0 => self.has_gap = false,
             ANNOTATION => self.note_comments(body),
             ROWS_QUERY => self.note_comments(body.get(1..).unwrap_or_default()),
             TABLE_MAP => self.tables.on_map(body, &self.subject)?,
@@ -199,7 +199,7 @@ impl Decoder {
     /// Beginning again would not get past it: MariaDB gives it no GTID, and sends it to
     /// all who begin in its file. The next commit or heartbeat carries the deletes.
     fn on_incident(&mut self, commits: &mut Commits) {
-        self.has_incident = true;
+        self.has_gap = true;
         // In MySQL it is all that its transaction has.
         if self.gtid.is_some() {
             self.finish(None, commits);
@@ -207,7 +207,7 @@ impl Decoder {
     }
 
     fn finish(&mut self, xa: Option<Xa>, commits: &mut Commits) {
-        if mem::take(&mut self.has_incident) {
+        if mem::take(&mut self.has_gap) {
             let database = &self.subject.database;
             tracing::error!("a gap in the log of {database}: it failed to log some changes");
             self.subject.add_gap(&mut self.keys);

@@ -45,7 +45,6 @@ pub struct Position {
     /// The records of prepared XA transactions, in hexadecimal.
     prepared: BTreeMap<String, String>,
     /// Of MariaDB: a server's id, and where this is in its files.
-    #[serde(default)]
     place: Option<(u32, Place)>,
 }
 
