@@ -113,6 +113,10 @@ impl Wire {
         self.tls.is_some()
     }
 
+    pub fn peer_certificate(&self) -> Option<&rustls::pki_types::CertificateDer<'static>> {
+        self.tls.as_ref()?.peer_certificates()?.first()
+    }
+
     pub fn send(&mut self, bytes: &[u8]) -> io::Result<()> {
         if self.timeout == Some(Duration::ZERO) {
             self.set_timeout(PATIENCE)?;

@@ -32,9 +32,8 @@ impl TlsFiles {
     }
 
     fn read(&self) -> Result<std::sync::Arc<rustls::ClientConfig>, String> {
-        use crate::tls::{Mode, Tls};
         let (certificate, key) = self.certificate.clone().unzip();
-        Tls { mode: Mode::VerifyFull, roots: self.roots.clone(), certificate, key }.config()
+        crate::tls::Tls { roots: self.roots.clone(), certificate, key }.config()
     }
 }
 

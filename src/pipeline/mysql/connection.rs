@@ -1,6 +1,7 @@
 //! A connection to MySQL or MariaDB. The usual drivers cannot ask MariaDB for the text of statements.
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
@@ -14,6 +15,7 @@ use mysql_common::proto::MySerialize;
 use mysql_common::proto::codec::PacketCodec;
 
 use crate::pipeline::database::Database;
+use crate::pipeline::reach::{Server, behind_pooler, too_old, version_numbers};
 use crate::pipeline::trouble::{Trouble, take};
 use crate::wire::{PATIENCE, Wire};
 
@@ -27,11 +29,14 @@ const NULL: u8 = 0xfb;
 const END: u8 = 0xfe;
 const ERROR: u8 = 0xff;
 const ACCESS_DENIED: [&str; 5] = ["1045", "1130", "1698", "3118", "3159"];
+/// Those that put their name in the greeting's version.
+const PROXIES: [&str; 4] = ["MaxScale", "PlanetScale", "ProxySQL", "Vitess"];
 
 pub type Row = Vec<String>;
 
 pub struct Connection {
     wire: Wire,
+    server: Arc<Server>,
     codec: PacketCodec,
     /// One that has come in part.
     packet: Vec<u8>,
@@ -42,26 +47,30 @@ pub struct Connection {
 struct Login<'a> {
     database: &'a Database,
     has_tls: bool,
+    is_unix: bool,
     scramble: Vec<u8>,
 }
 
 impl Connection {
     pub fn open(database: &Database) -> Result<Self, Trouble> {
-        let mut codec = PacketCodec::default();
-        codec.max_allowed_packet = 2 * MAX_PACKET_BYTES as usize;
-        let mut connection = Self {
-            wire: database.connect()?,
-            codec,
-            packet: Vec::new(),
-            patience: PATIENCE,
-            is_mariadb: false,
-        };
-        match connection.log_in(database) {
-            Err(trouble) if ACCESS_DENIED.contains(&trouble.code()) => {
-                Err(Trouble::unfit(trouble.to_string()))
+        database.reach(|wire, server| {
+            let mut codec = PacketCodec::default();
+            codec.max_allowed_packet = 2 * MAX_PACKET_BYTES as usize;
+            let mut connection = Self {
+                wire,
+                server,
+                codec,
+                packet: Vec::new(),
+                patience: PATIENCE,
+                is_mariadb: false,
+            };
+            match connection.within(database.connect_timeout, |it| it.log_in(database)) {
+                Err(trouble) if ACCESS_DENIED.contains(&trouble.code()) => {
+                    Err(Trouble::unfit(trouble.to_string()))
+                }
+                outcome => outcome.and_then(|()| connection.refuse_proxysql()).map(|()| connection),
             }
-            outcome => outcome.map(|()| connection),
-        }
+        })
     }
 
     /// NULL is the empty text.
@@ -145,22 +154,56 @@ impl Connection {
         Ok(self.wire.send(&framed)?)
     }
 
+    fn check_version(&self, version: &str) -> Result<(), Trouble> {
+        let is_named = |proxy: &&str| version.to_lowercase().contains(&proxy.to_lowercase());
+        if let Some(proxy) = PROXIES.into_iter().find(is_named) {
+            return Err(behind_pooler(proxy));
+        }
+        if version == "5.5.30" {
+            return Err(behind_pooler("ProxySQL, which greets as MySQL 5.5.30"));
+        }
+        let (product, version, oldest) = if self.is_mariadb {
+            // MariaDB 10 puts this first, for replicas that read only one digit.
+            ("MariaDB", version.strip_prefix("5.5.5-").unwrap_or(version), "10.5")
+        } else {
+            ("MySQL", version, "8.0.1")
+        };
+        let numbers = version_numbers(version);
+        if !numbers.is_empty() && numbers < version_numbers(oldest) {
+            return Err(too_old(product, version.split('-').next().unwrap_or(version), oldest));
+        }
+        Ok(())
+    }
+
+    /// ProxySQL may greet with any version, but it answers exactly this statement itself.
+    fn refuse_proxysql(&mut self) -> Result<(), Trouble> {
+        if self.value("select @@version_comment limit 1", 0)?.contains("ProxySQL") {
+            return Err(behind_pooler("ProxySQL"));
+        }
+        Ok(())
+    }
+
     fn log_in(&mut self, database: &Database) -> Result<(), Trouble> {
         let packet = self.receive()?;
         let greeting: HandshakePacket = ParseBuf(&packet).parse(())?;
         self.is_mariadb = greeting.server_version_str().contains("MariaDB");
+        self.check_version(&greeting.server_version_str())?;
         let mut can = Can::CLIENT_PROTOCOL_41
             | Can::CLIENT_SECURE_CONNECTION
             | Can::CLIENT_LONG_PASSWORD
             | Can::CLIENT_PLUGIN_AUTH
             | Can::CLIENT_PLUGIN_AUTH_LENENC_CLIENT_DATA;
-        if database.wants_tls(greeting.capabilities().contains(Can::CLIENT_SSL))? {
+        if database.wants_tls(&self.server, greeting.capabilities().contains(Can::CLIENT_SSL))? {
             can |= Can::CLIENT_SSL;
             self.send(&serialized(&SslRequest::new(can, MAX_PACKET_BYTES, UTF8MB4)))?;
-            database.start_tls(&mut self.wire)?;
+            database.start_tls(&self.server, &mut self.wire)?;
         }
-        let mut login =
-            Login { database, has_tls: self.wire.has_tls(), scramble: greeting.nonce() };
+        let mut login = Login {
+            database,
+            has_tls: self.wire.has_tls(),
+            is_unix: self.server.is_unix(),
+            scramble: greeting.nonce(),
+        };
         let plugin =
             greeting.auth_plugin().filter(|plugin| *plugin == AuthPlugin::CachingSha2Password);
         let plugin = plugin.unwrap_or(AuthPlugin::MysqlNativePassword);
@@ -199,7 +242,7 @@ impl Connection {
 
 impl Login<'_> {
     fn begin(&self, plugin: &AuthPlugin) -> Result<AuthProc, Trouble> {
-        if *plugin == AuthPlugin::MysqlClearPassword && !self.has_tls && !self.is_ipc() {
+        if *plugin == AuthPlugin::MysqlClearPassword && !self.has_tls && !self.is_unix {
             return Err(Trouble::unfit("the server asks for the password in the clear; use TLS"));
         }
         AuthProc::init(plugin).map_err(|error| Trouble::unfit(format!("cannot log in: {error}")))
@@ -215,10 +258,6 @@ impl Login<'_> {
             .map_err(|error| Trouble::unfit(format!("cannot log in: {error}")))?;
         Ok(response.data().map(Vec::from))
     }
-
-    fn is_ipc(&self) -> bool {
-        self.database.socket.is_some()
-    }
 }
 
 impl Context for &Login<'_> {
@@ -227,7 +266,7 @@ impl Context for &Login<'_> {
     }
 
     fn is_ipc_transport(&self) -> bool {
-        self.is_ipc()
+        self.is_unix
     }
 
     fn is_tls_transport(&self) -> bool {

@@ -10,7 +10,7 @@ use rustls::{ClientConfig, ClientConnection};
 use crate::protocol::login::Login;
 use crate::server::options::absolute;
 use crate::server::security::accounts::read_logins;
-use crate::tls::{self, Mode, Tls};
+use crate::tls::{self, Tls};
 
 /// The `pem` names are mcrouter's.
 #[derive(Clone, Args)]
@@ -46,7 +46,6 @@ impl PassOptions {
     pub fn read(&self) -> Result<Pass, String> {
         let logins = self.login_file.as_deref().map(read_logins).transpose()?;
         let tls = Tls {
-            mode: Mode::VerifyFull,
             roots: self.pem_ca_path.clone(),
             certificate: self.pem_cert_path.clone(),
             key: self.pem_key_path.clone().or(self.pem_cert_path.clone()),

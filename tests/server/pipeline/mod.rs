@@ -26,6 +26,7 @@ macro_rules! on {
 
 mod binlog;
 mod clusters;
+mod connect;
 mod delivery;
 mod fence;
 mod keys;
