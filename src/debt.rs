@@ -49,12 +49,10 @@ impl Debt {
         }
     }
 
-    pub fn covers(&self, other: &[u8]) -> bool {
-        match self {
-            Self::Flush => true,
-            Self::Prefix { prefix, .. } => other.starts_with(prefix),
-            Self::Key { key, .. } => **key == *other,
-        }
+    pub fn records<'a>(debts: impl IntoIterator<Item = &'a Self>) -> Vec<u8> {
+        let mut records = Vec::new();
+        debts.into_iter().for_each(|debt| debt.record().write(&mut records));
+        records
     }
 
     pub fn record(&self) -> Record<'_> {

@@ -28,6 +28,8 @@ mod counts;
 mod debt;
 mod directory;
 mod histogram;
+#[cfg(feature = "server")]
+mod latest;
 #[cfg_attr(not(feature = "server"), allow(dead_code))]
 mod marker;
 #[cfg_attr(not(feature = "server"), allow(dead_code))]

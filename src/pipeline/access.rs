@@ -3,16 +3,36 @@
 use std::io;
 use std::sync::Arc;
 
-use crate::topology::Address;
+use crate::topology::{Address, Topology};
 use crate::wire::Wire;
 
 type Connector = dyn Fn(&Address) -> io::Result<Wire> + Send + Sync;
-type Locator = dyn Fn(&[u8]) -> Vec<Address> + Send + Sync;
+/// Calls its argument with the topology of the moment, if the process is a router.
+type TopologyLender = dyn Fn(&mut dyn FnMut(&Topology)) + Send + Sync;
 
 #[derive(Clone)]
 pub struct Access {
     /// Opens a connection that is ready for requests. `Local` is this process.
     pub connect: Arc<Connector>,
-    /// Gives the servers that may have a key, of those that the pipeline answers for.
-    pub locate: Arc<Locator>,
+    pub with_topology: Arc<TopologyLender>,
+}
+
+impl Access {
+    /// The servers that may have this key, of those that the pipeline answers for.
+    pub(super) fn holders_of(&self, key: &[u8]) -> Vec<Address> {
+        let mut servers = vec![Address::Local];
+        (self.with_topology)(&mut |it| servers = it.holders_of(key, crate::time::unix_time()));
+        servers
+    }
+
+    /// The same for a prefix, which is also given as the servers know it: without a routing prefix.
+    pub(super) fn holders_of_prefix<'a>(
+        &self,
+        prefix: &'a [u8],
+        pools: &[String],
+    ) -> (Vec<Address>, &'a [u8]) {
+        let mut found = (vec![Address::Local], prefix);
+        (self.with_topology)(&mut |topology| found = topology.holders_of_prefix(prefix, pools));
+        found
+    }
 }

@@ -1,30 +1,37 @@
-//! What the follower, the couriers and the checkpoints share, for as long as one run lasts.
+//! What the threads of the pipeline share, for as long as one run lasts.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::checkpoint::Checkpoint;
+use super::checkpoint::{self, Checkpoint};
+use super::coverage::Coverage;
+use super::cursor::{LaneCursor, Progress, Recency, RepeatCursor};
 use super::follower::Sink;
 use super::journal::{Journal, Segment};
-use super::milestones::Milestones;
+use super::plan::Plan;
 use super::source::Position;
 use super::status::Status;
-use crate::time::{unix_time, uptime};
-use crate::topology::Lane;
+use super::trust::{Knowledge, Verdict};
+use crate::debt::Debt;
+use crate::time::{since_1970, uptime};
+use crate::topology::{Address, Lane};
 
 /// A full journal waits for a lane that has moved within this time. Any other falls off its end.
 const LIVELY: Duration = Duration::from_secs(1);
 
 pub struct Books {
-    pub cache: u64,
-    pub rules: BTreeSet<String>,
+    plan: Arc<Plan>,
+    cache: u64,
     state: Mutex<State>,
+    /// For the lanes' couriers, and for whoever waits for room in the journal.
     changed: Condvar,
+    /// For those that sleep until a time, which most commits need not wake.
+    rescheduled: Condvar,
     /// The last one written. Locked for the writing, which the rest does not wait for.
     written: Mutex<Option<Checkpoint>>,
     directory: PathBuf,
@@ -34,168 +41,228 @@ pub struct Books {
 struct State {
     is_over: bool,
     journal: Journal,
+    /// Since 1970.
+    appended_at: Duration,
     position: Position,
     durable_position: Position,
-    lanes: Vec<Progress>,
+    lanes: Vec<LaneCursor>,
+    /// In the order of `Plan::repeats`.
+    repeats: Vec<RepeatCursor>,
+    has_statement_keys: bool,
+    is_inspected: bool,
+    knowledge: Knowledge,
+    /// Keys that miss until this process's own lanes have come to a place.
+    awaited: BTreeMap<Debt, u64>,
 }
 
-struct Progress {
-    name: String,
-    /// All before it has been sent.
-    cursor: u64,
-    /// Where the oldest delete is that was refused, and is being tried again.
-    unpaid_from: Option<u64>,
-    moved_at: Duration,
-    milestones: Milestones<u64>,
-    current_at: Duration,
+/// One of the journal's readers, by its index among those of its kind.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reader {
+    Lane(usize),
+    Repeat(usize),
 }
 
 pub struct LaneReport {
     pub name: String,
     pub backlog_bytes: u64,
     pub lag: Duration,
+    /// A prefix delete or a flush has yet to take effect on all its servers.
+    pub has_unfinished: bool,
 }
 
 pub enum Next {
     Read(Segment, u64),
-    /// The journal has lost deletes of the lane's. After a flush it can go on from here.
+    /// The journal has lost deletes of the reader's. Once it has made up for them, it goes on from here.
     Overrun(u64),
     Nothing,
     Over,
 }
 
 impl Books {
-    /// A lane with no cursor starts where the one furthest behind is, since it may stand for that.
+    /// A reader with no place starts where the one furthest behind is, since it may stand for that.
     pub fn open(
         directory: &Path,
-        checkpoint: Checkpoint,
+        (plan, checkpoint): (Arc<Plan>, Checkpoint),
         journal: Journal,
-        lanes: &[Lane],
+        has_statement_keys: bool,
         status: Arc<Status>,
     ) -> Self {
         let earliest = checkpoint.cursors.values().copied().min().unwrap_or(0);
-        let current_at = Duration::from_micros(checkpoint.current_at);
-        let progress = |lane: &Lane| Progress {
+        let [sent_at, finished_at] = status.current_at();
+        let of_lane = |lane: &Lane| LaneCursor {
             name: lane.name.clone(),
-            cursor: checkpoint.cursors.get(&lane.name).copied().unwrap_or(earliest),
-            unpaid_from: None,
+            is_own: lane.routers.contains(&Address::Local) && !lane.is_for_markers,
+            progress: Progress::at(checkpoint.cursors.get(&lane.name).copied().unwrap_or(earliest)),
             moved_at: uptime(),
-            milestones: Milestones::default(),
-            current_at,
+            sent: Recency::since(sent_at),
+            finished: Recency::since(finished_at),
         };
-        status.set_current_at(current_at);
-        let (lanes, position) = (lanes.iter().map(progress).collect(), checkpoint.position);
-        let state =
-            State { is_over: false, journal, durable_position: position.clone(), position, lanes };
+        let earliest = checkpoint.repeats.values().copied().fold(earliest, u64::min);
+        let appended_at = Duration::from_millis(checkpoint.appended_at_ms);
+        let age = since_1970().saturating_sub(appended_at);
+        let of_repeat = |(lane, delay): (&Lane, Duration)| {
+            let name = format!("{} {}", lane.name, humantime::format_duration(delay));
+            let place = checkpoint.repeats.get(&name).copied().unwrap_or(earliest);
+            let mut cursor = RepeatCursor::new(name, delay, place);
+            cursor.note_growth(journal.end, uptime().saturating_sub(age));
+            cursor
+        };
+        let state = State {
+            is_over: false,
+            appended_at,
+            lanes: plan.lanes.iter().map(of_lane).collect(),
+            repeats: plan.repeats().map(of_repeat).collect(),
+            journal,
+            durable_position: checkpoint.position.clone(),
+            position: checkpoint.position,
+            has_statement_keys,
+            is_inspected: false,
+            knowledge: checkpoint.knowledge,
+            awaited: BTreeMap::new(),
+        };
         Self {
+            plan,
             cache: checkpoint.cache,
-            rules: checkpoint.rules,
             state: Mutex::new(state),
             changed: Condvar::new(),
+            rescheduled: Condvar::new(),
             written: Mutex::new(None),
             directory: directory.into(),
             status,
         }
     }
 
+    /// Appends these deletes. Their keys miss until they are made.
+    pub fn invalidate(&self, extents: &BTreeSet<Debt>) -> io::Result<()> {
+        self.append_awaited(extents).map(|state| self.publish(&state))
+    }
+
     pub fn position(&self) -> Position {
         self.state.lock().position.clone()
     }
 
+    pub fn knowledge(&self) -> Knowledge {
+        self.state.lock().knowledge.clone()
+    }
+
     pub fn report(&self) -> Vec<LaneReport> {
         let state = self.state.lock();
-        let report = |lane: &Progress| LaneReport {
+        let report = |lane: &LaneCursor| LaneReport {
             name: lane.name.clone(),
-            backlog_bytes: state.journal.end - lane.paid_until(),
-            lag: uptime().saturating_sub(if lane.current_at.is_zero() {
-                self.status.started_at
-            } else {
-                lane.current_at
+            backlog_bytes: state.journal.end - lane.progress.finished_until(),
+            lag: uptime().saturating_sub(match lane.finished.current_at {
+                Duration::ZERO => self.status.started_at,
+                current_at => current_at,
             }),
+            has_unfinished: lane.progress.unfinished_from.is_some(),
         };
         state.lanes.iter().map(report).collect()
     }
 
-    /// Waits up to `patience` for work.
-    pub fn next(&self, lane: usize, patience: Duration) -> Next {
+    /// Waits up to `timeout` for work.
+    pub fn next(&self, reader: Reader, timeout: Duration) -> Next {
         let mut state = self.state.lock();
-        let is_idle =
-            |state: &mut State| !state.is_over && state.lanes[lane].cursor == state.journal.end;
-        if is_idle(&mut state) {
-            self.changed.wait_while_for(&mut state, is_idle, patience);
-            state.lanes[lane].moved_at = uptime();
-        }
-        let (journal, lane) = (&state.journal, &state.lanes[lane]);
-        match journal.segments_from(lane.cursor).next() {
+        let (from, until) = match reader {
+            Reader::Lane(index) => {
+                let from = state.lanes[index].progress.sent_until;
+                let is_idle = |state: &mut State| !state.is_over && from == state.journal.end;
+                if is_idle(&mut state) {
+                    self.changed.wait_while_for(&mut state, is_idle, timeout);
+                    state.lanes[index].moved_at = uptime();
+                }
+                (from, state.journal.end)
+            }
+            Reader::Repeat(index) => {
+                let (cursor, now) = (&mut state.repeats[index], uptime());
+                let from = cursor.progress.sent_until;
+                if from == cursor.due_until(now) {
+                    let rest = cursor.next_due_at().map_or(timeout, |due_at| due_at - now);
+                    self.rescheduled.wait_for(&mut state, rest.min(timeout));
+                }
+                (from, state.repeats[index].due_until(uptime()))
+            }
+        };
+        match state.journal.segments_from(from).next() {
             _ if state.is_over => Next::Over,
-            _ if lane.paid_until() < journal.start() => Next::Overrun(journal.end),
-            Some(segment) => Next::Read(segment.clone(), lane.cursor),
-            None => Next::Nothing,
+            _ if from >= until => Next::Nothing,
+            Some(segment) if segment.start <= from => Next::Read(segment.up_to(until), from),
+            _ => Next::Overrun(until),
         }
     }
 
-    pub fn acknowledge(&self, lane: usize, cursor: u64, unpaid_from: Option<u64>) {
+    pub fn acknowledge(&self, reader: Reader, progress: Progress) {
         let mut state = self.state.lock();
-        let lane = &mut state.lanes[lane];
-        (lane.cursor, lane.unpaid_from, lane.moved_at) = (cursor, unpaid_from, uptime());
+        let lane = match reader {
+            Reader::Lane(index) => &mut state.lanes[index],
+            Reader::Repeat(index) => return state.repeats[index].progress = progress,
+        };
+        let has_withheld_changed = lane.progress.withheld != progress.withheld;
+        (lane.progress, lane.moved_at) = (progress, uptime());
+        let own_lanes = state.lanes.iter().filter(|lane| lane.is_own);
+        let reached = own_lanes.map(|lane| lane.progress.sent_until).min().unwrap_or(u64::MAX);
+        let arrivals = state.awaited.extract_if(.., |_, place| *place <= reached).count();
+        if has_withheld_changed || arrivals > 0 {
+            self.publish(&state);
+        }
         self.update_lag(&mut state);
         if state.journal.excess().is_some() {
             self.changed.notify_all();
         }
     }
 
-    /// Writes a checkpoint if anything has changed. Returns whether the run goes on.
-    pub fn save(&self, is_last: bool) -> io::Result<bool> {
+    /// Writes a checkpoint if anything has changed.
+    pub fn save(&self, is_last: bool) -> io::Result<()> {
         let mut written = self.written.lock();
         let mut state = self.state.lock();
-        if std::mem::replace(&mut state.is_over, is_last) {
-            state.is_over = true;
-            return Ok(false);
+        if state.is_over {
+            return Ok(());
         }
+        state.is_over = is_last;
+        let rules = self.plan.subject.rules(state.has_statement_keys);
+        let place = |name: &String, progress: &Progress| (name.clone(), progress.finished_until());
         let checkpoint = Checkpoint {
-            position: state.position.clone(),
             journal_end: state.journal.end,
-            cursors: state
-                .lanes
-                .iter()
-                .map(|lane| (lane.name.clone(), lane.paid_until()))
-                .collect(),
-            current_at: if is_last { state.current_at().as_micros() as u64 } else { 0 },
+            cursors: state.lanes.iter().map(|it| place(&it.name, &it.progress)).collect(),
+            repeats: state.repeats.iter().map(|it| place(&it.name, &it.progress)).collect(),
+            appended_at_ms: state.appended_at.as_millis() as u64,
             cache: self.cache,
-            rules: self.rules.clone(),
+            rules: rules.into_iter().map(|rule| rule.name).collect(),
+            knowledge: state.knowledge.clone(),
+            ..Checkpoint::at(state.position.clone())
         };
         let synced_until = written.as_ref().map_or(0, |written| written.journal_end);
         let unsynced: Vec<_> = state.journal.segments_from(synced_until).cloned().collect();
         drop(state);
-        self.changed.notify_all();
+        if is_last {
+            self.changed.notify_all();
+            self.rescheduled.notify_all();
+        }
         if written.as_ref() != Some(&checkpoint) {
             unsynced.iter().try_for_each(Segment::sync)?;
             checkpoint.write(&self.directory)?;
             self.state.lock().durable_position = written.insert(checkpoint).position.clone();
         }
-        Ok(!is_last)
+        Ok(())
     }
 
-    fn update_lag(&self, state: &mut State) {
-        for lane in &mut state.lanes {
-            let paid_until = lane.paid_until();
-            lane.current_at =
-                lane.milestones.reach(|&place| place <= paid_until).unwrap_or(lane.current_at);
-        }
-        if !state.is_over {
-            self.status.set_current_at(state.current_at());
-        }
-    }
-}
-
-impl Sink for Books {
-    fn append(&self, records: &[u8]) -> io::Result<()> {
+    fn append_awaited(&self, extents: &BTreeSet<Debt>) -> io::Result<MutexGuard<'_, State>> {
         let mut state = self.state.lock();
+        if !extents.is_empty() {
+            self.append_to(&mut state, &Debt::records(extents))?;
+            let end = state.journal.end;
+            state.awaited.extend(extents.iter().map(|extent| (extent.clone(), end)));
+            self.changed.notify_all();
+        }
+        Ok(state)
+    }
+
+    fn append_to(&self, state: &mut MutexGuard<State>, records: &[u8]) -> io::Result<()> {
         // Once it is over, the files may be another process's.
         while let Some(end) = state.journal.excess().filter(|_| !state.is_over) {
-            if state.lanes.iter().any(|lane| lane.cursor < end && uptime() < lane.moved_at + LIVELY)
-            {
-                self.changed.wait_for(&mut state, LIVELY / 10);
+            let is_coming =
+                |it: &LaneCursor| it.progress.sent_until < end && uptime() < it.moved_at + LIVELY;
+            if state.lanes.iter().any(is_coming) {
+                self.changed.wait_for(state, LIVELY / 10);
             } else {
                 state.journal.drop_oldest()?;
             }
@@ -203,12 +270,93 @@ impl Sink for Books {
         if state.is_over {
             return Err(io::Error::other("the pipeline has stopped"));
         }
-        let outcome = state.journal.append(records, unix_time());
-        drop(state);
-        self.changed.notify_all();
-        outcome.map_err(|error| {
+        let State { journal, appended_at, repeats, .. } = &mut **state;
+        *appended_at = since_1970();
+        journal.append(records, appended_at.as_secs() as u32).map_err(|error| {
             io::Error::other(format!("cannot write to {:?}: {error}", self.directory))
-        })
+        })?;
+        let now = uptime();
+        for repeat in repeats {
+            if repeat.note_growth(journal.end, now) {
+                self.rescheduled.notify_all();
+            }
+        }
+        Ok(())
+    }
+
+    /// Tells the cores which keys are guarded, and which must miss.
+    fn publish(&self, state: &State) {
+        if state.is_over {
+            return;
+        }
+        let (subject, Knowledge { suspended, syntaxes, .. }) =
+            (&self.plan.subject, &state.knowledge);
+        let rules = subject.rules(state.has_statement_keys).into_iter();
+        let own_lanes = state.lanes.iter().filter(|lane| lane.is_own);
+        let withheld = own_lanes.flat_map(|lane| &lane.progress.withheld);
+        let missing = rules
+            .filter_map(|rule| suspended.contains(&rule.name).then_some(rule.extent))
+            .chain(withheld.chain(state.awaited.keys()).cloned())
+            .collect();
+        let coverage =
+            Coverage::new(&subject.templates, syntaxes, state.has_statement_keys, &missing);
+        self.status.coverage.publish(coverage);
+        self.status.set_suspended_rules(suspended.len());
+    }
+
+    fn update_lag(&self, state: &mut State) {
+        for lane in &mut state.lanes {
+            lane.sent.reach(lane.progress.sent_until);
+            lane.finished.reach(lane.progress.finished_until());
+        }
+        if !state.is_over {
+            let own_lanes = state.lanes.iter().filter(|lane| lane.is_own);
+            let sent_at = own_lanes.map(|lane| lane.sent.current_at).min();
+            let finished_at = state.lanes.iter().map(|lane| lane.finished.current_at).min();
+            self.status.set_current_at([sent_at, finished_at].map(Option::unwrap_or_default));
+        }
+    }
+}
+
+impl Sink for Books {
+    fn append(&self, records: &[u8]) -> io::Result<()> {
+        let outcome = self.append_to(&mut self.state.lock(), records);
+        self.changed.notify_all();
+        outcome
+    }
+
+    fn carry_out(&self, verdict: &Verdict) -> io::Result<()> {
+        let mut state = self.append_awaited(&verdict.deletes)?;
+        (state.knowledge, state.is_inspected) = (verdict.knowledge.clone(), true);
+        self.publish(&state);
+        Ok(())
+    }
+
+    fn is_inspected(&self) -> bool {
+        self.state.lock().is_inspected
+    }
+
+    fn has_statement_keys(&self) -> bool {
+        self.state.lock().has_statement_keys
+    }
+
+    fn note_statement_keys(&self) -> io::Result<()> {
+        let mut state = self.state.lock();
+        if !state.is_over && !state.has_statement_keys {
+            checkpoint::set_statement_keys(&self.directory, true)?;
+            tracing::info!("a statement has named a key, so lag or a gap now costs every key");
+            state.has_statement_keys = true;
+            self.publish(&state);
+        }
+        Ok(())
+    }
+
+    fn sleep(&self, time: Duration) -> bool {
+        let mut state = self.state.lock();
+        if !time.is_zero() {
+            self.rescheduled.wait_while_for(&mut state, |state| !state.is_over, time);
+        }
+        !state.is_over
     }
 
     fn advance(&self, position: Position) {
@@ -218,27 +366,14 @@ impl Sink for Books {
     fn note_current(&self, uptime: Duration) {
         let mut state = self.state.lock();
         let end = state.journal.end;
-        state.lanes.iter_mut().for_each(|lane| lane.milestones.push(end, uptime));
+        for lane in &mut state.lanes {
+            lane.sent.expect(end, uptime);
+            lane.finished.expect(end, uptime);
+        }
         self.update_lag(&mut state);
     }
 
     fn durable_position(&self) -> Position {
         self.state.lock().durable_position.clone()
-    }
-
-    fn is_over(&self) -> bool {
-        self.state.lock().is_over
-    }
-}
-
-impl State {
-    fn current_at(&self) -> Duration {
-        self.lanes.iter().map(|lane| lane.current_at).min().unwrap_or_default()
-    }
-}
-
-impl Progress {
-    fn paid_until(&self) -> u64 {
-        self.unpaid_from.unwrap_or(self.cursor)
     }
 }

@@ -7,12 +7,15 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::source::Position;
+use super::source::{Position, STATEMENTS};
+use super::trust::Knowledge;
 use crate::directory::create_private;
 
 const NAME: &str = "checkpoint";
 const MAGIC: &str = "lookaside checkpoint";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
+/// Its presence says that a statement has named a key. It outlasts a damaged checkpoint.
+const STATEMENT_KEYS: &str = "statement-keys";
 /// Only damage could give a place so large that those after it overflow.
 const MAX_PLACE: u64 = 1 << 62;
 
@@ -23,20 +26,39 @@ pub struct Checkpoint {
     pub journal_end: u64,
     /// By lane.
     pub cursors: BTreeMap<String, u64>,
-    /// For a successor: in microseconds of uptime, when all lanes were last current.
-    pub current_at: u64,
+    /// The places of the lanes' repeats, by the lane and the delay.
+    #[serde(default)]
+    pub repeats: BTreeMap<String, u64>,
+    /// When the journal last grew, in milliseconds since 1970.
+    #[serde(default)]
+    pub appended_at_ms: u64,
     /// Which cache's items these deletes have kept up with.
     #[serde(default)]
     pub cache: u64,
-    /// By which of `Subject::rules` they were made.
+    /// The names of the rules that they were made by.
     #[serde(default)]
     pub rules: BTreeSet<String>,
+    #[serde(default)]
+    pub knowledge: Knowledge,
+    /// It is of version 1, which took statements to name keys unless told otherwise.
+    #[serde(skip)]
+    pub presumes_statement_keys: bool,
 }
 
 impl Checkpoint {
     pub fn at(position: Position) -> Self {
-        let (cursors, rules) = Default::default();
-        Self { position, journal_end: 0, cursors, current_at: 0, cache: 0, rules }
+        let (cursors, repeats, rules, knowledge) = Default::default();
+        Self {
+            position,
+            journal_end: 0,
+            cursors,
+            repeats,
+            appended_at_ms: 0,
+            cache: 0,
+            rules,
+            knowledge,
+            presumes_statement_keys: false,
+        }
     }
 
     /// `None` if there is none. A damaged one has a lost position.
@@ -45,17 +67,28 @@ impl Checkpoint {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             contents => contents?,
         };
-        Ok(Some(match verified(&contents) {
-            Some((VERSION, body)) => Some(serde_json::from_str(body)?)
-                .filter(Self::is_plausible)
-                .unwrap_or(Self::at(Position::Lost)),
+        let checkpoint = match verified(&contents) {
+            Some((1, body)) => Some(Self::of_version_1(body)?),
+            Some((VERSION, body)) => Some(serde_json::from_str(body)?),
             Some((version, _)) => {
                 return Err(io::Error::other(format!(
-                    "its checkpoint has version {version}, and this program reads {VERSION}"
+                    "its checkpoint has version {version}, and this program reads up to {VERSION}"
                 )));
             }
-            None => Self::at(Position::Lost),
-        }))
+            None => None,
+        };
+        Ok(Some(checkpoint.filter(Self::is_plausible).unwrap_or(Self::at(Position::Lost))))
+    }
+
+    /// It kept what it knew of PostgreSQL's tables in its position.
+    fn of_version_1(body: &str) -> serde_json::Result<Self> {
+        let json: serde_json::Value = serde_json::from_str(body)?;
+        let mut checkpoint = Self::deserialize(&json)?;
+        if let Some(facts) = json.pointer("/position/postgres/facts") {
+            checkpoint.knowledge.baseline = serde_json::json!({ "version_1_facts": facts });
+        }
+        checkpoint.presumes_statement_keys = checkpoint.rules.contains(STATEMENTS);
+        Ok(checkpoint)
     }
 
     pub fn write(&self, directory: &Path) -> io::Result<()> {
@@ -73,7 +106,21 @@ impl Checkpoint {
     /// A lane whose place is past the journal's end would skip the deletes up to there.
     fn is_plausible(&self) -> bool {
         self.journal_end <= MAX_PLACE
-            && self.cursors.values().all(|&cursor| cursor <= self.journal_end)
+            && self.cursors.values().chain(self.repeats.values()).all(|&at| at <= self.journal_end)
+    }
+}
+
+pub fn has_statement_keys(directory: &Path) -> io::Result<bool> {
+    directory.join(STATEMENT_KEYS).try_exists()
+}
+
+/// The next checkpoint's sync of the directory makes it last.
+pub fn set_statement_keys(directory: &Path, has_any: bool) -> io::Result<()> {
+    let path = directory.join(STATEMENT_KEYS);
+    match (has_any, path.try_exists()?) {
+        (true, false) => create_private(&path).map(drop),
+        (false, true) => fs::remove_file(path),
+        _ => Ok(()),
     }
 }
 
@@ -89,6 +136,28 @@ fn verified(contents: &[u8]) -> Option<(u32, &str)> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// The release that has version 1 wrote these, after a delete of the user 1 and a TRUNCATE.
+    #[test]
+    fn a_released_directory_opens_whole() {
+        for (sample, presumes_statement_keys) in
+            [("mariadb", true), ("postgres-templates-only", false)]
+        {
+            let copy = tempfile::tempdir().unwrap();
+            for file in fs::read_dir(format!("tests/samples/state-1/{sample}")).unwrap().flatten() {
+                fs::copy(file.path(), copy.path().join(file.file_name())).unwrap();
+            }
+            let checkpoint = Checkpoint::read(copy.path()).unwrap().unwrap();
+            assert_eq!(checkpoint.presumes_statement_keys, presumes_statement_keys);
+            assert!(
+                checkpoint.position != Position::Lost
+                    && checkpoint.rules.contains("users=user:{id}")
+            );
+            assert_eq!(checkpoint.knowledge.baseline.is_object(), sample != "mariadb");
+            let deleted = crate::pipeline::offline::read_state(copy.path(), Some(1)).unwrap();
+            assert_eq!(deleted, ["user:1", "user:", "last"]);
+        }
+    }
 
     #[test]
     fn places_that_cannot_be_true_are_damage() {

@@ -1,102 +1,132 @@
 //! Takes one lane's deletes from the journal to any one of its routers, or to this process.
 
-use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use super::Access;
-use super::books::{Books, Next};
-use super::journal::TIME;
+use super::books::{Books, Next, Reader};
+use super::follower::Sink;
+use super::journal::{Segment, TIME};
+use super::keys::describe;
 use super::markers::{self, ARRIVAL};
+use super::plan::Plan;
+use super::purge::Purger;
 use super::status::{Count, Status};
 use super::trouble::Warnings;
+use super::wide::WideDeletes;
 use crate::debt::Debt;
 use crate::protocol::upstream::Pipeline;
 use crate::protocol::{Command, Reply, Request};
+use crate::time::uptime;
 use crate::topology::Lane;
 use crate::wire::{PATIENCE, Wire};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
-const REFUSAL_PAUSE: Duration = Duration::from_secs(1);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
+/// How often it looks whether a prefix or a flush may go, or has been purged.
+const WIDE_POLL_INTERVAL: Duration = Duration::from_millis(5);
 /// What TCP fits in an Ethernet frame.
 const PACKET_BYTES: usize = 1448;
 
+/// What the threads of one run share.
+pub struct Run {
+    pub plan: Arc<Plan>,
+    pub books: Arc<Books>,
+    pub status: Arc<Status>,
+    pub access: Access,
+    pub purger: Purger,
+}
+
 pub struct Courier<'a> {
+    run: &'a Run,
     lane: &'a Lane,
-    access: &'a Access,
-    status: &'a Status,
+    reader: Reader,
     /// The router to try, among the lane's.
     turn: usize,
     /// A tag is the index of a debt.
     link: Option<(Wire, Pipeline<usize>)>,
-    /// Prefixes and flushes that were refused, each with its first place in the journal.
-    unpaid: BTreeMap<Debt, u64>,
-    retried_at: Instant,
+    wide: WideDeletes,
     warnings: Warnings,
 }
 
+/// What a stretch of the journal has for one lane, besides prefixes and flushes.
+#[derive(Default)]
+struct Batch {
+    debts: Vec<Debt>,
+    arrivals: Vec<Vec<u8>>,
+    /// Why the stretch cannot be read.
+    loss: Option<String>,
+}
+
 impl<'a> Courier<'a> {
-    pub fn new(lane: &'a Lane, access: &'a Access, status: &'a Status) -> Self {
-        let (unpaid, warnings) = Default::default();
-        Self {
-            lane,
-            access,
-            status,
-            turn: 0,
-            link: None,
-            unpaid,
-            retried_at: Instant::now(),
-            warnings,
-        }
+    pub fn new(run: &'a Run, lane: &'a Lane, reader: Reader) -> Self {
+        let (wide, warnings) = Default::default();
+        Self { run, lane, reader, turn: 0, link: None, wide, warnings }
     }
 
-    pub fn run(mut self, books: &Books, index: usize) {
-        let mut cursor = None;
+    pub fn run(mut self) {
+        let (books, mut sent_until) = (&self.run.books, None);
         loop {
-            let (mut debts, mut arrivals, mut loss) = (Vec::new(), Vec::new(), None);
-            let end = match books.next(index, REFUSAL_PAUSE) {
+            let mut batch = Batch::default();
+            let timeout = if self.wide.is_empty() { IDLE_TIMEOUT } else { WIDE_POLL_INTERVAL };
+            let end = match books.next(self.reader, timeout) {
                 Next::Over => return,
-                Next::Nothing => cursor,
+                Next::Nothing => sent_until,
                 Next::Overrun(end) => {
-                    loss = Some("it has fallen off the end of the journal".into());
+                    batch.loss = Some("it has fallen off the end of the journal".into());
                     Some(end)
                 }
-                Next::Read(segment, from) => {
-                    let read = segment.read(from, |place, record| {
-                        match (record.kind, self.lane.is_for_markers) {
-                            (ARRIVAL, true) => arrivals.push(record.bytes.to_vec()),
-                            (TIME | ARRIVAL, _) | (_, true) => {}
-                            _ => debts.extend(
-                                Some((record.debt()?, place))
-                                    .filter(|(debt, _)| self.is_ours(debt)),
-                            ),
-                        }
-                        Ok(())
-                    });
-                    loss =
-                        read.as_ref().err().map(|error| format!("the journal is damaged: {error}"));
-                    Some(read.unwrap_or(segment.end))
-                }
+                Next::Read(segment, from) => Some(self.read(&segment, from, &mut batch)),
             };
             let Some(end) = end else { continue };
             // A marker that stays does no harm, and one that goes may.
-            let loss = loss.filter(|_| !self.lane.is_for_markers);
-            if loss.is_some() {
-                debts = vec![(Debt::Flush, end - 1)];
-            } else if self.retried_at.elapsed() >= REFUSAL_PAUSE {
-                self.retried_at = Instant::now();
-                debts.extend(self.unpaid.clone());
-            }
-            if let Err(error) = self.deliver(&debts).and_then(|()| self.clear_markers(&arrivals)) {
+            let loss = batch.loss.filter(|_| !self.lane.is_for_markers).map(|cause| {
+                let mut extents = self.run.plan.subject.extents(books.has_statement_keys());
+                extents.retain(|extent| self.is_ours(extent));
+                extents.iter().for_each(|it| self.take(it.clone(), end - 1, &mut batch.debts));
+                format!("deleting {} in {}, because {cause}", describe(&extents), self.lane.name)
+            });
+            batch.debts.extend(self.wide.due(uptime()));
+            let delivered = self.deliver(&batch.debts);
+            if let Err(error) = delivered.and_then(|()| self.clear_markers(&batch.arrivals)) {
                 self.try_another(&error);
                 continue;
             }
-            if let Some(cause) = loss {
-                self.status.add(Count::Overruns, 1);
-                tracing::error!("flushed {}, because {cause}", self.lane.name);
+            match (loss, self.reader) {
+                (Some(loss), Reader::Lane(_)) => {
+                    self.run.status.add(Count::Overruns, 1);
+                    tracing::error!("{loss}");
+                }
+                (Some(loss), Reader::Repeat(_)) => {
+                    self.warnings.warn_often(format!("in place of a repeat, {loss}"), uptime());
+                }
+                (None, _) => {}
             }
-            cursor = Some(end);
-            books.acknowledge(index, end, self.unpaid.values().copied().min());
+            sent_until = Some(end);
+            books.acknowledge(self.reader, self.wide.progress(end));
+        }
+    }
+
+    /// Returns the place that it has come to.
+    fn read(&mut self, segment: &Segment, from: u64, batch: &mut Batch) -> u64 {
+        let read = segment.read(from, |place, record| {
+            match (record.kind, self.lane.is_for_markers) {
+                (ARRIVAL, true) => batch.arrivals.push(record.bytes.to_vec()),
+                (TIME | ARRIVAL, _) | (_, true) => {}
+                _ => self.take(record.debt()?, place, &mut batch.debts),
+            }
+            Ok(())
+        });
+        batch.loss = read.as_ref().err().map(|error| format!("the journal is damaged: {error}"));
+        read.unwrap_or(segment.end)
+    }
+
+    fn take(&mut self, debt: Debt, place: u64, keys: &mut Vec<Debt>) {
+        match debt {
+            _ if !self.is_ours(&debt) => {}
+            Debt::Key { .. } => keys.push(debt),
+            _ => self.wide.add(debt, place),
         }
     }
 
@@ -116,7 +146,9 @@ impl<'a> Courier<'a> {
             return thread::sleep(RETRY_PAUSE / 100);
         }
         let (name, router) = (&self.lane.name, &self.lane.routers[self.turn]);
-        self.warnings.warn(format!("the deletes for {name} cannot go to {router}: {error}"));
+        if let Reader::Lane(_) = self.reader {
+            self.warnings.warn(format!("the deletes for {name} cannot go to {router}: {error}"));
+        }
         self.turn = (self.turn + 1) % self.lane.routers.len();
         if self.turn == 0 {
             thread::sleep(RETRY_PAUSE);
@@ -127,7 +159,7 @@ impl<'a> Courier<'a> {
         let link = match &mut self.link {
             Some(link) => link,
             none => none.insert((
-                (self.access.connect)(&self.lane.routers[self.turn])?,
+                (self.run.access.connect)(&self.lane.routers[self.turn])?,
                 Pipeline::default(),
             )),
         };
@@ -144,12 +176,12 @@ impl<'a> Courier<'a> {
     }
 
     /// All leave in one write.
-    fn deliver(&mut self, debts: &[(Debt, u64)]) -> io::Result<()> {
+    fn deliver(&mut self, debts: &[Debt]) -> io::Result<()> {
         if debts.is_empty() {
             return Ok(());
         }
         let (lane, (wire, pipeline)) = (self.lane, self.greeted_link()?);
-        for (index, (debt, _)) in debts.iter().enumerate() {
+        for (index, debt) in debts.iter().enumerate() {
             let mut push = |request: Request| {
                 pipeline.push(&request, index).map_err(|failure| io::Error::other(failure.line()))
             };
@@ -162,44 +194,49 @@ impl<'a> Courier<'a> {
                 _ => push(debt.request())?,
             }
         }
-        let (mut hits, mut refusals, sent_at) = (0, Vec::new(), Instant::now());
+        let (mut are_hits, mut refusals) = (vec![false; debts.len()], vec![None; debts.len()]);
+        let sent_at = Instant::now();
         let sent_bytes = exchange(wire, pipeline, &mut |index, reply| match reply {
-            Reply::Deleted => hits += 1,
-            Reply::Error(line) => refusals.push((index, line.escape_ascii().to_string())),
-            Reply::Failed(failure) => refusals.push((index, failure.line().into())),
+            Reply::Deleted => are_hits[index] = true,
+            Reply::Error(line) => refusals[index] = Some(line.escape_ascii().to_string()),
+            Reply::Failed(failure) => refusals[index] = Some(failure.line().into()),
             _ => {}
         })?;
-        self.status.deliveries.record(sent_at.elapsed(), debts.len() as u64);
-        self.status.add(Count::Deletes, debts.len() as u64);
-        self.status.add(Count::Hits, hits);
-        self.status.add(Count::Packets, sent_bytes.div_ceil(PACKET_BYTES) as u64);
-        self.settle(debts, refusals);
+        let (status, count) = (&self.run.status, debts.len() as u64);
+        let hits = are_hits.iter().filter(|&&is_hit| is_hit).count() as u64;
+        if let Reader::Lane(_) = self.reader {
+            status.deliveries.record(sent_at.elapsed(), count);
+            status.count_by_template(&self.run.plan.subject.templates, debts.iter().zip(are_hits));
+            status.add(Count::Hits, hits);
+            status.add(Count::Packets, sent_bytes.div_ceil(PACKET_BYTES) as u64);
+            status.add(Count::Deletes, count);
+        } else {
+            status.add(Count::RepeatHits, hits);
+            status.add(Count::Repeats, count);
+        }
+        debts.iter().zip(refusals).for_each(|(debt, refusal)| self.settle(debt, refusal));
         Ok(())
     }
 
-    /// A router spools a key that it cannot deliver, so it refuses only one that no server can hold.
-    fn settle(&mut self, debts: &[(Debt, u64)], refusals: Vec<(usize, String)>) {
-        let is_wide = |debt: &Debt| !matches!(debt, Debt::Key { .. });
-        let mut earlier = std::mem::take(&mut self.unpaid);
-        for (index, line) in refusals {
-            let (debt, place) = &debts[index];
-            self.status.add(Count::Refusals, 1);
-            let sequel = if is_wide(debt) {
-                "a prefix or a flush, which will be tried again"
-            } else {
-                "a key"
-            };
-            self.warnings.warn(format!("{} refuses to delete {sequel}: {line}", self.lane.name));
-            if is_wide(debt) {
-                self.unpaid.insert(
-                    debt.clone(),
-                    *earlier.get(debt).filter(|_| *debt != Debt::Flush).unwrap_or(place),
-                );
+    fn settle(&mut self, debt: &Debt, refusal: Option<String>) {
+        let sequel = match (debt, &refusal) {
+            (Debt::Key { .. }, None) => return,
+            (_, None) => return self.wide.note_sent(debt, None, uptime()),
+            (Debt::Prefix { prefix, .. }, Some(_)) => {
+                let purge = self.run.purger.request(prefix, &self.lane.pools);
+                return self.wide.note_sent(debt, Some(purge), uptime());
             }
+            (Debt::Flush, Some(line)) => {
+                self.wide.note_refused(debt, uptime());
+                format!("a flush, which will be tried again: {line}")
+            }
+            // A router spools a key that it cannot deliver, so no server can hold this one.
+            (Debt::Key { .. }, Some(line)) => format!("to delete a key: {line}"),
+        };
+        if let Reader::Lane(_) = self.reader {
+            self.run.status.add(Count::Refusals, 1);
+            self.warnings.warn(format!("{} refuses {sequel}", self.lane.name));
         }
-        let has_flushed = debts.iter().any(|(debt, _)| *debt == Debt::Flush);
-        earlier.retain(|unpaid, _| !has_flushed && debts.iter().all(|(debt, _)| debt != unpaid));
-        self.unpaid.append(&mut earlier);
     }
 }
 

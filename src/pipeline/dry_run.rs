@@ -1,16 +1,21 @@
 //! `--dry-run`: prints the commands that the pipeline would send.
 
-use std::cell::Cell;
 use std::io::{self, Write};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::thread;
+use std::time::Duration;
 
 use super::follower::Sink;
 use super::markers::ARRIVAL;
+use super::trust::Verdict;
 use crate::debt::{Debt, Record};
 
 #[derive(Default)]
 pub struct Printer {
-    /// Nobody reads any more, as after `| head`.
-    is_closed: Cell<bool>,
+    pub has_statement_keys: AtomicBool,
+    pub is_inspected: AtomicBool,
+    /// The log has failed, or nobody reads any more, as after `| head`.
+    pub is_over: AtomicBool,
 }
 
 impl Sink for Printer {
@@ -26,11 +31,30 @@ impl Sink for Printer {
                 };
             lines.extend([command, record.bytes, b"\n"].concat());
         }
-        self.is_closed.set(io::stdout().write_all(&lines).is_err());
+        self.is_over.fetch_or(io::stdout().write_all(&lines).is_err(), SeqCst);
         Ok(())
     }
 
-    fn is_over(&self) -> bool {
-        self.is_closed.get()
+    fn carry_out(&self, verdict: &Verdict) -> io::Result<()> {
+        self.is_inspected.store(true, SeqCst);
+        self.append(&Debt::records(&verdict.deletes))
+    }
+
+    fn is_inspected(&self) -> bool {
+        self.is_inspected.load(SeqCst)
+    }
+
+    fn has_statement_keys(&self) -> bool {
+        self.has_statement_keys.load(SeqCst)
+    }
+
+    fn note_statement_keys(&self) -> io::Result<()> {
+        self.has_statement_keys.store(true, SeqCst);
+        Ok(())
+    }
+
+    fn sleep(&self, time: Duration) -> bool {
+        thread::sleep(time);
+        !self.is_over.load(SeqCst)
     }
 }

@@ -4,15 +4,19 @@
 //! reader put the old row back for good. The wait for it is the fence.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 use std::{io, mem, thread};
 
+use super::keys::{Keys, describe};
 use super::milestones::Milestones;
 use super::monitor::Monitor;
 use super::retries::Retries;
-use super::source::{Commit, Position, Source, Start, Subject};
+use super::source::{CatalogOf, Commit, Position, Source, Start, Subject};
 use super::status::{Count, Status};
 use super::trouble::Trouble;
+use super::trust::Verdict;
+use crate::debt::Debt;
 use crate::sabotage;
 use crate::time::uptime;
 
@@ -23,11 +27,26 @@ const BATCH_BYTES: usize = 256 << 10;
 const FENCE_INTERVAL: Duration = Duration::from_millis(2);
 const FIRST_FENCE_PAUSE: Duration = Duration::from_micros(50);
 const MAX_FENCE_PAUSE: Duration = Duration::from_millis(5);
+const INSPECTION_POLL_INTERVAL: Duration = Duration::from_millis(1);
 const FENCE_WARNING: Duration = Duration::from_secs(2);
 
 /// Where fenced deletes go.
-pub trait Sink {
+pub trait Sink: Sync {
     fn append(&self, records: &[u8]) -> io::Result<()>;
+
+    /// Appends what an inspection has found to delete.
+    fn carry_out(&self, verdict: &Verdict) -> io::Result<()>;
+
+    /// Whether there has been a verdict. Until then the log cannot be decoded.
+    fn is_inspected(&self) -> bool;
+
+    /// Whether statements are known to name keys, so that any key may be one of the log's.
+    fn has_statement_keys(&self) -> bool;
+
+    fn note_statement_keys(&self) -> io::Result<()>;
+
+    /// Wakes early if the run ends, and returns whether it goes on.
+    fn sleep(&self, time: Duration) -> bool;
 
     /// All deletes up to there have been appended.
     fn advance(&self, _position: Position) {}
@@ -39,7 +58,9 @@ pub trait Sink {
         Position::Lost
     }
 
-    fn is_over(&self) -> bool;
+    fn is_over(&self) -> bool {
+        !self.sleep(Duration::ZERO)
+    }
 }
 
 pub struct Follower<'a> {
@@ -52,13 +73,15 @@ pub struct Follower<'a> {
 
 impl Follower<'_> {
     /// Until the sink is over. No trouble ends it.
-    pub fn run<S: Source>(mut self) {
+    pub fn run<S: Source>(mut self, catalog: &Arc<CatalogOf<S>>) {
         let mut retries = Retries::default();
+        await_inspection(self.sink);
         while !self.sink.is_over() {
             let (before, began) = (self.position.clone(), uptime());
             let start =
                 if before == Position::Lost { Start::AfterGap } else { Start::From(&before) };
-            let outcome = S::open(self.subject, start).and_then(|source| self.follow(source));
+            let source = S::open(self.subject, start, Arc::clone(catalog));
+            let outcome = source.and_then(|source| self.follow(source));
             let (Err(trouble), false) = (outcome, self.sink.is_over()) else { return };
             self.status.set_connected(false);
             let is_gap = retries.note(&trouble, self.position != before, uptime() - began);
@@ -73,7 +96,7 @@ impl Follower<'_> {
             } else if retries.is_news(&trouble) {
                 tracing::warn!("cannot follow {database}, and will keep trying: {trouble}");
             }
-            thread::sleep(retries.pause);
+            self.sink.sleep(retries.pause);
         }
     }
 
@@ -92,14 +115,13 @@ impl Follower<'_> {
             }
             // The first commit lies after all that was missed, so its fence covers that too.
             if let Some(first) = commits.front_mut().filter(|_| owes_everything) {
-                self.subject.add_gap(&mut first.keys);
-                tracing::warn!("deleting all that the changes in the gap may have outdated");
+                first.keys.add_gap();
                 owes_everything = false;
             }
             let now = uptime();
             if now >= next_tick {
                 next_tick = now + self.subject.tick / 2;
-                source.tick(&self.sink.durable_position(), &mut commits)?;
+                source.tick(&self.sink.durable_position(), !commits.is_empty())?;
                 milestones.push(source.horizon()?, now);
             }
             let visible = fence.count_visible(&commits, &mut source, self.status)?;
@@ -114,6 +136,7 @@ impl Follower<'_> {
                 milestones.reach(|horizon| has_passed_any && source.has_reached(horizon))
             {
                 self.sink.note_current(time);
+                source.note_current(time);
             }
         }
         Ok(())
@@ -125,7 +148,8 @@ impl Follower<'_> {
         source: &mut S,
     ) -> io::Result<()> {
         let mut batch = Vec::new();
-        for Commit { keys, mark, is_transaction } in commits {
+        for Commit { mut keys, mark, is_transaction } in commits {
+            self.resolve(&mut keys)?;
             self.status.add(Count::Transactions, is_transaction.into());
             self.status.add(Count::Keys, keys.count);
             self.status.add(Count::InvalidKeys, keys.invalid);
@@ -149,21 +173,44 @@ impl Follower<'_> {
         Ok(())
     }
 
+    /// Turns what the log has failed to say into the deletes that make up for it.
+    fn resolve(&self, keys: &mut Keys) -> io::Result<()> {
+        if keys.has_statement_keys {
+            self.sink.note_statement_keys()?;
+        }
+        if keys.is_for_everything {
+            let extents = self.subject.extents(self.sink.has_statement_keys());
+            tracing::warn!(
+                "deleting {}, for changes that the log does not show",
+                describe(&extents)
+            );
+            extents.into_iter().for_each(|extent| keys.add_extent(extent));
+        } else if keys.lacks_statement && self.sink.has_statement_keys() {
+            keys.add_extent(Debt::Flush);
+        }
+        Ok(())
+    }
+
     fn append(&mut self, records: &[u8]) -> io::Result<()> {
         self.monitor.iter_mut().for_each(|monitor| monitor.sample(records));
         self.sink.append(records)
     }
 }
 
+pub fn await_inspection(sink: &dyn Sink) {
+    while !sink.is_inspected() && sink.sleep(INSPECTION_POLL_INTERVAL) {}
+}
+
 /// The position of a first start. No commit before it gets deletes, so all must be visible.
 pub fn first_position<S: Source>(subject: &Subject) -> Result<Position, Trouble> {
-    let (mut source, mut commits) = (S::open(subject, Start::First)?, VecDeque::new());
+    let mut source = S::open(subject, Start::First, Arc::default())?;
+    let mut commits = VecDeque::new();
     if source.may_begin_ahead() {
         while commits.is_empty() {
             source.read(subject.tick, &mut commits)?;
         }
         // The first commit lies after them, and the fence holds it only if it has keys.
-        subject.add_everything(&mut commits[0].keys);
+        commits[0].keys.is_for_everything = true;
         let (mut fence, status) = (Fence::<S>::new(), Status::default());
         while fence.count_visible(&commits, &mut source, &status)? == 0 {}
         // A heartbeat tells where in the log the position is.

@@ -173,6 +173,11 @@ impl Segment {
         if place > from { Ok(place) } else { Err(io::Error::other("a file is cut short")) }
     }
 
+    /// Without what lies past this place, at which a record must begin.
+    pub fn up_to(&self, place: u64) -> Self {
+        Self { end: self.end.min(place), ..self.clone() }
+    }
+
     pub fn sync(&self) -> io::Result<()> {
         self.file.sync_data()
     }

@@ -6,9 +6,11 @@ use std::io::{self, Read, Seek, Write};
 use std::path::Path;
 
 use super::markers;
-use super::template::{Template, Value};
+use super::source::{StatementKeys, Subject};
+use super::template::{Syntax, Template, Value};
+use super::trouble::Warnings;
 use crate::debt::{Debt, Record};
-use crate::protocol::{MAX_KEY_BYTES, is_separator};
+use crate::protocol::{MAX_KEY_BYTES, is_separator, printable};
 
 const MAX_HELD_BYTES: usize = 1 << 20;
 
@@ -22,7 +24,12 @@ pub struct Keys {
     pub count: u64,
     /// Those that cannot be keys, so that no cache holds them.
     pub invalid: u64,
+    /// Any key that the log could name may be stale. The follower knows which those are.
+    pub is_for_everything: bool,
     pub covers_gap: bool,
+    pub has_statement_keys: bool,
+    /// The log has left out a statement's text, and with it any keys that it named.
+    pub lacks_statement: bool,
 }
 
 /// A row before a change and after it.
@@ -37,13 +44,17 @@ impl Keys {
         Self { records, ..Self::default() }
     }
 
-    /// `None` if they are too many.
+    /// `None` if they are too many, or not all known.
     pub fn into_records(self) -> Option<Vec<u8>> {
-        self.spill.is_none().then(|| with_extents(self.records, &self.extents))
+        let are_known = self.spill.is_none() && !self.is_for_everything && !self.lacks_statement;
+        are_known.then(|| with_extents(self.records, &self.extents))
     }
 
     pub fn is_empty(&self) -> bool {
-        self.records.is_empty() && self.spill.is_none() && self.extents.is_empty()
+        self.records.is_empty()
+            && self.spill.is_none()
+            && self.extents.is_empty()
+            && !(self.is_for_everything || self.lacks_statement)
     }
 
     /// Roughly the memory that it takes. A descriptor counts for much.
@@ -59,9 +70,18 @@ impl Keys {
         self.extents.insert(extent);
     }
 
-    /// Keys between white space, as a comment or a message has them.
-    pub fn add_list(&mut self, list: &[u8]) {
+    pub fn add_gap(&mut self) {
+        (self.is_for_everything, self.covers_gap) = (true, true);
+    }
+
+    /// Keys between white space, as a statement's comment or message has them.
+    pub fn add_list(&mut self, list: &[u8], subject: &Subject, warnings: &mut Warnings) {
+        if subject.statement_keys == StatementKeys::Ignored {
+            return warnings.warn("a statement names keys, which --templates-only ignores".into());
+        }
+        let earlier = self.count;
         list.split(u8::is_ascii_whitespace).for_each(|key| self.add(key));
+        self.has_statement_keys |= self.count > earlier;
     }
 
     /// The id of a write, and the keys whose markers it set.
@@ -73,10 +93,10 @@ impl Keys {
     /// If not, all keys of the template are deleted.
     pub fn add_row<'v>(
         &mut self,
-        template: &Template,
+        (template, syntaxes): (&Template, &[Syntax]),
         images: &[Image],
         value: impl Fn(Image, usize) -> Value<'v>,
-        [key, earlier]: &mut [Vec<u8>; 2],
+        [rendered, earlier]: &mut [Vec<u8>; 2],
     ) -> bool {
         if template.fields.is_empty() {
             self.add_extent(template.extent());
@@ -84,14 +104,15 @@ impl Keys {
         }
         earlier.clear();
         for &image in images {
-            if !template.render(|field| value(image, field), key) {
+            rendered.clear();
+            if !template.render(syntaxes, |field| value(image, field), rendered) {
                 self.add_extent(template.extent());
                 return false;
             }
-            if key != earlier {
-                self.add(key);
+            if rendered != earlier {
+                rendered.split(|&byte| byte == b' ').for_each(|key| self.add(key));
             }
-            std::mem::swap(key, earlier);
+            std::mem::swap(rendered, earlier);
         }
         true
     }
@@ -136,7 +157,20 @@ impl Keys {
     }
 }
 
+/// For the log.
+pub fn describe<'a>(extents: impl IntoIterator<Item = &'a Debt>) -> String {
+    let mut names = BTreeSet::new();
+    for extent in extents {
+        names.insert(match extent {
+            Debt::Flush => return "every key".into(),
+            Debt::Prefix { prefix, .. } => format!("{}*", printable(prefix)),
+            Debt::Key { key, .. } => printable(key).into(),
+        });
+    }
+    format!("the keys {}", Vec::from_iter(names).join(" "))
+}
+
 fn with_extents(mut records: Vec<u8>, extents: &BTreeSet<Debt>) -> Vec<u8> {
-    extents.iter().for_each(|extent| extent.record().write(&mut records));
+    records.extend(Debt::records(extents));
     records
 }

@@ -88,7 +88,7 @@ impl Monitor {
             (&*self.common, *self.sampled_at.insert(Instant::now()));
         status.add(Count::Samples, 1);
         let (first_look, first_looks) = mpsc::channel::<()>();
-        for server in (access.locate)(key) {
+        for server in access.holders_of(key) {
             let watch = Watch { key: key.into(), server, began, common: Arc::clone(&self.common) };
             status.add(Count::Looks, 1);
             let first_look = first_look.clone();

@@ -6,14 +6,16 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::books::Next;
+use super::books::{Next, Reader};
+use super::cursor::Progress;
 use super::follower::Sink;
 use super::journal::{Journal, TIME};
 use super::keys::Keys;
 use super::markers::ARRIVAL;
 pub use super::mysql::offline::read_binlog;
 pub use super::postgres::offline::read_pgoutput;
-use super::{Beginning, Plan, Storage, Subject};
+use super::template::Syntax;
+use super::{Beginning, Plan, StatementKeys, Storage, Subject};
 use crate::debt::Record;
 use crate::topology::Invalidation;
 
@@ -24,15 +26,16 @@ const JOURNAL_BYTES: u64 = 1024;
 /// Starts as a pipeline does, serves one lane to the journal's end, and then one more delete.
 pub fn read_state(directory: &Path, replay_from: Option<u32>) -> io::Result<Vec<String>> {
     let lanes = Invalidation::default().lanes;
-    let plan = Plan { subject: subject(), lanes, monitor_interval: Duration::ZERO };
+    let (repeat_delays, monitor_interval) = (vec![Duration::from_secs(1)], Duration::ZERO);
+    let plan = Arc::new(Plan { subject: subject(), lanes, repeat_delays, monitor_interval });
     let storage = Storage { directory: directory.into(), journal_bytes: JOURNAL_BYTES };
     let _ = Journal::reach(directory);
-    let beginning = Beginning { is_successor: true, replay_from, ..Beginning::default() };
+    let beginning = Beginning { is_empty: true, replay_from, ..Beginning::default() };
     let (books, mut deleted) =
-        (storage.open_books(&plan, Some(beginning), Arc::default())?, Vec::new());
+        (storage.open_books(plan, Some(beginning), Arc::default())?, Vec::new());
     let mut serve = || loop {
         books.report();
-        let (end, is_lost) = match books.next(0, Duration::ZERO) {
+        let (end, is_lost) = match books.next(Reader::Lane(0), Duration::ZERO) {
             Next::Read(segment, from) => segment
                 .read(from, |_, record| note(record, &mut deleted))
                 .map_or((segment.end, true), |end| (end, false)),
@@ -40,7 +43,7 @@ pub fn read_state(directory: &Path, replay_from: Option<u32>) -> io::Result<Vec<
             Next::Nothing | Next::Over => break,
         };
         deleted.extend(is_lost.then(String::new));
-        books.acknowledge(0, end, None);
+        books.acknowledge(Reader::Lane(0), Progress::at(end));
     };
     serve();
     let mut records = Vec::new();
@@ -54,10 +57,16 @@ pub(super) fn subject() -> Subject {
     Subject {
         database: "mysql://user@host/app".parse().expect("it is a URL"),
         templates: TEMPLATES.map(|text| text.parse().expect("it is a template")).into(),
-        statements_name_keys: true,
+        statement_keys: StatementKeys::Expected,
         tick: Duration::ZERO,
         scratch_directory: std::env::temp_dir(),
     }
+}
+
+/// By template and field. Between them they have each kind that is spelled in several ways.
+pub(super) fn syntaxes() -> Vec<Vec<Syntax>> {
+    use Syntax::{Boolean, Bytes, Integer, Text, ZeroFilled};
+    vec![vec![Integer], vec![Boolean, ZeroFilled(3)], vec![Bytes, Text], vec![]]
 }
 
 /// Whatever a log says, a courier must be able to read what is journalled for it.

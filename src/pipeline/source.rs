@@ -3,53 +3,71 @@
 use std::collections::VecDeque;
 use std::fmt::{self, Display};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::database::Database;
+use super::inspection::{Inspector, Scope};
 use super::keys::Keys;
 use super::template::Template;
-use super::trouble::{Findings, Trouble};
+use super::trouble::Trouble;
 use super::{mysql, postgres};
 use crate::debt::Debt;
+
+/// The name of the rule for keys that statements name.
+pub const STATEMENTS: &str = "statements";
 
 /// What is followed, and how its changes name keys.
 #[derive(Clone, PartialEq)]
 pub struct Subject {
     pub database: Database,
     pub templates: Vec<Template>,
-    pub statements_name_keys: bool,
+    pub statement_keys: StatementKeys,
     /// How often an idle database is asked where its log ends.
     pub tick: Duration,
     /// For the keys of a huge transaction.
     pub scratch_directory: PathBuf,
 }
 
+/// What is made of the keys that statements name.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum StatementKeys {
+    Ignored,
+    /// They are deleted. A gap costs every key only once one has been seen.
+    Possible,
+    Expected,
+}
+
+/// One way in which changes name keys.
+pub struct Rule {
+    pub name: String,
+    pub scope: Scope,
+    /// It covers every key that the rule can name.
+    pub extent: Debt,
+}
+
 impl Subject {
-    /// Every key that a change could name.
-    pub fn extents(&self) -> Vec<Debt> {
-        if self.statements_name_keys {
+    pub(super) fn rules(&self, has_statement_keys: bool) -> Vec<Rule> {
+        let of_template = |(index, template): (usize, &Template)| Rule {
+            name: template.to_string(),
+            scope: Scope::Template(index),
+            extent: template.extent(),
+        };
+        let of_statements =
+            Rule { name: STATEMENTS.into(), scope: Scope::Statements, extent: Debt::Flush };
+        let templates = self.templates.iter().enumerate().map(of_template);
+        templates.chain(has_statement_keys.then_some(of_statements)).collect()
+    }
+
+    /// The deletes that cover every key that a change could name.
+    pub(super) fn extents(&self, has_statement_keys: bool) -> Vec<Debt> {
+        if has_statement_keys {
             vec![Debt::Flush]
         } else {
             self.templates.iter().map(Template::extent).collect()
         }
-    }
-
-    /// Each way in which a change names keys, and every key that it could name.
-    pub(super) fn rules(&self) -> impl Iterator<Item = (String, Debt)> {
-        let templates =
-            self.templates.iter().map(|template| (template.to_string(), template.extent()));
-        templates.chain(self.statements_name_keys.then(|| ("statements".into(), Debt::Flush)))
-    }
-
-    pub(super) fn add_everything(&self, keys: &mut Keys) {
-        self.extents().into_iter().for_each(|extent| keys.add_extent(extent));
-    }
-
-    pub(super) fn add_gap(&self, keys: &mut Keys) {
-        self.add_everything(keys);
-        keys.covers_gap = true;
     }
 }
 
@@ -89,15 +107,21 @@ pub struct Commit<M> {
     pub is_transaction: bool,
 }
 
+pub type CatalogOf<S> = <<S as Source>::Inspector as Inspector>::Catalog;
+
 pub trait Source: Sized {
     /// Where a commit is in the log.
     type Mark;
     /// What the database's readers could see at some moment.
     type Horizon;
+    type Inspector: Inspector;
 
-    fn check(subject: &Subject) -> Result<Findings, Trouble>;
-
-    fn open(subject: &Subject, start: Start) -> Result<Self, Trouble>;
+    /// Unless it is the first start, there has been an inspection with this catalog.
+    fn open(
+        subject: &Subject,
+        start: Start,
+        catalog: Arc<CatalogOf<Self>>,
+    ) -> Result<Self, Trouble>;
 
     /// Reads a bounded amount. There is a commit at least once in each tick, unless one is under way.
     fn read(
@@ -124,11 +148,8 @@ pub trait Source: Sized {
     fn position(&self) -> Position;
 
     /// Once in each tick, with the position that is safe on disk.
-    fn tick(
-        &mut self,
-        _durable: &Position,
-        _commits: &mut VecDeque<Commit<Self::Mark>>,
-    ) -> Result<(), Trouble> {
-        Ok(())
-    }
+    fn tick(&mut self, durable: &Position, has_commits_waiting: bool) -> Result<(), Trouble>;
+
+    /// All that readers could see at this uptime has been passed.
+    fn note_current(&mut self, _uptime: Duration) {}
 }

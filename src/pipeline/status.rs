@@ -1,11 +1,19 @@
 //! What the cores read of the pipeline.
 
+use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::Duration;
 
+use parking_lot::Mutex;
+
+use super::coverage::Coverage;
+use super::template::Template;
 use crate::counts::counts;
+use crate::debt::Debt;
 use crate::histogram::Histogram;
+use crate::latest::Latest;
 use crate::time::uptime;
 
 counts! {
@@ -18,6 +26,8 @@ counts! {
         FenceWaits "pipeline_fence_waits",
         Deletes "pipeline_deletes",
         Hits "pipeline_delete_hits",
+        Repeats "pipeline_repeats",
+        RepeatHits "pipeline_repeat_hits",
         Packets "pipeline_packets",
         Refusals "pipeline_refusals",
         Overruns "pipeline_overruns",
@@ -39,9 +49,21 @@ pub struct Status {
     /// How long each delete's batch took.
     pub deliveries: Histogram,
     is_connected: AtomicBool,
-    /// In microseconds of uptime. Every cluster has had the deletes of all that was visible then.
-    current_at: AtomicU64,
+    pub coverage: Arc<Latest<Coverage>>,
+    suspended_rules: AtomicUsize,
+    /// In microseconds of uptime. The deletes of all that was visible then have been sent along
+    /// this process's own lanes, and have taken effect in every cluster.
+    current_at: [AtomicU64; 2],
+    by_template: Mutex<HashMap<String, TemplateCounts>>,
     pub(super) started_at: Duration,
+}
+
+/// Of single keys, and without their repeats.
+#[derive(Clone, Default)]
+pub struct TemplateCounts {
+    pub deletes: u64,
+    pub hits: u64,
+    pub(super) last_key: Vec<u8>,
 }
 
 impl Default for Status {
@@ -50,7 +72,10 @@ impl Default for Status {
             counts: Default::default(),
             deliveries: Histogram::default(),
             is_connected: false.into(),
-            current_at: 0.into(),
+            coverage: Arc::default(),
+            suspended_rules: 0.into(),
+            current_at: Default::default(),
+            by_template: Mutex::default(),
             started_at: uptime(),
         }
     }
@@ -65,10 +90,23 @@ impl Status {
         self.is_connected.load(Relaxed)
     }
 
-    /// `None` until it has first caught up.
+    /// Of the slowest lane. `None` until it has first caught up.
     pub fn lag(&self) -> Option<Duration> {
-        let current_at = Duration::from_micros(self.current_at.load(Acquire));
-        (!current_at.is_zero()).then(|| uptime().saturating_sub(current_at))
+        lag_since(self.current_at()[1])
+    }
+
+    /// The same for what this process's clients read, leaving out keys that miss anyway.
+    #[inline]
+    pub fn own_lag(&self) -> Option<Duration> {
+        lag_since(self.current_at()[0])
+    }
+
+    pub fn suspended_rules(&self) -> usize {
+        self.suspended_rules.load(Relaxed)
+    }
+
+    pub fn template_counts(&self, template: &Template) -> TemplateCounts {
+        self.by_template.lock().get(&template.to_string()).cloned().unwrap_or_default()
     }
 
     pub fn age(&self) -> Duration {
@@ -83,7 +121,49 @@ impl Status {
         self.is_connected.store(is_connected, Relaxed);
     }
 
-    pub(super) fn set_current_at(&self, uptime: Duration) {
-        self.current_at.store(uptime.as_micros() as u64, Release);
+    pub(super) fn set_suspended_rules(&self, count: usize) {
+        self.suspended_rules.store(count, Relaxed);
     }
+
+    #[inline]
+    pub(super) fn current_at(&self) -> [Duration; 2] {
+        self.current_at.each_ref().map(|time| Duration::from_micros(time.load(Acquire)))
+    }
+
+    pub(super) fn set_current_at(&self, uptimes: [Duration; 2]) {
+        for (time, uptime) in self.current_at.iter().zip(uptimes) {
+            time.store(uptime.as_micros() as u64, Release);
+        }
+    }
+
+    /// The journal does not say where a key came from, so it counts for each template that can give it.
+    pub(super) fn count_by_template<'a>(
+        &self,
+        templates: &[Template],
+        deletes: impl Iterator<Item = (&'a Debt, bool)>,
+    ) {
+        let (coverage, mut sums) =
+            (self.coverage.snapshot(), vec![(0, 0, &[][..]); templates.len()]);
+        for (debt, is_hit) in deletes {
+            let Debt::Key { key, .. } = debt else { continue };
+            for index in coverage.templates_of(key) {
+                // After a reload, the coverage may be the next run's.
+                let Some((deletes, hits, last_key)) = sums.get_mut(index) else { continue };
+                (*deletes, *hits, *last_key) = (*deletes + 1, *hits + u64::from(is_hit), key);
+            }
+        }
+        let mut by_template = self.by_template.lock();
+        for (template, (deletes, hits, last_key)) in templates.iter().zip(sums) {
+            if deletes > 0 {
+                let counts = by_template.entry(template.to_string()).or_default();
+                (counts.deletes, counts.hits) = (counts.deletes + deletes, counts.hits + hits);
+                last_key.clone_into(&mut counts.last_key);
+            }
+        }
+    }
+}
+
+#[inline]
+fn lag_since(current_at: Duration) -> Option<Duration> {
+    (!current_at.is_zero()).then(|| uptime().saturating_sub(current_at))
 }

@@ -1,9 +1,11 @@
 //! Why a database cannot be followed, by what is to be done about it.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::io;
+use std::time::Duration;
 
 const MAX_REMEMBERED: usize = 256;
+const QUIET_TIME: Duration = Duration::from_secs(60);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Trouble {
@@ -46,25 +48,27 @@ impl From<bytes::TryGetError> for Trouble {
     }
 }
 
-/// What a check of the database has found.
-#[derive(Default)]
-pub struct Findings {
-    /// With these, changes would be missed.
-    pub settings: Vec<String>,
-    /// These cost prefix deletes, so only a start is refused for them.
-    pub templates: Vec<String>,
-    pub warnings: Vec<String>,
-}
-
-/// Logs each only once, however often its cause comes up.
-#[derive(Default)]
-pub struct Warnings(HashSet<String>);
+/// Keeps a cause that comes up again and again from filling the log.
+#[derive(Clone, Default)]
+pub struct Warnings(HashMap<String, Duration>);
 
 impl Warnings {
+    /// Once.
     pub fn warn(&mut self, text: String) {
-        if self.0.len() < MAX_REMEMBERED && !self.0.contains(&text) {
+        if self.0.len() < MAX_REMEMBERED && !self.0.contains_key(&text) {
             tracing::warn!("{text}");
-            self.0.insert(text);
+            self.0.insert(text, Duration::MAX);
+        }
+    }
+
+    /// At most once a minute.
+    pub fn warn_often(&mut self, text: String, now: Duration) {
+        self.0.retain(|_, quiet_until| now < *quiet_until);
+        if !self.0.contains_key(&text) {
+            tracing::warn!("{text}");
+            if self.0.len() < MAX_REMEMBERED {
+                self.0.insert(text, now + QUIET_TIME);
+            }
         }
     }
 }

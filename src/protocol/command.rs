@@ -17,6 +17,11 @@ pub enum Command {
     /// One key of a `lease-get`.
     LeaseGet,
     EndOfGet,
+    /// A router asks for a lease for a client of its own that has missed the key.
+    Guard {
+        /// Even if the server does not guard the key itself.
+        is_forced: bool,
+    },
     Store(Store),
     /// A store whose value is over the limit and is being skipped.
     StoreTooLarge {
@@ -67,7 +72,7 @@ impl Command {
     /// Whether a server that misses it may be left with an outdated value.
     #[inline]
     pub fn is_change(&self) -> bool {
-        !matches!(self, Self::Get(_) | Self::LeaseGet | Self::Inspect)
+        !matches!(self, Self::Get(_) | Self::LeaseGet | Self::Guard { .. } | Self::Inspect)
     }
 
     /// Replaces each time at which it would have an item expire.
@@ -135,6 +140,8 @@ pub struct Store {
     pub accepts_outdated: bool,
     /// An append or prepend to nothing stores the value.
     pub creates: bool,
+    /// It is a fill, with the token that a router got by [`Command::Guard`].
+    pub guard: Option<NonZeroU64>,
 }
 
 impl Store {
@@ -149,7 +156,14 @@ impl Store {
             outdates: mode == StoreMode::Set && compare.is_none(),
             accepts_outdated: false,
             creates: false,
+            guard: None,
         }
+    }
+
+    /// Whether it is a fill, if it follows its connection's miss of a guarded key.
+    #[inline]
+    pub fn may_be_fill(&self) -> bool {
+        matches!((self.mode, self.compare), (StoreMode::Set, None) | (StoreMode::Add, _))
     }
 }
 

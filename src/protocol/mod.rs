@@ -31,6 +31,9 @@ pub const MEMCACHED_VERSION: &str = "1.6.45";
 /// Tells a client that another holds the lease. A token of 0 is no lease at all.
 pub const HOT_MISS_TOKEN: u64 = 1;
 
+/// No lease has it, so a guarded fill with it is dropped.
+pub const VOID_GUARD_TOKEN: u64 = 1;
+
 /// Appends the reply to `request`, in the form that the request came in.
 #[inline]
 pub fn encode(request: &Request, reply: &Reply, out: &mut Vec<u8>) {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::LASTING_BUFFER_BYTES;
 use super::fleet::Policy;
+use super::guard::Leases;
 use super::outcome::{KeptOutcome, Outcome};
 use super::tally::{Count, Tally};
 use crate::marker;
@@ -18,11 +19,18 @@ pub struct Answer<'a, T> {
     pub reply: &'a [u8],
     /// This is the error of one key of a text get. It belongs in the place of the `END`.
     pub ends_get: bool,
+    pub guarded_miss: Option<Box<GuardedMiss>>,
+}
+
+/// The client's next `set` or `add` of the key is to be submitted with the leases.
+pub struct GuardedMiss {
+    pub key: Box<[u8]>,
+    pub leases: Leases,
 }
 
 pub struct Batch<T> {
     /// Each with the length of its reply, and whether that ends a get.
-    tickets: Vec<(T, usize, bool)>,
+    tickets: Vec<(T, usize, bool, Option<Box<GuardedMiss>>)>,
     bytes: Vec<u8>,
 }
 
@@ -36,10 +44,10 @@ impl<T> Batch<T> {
     #[inline]
     pub fn drain(&mut self, mut take: impl FnMut(Answer<T>)) {
         let mut rest = &self.bytes[..];
-        for (ticket, bytes, ends_get) in self.tickets.drain(..) {
+        for (ticket, bytes, ends_get, guarded_miss) in self.tickets.drain(..) {
             let reply;
             (reply, rest) = rest.split_at(bytes);
-            take(Answer { ticket, reply, ends_get });
+            take(Answer { ticket, reply, ends_get, guarded_miss });
         }
         self.bytes.clear();
         self.bytes.shrink_to(KEPT_BYTES);
@@ -107,6 +115,15 @@ impl<T> Answers<T> {
         self.give(ticket, request, reply);
     }
 
+    /// For a get of a guarded key.
+    pub fn conclude_miss(&mut self, ticket: T, get: &Request, outcome: &Outcome, leases: Leases) {
+        self.conclude(ticket, get, outcome);
+        self.tally.count(Count::GuardedMisses);
+        if let Some((.., guarded_miss)) = self.batch.tickets.last_mut() {
+            *guarded_miss = Some(Box::new(GuardedMiss { key: get.key.into(), leases }));
+        }
+    }
+
     pub fn give_value(&mut self, ticket: T, request: &Request, value: &[u8]) {
         self.give(ticket, request, &Reply::Hit(Hit { value, ..Hit::default() }));
     }
@@ -122,6 +139,6 @@ impl<T> Answers<T> {
         let ends_get = matches!(reply, Reply::Error(_) | Reply::Failed(_))
             && request.command.returns_value()
             && matches!(request.form, Form::Text { .. });
-        tickets.push((ticket, bytes.len() - start, ends_get));
+        tickets.push((ticket, bytes.len() - start, ends_get, None));
     }
 }

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::guard::ChangeCounts;
 use super::health::Server;
 use super::spool::SpoolDirectory;
 use crate::debt::Debt;
@@ -67,6 +68,9 @@ pub struct Fleet {
     pub policy: Policy,
     /// For the servers that ask for one.
     pub login: Mutex<Option<Login>>,
+    /// Some server has said that it guards fills, so a miss of any key may need a lease.
+    pub(super) has_guarding_server: AtomicBool,
+    pub(super) change_counts: ChangeCounts,
     edition_number: AtomicU64,
     edition: Mutex<Arc<Edition>>,
     registry: Mutex<Registry>,
@@ -85,7 +89,16 @@ impl Fleet {
         let servers = registry.enrol(&topology, &policy, origin.read_at);
         let edition = Mutex::new(Arc::new(Edition { number: 0, topology, origin, servers }));
         let (login, registry) = (Mutex::default(), Mutex::new(registry));
-        Self { policy, login, edition_number: 0.into(), edition, registry }
+        let (has_guarding_server, change_counts, edition_number) = Default::default();
+        Self {
+            policy,
+            login,
+            has_guarding_server,
+            change_counts,
+            edition_number,
+            edition,
+            registry,
+        }
     }
 
     /// Takes on what an earlier process owed. That one must have stopped, and no router have started.

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use super::ledger::Ledger;
 use super::spool::SpoolDirectory;
 use crate::debt::Debt;
-use crate::topology::Address;
+use crate::topology::{Address, stable_hash};
 
 /// The most deletes that are replayed at once.
 const BATCH: usize = 4096;
@@ -39,6 +39,8 @@ pub enum Instalment {
 
 pub struct Server {
     pub address: Address,
+    /// The same in every process.
+    pub id: u64,
     health: AtomicU32,
     outages: AtomicU32,
     timeouts_in_a_row: AtomicU32,
@@ -80,6 +82,7 @@ pub struct Report {
 impl Server {
     pub(super) fn new(address: Address, max_spool_bytes: usize) -> Self {
         Self {
+            id: stable_hash(address.to_string().as_bytes()),
             address,
             health: (Health::Up as u32).into(),
             outages: 0.into(),

@@ -16,6 +16,7 @@ mod answers;
 mod backends;
 mod direct;
 mod fleet;
+mod guard;
 mod health;
 mod ledger;
 mod outcome;
@@ -33,20 +34,21 @@ use std::time::Duration;
 use crate::debt::Debt;
 use crate::marker;
 use crate::protocol::{Command, Failure, Reply, Request, Store, StoreMode};
-use crate::topology::{Fault, Operation, Query, Route};
+use crate::topology::{Fault, Operation, Query, Route, Terms};
 pub use admin::QUESTION_PREFIX;
 use answers::Answers;
-pub use answers::{Answer, Batch};
+pub use answers::{Answer, Batch, GuardedMiss};
 pub use backends::{Action, LinkId};
 use backends::{Asker, BackendId, Backends, Fate};
 use direct::DirectGets;
 use fleet::Edition;
 pub use fleet::{Fleet, Origin, Policy};
+pub use guard::{KeyRules, Leases};
 pub use health::Report;
 pub use outcome::{KeptOutcome, Outcome};
 pub use spool::SpoolDirectory;
 pub use tally::{Count, Tally};
-use tasks::{TaskId, Tasks};
+use tasks::{Departure, TaskId, Tasks};
 use window::{Load, Window};
 
 /// This often, buffers give up the room past [`LASTING_BUFFER_BYTES`] that a burst has left them.
@@ -77,6 +79,8 @@ pub struct Router<T> {
     direct_gets: DirectGets<T>,
     backends: Backends,
     window: Window,
+    /// The key rules make some gets miss.
+    has_misses: bool,
     next_shedding: Duration,
 }
 
@@ -85,9 +89,10 @@ impl<T> Router<T> {
         let mut backends = Backends::new(Arc::clone(&fleet), Arc::clone(&tally));
         Self {
             plan: Arc::new(backends.adopt(fleet.edition())),
-            tasks: Tasks::new(Answers::new(&fleet.policy, Arc::clone(&tally))),
+            tasks: Tasks::new(Answers::new(&fleet.policy, Arc::clone(&tally)), Arc::clone(&fleet)),
             direct_gets: DirectGets::new(),
             window: Window::new(fleet.policy.max_window, fleet.policy.is_window_fixed),
+            has_misses: false,
             next_shedding: Duration::ZERO,
             backends,
             fleet,
@@ -101,6 +106,16 @@ impl<T> Router<T> {
         if self.fleet.edition_number() != self.plan.edition.number {
             self.plan = Arc::new(self.backends.adopt(self.fleet.edition()));
         }
+    }
+
+    /// Unless `has_misses`, the rules are asked only about misses and changes.
+    pub fn set_key_rules(&mut self, rules: Option<Box<dyn KeyRules>>, has_misses: bool) {
+        (self.tasks.rules, self.has_misses) = (rules, has_misses);
+    }
+
+    /// Whether the key rules guard it. A server may guard other keys too.
+    pub fn guards(&self, key: &[u8]) -> bool {
+        self.tasks.guards(self.without_routing_prefix(key))
     }
 
     pub fn allows_flush(&self) -> bool {
@@ -125,27 +140,45 @@ impl<T> Router<T> {
             self.tasks.answers.give_value(ticket, request, text.as_bytes());
             return Order::Kept;
         }
+        if self.has_misses && self.must_miss(request) {
+            self.miss_for_lag(ticket, request);
+            return Order::Kept;
+        }
         self.window.admit(request.value.len());
         if direct::suits(request) && self.send_directly(client, request) {
             self.direct_gets.add(ticket, client, request);
             self.settle();
             return Order::Kept;
         }
-        let order = self.tasks.start(&self.plan, ticket, client, request);
+        let order = self.tasks.start(&self.plan, ticket, client, request, None);
         self.settle();
         order
     }
 
+    /// In place of [`Self::submit`], for a `set` or `add` that follows a [`GuardedMiss`].
+    pub fn submit_fill(&mut self, ticket: T, client: u64, fill: &Request, leases: Leases) -> Order {
+        self.window.admit(fill.value.len());
+        self.tasks.start(&self.plan, ticket, client, fill, Some(leases));
+        self.settle();
+        // It may be followed by a delete.
+        Order::Unsure
+    }
+
     pub fn on_received(&mut self, link: LinkId, bytes: &[u8]) {
-        let Self { tasks, direct_gets, window, .. } = self;
+        let Self { tasks, direct_gets, window, plan, .. } = self;
         self.backends.on_received(link, bytes, |asker, reply| {
             window.grow();
             let outcome = &Outcome { reply, fault: None };
             match asker {
+                Asker::Task(task) if tasks.is_guarded(task) => tasks.finish_guarded(task, reply),
                 Asker::Task(task) => tasks.finish(task, outcome),
                 Asker::Direct(id) => {
-                    let (ticket, _, get) = direct_gets.take(id);
-                    tasks.answers.conclude(ticket, &get, outcome);
+                    let (ticket, client, get) = direct_gets.take(id);
+                    if matches!(reply, Reply::Miss) && tasks.may_guard(get.key) {
+                        tasks.guard_direct_miss(plan, ticket, client, &get);
+                    } else {
+                        tasks.answers.conclude(ticket, &get, outcome);
+                    }
                 }
             }
         });
@@ -221,6 +254,27 @@ impl<T> Router<T> {
         Load { requests: load.requests + self.direct_gets.count(), ..load }
     }
 
+    fn without_routing_prefix<'k>(&self, key: &'k [u8]) -> &'k [u8] {
+        &key[self.plan.edition.topology.targets(key).0..]
+    }
+
+    fn must_miss(&self, request: &Request) -> bool {
+        let key = self.without_routing_prefix(request.key);
+        request.command.returns_value()
+            && self.tasks.rules.as_ref().is_some_and(|it| it.must_miss(key))
+    }
+
+    /// No lease is taken, so no fill that needs one stores.
+    #[cold]
+    fn miss_for_lag(&mut self, ticket: T, get: &Request) {
+        self.tally.count(Count::LagMisses);
+        if get.command != Command::LeaseGet && self.guards(get.key) {
+            self.tasks.answers.conclude_miss(ticket, get, &Outcome::MISS, Leases::default());
+        } else {
+            self.tasks.answers.conclude(ticket, get, &Outcome::MISS);
+        }
+    }
+
     /// Returns whether it has been sent, as the next of the direct gets.
     #[inline]
     fn send_directly(&mut self, client: u64, get: &Request) -> bool {
@@ -257,7 +311,7 @@ impl<T> Router<T> {
             Asker::Direct(id) => {
                 let (ticket, client, get) = self.direct_gets.take(id);
                 let earlier = self.tasks.departures.len();
-                self.tasks.start(&self.plan, ticket, client, &get);
+                self.tasks.start(&self.plan, ticket, client, &get, None);
                 // After a reload its first leaf may be another server, which does no harm.
                 let Some(task) = self.tasks.departures.remove(earlier) else { return };
                 task
@@ -278,6 +332,13 @@ impl<T> Router<T> {
         let (plan, route) = self.tasks.place_of(task);
         let topology = &plan.edition.topology;
         match &topology[route] {
+            Route::Server(index) if self.tasks.is_guarded(task) => {
+                self.depart_guarded(
+                    task,
+                    plan.backends[*index],
+                    &topology.destinations[*index].terms,
+                );
+            }
             Route::Server(index) => {
                 let terms = &topology.destinations[*index].terms;
                 let request = self.tasks.request_of(task, terms.keeps_routing_prefix);
@@ -292,6 +353,18 @@ impl<T> Router<T> {
                 let reply = outcome::of_nothing(self.tasks.request_of(task, true).command);
                 self.tasks.finish(task, &Outcome { reply, fault: None });
             }
+        }
+    }
+
+    /// What is sent depends on the server, so that must have answered its greeting.
+    fn depart_guarded(&mut self, task: TaskId, backend: BackendId, terms: &Terms) {
+        let key = self.tasks.request_of(task, terms.keeps_routing_prefix).key;
+        let Some(server_guards) = self.backends.guards(backend, key) else {
+            return self.backends.hold(backend, task, terms);
+        };
+        if let Departure::Send(command) = self.tasks.depart_guarded(task, server_guards) {
+            let request = self.tasks.request_of(task, terms.keeps_routing_prefix);
+            self.backends.send(backend, task, &Request { command, ..request }, terms);
         }
     }
 

@@ -22,6 +22,7 @@ mod following;
 mod guards;
 mod hot_keys;
 mod inbox;
+mod key_rules;
 mod logging;
 mod mail;
 mod metrics;
@@ -164,10 +165,9 @@ fn serve(settings: Settings) -> Result<(), StartError> {
             Routing::new(&settings, reloader, topology, pass, &lineage)
         })
         .transpose()?;
-    let is_successor = restart.as_ref().is_some_and(Restart::has_predecessor);
-    let is_warm = routing.is_none() && restart.as_ref().is_some_and(|restart| !restart.is_new);
+    let is_empty = routing.is_none() && restart.as_ref().is_none_or(|restart| restart.is_new);
     let cache = if routing.is_none() { store.identity() } else { 0 };
-    let beginning = Beginning { is_successor, is_warm, cache, replay_from: None };
+    let beginning = Beginning { is_empty, cache, replay_from: None };
     let follow =
         |(planner, plan)| signals.let_stop(|| Following::new(planner, plan, beginning, &lineage));
     let following = planned.map(follow).transpose()?;
@@ -201,6 +201,7 @@ fn serve(settings: Settings) -> Result<(), StartError> {
         // The cores are serving, perhaps a predecessor's clients.
         tracing::error!("cannot serve --metrics: {error}");
     }
+    shared.following.iter().for_each(Following::await_catching_up);
     let _pid_file = write_files(&shared.settings, sockets);
     announce(&shared.settings, sockets, launched);
     let options = &shared.settings.process;

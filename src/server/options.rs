@@ -168,7 +168,7 @@ pub struct LeaseOptions {
     pub stale_seconds: u32,
 
     /// For keys with this prefix, drop a set or add that follows a miss if the key was written
-    /// meanwhile; repeat it for several
+    /// meanwhile; repeat it for several. The keys of --invalidate need no flag
     #[arg(long, value_name = "PREFIX")]
     pub guard_fills: Vec<OsString>,
 }

@@ -125,11 +125,6 @@ impl Settings {
                 if is_router { DEFAULT_ROUTED_ITEM_BYTES.min(memory_bytes / 2) } else { 0 };
             format!("{}m", DEFAULT_ITEM_BYTES.max(routed) >> 20)
         });
-        if is_router && !leases.guard_fills.is_empty() {
-            return Err(StartError::Usage(
-                "--guard-fills cannot work through a router, whose clients share connections: use leases".into(),
-            ));
-        }
         if !is_router && options.pass.is_given() {
             return Err(StartError::Usage("--login-file and --pem-* need --config".into()));
         }
@@ -213,10 +208,6 @@ impl Settings {
     #[inline]
     pub fn shown_cas(&self, cas: u64) -> u64 {
         if self.uses_cas { cas } else { 0 }
-    }
-
-    pub fn guards(&self, key: &[u8]) -> bool {
-        self.guarded_prefixes.iter().any(|prefix| key.starts_with(prefix))
     }
 }
 

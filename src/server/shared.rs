@@ -13,7 +13,7 @@ use super::counters::Counters;
 use super::crew::Halt;
 use super::detail::Detail;
 use super::error::StartError;
-use super::following::Following;
+use super::following::{Following, plan};
 use super::hot_keys::HotKeys;
 use super::mail::Mailbox;
 use super::metrics::Vitals;
@@ -25,6 +25,8 @@ use super::sockets::Sockets;
 use super::stats::Baseline;
 use super::watch::Watchers;
 use crate::io::DriverKind;
+use crate::latest::Latest;
+use crate::pipeline::Coverage;
 use crate::store::{ShardId, Store};
 
 pub struct Shared {
@@ -33,6 +35,8 @@ pub struct Shared {
     pub store: Store,
     pub routing: Option<Routing>,
     pub following: Option<Following>,
+    /// The pipeline keeps it up. In a router that has none, the file does.
+    pub coverage: Arc<Latest<Coverage>>,
     pub clock: Clock,
     pub cores: Box<[PerCore]>,
     pub driver: OnceLock<DriverKind>,
@@ -80,7 +84,9 @@ impl Shared {
                 vitals: CachePadded::default(),
             })
         };
-        Ok(Self {
+        let of_pipeline = following.as_ref().map(|it| Arc::clone(&it.pipeline.status.coverage));
+        let shared = Self {
+            coverage: of_pipeline.unwrap_or_default(),
             cores: store.shard_ids().map(per_core).collect::<Result<_, StartError>>()?,
             security: Security { transports: sockets.tcp_addresses.clone(), ..security },
             store,
@@ -107,7 +113,23 @@ impl Shared {
             halt: Halt::default(),
             accepting: AtomicBool::new(true),
             stats_baseline: RwLock::default(),
-        })
+        };
+        shared.cover_templates_of_file();
+        Ok(shared)
+    }
+
+    /// So that a router guards their keys, although another process follows the database.
+    pub fn cover_templates_of_file(&self) {
+        if let (Some(routing), None) = (&self.routing, &self.following) {
+            let templates = plan::templates(&routing.fleet.edition().topology.invalidation);
+            self.coverage.publish(Coverage::of_templates(&templates.unwrap_or_default()));
+        }
+    }
+
+    /// By more than `--max-lag`.
+    #[inline]
+    pub fn is_behind(&self) -> bool {
+        self.following.as_ref().is_some_and(Following::is_behind)
     }
 
     pub fn mailbox(&self, core: ShardId) -> &Mailbox {

@@ -62,6 +62,7 @@ fn install(
     });
     let install = || {
         routing.fleet.install(topology, origin, shared.clock.now().into());
+        shared.cover_templates_of_file();
         if let Some((following, plan)) = replanned {
             following.pipeline.stop();
             if let Some(plan) = plan {

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use super::{Address, Operation, Query, Topology};
+use super::{Address, Operation, Query, RouteId, Topology};
 
 /// It is not `Debug`, since the database's URL may have a password.
 pub struct Invalidation {
     pub database: Option<String>,
     pub templates: Vec<String>,
     pub is_templates_only: bool,
+    pub has_statement_keys: bool,
     pub lanes: Vec<Lane>,
     /// That of all the lanes. With none, they lead only home.
     pub(super) region: Option<String>,
@@ -34,6 +35,7 @@ impl Default for Invalidation {
             database: None,
             templates: Vec::new(),
             is_templates_only: false,
+            has_statement_keys: false,
             lanes: vec![Lane::own()],
             region: None,
         }
@@ -43,13 +45,40 @@ impl Default for Invalidation {
 impl Topology {
     /// The servers that the pipeline's delete of this key should reach, gutters too.
     pub fn holders_of(&self, key: &[u8], unix_time: u32) -> Vec<Address> {
+        let query = Query { key, operation: Operation::Delete, unix_time, serial: 0 };
+        self.addresses(self.reached(&self.region_roots(), &query))
+    }
+
+    /// The same for a prefix, which is also given as the servers know it: without a routing prefix.
+    /// With any `pools`, only their servers count.
+    pub fn holders_of_prefix<'a>(
+        &self,
+        prefix: &'a [u8],
+        pools: &[String],
+    ) -> (Vec<Address>, &'a [u8]) {
+        let (roots, rest) = match self.targets(prefix) {
+            (0, _) => (self.region_roots(), prefix),
+            (bytes, targets) => (targets.routes().to_vec(), &prefix[bytes..]),
+        };
+        let mut destinations = self.destinations_below(&roots, rest);
+        if !pools.is_empty() && rest == prefix {
+            let chosen = || self.pools.iter().filter(|pool| pools.contains(&pool.name));
+            let members = self.addresses(chosen().flat_map(|it| it.destinations.clone()).collect());
+            destinations.retain(|&index| members.contains(&self.destinations[index].address));
+        }
+        (self.addresses(destinations), rest)
+    }
+
+    fn region_roots(&self) -> Vec<RouteId> {
         let clusters = self.roots.clusters.iter();
         let region =
             clusters.filter(|(each, _)| Some(&each.region) == self.invalidation.region.as_ref());
-        let roots: Vec<_> = region.map(|&(_, root)| root).chain([self.roots.home]).collect();
-        let query = Query { key, operation: Operation::Delete, unix_time, serial: 0 };
-        let servers = self.reached(&roots, &query).into_iter();
-        let addresses = servers.map(|index| self.destinations[index].address.clone());
+        region.map(|&(_, root)| root).chain([self.roots.home]).collect()
+    }
+
+    fn addresses(&self, destinations: Vec<usize>) -> Vec<Address> {
+        let addresses =
+            destinations.into_iter().map(|index| self.destinations[index].address.clone());
         addresses.collect::<BTreeSet<_>>().into_iter().collect()
     }
 }

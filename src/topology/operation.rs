@@ -58,6 +58,8 @@ impl Operation {
             }
             Command::LeaseGet => Self::LeaseGet,
             Command::Inspect => Self::Inspect,
+            // It goes where its fill will.
+            Command::Guard { .. } => Self::Set,
             Command::Store(Store { mode, compare, .. }) => match mode {
                 StoreMode::LeaseSet => Self::LeaseSet,
                 _ if compare.is_some() => Self::Cas,

@@ -44,7 +44,9 @@ impl Drill {
             .replace(r#""app.follows" = ["follows:{member}"]"#, rows::TEMPLATES)
             .replace("10s", &format!("{GUTTER_TTL:?}"));
         let timeout_ms = TIMEOUT.as_millis();
-        let flags = format!("--server-timeout {timeout_ms} --probe-timeout-max 1000");
+        // A repeat would hide the failure of any other safeguard.
+        let flags =
+            format!("--server-timeout {timeout_ms} --probe-timeout-max 1000 --delete-again off");
         let relays = Arc::clone(&network);
         let site =
             Site::new(&text, &flags, Box::new(move |from, to, at| relays.entrance(from, to, at)));

@@ -5,6 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::Once;
+use std::time::Duration;
 use std::{env, fs};
 
 use nix::sys::signal::{Signal, kill};
@@ -27,6 +28,11 @@ pub enum Engine {
 impl Engine {
     pub fn is_postgres(self) -> bool {
         matches!(self, Self::Postgres | Self::NewPostgres)
+    }
+
+    /// The type of a column that is compared byte by byte.
+    pub fn exact_text(self) -> &'static str {
+        if self.is_postgres() { "varchar(300)" } else { "varchar(300) COLLATE utf8mb4_bin" }
     }
 
     fn program(self, name: &str) -> Command {
@@ -150,7 +156,7 @@ impl Database {
         let database = Self::bare(engine, engine.fit_settings());
         database.sql(match engine.is_postgres() {
             true => "ALTER ROLE cache REPLICATION; CREATE PUBLICATION lookaside FOR ALL TABLES WITH (publish_via_partition_root)",
-            false => "GRANT REPLICATION SLAVE ON *.* TO cache; GRANT SELECT ON app.* TO cache",
+            false => "GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO cache; GRANT SELECT ON app.* TO cache",
         });
         database
     }
@@ -317,6 +323,22 @@ impl Database {
         command.arg(directory.join("socket")).args(Some(database).filter(|name| !name.is_empty()));
         command.args(["-e", statements].iter().filter(|_| !statements.is_empty()));
         command
+    }
+
+    /// Of the threads and the child processes that the server has now.
+    pub fn cpu_time(&self) -> Duration {
+        let server = self.server.as_ref().unwrap().id().to_string();
+        let children =
+            run_tool(Command::new("ps").args(["-o", "pid=", "-p", &server, "--ppid", &server]));
+        let tasks =
+            children.split_whitespace().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/task")));
+        let stats = tasks
+            .flatten()
+            .flatten()
+            .flat_map(|task| fs::read_to_string(task.path().join("schedstat")));
+        Duration::from_nanos(
+            stats.map(|stat| stat.split(' ').next().unwrap().parse::<u64>().unwrap()).sum(),
+        )
     }
 
     pub fn end(&mut self, signal: Signal) {

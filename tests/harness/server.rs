@@ -162,6 +162,14 @@ impl Server {
         }
     }
 
+    /// The same, unless such a line has been read already.
+    #[track_caller]
+    pub fn await_ever(&mut self, part: &str) {
+        if !self.has_logged(part) {
+            self.await_line(part);
+        }
+    }
+
     /// Among the lines that have been awaited or passed over.
     pub fn has_logged(&self, part: &str) -> bool {
         self.log.iter().any(|line| line.contains(part))
@@ -220,14 +228,14 @@ impl Server {
         (self.child.wait().unwrap().code().expect("an exit code"), self.log.join("\n"))
     }
 
-    pub fn exit_unless_started(mut self) -> Option<(i32, String)> {
+    pub fn started_or_exit(mut self) -> Result<Self, (i32, String)> {
         while let Ok(line) = self.lines.recv_timeout(PATIENCE) {
             self.log.push(line);
             if self.has_logged("lookaside: version") {
-                return None;
+                return Ok(self);
             }
         }
-        Some(self.exit())
+        Err(self.exit())
     }
 
     /// A field of `/proc/PID/status`, without its unit.

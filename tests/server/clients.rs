@@ -5,7 +5,7 @@ use std::process::Command;
 use crate::harness::{Deployment, Launch, Server, run_tool};
 
 /// `scripts/test` makes it.
-const PYTHON: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/python/bin/python");
+pub const PYTHON: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/python/bin/python");
 
 fn run_script(server: &Server, interpreter: &str, script: &str) {
     let port = server.address().port().to_string();

@@ -1,6 +1,6 @@
 //! `--guard-fills`
 
-use crate::harness::{Client, Launch, Packet, Server};
+use crate::harness::{Client, Deployment, Launch, Packet, Server};
 
 /// Runs a story between three connections, with keys of either core.
 fn tell(server: &Server, story: &[(usize, &str, &str)]) {
@@ -88,5 +88,96 @@ on_both_drivers! {
         client.check(&format!("get{}|", (0..50_000).map(|key| format!(" user:{key}")).collect::<String>()), "END|");
         server.connect().ask("delete user:0|");
         client.check("add user:0 0 0 1|x|", "NOT_STORED|");
+    }
+}
+
+/// What holds however the servers behind keep their leases.
+fn tell_stories_of_a_router(router: &Server) {
+    let (delete, stored) = ((1, "delete @|", "NOT_FOUND|"), "STORED|VALUE @ 0 3|new|END|");
+    tell(router, &[MISS, delete, (0, "set @ 0 0 3|old|get @|", "STORED|END|")]);
+    tell(router, &[MISS, delete, (0, "add @ 0 0 3|old|get @|", "NOT_STORED|END|")]);
+    tell(
+        router,
+        &[MISS, (1, "set @ 0 0 3|new|", "STORED|"), (0, "set @ 0 0 3|old|get @|", "STORED|END|")],
+    );
+    tell(router, &[MISS, (1, "flush_all|", "OK|"), (0, "set @ 0 0 3|old|get @|", "STORED|END|")]);
+    tell(router, &[(0, "mg @ v|", "EN|"), delete, (0, "ms @ 3|old|mg @|", "HD|EN|")]);
+    let (mut binary, mut other) = (router.connect(), router.connect());
+    binary.exchange(&Packet::new(Packet::GET, "user:binary"));
+    other.ask("delete user:binary|");
+    assert_eq!(binary.exchange(&Packet::set("user:binary", "old")).status, 0);
+    assert_eq!(other.get("user:binary"), None);
+    // A later miss on the router's connection does not renew an earlier one's lease, and the dropped fill spoils none.
+    tell(
+        router,
+        &[
+            MISS,
+            delete,
+            (2, "get @|", "END|"),
+            (0, "set @ 0 0 3|old|get @|", "STORED|END|"),
+            (2, "set @ 0 0 3|new|get @|", stored),
+        ],
+    );
+    tell(
+        router,
+        &[
+            MISS,
+            (1, "get @|", "END|"),
+            (1, "set @ 0 0 3|new|get @|", stored),
+            (0, "set @ 0 0 3|new|get @|", stored),
+        ],
+    );
+    tell(
+        router,
+        &[
+            MISS,
+            (0, "incr @ 1|add @ 0 0 3|old|get @|", "NOT_FOUND|NOT_STORED|END|"),
+            (0, "add @ 0 0 3|new|get @|", stored),
+        ],
+    );
+    tell(
+        router,
+        &[
+            (0, "get x@|", "END|"),
+            (1, "delete x@|", "NOT_FOUND|"),
+            (0, "add x@ 0 0 1|x|", "STORED|"),
+        ],
+    );
+}
+
+#[test]
+fn a_router_holds_the_lease_whether_it_or_its_servers_have_the_flag() {
+    let (guarding, plain) =
+        ([(); 2].map(|()| start(Launch::new())), [Launch::new().start(), Server::memcached()]);
+    let files = [
+        "pool.default.servers = ['$0', '$1']",
+        "pool.default = { servers = ['$0', '$1'], replicated = true }",
+        "pool.default = { servers = ['127.0.0.1:1'], gutter = 'spare' }\npool.spare.servers = ['$0', '$1']",
+    ];
+    for file in files {
+        for (servers, flags) in [(&guarding, ""), (&plain, "--guard-fills user:")] {
+            let deployment = Deployment::new(file, &servers.each_ref());
+            let launch = deployment.used_by(Launch::new()).flags("--enable-flush-cmd");
+            tell_stories_of_a_router(&launch.flags(flags).start());
+        }
+    }
+}
+
+#[test]
+fn a_routers_lease_is_on_each_replica_and_moves_with_a_takeover() {
+    let (servers, file) =
+        ([(); 2].map(|()| Launch::new().start()), crate::harness::CacheFile::new());
+    let text = "pool.default = { servers = ['$0', '$1'], replicated = true }";
+    let deployment = Deployment::new(text, &servers.each_ref());
+    let launch = file.used_by(deployment.used_by(Launch::new())).flags("--guard-fills user:");
+    let router = launch.clone().start();
+    let mut client = router.connect();
+    client.check("get user:1 user:2|", "END|");
+    // As another router would.
+    servers.iter().for_each(|server| server.connect().check("delete user:1|", "NOT_FOUND|"));
+    let _successor = launch.flags("--takeover").start();
+    ["user:1", "user:2"].iter().for_each(|key| client.set(key, "v"));
+    for server in &servers {
+        server.connect().check("get user:1 user:2|", "VALUE user:2 0 1|v|END|");
     }
 }

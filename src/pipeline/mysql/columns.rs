@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::io::Write;
 
 use bytes::Buf;
-use encoding_rs::{Encoding, UTF_8};
+use encoding_rs::{EUC_JP, EUC_KR, Encoding, SHIFT_JIS, UTF_8};
 
 use super::connection::{counted, packed};
+use super::packed;
 use crate::pipeline::trouble::{Trouble, take};
 
 const BINARY_COLLATION: usize = 63;
@@ -36,7 +37,11 @@ enum Size {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {
     Integer,
-    OtherNumber,
+    Year,
+    /// With its digits before the point and after it.
+    Decimal([usize; 2]),
+    Float,
+    Bits,
     /// If it is binary, zeros up to this length are left out.
     Text {
         padded_bytes: usize,
@@ -45,6 +50,10 @@ enum Kind {
     Enum,
     Set,
     Date,
+    /// These three have the digits of their fraction.
+    Timestamp(usize),
+    Datetime(usize),
+    Time(usize),
     Json,
     Other,
 }
@@ -53,6 +62,9 @@ enum Kind {
 pub fn encoding_named(charset: &str) -> Option<&'static Encoding> {
     match charset {
         "utf8mb3" | "utf8mb4" | "ascii" => Some(UTF_8),
+        "cp932" => Some(SHIFT_JIS),
+        "euckr" => Some(EUC_KR),
+        "ujis" | "eucjpms" => Some(EUC_JP),
         _ => Encoding::for_label(charset.as_bytes())
             .filter(|encoding| encoding.is_ascii_compatible()),
     }
@@ -69,7 +81,7 @@ pub fn parse(mut map: &[u8], is_mariadb: bool) -> Result<Vec<Column>, Trouble> {
     while !map.is_empty() {
         let (field, mut body) = (map.try_get_u8()?, counted(&mut map)?);
         let concerns = |kind: Kind| match field {
-            1 => matches!(kind, Kind::Integer | Kind::OtherNumber),
+            1 => matches!(kind, Kind::Integer | Kind::Year | Kind::Decimal(_) | Kind::Float),
             2 | 3 => matches!(kind, Kind::Text { .. } | Kind::OtherText),
             6 => kind == Kind::Enum,
             10 | 11 => matches!(kind, Kind::Enum | Kind::Set),
@@ -119,27 +131,28 @@ impl Column {
             9 => (Size::Fixed(3), Kind::Integer),
             3 => (Size::Fixed(4), Kind::Integer),
             8 => (Size::Fixed(8), Kind::Integer),
-            // YEAR, FLOAT and DOUBLE, DECIMAL
-            13 => (Size::Fixed(1), Kind::OtherNumber),
-            4 | 5 => (Size::Fixed(detail()?), Kind::OtherNumber),
+            13 => (Size::Fixed(1), Kind::Year),
+            4 | 5 => (Size::Fixed(detail()?), Kind::Float),
             246 => {
-                let (digits, fraction) = (detail()?, detail()?);
-                let bytes = |digits: usize| digits / 9 * 4 + (digits % 9).div_ceil(2);
-                (
-                    Size::Fixed(bytes(digits.saturating_sub(fraction)) + bytes(fraction)),
-                    Kind::OtherNumber,
-                )
+                let (total, fraction) = (detail()?, detail()?);
+                let digits = [total.saturating_sub(fraction), fraction];
+                (Size::Fixed(digits.map(packed::decimal_bytes).iter().sum()), Kind::Decimal(digits))
             }
             10 | 14 => (Size::Fixed(3), Kind::Date),
             // TIMESTAMP, DATETIME and TIME, old and new
             7 => (Size::Fixed(4), Kind::Other),
             12 => (Size::Fixed(8), Kind::Other),
             11 => (Size::Fixed(3), Kind::Other),
-            17 => (Size::Fixed(4 + detail()?.div_ceil(2)), Kind::Other),
-            18 => (Size::Fixed(5 + detail()?.div_ceil(2)), Kind::Other),
-            19 => (Size::Fixed(3 + detail()?.div_ceil(2)), Kind::Other),
-            // BIT
-            16 => (Size::Fixed(detail()?.min(1) + detail()?), Kind::Other),
+            17..=19 => match detail()? {
+                digits if code == 17 => {
+                    (Size::Fixed(4 + digits.div_ceil(2)), Kind::Timestamp(digits))
+                }
+                digits if code == 18 => {
+                    (Size::Fixed(5 + digits.div_ceil(2)), Kind::Datetime(digits))
+                }
+                digits => (Size::Fixed(3 + digits.div_ceil(2)), Kind::Time(digits)),
+            },
+            16 => (Size::Fixed(detail()?.min(1) + detail()?), Kind::Bits),
             // VARCHAR and BLOB, and MariaDB's compressed ones
             15 | 253 => (counted_up_to(detail()? | detail()? << 8), text),
             252 => (Size::Counted(detail()?), text),
@@ -206,10 +219,16 @@ impl Column {
                 )
                 .ok();
             }
-            Kind::Date => {
-                let date = value.get_uint_le(bytes);
-                return write!(out, "{:04}-{:02}-{:02}", date >> 9, date >> 5 & 15, date & 31).ok();
+            Kind::Year => {
+                let year = packed::big_endian(value);
+                return write!(out, "{:04}", if year == 0 { 0 } else { 1900 + year }).ok();
             }
+            Kind::Bits => return write!(out, "{}", packed::big_endian(value)).ok(),
+            Kind::Decimal(digits) => return packed::write_decimal(value, digits, out),
+            Kind::Date => return packed::write_date(value, out),
+            Kind::Timestamp(digits) => return packed::write_timestamp(value, digits, out),
+            Kind::Datetime(digits) => return packed::write_datetime(value, digits, out),
+            Kind::Time(digits) => return packed::write_time(value, digits, out),
             Kind::Enum => match (value.try_get_uint_le(bytes.min(8)).ok()? as usize).checked_sub(1)
             {
                 Some(index) => self.labels.get(index)?,

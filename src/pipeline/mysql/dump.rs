@@ -13,7 +13,8 @@ use crate::pipeline::trouble::Trouble;
 const COM_BINLOG_DUMP: u8 = 0x12;
 const SEND_ANNOTATIONS: u16 = 2;
 const FIRST_OFFSET: u32 = 4;
-const CANNOT_SEND_LOG: &str = "1236";
+pub const CANNOT_SEND_LOG: &str = "1236";
+const NO_PRIVILEGE: [&str; 2] = ["1227", "1045"];
 
 /// Asks for all after `gtids`. Returns whether the first events have checksums.
 pub fn request_log(
@@ -32,7 +33,7 @@ pub fn request_log(
     Ok(has_checksums)
 }
 
-/// The same of MariaDB, from a place in its files.
+/// The same, from a place in its files.
 pub fn request_file(
     stream: &mut Connection,
     subject: &Subject,
@@ -42,15 +43,34 @@ pub fn request_file(
 ) -> Result<bool, Trouble> {
     let has_checksums = agree_on_terms(stream, subject)?;
     stream.query("SET @mariadb_slave_capability = 4")?;
+    // To MySQL that flag means another format of heartbeat.
+    let flags = if stream.is_mariadb { SEND_ANNOTATIONS } else { 0 };
     let request = [
         &[COM_BINLOG_DUMP][..],
         &offset.to_le_bytes(),
-        &SEND_ANNOTATIONS.to_le_bytes(),
+        &flags.to_le_bytes(),
         &server_id.to_le_bytes(),
         name.as_bytes(),
     ];
     stream.command(&request.concat())?;
     Ok(has_checksums)
+}
+
+/// Only asking for the log shows the privilege, whatever role gives it. The server looks
+/// for the file only after that, so one that does not exist costs it nothing.
+pub fn may_read_log(subject: &Subject) -> Result<bool, Trouble> {
+    let mut stream = Connection::open(&subject.database)?;
+    request_file(
+        &mut stream,
+        subject,
+        new_server_id()?,
+        "lookaside-privilege-check",
+        FIRST_OFFSET,
+    )?;
+    match stream.receive() {
+        Err(Trouble::Refused { code, .. }) => Ok(!NO_PRIVILEGE.contains(&&code[..])),
+        outcome => outcome.map(|_| true),
+    }
 }
 
 fn agree_on_terms(stream: &mut Connection, subject: &Subject) -> Result<bool, Trouble> {

@@ -1,20 +1,25 @@
 //! From the events of a binary log to whole transactions.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io::{self, Read};
 use std::mem;
+use std::sync::Arc;
 
 use bytes::Buf;
 use uuid::Uuid;
 
+use super::catalog::Decoding;
 use super::connection::{MAX_PACKET_BYTES, counted, packed};
+use super::files::Files;
 use super::gtid::{Gtid, Gtids};
 use super::rows::{Layout, Tables};
 use super::statement::{self, Statement};
-use super::{Mark, Place, Xa, inflate, schema_of};
-use crate::pipeline::keys::Keys;
-use crate::pipeline::source::{Commit, Subject};
+use super::table::{Table, TableName};
+use super::{Mark, Xa, inflate};
+use crate::pipeline::keys::{Keys, describe};
+use crate::pipeline::source::{Commit, StatementKeys, Subject};
 use crate::pipeline::trouble::{Trouble, Warnings, take};
+use crate::time::uptime;
 
 const HEADER_BYTES: usize = 19;
 const CHECKSUM_BYTES: usize = 4;
@@ -25,6 +30,7 @@ const UNTIL_IS_REACHED: u32 = 1 << 28;
 const LIST_COUNT_MASK: u32 = UNTIL_IS_REACHED - 1;
 
 const QUERY: u8 = 2;
+const STOP: u8 = 3;
 const ROTATE: u8 = 4;
 const FORMAT: u8 = 15;
 const COMMIT: u8 = 16;
@@ -43,7 +49,7 @@ const MARIADB_GTID: u8 = 162;
 const GTID_LIST: u8 = 163;
 const COMPRESSED_QUERY: u8 = 165;
 /// Variables and files of statements, and the log's own bookkeeping.
-const CHANGE_NOTHING: [u8; 14] = [3, 5, 9, 11, 13, 14, 17, 28, 35, 36, 37, 161, GTID_LIST, 164];
+const CHANGE_NOTHING: [u8; 13] = [5, 9, 11, 13, 14, 17, 28, 35, 36, 37, 161, GTID_LIST, 164];
 
 type Commits = VecDeque<Commit<Mark>>;
 
@@ -73,12 +79,20 @@ pub fn says_is_reached(mut event: &[u8], until: &Gtids) -> Result<bool, Trouble>
 
 pub struct Decoder {
     subject: Subject,
-    tables: Tables,
+    pub tables: Tables,
+    decoding: Arc<Decoding>,
+    /// The catalog's tables that the log has altered since they were inspected.
+    altered: BTreeMap<TableName, Table>,
+    /// These two are for the inspector.
+    pub has_statement_write: bool,
+    pub named_tables: BTreeSet<TableName>,
     has_checksums: bool,
-    place: Place,
+    pub files: Files,
     /// Of the transaction under way.
     gtid: Option<Gtid>,
     keys: Keys,
+    /// The text of a statement has come.
+    is_annotated: bool,
     /// It goes on past its next statement.
     is_open: bool,
     /// Since the last commit, an incident or a crash has kept some changes out of the log.
@@ -91,18 +105,23 @@ pub struct Decoder {
 impl Decoder {
     pub fn new(
         subject: Subject,
-        tables: Tables,
+        (tables, files): (Tables, Files),
         has_checksums: bool,
         prepared: BTreeMap<String, Vec<u8>>,
     ) -> Self {
-        let (place, keys, warnings) = Default::default();
+        let (decoding, altered, keys, warnings) = Default::default();
         Self {
             subject,
             tables,
+            decoding,
+            altered,
+            has_statement_write: false,
+            named_tables: BTreeSet::new(),
             has_checksums,
-            place,
+            files,
             gtid: None,
             keys,
+            is_annotated: false,
             is_open: false,
             has_gap: false,
             prepared,
@@ -110,20 +129,17 @@ impl Decoder {
         }
     }
 
-    pub fn file(&self) -> u64 {
-        self.place.file
-    }
-
-    /// A new stream's first event comes before its file has said.
-    pub fn expect_checksums(&mut self, has_checksums: bool) {
-        self.has_checksums = has_checksums;
+    pub fn adopt(&mut self, decoding: Arc<Decoding>) -> Result<(), Trouble> {
+        self.altered.clear();
+        self.decoding = Arc::clone(&decoding);
+        self.tables.adopt(decoding, &self.subject)
     }
 
     pub fn on_event(&mut self, mut event: &[u8], commits: &mut Commits) -> Result<(), Trouble> {
         // It always has room for a checksum, after the byte that says whether the file has them.
         if event.get(4) == Some(&FORMAT) {
             self.has_checksums = event.iter().nth_back(CHECKSUM_BYTES) == Some(&1);
-            return Ok(());
+            return self.files.on_format(event.try_get_u32_le()?);
         }
         if self.has_checksums {
             let is_whole = |(rest, checksum): &(&[u8], &[u8; 4])| {
@@ -142,17 +158,15 @@ impl Decoder {
         let (_time, kind, server, _length) =
             (header.get_u32_le(), header.get_u8(), header.get_u32_le(), header.get_u32_le());
         let (end, flags) = (header.get_u32_le(), header.get_u16_le());
-        if end != 0 {
-            // A file can be longer than these 32 bits.
-            self.place.offset += u64::from(end.wrapping_sub(self.place.offset as u32));
-        }
+        self.files.advance(end);
         match kind {
             ROTATE => {
                 let name = String::from_utf8_lossy(body.get(8..).unwrap_or_default());
-                self.place = Place::new(&name, 0);
+                self.has_gap |= self.files.on_rotate(&name, end != 0, self.decoding.is_durable);
                 // A crash has cut off any transaction still under way, which the tables may keep.
                 self.has_gap |= self.gtid.take().is_some();
             }
+            STOP => self.files.on_stop(),
             HEARTBEAT if self.gtid.is_none() => self.finish(None, commits),
             MARIADB_GTID => {
                 let (number, domain) = (body.try_get_u64_le()?, body.try_get_u32_le()?);
@@ -173,14 +187,17 @@ impl Decoder {
             INCIDENT => self.on_incident(commits),
             // MariaDB has skipped to a GTID that it was asked for, so any incident so far is an old one.
             GTID_LIST if flags & IS_ARTIFICIAL != 0 => self.has_gap = false,
-            ANNOTATION => self.note_comments(body),
-            ROWS_QUERY => self.note_comments(body.get(1..).unwrap_or_default()),
+            ANNOTATION | ROWS_QUERY => {
+                self.is_annotated = true;
+                self.note_comments(body.get(usize::from(kind == ROWS_QUERY)..).unwrap_or_default());
+            }
             TABLE_MAP => self.tables.on_map(body, &self.subject)?,
             QUERY | LOAD_QUERY | COMPRESSED_QUERY => self.on_query(kind, body, commits)?,
             COMMIT => self.finish(None, commits),
             XA_PREPARE => self.on_prepare(body, commits)?,
             PAYLOAD => self.on_payload(body, commits)?,
             _ if let Some(layout) = Layout::of(kind) => {
+                self.check_annotation(body);
                 self.tables.on_rows(layout, body, &self.subject, &mut self.keys)?
             }
             _ if kind == HEARTBEAT
@@ -192,7 +209,7 @@ impl Decoder {
     }
 
     fn begin(&mut self, gtid: Gtid, is_open: bool) {
-        (self.gtid, self.is_open) = (Some(gtid), is_open);
+        (self.gtid, self.is_open, self.is_annotated) = (Some(gtid), is_open, false);
         self.tables.trim();
     }
 
@@ -209,10 +226,18 @@ impl Decoder {
     fn finish(&mut self, xa: Option<Xa>, commits: &mut Commits) {
         if mem::take(&mut self.has_gap) {
             let database = &self.subject.database;
-            tracing::error!("a gap in the log of {database}: it failed to log some changes");
-            self.subject.add_gap(&mut self.keys);
+            tracing::error!(
+                "a gap in the log of {database}: it failed to log some changes, or crashed"
+            );
+            self.keys.add_gap();
+            self.tables.have_changed.fill(true);
         }
-        let mark = Mark { gtid: self.gtid.take(), place: self.place, xa };
+        let mark = Mark {
+            gtid: self.gtid.take(),
+            place: self.files.place,
+            file_time: self.files.time,
+            xa,
+        };
         commits.push_back(Commit {
             keys: mem::take(&mut self.keys),
             is_transaction: mark.gtid.is_some(),
@@ -221,10 +246,25 @@ impl Decoder {
     }
 
     fn note_comments(&mut self, statement: &[u8]) {
-        if self.subject.statements_name_keys {
-            statement::lists("invalidate:", statement).for_each(|list| self.keys.add_list(list));
+        for list in statement::lists("invalidate:", statement) {
+            self.keys.add_list(list, &self.subject, &mut self.warnings);
         }
         statement::lists("unmark:", statement).for_each(|list| self.keys.add_arrivals(list));
+    }
+
+    /// The setting is each session's own, so no inspection can vouch for it.
+    fn check_annotation(&mut self, rows: &[u8]) {
+        let is_needed = self.subject.statement_keys != StatementKeys::Ignored;
+        if is_needed && !self.is_annotated && self.tables.is_of_application(rows) {
+            (self.keys.lacks_statement, self.is_annotated) = (true, true);
+            self.warnings.warn(
+                "rows are logged without their statement, so any keys that it named are lost, and if \
+                 statements name keys, each such commit flushes the cache. Turn on \
+                 binlog_rows_query_log_events (in MariaDB, binlog_annotate_row_events) on the source \
+                 and each replica, and reconnect the application; or give --templates-only"
+                    .into(),
+            );
+        }
     }
 
     fn on_query(
@@ -251,12 +291,11 @@ impl Decoder {
                 match self.prepared.remove(&id) {
                     Some(records) => self.keys = Keys::from_records(records),
                     None => {
-                        tracing::warn!(
-                            "an XA transaction was prepared before the pipeline began, so all its possible keys go"
-                        );
-                        self.subject.add_everything(&mut self.keys);
+                        tracing::warn!("an XA transaction commits whose keys are not known");
+                        self.keys.is_for_everything = true;
                     }
                 }
+                self.tables.have_changed.fill(true);
                 self.finish(Some(Xa::Ended(id)), commits);
             }
             _ if let Some(id) = xid_after(b"XA ROLLBACK ") => {
@@ -275,17 +314,49 @@ impl Decoder {
 
     fn on_statement(&mut self, text: &[u8], schema: &[u8]) {
         self.note_comments(text);
+        // The rows of CREATE ... SELECT follow it.
+        self.is_annotated |= text.starts_with(b"CREATE");
         let statement = Statement::new(text, schema);
-        for template in &self.subject.templates {
-            if statement.is_write() {
-                let advice = "a session's binlog_format is not ROW: a write deletes all keys of each table that it \
-                    names, and none of those that it changes through a view, trigger or function";
-                self.warnings.warn(advice.into());
+        if statement.is_write() {
+            self.has_statement_write = true;
+            self.warnings.warn(
+                "a session's binlog_format is not ROW, so its writes delete all keys of the tables \
+                 that they may have changed"
+                    .into(),
+            );
+        }
+        let (mut changed, names) = (BTreeSet::new(), self.tables.names().to_vec());
+        for name in BTreeSet::from_iter(names.iter().filter(|name| statement.names(name))) {
+            if let (false, Some(table)) =
+                (self.altered.contains_key(name), self.decoding.tables.get(name))
+            {
+                self.altered.insert(name.clone(), table.clone());
             }
-            if statement.may_change(schema_of(template, &self.subject), &template.table) {
-                self.keys.add_extent(template.extent());
+            let may_change = statement.may_change(name, self.altered.get_mut(name));
+            for index in (0..names.len()).filter(|&index| names[index] == *name) {
+                self.tables.have_changed[index] = true;
+                changed.extend(may_change.then_some(index));
             }
         }
+        for (index, _) in
+            self.decoding.cascades().filter(|it| statement.may_cascade_from(&it.1.table))
+        {
+            changed.insert(index);
+        }
+        let extents: Vec<_> =
+            changed.iter().map(|&index| self.subject.templates[index].extent()).collect();
+        if !statement.is_write() {
+            self.named_tables
+                .extend(self.decoding.tables.keys().filter(|it| statement.names(it)).cloned());
+            if !extents.is_empty() {
+                let keys = describe(&extents);
+                let cause = format!(
+                    "deleting {keys}, because a statement has emptied or altered their table"
+                );
+                self.warnings.warn_often(cause, uptime());
+            }
+        }
+        extents.into_iter().for_each(|extent| self.keys.add_extent(extent));
     }
 
     /// Its rows are logged now, and its fate later.
@@ -295,15 +366,16 @@ impl Decoder {
         let [global, branch] =
             lengths.map(|length| take(&mut body, length as usize).map(hex::encode));
         let id = format!("x'{}',x'{}',{format}", global?, branch?);
-        let xa = (!is_commit).then(|| {
-            let records = mem::take(&mut self.keys).into_records().unwrap_or_else(|| {
-                let mut everything = Keys::default();
-                self.subject.add_everything(&mut everything);
-                everything.into_records().unwrap_or_default()
+        let mut xa = None;
+        if !is_commit {
+            let keys = mem::take(&mut self.keys);
+            self.keys.has_statement_keys = keys.has_statement_keys;
+            // If they cannot be kept, its commit is that of an unknown transaction.
+            xa = keys.into_records().map(|records| {
+                self.prepared.insert(id.clone(), records.clone());
+                Xa::Prepared(id, records)
             });
-            self.prepared.insert(id.clone(), records.clone());
-            Xa::Prepared(id, records)
-        });
+        }
         self.finish(xa, commits);
         Ok(())
     }

@@ -7,27 +7,36 @@ use std::io;
 use std::time::Instant;
 
 use super::connection::Connection;
-use super::dump::{new_server_id, request_log};
+use super::dump::{CANNOT_SEND_LOG, new_server_id, request_log};
 use super::gtid::Gtids;
 use super::snapshot::LogStatus;
-use super::{SEARCH_PATIENCE, events, logged};
+use super::{Place, SEARCH_PATIENCE, events, logged};
 use crate::pipeline::source::Subject;
 use crate::pipeline::trouble::{Trouble, Warnings};
 
-pub fn find(control: &mut Connection, subject: &Subject) -> Result<Gtids, Trouble> {
+/// Also gives the place in the server's files, if that is the one to begin at.
+pub fn find(
+    control: &mut Connection,
+    subject: &Subject,
+) -> Result<(Gtids, Option<Place>), Trouble> {
     let LogStatus { file, offset, .. } = LogStatus::ask(control)?;
-    let statement =
-        format!("SELECT IFNULL(BINLOG_GTID_POS(X'{}', {offset}), 'unknown')", hex::encode(file));
+    let (place, file) = (Place::new(&file, offset), hex::encode(file));
+    let statement = format!("SELECT IFNULL(BINLOG_GTID_POS(X'{file}', {offset}), 'unknown')");
     let at_snapshot = control.within(SEARCH_PATIENCE, |control| control.value(&statement, 0))?;
     if at_snapshot != "unknown" {
-        return Gtids::parse(&at_snapshot);
+        return Ok((Gtids::parse(&at_snapshot)?, Some(place)));
     }
-    // The file has an event past `max_allowed_packet`, is longer than 4 GB, or has just been purged.
+    // The file has an event past `max_allowed_packet`, is longer than 4 GB, is damaged, or has
+    // just been purged.
     let end = logged(control)?;
-    await_sync(control, subject, &end)?;
+    let place = match await_sync(control, subject, &end) {
+        // No search by GTID gets past damage, but a request by place starts beyond it.
+        Err(trouble) if trouble.code() == CANNOT_SEND_LOG => Some(place),
+        outcome => outcome.map(|()| None)?,
+    };
     // One that has asked for the log takes no more statements.
     *control = Connection::open(&subject.database)?;
-    Ok(end)
+    Ok((end, place))
 }
 
 /// Asks for the log from `end` until `end`. The server reads only what is synced, and lists what it has passed.

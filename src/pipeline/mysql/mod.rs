@@ -1,16 +1,27 @@
-//! The binary log of MySQL or MariaDB, resumed by GTID. A second connection asks what is visible.
+//! The binary log of MySQL or MariaDB, as a replica reads it. A second connection asks what is visible.
 
-mod checks;
+mod activity;
+mod alter;
+mod cascades;
+mod catalog;
+mod column_type;
 mod columns;
 mod connection;
 mod dump;
 mod events;
+mod files;
 mod gtid;
+mod inspector;
+mod key_columns;
 mod log_end;
 pub mod offline;
+mod packed;
 mod rows;
+mod settings;
 mod snapshot;
 mod statement;
+mod table;
+mod tokens;
 
 #[cfg(test)]
 mod tests;
@@ -18,6 +29,8 @@ mod tests;
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt::{self, Display};
 use std::io::{self, Read};
+use std::mem;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Buf;
@@ -25,39 +38,45 @@ use flate2::read::ZlibDecoder;
 use serde::{Deserialize, Serialize};
 
 use super::source::{self, Commit, Source, Start, Subject};
-use super::template::Template;
-use super::trouble::{Findings, Trouble};
+use super::trouble::Trouble;
+use crate::latest::Snapshot;
+use crate::time::uptime;
+use catalog::{Catalog, Decoding};
 use connection::{Connection, MAX_PACKET_BYTES};
-use dump::{gap_if_lost, new_server_id, own_server_id, request_file, request_log};
+use dump::{gap_if_lost, own_server_id, request_file, request_log};
 use events::Decoder;
+use files::{Files, Place};
 use gtid::{Gtid, Gtids};
+use inspector::MysqlInspector;
 use rows::Tables;
-use snapshot::{LogStatus, Snapshots};
+use snapshot::Snapshots;
 
-const NO_PRIVILEGE: [&str; 2] = ["1227", "1045"];
 /// MariaDB finds a GTID by reading its file from the start, and sends no heartbeat meanwhile.
 const SEARCH_PATIENCE: Duration = Duration::from_secs(300);
+const PURGE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// The server that it was reached on goes on from its place, and any other from its GTIDs.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Position {
     is_mariadb: bool,
     gtids: String,
     /// The records of prepared XA transactions, in hexadecimal.
     prepared: BTreeMap<String, String>,
-    /// Of MariaDB: a server's id, and where this is in its files.
+    /// A checksum of the templates that gave those.
+    prepared_by: Option<u32>,
+    /// A server's id, and where this is in its files.
     place: Option<(u32, Place)>,
-}
-
-/// In one server's files.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Place {
-    file: u64,
-    offset: u64,
+    /// When that file was begun.
+    file_time: Option<u32>,
+    /// The server did not sync each commit.
+    is_volatile: bool,
 }
 
 pub struct Mark {
     gtid: Option<Gtid>,
     place: Place,
+    file_time: u32,
     xa: Option<Xa>,
 }
 
@@ -77,90 +96,63 @@ pub enum Horizon {
 }
 
 pub struct Binlog {
-    subject: Subject,
     control: Connection,
     stream: Connection,
     decoder: Decoder,
-    replica_id: u32,
-    /// The server's own, if it is MariaDB.
-    source_id: Option<u32>,
-    /// Where the position was reached, until the first event shows where the server begins.
-    resume_at: Option<Place>,
+    catalog: Arc<Catalog>,
+    decoding: Snapshot<Decoding>,
+    /// The server's own.
+    source_id: u32,
     /// Of what has been passed.
     position: Position,
     gtids: Gtids,
     place: Place,
     snapshots: Snapshots,
     awaits_xa: bool,
-    opened_at: Instant,
+    /// When it asked by GTID, until the first commit or heartbeat.
+    searching_since: Option<Instant>,
+    /// MySQL's `gtid_purged`, and when that was read.
+    purged: (Gtids, Instant),
 }
 
 impl Source for Binlog {
     type Mark = Mark;
     type Horizon = Horizon;
+    type Inspector = MysqlInspector;
 
-    fn check(subject: &Subject) -> Result<Findings, Trouble> {
-        let mut control = Connection::open(&subject.database)?;
-        let mut findings =
-            Findings { settings: checks::settings(&mut control, subject)?, ..Findings::default() };
-        checks::templates(&mut control, subject, &mut findings)?;
-        // Only asking for the log shows the privilege, whatever role gives it.
-        let (server_id, end) = (new_server_id()?, logged(&mut control)?);
-        match Connection::open(&subject.database).and_then(|mut stream| {
-            request_log(&mut stream, subject, server_id, &end)?;
-            stream.receive()
-        }) {
-            Err(trouble) if NO_PRIVILEGE.contains(&trouble.code()) => {
-                let account = checks::account(&mut control)?;
-                findings.settings.push(format!(
-                    "the log is not readable: run GRANT REPLICATION SLAVE ON *.* TO {account};"
-                ));
-            }
-            Err(trouble) if findings.settings.is_empty() => return Err(trouble),
-            _ => {}
+    fn open(subject: &Subject, start: Start, catalog: Arc<Catalog>) -> Result<Self, Trouble> {
+        let decoding = catalog.decoding.snapshot();
+        if !decoding.server_problems.is_empty() {
+            return Err(Trouble::Unfit(decoding.server_problems.clone()));
         }
-        Ok(findings)
-    }
+        let mut control = Connection::open(&subject.database)?;
+        let identity = "SELECT @@global.server_id, @@global.log_bin_basename";
+        let row = control.query(identity)?.pop().and_then(|row| row.try_into().ok());
+        let [source_id, log_path]: [String; 2] = row.unwrap_or_default();
+        let source_id = source_id.parse().unwrap_or(0);
+        let position = Position::find(start, subject, source_id, &mut control)?;
+        let gtids = Gtids::parse(&position.gtids)?;
 
-    fn open(subject: &Subject, start: Start) -> Result<Self, Trouble> {
-        let mut control = Connection::open(&subject.database)?;
-        if let problems @ [_, ..] = &checks::settings(&mut control, subject)?[..] {
-            return Err(Trouble::Unfit(problems.into()));
-        }
-        let is_mariadb = control.is_mariadb;
-        let position = match start {
-            Start::From(source::Position::Mysql(position)) if position.is_mariadb == is_mariadb => {
-                position.clone()
-            }
-            Start::From(_) => {
-                return Err(Trouble::Gap("the checkpoint is of another kind of database".into()));
-            }
-            _ => {
-                let end = if is_mariadb {
-                    log_end::find(&mut control, subject)?
-                } else {
-                    logged(&mut control)?
-                };
-                let (gtids, prepared) = (end.to_string(), BTreeMap::new());
-                Position { is_mariadb, gtids, prepared, place: None }
-            }
-        };
-        let (gtids, logged) = (Gtids::parse(&position.gtids)?, logged(&mut control)?);
-        if !logged.has_all(&gtids) {
-            return Err(Trouble::Gap(format!(
-                "the server has gone back, or is another: its log ends at {logged}"
-            )));
-        }
         // The URL's id may be that of a process which is still following.
         let is_brief = matches!(start, Start::First | Start::Trial);
-        let server_id = subject.database.server_id.filter(|_| !is_brief);
-        let replica_id = server_id.map_or_else(own_server_id, Ok)?;
-        let source_id = match is_mariadb {
-            true => control.value("SELECT @@global.server_id", 0)?.parse().ok(),
-            false => None,
-        };
+        let replica_id = subject.database.server_id.filter(|_| !is_brief);
+        let replica_id = replica_id.map_or_else(own_server_id, Ok)?;
         let mut stream = Connection::open(&subject.database)?;
-        let has_checksums = request_log(&mut stream, subject, replica_id, &gtids)?;
+        // Asked by GTID, a server skips to the last file that it can, past any incident or crash.
+        // A request cannot name an offset of more than 32 bits.
+        let place = position.place.filter(|&(id, _)| id == source_id);
+        let place = place.and_then(|(_, it)| Some((it.file, it.offset.try_into().ok()?)));
+        let has_checksums = match place {
+            Some((file, offset)) => {
+                let name = format!(
+                    "{}.{file:06}",
+                    log_path.rsplit(['/', '\\']).next().unwrap_or_default()
+                );
+                request_file(&mut stream, subject, replica_id, &name, offset)?
+            }
+            None => request_log(&mut stream, subject, replica_id, &gtids)?,
+        };
+
         let collations =
             control.query("SELECT id, character_set_name FROM information_schema.collations")?;
         let charsets = collations.iter().filter_map(|row| {
@@ -170,23 +162,25 @@ impl Source for Binlog {
             .prepared
             .iter()
             .filter_map(|(id, records)| Some((id.clone(), hex::decode(records).ok()?)));
-        let tables = Tables::new(charsets.collect(), is_mariadb);
-        let decoder = Decoder::new(subject.clone(), tables, has_checksums, prepared.collect());
-        let own_place = position.place.filter(|(id, _)| Some(*id) == source_id);
+        let tables = Tables::new(subject, charsets.collect(), control.is_mariadb);
+        let files = Files::new(place.and(position.file_time), position.is_volatile);
+        let mut decoder =
+            Decoder::new(subject.clone(), (tables, files), has_checksums, prepared.collect());
+        decoder.adopt(decoding.share())?;
         Ok(Self {
-            subject: subject.clone(),
             control,
             stream,
             decoder,
-            replica_id,
+            catalog,
+            decoding,
             source_id,
-            resume_at: own_place.map(|(_, place)| place),
             position,
             gtids,
             place: Place::default(),
             snapshots: Snapshots::default(),
             awaits_xa: false,
-            opened_at: Instant::now(),
+            searching_since: place.is_none().then(Instant::now),
+            purged: (Gtids::default(), Instant::now()),
         })
     }
 
@@ -196,16 +190,17 @@ impl Source for Binlog {
         commits: &mut VecDeque<Commit<Mark>>,
     ) -> Result<(), Trouble> {
         let may_be_searching =
-            self.place == Place::default() && self.opened_at.elapsed() < SEARCH_PATIENCE;
+            self.searching_since.is_some_and(|it| it.elapsed() < SEARCH_PATIENCE);
         match self.stream.poll_input(patience) {
             Err(error) if error.kind() == io::ErrorKind::TimedOut && may_be_searching => {}
             outcome => outcome?,
         }
+        // An inspection publishes before it deletes, so no later commit is decoded in the old way.
+        if self.decoding.refresh(&self.catalog.decoding) {
+            self.decoder.adopt(self.decoding.share())?;
+        }
         while let Some(packet) = self.stream.next_packet().map_err(gap_if_lost)? {
             self.decoder.on_event(events::in_packet(&packet)?, commits)?;
-            if let Some(place) = self.resume_at.take() {
-                self.return_if_skipped(place)?;
-            }
         }
         let transactions = commits.iter().filter(|commit| commit.is_transaction);
         self.snapshots.commit_ends = transactions.map(|commit| commit.mark.place).collect();
@@ -244,10 +239,12 @@ impl Source for Binlog {
         }
     }
 
-    fn pass(&mut self, Mark { gtid, place, xa }: Mark) {
+    fn pass(&mut self, Mark { gtid, place, file_time, xa }: Mark) {
         gtid.into_iter().for_each(|gtid| self.gtids.add(gtid));
-        self.place = place;
-        self.position.place = self.source_id.map(|id| (id, place));
+        (self.place, self.searching_since) = (place, None);
+        self.position.place = Some((self.source_id, place));
+        self.position.file_time = Some(file_time);
+        self.position.is_volatile = !self.decoding.is_durable;
         match xa {
             Some(Xa::Prepared(id, records)) => {
                 drop(self.position.prepared.insert(id, hex::encode(records)))
@@ -271,33 +268,92 @@ impl Source for Binlog {
     fn position(&self) -> source::Position {
         source::Position::Mysql(Position { gtids: self.gtids.to_string(), ..self.position.clone() })
     }
-}
 
-impl Binlog {
-    /// MariaDB begins in the last file that has no new GTID before it, and so skips any incident
-    /// or torn commit at the end of an earlier one. Then this asks again, by file and offset.
-    fn return_if_skipped(&mut self, Place { file, offset }: Place) -> Result<(), Trouble> {
-        // A request cannot name a larger offset.
-        let (true, Ok(offset)) = (file < self.decoder.file(), u32::try_from(offset)) else {
+    fn tick(
+        &mut self,
+        _durable: &source::Position,
+        has_commits_waiting: bool,
+    ) -> Result<(), Trouble> {
+        self.report_sightings(has_commits_waiting);
+        if self.control.is_mariadb
+            || has_commits_waiting
+            || self.purged.1.elapsed() < PURGE_CHECK_INTERVAL
+        {
             return Ok(());
-        };
-        let newest = LogStatus::ask(&mut self.control)?.file;
-        let stem = newest.trim_end_matches(|letter: char| letter.is_ascii_digit());
-        let name = format!("{stem}{file:06}");
-        self.stream = Connection::open(&self.subject.database)?;
-        let has_checksums =
-            request_file(&mut self.stream, &self.subject, self.replica_id, &name, offset)?;
-        self.decoder.expect_checksums(has_checksums);
-        Ok(())
+        }
+        // The last reading is used, since what a fresh one has may still be on its way here.
+        let (earlier, _) =
+            mem::replace(&mut self.purged, (purged(&mut self.control)?, Instant::now()));
+        check_none_purged(&self.gtids, &earlier)
+    }
+
+    fn note_current(&mut self, uptime: Duration) {
+        self.report_sightings(true);
+        self.catalog.sightings.lock().current_at = uptime;
     }
 }
 
-impl Place {
-    fn new(file_name: &str, offset: u64) -> Self {
-        Self {
-            file: file_name.rsplit('.').next().and_then(|number| number.parse().ok()).unwrap_or(0),
-            offset,
+impl Binlog {
+    /// A commit that waits at the fence has yet to change its table's time, so it is reported again.
+    fn report_sightings(&mut self, has_commits_waiting: bool) {
+        let (mut sightings, now) = (self.catalog.sightings.lock(), uptime());
+        let decoder = &mut self.decoder;
+        sightings.changed_at.resize(decoder.tables.have_changed.len(), Duration::ZERO);
+        for (time, has_changed) in
+            sightings.changed_at.iter_mut().zip(&mut decoder.tables.have_changed)
+        {
+            if *has_changed {
+                (*time, *has_changed) = (now, has_commits_waiting);
+            }
         }
+        if mem::take(&mut decoder.has_statement_write) {
+            sightings.statement_write_at = now;
+        }
+        self.catalog.altered.lock().append(&mut decoder.named_tables);
+    }
+}
+
+impl Position {
+    /// The position to go on from, if the server's log can.
+    fn find(
+        start: Start,
+        subject: &Subject,
+        source_id: u32,
+        control: &mut Connection,
+    ) -> Result<Self, Trouble> {
+        let is_mariadb = control.is_mariadb;
+        let mut position = match start {
+            Start::From(source::Position::Mysql(position)) if position.is_mariadb == is_mariadb => {
+                position.clone()
+            }
+            Start::From(_) => {
+                return Err(Trouble::Gap("the checkpoint is of another kind of database".into()));
+            }
+            _ => {
+                let (end, place) = if is_mariadb {
+                    log_end::find(control, subject)?
+                } else {
+                    (logged(control)?, None)
+                };
+                let place = place.map(|place| (source_id, place));
+                Self { is_mariadb, gtids: end.to_string(), place, ..Self::default() }
+            }
+        };
+        let (gtids, logged) = (Gtids::parse(&position.gtids)?, logged(control)?);
+        if !logged.has_all(&gtids) {
+            let cause =
+                format!("the server has gone back, or is another: its log ends at {logged}");
+            return Err(Trouble::Gap(cause));
+        }
+        if !is_mariadb {
+            check_none_purged(&gtids, &purged(control)?)?;
+        }
+        let templates: String = subject.templates.iter().map(|it| format!("{it}\n")).collect();
+        let checksum = crc32fast::hash(templates.as_bytes());
+        if position.prepared_by.replace(checksum).is_some_and(|earlier| earlier != checksum) {
+            position.prepared.clear();
+        }
+        Ok(position)
     }
 }
 
@@ -312,8 +368,16 @@ fn logged(connection: &mut Connection) -> Result<Gtids, Trouble> {
     Gtids::parse(&connection.value(&format!("SELECT @@global.{variable}"), 0)?)
 }
 
-fn schema_of<'a>(template: &'a Template, subject: &'a Subject) -> &'a str {
-    template.schema.as_ref().unwrap_or(&subject.database.name)
+fn purged(connection: &mut Connection) -> Result<Gtids, Trouble> {
+    Gtids::parse(&connection.value("SELECT @@global.gtid_purged", 0)?)
+}
+
+/// A dump that is loaded adds to `gtid_purged` transactions that no file ever had.
+fn check_none_purged(passed: &Gtids, purged: &Gtids) -> Result<(), Trouble> {
+    let cause = || {
+        format!("it has transactions that are not in its log, among {purged}: was a dump loaded?")
+    };
+    if passed.has_all(purged) { Ok(()) } else { Err(Trouble::Gap(cause())) }
 }
 
 /// MariaDB's compression: a byte with the length of a length, that, and zlib.

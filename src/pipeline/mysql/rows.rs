@@ -2,12 +2,15 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use bytes::Buf;
 
+use super::catalog::Decoding;
 use super::columns::{self, Charsets, Column};
 use super::connection::packed;
-use super::{inflate, schema_of};
+use super::inflate;
+use super::table::TableName;
 use crate::pipeline::keys::{Image, Keys};
 use crate::pipeline::source::Subject;
 use crate::pipeline::template::Value;
@@ -43,10 +46,25 @@ struct Table {
     map: Vec<u8>,
     /// Empty if they could not be read.
     columns: Vec<Column>,
-    /// Each template's index, and the column of each of its fields.
-    uses: Vec<(usize, Vec<Option<usize>>)>,
+    uses: Vec<Use>,
     /// By column.
     is_used: Vec<bool>,
+    /// It is one of the server's own, which no application's statement changes.
+    is_system: bool,
+}
+
+/// How a table's rows give one template's keys. A column is `None` if the map lacks it.
+struct Use {
+    template: usize,
+    /// By field.
+    key_columns: Vec<Option<usize>>,
+    /// If the table is not the template's own, but a parent of that.
+    cascade: Option<CascadeUse>,
+}
+
+struct CascadeUse {
+    on_delete: bool,
+    on_update_of: Vec<Option<usize>>,
 }
 
 #[derive(Clone, Default)]
@@ -66,6 +84,11 @@ enum State {
 
 pub struct Tables {
     by_id: HashMap<u64, Table>,
+    /// By template.
+    names: Vec<TableName>,
+    decoding: Arc<Decoding>,
+    /// By template, whether the log has shown a change since the inspector was last told.
+    pub have_changed: Vec<bool>,
     charsets: Charsets,
     is_mariadb: bool,
     /// By image and column.
@@ -75,9 +98,32 @@ pub struct Tables {
 }
 
 impl Tables {
-    pub fn new(charsets: Charsets, is_mariadb: bool) -> Self {
-        let (by_id, cells, rendered, warnings) = Default::default();
-        Self { by_id, charsets, is_mariadb, cells, rendered, warnings }
+    pub fn new(subject: &Subject, charsets: Charsets, is_mariadb: bool) -> Self {
+        let (by_id, decoding, cells, rendered, warnings) = Default::default();
+        let names: Vec<_> = subject.templates.iter().map(|it| TableName::of(it, subject)).collect();
+        // Whatever came before this reader is accounted for, by its start or by a gap.
+        let have_changed = vec![true; names.len()];
+        Self {
+            by_id,
+            names,
+            decoding,
+            have_changed,
+            charsets,
+            is_mariadb,
+            cells,
+            rendered,
+            warnings,
+        }
+    }
+
+    pub fn names(&self) -> &[TableName] {
+        &self.names
+    }
+
+    /// A transaction under way still needs its maps.
+    pub fn adopt(&mut self, decoding: Arc<Decoding>, subject: &Subject) -> Result<(), Trouble> {
+        self.decoding = decoding;
+        std::mem::take(&mut self.by_id).values().try_for_each(|it| self.on_map(&it.map, subject))
     }
 
     /// Between transactions.
@@ -94,30 +140,44 @@ impl Tables {
             return Ok(());
         }
         let (schema, name) = (terminated(&mut rest)?, terminated(&mut rest)?);
-        let templates = subject.templates.iter().enumerate().filter(|(_, template)| {
-            name.eq_ignore_ascii_case(template.table.as_bytes())
-                && schema.eq_ignore_ascii_case(schema_of(template, subject).as_bytes())
-        });
-        let templates: Vec<_> = templates.collect();
-        let columns = if templates.is_empty() {
+        let own = (0..self.names.len()).filter(|&index| self.names[index].is(schema, name));
+        let cascades = self.decoding.cascades().filter(|(_, it)| it.table.is(schema, name));
+        let wanted: Vec<_> = own
+            .map(|index| (index, None))
+            .chain(cascades.map(|(index, it)| (index, Some(it))))
+            .collect();
+        let columns = if wanted.is_empty() {
             Vec::new()
         } else {
             columns::parse(rest, self.is_mariadb).unwrap_or_default()
         };
-        let find = |name: &str| {
-            columns.iter().position(|column| column.name.eq_ignore_ascii_case(name.as_bytes()))
+        let mut is_used = vec![false; columns.len()];
+        let mut find = |name: &String| {
+            let index = columns.iter().position(|it| it.name.eq_ignore_ascii_case(name.as_bytes()));
+            index.inspect(|&index| is_used[index] = true)
         };
-        let uses: Vec<(_, Vec<_>)> = templates
-            .into_iter()
-            .map(|(index, template)| {
-                (index, template.fields.iter().map(|field| find(&field.column)).collect())
-            })
-            .collect();
-        let is_used = (0..columns.len())
-            .map(|index| uses.iter().any(|(_, used)| used.contains(&Some(index))))
-            .collect();
-        self.by_id.insert(id, Table { map: map.into(), columns, uses, is_used });
+        let mut uses = Vec::new();
+        for (template, cascade) in wanted {
+            let fields = &subject.templates[template].fields;
+            let key_columns = match cascade.map(|cascade| &cascade.key_columns) {
+                None => fields.iter().map(|field| find(&field.column)).collect(),
+                Some(Some(names)) => names.iter().map(&mut find).collect(),
+                Some(None) => vec![None; fields.len()],
+            };
+            let cascade = cascade.map(|cascade| CascadeUse {
+                on_delete: cascade.on_delete,
+                on_update_of: cascade.on_update_of.iter().map(&mut find).collect(),
+            });
+            uses.push(Use { template, key_columns, cascade });
+        }
+        let is_system = schema == b"mysql";
+        self.by_id.insert(id, Table { map: map.into(), columns, uses, is_used, is_system });
         Ok(())
+    }
+
+    /// Whether a row event is of a table that an application's statement may have changed.
+    pub fn is_of_application(&self, mut body: &[u8]) -> bool {
+        table_id(&mut body).is_ok_and(|id| self.by_id.get(&id).is_some_and(|it| !it.is_system))
     }
 
     pub fn on_rows(
@@ -165,13 +225,21 @@ impl Tables {
             let is_read = column_count == table.columns.len()
                 && layout.images.iter().all(&mut read)
                 && rest.len() < before;
-            for (index, used) in &table.uses {
-                let value = |image, field: usize| match used[field].filter(|_| is_read) {
-                    Some(column) => value_in(&self.cells, image, column),
+            for Use { template: index, key_columns, cascade } in &table.uses {
+                let cells = Some(&self.cells).filter(|_| is_read);
+                if cascade.as_ref().is_some_and(|it| !it.is_set_off(layout.images, cells)) {
+                    continue;
+                }
+                self.have_changed[*index] = true;
+                let value = |image, field: usize| match cells.zip(key_columns[field]) {
+                    Some((cells, column)) => value_in(cells, image, column),
                     None => Value::Unknown,
                 };
-                let template = &subject.templates[*index];
-                if !keys.add_row(template, layout.images, value, &mut self.rendered) {
+                let (template, syntaxes) =
+                    (&subject.templates[*index], self.decoding.syntaxes(*index));
+                let is_exact =
+                    keys.add_row((template, syntaxes), layout.images, value, &mut self.rendered);
+                if !is_exact && cascade.is_none() {
                     self.warnings.warn(format!(
                         "the log does not show the columns of {template}, so each change deletes all its keys; \
                          the table may have been altered, or binlog_row_image or binlog_row_metadata is not FULL"
@@ -218,6 +286,25 @@ impl Table {
             }
         }
         Ok(())
+    }
+}
+
+impl CascadeUse {
+    /// `cells` are `None` if the row could not be read.
+    fn is_set_off(&self, images: &[Image], cells: Option<&[Vec<Cell>; 2]>) -> bool {
+        let may_differ = |column: &Option<usize>| {
+            let Some(([old, new], column)) = cells.zip(*column) else { return true };
+            match (old[column].state, new[column].state) {
+                (_, State::Absent) | (State::Null, State::Null) => false,
+                (State::Text, State::Text) => old[column].text != new[column].text,
+                _ => true,
+            }
+        };
+        match images {
+            [Image::New] => false,
+            [Image::Old] => self.on_delete,
+            _ => self.on_update_of.iter().any(may_differ),
+        }
     }
 }
 

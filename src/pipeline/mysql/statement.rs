@@ -1,6 +1,8 @@
 //! What the text of a statement says: the keys in its leading comment, and the tables that it may change.
 
-use memchr::memmem;
+use super::alter;
+use super::table::{Table, TableName};
+use super::tokens::{Token, split_outside_parentheses, take_comment, take_keywords, tokenize};
 
 const NAMES_ONLY: [&str; 12] = [
     "ANALYZE",
@@ -16,137 +18,140 @@ const NAMES_ONLY: [&str; 12] = [
     "INSTALL",
     "UNINSTALL",
 ];
-/// An `ALTER TABLE` with none of these keeps every row and value.
-const ALTERATIONS: [&str; 10] = [
-    "CHANGE", "CONVERT", "DISCARD", "DROP", "EXCHANGE", "IGNORE", "IMPORT", "MODIFY", "RENAME",
-    "TRUNCATE",
-];
 const HOLD_NO_ROWS: [&str; 8] =
     ["EVENT", "FUNCTION", "INDEX", "PROCEDURE", "ROLE", "TRIGGER", "USER", "VIEW"];
-const WRITES: [&str; 6] = ["DELETE", "INSERT", "LOAD", "REPLACE", "SELECT", "UPDATE"];
+const HOLD_ROWS: [&str; 4] = ["TABLE", "TABLES", "DATABASE", "SCHEMA"];
+const WRITES: [&str; 7] = ["DELETE", "INSERT", "LOAD", "REPLACE", "SELECT", "UPDATE", "WITH"];
+/// With these, an ALTER of one table moves the rows of another.
+const MOVE_ROWS: [&str; 3] = ["CONVERT", "EXCHANGE", "RENAME"];
 
 /// Only comments before the first word count, because users' values come after that.
 pub fn lists<'a>(label: &'static str, mut text: &'a [u8]) -> impl Iterator<Item = &'a [u8]> {
-    std::iter::from_fn(move || comment(&mut text)).filter_map(move |comment| {
+    std::iter::from_fn(move || take_comment(&mut text)).filter_map(move |comment| {
         let (start, list) = comment.trim_ascii_start().split_at_checked(label.len())?;
         start.eq_ignore_ascii_case(label.as_bytes()).then_some(list)
     })
 }
 
-/// Takes any white space, and then a comment. One to the end of the line is given as empty.
-fn comment<'a>(text: &mut &'a [u8]) -> Option<&'a [u8]> {
-    *text = text.trim_ascii_start();
-    match *text {
-        // The server runs what is in these.
-        [b'/', b'*', b'!', ..] | [b'/', b'*', b'M', b'!', ..] => None,
-        [b'/', b'*', rest @ ..] => {
-            let end = memmem::find(rest, b"*/")?;
-            *text = &rest[end + 2..];
-            Some(&rest[..end])
-        }
-        [b'#', rest @ ..] | [b'-', b'-', 0..=b' ', rest @ ..] => {
-            let rest = if text.starts_with(b"--\n") { &text[2..] } else { rest };
-            *text = &rest[memchr::memchr(b'\n', rest).unwrap_or(rest.len())..];
-            Some(&[])
-        }
-        _ => None,
-    }
-}
-
 /// A statement that was logged with no rows. In doubt, it changes any table that it names.
 pub struct Statement<'a> {
-    /// Names, keywords and dots.
-    words: Vec<&'a [u8]>,
+    tokens: Vec<Token<'a>>,
     default_schema: &'a [u8],
 }
 
 impl<'a> Statement<'a> {
-    pub fn new(mut text: &'a [u8], default_schema: &'a [u8]) -> Self {
-        let mut words = Vec::new();
-        let is_letter =
-            |byte: &u8| byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b'$' | 0x80..);
-        loop {
-            while comment(&mut text).is_some() {}
-            let length = match text {
-                [] => return Self { words, default_schema },
-                [b'/', b'*', rest @ ..] => {
-                    2 + rest
-                        .iter()
-                        .take_while(|byte| matches!(byte, b'M' | b'!' | b'0'..=b'9'))
-                        .count()
-                }
-                &[quote @ (b'\'' | b'"' | b'`'), ref rest @ ..] => {
-                    let end = closing(rest, quote);
-                    words.extend((quote != b'\'').then_some(&rest[..end]));
-                    text.len().min(end + 2)
-                }
-                [first, ..] => {
-                    let length = text.iter().take_while(|byte| is_letter(byte)).count().max(1);
-                    words.extend((is_letter(first) || *first == b'.').then_some(&text[..length]));
-                    length
-                }
-            };
-            text = &text[length..];
-        }
+    pub fn new(text: &'a [u8], default_schema: &'a [u8]) -> Self {
+        Self { tokens: tokenize(text), default_schema }
     }
 
     /// Whether it writes rows, which the log would show if its format were ROW.
+    /// Amazon RDS logs a heartbeat of its own that way.
     pub fn is_write(&self) -> bool {
-        self.starts_with(&WRITES)
+        let heartbeat = TableName { schema: "mysql".into(), table: "rds_heartbeat2".into() };
+        self.starts_with(&WRITES) && !self.names_among(self.targets_of_write(), &heartbeat)
     }
 
-    pub fn may_change(&self, schema: &str, table: &str) -> bool {
-        let is = |word: &[u8], name: &str| word.eq_ignore_ascii_case(name.as_bytes());
-        let kinds = [&HOLD_NO_ROWS[..], &["TABLE", "TABLES", "DATABASE", "SCHEMA"]].concat();
-        let kind = first_of(&self.words, &kinds)
-            .filter(|_| self.starts_with(&["ALTER", "CREATE", "DROP"]));
-        match kind {
+    pub fn names(&self, name: &TableName) -> bool {
+        self.names_among(&self.tokens, name) || self.drops_schema(&name.schema)
+    }
+
+    /// `table` is its definition, if that is known, and is updated by an ALTER that keeps its values.
+    pub fn may_change(&self, name: &TableName, table: Option<&mut Table>) -> bool {
+        match self.kind() {
             _ if self.starts_with(&NAMES_ONLY) => false,
-            Some("DATABASE" | "SCHEMA") => {
-                first_of(&self.words, &["DROP", "REPLACE"]).is_some()
-                    && self.words.iter().any(|word| is(word, schema))
+            _ if self.starts_with(&WRITES) => self.names_among(self.targets_of_write(), name),
+            Some(kind) if kind.is_any(&["DATABASE", "SCHEMA"]) => self.drops_schema(&name.schema),
+            Some(kind) if kind.is_any(&HOLD_NO_ROWS) => false,
+            _ if let Some((target, clauses)) = self.alteration() => {
+                if self.names_among(target, name) {
+                    alter::adds_cascade(clauses)
+                        || !table.is_some_and(|table| alter::keeps_values(clauses, table))
+                } else {
+                    has_any(clauses, &MOVE_ROWS) && self.names_among(clauses, name)
+                }
             }
-            Some(kind) if HOLD_NO_ROWS.contains(&kind) => false,
-            _ if self.starts_with(&["ALTER"]) && first_of(&self.words, &ALTERATIONS).is_none() => {
-                false
+            // Without these it fails if the table is there, or makes an empty one.
+            Some(_) if self.starts_with(&["CREATE"]) => {
+                let is_end =
+                    |it: &Token| *it == Token::Symbol(b'(') || it.is_any(&["AS", "SELECT", "LIKE"]);
+                has_any(&self.tokens, &["REPLACE", "SELECT"])
+                    && self.tokens.split(is_end).take(1).any(|head| self.names_among(head, name))
             }
-            // It fails if the table is there, and the rows of any SELECT are logged.
-            _ if self.starts_with(&["CREATE"])
-                && first_of(&self.words, &["REPLACE", "SELECT"]).is_none() =>
-            {
-                false
-            }
-            _ => (0..self.words.len()).any(|index| match self.words[..=index] {
-                [.., qualifier, b".", name] => is(name, table) && is(qualifier, schema),
-                [.., name] => is(name, table) && is(self.default_schema, schema),
-                [] => false,
-            }),
+            _ => self.names_among(&self.tokens, name),
         }
     }
 
+    /// Whether it may change rows of the tables whose foreign keys lead to this one.
+    pub fn may_cascade_from(&self, parent: &TableName) -> bool {
+        match self.alteration() {
+            Some((target, clauses)) => {
+                self.names_among(target, parent) && alter::adds_cascade(clauses)
+            }
+            None => self.is_write() && self.may_change(parent, None),
+        }
+    }
+
+    /// The part of a write in which it names the tables that it changes.
+    fn targets_of_write(&self) -> &[Token<'a>] {
+        let ends: &[_] = match () {
+            _ if self.starts_with(&["INSERT", "REPLACE"]) => &["SELECT", "VALUES", "SET"],
+            _ if self.starts_with(&["UPDATE"]) => &["SET"],
+            _ if self.starts_with(&["DELETE"]) => &["WHERE"],
+            _ => &[],
+        };
+        split_outside_parentheses(&self.tokens, |token| token.is_any(ends))
+            .next()
+            .unwrap_or_default()
+    }
+
+    /// The name and the clauses of an ALTER TABLE. One with IGNORE drops rows, and has none.
+    fn alteration(&self) -> Option<(&[Token<'a>], &[Token<'a>])> {
+        let mut rest = &self.tokens[..];
+        take_keywords(&mut rest, &["ALTER"]).then_some(())?;
+        take_keywords(&mut rest, &["ONLINE"]);
+        take_keywords(&mut rest, &["TABLE"]).then_some(())?;
+        take_keywords(&mut rest, &["IF", "EXISTS"]);
+        let is_qualified = rest.get(1) == Some(&Token::Symbol(b'.'));
+        let (name, mut clauses) = rest.split_at_checked(if is_qualified { 3 } else { 1 })?;
+        take_keywords(&mut clauses, &["NOWAIT"]);
+        Some((name, clauses))
+    }
+
+    /// What an ALTER, CREATE or DROP is about.
+    fn kind(&self) -> Option<&Token<'a>> {
+        let is_kind = |token: &&Token| token.is_any(&HOLD_NO_ROWS) || token.is_any(&HOLD_ROWS);
+        self.tokens.iter().find(is_kind).filter(|_| self.starts_with(&["ALTER", "CREATE", "DROP"]))
+    }
+
+    fn drops_schema(&self, schema: &str) -> bool {
+        self.kind().is_some_and(|kind| kind.is_any(&["DATABASE", "SCHEMA"]))
+            && has_any(&self.tokens, &["DROP", "REPLACE"])
+            && self.tokens.iter().any(|token| token.names(schema))
+    }
+
+    fn names_among(&self, tokens: &[Token], name: &TableName) -> bool {
+        (0..tokens.len()).any(|index| match &tokens[..=index] {
+            [.., schema, Token::Symbol(b'.'), table] => {
+                schema.names(&name.schema) && table.names(&name.table)
+            }
+            [.., table] => table.name().is_some_and(|table| name.is(self.default_schema, table)),
+            [] => false,
+        })
+    }
+
     fn starts_with(&self, keywords: &[&str]) -> bool {
-        first_of(&self.words[..self.words.len().min(1)], keywords).is_some()
+        self.tokens.first().is_some_and(|first| first.is_any(keywords))
     }
 }
 
-/// The keyword that comes first.
-fn first_of<'k>(words: &[&[u8]], keywords: &[&'k str]) -> Option<&'k str> {
-    words.iter().find_map(|word| {
-        keywords.iter().copied().find(|keyword| word.eq_ignore_ascii_case(keyword.as_bytes()))
-    })
-}
-
-fn closing(text: &[u8], quote: u8) -> usize {
-    let mut index = 0;
-    while text.get(index).is_some_and(|&byte| byte != quote) {
-        index += if text[index] == b'\\' && quote != b'`' { 2 } else { 1 };
-    }
-    index.min(text.len())
+fn has_any(tokens: &[Token], keywords: &[&str]) -> bool {
+    tokens.iter().any(|token| token.is_any(keywords))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::pipeline::mysql::table::ColumnDefinition;
 
     #[test]
     fn only_a_leading_comment_names_keys() {
@@ -172,8 +177,14 @@ mod tests {
 
     #[test]
     fn a_statement_that_can_lose_or_change_rows_of_a_table_is_noticed() {
-        let changes =
-            |text: &&str| Statement::new(text.as_bytes(), b"app").may_change("app", "users");
+        let name = TableName { schema: "app".into(), table: "users".into() };
+        let changes = |script: &&str| {
+            let columns = [("id", "int(11)"), ("name", "varchar(40)"), ("kind", "enum('a','b')")];
+            let columns = columns.map(|(name, text)| ColumnDefinition::named(name, text));
+            let mut table = Table::new(&name, "", columns.into());
+            let mut statements = script.split(';').map(|it| Statement::new(it.as_bytes(), b"app"));
+            statements.any(|statement| statement.may_change(&name, Some(&mut table)))
+        };
         let changing = [
             "truncate Users",
             "/*!50000 TRUNCATE TABLE `app` . \"users\" */",
@@ -185,6 +196,22 @@ mod tests {
             "DROP DATABASE IF EXISTS app",
             "SET STATEMENT lock_wait_timeout=1 FOR TRUNCATE users",
             "UPDATE x JOIN users SET a = 'it\\'s'",
+            "INSERT INTO users (id) SELECT id FROM x",
+            "DELETE u FROM users u WHERE id = 1",
+            "ALTER TABLE users REORGANIZE PARTITION p INTO (PARTITION q VALUES IN (1))",
+            "ALTER TABLE users DO SOMETHING NEW",
+            "ALTER IGNORE TABLE users ADD UNIQUE (name)",
+            "ALTER TABLE users DROP INDEX i, DROP name",
+            "ALTER TABLE users COMMENT = 'x' ENGINE = BLACKHOLE",
+            "ALTER TABLE users ADD FOREIGN KEY (id) REFERENCES x (id) ON DELETE SET NULL",
+            "ALTER TABLE users MODIFY name varchar(39)",
+            "ALTER TABLE users MODIFY name varchar(99); ALTER TABLE users MODIFY name varchar(50)",
+            "ALTER TABLE users MODIFY name varchar(99) CHARACTER SET ascii",
+            "ALTER TABLE users MODIFY name char(99)",
+            "ALTER TABLE users MODIFY id int unsigned",
+            "ALTER TABLE users MODIFY kind enum('b','c')",
+            "ALTER TABLE users CHANGE name title varchar(40)",
+            "ALTER TABLE x RENAME TO users",
         ];
         assert_eq!(changing.iter().find(|text| !changes(text)), None);
         let harmless = [
@@ -197,6 +224,14 @@ mod tests {
             "DROP DATABASE other",
             "INSERT INTO log VALUES ('users') -- users",
             "'",
+            "ALTER TABLE `app`.`users` DROP INDEX i, DROP FOREIGN KEY f, ALGORITHM = INPLACE",
+            "ALTER TABLE users ALTER COLUMN name DROP DEFAULT",
+            "ALTER TABLE users MODIFY `name` varchar(200) NOT NULL, MODIFY id bigint",
+            "ALTER TABLE users CHANGE name name text; ALTER TABLE users MODIFY name longtext",
+            "ALTER TABLE users MODIFY kind enum('a','b','c') DEFAULT 'a'",
+            "ALTER TABLE x DROP y, ADD FOREIGN KEY (id) REFERENCES users (id)",
+            "REPLACE INTO checksums (db, count) SELECT 'app', count(*) FROM users",
+            "CREATE TABLE copy AS SELECT * FROM users",
         ];
         assert_eq!(harmless.into_iter().find(changes), None);
     }

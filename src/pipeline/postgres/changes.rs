@@ -2,25 +2,46 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use bytes::Buf;
+use uuid::Uuid;
 
-use super::checks::Table;
+use super::schema::{Oid, Schema};
+use crate::pipeline::inspection::Inspection;
 use crate::pipeline::keys::{Image, Keys};
 use crate::pipeline::source::Subject;
-use crate::pipeline::template::Value;
+use crate::pipeline::template::{Filter, Syntax, Value};
 use crate::pipeline::trouble::{Trouble, Warnings, take};
 
-const BYTEA: u32 = 17;
-const PADDED_CHARACTERS: u32 = 1042;
+const BYTEA: Oid = 17;
+const PADDED_CHARACTERS: Oid = 1042;
+const UUID: Oid = 2950;
 
-/// Each template's index, and the column of each of its fields.
-type Uses = Vec<(usize, Vec<Option<Column>>)>;
+/// What the last inspection tells the reader of the log.
+#[derive(Default, PartialEq)]
+pub struct Decoding {
+    /// With one of these, the log is not worth asking for.
+    pub server_problems: Vec<String>,
+    /// By each relation under whose name a followed table's changes can come.
+    targets: HashMap<Oid, Vec<Arc<Target>>>,
+    /// By domain.
+    base_types: HashMap<Oid, Oid>,
+}
+
+/// A template, as far as the log's reader needs to know its table.
+#[derive(PartialEq)]
+pub struct Target {
+    pub template: usize,
+    pub syntaxes: Vec<Syntax>,
+    /// A partition may lack them although the relation that publishes it claims them.
+    pub has_old_values: bool,
+}
 
 #[derive(Clone, Copy)]
 struct Column {
     index: usize,
-    type_id: u32,
+    type_id: Oid,
     /// Whether the log has its old value.
     is_identity: bool,
 }
@@ -34,42 +55,80 @@ enum Cell<'a> {
 #[derive(Default)]
 pub struct Changes {
     pub keys: Keys,
-    /// Only those with templates.
-    relations: HashMap<u32, Uses>,
+    /// All, since an inspection may yet find that one is followed. Each has its columns by name.
+    relations: HashMap<Oid, HashMap<Box<[u8]>, Column>>,
     rendered: [Vec<u8>; 2],
     warnings: Warnings,
 }
 
+pub fn syntax_of(base_type: Oid) -> Syntax {
+    match base_type {
+        16 => Syntax::Boolean,
+        BYTEA => Syntax::Bytes,
+        20 | 21 | 23 | 26 => Syntax::Integer,
+        1082 | 1083 | 1114 | 1184 | 1266 => Syntax::Time,
+        1700 => Syntax::Decimal,
+        UUID => Syntax::Uuid,
+        _ => Syntax::Text,
+    }
+}
+
+impl Decoding {
+    pub fn new(schema: &Schema, of_server: &Inspection) -> Self {
+        Self {
+            server_problems: of_server.problems.iter().map(|it| it.cause.clone()).collect(),
+            targets: HashMap::new(),
+            base_types: schema.types.keys().map(|&id| (id, schema.base_type(id))).collect(),
+        }
+    }
+
+    pub fn add(&mut self, relations: impl Iterator<Item = Oid>, target: Target) {
+        let target = Arc::new(target);
+        relations.for_each(|id| self.targets.entry(id).or_default().push(Arc::clone(&target)));
+    }
+
+    fn targets_of(&self, relation: Oid) -> &[Arc<Target>] {
+        self.targets.get(&relation).map_or(&[], Vec::as_slice)
+    }
+
+    /// `None` if the text is not of that type.
+    fn value<'a>(&self, text: &'a [u8], type_id: Oid, filter: Filter) -> Option<Cow<'a, [u8]>> {
+        Some(match (self.base_types.get(&type_id).unwrap_or(&type_id), filter) {
+            (&BYTEA, _) => hex::decode(text.get(2..)?).ok()?.into(),
+            (&PADDED_CHARACTERS, _) => text.trim_ascii_end().into(),
+            (&UUID, Filter::Hex) => Uuid::try_parse_ascii(text).ok()?.as_bytes().to_vec().into(),
+            _ => text.into(),
+        })
+    }
+}
+
 impl Changes {
-    /// Any but the begin and the commit. `tables` are by template.
+    /// Any but the begin and the commit.
     pub fn on_message(
         &mut self,
         kind: u8,
         mut body: &[u8],
         subject: &Subject,
-        tables: &[Table],
+        decoding: &Decoding,
     ) -> Result<(), Trouble> {
         match kind {
-            b'R' => self.on_relation(body, subject, tables)?,
-            b'I' => self.on_row(&[Image::New], body, subject)?,
-            b'U' => self.on_row(&[Image::Old, Image::New], body, subject)?,
-            b'D' => self.on_row(&[Image::Old], body, subject)?,
+            b'R' => self.on_relation(body)?,
+            b'I' => self.on_row(&[Image::New], body, subject, decoding)?,
+            b'U' => self.on_row(&[Image::Old, Image::New], body, subject, decoding)?,
+            b'D' => self.on_row(&[Image::Old], body, subject, decoding)?,
             b'T' => {
                 let (count, _options) = (body.try_get_u32()?, body.try_get_u8()?);
                 for _ in 0..count {
-                    let uses = self.relations.get(&body.try_get_u32()?).into_iter().flatten();
-                    uses.for_each(|(index, _)| {
-                        self.keys.add_extent(subject.templates[*index].extent())
-                    });
+                    for target in decoding.targets_of(body.try_get_u32()?) {
+                        self.keys.add_extent(subject.templates[target.template].extent());
+                    }
                 }
             }
             b'M' => {
                 let (is_transactional, _place) = (body.try_get_u8()? == 1, body.try_get_u64()?);
                 let (prefix, _length) = (text(&mut body)?, body.try_get_u32()?);
                 match (prefix, is_transactional) {
-                    (b"invalidate", true) if subject.statements_name_keys => {
-                        self.keys.add_list(body)
-                    }
+                    (b"invalidate", true) => self.keys.add_list(body, subject, &mut self.warnings),
                     (b"unmark", true) => self.keys.add_arrivals(body),
                     (b"invalidate" | b"unmark", false) => self.warnings.warn(
                         "ignoring a pg_logical_emit_message whose first argument is false".into(),
@@ -89,36 +148,15 @@ impl Changes {
         Ok(self.keys.spill_if_large(&subject.scratch_directory)?)
     }
 
-    fn on_relation(
-        &mut self,
-        mut body: &[u8],
-        subject: &Subject,
-        tables: &[Table],
-    ) -> Result<(), Trouble> {
-        let (id, schema, name) = (body.try_get_u32()?, text(&mut body)?, text(&mut body)?);
+    fn on_relation(&mut self, mut body: &[u8]) -> Result<(), Trouble> {
+        let (id, _schema, _name) = (body.try_get_u32()?, text(&mut body)?, text(&mut body)?);
         let (_identity, mut columns) = (body.try_get_u8()?, HashMap::new());
         for index in 0..body.try_get_u16()?.into() {
             let (is_identity, name) = (body.try_get_u8()? == 1, text(&mut body)?);
             let (type_id, _modifier) = (body.try_get_u32()?, body.try_get_u32()?);
-            columns.insert(name, Column { index, type_id, is_identity });
+            columns.insert(name.into(), Column { index, type_id, is_identity });
         }
-        let mut uses = Uses::new();
-        for (index, (template, table)) in subject.templates.iter().zip(tables).enumerate() {
-            if name == template.table.as_bytes()
-                && table.schema.as_ref().is_none_or(|own| schema == own.as_bytes())
-            {
-                uses.push((
-                    index,
-                    template
-                        .fields
-                        .iter()
-                        .map(|field| columns.get(field.column.as_bytes()).copied())
-                        .collect(),
-                ));
-            }
-        }
-        self.relations.remove(&id);
-        self.relations.extend((!uses.is_empty()).then_some((id, uses)));
+        self.relations.insert(id, columns);
         Ok(())
     }
 
@@ -127,17 +165,19 @@ impl Changes {
         images: &[Image],
         mut body: &[u8],
         subject: &Subject,
+        decoding: &Decoding,
     ) -> Result<(), Trouble> {
-        let Some(uses) = self.relations.get(&body.try_get_u32()?) else { return Ok(()) };
-        let (mut old, mut new) = (Vec::new(), Vec::new());
+        let id = body.try_get_u32()?;
+        let targets @ [_, ..] = decoding.targets_of(id) else { return Ok(()) };
+        let (columns, mut old, mut new) = (self.relations.get(&id), Vec::new(), Vec::new());
         while !body.is_empty() {
             let cells = if body.try_get_u8()? == b'N' { &mut new } else { &mut old };
             *cells = tuple(&mut body)?;
         }
-        let value = |image: Image, column: Column| {
+        let cell = |image: Image, column: Column| {
             let (old, new) =
                 (old.get(column.index).filter(|_| column.is_identity), new.get(column.index));
-            let cell = match (image, old, new) {
+            match (image, old, new) {
                 (Image::Old, Some(cell), _) | (Image::New, Some(cell), Some(Cell::Unchanged)) => {
                     cell
                 }
@@ -145,30 +185,34 @@ impl Changes {
                 (Image::Old, None, Some(cell)) if column.is_identity => cell,
                 (Image::New, _, Some(cell)) => cell,
                 _ => &Cell::Unchanged,
-            };
-            match (cell, column.type_id) {
-                (Cell::Unchanged, _) => None,
-                (Cell::Null, _) => Some(None),
-                (Cell::Text(text), BYTEA) => {
-                    Some(Some(Cow::Owned(hex::decode(text.get(2..)?).ok()?)))
-                }
-                (Cell::Text(text), PADDED_CHARACTERS) => {
-                    Some(Some(Cow::Borrowed(text.trim_ascii_end())))
-                }
-                (Cell::Text(text), _) => Some(Some(Cow::Borrowed(*text))),
             }
         };
-        for (index, columns) in uses {
+        for target in targets {
+            let template = &subject.templates[target.template];
+            if !target.has_old_values && images.contains(&Image::Old) {
+                self.keys.add_extent(template.extent());
+                continue;
+            }
+            // `None` if it is unknown, and `Some(None)` for NULL.
             let values = [Image::Old, Image::New].map(|image| -> Vec<_> {
-                columns.iter().map(|column| value(image, (*column)?)).collect()
+                let values = template.fields.iter().map(|field| {
+                    let column = *columns?.get(field.column.as_bytes())?;
+                    match cell(image, column) {
+                        Cell::Unchanged => None,
+                        Cell::Null => Some(None),
+                        Cell::Text(text) => {
+                            decoding.value(text, column.type_id, field.filter).map(Some)
+                        }
+                    }
+                });
+                values.collect()
             });
             let value = |image, field: usize| match &values[image as usize][field] {
                 Some(Some(text)) => Value::Text(text),
                 Some(None) => Value::Null,
                 None => Value::Unknown,
             };
-            let template = &subject.templates[*index];
-            if !self.keys.add_row(template, images, value, &mut self.rendered) {
+            if !self.keys.add_row((template, &target.syntaxes), images, value, &mut self.rendered) {
                 self.warnings.warn(format!(
                     "the log does not show the columns of {template}, so each change deletes all its keys; \
                      the table or its REPLICA IDENTITY may have been altered"

@@ -1,13 +1,19 @@
 //! PostgreSQL's logical replication, through a slot. A second connection asks what is visible.
 
 mod changes;
-mod checks;
 mod connection;
+mod inspector;
 pub mod offline;
+mod publishing;
+mod schema;
+mod settings;
+mod shape;
+mod slot;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::fmt::{self, Display};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 use std::{io, mem};
 
 use bytes::Buf;
@@ -16,39 +22,31 @@ use serde::{Deserialize, Serialize};
 
 use super::keys::Keys;
 use super::source::{self, Commit, Source, Start, Subject};
-use super::trouble::{Findings, Trouble, Warnings};
-use crate::wire::PATIENCE;
-use changes::Changes;
-use checks::Table;
+use super::trouble::Trouble;
+use crate::latest::{Latest, Snapshot};
+use changes::{Changes, Decoding};
 use connection::Connection;
+use inspector::PostgresInspector;
 
-const INSPECTION_INTERVAL: Duration = Duration::from_secs(1);
-/// A new slot waits for every open transaction.
-const SLOT_PATIENCE: Duration = Duration::from_secs(600);
 const WAL_PAGE_BYTES: u64 = 8192;
-const LOCK_TIMEOUT: &str = "55P03";
 /// The slot is lost, the publication was missing at some point in the log, or a file of that is gone.
 const CANNOT_SEND_LOG: [&str; 3] = ["55000", "42704", "58P01"];
 /// Classes of error that say nothing of the log: the connection, a conflict with recovery,
 /// a lack of resources, a busy object, and a shutdown or a cancel.
 const PASSING_CLASSES: [&str; 5] = ["08", "40", "53", "55", "57"];
 
-/// By template.
-type Facts = BTreeMap<String, BTreeSet<String>>;
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Position {
     /// Of the server and its standbys.
     system: String,
+    /// A checkpoint of version 1 has none.
+    timeline: Option<u32>,
     lsn: u64,
-    facts: Facts,
 }
 
-#[derive(Default)]
 pub struct Mark {
     transaction: Option<u32>,
     lsn: u64,
-    facts: Option<Facts>,
 }
 
 pub struct Horizon {
@@ -69,64 +67,33 @@ pub struct Slot {
     position: Position,
     /// The last two keepalives showed the same place.
     is_at_rest: bool,
-    tables: Vec<Table>,
-    facts: Facts,
-    next_inspection: Instant,
-    warnings: Warnings,
+    catalog: Arc<Latest<Decoding>>,
+    decoding: Snapshot<Decoding>,
 }
 
 impl Source for Slot {
     type Mark = Mark;
     type Horizon = Horizon;
+    type Inspector = PostgresInspector;
 
-    fn check(subject: &Subject) -> Result<Findings, Trouble> {
-        let mut control = Connection::open(&subject.database, false)?;
-        let mut findings = checks::settings(&mut control, subject)?;
-        checks::templates(&mut control, subject, &mut findings)?;
-        Ok(findings)
-    }
-
-    fn open(subject: &Subject, start: Start) -> Result<Self, Trouble> {
-        let mut control = Connection::open(&subject.database, false)?;
-        if let problems @ [_, ..] = &checks::settings(&mut control, subject)?.settings[..] {
+    fn open(
+        subject: &Subject,
+        start: Start,
+        catalog: Arc<Latest<Decoding>>,
+    ) -> Result<Self, Trouble> {
+        if let problems @ [_, ..] = &catalog.snapshot().server_problems[..] {
             return Err(Trouble::Unfit(problems.into()));
         }
+        let mut control = Connection::open(&subject.database, false)?;
         let mut stream = Connection::open(&subject.database, true)?;
-        let [system, _, end, _] = stream.row("IDENTIFY_SYSTEM")?.unwrap_or_default();
         let [sender] = stream.row("SELECT pg_backend_pid()")?.unwrap_or_default();
-        let (tables, trial) = (
-            checks::tables(&mut control, subject)?,
-            format!("lookaside_trial_{}", getrandom::u32().map_err(io::Error::from)?),
-        );
-        let slot = if matches!(start, Start::Trial) { &trial } else { &subject.database.slot };
-        let position = match (start, confirmed(&mut control, slot, start)?) {
-            (Start::From(source::Position::Postgres(position)), Some(Some(confirmed)))
-                if position.system == system =>
-            {
-                // The server would silently go on from the later place.
-                if !(confirmed..=lsn(&end)?.max(confirmed)).contains(&position.lsn) {
-                    return Err(Trouble::Gap(format!(
-                        "the slot {slot} has been moved on, or the server has gone back"
-                    )));
-                }
-                position.clone()
+        let slot = match start {
+            Start::Trial => {
+                format!("lookaside_trial_{}", getrandom::u32().map_err(io::Error::from)?)
             }
-            (Start::From(_), _) => {
-                return Err(Trouble::Gap(format!(
-                    "the slot {slot} is lost, or this is another database"
-                )));
-            }
-            (Start::First, Some(Some(lsn))) => {
-                Position { system, lsn, facts: facts_of(subject, &tables) }
-            }
-            (_, found) => {
-                found
-                    .map(|_| stream.query(&format!("DROP_REPLICATION_SLOT {slot}")))
-                    .transpose()?;
-                let lsn = create_slot(&mut stream, slot, matches!(start, Start::Trial))?;
-                Position { system, lsn, facts: facts_of(subject, &tables) }
-            }
+            _ => subject.database.slot.clone(),
         };
+        let position = slot::find_position(&slot, start, &mut control, &mut stream)?;
         let publication = escape_identifier(&subject.database.publication).replace('\'', "''");
         let options =
             format!("proto_version '1', publication_names '{publication}', messages 'true'");
@@ -140,12 +107,10 @@ impl Source for Slot {
             sender: sender.parse().unwrap_or(0),
             changes: Changes::default(),
             transaction: None,
-            facts: position.facts.clone(),
             position,
             is_at_rest: false,
-            tables,
-            next_inspection: Instant::now(),
-            warnings: Warnings::default(),
+            decoding: catalog.snapshot(),
+            catalog,
         })
     }
 
@@ -159,6 +124,8 @@ impl Source for Slot {
             Err(error) if error.kind() == io::ErrorKind::TimedOut && self.has_sender()? => {}
             outcome => outcome?,
         }
+        // An inspection publishes before it deletes, so no later commit is decoded in the old way.
+        self.decoding.refresh(&self.catalog);
         while let Some((kind, message)) = self.stream.next_message().map_err(blame_the_log)? {
             match (kind, &message[..]) {
                 (b'd', [b'w', rest @ ..]) => {
@@ -169,7 +136,7 @@ impl Source for Slot {
                     self.is_at_rest = lsn == self.position.lsn;
                     commits.push_back(Commit {
                         keys: Keys::default(),
-                        mark: Mark { lsn, ..Mark::default() },
+                        mark: Mark { transaction: None, lsn },
                         is_transaction: false,
                     });
                 }
@@ -200,7 +167,6 @@ impl Source for Slot {
 
     fn pass(&mut self, mark: Mark) {
         self.position.lsn = self.position.lsn.max(mark.lsn);
-        mark.facts.into_iter().for_each(|facts| self.position.facts = facts);
     }
 
     /// A log that is flushed to the end of a page may end in a part of a record, which is not sent.
@@ -214,25 +180,13 @@ impl Source for Slot {
     }
 
     /// Lets the server drop its log up to the checkpoint, and asks for a keepalive.
-    fn tick(
-        &mut self,
-        durable: &source::Position,
-        commits: &mut VecDeque<Commit<Mark>>,
-    ) -> Result<(), Trouble> {
+    fn tick(&mut self, durable: &source::Position, _: bool) -> Result<(), Trouble> {
         let lsn = match durable {
             source::Position::Postgres(durable) if durable.lsn <= self.position.lsn => durable.lsn,
             _ => 0,
         };
         let (places, no_time) = ([lsn; 3].map(u64::to_be_bytes), [0; 8]);
-        self.stream.send_in_stream(&[b"r", places.as_flattened(), &no_time, &[1]].concat())?;
-        if Instant::now() >= self.next_inspection {
-            self.next_inspection = Instant::now() + INSPECTION_INTERVAL;
-            match checks::tables(&mut self.control, &self.subject) {
-                Err(trouble) if trouble.code() == LOCK_TIMEOUT => {}
-                tables => self.inspect(tables?, commits),
-            }
-        }
-        Ok(())
+        self.stream.send_in_stream(&[b"r", places.as_flattened(), &no_time, &[1]].concat())
     }
 }
 
@@ -253,46 +207,16 @@ impl Slot {
             b'B' => self.transaction = Some(message.get(16..).unwrap_or_default().try_get_u32()?),
             b'C' => {
                 let lsn = message.get(9..).unwrap_or_default().try_get_u64()?;
-                let mark = Mark { transaction: self.transaction.take(), lsn, facts: None };
+                let mark = Mark { transaction: self.transaction.take(), lsn };
                 commits.push_back(Commit {
                     keys: mem::take(&mut self.changes.keys),
                     mark,
                     is_transaction: true,
                 });
             }
-            kind => self.changes.on_message(kind, message, &self.subject, &self.tables)?,
+            kind => self.changes.on_message(kind, message, &self.subject, &self.decoding)?,
         }
         Ok(())
-    }
-
-    /// Deletes all keys of a table that may have changed unseen, or whose changes are unseen now.
-    fn inspect(&mut self, tables: Vec<Table>, commits: &mut VecDeque<Commit<Mark>>) {
-        let (mut keys, facts) = (Keys::default(), facts_of(&self.subject, &tables));
-        for (template, table) in self.subject.templates.iter().zip(&tables) {
-            let is_whole =
-                |facts: &BTreeSet<String>| facts.iter().any(|fact| fact.starts_with("publication"));
-            let has_changed = self
-                .facts
-                .get(&template.to_string())
-                .is_some_and(|old| !old.is_subset(&table.facts) || !is_whole(old));
-            if has_changed || !table.is_published {
-                keys.add_extent(template.extent());
-                let cause = table
-                    .problems
-                    .last()
-                    .map_or("its table or publication has been altered", String::as_str);
-                self.warnings.warn(format!("deleting all keys of {template}: {cause}"));
-            }
-        }
-        self.tables = tables;
-        if !keys.is_empty() || facts != self.facts {
-            self.facts = facts.clone();
-            commits.push_back(Commit {
-                keys,
-                mark: Mark { facts: Some(facts), ..Mark::default() },
-                is_transaction: false,
-            });
-        }
     }
 }
 
@@ -300,49 +224,6 @@ impl Display for Position {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         write!(out, "{:X}/{:X}", self.lsn >> 32, self.lsn as u32)
     }
-}
-
-fn facts_of(subject: &Subject, tables: &[Table]) -> Facts {
-    subject
-        .templates
-        .iter()
-        .zip(tables)
-        .map(|(template, table)| (template.to_string(), table.facts.clone()))
-        .collect()
-}
-
-/// `None` if there is no such slot, and `Some(None)` if it is lost.
-fn confirmed(
-    control: &mut Connection,
-    slot: &str,
-    start: Start,
-) -> Result<Option<Option<u64>>, Trouble> {
-    let row = control.row(&format!(
-        "SELECT confirmed_flush_lsn, wal_status, active, plugin = 'pgoutput' AND database = current_database()
-        FROM pg_replication_slots WHERE slot_name = '{slot}'"
-    ))?;
-    let Some([confirmed, status, is_active, is_ours]) = row else { return Ok(None) };
-    if is_ours != "t" || (is_active == "t" && matches!(start, Start::First)) {
-        return Err(Trouble::unfit(format!(
-            "another program has the slot {slot}: add ?slot=NAME to the URL"
-        )));
-    }
-    Ok(Some(lsn(&confirmed).ok().filter(|_| status != "lost")))
-}
-
-fn create_slot(stream: &mut Connection, slot: &str, is_temporary: bool) -> Result<u64, Trouble> {
-    tracing::info!(
-        "making the slot {slot}, which waits for open transactions, and on a standby for pg_log_standby_snapshot() on its primary"
-    );
-    let lifetime = if is_temporary { "TEMPORARY" } else { "" };
-    stream.patience = SLOT_PATIENCE;
-    let [_, start, _, _] = stream
-        .row(&format!(
-            "CREATE_REPLICATION_SLOT {slot} {lifetime} LOGICAL pgoutput NOEXPORT_SNAPSHOT"
-        ))?
-        .unwrap_or_default();
-    stream.patience = PATIENCE;
-    lsn(&start)
 }
 
 fn gap_if_lost(trouble: Trouble) -> Trouble {

@@ -2,17 +2,19 @@
 
 use bytes::Buf;
 
-use super::changes::Changes;
-use super::checks::Table;
-use crate::pipeline::offline::{list, subject};
+use super::changes::{Changes, Decoding, Target};
+use crate::pipeline::offline::{list, subject, syntaxes};
 use crate::pipeline::trouble::Trouble;
 
-/// Those between a transaction's begin and its commit.
+/// Those between a transaction's begin and its commit. Every template is of the relation 1.
 pub fn read_pgoutput(messages: &[&[u8]]) -> Result<Vec<String>, Trouble> {
     let (subject, mut changes, mut deleted) = (subject(), Changes::default(), Vec::new());
-    let tables: Vec<_> = subject.templates.iter().map(|_| Table::default()).collect();
+    let mut decoding = Decoding::default();
+    for (template, syntaxes) in syntaxes().into_iter().enumerate() {
+        decoding.add([1].into_iter(), Target { template, syntaxes, has_old_values: true });
+    }
     for mut message in messages.iter().copied() {
-        changes.on_message(message.try_get_u8()?, message, &subject, &tables)?;
+        changes.on_message(message.try_get_u8()?, message, &subject, &decoding)?;
     }
     list(changes.keys, &mut deleted);
     Ok(deleted)

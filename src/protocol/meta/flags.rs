@@ -20,6 +20,7 @@ pub struct Flags {
     pub client_flags: u32,
     pub compare: Option<u64>,
     pub new_cas: Option<NonZeroU64>,
+    pub guard: Option<NonZeroU64>,
     pub mode: Option<u8>,
     pub initial: u64,
     pub delta: Option<u64>,
@@ -68,6 +69,9 @@ impl Flags {
             b'F' => self.client_flags = number(value).ok_or(Failure::BadFormat)?,
             b'C' => self.compare = Some(unsigned(Failure::BadFlagValue)?),
             b'E' => self.new_cas = NonZeroU64::new(unsigned(Failure::BadFlagValue)?),
+            b'G' => {
+                self.guard = Some(number(value).and_then(NonZeroU64::new).ok_or(Failure::BadFlag)?)
+            }
             b'J' => self.initial = unsigned(Failure::BadInitialFlag)?,
             b'D' => self.delta = Some(unsigned(Failure::BadDeltaFlag)?),
             b'M' => self.mode = Some(value.first().copied().unwrap_or(b' ')),

@@ -94,6 +94,7 @@ fn store(flags: &Flags) -> Result<Command, Failure> {
         outdates: true,
         accepts_outdated: flags.has(b'I'),
         creates: create.is_some(),
+        guard: flags.guard,
         ..Store::new(mode, flags.client_flags, exptime, flags.compare)
     }))
 }

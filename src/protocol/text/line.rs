@@ -65,7 +65,7 @@ pub fn parse(text: &[u8]) -> Line<'_> {
         b"lease-set" => return lease_set(arguments),
         b"delete-prefix" => about_a_word(Command::DeletePrefix, arguments),
         b"flush-pool" => about_a_word(Command::FlushPool, arguments),
-        b"delete" | b"incr" | b"decr" | b"touch" => keyed(name, arguments),
+        b"delete" | b"incr" | b"decr" | b"touch" | b"guard" => keyed(name, arguments),
         b"" | b"get" | b"gets" | b"gat" | b"gats" | b"lease-get" => Failure::BadFormat.into(),
         _ if text.len() == 1 => Failure::BadFormat.into(),
         _ => admin::parse(name, arguments),
@@ -141,6 +141,8 @@ fn keyed<'a>(name: &[u8], arguments: &[&'a [u8]]) -> Request<'a> {
         (b"delete", _) => Err(Failure::BadDelete),
         (b"incr", [delta, ..]) => adjust(Direction::Increment, delta),
         (b"decr", [delta, ..]) => adjust(Direction::Decrement, delta),
+        (b"guard", []) => Ok(Command::Guard { is_forced: false }),
+        (b"guard", [b"always"]) => Ok(Command::Guard { is_forced: true }),
         (b"touch", [time, ..]) => exptime(time).map(Command::Touch).ok_or(Failure::BadExptime),
         _ => Err(Failure::BadFormat),
     };

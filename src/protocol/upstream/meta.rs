@@ -137,6 +137,7 @@ fn store(store: &Store, request: &Request, line: &mut Line) -> Purpose {
         .number(b" F", Some(store.flags))
         .time(if store.creates { b" N" } else { b" T" }, Some(store.exptime))
         .number(b" C", if fills { store.compare.map(of_token) } else { store.compare })
+        .number(b" G", store.guard.map(u64::from))
         .text(store.accepts_outdated, b" I")
         .new_cas(store.new_cas);
     if fills {

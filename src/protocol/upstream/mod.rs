@@ -66,6 +66,8 @@ pub struct Pipeline<T> {
     /// What the greeting has shown so far.
     apparent_dialect: Dialect,
     udp_ports: Vec<u16>,
+    /// `None` unless the server knows the command `guard`.
+    guards_keys: Option<bool>,
     /// Until the server asks for it.
     login: Option<Login>,
     output: Vec<u8>,
@@ -88,6 +90,7 @@ impl<T> Default for Pipeline<T> {
             dialect: None,
             apparent_dialect: Dialect::Classic,
             udp_ports: Vec::new(),
+            guards_keys: None,
             login: None,
             output: GREETING.into(),
             open_get: None,
@@ -114,6 +117,12 @@ impl<T> Pipeline<T> {
     /// As the greeting has shown them.
     pub fn udp_ports(&self) -> &[u16] {
         &self.udp_ports
+    }
+
+    /// `None` if the server can give no lease for a guarded fill of this key. Otherwise, whether
+    /// it guards any keys of its own accord.
+    pub fn guards(&self, key: &[u8]) -> Option<bool> {
+        self.guards_keys.filter(|_| is_word(key))
     }
 
     pub fn output_bytes(&self) -> usize {
@@ -173,7 +182,10 @@ impl<T> Pipeline<T> {
         // Text replies lack the CAS value, which the other protocols show.
         let suits_text = is_classic
             || matches!(request.form, Form::Text { .. })
-            || matches!(request.command, Command::Get(_) | Command::Delete(_))
+            || matches!(
+                request.command,
+                Command::Get(_) | Command::Delete(_) | Command::Guard { .. }
+            )
             || request.key.is_empty();
         if suits_text
             && is_word(request.key)

@@ -110,6 +110,9 @@ impl<T> Pipeline<T> {
             [Some(b"STAT"), Some(b"udp_ports"), Some(list)] => {
                 self.udp_ports = list.split(|&byte| byte == b',').filter_map(number).collect();
             }
+            [Some(b"STAT"), Some(b"guarded_families"), Some(count)] => {
+                self.guards_keys = Some(count != b"0");
+            }
             [Some(b"STAT" | b"STORED"), ..] => {}
             // It is not offered sooner, since a server that wants none would store it.
             _ if line == Failure::Unauthenticated.line().as_bytes() => {

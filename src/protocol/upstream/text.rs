@@ -98,6 +98,10 @@ fn write_line(request: &Request, is_native: bool, out: &mut Vec<u8>) -> Option<(
             start(b"touch ", request.key);
             write_number(b" ", exptime.number(), out);
         }
+        Command::Guard { is_forced } => {
+            start(b"guard ", request.key);
+            start(if is_forced { b" always" } else { b"" }, b"");
+        }
         Command::FlushAll(None) => start(b"flush_all", b""),
         Command::FlushAll(Some(delay)) => write_number(b"flush_all ", delay.number(), out),
         Command::FlushPool => start(b"flush-pool ", request.value),
@@ -109,7 +113,7 @@ fn write_line(request: &Request, is_native: bool, out: &mut Vec<u8>) -> Option<(
 }
 
 fn write_store(request: &Request, store: &Store, is_native: bool, out: &mut Vec<u8>) -> Option<()> {
-    if store.new_cas.is_some() || store.accepts_outdated || store.creates {
+    if store.new_cas.is_some() || store.accepts_outdated || store.creates || store.guard.is_some() {
         return None;
     }
     let (verb, token, cas): (&[u8], _, _) = match (store.mode, store.compare) {

@@ -24,7 +24,7 @@ use super::tally::Tally;
 use super::tasks::TaskId;
 use crate::protocol::upstream::{Dialect, Pipeline};
 use crate::protocol::{Command, Failure, HOT_MISS_TOKEN, Reply, Request, Store, StoreMode};
-use crate::topology::{Address, Fault, Terms, stable_hash};
+use crate::topology::{Address, Fault, Terms};
 use datagrams::{Datagrams, LargeKeys};
 use recovery::Recovery;
 
@@ -177,7 +177,7 @@ impl Backends {
                 self.backends.push(Backend {
                     server: Arc::clone(server),
                     terms: None,
-                    token_mask: stable_hash(server.address.to_string().as_bytes()) >> 2,
+                    token_mask: server.id >> 2,
                     link: None,
                     waiting: VecDeque::new(),
                     recovery: Recovery::default(),
@@ -214,23 +214,12 @@ impl Backends {
         request: &Request,
         terms: &Terms,
     ) -> bool {
-        let backend = &self.backends[id.0];
-        let is_next = backend.server.health() == Health::Up && backend.waiting.is_empty();
-        let is_usable = |link: &Link| {
-            link.pipeline.dialect().is_some()
-                && !link.is_outdated
-                && (link.outages == backend.server.outages()
-                    || link.pipeline.tags().next().is_some())
-        };
-        let Some(link) = backend.link.filter(|link| is_next && is_usable(&self.links[link.0]))
-        else {
-            return false;
-        };
+        let Some(link) = self.ready_link(id) else { return false };
         let mut request = *request;
         if let Command::Store(Store { mode: StoreMode::LeaseSet, compare: Some(token), .. }) =
             &mut request.command
         {
-            *token ^= backend.token_mask;
+            *token ^= self.backends[id.0].token_mask;
         }
         let link = if self.policy.uses_datagrams { self.choose_link(link, &request) } else { link };
         if let Err(failure) =
@@ -239,6 +228,24 @@ impl Backends {
             self.fates.push_back((asker, Fate::Refused(failure)));
         }
         true
+    }
+
+    /// `None` unless the server is ready for a request. Then as [`Pipeline::guards`].
+    pub fn guards(&self, id: BackendId, key: &[u8]) -> Option<Option<bool>> {
+        self.ready_link(id).map(|link| self.links[link.0].pipeline.guards(key))
+    }
+
+    #[inline]
+    fn ready_link(&self, id: BackendId) -> Option<LinkId> {
+        let backend = &self.backends[id.0];
+        let is_next = backend.server.health() == Health::Up && backend.waiting.is_empty();
+        let is_usable = |link: &Link| {
+            link.pipeline.dialect().is_some()
+                && !link.is_outdated
+                && (link.outages == backend.server.outages()
+                    || link.pipeline.tags().next().is_some())
+        };
+        backend.link.filter(|link| is_next && is_usable(&self.links[link.0]))
     }
 
     pub fn on_received(&mut self, id: LinkId, bytes: &[u8], mut sink: impl FnMut(Asker, Reply)) {
@@ -287,6 +294,9 @@ impl Backends {
         }
         if let Some(dialect) = dialect.filter(|_| !was_greeted) {
             backend.server.deletes_prefixes.store(dialect == Dialect::Lookaside, Relaxed);
+            self.fleet
+                .has_guarding_server
+                .fetch_or(link.pipeline.guards(b"") == Some(true), Relaxed);
             if role == Role::Serving {
                 self.release(backend_id);
             }
@@ -345,7 +355,7 @@ impl Backends {
 
     /// The task cannot be written yet, or at all.
     #[cold]
-    fn hold(&mut self, id: BackendId, task: TaskId, terms: &Terms) {
+    pub fn hold(&mut self, id: BackendId, task: TaskId, terms: &Terms) {
         let health = self.backends[id.0].server.health();
         if health == Health::Down {
             return self.fates.push_back((Asker::Task(task), Fate::Failed(Fault::Down)));

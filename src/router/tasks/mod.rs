@@ -7,6 +7,7 @@
 
 mod failover;
 mod gather;
+mod guarding;
 mod warm_up;
 
 use std::collections::VecDeque;
@@ -16,11 +17,14 @@ use std::time::Duration;
 use slab::Slab;
 
 use super::answers::Answers;
+use super::fleet::Fleet;
+use super::guard::{KeyRules, Leases};
 use super::outcome::{self, KeptOutcome, Outcome};
 use super::window::Load;
 use super::{Order, Plan};
 use crate::protocol::{Command, Failure, Form, Reply, Request};
 use crate::topology::{Fault, Operation, Query, Route, RouteId, Targets, Verdict, nth_child};
+pub use guarding::Departure;
 pub use warm_up::HOLD_OFF_SECONDS;
 
 /// A buffer that a value has grown past this is not kept for the next job.
@@ -52,6 +56,8 @@ struct Job<T> {
     is_warming_up: bool,
     /// It adds what another job has read on the warm side.
     is_copy: bool,
+    /// Those that a miss has taken so far, or that a fill comes with.
+    leases: Option<Box<Leases>>,
 }
 
 struct Task {
@@ -76,6 +82,12 @@ enum Parent {
 
 enum State {
     Leaf,
+    /// A leaf whose fill is on its way to a server without leases.
+    Filling {
+        token: u64,
+    },
+    /// A leaf that deletes in place of such a fill, or after it.
+    Dropping,
     Gathering(gather::Gathering),
     /// With the first child's destination, if that child is one server.
     FailingOver(Option<usize>),
@@ -90,6 +102,8 @@ pub struct Tasks<T> {
     pub now: Duration,
     pub departures: VecDeque<TaskId>,
     pub answers: Answers<T>,
+    pub rules: Option<Box<dyn KeyRules>>,
+    fleet: Arc<Fleet>,
     jobs: Slab<Job<T>>,
     tasks: Slab<Task>,
     spare_buffers: Vec<Vec<u8>>,
@@ -113,11 +127,17 @@ impl<T> Job<T> {
         }
     }
 
+    /// Without its routing prefix.
+    #[inline]
+    fn key(&self) -> &[u8] {
+        self.bytes[..self.flags_start].get(self.prefix_bytes..).unwrap_or_default()
+    }
+
     #[inline]
     fn query(&self, command: Command, now: Duration) -> Query<'_> {
         let request = self.request(command);
         Query {
-            key: request.key.get(self.prefix_bytes..).unwrap_or_default(),
+            key: self.key(),
             operation: Operation::of(&request),
             unix_time: now.as_secs() as u32,
             serial: self.serial,
@@ -131,11 +151,13 @@ impl<T> Job<T> {
 }
 
 impl<T> Tasks<T> {
-    pub fn new(answers: Answers<T>) -> Self {
+    pub fn new(answers: Answers<T>, fleet: Arc<Fleet>) -> Self {
         Self {
             now: Duration::ZERO,
             departures: VecDeque::new(),
             answers,
+            rules: None,
+            fleet,
             jobs: Slab::new(),
             tasks: Slab::new(),
             spare_buffers: Vec::new(),
@@ -157,7 +179,14 @@ impl<T> Tasks<T> {
     }
 
     #[inline]
-    pub fn start(&mut self, plan: &Arc<Plan>, ticket: T, client: u64, request: &Request) -> Order {
+    pub fn start(
+        &mut self,
+        plan: &Arc<Plan>,
+        ticket: T,
+        client: u64,
+        request: &Request,
+        leases: Option<Leases>,
+    ) -> Order {
         if matches!(request.command, Command::FlushPool) {
             return self.flush_pool(plan, ticket, request);
         }
@@ -180,6 +209,14 @@ impl<T> Tasks<T> {
             command => command,
         };
         let job = self.add_job(plan, Some(ticket), client, request, prefix_bytes);
+        match leases {
+            Some(leases) => {
+                let job = &mut self.jobs[job.0];
+                (job.serial, job.leases) = (leases.serial, Some(Box::new(leases)));
+            }
+            None if command.is_change() && self.rules.is_some() => self.note_change(job),
+            None => {}
+        }
         match targets {
             Targets::One(root) if !request.key.is_empty() => {
                 self.spawn(job, root, command, Parent::Client);
@@ -222,6 +259,7 @@ impl<T> Tasks<T> {
     #[inline]
     fn report(&mut self, job: JobId, parent: Parent, outcome: &Outcome) {
         match parent {
+            Parent::Client if self.guard_miss(job, outcome) => {}
             Parent::Client => {
                 let job = &mut self.jobs[job.0];
                 if let Some(ticket) = job.ticket.take() {
@@ -240,7 +278,9 @@ impl<T> Tasks<T> {
             State::SeekingHit(_) => self.seek_hit(id, slot, outcome),
             State::WarmingUp(step) => self.warm_up(id, step, outcome),
             State::Sweeping(_) => self.await_copies(id),
-            State::Leaf => unreachable!("a leaf has no children"),
+            State::Leaf | State::Filling { .. } | State::Dropping => {
+                unreachable!("a leaf has no children")
+            }
         }
     }
 
@@ -311,6 +351,7 @@ impl<T> Tasks<T> {
             Some([]) => self.answers.give(ticket, request, &Reply::Ok),
             Some(servers @ &[first, ..]) => {
                 let job = self.add_job(plan, Some(ticket), 0, request, 0);
+                self.note_change(job);
                 let id = self.add_task(job, first, Command::FlushAll(None), Parent::Client);
                 self.start_all(id, servers, Verdict::Worst, false);
             }
@@ -375,6 +416,7 @@ impl<T> Tasks<T> {
             tasks: 0,
             is_warming_up: false,
             is_copy: false,
+            leases: None,
         }))
     }
 
@@ -388,7 +430,11 @@ impl<T> Tasks<T> {
     fn release(&mut self, job: JobId) {
         self.jobs[job.0].tasks -= 1;
         if self.jobs[job.0].tasks == 0 {
-            let mut bytes = self.jobs.remove(job.0).bytes;
+            let mut job = self.jobs.remove(job.0);
+            if let Some(ticket) = job.ticket.take() {
+                self.answer_guarded_miss(ticket, &mut job);
+            }
+            let mut bytes = job.bytes;
             self.held_bytes -= bytes.len();
             if bytes.capacity() <= KEPT_BUFFER_BYTES {
                 bytes.clear();

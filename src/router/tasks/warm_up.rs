@@ -35,6 +35,7 @@ impl<T> Tasks<T> {
             }
             command @ Command::Get(_) => self.take_step(id, Step::ReadingCold, cold, command),
             Command::Store(Store { mode: StoreMode::LeaseSet, .. })
+            | Command::Guard { .. }
             | Command::Touch(_)
             | Command::Inspect => self.leave_to(id, cold),
             _ => self.take_step(id, Step::DeletingWarm, warm, Command::delete(0)),

@@ -14,7 +14,6 @@ use super::connections::Connections;
 use super::crew::Link;
 use super::datagrams::Datagrams;
 use super::executor::Executor;
-use super::following::Following;
 use super::hot_keys::Sampler;
 use super::inbox::Inbox;
 use super::mail::{Client, Mailbox, Outboxes, Ticket};
@@ -81,6 +80,8 @@ impl Core {
     ) -> io::Result<Self> {
         let executor =
             Executor::new(shared, id).ok_or_else(|| io::Error::other("its shard is taken"))?;
+        let mut router = shared.routing.as_ref().map(|routing| Box::new(routing.router(id)));
+        router.iter_mut().for_each(|router| executor.key_rules.tell(router));
         let now = Instant::now();
         Ok(Self {
             phase: Phase::Unstarted,
@@ -96,7 +97,7 @@ impl Core {
                 buffers: BufferPool::default(),
                 gap_lists: BufferPool::default(),
                 sampler: Sampler::new(&shared.cores[id.0].hot_keys),
-                router: shared.routing.as_ref().map(|routing| Box::new(routing.router(id))),
+                router,
             },
             inbox: Inbox::default(),
             connections: Connections::default(),
@@ -241,8 +242,10 @@ impl Service for Core {
         self.wait(driver)?;
         self.now = Instant::now();
         self.context.executor.advance_to(self.shared.clock.moment(self.now));
-        self.context.executor.is_behind =
-            self.shared.following.as_ref().is_some_and(Following::is_behind);
+        let Context { executor, router, .. } = &mut self.context;
+        if executor.key_rules.refresh(self.shared) {
+            router.iter_mut().for_each(|router| executor.key_rules.tell(router));
+        }
 
         let mut served = false;
         if self.context.router.is_some() {

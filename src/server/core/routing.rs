@@ -39,10 +39,10 @@ impl Core {
         self.routed_answers.drain(|answer| match answer.ticket.client {
             Client::Connection(stream) => {
                 self.connections
-                    .with_session(stream, |session| session.take_routed_answer(&answer, context));
+                    .with_session(stream, |session| session.take_routed_answer(answer, context));
             }
             Client::Datagram(index) => {
-                self.datagrams.session(index).take_routed_answer(&answer, context)
+                self.datagrams.session(index).take_routed_answer(answer, context)
             }
             Client::Local(_) => unreachable!("the own store routes nothing"),
         });

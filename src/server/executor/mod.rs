@@ -6,9 +6,10 @@ mod report;
 mod write;
 
 use super::counters::Counters;
+use super::key_rules::KeyRules;
 use super::shared::Shared;
 use super::watch;
-use crate::protocol::{Command, Exptime, Reply, Request, Topic, encode};
+use crate::protocol::{Command, Exptime, Reply, Request, Topic, VOID_GUARD_TOKEN, encode};
 use crate::store::{Key, Moment, Reader, Shard, ShardId, Token, UnixTime};
 pub use read::Read;
 use report::Reporter;
@@ -32,7 +33,7 @@ pub struct Caller {
     pub guard: Guard,
 }
 
-/// Where a connection stands with a key under `--guard-fills`.
+/// Where a connection stands with a key whose fills are guarded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Guard {
     /// The key is not guarded. As an outcome: nothing has changed.
@@ -41,6 +42,11 @@ pub enum Guard {
     Ready,
     /// It has missed, so its next set or add is a fill.
     Holding(Token),
+}
+
+impl Guard {
+    /// Its fill is dropped.
+    pub const VOID: Self = Self::Holding(Token(VOID_GUARD_TOKEN));
 }
 
 /// The shards must first tidy, to make room. The call has had no effect.
@@ -52,8 +58,7 @@ pub struct Executor {
     pub counters: &'static Counters,
     pub shard: Shard<'static>,
     pub reader: Reader<'static>,
-    /// By more than `--max-lag`, as of this turn.
-    pub is_behind: bool,
+    pub key_rules: KeyRules,
     reporter: Reporter,
     moment: Moment,
     /// Rises by one for each request, and by more for those that copy much.
@@ -71,7 +76,7 @@ impl Executor {
             shard: shared.store.claim(id)?,
             reader: shared.store.reader(),
             reporter: Reporter::new(shared, id, moment.seconds()),
-            is_behind: false,
+            key_rules: KeyRules::new(shared),
             moment,
             work: 0,
         })
@@ -120,6 +125,7 @@ impl Executor {
             Command::EndOfGet => encode(call.request, &Reply::End, out),
             Command::Get(fetch) => return self.get(call, fetch, out),
             Command::LeaseGet => self.lease_get(call, out),
+            Command::Guard { is_forced } => self.guard(call, *is_forced, out),
             Command::Touch(exptime) => self.touch(call, *exptime, out),
             Command::Inspect => self.inspect(call, out),
             Command::Store(_)

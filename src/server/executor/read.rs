@@ -2,10 +2,10 @@
 
 use super::report::listed;
 use super::{BYTES_PER_WORK, Call, Executor, Guard, NotYet};
-use crate::protocol::{Command, Exptime, Fetch, Hit, Reply, encode};
+use crate::protocol::{Command, Exptime, Fetch, Hit, Reply, VOID_GUARD_TOKEN, encode};
 use crate::server::counters::Counter;
 use crate::store::{
-    Attributes, Grant, Holders, Item, Key, Kind, Lookup, Refusal, State, Summary, Token, UnixTime,
+    Attributes, Grant, Holders, Item, Kind, Lookup, Refusal, State, Summary, UnixTime,
 };
 
 /// How a read of any shard went.
@@ -68,11 +68,6 @@ impl Executor {
         }
     }
 
-    /// Whether the database's log could name it.
-    pub fn doubts(&self, key: Key) -> bool {
-        self.shared.following.as_ref().is_some_and(|following| following.covers(key.bytes))
-    }
-
     /// The item stays, for when the cache has caught up. No lease is taken, so no fill that needs one stores.
     #[cold]
     pub fn miss_for_lag(&mut self, call: &Call, out: &mut Vec<u8>) -> Guard {
@@ -83,7 +78,7 @@ impl Executor {
             _ => Reply::Miss,
         };
         encode(call.request, &reply, out);
-        if call.caller.guard == Guard::Off { Guard::Off } else { Guard::Holding(Token(0)) }
+        if call.caller.guard == Guard::Off { Guard::Off } else { Guard::VOID }
     }
 
     pub(super) fn get(
@@ -150,6 +145,18 @@ impl Executor {
     fn guard_after_miss(&mut self, call: &Call) -> Option<Grant> {
         (call.caller.guard != Guard::Off)
             .then(|| self.shard.lease(call.key, Holders::Many, self.moment))
+    }
+
+    /// Gives a router the lease that a miss on a connection of its client's own would have taken.
+    pub(super) fn guard(&mut self, call: &Call, is_forced: bool, out: &mut Vec<u8>) {
+        let key = call.key;
+        if !is_forced && !self.key_rules.guards(key.bytes) {
+            return encode(call.request, &Reply::NotFound, out);
+        }
+        let may_fill = !self.key_rules.must_miss(key.bytes);
+        let token = may_fill.then(|| self.shard.lease(key, Holders::Many, self.moment).token());
+        let token = token.flatten().map_or(VOID_GUARD_TOKEN, |token| token.0);
+        encode(call.request, &Reply::Number(token, Hit::default()), out);
     }
 
     pub(super) fn lease_get(&mut self, call: &Call, out: &mut Vec<u8>) {

@@ -45,7 +45,7 @@ impl Executor {
         };
         // Once a reader can miss, its lease must stand, or nobody might fill the key.
         let ends_item = match &call.request.command {
-            Command::Store(store) if is_guard_valid.is_some() && is_fill(store) => false,
+            Command::Store(store) if is_guard_valid.is_some() && store.may_be_fill() => false,
             Command::Store(Store {
                 mode: StoreMode::Set | StoreMode::Replace, exptime, ..
             }) => self.is_past(*exptime),
@@ -56,7 +56,7 @@ impl Executor {
             self.shard.void_leases(key);
         }
         let voids = match (&call.request.command, is_guard_valid) {
-            (Command::Store(store), Some(is_valid)) if is_fill(store) => {
+            (Command::Store(store), Some(is_valid)) if store.may_be_fill() => {
                 self.fill(call, store, is_valid, out)?;
                 return Ok(Guard::Ready);
             }
@@ -310,8 +310,4 @@ impl Executor {
     fn has_cas(&self, item: &Summary, cas: u64) -> bool {
         self.shared.settings.uses_cas && item.cas == cas
     }
-}
-
-fn is_fill(store: &Store) -> bool {
-    matches!((store.mode, store.compare), (StoreMode::Set, None) | (StoreMode::Add, _))
 }

@@ -5,33 +5,35 @@ pub mod plan;
 
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
+use std::{process, thread};
 
 use crossbeam::queue::SegQueue;
 use socket2::Socket;
 
 use super::error::StartError;
-use super::process;
 use super::shared::Shared;
 use super::sockets::patiently;
-use crate::debt::Debt;
 use crate::directory::{DirectoryLock, Lineage};
 use crate::pipeline::{self, Access, Beginning, Pipeline, Plan, Storage, Trouble};
 use crate::store::ShardId;
-use crate::time::unix_time;
-use crate::topology::{Address, Invalidation};
+use crate::topology::{Address, Invalidation, Topology};
 use crate::wire::Wire;
+use options::MaxLag;
 use plan::Planner;
 
 /// It serves the pipeline's connections.
 const HOST: ShardId = ShardId(0);
+/// How long a start waits for the pipeline before it says that it serves.
+const START_TIMEOUT: Duration = Duration::from_secs(2);
+const START_POLL_INTERVAL: Duration = Duration::from_millis(2);
+/// `EX_IOERR`
+const EXIT_CANNOT_START: i32 = 74;
 
 pub struct Following {
     pub pipeline: Pipeline,
     planner: Planner,
     max_lag: Option<Duration>,
-    /// What the log can name, as of the start.
-    extents: Vec<Debt>,
     /// Connections that a core has yet to take.
     knocks: SegQueue<Socket>,
     _lock: DirectoryLock,
@@ -54,13 +56,12 @@ impl Following {
         let lock = lock.map_err(StartError::directory("--state-dir", &directory))?;
         let storage =
             Storage { directory, journal_bytes: options.journal_limit.saturating_mul(1 << 20) };
-        let (extents, unfit) = (plan.subject.extents(), cannot_follow(&plan));
+        let unfit = cannot_follow(&plan);
         let beginning = Beginning { replay_from: options.replay_from, ..beginning };
         Ok(Self {
             pipeline: Pipeline::prepare(plan, storage, beginning).map_err(unfit)?,
-            max_lag: options.max_lag,
+            max_lag: options.lag_limit(),
             planner,
-            extents,
             knocks: SegQueue::new(),
             _lock: lock,
         })
@@ -76,13 +77,23 @@ impl Following {
                 Wire::new(ours.into())
             }
         });
-        let locate = Arc::new(|key: &[u8]| match &shared.routing {
-            Some(routing) => routing.fleet.edition().topology.holders_of(key, unix_time()),
-            None => vec![Address::Local],
+        let with_topology = Arc::new(|visit: &mut dyn FnMut(&Topology)| {
+            shared.routing.iter().for_each(|routing| visit(&routing.fleet.edition().topology));
         });
-        if let Err(error) = self.pipeline.start(&Access { connect, locate }) {
+        if let Err(error) = self.pipeline.start(Access { connect, with_topology }) {
             tracing::error!("stopping, because the pipeline cannot start: {error}");
-            process::request_stop();
+            process::exit(EXIT_CANNOT_START);
+        }
+    }
+
+    /// So that whoever waits for the start does not, as a rule, find that keys miss.
+    pub fn await_catching_up(&self) {
+        let (status, began) = (&self.pipeline.status, Instant::now());
+        while status.own_lag().is_none() || status.coverage.snapshot().suspends_any() {
+            if began.elapsed() > START_TIMEOUT || status.suspended_rules() > 0 {
+                return;
+            }
+            thread::sleep(START_POLL_INTERVAL);
         }
     }
 
@@ -90,7 +101,7 @@ impl Following {
     pub fn replan(&self, file: &Invalidation) -> Result<Option<Plan>, String> {
         let (old, plan) = (self.pipeline.plan(), self.planner.plan(file)?);
         if plan.subject != old.subject {
-            pipeline::check(&plan.subject)
+            (self.pipeline.check_change(&plan.subject))
                 .map_err(|trouble| cannot_follow(&plan)(trouble).to_string())?;
         }
         Ok(Some(plan).filter(|plan| *plan != *old))
@@ -102,11 +113,11 @@ impl Following {
 
     #[inline]
     pub fn is_behind(&self) -> bool {
-        self.max_lag.is_some_and(|most| self.pipeline.status.lag().is_none_or(|lag| lag > most))
+        self.max_lag.is_some_and(|most| self.pipeline.status.own_lag().is_none_or(|lag| lag > most))
     }
 
-    pub fn covers(&self, key: &[u8]) -> bool {
-        self.extents.iter().any(|extent| extent.covers(key))
+    pub fn has_own_max_lag(&self) -> bool {
+        matches!(self.planner.options.max_lag, Some(MaxLag::Of(_)))
     }
 }
 

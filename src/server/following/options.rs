@@ -1,5 +1,6 @@
 //! The pipeline's flags.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -9,6 +10,20 @@ use crate::pipeline::Template;
 use crate::server::options::{duration, megabytes};
 
 const MIN_MAX_LAG: Duration = Duration::from_millis(20);
+const DEFAULT_MAX_LAG: Duration = Duration::from_secs(30);
+/// Each takes a thread and a connection for each lane.
+const MAX_REPEATS: usize = 8;
+const MAX_REPEAT_DELAY: Duration = Duration::from_secs(86_400);
+
+#[derive(Clone, Copy)]
+pub enum MaxLag {
+    Off,
+    Of(Duration),
+}
+
+/// In order, and each once.
+#[derive(Clone)]
+pub struct Delays(pub Vec<Duration>);
 
 /// It is not `Debug`, and the URL is parsed later, so that no error shows a password.
 #[derive(Clone, Args)]
@@ -25,7 +40,11 @@ pub struct FollowOptions {
     #[arg(long, value_name = "TABLE=KEY")]
     pub invalidate: Vec<Template>,
 
-    /// No statement names keys, so a gap or --max-lag need cost only those of the templates
+    /// Statements name keys, so a gap or lag costs every key, not only those of the templates
+    #[arg(long, conflicts_with = "templates_only")]
+    pub statement_keys: bool,
+
+    /// Ignore any keys that statements name
     #[arg(long)]
     pub templates_only: bool,
 
@@ -33,11 +52,15 @@ pub struct FollowOptions {
     #[arg(long, value_name = "FILE")]
     pub password_file: Option<PathBuf>,
 
-    /// Answer misses while further behind the database than this, such as 500ms
-    #[arg(long, value_name = "TIME", value_parser = max_lag, conflicts_with = "config")]
-    pub max_lag: Option<Duration>,
+    /// Answer misses while further behind the database than this, or off [default: 30s]
+    #[arg(long, value_name = "TIME", value_parser = max_lag)]
+    pub max_lag: Option<MaxLag>,
 
-    /// A cluster that misses more deletes than this is flushed instead
+    /// Repeat each delete after these times, to remove a fill that came late; or off
+    #[arg(long, value_name = "TIMES", default_value = "1s,10s", value_parser = delays)]
+    pub delete_again: Delays,
+
+    /// A cluster that misses more deletes than this loses all its templates' keys instead
     #[arg(long, value_name = "MB", default_value = "256", value_parser = megabytes)]
     pub journal_limit: u64,
 
@@ -62,11 +85,32 @@ impl FollowOptions {
             || self.max_lag.is_some()
             || self.replay_from.is_some()
     }
+
+    pub fn lag_limit(&self) -> Option<Duration> {
+        match self.max_lag {
+            None => Some(DEFAULT_MAX_LAG),
+            Some(MaxLag::Of(limit)) => Some(limit),
+            Some(MaxLag::Off) => None,
+        }
+    }
 }
 
-fn max_lag(text: &str) -> Result<Duration, &'static str> {
-    duration(text)
-        .and_then(|lag| if lag < MIN_MAX_LAG { Err("it must be at least 20ms") } else { Ok(lag) })
+fn max_lag(text: &str) -> Result<MaxLag, &'static str> {
+    match duration(text) {
+        _ if text == "off" => Ok(MaxLag::Off),
+        Ok(lag) if lag >= MIN_MAX_LAG => Ok(MaxLag::Of(lag)),
+        _ => Err("it must be off, or a time of at least 20ms"),
+    }
+}
+
+fn delays(text: &str) -> Result<Delays, &'static str> {
+    const SHAPE: &str = "it must be off, or up to 8 times from 1ms to a day, such as 1s,10s";
+    let is_allowed =
+        |delay: &Duration| (Duration::from_millis(1)..=MAX_REPEAT_DELAY).contains(delay);
+    let delays = text.split(',').filter(|_| text != "off");
+    let delays = delays.map(|text| duration(text.trim()).ok().filter(is_allowed));
+    let delays = delays.collect::<Option<BTreeSet<_>>>().filter(|it| it.len() <= MAX_REPEATS);
+    Ok(Delays(delays.ok_or(SHAPE)?.into_iter().collect()))
 }
 
 fn past_time(text: &str) -> Result<u32, &'static str> {

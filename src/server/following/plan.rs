@@ -1,12 +1,13 @@
 //! What to follow and where to send it, from the flags and the deployment file together.
 
+use std::collections::HashSet;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::time::Duration;
 use std::{env, path};
 
 use super::options::FollowOptions;
-use crate::pipeline::{Database, Plan, Subject, Template};
+use crate::pipeline::{Database, Plan, StatementKeys, Subject, Template};
 use crate::server::error::StartError;
 use crate::text_file;
 use crate::topology::Invalidation;
@@ -48,23 +49,33 @@ impl Planner {
         )?)?;
         database.password = self.password.clone().or(database.password);
         let mut templates = [templates(file)?, options.invalidate.clone()].concat();
-        templates.dedup();
-        let statements_name_keys = !(options.templates_only || file.is_templates_only);
-        if templates.is_empty() && !statements_name_keys {
-            return Err("with templates only, and no template, nothing would be deleted".into());
-        }
+        let mut seen = HashSet::new();
+        templates.retain(|template| seen.insert(template.to_string()));
+        let are_expected =
+            options.statement_keys || file.has_statement_keys || templates.is_empty();
+        let statement_keys = match (options.templates_only || file.is_templates_only, are_expected)
+        {
+            (false, false) => StatementKeys::Possible,
+            (false, true) => StatementKeys::Expected,
+            (true, false) => StatementKeys::Ignored,
+            (true, true) if templates.is_empty() => {
+                return Err("with templates only, and no template, nothing would be deleted".into());
+            }
+            (true, true) => return Err("give templates only or statement keys, not both".into()),
+        };
         if let Some(lane) = file.lanes.iter().find(|lane| lane.routers.is_empty()) {
             return Err(format!(
                 "the cluster {} needs routers, to which the pipeline can send its deletes",
                 lane.name
             ));
         }
-        let tick = options.max_lag.map_or(MAX_TICK, |lag| MAX_TICK.min(lag / TICKS_IN_MAX_LAG));
+        let tick = options.lag_limit().map_or(MAX_TICK, |lag| MAX_TICK.min(lag / TICKS_IN_MAX_LAG));
         let scratch_directory =
             options.state_dir.clone().filter(|_| !options.dry_run).unwrap_or_else(env::temp_dir);
         Ok(Plan {
-            subject: Subject { database, templates, statements_name_keys, tick, scratch_directory },
+            subject: Subject { database, templates, statement_keys, tick, scratch_directory },
             lanes: file.lanes.clone(),
+            repeat_delays: options.delete_again.0.clone(),
             monitor_interval: options.monitor_interval,
         })
     }
@@ -79,7 +90,7 @@ fn database(url: &str) -> Result<Database, String> {
     url.trim().parse().map_err(|cause| format!("the database's URL: {cause}"))
 }
 
-fn templates(file: &Invalidation) -> Result<Vec<Template>, String> {
+pub fn templates(file: &Invalidation) -> Result<Vec<Template>, String> {
     file.templates
         .iter()
         .map(|text| text.parse().map_err(|cause| format!("invalidate: {cause}")))

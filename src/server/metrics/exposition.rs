@@ -8,7 +8,7 @@ use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
 
 use super::catalogue::STATS;
 use crate::histogram::{Histogram, Summary};
-use crate::pipeline::{DEADLINES, LaneReport, Pipeline};
+use crate::pipeline::{DEADLINES, LaneReport, Pipeline, TemplateCounts};
 use crate::router::Report;
 use crate::server::counters::Counter;
 use crate::server::routing::Routing;
@@ -80,6 +80,18 @@ fn of_pipeline(pipeline: &Pipeline, families: &mut Families) {
     };
     add("pipeline_lane_lag_seconds", "How far the lane is behind", |it| it.lag.as_secs_f64());
     add("pipeline_lane_backlog_bytes", "Its part of the journal", |it| it.backlog_bytes as f64);
+    let plan = pipeline.plan();
+    let mut add = |name, help, figure: fn(TemplateCounts) -> u64| {
+        let templates = plan.subject.templates.iter();
+        families.add_by(
+            "template",
+            name,
+            help,
+            templates.map(|it| (it, figure(status.template_counts(it)) as f64)),
+        );
+    };
+    add("pipeline_template_deletes_total", "Deletes of the template's keys", |it| it.deletes);
+    add("pipeline_template_hits_total", "Those that found an item", |it| it.hits);
     families.add_histogram(
         "pipeline_delivery_duration_seconds",
         "From sending a delete until its batch is acknowledged",

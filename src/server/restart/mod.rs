@@ -121,10 +121,6 @@ impl Restart {
         Ok((restart, store))
     }
 
-    pub fn has_predecessor(&self) -> bool {
-        self.predecessor.is_some()
-    }
-
     pub fn take_charge(
         mut self,
         crew: Crew,

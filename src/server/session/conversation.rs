@@ -6,8 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use super::{Context, Pause, Session, Standing};
 use crate::protocol::{Bookmark, Parser, Topics};
+use crate::router::Leases;
 use crate::server::dump::Progress;
 use crate::server::guards::Guards;
+use crate::store::Token;
 
 /// Programs of different versions exchange this, so a field keeps its name and meaning.
 #[derive(Default, Serialize, Deserialize)]
@@ -21,7 +23,10 @@ pub struct Conversation {
     pub output: Vec<u8>,
     is_finished: bool,
     is_unheard: bool,
-    guards: Option<Box<Guards>>,
+    guards: Option<Box<Guards<Token>>>,
+    routed_guards: Option<Box<Guards<Leases>>>,
+    /// A router, which guards its own clients, or the pipeline.
+    is_shared: bool,
     walk: Option<Box<Progress>>,
     watches: Option<u8>,
 }
@@ -54,6 +59,8 @@ impl Session {
             is_finished: self.pause == Some(Pause::Finished),
             is_unheard: self.unheard,
             guards: self.guards,
+            routed_guards: self.routed_guards,
+            is_shared: !self.may_guard,
             walk: self.walk.map(|walk| Box::new(walk.into_progress())),
             watches: self.subscription.map(|subscription| subscription.topics().0),
         }
@@ -73,7 +80,8 @@ impl Session {
         self.input = conversation.input;
         self.replies.tail(&mut context.buffers).extend(conversation.output);
         self.unheard = conversation.is_unheard;
-        self.guards = self.guards.take().map(|fresh| conversation.guards.unwrap_or(fresh));
+        (self.guards, self.routed_guards) = (conversation.guards, conversation.routed_guards);
+        self.may_guard &= !conversation.is_shared;
         self.walk = conversation.walk.map(|progress| Box::new((*progress).into()));
         self.subscription =
             conversation.watches.and_then(|topics| shared.watchers.subscribe(Topics(topics), id));

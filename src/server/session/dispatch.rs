@@ -3,14 +3,14 @@
 use super::{Context, Pause, Session};
 use crate::io::BufferPool;
 use crate::protocol::{
-    Command, Dump, Failure, Fetch, Form, MAX_KEY_BYTES, Reply, Request, Topics, encode,
+    Command, Dump, Failure, Fetch, Form, MAX_KEY_BYTES, Reply, Request, Store, Topics, encode,
 };
 use crate::server::counters::Counter;
 use crate::server::dump::Walk;
 use crate::server::executor::{Call, Caller, Guard, NotYet, Read};
 use crate::server::mail::{Client, Ticket};
 use crate::server::replies::{Gap, Holds};
-use crate::store::{Key, KeyHash};
+use crate::store::{Key, KeyHash, Token};
 
 impl Session {
     /// Acts on a request or forwards it. After a pause it can be called again
@@ -72,17 +72,23 @@ impl Session {
         if self.forwarding.is_some() {
             return self.forward(request, context);
         }
-        let is_guarded =
-            self.guards.is_some() && context.executor.shared.settings.guards(key.bytes);
+        let is_guarded = context.executor.key_rules.guards(key.bytes) && self.may_guard;
         let is_read = request.command.returns_value();
         if (is_read || is_guarded) && self.replies.holds_key(key.hash) {
             return Err(Pause::AwaitingOwner);
         }
-        let guard = match &self.guards {
-            Some(guards) if is_guarded && !is_read => {
-                guards.of(key.hash, context.executor.moment())
+        let guard = match request.command {
+            _ if is_read && is_guarded => Guard::Ready,
+            _ if is_read => Guard::Off,
+            Command::Store(store @ Store { guard: Some(token), .. }) if store.may_be_fill() => {
+                Guard::Holding(Token(token.get()))
             }
-            _ if is_guarded => Guard::Ready,
+            // Only a router asks, whose clients share this connection.
+            Command::Guard { .. } => {
+                (self.may_guard, self.guards) = (false, None);
+                Guard::Off
+            }
+            _ if is_guarded => self.guard_of(key.hash, context),
             _ => Guard::Off,
         };
         let call = Call { request, key, caller: Caller { descriptor: self.descriptor, guard } };
@@ -103,7 +109,7 @@ impl Session {
         let (executor, key) = (&mut context.executor, call.key);
         // Each datagram is a session of its own, and should not overtake an earlier one's write.
         let read = match self.client {
-            _ if executor.is_behind && executor.doubts(key) => {
+            _ if executor.key_rules.must_miss(key.bytes) => {
                 Read::Answered(executor.miss_for_lag(call, self.replies.tail(&mut context.buffers)))
             }
             Client::Datagram(_) if context.outboxes.may_carry_datagram_write(key.hash) => {
@@ -282,7 +288,7 @@ impl Session {
         Ok(())
     }
 
-    fn refuse(
+    pub(super) fn refuse(
         &mut self,
         request: &Request,
         failure: Failure,
@@ -304,16 +310,24 @@ impl Session {
         Call { request, key: Key::default(), caller }
     }
 
+    fn guard_of(&self, hash: KeyHash, context: &Context) -> Guard {
+        match &self.guards {
+            Some(guards) if let Some(&token) = guards.lease_of(hash) => Guard::Holding(token),
+            Some(guards) if guards.is_in_doubt(context.executor.moment()) => Guard::VOID,
+            _ => Guard::Ready,
+        }
+    }
+
     #[inline]
     pub(super) fn update_guard(&mut self, hash: KeyHash, guard: Guard, context: &Context) {
-        if let (Some(guards), Guard::Ready | Guard::Holding(_)) = (&mut self.guards, guard) {
-            let executor = &context.executor;
-            guards.update(
-                hash,
-                guard,
-                executor.shared.settings.lease_terms.lifetime,
-                executor.moment(),
-            );
+        match (guard, &mut self.guards) {
+            (Guard::Ready, Some(guards)) => drop(guards.remove(hash)),
+            (Guard::Holding(token), guards) if self.may_guard => {
+                let executor = &context.executor;
+                let lifetime = executor.shared.settings.lease_terms.lifetime;
+                guards.get_or_insert_default().insert(hash, token, lifetime, executor.moment());
+            }
+            _ => {}
         }
     }
 

@@ -1,8 +1,8 @@
 //! In a router, requests go to `crate::router` in place of the store.
 
 use super::{Context, Pause, Session};
-use crate::protocol::{Command, Form, Reply, Request, encode};
-use crate::router::{Answer, Order};
+use crate::protocol::{Command, Failure, Form, Reply, Request, Store, encode};
+use crate::router::{Answer, Leases, Order};
 use crate::server::mail::{Client, Ticket};
 use crate::server::replies::{Holds, Part};
 
@@ -30,7 +30,7 @@ impl Forwarding {
 
 impl Session {
     #[inline]
-    pub fn take_routed_answer(&mut self, answer: &Answer<Ticket>, context: &mut Context) {
+    pub fn take_routed_answer(&mut self, answer: Answer<Ticket>, context: &mut Context) {
         let is_of_read = self.replies.expects_bytes_in(answer.ticket.number);
         if is_of_read && let Some(Forwarding { expected_bytes, .. }) = &mut self.forwarding {
             *expected_bytes = answer
@@ -41,6 +41,12 @@ impl Session {
         }
         let part = if answer.ends_get { Part::ErrorOfGet } else { Part::Reply };
         self.replies.fill_gap(answer.ticket.number, answer.reply, part, &mut context.buffers);
+        if let Some(miss) = answer.guarded_miss.filter(|_| self.may_guard) {
+            let (shared, now) = (context.executor.shared, context.executor.moment());
+            let (hash, lifetime) =
+                (shared.store.key(&miss.key).hash, shared.settings.lease_terms.lifetime);
+            self.routed_guards.get_or_insert_default().insert(hash, miss.leases, lifetime, now);
+        }
     }
 
     /// A request about a key, which must be decoded, or a prefix delete or a flush.
@@ -50,6 +56,12 @@ impl Session {
         request: &Request,
         context: &mut Context,
     ) -> Result<(), Pause> {
+        // A token is good only on the server that gave it.
+        if let Command::Guard { .. } | Command::Store(Store { guard: Some(_), .. }) =
+            request.command
+        {
+            return self.refuse(request, Failure::UnknownCommand, context);
+        }
         let (Some(forwarding), Some(router)) = (self.forwarding, &mut context.router) else {
             unreachable!("only the clients of a router forward");
         };
@@ -65,7 +77,19 @@ impl Session {
             return Err(Pause::WindowFull);
         }
         let ticket = Ticket { client: self.client, number: self.replies.next_number() };
-        let holds = match router.submit(ticket, forwarding.identity, request) {
+        let leases = match (&mut self.routed_guards, request.command) {
+            (Some(guards), Command::Store(store)) if store.may_be_fill() => {
+                let is_in_doubt = guards.is_in_doubt(context.executor.moment());
+                let leases = guards.remove(context.executor.shared.store.key(request.key).hash);
+                leases.or_else(|| (is_in_doubt && router.guards(request.key)).then(Leases::default))
+            }
+            _ => None,
+        };
+        let order = match leases {
+            Some(leases) => router.submit_fill(ticket, forwarding.identity, request, leases),
+            None => router.submit(ticket, forwarding.identity, request),
+        };
+        let holds = match order {
             _ if request.key.is_empty() => Holds::Everything,
             Order::Unsure => Holds::Key(hash()),
             Order::Kept => Holds::Nothing,

@@ -20,8 +20,8 @@ use super::security::refresher::Outcome;
 use super::watch::Subscription;
 use crate::io::BufferPool;
 use crate::protocol::{Parser, Protocols, Request};
-use crate::router::Router;
-use crate::store::{KeyHash, PREFETCH_KEYS, ShardId};
+use crate::router::{Leases, Router};
+use crate::store::{KeyHash, PREFETCH_KEYS, ShardId, Token};
 
 mod conversation;
 mod dispatch;
@@ -91,7 +91,11 @@ pub struct Session {
     unheard: bool,
     /// No flag restricts this process's own pipeline.
     is_pipeline: bool,
-    guards: Option<Box<Guards>>,
+    /// One client has the connection, so its `set` can be paired with its miss.
+    may_guard: bool,
+    guards: Option<Box<Guards<Token>>>,
+    /// In a router, in place of those.
+    routed_guards: Option<Box<Guards<Leases>>>,
     forwarding: Option<Forwarding>,
     /// The progress of the dump that is next in the input.
     walk: Option<Box<Walk>>,
@@ -111,8 +115,6 @@ impl Session {
         let (shared, is_local) = (context.executor.shared, matches!(client, Client::Local(_)));
         let settings = &shared.settings;
         let routing = shared.routing.as_ref().filter(|_| !is_local);
-        let is_guarded =
-            matches!(client, Client::Connection(_)) && !settings.guarded_prefixes.is_empty();
         let protocols = if is_local { Protocols::Text } else { settings.protocols };
         let needs_login = shared.security.accounts.is_some() && !is_local;
         Self {
@@ -133,7 +135,9 @@ impl Session {
             pause: None,
             unheard: false,
             is_pipeline: false,
-            guards: is_guarded.then(Box::default),
+            may_guard: matches!(client, Client::Connection(_)),
+            guards: None,
+            routed_guards: None,
             forwarding: routing.map(|routing| Forwarding::new(routing.identify(peer), client)),
             walk: None,
             refresh: None,
@@ -148,7 +152,7 @@ impl Session {
     /// For a new session.
     pub fn serve_pipeline(&mut self, context: &Context) {
         self.parser = Parser::new(Protocols::Text, context.executor.shared.settings.item_limit);
-        (self.is_pipeline, self.standing, self.guards) = (true, Standing::Anonymous, None);
+        (self.is_pipeline, self.standing, self.may_guard) = (true, Standing::Anonymous, false);
     }
 
     pub fn pause(&self) -> Option<Pause> {

@@ -37,6 +37,11 @@ pub fn report(shared: &Shared, now: UnixTime, lines: &mut Lines) {
     let by_core = shared.cores.iter().map(|core| core.open_connections.load(Relaxed));
     lines.stat("busiest_core_connections", by_core.max().unwrap_or(0));
     lines.stat("accepting_conns", u8::from(shared.accepting.load(Relaxed)));
+    // A router learns from it that the server gives leases for guarded fills.
+    if shared.routing.is_none() {
+        let templates = shared.coverage.snapshot().template_count();
+        lines.stat("guarded_families", shared.settings.guarded_prefixes.len() + templates);
+    }
     lines.stat("log_watchers", shared.watchers.count());
     if let Some(certificates) = &shared.security.certificates {
         lines.stat("time_since_server_cert_refresh", certificates.age().as_secs());

@@ -2,12 +2,13 @@
 
 use super::Lines;
 use crate::pipeline::{Count, DEADLINES, Pipeline};
-use crate::protocol::printable;
+use crate::protocol::{escaped, printable};
 
 pub fn report_general(pipeline: &Pipeline, lines: &mut Lines) {
     let status = &pipeline.status;
     lines.stat("pipeline_connected", u8::from(status.is_connected()));
     lines.stat("pipeline_lag_ms", status.lag().unwrap_or_else(|| status.age()).as_millis());
+    lines.stat("pipeline_suspended_rules", status.suspended_rules());
     Count::ALL.iter().for_each(|&(count, name)| lines.count(name, status.get(count)));
 }
 
@@ -34,5 +35,10 @@ pub fn report(pipeline: &Pipeline, lines: &mut Lines) {
     for lane in lanes {
         lines.stat(format_args!("{}:backlog_bytes", lane.name), lane.backlog_bytes);
         lines.stat(format_args!("{}:lag_ms", lane.name), lane.lag.as_millis());
+    }
+    for template in &pipeline.plan().subject.templates {
+        let (counts, name) = (pipeline.status.template_counts(template), template.to_string());
+        lines.stat(format_args!("{}:deletes", escaped(name.as_bytes())), counts.deletes);
+        lines.stat(format_args!("{}:hits", escaped(name.as_bytes())), counts.hits);
     }
 }

@@ -27,6 +27,7 @@ impl File {
             database: home.and_then(|home| self.region.get(&home.region)?.database.clone()),
             templates: templates.collect(),
             is_templates_only: self.templates_only,
+            has_statement_keys: self.statement_keys,
             lanes: home.map_or(Ok(vec![Lane::own()]), |home| self.lanes(home))?,
             region: home.map(|home| home.region.clone()),
         })

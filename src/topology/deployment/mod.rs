@@ -36,6 +36,8 @@ struct File {
     #[serde(default)]
     templates_only: bool,
     #[serde(default)]
+    statement_keys: bool,
+    #[serde(default)]
     pool: Pools,
     #[serde(default)]
     region: BTreeMap<String, RegionSection>,

@@ -16,6 +16,7 @@ tests:
       - { series: 'lookaside_router_config_failures_total', values: 3x20 4+1x20 }
       - { series: 'lookaside_pipeline_lag_seconds', values: 0.1x20 60+60x20 }
       - { series: 'lookaside_pipeline_gaps_total', values: 3x20 4+1x20 }
+      - { series: 'lookaside_pipeline_suspended_rules', values: 0x20 1x20 }
       - { series: 'lookaside_pipeline_overruns_total', values: 0x41 }
       - { series: 'lookaside_monitor_left_copies_total{after="60s"}', values: 3x20 4+1x20 }
       - { series: 'lookaside_monitor_looks_total', values: 0+60x41 }
@@ -24,4 +25,4 @@ tests:
       - { eval_time: 20m, expr: count(ALERTS), exp_samples: [] }
       - eval_time: 40m
         expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
-        exp_samples: [{ labels: "{}", value: 13 }]
+        exp_samples: [{ labels: "{}", value: 14 }]

@@ -12,7 +12,7 @@ use crate::harness::{Server, run_tool};
 const METRICS: &str = "--metrics 127.0.0.1:0";
 
 /// The status and the body.
-fn fetch(server: &Server, path: &str) -> (u16, String) {
+pub fn fetch(server: &Server, path: &str) -> (u16, String) {
     let url = format!("http://{}{path}", server.addresses("metrics")[0]);
     let text = run_tool(curl().args(["--write-out", "%{http_code}", &url]));
     let (body, status) = text.split_at(text.len() - 3);

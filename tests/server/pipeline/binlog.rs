@@ -20,8 +20,8 @@ on! { [mariadb, mysql]
         ];
         let used = [
             ("bigint unsigned", "18446744073709551613", ""), ("mediumint", "-5", ""), ("tinyint unsigned", "200", ""),
-            ("varchar(9) CHARSET latin1", "'É€'", ""), ("text CHARSET utf8mb4", "'Ü'", ":lower"), ("binary(3)", "'a'", ":hex"),
-            ("enum('x','é') CHARSET latin1", "'é'", ""), ("date", "'2026-02-03'", ""), (uuid_type, &uuid_value, ":uuid"),
+            ("varchar(9) CHARSET latin1", "'É€'", ":exact"), ("text CHARSET utf8mb4", "'Ü'", ":lower:exact"), ("binary(3)", "'a'", ":hex"),
+            ("enum('x','é') COLLATE latin1_bin", "'é'", ""), ("date", "'2026-02-03'", ""), (uuid_type, &uuid_value, ":uuid"),
         ];
         let all = || columns.into_iter().chain(used.map(|(kind, value, _)| (kind, value)));
         let definitions: Vec<_> = all().enumerate().map(|(index, (kind, _))| format!("c{index} {kind}")).collect();
@@ -33,6 +33,36 @@ on! { [mariadb, mysql]
         rig.check(&server, &insert, &keys, "k:other");
         let partial = if is_mariadb { "" } else { "SET binlog_row_value_options = PARTIAL_JSON; " };
         rig.check(&server, &format!("{partial}UPDATE wide SET c9 = json_replace(c9, '$[0]', 2), c16 = 7"), "k:-5 k:7", "k:other");
+    }
+
+    fn numbers_and_times_read_as_a_select_shows_them(engine) {
+        let rig = Rig::new(engine);
+        let columns = [
+            ("decimal(20,0)", "12345678901234567890"), ("decimal(21,11)", "-1.5"), ("decimal(4,4)", "0.0012"), ("decimal(19,9)", "-1000000000.000000001"),
+            ("datetime", "'2026-02-03 04:05:06'"), ("datetime(3)", "'1999-12-31 23:59:59.012'"), ("timestamp(6) NULL", "'2031-01-02 03:04:05.000006'"),
+            ("time", "'-838:59:59'"), ("time(1)", "'-00:00:01.1'"), ("time(4)", "'12:00:00.0034'"), ("year", "1999"), ("int(5) zerofill", "42"),
+            ("varchar(9) COLLATE cp932_bin", "'日本'"), ("varchar(9) COLLATE euckr_bin", "'한국'"),
+        ];
+        let definitions = columns.iter().enumerate().map(|(index, (kind, _))| format!("c{index} {kind}"));
+        rig.database.sql(&format!("SET GLOBAL time_zone = '+02:00'; CREATE TABLE wide (bits bit(9), {})", Vec::from_iter(definitions).join(", ")));
+        let templates: String = (0..columns.len()).map(|index| format!(" --invalidate wide=k:{{c{index}}}")).collect();
+        rig.launch(&templates).assert_refused(78, "write {c6:exact} if the application's sessions are in UTC");
+        rig.database.sql("SET GLOBAL time_zone = '+00:00'");
+        let server = rig.launch(&templates).flags("--invalidate wide=k:{bits}").start();
+        rig.database.sql(&format!("INSERT INTO wide VALUES (300, {})", columns.map(|(_, value)| value).join(", ")));
+        let shown = rig.database.sql("SELECT * FROM wide").replace(' ', "%20");
+        let keys: String = shown.split('\t').skip(1).map(|value| format!("k:{value} ")).collect();
+        rig.check(&server, "DELETE FROM wide", &format!("{keys} k:300 k:42"), "k:7");
+    }
+
+    fn a_column_that_is_compared_loosely_is_refused_until_the_template_vouches_for_it(engine) {
+        let rig = Rig::new(engine);
+        rig.database.sql("CREATE TABLE loose (email varchar(99) CHARSET utf8mb4, login varchar(99) CHARSET ascii, id binary(16))");
+        rig.launch("--invalidate loose=e:{email}").assert_refused(78, "without case, so the row of bob could be cached under Bob");
+        rig.launch("--invalidate loose=e:{email:lower}").assert_refused(78, "write {email:lower:exact} if");
+        let server = rig.launch("--invalidate loose=e:{email:exact} --invalidate loose=l:{login:lower} --invalidate loose=u:{id:uuid}").start();
+        let insert = "INSERT INTO loose VALUES ('Böb', 'Bob', unhex('1026baba6ccd780c95645b8c656024db'))";
+        rig.check(&server, insert, "e:Böb l:bob u:6ccd780c-baba-1026-9564-5b8c656024db u:1026baba-6ccd-780c-9564-5b8c656024db", "e:bob");
     }
 
     fn what_a_session_logs_in_its_own_way_is_not_missed(engine) {
@@ -182,12 +212,13 @@ fn write_without_logging(rig: &Rig) {
 }
 
 #[test]
-fn a_crash_is_a_gap_only_if_it_tears_a_commit_from_the_log() {
+fn a_crash_of_a_server_that_syncs_is_a_gap_only_if_it_tears_a_commit_from_the_log() {
     const GTID_EVENT_BYTES: u64 = 42;
     let mut rig = Rig::new(Engine::Mariadb);
+    rig.database.restart_with("sync-binlog=1 innodb-flush-log-at-trx-commit=1");
     let launch = rig.launch(USERS).flags("--templates-only");
     let mut server = launch.clone().start();
-    for (file, kept_bytes) in [(1, None), (2, Some(25)), (3, Some(GTID_EVENT_BYTES))] {
+    for (file, kept_bytes) in [(2, None), (3, Some(25)), (4, Some(GTID_EVENT_BYTES))] {
         rig.check(&server, "UPDATE users SET email = uuid() WHERE id = 1", "user:1", "user:2");
         store(&mut server.connect(), "user:1 other");
         server.stop();

@@ -1,5 +1,7 @@
 use std::net::SocketAddr;
 
+use nix::sys::signal::Signal;
+
 use super::{Engine, Rig, store, survivors};
 use crate::harness::{Deployment, Launch, Server, private_address, wait_until};
 
@@ -47,7 +49,7 @@ impl Region {
     fn router(&self, index: usize) -> Launch {
         let launch = self.deployments[index].used_by(Launch::new().at(self.routers[index]));
         match index {
-            0 => launch.flags("--cluster east/a --state-dir").arguments([self
+            0 => launch.flags("--cluster east/a --delete-again off --state-dir").arguments([self
                 .rig
                 .state
                 .path()
@@ -55,6 +57,14 @@ impl Region {
                 .unwrap()]),
             _ => launch.flags("--cluster east/b"),
         }
+    }
+
+    /// A first start deletes the templates' keys in every cluster.
+    fn await_first_deletes(&self, pipeline: &Server) {
+        wait_until("no lane has a backlog", || {
+            let stats = pipeline.connect().stats("pipeline");
+            stats.iter().all(|(name, value)| !name.ends_with("backlog_bytes") || value == "0")
+        });
     }
 
     fn store(&self, keys: &str) {
@@ -74,6 +84,7 @@ impl Region {
 fn each_pool_gets_a_delete_once_through_any_router_and_a_dead_cluster_delays_no_other() {
     let region = Region::new(Launch::new().start());
     let [mut own, first, second] = [0, 1, 2].map(|index| region.router(index).start());
+    region.await_first_deletes(&own);
     region.store("user:1 email:a");
     region.rig.database.sql("UPDATE users SET note = '1' WHERE id = 1");
     region.await_survivors("user:1 email:a", ["email:a", "email:a", "user:1"]);
@@ -102,6 +113,7 @@ fn each_pool_gets_a_delete_once_through_any_router_and_a_dead_cluster_delays_no_
 
     region.write("'user:{id}', 'email:{email}', 'more:{id}'");
     own.await_line("reloaded");
+    wait_until("a has the new template's delete", || !backlog(&own, "a"));
     region.store("more:2");
     region.rig.database.sql("DELETE FROM users WHERE id = 2");
     region.await_survivors("more:2", ["", "more:2", "more:2"]);
@@ -111,16 +123,17 @@ fn each_pool_gets_a_delete_once_through_any_router_and_a_dead_cluster_delays_no_
 }
 
 #[test]
-fn a_cluster_that_falls_off_the_journal_is_flushed_alone_and_others_can_have_a_replay() {
+fn a_cluster_that_falls_off_the_journal_alone_loses_its_templates_keys_and_others_can_have_a_replay()
+ {
     let region = Region::new(Server::memcached());
     let launch = region.router(0).flags("--journal-limit 1");
     let own = launch.clone().start();
-    region.store("user:1 user:20009");
+    region.store("user:1 user:20009 other");
     region.rig.database.sql(&region.rig.many_users(20_000));
     region
         .await_survivors("user:1 user:20009", ["user:1", "user:1 user:20009", "user:1 user:20009"]);
     let _other = region.router(1).start();
-    region.await_survivors("user:1 user:20009", ["user:1", "", "user:1 user:20009"]);
+    region.await_survivors("user:1 other", ["user:1 other", "other", "user:1 other"]);
     wait_until("that is counted", || own.connect().stat("pipeline_overruns") == 1);
     own.stop();
     assert!(
@@ -173,23 +186,40 @@ fn the_monitor_counts_the_copies_that_outlive_a_delete_and_takes_no_newer_value_
 }
 
 #[test]
-fn a_prefix_that_memcached_refuses_is_kept_and_holds_up_no_key() {
+fn a_prefix_for_a_memcached_that_is_down_is_kept_and_holds_up_nothing() {
     let region = Region::new(Server::memcached());
-    let (mut own, mut other) = (region.router(0).start(), region.router(1).start());
-    region.store("user:3 user:4");
+    let (mut own, _other) =
+        (region.router(0).start(), region.router(1).flags("--server-timeout 200").start());
+    region.await_first_deletes(&own);
+    region.store("user:3 user:4 other");
+    region.servers[1].signal(Signal::SIGSTOP);
     region.rig.database.sql("TRUNCATE users");
-    own.await_line("b refuses to delete a prefix");
-    region.rig.database.sql("INSERT INTO users VALUES (3, 'c', '')");
-    region.await_survivors("user:3 user:4", ["", "user:4", "user:3 user:4"]);
+    own.await_line("cannot delete a prefix on");
+    let mut client = own.connect();
+    client.set("user:3", "v");
+    assert!(client.get("user:3").is_some());
 
     own.stop();
     let _own = region.router(0).start();
-    let text = std::fs::read_to_string(&region.deployments[1].file).unwrap();
-    let second = format!("['{}']", region.servers[1].address());
-    region.deployments[1].write(
-        &text.replace(&second, &format!("{second}, pool.default.flush_for_prefix = true")),
-        &[],
-    );
-    other.await_line("reloaded");
-    region.await_survivors("user:4", ["", "", "user:4"]);
+    region.servers[1].signal(Signal::SIGCONT);
+    region.await_survivors("user:4 other", ["other", "other", "user:4 other"]);
+}
+
+#[test]
+fn keys_miss_while_a_memcached_that_does_not_list_them_may_have_stale_ones() {
+    let (rig, memcached) =
+        (Rig::new(Engine::Mariadb), Server::memcached_at(private_address(), &["-X"]));
+    let file = |more| {
+        format!("invalidate.users = ['user:{{id}}']\npool.default = {{ servers = ['$0'] {more} }}")
+    };
+    let deployment = Deployment::new(&file(""), &[&memcached]);
+    store(&mut memcached.connect(), "user:1 other");
+    let mut router = deployment.used_by(rig.launch("")).start();
+    router.await_ever("flush_for_prefix would let a router flush it instead");
+    assert_eq!(survivors(&mut router.connect(), "user:1 other"), "other");
+    router.stop();
+
+    deployment.write(&file(", flush_for_prefix = true"), &[&memcached]);
+    let _router = deployment.used_by(rig.launch("")).start();
+    wait_until("it is flushed", || survivors(&mut memcached.connect(), "user:1 other").is_empty());
 }

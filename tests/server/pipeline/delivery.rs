@@ -13,9 +13,7 @@ fn check_after_gap(rig: &Rig, server: &mut Server, kept: &str) {
     wait_until("the gap is counted", || client.stat("pipeline_gaps") == 1);
     rig.settle(&mut client);
     assert_eq!(survivors(&mut client, KEYS), kept);
-    if !server.has_logged("a gap in the log") {
-        server.await_line("a gap in the log");
-    }
+    server.await_ever("a gap in the log");
     rig.check(
         server,
         "UPDATE users SET note = concat(note, 'x') WHERE id = 1",
@@ -105,7 +103,7 @@ on! { [mariadb, mysql, postgres]
         stop(server);
         let path = rig.state.path().join("checkpoint");
         fs::write(&path, fs::read_to_string(&path).unwrap().replace("position", "positron")).unwrap();
-        check_after_gap(&rig, &mut rig.launch(USERS).start(), "");
+        check_after_gap(&rig, &mut rig.launch(USERS).flags("--statement-keys").start(), "");
     }
 
     fn a_database_that_is_restored_from_a_backup_is_a_gap(engine) {
@@ -157,7 +155,7 @@ fn a_checkpoint_that_has_gone_missing_is_a_gap() {
     store(&mut server.connect(), KEYS);
     server.stop();
     fs::remove_file(rig.state.path().join("checkpoint")).unwrap();
-    check_after_gap(&rig, &mut rig.launch(USERS).start(), "");
+    check_after_gap(&rig, &mut rig.launch(USERS).start(), "other");
 }
 
 #[test]
@@ -207,8 +205,9 @@ fn a_warm_cache_doubts_the_keys_of_a_template_that_it_has_not_followed() {
         (&format!("--templates-only {USERS}"), "user:1 other"),
         ("--templates-only", keys),
         (&format!("--templates-only {USERS}"), "other"),
-        (USERS, ""),
         (USERS, keys),
+        (&format!("--statement-keys {USERS}"), ""),
+        (&format!("--statement-keys {USERS}"), keys),
     ] {
         store(&mut client, keys);
         let successor = rig.launch(flags).flags("--takeover").start();
@@ -254,7 +253,7 @@ fn a_successor_neither_shares_another_caches_directory_nor_trusts_its_lag() {
     let relay = Relay::to(rig.database.address);
     relay.set(Mode::Silent);
     let successor = launch.arguments(["--follow", &rig.database.url_at(relay.address)]).start();
-    wait_until("it has flushed", || client.stat("cmd_flush") == 1);
+    wait_until("it has deleted both prefixes", || client.stat("cmd_delete_prefix") == 2);
     assert!(successor.has_logged("does not show that this cache has followed"));
     client.check("set user:1 0 0 1|v|get user:1|", "STORED|END|");
 }
@@ -282,7 +281,7 @@ fn an_empty_cache_that_begins_to_follow_voids_its_leases() {
     let mut client = server.connect();
     let token = server.connect().ask("lease-get user:1|").split(' ').nth(2).unwrap().to_owned();
     let _successor = rig.launch(USERS).flags("--takeover --lease-seconds 3600").start();
-    wait_until("it has flushed", || client.stat("cmd_flush") == 1);
+    wait_until("it has deleted both prefixes", || client.stat("cmd_delete_prefix") == 2);
     rig.settle(&mut client);
     client.check(&format!("lease-set user:1 {token} 0 0 3|old|get user:1|"), "NOT_STORED|END|");
 }

@@ -198,7 +198,7 @@ fn the_examples_read_their_own_writes_beside_a_paused_replica() {
     assert_eq!(feed(&["show", "1"]), "member 1: hello */ 'world'\n");
     assert!(feed(&["load", "0.3"]).contains(" 0 stale"));
 
-    let mut python = Command::new(concat!(env!("CARGO_TARGET_TMPDIR"), "/python/bin/python"));
+    let mut python = Command::new(crate::clients::PYTHON);
     python.args([
         "examples/look_aside.py",
         &regions.routers[1].address().to_string(),

@@ -3,30 +3,30 @@ use std::io::{BufRead, BufReader};
 use std::os::unix::fs::PermissionsExt;
 use std::process::{Command, Stdio};
 
-use super::{Database, Rig, USERS};
+use super::{Advice, Database, Rig, USERS, follow_advice};
 use crate::harness::database::{PASSWORD, give_away};
-use crate::harness::{Launch, private_address};
+use crate::harness::{Launch, private_address, wait_until};
 
 on! { [mariadb, mysql, postgres, new_postgres]
     fn doing_what_the_errors_say_makes_a_default_server_fit(engine) {
-        let mut database = Database::bare(engine, "");
-        database.sql("CREATE TABLE users (id int PRIMARY KEY, email varchar(99))");
+        let mut database = Database::bare(engine, if engine == super::Engine::Mysql { "gtid-mode=OFF enforce-gtid-consistency=OFF" } else { "" });
+        database.sql(&format!("CREATE TABLE users (id int PRIMARY KEY, email {})", engine.exact_text()));
         let state = tempfile::tempdir().unwrap();
         let launch = Launch::new().flags(USERS).arguments(["--follow", &database.url(), "--state-dir", state.path().to_str().unwrap()]);
-        for round in 0.. {
-            let server = launch.clone().spawn();
-            let Some((code, log)) = server.exit_unless_started() else { break };
-            assert!(code == 78 && round < 3 && !log.contains(PASSWORD), "{log}");
-            for line in log.lines().filter(|line| line.starts_with("  ")) {
-                let statement = line.split_once(" run ").and_then(|(_, rest)| rest.rsplit_once(';'));
-                statement.inspect(|(statement, _)| drop(database.sql(statement)));
-                let setting = line.split_once("put ").and_then(|(_, rest)| rest.split(' ').next());
+        let server = follow_advice(&launch, |advice| {
+            for Advice { statement, setting } in advice {
+                statement.inspect(|statement| drop(database.sql(statement)));
+                database.sql("INSERT INTO users VALUES (1, 'a'); UPDATE users SET email = 'b'; DELETE FROM users");
                 // These servers read no file, so they forget what is persisted.
-                let persisted = statement.and_then(|(statement, _)| statement.strip_prefix("SET PERSIST "));
+                let persisted = statement.and_then(|statement| statement.strip_prefix("SET PERSIST "));
                 database.settings.extend(setting.or(persisted).map(str::to_owned));
             }
             database.restart_with("");
-        }
+        });
+        let mut client = server.connect();
+        client.set("email:a", "v");
+        database.sql("INSERT INTO users VALUES (1, 'a')");
+        wait_until("its key is gone", || client.get("email:a").is_none());
     }
 
     fn a_wrong_template_or_password_is_named_and_a_cascade_is_warned_of(engine) {
@@ -48,7 +48,8 @@ on! { [mariadb, mysql, postgres, new_postgres]
         let url = rig.database.url().replace(&format!(":{PASSWORD}"), "");
         let launch = rig.launch("--invalidate posts=post:{id}").arguments(["--follow", &url]);
         let server = launch.clone().arguments(["--password-file", file.to_str().unwrap()]).start();
-        assert_eq!(server.has_logged("ON DELETE CASCADE"), engine == super::Engine::Mariadb);
+        let logs_cascades = engine.is_postgres() || rig.database.sql("SHOW VARIABLES LIKE 'innodb_native_foreign_keys'").ends_with("OFF");
+        assert_eq!(server.has_logged("ON DELETE CASCADE"), !logs_cascades);
         server.stop();
         let server = launch.wrapped([&format!("LOOKASIDE_DATABASE_PASSWORD={PASSWORD}")[..]]).start();
         rig.settle(&mut server.connect());
@@ -94,6 +95,6 @@ on! { [mariadb, mysql, postgres, new_postgres]
         let lines: Vec<_> = BufReader::new(child.stdout.take().unwrap()).lines().take(4).flatten().collect();
         child.kill().and_then(|()| child.wait()).unwrap();
         assert_eq!(lines, ["delete user:1", "delete email:a", "delete-prefix email:", "delete-prefix user:"]);
-        crate::harness::wait_until("no slot is left", || !engine.is_postgres() || rig.database.sql("SELECT 1 FROM pg_replication_slots").is_empty());
+        wait_until("no slot is left", || !engine.is_postgres() || rig.database.sql("SELECT 1 FROM pg_replication_slots").is_empty());
     }
 }

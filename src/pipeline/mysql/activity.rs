@@ -1,0 +1,97 @@
+//! Notices writes that the log does not show, whatever kept them out of it.
+//!
+//! InnoDB keeps the time of each table's last change. If that moves, and the log has nothing for the
+//! table around then, something was left out: by a filter, `sql_log_bin=0`, or a dump being loaded.
+//! A write that was logged as a statement may have changed any table through a trigger, a function or
+//! a view, so around one of those the log vouches for none. All times here are uptimes.
+
+use std::time::Duration;
+
+/// A commit is read from the log at most this long before it changes the table's time.
+const COMMIT_TIME: Duration = Duration::from_millis(500);
+/// The table's time is in whole seconds, so one change of it can stand for writes this much later.
+const RESOLUTION: Duration = Duration::from_secs(1);
+
+/// What the reader of the log has come across.
+#[derive(Default)]
+pub struct Sightings {
+    /// By template, when it last read a change of the table.
+    pub changed_at: Vec<Duration>,
+    pub statement_write_at: Duration,
+    /// It has passed all that was visible then.
+    pub current_at: Duration,
+}
+
+/// When a table was made and last changed, as the server writes them. The second may be empty.
+pub type Times = [String; 2];
+
+/// Of one table.
+pub struct Activity {
+    times: Times,
+    looked_at: Duration,
+    /// Oldest first. The second takes in all later ones.
+    unexplained: Vec<Change>,
+}
+
+/// A span within which the times have moved.
+struct Change {
+    since: Duration,
+    until: Duration,
+    /// Otherwise the table has been altered or made anew.
+    is_write: bool,
+}
+
+impl Activity {
+    pub fn new(times: Times, now: Duration) -> Self {
+        Self { times, looked_at: now, unexplained: Vec::new() }
+    }
+
+    /// The server was asked between these two times. Returns whether the table has been altered or made anew.
+    pub fn note(&mut self, times: Times, [asked_at, until]: [Duration; 2]) -> bool {
+        let is_altered = times[0] != self.times[0];
+        let is_write = !is_altered && !times[1].is_empty();
+        match &mut self.unexplained[..] {
+            _ if times == self.times => {}
+            [_, last] => (last.until, last.is_write) = (until, last.is_write || is_write),
+            _ => self.unexplained.push(Change { since: self.looked_at, until, is_write }),
+        }
+        (self.times, self.looked_at) = (times, asked_at);
+        is_altered
+    }
+
+    /// Whether the log has by now failed to explain a change.
+    pub fn has_unlogged_change(&mut self, template: usize, sightings: &Sightings) -> bool {
+        let changed_at = sightings.changed_at.get(template).copied().unwrap_or_default();
+        let is_read = |change: &mut Change| change.until + RESOLUTION <= sightings.current_at;
+        let unlogged = self.unexplained.extract_if(.., is_read).filter(|change| {
+            let since = change.since.saturating_sub(COMMIT_TIME);
+            changed_at < since || (change.is_write && sightings.statement_write_at >= since)
+        });
+        unlogged.count() > 0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_change_counts_once_the_log_has_been_read_past_it_and_does_not_show_it() {
+        let at = Duration::from_secs;
+        for (changed_at, statement_write_at, expected) in
+            [(0, 0, true), (11, 0, false), (11, 11, true)]
+        {
+            let mut activity = Activity::new(["made", "a"].map(String::from), at(10));
+            activity.note(["made", "b"].map(String::from), [at(11); 2]);
+            let verdicts = [11, 12, 13].map(|current_at| {
+                let sightings = Sightings {
+                    changed_at: vec![at(changed_at)],
+                    statement_write_at: at(statement_write_at),
+                    current_at: at(current_at),
+                };
+                activity.has_unlogged_change(0, &sightings)
+            });
+            assert_eq!(verdicts, [false, expected, false]);
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! Which clauses of ALTER TABLE keep every row and value. Any that is not listed here may not.
+
+use super::column_type::ColumnType;
+use super::table::{ColumnDefinition, Table};
+use super::tokens::{Token, split_outside_parentheses, take_keywords};
+
+/// The starts of clauses that are about indexes, constraints, defaults or storage.
+const HARMLESS: [&[&str]; 27] = [
+    &["ADD"],
+    &["ALGORITHM"],
+    &["ALTER"],
+    &["AUTO_INCREMENT"],
+    &["COMMENT"],
+    &["DEFAULT"],
+    &["DISABLE", "KEYS"],
+    &["DROP", "CHECK"],
+    &["DROP", "CONSTRAINT"],
+    &["DROP", "FOREIGN", "KEY"],
+    &["DROP", "INDEX"],
+    &["DROP", "KEY"],
+    &["DROP", "PRIMARY", "KEY"],
+    &["ENABLE", "KEYS"],
+    &["ENGINE"],
+    &["FORCE"],
+    &["KEY_BLOCK_SIZE"],
+    &["LOCK"],
+    &["PARTITION", "BY"],
+    &["REMOVE", "PARTITIONING"],
+    &["RENAME", "INDEX"],
+    &["RENAME", "KEY"],
+    &["ROW_FORMAT"],
+    &["STATS_AUTO_RECALC"],
+    &["STATS_PERSISTENT"],
+    &["STATS_SAMPLE_PAGES"],
+    &["WITH", "VALIDATION"],
+];
+
+/// `table` is as an inspection last saw it, which may be after the ALTER. Then that inspection has
+/// judged it. `table` is updated, so that a later ALTER is compared with this one.
+pub fn keeps_values(clauses: &[Token], table: &mut Table) -> bool {
+    let mut clauses = split_outside_parentheses(clauses, |token| *token == Token::Symbol(b','));
+    clauses.all(|mut clause| {
+        if take_keywords(&mut clause, &["MODIFY"]) {
+            skip_column_keywords(&mut clause);
+            redefine(clause, table).is_some()
+        } else if take_keywords(&mut clause, &["CHANGE"]) {
+            skip_column_keywords(&mut clause);
+            matches!(clause, [old, new, ..] if old.name() == new.name())
+                && redefine(&clause[1..], table).is_some()
+        } else {
+            HARMLESS.iter().any(|start| take_keywords(&mut { clause }, start))
+                && stays_in_innodb(clause)
+        }
+    })
+}
+
+/// From then on rows can change unseen, perhaps before an inspection knows.
+pub fn adds_cascade(clauses: &[Token]) -> bool {
+    clauses.windows(3).any(|words| {
+        words[0].is("ON")
+            && words[1].is_any(&["DELETE", "UPDATE"])
+            && words[2].is_any(&["CASCADE", "SET"])
+    })
+}
+
+fn skip_column_keywords(clause: &mut &[Token]) {
+    take_keywords(clause, &["COLUMN"]);
+    take_keywords(clause, &["IF", "EXISTS"]);
+}
+
+fn stays_in_innodb(clause: &[Token]) -> bool {
+    let mut after_each = clause.split(|token| token.is("ENGINE")).skip(1);
+    after_each.all(|rest| rest.iter().take(2).any(|token| token.names("InnoDB")))
+}
+
+/// `definition` starts with the column's name. `None` if a value may change.
+fn redefine(definition: &[Token], table: &mut Table) -> Option<()> {
+    let (name, rest) = definition.split_first()?;
+    let column = table.columns.iter_mut().find(|column| name.names(&column.name))?;
+    let new_type = ColumnType::parse(rest);
+    let is_generated = column.is_generated || rest.iter().any(|token| token.is("AS"));
+    (new_type.holds(&column.column_type()) && !is_generated && keeps_collation(rest, column))
+        .then(|| column.type_text = new_type.to_string())
+}
+
+fn keeps_collation(definition: &[Token], column: &ColumnDefinition) -> bool {
+    let charset = column.collation.split('_').next().unwrap_or_default();
+    definition.windows(2).all(|pair| match pair {
+        [keyword, name] if keyword.is("COLLATE") => name.names(&column.collation),
+        [keyword, name] if keyword.is_any(&["CHARSET", "SET"]) && name.name().is_some() => {
+            name.names(charset)
+        }
+        _ => true,
+    })
+}

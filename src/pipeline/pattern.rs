@@ -1,0 +1,155 @@
+//! Whether a key is one of a template's.
+
+use super::template::{Field, Filter, Syntax, Template};
+use crate::protocol::MAX_KEY_BYTES;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pattern {
+    prefix: Box<[u8]>,
+    slots: Vec<Slot>,
+}
+
+/// The place of a column's value, and the text that follows it.
+#[derive(Clone, Debug, PartialEq)]
+struct Slot {
+    alphabet: Alphabet,
+    may_be_empty: bool,
+    suffix: Box<[u8]>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Alphabet([bool; 256]);
+
+impl Pattern {
+    /// Matches every key that the template can give. `syntaxes` are by field.
+    pub fn of_possible_keys(template: &Template, syntaxes: &[Syntax]) -> Self {
+        Self::new(template, syntaxes, |_, _| Alphabet::ALL)
+    }
+
+    /// Leaves out keys that look like another family's, such as `email:bob:lock` for
+    /// `email:{email}`, although a text column could give them.
+    pub fn of_typical_keys(template: &Template, syntaxes: &[Syntax]) -> Self {
+        let delimiter = template.prefix.bytes().last().filter(u8::is_ascii_punctuation);
+        let mut pattern = Self::new(template, syntaxes, |field, syntax| {
+            // A router that does not follow has no column's type to go by.
+            if syntax == Syntax::Unknown && field.column.to_lowercase().ends_with("id") {
+                return Alphabet::of(u8::is_ascii_hexdigit, b"-");
+            }
+            Alphabet::of(|&byte| byte != b':' && Some(byte) != delimiter, b"")
+        });
+        pattern.slots.iter_mut().for_each(|slot| slot.may_be_empty = template.is_wildcard);
+        pattern
+    }
+
+    fn new(
+        template: &Template,
+        syntaxes: &[Syntax],
+        of_text: impl Fn(&Field, Syntax) -> Alphabet,
+    ) -> Self {
+        let slot = |(index, field): (usize, &Field)| {
+            let syntax = syntaxes.get(index).copied().unwrap_or_default();
+            let alphabet = match (field.filter, syntax) {
+                (Filter::Hex, _) => Alphabet::of(u8::is_ascii_hexdigit, b""),
+                (_, Syntax::Integer | Syntax::ZeroFilled(_)) => {
+                    Alphabet::of(u8::is_ascii_digit, b"-")
+                }
+                (_, Syntax::Decimal) => Alphabet::of(u8::is_ascii_digit, b"-.NaInfity"),
+                // Its space, and under `url` its colons, are percent-encoded.
+                (_, Syntax::Time) => Alphabet::of(u8::is_ascii_hexdigit, b"-+:.%infty"),
+                (_, Syntax::Uuid) => Alphabet::of(u8::is_ascii_hexdigit, b"-"),
+                _ => of_text(field, syntax),
+            };
+            let may_be_empty = matches!(syntax, Syntax::Unknown | Syntax::Bytes | Syntax::Text);
+            Slot { alphabet, may_be_empty, suffix: field.suffix.as_bytes().into() }
+        };
+        let anything = Slot { alphabet: Alphabet::ALL, may_be_empty: true, suffix: Box::default() };
+        let slots = template.fields.iter().enumerate().map(slot);
+        Self {
+            prefix: template.prefix.as_bytes().into(),
+            slots: slots.chain(template.is_wildcard.then_some(anything)).collect(),
+        }
+    }
+
+    #[inline]
+    pub fn matches(&self, key: &[u8]) -> bool {
+        key.strip_prefix(&*self.prefix).is_some_and(|rest| match &self.slots[..] {
+            [] => rest.is_empty(),
+            [slot] => rest.strip_suffix(&*slot.suffix).is_some_and(|value| slot.admits(value)),
+            slots => match_several(slots, rest),
+        })
+    }
+}
+
+/// Tracks every place at which the next slot may start, so that no key makes it backtrack.
+fn match_several(slots: &[Slot], text: &[u8]) -> bool {
+    if text.len() > MAX_KEY_BYTES {
+        return false;
+    }
+    let mut starts = [false; MAX_KEY_BYTES + 1];
+    starts[0] = true;
+    for slot in slots {
+        let (mut next_starts, mut is_in_value) = ([false; MAX_KEY_BYTES + 1], false);
+        for place in 0..=text.len() {
+            let may_end = is_in_value || (starts[place] && slot.may_be_empty);
+            if may_end && text[place..].starts_with(&slot.suffix) {
+                next_starts[place + slot.suffix.len()] = true;
+            }
+            is_in_value = (is_in_value || starts[place])
+                && text.get(place).is_some_and(|&byte| slot.alphabet.has(byte));
+        }
+        starts = next_starts;
+    }
+    starts[text.len()]
+}
+
+impl Slot {
+    #[inline]
+    fn admits(&self, value: &[u8]) -> bool {
+        (self.may_be_empty || !value.is_empty())
+            && value.iter().all(|&byte| self.alphabet.has(byte))
+    }
+}
+
+impl Alphabet {
+    const ALL: Self = Self([true; 256]);
+
+    fn of(is_member: impl Fn(&u8) -> bool, others: &[u8]) -> Self {
+        Self(std::array::from_fn(|byte| is_member(&(byte as u8)) || others.contains(&(byte as u8))))
+    }
+
+    #[inline]
+    fn has(&self, byte: u8) -> bool {
+        self.0[usize::from(byte)]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use Syntax::{Integer, Text, Time, Unknown};
+
+    #[test]
+    fn a_key_of_another_family_with_the_same_prefix_is_not_typical() {
+        for (key, syntaxes, typical, only_possible, neither) in [
+            ("user:{id}", &[Integer][..], "user:1 user:-5", "", "user: user:1:lock user:lock use"),
+            ("user:{id}", &[Unknown], "user:1 user:0a-f", "user:lock user:1:lock", "users:1"),
+            ("e/{email}", &[Text], "e/a@b.c", "e/ e/a/lock e/a:lock", "e"),
+            ("{a}:{b}.x", &[Text, Integer], "a:1.x a.x:2.x", "a:b:1.x :1.x", "a:1 a:b.x a:.x"),
+            ("at:{a}:{b}", &[Time, Integer], "at:2026-01-02%2010:00:00:7", "", "at:lock:7"),
+            ("all", &[], "all", "", "all:lock"),
+            ("page:*", &[], "page: page:a:b", "", "pages"),
+        ] {
+            let template = format!("t={key}").parse().unwrap();
+            let patterns = [Pattern::of_typical_keys, Pattern::of_possible_keys]
+                .map(|new| new(&template, syntaxes));
+            for (keys, expected) in
+                [(typical, [true, true]), (only_possible, [false, true]), (neither, [false, false])]
+            {
+                for key in keys.split_whitespace() {
+                    let matches = patterns.each_ref().map(|it| it.matches(key.as_bytes()));
+                    assert_eq!(matches, expected, "{key}");
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! What one run of the pipeline is to do.
+
+use std::time::Duration;
+
+use super::source::Subject;
+use crate::topology::Lane;
+
+#[derive(Clone, PartialEq)]
+pub struct Plan {
+    pub subject: Subject,
+    pub lanes: Vec<Lane>,
+    /// Each delete is made again after each of these.
+    pub repeat_delays: Vec<Duration>,
+    pub monitor_interval: Duration,
+}
+
+impl Plan {
+    /// A marker's arrival is no delete, and is not repeated.
+    pub(super) fn repeats(&self) -> impl Iterator<Item = (&Lane, Duration)> {
+        let lanes = self.lanes.iter().filter(|lane| !lane.is_for_markers);
+        lanes.flat_map(|lane| self.repeat_delays.iter().map(move |&delay| (lane, delay)))
+    }
+}
