@@ -157,7 +157,10 @@ impl Pipeline {
             database.url()
         );
         let deployment = Deployment::new(&text, &[router, cache, &home]);
-        let flags = format!("-l {own} --cluster here/home --state-dir {}", state.path().display());
+        let flags = format!(
+            "-l {own} --cluster here/home --delete-again off --state-dir {}",
+            state.path().display()
+        );
         let pipeline = self::router(&deployment, &flags);
         Self { _servers: [pipeline, home], _deployment: deployment, _state: state }
     }

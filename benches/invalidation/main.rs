@@ -1,6 +1,7 @@
 //! The pipeline's delay, speed and cost, on throw-away databases. It writes `perf/invalidation.md`.
 
-#[path = "../tests/harness/mod.rs"]
+mod costs;
+#[path = "../../tests/harness/mod.rs"]
 mod harness;
 
 use std::fmt::Write as _;
@@ -31,7 +32,7 @@ CPUs, and the database does not sync its disk. Each figure is the median of 5 ro
 
 | Measure | Method | Target |
 |---|---|---|
-| Delay | From the start of an UPDATE in the database, so with its commit, to the first miss, at 1,000 a second | p99 under 10 ms |
+| Delay | From the start of an UPDATE in the database, so with its commit, to the first miss, at 1,000 a second. In brackets, with `--delete-again off`, in alternating rounds | p99 under 10 ms |
 | Catch-up | Keys from the start of the process to the last delete, in transactions of 100 rows and of 1. In brackets, how busy the process kept one CPU | 200,000 a second |
 | Batching | Deletes for each 1,448 B packet, while 10-row transactions commit back to back. Unbatched is 1 | 18 |
 | Cache p99 | 5,000 gets a second beside the delay's load, with and without `--follow` in alternating rounds | Barely moved |
@@ -41,7 +42,7 @@ CPUs, and the database does not sync its disk. Each figure is the median of 5 ro
 ";
 
 fn main() {
-    let mut report = METHOD.to_owned();
+    let (mut report, mut inspections) = (METHOD.to_owned(), costs::INSPECTION.to_owned());
     let mysql = env::var_os("DATABASES").map(|_| ("MySQL", Engine::Mysql));
     for (name, engine) in
         [Some(("MariaDB", Engine::Mariadb)), mysql, Some(("PostgreSQL", Engine::Postgres))]
@@ -49,21 +50,17 @@ fn main() {
             .flatten()
     {
         let database = Database::new(engine);
-        database.sql("CREATE TABLE users (id int PRIMARY KEY, name varchar(40), visits int, changed_at double precision)");
-        let insert = |batch| {
-            let rows: Vec<_> = (0..1000)
-                .map(|row| format!("({}, 'somebody', 0, 0)", batch * 1000 + row))
-                .collect();
-            format!("INSERT INTO users VALUES {};\n", rows.join(","))
-        };
-        run(&database, (0..ROWS / 1000).map(insert));
+        create_users(&database);
         let version = database.sql(if engine.is_postgres() {
             "SHOW server_version"
         } else {
             "SELECT version()"
         });
         let version = version.split(['-', ' ']).next().unwrap_or_default();
-        let [p50, p99] = medians(|| delay(&database));
+        let [p50, p99, bare_p50, bare_p99] = medians(|| {
+            let ([p50, p99], bare) = (delay(&database, ""), delay(&database, "--delete-again off"));
+            [p50, p99, bare[0], bare[1]]
+        });
         let [[wide, wide_busy], [narrow, narrow_busy]] =
             BACKLOGS.map(|backlog| medians(|| catch_up(&database, backlog)));
         let [batching] = medians(|| [batching(&database)]);
@@ -71,11 +68,26 @@ fn main() {
             medians(|| [true, false].map(|follows| cache_p99(&database, follows)));
         let _ = writeln!(
             report,
-            "| {name} {version} | {p50:.1} / {p99:.1} | {wide:.0} ({wide_busy:.2}) / {narrow:.0} ({narrow_busy:.2}) | {batching:.0} | {with:.0} / {without:.0} |"
+            "| {name} {version} | {p50:.1} / {p99:.1} ({bare_p50:.1} / {bare_p99:.1}) | {wide:.0} ({wide_busy:.2}) / {narrow:.0} ({narrow_busy:.2}) | {batching:.0} | {with:.0} / {without:.0} |"
         );
+        let _ =
+            writeln!(inspections, "| {name} {version} | {:.1}% |", costs::inspection(&database));
     }
+    report += costs::REPEATS;
+    costs::repeats(&mut report);
+    report += &inspections;
     println!("{report}");
     fs::write("perf/invalidation.md", report).expect("perf/ is writable");
+}
+
+fn create_users(database: &Database) {
+    database.sql("CREATE TABLE users (id int PRIMARY KEY, name varchar(40), visits int, changed_at double precision)");
+    let insert = |batch| {
+        let rows: Vec<_> =
+            (0..1000).map(|row| format!("({}, 'somebody', 0, 0)", batch * 1000 + row)).collect();
+        format!("INSERT INTO users VALUES {};\n", rows.join(","))
+    };
+    run(database, (0..ROWS / 1000).map(insert));
 }
 
 fn medians<const FIGURES: usize>(round: impl FnMut() -> [f64; FIGURES]) -> [f64; FIGURES] {
@@ -131,9 +143,9 @@ fn run_paced(database: &Database, mut on_send: impl FnMut(u32)) {
     run(database, paced);
 }
 
-fn delay(database: &Database) -> [f64; 2] {
+fn delay(database: &Database, flags: &str) -> [f64; 2] {
     let (launch, _state) = follower(database);
-    let server = launch.start();
+    let server = launch.flags(flags).start();
     let mut client = server.connect();
     (0..PACED_COMMITS).for_each(|number| client.set(&format!("user:{number}"), "v"));
     let (sender, sent) = mpsc::channel();
