@@ -48,11 +48,16 @@ groups:
         expr: lookaside_pipeline_lag_seconds > 10
         for: 1m
         labels: { severity: critical }
-        annotations: { summary: "The caches of {{ $labels.instance }} are serving old values" }
+        annotations: { summary: "The caches of {{ $labels.instance }} are serving old values, or missing" }
+      - alert: LookasideKeysSuspended
+        expr: lookaside_pipeline_suspended_rules > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations: { summary: "Some keys always miss on {{ $labels.instance }}, whose log names the fix" }
       - alert: LookasideLogLost
         expr: increase(lookaside_pipeline_gaps_total[10m]) + increase(lookaside_pipeline_overruns_total[10m]) > 0
         labels: { severity: warning }
-        annotations: { summary: "{{ $labels.instance }} has flushed caches for deletes that it could not read" }
+        annotations: { summary: "{{ $labels.instance }} has deleted whole families of keys for changes that it could not read" }
       - alert: LookasideDeleteIneffective
         expr: increase(lookaside_monitor_left_copies_total{after="60s"}[10m]) > 0
         labels: { severity: critical }
