@@ -15,6 +15,8 @@ pub struct Access {
     /// Opens a connection that is ready for requests. `Local` is this process.
     pub connect: Arc<Connector>,
     pub with_topology: Arc<TopologyLender>,
+    /// Whether this process, as a router, reads nothing from that server for now.
+    pub is_down: Arc<dyn Fn(&Address) -> bool + Send + Sync>,
 }
 
 impl Access {

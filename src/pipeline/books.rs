@@ -23,6 +23,8 @@ use crate::topology::{Address, Lane};
 
 /// A full journal waits for a lane that has moved within this time. Any other falls off its end.
 const LIVELY: Duration = Duration::from_secs(1);
+/// Stands for the end of the journal at the time when the follower next catches up.
+const ONCE_CURRENT: u64 = u64::MAX;
 
 pub struct Books {
     plan: Arc<Plan>,
@@ -132,9 +134,13 @@ impl Books {
         }
     }
 
-    /// Appends these deletes. Their keys miss until they are made.
-    pub fn invalidate(&self, extents: &BTreeSet<Debt>) -> io::Result<()> {
-        self.append_awaited(extents).map(|state| self.publish(&state))
+    /// Appends the start-up deletes. Their keys miss until the pipeline has caught up.
+    pub fn begin(&self, extents: BTreeSet<Debt>) -> io::Result<()> {
+        if !extents.is_empty() {
+            self.append(&Debt::records(&extents))?;
+        }
+        self.suspend_until_current(extents.into_iter().collect());
+        Ok(())
     }
 
     pub fn position(&self) -> Position {
@@ -198,10 +204,7 @@ impl Books {
         };
         let has_withheld_changed = lane.progress.withheld != progress.withheld;
         (lane.progress, lane.moved_at) = (progress, uptime());
-        let own_lanes = state.lanes.iter().filter(|lane| lane.is_own);
-        let reached = own_lanes.map(|lane| lane.progress.sent_until).min().unwrap_or(u64::MAX);
-        let arrivals = state.awaited.extract_if(.., |_, place| *place <= reached).count();
-        if has_withheld_changed || arrivals > 0 {
+        if state.forget_arrivals() || has_withheld_changed {
             self.publish(&state);
         }
         self.update_lag(&mut state);
@@ -243,17 +246,6 @@ impl Books {
             self.state.lock().durable_position = written.insert(checkpoint).position.clone();
         }
         Ok(())
-    }
-
-    fn append_awaited(&self, extents: &BTreeSet<Debt>) -> io::Result<MutexGuard<'_, State>> {
-        let mut state = self.state.lock();
-        if !extents.is_empty() {
-            self.append_to(&mut state, &Debt::records(extents))?;
-            let end = state.journal.end;
-            state.awaited.extend(extents.iter().map(|extent| (extent.clone(), end)));
-            self.changed.notify_all();
-        }
-        Ok(state)
     }
 
     fn append_to(&self, state: &mut MutexGuard<State>, records: &[u8]) -> io::Result<()> {
@@ -318,6 +310,16 @@ impl Books {
     }
 }
 
+impl State {
+    /// Returns whether any keys need no longer miss.
+    fn forget_arrivals(&mut self) -> bool {
+        let own_lanes = self.lanes.iter().filter(|lane| lane.is_own);
+        let reached =
+            own_lanes.map(|lane| lane.progress.sent_until).min().unwrap_or(self.journal.end);
+        self.awaited.extract_if(.., |_, place| *place <= reached).count() > 0
+    }
+}
+
 impl Sink for Books {
     fn append(&self, records: &[u8]) -> io::Result<()> {
         let outcome = self.append_to(&mut self.state.lock(), records);
@@ -326,7 +328,16 @@ impl Sink for Books {
     }
 
     fn carry_out(&self, verdict: &Verdict) -> io::Result<()> {
-        let mut state = self.append_awaited(&verdict.deletes)?;
+        let mut state = self.state.lock();
+        if !verdict.deletes.is_empty() {
+            self.append_to(&mut state, &Debt::records(&verdict.deletes))?;
+            self.changed.notify_all();
+        }
+        let end = state.journal.end;
+        for extent in &verdict.deletes {
+            let place = state.awaited.entry(extent.clone()).or_default();
+            *place = end.max(*place);
+        }
         (state.knowledge, state.is_inspected) = (verdict.knowledge.clone(), true);
         self.publish(&state);
         Ok(())
@@ -359,6 +370,12 @@ impl Sink for Books {
         !state.is_over
     }
 
+    fn suspend_until_current(&self, extents: Vec<Debt>) {
+        let mut state = self.state.lock();
+        state.awaited.extend(extents.into_iter().map(|extent| (extent, ONCE_CURRENT)));
+        self.publish(&state);
+    }
+
     fn advance(&self, position: Position) {
         self.state.lock().position = position;
     }
@@ -366,6 +383,10 @@ impl Sink for Books {
     fn note_current(&self, uptime: Duration) {
         let mut state = self.state.lock();
         let end = state.journal.end;
+        state.awaited.values_mut().for_each(|place| *place = end.min(*place));
+        if state.forget_arrivals() {
+            self.publish(&state);
+        }
         for lane in &mut state.lanes {
             lane.sent.expect(end, uptime);
             lane.finished.expect(end, uptime);

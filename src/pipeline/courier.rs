@@ -25,7 +25,7 @@ use crate::wire::{PATIENCE, Wire};
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 /// How often it looks whether a prefix or a flush may go, or has been purged.
-const WIDE_POLL_INTERVAL: Duration = Duration::from_millis(5);
+const WIDE_POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// What TCP fits in an Ethernet frame.
 const PACKET_BYTES: usize = 1448;
 
@@ -223,6 +223,13 @@ impl<'a> Courier<'a> {
             (Debt::Key { .. }, None) => return,
             (_, None) => return self.wide.note_sent(debt, None, uptime()),
             (Debt::Prefix { prefix, .. }, Some(_)) => {
+                if matches!(self.reader, Reader::Lane(_)) && self.wide.is_purging_twice(debt) {
+                    self.warnings.warn(format!(
+                        "{} are deleted faster than a memcached lists its keys, so they miss most of \
+                         the time: keep them on lookaside, or have changes name single keys",
+                        describe([debt])
+                    ));
+                }
                 let purge = self.run.purger.request(prefix, &self.lane.pools);
                 return self.wide.note_sent(debt, Some(purge), uptime());
             }

@@ -28,6 +28,8 @@ const FENCE_INTERVAL: Duration = Duration::from_millis(2);
 const FIRST_FENCE_PAUSE: Duration = Duration::from_micros(50);
 const MAX_FENCE_PAUSE: Duration = Duration::from_millis(5);
 const INSPECTION_POLL_INTERVAL: Duration = Duration::from_millis(1);
+/// A commit that has waited this long is being held, as for a synchronous replica.
+const HELD_TIME: Duration = Duration::from_millis(50);
 const FENCE_WARNING: Duration = Duration::from_secs(2);
 
 /// Where fenced deletes go.
@@ -47,6 +49,9 @@ pub trait Sink: Sync {
 
     /// Wakes early if the run ends, and returns whether it goes on.
     fn sleep(&self, time: Duration) -> bool;
+
+    /// These keys miss until the next `note_current`, and the deletes before it are made.
+    fn suspend_until_current(&self, _extents: Vec<Debt>) {}
 
     /// All deletes up to there have been appended.
     fn advance(&self, _position: Position) {}
@@ -78,8 +83,14 @@ impl Follower<'_> {
         await_inspection(self.sink);
         while !self.sink.is_over() {
             let (before, began) = (self.position.clone(), uptime());
-            let start =
-                if before == Position::Lost { Start::AfterGap } else { Start::From(&before) };
+            let start = if before == Position::Lost {
+                // The gap's deletes may be long in coming: a new slot waits for open transactions.
+                self.sink
+                    .suspend_until_current(self.subject.extents(self.sink.has_statement_keys()));
+                Start::AfterGap
+            } else {
+                Start::From(&before)
+            };
             let source = S::open(self.subject, start, Arc::clone(catalog));
             let outcome = source.and_then(|source| self.follow(source));
             let (Err(trouble), false) = (outcome, self.sink.is_over()) else { return };
@@ -121,7 +132,7 @@ impl Follower<'_> {
             let now = uptime();
             if now >= next_tick {
                 next_tick = now + self.subject.tick / 2;
-                source.tick(&self.sink.durable_position(), !commits.is_empty())?;
+                source.tick(&self.sink.durable_position(), fence.waited >= HELD_TIME)?;
                 milestones.push(source.horizon()?, now);
             }
             let visible = fence.count_visible(&commits, &mut source, self.status)?;

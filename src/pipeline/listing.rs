@@ -10,7 +10,7 @@ use crate::wire::{PATIENCE, Wire};
 /// Unlike a walk of memcached's LRUs, one of its hash table skips no item that is read meanwhile.
 const REQUEST: &[u8] = b"lru_crawler metadump hash\r\n";
 
-/// The error is `ResourceBusy` if it is worth asking again soon, and `Unsupported` for a refusal.
+/// The error is `ResourceBusy` if it is worth asking again soon.
 pub fn list_keys(
     mut wire: Wire,
     mut visit: impl FnMut(&[u8]) -> io::Result<ControlFlow<()>>,
@@ -26,8 +26,7 @@ pub fn list_keys(
             (None, word) => {
                 // memcached has one crawler, which cannot walk a table that is growing.
                 let is_busy = word == b"BUSY" || line.ends_with(b"try again later");
-                let kind =
-                    if is_busy { io::ErrorKind::ResourceBusy } else { io::ErrorKind::Unsupported };
+                let kind = if is_busy { io::ErrorKind::ResourceBusy } else { io::ErrorKind::Other };
                 let cause = format!("it does not list its keys: {}", line.escape_ascii());
                 return Err(io::Error::new(kind, cause));
             }

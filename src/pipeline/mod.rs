@@ -20,6 +20,7 @@ mod inspection;
 mod inspector;
 mod journal;
 mod keys;
+mod lag;
 mod listing;
 mod markers;
 mod milestones;
@@ -158,6 +159,7 @@ impl Pipeline {
             });
         }
         spawn("checkpoints", &run, |run| write_checkpoints(&run.books));
+        spawn("lag", &run, |run| lag::log_misses(&run.plan, &*run.books, &run.status));
         spawn("mismatches", &run, |run| {
             mismatch::watch(&run.plan.subject.templates, &*run.books, &run.status, &run.access)
         });
@@ -181,15 +183,6 @@ impl Pipeline {
         Arc::clone(&self.current.lock().plan)
     }
 
-    /// Whether a reload may bring this subject.
-    pub fn check_change(&self, new: &Subject) -> Result<(), Trouble> {
-        let old = &self.plan().subject;
-        if new.database != old.database {
-            return by_family!(new, S => check::<S>(new, &mut Warnings::default()).map(drop));
-        }
-        check_new_templates(new, &old.templates.iter().map(ToString::to_string).collect())
-    }
-
     /// For the next start.
     pub fn set_plan(&self, plan: Plan) {
         self.current.lock().plan = Arc::new(plan);
@@ -200,6 +193,11 @@ impl Pipeline {
         let books = self.current.lock().books.clone()?;
         Some((books.position().to_string(), books.report()))
     }
+}
+
+/// Fails with all the problems that a first start would.
+pub fn check_database(subject: &Subject) -> Result<(), Trouble> {
+    by_family!(subject, S => check::<S>(subject, &mut Warnings::default()).map(drop))
 }
 
 /// Prints the deletes of all that commits from now on.

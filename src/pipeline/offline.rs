@@ -27,7 +27,13 @@ const JOURNAL_BYTES: u64 = 1024;
 pub fn read_state(directory: &Path, replay_from: Option<u32>) -> io::Result<Vec<String>> {
     let lanes = Invalidation::default().lanes;
     let (repeat_delays, monitor_interval) = (vec![Duration::from_secs(1)], Duration::ZERO);
-    let plan = Arc::new(Plan { subject: subject(), lanes, repeat_delays, monitor_interval });
+    let plan = Arc::new(Plan {
+        subject: subject(),
+        lanes,
+        repeat_delays,
+        max_lag: None,
+        monitor_interval,
+    });
     let storage = Storage { directory: directory.into(), journal_bytes: JOURNAL_BYTES };
     let _ = Journal::reach(directory);
     let beginning = Beginning { is_empty: true, replay_from, ..Beginning::default() };

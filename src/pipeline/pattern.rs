@@ -3,10 +3,17 @@
 use super::template::{Field, Filter, Syntax, Template};
 use crate::protocol::MAX_KEY_BYTES;
 
+/// Applications name a lock or a session after the value that it goes with, as in `name:bob_lock`.
+const FOREIGN_WORDS: [&[u8]; 3] = [b"lock", b"mutex", b"sess"];
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pattern {
     prefix: Box<[u8]>,
+    /// Of a routing prefix at its start. A router's keys come without that.
+    routing_bytes: usize,
     slots: Vec<Slot>,
+    /// No key with one of these after its prefix matches.
+    foreign_words: &'static [&'static [u8]],
 }
 
 /// The place of a column's value, and the text that follows it.
@@ -32,12 +39,22 @@ impl Pattern {
         let delimiter = template.prefix.bytes().last().filter(u8::is_ascii_punctuation);
         let mut pattern = Self::new(template, syntaxes, |field, syntax| {
             // A router that does not follow has no column's type to go by.
-            if syntax == Syntax::Unknown && field.column.to_lowercase().ends_with("id") {
-                return Alphabet::of(u8::is_ascii_hexdigit, b"-");
+            match (syntax, field.filter) {
+                (Syntax::Unknown, Filter::None) if field.column.to_lowercase().ends_with("id") => {
+                    Alphabet::of(u8::is_ascii_digit, b"-")
+                }
+                // Nothing would set its keys apart from any others.
+                _ if template.prefix.is_empty()
+                    && template.fields.len() == 1
+                    && field.suffix.is_empty() =>
+                {
+                    Alphabet::of(|_| false, b"")
+                }
+                _ => Alphabet::of(|&byte| byte != b':' && Some(byte) != delimiter, b""),
             }
-            Alphabet::of(|&byte| byte != b':' && Some(byte) != delimiter, b"")
         });
         pattern.slots.iter_mut().for_each(|slot| slot.may_be_empty = template.is_wildcard);
+        pattern.foreign_words = &FOREIGN_WORDS;
         pattern
     }
 
@@ -66,17 +83,27 @@ impl Pattern {
         let slots = template.fields.iter().enumerate().map(slot);
         Self {
             prefix: template.prefix.as_bytes().into(),
+            routing_bytes: template.routing_bytes(),
+            foreign_words: &[],
             slots: slots.chain(template.is_wildcard.then_some(anything)).collect(),
         }
     }
 
     #[inline]
     pub fn matches(&self, key: &[u8]) -> bool {
-        key.strip_prefix(&*self.prefix).is_some_and(|rest| match &self.slots[..] {
+        let without_routing = || key.strip_prefix(&self.prefix[self.routing_bytes..]);
+        let rest = key.strip_prefix(&*self.prefix);
+        let Some(rest) = rest.or_else(|| (self.routing_bytes > 0).then(without_routing)?) else {
+            return false;
+        };
+        let fits = match &self.slots[..] {
             [] => rest.is_empty(),
             [slot] => rest.strip_suffix(&*slot.suffix).is_some_and(|value| slot.admits(value)),
             slots => match_several(slots, rest),
-        })
+        };
+        let has =
+            |word: &&[u8]| rest.windows(word.len()).any(|part| part.eq_ignore_ascii_case(word));
+        fits && !self.foreign_words.iter().any(has)
     }
 }
 
@@ -132,10 +159,12 @@ mod tests {
     fn a_key_of_another_family_with_the_same_prefix_is_not_typical() {
         for (key, syntaxes, typical, only_possible, neither) in [
             ("user:{id}", &[Integer][..], "user:1 user:-5", "", "user: user:1:lock user:lock use"),
-            ("user:{id}", &[Unknown], "user:1 user:0a-f", "user:lock user:1:lock", "users:1"),
-            ("e/{email}", &[Text], "e/a@b.c", "e/ e/a/lock e/a:lock", "e"),
+            ("user:{id}", &[Unknown], "user:1", "user:0a-f user:lock user:1:lock", "users:1"),
+            ("e/{email}", &[Text], "e/a@b.c", "e/ e/a/x e/a:x e/a_lock e/Session9", "e"),
             ("{a}:{b}.x", &[Text, Integer], "a:1.x a.x:2.x", "a:b:1.x :1.x", "a:1 a:b.x a:.x"),
             ("at:{a}:{b}", &[Time, Integer], "at:2026-01-02%2010:00:00:7", "", "at:lock:7"),
+            ("/*/*/u:{id}", &[Integer], "u:1 /*/*/u:1", "", "u:a"),
+            ("{name}", &[Text], "", "bob", ""),
             ("all", &[], "all", "", "all:lock"),
             ("page:*", &[], "page: page:a:b", "", "pages"),
         ] {

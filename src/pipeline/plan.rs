@@ -11,6 +11,8 @@ pub struct Plan {
     pub lanes: Vec<Lane>,
     /// Each delete is made again after each of these.
     pub repeat_delays: Vec<Duration>,
+    /// `None` to serve however far behind.
+    pub max_lag: Option<Duration>,
     pub monitor_interval: Duration,
 }
 

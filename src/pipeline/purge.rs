@@ -39,16 +39,18 @@ struct Queue {
     requested: u64,
     finished: u64,
     has_thread: bool,
-    is_unreachable: bool,
 }
 
 /// One request, by its number in each server's queue.
-pub struct Purge(Vec<(Weak<Mutex<Queue>>, u64)>);
+pub struct Purge {
+    access: Access,
+    parts: Vec<(Address, Weak<Mutex<Queue>>, u64)>,
+}
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum PurgeState {
     Finished,
-    /// All that is left is on servers that nobody can read either.
+    /// All that is left is on servers that the router has marked down.
     AwaitingServers,
     Running,
 }
@@ -67,25 +69,27 @@ impl Purger {
             queue.prefixes.insert(prefix.into());
             queue.requested += 1;
             if !mem::replace(&mut queue.has_thread, true) {
-                let (access, queue) = (self.access.clone(), Arc::downgrade(shared));
+                let (server, access, queue) =
+                    (server.clone(), self.access.clone(), Arc::downgrade(shared));
                 threads::spawn("purge", move || work(&server, &access, &queue));
             }
-            (Arc::downgrade(shared), queue.requested)
+            (server, Arc::downgrade(shared), queue.requested)
         };
-        Purge(self.access.holders_of_prefix(prefix, pools).0.into_iter().map(enqueue).collect())
+        let (servers, _) = self.access.holders_of_prefix(prefix, pools);
+        Purge { access: self.access.clone(), parts: servers.into_iter().map(enqueue).collect() }
     }
 }
 
 impl Purge {
     pub fn state(&self) -> PurgeState {
-        let state = |(queue, number): &(Weak<Mutex<Queue>>, u64)| {
-            queue.upgrade().map_or(PurgeState::Running, |queue| match &*queue.lock() {
-                queue if queue.finished >= *number => PurgeState::Finished,
-                queue if queue.is_unreachable => PurgeState::AwaitingServers,
-                _ => PurgeState::Running,
-            })
+        let state = |(server, queue, number): &(Address, Weak<Mutex<Queue>>, u64)| match () {
+            _ if queue.upgrade().is_some_and(|it| it.lock().finished >= *number) => {
+                PurgeState::Finished
+            }
+            _ if (self.access.is_down)(server) => PurgeState::AwaitingServers,
+            _ => PurgeState::Running,
         };
-        self.0.iter().map(state).max().unwrap_or(PurgeState::Finished)
+        self.parts.iter().map(state).max().unwrap_or(PurgeState::Finished)
     }
 }
 
@@ -102,15 +106,13 @@ fn work(server: &Address, access: &Access, queue: &Weak<Mutex<Queue>>) {
         // A reload may have taken the server away.
         let holders = prefixes.iter().map(|prefix| access.holders_of_prefix(prefix, &[]));
         let own: Vec<_> = holders.filter(|it| it.0.contains(server)).map(|it| it.1).collect();
-        let outcome = purge(server, access, &own, || shared.lock().is_unreachable = false);
+        let outcome = purge(server, access, &own);
         let mut queue = shared.lock();
         let Err(error) = outcome else {
             queue.finished = number;
             continue;
         };
         queue.prefixes.extend(prefixes);
-        queue.is_unreachable =
-            !matches!(error.kind(), ErrorKind::ResourceBusy | ErrorKind::Unsupported);
         drop(queue);
         drop(shared);
         if error.kind() != ErrorKind::ResourceBusy {
@@ -123,12 +125,7 @@ fn work(server: &Address, access: &Access, queue: &Weak<Mutex<Queue>>) {
     }
 }
 
-fn purge(
-    server: &Address,
-    access: &Access,
-    prefixes: &[&[u8]],
-    on_answer: impl Fn(),
-) -> io::Result<()> {
+fn purge(server: &Address, access: &Access, prefixes: &[&[u8]]) -> io::Result<()> {
     if prefixes.is_empty() {
         return Ok(());
     }
@@ -137,10 +134,13 @@ fn purge(
         if wire.ask(&[b"delete-prefix ", prefix, b"\r\n"].concat(), PATIENCE)? != b"OK" {
             refused.push(prefix);
         }
-        on_answer();
     }
     if refused.is_empty() {
         return Ok(());
+    }
+    // A router would list only its own store.
+    if wire.ask(b"stats servers\r\n", PATIENCE)? != b"ERROR" {
+        return Err(io::Error::other("it is a router, and refuses the prefix"));
     }
     let mut batch = Vec::new();
     list_keys((access.connect)(server)?, |key| {
@@ -160,9 +160,6 @@ fn purge(
 fn send_quiet_deletes(wire: &mut Wire, deletes: &[u8]) -> io::Result<()> {
     match wire.ask(&[deletes, b"version\r\n"].concat(), PATIENCE)? {
         line if line.starts_with(b"VERSION ") => Ok(()),
-        line => {
-            let cause = format!("it answers a delete with {}", line.escape_ascii());
-            Err(io::Error::new(ErrorKind::Unsupported, cause))
-        }
+        line => Err(io::Error::other(format!("it answers a delete with {}", line.escape_ascii()))),
     }
 }

@@ -147,8 +147,9 @@ pub trait Source: Sized {
 
     fn position(&self) -> Position;
 
-    /// Once in each tick, with the position that is safe on disk.
-    fn tick(&mut self, durable: &Position, has_commits_waiting: bool) -> Result<(), Trouble>;
+    /// Once in each tick, with the position that is safe on disk, and whether the fence holds a
+    /// commit for longer than usual.
+    fn tick(&mut self, durable: &Position, is_commit_held: bool) -> Result<(), Trouble>;
 
     /// All that readers could see at this uptime has been passed.
     fn note_current(&mut self, _uptime: Duration) {}

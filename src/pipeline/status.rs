@@ -101,6 +101,11 @@ impl Status {
         lag_since(self.current_at()[0])
     }
 
+    #[inline]
+    pub fn is_behind(&self, max_lag: Option<Duration>) -> bool {
+        max_lag.is_some_and(|most| self.own_lag().is_none_or(|lag| lag > most))
+    }
+
     pub fn suspended_rules(&self) -> usize {
         self.suspended_rules.load(Relaxed)
     }

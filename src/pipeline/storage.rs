@@ -75,6 +75,12 @@ impl Storage {
         let have_been_seen = mode != StatementKeys::Ignored
             && (checkpoint.presumes_statement_keys || checkpoint::has_statement_keys(directory)?);
         checkpoint::set_statement_keys(directory, have_been_seen)?;
+        if have_been_seen && mode == StatementKeys::Possible {
+            tracing::info!(
+                "{directory:?} says that statements may name keys, so lag or a gap costs every key. \
+                 If none does, start once with --templates-only"
+            );
+        }
         let has_statement_keys = have_been_seen || mode == StatementKeys::Expected;
 
         let cache = beginning.map_or(checkpoint.cache, |beginning| beginning.cache);
@@ -84,7 +90,7 @@ impl Storage {
         };
         checkpoint.cache = cache;
         let books = Books::open(directory, (plan, checkpoint), journal, has_statement_keys, status);
-        books.invalidate(&unfollowed)?;
+        books.begin(unfollowed)?;
         Ok(books)
     }
 
@@ -98,7 +104,7 @@ impl Storage {
     ) -> BTreeSet<Debt> {
         if cache != checkpoint.cache || checkpoint.rules.is_empty() {
             let extents = subject.extents(has_statement_keys);
-            tracing::warn!(
+            tracing::info!(
                 "{:?} does not show that this cache has followed, so deleting {}",
                 self.directory,
                 describe(&extents)
@@ -109,7 +115,7 @@ impl Storage {
         rules.retain(|rule| !checkpoint.rules.contains(&rule.name));
         for rule in &rules {
             let keys = describe([&rule.extent]);
-            tracing::warn!("this cache has not followed {}, so deleting {keys}", rule.name);
+            tracing::info!("this cache has not followed {}, so deleting {keys}", rule.name);
         }
         rules.into_iter().map(|rule| rule.extent).collect()
     }

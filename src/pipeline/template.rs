@@ -83,6 +83,10 @@ impl Template {
         }
     }
 
+    pub(super) fn routing_bytes(&self) -> usize {
+        routing_bytes(&self.prefix)
+    }
+
     /// Appends a row's keys to `keys`, each followed by a space. There is none if a value is NULL,
     /// and several if drivers disagree on how to spell one. Returns whether all values were known.
     /// `syntaxes` and `value` are by field.
@@ -229,7 +233,8 @@ impl FromStr for Template {
         if literals.contains('}') {
             return Err(problem("has a } with no {"));
         }
-        if literals.contains('*') {
+        let prefix_with_stars = &prefix[..routing_bytes(&prefix)];
+        if literals.matches('*').count() > prefix_with_stars.matches('*').count() {
             return Err(problem("has a *, which may only end a key with no columns, as in page:*"));
         }
         if literals.len() > MAX_KEY_BYTES || literals.bytes().any(is_separator) {
@@ -237,6 +242,14 @@ impl FromStr for Template {
         }
         let (schema, text) = (schema.map(str::to_owned), format!("{name}={key}"));
         Ok(Self { schema, table: table.into(), prefix, fields, is_wildcard: stem.is_some(), text })
+    }
+}
+
+/// The length of a routing prefix, such as `/east/*/`, that some more of the prefix follows.
+fn routing_bytes(prefix: &str) -> usize {
+    match prefix.splitn(4, '/').collect::<Vec<_>>()[..] {
+        ["", _, _, rest] if !rest.is_empty() => prefix.len() - rest.len(),
+        _ => 0,
     }
 }
 

@@ -114,7 +114,14 @@ impl Trust {
             deletes.insert(rule.extent.clone());
         }
         for (cause, rules) in by_cause(&inspection.changes, rules) {
-            self.warnings.warn_often(format!("deleting {}, because {cause}", keys_of(&rules)), now);
+            // A problem, or its fix, is a change too, and has had its own line.
+            let is_explained = |rule: &&Rule| {
+                suspended.contains(&rule.name) || self.knowledge.suspended.contains(&rule.name)
+            };
+            if !rules.iter().all(is_explained) {
+                self.warnings
+                    .warn_often(format!("deleting {}, because {cause}", keys_of(&rules)), now);
+            }
             deletes.extend(rules.iter().map(|rule| rule.extent.clone()));
         }
 

@@ -39,6 +39,13 @@ impl WideDeletes {
         self.waiting.keys().filter(has_budget).cloned().collect()
     }
 
+    pub fn is_purging_twice(&self, debt: &Debt) -> bool {
+        let is_running = |(own, _, purge): &&(Debt, u64, Purge)| {
+            own == debt && purge.state() == PurgeState::Running
+        };
+        self.purges.iter().filter(is_running).count() > 1
+    }
+
     /// With a purge, the router has refused it, and the servers are asked instead.
     pub fn note_sent(&mut self, debt: &Debt, purge: Option<Purge>, now: Duration) {
         let until = self.budget_used_until.entry(debt.clone()).or_default();

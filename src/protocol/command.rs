@@ -21,6 +21,8 @@ pub enum Command {
     Guard {
         /// Even if the server does not guard the key itself.
         is_forced: bool,
+        /// Within the router: it takes the route of `add`, not that of `set`.
+        is_for_add: bool,
     },
     Store(Store),
     /// A store whose value is over the limit and is being skipped.

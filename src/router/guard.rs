@@ -5,6 +5,7 @@
 //! sends that with the fill. memcached has no leases, and for it the router counts the changes that
 //! it passes on itself.
 
+use std::num::NonZeroU64;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
@@ -29,7 +30,7 @@ pub struct Leases {
     /// That of the get, so that a route which chooses at random chooses alike for the fill.
     pub(super) serial: u64,
     /// By the server's id. `None` if that server does not guard the key.
-    pub(super) tokens: Vec<(u64, Option<u64>)>,
+    pub(super) tokens: Vec<(u64, Option<NonZeroU64>)>,
 }
 
 /// Stands in for the leases of the servers that give none. All cores share it.

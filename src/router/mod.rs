@@ -60,6 +60,7 @@ struct Plan {
     edition: Arc<Edition>,
     /// By destination.
     backends: Vec<BackendId>,
+    routes_adds_apart: bool,
 }
 
 /// Whether a later request for the same key may be submitted before this one is answered.
@@ -358,11 +359,15 @@ impl<T> Router<T> {
 
     /// What is sent depends on the server, so that must have answered its greeting.
     fn depart_guarded(&mut self, task: TaskId, backend: BackendId, terms: &Terms) {
-        let key = self.tasks.request_of(task, terms.keeps_routing_prefix).key;
-        let Some(server_guards) = self.backends.guards(backend, key) else {
-            return self.backends.hold(backend, task, terms);
+        let Request { key, command, .. } = self.tasks.request_of(task, terms.keeps_routing_prefix);
+        let is_optional = matches!(command, Command::Guard { is_forced: false, .. });
+        let gives_leases = match self.backends.gives_leases(backend, key) {
+            // It is not worth waiting for.
+            _ if is_optional && self.backends.is_up_and_guards_nothing(backend) => false,
+            Some(gives_leases) => gives_leases,
+            None => return self.backends.hold(backend, task, terms),
         };
-        if let Departure::Send(command) = self.tasks.depart_guarded(task, server_guards) {
+        if let Departure::Send(command) = self.tasks.depart_guarded(task, gives_leases) {
             let request = self.tasks.request_of(task, terms.keeps_routing_prefix);
             self.backends.send(backend, task, &Request { command, ..request }, terms);
         }

@@ -10,8 +10,18 @@ use crate::store::{KeyHash, Moment};
 
 /// A client need not fill what it misses, so the oldest are forgotten.
 const GENERATION: usize = 7000;
+/// Once one core's connections have this many together, each forgets them much sooner.
+const MAX_ON_CORE: usize = 200_000;
+const SHORT_GENERATION: usize = 200;
 /// The room that a table keeps once all its misses are filled.
 const IDLE_CAPACITY: usize = 28;
+
+/// What the connections of one core have in common.
+pub struct Budget {
+    pub lease_lifetime: Duration,
+    /// Of all their tables.
+    pub misses: usize,
+}
 
 #[derive(Serialize, Deserialize)]
 pub struct Guards<L> {
@@ -38,20 +48,30 @@ impl<L> Guards<L> {
         now < self.in_doubt_until
     }
 
-    pub fn insert(&mut self, hash: KeyHash, lease: L, lifetime: Duration, now: Moment) {
+    pub fn count(&self) -> usize {
+        self.newer.len() + self.older.len()
+    }
+
+    pub fn insert(&mut self, hash: KeyHash, lease: L, budget: &mut Budget, now: Moment) {
+        let generation = if budget.misses < MAX_ON_CORE { GENERATION } else { SHORT_GENERATION };
+        budget.misses -= self.count();
         forget(&mut self.older, hash);
-        if self.newer.len() == GENERATION {
+        if self.newer.len() >= generation {
             if !self.older.is_empty() {
                 self.in_doubt_until = self.older_until;
             }
             self.older = mem::take(&mut self.newer);
-            self.older_until = now + lifetime;
+            self.older_until = now + budget.lease_lifetime;
         }
         self.newer.insert(hash, lease);
+        budget.misses += self.count();
     }
 
-    pub fn remove(&mut self, hash: KeyHash) -> Option<L> {
-        forget(&mut self.newer, hash).or(forget(&mut self.older, hash))
+    pub fn remove(&mut self, hash: KeyHash, budget: &mut Budget) -> Option<L> {
+        budget.misses -= self.count();
+        let lease = forget(&mut self.newer, hash).or(forget(&mut self.older, hash));
+        budget.misses += self.count();
+        lease
     }
 }
 
@@ -61,4 +81,24 @@ fn forget<L>(misses: &mut HashMap<KeyHash, L>, hash: KeyHash) -> Option<L> {
         misses.shrink_to(IDLE_CAPACITY);
     }
     Some(lease)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn many_connections_that_never_fill_take_bounded_room_together() {
+        let mut budget = Budget { lease_lifetime: Duration::from_secs(1), misses: 0 };
+        let mut connections: Vec<Guards<()>> = (0..100).map(|_| Guards::default()).collect();
+        for guards in &mut connections {
+            for number in 0..5000_u64 {
+                let hash = serde_json::from_value(number.into()).unwrap();
+                guards.insert(hash, (), &mut budget, Moment(0));
+            }
+        }
+        assert_eq!(budget.misses, connections.iter().map(Guards::count).sum::<usize>());
+        assert!(budget.misses < MAX_ON_CORE + 100 * 2 * SHORT_GENERATION);
+        assert!(!connections[0].is_in_doubt(Moment(0)) && connections[99].is_in_doubt(Moment(0)));
+    }
 }

@@ -55,7 +55,9 @@ fn install(
     let must_reconnect = topology.encryption.outdates(&routing.fleet.edition().topology.encryption);
     let replanned = shared.following.as_ref().and_then(|following| {
         let plan = following.replan(&topology.invalidation).unwrap_or_else(|cause| {
-            tracing::error!("keeping the pipeline as it is: {cause}");
+            tracing::error!(
+                "keeping the pipeline as it is, until a SIGHUP after this is fixed: {cause}"
+            );
             None
         });
         (plan.is_some() || must_reconnect).then_some((following, plan))

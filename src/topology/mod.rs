@@ -138,6 +138,13 @@ impl Topology {
         self.routes.iter().any(|route| matches!(route, Route::WarmUp { .. }))
     }
 
+    pub fn routes_adds_apart(&self) -> bool {
+        let [set, add] = [Operation::Set, Operation::Add].map(|operation| operation as usize);
+        self.routes
+            .iter()
+            .any(|route| matches!(route, Route::ByOperation(it) if it[set] != it[add]))
+    }
+
     /// The cold sides that copy from this server. One that is cold itself has none, so there is no circle.
     pub fn copiers_of(&self, server: &Address) -> Vec<RouteId> {
         let includes = |side| {

@@ -59,6 +59,7 @@ impl Operation {
             Command::LeaseGet => Self::LeaseGet,
             Command::Inspect => Self::Inspect,
             // It goes where its fill will.
+            Command::Guard { is_for_add: true, .. } => Self::Add,
             Command::Guard { .. } => Self::Set,
             Command::Store(Store { mode, compare, .. }) => match mode {
                 StoreMode::LeaseSet => Self::LeaseSet,

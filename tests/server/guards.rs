@@ -164,6 +164,23 @@ fn a_router_holds_the_lease_whether_it_or_its_servers_have_the_flag() {
 }
 
 #[test]
+fn a_router_takes_a_lease_wherever_an_add_would_go() {
+    let file = r#"{ "pools": { "a": { "servers": ["$0"] }, "b": { "servers": ["$1"] } },
+        "route": { "type": "OperationSelectorRoute", "default_policy": "PoolRoute|a", "operation_policies": {
+            "add": { "type": "AllSyncRoute", "children": ["PoolRoute|a", "PoolRoute|b"] } } } }"#;
+    let servers = [(); 2].map(|()| Launch::new().start());
+    let deployment = Deployment::new(file, &servers.each_ref());
+    let router = deployment.used_by(Launch::new()).flags("--guard-fills user:").start();
+    let mut client = router.connect();
+    client.check("get user:1 user:2|", "END|");
+    servers.iter().for_each(|server| server.connect().check("delete user:1|", "NOT_FOUND|"));
+    client.check("add user:1 0 0 1|v|add user:2 0 0 1|v|", "NOT_STORED|STORED|");
+    for server in &servers {
+        server.connect().check("get user:1 user:2|", "VALUE user:2 0 1|v|END|");
+    }
+}
+
+#[test]
 fn a_routers_lease_is_on_each_replica_and_moves_with_a_takeover() {
     let (servers, file) =
         ([(); 2].map(|()| Launch::new().start()), crate::harness::CacheFile::new());

@@ -59,13 +59,20 @@ impl Activity {
         is_altered
     }
 
-    /// Whether the log has by now failed to explain a change.
-    pub fn has_unlogged_change(&mut self, template: usize, sightings: &Sightings) -> bool {
+    /// Whether the log has by now failed to explain a change. Without `doubts_writes`, a write
+    /// needs no explanation unless one was logged as a statement.
+    pub fn has_unlogged_change(
+        &mut self,
+        template: usize,
+        sightings: &Sightings,
+        doubts_writes: bool,
+    ) -> bool {
         let changed_at = sightings.changed_at.get(template).copied().unwrap_or_default();
         let is_read = |change: &mut Change| change.until + RESOLUTION <= sightings.current_at;
         let unlogged = self.unexplained.extract_if(.., is_read).filter(|change| {
             let since = change.since.saturating_sub(COMMIT_TIME);
-            changed_at < since || (change.is_write && sightings.statement_write_at >= since)
+            (changed_at < since && (doubts_writes || !change.is_write))
+                || (change.is_write && sightings.statement_write_at >= since)
         });
         unlogged.count() > 0
     }
@@ -89,7 +96,7 @@ mod tests {
                     statement_write_at: at(statement_write_at),
                     current_at: at(current_at),
                 };
-                activity.has_unlogged_change(0, &sightings)
+                activity.has_unlogged_change(0, &sightings, true)
             });
             assert_eq!(verdicts, [false, expected, false]);
         }

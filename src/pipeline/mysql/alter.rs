@@ -68,19 +68,27 @@ fn skip_column_keywords(clause: &mut &[Token]) {
     take_keywords(clause, &["IF", "EXISTS"]);
 }
 
+/// Table options may follow each other with no comma. In the other clauses the word is a name.
 fn stays_in_innodb(clause: &[Token]) -> bool {
     let mut after_each = clause.split(|token| token.is("ENGINE")).skip(1);
-    after_each.all(|rest| rest.iter().take(2).any(|token| token.names("InnoDB")))
+    clause.first().is_some_and(|first| first.is_any(&["ADD", "ALTER", "DROP", "RENAME"]))
+        || after_each.all(|rest| rest.iter().take(2).any(|token| token.names("InnoDB")))
 }
 
 /// `definition` starts with the column's name. `None` if a value may change.
 fn redefine(definition: &[Token], table: &mut Table) -> Option<()> {
     let (name, rest) = definition.split_first()?;
-    let column = table.columns.iter_mut().find(|column| name.names(&column.name))?;
-    let new_type = ColumnType::parse(rest);
-    let is_generated = column.is_generated || rest.iter().any(|token| token.is("AS"));
-    (new_type.holds(&column.column_type()) && !is_generated && keeps_collation(rest, column))
-        .then(|| column.type_text = new_type.to_string())
+    let old = table.columns.iter_mut().find(|column| name.names(&column.name))?;
+    let has =
+        |words: &[&str]| (0..rest.len()).any(|start| take_keywords(&mut &rest[start..], words));
+    let new = ColumnDefinition {
+        type_text: ColumnType::parse(rest).to_string(),
+        is_nullable: !has(&["NOT", "NULL"]) && !has(&["PRIMARY", "KEY"]),
+        is_auto_increment: has(&["AUTO_INCREMENT"]),
+        ..old.clone()
+    };
+    let is_generated = old.is_generated || has(&["AS"]);
+    (new.keeps_values_of(old) && !is_generated && keeps_collation(rest, old)).then(|| *old = new)
 }
 
 fn keeps_collation(definition: &[Token], column: &ColumnDefinition) -> bool {

@@ -86,6 +86,7 @@ pub struct Decoder {
     /// These two are for the inspector.
     pub has_statement_write: bool,
     pub named_tables: BTreeSet<TableName>,
+    pub has_caught_up: bool,
     has_checksums: bool,
     pub files: Files,
     /// Of the transaction under way.
@@ -116,6 +117,7 @@ impl Decoder {
             decoding,
             altered,
             has_statement_write: false,
+            has_caught_up: false,
             named_tables: BTreeSet::new(),
             has_checksums,
             files,
@@ -342,6 +344,15 @@ impl Decoder {
             self.decoding.cascades().filter(|it| statement.may_cascade_from(&it.1.table))
         {
             changed.insert(index);
+        }
+        // It may change any table through a view, a trigger or a function. Only the time of an
+        // InnoDB table shows that, and only while the inspector looks on.
+        let is_watched = |name| {
+            self.has_caught_up
+                && self.decoding.tables.get(name).is_some_and(|it| it.engine == "InnoDB")
+        };
+        if statement.is_write() && (changed.is_empty() || !self.has_caught_up) {
+            changed.extend((0..names.len()).filter(|&index| !is_watched(&names[index])));
         }
         let extents: Vec<_> =
             changed.iter().map(|&index| self.subject.templates[index].extent()).collect();

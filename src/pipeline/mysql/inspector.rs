@@ -110,6 +110,16 @@ impl Inspector for MysqlInspector {
                 inspection.add_problem(scope, format!("{template}: {cause}"));
                 Target::default()
             });
+            // A parent that is missing has no rows. One that is hidden may have parents of its own.
+            let is_hidden =
+                |it: &&Cascade| self.definitions.get(&it.table) == Some(&Err(Absence::Forbidden));
+            for Cascade { table: parent, .. } in target.cascades.iter().filter(is_hidden) {
+                let fix = self.grant(parent);
+                inspection.add_problem(
+                    scope,
+                    format!("changes of {parent} cascade, and cannot be traced: {fix}"),
+                );
+            }
             if let Some(table) = self.table(name) {
                 let shape =
                     Shape { columns: table.columns.clone(), cascades: target.cascades.clone() };
@@ -144,7 +154,14 @@ impl MysqlInspector {
         let turn = (self.inspections / INSPECTIONS_FOR_TURN).checked_rem(old.len());
         let turn = turn.filter(|_| self.inspections.is_multiple_of(INSPECTIONS_FOR_TURN));
         let due = turn.and_then(|turn| old.keys().nth(turn).cloned());
-        altered.iter().chain(&due).for_each(|name| drop(old.remove(name)));
+        // A foreign key follows its parent to a new name.
+        let has_altered_parent =
+            |table: &Table| table.foreign_keys.iter().any(|it| altered.contains(&it.parent));
+        old.retain(|name, table| {
+            !altered.contains(name)
+                && due.as_ref() != Some(name)
+                && !table.as_ref().is_ok_and(has_altered_parent)
+        });
 
         let mut unvisited: Vec<_> =
             self.names.iter().filter(|it| !it.schema.is_empty()).cloned().collect();
@@ -187,8 +204,10 @@ impl MysqlInspector {
     }
 
     fn look_for_unlogged_changes(&mut self, sightings: &Sightings, inspection: &mut Inspection) {
+        // MySQL also moves the time for a row that it has tried to insert, and found a duplicate.
+        let doubts_writes = self.connection.is_mariadb || self.privileges.may_have_filters();
         for (&index, activity) in &mut self.activities {
-            if activity.has_unlogged_change(index, sightings) {
+            if activity.has_unlogged_change(index, sightings, doubts_writes) {
                 let cause = format!(
                     "{} has changed, and the log does not show how. That comes of sql_log_bin=0, \
                      binlog_do_db, binlog_ignore_db, or a session whose binlog_format is not ROW",
@@ -218,13 +237,6 @@ impl MysqlInspector {
             columns.map(|it| it.filter(|it| is_compared_exactly(it)).map(|it| it.name.clone()));
         let cascades = cascades::reaching(name, key_columns.collect(), |name| self.table(name));
         for Cascade { table: parent, key_columns, .. } in &cascades {
-            // A parent that is missing has no rows. One that is hidden may have parents of its own.
-            if self.definitions.get(parent) == Some(&Err(Absence::Forbidden)) {
-                let fix = self.grant(parent);
-                return Err(format!(
-                    "changes of {parent} cascade to it, and cannot be traced: {fix}"
-                ));
-            }
             warnings.extend(key_columns.is_none().then(|| {
                 format!(
                     "the log does not show the rows of {name} that change by a cascade from {parent} \
@@ -262,7 +274,8 @@ impl Shape {
         };
         let lost = old.columns.iter().find(|old| !is_kept(old));
         lost.map(|column| format!("has lost or changed the column {}", column.name))
-            .or((self.cascades != old.cascades).then(|| "has other cascades".into()))
+            .or((self.cascades != old.cascades)
+                .then(|| "has gained or lost a foreign key that cascades to it".into()))
     }
 }
 

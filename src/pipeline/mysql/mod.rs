@@ -269,14 +269,10 @@ impl Source for Binlog {
         source::Position::Mysql(Position { gtids: self.gtids.to_string(), ..self.position.clone() })
     }
 
-    fn tick(
-        &mut self,
-        _durable: &source::Position,
-        has_commits_waiting: bool,
-    ) -> Result<(), Trouble> {
-        self.report_sightings(has_commits_waiting);
+    fn tick(&mut self, _durable: &source::Position, is_commit_held: bool) -> Result<(), Trouble> {
+        self.report_sightings(is_commit_held);
         if self.control.is_mariadb
-            || has_commits_waiting
+            || is_commit_held
             || self.purged.1.elapsed() < PURGE_CHECK_INTERVAL
         {
             return Ok(());
@@ -289,13 +285,14 @@ impl Source for Binlog {
 
     fn note_current(&mut self, uptime: Duration) {
         self.report_sightings(true);
+        self.decoder.has_caught_up = true;
         self.catalog.sightings.lock().current_at = uptime;
     }
 }
 
 impl Binlog {
     /// A commit that waits at the fence has yet to change its table's time, so it is reported again.
-    fn report_sightings(&mut self, has_commits_waiting: bool) {
+    fn report_sightings(&mut self, is_commit_held: bool) {
         let (mut sightings, now) = (self.catalog.sightings.lock(), uptime());
         let decoder = &mut self.decoder;
         sightings.changed_at.resize(decoder.tables.have_changed.len(), Duration::ZERO);
@@ -303,7 +300,7 @@ impl Binlog {
             sightings.changed_at.iter_mut().zip(&mut decoder.tables.have_changed)
         {
             if *has_changed {
-                (*time, *has_changed) = (now, has_commits_waiting);
+                (*time, *has_changed) = (now, is_commit_held);
             }
         }
         if mem::take(&mut decoder.has_statement_write) {

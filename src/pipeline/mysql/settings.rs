@@ -181,6 +181,10 @@ impl Privileges {
         Ok(Self { account, may_read_log: may_read_log(subject)?, filters: Filters::read(subject)? })
     }
 
+    pub fn may_have_filters(&self) -> bool {
+        self.filters != Filters::Unset
+    }
+
     /// A global privilege holds only for connections that are made after it is granted.
     pub fn need_new_connection(&self) -> bool {
         !self.may_read_log || self.filters == Filters::Unanswered

@@ -74,7 +74,10 @@ impl Inspector for PostgresInspector {
             let (scope, name) = (Scope::Template(index), template.to_string());
             let Some(table) = tables.of(index) else {
                 let table = name.split('=').next().unwrap_or_default();
-                inspection.add_problem(scope, format!("{template}: there is no table {table}"));
+                let cause = format!(
+                    "{template}: there is no table {table} that this user's search_path leads to"
+                );
+                inspection.add_problem(scope, cause);
                 inspection.syntaxes.push(Vec::new());
                 continue;
             };
@@ -152,8 +155,9 @@ impl<'a> Tables<'a> {
             inspection.warnings.push(format!(
                 "each update or delete in {} deletes all keys of {template}, because the log lacks \
                  their old values, and with a generated column or a publication's column list, \
-                 REPLICA IDENTITY FULL would break updates. To delete single keys, make the key's \
-                 columns NOT NULL and of a bounded length, and list them in every publication",
+                 REPLICA IDENTITY FULL would break updates. REPLICA IDENTITY USING INDEX, on the primary \
+                 key and the key's columns, gives single keys, but its unique index can make \
+                 concurrent upserts fail",
                 table.name
             ));
         } else if table.has_full_identity && columns.iter().any(|it| it.expression.is_some()) {

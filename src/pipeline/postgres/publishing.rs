@@ -3,10 +3,10 @@
 //! PostgreSQL refuses the application's UPDATE and DELETE on a published table whose replica
 //! identity is missing, or has a column that some publication leaves out. It does not refuse the
 //! statement that brings that about. So no statement is advised unless it is known to be safe.
+//! A unique index is not: it makes concurrent upserts fail, and goes when a column is dropped.
 
 use std::collections::BTreeSet;
 
-use postgres_protocol::escape::escape_identifier;
 use serde::Deserialize;
 
 use super::connection::Connection;
@@ -15,8 +15,8 @@ use crate::pipeline::trouble::Trouble;
 
 /// From this version on, generated columns count as left out.
 const FIRST_TO_REFUSE_GENERATED: u32 = 18;
-/// A longer entry may not fit an index, which would then refuse the row.
-const MAX_INDEXED_BYTES: u32 = 2600;
+const FULL_CAUTION: &str =
+    " (from PostgreSQL 18 on, undo FULL before the table has a generated column)";
 
 pub struct Publishing<'a> {
     pub schema: &'a Schema,
@@ -40,9 +40,6 @@ pub struct Report {
 struct Limits {
     id: Oid,
     generated: Vec<String>,
-    primary_key: Vec<String>,
-    /// The columns that are NOT NULL and of a bounded length, each with that.
-    indexable: Vec<(String, u32)>,
     /// Of any publication that has it, or what it is a partition of.
     column_lists: Vec<Vec<String>>,
 }
@@ -72,11 +69,13 @@ impl Publishing<'_> {
         for limits in self.limits(&doubtful, connection)? {
             let Some(relation) = schema.relations.get(&limits.id) else { continue };
             let is_safe = relation.is_partitioned() || self.takes_writes(relation, &limits);
-            match self.identity_statements(relation, &limits) {
+            match relation.is_partitioned() || self.allows_full(&limits) {
                 _ if is_safe && relation.identifies(key_columns) => {}
-                Some(fix) => statements.push(fix),
-                None if is_safe => report.lacks_old_values = true,
-                None => {
+                true => {
+                    statements.push(format!("ALTER TABLE {} REPLICA IDENTITY FULL;", relation.name))
+                }
+                false if is_safe => report.lacks_old_values = true,
+                false => {
                     report.problem = Some(format!(
                         "{} cannot be published without breaking its updates: it needs a primary key with \
                          no generated column, within each publication's column list, as its replica identity",
@@ -87,9 +86,14 @@ impl Publishing<'_> {
             }
         }
         let fault = if publishing.is_empty() { "the old values" } else { "changes" };
+        let caution = if statements.is_empty() { "" } else { FULL_CAUTION };
         statements.extend(publishing);
         report.problem = (!statements.is_empty()).then(|| {
-            format!("the log lacks {fault} of {}: run {}", table.name, statements.join(" "))
+            format!(
+                "the log lacks {fault} of {}: run {}{caution}",
+                table.name,
+                statements.join(" ")
+            )
         });
         Ok(report)
     }
@@ -171,37 +175,6 @@ impl Publishing<'_> {
         identity.iter().all(is_published)
     }
 
-    /// With a generated column an index comes first, since FULL would not survive an upgrade.
-    fn identity_statements(&self, relation: &Relation, limits: &Limits) -> Option<String> {
-        let name = &relation.name;
-        let full = format!("ALTER TABLE {name} REPLICA IDENTITY FULL;");
-        if relation.is_partitioned() || (limits.generated.is_empty() && self.allows_full(limits)) {
-            return Some(full);
-        }
-        // It must stay unique, and keep the columns that any row filter may use.
-        let unique =
-            if relation.identity.is_empty() { &limits.primary_key } else { &relation.identity };
-        let mut columns = unique.clone();
-        columns.extend(
-            self.key_columns.iter().filter(|it| !unique.contains(it)).map(|&it| it.clone()),
-        );
-        let bytes =
-            |column: &String| limits.indexable.iter().find(|it| it.0 == *column).map(|it| it.1);
-        let total_bytes: Option<u32> = columns.iter().map(bytes).sum();
-        let is_safe =
-            !unique.is_empty() && !relation.has_full_identity && self.allows(&columns, limits);
-        if !is_safe || total_bytes.is_none_or(|bytes| bytes > MAX_INDEXED_BYTES) {
-            return self.allows_full(limits).then_some(full);
-        }
-        let columns = Vec::from_iter(columns.iter().map(|it| escape_identifier(it))).join(", ");
-        let index =
-            format!("lookaside_{}_{:08x}", relation.id, crc32fast::hash(columns.as_bytes()));
-        Some(format!(
-            "CREATE UNIQUE INDEX CONCURRENTLY IF NOT EXISTS {index} ON {name} ({columns}); \
-             ALTER TABLE {name} REPLICA IDENTITY USING INDEX {index};"
-        ))
-    }
-
     fn limits(
         &self,
         relations: &[&Relation],
@@ -214,11 +187,6 @@ impl Publishing<'_> {
         let query = format!(
             "SELECT id::int8,
                 ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = id AND attgenerated <> '' AND NOT attisdropped) AS generated,
-                ARRAY(SELECT attname FROM pg_index JOIN pg_attribute ON attrelid = id AND attnum = ANY((indkey::int2[])[0:indnkeyatts - 1])
-                    WHERE indrelid = id AND indisprimary AND indimmediate) AS primary_key,
-                ARRAY(SELECT json_build_array(attname, CASE WHEN attlen > 0 THEN attlen ELSE 4 * atttypmod END)
-                    FROM pg_attribute WHERE attrelid = id AND attnum > 0 AND attnotnull
-                        AND (attlen > 0 OR (atttypid IN ('varchar'::regtype, 'bpchar'::regtype) AND atttypmod > 0))) AS indexable,
                 ARRAY(SELECT (SELECT json_agg(attname) FROM pg_attribute WHERE attrelid = prrelid AND attnum = ANY({listed}))
                     FROM pg_publication_rel WHERE {listed} IS NOT NULL
                         AND (prrelid = id OR prrelid IN (SELECT relid FROM pg_partition_ancestors(id)))) AS column_lists

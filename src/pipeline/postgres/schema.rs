@@ -57,9 +57,10 @@ pub struct Relation {
     pub has_full_identity: bool,
     /// The columns of its replica identity's index.
     pub identity: Vec<String>,
-    /// Its own entry in the publication, and its schema's.
+    /// Its own entry in the publication.
     pub entry: Option<Entry>,
-    pub schema_entry: Option<Oid>,
+    /// Its schema's, with the transaction that put it in that schema.
+    pub schema_entry: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -254,7 +255,9 @@ fn relations(
 ) -> Result<Vec<Relation>, Trouble> {
     let (has_row_filter, listed, schema_entry) = if version >= 15 {
         let entry = format!(
-            "(SELECT oid::int8 FROM pg_publication_namespace WHERE pnnspid = relnamespace AND pnpubid = {publication})"
+            "(SELECT concat(oid, ' ', (SELECT min(xmin::text) FROM pg_depend WHERE classid = 'pg_class'::regclass
+                    AND objid = c.oid AND refclassid = 'pg_namespace'::regclass))
+                FROM pg_publication_namespace WHERE pnnspid = relnamespace AND pnpubid = {publication})"
         );
         ("prqual IS NOT NULL", "prattrs IS NOT NULL AND attnum = ANY(prattrs)", entry)
     } else {

@@ -8,11 +8,13 @@ use super::connection::Connection;
 use super::schema::{Oid, Relation, Schema};
 use crate::pipeline::trouble::Trouble;
 
+const MAX_NAMED_PARTS: usize = 5;
 const TEXT: Oid = 25;
 const VARCHAR: Oid = 1043;
 
 #[derive(Serialize, Deserialize)]
 pub struct Shape {
+    id: Oid,
     /// Each part by name, with what must stay as it is. A new part changes no row.
     parts: BTreeMap<String, String>,
     /// Whatever rewrites the rows gives the table a new one.
@@ -26,7 +28,6 @@ pub struct Shape {
 impl Shape {
     pub fn of(table: &Relation, schema: &Schema, has_old_values: bool) -> Self {
         let (mut parts, mut versions) = (BTreeMap::new(), BTreeMap::new());
-        parts.insert("its identity".into(), table.id.to_string());
         parts.extend(has_old_values.then(|| ("its replica identity".into(), String::new())));
         for column in schema.columns.get(&table.id).into_iter().flatten() {
             // A change of length that keeps every value needs no rewrite, so lengths are left out.
@@ -48,18 +49,18 @@ impl Shape {
         for member in &members {
             let entries = schema
                 .lineage(member)
-                .map(|it| (it.entry.as_ref().map(|entry| entry.id), it.schema_entry));
+                .map(|it| (it.entry.as_ref().map(|entry| entry.id), &it.schema_entry));
             let publication = schema.publication.as_ref().map(|it| (it.id, &it.version));
             let state = format!("{publication:?} {:?}", Vec::from_iter(entries));
-            parts.insert(format!("the publication of {}", member.id), state);
+            parts.insert(format!("the publication of {}", member.name), state);
         }
         // The log shows neither the loss of a member nor its truncation.
         for member in &members[1..] {
-            let state = format!("{} {:?}", member.file, member.parents);
-            parts.insert(format!("its partition or child {}", member.id), state);
+            let state = format!("{} {} {:?}", member.id, member.file, member.parents);
+            parts.insert(format!("its partition or child {}", member.name), state);
         }
         let members = members[1..].iter().map(|member| member.id).collect();
-        Self { parts, file: table.file, versions, members }
+        Self { id: table.id, parts, file: table.file, versions, members }
     }
 
     /// What may have changed rows since the table had the `old` shape.
@@ -71,21 +72,32 @@ impl Shape {
     ) -> Result<Option<String>, Trouble> {
         let name = &table.name;
         let is_lost = |(part, state): &(&String, &String)| self.parts.get(*part) != Some(state);
-        if let Some((part, _)) = old.parts.iter().find(is_lost) {
-            return Ok(Some(format!("{name} has lost or changed {part}")));
+        let lost = Vec::from_iter(
+            old.parts.iter().filter(is_lost).map(|it| &it.0[..]).take(MAX_NAMED_PARTS),
+        );
+        if self.id != old.id {
+            return Ok(Some(format!("{name} has been replaced")));
+        } else if !lost.is_empty() {
+            return Ok(Some(format!("{name} has lost or changed {}", lost.join(", "))));
         }
         // VACUUM FULL rewrites a table too, but alters no column. A table that a publication
-        // does not list by name can also have been unlogged for a moment.
+        // does not list by name can also have been unlogged for a moment, or as a partition truncated.
         let is_altered =
             old.versions.iter().any(|(it, version)| self.versions.get(it) != Some(version));
-        if self.file != old.file && (is_altered || table.entry.is_none()) {
+        let is_own_publisher =
+            table.entry.is_some() && schema.publisher(table).is_some_and(|it| it.id == table.id);
+        if self.file != old.file && (is_altered || !is_own_publisher) {
             return Ok(Some(format!("{name} has been rewritten")));
         }
         for member in self.members.difference(&old.members).map(|id| &schema.relations[id]) {
             // Under a name of its own, its first changes meant nothing to the log's reader.
             let was_decoded = schema.publisher(member).is_some_and(|it| !self.is_new(it.id, old));
-            if !was_decoded || !came_empty(member, connection)? {
-                return Ok(Some(format!("{name} has gained the rows of {}", member.name)));
+            let has_old_parent = member.parents.iter().all(|(id, _)| !self.is_new(*id, old));
+            if !was_decoded || !is_harmless(member, has_old_parent, connection)? {
+                let member = &member.name;
+                return Ok(Some(format!(
+                    "{name} has gained {member}, whose rows the log may not have shown"
+                )));
             }
         }
         Ok(None)
@@ -96,14 +108,20 @@ impl Shape {
     }
 }
 
-/// `ATTACH PARTITION` alters each column. So one that is as old as a system column shows that
-/// the table was created as a partition.
-fn came_empty(partition: &Relation, connection: &mut Connection) -> Result<bool, Trouble> {
-    let id = partition.id;
+/// Whether a new member has never had a row, or has had its changes logged from its first moment.
+/// `ATTACH PARTITION` alters each column, so one that is as old as a system column shows that the
+/// table was created as a partition. Any replica identity but the default came later than that.
+fn is_harmless(
+    member: &Relation,
+    has_old_parent: bool,
+    connection: &mut Connection,
+) -> Result<bool, Trouble> {
+    let id = member.id;
     let query = format!(
-        "SELECT CASE WHEN EXISTS (SELECT FROM pg_attribute own JOIN pg_attribute system USING (attrelid)
-                WHERE attrelid = {id} AND own.attnum > 0 AND system.attname = 'ctid'
-                    AND own.xmin = system.xmin AND own.cmin = system.cmin)
+        "SELECT CASE WHEN {has_old_parent} AND (SELECT relreplident = 'd' FROM pg_class WHERE oid = {id})
+                AND EXISTS (SELECT FROM pg_attribute own JOIN pg_attribute system USING (attrelid)
+                    WHERE attrelid = {id} AND own.attnum > 0 AND system.attname = 'ctid'
+                        AND own.xmin = system.xmin AND own.cmin = system.cmin)
             THEN true ELSE pg_relation_size({id}) = 0 END"
     );
     match connection.row(&query) {

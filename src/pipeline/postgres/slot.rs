@@ -43,6 +43,13 @@ pub fn find_position(
         (Start::First, Some(Some(lsn))) => lsn,
         (_, found) => {
             found.map(|_| stream.query(&format!("DROP_REPLICATION_SLOT {slot}"))).transpose()?;
+            let on_standby = match control.row("SELECT pg_is_in_recovery()")? {
+                Some([answer]) if answer == "t" => {
+                    ", and for pg_log_standby_snapshot() on the primary"
+                }
+                _ => "",
+            };
+            tracing::info!("making the slot {slot}, which waits for open transactions{on_standby}");
             create_slot(stream, slot, matches!(start, Start::Trial))?
         }
     };
@@ -91,9 +98,6 @@ fn confirmed(
 }
 
 fn create_slot(stream: &mut Connection, slot: &str, is_temporary: bool) -> Result<u64, Trouble> {
-    tracing::info!(
-        "making the slot {slot}, which waits for open transactions, and on a standby for pg_log_standby_snapshot() on its primary"
-    );
     let lifetime = if is_temporary { "TEMPORARY" } else { "" };
     stream.patience = SLOT_PATIENCE;
     let [_, start, _, _] = stream

@@ -141,8 +141,8 @@ fn keyed<'a>(name: &[u8], arguments: &[&'a [u8]]) -> Request<'a> {
         (b"delete", _) => Err(Failure::BadDelete),
         (b"incr", [delta, ..]) => adjust(Direction::Increment, delta),
         (b"decr", [delta, ..]) => adjust(Direction::Decrement, delta),
-        (b"guard", []) => Ok(Command::Guard { is_forced: false }),
-        (b"guard", [b"always"]) => Ok(Command::Guard { is_forced: true }),
+        (b"guard", []) => Ok(Command::Guard { is_forced: false, is_for_add: false }),
+        (b"guard", [b"always"]) => Ok(Command::Guard { is_forced: true, is_for_add: false }),
         (b"touch", [time, ..]) => exptime(time).map(Command::Touch).ok_or(Failure::BadExptime),
         _ => Err(Failure::BadFormat),
     };

@@ -119,10 +119,14 @@ impl<T> Pipeline<T> {
         &self.udp_ports
     }
 
-    /// `None` if the server can give no lease for a guarded fill of this key. Otherwise, whether
-    /// it guards any keys of its own accord.
-    pub fn guards(&self, key: &[u8]) -> Option<bool> {
-        self.guards_keys.filter(|_| is_word(key))
+    /// For a guarded fill of this key.
+    pub fn gives_leases(&self, key: &[u8]) -> bool {
+        self.guards_keys.is_some() && is_word(key)
+    }
+
+    /// Whether the server guards any keys of its own accord.
+    pub fn guards_keys(&self) -> bool {
+        self.guards_keys == Some(true)
     }
 
     pub fn output_bytes(&self) -> usize {

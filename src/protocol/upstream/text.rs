@@ -98,7 +98,7 @@ fn write_line(request: &Request, is_native: bool, out: &mut Vec<u8>) -> Option<(
             start(b"touch ", request.key);
             write_number(b" ", exptime.number(), out);
         }
-        Command::Guard { is_forced } => {
+        Command::Guard { is_forced, .. } => {
             start(b"guard ", request.key);
             start(if is_forced { b" always" } else { b"" }, b"");
         }

@@ -189,7 +189,7 @@ impl Backends {
             backends.push(id);
         }
         (self.next_check, self.edition) = (Duration::ZERO, Arc::clone(&edition));
-        Plan { edition, backends }
+        Plan { routes_adds_apart: edition.topology.routes_adds_apart(), edition, backends }
     }
 
     /// Whether the server was last seen to be one that deletes prefixes.
@@ -230,9 +230,15 @@ impl Backends {
         true
     }
 
-    /// `None` unless the server is ready for a request. Then as [`Pipeline::guards`].
-    pub fn guards(&self, id: BackendId, key: &[u8]) -> Option<Option<bool>> {
-        self.ready_link(id).map(|link| self.links[link.0].pipeline.guards(key))
+    /// For a guarded fill of this key. `None` unless the server is ready for a request.
+    pub fn gives_leases(&self, id: BackendId, key: &[u8]) -> Option<bool> {
+        self.ready_link(id).map(|link| self.links[link.0].pipeline.gives_leases(key))
+    }
+
+    /// One that is down must fail instead, so that its gutter is asked.
+    pub fn is_up_and_guards_nothing(&self, id: BackendId) -> bool {
+        let server = &self.backends[id.0].server;
+        server.health() == Health::Up && !server.guards_keys.load(Relaxed)
     }
 
     #[inline]
@@ -294,9 +300,8 @@ impl Backends {
         }
         if let Some(dialect) = dialect.filter(|_| !was_greeted) {
             backend.server.deletes_prefixes.store(dialect == Dialect::Lookaside, Relaxed);
-            self.fleet
-                .has_guarding_server
-                .fetch_or(link.pipeline.guards(b"") == Some(true), Relaxed);
+            backend.server.guards_keys.store(link.pipeline.guards_keys(), Relaxed);
+            self.fleet.has_guarding_server.fetch_or(link.pipeline.guards_keys(), Relaxed);
             if role == Role::Serving {
                 self.release(backend_id);
             }

@@ -80,7 +80,15 @@ impl<T> Tasks<T> {
         let (_, targets) = plan.edition.topology.targets(job.request(job.command).key);
         self.jobs[id.0].leases = Some(Box::new(Leases { serial: job.serial, tokens: Vec::new() }));
         for &root in targets.routes() {
-            self.spawn(id, root, Command::Guard { is_forced }, Parent::Nobody);
+            self.spawn(id, root, Command::Guard { is_forced, is_for_add: false }, Parent::Nobody);
+            if plan.routes_adds_apart {
+                self.spawn(
+                    id,
+                    root,
+                    Command::Guard { is_forced, is_for_add: true },
+                    Parent::Nobody,
+                );
+            }
         }
     }
 
@@ -103,25 +111,19 @@ impl<T> Tasks<T> {
             && matches!(command, Command::Guard { .. } | Command::Store(_))
     }
 
-    /// For a guarded leaf. `server_guards` is `None` if its server gives no lease for this key, and
-    /// otherwise says whether that guards any keys unasked.
-    pub fn depart_guarded(&mut self, id: TaskId, server_guards: Option<bool>) -> Departure {
+    /// For a guarded leaf, whose server does or does not give leases.
+    pub fn depart_guarded(&mut self, id: TaskId, gives_leases: bool) -> Departure {
         let Task { job, command, .. } = self.tasks[id.0];
         let own_token = || self.fleet.change_counts.token(self.jobs[job.0].key(), self.now);
-        let (store, token) = match (command, server_guards) {
-            (Command::Guard { is_forced }, Some(guards)) if is_forced || guards => {
-                return Departure::Send(command);
-            }
-            (Command::Guard { is_forced }, _) => {
+        let (store, token) = match command {
+            Command::Guard { is_forced, .. } if !gives_leases => {
                 self.note_lease(id, is_forced.then(own_token));
                 return self.answer(id, Reply::Ok);
             }
-            (Command::Store(store), _) if let Some(token) = self.token_of_fill(id) => {
-                (store, token)
-            }
+            Command::Store(store) if let Some(token) = self.token_of_fill(id) => (store, token),
             _ => return Departure::Send(command),
         };
-        if server_guards.is_some() {
+        if gives_leases {
             return Departure::Send(Command::Store(Store {
                 guard: NonZeroU64::new(token),
                 ..store
@@ -171,7 +173,8 @@ impl<T> Tasks<T> {
     fn note_lease(&mut self, id: TaskId, token: Option<u64>) {
         let server = self.server_of(id);
         if let Some(leases) = &mut self.jobs[self.tasks[id.0].job.0].leases {
-            leases.tokens.push((server, token));
+            leases.tokens.reserve_exact(1);
+            leases.tokens.push((server, token.and_then(NonZeroU64::new)));
         }
     }
 
@@ -180,7 +183,7 @@ impl<T> Tasks<T> {
         let (server, leases) =
             (self.server_of(id), self.jobs[self.tasks[id.0].job.0].leases.as_ref()?);
         let lease = leases.tokens.iter().find(|(own, _)| *own == server);
-        lease.map_or(Some(VOID_GUARD_TOKEN), |&(_, token)| token)
+        lease.map_or(Some(VOID_GUARD_TOKEN), |&(_, token)| token.map(u64::from))
     }
 
     fn server_of(&self, id: TaskId) -> u64 {

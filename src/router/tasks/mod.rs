@@ -304,6 +304,13 @@ impl<T> Tasks<T> {
                     target
                 }
                 Route::Shadowed { normal, shadows } => {
+                    // A miss need not wait for a shadow's lease.
+                    let command = match command {
+                        Command::Guard { is_for_add, .. } => {
+                            Command::Guard { is_forced: false, is_for_add }
+                        }
+                        other => other,
+                    };
                     for shadow in shadows {
                         if shadow.covers(self.jobs[job.0].query(command, self.now).key) {
                             self.spawn(job, shadow.target, command, Parent::Nobody);

@@ -14,6 +14,7 @@ use super::connections::Connections;
 use super::crew::Link;
 use super::datagrams::Datagrams;
 use super::executor::Executor;
+use super::guards::Budget;
 use super::hot_keys::Sampler;
 use super::inbox::Inbox;
 use super::mail::{Client, Mailbox, Outboxes, Ticket};
@@ -98,6 +99,10 @@ impl Core {
                 gap_lists: BufferPool::default(),
                 sampler: Sampler::new(&shared.cores[id.0].hot_keys),
                 router,
+                guard_budget: Budget {
+                    lease_lifetime: shared.settings.lease_terms.lifetime,
+                    misses: 0,
+                },
             },
             inbox: Inbox::default(),
             connections: Connections::default(),

@@ -125,7 +125,7 @@ impl Executor {
             Command::EndOfGet => encode(call.request, &Reply::End, out),
             Command::Get(fetch) => return self.get(call, fetch, out),
             Command::LeaseGet => self.lease_get(call, out),
-            Command::Guard { is_forced } => self.guard(call, *is_forced, out),
+            Command::Guard { is_forced, .. } => self.guard(call, *is_forced, out),
             Command::Touch(exptime) => self.touch(call, *exptime, out),
             Command::Inspect => self.inspect(call, out),
             Command::Store(_)

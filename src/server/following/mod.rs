@@ -80,7 +80,12 @@ impl Following {
         let with_topology = Arc::new(|visit: &mut dyn FnMut(&Topology)| {
             shared.routing.iter().for_each(|routing| visit(&routing.fleet.edition().topology));
         });
-        if let Err(error) = self.pipeline.start(Access { connect, with_topology }) {
+        let is_down = Arc::new(|address: &Address| {
+            let edition = shared.routing.as_ref().map(|routing| routing.fleet.edition());
+            let mut servers = edition.iter().flat_map(|edition| &edition.servers);
+            servers.any(|server| server.address == *address && !server.report().is_up)
+        });
+        if let Err(error) = self.pipeline.start(Access { connect, with_topology, is_down }) {
             tracing::error!("stopping, because the pipeline cannot start: {error}");
             process::exit(EXIT_CANNOT_START);
         }
@@ -90,7 +95,7 @@ impl Following {
     pub fn await_catching_up(&self) {
         let (status, began) = (&self.pipeline.status, Instant::now());
         while status.own_lag().is_none() || status.coverage.snapshot().suspends_any() {
-            if began.elapsed() > START_TIMEOUT || status.suspended_rules() > 0 {
+            if began.elapsed() > START_TIMEOUT {
                 return;
             }
             thread::sleep(START_POLL_INTERVAL);
@@ -100,8 +105,9 @@ impl Following {
     /// The plan that a reloaded file gives, if that is another and the database suits it.
     pub fn replan(&self, file: &Invalidation) -> Result<Option<Plan>, String> {
         let (old, plan) = (self.pipeline.plan(), self.planner.plan(file)?);
-        if plan.subject != old.subject {
-            (self.pipeline.check_change(&plan.subject))
+        // A template with a fault is taken, and its keys miss until that is fixed.
+        if plan.subject.database != old.subject.database {
+            pipeline::check_database(&plan.subject)
                 .map_err(|trouble| cannot_follow(&plan)(trouble).to_string())?;
         }
         Ok(Some(plan).filter(|plan| *plan != *old))
@@ -113,7 +119,7 @@ impl Following {
 
     #[inline]
     pub fn is_behind(&self) -> bool {
-        self.max_lag.is_some_and(|most| self.pipeline.status.own_lag().is_none_or(|lag| lag > most))
+        self.pipeline.status.is_behind(self.max_lag)
     }
 
     pub fn has_own_max_lag(&self) -> bool {

@@ -76,6 +76,7 @@ impl Planner {
             subject: Subject { database, templates, statement_keys, tick, scratch_directory },
             lanes: file.lanes.clone(),
             repeat_delays: options.delete_again.0.clone(),
+            max_lag: options.lag_limit(),
             monitor_interval: options.monitor_interval,
         })
     }

@@ -51,6 +51,7 @@ impl Session {
             subscription.take_lines(&mut output);
         }
         self.input.drain(..self.input_start);
+        context.guard_budget.misses -= self.unfilled_misses();
         Conversation {
             standing: self.standing,
             bookmark: self.parser.bookmark(),
@@ -81,6 +82,7 @@ impl Session {
         self.replies.tail(&mut context.buffers).extend(conversation.output);
         self.unheard = conversation.is_unheard;
         (self.guards, self.routed_guards) = (conversation.guards, conversation.routed_guards);
+        context.guard_budget.misses += self.unfilled_misses();
         self.may_guard &= !conversation.is_shared;
         self.walk = conversation.walk.map(|progress| Box::new((*progress).into()));
         self.subscription =

@@ -85,7 +85,8 @@ impl Session {
             }
             // Only a router asks, whose clients share this connection.
             Command::Guard { .. } => {
-                (self.may_guard, self.guards) = (false, None);
+                context.guard_budget.misses -= self.unfilled_misses();
+                (self.may_guard, self.guards, self.routed_guards) = (false, None, None);
                 Guard::Off
             }
             _ if is_guarded => self.guard_of(key.hash, context),
@@ -319,13 +320,12 @@ impl Session {
     }
 
     #[inline]
-    pub(super) fn update_guard(&mut self, hash: KeyHash, guard: Guard, context: &Context) {
+    pub(super) fn update_guard(&mut self, hash: KeyHash, guard: Guard, context: &mut Context) {
+        let Context { guard_budget, executor, .. } = context;
         match (guard, &mut self.guards) {
-            (Guard::Ready, Some(guards)) => drop(guards.remove(hash)),
+            (Guard::Ready, Some(guards)) => drop(guards.remove(hash, guard_budget)),
             (Guard::Holding(token), guards) if self.may_guard => {
-                let executor = &context.executor;
-                let lifetime = executor.shared.settings.lease_terms.lifetime;
-                guards.get_or_insert_default().insert(hash, token, lifetime, executor.moment());
+                guards.get_or_insert_default().insert(hash, token, guard_budget, executor.moment());
             }
             _ => {}
         }

@@ -42,10 +42,12 @@ impl Session {
         let part = if answer.ends_get { Part::ErrorOfGet } else { Part::Reply };
         self.replies.fill_gap(answer.ticket.number, answer.reply, part, &mut context.buffers);
         if let Some(miss) = answer.guarded_miss.filter(|_| self.may_guard) {
-            let (shared, now) = (context.executor.shared, context.executor.moment());
-            let (hash, lifetime) =
-                (shared.store.key(&miss.key).hash, shared.settings.lease_terms.lifetime);
-            self.routed_guards.get_or_insert_default().insert(hash, miss.leases, lifetime, now);
+            let Context { guard_budget, executor, .. } = context;
+            let (guards, hash) = (
+                self.routed_guards.get_or_insert_default(),
+                executor.shared.store.key(&miss.key).hash,
+            );
+            guards.insert(hash, miss.leases, guard_budget, executor.moment());
         }
     }
 
@@ -80,7 +82,8 @@ impl Session {
         let leases = match (&mut self.routed_guards, request.command) {
             (Some(guards), Command::Store(store)) if store.may_be_fill() => {
                 let is_in_doubt = guards.is_in_doubt(context.executor.moment());
-                let leases = guards.remove(context.executor.shared.store.key(request.key).hash);
+                let hash = context.executor.shared.store.key(request.key).hash;
+                let leases = guards.remove(hash, &mut context.guard_budget);
                 leases.or_else(|| (is_in_doubt && router.guards(request.key)).then(Leases::default))
             }
             _ => None,

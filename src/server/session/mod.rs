@@ -12,7 +12,7 @@ use arrayvec::ArrayVec;
 
 use super::dump::Walk;
 use super::executor::Executor;
-use super::guards::Guards;
+use super::guards::{Budget, Guards};
 use super::hot_keys::Sampler;
 use super::mail::{Answer, Client, Outboxes, Ticket};
 use super::replies::{Gap, Part, Replies};
@@ -48,6 +48,7 @@ pub struct Context {
     pub gap_lists: BufferPool<Gap>,
     pub router: Option<Box<Router<Ticket>>>,
     pub sampler: Sampler,
+    pub guard_budget: Budget,
 }
 
 /// Why a session has input that it is not acting on.
@@ -236,9 +237,15 @@ impl Session {
         self.unheard |= !delivered;
     }
 
-    /// Returns its buffer to the pool.
+    /// Gives back what it has of its core's.
     pub fn end(self, context: &mut Context) {
+        context.guard_budget.misses -= self.unfilled_misses();
         context.buffers.give_back(self.input);
+    }
+
+    fn unfilled_misses(&self) -> usize {
+        self.guards.as_ref().map_or(0, |guards| guards.count())
+            + self.routed_guards.as_ref().map_or(0, |guards| guards.count())
     }
 
     #[inline]

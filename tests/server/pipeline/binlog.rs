@@ -71,7 +71,6 @@ on! { [mariadb, mysql]
         let server = rig.launch(USERS).flags("--invalidate plain=plain:{id}").start();
         let check = |statements: &str, deleted, kept| rig.check(&server, statements, deleted, kept);
         check("SET binlog_row_image = MINIMAL; UPDATE users SET note = '1' WHERE id = 1", "user:1 email:a email:b", "user:2");
-        check("SET binlog_format = STATEMENT; /* invalidate: k */ UPDATE users SET note = '2' WHERE id = 1", "k user:1 user:2", "plain:1");
         check("INSERT INTO plain VALUES (1)", "plain:1", "plain:2");
         check("/* invalidate: k */ UPDATE users SET note = note", "", "k user:1");
         check("PREPARE p FROM '/* invalidate: k */ UPDATE users SET note = ?'; SET @v = '*/ /* invalidate: other */'; EXECUTE p USING @v", "k", "other");
@@ -84,8 +83,8 @@ on! { [mariadb, mysql]
         check("TRUNCATE plain /* and long enough to be compressed */", "plain:2", "user:2");
         check(&format!("{elsewhere}; UPDATE users SET note = '3' WHERE id = 2"), "user:2", "user:1");
         check("SET GLOBAL binlog_checksum = NONE; UPDATE users SET note = '4' WHERE id = 2", "user:2", "user:1");
-        check("SET GLOBAL binlog_row_metadata = MINIMAL; UPDATE users SET note = '5' WHERE id = 2", "user:1 user:2", "plain:1");
-        rig.database.sql("SET GLOBAL binlog_row_metadata = FULL");
+        check("SET binlog_format = STATEMENT; /* invalidate: k */ UPDATE users SET note = '2' WHERE id = 1", "k user:1 user:2", "plain:1");
+        check("SET GLOBAL binlog_row_metadata = MINIMAL; UPDATE users SET note = '5' WHERE id = 2; SET GLOBAL binlog_row_metadata = FULL", "user:1 user:2", "other");
         server.stop();
 
         let server = rig.launch(USERS).start();

@@ -44,10 +44,10 @@ on! { [postgres, new_postgres]
         });
 
         let (mut client, keys) = (server.connect(), tables.map(|it| format!("{it}:old {it}:new")).join(" "));
-        store(&mut client, &format!("{keys} generated:other listed:other kid:other"));
+        store(&mut client, &format!("{keys} kid:other whole:other"));
         write("new");
         wait_until("they are gone", || survivors(&mut client, &keys).is_empty());
-        assert_eq!(survivors(&mut client, "generated:other listed:other kid:other"), "generated:other listed:other kid:other");
+        assert_eq!(survivors(&mut client, "kid:other whole:other"), "kid:other whole:other");
         database.sql("CREATE TABLE later PARTITION OF whole DEFAULT; INSERT INTO whole VALUES (99, ''); DELETE FROM whole");
     }
 
@@ -73,6 +73,10 @@ on! { [postgres, new_postgres]
         let server = rig.launch("--invalidate users=user:{id} --invalidate orders=user:{id}:order").start();
         for change in [
             "ALTER TABLE orders ATTACH PARTITION late DEFAULT",
+            "CREATE TABLE middle (id int PRIMARY KEY, buyer int) PARTITION BY RANGE (id); CREATE TABLE piece PARTITION OF middle DEFAULT; \
+             INSERT INTO middle VALUES (21, 1); ALTER TABLE orders ATTACH PARTITION middle FOR VALUES FROM (20) TO (30)",
+            "BEGIN; CREATE TABLE last PARTITION OF orders FOR VALUES FROM (30) TO (40); INSERT INTO orders VALUES (31, 1); \
+             ALTER TABLE last REPLICA IDENTITY FULL; COMMIT",
             "ALTER TYPE mood RENAME VALUE 'sad' TO 'blue'",
             "SET timezone = UTC; ALTER TABLE users ALTER at TYPE timestamptz",
             "BEGIN; ALTER TABLE users SET UNLOGGED; UPDATE users SET note = 'x'; ALTER TABLE users SET LOGGED; COMMIT",
@@ -110,6 +114,23 @@ on! { [postgres, new_postgres]
         rig.settle(&mut server.connect());
         assert_eq!(survivors(&mut server.connect(), keys), keys);
         migration.wait().unwrap();
+    }
+
+    fn changes_outside_a_listed_tables_own_name_are_noticed(engine) {
+        let rig = Rig::new(engine);
+        rig.database.sql(&format!(
+            "{ORDERS}; CREATE SCHEMA inside; CREATE TABLE inside.things (id int PRIMARY KEY); DROP PUBLICATION lookaside; \
+             CREATE PUBLICATION lookaside FOR TABLE beat, orders, early, TABLES IN SCHEMA inside WITH (publish_via_partition_root)"
+        ));
+        let server = rig.launch("--invalidate early=k:{id} --invalidate inside.things=k:{id}:thing").start();
+        let away = "BEGIN; ALTER TABLE inside.things SET SCHEMA public; INSERT INTO things VALUES (1); ALTER TABLE things SET SCHEMA inside; COMMIT";
+        for change in ["TRUNCATE early", away] {
+            let mut client = server.connect();
+            rig.settle(&mut client);
+            store(&mut client, "k:99");
+            rig.database.sql(change);
+            wait_until(change, || client.get("k:99").is_none());
+        }
     }
 
     fn a_crash_is_a_gap_since_a_commit_can_be_visible_before_it_is_on_disk(engine) {

@@ -33,7 +33,7 @@ fn only_keys_that_a_template_names_are_guarded() {
     let text = "invalidate.users = ['user:{id}', 'email:{email}']\npool.default.servers = ['$0']";
     let aware = Deployment::new(text, &[&backend]);
     let routers = [&unaware, &aware].map(|deployment| deployment.used_by(Launch::new()).start());
-    let others = "user:1:lock user:lock user:session:1 email:a:lock users:1";
+    let others = "user:1:lock user:lock user:session:1 user:0a-f email:a:lock email:a_lock users:1";
     for front in [&cache, &routers[0], &routers[1]] {
         assert_eq!(late_sets_that_stay(front, &format!("user:1 email:a@b {others}")), others);
         cache.connect().check("flush_all|", "OK|");
@@ -148,6 +148,60 @@ on! { [mariadb, postgres]
             assert_eq!(survivors(&mut client, keys), "user:2 user:1:lock session:1");
         }
     }
+}
+
+#[test]
+fn a_template_that_comes_while_the_database_is_down_is_not_served_and_may_have_a_routing_prefix() {
+    let mut rig = Rig::new(Engine::Mariadb);
+    let file = |more| {
+        format!(
+            "invalidate.users = ['user:{{id}}' {more}]\n[region.east]\ncluster.a.pool.default.servers = ['local']"
+        )
+    };
+    let deployment = Deployment::new(&file(""), &[]);
+    let mut router = deployment.used_by(rig.launch("--cluster east/a")).start();
+    let mut client = router.connect();
+    rig.settle(&mut client);
+    rig.database.stop();
+    deployment.write(&file(", '/east/*/new:{id}'"), &[]);
+    router.await_line("reloaded");
+    wait_until("its start-up delete is made", || client.stat("cmd_delete_prefix") == 2);
+    store(&mut client, "user:1 new:1");
+    assert_eq!(survivors(&mut client, "user:1 new:1"), "user:1");
+    rig.database.start();
+    rig.settle(&mut client);
+    wait_until("it is served", || client.get("new:1").is_some());
+    assert_eq!(late_sets_that_stay(&router, "new:2"), "");
+}
+
+#[test]
+fn a_reload_takes_a_template_with_a_fault_and_serves_it_once_that_is_fixed() {
+    let rig = Rig::new(Engine::Mariadb);
+    let deployment = Deployment::new("pool.default.servers = ['local']", &[]);
+    let mut router = deployment.used_by(rig.launch("")).start();
+    let mut client = router.connect();
+    deployment.write("pool.default.servers = ['local']\ninvalidate.later = ['later:{id}']", &[]);
+    router.await_line("there is no table `app`.`later`");
+    store(&mut client, "later:1");
+    assert_eq!(client.get("later:1"), None);
+    rig.database.sql("CREATE TABLE later (id int)");
+    wait_until("it is served", || {
+        store(&mut client, "later:1");
+        client.get("later:1").is_some()
+    });
+    rig.check(&router, "INSERT INTO later VALUES (1)", "later:1", "other");
+}
+
+#[test]
+fn keys_miss_while_a_router_behind_this_one_refuses_their_prefix() {
+    let (rig, memcached) = (Rig::new(Engine::Mariadb), Server::memcached());
+    store(&mut memcached.connect(), KEYS);
+    let inner_file = Deployment::of_one_pool(&[&memcached]);
+    let inner = inner_file.used_by(Launch::new()).start();
+    let outer_file = Deployment::of_one_pool(&[&inner]);
+    let mut outer = outer_file.used_by(rig.launch(USERS)).start();
+    outer.await_ever("it is a router, and refuses the prefix");
+    assert_eq!(survivors(&mut outer.connect(), KEYS), "session:1");
 }
 
 #[test]

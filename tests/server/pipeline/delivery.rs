@@ -131,7 +131,8 @@ on! { [mariadb, mysql, postgres]
         relay.set(Mode::Silent);
         wait_until("it is behind", || survivors(&mut client, KEYS) == "other");
         client.check("lease-get user:1|mg user:2 v|", "LVALUE user:1 0 0 0||END|EN|");
-        server.await_line("silent");
+        server.await_ever("answering misses for the keys beat email:* user:* until");
+        server.await_ever("silent");
         assert!(client.stat("pipeline_lag_ms") > 300);
         server.stop();
 

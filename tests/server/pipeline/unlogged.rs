@@ -39,18 +39,33 @@ on! { [mariadb, mysql]
         assert!(client.stat("cmd_delete_prefix") - earlier < 60);
 
         rig.database.sql("INSERT INTO notes VALUES (5, 2); ALTER TABLE notes ADD FOREIGN KEY (author) REFERENCES users (id) ON DELETE SET NULL");
-        server.await_ever("`notes` has other cascades");
+        server.await_ever("`notes` has gained or lost a foreign key");
         wait_until("they are served", || { store(&mut client, "note:5"); client.get("note:5").is_some() });
         rig.check(&server, "DELETE FROM users WHERE id = 2", "note:5", "other");
+
+        rig.database.sql("INSERT INTO users VALUES (4, '', ''); RENAME TABLE users TO accounts");
+        server.await_ever("`orders` has gained or lost a foreign key");
+        wait_until("they are served", || { store(&mut client, "orders_of:4"); client.get("orders_of:4").is_some() });
+        rig.check(&server, "DELETE FROM accounts WHERE id = 4", "orders_of:4", "other");
     }
 
     fn a_write_that_no_log_has_is_noticed_by_its_tables_time(engine) {
         let rig = Rig::new(engine);
         rig.database.sql("CREATE TABLE front (id int); CREATE TRIGGER t AFTER INSERT ON front FOR EACH ROW UPDATE users SET note = NEW.id");
         let mut server = rig.launch(USERS).start();
-        rig.await_unlogged(&server, "SET sql_log_bin = 0; UPDATE users SET note = uuid()");
+        if engine == Engine::Mariadb {
+            rig.await_unlogged(&server, "UPDATE beat SET count = count + 1; SET sql_log_bin = 0; UPDATE users SET note = uuid()");
+        }
+        let by_trigger = "SET binlog_format = STATEMENT; INSERT INTO front VALUES (connection_id())";
+        rig.await_unlogged(&server, by_trigger);
         server.await_ever("`users` has changed, and the log does not show how");
-        rig.await_unlogged(&server, "SET binlog_format = STATEMENT; INSERT INTO front VALUES (connection_id())");
+
+        store(&mut server.connect(), KEYS);
+        server.stop();
+        rig.database.sql(by_trigger);
+        let server = rig.launch(USERS).start();
+        rig.settle(&mut server.connect());
+        assert_eq!(survivors(&mut server.connect(), KEYS), "other");
     }
 
     fn a_filter_on_the_log_is_refused_or_else_noticed(engine) {
@@ -139,7 +154,7 @@ on! { [mariadb, mysql]
 on! { [mysql]
     fn a_dump_that_is_loaded_is_a_gap(engine) {
         let rig = Rig::new(engine);
-        let server = rig.launch(USERS).flags("--max-lag 2s").start();
+        let server = rig.launch(USERS).start();
         let mut client = server.connect();
         store(&mut client, KEYS);
         rig.database.sql("SET sql_log_bin = 0; SET GLOBAL gtid_purged = '+aaaaaaaa-aaaa-aaaa-aaaa-aaaaaaaaaaaa:1-9'");
