@@ -134,13 +134,18 @@ impl Books {
         }
     }
 
-    /// Appends the start-up deletes. Their keys miss until the pipeline has caught up.
-    pub fn begin(&self, extents: BTreeSet<Debt>) -> io::Result<()> {
+    /// Appends the start-up deletes. Their keys miss until the pipeline has caught up, and so do
+    /// those that the run before a reload still `awaited`.
+    pub fn begin(&self, extents: BTreeSet<Debt>, awaited: Vec<Debt>) -> io::Result<()> {
         if !extents.is_empty() {
             self.append(&Debt::records(&extents))?;
         }
-        self.suspend_until_current(extents.into_iter().collect());
+        self.suspend_until_current(extents.into_iter().chain(awaited).collect());
         Ok(())
+    }
+
+    pub fn awaited(&self) -> Vec<Debt> {
+        self.state.lock().undeleted().cloned().collect()
     }
 
     pub fn position(&self) -> Position {
@@ -284,14 +289,17 @@ impl Books {
         let (subject, Knowledge { suspended, syntaxes, .. }) =
             (&self.plan.subject, &state.knowledge);
         let rules = subject.rules(state.has_statement_keys).into_iter();
-        let own_lanes = state.lanes.iter().filter(|lane| lane.is_own);
-        let withheld = own_lanes.flat_map(|lane| &lane.progress.withheld);
         let missing = rules
             .filter_map(|rule| suspended.contains(&rule.name).then_some(rule.extent))
-            .chain(withheld.chain(state.awaited.keys()).cloned())
+            .chain(state.undeleted().cloned())
             .collect();
-        let coverage =
-            Coverage::new(&subject.templates, syntaxes, state.has_statement_keys, &missing);
+        let coverage = Coverage::new(
+            &subject.templates,
+            self.plan.is_in_router,
+            syntaxes,
+            state.has_statement_keys,
+            &missing,
+        );
         self.status.coverage.publish(coverage);
         self.status.set_suspended_rules(suspended.len());
     }
@@ -311,6 +319,12 @@ impl Books {
 }
 
 impl State {
+    /// The keys that miss until their deletes have been made.
+    fn undeleted(&self) -> impl Iterator<Item = &Debt> {
+        let own_lanes = self.lanes.iter().filter(|lane| lane.is_own);
+        own_lanes.flat_map(|lane| &lane.progress.withheld).chain(self.awaited.keys())
+    }
+
     /// Returns whether any keys need no longer miss.
     fn forget_arrivals(&mut self) -> bool {
         let own_lanes = self.lanes.iter().filter(|lane| lane.is_own);
@@ -355,7 +369,10 @@ impl Sink for Books {
         let mut state = self.state.lock();
         if !state.is_over && !state.has_statement_keys {
             checkpoint::set_statement_keys(&self.directory, true)?;
-            tracing::info!("a statement has named a key, so lag or a gap now costs every key");
+            tracing::warn!(
+                "a statement has named a key, so lag or a gap now costs every key; \
+                 --templates-only would ignore such keys"
+            );
             state.has_statement_keys = true;
             self.publish(&state);
         }
@@ -372,7 +389,9 @@ impl Sink for Books {
 
     fn suspend_until_current(&self, extents: Vec<Debt>) {
         let mut state = self.state.lock();
-        state.awaited.extend(extents.into_iter().map(|extent| (extent, ONCE_CURRENT)));
+        let place = if self.plan.max_lag.is_some() { ONCE_CURRENT } else { state.journal.end };
+        state.awaited.extend(extents.into_iter().map(|extent| (extent, place)));
+        state.forget_arrivals();
         self.publish(&state);
     }
 

@@ -28,21 +28,25 @@ struct Covered {
 impl Coverage {
     /// For a router that knows the templates, but follows no database.
     pub fn of_templates(templates: &[Template]) -> Self {
-        Self::new(templates, &Syntaxes::new(), false, &BTreeSet::new())
+        Self::new(templates, true, &Syntaxes::new(), false, &BTreeSet::new())
     }
 
     /// Keys that one of `suspended` would delete must miss.
     pub(super) fn new(
         templates: &[Template],
+        is_in_router: bool,
         syntaxes: &Syntaxes,
         has_statement_keys: bool,
         suspended: &BTreeSet<Debt>,
     ) -> Self {
         let cover = |template: &Template| {
             let syntaxes = syntaxes.get(&template.to_string()).map_or(&[][..], Vec::as_slice);
+            let [typical, possible] = [Pattern::of_typical_keys, Pattern::of_possible_keys]
+                .map(|new| new(template, syntaxes))
+                .map(|pattern| if is_in_router { pattern.routed(template) } else { pattern });
             Covered {
-                typical: Pattern::of_typical_keys(template, syntaxes),
-                possible: Pattern::of_possible_keys(template, syntaxes),
+                typical,
+                possible,
                 is_suspended: suspended.contains(&template.extent())
                     || suspended.contains(&Debt::Flush),
             }

@@ -50,7 +50,8 @@ pub trait Sink: Sync {
     /// Wakes early if the run ends, and returns whether it goes on.
     fn sleep(&self, time: Duration) -> bool;
 
-    /// These keys miss until the next `note_current`, and the deletes before it are made.
+    /// These keys miss until the next `note_current`, and the deletes before it are made. With no
+    /// limit on lag, they wait only for the deletes so far.
     fn suspend_until_current(&self, _extents: Vec<Debt>) {}
 
     /// All deletes up to there have been appended.

@@ -43,11 +43,10 @@ mod trouble;
 mod trust;
 mod wide;
 
-use std::collections::BTreeSet;
-use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
+use std::{io, mem};
 
 use parking_lot::Mutex;
 
@@ -75,6 +74,8 @@ pub use trouble::Trouble;
 use trouble::Warnings;
 use trust::{Knowledge, Trust};
 
+use crate::debt::Debt;
+
 const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(200);
 
 pub struct Pipeline {
@@ -89,6 +90,8 @@ struct Current {
     /// Those that the check before the start has logged.
     warnings: Warnings,
     books: Option<Arc<Books>>,
+    /// Keys that had yet to be deleted when the last run stopped.
+    awaited: Vec<Debt>,
 }
 
 /// Calls a function that is generic over the source, for the subject's kind of database.
@@ -119,7 +122,9 @@ impl Pipeline {
         match checkpoint {
             // One that is damaged does not say which templates are new.
             Some(checkpoint) if checkpoint == Checkpoint::at(Position::Lost) => {}
-            Some(Checkpoint { rules, .. }) => check_new_templates(subject, &rules)?,
+            Some(Checkpoint { rules, .. }) => {
+                check_templates(subject, |template| !rules.contains(&template.to_string()))?;
+            }
             None => {
                 let knowledge = by_family!(subject, S => check::<S>(subject, &mut warnings)?);
                 let position = by_family!(subject, S => follower::first_position::<S>(subject)?);
@@ -131,7 +136,8 @@ impl Pipeline {
             }
         }
         let (plan, beginning) = (Arc::new(plan), Some(beginning));
-        let current = Mutex::new(Current { plan, beginning, warnings, books: None });
+        let current =
+            Mutex::new(Current { plan, beginning, warnings, books: None, awaited: Vec::new() });
         Ok(Self { status: Arc::default(), storage, current })
     }
 
@@ -139,8 +145,9 @@ impl Pipeline {
     pub fn start(&self, access: Access) -> io::Result<()> {
         let mut current = self.current.lock();
         let (plan, status) = (Arc::clone(&current.plan), Arc::clone(&self.status));
-        let beginning = current.beginning.take();
-        let books = self.storage.open_books(Arc::clone(&plan), beginning, Arc::clone(&status))?;
+        let (beginning, awaited) = (current.beginning.take(), mem::take(&mut current.awaited));
+        let books =
+            self.storage.open_books(Arc::clone(&plan), beginning, awaited, Arc::clone(&status))?;
         // Or a crash now would repeat the start-up deletes. The next checkpoint reports a failure.
         let _ = books.save(false);
         let books = Arc::clone(current.books.insert(Arc::new(books)));
@@ -171,11 +178,12 @@ impl Pipeline {
     /// Writes a last checkpoint. Its threads end in their own time, and touch no file.
     pub fn stop(&self) {
         let books = self.current.lock().books.take();
-        if let Some(Err(error)) = books.map(|books| books.save(true)) {
+        if let Some(Err(error)) = books.as_ref().map(|books| books.save(true)) {
             tracing::warn!(
                 "cannot write the last checkpoint, so some deletes will come twice: {error}"
             );
         }
+        self.current.lock().awaited.extend(books.iter().flat_map(|books| books.awaited()));
         self.status.set_connected(false);
     }
 
@@ -254,16 +262,20 @@ fn check<S: Source>(subject: &Subject, warnings: &mut Warnings) -> Result<Knowle
     Ok(Knowledge::default().after(subject, inspection.syntaxes, baseline))
 }
 
-/// A database that is down refuses no template.
-fn check_new_templates(subject: &Subject, followed: &BTreeSet<String>) -> Result<(), Trouble> {
-    let is_new = |index: usize| !followed.contains(&subject.templates[index].to_string());
-    if !(0..subject.templates.len()).any(is_new) {
+/// Fails with the faults of the chosen templates. A database that is down refuses none.
+pub fn check_templates(
+    subject: &Subject,
+    is_chosen: impl Fn(&Template) -> bool,
+) -> Result<(), Trouble> {
+    if !subject.templates.iter().any(&is_chosen) {
         return Ok(());
     }
     let inspection = by_family!(subject, S => <S as Source>::Inspector::open(subject)
         .and_then(|mut it| it.inspect(&Default::default(), &mut Default::default())));
     inspection.map_or(Ok(()), |inspection| {
-        inspection.refuse_for(|scope| matches!(scope, Scope::Template(index) if is_new(index)))
+        inspection.refuse_for(
+            |scope| matches!(scope, Scope::Template(index) if is_chosen(&subject.templates[index])),
+        )
     })
 }
 

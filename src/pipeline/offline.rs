@@ -30,6 +30,7 @@ pub fn read_state(directory: &Path, replay_from: Option<u32>) -> io::Result<Vec<
     let plan = Arc::new(Plan {
         subject: subject(),
         lanes,
+        is_in_router: false,
         repeat_delays,
         max_lag: None,
         monitor_interval,
@@ -38,7 +39,7 @@ pub fn read_state(directory: &Path, replay_from: Option<u32>) -> io::Result<Vec<
     let _ = Journal::reach(directory);
     let beginning = Beginning { is_empty: true, replay_from, ..Beginning::default() };
     let (books, mut deleted) =
-        (storage.open_books(plan, Some(beginning), Arc::default())?, Vec::new());
+        (storage.open_books(plan, Some(beginning), Vec::new(), Arc::default())?, Vec::new());
     let mut serve = || loop {
         books.report();
         let (end, is_lost) = match books.next(Reader::Lane(0), Duration::ZERO) {

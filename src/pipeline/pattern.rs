@@ -4,16 +4,16 @@ use super::template::{Field, Filter, Syntax, Template};
 use crate::protocol::MAX_KEY_BYTES;
 
 /// Applications name a lock or a session after the value that it goes with, as in `name:bob_lock`.
-const FOREIGN_WORDS: [&[u8]; 3] = [b"lock", b"mutex", b"sess"];
+const FOREIGN_WORDS: [&str; 3] = ["lock", "mutex", "sess"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pattern {
     prefix: Box<[u8]>,
-    /// Of a routing prefix at its start. A router's keys come without that.
+    /// Of a routing prefix at its start, which a key may lack.
     routing_bytes: usize,
     slots: Vec<Slot>,
     /// No key with one of these after its prefix matches.
-    foreign_words: &'static [&'static [u8]],
+    foreign_words: Vec<&'static str>,
 }
 
 /// The place of a column's value, and the text that follows it.
@@ -54,8 +54,17 @@ impl Pattern {
             }
         });
         pattern.slots.iter_mut().for_each(|slot| slot.may_be_empty = template.is_wildcard);
-        pattern.foreign_words = &FOREIGN_WORDS;
+        let is_foreign = |word: &&str| {
+            pattern.slots.iter().any(|slot| slot.admits(word.as_bytes()))
+                && !pattern.slots.iter().any(|slot| contains(&slot.suffix, word))
+        };
+        pattern.foreign_words = FOREIGN_WORDS.into_iter().filter(is_foreign).collect();
         pattern
+    }
+
+    /// Also matches keys whose routing prefix has been taken off, as a router's are.
+    pub fn routed(self, template: &Template) -> Self {
+        Self { routing_bytes: template.routing_bytes(), ..self }
     }
 
     fn new(
@@ -83,8 +92,8 @@ impl Pattern {
         let slots = template.fields.iter().enumerate().map(slot);
         Self {
             prefix: template.prefix.as_bytes().into(),
-            routing_bytes: template.routing_bytes(),
-            foreign_words: &[],
+            routing_bytes: 0,
+            foreign_words: Vec::new(),
             slots: slots.chain(template.is_wildcard.then_some(anything)).collect(),
         }
     }
@@ -101,10 +110,12 @@ impl Pattern {
             [slot] => rest.strip_suffix(&*slot.suffix).is_some_and(|value| slot.admits(value)),
             slots => match_several(slots, rest),
         };
-        let has =
-            |word: &&[u8]| rest.windows(word.len()).any(|part| part.eq_ignore_ascii_case(word));
-        fits && !self.foreign_words.iter().any(has)
+        fits && !self.foreign_words.iter().any(|word| contains(rest, word))
     }
+}
+
+fn contains(text: &[u8], word: &str) -> bool {
+    text.windows(word.len()).any(|part| part.eq_ignore_ascii_case(word.as_bytes()))
 }
 
 /// Tracks every place at which the next slot may start, so that no key makes it backtrack.
@@ -163,7 +174,9 @@ mod tests {
             ("e/{email}", &[Text], "e/a@b.c", "e/ e/a/x e/a:x e/a_lock e/Session9", "e"),
             ("{a}:{b}.x", &[Text, Integer], "a:1.x a.x:2.x", "a:b:1.x :1.x", "a:1 a:b.x a:.x"),
             ("at:{a}:{b}", &[Time, Integer], "at:2026-01-02%2010:00:00:7", "", "at:lock:7"),
-            ("/*/*/u:{id}", &[Integer], "u:1 /*/*/u:1", "", "u:a"),
+            ("u:{id}:blocked", &[Integer], "u:1:blocked", "", "u:1:lock"),
+            ("u:{name}:sessions", &[Text], "u:a:sessions", "u:a_lock:sessions", "u:a"),
+            ("/api/v1/u/{id}", &[Integer], "/api/v1/u/1", "", "u/1"),
             ("{name}", &[Text], "", "bob", ""),
             ("all", &[], "all", "", "all:lock"),
             ("page:*", &[], "page: page:a:b", "", "pages"),
@@ -180,5 +193,13 @@ mod tests {
                 }
             }
         }
+    }
+
+    #[test]
+    fn a_routers_key_may_lack_the_routing_prefix() {
+        let template = "t=/*/*/u:{id}".parse().unwrap();
+        let pattern = Pattern::of_typical_keys(&template, &[Integer]).routed(&template);
+        let matches = ["u:1", "/*/*/u:1", "u:a"].map(|key| pattern.matches(key.as_bytes()));
+        assert_eq!(matches, [true, true, false]);
     }
 }

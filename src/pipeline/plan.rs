@@ -9,6 +9,7 @@ use crate::topology::Lane;
 pub struct Plan {
     pub subject: Subject,
     pub lanes: Vec<Lane>,
+    pub is_in_router: bool,
     /// Each delete is made again after each of these.
     pub repeat_delays: Vec<Duration>,
     /// `None` to serve however far behind.

@@ -54,6 +54,7 @@ impl Storage {
         &self,
         plan: Arc<Plan>,
         beginning: Option<Beginning>,
+        awaited: Vec<Debt>,
         status: Arc<Status>,
     ) -> io::Result<Books> {
         let Self { directory, journal_bytes } = self;
@@ -90,7 +91,7 @@ impl Storage {
         };
         checkpoint.cache = cache;
         let books = Books::open(directory, (plan, checkpoint), journal, has_statement_keys, status);
-        books.begin(unfollowed)?;
+        books.begin(unfollowed, awaited)?;
         Ok(books)
     }
 

@@ -87,6 +87,11 @@ impl Template {
         routing_bytes(&self.prefix)
     }
 
+    /// As in `/east/a/{id}`. A router could not tell its keys from others, or delete them by prefix.
+    pub fn has_only_routing_prefix(&self) -> bool {
+        matches!(self.prefix.splitn(4, '/').collect::<Vec<_>>()[..], ["", _, _, ""])
+    }
+
     /// Appends a row's keys to `keys`, each followed by a space. There is none if a value is NULL,
     /// and several if drivers disagree on how to spell one. Returns whether all values were known.
     /// `syntaxes` and `value` are by field.

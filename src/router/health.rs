@@ -50,6 +50,7 @@ pub struct Server {
     give_up_stragglers_at: AtomicU64,
     diverted_at: AtomicU64,
     pub deletes_prefixes: AtomicBool,
+    /// Presumed until it has been greeted.
     pub guards_keys: AtomicBool,
     books: Mutex<Books>,
     traffic: Traffic,
@@ -91,7 +92,7 @@ impl Server {
             stragglers: 0.into(),
             give_up_stragglers_at: u64::MAX.into(),
             diverted_at: 0.into(),
-            guards_keys: false.into(),
+            guards_keys: true.into(),
             deletes_prefixes: false.into(),
             books: Mutex::new(Books { ledger: Ledger::new(max_spool_bytes), has_keeper: false }),
             traffic: Traffic::default(),

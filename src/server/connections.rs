@@ -222,6 +222,13 @@ impl Connections {
         }
     }
 
+    /// A miss whose lease has ended still stops a late fill, so it is kept while there is room.
+    pub fn shed_guards(&mut self, context: &mut Context) {
+        if context.guard_budget.is_spent() {
+            self.connections.iter_mut().flatten().for_each(|it| it.session.shed_guards(context));
+        }
+    }
+
     /// Ends a turn: resumes, sends and closes. Returns whether the core has
     /// reason not to sleep.
     pub fn advance(&mut self, driver: &mut dyn Driver, context: &mut Context) -> bool {

@@ -23,18 +23,27 @@ pub struct Budget {
     pub misses: usize,
 }
 
+impl Budget {
+    pub fn is_spent(&self) -> bool {
+        self.misses >= MAX_ON_CORE
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct Guards<L> {
     newer: HashMap<KeyHash, L>,
     older: HashMap<KeyHash, L>,
+    /// When the last lease of each table ends.
+    #[serde(default)]
+    newer_until: Moment,
     older_until: Moment,
     in_doubt_until: Moment,
 }
 
 impl<L> Default for Guards<L> {
     fn default() -> Self {
-        let (newer, older, older_until, in_doubt_until) = Default::default();
-        Self { newer, older, older_until, in_doubt_until }
+        let (newer, older, newer_until, older_until, in_doubt_until) = Default::default();
+        Self { newer, older, newer_until, older_until, in_doubt_until }
     }
 }
 
@@ -53,7 +62,7 @@ impl<L> Guards<L> {
     }
 
     pub fn insert(&mut self, hash: KeyHash, lease: L, budget: &mut Budget, now: Moment) {
-        let generation = if budget.misses < MAX_ON_CORE { GENERATION } else { SHORT_GENERATION };
+        let generation = if budget.is_spent() { SHORT_GENERATION } else { GENERATION };
         budget.misses -= self.count();
         forget(&mut self.older, hash);
         if self.newer.len() >= generation {
@@ -64,7 +73,15 @@ impl<L> Guards<L> {
             self.older_until = now + budget.lease_lifetime;
         }
         self.newer.insert(hash, lease);
+        self.newer_until = now + budget.lease_lifetime;
         budget.misses += self.count();
+    }
+
+    /// Makes room for other connections, if all its leases have ended.
+    pub fn shed(&mut self, budget: &mut Budget, now: Moment) {
+        if self.newer_until < now {
+            budget.misses -= mem::take(self).count();
+        }
     }
 
     pub fn remove(&mut self, hash: KeyHash, budget: &mut Budget) -> Option<L> {
@@ -100,5 +117,12 @@ mod tests {
         assert_eq!(budget.misses, connections.iter().map(Guards::count).sum::<usize>());
         assert!(budget.misses < MAX_ON_CORE + 100 * 2 * SHORT_GENERATION);
         assert!(!connections[0].is_in_doubt(Moment(0)) && connections[99].is_in_doubt(Moment(0)));
+
+        for (seconds, is_spent) in [(1, true), (2, false)] {
+            let now = Moment(0) + Duration::from_secs(seconds);
+            connections.iter_mut().for_each(|guards| guards.shed(&mut budget, now));
+            assert_eq!(budget.is_spent(), is_spent);
+        }
+        assert_eq!(budget.misses, connections.iter().map(Guards::count).sum::<usize>());
     }
 }

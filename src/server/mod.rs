@@ -114,7 +114,7 @@ fn plan_pipeline(
     options: &FollowOptions,
     topology: Option<&Topology>,
 ) -> Result<(Planner, Plan), StartError> {
-    let (planner, no_file) = (Planner::new(options)?, Invalidation::default());
+    let (planner, no_file) = (Planner::new(options, topology.is_some())?, Invalidation::default());
     let plan = planner.plan(topology.map_or(&no_file, |topology| &topology.invalidation));
     Ok((planner, plan.map_err(StartError::Usage)?))
 }

@@ -181,6 +181,21 @@ fn a_router_takes_a_lease_wherever_an_add_would_go() {
 }
 
 #[test]
+fn a_router_takes_a_lease_on_a_server_that_it_has_yet_to_greet() {
+    let file = r#"{ "pools": { "a": { "servers": ["$0"] }, "b": { "servers": ["$1"] } },
+        "route": { "type": "OperationSelectorRoute", "operation_policies": { "get": "PoolRoute|a" },
+            "default_policy": { "type": "AllSyncRoute", "children": ["PoolRoute|a", "PoolRoute|b"] } } }"#;
+    let servers = [(); 2].map(|()| start(Launch::new()));
+    let deployment = Deployment::new(file, &servers.each_ref());
+    let router = deployment.used_by(Launch::new()).start();
+    let mut client = router.connect();
+    client.check("get user:1|", "END|");
+    servers.iter().for_each(|server| server.connect().check("delete user:1|", "NOT_FOUND|"));
+    client.set("user:1", "old");
+    servers.iter().for_each(|server| server.connect().check("get user:1|", "END|"));
+}
+
+#[test]
 fn a_routers_lease_is_on_each_replica_and_moves_with_a_takeover() {
     let (servers, file) =
         ([(); 2].map(|()| Launch::new().start()), crate::harness::CacheFile::new());

@@ -5,6 +5,7 @@
 //! A write that was logged as a statement may have changed any table through a trigger, a function or
 //! a view, so around one of those the log vouches for none. All times here are uptimes.
 
+use std::mem;
 use std::time::Duration;
 
 /// A commit is read from the log at most this long before it changes the table's time.
@@ -20,6 +21,19 @@ pub struct Sightings {
     pub statement_write_at: Duration,
     /// It has passed all that was visible then.
     pub current_at: Duration,
+}
+
+impl Sightings {
+    /// Takes, by template, whether a change has been read since the last call. A commit that is held
+    /// at the fence has yet to change its table's time, so recent changes then stay recent.
+    pub fn note_changes(&mut self, have_changed: &mut [bool], is_commit_held: bool, now: Duration) {
+        self.changed_at.resize(have_changed.len(), Duration::ZERO);
+        for (time, has_changed) in self.changed_at.iter_mut().zip(have_changed) {
+            if mem::take(has_changed) || (is_commit_held && now < *time + COMMIT_TIME) {
+                *time = now;
+            }
+        }
+    }
 }
 
 /// When a table was made and last changed, as the server writes them. The second may be empty.
@@ -81,6 +95,21 @@ impl Activity {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_change_stays_recent_for_as_long_as_its_commit_is_held() {
+        let (at, mut sightings) = (Duration::from_millis, Sightings::default());
+        sightings.note_changes(&mut [false, true], false, at(9000));
+        sightings.note_changes(&mut [true, false], false, at(10_000));
+        for tick in 1..100 {
+            sightings.note_changes(
+                &mut [false; 2],
+                (3..=90).contains(&tick),
+                at(10_000 + 50 * tick),
+            );
+        }
+        assert_eq!(sightings.changed_at, [at(14_500), at(9000)]);
+    }
 
     #[test]
     fn a_change_counts_once_the_log_has_been_read_past_it_and_does_not_show_it() {

@@ -5,8 +5,7 @@ use super::table::{ColumnDefinition, Table};
 use super::tokens::{Token, split_outside_parentheses, take_keywords};
 
 /// The starts of clauses that are about indexes, constraints, defaults or storage.
-const HARMLESS: [&[&str]; 27] = [
-    &["ADD"],
+const HARMLESS: [&[&str]; 26] = [
     &["ALGORITHM"],
     &["ALTER"],
     &["AUTO_INCREMENT"],
@@ -47,6 +46,10 @@ pub fn keeps_values(clauses: &[Token], table: &mut Table) -> bool {
             skip_column_keywords(&mut clause);
             matches!(clause, [old, new, ..] if old.name() == new.name())
                 && redefine(&clause[1..], table).is_some()
+        } else if take_keywords(&mut clause, &["ADD"]) {
+            take_keywords(&mut clause, &["COLUMN"]);
+            add(clause, table);
+            true
         } else {
             HARMLESS.iter().any(|start| take_keywords(&mut { clause }, start))
                 && stays_in_innodb(clause)
@@ -71,24 +74,44 @@ fn skip_column_keywords(clause: &mut &[Token]) {
 /// Table options may follow each other with no comma. In the other clauses the word is a name.
 fn stays_in_innodb(clause: &[Token]) -> bool {
     let mut after_each = clause.split(|token| token.is("ENGINE")).skip(1);
-    clause.first().is_some_and(|first| first.is_any(&["ADD", "ALTER", "DROP", "RENAME"]))
+    clause.first().is_some_and(|first| first.is_any(&["ALTER", "DROP", "RENAME"]))
         || after_each.all(|rest| rest.iter().take(2).any(|token| token.names("InnoDB")))
+}
+
+/// A migration may widen a column that it has only just added. An index or a constraint passes for a
+/// column here, which does no harm: no later definition keeps the values of its type.
+fn add(definition: &[Token], table: &mut Table) {
+    if let Some((name, rest)) = definition.split_first()
+        && let Some(text) = name.name()
+        && !table.columns.iter().any(|column| name.names(&column.name))
+        && !rest.iter().any(|token| token.is_any(&["COLLATE", "CHARSET", "SET"]))
+    {
+        table.columns.push(column(String::from_utf8_lossy(text).into(), String::new(), rest));
+    }
 }
 
 /// `definition` starts with the column's name. `None` if a value may change.
 fn redefine(definition: &[Token], table: &mut Table) -> Option<()> {
     let (name, rest) = definition.split_first()?;
     let old = table.columns.iter_mut().find(|column| name.names(&column.name))?;
-    let has =
-        |words: &[&str]| (0..rest.len()).any(|start| take_keywords(&mut &rest[start..], words));
-    let new = ColumnDefinition {
-        type_text: ColumnType::parse(rest).to_string(),
+    let new = column(old.name.clone(), old.collation.clone(), rest);
+    let is_generated = old.is_generated || new.is_generated;
+    (new.keeps_values_of(old) && !is_generated && keeps_collation(rest, old)).then(|| *old = new)
+}
+
+/// `definition` starts with the type.
+fn column(name: String, collation: String, definition: &[Token]) -> ColumnDefinition {
+    let has = |words: &[&str]| {
+        (0..definition.len()).any(|start| take_keywords(&mut &definition[start..], words))
+    };
+    ColumnDefinition {
+        name,
+        type_text: ColumnType::parse(definition).to_string(),
+        collation,
         is_nullable: !has(&["NOT", "NULL"]) && !has(&["PRIMARY", "KEY"]),
         is_auto_increment: has(&["AUTO_INCREMENT"]),
-        ..old.clone()
-    };
-    let is_generated = old.is_generated || has(&["AS"]);
-    (new.keeps_values_of(old) && !is_generated && keeps_collation(rest, old)).then(|| *old = new)
+        is_generated: has(&["AS"]),
+    }
 }
 
 fn keeps_collation(definition: &[Token], column: &ColumnDefinition) -> bool {

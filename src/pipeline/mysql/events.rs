@@ -229,7 +229,8 @@ impl Decoder {
         if mem::take(&mut self.has_gap) {
             let database = &self.subject.database;
             tracing::error!(
-                "a gap in the log of {database}: it failed to log some changes, or crashed"
+                "a gap in the log of {database}: it failed to log some changes, or crashed without \
+                 sync_binlog=1 and innodb_flush_log_at_trx_commit=1"
             );
             self.keys.add_gap();
             self.tables.have_changed.fill(true);
@@ -351,7 +352,7 @@ impl Decoder {
             self.has_caught_up
                 && self.decoding.tables.get(name).is_some_and(|it| it.engine == "InnoDB")
         };
-        if statement.is_write() && (changed.is_empty() || !self.has_caught_up) {
+        if statement.is_write() {
             changed.extend((0..names.len()).filter(|&index| !is_watched(&names[index])));
         }
         let extents: Vec<_> =
@@ -362,7 +363,7 @@ impl Decoder {
             if !extents.is_empty() {
                 let keys = describe(&extents);
                 let cause = format!(
-                    "deleting {keys}, because a statement has emptied or altered their table"
+                    "deleting {keys}, because a statement has emptied, renamed or altered their table"
                 );
                 self.warnings.warn_often(cause, uptime());
             }

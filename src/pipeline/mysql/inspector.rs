@@ -15,6 +15,7 @@ use super::connection::Connection;
 use super::key_columns::{check_field, check_table, is_compared_exactly};
 use super::settings::{Privileges, Settings};
 use super::table::{Absence, ColumnDefinition, Table, TableName};
+use super::tokens::quoted;
 use crate::pipeline::inspection::{Inspection, Inspector, Scope};
 use crate::pipeline::keys::describe;
 use crate::pipeline::source::Subject;
@@ -273,7 +274,7 @@ impl Shape {
             self.columns.iter().any(|new| new.name == old.name && new.keeps_values_of(old))
         };
         let lost = old.columns.iter().find(|old| !is_kept(old));
-        lost.map(|column| format!("has lost or changed the column {}", column.name))
+        lost.map(|column| format!("has lost or changed the column {}", quoted(&column.name)))
             .or((self.cascades != old.cascades)
                 .then(|| "has gained or lost a foreign key that cascades to it".into()))
     }

@@ -284,25 +284,17 @@ impl Source for Binlog {
     }
 
     fn note_current(&mut self, uptime: Duration) {
-        self.report_sightings(true);
+        self.report_sightings(false);
         self.decoder.has_caught_up = true;
         self.catalog.sightings.lock().current_at = uptime;
     }
 }
 
 impl Binlog {
-    /// A commit that waits at the fence has yet to change its table's time, so it is reported again.
     fn report_sightings(&mut self, is_commit_held: bool) {
         let (mut sightings, now) = (self.catalog.sightings.lock(), uptime());
         let decoder = &mut self.decoder;
-        sightings.changed_at.resize(decoder.tables.have_changed.len(), Duration::ZERO);
-        for (time, has_changed) in
-            sightings.changed_at.iter_mut().zip(&mut decoder.tables.have_changed)
-        {
-            if *has_changed {
-                (*time, *has_changed) = (now, is_commit_held);
-            }
-        }
+        sightings.note_changes(&mut decoder.tables.have_changed, is_commit_held, now);
         if mem::take(&mut decoder.has_statement_write) {
             sightings.statement_write_at = now;
         }

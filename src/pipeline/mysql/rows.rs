@@ -242,7 +242,7 @@ impl Tables {
                 if !is_exact && cascade.is_none() {
                     self.warnings.warn(format!(
                         "the log does not show the columns of {template}, so each change deletes all its keys; \
-                         the table may have been altered, or binlog_row_image or binlog_row_metadata is not FULL"
+                         the table lacks one or has been altered, or binlog_row_image or binlog_row_metadata is not FULL"
                     ));
                 }
             }

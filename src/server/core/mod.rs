@@ -316,6 +316,7 @@ impl Service for Core {
             self.context.sampler.tick(moment);
             self.context.outboxes.trim();
             self.connections.end_idle(&self.context);
+            self.connections.shed_guards(&mut self.context);
         }
     }
 }

@@ -14,6 +14,7 @@ use socket2::Socket;
 use super::error::StartError;
 use super::shared::Shared;
 use super::sockets::patiently;
+use crate::debt::Debt;
 use crate::directory::{DirectoryLock, Lineage};
 use crate::pipeline::{self, Access, Beginning, Pipeline, Plan, Storage, Trouble};
 use crate::store::ShardId;
@@ -105,11 +106,16 @@ impl Following {
     /// The plan that a reloaded file gives, if that is another and the database suits it.
     pub fn replan(&self, file: &Invalidation) -> Result<Option<Plan>, String> {
         let (old, plan) = (self.pipeline.plan(), self.planner.plan(file)?);
-        // A template with a fault is taken, and its keys miss until that is fixed.
-        if plan.subject.database != old.subject.database {
+        let checked = if plan.subject.database == old.subject.database {
+            // A template with a fault is taken, and its keys miss until that is fixed. With no
+            // prefix, that would let a slip empty the cache.
+            pipeline::check_templates(&plan.subject, |template| {
+                template.extent() == Debt::Flush && !old.subject.templates.contains(template)
+            })
+        } else {
             pipeline::check_database(&plan.subject)
-                .map_err(|trouble| cannot_follow(&plan)(trouble).to_string())?;
-        }
+        };
+        checked.map_err(|trouble| cannot_follow(&plan)(trouble).to_string())?;
         Ok(Some(plan).filter(|plan| *plan != *old))
     }
 

@@ -20,11 +20,12 @@ const TICKS_IN_MAX_LAG: u32 = 4;
 /// Made while the process may still be root, and is in the directory where it started.
 pub struct Planner {
     pub options: FollowOptions,
+    is_in_router: bool,
     password: Option<Vec<u8>>,
 }
 
 impl Planner {
-    pub fn new(options: &FollowOptions) -> Result<Self, StartError> {
+    pub fn new(options: &FollowOptions, is_in_router: bool) -> Result<Self, StartError> {
         let mut password = env::var_os(PASSWORD_VARIABLE).map(OsString::into_vec);
         if let Some(path) = &options.password_file {
             let text = text_file::read(path).map_err(|error| {
@@ -38,7 +39,7 @@ impl Planner {
             .map(path::absolute)
             .transpose()
             .map_err(StartError::system("find --state-dir"))?;
-        Ok(Self { options: FollowOptions { state_dir, ..options.clone() }, password })
+        Ok(Self { options: FollowOptions { state_dir, ..options.clone() }, is_in_router, password })
     }
 
     pub fn plan(&self, file: &Invalidation) -> Result<Plan, String> {
@@ -51,6 +52,12 @@ impl Planner {
         let mut templates = [templates(file)?, options.invalidate.clone()].concat();
         let mut seen = HashSet::new();
         templates.retain(|template| seen.insert(template.to_string()));
+        if let Some(template) = templates
+            .iter()
+            .find(|template| self.is_in_router && template.has_only_routing_prefix())
+        {
+            return Err(format!("{template} needs some text after its routing prefix"));
+        }
         let are_expected =
             options.statement_keys || file.has_statement_keys || templates.is_empty();
         let statement_keys = match (options.templates_only || file.is_templates_only, are_expected)
@@ -75,6 +82,7 @@ impl Planner {
         Ok(Plan {
             subject: Subject { database, templates, statement_keys, tick, scratch_directory },
             lanes: file.lanes.clone(),
+            is_in_router: self.is_in_router,
             repeat_delays: options.delete_again.0.clone(),
             max_lag: options.lag_limit(),
             monitor_interval: options.monitor_interval,

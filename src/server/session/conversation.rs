@@ -108,7 +108,8 @@ mod tests {
             "walk": { "position": { "shard": 1, "reversed_hash": 8 }, "room": 9, "sizes": { "32": 1 } },
         });
         let conversation: Conversation = serde_json::from_value(sent.clone()).unwrap();
-        let resent = serde_json::to_value(conversation).unwrap();
+        let mut resent = serde_json::to_value(conversation).unwrap();
+        resent["guards"].as_object_mut().unwrap().remove("newer_until");
         sent.as_object().unwrap().iter().for_each(|(name, value)| assert_eq!(&resent[name], value));
     }
 }

@@ -243,6 +243,12 @@ impl Session {
         context.buffers.give_back(self.input);
     }
 
+    pub fn shed_guards(&mut self, context: &mut Context) {
+        let (budget, now) = (&mut context.guard_budget, context.executor.moment());
+        self.guards.iter_mut().for_each(|guards| guards.shed(budget, now));
+        self.routed_guards.iter_mut().for_each(|guards| guards.shed(budget, now));
+    }
+
     fn unfilled_misses(&self) -> usize {
         self.guards.as_ref().map_or(0, |guards| guards.count())
             + self.routed_guards.as_ref().map_or(0, |guards| guards.count())

@@ -83,7 +83,7 @@ on! { [mariadb, mysql]
         check("TRUNCATE plain /* and long enough to be compressed */", "plain:2", "user:2");
         check(&format!("{elsewhere}; UPDATE users SET note = '3' WHERE id = 2"), "user:2", "user:1");
         check("SET GLOBAL binlog_checksum = NONE; UPDATE users SET note = '4' WHERE id = 2", "user:2", "user:1");
-        check("SET binlog_format = STATEMENT; /* invalidate: k */ UPDATE users SET note = '2' WHERE id = 1", "k user:1 user:2", "plain:1");
+        check("SET binlog_format = STATEMENT; /* invalidate: k */ UPDATE users SET note = '2' WHERE id = 1", "k user:1 user:2 plain:1", "other");
         check("SET GLOBAL binlog_row_metadata = MINIMAL; UPDATE users SET note = '5' WHERE id = 2; SET GLOBAL binlog_row_metadata = FULL", "user:1 user:2", "other");
         server.stop();
 

@@ -168,6 +168,11 @@ fn a_template_that_comes_while_the_database_is_down_is_not_served_and_may_have_a
     wait_until("its start-up delete is made", || client.stat("cmd_delete_prefix") == 2);
     store(&mut client, "user:1 new:1");
     assert_eq!(survivors(&mut client, "user:1 new:1"), "user:1");
+    deployment.write(&file(", '/east/a/{id}'"), &[]);
+    router.await_line("needs some text after its routing prefix");
+    deployment.write(&file(", '/east/*/new:{id}', 'newer:{id}'"), &[]);
+    wait_until("the next is made", || client.stat("cmd_delete_prefix") > 2);
+    assert_eq!(survivors(&mut client, "user:1 new:1"), "user:1");
     rig.database.start();
     rig.settle(&mut client);
     wait_until("it is served", || client.get("new:1").is_some());
@@ -180,6 +185,11 @@ fn a_reload_takes_a_template_with_a_fault_and_serves_it_once_that_is_fixed() {
     let deployment = Deployment::new("pool.default.servers = ['local']", &[]);
     let mut router = deployment.used_by(rig.launch("")).start();
     let mut client = router.connect();
+    rig.settle(&mut client);
+    store(&mut client, "session:1");
+    deployment.write("pool.default.servers = ['local']\ninvalidate.users = ['{idd}:user']", &[]);
+    router.await_line("there is no column");
+    assert!(client.get("session:1").is_some(), "one with no prefix is refused");
     deployment.write("pool.default.servers = ['local']\ninvalidate.later = ['later:{id}']", &[]);
     router.await_line("there is no table `app`.`later`");
     store(&mut client, "later:1");
@@ -213,6 +223,14 @@ fn with_no_limit_on_lag_a_cache_serves_while_its_database_is_down() {
     rig.database.stop();
     let server = rig.launch(USERS).flags("--max-lag off").start();
     assert_eq!(survivors(&mut server.connect(), KEYS), KEYS);
+    server.stop();
+
+    let server = rig.launch(USERS).flags("--max-lag off --invalidate users=new:{id}").start();
+    let mut client = server.connect();
+    wait_until("a new template's keys are served", || {
+        client.set("new:1", "v");
+        client.get("new:1").is_some()
+    });
 }
 
 #[test]

@@ -66,8 +66,12 @@ on! { [postgres, new_postgres]
         let mut client = server.connect();
         store(&mut client, "beat");
         rig.database.sql("INSERT INTO beat VALUES (0, E'caf\\xe9')");
-        wait_until("its key is gone", || client.get("beat").is_none());
-        assert_eq!(client.stat("pipeline_gaps"), 1);
+        wait_until("there is a gap", || client.stat("pipeline_gaps") == 1);
+        wait_until("keys are served again", || {
+            store(&mut client, "later");
+            client.get("later").is_some()
+        });
+        assert_eq!(client.get("beat"), None);
     }
 
     fn so_is_one_on_which_a_filter_failed_but_not_a_cancelled_stream(engine) {

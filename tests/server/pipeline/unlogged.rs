@@ -142,11 +142,12 @@ on! { [mariadb, mysql]
         let mut server = rig.launch(USERS).flags("--invalidate witness=witness:{id}").start();
         let migrations = "ALTER TABLE users DROP INDEX by_email; ALTER TABLE users ADD age int DEFAULT 0 NOT NULL; \
             ALTER TABLE users ALTER COLUMN age DROP DEFAULT; ALTER TABLE users MODIFY email varchar(400) COLLATE utf8mb4_bin; \
+            ALTER TABLE users ADD COLUMN nick varchar(10); ALTER TABLE users MODIFY nick varchar(20); \
             ALTER TABLE users MODIFY id bigint; OPTIMIZE TABLE users; CREATE TABLE sums (count int); \
             SET binlog_format = STATEMENT; REPLACE INTO sums SELECT count(*) FROM users; DO sleep(2)";
         rig.check(&server, migrations, "", "user:1 email:a");
         rig.database.sql("SET sql_log_bin = 0; ALTER TABLE witness DROP gone");
-        server.await_line("`witness` has lost or changed the column gone");
+        server.await_line("`witness` has lost or changed the column `gone`");
         assert_eq!(survivors(&mut server.connect(), "user:1 email:a"), "user:1 email:a");
     }
 }
