@@ -76,7 +76,7 @@ on! { [mariadb, mysql]
         check("PREPARE p FROM '/* invalidate: k */ UPDATE users SET note = ?'; SET @v = '*/ /* invalidate: other */'; EXECUTE p USING @v", "k", "other");
         let (compress, elsewhere) = match engine {
             Engine::Mariadb => ("SET GLOBAL log_bin_compress = ON, GLOBAL log_bin_compress_min_len = 10", "SET gtid_domain_id = 7"),
-            _ => ("SET GLOBAL binlog_transaction_compression = ON", "SET gtid_next = 'AUTOMATIC:blue'"),
+            _ => ("SET GLOBAL binlog_transaction_compression = ON", "SET @x = 1 /*!80300 , gtid_next = 'AUTOMATIC:blue' */"),
         };
         rig.database.sql(compress);
         check("/* invalidate: k */ UPDATE users SET note = repeat('z', 999) WHERE id = 1", "k user:1", "user:2");
