@@ -1,7 +1,7 @@
 //! From the messages of `pgoutput` to the keys of a transaction.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use bytes::Buf;
@@ -57,6 +57,10 @@ pub struct Changes {
     pub keys: Keys,
     /// All, since an inspection may yet find that one is followed. Each has its columns by name.
     relations: HashMap<Oid, HashMap<Box<[u8]>, Column>>,
+    /// The relation that the last message described. If a change of another follows, this is its partition.
+    described: Option<Oid>,
+    /// By root, its partitions whose identity lacks a column of the root's.
+    narrower_partitions: HashMap<Oid, HashSet<Oid>>,
     rendered: [Vec<u8>; 2],
     warnings: Warnings,
 }
@@ -111,6 +115,9 @@ impl Changes {
         subject: &Subject,
         decoding: &Decoding,
     ) -> Result<(), Trouble> {
+        if let (Some(described), b'I' | b'U' | b'D') = (self.described.take(), kind) {
+            self.compare_identities({ body }.try_get_u32()?, described);
+        }
         match kind {
             b'R' => self.on_relation(body)?,
             b'I' => self.on_row(&[Image::New], body, subject, decoding)?,
@@ -157,7 +164,20 @@ impl Changes {
             columns.insert(name.into(), Column { index, type_id, is_identity });
         }
         self.relations.insert(id, columns);
+        self.described = Some(id);
         Ok(())
+    }
+
+    /// A partition's changes come under its root's name and identity, but with its own old values.
+    fn compare_identities(&mut self, root: Oid, partition: Oid) {
+        let identity =
+            |id| self.relations.get(&id).into_iter().flatten().filter(|it| it.1.is_identity);
+        let own: HashSet<_> = identity(partition).map(|(name, _)| name).collect();
+        if identity(root).any(|(name, _)| !own.contains(name)) {
+            self.narrower_partitions.entry(root).or_default().insert(partition);
+        } else if let Some(partitions) = self.narrower_partitions.get_mut(&root) {
+            partitions.remove(&partition);
+        }
     }
 
     fn on_row(
@@ -187,6 +207,12 @@ impl Changes {
                 _ => &Cell::Unchanged,
             }
         };
+        // The log does not say which partition the row is in, and gives NULL for what it lacks.
+        let may_be_left_out = |name: &[u8], column: Column| {
+            let lacks = |id| self.relations[id].get(name).is_none_or(|it| !it.is_identity);
+            !matches!(old.get(column.index), Some(Cell::Text(_)))
+                && self.narrower_partitions.get(&id).is_some_and(|it| it.iter().any(lacks))
+        };
         for target in targets {
             let template = &subject.templates[target.template];
             if !target.has_old_values && images.contains(&Image::Old) {
@@ -198,6 +224,11 @@ impl Changes {
                 let values = template.fields.iter().map(|field| {
                     let column = *columns?.get(field.column.as_bytes())?;
                     match cell(image, column) {
+                        _ if image == Image::Old
+                            && may_be_left_out(field.column.as_bytes(), column) =>
+                        {
+                            None
+                        }
                         Cell::Unchanged => None,
                         Cell::Null => Some(None),
                         Cell::Text(text) => {

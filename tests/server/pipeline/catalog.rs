@@ -51,6 +51,20 @@ on! { [postgres, new_postgres]
         database.sql("CREATE TABLE later PARTITION OF whole DEFAULT; INSERT INTO whole VALUES (99, ''); DELETE FROM whole");
     }
 
+    fn a_partition_that_lacks_its_roots_identity_for_a_moment_costs_the_prefix(engine) {
+        let rig = Rig::new(engine);
+        let full = "ALTER TABLE early REPLICA IDENTITY FULL";
+        rig.database.sql(&format!(
+            "{ORDERS}; ALTER TABLE orders REPLICA IDENTITY FULL; {full}; INSERT INTO orders VALUES (1, 1), (2, NULL)"
+        ));
+        let server = rig.launch("--invalidate orders=user:{buyer} --invalidate orders=order:{id}").start();
+        for write in ["UPDATE orders SET buyer = 2 WHERE id = 1", "DELETE FROM orders WHERE id = 1"] {
+            let statements = format!("BEGIN; ALTER TABLE early REPLICA IDENTITY DEFAULT; {write}; {full}; COMMIT");
+            rig.check(&server, &statements, "user:1 user:2 order:1", "order:2");
+        }
+        rig.check(&server, "UPDATE orders SET buyer = 2", "user:2", "user:1");
+    }
+
     fn a_later_partition_or_child_that_hides_its_changes_suspends_the_keys_until_it_is_mended(engine) {
         let rig = Rig::new(engine);
         rig.database.sql(&format!("{ORDERS}; ALTER TABLE orders REPLICA IDENTITY FULL; ALTER TABLE early REPLICA IDENTITY FULL"));

@@ -58,7 +58,7 @@ const POSTGRES_MIGRATIONS: [&str; 13] = [
     "UPDATE low SET name = 'attached@'; ALTER TABLE members ATTACH PARTITION low FOR VALUES FROM (0) TO (10)",
     "ALTER TABLE members DETACH PARTITION high; UPDATE high SET name = 'away@'; ALTER TABLE members ATTACH PARTITION high DEFAULT",
     "ALTER TABLE high SET UNLOGGED; UPDATE high SET name = 'unlogged@'; ALTER TABLE high SET LOGGED",
-    "ALTER TABLE high REPLICA IDENTITY DEFAULT; UPDATE high SET team = %; ALTER TABLE high REPLICA IDENTITY FULL",
+    "BEGIN; ALTER TABLE high REPLICA IDENTITY DEFAULT; UPDATE high SET team = %; ALTER TABLE high REPLICA IDENTITY FULL; COMMIT",
     "ALTER PUBLICATION lookaside SET (publish = 'insert'); UPDATE members SET name = 'hidden@'; ALTER PUBLICATION lookaside SET (publish = 'insert, update, delete, truncate')",
     "TRUNCATE high",
 ];
