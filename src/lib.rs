@@ -33,10 +33,11 @@ mod latest;
 #[cfg_attr(not(feature = "server"), allow(dead_code))]
 mod marker;
 #[cfg_attr(not(feature = "server"), allow(dead_code))]
-mod names;
+mod net;
 #[cfg(feature = "server")]
 mod pipeline;
 mod sabotage;
+#[cfg_attr(not(feature = "server"), allow(dead_code))]
 mod text_file;
 mod time;
 #[cfg(feature = "tls")]

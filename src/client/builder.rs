@@ -8,10 +8,9 @@ use tokio::task::spawn_blocking;
 
 use super::driver::{Clock, Driver};
 use super::encryption::TlsFiles;
-use super::reload::Reloader;
-use super::{Client, Error, Inner};
+use super::{Client, Error, Inner, reload};
 use crate::protocol::login::Login;
-use crate::router::{Fleet, Origin, Policy};
+use crate::router::{Fleet, Policy};
 use crate::topology::MAX_TIMEOUT;
 
 /// Sets up a [`Client`].
@@ -50,8 +49,8 @@ impl Builder {
     }
 
     /// For the routers' file. `cluster` is this process's, as `REGION/CLUSTER`, and may be empty
-    /// if there is only one. Changes to the file's pools, and to its DNS names, are noticed in 2 seconds.
-    /// A new `master` needs a new client.
+    /// if there is only one. Changes to the file's pools, and to its DNS names, are noticed in 2 seconds,
+    /// and keys then move as they do in a router. A new `master` needs a new client.
     pub fn deployment(path: impl Into<PathBuf>, cluster: impl Into<String>) -> Self {
         Self::new(Layout::Deployment { path: path.into(), cluster: cluster.into() })
     }
@@ -107,7 +106,7 @@ impl Builder {
         Self { fixed_window: Some(size.max(1)), ..self }
     }
 
-    /// Connections are made when they are needed, so a server that is down is no error.
+    /// Connections are made in the background, so a server that is down is no error.
     pub async fn build(self) -> Result<Client, Error> {
         let identity = getrandom::u64().map_err(|error| Error::Config(error.to_string()))?;
         let policy = Policy {
@@ -116,27 +115,26 @@ impl Builder {
             max_probe_delay: Duration::from_secs(2),
             hides_get_errors: false,
             allows_flush: false,
+            allows_prefix_deletes: false,
             max_window: self.fixed_window.unwrap_or(4096),
             is_window_fixed: self.fixed_window.is_some(),
             max_spool_bytes: 16 << 20,
             host_id: identity,
+            process_id: identity,
+            cores: 1,
             is_in_client: true,
             uses_datagrams: self.uses_udp,
         };
         let (hot_miss_patience, clock) = (self.hot_miss_patience, Clock::new());
         let login = self.login.clone().transpose().map_err(Error::Config)?;
         let tls_files = self.tls_files.clone();
-        let read = spawn_blocking(move || Reloader::load(self));
+        let read = spawn_blocking(move || reload::load(self));
         let (reloader, topology) =
             read.await.unwrap_or_else(|error| Err(error.to_string())).map_err(Error::Config)?;
         let (reads_replica, queue) = (topology.home.reads_replica, Arc::default());
-        let fleet = Arc::new(Fleet::new(
-            policy,
-            topology,
-            Origin { read_at: clock.now(), ..Origin::default() },
-        ));
+        let fleet = Arc::new(Fleet::new(policy, topology, reloader.origin().clone()));
         *fleet.login.lock() = login;
-        tokio::spawn(reloader.keep_up(Arc::downgrade(&fleet), clock));
+        tokio::spawn(reload::keep_up(reloader, Arc::downgrade(&fleet)));
         tokio::spawn(Driver::new(fleet, tls_files, Arc::clone(&queue), clock).run());
         Ok(Client(Arc::new(Inner {
             queue,

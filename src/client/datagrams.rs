@@ -4,6 +4,7 @@
 //! uses each id once, and is then replaced by one with another port.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
@@ -48,6 +49,7 @@ struct Exchange {
 
 struct Reply {
     link: LinkId,
+    server: SocketAddr,
     next_sequence: u16,
     message: Vec<u8>,
 }
@@ -94,16 +96,19 @@ impl Datagrams {
         SockRef::from(&*socket.socket).send_to(&datagram, &exchange.server.into())?;
         self.awaited.insert(
             (socket.number, request_id),
-            Reply { link, next_sequence: 0, message: Vec::new() },
+            Reply { link, server: exchange.server, next_sequence: 0, message: Vec::new() },
         );
         exchange.sent = Some(((socket.number, request_id), socket));
         Ok(())
     }
 
-    pub fn on_received(&mut self, socket: u64, datagram: &[u8]) -> Progress {
+    pub fn on_received(&mut self, socket: u64, sender: SocketAddr, datagram: &[u8]) -> Progress {
         let Some((header, payload)) = Header::split(datagram) else { return Progress::None };
         let name = (socket, header.request_id);
-        let Some(mut reply) = self.awaited.remove(&name) else { return Progress::None };
+        let mut reply = match self.awaited.entry(name) {
+            Entry::Occupied(awaited) if awaited.get().server == sender => awaited.remove(),
+            _ => return Progress::None,
+        };
         if header.total > MAX_DATAGRAMS
             || (header.total == 1 && payload.starts_with(Failure::TooLargeForUdp.line().as_bytes()))
         {
@@ -142,8 +147,8 @@ impl Socket {
         let own = Arc::clone(&socket);
         let reader = tokio::spawn(async move {
             let mut room = [0; HEADER_BYTES + MAX_PAYLOAD_BYTES];
-            while let Ok(count) = own.recv(&mut room).await {
-                let _ = events.send(Event::Datagram(number, room[..count].into()));
+            while let Ok((count, sender)) = own.recv_from(&mut room).await {
+                let _ = events.send(Event::Datagram(number, sender, room[..count].into()));
             }
         });
         Ok(Self { number, socket, reader: reader.abort_handle() })

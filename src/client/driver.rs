@@ -1,7 +1,7 @@
 //! The one task that owns a client's router.
 
 use std::collections::VecDeque;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -27,8 +27,8 @@ pub struct Clock {
 /// From the tasks of the sockets. The router's window bounds them.
 pub enum Event {
     Stream(Tag, News),
-    /// With the number of its socket.
-    Datagram(u64, Vec<u8>),
+    /// With the number of its socket, and its sender.
+    Datagram(u64, SocketAddr, Vec<u8>),
 }
 
 pub enum News {
@@ -146,11 +146,13 @@ impl Driver {
             Event::Stream(tag, News::Sent(buffer)) => self.router.on_sent(tag.link, buffer),
             Event::Stream(tag, News::Received(bytes)) => self.router.on_received(tag.link, &bytes),
             Event::Stream(tag, News::Ended(cause)) => self.router.on_ended(tag.link, &cause),
-            Event::Datagram(socket, bytes) => match self.datagrams.on_received(socket, &bytes) {
-                Progress::Whole(link, message) => self.router.on_received(link, &message),
-                Progress::Lost(link, failure) => self.router.on_lost(link, failure),
-                Progress::None => {}
-            },
+            Event::Datagram(socket, sender, bytes) => {
+                match self.datagrams.on_received(socket, sender, &bytes) {
+                    Progress::Whole(link, message) => self.router.on_received(link, &message),
+                    Progress::Lost(link, failure) => self.router.on_lost(link, failure),
+                    Progress::None => {}
+                }
+            }
         }
     }
 

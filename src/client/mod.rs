@@ -32,7 +32,7 @@ pub use write::Write;
 /// never fails for the cache's sake: it misses, within the timeout.
 ///
 /// A key has 1 to 250 bytes, with no space or control character. It may not start with
-/// `__mcrouter__.` or `__marker__:`.
+/// `__mcrouter__.`, `__lookaside__:` or `__marker__:`.
 #[derive(Clone)]
 pub struct Client(Arc<Inner>);
 

@@ -10,7 +10,7 @@ use crate::marker;
 use crate::protocol::{
     Command, Exptime, Form, MAX_KEY_BYTES, Request, Store, StoreMode, is_separator,
 };
-use crate::router::QUESTION_PREFIX;
+use crate::router::{QUESTION_PREFIX, RESERVED_PREFIX};
 
 pub struct Job {
     pub command: Command,
@@ -97,7 +97,10 @@ pub fn check_key(key: &str) -> Result<(), Error> {
         return Err(invalid_key(key, "it has a space or a control character"));
     }
     // A router would answer the first itself, and a change of the second could unmark a write.
-    if key.as_bytes().starts_with(QUESTION_PREFIX) || marker::is_marker(key.as_bytes()) {
+    if key.as_bytes().starts_with(QUESTION_PREFIX)
+        || key.starts_with(RESERVED_PREFIX)
+        || marker::is_marker(key.as_bytes())
+    {
         return Err(invalid_key(key, "its prefix is reserved"));
     }
     Ok(())

@@ -50,7 +50,7 @@ impl Streams {
         self.opened += 1;
         let (tag, events, (output, unsent)) =
             (Tag { link, serial: self.opened }, self.events.clone(), mpsc::unbounded_channel());
-        let name = self.fleet.edition().topology.encryption.name_for(&address).map(str::to_owned);
+        let name = self.fleet.edition().tls_name(&address).map(str::to_owned);
         let tls = name.map(|name| (name, self.tls_files.clone()));
         let task = tokio::spawn(async move {
             let tell = |news| drop(events.send(Event::Stream(tag, news)));
@@ -101,7 +101,9 @@ async fn serve(
 ) -> io::Result<()> {
     match address {
         Address::Tcp { host, port } => {
-            let mut stream = TcpStream::connect((host, port)).await?;
+            let ip: IpAddr =
+                host.parse().map_err(|_| io::Error::other("its name has no address"))?;
+            let mut stream = TcpStream::connect((ip, port)).await?;
             stream.set_nodelay(true)?;
             // After a close, the kernel must not go on delivering old writes.
             SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;

@@ -1,5 +1,6 @@
 //! How the pipeline reaches caches and routers.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
 
@@ -7,7 +8,8 @@ use crate::topology::{Address, Topology};
 use crate::wire::Wire;
 
 type Connector = dyn Fn(&Address) -> io::Result<Wire> + Send + Sync;
-/// Calls its argument with the topology of the moment, if the process is a router.
+/// Calls its argument with each topology in use, if the process is a router. There are several
+/// while keys move between servers.
 type TopologyLender = dyn Fn(&mut dyn FnMut(&Topology)) + Send + Sync;
 
 #[derive(Clone)]
@@ -22,9 +24,7 @@ pub struct Access {
 impl Access {
     /// The servers that may have this key, of those that the pipeline answers for.
     pub(super) fn holders_of(&self, key: &[u8]) -> Vec<Address> {
-        let mut servers = vec![Address::Local];
-        (self.with_topology)(&mut |it| servers = it.holders_of(key, crate::time::unix_time()));
-        servers
+        self.in_any_topology(|topology| topology.holders_of(key, crate::time::unix_time()))
     }
 
     /// The same for a prefix, which is also given as the servers know it: without a routing prefix.
@@ -33,8 +33,21 @@ impl Access {
         prefix: &'a [u8],
         pools: &[String],
     ) -> (Vec<Address>, &'a [u8]) {
-        let mut found = (vec![Address::Local], prefix);
-        (self.with_topology)(&mut |topology| found = topology.holders_of_prefix(prefix, pools));
-        found
+        let mut bare_prefix = prefix;
+        let servers = self.in_any_topology(|topology| {
+            let servers;
+            (servers, bare_prefix) = topology.holders_of_prefix(prefix, pools);
+            servers
+        });
+        (servers, bare_prefix)
+    }
+
+    fn in_any_topology(
+        &self,
+        mut servers_of: impl FnMut(&Topology) -> Vec<Address>,
+    ) -> Vec<Address> {
+        let mut found: Option<BTreeSet<_>> = None;
+        (self.with_topology)(&mut |it| found.get_or_insert_default().extend(servers_of(it)));
+        found.map_or(vec![Address::Local], Vec::from_iter)
     }
 }

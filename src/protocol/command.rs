@@ -74,7 +74,11 @@ impl Command {
     /// Whether a server that misses it may be left with an outdated value.
     #[inline]
     pub fn is_change(&self) -> bool {
-        !matches!(self, Self::Get(_) | Self::LeaseGet | Self::Guard { .. } | Self::Inspect)
+        match self {
+            Self::Get(fetch) => fetch.touch.is_some(),
+            Self::LeaseGet | Self::Guard { .. } | Self::Inspect => false,
+            _ => true,
+        }
     }
 
     /// Replaces each time at which it would have an item expire.

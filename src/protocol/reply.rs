@@ -106,7 +106,7 @@ pub struct Hit<'a> {
 }
 
 /// An item as `me` and the dumps describe it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Listed<'a> {
     pub key: &'a [u8],
     pub flags: u32,
@@ -189,5 +189,4 @@ failures! {
     NoRoute "SERVER_ERROR no route for this key",
     PrefixNeedsFlush "SERVER_ERROR memcached cannot delete a prefix, and the pool forbids a flush",
     NeedsMeta "SERVER_ERROR the server is too old for meta commands",
-    KeyTooLongToEncode "SERVER_ERROR a key with spaces is too long to forward",
 }

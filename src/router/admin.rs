@@ -17,7 +17,7 @@ pub fn question<'a>(request: &Request<'a>) -> Option<&'a [u8]> {
 
 #[cold]
 pub fn answer(question: &[u8], fleet: &Fleet, edition: &Edition, now: Duration) -> String {
-    let (topology, origin, policy) = (&edition.topology, &edition.origin, &fleet.policy);
+    let (topology, origin, policy) = (edition.topology(), &edition.origin, &fleet.policy);
     let call = |name: &[u8]| question.strip_prefix(name)?.strip_prefix(b"(")?.strip_suffix(b")");
     if let Some(arguments) = call(b"route") {
         return trace(topology, arguments, now, Topology::list_servers);
@@ -57,7 +57,7 @@ fn trace(
 fn pools(topology: &Topology) -> Value {
     let entry = |pool: &Pool| {
         let servers = topology.destinations[pool.destinations.clone()].iter();
-        (pool.name.clone(), servers.map(|server| server.address.to_string()).collect())
+        (pool.name.clone(), servers.map(|server| server.name.to_string()).collect())
     };
     Map::from_iter(topology.pools.iter().map(entry)).into()
 }

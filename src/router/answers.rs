@@ -13,6 +13,8 @@ use crate::protocol::{Command, Failure, Form, Hit, Reply, Request, encode};
 
 /// A buffer that large values have grown past this is not kept.
 const KEPT_BYTES: usize = 1 << 20;
+/// A smaller reply takes no more room than a note to ask for it again.
+const LARGE_HIT_BYTES: usize = 256;
 
 pub struct Answer<'a, T> {
     pub ticket: T,
@@ -20,6 +22,8 @@ pub struct Answer<'a, T> {
     /// This is the error of one key of a text get. It belongs in the place of the `END`.
     pub ends_get: bool,
     pub guarded_miss: Option<Box<GuardedMiss>>,
+    /// For a large hit that may be dropped and asked for again, if its client is not reading.
+    pub get: Option<Request<'a>>,
 }
 
 /// The client's next `set` or `add` of the key is to be submitted with the leases.
@@ -29,25 +33,43 @@ pub struct GuardedMiss {
 }
 
 pub struct Batch<T> {
-    /// Each with the length of its reply, and whether that ends a get.
-    tickets: Vec<(T, usize, bool, Option<Box<GuardedMiss>>)>,
+    /// Each with the length of its reply.
+    tickets: Vec<(T, usize, Kind, Option<Box<GuardedMiss>>)>,
+    /// Of the large hits, in order, with the lengths of their keys and their flags.
+    gets: Vec<(Command, Form, usize, usize)>,
+    /// The replies. That of a large hit is followed by its key and its flags.
     bytes: Vec<u8>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Plain,
+    ErrorOfGet,
+    LargeHit,
 }
 
 impl<T> Default for Batch<T> {
     fn default() -> Self {
-        Self { tickets: Vec::new(), bytes: Vec::new() }
+        Self { tickets: Vec::new(), gets: Vec::new(), bytes: Vec::new() }
     }
 }
 
 impl<T> Batch<T> {
     #[inline]
     pub fn drain(&mut self, mut take: impl FnMut(Answer<T>)) {
-        let mut rest = &self.bytes[..];
-        for (ticket, bytes, ends_get, guarded_miss) in self.tickets.drain(..) {
-            let reply;
-            (reply, rest) = rest.split_at(bytes);
-            take(Answer { ticket, reply, ends_get, guarded_miss });
+        let (mut rest, mut gets) = (&self.bytes[..], self.gets.drain(..));
+        let mut next = |bytes| rest.split_off(..bytes).unwrap_or_default();
+        for (ticket, bytes, kind, guarded_miss) in self.tickets.drain(..) {
+            let reply = next(bytes);
+            let get = if kind == Kind::LargeHit { gets.next() } else { None };
+            let get = get.map(|(command, form, key_bytes, flag_bytes)| Request {
+                command,
+                form,
+                key: next(key_bytes),
+                meta_flags: next(flag_bytes),
+                value: &[],
+            });
+            take(Answer { ticket, reply, ends_get: kind == Kind::ErrorOfGet, guarded_miss, get });
         }
         self.bytes.clear();
         self.bytes.shrink_to(KEPT_BYTES);
@@ -94,7 +116,7 @@ impl<T> Answers<T> {
         reply = &outcome.reply;
         if matches!(reply, Reply::Error(_) | Reply::Failed(_)) {
             // A meta command can be at fault itself, and should hear so.
-            let is_failed_read = !request.command.is_change()
+            let is_failed_read = (request.command.returns_value() || !request.command.is_change())
                 && (outcome.fault.is_some() || !matches!(request.form, Form::Meta { .. }));
             self.tally.count(if is_failed_read { Count::FailedGets } else { Count::FailedUpdates });
             if is_failed_read && marker::is_marker(request.key) {
@@ -133,12 +155,29 @@ impl<T> Answers<T> {
         if let Some(outcomes) = &mut self.outcomes {
             return outcomes.push((ticket, Outcome { reply: *reply, fault: None }.keep()));
         }
-        let Batch { tickets, bytes } = &mut self.batch;
+        let Batch { tickets, gets, bytes } = &mut self.batch;
         let start = bytes.len();
         encode(request, reply, bytes);
-        let ends_get = matches!(reply, Reply::Error(_) | Reply::Failed(_))
-            && request.command.returns_value()
-            && matches!(request.form, Form::Text { .. });
-        tickets.push((ticket, bytes.len() - start, ends_get, None));
+        let reply_bytes = bytes.len() - start;
+        let kind = match (reply, request.form) {
+            (Reply::Hit(hit), _) if hit.value.len() >= LARGE_HIT_BYTES && !hit.wins => {
+                gets.push((
+                    request.command,
+                    request.form,
+                    request.key.len(),
+                    request.meta_flags.len(),
+                ));
+                bytes.extend_from_slice(request.key);
+                bytes.extend_from_slice(request.meta_flags);
+                Kind::LargeHit
+            }
+            (Reply::Error(_) | Reply::Failed(_), Form::Text { .. })
+                if request.command.returns_value() =>
+            {
+                Kind::ErrorOfGet
+            }
+            _ => Kind::Plain,
+        };
+        tickets.push((ticket, reply_bytes, kind, None));
     }
 }

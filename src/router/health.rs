@@ -4,6 +4,8 @@
 //! a healthy server's requests do not take, and before the client is answered. So
 //! whoever has seen a delete acknowledged cannot read from a server that missed it.
 
+use std::mem;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Duration;
@@ -11,9 +13,11 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::ledger::Ledger;
-use super::spool::SpoolDirectory;
+use super::spool_writer::SpoolWriter;
 use crate::debt::Debt;
-use crate::topology::{Address, stable_hash};
+use crate::marker;
+use crate::protocol::upstream::{Dialect, Greeting};
+use crate::topology::Address;
 
 /// The most deletes that are replayed at once.
 const BATCH: usize = 4096;
@@ -24,17 +28,24 @@ const SMOOTHING: u64 = 16;
 pub enum Health {
     Up,
     Down,
-    /// The last debts are being paid. Requests wait, or new debts would keep it down for ever.
+    /// The last debts are being paid, here and by other routers. Reads fail, and changes wait,
+    /// since new debts would keep it down for ever.
     Resuming,
 }
 
 /// What the keeper of a server that answers again is to do next.
 pub enum Instalment {
-    /// An abandoned connection could still deliver an old write after the delete.
-    AwaitStragglers,
     Pay(Vec<Debt>),
+    /// All are paid, but an old write may still arrive, or other routers may still be paying.
+    Wait,
     /// The server is up, and has no keeper.
     Done,
+}
+
+/// What the keeper is still giving time.
+pub struct Wait {
+    pub for_unseen_writes: bool,
+    pub for_others: bool,
 }
 
 pub struct Server {
@@ -46,13 +57,20 @@ pub struct Server {
     timeouts_in_a_row: AtomicU32,
     /// Abandoned connections that carried writes, and that the server has yet to close.
     stragglers: AtomicU32,
-    /// These two are in microseconds since 1970.
+    /// These two are in microseconds since 1970. The first is when a core noticed the present outage.
+    down_since: AtomicU64,
     give_up_stragglers_at: AtomicU64,
-    diverted_at: AtomicU64,
+    /// In seconds since 1970. Until then, it may lack markers that it had before a restart.
+    pub lacks_markers_until: AtomicU64,
+    /// It has answered a greeting of this process.
+    pub was_reached: AtomicBool,
+    /// It is this process, in the file's list of routers.
+    pub is_self: AtomicBool,
     pub deletes_prefixes: AtomicBool,
     /// Presumed until it has been greeted.
     pub guards_keys: AtomicBool,
     books: Mutex<Books>,
+    spools: Arc<SpoolWriter>,
     traffic: Traffic,
 }
 
@@ -60,6 +78,13 @@ struct Books {
     ledger: Ledger,
     /// One core probes the server and pays the debts.
     has_keeper: bool,
+    /// Writes may be on a connection that cannot be drained, only waited for: an earlier
+    /// process's, or one that was reset.
+    has_unseen_writes: bool,
+    /// The number of the latest write to its spool.
+    last_write: u64,
+    /// As its last greeting has shown it.
+    process: Option<u64>,
 }
 
 /// Apart from the rest, which each request reads.
@@ -82,32 +107,66 @@ pub struct Report {
 }
 
 impl Server {
-    pub(super) fn new(address: Address, max_spool_bytes: usize) -> Self {
+    pub(super) fn new(address: Address, max_spool_bytes: usize, spools: Arc<SpoolWriter>) -> Self {
         Self {
-            id: stable_hash(address.to_string().as_bytes()),
+            id: address.id(),
             address,
             health: (Health::Up as u32).into(),
             outages: 0.into(),
             timeouts_in_a_row: 0.into(),
             stragglers: 0.into(),
             give_up_stragglers_at: u64::MAX.into(),
-            diverted_at: 0.into(),
+            down_since: u64::MAX.into(),
+            lacks_markers_until: 0.into(),
+            was_reached: false.into(),
+            is_self: false.into(),
             guards_keys: true.into(),
             deletes_prefixes: false.into(),
-            books: Mutex::new(Books { ledger: Ledger::new(max_spool_bytes), has_keeper: false }),
+            books: Mutex::new(Books {
+                ledger: Ledger::new(max_spool_bytes),
+                has_keeper: false,
+                has_unseen_writes: false,
+                last_write: 0,
+                process: None,
+            }),
+            spools,
             traffic: Traffic::default(),
         }
     }
 
-    /// An earlier process may also have sent its keys to the gutter.
-    pub(super) fn inherit(&self, spools: Option<&SpoolDirectory>, now: Duration) {
-        self.note_diversion(now);
-        let Some(spools) = spools else { return };
+    /// Takes on the debts that an earlier process left under this name. It blocks.
+    pub(super) fn read_spool(&self, name: &Address) {
+        let debts = self.spools.read(name);
         let mut books = self.books.lock();
-        books.ledger.attach(spools.spool_of(&self.address));
-        if books.ledger.depth() > 0 {
+        if !debts.is_empty() {
+            books.has_unseen_writes = true;
             self.close(&books, "it is owed deletes from before this process");
         }
+        for debt in debts.into_iter().filter_map(|debt| books.ledger.record(debt)) {
+            if *name != self.address {
+                self.spools.append(&self.address, debt);
+            }
+        }
+        if *name != self.address || books.ledger.depth() == 0 {
+            self.spools.remove(name);
+        }
+    }
+
+    pub(super) fn note_greeting(&self, dialect: Dialect, greeting: &Greeting, now: Duration) {
+        self.was_reached.store(true, Relaxed);
+        self.deletes_prefixes.store(dialect == Dialect::Lookaside, Relaxed);
+        self.guards_keys.store(greeting.guards_keys == Some(true), Relaxed);
+        let earlier = self.books.lock().process.replace(greeting.process());
+        if earlier.is_some_and(|earlier| earlier != greeting.process()) && !greeting.started_warm {
+            let started = now.as_secs().saturating_sub(greeting.uptime_seconds);
+            self.lacks_markers_until
+                .fetch_max(started + u64::from(marker::LIFETIME_SECONDS), Relaxed);
+        }
+    }
+
+    /// Tells one run of the server from another.
+    pub(super) fn process(&self) -> Option<u64> {
+        self.books.lock().process
     }
 
     pub fn report(&self) -> Report {
@@ -129,6 +188,11 @@ impl Server {
     #[inline]
     pub(super) fn outages(&self) -> u32 {
         self.outages.load(Relaxed)
+    }
+
+    /// For a server that is not up. It counts from when the server got a keeper.
+    pub(super) fn outage_age(&self, now: Duration) -> Duration {
+        now.saturating_sub(Duration::from_micros(self.down_since.load(Relaxed)))
     }
 
     #[inline]
@@ -156,20 +220,14 @@ impl Server {
         self.close(&self.books.lock(), cause);
     }
 
-    pub(super) fn owe(&self, debt: Debt) {
+    /// Returns the number of the write after which the debt outlives this process.
+    pub(super) fn owe(&self, debt: Debt) -> u64 {
         let mut books = self.books.lock();
         self.close(&books, "it has missed a change");
-        books.ledger.record(debt);
-    }
-
-    /// Call this before a request is sent to the gutter in its place.
-    pub(super) fn note_diversion(&self, now: Duration) {
-        self.diverted_at.fetch_max(micros(now), SeqCst);
-    }
-
-    #[inline]
-    pub(super) fn was_diverted_since(&self, time: Duration) -> bool {
-        self.diverted_at.load(SeqCst) >= micros(time)
+        if let Some(debt) = books.ledger.record(debt) {
+            books.last_write = self.spools.append(&self.address, debt);
+        }
+        books.last_write
     }
 
     /// Call this before the debts of its writes are recorded.
@@ -190,35 +248,41 @@ impl Server {
     }
 
     /// Returns whether the caller has become its keeper.
-    pub(super) fn offer_keeping(&self) -> bool {
+    pub(super) fn offer_keeping(&self, now: Duration) -> bool {
         if self.health() == Health::Up {
             return false;
         }
         let mut books = self.books.lock();
-        self.health() != Health::Up && !std::mem::replace(&mut books.has_keeper, true)
+        self.down_since.fetch_min(micros(now), Relaxed);
+        self.health() != Health::Up && !mem::replace(&mut books.has_keeper, true)
     }
 
-    /// An earlier process's connections cannot be drained, only waited for.
-    pub(super) fn has_inherited_debts(&self) -> bool {
-        self.books.lock().ledger.is_inherited
+    pub(super) fn has_unseen_writes(&self) -> bool {
+        self.books.lock().has_unseen_writes
+    }
+
+    pub(super) fn set_unseen_writes(&self, has_unseen_writes: bool) {
+        self.books.lock().has_unseen_writes = has_unseen_writes;
     }
 
     /// For the keeper, when it has nothing unpaid in hand.
-    pub(super) fn next_instalment(&self) -> Instalment {
+    pub(super) fn next_instalment(&self, wait: &Wait) -> Instalment {
         let mut books = self.books.lock();
-        if self.stragglers.load(SeqCst) > 0 {
-            self.health.store(Health::Down as u32, SeqCst);
-            return Instalment::AwaitStragglers;
+        // Other routers are about to read from the server, so its debts cannot wait for old writes.
+        let is_provisional = wait.for_unseen_writes || self.stragglers.load(SeqCst) > 0;
+        let debts = books.ledger.take(BATCH, is_provisional);
+        if books.ledger.is_all_taken() {
+            self.health.store(Health::Resuming as u32, SeqCst);
         }
-        let debts = books.ledger.take(BATCH);
         if !debts.is_empty() {
-            if books.ledger.is_all_taken() {
-                self.health.store(Health::Resuming as u32, SeqCst);
-            }
             return Instalment::Pay(debts);
         }
+        if is_provisional || wait.for_others {
+            return Instalment::Wait;
+        }
         books.ledger.clear();
-        books.has_keeper = false;
+        self.spools.remove(&self.address);
+        (books.has_keeper, books.has_unseen_writes) = (false, false);
         self.give_up_stragglers_at.store(u64::MAX, SeqCst);
         self.timeouts_in_a_row.store(0, Relaxed);
         self.health.store(Health::Up as u32, SeqCst);
@@ -247,6 +311,7 @@ impl Server {
     fn close(&self, _locked: &Books, cause: &str) {
         if self.health() == Health::Up {
             self.outages.fetch_add(1, Relaxed);
+            self.down_since.store(u64::MAX, Relaxed);
             self.health.store(Health::Down as u32, SeqCst);
             tracing::warn!("{} is down: {cause}", self.address);
         }

@@ -1,8 +1,8 @@
 //! The deletes that one server has missed. When they cannot all be kept, one flush stands for them.
 
 use std::collections::BTreeSet;
+use std::mem;
 
-use super::spool::Spool;
 use crate::debt::Debt;
 
 /// Roughly what a debt takes besides its key, in memory.
@@ -16,11 +16,11 @@ pub struct Ledger {
     /// Without those that the keeper has in hand. The spool has those too, until all are paid.
     untaken: BTreeSet<Debt>,
     taken: usize,
+    /// They were taken while an old write could still follow them, so they are to be paid again.
+    provisional: BTreeSet<Debt>,
     /// Of all that were recorded since it was last clear.
     bytes: usize,
     max_bytes: usize,
-    spool: Option<Spool>,
-    pub is_inherited: bool,
 }
 
 impl Ledger {
@@ -28,49 +28,42 @@ impl Ledger {
         Self {
             untaken: BTreeSet::new(),
             taken: 0,
+            provisional: BTreeSet::new(),
             bytes: 0,
             max_bytes,
-            spool: None,
-            is_inherited: false,
         }
     }
 
-    /// Takes on the debts that the spool has, and writes new ones to it.
-    pub fn attach(&mut self, mut spool: Spool) {
-        let debts = spool.load();
-        self.is_inherited = !debts.is_empty();
-        self.bytes += debts.iter().map(bytes_of).sum::<usize>();
-        self.put_back(debts);
-        self.spool = Some(spool);
-    }
-
     pub fn depth(&self) -> usize {
-        self.untaken.len() + self.taken
+        self.untaken.len() + self.taken.max(self.provisional.len())
     }
 
     pub fn is_all_taken(&self) -> bool {
         self.untaken.is_empty()
     }
 
-    pub fn record(&mut self, mut debt: Debt) {
+    /// Returns what the spool must add, if anything.
+    pub fn record(&mut self, mut debt: Debt) -> Option<Debt> {
         if self.untaken.contains(&Debt::Flush) || self.untaken.contains(&debt) {
-            return;
+            return None;
         }
         self.bytes += bytes_of(&debt);
         if self.bytes > self.max_bytes {
             tracing::warn!("a spool is full, so a flush stands for its deletes");
             debt = Debt::Flush;
         }
-        if self.spool.as_mut().is_some_and(|spool| !spool.append(&debt)) {
-            debt = Debt::Flush;
-        }
-        self.insert(debt);
+        self.insert(debt.clone());
+        Some(debt)
     }
 
     /// Any that were taken before have been paid.
-    pub fn take(&mut self, most: usize) -> Vec<Debt> {
+    pub fn take(&mut self, most: usize, is_provisional: bool) -> Vec<Debt> {
+        if !is_provisional {
+            mem::take(&mut self.provisional).into_iter().for_each(|debt| self.insert(debt));
+        }
         let debts: Vec<_> = (0..most).map_while(|_| self.untaken.pop_first()).collect();
         self.taken = debts.len();
+        self.provisional.extend(debts.iter().filter(|_| is_provisional).cloned());
         debts
     }
 
@@ -81,8 +74,7 @@ impl Ledger {
 
     /// All have been paid.
     pub fn clear(&mut self) {
-        (self.bytes, self.is_inherited) = (0, false);
-        self.spool.iter_mut().for_each(Spool::remove);
+        self.bytes = 0;
     }
 
     fn insert(&mut self, debt: Debt) {

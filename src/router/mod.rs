@@ -9,18 +9,24 @@
 //! 4. [`Router::poll_action`] until it gives nothing. Then sleep until [`Router::deadline`].
 //!
 //! `tasks/` takes a request down the tree and its replies back up, and
-//! `backends/` talks to the servers at the leaves.
+//! `backends/` talks to the servers at the leaves. `mover/` moves keys when the servers change.
 
 mod admin;
 mod answers;
 mod backends;
+mod departures;
 mod direct;
 mod fleet;
 mod guard;
 mod health;
+mod history;
+mod layouts;
 mod ledger;
+mod mover;
 mod outcome;
+mod plan;
 mod spool;
+mod spool_writer;
 mod tally;
 mod tasks;
 mod window;
@@ -29,39 +35,37 @@ mod window;
 mod tests;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use crate::debt::Debt;
-use crate::marker;
-use crate::protocol::{Command, Failure, Reply, Request, Store, StoreMode};
-use crate::topology::{Fault, Operation, Query, Route, Terms};
+pub use crate::protocol::upstream::RESERVED_PREFIX;
+use crate::protocol::{Command, Failure, Reply, Request};
+use crate::topology::{Operation, Query};
 pub use admin::QUESTION_PREFIX;
 use answers::Answers;
 pub use answers::{Answer, Batch, GuardedMiss};
 pub use backends::{Action, LinkId};
-use backends::{Asker, BackendId, Backends, Fate};
+use backends::{Asker, Backends, POLL_INTERVAL};
 use direct::DirectGets;
 use fleet::Edition;
-pub use fleet::{Fleet, Origin, Policy};
+pub use fleet::{Fleet, Membership, Origin, Policy, ServerStatus};
 pub use guard::{KeyRules, Leases};
 pub use health::Report;
+pub use layouts::Stage;
+use mover::Mover;
 pub use outcome::{KeptOutcome, Outcome};
+use plan::Plan;
 pub use spool::SpoolDirectory;
 pub use tally::{Count, Tally};
-use tasks::{Departure, TaskId, Tasks};
+use tasks::{MissedChange, RELAY_KEY, TaskId, Tasks};
 use window::{Load, Window};
 
+/// In this time, a router notices that its file has changed.
+const RELOAD_TIME: Duration = Duration::from_millis(500);
+const RESERVED_REQUESTS: usize = 128;
 /// This often, buffers give up the room past [`LASTING_BUFFER_BYTES`] that a burst has left them.
 const SHED_INTERVAL: Duration = Duration::from_secs(1);
 const LASTING_BUFFER_BYTES: usize = 8 << 10;
-
-/// An edition as one core uses it. A request keeps the plan that it started with.
-struct Plan {
-    edition: Arc<Edition>,
-    /// By destination.
-    backends: Vec<BackendId>,
-    routes_adds_apart: bool,
-}
 
 /// Whether a later request for the same key may be submitted before this one is answered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,7 +79,11 @@ pub enum Order {
 pub struct Router<T> {
     fleet: Arc<Fleet>,
     tally: Arc<Tally>,
+    edition: Arc<Edition>,
     plan: Arc<Plan>,
+    mover: Option<Mover>,
+    /// Changes that are answered once their debts are safe.
+    unspooled: Vec<(TaskId, Box<MissedChange>)>,
     tasks: Tasks<T>,
     direct_gets: DirectGets<T>,
     backends: Backends,
@@ -88,8 +96,13 @@ pub struct Router<T> {
 impl<T> Router<T> {
     pub fn new(fleet: Arc<Fleet>, tally: Arc<Tally>) -> Self {
         let mut backends = Backends::new(Arc::clone(&fleet), Arc::clone(&tally));
+        let edition = fleet.edition();
+        let plan = Plan::adopt(&edition, &mut backends);
         Self {
-            plan: Arc::new(backends.adopt(fleet.edition())),
+            mover: None,
+            unspooled: Vec::new(),
+            edition,
+            plan,
             tasks: Tasks::new(Answers::new(&fleet.policy, Arc::clone(&tally)), Arc::clone(&fleet)),
             direct_gets: DirectGets::new(),
             window: Window::new(fleet.policy.max_window, fleet.policy.is_window_fixed),
@@ -103,9 +116,17 @@ impl<T> Router<T> {
 
     /// `now` is the time since 1970, and never goes back.
     pub fn begin_turn(&mut self, now: Duration) {
+        let is_first_turn = self.tasks.now.is_zero();
+        // Other routers take this one's silence for consent to a move. A client's runtime may rest at will.
+        let has_stood_still =
+            !is_first_turn && now > self.tasks.now + mover::CONSENT_TIME - mover::POLL_INTERVAL;
+        if has_stood_still && !self.fleet.policy.is_in_client {
+            self.fleet.delay_changes(now + RELOAD_TIME);
+        }
         (self.tasks.now, self.backends.now) = (now, now);
-        if self.fleet.edition_number() != self.plan.edition.number {
-            self.plan = Arc::new(self.backends.adopt(self.fleet.edition()));
+        self.notice_edition();
+        if is_first_turn && !self.fleet.has_mover.swap(true, Relaxed) {
+            self.mover = Some(Mover::new(0, &self.edition.layouts, &self.plan, &self.fleet, now));
         }
     }
 
@@ -132,12 +153,18 @@ impl<T> Router<T> {
         self.window.has_room()
     }
 
+    /// How many requests a client may have in flight even when there is no room. So the clients of
+    /// a slow server, who fill the window, do not stop the others.
+    pub fn reserve(&self) -> usize {
+        self.fleet.policy.max_window.min(RESERVED_REQUESTS)
+    }
+
     /// A request about a key, which must be decoded, or a prefix delete or a flush.
     /// `client` is the same for all of one host's requests.
     #[inline]
     pub fn submit(&mut self, ticket: T, client: u64, request: &Request) -> Order {
         if let Some(question) = admin::question(request) {
-            let text = admin::answer(question, &self.fleet, &self.plan.edition, self.tasks.now);
+            let text = admin::answer(question, &self.fleet, &self.edition, self.tasks.now);
             self.tasks.answers.give_value(ticket, request, text.as_bytes());
             return Order::Kept;
         }
@@ -146,14 +173,21 @@ impl<T> Router<T> {
             return Order::Kept;
         }
         self.window.admit(request.value.len());
-        if direct::suits(request) && self.send_directly(client, request) {
+        let is_calm = !self.plan.is_moving() && !self.tasks.has_waiting_jobs();
+        if direct::suits(request) && is_calm && self.send_directly(client, request) {
             self.direct_gets.add(ticket, client, request);
             self.settle();
             return Order::Kept;
         }
-        let order = self.tasks.start(&self.plan, ticket, client, request, None);
+        self.backends.may_reorder = false;
+        let order = if request.key == RELAY_KEY {
+            self.tasks.start_relayed(&self.plan, ticket, request);
+            Order::Kept
+        } else {
+            self.tasks.start(&self.plan, ticket, client, request, None)
+        };
         self.settle();
-        order
+        if self.backends.may_reorder { Order::Unsure } else { order }
     }
 
     /// In place of [`Self::submit`], for a `set` or `add` that follows a [`GuardedMiss`].
@@ -166,13 +200,18 @@ impl<T> Router<T> {
     }
 
     pub fn on_received(&mut self, link: LinkId, bytes: &[u8]) {
-        let Self { tasks, direct_gets, window, plan, .. } = self;
+        let Self { tasks, direct_gets, window, plan, mover, .. } = self;
         self.backends.on_received(link, bytes, |asker, reply| {
             window.grow();
             let outcome = &Outcome { reply, fault: None };
             match asker {
                 Asker::Task(task) if tasks.is_guarded(task) => tasks.finish_guarded(task, reply),
-                Asker::Task(task) => tasks.finish(task, outcome),
+                Asker::Task(task) | Asker::Internal(task) | Asker::Poll(task) => {
+                    tasks.finish(task, outcome)
+                }
+                Asker::Listing(sweep) => {
+                    mover.iter_mut().for_each(|mover| mover.on_listed(sweep, reply, tasks.now))
+                }
                 Asker::Direct(id) => {
                     let (ticket, client, get) = direct_gets.take(id);
                     if matches!(reply, Reply::Miss) && tasks.may_guard(get.key) {
@@ -212,8 +251,15 @@ impl<T> Router<T> {
         if self.backends.check_deadlines() {
             self.window.shrink();
         }
-        self.tasks.start_due_sweeps();
+        self.tasks.start_due_rounds();
+        self.tasks.resume_waiting_jobs(&self.plan);
+        self.answer_spooled();
         self.settle();
+        if let Some(mover) = &mut self.mover {
+            mover.advance(&self.fleet, &mut self.tasks, &mut self.backends);
+            self.notice_edition();
+            self.settle();
+        }
         self.window.recount(self.load());
         self.tally.set_window(self.window.size());
         if self.next_shedding <= self.backends.now {
@@ -242,12 +288,34 @@ impl<T> Router<T> {
     }
 
     pub fn deadline(&self) -> Duration {
-        self.backends.next_check.min(self.tasks.next_sweep())
+        let (now, mover) = (self.tasks.now, self.mover.as_ref());
+        let is_waiting = !self.unspooled.is_empty() || self.tasks.has_waiting_jobs();
+        let own = if is_waiting { now + POLL_INTERVAL } else { Duration::MAX };
+        let has_news = !self.tasks.finished_chores.is_empty();
+        let movers = mover.map_or(Duration::MAX, |it| if has_news { now } else { it.deadline });
+        self.backends.next_check.min(self.tasks.next_round_at()).min(own).min(movers)
     }
 
     /// Whether every request is finished, even those that no client waits for.
     pub fn is_idle(&self) -> bool {
         self.load().requests == 0 && !self.has_answers()
+    }
+
+    /// Before a halt, so that the router becomes idle.
+    pub fn pause_moves(&mut self, is_paused: bool) {
+        self.mover.iter_mut().for_each(|mover| mover.is_paused = is_paused);
+    }
+
+    #[inline]
+    fn notice_edition(&mut self) {
+        if self.fleet.edition_number() == self.edition.number {
+            return;
+        }
+        self.edition = self.fleet.edition();
+        self.plan = Plan::adopt(&self.edition, &mut self.backends);
+        if let Some(mover) = &mut self.mover {
+            mover.adopt(&self.edition.layouts, &self.plan, &self.fleet, &mut self.backends);
+        }
     }
 
     fn load(&self) -> Load {
@@ -256,7 +324,7 @@ impl<T> Router<T> {
     }
 
     fn without_routing_prefix<'k>(&self, key: &'k [u8]) -> &'k [u8] {
-        &key[self.plan.edition.topology.targets(key).0..]
+        &key[self.plan.topology().targets(key).0..]
     }
 
     fn must_miss(&self, request: &Request) -> bool {
@@ -279,7 +347,7 @@ impl<T> Router<T> {
     /// Returns whether it has been sent, as the next of the direct gets.
     #[inline]
     fn send_directly(&mut self, client: u64, get: &Request) -> bool {
-        let (topology, unix_time) = (&self.plan.edition.topology, self.tasks.now.as_secs() as u32);
+        let (topology, unix_time) = (self.plan.topology(), self.tasks.now.as_secs() as u32);
         let query = Query {
             key: get.key,
             operation: Operation::of(get),
@@ -290,124 +358,5 @@ impl<T> Router<T> {
             let (id, terms) = (self.direct_gets.next_id(), &topology.destinations[index].terms);
             self.backends.try_send(self.plan.backends[index], Asker::Direct(id), get, terms)
         })
-    }
-
-    /// Passes tasks between the tree and the servers until all wait for input or for time.
-    #[inline]
-    fn settle(&mut self) {
-        loop {
-            if let Some((asker, fate)) = self.backends.fates.pop_front() {
-                self.meet(asker, fate);
-            } else if let Some(task) = self.tasks.departures.pop_front() {
-                self.depart(task);
-            } else {
-                return;
-            }
-        }
-    }
-
-    fn meet(&mut self, asker: Asker, fate: Fate) {
-        let task = match asker {
-            Asker::Task(task) => task,
-            Asker::Direct(id) => {
-                let (ticket, client, get) = self.direct_gets.take(id);
-                let earlier = self.tasks.departures.len();
-                self.tasks.start(&self.plan, ticket, client, &get, None);
-                // After a reload its first leaf may be another server, which does no harm.
-                let Some(task) = self.tasks.departures.remove(earlier) else { return };
-                task
-            }
-        };
-        match fate {
-            Fate::Released => self.depart(task),
-            Fate::Refused(failure) => {
-                self.tasks.finish(task, &Outcome { reply: Reply::Failed(failure), fault: None });
-            }
-            Fate::Failed(fault) => self.fail(task, fault, outcome::line_of(fault)),
-            Fate::Erred(line) => self.fail(task, Fault::Remote, &line),
-        }
-    }
-
-    #[inline]
-    fn depart(&mut self, task: TaskId) {
-        let (plan, route) = self.tasks.place_of(task);
-        let topology = &plan.edition.topology;
-        match &topology[route] {
-            Route::Server(index) if self.tasks.is_guarded(task) => {
-                self.depart_guarded(
-                    task,
-                    plan.backends[*index],
-                    &topology.destinations[*index].terms,
-                );
-            }
-            Route::Server(index) => {
-                let terms = &topology.destinations[*index].terms;
-                let request = self.tasks.request_of(task, terms.keeps_routing_prefix);
-                self.backends.send(plan.backends[*index], task, &request, terms);
-            }
-            Route::Error(line) => {
-                let outcome =
-                    Outcome { reply: Reply::Error(line.as_bytes()), fault: Some(Fault::Local) };
-                self.tasks.finish(task, &outcome);
-            }
-            _ => {
-                let reply = outcome::of_nothing(self.tasks.request_of(task, true).command);
-                self.tasks.finish(task, &Outcome { reply, fault: None });
-            }
-        }
-    }
-
-    /// What is sent depends on the server, so that must have answered its greeting.
-    fn depart_guarded(&mut self, task: TaskId, backend: BackendId, terms: &Terms) {
-        let Request { key, command, .. } = self.tasks.request_of(task, terms.keeps_routing_prefix);
-        let is_optional = matches!(command, Command::Guard { is_forced: false, .. });
-        let gives_leases = match self.backends.gives_leases(backend, key) {
-            // It is not worth waiting for.
-            _ if is_optional && self.backends.is_up_and_guards_nothing(backend) => false,
-            Some(gives_leases) => gives_leases,
-            None => return self.backends.hold(backend, task, terms),
-        };
-        if let Departure::Send(command) = self.tasks.depart_guarded(task, gives_leases) {
-            let request = self.tasks.request_of(task, terms.keeps_routing_prefix);
-            self.backends.send(backend, task, &Request { command, ..request }, terms);
-        }
-    }
-
-    /// A change that may not have been made leaves a debt, before anyone hears of it.
-    #[cold]
-    fn fail(&mut self, task: TaskId, fault: Fault, line: &[u8]) {
-        let (plan, route) = self.tasks.place_of(task);
-        let Route::Server(index) = plan.edition.topology[route] else {
-            return self.depart(task);
-        };
-        let (backend, terms) =
-            (plan.backends[index], &plan.edition.topology.destinations[index].terms);
-        let request = self.tasks.request_of(task, terms.keeps_routing_prefix);
-        let is_fill =
-            matches!(request.command, Command::Store(Store { mode: StoreMode::LeaseSet, .. }));
-        let was_sent = matches!(fault, Fault::Timeout | Fault::Remote);
-        // A delete of a marker would take other writers' marks with it.
-        let can_owe =
-            request.command.is_change() && !terms.is_router && !marker::is_marker(request.key);
-        if can_owe && (was_sent || !(is_fill || self.tasks.is_copy(task))) {
-            let mut debt = Debt::of(&request, terms.flushes_for_prefix);
-            if let Debt::Key { hold_off_seconds, .. } = &mut debt {
-                *hold_off_seconds = self.tasks.hold_off_seconds(task);
-            }
-            self.tally.count(Count::Spooled);
-            self.backends.owe(backend, debt);
-        }
-        let reply = match request.command {
-            Command::Delete(_) => Reply::NotFound,
-            Command::FlushAll(None) => Reply::Ok,
-            Command::DeletePrefix
-                if terms.flushes_for_prefix || self.backends.has_prefixes(backend) =>
-            {
-                Reply::Ok
-            }
-            _ if is_fill => Reply::NotStored,
-            _ => Reply::Error(line),
-        };
-        self.tasks.finish(task, &Outcome { reply, fault: Some(fault) });
     }
 }

@@ -37,6 +37,10 @@ impl SpoolDirectory {
         let header = [&MAGIC[..], &VERSION.to_le_bytes(), &self.boot.to_le_bytes()].concat();
         Spool { path: self.path.join(name), header, state: State::Absent }
     }
+
+    pub(super) fn path(&self) -> &Path {
+        &self.path
+    }
 }
 
 pub struct Spool {
@@ -74,7 +78,10 @@ impl Spool {
             }
             return true;
         };
-        tracing::error!("cannot write {:?}, so its server will be flushed: {error}", self.path);
+        tracing::error!(
+            "cannot write {:?}, so after a restart its server would be flushed: {error}",
+            self.path
+        );
         // An empty file needs no room on the disk.
         let _ = create_private(&self.path);
         self.state = State::Spoiled;

@@ -35,6 +35,8 @@ counts! {
         FailedUpdates "router_failed_updates",
         Failovers "router_failovers",
         Spooled "router_spooled",
+        Relayed "router_relayed",
+        Copies "router_copies",
         WarmUpCopies "router_warm_up_copies",
         WarmUpRefusals "router_warm_up_refusals",
     }

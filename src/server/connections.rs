@@ -250,7 +250,6 @@ impl Connections {
                 Some(
                     Pause::TurnUsed
                         | Pause::OutboxFull(_)
-                        | Pause::WindowFull
                         | Pause::AwaitingMemory
                         | Pause::AwaitingCertificates
                         | Pause::Watching
@@ -271,7 +270,7 @@ impl Connections {
                 self.due.push(stream);
             }
         }
-        // The first in line may take all the room in a window or a batch.
+        // The first in line may take all the room in a batch.
         if self.due.len() > 1 {
             self.due.rotate_left(1);
         }

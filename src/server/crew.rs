@@ -10,8 +10,9 @@ use std::sync::mpsc::{self, Receiver, Sender};
 
 use socket2::Socket;
 
+use super::routing::Routing;
 use super::session::Conversation;
-use super::shared::Shared;
+use super::shared::{Shared, Start};
 
 /// One core's connections. One that has yet to be admitted has no conversation.
 pub type Clients = Vec<(Socket, Option<Conversation>)>;
@@ -76,7 +77,10 @@ impl Crew {
     pub fn start(&self, clients: Vec<Clients>) {
         let mut clients = clients.into_iter();
         self.shared.store.forget_wants();
-        self.shared.routing.iter().for_each(|routing| routing.read_spools(self.shared.clock.now()));
+        if let Some(routing) = &self.shared.routing {
+            let is_takeover = self.shared.start.get() == Some(&Start::Takeover);
+            routing.read_spools(&self.shared.settings.routing.environment(), is_takeover);
+        }
         self.shared.following.iter().for_each(|following| following.start(self.shared));
         self.links.iter().for_each(|link| link.give(clients.next().unwrap_or_default()));
     }
@@ -100,6 +104,7 @@ impl Crew {
         self.shared.nudge_all();
         let clients = self.links.iter().map(Link::take).collect();
         halt.is_ordered.store(false, Release);
+        self.shared.routing.iter().for_each(Routing::finish_writing);
         clients
     }
 }

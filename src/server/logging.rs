@@ -1,16 +1,19 @@
 //! Log lines on standard error, at a verbosity that a client can change.
 
 use std::collections::HashMap;
+use std::io::Write;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::mpsc::{self, SyncSender};
 use std::time::{Duration, Instant, SystemTime};
-use std::{fmt, io, mem};
+use std::{fmt, io, mem, thread};
 
 use parking_lot::Mutex;
 use tracing::callsite::Identifier;
-use tracing::{Event, Level, Subscriber};
+use tracing::{Event, Level, Metadata, Subscriber};
 use tracing_subscriber::filter::dynamic_filter_fn;
 use tracing_subscriber::fmt::format::Writer;
-use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
+use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields, MakeWriter};
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::registry::LookupSpan;
 
@@ -19,7 +22,25 @@ const MAX_VERBOSITY: u32 = 2;
 const LINES_IN_A_PERIOD: u64 = 20;
 const PERIOD: Duration = Duration::from_secs(10);
 
+/// While standard error is blocked, this many lines wait, and later ones are dropped.
+const MAX_QUEUED_LINES: usize = 4096;
+const FLUSH_TIMEOUT: Duration = Duration::from_millis(200);
+
 static VERBOSITY: AtomicU32 = AtomicU32::new(0);
+/// Once it is set, a thread of its own writes the lines.
+static QUEUE: OnceLock<SyncSender<Queued>> = OnceLock::new();
+
+enum Queued {
+    Line(Vec<u8>),
+    /// It is dropped once the lines before it are written.
+    Flush(SyncSender<()>),
+}
+
+/// Where the lines go. An error is flushed, since it may be the last word of the process.
+#[derive(Clone, Copy)]
+struct Output {
+    flushes: bool,
+}
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum LogFormat {
@@ -49,8 +70,60 @@ pub fn start(initial_verbosity: u32, format: LogFormat) {
     let lines = tracing_subscriber::fmt::layer()
         .log_internal_errors(false)
         .event_format(Lines { format, allowances: Mutex::default() })
-        .with_writer(io::stderr);
+        .with_writer(Output { flushes: false });
     tracing_subscriber::registry().with(lines.with_filter(filter)).init();
+}
+
+/// From now on, no thread waits for standard error.
+pub fn write_in_background() -> io::Result<()> {
+    let (sender, receiver) = mpsc::sync_channel(MAX_QUEUED_LINES);
+    thread::Builder::new().name("log".into()).spawn(move || {
+        for queued in receiver {
+            match queued {
+                Queued::Line(line) => drop(io::stderr().write_all(&line)),
+                Queued::Flush(waiter) => drop(waiter),
+            }
+        }
+    })?;
+    QUEUE.get_or_init(|| sender);
+    Ok(())
+}
+
+/// Waits a short while for the queued lines. Call this before an exit.
+pub fn flush() {
+    let (sender, written) = mpsc::sync_channel(0);
+    if QUEUE.get().is_some_and(|queue| queue.try_send(Queued::Flush(sender)).is_ok()) {
+        let _ = written.recv_timeout(FLUSH_TIMEOUT);
+    }
+}
+
+impl Write for Output {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        match QUEUE.get() {
+            Some(queue) => drop(queue.try_send(Queued::Line(line.into()))),
+            None => io::stderr().write_all(line)?,
+        }
+        if self.flushes {
+            flush();
+        }
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl MakeWriter<'_> for Output {
+    type Writer = Self;
+
+    fn make_writer(&self) -> Self {
+        *self
+    }
+
+    fn make_writer_for(&self, metadata: &Metadata) -> Self {
+        Self { flushes: *metadata.level() == Level::ERROR }
+    }
 }
 
 pub fn verbosity() -> u32 {

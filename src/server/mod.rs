@@ -60,7 +60,7 @@ use following::plan::Planner;
 use options::Options;
 use process::Signals;
 use restart::Restart;
-use routing::{Reloader, Routing};
+use routing::Routing;
 use security::Security;
 use settings::Settings;
 use shared::Shared;
@@ -88,24 +88,26 @@ pub fn main() -> ExitCode {
     } else {
         Settings::new(options).and_then(serve).map(|()| ExitCode::SUCCESS)
     };
-    outcome.unwrap_or_else(|error| {
+    let code = outcome.unwrap_or_else(|error| {
         tracing::error!("{error}");
         error.exit_code()
-    })
+    });
+    logging::flush();
+    code
 }
 
 fn check_config(settings: &Settings) -> Result<ExitCode, StartError> {
     Security::read(&settings.security)?;
-    if let Some((reloader, topology)) = Reloader::load(&settings.routing)? {
+    if let Some((reloader, topology)) = routing::load(&settings.routing)? {
         settings.pass.read().map_err(StartError::Usage)?;
-        let (file, pools) = (&reloader.document.origin.file, topology.pools.len());
+        let (file, pools) = (&reloader.origin().file, topology.pools.len());
         tracing::info!("{file} is valid; pools: {pools}");
     }
     Ok(ExitCode::SUCCESS)
 }
 
 fn dry_run(options: &Options) -> Result<ExitCode, StartError> {
-    let (_, topology) = Reloader::load(&options.routing)?.unzip();
+    let (_, topology) = routing::load(&options.routing)?.unzip();
     following::dry_run(&plan_pipeline(&options.following, topology.as_ref())?.1)
         .map(|()| ExitCode::SUCCESS)
 }
@@ -122,7 +124,7 @@ fn plan_pipeline(
 fn serve(settings: Settings) -> Result<(), StartError> {
     let user = process::user_to_become(settings.process.user.as_deref())?;
     let signals = Signals::block()?;
-    let (reloader, topology) = Reloader::load(&settings.routing)?.unzip();
+    let (reloader, topology) = routing::load(&settings.routing)?.unzip();
     let security = Security::read(&settings.security)?;
     let pass =
         reloader.is_some().then(|| settings.pass.read()).transpose().map_err(StartError::Usage)?;
@@ -183,6 +185,7 @@ fn serve(settings: Settings) -> Result<(), StartError> {
         let spawned = shared.security.refresher.spawn(certificates, || shared.nudge_all());
         spawned.map_err(StartError::system("start a thread"))?;
     }
+    logging::write_in_background().map_err(StartError::system("start a thread"))?;
     let (crew, launched) = launch_cores(shared, sockets)?;
     let charge = match restart {
         Some(restart) => Charge::Lasting(restart.take_charge(crew, sockets)?),
@@ -205,6 +208,7 @@ fn serve(settings: Settings) -> Result<(), StartError> {
     let _pid_file = write_files(&shared.settings, sockets);
     announce(&shared.settings, sockets, launched);
     let options = &shared.settings.process;
+    logging::flush();
     if options.daemon {
         daemon::detach(options.verbose > 0)
             .map_err(StartError::system("go into the background"))?;

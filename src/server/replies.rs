@@ -10,6 +10,8 @@ use crate::store::KeyHash;
 
 /// Early replies are moved together once those that have left take this much more room.
 const MAX_SPENT_EARLY_BYTES: usize = 64 << 10;
+/// More ready bytes than this are worth a send of their own.
+const MAX_WAITING_BYTES: usize = 128 << 10;
 
 /// What has to wait for a forwarded request.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -18,6 +20,19 @@ pub enum Holds {
     /// Requests for this key that could overtake it.
     Key(KeyHash),
     Everything,
+    /// In a router, which keeps track of this itself.
+    Routed(Routed),
+}
+
+/// What a router's session needs to know when a request has been answered.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Routed {
+    /// It means nothing unless the key is held.
+    pub key: KeyHash,
+    pub holds_key: bool,
+    pub is_change: bool,
+    pub is_read: bool,
+    pub value_bytes: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -121,8 +136,23 @@ impl Replies {
     }
 
     #[inline]
-    pub fn expects_bytes_in(&self, number: u64) -> bool {
-        self.gaps[(number - self.first_number) as usize].expected_bytes > 0
+    pub fn holds_of(&self, number: u64) -> Holds {
+        self.gaps[(number - self.first_number) as usize].holds
+    }
+
+    #[inline]
+    pub fn gap_count(&self) -> usize {
+        self.gaps.len()
+    }
+
+    #[inline]
+    pub fn first_number(&self) -> u64 {
+        self.first_number
+    }
+
+    /// Those that no gap keeps back.
+    pub fn ready_bytes(&self) -> usize {
+        self.ready.len()
     }
 
     pub fn fill_gap(&mut self, number: u64, reply: &[u8], part: Part, buffers: &mut BufferPool) {
@@ -168,7 +198,9 @@ impl Replies {
             return None;
         }
         let next_number = self.next_number();
-        if self.first_number < *self.send_after.get_or_insert(next_number) {
+        if self.first_number < *self.send_after.get_or_insert(next_number)
+            && self.ready.len() < MAX_WAITING_BYTES
+        {
             return None;
         }
         self.send_after = None;

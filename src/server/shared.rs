@@ -34,6 +34,8 @@ pub struct Shared {
     pub security: Security,
     pub store: Store,
     pub routing: Option<Routing>,
+    /// Unset if the process began with no items.
+    pub start: OnceLock<Start>,
     pub following: Option<Following>,
     /// The pipeline keeps it up. In a router that has none, the file does.
     pub coverage: Arc<Latest<Coverage>>,
@@ -111,6 +113,7 @@ impl Shared {
                 .map(SocketAddr::port)
                 .collect(),
             halt: Halt::default(),
+            start: OnceLock::new(),
             accepting: AtomicBool::new(true),
             stats_baseline: RwLock::default(),
         };
@@ -121,7 +124,7 @@ impl Shared {
     /// So that a router guards their keys, although another process follows the database.
     pub fn cover_templates_of_file(&self) {
         if let (Some(routing), None) = (&self.routing, &self.following) {
-            let templates = plan::templates(&routing.fleet.edition().topology.invalidation);
+            let templates = plan::templates(&routing.fleet.edition().topology().invalidation);
             self.coverage.publish(Coverage::of_templates(&templates.unwrap_or_default()));
         }
     }
@@ -148,4 +151,11 @@ impl Shared {
     pub fn open_connections(&self) -> usize {
         self.cores.iter().map(|core| core.open_connections.load(Relaxed)).sum()
     }
+}
+
+/// How a process came by the items of the one before it.
+#[derive(PartialEq, Eq)]
+pub enum Start {
+    Restart,
+    Takeover,
 }

@@ -4,8 +4,9 @@ use super::crew::Crew;
 use super::error::StartError;
 use super::process::{Signals, Told};
 use super::restart::Tenure;
-use super::routing::{Reloader, Routing};
+use super::routing::Routing;
 use super::shared::Shared;
+use crate::net::Reloader;
 use crate::topology::Topology;
 
 /// Who commands the cores, with and without `-e`.
@@ -21,16 +22,30 @@ pub fn keep_until_stopped(
     charge: &Charge,
 ) -> Result<(), StartError> {
     loop {
-        let told = signals.wait(reloader.as_ref().map(Reloader::patience))?;
+        let told = signals.wait(reloader.as_ref().map(Reloader::pause))?;
         match told {
             Told::Stop => return Ok(()),
             Told::Reload => reload_secrets(shared),
             Told::Nothing => {}
         }
-        if let Some((reloader, routing)) = reloader.as_mut().zip(shared.routing.as_ref())
-            && let Some(topology) = reloader.poll(told == Told::Reload, routing)
-        {
+        let Some((reloader, routing)) = reloader.as_mut().zip(shared.routing.as_ref()) else {
+            continue;
+        };
+        if let Some(topology) = routing.poll(reloader, told == Told::Reload) {
             install(topology, reloader, routing, shared, charge);
+        }
+        if !routing.fleet.has_recorded_history() {
+            charge.hold(|| routing.fleet.record_history());
+        }
+    }
+}
+
+impl Charge {
+    /// For whatever writes to files that are a successor's once that has won.
+    fn hold(&self, act: impl FnOnce()) {
+        match self {
+            Self::Lasting(tenure) => tenure.hold(act),
+            Self::Passing(_) => act(),
         }
     }
 }
@@ -51,8 +66,9 @@ fn install(
     shared: &'static Shared,
     charge: &Charge,
 ) {
-    let origin = reloader.document.origin.clone();
-    let must_reconnect = topology.encryption.outdates(&routing.fleet.edition().topology.encryption);
+    let origin = reloader.origin().clone();
+    let must_reconnect =
+        topology.encryption.outdates(&routing.fleet.edition().topology().encryption);
     let replanned = shared.following.as_ref().and_then(|following| {
         let plan = following.replan(&topology.invalidation).unwrap_or_else(|cause| {
             tracing::error!(
@@ -63,7 +79,7 @@ fn install(
         (plan.is_some() || must_reconnect).then_some((following, plan))
     });
     let install = || {
-        routing.fleet.install(topology, origin, shared.clock.now().into());
+        routing.fleet.install(topology, origin);
         shared.cover_templates_of_file();
         if let Some((following, plan)) = replanned {
             following.pipeline.stop();
@@ -73,10 +89,6 @@ fn install(
             following.start(shared);
         }
     };
-    match charge {
-        // It may write to files that are a successor's once that has won.
-        Charge::Lasting(tenure) => tenure.hold(install),
-        Charge::Passing(_) => install(),
-    }
-    tracing::info!("reloaded {}", reloader.document.origin.file);
+    charge.hold(install);
+    tracing::info!("reloaded {}", reloader.origin().file);
 }

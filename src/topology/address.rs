@@ -1,8 +1,10 @@
 //! The name of a server.
 
 use std::fmt::{self, Display};
-use std::net::{Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::str::FromStr;
+
+use super::stable_hash;
 
 const MAX_HOST_BYTES: usize = 200;
 const MAX_PATH_BYTES: usize = 107;
@@ -18,9 +20,34 @@ pub enum Address {
     Local,
 }
 
+impl Address {
+    /// `None` unless it has a host that must be looked up.
+    pub fn host_name(&self) -> Option<&str> {
+        match self {
+            Self::Tcp { host, .. } if host.parse::<IpAddr>().is_err() => Some(host),
+            _ => None,
+        }
+    }
+
+    /// The same in every process.
+    pub fn id(&self) -> u64 {
+        stable_hash(self.to_string().as_bytes())
+    }
+
+    /// An IP address has many spellings, and this gives one.
+    pub(super) fn canonical(&self) -> Self {
+        match self {
+            Self::Tcp { host, port } if let Ok(ip) = host.parse() => {
+                SocketAddr::new(ip, *port).into()
+            }
+            _ => self.clone(),
+        }
+    }
+}
+
 impl From<SocketAddr> for Address {
     fn from(address: SocketAddr) -> Self {
-        Self::Tcp { host: address.ip().to_string(), port: address.port() }
+        Self::Tcp { host: address.ip().to_canonical().to_string(), port: address.port() }
     }
 }
 

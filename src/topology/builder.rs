@@ -1,13 +1,14 @@
 //! What both kinds of file build their tree with.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::encryption::{Encryption, TlsUse};
 use super::placement::Placement;
 use super::roots::{Cluster, Roots, Unknown};
 use super::{
-    Address, ConfigError, Destination, Environment, Failover, Members, Operation, Pool, Route,
-    RouteId, Terms, Topology, Verdict,
+    Address, ConfigError, Destination, Environment, Operation, Pool, Resolve, Route, RouteId,
+    Terms, Topology, Verdict,
 };
 
 /// The most servers that one request may reach. Shared handles could make it any number.
@@ -22,7 +23,7 @@ pub struct Builder<'a> {
     pub environment: &'a Environment,
     pub ignored: Vec<String>,
     pub encryption: Encryption,
-    members: Members<'a>,
+    resolve: Resolve<'a>,
     routes: Vec<Route>,
     pools: Vec<Pool>,
     destinations: Vec<Destination>,
@@ -43,13 +44,13 @@ pub struct Servers {
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(environment: &'a Environment, members: Members<'a>) -> Self {
+    pub fn new(environment: &'a Environment, resolve: Resolve<'a>) -> Self {
         let (ignored, encryption, routes, pools, destinations) = Default::default();
         Self {
             environment,
             ignored,
             encryption,
-            members,
+            resolve,
             routes,
             pools,
             destinations,
@@ -102,16 +103,19 @@ impl<'a> Builder<'a> {
     ) -> Result<Servers, ConfigError> {
         let (addresses, dns) = match membership {
             Membership::Listed(addresses) => (addresses, None),
-            Membership::Dns(name) => ((self.members)(&name), Some(name)),
+            // Every router must build the same pool, in whatever order its resolver answers.
+            Membership::Dns(name) => {
+                let members = BTreeSet::from_iter((self.resolve)(&name));
+                (Vec::from_iter(members), Some(name))
+            }
         };
         self.spend(addresses.len(), SERVER_BYTES)?;
-        for address in &addresses {
-            self.encryption.add(address, dns.as_ref().unwrap_or(address), tls);
-        }
         let start = self.destinations.len();
-        self.destinations.extend(
-            addresses.iter().map(|address| Destination { address: address.clone(), terms }),
-        );
+        for name in &addresses {
+            let destination = Destination::new(name, terms, self.resolve);
+            self.encryption.add(&destination.address, dns.as_ref().unwrap_or(name), tls);
+            self.destinations.push(destination);
+        }
         let (destinations, is_dns) = (start..self.destinations.len(), dns.is_some());
         let routes = destinations.clone().map(|index| self.add(Route::Server(index))).collect();
         self.pools.push(Pool { name: name.into(), destinations, dns });
@@ -137,35 +141,13 @@ impl<'a> Builder<'a> {
 
     pub fn all(&mut self, children: Vec<RouteId>, verdict: Verdict) -> RouteId {
         match children[..] {
-            [_] if verdict == Verdict::Unheard => {
-                self.add(Route::All { children, verdict, by_client: false })
-            }
-            _ => {
-                self.branch(children, |children| Route::All { children, verdict, by_client: false })
-            }
+            [_] if verdict == Verdict::Unheard => self.add(Route::All { children, verdict }),
+            _ => self.branch(children, |children| Route::All { children, verdict }),
         }
     }
 
     pub fn by_operation(&mut self, policy: impl FnMut(Operation) -> RouteId) -> RouteId {
         self.add(Route::ByOperation(Box::new(Operation::ALL.map(policy))))
-    }
-
-    /// Each client reads from one replica. A CAS value or a token means nothing
-    /// to the others, so those writes go to that one too, and delete on the rest.
-    pub fn replicas(&mut self, servers: Vec<RouteId>) -> RouteId {
-        let own = self.branch(servers.clone(), |children| {
-            Route::Failover(Failover { by_client: true, ..Failover::new(children) })
-        });
-        let all = self.branch(servers, |children| Route::All {
-            children,
-            verdict: Verdict::Foremost,
-            by_client: true,
-        });
-        self.by_operation(|operation| match operation {
-            Operation::Cas | Operation::LeaseSet => own,
-            _ if operation.is_read() => own,
-            _ => all,
-        })
     }
 
     pub fn finish(
@@ -190,6 +172,8 @@ impl<'a> Builder<'a> {
             encryption,
             invalidation: Default::default(),
             home: Default::default(),
+            footprint: Default::default(),
+            recipe: Default::default(),
         })
     }
 

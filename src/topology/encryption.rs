@@ -47,6 +47,17 @@ impl Encryption {
             || addresses.any(|address| self.name_for(address) != old.name_for(address))
     }
 
+    /// Whether the address is a server's or a router's here.
+    pub fn has(&self, address: &Address) -> bool {
+        self.names.contains_key(address)
+    }
+
+    pub(super) fn add_router(&mut self, address: &Address, known_as: &Address) {
+        if !self.has(address) {
+            self.add(address, known_as, self.otherwise.clone().as_ref());
+        }
+    }
+
     /// `known_as` is how the file names it. If its pools disagree, TLS wins.
     pub(super) fn add(&mut self, address: &Address, known_as: &Address, tls: Option<&TlsUse>) {
         let name = self.names.entry(address.clone()).or_default();

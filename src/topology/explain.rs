@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use super::{Operation, Query, Route, RouteId, Topology};
+use super::{Operation, Query, Route, RouteId, Topology, ranked};
 
 impl Topology {
     /// The destinations that it would be sent to. A failover shows its spares too.
@@ -20,7 +20,7 @@ impl Topology {
 
     /// Their addresses, a line each.
     pub fn list_servers(&self, roots: &[RouteId], query: &Query) -> String {
-        let address = |index: usize| self.destinations[index].address.to_string();
+        let address = |index: usize| self.destinations[index].name.to_string();
         self.reached(roots, query).into_iter().map(address).collect::<Vec<_>>().join("\r\n")
     }
 
@@ -49,6 +49,7 @@ impl Topology {
             {
                 vec![*cold]
             }
+            (_, Route::Replicas(replicas)) => ranked(replicas, query.key).collect(),
             _ => route.children(),
         };
         children.into_iter().for_each(|child| self.walk(child, query, depth + 1, visit));
@@ -59,7 +60,7 @@ impl Topology {
             Route::Server(index) => {
                 let pool = self.pools.iter().find(|pool| pool.destinations.contains(index));
                 let pool = pool.map_or("", |pool| &pool.name);
-                format!("host|pool={pool}|ap={}", self.destinations[*index].address)
+                format!("host|pool={pool}|ap={}", self.destinations[*index].name)
             }
             Route::Null => "null".into(),
             Route::Error(line) => format!("error|{line}"),
@@ -75,6 +76,7 @@ impl Topology {
                 Some(seconds) => format!("gutter|{seconds}"),
                 None => "failover".into(),
             },
+            Route::Replicas(_) => "replicas".into(),
             Route::UntilHit(_) => "miss-failover".into(),
             Route::WarmUp { .. } => "warm-up".into(),
         }

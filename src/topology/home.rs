@@ -1,37 +1,42 @@
-//! What a client needs to know of its own cluster.
+//! What a client or a router needs to know of its own cluster.
 
 use std::time::Duration;
 
-use super::{Address, Destination, Failover, Fault, Operation, Route, RouteId, Terms, Topology};
+use super::{
+    Address, Destination, Failover, Fault, Operation, Resolve, Route, RouteId, Terms, Topology,
+};
 
 #[derive(Default)]
 pub struct Home {
     pub routers: Vec<Address>,
+    /// In a router, a route to each of those. It may be one of them itself.
+    pub peers: Vec<RouteId>,
     /// Its region is not the master.
     pub reads_replica: bool,
 }
 
 impl Topology {
+    /// For a router, which hands them the deletes that it cannot deliver.
+    pub fn add_peers(&mut self, resolve: Resolve) {
+        let slowest = self.destinations.iter().map(|server| server.terms.timeout).max();
+        let routers = self.home.routers.clone();
+        self.home.peers = self.add_routers(&routers, 2 * slowest.unwrap_or_default(), resolve);
+    }
+
     /// Leaves gets, and the return of their leases, to go straight to servers.
     ///
     /// A delete is repeated there. The router may only have spooled it, for a server that the
     /// client can reach, and knows nothing of what the client has put in a gutter.
-    pub fn send_writes_through(&mut self, routers: &[Address], timeout: Duration) {
+    pub fn send_writes_through(
+        &mut self,
+        routers: &[Address],
+        timeout: Duration,
+        resolve: Resolve,
+    ) {
         if routers.is_empty() {
             return;
         }
-        let terms = Terms {
-            timeout,
-            connect_timeout: timeout,
-            keeps_routing_prefix: true,
-            flushes_for_prefix: false,
-            is_router: true,
-        };
-        let mut children = Vec::new();
-        for address in routers {
-            self.destinations.push(Destination { address: address.clone(), terms });
-            children.push(self.add(Route::Server(self.destinations.len() - 1)));
-        }
+        let children = self.add_routers(routers, timeout, resolve);
         let mut failover = Failover { by_client: true, are_alike: true, ..Failover::new(children) };
         // An update that may have been made is not made again.
         let [_, updates, _] = &mut failover.triggers;
@@ -56,6 +61,33 @@ impl Topology {
             let root = self.roots.clusters[index].1;
             self.roots.clusters[index].1 = split(self, root);
         }
+    }
+
+    /// Whether this is a client's, whose changes go to routers.
+    pub fn writes_through_routers(&self) -> bool {
+        self.home.peers.is_empty() && self.destinations.last().is_some_and(|it| it.terms.is_router)
+    }
+
+    fn add_routers(
+        &mut self,
+        names: &[Address],
+        timeout: Duration,
+        resolve: Resolve,
+    ) -> Vec<RouteId> {
+        let terms = Terms {
+            timeout,
+            connect_timeout: timeout,
+            keeps_routing_prefix: true,
+            flushes_for_prefix: false,
+            is_router: true,
+        };
+        let add = |name: &Address| {
+            let destination = Destination::new(name, terms, resolve);
+            self.encryption.add_router(&destination.address, name);
+            self.destinations.push(destination);
+            self.add(Route::Server(self.destinations.len() - 1))
+        };
+        names.iter().map(add).collect()
     }
 
     fn add(&mut self, route: Route) -> RouteId {

@@ -6,11 +6,13 @@ mod builder;
 mod deployment;
 mod encryption;
 mod explain;
+mod footprint;
 mod home;
 mod invalidation;
 mod mcrouter;
 mod operation;
 mod placement;
+mod recipe;
 mod roots;
 mod route;
 
@@ -20,14 +22,20 @@ mod tests;
 use std::ops::{Index, Range};
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 pub use address::Address;
 pub use encryption::Encryption;
+pub use footprint::Footprint;
 pub use home::Home;
 pub use invalidation::{Invalidation, Lane};
 pub use operation::Operation;
 pub use placement::stable_hash;
+pub use recipe::Recipe;
 pub use roots::{Cluster, Targets};
-pub use route::{Failover, FailoverLimit, Fault, Query, Route, RouteId, Verdict, nth_child};
+pub use route::{
+    Failover, FailoverLimit, Fault, Query, Route, RouteId, Verdict, nth_child, ranked,
+};
 
 /// The longest that a file, a flag or a client may let a server take.
 pub const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
@@ -42,6 +50,8 @@ pub struct Topology {
     pub encryption: Encryption,
     pub invalidation: Invalidation,
     pub home: Home,
+    pub footprint: Footprint,
+    pub recipe: Recipe,
 }
 
 #[derive(Debug)]
@@ -52,11 +62,31 @@ pub struct Pool {
     pub dns: Option<Address>,
 }
 
+impl Pool {
+    fn seat_of(&self, destination: usize) -> u64 {
+        stable_hash(self.name.as_bytes())
+            .wrapping_add((destination - self.destinations.start) as u64)
+    }
+}
+
 /// A server, as one pool uses it.
 #[derive(Debug)]
 pub struct Destination {
+    /// As the file spells it.
+    pub name: Address,
+    /// What that resolves to, which identifies the server. A name with no address stands for itself.
     pub address: Address,
+    /// A hash of the address, which is the same in every process.
+    pub id: u64,
     pub terms: Terms,
+}
+
+impl Destination {
+    fn new(name: &Address, terms: Terms, resolve: Resolve) -> Self {
+        let resolved = if name.host_name().is_some() { resolve(name) } else { Vec::new() };
+        let address = resolved.into_iter().next().unwrap_or_else(|| name.canonical());
+        Self { name: name.clone(), id: address.id(), address, terms }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -70,8 +100,9 @@ pub struct Terms {
     pub is_router: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Format {
+    #[default]
     Deployment,
     Mcrouter,
 }
@@ -112,15 +143,15 @@ impl ConfigError {
     }
 }
 
-/// Gives the present members of a pool that is a DNS name.
-pub type Members<'a> = &'a mut dyn FnMut(&Address) -> Vec<Address>;
+/// Gives the addresses of a name. A server that is named uses the first.
+pub type Resolve<'a> = &'a mut dyn FnMut(&Address) -> Vec<Address>;
 
 impl Topology {
     pub fn compile(
         text: &str,
         format: Format,
         environment: &Environment,
-        members: Members,
+        resolve: Resolve,
     ) -> Result<Self, ConfigError> {
         let text = text.trim_start_matches('\u{feff}');
         // Neither format allows one, and UTF-16 with no byte order mark is full of them.
@@ -128,10 +159,44 @@ impl Topology {
             let place = format!("line {}", 1 + before.matches('\n').count());
             return Err(ConfigError::new(place, "it has a zero byte; save it as UTF-8"));
         }
-        match format {
-            Format::Deployment => deployment::compile(text, environment, members),
-            Format::Mcrouter => mcrouter::compile(text, environment, members),
-        }
+        let mut recipe = Recipe::new(text, format, environment);
+        let resolve = &mut |name: &Address| recipe.note_answer(name, resolve(name));
+        let topology = match format {
+            Format::Deployment => deployment::compile(text, environment, resolve),
+            Format::Mcrouter => mcrouter::compile(text, environment, resolve),
+        }?;
+        Ok(Self { footprint: Footprint::of(&topology), recipe, ..topology })
+    }
+
+    /// The servers of all replicated pools.
+    pub fn replicas(&self) -> impl Iterator<Item = RouteId> {
+        let pools = self.routes.iter().filter(|route| matches!(route, Route::Replicas(_)));
+        pools.flat_map(Route::children)
+    }
+
+    /// A hash of a server's pool and its place there, which does not depend on its address.
+    pub fn seat_of(&self, destination: usize) -> u64 {
+        let pool = self.pools.iter().find(|pool| pool.destinations.contains(&destination));
+        pool.map_or(0, |pool| pool.seat_of(destination))
+    }
+
+    pub fn server_in_seat(&self, seat: u64) -> Option<RouteId> {
+        let find = |pool: &Pool| pool.destinations.clone().find(|&it| pool.seat_of(it) == seat);
+        self.route_to(self.pools.iter().find_map(find)?)
+    }
+
+    pub fn server_with_id(&self, id: u64) -> Option<RouteId> {
+        self.route_to(self.destinations.iter().position(|it| it.id == id && !it.terms.is_router)?)
+    }
+
+    fn route_to(&self, index: usize) -> Option<RouteId> {
+        (0..self.routes.len()).map(RouteId).find(|&route| self.destination_of(route) == Some(index))
+    }
+
+    /// `None` unless the route is a server.
+    #[inline]
+    pub fn destination_of(&self, route: RouteId) -> Option<usize> {
+        if let Route::Server(index) = self[route] { Some(index) } else { None }
     }
 
     pub fn has_warm_up(&self) -> bool {
@@ -195,9 +260,8 @@ impl Topology {
     }
 
     pub fn destinations_below(&self, roots: &[RouteId], prefix: &[u8]) -> Vec<usize> {
-        let destination =
-            |route| if let Route::Server(index) = self[route] { Some(index) } else { None };
-        self.servers_below(roots, prefix).into_iter().filter_map(destination).collect()
+        let servers = self.servers_below(roots, prefix).into_iter();
+        servers.filter_map(|route| self.destination_of(route)).collect()
     }
 
     /// One route to each server below `roots` that may hold keys with this prefix.

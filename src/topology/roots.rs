@@ -77,6 +77,10 @@ impl Topology {
         prefixed.unwrap_or((0, Targets::One(self.roots.home)))
     }
 
+    pub fn home_root(&self) -> RouteId {
+        self.roots.home
+    }
+
     pub fn all_roots(&self) -> Vec<RouteId> {
         self.roots.clusters.iter().map(|&(_, root)| root).chain([self.roots.home]).collect()
     }

@@ -4,7 +4,7 @@
 use std::ops::RangeInclusive;
 
 use super::Operation;
-use super::placement::{Placement, key_fraction, mix};
+use super::placement::{Placement, key_fraction, mix, stable_hash};
 use crate::protocol::Exptime;
 
 /// A child's is always lower than its parent's.
@@ -44,12 +44,12 @@ pub enum Route {
         normal: RouteId,
         shadows: Vec<Shadow>,
     },
-    /// With `by_client`, each client has another child for its first.
     All {
         children: Vec<RouteId>,
         verdict: Verdict,
-        by_client: bool,
     },
+    /// Servers that each keep a copy of every key.
+    Replicas(Vec<RouteId>),
     Failover(Failover),
     /// Asks one child after another until it has a hit.
     UntilHit(Vec<RouteId>),
@@ -204,6 +204,7 @@ impl Route {
             Self::Server(_) | Self::Null | Self::Error(_) => Vec::new(),
             Self::Hash { children, .. }
             | Self::Random(children)
+            | Self::Replicas(children)
             | Self::All { children, .. }
             | Self::Failover(Failover { children, .. })
             | Self::UntilHit(children) => children.clone(),
@@ -257,6 +258,12 @@ impl PrefixTable {
         self.match_before(end, key).map_or(self.wildcard, |index| self.entries[index].1)
     }
 
+    /// The wildcard is last, with an empty prefix.
+    pub fn entries(&self) -> impl Iterator<Item = (&[u8], RouteId)> {
+        let entries = self.entries.iter().map(|(prefix, route)| (&prefix[..], *route));
+        entries.chain([(&[][..], self.wildcard)])
+    }
+
     /// The routes of all keys that start with `prefix`.
     pub fn covering(&self, prefix: &[u8]) -> impl Iterator<Item = RouteId> {
         let longer = self.entries.iter().filter(move |(entry, _)| entry.starts_with(prefix));
@@ -276,4 +283,10 @@ impl PrefixTable {
 pub fn nth_child(children: &[RouteId], client: Option<u64>, slot: usize) -> RouteId {
     let first = client.map_or(0, |client| (client % children.len() as u64) as usize);
     children[(first + slot) % children.len()]
+}
+
+/// The replicas in the key's order, which is the same for every router. The first is its primary.
+pub fn ranked(replicas: &[RouteId], key: &[u8]) -> impl DoubleEndedIterator<Item = RouteId> {
+    let hash = stable_hash(key);
+    (0..replicas.len()).map(move |rank| nth_child(replicas, Some(hash), rank))
 }

@@ -11,6 +11,7 @@ use rand::seq::{IndexedRandom, IteratorRandom};
 
 use crate::application;
 use crate::harness::site::{DATABASES, PIPELINES, Site, is_router};
+use crate::harness::wait_until;
 use crate::network::{Condition, Network};
 
 #[derive(Clone, Copy, Debug)]
@@ -35,6 +36,9 @@ pub enum Fault {
     SlowCommits,
     /// A timeout changes, which every router and client must take up.
     Reload,
+    /// A server leaves a pool and a replica leaves another, or else they return. It is in no deck,
+    /// since processes agree on a move only if they reach the servers at the same addresses.
+    Membership,
 }
 
 const KINDS: usize = 15;
@@ -139,8 +143,27 @@ impl Fault {
                     text.replace(timed, plain)
                 }
             }),
+            Self::Membership => {
+                site.edit_file(toggle_members);
+                let routers = || site.names().filter(|name| is_router(name));
+                let is_moving = |name| site.connect(name).stat("router_moving") == 1;
+                wait_until("the move begins", || routers().all(is_moving));
+                wait_until("the move is over", || !routers().any(is_moving));
+            }
         }
     }
+}
+
+fn toggle_members(text: &str) -> String {
+    let toggle = |text: String, [stays, leaves]: [&str; 2]| {
+        let [one, both] = [format!("{stays:?}]"), format!("{stays:?}, {leaves:?}]")];
+        if text.contains(&both) { text.replace(&both, &one) } else { text.replace(&one, &both) }
+    };
+    let pools = [
+        ["cache-1.a.east.internal:11211", "cache-2.a.east.internal:11211"],
+        ["hot-1.east.internal:11211", "hot-2.east.internal:11211"],
+    ];
+    pools.into_iter().fold(text.into(), toggle)
 }
 
 /// Whether a partition between the two would cut any traffic.

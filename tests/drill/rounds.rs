@@ -37,6 +37,15 @@ pub struct Drill {
 
 impl Drill {
     pub fn new(seed: u64) -> Self {
+        Self::start(seed, true)
+    }
+
+    /// Every process reaches a host at the same address, and the network has no faults.
+    pub fn without_relays(seed: u64) -> Self {
+        Self::start(seed, false)
+    }
+
+    fn start(seed: u64, has_relays: bool) -> Self {
         let runtime = runtime::Builder::new_multi_thread().enable_all().build().unwrap();
         let (network, record) =
             (Arc::new(Network::new(runtime.handle().clone())), Arc::new(Record::new()));
@@ -48,8 +57,13 @@ impl Drill {
         let flags =
             format!("--server-timeout {timeout_ms} --probe-timeout-max 1000 --delete-again off");
         let relays = Arc::clone(&network);
-        let site =
-            Site::new(&text, &flags, Box::new(move |from, to, at| relays.entrance(from, to, at)));
+        let site = Site::new(
+            &text,
+            &flags,
+            Box::new(
+                move |from, to, at| if has_relays { relays.entrance(from, to, at) } else { at },
+            ),
+        );
         site.databases[0].lock().sql(&rows::set_up());
         site.await_replica();
         site.start_all();
@@ -72,8 +86,12 @@ impl Drill {
 
     /// Returns the promises that were broken.
     pub fn round(&mut self, faults: &[Planned]) -> Vec<String> {
+        self.round_of(ROUND, faults)
+    }
+
+    pub fn round_of(&mut self, length: Duration, faults: &[Planned]) -> Vec<String> {
         println!("{faults:?}");
-        self.work(ROUND, faults);
+        self.work(length, faults);
         let mut violations = mem::take(&mut *self.record.violations.lock());
         match audit::run(&self.site) {
             Ok(cached) => assert!(cached > 0, "there was nothing to compare"),

@@ -84,16 +84,6 @@ fn the_twenty_first_watcher_is_refused() {
 }
 
 #[test]
-fn a_key_with_spaces_is_forwarded_only_if_it_can_be_encoded() {
-    let server = Launch::new().start();
-    let deployment = Deployment::of_one_pool(&[&server]);
-    let router = deployment.used_by(Launch::new()).start();
-    let set = |bytes| router.connect().exchange(&Packet::set(&" ".repeat(bytes), "v"));
-    assert_eq!(set(186).status, 0);
-    assert!(set(187).value.ends_with(b"too long to forward"));
-}
-
-#[test]
 fn an_http_request_with_too_many_headers_is_refused_before_its_end() {
     let server = Launch::new().flags("--metrics 127.0.0.1:0").start();
     let status = |count, end| {

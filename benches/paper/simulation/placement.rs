@@ -20,7 +20,7 @@ pub fn run() -> Report {
         let holed = [addresses(0..SERVERS / 2), addresses(SERVERS / 2 + 1..SERVERS)].concat();
         // Nothing is filled again, so each change is measured against the first placement.
         let [added, removed] = [addresses(0..SERVERS + 1), holed].map(|servers| {
-            world.reload(&file(&servers));
+            world.replace_router(&file(&servers));
             rig::percent(world.get(0..KEYS).missed.len(), KEYS)
         });
         rows.push(format!("`{hash}` | {} | {added:.2}% | {removed:.2}%", spread(&shares)));

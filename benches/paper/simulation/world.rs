@@ -13,6 +13,9 @@ use crate::rig::key_of;
 const TICK: Duration = Duration::from_millis(1);
 const POLICY: Policy = Policy {
     timeouts_until_down: 3,
+    allows_prefix_deletes: false,
+    process_id: 1,
+    cores: 1,
     first_probe_delay: Duration::from_secs(10),
     max_probe_delay: Duration::from_secs(60),
     hides_get_errors: false,
@@ -50,7 +53,6 @@ pub struct World {
     /// By address.
     pub servers: HashMap<String, Server>,
     now: Duration,
-    fleet: Arc<Fleet>,
     router: Router<usize>,
     /// By link.
     wires: BTreeMap<usize, Wire>,
@@ -70,16 +72,15 @@ impl World {
     pub fn new(file: &str) -> Self {
         let fleet = Arc::new(Fleet::new(POLICY, compile(file), Origin::default()));
         let (router, now) =
-            (Router::new(Arc::clone(&fleet), Arc::default()), Duration::from_secs(1_800_000_000));
-        let mut world =
-            Self { servers: HashMap::new(), now, fleet, router, wires: BTreeMap::new() };
+            (Router::new(fleet, Arc::default()), Duration::from_secs(1_800_000_000));
+        let mut world = Self { servers: HashMap::new(), now, router, wires: BTreeMap::new() };
         world.pass(TICK);
         world
     }
 
-    pub fn reload(&mut self, file: &str) {
-        self.fleet.install(compile(file), Origin::default(), self.now);
-        self.pass(TICK);
+    /// A new router, which copies no key, in front of the same servers.
+    pub fn replace_router(&mut self, file: &str) {
+        *self = Self { servers: std::mem::take(&mut self.servers), ..Self::new(file) };
     }
 
     pub fn connections(&self) -> usize {
@@ -179,6 +180,11 @@ impl Server {
                 self.items.insert(request.key.into(), store.exptime.deadline(now));
                 Reply::Stored { cas: 0, value_bytes: 0 }
             }
+            Command::Delete(_) => {
+                self.items.remove(request.key).map_or(Reply::NotFound, |_| Reply::Deleted)
+            }
+            // The router's polls.
+            Command::Touch(_) | Command::Adjust(_) => Reply::NotFound,
             command => panic!("{command:?} is not modelled"),
         };
         encode(request, &reply, out);

@@ -75,9 +75,7 @@ fn error(failure: Failure) -> Error {
         | Failure::Unauthenticated
         | Failure::BadLogin
         | Failure::LoginFailed => FORBIDDEN,
-        Failure::NoRoute | Failure::NeedsMeta | Failure::KeyTooLongToEncode => {
-            (INTERNAL_ERROR, failure.line())
-        }
+        Failure::NoRoute | Failure::NeedsMeta => (INTERNAL_ERROR, failure.line()),
         _ => INVALID,
     }
 }

@@ -4,32 +4,30 @@ use std::num::NonZeroU64;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
+use md5::{Digest, Md5};
 
-use super::{TOMBSTONE_FLAGS, is_word};
+use super::is_word;
+use super::placeholder::Look;
 use crate::protocol::tokens::{LINE_END, number, words, write_data, write_number};
 use crate::protocol::{
-    Adjust, Command, Delete, Direction, Exptime, Failure, Fetch, Hit, Listed, MAX_KEY_BYTES, Reply,
-    Request, Store, StoreMode,
+    Adjust, Command, Delete, Direction, Exptime, Fetch, Hit, Listed, MAX_KEY_BYTES, Reply, Request,
+    Store, StoreMode,
 };
 
-/// The lifetime of a placeholder is that of lookaside's own leases.
-const LEASE_FLAGS: &[u8] = b" v f c N10";
 /// CAS values start at 1, and tokens at 2.
-const TOKEN_OFFSET: u64 = 1;
+pub const TOKEN_OFFSET: u64 = 1;
+/// The longest key that is no longer than a key may be once it is encoded.
+pub const MAX_ENCODABLE_BYTES: usize = MAX_KEY_BYTES / 4 * 3;
+/// Between the start of a longer key and its hash.
+const ABBREVIATION: &[u8] = b" ... ";
+const KEPT_KEY_BYTES: usize = MAX_ENCODABLE_BYTES - ABBREVIATION.len() - 32;
 
 /// What a meta command stands for.
 #[derive(Clone, Copy, Debug)]
 pub enum Purpose {
     Get,
-    LeaseGet,
-    /// A text get found this empty value. It may be the placeholder of a lease.
-    SecondLook {
-        cas: u64,
-    },
     Touch,
-    Store {
-        value_bytes: u32,
-    },
+    Store { value_bytes: u32 },
     LeaseSet,
     Delete,
     Adjust,
@@ -63,31 +61,45 @@ impl Line<'_> {
     }
 }
 
-pub fn write(request: &Request, out: &mut Vec<u8>) -> Result<Purpose, Failure> {
-    let encoded = (!is_word(request.key)).then(|| BASE64.encode(request.key));
-    let key = encoded.as_ref().map_or(request.key, String::as_bytes);
-    if key.len() > MAX_KEY_BYTES {
-        return Err(Failure::KeyTooLongToEncode);
+/// Whether a server's key stands for a longer one, which cannot be told from it.
+pub fn is_abbreviated(key: &[u8]) -> bool {
+    key.len() == MAX_ENCODABLE_BYTES && key[KEPT_KEY_BYTES..].starts_with(ABBREVIATION)
+}
+
+fn encoded(key: &[u8]) -> String {
+    if key.len() <= MAX_ENCODABLE_BYTES {
+        return BASE64.encode(key);
     }
+    let hash = hex::encode(Md5::digest(key));
+    BASE64.encode([&key[..KEPT_KEY_BYTES], ABBREVIATION, hash.as_bytes()].concat())
+}
+
+fn begin<'a>(verb: &[u8], key: &[u8], length: Option<usize>, out: &'a mut Vec<u8>) -> Line<'a> {
+    let (encoded, mut line) = ((!is_word(key)).then(|| encoded(key)), Line(out));
+    let key = encoded.as_ref().map_or(key, String::as_bytes);
+    line.text(true, verb).text(true, key).number(b" ", length).text(encoded.is_some(), b" b");
+    line
+}
+
+pub fn write_look(key: &[u8], out: &mut Vec<u8>) {
+    begin(b"mg ", key, None, out).text(true, b" f c t s u").text(true, LINE_END);
+}
+
+/// The request must be about a key.
+pub fn write(request: &Request, out: &mut Vec<u8>) -> Purpose {
     let (verb, length) = match request.command {
-        Command::Get(_) | Command::LeaseGet | Command::Touch(_) => (b"mg ", None),
+        Command::Get(_) | Command::Touch(_) => (b"mg ", None),
         Command::Store(_) => (b"ms ", Some(request.value.len())),
         Command::Delete(_) => (b"md ", None),
         Command::Adjust(_) => (b"ma ", None),
-        Command::Inspect => (b"me ", None),
-        _ => return Err(Failure::UnknownCommand),
+        _ => (b"me ", None),
     };
-    let line = &mut Line(out);
-    line.text(true, verb).text(true, key).number(b" ", length).text(encoded.is_some(), b" b");
+    let line = &mut begin(verb, request.key, length, out);
     let purpose = match request.command {
         Command::Get(fetch) => get(&fetch, request, line),
         Command::Store(store) => self::store(&store, request, line),
         Command::Delete(delete) => self::delete(&delete, line),
         Command::Adjust(adjust) => self::adjust(&adjust, request, line),
-        Command::LeaseGet => {
-            line.text(true, LEASE_FLAGS);
-            Purpose::LeaseGet
-        }
         Command::Touch(exptime) => {
             line.text(true, b" f c").time(b" T", Some(exptime));
             Purpose::Touch
@@ -98,7 +110,7 @@ pub fn write(request: &Request, out: &mut Vec<u8>) -> Result<Purpose, Failure> {
         Some(_) => write_data(request.value, out),
         None => out.extend_from_slice(LINE_END),
     }
-    Ok(purpose)
+    purpose
 }
 
 /// Flags apply in order, so a `t` before any new time shows the old one.
@@ -182,36 +194,11 @@ pub fn reply<'a>(
         return Some(Reply::Listed(listed(flags)));
     }
     let (hit, size) = hit(flags, value);
-    let is_tombstone = hit.flags == TOMBSTONE_FLAGS;
-    let is_claimed = hit.wins || hit.was_won;
-    let token = Some(hit.cas.saturating_add(TOKEN_OFFSET));
     Some(match (purpose, code) {
-        (Purpose::Get, b"VA") if !is_tombstone => Reply::Hit(hit),
-        (Purpose::SecondLook { cas }, b"VA")
-            if value.is_empty() && hit.flags == 0 && !is_claimed =>
-        {
-            Reply::Hit(Hit { cas, ..Hit::default() })
-        }
-        (Purpose::Get | Purpose::SecondLook { .. }, b"VA" | b"EN") | (Purpose::Inspect, b"EN") => {
-            Reply::Miss
-        }
-        // The first to fill it changes the CAS value, and so does a later hold-off.
-        (Purpose::LeaseGet, b"VA") if is_tombstone => {
-            Reply::LeaseMiss { token, stale_value: &[], flags: 0 }
-        }
-        (Purpose::LeaseGet, b"VA") if hit.is_outdated || (is_claimed && value.is_empty()) => {
-            Reply::LeaseMiss {
-                token: token.filter(|_| hit.wins),
-                stale_value: value,
-                flags: hit.flags,
-            }
-        }
-        (Purpose::LeaseGet, b"VA") => Reply::Hit(hit),
-        (Purpose::LeaseGet, b"EN") => {
-            Reply::LeaseMiss { token: Some(0), stale_value: &[], flags: 0 }
-        }
-        (Purpose::Touch, b"HD") if !is_tombstone => Reply::Touched(hit),
-        (Purpose::Touch, b"HD" | b"EN") => Reply::NotFound,
+        (Purpose::Get, b"VA") => Reply::Hit(hit),
+        (Purpose::Get | Purpose::Inspect, b"EN") => Reply::Miss,
+        (Purpose::Touch, b"HD") => Reply::Touched(hit),
+        (Purpose::Touch, b"EN") => Reply::NotFound,
         (Purpose::Store { value_bytes }, b"HD") => {
             Reply::Stored { cas: hit.cas, value_bytes: size.unwrap_or(value_bytes as usize) }
         }
@@ -223,6 +210,23 @@ pub fn reply<'a>(
         (_, b"NF") => Reply::NotFound,
         _ => return None,
     })
+}
+
+/// `None` if it is no reply to a look.
+pub fn look(code: &[u8], flags: &[u8]) -> Option<Look> {
+    let (hit, size) = hit(flags, &[]);
+    match code {
+        b"HD" => Some(Look { item: Some(hit), bytes: size.unwrap_or(0), is_from_me: false }),
+        b"ME" => {
+            let Listed { cas, stored_bytes: bytes, .. } = listed(flags);
+            // Older memcached negates it, so -1 may be a second as well as for ever.
+            let ttl = words(flags).skip(1).find_map(|word| word.strip_prefix(b"exp="));
+            let ttl = ttl.and_then(|it| number(it.strip_prefix(b"-").unwrap_or(it)));
+            Some(Look { item: Some(Hit { cas, ttl, ..Hit::default() }), bytes, is_from_me: true })
+        }
+        b"EN" => Some(Look::default()),
+        _ => None,
+    }
 }
 
 /// Also the size, if that was asked for.

@@ -6,10 +6,13 @@
 //! [`Pipeline::take_output`] gives, and hand what comes back to [`Pipeline::receive`].
 //!
 //! A request goes as text if that can say it, which is cheapest for the server,
-//! and else as a meta command. What memcached lacks is made of what it has: a
-//! lease is a placeholder's CAS value, and a hold-off is a tombstone.
+//! and else as a meta command. `emulation.rs` makes leases and hold-offs for memcached.
 
+mod emulation;
+mod greeting;
+mod listing;
 mod meta;
+mod placeholder;
 mod read;
 mod text;
 
@@ -20,26 +23,27 @@ use std::collections::VecDeque;
 use std::mem;
 
 use super::login::Login;
-use super::{
-    Command, Exptime, Failure, Form, MAX_HOLD_OFF_SECONDS, Reply, Request, Store, StoreMode,
-};
+use super::{Command, Delete, Failure, Form, Request};
+use emulation::{EarlierReplies, Emulation};
+pub use greeting::{Dialect, Greeting};
+pub use listing::{LISTING_REQUEST, ListingLine};
+pub use meta::is_abbreviated;
 
+/// Of the keys that routers keep on the servers for themselves. None has a placeholder.
+pub const RESERVED_PREFIX: &str = "__lookaside__:";
 const GREETING: &[u8] = b"stats\r\n";
-/// The client flags of an item that only stands in the way of `add`. It reads as a miss.
-const TOMBSTONE_FLAGS: u32 = 0xffff_dead;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Dialect {
-    Lookaside,
-    Memcached,
-    /// Has no meta commands, or their early syntax.
-    Classic,
-}
 
 /// The server sent something that answers no request, so the connection is useless.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("it answered {0:?}")]
 pub struct OutOfStep(String);
+
+impl OutOfStep {
+    /// Whether the server has refused the connection because of its `-c`.
+    pub fn is_connection_limit(&self) -> bool {
+        self.0.starts_with(Failure::TooManyConnections.line())
+    }
+}
 
 /// How to read the reply to a request.
 #[derive(Clone, Copy, Debug)]
@@ -51,23 +55,24 @@ enum Shape {
     },
     Line,
     Meta(meta::Purpose),
+    Look,
+    /// One line, which nobody waits for.
+    Ignored,
+    /// Each key is a reply, and `END` is the last.
+    Listing,
 }
 
 struct Awaited<T> {
     shape: Shape,
-    /// `None` for the first of two requests that stand for one. Its reply is
-    /// the one that counts, once the second has been answered too.
+    /// Only the last of several commands that stand for one request has it.
     tag: Option<T>,
+    emulation: Option<Box<Emulation>>,
 }
 
 /// Each request has a tag, which comes back with its reply.
 pub struct Pipeline<T> {
     dialect: Option<Dialect>,
-    /// What the greeting has shown so far.
-    apparent_dialect: Dialect,
-    udp_ports: Vec<u16>,
-    /// `None` unless the server knows the command `guard`.
-    guards_keys: Option<bool>,
+    greeting: Greeting,
     /// Until the server asks for it.
     login: Option<Login>,
     output: Vec<u8>,
@@ -79,7 +84,7 @@ pub struct Pipeline<T> {
     keys_start: usize,
     /// All keys of a get were hits, and its `END` is yet to come.
     awaits_end: bool,
-    first_of_two: Option<Reply<'static>>,
+    earlier_replies: EarlierReplies,
     /// The start of a reply.
     input: Vec<u8>,
 }
@@ -88,9 +93,7 @@ impl<T> Default for Pipeline<T> {
     fn default() -> Self {
         Self {
             dialect: None,
-            apparent_dialect: Dialect::Classic,
-            udp_ports: Vec::new(),
-            guards_keys: None,
+            greeting: Greeting::default(),
             login: None,
             output: GREETING.into(),
             open_get: None,
@@ -98,7 +101,7 @@ impl<T> Default for Pipeline<T> {
             keys: Vec::new(),
             keys_start: 0,
             awaits_end: false,
-            first_of_two: None,
+            earlier_replies: EarlierReplies::default(),
             input: Vec::new(),
         }
     }
@@ -114,19 +117,20 @@ impl<T> Pipeline<T> {
         Self { dialect: Some(dialect), output: Vec::new(), ..Self::default() }
     }
 
-    /// As the greeting has shown them.
-    pub fn udp_ports(&self) -> &[u16] {
-        &self.udp_ports
+    /// It is whole once there is a dialect.
+    pub fn greeting(&self) -> &Greeting {
+        &self.greeting
     }
 
     /// For a guarded fill of this key.
     pub fn gives_leases(&self, key: &[u8]) -> bool {
-        self.guards_keys.is_some() && is_word(key)
+        self.greeting.guards_keys.is_some() && is_word(key)
     }
 
-    /// Whether the server guards any keys of its own accord.
-    pub fn guards_keys(&self) -> bool {
-        self.guards_keys == Some(true)
+    /// Whether a request that is pushed after this one could take effect before it.
+    #[inline]
+    pub fn may_reorder(&self, request: &Request) -> bool {
+        self.emulates(request) && emulation::takes_steps(request.command)
     }
 
     pub fn output_bytes(&self) -> usize {
@@ -142,14 +146,28 @@ impl<T> Pipeline<T> {
     /// The key must be decoded. After an error, nothing has been written.
     #[inline(always)]
     pub fn push(&mut self, request: &Request, tag: T) -> Result<(), Failure> {
-        let shape = match request.command {
-            Command::Delete(delete) if delete.hold_off_seconds > 0 && !self.is_native(request) => {
-                return self.push_with_tombstone(request, delete.hold_off_seconds, tag);
+        if self.emulates(request) {
+            self.emulate(request, tag);
+            return Ok(());
+        }
+        let shape = match (request.command, self.dialect) {
+            // The placeholder comes second, since the delete's reply tells what there was.
+            (Command::Delete(delete), Some(Dialect::Classic)) if delete.hold_off_seconds > 0 => {
+                let shape = self.write(&Request::keyed(Command::delete(0), request.key))?;
+                self.await_untagged(shape);
+                self.write(&emulation::hold_off(request.key, delete.hold_off_seconds))?
             }
             _ => self.write(request)?,
         };
-        self.awaited.push_back(Awaited { shape, tag: Some(tag) });
+        self.awaited.push_back(Awaited { shape, tag: Some(tag), emulation: None });
         Ok(())
+    }
+
+    /// Asks for all keys. Each comes as `Reply::Listed`, and then `Reply::End` or an error.
+    /// Nothing else may be on the connection.
+    pub fn push_listing(&mut self, tag: T) {
+        self.output.extend_from_slice(LISTING_REQUEST);
+        self.awaited.push_back(Awaited { shape: Shape::Listing, tag: Some(tag), emulation: None });
     }
 
     #[inline]
@@ -174,55 +192,63 @@ impl<T> Pipeline<T> {
         self.awaited.iter().filter_map(|awaited| awaited.tag.as_ref())
     }
 
-    /// Whether the server has lookaside's own commands for this key.
+    /// lookaside's own commands take only keys that are words.
     #[inline]
-    fn is_native(&self, request: &Request) -> bool {
-        self.dialect == Some(Dialect::Lookaside) && is_word(request.key)
+    fn emulates(&self, request: &Request) -> bool {
+        !emulation::is_plain(&request.command)
+            && !request.key.is_empty()
+            && match self.dialect {
+                Some(Dialect::Lookaside) => !is_word(request.key),
+                Some(Dialect::Memcached) => {
+                    !matches!(
+                        request.command,
+                        Command::Touch(_)
+                            | Command::Adjust(_)
+                            | Command::Delete(Delete { hold_off_seconds: 0, .. })
+                    ) || !request.key.starts_with(RESERVED_PREFIX.as_bytes())
+                }
+                _ => false,
+            }
     }
 
     #[inline]
     fn write(&mut self, request: &Request) -> Result<Shape, Failure> {
-        let is_classic = self.dialect == Some(Dialect::Classic);
-        // Text replies lack the CAS value, which the other protocols show.
-        let suits_text = is_classic
-            || matches!(request.form, Form::Text { .. })
-            || matches!(
-                request.command,
-                Command::Get(_) | Command::Delete(_) | Command::Guard { .. }
-            )
-            || request.key.is_empty();
-        if suits_text
-            && is_word(request.key)
-            && let Some(shape) = self.write_text(request)
-        {
+        let is_guard = matches!(request.command, Command::Guard { .. });
+        if is_guard && self.greeting.guards_keys.is_none() {
+            return Err(Failure::UnknownCommand);
+        }
+        if let Some(shape) = self.try_text(request) {
             return Ok(shape);
         }
         match request.command {
             Command::DeletePrefix => Err(Failure::PrefixNeedsFlush),
-            _ if is_classic => Err(Failure::NeedsMeta),
-            _ => {
-                self.open_get = None;
-                meta::write(request, &mut self.output).map(Shape::Meta)
-            }
+            _ if self.dialect == Some(Dialect::Classic) => Err(Failure::NeedsMeta),
+            _ if request.key.is_empty() => Err(Failure::UnknownCommand),
+            _ => Ok(self.write_meta(request)),
         }
     }
 
-    /// The tombstone comes second, since the delete's reply tells what there was.
-    #[cold]
-    fn push_with_tombstone(
-        &mut self,
-        request: &Request,
-        seconds: u32,
-        tag: T,
-    ) -> Result<(), Failure> {
-        // memcached's clock may tick at once.
-        let exptime = Exptime::new(i64::from(seconds.min(MAX_HOLD_OFF_SECONDS)) + 1);
-        let tombstone = Store::new(StoreMode::Set, TOMBSTONE_FLAGS, exptime, None);
-        for (command, tag) in [(Command::delete(0), None), (Command::Store(tombstone), Some(tag))] {
-            let shape = self.write(&Request::keyed(command, request.key))?;
-            self.awaited.push_back(Awaited { shape, tag });
-        }
-        Ok(())
+    /// For a server with meta commands.
+    fn write_keyed(&mut self, request: &Request) -> Shape {
+        self.try_text(request).unwrap_or_else(|| self.write_meta(request))
+    }
+
+    #[inline]
+    fn try_text(&mut self, request: &Request) -> Option<Shape> {
+        // Text replies lack the CAS value, which the other protocols show.
+        let suits_text = self.dialect == Some(Dialect::Classic)
+            || matches!(request.form, Form::Text { .. })
+            || matches!(
+                request.command,
+                Command::Get(_) | Command::LeaseGet | Command::Delete(_) | Command::Guard { .. }
+            )
+            || request.key.is_empty();
+        if suits_text && is_word(request.key) { self.write_text(request) } else { None }
+    }
+
+    fn write_meta(&mut self, request: &Request) -> Shape {
+        self.open_get = None;
+        Shape::Meta(meta::write(request, &mut self.output))
     }
 }
 

@@ -4,16 +4,15 @@ use std::mem;
 
 use memchr::memchr;
 
-use super::meta::{self, Purpose};
-use super::{Awaited, Dialect, GREETING, OutOfStep, Pipeline, Shape, TOMBSTONE_FLAGS};
+use super::placeholder::Placeholder;
+use super::{Awaited, GREETING, ListingLine, OutOfStep, Pipeline, Shape, meta};
 use crate::protocol::tokens::{LINE_END, MAX_DATA_BYTES, first_word, number, words};
-use crate::protocol::{Command, Failure, HOT_MISS_TOKEN, Hit, Reply, Request};
+use crate::protocol::{Failure, HOT_MISS_TOKEN, Hit, KeptReply, Listed, Reply};
 
 const MAX_LINE_BYTES: usize = 8 << 10;
 const SHOWN_BYTES: usize = 80;
 /// A buffer that a large value has grown past this is not kept.
 const KEPT_INPUT_BYTES: usize = 1 << 20;
-const FIRST_WITH_META: [u32; 3] = [1, 6, 10];
 
 enum Stop {
     NeedsMore,
@@ -22,7 +21,7 @@ enum Stop {
 
 type Sink<'s, T> = &'s mut dyn FnMut(T, &Reply);
 
-impl<T> Pipeline<T> {
+impl<T: Copy> Pipeline<T> {
     /// Gives `sink` each reply that these bytes complete.
     pub fn receive(&mut self, bytes: &[u8], sink: Sink<T>) -> Result<(), OutOfStep> {
         if self.input.is_empty() {
@@ -60,9 +59,11 @@ impl<T> Pipeline<T> {
     #[inline]
     fn read_one<'a>(&mut self, input: &'a [u8], sink: Sink<T>) -> Result<&'a [u8], Stop> {
         let (line, mut rest) = match memchr(b'\n', input) {
-            Some(end) => {
-                (input[..end].strip_suffix(b"\r").ok_or(Stop::Confused)?, &input[end + 1..])
-            }
+            Some(end) => match input[..end].strip_suffix(b"\r") {
+                Some(line) => (line, &input[end + 1..]),
+                None if self.is_listing() => (&input[..end], &input[end + 1..]),
+                None => return Err(Stop::Confused),
+            },
             None if input.len() > MAX_LINE_BYTES => return Err(Stop::Confused),
             None => return Err(Stop::NeedsMore),
         };
@@ -81,6 +82,18 @@ impl<T> Pipeline<T> {
                 return self.read_value(key_bytes.into(), is_last, [input, line, rest], sink);
             }
             Shape::Line => plain_line(line),
+            Shape::Ignored => Some(Reply::Ok),
+            Shape::Look => {
+                let (code, flags) = first_word(line);
+                meta::look(code, flags).map(|look| {
+                    self.earlier_replies.look = look;
+                    Reply::Ok
+                })
+            }
+            Shape::Listing => {
+                self.read_listing(line, sink);
+                return Ok(rest);
+            }
             Shape::Meta(purpose) => match first_word(line) {
                 (b"VA", flags) => {
                     let mut flags = flags.trim_ascii_start();
@@ -97,22 +110,8 @@ impl<T> Pipeline<T> {
     fn read_greeting(&mut self, line: &[u8]) -> Result<(), Stop> {
         let mut words = words(line);
         match [words.next(), words.next(), words.next()] {
-            [Some(b"END"), ..] => self.dialect = Some(self.apparent_dialect),
-            [Some(b"STAT"), Some(b"lookaside_version"), _] => {
-                self.apparent_dialect = Dialect::Lookaside
-            }
-            [Some(b"STAT"), Some(b"version"), Some(version)] => {
-                let parts = version.split(|byte| !byte.is_ascii_digit()).map_while(number::<u32>);
-                if parts.ge(FIRST_WITH_META) && self.apparent_dialect == Dialect::Classic {
-                    self.apparent_dialect = Dialect::Memcached;
-                }
-            }
-            [Some(b"STAT"), Some(b"udp_ports"), Some(list)] => {
-                self.udp_ports = list.split(|&byte| byte == b',').filter_map(number).collect();
-            }
-            [Some(b"STAT"), Some(b"guarded_families"), Some(count)] => {
-                self.guards_keys = Some(count != b"0");
-            }
+            [Some(b"END"), ..] => self.dialect = Some(self.greeting.dialect),
+            [Some(b"STAT"), Some(name), Some(value)] => self.greeting.note(name, value),
             [Some(b"STAT" | b"STORED"), ..] => {}
             // It is not offered sooner, since a server that wants none would store it.
             _ if line == Failure::Unauthenticated.line().as_bytes() => {
@@ -141,14 +140,7 @@ impl<T> Pipeline<T> {
             let value = take_data(next_number(&mut numbers)?, &mut rest)?;
             let cas = if numbers.is_empty() { 0 } else { next_number(&mut numbers)? };
             self.awaits_end = is_last;
-            if flags == TOMBSTONE_FLAGS {
-                Reply::Miss
-            } else if value.is_empty() && flags == 0 && self.dialect == Some(Dialect::Memcached) {
-                self.look_again(key_bytes, Purpose::SecondLook { cas });
-                return Ok(rest);
-            } else {
-                Reply::Hit(Hit { value, flags, cas, ..Hit::default() })
-            }
+            Reply::Hit(Hit { value, flags, cas, ..Hit::default() })
         } else if let Some(mut numbers) = after_key(b"LVALUE ") {
             let (token, flags) = (next_number(&mut numbers)?, next_number(&mut numbers)?);
             let stale_value = take_data(next_number(&mut numbers)?, &mut rest)?;
@@ -172,28 +164,52 @@ impl<T> Pipeline<T> {
         Ok(rest)
     }
 
-    /// Only a meta get tells an empty value from the placeholder of a lease.
+    /// The lines of a listing have no carriage return.
     #[cold]
-    fn look_again(&mut self, key_bytes: usize, purpose: Purpose) {
-        let request = Request::keyed(Command::GET, &self.keys[self.keys_start..][..key_bytes]);
-        let written = meta::write(&request, &mut self.output);
-        debug_assert!(written.is_ok(), "a key that went as text needs no encoding");
-        (self.keys_start, self.open_get) = (self.keys_start + key_bytes, None);
-        let tag = self.awaited.pop_front().and_then(|awaited| awaited.tag);
-        self.awaited.push_back(Awaited { shape: Shape::Meta(purpose), tag });
+    fn is_listing(&self) -> bool {
+        self.awaited.front().is_some_and(|awaited| matches!(awaited.shape, Shape::Listing))
+    }
+
+    /// A server that is busy is answered as `Reply::Exists`.
+    #[cold]
+    fn read_listing(&mut self, line: &[u8], sink: Sink<T>) {
+        match (ListingLine::of(line), self.awaited.front().and_then(|awaited| awaited.tag)) {
+            (ListingLine::Key(key), Some(tag)) => {
+                sink(tag, &Reply::Listed(Listed { key: &key, ..Listed::default() }))
+            }
+            (ListingLine::Start | ListingLine::Key(_), _) => {}
+            (ListingLine::End, _) => self.answer(&Reply::End, sink),
+            (ListingLine::Busy, _) => self.answer(&Reply::Exists, sink),
+            (ListingLine::Refusal, _) => self.answer(&Reply::Error(line), sink),
+        }
     }
 
     #[inline]
     fn answer(&mut self, reply: &Reply, sink: Sink<T>) {
-        match self.awaited.pop_front().and_then(|awaited| awaited.tag) {
-            // The tombstone has removed any value, whatever else went wrong.
-            None if *reply == Reply::Deleted => self.first_of_two = Some(Reply::Deleted),
-            None => self.first_of_two = Some(Reply::NotFound),
-            Some(tag) => match self.first_of_two.take() {
-                Some(first) if matches!(reply, Reply::Stored { .. }) => sink(tag, &first),
+        let Some(Awaited { shape, tag, emulation }) = self.awaited.pop_front() else { return };
+        match (tag, emulation) {
+            (Some(tag), None) if self.earlier_replies.other.is_none() => {
+                sink(tag, hide_placeholder(reply))
+            }
+            // A delete and its hold-off's placeholder, on a server without meta commands.
+            (Some(tag), None) => match (self.earlier_replies.other.take(), reply) {
+                (Some(delete), Reply::Stored { .. }) => sink(tag, &delete.get()),
                 _ => sink(tag, reply),
             },
+            (Some(tag), Some(emulation)) => {
+                self.go_on(emulation, reply, tag, |tag, reply| sink(tag, hide_placeholder(reply)))
+            }
+            (None, _) if matches!(shape, Shape::Look | Shape::Ignored) => {}
+            (None, _) => self.earlier_replies.other = Some(KeptReply::new(reply)),
         }
+    }
+}
+
+#[inline]
+fn hide_placeholder<'r, 'a>(reply: &'r Reply<'a>) -> &'r Reply<'a> {
+    match reply {
+        Reply::Hit(hit) if Placeholder::in_hit(hit).is_some() => &Reply::Miss,
+        _ => reply,
     }
 }
 

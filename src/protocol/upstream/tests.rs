@@ -2,7 +2,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::protocol::{ItemLimit, MAX_KEY_BYTES, Parser, Protocols, encode};
+use crate::protocol::{ItemLimit, MAX_KEY_BYTES, Parser, Protocols, Reply, encode};
 
 const LOOKASIDE: &str = "STAT version 1.6.45|STAT lookaside_version 1|END|";
 const MEMCACHED: &str = "STAT pid 1|STAT version 1.6.18|END|";
@@ -71,7 +71,7 @@ fn gets_are_joined_but_never_across_a_write() {
 #[test]
 fn an_error_in_a_get_fails_the_keys_that_are_left() {
     check(
-        MEMCACHED,
+        LOOKASIDE,
         "get a b c|touch a 1|",
         "get a b c|touch a 1|",
         "VALUE a 0 1|x|SERVER_ERROR busy|TOUCHED|",
@@ -90,36 +90,42 @@ fn quiet_requests_are_answered_by_the_server() {
     );
 }
 
+const MARK: &str = "lookaside placeholder 6f1c9b52e07d4a8";
+
 #[test]
 fn a_lease_on_memcached_is_a_placeholder() {
+    let claim = format!("ms a 38 c ME F4294958765 T10|{MARK}.|mg a v f c l h t|");
+    let placeholder = format!("VA 38 f4294958765 c7 t10|{MARK}.|");
     check(
         MEMCACHED,
-        "lease-get a a|lease-set a 8 0 0 1|x|lease-set a 1 0 0 1|x|",
-        "mg a v f c N10|mg a v f c N10|ms a 1 c F0 T0 C7|x|ms a 1 c F0 T0 C18446744073709551615|x|",
-        "VA 0 f0 c7 W||VA 0 f0 c7 Z||HD c8|EX c0|",
-        "LVALUE a 8 0 0||LVALUE a 1 0 0||STORED|NOT_STORED|",
+        "lease-get a a|lease-set a 1 0 0 1|x|",
+        &format!(
+            "mg a v f c l h t|mg a v f c l h t|ms a 1 c F0 T0 C18446744073709551615|x|{claim}{claim}"
+        ),
+        &format!("EN|EN|EX c0|HD c7|{placeholder}NS c0|{placeholder}"),
+        "LVALUE a 8 0 0||LVALUE a 1 0 0||NOT_STORED|",
     );
 }
 
 #[test]
-fn a_placeholder_is_a_miss_and_an_empty_value_a_hit() {
+fn only_a_placeholder_is_a_miss_and_no_value_takes_a_second_request() {
     check(
         MEMCACHED,
         "get a b c|",
-        "get a b c|mg a v f c l h t|mg c v f c l h t|",
-        "VALUE a 0 0||VALUE b 3 0||VALUE c 0 0||END|VA 0 f0 Z||VA 0 f0||",
-        "VALUE b 3 0||VALUE c 0 0||",
+        "get a b c|",
+        &format!("VALUE a 0 0||VALUE b 4294958765 37|{MARK}|VALUE c 4294958765 0||END|"),
+        "VALUE a 0 0||VALUE c 4294958765 0||",
     );
 }
 
 #[test]
-fn a_hold_off_on_memcached_is_a_tombstone() {
+fn a_hold_off_on_an_old_memcached_is_a_delete_and_a_placeholder() {
     check(LOOKASIDE, "delete a 2|", "delete a 2|", "DELETED|", "DELETED|");
     check(
         CLASSIC,
-        "delete a 2|get a|",
-        "delete a|set a 4294958765 3 0||get a|",
-        "DELETED|STORED|VALUE a 4294958765 0||END|",
+        "delete a 2|",
+        &format!("delete a|set a 4294958765 3 39|{MARK}..|"),
+        "DELETED|STORED|",
         "DELETED|",
     );
 }
@@ -129,15 +135,15 @@ fn a_key_that_is_no_word_stays_a_key() {
     check(
         MEMCACHED,
         "md YQ0KZmx1c2hfYWxs b|delete noreply|",
-        "md YQ0KZmx1c2hfYWxs b|md bm9yZXBseQ== b|",
-        "NF|HD|",
+        "mg YQ0KZmx1c2hfYWxs b f c t s u|md YQ0KZmx1c2hfYWxs b|mg bm9yZXBseQ== b f c t s u|md bm9yZXBseQ== b|",
+        "EN|NF|HD f0 s1|HD|",
         "NF|DELETED|",
     );
 }
 
 #[test]
 fn a_time_that_memcached_cannot_read_is_brought_within_its_range() {
-    check(MEMCACHED, "touch a 4000000000|", "touch a 2147483647|", "TOUCHED|", "TOUCHED|");
+    check(CLASSIC, "touch a 4000000000|", "touch a 2147483647|", "TOUCHED|", "TOUCHED|");
 }
 
 #[test]
@@ -160,7 +166,7 @@ proptest! {
 
     #[test]
     fn whatever_a_server_sends_no_request_is_answered_twice(
-        answer in "((VALUE|LVALUE|VA|HD|EN|ME|END|DELETED|SERVER_ERROR|a|b|0|1|-1|W|c9|exp=)( |\\|){1,2}){0,30}",
+        answer in "((VALUE|LVALUE|VA|HD|EN|ME|NS|EX|END|DELETED|SERVER_ERROR|a|b|0|1|-1|W|c9|f4294958765|s38|exp=)( |\\|){1,2}){0,30}",
         is_memcached: bool,
     ) {
         let mut pipeline = greeted(if is_memcached { MEMCACHED } else { LOOKASIDE });

@@ -61,7 +61,7 @@ impl Backends {
     /// `stream` is the server's greeted connection, and is returned for what cannot go by UDP.
     pub(super) fn choose_link(&mut self, stream: LinkId, request: &Request) -> LinkId {
         let (backend, ports) =
-            (self.links[stream.0].backend, self.links[stream.0].pipeline.udp_ports());
+            (self.links[stream.0].backend, &self.links[stream.0].pipeline.greeting().udp_ports);
         let datagrams = &mut self.backends[backend.0].datagrams;
         let is_plain_read = request.command == Command::GET || request.command == Command::LeaseGet;
         if !is_plain_read

@@ -1,6 +1,7 @@
 //! Timeouts and broken connections, and what they say about a server.
 
 use std::mem;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::{Asker, BackendId, Backends, CHECK_INTERVAL, Fate, Link, LinkId, POLL_INTERVAL, Role};
@@ -11,17 +12,41 @@ use crate::topology::Fault;
 /// A check that is later than this shows that the core itself has stood still.
 const MAX_LATENESS: Duration = Duration::from_millis(5);
 
+/// 256 KB a second.
+const TIME_PER_BYTE: Duration = Duration::from_micros(4);
+/// A poll may be an idle router's only request, so its timeout counts as this many more.
+const EXTRA_TIMEOUTS_OF_A_POLL: usize = 2;
+
 impl Backends {
     pub fn on_ended(&mut self, id: LinkId, cause: &str) {
-        if matches!(self.links[id.0].role, Role::Serving | Role::Probing) {
+        let link = &self.links[id.0];
+        // Its end may be a reset on the way, after which the server still acts on what it has.
+        if link.role == Role::Serving && link.pipeline.tags().any(|sent| sent.is_change) {
+            self.backends[link.backend.0].server.set_unseen_writes(true);
+        }
+        if matches!(link.role, Role::Serving | Role::Probing | Role::Listing(_)) {
             self.abandon(id, Fault::Remote, cause);
         }
         self.close(id);
     }
 
-    pub fn owe(&mut self, id: BackendId, debt: Debt) {
-        self.backends[id.0].server.owe(debt);
+    /// Returns the number of the write after which the debt outlives this process.
+    pub fn owe(&mut self, id: BackendId, debt: Debt) -> u64 {
+        let write = self.backends[id.0].server.owe(debt);
         self.recover(id);
+        write
+    }
+
+    /// For a server that is well, but cut off from this process. Its abandoned connections must
+    /// not deliver their writes when the path is back, since other routers go on reading from it.
+    pub fn reset_stragglers(&mut self, id: BackendId) {
+        let is_straggler =
+            |link: &Link| link.backend == id && matches!(link.role, Role::Straggling { .. });
+        let stragglers = self.links.iter().filter(|(_, link)| is_straggler(link));
+        for index in Vec::from_iter(stragglers.map(|(index, _)| index)) {
+            self.backends[id.0].server.set_unseen_writes(true);
+            self.close(LinkId(index));
+        }
     }
 
     /// Returns whether a request has timed out.
@@ -60,7 +85,9 @@ impl Backends {
             (Role::Straggling { .. }, _) | (Role::Serving, None) if backend.terms.is_none() => {
                 self.close(id)
             }
-            (Role::Serving | Role::Probing, Some(deadline)) if deadline <= self.now => {
+            (Role::Serving | Role::Probing | Role::Listing(_), Some(deadline))
+                if deadline <= self.now =>
+            {
                 let fault = if link.is_connected { Fault::Timeout } else { Fault::ConnectTimeout };
                 self.abandon(id, fault, "it does not answer in time");
                 return role == Role::Serving;
@@ -69,9 +96,10 @@ impl Backends {
                 self.time_out_exchange(id);
                 return true;
             }
-            (Role::Serving | Role::Probing | Role::Exchanging, Some(deadline)) => {
-                self.check_by(deadline)
-            }
+            (
+                Role::Serving | Role::Probing | Role::Exchanging | Role::Listing(_),
+                Some(deadline),
+            ) => self.check_by(deadline),
             _ => {}
         }
         false
@@ -93,27 +121,34 @@ impl Backends {
     pub(super) fn abandon(&mut self, id: LinkId, fault: Fault, cause: &str) {
         let link = &mut self.links[id.0];
         let (backend_id, is_greeted) = (link.backend, link.pipeline.dialect().is_some());
-        if link.role == Role::Probing {
-            return self.fail_probe(backend_id, cause);
+        let fault = if fault == Fault::Remote && !is_greeted { Fault::ConnectError } else { fault };
+        match link.role {
+            Role::Probing => return self.fail_probe(backend_id, fault, cause),
+            Role::Listing(sweep) => {
+                self.fates.push_back((Asker::Listing(sweep), Fate::Failed(fault)));
+                return self.close(id);
+            }
+            _ => {}
         }
         let backend = &mut self.backends[backend_id.0];
-        let fault = if fault == Fault::Remote && !is_greeted { Fault::ConnectError } else { fault };
         let pipeline = mem::take(&mut link.pipeline);
-        let before = self.fates.len();
-        let waiting = backend.waiting.drain(..).map(Asker::Task);
-        let askers = pipeline.tags().filter_map(|sent| sent.asker).chain(waiting);
-        self.fates.extend(askers.map(|asker| (asker, Fate::Failed(fault))));
+        let askers = pipeline.tags().filter_map(|sent| sent.asker).chain(backend.waiting.drain(..));
+        let (mut requests, mut polls) = (0, 0);
+        for asker in askers {
+            *if matches!(asker, Asker::Poll(_)) { &mut polls } else { &mut requests } += 1;
+            self.fates.push_back((asker, Fate::Failed(fault)));
+        }
         let has_writes = pipeline.tags().any(|sent| sent.is_change);
         if has_writes {
             backend.server.add_straggler();
             (link.role, backend.link) = (Role::Straggling { has_quit: false }, None);
         }
         match fault {
+            // A router may start before its servers do.
+            _ if requests == 0 && !backend.server.was_reached.load(Relaxed) => {}
             Fault::Timeout => {
-                backend.server.note_timeouts(
-                    (self.fates.len() - before) as u32,
-                    self.policy.timeouts_until_down,
-                );
+                let count = requests + polls.min(1) * (1 + EXTRA_TIMEOUTS_OF_A_POLL);
+                backend.server.note_timeouts(count as u32, self.policy.timeouts_until_down);
             }
             Fault::ConnectError | Fault::ConnectTimeout => backend.server.mark_down(cause),
             _ => {}
@@ -131,7 +166,17 @@ impl Link {
     fn deadline(&self) -> Option<Duration> {
         match self.pipeline.dialect() {
             None => Some(self.greeting_deadline),
-            Some(_) => self.pipeline.tags().next().map(|oldest| oldest.deadline),
+            Some(_) => {
+                self.pipeline.tags().next().map(|oldest| oldest.deadline.max(self.busy_until))
+            }
         }
+    }
+
+    /// Replies wait behind large values, and that is no fault of the server. So bytes that have
+    /// passed earn time, at the rate of a slow network, but never more than one timeout.
+    #[inline]
+    pub(super) fn note_progress(&mut self, bytes: usize, timeout: Duration, now: Duration) {
+        let earned = TIME_PER_BYTE * bytes.min(u32::MAX as usize) as u32;
+        self.busy_until = (self.busy_until.max(now) + earned).min(now + timeout);
     }
 }

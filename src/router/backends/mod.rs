@@ -5,6 +5,7 @@
 
 mod datagrams;
 mod failure;
+mod receiving;
 mod recovery;
 
 use std::collections::{HashMap, VecDeque};
@@ -16,20 +17,21 @@ use std::time::Duration;
 use slab::Slab;
 
 use super::LASTING_BUFFER_BYTES;
-use super::Plan;
 use super::direct::DirectId;
 use super::fleet::{Edition, Fleet, Policy};
 use super::health::{Health, Server};
+use super::layouts::Layout;
 use super::tally::Tally;
 use super::tasks::TaskId;
-use crate::protocol::upstream::{Dialect, Pipeline};
-use crate::protocol::{Command, Failure, HOT_MISS_TOKEN, Reply, Request, Store, StoreMode};
+use crate::marker;
+use crate::protocol::upstream::Pipeline;
+use crate::protocol::{Command, Failure, Request, Store, StoreMode};
 use crate::topology::{Address, Fault, Terms};
 use datagrams::{Datagrams, LargeKeys};
 use recovery::Recovery;
 
 /// How soon a core notices what another has done: while that holds something up, and otherwise.
-const POLL_INTERVAL: Duration = Duration::from_millis(1);
+pub const POLL_INTERVAL: Duration = Duration::from_millis(1);
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 /// This process's own store is never given up on.
 const LOCAL_TIMEOUT: Duration = Duration::from_secs(365 * 86_400);
@@ -62,7 +64,16 @@ pub enum Action {
 pub enum Asker {
     Task(TaskId),
     Direct(DirectId),
+    /// A task of the router's own. No client hears if it fails, and it does no harm if it is late.
+    Internal(TaskId),
+    /// The same, for the regular requests that show other routers and the server's health.
+    Poll(TaskId),
+    Listing(SweepId),
 }
+
+/// Names a listing of a server's keys.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct SweepId(pub usize);
 
 /// What became of a request that got no ordinary reply.
 pub enum Fate {
@@ -83,7 +94,7 @@ struct Backend {
     token_mask: u64,
     link: Option<LinkId>,
     /// For the greeting, or for the server to resume.
-    waiting: VecDeque<TaskId>,
+    waiting: VecDeque<Asker>,
     recovery: Recovery,
     datagrams: Datagrams,
 }
@@ -97,6 +108,8 @@ struct Link {
     /// A reload has changed its TLS. What it carries is answered before another is opened.
     is_outdated: bool,
     greeting_deadline: Duration,
+    /// Nothing on it times out before this.
+    busy_until: Duration,
     is_connected: bool,
     /// `None` while a send is under way.
     spare_buffer: Option<Vec<u8>>,
@@ -108,6 +121,7 @@ enum Role {
     Serving,
     Probing,
     Exchanging,
+    Listing(SweepId),
     /// Abandoned with writes on it. It is read until the server closes it.
     Straggling {
         has_quit: bool,
@@ -120,6 +134,7 @@ struct Sent {
     /// `None` for a debt.
     asker: Option<Asker>,
     is_change: bool,
+    value_bytes: u32,
     at: Duration,
     deadline: Duration,
 }
@@ -129,11 +144,14 @@ pub struct Backends {
     pub next_check: Duration,
     pub fates: VecDeque<(Asker, Fate)>,
     pub large_keys: LargeKeys,
+    /// A request has been taken that a later one for its key could overtake.
+    pub may_reorder: bool,
     /// Nothing times out before this.
     excused_until: Duration,
     policy: Policy,
     fleet: Arc<Fleet>,
     edition: Arc<Edition>,
+    serving: Arc<Layout>,
     tally: Arc<Tally>,
     backends: Vec<Backend>,
     by_address: HashMap<Address, BackendId>,
@@ -145,14 +163,17 @@ pub struct Backends {
 
 impl Backends {
     pub fn new(fleet: Arc<Fleet>, tally: Arc<Tally>) -> Self {
+        let edition = fleet.edition();
         Self {
             now: Duration::ZERO,
+            may_reorder: false,
+            serving: Arc::clone(edition.layouts.target()),
             next_check: Duration::ZERO,
             fates: VecDeque::new(),
             large_keys: LargeKeys::default(),
             excused_until: Duration::ZERO,
             policy: fleet.policy,
-            edition: fleet.edition(),
+            edition,
             fleet,
             tally,
             backends: Vec::new(),
@@ -164,32 +185,44 @@ impl Backends {
     }
 
     /// Servers that stay keep their connections, unless their TLS has changed.
-    pub fn adopt(&mut self, edition: Arc<Edition>) -> Plan {
-        let (old, new) = (&self.edition.topology.encryption, &edition.topology.encryption);
+    /// Returns each layout's backends, by destination.
+    pub fn adopt(&mut self, edition: &Arc<Edition>) -> Vec<Vec<BackendId>> {
         for (_, link) in &mut self.links {
             let address = &self.backends[link.backend.0].server.address;
-            link.is_outdated |= old.name_for(address) != new.name_for(address);
+            link.is_outdated |= self.edition.tls_name(address) != edition.tls_name(address);
         }
         self.backends.iter_mut().for_each(|backend| backend.terms = None);
-        let mut backends = Vec::new();
-        for (server, destination) in edition.servers.iter().zip(&edition.topology.destinations) {
-            let id = *self.by_address.entry(server.address.clone()).or_insert_with(|| {
-                self.backends.push(Backend {
-                    server: Arc::clone(server),
-                    terms: None,
-                    token_mask: server.id >> 2,
-                    link: None,
-                    waiting: VecDeque::new(),
-                    recovery: Recovery::default(),
-                    datagrams: Datagrams::default(),
-                });
-                BackendId(self.backends.len() - 1)
+        (self.next_check, self.edition) = (Duration::ZERO, Arc::clone(edition));
+        let adopt = |layout: &Arc<Layout>| {
+            if layout.id() == edition.layouts.serving {
+                self.serving = Arc::clone(layout);
+            }
+            let servers = layout.servers.iter().zip(&layout.topology.destinations);
+            servers.map(|(server, destination)| self.enrol(server, destination.terms)).collect()
+        };
+        edition.layouts.all().map(adopt).collect()
+    }
+
+    fn enrol(&mut self, server: &Arc<Server>, terms: Terms) -> BackendId {
+        let id = *self.by_address.entry(server.address.clone()).or_insert_with(|| {
+            self.backends.push(Backend {
+                server: Arc::clone(server),
+                terms: None,
+                token_mask: server.id >> 2,
+                link: None,
+                waiting: VecDeque::new(),
+                recovery: Recovery::default(),
+                datagrams: Datagrams::default(),
             });
-            self.backends[id.0].terms = Some(destination.terms);
-            backends.push(id);
-        }
-        (self.next_check, self.edition) = (Duration::ZERO, Arc::clone(&edition));
-        Plan { routes_adds_apart: edition.topology.routes_adds_apart(), edition, backends }
+            BackendId(self.backends.len() - 1)
+        });
+        self.backends[id.0].terms = Some(terms);
+        id
+    }
+
+    /// Whether a layout that is kept has it.
+    pub fn is_in_use(&self, id: BackendId) -> bool {
+        self.backends[id.0].terms.is_some()
     }
 
     /// Whether the server was last seen to be one that deletes prefixes.
@@ -199,9 +232,9 @@ impl Backends {
 
     /// The task gets a reply through [`Self::on_received`], or else a fate.
     #[inline]
-    pub fn send(&mut self, id: BackendId, task: TaskId, request: &Request, terms: &Terms) {
-        if !self.try_send(id, Asker::Task(task), request, terms) {
-            self.hold(id, task, terms);
+    pub fn send(&mut self, id: BackendId, asker: Asker, request: &Request, terms: &Terms) {
+        if !self.try_send(id, asker, request, terms) {
+            self.hold(id, asker, request.command.is_change(), terms);
         }
     }
 
@@ -215,13 +248,25 @@ impl Backends {
         terms: &Terms,
     ) -> bool {
         let Some(link) = self.ready_link(id) else { return false };
+        if self.now.as_secs() < self.backends[id.0].server.lacks_markers_until.load(Relaxed)
+            && marker::is_marker(request.key)
+            && request.command.returns_value()
+        {
+            self.fates.push_back((asker, Fate::Failed(Fault::Down)));
+            return true;
+        }
+        self.may_reorder |= self.links[link.0].pipeline.may_reorder(request);
         let mut request = *request;
         if let Command::Store(Store { mode: StoreMode::LeaseSet, compare: Some(token), .. }) =
             &mut request.command
         {
             *token ^= self.backends[id.0].token_mask;
         }
-        let link = if self.policy.uses_datagrams { self.choose_link(link, &request) } else { link };
+        let link = if self.policy.uses_datagrams && asker.is_for_client() {
+            self.choose_link(link, &request)
+        } else {
+            link
+        };
         if let Err(failure) =
             self.write(link, Some(asker), &request, terms.timeout, terms.flushes_for_prefix)
         {
@@ -252,64 +297,6 @@ impl Backends {
                     || link.pipeline.tags().next().is_some())
         };
         backend.link.filter(|link| is_next && is_usable(&self.links[link.0]))
-    }
-
-    pub fn on_received(&mut self, id: LinkId, bytes: &[u8], mut sink: impl FnMut(Asker, Reply)) {
-        let link = &mut self.links[id.0];
-        if !matches!(link.role, Role::Serving | Role::Probing | Role::Exchanging) {
-            return;
-        }
-        let (backend, was_greeted) =
-            (&mut self.backends[link.backend.0], link.pipeline.dialect().is_some());
-        let (mut replies, mut last_sent_at) = (0, self.now);
-        let read = link.pipeline.receive(bytes, &mut |sent, reply| {
-            (replies, last_sent_at) = (replies + 1, sent.at);
-            match (sent.asker, *reply) {
-                (None, reply) => backend.recovery.note_reply(&reply),
-                (Some(asker), Reply::Error(line)) if line.starts_with(b"SERVER") => {
-                    self.fates.push_back((asker, Fate::Erred(line.into())));
-                }
-                (Some(asker), Reply::LeaseMiss { token: Some(token), stale_value, flags })
-                    if token > HOT_MISS_TOKEN =>
-                {
-                    sink(
-                        asker,
-                        Reply::LeaseMiss {
-                            token: Some(token ^ backend.token_mask),
-                            stale_value,
-                            flags,
-                        },
-                    );
-                }
-                (Some(asker), reply) => sink(asker, reply),
-            }
-        });
-        if replies > 0 {
-            backend.server.note_replies(replies, self.now - last_sent_at);
-            self.tally.latency.record(self.now - last_sent_at, replies);
-        }
-        let (dialect, role, backend_id) = (link.pipeline.dialect(), link.role, link.backend);
-        if role == Role::Exchanging {
-            // Any keys that it has left unanswered are lost.
-            backend.datagrams.note_reply();
-            return self.lose(id, Failure::DatagramLost);
-        }
-        if let Err(error) = read {
-            tracing::warn!("closing a connection to {}: {error}", backend.server.address);
-            return self.abandon(id, Fault::Remote, &error.to_string());
-        }
-        if let Some(dialect) = dialect.filter(|_| !was_greeted) {
-            backend.server.deletes_prefixes.store(dialect == Dialect::Lookaside, Relaxed);
-            backend.server.guards_keys.store(link.pipeline.guards_keys(), Relaxed);
-            self.fleet.has_guarding_server.fetch_or(link.pipeline.guards_keys(), Relaxed);
-            if role == Role::Serving {
-                self.release(backend_id);
-            }
-        }
-        self.list_unsent(id);
-        if role == Role::Probing {
-            self.recover(backend_id);
-        }
     }
 
     pub fn on_sent(&mut self, id: LinkId, mut buffer: Vec<u8>) {
@@ -360,13 +347,15 @@ impl Backends {
 
     /// The task cannot be written yet, or at all.
     #[cold]
-    pub fn hold(&mut self, id: BackendId, task: TaskId, terms: &Terms) {
+    pub fn hold(&mut self, id: BackendId, asker: Asker, is_change: bool, terms: &Terms) {
         let health = self.backends[id.0].server.health();
-        if health == Health::Down {
-            return self.fates.push_back((Asker::Task(task), Fate::Failed(Fault::Down)));
+        if health == Health::Down || (health == Health::Resuming && !is_change) {
+            return self.fates.push_back((asker, Fate::Failed(Fault::Down)));
         }
+        // The server's dialect may be unknown, and a read may fail while this waits.
+        self.may_reorder = true;
         let backend = &mut self.backends[id.0];
-        backend.waiting.push_back(task);
+        backend.waiting.push_back(asker);
         if health == Health::Resuming || backend.waiting.len() > 1 {
             return self.check_by(self.now + POLL_INTERVAL);
         }
@@ -387,9 +376,8 @@ impl Backends {
     }
 
     fn release(&mut self, id: BackendId) {
-        self.fates.extend(
-            self.backends[id.0].waiting.drain(..).map(|task| (Asker::Task(task), Fate::Released)),
-        );
+        self.fates
+            .extend(self.backends[id.0].waiting.drain(..).map(|asker| (asker, Fate::Released)));
     }
 
     #[inline]
@@ -402,7 +390,9 @@ impl Backends {
         may_flush: bool,
     ) -> Result<(), Failure> {
         let deadline = self.deadline(self.links[id.0].backend, timeout);
-        let sent = Sent { asker, is_change: request.command.is_change(), at: self.now, deadline };
+        let is_change = request.command.is_change() && asker.is_none_or(Asker::is_for_client);
+        let value_bytes = request.value.len() as u32;
+        let sent = Sent { asker, is_change, value_bytes, at: self.now, deadline };
         let pipeline = &mut self.links[id.0].pipeline;
         match pipeline.push(request, sent) {
             Err(Failure::PrefixNeedsFlush) if may_flush => {
@@ -438,6 +428,7 @@ impl Backends {
             outages: self.backends[backend.0].server.outages(),
             is_outdated: false,
             greeting_deadline,
+            busy_until: Duration::ZERO,
             is_connected: false,
             spare_buffer: Some(Vec::new()),
             is_listed_unsent: false,
@@ -452,7 +443,7 @@ impl Backends {
             Role::Closed => return,
             Role::Straggling { .. } => backend.server.remove_straggler(),
             Role::Exchanging => backend.datagrams.forget(id),
-            Role::Serving | Role::Probing => {}
+            Role::Serving | Role::Probing | Role::Listing(_) => {}
         }
         self.actions.push_back(Action::Close(id));
     }
@@ -480,13 +471,20 @@ impl Backends {
     }
 }
 
+impl Asker {
+    #[inline]
+    fn is_for_client(self) -> bool {
+        matches!(self, Self::Task(_) | Self::Direct(_))
+    }
+}
+
 impl Link {
     #[inline]
     fn has_output(&self) -> bool {
         match self.role {
-            Role::Serving | Role::Probing | Role::Exchanging => self.pipeline.has_output(),
             Role::Straggling { has_quit } => !has_quit,
             Role::Closed => false,
+            _ => self.pipeline.has_output(),
         }
     }
 }

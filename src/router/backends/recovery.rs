@@ -1,32 +1,45 @@
 //! How the keeper, one of the cores, brings a server back: it probes until the
-//! server answers, waits for the old connections to end, and pays the debts.
+//! server answers, and pays the debts. It pays them again once the old connections have ended.
+//!
+//! Other routers may owe the server deletes too. So every router probes often, and after the first
+//! answer none reads from the server until the others must have had theirs.
 
 use std::mem;
 use std::time::Duration;
 
-use super::{BackendId, Backends, LinkId, POLL_INTERVAL, Role};
+use super::{Backend, BackendId, Backends, LinkId, POLL_INTERVAL, Role};
 use crate::debt::Debt;
 use crate::protocol::{Failure, Reply};
-use crate::router::health::Instalment;
+use crate::router::Policy;
+use crate::router::health::{Instalment, Wait};
 use crate::router::tasks::HOLD_OFF_SECONDS;
 use crate::sabotage;
-use crate::topology::stable_hash;
+use crate::topology::{Fault, stable_hash};
 
 /// A server that answers on a new connection gets this long to close the old ones.
 const STRAGGLER_PATIENCE: Duration = Duration::from_secs(5);
-/// And this long to act on what a process before this one had sent it.
-const INHERITANCE_GRACE: Duration = Duration::from_secs(1);
+/// And this long to act on writes whose connection is gone.
+const UNSEEN_WRITES_GRACE: Duration = Duration::from_secs(1);
+/// The longest time from the start of one probe to the next, without the jitter.
+const PROBE_INTERVAL: Duration = Duration::from_millis(200);
+/// For other routers to replay their spools, if the first probe was answered and so were theirs.
+const SHORT_GRACE: Duration = Duration::from_millis(100);
+/// For their next probe, too.
+const GRACE: Duration = Duration::from_millis(500);
+/// The kernel repeats a connection's first packet after this long.
+const SYN_INTERVAL: Duration = Duration::from_secs(1);
 /// A whole batch may take longer than the pool allows one request.
 const MIN_REPLAY_TIMEOUT: Duration = Duration::from_secs(1);
-const BACK_OFF: f64 = 1.5;
 const MAX_JITTER: f64 = 0.25;
 
 #[derive(Default)]
 pub struct Recovery {
     step: Step,
-    /// Before the next probe. Only a server that has been well for a while is probed at once.
-    delay: Duration,
-    ended_at: Duration,
+    probed_at: Duration,
+    /// How long other routers get after the server's first answer.
+    grace: Duration,
+    others_paid_at: Duration,
+    unseen_writes_landed_at: Duration,
 }
 
 #[derive(Default)]
@@ -75,10 +88,8 @@ impl Backends {
         let (server, recovery) = (&backend.server, &mut backend.recovery);
         let Some(terms) = backend.terms else { return self.resign(id) };
         match recovery.step {
-            Step::None if server.offer_keeping() => {
-                if now > recovery.ended_at + self.policy.max_probe_delay {
-                    recovery.delay = Duration::ZERO;
-                }
+            Step::None if server.offer_keeping(now) => {
+                recovery.grace = SHORT_GRACE;
                 self.rest(id);
             }
             Step::None => {}
@@ -88,29 +99,32 @@ impl Backends {
                 self.check_by(until)
             }
             Step::Resting { .. } => {
+                recovery.probed_at = now;
                 let link = self.open(id, Role::Probing, terms.connect_timeout);
                 self.backends[id.0].recovery.step = Step::Probing(link);
             }
             Step::Probing(link) if self.links[link.0].pipeline.dialect().is_none() => {}
             Step::Probing(link) => {
                 server.give_up_stragglers_at(now + STRAGGLER_PATIENCE);
-                let grace =
-                    if server.has_inherited_debts() { INHERITANCE_GRACE } else { Duration::ZERO };
-                recovery.step = Step::Waiting { link, until: now + grace };
-                self.recover(id);
+                recovery.others_paid_at = now + recovery.grace;
+                if server.has_unseen_writes() {
+                    recovery.unseen_writes_landed_at = now + UNSEEN_WRITES_GRACE;
+                }
+                self.pay(id, link, terms.timeout);
             }
             Step::Paying { link, .. } if self.links[link.0].pipeline.tags().next().is_some() => {}
             Step::Paying { refusal: Some(ref line), .. } => {
                 let cause = format!("it refuses the deletes or the flush that it is owed: {line}");
                 tracing::warn!("{} stays down: {cause}", server.address);
-                self.fail_probe(id, &cause);
+                self.fail_probe(id, Fault::Remote, &cause);
+                self.rest_for(id, self.policy.max_probe_delay);
             }
             Step::Waiting { link, .. } => self.pay(id, link, terms.timeout),
             Step::Paying { link, ref mut debts, .. }
             | Step::Echoing { link, ref mut debts, .. } => {
                 let (debts, is_first) =
                     (mem::take(debts), matches!(recovery.step, Step::Paying { .. }));
-                let has_copiers = self.edition.pass_on(&server.address, &debts, now);
+                let has_copiers = self.serving.pass_on(&server.address, &debts, now);
                 // Only a key has a hold-off, to refuse a copy that is still on its way.
                 let are_keys = debts.iter().all(|debt| matches!(debt, Debt::Key { .. }));
                 if has_copiers && is_first && !are_keys {
@@ -127,22 +141,36 @@ impl Backends {
         }
     }
 
-    pub(super) fn fail_probe(&mut self, id: BackendId, cause: &str) {
-        tracing::debug!("a probe of {} failed: {cause}", self.backends[id.0].server.address);
+    pub(super) fn fail_probe(&mut self, id: BackendId, fault: Fault, cause: &str) {
+        let Backend { server, recovery, terms, .. } = &mut self.backends[id.0];
+        tracing::debug!("a probe of {} failed: {cause}", server.address);
+        recovery.grace = GRACE;
+        match (fault, terms) {
+            (Fault::ConnectTimeout, Some(terms)) => {
+                recovery.grace += terms.connect_timeout.min(SYN_INTERVAL);
+            }
+            // The process that had the writes has gone.
+            (Fault::ConnectError, _) => server.set_unseen_writes(false),
+            _ => {}
+        }
         self.break_off(id);
         self.rest(id);
     }
 
     fn pay(&mut self, id: BackendId, link: LinkId, timeout: Duration) {
-        match self.backends[id.0].server.next_instalment() {
-            Instalment::AwaitStragglers => {
-                self.backends[id.0].recovery.step =
-                    Step::Waiting { link, until: self.now + POLL_INTERVAL };
+        let Backend { server, recovery, .. } = &mut self.backends[id.0];
+        let wait = Wait {
+            for_unseen_writes: self.now < recovery.unseen_writes_landed_at,
+            for_others: self.now < recovery.others_paid_at,
+        };
+        match server.next_instalment(&wait) {
+            Instalment::Wait => {
+                recovery.step = Step::Waiting { link, until: self.now + POLL_INTERVAL };
                 self.check_by(self.now + POLL_INTERVAL);
             }
             Instalment::Pay(mut debts) => {
                 // The routers have had all that a client owes, and it must not empty their server.
-                if self.edition.topology.destinations.iter().any(|it| it.terms.is_router) {
+                if self.serving.topology.writes_through_routers() {
                     debts.retain(|debt| *debt != Debt::Flush);
                 }
                 for debt in debts.iter().filter(|_| !sabotage::is_off("spool")) {
@@ -166,9 +194,7 @@ impl Backends {
                 self.recover(id);
             }
             Instalment::Done => {
-                let recovery = &mut self.backends[id.0].recovery;
-                (recovery.step, recovery.ended_at) = (Step::None, self.now);
-                recovery.delay = recovery.delay.min(self.policy.first_probe_delay);
+                self.backends[id.0].recovery.step = Step::None;
                 self.close(link);
                 self.release(id);
             }
@@ -176,18 +202,17 @@ impl Backends {
     }
 
     fn rest(&mut self, id: BackendId) {
-        let backend = &mut self.backends[id.0];
-        let (recovery, policy) = (&mut backend.recovery, &self.policy);
+        let Policy { first_probe_delay, max_probe_delay, .. } = self.policy;
+        self.rest_for(id, PROBE_INTERVAL.min(first_probe_delay).min(max_probe_delay));
+    }
+
+    fn rest_for(&mut self, id: BackendId, interval: Duration) {
         // Routers that lost a server together should not probe it together.
-        let chance = (stable_hash(&self.now.as_nanos().to_le_bytes()) ^ policy.host_id) as f64
+        let chance = (stable_hash(&self.now.as_nanos().to_le_bytes()) ^ self.policy.host_id) as f64
             / u64::MAX as f64;
-        let until = self.now + recovery.delay.mul_f64(1.0 + MAX_JITTER * chance);
+        let recovery = &mut self.backends[id.0].recovery;
+        let until = self.now.max(recovery.probed_at + interval.mul_f64(1.0 + MAX_JITTER * chance));
         recovery.step = Step::Resting { until };
-        recovery.delay = recovery
-            .delay
-            .mul_f64(BACK_OFF)
-            .max(policy.first_probe_delay)
-            .min(policy.max_probe_delay);
         self.check_by(until);
     }
 

@@ -1,21 +1,16 @@
 //! Routes that ask one child after another.
 //!
 //! What a later child holds would be read again at the next failure. So a change
-//! that an earlier child has taken is followed by a delete in the later ones. A
-//! gutter is spared that, once all that was diverted to it must have expired.
+//! that an earlier child has taken is followed by a delete in the later ones. That
+//! holds for a gutter even while all seems well, since another router may be using it.
 
 use std::collections::HashMap;
-use std::time::Duration;
 
 use super::{State, Task, TaskId, Tasks};
 use crate::protocol::{Exptime, Reply};
-use crate::router::Plan;
 use crate::router::outcome::Outcome;
 use crate::router::tally::Count;
 use crate::topology::{Failover, FailoverLimit, Operation, Route, RouteId};
-
-/// A request may reach the gutter this long after it was diverted, as the fill of a lease does.
-const LINGER: Duration = Duration::from_secs(10);
 
 /// How many failovers each limited route has saved up on this core.
 #[derive(Default)]
@@ -45,23 +40,18 @@ impl<T> Tasks<T> {
         if let Some(limit) = failover.limit {
             self.failover_budgets.earn(self.tasks[id.0].route, limit);
         }
-        self.tasks[id.0].state = State::FailingOver(self.try_child(id, failover, 0));
+        self.tasks[id.0].state = State::FailingOver;
+        self.try_child(id, failover, 0);
     }
 
-    pub(super) fn fail_over(
-        &mut self,
-        id: TaskId,
-        slot: usize,
-        first: Option<usize>,
-        outcome: &Outcome,
-    ) {
+    pub(super) fn fail_over(&mut self, id: TaskId, slot: usize, outcome: &Outcome) {
         let Task { job, command, .. } = self.tasks[id.0];
-        // A later child may have been spared the delete that should refuse a copy.
+        // A copy that a warm-up makes is not worth a later child.
         if (outcome.fault.is_none() && !command.is_change()) || self.is_copy(id) {
             return self.finish(id, outcome);
         }
         let (plan, route) = self.place_of(id);
-        let Route::Failover(failover) = &plan.edition.topology[route] else {
+        let Route::Failover(failover) = &plan.topology()[route] else {
             unreachable!("the task is at a failover");
         };
         let operation = self.jobs[job.0].query(command, self.now).operation;
@@ -70,19 +60,10 @@ impl<T> Tasks<T> {
             && outcome.fault.is_some_and(|fault| failover.is_triggered(operation, fault))
             && failover.limit.is_none_or(|limit| self.failover_budgets.spend(route, limit));
         let is_fill = operation == Operation::LeaseSet;
-        let filled_later_child =
-            is_fill && slot > 0 && matches!(outcome.reply, Reply::Stored { .. });
-        if let Some(destination) = first.filter(|_| fails_over || filled_later_child) {
-            plan.edition.servers[destination].note_diversion(self.now);
-        }
         if fails_over {
             self.answers.tally.count(Count::Failovers);
             self.try_child(id, failover, later.start);
-        } else if later.is_empty()
-            || failover.are_alike
-            || !command.is_change()
-            || !self.may_be_held_later(&plan, failover, first)
-        {
+        } else if later.is_empty() || failover.are_alike || !command.is_change() {
             self.finish(id, outcome);
         } else if !is_fill {
             let child = |slot| self.jobs[job.0].child(&failover.children, failover.by_client, slot);
@@ -99,7 +80,7 @@ impl<T> Tasks<T> {
     pub(super) fn seek_hit(&mut self, id: TaskId, slot: usize, outcome: &Outcome) {
         let (plan, route) = self.place_of(id);
         let (Route::UntilHit(children), Task { command, state: State::SeekingHit(miss), .. }) =
-            (&plan.edition.topology[route], &mut self.tasks[id.0])
+            (&plan.topology()[route], &mut self.tasks[id.0])
         else {
             unreachable!("the task is seeking a hit");
         };
@@ -110,7 +91,7 @@ impl<T> Tasks<T> {
             *miss = Some(outcome.keep());
         }
         match (children.get(slot + 1), *command) {
-            (Some(&next), command) => drop(self.spawn_child(id, slot + 1, next, command)),
+            (Some(&next), command) => self.spawn_child(id, slot + 1, next, command),
             (None, _) => {
                 let miss = miss.take();
                 self.finish(id, &miss.as_ref().map_or(*outcome, |miss| miss.get()));
@@ -119,20 +100,13 @@ impl<T> Tasks<T> {
     }
 
     #[inline]
-    fn try_child(&mut self, id: TaskId, failover: &Failover, slot: usize) -> Option<usize> {
+    fn try_child(&mut self, id: TaskId, failover: &Failover, slot: usize) {
         let Task { job, mut command, .. } = self.tasks[id.0];
         if let Some(seconds) = failover.max_ttl_seconds.filter(|_| slot > 0) {
             let now = self.now.as_secs() as u32;
             command.retime(|exptime| exptime.earlier(Exptime::after(seconds, now), now));
         }
         let child = self.jobs[job.0].child(&failover.children, failover.by_client, slot);
-        self.spawn_child(id, slot, child, command)
-    }
-
-    fn may_be_held_later(&self, plan: &Plan, failover: &Failover, first: Option<usize>) -> bool {
-        failover.max_ttl_seconds.zip(first).is_none_or(|(seconds, destination)| {
-            let lifetime = Duration::from_secs(seconds.into()) + LINGER;
-            plan.edition.servers[destination].was_diverted_since(self.now.saturating_sub(lifetime))
-        })
+        self.spawn_child(id, slot, child, command);
     }
 }

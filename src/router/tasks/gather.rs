@@ -18,7 +18,7 @@ pub struct Gathering {
 }
 
 impl Gathering {
-    fn new(verdict: Verdict, children: usize) -> Self {
+    pub fn new(verdict: Verdict, children: usize) -> Self {
         let children = children as u32;
         Self { verdict, children, awaited: children, votes: [0; Outcome::RANKS], favourite: None }
     }
@@ -44,21 +44,15 @@ impl Gathering {
 }
 
 impl<T> Tasks<T> {
-    pub(super) fn start_all(
-        &mut self,
-        id: TaskId,
-        children: &[RouteId],
-        verdict: Verdict,
-        by_client: bool,
-    ) {
+    pub(super) fn start_all(&mut self, id: TaskId, children: &[RouteId], verdict: Verdict) {
         let Task { job, command, .. } = self.tasks[id.0];
-        for slot in 0..children.len() {
+        for (slot, &child) in children.iter().enumerate() {
             let parent = if verdict == Verdict::Unheard {
                 Parent::Nobody
             } else {
                 Parent::Task { id, slot }
             };
-            self.spawn(job, self.jobs[job.0].child(children, by_client, slot), command, parent);
+            self.spawn(job, child, command, parent);
         }
         match verdict {
             Verdict::Unheard => self.departures.push_back(id),

@@ -7,11 +7,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Job, JobId, Parent, State, Task, TaskId, Tasks};
 use crate::protocol::{Command, Reply, Request, Store, StoreMode, VOID_GUARD_TOKEN};
-use crate::router::Plan;
 use crate::router::guard::Leases;
 use crate::router::outcome::Outcome;
+use crate::router::plan::Plan;
 use crate::router::tally::Count;
-use crate::topology::Route;
 
 /// What a leaf is to do about a lease, or with a fill.
 pub enum Departure {
@@ -77,7 +76,7 @@ impl<T> Tasks<T> {
     fn take_leases(&mut self, id: JobId) {
         let job = &self.jobs[id.0];
         let (plan, is_forced) = (Arc::clone(&job.plan), self.guards(job.key()));
-        let (_, targets) = plan.edition.topology.targets(job.request(job.command).key);
+        let (_, targets) = plan.topology().targets(job.request(job.command).key);
         self.jobs[id.0].leases = Some(Box::new(Leases { serial: job.serial, tokens: Vec::new() }));
         for &root in targets.routes() {
             self.spawn(id, root, Command::Guard { is_forced, is_for_add: false }, Parent::Nobody);
@@ -188,10 +187,7 @@ impl<T> Tasks<T> {
 
     fn server_of(&self, id: TaskId) -> u64 {
         let Task { job, route, .. } = self.tasks[id.0];
-        let edition = &self.jobs[job.0].plan.edition;
-        match edition.topology[route] {
-            Route::Server(index) => edition.servers[index].id,
-            _ => 0,
-        }
+        let layout = &self.jobs[job.0].plan.layout;
+        layout.topology.destination_of(route).map_or(0, |index| layout.servers[index].id)
     }
 }

@@ -3,62 +3,47 @@
 //! A task is one request at one route. A route that only chooses costs none. A
 //! route with several children spawns a task for each that it uses, and the file
 //! that is named for it decides what their outcomes mean. A leaf's task goes to
-//! `departures`, so no task finishes while its parent is still starting.
+//! `departures`, so no task finishes while its parent is still starting. A step
+//! with another key, value or layout is a job of its own, whose task reports to the same parent.
 
+mod copying;
 mod failover;
 mod gather;
 mod guarding;
+mod job;
+mod moving;
+mod relay;
+mod replicas;
 mod warm_up;
+mod wide;
 
 use std::collections::VecDeque;
+use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
 use slab::Slab;
 
+use super::Order;
 use super::answers::Answers;
+use super::backends::Asker;
 use super::fleet::Fleet;
 use super::guard::{KeyRules, Leases};
-use super::outcome::{self, KeptOutcome, Outcome};
+use super::mover::Chore;
+use super::outcome::{KeptOutcome, Outcome};
+use super::plan::Plan;
 use super::window::Load;
-use super::{Order, Plan};
-use crate::protocol::{Command, Failure, Form, Reply, Request};
-use crate::topology::{Fault, Operation, Query, Route, RouteId, Targets, Verdict, nth_child};
+use crate::protocol::{Command, Failure, Reply, Request};
+use crate::topology::{Fault, Route, RouteId, Targets, Verdict};
+pub use copying::ItemCopy;
 pub use guarding::Departure;
+pub use job::Purpose;
+use job::{Job, JobId};
+pub use relay::{MissedChange, RELAY_KEY};
 pub use warm_up::HOLD_OFF_SECONDS;
-
-/// A buffer that a value has grown past this is not kept for the next job.
-const KEPT_BUFFER_BYTES: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TaskId(usize);
-
-#[derive(Clone, Copy)]
-struct JobId(usize);
-
-/// What the tasks of one request share.
-struct Job<T> {
-    /// Until it is answered.
-    ticket: Option<T>,
-    plan: Arc<Plan>,
-    client: u64,
-    serial: u64,
-    command: Command,
-    form: Form,
-    /// The key, the meta flags and the value.
-    bytes: Vec<u8>,
-    flags_start: usize,
-    value_start: usize,
-    /// Of the routing prefix.
-    prefix_bytes: usize,
-    tasks: usize,
-    /// It has come to a warm-up.
-    is_warming_up: bool,
-    /// It adds what another job has read on the warm side.
-    is_copy: bool,
-    /// Those that a miss has taken so far, or that a fill comes with.
-    leases: Option<Box<Leases>>,
-}
 
 struct Task {
     job: JobId,
@@ -70,8 +55,9 @@ struct Task {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Parent {
+pub enum Parent {
     Client,
+    Mover(Chore),
     /// `slot` is the place of this child among those tried.
     Task {
         id: TaskId,
@@ -80,7 +66,9 @@ enum Parent {
     Nobody,
 }
 
+#[derive(Default)]
 enum State {
+    #[default]
     Leaf,
     /// A leaf whose fill is on its way to a server without leases.
     Filling {
@@ -89,13 +77,21 @@ enum State {
     /// A leaf that deletes in place of such a fill, or after it.
     Dropping,
     Gathering(gather::Gathering),
-    /// With the first child's destination, if that child is one server.
-    FailingOver(Option<usize>),
+    FailingOver,
     /// With the first miss.
     SeekingHit(Option<Box<KeptOutcome>>),
     WarmingUp(warm_up::Step),
-    /// With the servers of the second sweep.
-    Sweeping(Vec<RouteId>),
+    DeletingWidely(Box<wide::WideDelete>),
+    ReadingReplicas(Box<replicas::ReplicaRead>),
+    WritingReplicas(Box<replicas::ReplicaWrite>),
+    Copying(Box<copying::ItemCopy>),
+    Moving(Box<moving::MovedKey>),
+    /// A leaf whose server has missed its change.
+    MakingUp(Box<MissedChange>),
+    /// It makes a delete for another router.
+    Relaying {
+        is_same_server: bool,
+    },
 }
 
 pub struct Tasks<T> {
@@ -103,6 +99,7 @@ pub struct Tasks<T> {
     pub departures: VecDeque<TaskId>,
     pub answers: Answers<T>,
     pub rules: Option<Box<dyn KeyRules>>,
+    pub finished_chores: Vec<(Chore, Box<KeptOutcome>)>,
     fleet: Arc<Fleet>,
     jobs: Slab<Job<T>>,
     tasks: Slab<Task>,
@@ -111,43 +108,11 @@ pub struct Tasks<T> {
     serial: u64,
     failover_budgets: failover::Budgets,
     /// Each with its time.
-    second_sweeps: VecDeque<(Duration, TaskId)>,
-}
-
-impl<T> Job<T> {
-    #[inline]
-    fn request(&self, command: Command) -> Request<'_> {
-        let (key, meta_flags) = self.bytes[..self.value_start].split_at(self.flags_start);
-        Request {
-            command,
-            form: self.form,
-            key,
-            value: &self.bytes[self.value_start..],
-            meta_flags,
-        }
-    }
-
-    /// Without its routing prefix.
-    #[inline]
-    fn key(&self) -> &[u8] {
-        self.bytes[..self.flags_start].get(self.prefix_bytes..).unwrap_or_default()
-    }
-
-    #[inline]
-    fn query(&self, command: Command, now: Duration) -> Query<'_> {
-        let request = self.request(command);
-        Query {
-            key: self.key(),
-            operation: Operation::of(&request),
-            unix_time: now.as_secs() as u32,
-            serial: self.serial,
-        }
-    }
-
-    /// The child in this place of the client's order.
-    fn child(&self, children: &[RouteId], by_client: bool, slot: usize) -> RouteId {
-        nth_child(children, by_client.then_some(self.client), slot)
-    }
+    later_rounds: VecDeque<(Duration, TaskId)>,
+    /// Until more is known about a move.
+    waiting_jobs: Vec<(JobId, Command)>,
+    /// The jobs that the mover has under way, which no client waits for.
+    polls: usize,
 }
 
 impl<T> Tasks<T> {
@@ -164,12 +129,15 @@ impl<T> Tasks<T> {
             held_bytes: 0,
             serial: 0,
             failover_budgets: failover::Budgets::default(),
-            second_sweeps: VecDeque::new(),
+            later_rounds: VecDeque::new(),
+            waiting_jobs: Vec::new(),
+            finished_chores: Vec::new(),
+            polls: 0,
         }
     }
 
     pub fn load(&self) -> Load {
-        Load { requests: self.jobs.len(), bytes: self.held_bytes }
+        Load { requests: self.jobs.len() - self.polls, bytes: self.held_bytes }
     }
 
     #[inline]
@@ -187,11 +155,11 @@ impl<T> Tasks<T> {
         request: &Request,
         leases: Option<Leases>,
     ) -> Order {
-        if matches!(request.command, Command::FlushPool) {
-            return self.flush_pool(plan, ticket, request);
-        }
-        let subject = if request.key.is_empty() { request.value } else { request.key };
-        let (prefix_bytes, targets) = plan.edition.topology.targets(subject);
+        let subject = match request.command {
+            Command::DeletePrefix => request.value,
+            _ => request.key,
+        };
+        let (prefix_bytes, targets) = plan.topology().targets(subject);
         let command = match request.command {
             _ if targets == Targets::None
                 || (prefix_bytes > 0 && prefix_bytes == subject.len()) =>
@@ -217,16 +185,39 @@ impl<T> Tasks<T> {
             None if command.is_change() && self.rules.is_some() => self.note_change(job),
             None => {}
         }
-        match targets {
-            Targets::One(root) if !request.key.is_empty() => {
-                self.spawn(job, root, command, Parent::Client);
-            }
-            _ => self.broadcast(job, targets.routes(), command),
-        }
+        self.route_job(job, command, &targets);
         // Other reads take a second step too rarely to make their key wait.
-        let takes_steps =
-            |job: &Job<T>| if command.is_change() { job.tasks > 1 } else { job.is_warming_up };
+        let takes_steps = |job: &Job<T>| job.takes_steps || (command.is_change() && job.tasks > 1);
         if self.jobs.get(job.0).is_some_and(takes_steps) { Order::Unsure } else { Order::Kept }
+    }
+
+    #[inline]
+    fn route_job(&mut self, id: JobId, command: Command, targets: &Targets) {
+        let job = &self.jobs[id.0];
+        match *targets {
+            _ if command.is_change() && self.fleet.must_changes_wait(self.now) => {
+                self.keep_waiting(id, command)
+            }
+            _ if self.would_overtake(job) => self.keep_waiting(id, command),
+            _ if job.key().is_empty() => self.start_wide(id),
+            _ if job.plan.is_moving() && self.start_moved(id, command) => {}
+            Targets::One(root) => self.spawn(id, root, command, Parent::Client),
+            _ => self.enter_tree(id, command, Parent::Client),
+        }
+    }
+
+    #[inline]
+    pub fn purpose_of(&self, id: TaskId) -> Purpose {
+        self.jobs[self.tasks[id.0].job.0].purpose
+    }
+
+    #[inline]
+    pub fn asker_of(&self, id: TaskId) -> Asker {
+        match self.purpose_of(id) {
+            Purpose::Internal => Asker::Internal(id),
+            Purpose::Poll => Asker::Poll(id),
+            _ => Asker::Task(id),
+        }
     }
 
     #[inline]
@@ -267,33 +258,37 @@ impl<T> Tasks<T> {
                 }
             }
             Parent::Task { id, slot } => self.on_child(id, slot, outcome),
+            Parent::Mover(chore) => self.finished_chores.push((chore, outcome.keep())),
             Parent::Nobody => {}
         }
     }
 
     fn on_child(&mut self, id: TaskId, slot: usize, outcome: &Outcome) {
         match self.tasks[id.0].state {
-            State::Gathering(_) => self.gather(id, slot, outcome),
-            State::FailingOver(first) => self.fail_over(id, slot, first, outcome),
-            State::SeekingHit(_) => self.seek_hit(id, slot, outcome),
-            State::WarmingUp(step) => self.warm_up(id, step, outcome),
-            State::Sweeping(_) => self.await_copies(id),
-            State::Leaf | State::Filling { .. } | State::Dropping => {
-                unreachable!("a leaf has no children")
+            State::Gathering(_) => return self.gather(id, slot, outcome),
+            State::FailingOver => return self.fail_over(id, slot, outcome),
+            State::SeekingHit(_) => return self.seek_hit(id, slot, outcome),
+            State::WarmingUp(step) => return self.warm_up(id, step, outcome),
+            State::Relaying { is_same_server } => {
+                return self.finish_relayed(id, is_same_server, outcome);
             }
+            _ => {}
+        }
+        // Each of these puts its state back, unless it finishes.
+        match mem::take(&mut self.tasks[id.0].state) {
+            State::DeletingWidely(wide) => self.go_on_wide(id, wide, slot, outcome),
+            State::ReadingReplicas(read) => self.go_on_reading(id, read, outcome),
+            State::WritingReplicas(write) => self.go_on_writing(id, write, outcome),
+            State::Copying(copy) => self.go_on_copying(id, copy, slot, outcome),
+            State::Moving(moved) => self.go_on_moving(id, moved, outcome),
+            State::MakingUp(missed) => self.on_relayed(id, missed, slot, outcome.reply),
+            _ => unreachable!("a leaf has no children"),
         }
     }
 
-    /// Returns the destination, if the route leads straight to one.
-    fn spawn(
-        &mut self,
-        job: JobId,
-        mut route: RouteId,
-        mut command: Command,
-        parent: Parent,
-    ) -> Option<usize> {
+    fn spawn(&mut self, job: JobId, mut route: RouteId, mut command: Command, parent: Parent) {
         let plan = Arc::clone(&self.jobs[job.0].plan);
-        let (topology, now) = (&plan.edition.topology, self.now.as_secs() as u32);
+        let (topology, now) = (plan.topology(), self.now.as_secs() as u32);
         loop {
             route = topology.descend(route, &self.jobs[job.0].query(command, self.now));
             route = match &topology[route] {
@@ -323,13 +318,8 @@ impl<T> Tasks<T> {
         }
         let id = self.add_task(job, route, command, parent);
         match &topology[route] {
-            Route::Server(destination) => {
-                self.departures.push_back(id);
-                return Some(*destination);
-            }
-            Route::All { children, verdict, by_client } => {
-                self.start_all(id, children, *verdict, *by_client)
-            }
+            Route::All { children, verdict } => self.start_all(id, children, *verdict),
+            Route::Replicas(replicas) => self.start_replicas(id, replicas),
             Route::Failover(failover) => self.start_failover(id, failover),
             Route::UntilHit(children) => {
                 self.tasks[id.0].state = State::SeekingHit(None);
@@ -338,115 +328,28 @@ impl<T> Tasks<T> {
             &Route::WarmUp { cold, warm, .. } => self.start_warm_up(id, cold, warm),
             _ => self.departures.push_back(id),
         }
-        None
     }
 
-    fn spawn_child(
-        &mut self,
-        id: TaskId,
-        slot: usize,
-        route: RouteId,
-        command: Command,
-    ) -> Option<usize> {
-        self.spawn(self.tasks[id.0].job, route, command, Parent::Task { id, slot })
+    fn spawn_child(&mut self, id: TaskId, slot: usize, route: RouteId, command: Command) {
+        self.spawn(self.tasks[id.0].job, route, command, Parent::Task { id, slot });
     }
 
-    #[cold]
-    fn flush_pool(&mut self, plan: &Arc<Plan>, ticket: T, request: &Request) -> Order {
-        match plan.edition.topology.servers_of_pool(request.value).as_deref() {
-            None => self.answers.give(ticket, request, &Reply::Failed(Failure::NoSuchPool)),
-            Some([]) => self.answers.give(ticket, request, &Reply::Ok),
-            Some(servers @ &[first, ..]) => {
-                let job = self.add_job(plan, Some(ticket), 0, request, 0);
-                self.note_change(job);
-                let id = self.add_task(job, first, Command::FlushAll(None), Parent::Client);
-                self.start_all(id, servers, Verdict::Worst, false);
-            }
-        }
-        Order::Unsure
-    }
-
-    /// To several clusters, or to all the servers that may have a prefix.
-    #[cold]
-    fn broadcast(&mut self, job: JobId, roots: &[RouteId], command: Command) {
-        let id = self.add_task(job, roots[0], command, Parent::Client);
-        let (job, topology) = (&self.jobs[job.0], &self.jobs[job.0].plan.edition.topology);
-        let (routes, verdict) = match command {
-            Command::FlushAll(_) => {
-                (topology.servers_below(&topology.all_roots(), b""), Verdict::Worst)
-            }
-            Command::DeletePrefix => {
-                (topology.servers_below(roots, self.request_of(id, false).value), Verdict::Worst)
-            }
-            _ => {
-                let verdict =
-                    if command.is_change() { Verdict::Foremost } else { Verdict::Initial };
-                (topology.descend_all(roots, &job.query(command, self.now)), verdict)
-            }
-        };
-        if routes.is_empty() {
-            return self.finish(id, &Outcome { reply: outcome::of_nothing(command), fault: None });
-        }
-        if verdict == Verdict::Worst && topology.has_warm_up() {
-            return self.sweep_twice(id, routes);
-        }
-        self.start_all(id, &routes, verdict, false);
-    }
-
-    #[inline]
-    fn add_job(
-        &mut self,
-        plan: &Arc<Plan>,
-        ticket: Option<T>,
-        client: u64,
-        request: &Request,
-        prefix_bytes: usize,
-    ) -> JobId {
-        let mut bytes = self.spare_buffers.pop().unwrap_or_default();
-        bytes.extend_from_slice(request.key);
-        bytes.extend_from_slice(request.meta_flags);
-        let value_start = bytes.len();
-        bytes.extend_from_slice(request.value);
-        self.held_bytes += bytes.len();
-        let serial = self.next_serial();
-        JobId(self.jobs.insert(Job {
-            ticket,
-            plan: Arc::clone(plan),
-            client,
-            serial,
-            command: request.command,
-            form: request.form,
-            bytes,
-            flags_start: request.key.len(),
-            value_start,
-            prefix_bytes,
-            tasks: 0,
-            is_warming_up: false,
-            is_copy: false,
-            leases: None,
-        }))
+    /// At the root of each cluster that the key's routing prefix names.
+    fn enter_tree(&mut self, job: JobId, command: Command, parent: Parent) {
+        let plan = Arc::clone(&self.jobs[job.0].plan);
+        let (_, targets) = plan.topology().targets(self.jobs[job.0].request(command).key);
+        // A reload may have taken its cluster away since it started.
+        let home = [plan.topology().home_root()];
+        let roots = Some(targets.routes()).filter(|roots| !roots.is_empty()).unwrap_or(&home);
+        let routes = plan.topology().descend_all(roots, &self.jobs[job.0].query(command, self.now));
+        let verdict = if command.is_change() { Verdict::Foremost } else { Verdict::Initial };
+        let id = self.add_task(job, roots[0], command, parent);
+        self.start_all(id, &routes, verdict);
     }
 
     #[inline]
     fn add_task(&mut self, job: JobId, route: RouteId, command: Command, parent: Parent) -> TaskId {
         self.jobs[job.0].tasks += 1;
         TaskId(self.tasks.insert(Task { job, route, command, parent, state: State::Leaf }))
-    }
-
-    #[inline]
-    fn release(&mut self, job: JobId) {
-        self.jobs[job.0].tasks -= 1;
-        if self.jobs[job.0].tasks == 0 {
-            let mut job = self.jobs.remove(job.0);
-            if let Some(ticket) = job.ticket.take() {
-                self.answer_guarded_miss(ticket, &mut job);
-            }
-            let mut bytes = job.bytes;
-            self.held_bytes -= bytes.len();
-            if bytes.capacity() <= KEPT_BUFFER_BYTES {
-                bytes.clear();
-                self.spare_buffers.push(bytes);
-            }
-        }
     }
 }

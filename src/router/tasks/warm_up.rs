@@ -6,17 +6,16 @@
 
 use std::time::Duration;
 
-use super::{Parent, State, Task, TaskId, Tasks};
+use super::copying::{READ_WITH_TTL, is_current};
+use super::{Parent, Purpose, State, Task, TaskId, Tasks};
 use crate::protocol::{Command, Delete, Exptime, Fetch, Hit, Reply, Request, Store, StoreMode};
 use crate::router::outcome::Outcome;
 use crate::router::tally::Count;
-use crate::topology::{Route, RouteId, Verdict};
+use crate::topology::{Route, RouteId};
 
 pub const HOLD_OFF_SECONDS: u32 = 2;
 /// A slower copy might arrive after the hold-off that should have refused it.
 const MAX_COPY_TIME: Duration = Duration::from_secs(1);
-/// Only a meta get shows the time to live.
-const READ_WITH_TTL: Command = Command::Get(Fetch { can_win: true, ..Fetch::PLAIN });
 
 #[derive(Clone, Copy)]
 pub enum Step {
@@ -28,23 +27,34 @@ pub enum Step {
 
 impl<T> Tasks<T> {
     pub(super) fn start_warm_up(&mut self, id: TaskId, cold: RouteId, warm: RouteId) {
-        self.jobs[self.tasks[id.0].job.0].is_warming_up = true;
+        let job = &mut self.jobs[self.tasks[id.0].job.0];
+        let topology = job.plan.topology();
+        let [cold_homes, warm_homes] = [cold, warm].map(|side| topology.homes(&[side], job.key()));
+        // Both sides have the one item, which a delete on the warm side would take from the cold.
+        if let Some(address) = warm_homes.first().and_then(|&home| topology.address_of(home))
+            && topology.includes(&cold_homes, address)
+        {
+            return self.leave_to(id, cold);
+        }
+        (job.is_warming_up, job.takes_steps) = (true, true);
         match self.tasks[id.0].command {
             command if claims_a_miss(command) => {
                 self.take_step(id, Step::ReadingCold, cold, Command::GET)
             }
-            command @ Command::Get(_) => self.take_step(id, Step::ReadingCold, cold, command),
+            command @ Command::Get(_) if !self.may_remove(command) => {
+                self.take_step(id, Step::ReadingCold, cold, command)
+            }
             Command::Store(Store { mode: StoreMode::LeaseSet, .. })
             | Command::Guard { .. }
-            | Command::Touch(_)
             | Command::Inspect => self.leave_to(id, cold),
+            command @ Command::Touch(_) if !self.may_remove(command) => self.leave_to(id, cold),
             _ => self.take_step(id, Step::DeletingWarm, warm, Command::delete(0)),
         }
     }
 
     pub(super) fn warm_up(&mut self, id: TaskId, step: Step, outcome: &Outcome) {
         let (plan, route) = self.place_of(id);
-        let Route::WarmUp { cold, warm, exptime } = plan.edition.topology[route] else {
+        let Route::WarmUp { cold, warm, exptime } = plan.topology()[route] else {
             unreachable!("the task is at a warm-up");
         };
         let command = &mut self.tasks[id.0].command;
@@ -95,33 +105,7 @@ impl<T> Tasks<T> {
     }
 
     pub fn is_copy(&self, id: TaskId) -> bool {
-        self.jobs[self.tasks[id.0].job.0].is_copy
-    }
-
-    /// A prefix delete or a flush has no hold-off. So it is made again once any copy that it missed has landed.
-    pub(super) fn sweep_twice(&mut self, id: TaskId, servers: Vec<RouteId>) {
-        let Task { job, route, command, .. } = self.tasks[id.0];
-        let first = self.add_task(job, route, command, Parent::Task { id, slot: 0 });
-        self.start_all(first, &servers, Verdict::Worst, false);
-        self.tasks[id.0].state = State::Sweeping(servers);
-    }
-
-    pub(super) fn await_copies(&mut self, id: TaskId) {
-        self.second_sweeps.push_back((self.now + Duration::from_secs(HOLD_OFF_SECONDS.into()), id));
-    }
-
-    pub fn next_sweep(&self) -> Duration {
-        self.second_sweeps.front().map_or(Duration::MAX, |&(time, _)| time)
-    }
-
-    pub fn start_due_sweeps(&mut self) {
-        while let Some((_, id)) = self.second_sweeps.pop_front_if(|(time, _)| *time <= self.now) {
-            if let State::Sweeping(servers) =
-                std::mem::replace(&mut self.tasks[id.0].state, State::Leaf)
-            {
-                self.start_all(id, &servers, Verdict::Worst, false);
-            }
-        }
+        self.purpose_of(id) == Purpose::WarmUpCopy
     }
 
     fn take_step(&mut self, id: TaskId, step: Step, route: RouteId, command: Command) {
@@ -145,7 +129,7 @@ impl<T> Tasks<T> {
             &Request { value: hit.value, ..Request::keyed(add, &key) },
             prefix_bytes,
         );
-        (self.jobs[job.0].is_warming_up, self.jobs[job.0].is_copy) = (true, true);
+        (self.jobs[job.0].is_warming_up, self.jobs[job.0].purpose) = (true, Purpose::WarmUpCopy);
         self.tasks[id.0].state = State::WarmingUp(Step::Adding);
         self.spawn(job, cold, add, Parent::Task { id, slot: 0 });
     }
@@ -161,9 +145,4 @@ impl<T> Tasks<T> {
 /// Such a command is kept back until any copy is made, or its lease would stand in the way.
 fn claims_a_miss(command: Command) -> bool {
     matches!(command, Command::LeaseGet | Command::Get(Fetch { create: Some(_), .. }))
-}
-
-fn is_current(hit: &Hit) -> bool {
-    let is_placeholder = (hit.was_won || hit.wins) && hit.value.is_empty();
-    !hit.is_outdated && !is_placeholder
 }

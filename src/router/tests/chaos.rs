@@ -1,11 +1,12 @@
-//! Servers flap, the file is reloaded and the router is killed, under load.
+//! One router, and any number of faults at once: servers flap and the router is killed, under load.
 
 use std::time::Duration;
 
 use rand::RngExt;
 use rand::seq::IndexedRandom;
 
-use super::world::{CORES, Condition, POLICY, TIMEOUT, World};
+use super::server::Condition;
+use super::world::{CORES, POLICY, TIMEOUT, World};
 
 const KEYS: usize = 6;
 const TICKS: usize = 15_000;
@@ -31,7 +32,7 @@ fn run(config: &str, seed: u64) -> usize {
     let mut world = World::with(config, POLICY, seed);
     let (mut histories, mut reads, mut hits) = ([History::default(); KEYS], Vec::<Read>::new(), 0);
     for _ in 0..TICKS {
-        let is_quiet = world.routers.iter().all(|router| router.is_idle());
+        let is_quiet = world.processes[0].routers.iter().all(|router| router.is_idle());
         match world.random.random_range(0..1500) {
             0..12 => {
                 let conditions = [
@@ -45,7 +46,7 @@ fn run(config: &str, seed: u64) -> usize {
                 world.server(host).condition = *conditions.choose(&mut world.random).unwrap();
             }
             12..15 => world.reload(config),
-            15..20 if is_quiet => world.restart(config, 1),
+            15..20 if is_quiet && !world.has_unread_write() => world.restart(config, 1),
             _ => {}
         }
         let (key, core) = (world.random.random_range(0..KEYS), world.random.random_range(0..CORES));
@@ -92,10 +93,7 @@ fn run(config: &str, seed: u64) -> usize {
         });
     }
     HOSTS.iter().for_each(|host| world.server(host).condition = Condition::Well);
-    world.run_until(|world| {
-        world.fleet.edition().distinct_servers().all(|server| server.report().is_up)
-            && world.answers.iter().all(Option::is_some)
-    });
+    world.run_until(|world| world.is_all_up() && world.answers.iter().all(Option::is_some));
     hits
 }
 

@@ -1,6 +1,7 @@
 use std::time::Duration;
 
-use super::world::{Condition, POLICY, TICK, TIMEOUT, World};
+use super::server::Condition;
+use super::world::{POLICY, TICK, TIMEOUT, World};
 use super::{ONE, WITH_GUTTER};
 use crate::router::{Count, Policy};
 
@@ -15,7 +16,7 @@ fn a_silent_server_gives_counted_misses_on_time_and_then_is_down_for_every_core(
     assert!(world.report("a").is_up);
     assert_eq!([world.get(0, "k"), world.get(0, "k")], [None, None]);
     assert!(!world.report("a").is_up);
-    assert_eq!(world.routers[0].tally.get(Count::FailedGets), 3);
+    assert_eq!(world.router(0).tally.get(Count::FailedGets), 3);
 
     let start = world.now;
     assert_eq!((world.get(1, "k"), world.now - start), (None, TICK));
@@ -53,16 +54,34 @@ fn a_setting_makes_a_failed_get_an_error() {
 }
 
 #[test]
-fn one_core_probes_ever_more_slowly_up_to_a_limit() {
+fn one_core_probes_four_or_five_times_a_second() {
     let mut world = World::new(ONE);
     world.server("a").condition = Condition::Dead;
     world.get(0, "k");
     world.run_for(Duration::from_secs(20));
-    let probes = &world.server("a").connected_at[1..];
-    let waits: Vec<_> = probes.windows(2).map(|pair| pair[1] - pair[0]).collect();
-    assert!(waits[..7].is_sorted() && waits[0] < 2 * POLICY.first_probe_delay, "{waits:?}");
-    let longest = POLICY.max_probe_delay..POLICY.max_probe_delay * 4 / 3;
-    assert!(waits[8..].iter().all(|wait| longest.contains(wait)), "{waits:?}");
+    assert!((80..=103).contains(&world.server("a").connected_at.len()));
+}
+
+#[test]
+fn a_router_that_starts_before_its_server_uses_it_at_once() {
+    let mut world = World::empty(0);
+    world.server("a").condition = Condition::Dead;
+    world.start(ONE, POLICY);
+    world.run_for(Duration::from_secs(5));
+    world.server("a").condition = Condition::Well;
+    assert_eq!(world.ask(0, "set k 0 0 1|v|"), "STORED|");
+}
+
+#[test]
+fn a_get_that_changes_the_time_of_its_item_is_spooled() {
+    for request in ["gat -1 k|", "gats 100 k|", "mg k T-1|"] {
+        let mut world = World::new(ONE);
+        world.ask(0, "set k 0 0 1|v|");
+        world.server("a").condition = Condition::Dead;
+        assert!(!world.ask(0, request).contains("ERROR"));
+        world.revive("a");
+        assert_eq!(world.get(0, "k"), None, "{request}");
+    }
 }
 
 #[test]
@@ -70,10 +89,10 @@ fn the_window_grows_with_replies_and_shrinks_on_a_timeout() {
     let mut world = World::new(ONE);
     let fill = |world: &mut World| {
         let first = world.answers.len();
-        while world.routers[0].has_room() {
+        while world.router(0).has_room() {
             world.submit(0, "get k|");
         }
-        world.run_until(|world| world.routers[0].is_idle());
+        world.run_until(|world| world.router(0).is_idle());
         world.answers.len() - first
     };
     assert_eq!([(); 3].map(|()| fill(&mut world)), [64, 65, 66]);
@@ -96,23 +115,18 @@ fn a_write_that_timed_out_cannot_arrive_after_the_delete_that_followed_it() {
 }
 
 #[test]
-fn the_gutter_caps_lifetimes_and_gets_deletes_for_as_long_as_it_may_hold_a_key() {
+fn the_gutter_caps_lifetimes_and_gets_every_delete() {
     let mut world = World::new(WITH_GUTTER);
     world.ask(0, "set k 0 0 3|old|");
     world.server("a").condition = Condition::Dead;
     assert_eq!(world.ask(0, "set k 0 0 3|new|"), "STORED|");
     assert_eq!(world.get(1, "k").as_deref(), Some("new"));
-    assert!(u64::from(world.server("g").items[&b"k"[..]].1) <= world.now.as_secs() + 3);
+    assert!(u64::from(world.server("g").items[&b"k"[..]].end) <= world.now.as_secs() + 3);
 
     world.revive("a");
     assert_eq!(world.get(1, "k"), None);
     world.ask(1, "delete k|");
     assert_eq!(world.value_on("g", "k"), None);
-
-    world.run_for(Duration::from_secs(15));
-    let replies = world.report("g").replies;
-    world.ask(1, "delete k|");
-    assert_eq!(world.report("g").replies, replies);
 }
 
 #[test]
@@ -121,13 +135,13 @@ fn a_reload_answers_what_is_in_flight_and_a_server_that_returns_still_gets_its_d
     world.ask(0, "set k 0 0 1|v|");
     let ticket = world.submit(0, "get k|");
     world.reload("pool.default.servers = ['b:1']");
-    assert_eq!((&world.answer(ticket)[..], world.get(0, "k")), ("VALUE k 0 1|v|", None));
+    assert_eq!(world.answer(ticket), "VALUE k 0 1|v|");
 
     world.reload(ONE);
     world.server("a").condition = Condition::Dead;
     world.ask(0, "delete k|");
     world.reload("pool.default.servers = ['b:1']");
-    world.run_for(Duration::from_secs(5));
+    world.finish_moves();
     world.reload(ONE);
     world.revive("a");
     assert_eq!(world.value_on("a", "k"), None);

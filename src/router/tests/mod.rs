@@ -2,7 +2,12 @@
 
 mod chaos;
 mod failure;
+mod fleet_chaos;
+mod moves;
+mod replicas;
 mod routes;
+mod server;
+mod several;
 mod spools;
 mod world;
 

@@ -2,8 +2,9 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::world::{Condition, POLICY, TIMEOUT, World, compile};
-use crate::router::{Origin, Policy};
+use super::server::Condition;
+use super::world::{POLICY, TIMEOUT, World};
+use crate::router::Policy;
 
 const COLD: &str = "
     region.east.cluster.warm.pool.default.servers = ['w:1']
@@ -17,23 +18,7 @@ fn over_three(kind: &str) -> World {
 }
 
 fn put(world: &mut World, host: &str, value: &str) {
-    world.server(host).items.insert("k".into(), (value.into(), u32::MAX));
-}
-
-#[test]
-fn each_client_keeps_to_one_replica_and_changes_reach_all() {
-    let mut world = World::new("pool.default = { servers = ['a:1', 'b:1'], replicated = true }");
-    put(&mut world, "a", "from a");
-    put(&mut world, "b", "from b");
-    assert_eq!(
-        [0, 1, 0, 1].map(|client| world.get(client, "k").unwrap()),
-        ["from a", "from b", "from a", "from b"]
-    );
-    world.server("a").condition = Condition::Dead;
-    assert_eq!(world.get(0, "k").unwrap(), "from b");
-    assert_eq!(world.ask(0, "set k 0 0 3|new|"), "STORED|");
-    world.revive("a");
-    assert_eq!(["a", "b"].map(|host| world.value_on(host, "k")), [None, Some("new".into())]);
+    world.server(host).put("k", value);
 }
 
 #[test]
@@ -52,7 +37,7 @@ fn the_handles_that_ask_all_differ_in_whom_they_wait_for() {
             answer.starts_with(reply) && (world.now - start >= TIMEOUT) == waits,
             "{kind}: {answer}"
         );
-        world.run_until(|world| world.routers[0].is_idle());
+        world.run_until(|world| world.router(0).is_idle());
         assert_eq!(
             (world.value_on("b", "k").as_deref(), world.report("c").spool_depth),
             (Some("v"), 1)
@@ -86,7 +71,7 @@ fn a_cold_miss_is_copied_with_its_remaining_time_until_a_reload_ends_that() {
     world.ask(0, "set /east/warm/other 0 0 1|v|");
     world.run_for(Duration::from_secs(40));
     assert_eq!(world.get(0, "k").as_deref(), Some("v"));
-    let [warm, cold] = ["w", "c"].map(|host| world.server(host).items[&b"k"[..]].1);
+    let [warm, cold] = ["w", "c"].map(|host| world.server(host).items[&b"k"[..]].end);
     assert!(warm.abs_diff(cold) <= 1);
     world.reload(COLD.rsplit_once('\n').unwrap().0);
     assert_eq!(world.get(0, "other"), None);
@@ -217,14 +202,33 @@ fn a_copy_that_lands_after_a_prefix_was_passed_on_goes_too() {
 #[test]
 fn a_client_that_owes_more_than_it_can_keep_leaves_the_server_to_its_routers() {
     let policy = Policy { max_spool_bytes: 1000, ..POLICY };
-    let mut world = World::with("pool.default.servers = ['s:1']", policy, 0);
-    let mut topology = compile("pool.default.servers = ['s:1']");
-    topology.send_writes_through(&["router:1".parse().unwrap()], TIMEOUT);
-    world.fleet.install(topology, Origin::default(), world.now);
+    let mut world = World::empty(0);
+    let config = "region.e.cluster.a = { routers = ['other:1'], pool.default.servers = ['s:1'] }";
+    world.start(config, Policy { is_in_client: true, ..policy });
     put(&mut world, "s", "kept");
     world.server("s").condition = Condition::Dead;
     (0..100).for_each(|number| drop(world.ask(0, &format!("delete other:{number}|"))));
     assert_eq!(world.report("s").spool_depth, 1, "it has overflowed");
     world.revive("s");
     assert!(world.value_on("s", "k").is_some());
+}
+
+#[test]
+fn a_server_in_both_clusters_gives_add_one_winner() {
+    let mut world =
+        World::new(&COLD.replace("'w:1'", "'w:1', 's:1'").replace("'c:1'", "'c:1', 's:1'"));
+    for key in 0..40 {
+        let replies = [0, 1].map(|core| world.ask(core, &format!("add k{key} 0 0 1|v|")));
+        assert_eq!(replies, ["STORED|", "NOT_STORED|"]);
+    }
+}
+
+#[test]
+fn a_get_that_expires_its_item_is_a_change_in_a_cold_cluster() {
+    for request in ["gat -1 k|", "mg k T-1|", "touch k -1|"] {
+        let mut world = World::new(COLD);
+        put(&mut world, "w", "old");
+        world.ask(0, request);
+        assert_eq!(world.get(1, "k"), None, "{request}");
+    }
 }

@@ -1,8 +1,10 @@
 use std::fs;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use super::ONE;
-use super::world::{Condition, POLICY, World};
+use super::server::Condition;
+use super::world::{POLICY, World};
 use crate::router::Policy;
 
 const KEYS: [&str; 4] = ["first", "prefix:1", "last", "kept"];
@@ -16,7 +18,7 @@ fn after_outage(policy: Policy, meddle: impl FnOnce(&World)) -> (World, PathBuf)
     let replies = ["delete first 2|", "delete-prefix prefix:|", "delete last|"]
         .map(|request| world.ask(0, request));
     assert_eq!(replies, ["NOT_FOUND|", "OK|", "NOT_FOUND|"]);
-    let path = world.spools.path().join("a:1.spool");
+    let path = world.processes[0].spools.path().join("a:1.spool");
     (world, path)
 }
 
@@ -68,7 +70,7 @@ fn damage_to_any_byte_has_the_server_flushed() {
 }
 
 #[test]
-fn so_does_a_reboot_an_overflow_or_a_failed_disk() {
+fn so_does_a_reboot_or_an_overflow() {
     let (mut world, _) = after_outage(POLICY, |_| {});
     world.restart(ONE, 2);
     assert_eq!(survivors(&mut world), [""; 0]);
@@ -76,8 +78,37 @@ fn so_does_a_reboot_an_overflow_or_a_failed_disk() {
     let (mut world, _) = after_outage(Policy { max_spool_bytes: 150, ..POLICY }, |_| {});
     world.restart(ONE, 1);
     assert_eq!(survivors(&mut world), [""; 0]);
+}
 
-    let (mut world, _) =
-        after_outage(POLICY, |world| fs::remove_dir_all(world.spools.path()).unwrap());
-    assert_eq!(survivors(&mut world), [""; 0]);
+#[test]
+fn a_router_whose_disk_has_failed_still_pays_from_memory() {
+    let remove = |world: &World| fs::remove_dir_all(world.processes[0].spools.path()).unwrap();
+    assert_eq!(survivors(&mut after_outage(POLICY, remove).0), ["kept"]);
+}
+
+#[test]
+fn a_stalled_disk_delays_only_the_delete_that_needs_it() {
+    let mut world =
+        World::new("families.x = 'x'\npool.default.servers = ['a:1']\npool.x.servers = ['b:1']");
+    world.server("a").condition = Condition::Dead;
+    world.processes[0].is_disk_stalled = true;
+    let delete = world.submit(0, "delete k|");
+    world.run_for(Duration::from_secs(3));
+    assert_eq!([world.ask(0, "set x 0 0 1|v|"), world.ask(0, "get k|")], ["STORED|", ""]);
+    assert_eq!(world.answers[delete], None);
+    world.processes[0].is_disk_stalled = false;
+    assert_eq!(world.answer(delete), "NOT_FOUND|");
+}
+
+#[test]
+fn debts_follow_a_server_however_the_file_spells_it() {
+    let (mut world, path) = after_outage(POLICY, |_| {});
+    world.dns.insert("name", vec!["a"]);
+    // The first release named a spool as the file did.
+    fs::rename(&path, path.with_file_name("name:1.spool")).unwrap();
+    world.restart("pool.default.servers = ['name:1']", 1);
+    world.dns.insert("alias", vec!["a"]);
+    world.restart("pool.default.servers = ['alias:1']", 1);
+    assert_eq!(survivors(&mut world), ["kept"]);
+    assert_eq!(fs::read_dir(path.parent().unwrap()).unwrap().count(), 2, "a lock and the pools");
 }

@@ -1,6 +1,6 @@
-//! Routers and servers in one process, in virtual time, with a seeded network.
+//! Routers, a client and servers in one process, in virtual time, with a seeded network.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,47 +8,46 @@ use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use tempfile::TempDir;
 
-use crate::protocol::{
-    Command, Hit, ItemLimit, Parser, Protocols, Reply, Request, StoreMode, encode,
-};
+use super::server::{Condition, Server};
+use crate::protocol::{Command, ItemLimit, Parser, Protocols, Request, encode};
 use crate::router::health::Report;
-use crate::router::{Action, Batch, Fleet, LinkId, Origin, Policy, Router, SpoolDirectory};
-use crate::topology::{Environment, Format, Timeouts, Topology};
+use crate::router::{
+    Action, Batch, Fleet, LinkId, Origin, Outcome, Policy, Router, SpoolDirectory, Stage,
+};
+use crate::topology::{Address, Environment, Format, Timeouts, Topology};
 
 pub const TICK: Duration = Duration::from_millis(2);
 pub const TIMEOUT: Duration = Duration::from_millis(100);
 pub const POLICY: Policy = Policy {
     timeouts_until_down: 3,
-    first_probe_delay: Duration::from_millis(100),
-    max_probe_delay: Duration::from_secs(2),
+    first_probe_delay: Duration::from_millis(500),
+    max_probe_delay: Duration::from_secs(10),
     hides_get_errors: true,
-    allows_flush: false,
+    allows_flush: true,
+    allows_prefix_deletes: true,
     max_window: 256,
     is_window_fixed: false,
     max_spool_bytes: 1 << 20,
     host_id: 7,
+    process_id: 0,
+    cores: CORES,
     is_in_client: false,
     uses_datagrams: false,
 };
+/// Of each process. Core `n` belongs to process `n / CORES`, which listens as `rPROCESS:1`.
 pub const CORES: usize = 2;
 
-/// A server keeps its items through all of these.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Condition {
-    #[default]
-    Well,
-    /// Its kernel takes connections and bytes.
-    Frozen,
-    Dead,
-}
+/// The answer to a request for which a client would return an error.
+pub const FAILED: &str = "FAILED|";
 
-#[derive(Default)]
-pub struct Server {
-    pub condition: Condition,
-    /// Each with the second of its end.
-    pub items: HashMap<Vec<u8>, (Vec<u8>, u32)>,
-    pub connected_at: Vec<Duration>,
-    hold_offs: HashMap<Vec<u8>, u32>,
+pub struct Process {
+    pub fleet: Arc<Fleet>,
+    /// Empty while it is stopped.
+    pub routers: Vec<Router<usize>>,
+    pub spools: TempDir,
+    pub is_disk_stalled: bool,
+    /// No bytes pass between it and this host.
+    pub cut_from: Option<String>,
 }
 
 struct Wire {
@@ -59,6 +58,8 @@ struct Wire {
     parser: Parser,
     input: Vec<u8>,
     output: Vec<u8>,
+    /// On a wire to a router, the tickets of the replies to come.
+    owed: VecDeque<usize>,
     /// A server may get to one connection long before another.
     served_from: Duration,
 }
@@ -66,27 +67,29 @@ struct Wire {
 pub struct World {
     pub now: Duration,
     pub random: SmallRng,
-    pub fleet: Arc<Fleet>,
-    pub routers: Vec<Router<usize>>,
+    pub processes: Vec<Process>,
     /// By ticket. `|` stands for CRLF.
     pub answers: Vec<Option<String>>,
-    pub spools: TempDir,
     /// The replies to this core are delayed.
     pub held_core: Option<usize>,
+    /// After a freeze, a server may leave a connection alone for this many ticks.
+    pub max_lateness: u32,
+    /// A host that is not here stands for itself.
+    pub dns: BTreeMap<&'static str, Vec<&'static str>>,
     servers: BTreeMap<String, Server>,
     wires: Vec<Wire>,
+    /// By ticket, those that a test has submitted and that have no answer yet.
+    requests: BTreeMap<usize, String>,
 }
 
 fn parser() -> Parser {
     Parser::new(Protocols::Text, ItemLimit { bytes: 1 << 20 })
 }
 
-pub fn compile(config: &str) -> Topology {
-    let format = if config.starts_with('{') { Format::Mcrouter } else { Format::Deployment };
+fn environment(config: &str) -> Environment {
     let timeouts = Timeouts { default: TIMEOUT, ..Timeouts::default() };
     let home = config.contains("cluster.cold").then(|| "east/cold".parse().unwrap());
-    let environment = Environment { timeouts, home, ..Environment::default() };
-    Topology::compile(config, format, &environment, &mut |_| Vec::new()).unwrap()
+    Environment { timeouts, home, ..Environment::default() }
 }
 
 impl World {
@@ -95,38 +98,96 @@ impl World {
     }
 
     pub fn with(config: &str, policy: Policy, seed: u64) -> Self {
-        let mut world = Self {
-            now: Duration::from_secs(1_800_000_000),
-            random: SmallRng::seed_from_u64(seed),
-            fleet: Arc::new(Fleet::new(policy, compile(config), Origin::default())),
-            routers: Vec::new(),
-            answers: Vec::new(),
-            spools: TempDir::new().unwrap(),
-            held_core: None,
-            servers: BTreeMap::new(),
-            wires: Vec::new(),
-        };
-        world.restart(config, 1);
+        let mut world = Self::empty(seed);
+        world.start(config, policy);
         world
     }
 
-    /// As after `kill -9`. Another `boot` stands for a reboot.
-    pub fn restart(&mut self, config: &str, boot: u64) {
-        self.wires.iter_mut().for_each(|wire| wire.link = None);
-        self.routers.clear();
-        self.fleet = Arc::new(Fleet::new(self.fleet.policy, compile(config), Origin::default()));
-        self.fleet.inherit(
-            SpoolDirectory::open(self.spools.path(), boot, &Default::default()).unwrap(),
-            self.now,
-        );
-        self.routers
-            .extend((0..CORES).map(|_| Router::new(Arc::clone(&self.fleet), Arc::default())));
+    pub fn empty(seed: u64) -> Self {
+        Self {
+            now: Duration::from_secs(1_800_000_000),
+            random: SmallRng::seed_from_u64(seed),
+            processes: Vec::new(),
+            answers: Vec::new(),
+            held_core: None,
+            max_lateness: 200,
+            dns: BTreeMap::new(),
+            servers: BTreeMap::new(),
+            wires: Vec::new(),
+            requests: BTreeMap::new(),
+        }
+    }
+
+    /// Returns the number of the new process.
+    pub fn start(&mut self, config: &str, policy: Policy) -> usize {
+        let fleet = Arc::new(Fleet::new(
+            policy,
+            self.compile(config, policy.is_in_client),
+            Origin::default(),
+        ));
+        let (routers, spools) = (Vec::new(), TempDir::new().unwrap());
+        let (is_disk_stalled, cut_from) = (false, None);
+        self.processes.push(Process { fleet, routers, spools, is_disk_stalled, cut_from });
+        self.restart_process(self.processes.len() - 1, config, 1);
+        self.processes.len() - 1
+    }
+
+    /// As by `kill -9`.
+    pub fn stop(&mut self, number: usize) {
+        self.wires.iter_mut().filter(|it| it.core / CORES == number).for_each(|it| it.link = None);
+        let policy = self.processes[number].fleet.policy;
+        let unused = self.compile("pool.default.servers = ['none:1']", false);
+        let process = &mut self.processes[number];
+        process.routers.clear();
+        process.fleet = Arc::new(Fleet::new(policy, unused, Origin::default()));
+    }
+
+    /// Another `boot` stands for a reboot.
+    pub fn restart_process(&mut self, number: usize, config: &str, boot: u64) {
+        self.stop(number);
+        let topology = self.compile(config, self.processes[number].fleet.policy.is_in_client);
+        let process = &mut self.processes[number];
+        let policy = Policy { process_id: self.random.random(), ..process.fleet.policy };
+        process.fleet = Arc::new(Fleet::new(policy, topology, Origin::default()));
+        if !process.fleet.policy.is_in_client {
+            let spools = SpoolDirectory::open(process.spools.path(), boot, &Default::default());
+            process.fleet.inherit(spools.unwrap(), &environment(config), false);
+        }
+        process
+            .routers
+            .extend((0..CORES).map(|_| Router::new(Arc::clone(&process.fleet), Arc::default())));
         self.tick();
     }
 
+    pub fn restart(&mut self, config: &str, boot: u64) {
+        self.restart_process(0, config, boot);
+    }
+
+    pub fn reload_process(&mut self, number: usize, config: &str) {
+        let process = &self.processes[number];
+        process
+            .fleet
+            .install(self.compile(config, process.fleet.policy.is_in_client), Origin::default());
+    }
+
     pub fn reload(&mut self, config: &str) {
-        self.fleet.install(compile(config), Origin::default(), self.now);
+        self.reload_process(0, config);
         self.tick();
+    }
+
+    pub fn stage(&self, number: usize) -> Stage {
+        self.processes[number].fleet.edition().stage()
+    }
+
+    #[track_caller]
+    pub fn finish_moves(&mut self) {
+        self.run_until(|world| {
+            (0..world.processes.len()).all(|it| world.stage(it) == Stage::Settled)
+        });
+    }
+
+    pub fn router(&mut self, core: usize) -> &mut Router<usize> {
+        &mut self.processes[core / CORES].routers[core % CORES]
     }
 
     pub fn server(&mut self, host: &str) -> &mut Server {
@@ -134,23 +195,33 @@ impl World {
     }
 
     pub fn value_on(&mut self, host: &str, key: &str) -> Option<String> {
-        let item = self.server(host).items.get(key.as_bytes());
-        item.map(|(value, _)| String::from_utf8(value.clone()).unwrap())
+        let now = self.now.as_secs() as u32;
+        let item = self.server(host).items.get(key.as_bytes()).filter(|item| item.end > now);
+        item.map(|item| String::from_utf8(item.value.clone()).unwrap())
     }
 
+    /// As the first process sees it.
     pub fn report(&self, host: &str) -> Report {
-        let edition = self.fleet.edition();
-        let mut servers = edition.distinct_servers();
-        servers.find(|server| server.address.to_string() == format!("{host}:1")).unwrap().report()
+        let edition = self.processes[0].fleet.edition();
+        let mut servers = edition.statuses().into_iter();
+        servers.find(|server| server.address.to_string() == format!("{host}:1")).unwrap().report
+    }
+
+    /// A write that a killed router has left with a frozen server is only waited for, not drained.
+    pub fn has_unread_write(&self) -> bool {
+        self.wires.iter().any(|wire| wire.input.windows(4).any(|word| word == b"set "))
+    }
+
+    pub fn is_all_up(&self) -> bool {
+        let mut running = self.processes.iter().filter(|process| !process.routers.is_empty());
+        running.all(|it| it.fleet.edition().statuses().iter().all(|server| server.report.is_up))
     }
 
     /// Returns its ticket. The core's number also stands for the client.
     pub fn submit(&mut self, core: usize, request: &str) -> usize {
-        let (bytes, ticket) = (request.replace('|', "\r\n"), self.answers.len());
-        let request = parser().next_request(&mut bytes.as_bytes()).unwrap();
-        self.routers[core].submit(ticket, core as u64, &request);
-        self.answers.push(None);
-        ticket
+        let bytes = request.replace('|', "\r\n");
+        self.requests.insert(self.answers.len(), bytes.clone());
+        self.submit_request(core, &parser().next_request(&mut bytes.as_bytes()).unwrap())
     }
 
     pub fn answer(&mut self, ticket: usize) -> String {
@@ -169,7 +240,9 @@ impl World {
 
     pub fn run_for(&mut self, time: Duration) {
         let end = self.now + time;
-        self.run_until(|world| world.now >= end);
+        while self.now < end {
+            self.tick();
+        }
     }
 
     #[track_caller]
@@ -188,22 +261,67 @@ impl World {
 
     pub fn tick(&mut self) {
         self.now += TICK;
-        self.routers.iter_mut().for_each(|router| router.begin_turn(self.now));
+        for process in &mut self.processes {
+            process.routers.iter_mut().for_each(|router| router.begin_turn(self.now));
+        }
         let mut wires = std::mem::take(&mut self.wires);
         wires.retain_mut(|wire| self.serve(wire));
         self.wires = wires;
-        for core in 0..CORES {
-            let (router, batch) = (&mut self.routers[core], &mut Batch::default());
+        for core in 0..CORES * self.processes.len() {
+            let process = &mut self.processes[core / CORES];
+            let Some(router) = process.routers.get_mut(core % CORES) else { continue };
+            if !process.is_disk_stalled {
+                process.fleet.spools.write();
+                if !process.fleet.has_recorded_history() {
+                    process.fleet.record_history();
+                }
+            }
+            let batch = &mut Batch::default();
             router.advance();
             router.take_answers(batch);
-            batch.drain(|answer| {
-                let text = String::from_utf8_lossy(answer.reply).replace("\r\n", "|");
-                assert_eq!(self.answers[answer.ticket].replace(text), None, "answered twice");
-            });
-            while let Some(action) = self.routers[core].poll_action() {
+            let mut replies = Vec::new();
+            batch.drain(|answer| replies.push((answer.ticket, answer.reply.to_vec())));
+            for (ticket, outcome) in router.take_outcomes() {
+                let request = parser().next_request(&mut self.requests[&ticket].as_bytes());
+                let mut reply = Vec::new();
+                match outcome.get() {
+                    Outcome { fault: Some(_), .. } => reply.extend(FAILED.bytes()),
+                    outcome => encode(&request.unwrap(), &outcome.reply, &mut reply),
+                }
+                replies.push((ticket, reply));
+            }
+            for (ticket, reply) in replies {
+                let text = String::from_utf8_lossy(&reply).replace("\r\n", "|");
+                assert_eq!(self.answers[ticket].replace(text), None, "answered twice");
+                self.requests.remove(&ticket);
+            }
+            while let Some(action) = self.router(core).poll_action() {
                 self.act(core, action);
             }
         }
+    }
+
+    fn compile(&self, config: &str, is_client: bool) -> Topology {
+        let format = if config.starts_with('{') { Format::Mcrouter } else { Format::Deployment };
+        let resolve = &mut |name: &Address| {
+            let hosts = name.host_name().and_then(|name| self.dns.get(name)).into_iter().flatten();
+            hosts.map(|host| format!("{host}:1").parse().unwrap()).collect()
+        };
+        let mut topology =
+            Topology::compile(config, format, &environment(config), resolve).unwrap();
+        if is_client {
+            topology.send_writes_through(&topology.home.routers.clone(), 40 * TIMEOUT, resolve);
+        } else {
+            topology.add_peers(resolve);
+        }
+        topology
+    }
+
+    fn submit_request(&mut self, core: usize, request: &Request) -> usize {
+        let ticket = self.answers.len();
+        self.answers.push(None);
+        self.router(core).submit(ticket, core as u64, request);
+        ticket
     }
 
     fn act(&mut self, core: usize, action: Action) {
@@ -214,23 +332,25 @@ impl World {
         let wire = self.wires.iter_mut().find(|wire| (wire.core, wire.link) == (core, Some(link)));
         match (action, wire) {
             (Action::Connect(_, address), None) => {
-                let (host, now) = (address.to_string().replace(":1", ""), self.now);
-                self.server(&host).connected_at.push(now);
-                let (link, parser) = (Some(link), parser());
+                let (host, served_from) = (address.to_string().replace(":1", ""), self.now);
+                self.server(&host).connected_at.push(served_from);
+                let (link, parser, (input, output, owed)) =
+                    (Some(link), parser(), Default::default());
                 self.wires.push(Wire {
                     core,
                     link,
                     host,
                     parser,
-                    input: Vec::new(),
-                    output: Vec::new(),
-                    served_from: now,
+                    input,
+                    output,
+                    owed,
+                    served_from,
                 });
             }
             (Action::Connect(..), Some(_)) => panic!("a link's number is in use"),
             (Action::Send(_, bytes), Some(wire)) => {
                 wire.input.extend(&bytes);
-                self.routers[core].on_sent(link, bytes);
+                self.router(core).on_sent(link, bytes);
             }
             (Action::Close(_), Some(wire)) => wire.link = None,
             _ => {}
@@ -239,21 +359,47 @@ impl World {
 
     /// Returns whether the wire is still there.
     fn serve(&mut self, wire: &mut Wire) -> bool {
-        let server = self.servers.get_mut(&wire.host).unwrap();
-        let mut is_open = server.condition != Condition::Dead;
-        if server.condition == Condition::Frozen {
-            wire.served_from = self.now + TICK * self.random.random_range(0..200);
+        if self.processes[wire.core / CORES].cut_from.as_ref() == Some(&wire.host) {
+            return wire.link.is_some();
+        }
+        let router = wire.host.strip_prefix('r').and_then(|number| number.parse::<usize>().ok());
+        let condition = match router {
+            Some(number) if self.processes.get(number).is_none_or(|it| it.routers.is_empty()) => {
+                Condition::Dead
+            }
+            _ => self.servers[&wire.host].condition,
+        };
+        let mut is_open = condition != Condition::Dead;
+        if condition == Condition::Frozen {
+            wire.served_from = self.now + TICK * self.random.random_range(0..self.max_lateness);
             return true;
         }
-        if is_open && (self.now < wire.served_from || self.random.random_bool(0.3)) {
+        let is_idle = wire.input.is_empty() && wire.output.is_empty() && wire.owed.is_empty();
+        if is_open
+            && (self.now < wire.served_from
+                || (is_idle && wire.link.is_some())
+                || self.random.random_bool(0.3))
+        {
             return true;
         }
         let mut rest = &wire.input[..];
         while is_open && let Some(request) = wire.parser.next_request(&mut rest) {
-            is_open = request.command != Command::Quit;
-            server.execute(&request, self.now.as_secs() as u32, &mut wire.output);
+            match router {
+                _ if request.command == Command::Quit => is_open = false,
+                Some(number) if !matches!(request.command, Command::Stats(_)) => {
+                    wire.owed.push_back(self.submit_to_router(number, &request));
+                }
+                _ => self.servers.get_mut(&wire.host).unwrap().execute(
+                    &request,
+                    self.now.as_secs() as u32,
+                    &mut wire.output,
+                ),
+            }
         }
         wire.input.drain(..wire.input.len() - rest.len());
+        while let Some(ticket) = wire.owed.pop_front_if(|ticket| self.answers[*ticket].is_some()) {
+            wire.output.extend(self.answers[ticket].as_ref().unwrap().replace('|', "\r\n").bytes());
+        }
         let Some(link) = wire.link else { return false };
         if is_open && self.held_core == Some(wire.core) {
             return true;
@@ -261,46 +407,19 @@ impl World {
         let output = std::mem::take(&mut wire.output);
         let (first, second) = output.split_at(self.random.random_range(0..=output.len()));
         for piece in [first, second].into_iter().filter(|piece| !piece.is_empty()) {
-            self.routers[wire.core].on_received(link, piece);
+            self.router(wire.core).on_received(link, piece);
         }
         if !is_open {
-            self.routers[wire.core].on_ended(link, "closed");
+            self.router(wire.core).on_ended(link, "closed");
         }
         is_open
     }
-}
 
-impl Server {
-    fn execute(&mut self, request: &Request, now: u32, out: &mut Vec<u8>) {
-        self.items.retain(|_, (_, end)| *end > now);
-        let key = request.key;
-        let is_taken =
-            self.items.contains_key(key) || self.hold_offs.get(key).is_some_and(|&end| end >= now);
-        let reply = match request.command {
-            Command::Stats(_) => return out.extend(b"STAT lookaside_version 0\r\nEND\r\n"),
-            Command::Quit => return,
-            Command::Get(_) => self.items.get(key).map_or(Reply::Miss, |(value, end)| {
-                let ttl = (*end < u32::MAX).then(|| end - now);
-                Reply::Hit(Hit { value, ttl, earlier_ttl: ttl, ..Hit::default() })
-            }),
-            Command::EndOfGet => Reply::End,
-            Command::Store(store) if store.mode == StoreMode::Add && is_taken => Reply::NotStored,
-            Command::Store(store) => {
-                self.items.insert(key.into(), (request.value.into(), store.exptime.deadline(now)));
-                Reply::Stored { cas: 0, value_bytes: 0 }
-            }
-            Command::Delete(delete) => {
-                if delete.hold_off_seconds > 0 {
-                    self.hold_offs.insert(key.into(), now + delete.hold_off_seconds);
-                }
-                self.items.remove(key).map_or(Reply::NotFound, |_| Reply::Deleted)
-            }
-            Command::FlushAll(_) | Command::DeletePrefix => {
-                self.items.retain(|key, _| !key.starts_with(request.value));
-                Reply::Ok
-            }
-            command => panic!("{command:?} is not modelled"),
-        };
-        encode(request, &reply, out);
+    fn submit_to_router(&mut self, number: usize, request: &Request) -> usize {
+        if request.command == Command::EndOfGet {
+            self.answers.push(Some("END|".into()));
+            return self.answers.len() - 1;
+        }
+        self.submit_request(number * CORES, request)
     }
 }

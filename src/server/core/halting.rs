@@ -30,6 +30,7 @@ impl Core {
                 None => self.acceptor.on_accepted(socket),
             }
         }
+        self.context.router.iter_mut().for_each(|router| router.pause_moves(false));
         (self.phase, self.datagrams.is_halting, self.busy) = (Phase::Serving, false, true);
         Ok(())
     }
@@ -39,6 +40,7 @@ impl Core {
         (self.phase, self.datagrams.is_halting) = (Phase::Halting, true);
         self.latecomers = self.acceptor.halt(driver);
         self.connections.halt(driver);
+        self.context.router.iter_mut().for_each(|router| router.pause_moves(true));
     }
 
     /// Those that the acceptor posted before it halted are admitted again later.

@@ -79,12 +79,13 @@ impl Following {
             }
         });
         let with_topology = Arc::new(|visit: &mut dyn FnMut(&Topology)| {
-            shared.routing.iter().for_each(|routing| visit(&routing.fleet.edition().topology));
+            let edition = shared.routing.as_ref().map(|routing| routing.fleet.edition());
+            edition.iter().flat_map(|edition| edition.topologies()).for_each(visit);
         });
         let is_down = Arc::new(|address: &Address| {
             let edition = shared.routing.as_ref().map(|routing| routing.fleet.edition());
-            let mut servers = edition.iter().flat_map(|edition| &edition.servers);
-            servers.any(|server| server.address == *address && !server.report().is_up)
+            let mut servers = edition.iter().flat_map(|edition| edition.statuses());
+            servers.any(|server| server.address == address && !server.report.is_up)
         });
         if let Err(error) = self.pipeline.start(Access { connect, with_topology, is_down }) {
             tracing::error!("stopping, because the pipeline cannot start: {error}");

@@ -54,7 +54,7 @@ fn of_cores(cores: &[PerCore], families: &mut Families) {
 
 fn of_router(routing: &Routing, families: &mut Families) {
     let edition = routing.fleet.edition();
-    let servers: Vec<_> = edition.distinct_servers().map(|it| (&it.address, it.report())).collect();
+    let servers: Vec<_> = edition.statuses().into_iter().map(|it| (it.name, it.report)).collect();
     let mut add = |name, help, figure: fn(&Report) -> f64| {
         let figures = servers.iter().map(|(address, report)| (address, figure(report)));
         families.add_by("server", name, help, figures);

@@ -24,8 +24,9 @@ pub fn readiness(shared: &Shared) -> Verdict {
     health(shared)?;
     if let Some(routing) = &shared.routing {
         let edition = routing.fleet.edition();
-        let is_any_up = edition.distinct_servers().any(|it| it.report().is_up);
-        unless(!is_any_up && !edition.servers.is_empty(), "all servers are down")?;
+        let servers = edition.statuses();
+        let is_any_up = servers.iter().any(|server| server.report.is_up);
+        unless(!is_any_up && !servers.is_empty(), "all servers are down")?;
     }
     // By default lag costs only some keys, and the others are still worth serving.
     let has_own_limit = shared.following.as_ref().is_some_and(Following::has_own_max_lag);

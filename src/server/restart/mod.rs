@@ -24,6 +24,7 @@ use super::error::StartError;
 use super::options::RestartOptions;
 use super::prefault;
 use super::process::give_to;
+use super::shared::Start;
 use super::sockets::{self, Sockets, patiently};
 use crate::directory::Lineage;
 use crate::store::{Circumstances, Config, Owner, SavedHeader, Store};
@@ -137,9 +138,11 @@ impl Restart {
             }
             None => None,
         };
-        if clients.is_none() {
-            if !self.is_new {
-                self.bridge_gap(store)?;
+        if clients.is_some() {
+            crew.shared.start.get_or_init(|| Start::Takeover);
+        } else {
+            if !self.is_new && self.bridge_gap(store)? {
+                crew.shared.start.get_or_init(|| Start::Restart);
             }
             store.set_owner(own_id());
             self.file.lock(Lock::Shared).map_err(self.file.failed_to("locked"))?;
@@ -176,7 +179,8 @@ impl Restart {
         }
     }
 
-    fn bridge_gap(&self, store: &Store) -> Result<(), StartError> {
+    /// Returns whether all items are kept.
+    fn bridge_gap(&self, store: &Store) -> Result<bool, StartError> {
         let (path, Some(saved)) = (&self.file.path, self.file.header()?) else {
             return Err(self.file.problem("was emptied by another program"));
         };
@@ -191,7 +195,7 @@ impl Restart {
             tracing::warn!(
                 "starting cold: {path:?} was not served for {time}, and --max-downtime is {limit:?}"
             );
-            return Ok(());
+            return Ok(false);
         };
         let emptied = store.recover(self.clock.now());
         if saved.owner() != Owner::NOBODY {
@@ -204,7 +208,7 @@ impl Restart {
             "attached {path:?} with {} items, after {downtime:.1?}",
             store.usage().items
         );
-        Ok(())
+        Ok(emptied == 0)
     }
 }
 

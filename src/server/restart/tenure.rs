@@ -13,8 +13,8 @@ use super::channel::{Channel, Hello, Offer, Ready, VERSION, Welcome};
 use super::file::MemoryFile;
 use super::own_id;
 use crate::server::crew::{Clients, Crew};
-use crate::server::daemon;
 use crate::server::sockets::Sockets;
+use crate::server::{daemon, logging};
 use crate::store::Owner;
 
 /// The cores serve meanwhile. A successor may be locking a large cache in memory.
@@ -116,6 +116,7 @@ impl Tenure {
         hand_over(&helm.crew, &mut channel)?;
         daemon::report_successor(pid);
         tracing::info!("handed over to process {pid}");
+        logging::flush();
         // The files and sockets are the successor's now, so nothing may clean them up.
         process::exit(0)
     }

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::mem;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use slab::Slab;
@@ -127,7 +128,10 @@ impl Links {
     ) -> io::Result<End> {
         let tls = routing.begin_tls(address)?;
         let address = match address {
-            Address::Tcp { host, port } => routing.socket_address(host, *port)?,
+            Address::Tcp { host, port } => {
+                let ip = host.parse().map_err(|_| io::Error::other("its name has no address"))?;
+                SocketAddr::new(ip, *port).into()
+            }
             Address::Unix(path) => SockAddr::unix(path)?,
             Address::Local => {
                 let client = Client::Local(self.locals.vacant_key());

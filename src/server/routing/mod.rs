@@ -3,34 +3,43 @@
 mod links;
 pub mod options;
 pub mod pass;
-mod reload;
-mod source;
 
-use std::collections::HashMap;
-use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::path::{self, Path};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::{io, thread};
 
 use parking_lot::{Mutex, RwLock};
 use rustls::ClientConnection;
-use socket2::SockAddr;
 
 use super::clock;
 use super::error::StartError;
+use super::following::plan;
 use super::settings::Settings;
 use super::sockets::patiently;
 use crate::directory::Lineage;
-use crate::names::Names;
+use crate::net::{Reloader, Source};
 use crate::router::{Fleet, Router, SpoolDirectory, Tally};
-use crate::store::{Moment, ShardId};
-use crate::topology::{Address, Topology, stable_hash};
+use crate::store::ShardId;
+use crate::topology::{Address, Environment, Topology, stable_hash};
 use crate::wire::Wire;
 pub use links::Links;
+use options::RoutingOptions;
 use pass::Pass;
-pub use reload::Reloader;
-pub use source::Source;
+
+/// `None` if the process is no router.
+pub fn load(options: &RoutingOptions) -> Result<Option<(Reloader, Topology)>, StartError> {
+    let load = |argument| {
+        let (source, schedule) = (Source::new(argument), options.schedule());
+        Reloader::load(source, options.environment(), schedule, |topology, resolve| {
+            topology.add_peers(resolve);
+            plan::check(&topology.invalidation)
+        })
+    };
+    options.config.as_deref().map(load).transpose().map_err(StartError::Config)
+}
 
 /// What the cores of a router share.
 pub struct Routing {
@@ -38,8 +47,8 @@ pub struct Routing {
     /// By core.
     pub tallies: Box<[Arc<Tally>]>,
     pub config_failures: AtomicU64,
-    /// The address in use for each host name.
-    hosts: RwLock<HashMap<String, IpAddr>>,
+    /// Of the replies that clients have not read, beyond what each may always have.
+    pub unread_bytes: AtomicUsize,
     pass: RwLock<Pass>,
     /// Until the cores first start.
     unread_spools: Mutex<Option<SpoolDirectory>>,
@@ -62,25 +71,49 @@ impl Routing {
             .routing
             .spool_directory()
             .map(|path| open(path).map_err(StartError::directory("--async-dir", path)));
-        let origin = reloader.document.origin.clone();
+        let process_id = getrandom::u64().map_err(StartError::system("get a random number"))?;
+        let policy = settings.routing.policy(process_id, settings.cores, settings.allows.flush);
         let routing = Self {
-            fleet: Arc::new(Fleet::new(settings.routing.policy(), topology, origin)),
+            fleet: Arc::new(Fleet::new(policy, topology, reloader.origin().clone())),
             tallies: (0..settings.cores).map(|_| Arc::default()).collect(),
             config_failures: 0.into(),
-            hosts: RwLock::default(),
+            unread_bytes: 0.into(),
             pass: RwLock::new(pass.clone()),
             unread_spools: Mutex::new(spools.transpose()?),
         };
         routing.set_pass(pass);
-        routing.learn_addresses(&reloader.names);
+        let spools = Arc::clone(&routing.fleet.spools);
+        let write = move || {
+            loop {
+                spools.await_work();
+                spools.write();
+            }
+        };
+        let spawned = thread::Builder::new().name("spools".into()).spawn(write);
+        spawned.map_err(StartError::system("start a thread"))?;
         Ok(routing)
     }
 
     /// Call this once any predecessor has stopped, and before a core starts.
-    pub fn read_spools(&self, now: Moment) {
+    pub fn read_spools(&self, environment: &Environment, is_takeover: bool) {
         if let Some(spools) = self.unread_spools.lock().take() {
-            self.fleet.inherit(spools, now.into());
+            self.fleet.inherit(spools, environment, is_takeover);
         }
+    }
+
+    /// Call this once the cores have halted, so that the files are ready for a successor.
+    pub fn finish_writing(&self) {
+        self.fleet.spools.write();
+        self.fleet.record_history();
+    }
+
+    /// Returns a topology to install, if there is a new one.
+    pub fn poll(&self, reloader: &mut Reloader, is_asked: bool) -> Option<Topology> {
+        reloader.poll(is_asked).unwrap_or_else(|cause| {
+            tracing::error!("keeping the configuration as it is: {cause}");
+            self.config_failures.fetch_add(1, Relaxed);
+            None
+        })
     }
 
     pub fn router<T>(&self, core: ShardId) -> Router<T> {
@@ -88,7 +121,7 @@ impl Routing {
     }
 
     pub fn uses_own_store(&self) -> bool {
-        self.fleet.edition().distinct_servers().any(|server| server.address == Address::Local)
+        self.fleet.edition().statuses().iter().any(|server| *server.address == Address::Local)
     }
 
     /// The same for all connections of one host, so that it keeps to one replica.
@@ -113,25 +146,6 @@ impl Routing {
     }
 
     fn begin_tls(&self, address: &Address) -> io::Result<Option<ClientConnection>> {
-        self.pass.read().begin_tls(self.fleet.edition().topology.encryption.name_for(address))
-    }
-
-    fn socket_address(&self, host: &str, port: u16) -> io::Result<SockAddr> {
-        let ip = host.parse().ok().or_else(|| self.hosts.read().get(host).copied());
-        let ip = ip.ok_or_else(|| io::Error::other("its name has no address"))?;
-        Ok(SocketAddr::new(ip, port).into())
-    }
-
-    /// A name keeps its address for as long as that is among the answers.
-    fn learn_addresses(&self, names: &Names) {
-        for name in names.all() {
-            let (answers, old) = (names.of(name), self.hosts.read().get(name).copied());
-            if let Some(&new) =
-                answers.first().filter(|_| old.is_none_or(|old| !answers.contains(&old)))
-            {
-                self.hosts.write().insert(name.clone(), new);
-                old.inspect(|_| self.fleet.note_move(name));
-            }
-        }
+        self.pass.read().begin_tls(self.fleet.edition().tls_name(address))
     }
 }

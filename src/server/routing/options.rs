@@ -7,6 +7,7 @@ use std::time::Duration;
 use clap::builder::TypedValueParser;
 use clap::{Args, ValueEnum, value_parser};
 
+use crate::net::Schedule;
 use crate::router::Policy;
 use crate::server::options::{duration, megabytes};
 use crate::topology::{Cluster, Environment, MAX_TIMEOUT, Timeouts, stable_hash};
@@ -52,19 +53,19 @@ pub struct RoutingOptions {
     #[arg(long, value_name = "COUNT", default_value = "3", value_parser = value_parser!(u32).range(1..))]
     timeouts_until_tko: u32,
 
-    /// The first wait between probes of a server that is down
+    /// The wait between probes of a server that is down, if that is under 200
     #[arg(long, value_name = "MS", default_value = "500", value_parser = milliseconds(1))]
     probe_timeout_initial: Duration,
 
-    /// The longest wait between probes
+    /// The wait between probes of a server that refuses its deletes
     #[arg(long, value_name = "MS", default_value = "10000", value_parser = milliseconds(1))]
     probe_timeout_max: Duration,
 
-    /// Where to keep the deletes that servers have missed; one router to a directory
+    /// Where to keep the deletes that servers have missed, and the pools in use; one router to a directory
     #[arg(long, value_name = "DIRECTORY", default_value = "/var/spool/lookaside")]
     async_dir: PathBuf,
 
-    /// Keep those deletes only in memory, and lose them with the process
+    /// Keep those only in memory, and lose them with the process
     #[arg(long)]
     asynclog_disable: bool,
 
@@ -72,8 +73,8 @@ pub struct RoutingOptions {
     #[arg(long, value_name = "MB", default_value = "64", value_parser = megabytes)]
     spool_limit: u64,
 
-    /// Most requests that one core has in flight
-    #[arg(long, value_name = "COUNT", default_value = "4096", value_parser = value_parser!(u32).range(1..=1_000_000))]
+    /// With this many requests in flight on a core, each client may have only 128
+    #[arg(long, value_name = "COUNT", default_value = "65536", value_parser = value_parser!(u32).range(1..=1_000_000))]
     max_window: u32,
 
     /// Pass flush_all on to every server
@@ -148,15 +149,26 @@ impl RoutingOptions {
         }
     }
 
-    pub fn policy(&self) -> Policy {
+    pub fn schedule(&self) -> Schedule {
+        Schedule {
+            watches_file: !self.disable_reload_configs,
+            poll_period: self.file_observer_poll_period_ms,
+            dns_interval: self.dns_interval,
+        }
+    }
+
+    pub fn policy(&self, process_id: u64, cores: usize, allows_prefix_deletes: bool) -> Policy {
         Policy {
+            process_id,
+            cores,
+            allows_prefix_deletes,
             timeouts_until_down: self.timeouts_until_tko,
             first_probe_delay: self.probe_timeout_initial,
             max_probe_delay: self.probe_timeout_max.max(self.probe_timeout_initial),
             hides_get_errors: !self.disable_miss_on_get_errors,
             allows_flush: self.enable_flush_cmd,
             max_window: self.max_window as usize,
-            is_window_fixed: false,
+            is_window_fixed: true,
             max_spool_bytes: (self.spool_limit as usize).saturating_mul(1 << 20),
             host_id: host_id(),
             is_in_client: false,

@@ -46,6 +46,7 @@ impl Session {
 
     /// It must await no other core.
     pub fn into_conversation(mut self, context: &mut Context) -> Conversation {
+        self.give_up_unread(context);
         let mut output = self.replies.take_ready(&mut context.buffers).unwrap_or_default();
         if let Some(subscription) = &self.subscription {
             subscription.take_lines(&mut output);

@@ -1,46 +1,90 @@
 //! In a router, requests go to `crate::router` in place of the store.
 
+use std::collections::HashMap;
+
+use super::unread::Unread;
 use super::{Context, Pause, Session};
 use crate::protocol::{Command, Failure, Form, Reply, Request, Store, encode};
 use crate::router::{Answer, Leases, Order};
 use crate::server::mail::{Client, Ticket};
-use crate::server::replies::{Holds, Part};
+use crate::server::replies::{Holds, Part, Routed};
+use crate::server::shared::Shared;
+use crate::store::KeyHash;
 
-/// However small its replies have been, the next may be large.
-const MIN_EXPECTED_BYTES: usize = 2 << 10;
-/// Nothing is known of a new connection's replies, so it starts with few reads in flight.
-const FIRST_EXPECTED_BYTES: usize = 32 << 10;
+/// The most that a client has in flight: of its values, and of replies as large as its recent ones.
+const MAX_BYTES_IN_FLIGHT: usize = 16 << 20;
+/// It may have this much of its values in flight even when its core's window is full.
+const RESERVED_VALUE_BYTES: usize = 64 << 10;
+/// The replies to datagrams share one bound, and each read counts as this much of it.
+const DATAGRAM_REPLY_BYTES: usize = 2 << 10;
 
-#[derive(Clone, Copy)]
+/// A session's state in a router.
+#[derive(Default)]
 pub struct Forwarding {
     /// Picks its replica.
-    identity: u64,
-    /// Of a read's reply. It keeps a client that does not read from having many large ones sent.
-    expected_bytes: usize,
+    pub(super) identity: u64,
+    /// Of a recent read's reply.
+    reply_bytes: usize,
+    /// These two count what is in flight.
+    reads: usize,
+    value_bytes: usize,
+    /// The keys of the requests that a later one could overtake.
+    held_keys: HashMap<KeyHash, HeldKey>,
+    pub(super) unread: Unread,
+}
+
+/// Reads may overtake each other.
+#[derive(Default, PartialEq, Eq)]
+struct HeldKey {
+    reads: usize,
+    changes: usize,
 }
 
 impl Forwarding {
-    pub fn new(identity: u64, client: Client) -> Self {
-        // Datagrams share one bound, which a high guess would use up.
-        let is_connection = matches!(client, Client::Connection(_));
-        let expected_bytes = if is_connection { FIRST_EXPECTED_BYTES } else { MIN_EXPECTED_BYTES };
-        Self { identity, expected_bytes }
+    pub fn new(identity: u64) -> Box<Self> {
+        Box::new(Self { identity, ..Self::default() })
+    }
+
+    fn begin(&mut self, routed: Routed) {
+        self.reads += usize::from(routed.is_read);
+        self.value_bytes += routed.value_bytes as usize;
+        if routed.holds_key {
+            let held = self.held_keys.entry(routed.key).or_default();
+            *if routed.is_change { &mut held.changes } else { &mut held.reads } += 1;
+        }
+    }
+
+    fn end(&mut self, routed: Routed) {
+        self.reads -= usize::from(routed.is_read);
+        self.value_bytes -= routed.value_bytes as usize;
+        if routed.holds_key
+            && let Some(held) = self.held_keys.get_mut(&routed.key)
+        {
+            *if routed.is_change { &mut held.changes } else { &mut held.reads } -= 1;
+            if *held == HeldKey::default() {
+                self.held_keys.remove(&routed.key);
+            }
+        }
     }
 }
 
 impl Session {
     #[inline]
-    pub fn take_routed_answer(&mut self, answer: Answer<Ticket>, context: &mut Context) {
-        let is_of_read = self.replies.expects_bytes_in(answer.ticket.number);
-        if is_of_read && let Some(Forwarding { expected_bytes, .. }) = &mut self.forwarding {
-            *expected_bytes = answer
-                .reply
-                .len()
-                .max(*expected_bytes - *expected_bytes / 8)
-                .max(MIN_EXPECTED_BYTES);
+    pub fn take_routed_answer(&mut self, mut answer: Answer<Ticket>, context: &mut Context) {
+        let number = answer.ticket.number;
+        if let (Some(forwarding), Holds::Routed(Routed { is_read: true, .. })) =
+            (&mut self.forwarding, self.replies.holds_of(number))
+        {
+            let faded = forwarding.reply_bytes - forwarding.reply_bytes / 8;
+            forwarding.reply_bytes = answer.reply.len().max(faded);
+        }
+        match &answer.get {
+            _ if self.unheard => answer.reply = &[],
+            Some(get) if self.sheds_reply(number, get, answer.reply.len(), context) => return,
+            _ => {}
         }
         let part = if answer.ends_get { Part::ErrorOfGet } else { Part::Reply };
-        self.replies.fill_gap(answer.ticket.number, answer.reply, part, &mut context.buffers);
+        self.fill_routed_gap(number, answer.reply, part, context);
         if let Some(miss) = answer.guarded_miss.filter(|_| self.may_guard) {
             let Context { guard_budget, executor, .. } = context;
             let (guards, hash) = (
@@ -49,6 +93,22 @@ impl Session {
             );
             guards.insert(hash, miss.leases, guard_budget, executor.moment());
         }
+    }
+
+    #[inline]
+    pub(super) fn fill_routed_gap(
+        &mut self,
+        number: u64,
+        reply: &[u8],
+        part: Part,
+        context: &mut Context,
+    ) {
+        if let (Some(forwarding), Holds::Routed(routed)) =
+            (&mut self.forwarding, self.replies.holds_of(number))
+        {
+            forwarding.end(routed);
+        }
+        self.replies.fill_gap(number, reply, part, &mut context.buffers);
     }
 
     /// A request about a key, which must be decoded, or a prefix delete or a flush.
@@ -64,25 +124,37 @@ impl Session {
         {
             return self.refuse(request, Failure::UnknownCommand, context);
         }
-        let (Some(forwarding), Some(router)) = (self.forwarding, &mut context.router) else {
+        let (Some(forwarding), Some(router)) = (&mut self.forwarding, &mut context.router) else {
             unreachable!("only the clients of a router forward");
         };
-        let is_change = request.command.is_change();
+        let (is_change, is_read) = (request.command.is_change(), request.command.returns_value());
         if self.unheard && !is_change {
             return Ok(());
         }
-        let hash = || context.executor.shared.store.key(without_routing_prefix(request.key)).hash;
-        if self.replies.holds_keys() && self.replies.holds_key(hash()) {
+        let shared = context.executor.shared;
+        let hash = || key_hash(request.key, shared);
+        let is_held = |held: &HeldKey| is_change || held.changes > 0;
+        let is_within_reserve = self.replies.gap_count() < router.reserve()
+            && forwarding.value_bytes < RESERVED_VALUE_BYTES;
+        if forwarding.unread.has_shed() {
+            return Err(Pause::OutputFull);
+        }
+        if (!forwarding.held_keys.is_empty()
+            && forwarding.held_keys.get(&hash()).is_some_and(is_held))
+            || forwarding.value_bytes + forwarding.reads * forwarding.reply_bytes
+                >= MAX_BYTES_IN_FLIGHT
+            || !(is_within_reserve || (router.has_room() && Unread::has_room(shared)))
+        {
             return Err(Pause::AwaitingOwner);
         }
-        if !router.has_room() {
-            return Err(Pause::WindowFull);
-        }
         let ticket = Ticket { client: self.client, number: self.replies.next_number() };
+        if is_change && forwarding.reads > 0 {
+            forwarding.unread.note_change(hash(), ticket.number, self.replies.first_number());
+        }
         let leases = match (&mut self.routed_guards, request.command) {
             (Some(guards), Command::Store(store)) if store.may_be_fill() => {
                 let is_in_doubt = guards.is_in_doubt(context.executor.moment());
-                let hash = context.executor.shared.store.key(request.key).hash;
+                let hash = shared.store.key(request.key).hash;
                 let leases = guards.remove(hash, &mut context.guard_budget);
                 leases.or_else(|| (is_in_doubt && router.guards(request.key)).then(Leases::default))
             }
@@ -92,13 +164,17 @@ impl Session {
             Some(leases) => router.submit_fill(ticket, forwarding.identity, request, leases),
             None => router.submit(ticket, forwarding.identity, request),
         };
-        let holds = match order {
-            _ if request.key.is_empty() => Holds::Everything,
-            Order::Unsure => Holds::Key(hash()),
-            Order::Kept => Holds::Nothing,
-        };
+        let mut holds = Holds::Everything;
+        if !request.key.is_empty() {
+            let (holds_key, value_bytes) = (order == Order::Unsure, request.value.len() as u32);
+            let key = if holds_key { hash() } else { KeyHash::default() };
+            let routed = Routed { key, holds_key, is_change, is_read, value_bytes };
+            forwarding.begin(routed);
+            holds = Holds::Routed(routed);
+        }
+        let is_of_datagram = is_read && matches!(self.client, Client::Datagram(_));
         let expected_bytes =
-            if request.command.returns_value() { forwarding.expected_bytes } else { 0 };
+            if is_of_datagram { DATAGRAM_REPLY_BYTES.max(forwarding.reply_bytes) } else { 0 };
         self.replies.leave_gap(holds, expected_bytes, &mut context.gap_lists);
         context.executor.charge(request.value.len());
         Ok(())
@@ -122,6 +198,6 @@ impl Session {
 }
 
 /// Keys that may name the same item get the same result.
-fn without_routing_prefix(key: &[u8]) -> &[u8] {
-    key.rsplit(|&byte| byte == b'/').next().unwrap_or(key)
+pub(super) fn key_hash(key: &[u8], shared: &Shared) -> KeyHash {
+    shared.store.key(key.rsplit(|&byte| byte == b'/').next().unwrap_or(key)).hash
 }

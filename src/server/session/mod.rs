@@ -27,6 +27,7 @@ mod conversation;
 mod dispatch;
 mod forward;
 mod login;
+mod unread;
 
 pub use conversation::Conversation;
 use forward::Forwarding;
@@ -36,7 +37,7 @@ use login::Standing;
 pub const WORK_PER_TURN: usize = 1024;
 /// The most requests that one client may have out with other cores, or with servers.
 const MAX_MAILED: usize = 128;
-const MAX_ROUTED: usize = 1024;
+const MAX_ROUTED: usize = 16_384;
 /// Stands in logs for the connection of a client that has none.
 const NO_DESCRIPTOR: i32 = -1;
 
@@ -60,8 +61,6 @@ pub enum Pause {
     AwaitingOwner,
     /// The batch for this core is full.
     OutboxFull(ShardId),
-    /// The router has as many requests in flight as it may.
-    WindowFull,
     /// The shards are tidying, to make room for its request.
     AwaitingMemory,
     /// Its `refresh_certs` is under way.
@@ -97,7 +96,7 @@ pub struct Session {
     guards: Option<Box<Guards<Token>>>,
     /// In a router, in place of those.
     routed_guards: Option<Box<Guards<Leases>>>,
-    forwarding: Option<Forwarding>,
+    forwarding: Option<Box<Forwarding>>,
     /// The progress of the dump that is next in the input.
     walk: Option<Box<Walk>>,
     /// Of the `refresh_certs` that is next in the input.
@@ -139,7 +138,7 @@ impl Session {
             may_guard: matches!(client, Client::Connection(_)),
             guards: None,
             routed_guards: None,
-            forwarding: routing.map(|routing| Forwarding::new(routing.identify(peer), client)),
+            forwarding: routing.map(|routing| Forwarding::new(routing.identify(peer))),
             walk: None,
             refresh: None,
             subscription: None,
@@ -200,12 +199,10 @@ impl Session {
         let may_go_on = match self.pause {
             None | Some(Pause::Finished | Pause::Watching) => false,
             Some(Pause::OutboxFull(owner)) => context.outboxes.has_room(owner),
-            Some(Pause::WindowFull) => {
-                context.router.as_ref().is_some_and(|router| router.has_room())
-            }
             Some(_) => true,
         };
         self.work_left = WORK_PER_TURN;
+        self.tend_unread(context);
         if may_go_on {
             self.pause = None;
             self.run_buffered(context);
@@ -238,7 +235,8 @@ impl Session {
     }
 
     /// Gives back what it has of its core's.
-    pub fn end(self, context: &mut Context) {
+    pub fn end(mut self, context: &mut Context) {
+        self.give_up_unread(context);
         context.guard_budget.misses -= self.unfilled_misses();
         context.buffers.give_back(self.input);
     }

@@ -19,6 +19,7 @@ pub fn report(shared: &Shared, now: UnixTime, lines: &mut Lines) {
     lines.stat("time", now.0);
     lines.stat("version", MEMCACHED_VERSION);
     lines.stat("lookaside_version", env!("CARGO_PKG_VERSION"));
+    lines.stat("started_warm", u8::from(shared.start.get().is_some()));
     lines.stat("pointer_size", usize::BITS);
     if let Ok(usage) = getrusage(UsageWho::RUSAGE_SELF) {
         lines.stat("rusage_user", seconds(usage.user_time()));

@@ -10,10 +10,9 @@ use console::Term;
 
 use super::table;
 use super::watcher::Watcher;
-use crate::names::Names;
+use crate::net::{Names, Source};
 use crate::server::error::StartError;
 use crate::server::options::duration;
-use crate::server::routing::Source;
 use crate::server::routing::pass::PassOptions;
 use crate::topology::{Address, Environment, Topology};
 
@@ -109,7 +108,7 @@ impl TopOptions {
         let document = source.read().map_err(|error| in_file(&error))?;
         let (any_cluster, mut names) =
             (Environment { is_only_checking: true, ..Environment::default() }, Names::default());
-        let members = &mut |name: &Address| names.members(name);
+        let members = &mut |name: &Address| names.resolve(name);
         let Topology { pools, destinations, encryption, .. } =
             Topology::compile(&document.text, document.format, &any_cluster, members)
                 .map_err(|error| in_file(&error))?;
@@ -117,7 +116,7 @@ impl TopOptions {
             pools.iter().filter(|pool| self.pool.as_ref().is_none_or(|it| *it == pool.name));
         let mut targets: Vec<_> = chosen
             .flat_map(|pool| &destinations[pool.destinations.clone()])
-            .map(|it| (it.address.clone(), encryption.name_for(&it.address).map(str::to_owned)))
+            .map(|it| (it.name.clone(), encryption.name_for(&it.address).map(str::to_owned)))
             .collect();
         targets.sort();
         targets.dedup();

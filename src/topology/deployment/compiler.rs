@@ -10,7 +10,7 @@ use crate::topology::placement::Choice;
 use crate::topology::roots::{Cluster, Unknown};
 use crate::topology::route::PrefixTable;
 use crate::topology::{
-    ConfigError, Environment, Failover, Members, Route, RouteId, Terms, Topology,
+    ConfigError, Environment, Failover, Resolve, Route, RouteId, Terms, Topology,
 };
 
 const DEFAULT_GUTTER_TTL_SECONDS: u32 = 10;
@@ -30,12 +30,12 @@ struct Compiler<'f, 'b> {
 pub fn compile(
     text: &str,
     environment: &Environment,
-    members: Members,
+    resolve: Resolve,
 ) -> Result<Topology, ConfigError> {
     let file = File::parse(text)?;
     let clusters = file.clusters()?;
     let home = choose_home(&clusters, environment)?;
-    let mut builder = Builder::new(environment, members);
+    let mut builder = Builder::new(environment, resolve);
     builder.encryption.otherwise.clone_from(&file.tls);
     let mut compiler = Compiler {
         file: &file,
@@ -203,7 +203,7 @@ impl Compiler<'_, '_> {
         let tls = section.tls.as_ref().or(self.file.tls.as_ref());
         let servers = self.builder.pool(&full_name, membership, terms, tls)?;
         let route = if section.replicated {
-            self.builder.replicas(servers.routes)
+            self.builder.branch(servers.routes, Route::Replicas)
         } else {
             let choice = Choice {
                 function: section.hash.as_deref(),

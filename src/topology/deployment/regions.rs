@@ -28,6 +28,7 @@ impl File {
                 .flat_map(|cluster| &cluster.routers)
                 .map(|router| router.0.clone())
                 .collect(),
+            peers: Vec::new(),
             reads_replica: self
                 .master
                 .as_ref()

@@ -11,7 +11,7 @@ use serde_json_lenient::Value;
 
 use super::builder::Builder;
 use super::roots::{Cluster, Unknown};
-use super::{ConfigError, Environment, Members, RouteId, Topology};
+use super::{ConfigError, Environment, Resolve, RouteId, Topology};
 use node::Node;
 
 type Result<T> = std::result::Result<T, ConfigError>;
@@ -29,7 +29,7 @@ struct Compiler<'j, 'b> {
     depth: usize,
 }
 
-pub fn compile(text: &str, environment: &Environment, members: Members) -> Result<Topology> {
+pub fn compile(text: &str, environment: &Environment, resolve: Resolve) -> Result<Topology> {
     let value: Value = serde_json_lenient::from_str(text).map_err(|error| {
         let message = error.to_string();
         let cause = message.rsplit_once(" at line ").map_or(&message[..], |(cause, _)| cause);
@@ -43,7 +43,7 @@ pub fn compile(text: &str, environment: &Environment, members: Members) -> Resul
     top.allow(&["pools", "route", "routes", "named_handles"])?;
     let default_home = || Cluster { region: DEFAULT_HOME.into(), name: DEFAULT_HOME.into() };
     let mut compiler = Compiler {
-        builder: Builder::new(environment, members),
+        builder: Builder::new(environment, resolve),
         home: environment.home.clone().unwrap_or_else(default_home),
         pool_definitions: definitions(top.get("pools"))?.into_iter().collect(),
         pools: HashMap::new(),

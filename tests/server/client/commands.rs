@@ -217,3 +217,30 @@ fn a_full_pool_of_markers_refuses_a_mark_and_keeps_the_others() {
     );
     assert_eq!(client.get("__marker__:k").unwrap(), "+first");
 }
+
+/// It runs itself again under a resolver that reads a file.
+#[tokio::test]
+async fn a_client_follows_a_servers_name_to_another_address() {
+    let Some(hosts) = std::env::var_os("NSS_WRAPPER_HOSTS") else {
+        let hosts = tempfile::NamedTempFile::new().unwrap();
+        let mut again = std::process::Command::new(std::env::current_exe().unwrap());
+        again.arg("a_client_follows_a_servers_name_to_another_address");
+        again.env("LD_PRELOAD", "libnss_wrapper.so").env("NSS_WRAPPER_HOSTS", hosts.path());
+        return assert!(crate::harness::run_tool(&mut again).contains("1 passed"));
+    };
+    let port = private_address().port();
+    let servers = [(); 2].map(|()| Launch::new().at((private_address().ip(), port).into()).start());
+    let publish = |index: usize| {
+        std::fs::write(&hosts, format!("{} one.test\n", servers[index].address().ip())).unwrap();
+        // The resolver notices only a change of the second.
+        let time = std::time::UNIX_EPOCH + HOUR * (1 + index as u32);
+        std::fs::File::open(&hosts).unwrap().set_modified(time).unwrap();
+    };
+    publish(0);
+    let client = patient(Builder::servers([format!("one.test:{port}")])).await;
+    client.set("k", "v", HOUR).await.unwrap();
+    publish(1);
+    until(async || servers[0].connect().get("k").is_none()).await;
+    assert_eq!(servers[1].connect().get("k").as_deref(), Some("v"));
+    assert_eq!(client.get("k").await.unwrap().unwrap(), b"v");
+}

@@ -137,3 +137,14 @@ async fn a_miss_that_is_asked_for_beside_a_large_value_is_filled() {
         assert_eq!(server.connect().get(key).as_deref(), Some("loaded"));
     }
 }
+
+#[tokio::test]
+async fn a_reply_from_another_sender_is_ignored() {
+    let server = with_udp();
+    let (address, traffic) = relay(&server);
+    traffic.lock().unwrap().forgery = Some("VALUE k 0 6\r\nforged\r\nEND\r\n");
+    server.connect().set("k", "real");
+    let client = patient(Builder::servers([address])).await;
+    assert_eq!(client.get("k").await.unwrap().unwrap(), b"real");
+    assert_eq!(traffic.lock().unwrap().requests.len(), 1);
+}

@@ -20,6 +20,8 @@ pub struct Traffic {
     pub fault_rate: f64,
     /// If set, each reply is kept, and sent again for the next request with its id.
     pub echoes: Option<HashMap<[u8; 2], Addressed>>,
+    /// Each request is first answered with this, from another port.
+    pub forgery: Option<&'static str>,
 }
 
 pub fn relay(server: &Server) -> (String, Arc<Mutex<Traffic>>) {
@@ -54,6 +56,13 @@ fn pass(front: &UdpSocket, server: SocketAddr, traffic: &Mutex<Traffic>) {
         state.requests.push((server.port(), String::from_utf8_lossy(&room[8..count]).into()));
         if let Some((echo, to)) = state.echoes.as_mut().and_then(|echoes| echoes.remove(&id)) {
             front.send_to(&echo, to).unwrap();
+        }
+        if let Some(forgery) = state.forgery {
+            let forged = [&id[..], &[0, 0, 0, 1, 0, 0], forgery.as_bytes()].concat();
+            UdpSocket::bind((front.local_addr().unwrap().ip(), 0))
+                .unwrap()
+                .send_to(&forged, client)
+                .unwrap();
         }
         back.send_to(&room[..count], server).unwrap();
         loop {

@@ -6,7 +6,7 @@ use std::thread;
 use lookaside::Builder;
 use nix::sys::signal::Signal;
 
-use super::{await_all_up, route};
+use super::{await_move, route};
 use crate::harness::database::{Database, Engine, PASSWORD};
 use crate::harness::{Deployment, Launch, PATIENCE, private_address, wait_until};
 
@@ -184,8 +184,12 @@ fn a_pool_follows_its_dns_name_and_a_server_follows_its_own() {
     );
 
     publish(&[0, 2], 2);
-    wait_until("the member is gone", || client.stat("num_servers") == 3);
-    assert!(keys.iter().all(|key| client.get(key).is_none() == lost.contains(key)));
+    wait_until("the member is gone", || client.stat("num_servers") == 2);
+    await_move(&mut client);
+    assert_eq!(
+        (held(1).len(), keys.iter().filter(|key| client.get(key).is_none()).count()),
+        (0, 0)
+    );
     wait_until("the name has moved", || {
         client.ask("set one 0 0 1|v|");
         servers[2].connect().get("one").is_some()
@@ -193,7 +197,7 @@ fn a_pool_follows_its_dns_name_and_a_server_follows_its_own() {
 
     lost.iter().for_each(|key| client.set(key, "new"));
     publish(&[0, 1, 2], 2);
-    wait_until("the member is back", || client.stat("num_servers") == 4);
-    await_all_up(&mut client);
-    assert!(lost.iter().all(|key| client.get(key).is_none()));
+    wait_until("the member is back", || client.stat("num_servers") == 3);
+    await_move(&mut client);
+    assert!(lost.iter().all(|key| client.get(key).as_deref() == Some("new")));
 }

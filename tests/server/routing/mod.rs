@@ -2,7 +2,10 @@
 
 mod config;
 mod failure;
+mod isolation;
+mod moves;
 mod peers;
+mod placeholders;
 mod pools;
 mod protocols;
 
@@ -29,4 +32,8 @@ fn miss_with_lease(client: &mut Client, key: &str) -> u64 {
     client.line();
     client.expect("END|");
     token
+}
+
+fn await_move(client: &mut Client) {
+    wait_until("the move is over", || client.stat("router_moving") == 0);
 }

@@ -111,19 +111,4 @@ on_both_drivers! {
         (0..5000).for_each(|_| drop(client.read_bytes("VALUE k 0 100000".len() + 100_009)));
         assert!(router.status("VmHWM") < 150_000);
     }
-
-    fn clients_whose_first_reads_are_large_and_who_stall_are_fetched_few(launch) {
-        let server = Launch::new().start();
-        server.connect().set("k", &"x".repeat(500_000));
-        let deployment = Deployment::of_one_pool(&[&server]);
-        let router = deployment.used_by(launch).start();
-        let mut clients: Vec<_> = (0..10).map(|_| router.connect()).collect();
-        for writer in &mut clients[..5] {
-            (0..30).for_each(|_| assert_eq!(writer.ask("delete absent|"), "NOT_FOUND"));
-        }
-        clients.iter_mut().for_each(|client| client.send(&"mg k v|".repeat(200)));
-        clients.iter_mut().for_each(|client| client.expect("VA 500000|"));
-        // The sockets' own buffers take some too.
-        assert!(server.connect().stat("get_hits") < 10 * 40);
-    }
 }

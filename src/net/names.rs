@@ -4,32 +4,28 @@ use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 
-use crate::topology::{Address, Topology};
+use crate::topology::Address;
 
 #[derive(Default)]
 pub struct Names {
-    /// The last answer for each. Empty if there has been none.
+    /// The last answer for each, with the address in use first. Empty if there has been none.
     answers: HashMap<String, Vec<IpAddr>>,
     failing: BTreeSet<String>,
 }
 
 impl Names {
-    /// All the addresses of a pool's name.
-    pub fn members(&mut self, name: &Address) -> Vec<Address> {
+    /// All the addresses of a name, which is looked up if it is new.
+    pub fn resolve(&mut self, name: &Address) -> Vec<Address> {
         let Address::Tcp { host, port } = name else { return Vec::new() };
-        self.learn(host);
+        if !self.answers.contains_key(host) {
+            self.refresh(host);
+        }
         self.of(host).iter().map(|&ip| SocketAddr::new(ip, *port).into()).collect()
     }
 
-    /// Looks up the names that are new, and forgets those that are gone.
-    pub fn keep_to(&mut self, topology: &Topology) {
-        self.forget_unused(topology);
-        used_by(topology).into_iter().for_each(|host| self.learn(host));
-    }
-
-    pub fn forget_unused(&mut self, topology: &Topology) {
-        let used = used_by(topology);
-        self.answers.retain(|host, _| used.contains(&host[..]));
+    pub fn keep_only(&mut self, used: &BTreeSet<String>) {
+        self.answers.retain(|host, _| used.contains(host));
+        self.failing.retain(|host| used.contains(host));
     }
 
     pub fn all(&self) -> impl Iterator<Item = &String> {
@@ -44,7 +40,9 @@ impl Names {
     pub fn refresh(&mut self, host: &str) -> bool {
         let known = self.answers.entry(host.into()).or_default();
         match look_up(host) {
-            Ok(addresses) => {
+            Ok(mut addresses) => {
+                // A server keeps its address for as long as that is among the answers.
+                addresses.sort_by_key(|address| Some(address) != known.first());
                 self.failing.remove(host);
                 std::mem::replace(known, addresses) != *known
             }
@@ -55,25 +53,6 @@ impl Names {
                 false
             }
         }
-    }
-
-    fn learn(&mut self, host: &str) {
-        if !self.answers.contains_key(host) {
-            self.refresh(host);
-        }
-    }
-}
-
-fn used_by(topology: &Topology) -> BTreeSet<&str> {
-    let pools = topology.pools.iter().filter_map(|pool| pool.dns.as_ref());
-    let servers = topology.destinations.iter().map(|server| &server.address);
-    pools.chain(servers).filter_map(name_in).collect()
-}
-
-fn name_in(address: &Address) -> Option<&str> {
-    match address {
-        Address::Tcp { host, .. } if host.parse::<IpAddr>().is_err() => Some(host),
-        _ => None,
     }
 }
 

@@ -1,21 +1,21 @@
-//! The text that `--config` names.
+//! Where the text of a topology comes from.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::{self, PathBuf};
+use std::path::{self, Path, PathBuf};
 use std::{fs, io};
 
 use md5::{Digest, Md5};
 
 use crate::router::Origin;
-use crate::server::clock;
 use crate::text_file;
+use crate::time::since_1970;
 use crate::topology::Format;
 
 pub enum Source {
-    File(PathBuf),
-    Inline(Vec<u8>),
+    File(PathBuf, Format),
+    Inline { name: &'static str, text: Vec<u8>, format: Format },
 }
 
 pub struct Document {
@@ -32,26 +32,32 @@ pub struct Stamp {
 }
 
 impl Source {
+    /// For the argument of `--config`.
     pub fn new(argument: &OsStr) -> Self {
         let bytes = argument.as_bytes();
         if bytes.trim_ascii().starts_with(b"{") {
-            return Self::Inline(bytes.into());
+            return Self::Inline { name: "--config", text: bytes.into(), format: Format::Mcrouter };
         }
-        let path = OsStr::from_bytes(bytes.strip_prefix(b"file:").unwrap_or(bytes));
+        let path = Path::new(OsStr::from_bytes(bytes.strip_prefix(b"file:").unwrap_or(bytes)));
+        let is_toml = path.extension().is_some_and(|end| end.eq_ignore_ascii_case("toml"));
+        Self::file(path, if is_toml { Format::Deployment } else { Format::Mcrouter })
+    }
+
+    pub fn file(path: &Path, format: Format) -> Self {
         // A daemon leaves its directory.
-        Self::File(path::absolute(path).unwrap_or_else(|_| path.into()))
+        Self::File(path::absolute(path).unwrap_or_else(|_| path.into()), format)
     }
 
     pub fn name(&self) -> String {
         match self {
-            Self::File(path) => path.to_string_lossy().replace(char::is_control, "?"),
-            Self::Inline(_) => "--config".into(),
+            Self::File(path, _) => path.to_string_lossy().replace(char::is_control, "?"),
+            Self::Inline { name, .. } => (*name).into(),
         }
     }
 
     /// `None` unless it is a file that can be read again, which a pipe cannot.
     pub fn stamp(&self) -> Option<Stamp> {
-        let Self::File(path) = self else { return None };
+        let Self::File(path, _) = self else { return None };
         let file = fs::metadata(path).ok().filter(fs::Metadata::is_file)?;
         Some(Stamp {
             identity: [file.dev(), file.ino(), file.len()],
@@ -61,12 +67,8 @@ impl Source {
 
     pub fn read(&self) -> io::Result<Document> {
         let (bytes, format) = match self {
-            Self::File(path) => {
-                let is_toml = path.extension().is_some_and(|end| end.eq_ignore_ascii_case("toml"));
-                let format = if is_toml { Format::Deployment } else { Format::Mcrouter };
-                (text_file::read_bytes(path)?, format)
-            }
-            Self::Inline(json) => (json.clone(), Format::Mcrouter),
+            Self::File(path, format) => (text_file::read_bytes(path)?, *format),
+            Self::Inline { text, format, .. } => (text.clone(), *format),
         };
         let (text, _, has_errors) = encoding_rs::UTF_8.decode(&bytes);
         if has_errors {
@@ -76,7 +78,9 @@ impl Source {
             );
         }
         let md5_digest = hex::encode(Md5::digest(&bytes));
-        let origin = Origin { file: self.name(), md5_digest, read_at: clock::system_time().into() };
-        Ok(Document { text: text.into_owned(), format, origin })
+        let origin = Origin { file: self.name(), md5_digest, read_at: since_1970() };
+        // Files that were joined by `cat` have a byte order mark each.
+        let text = text.replace("\n\u{feff}", "\n");
+        Ok(Document { text, format, origin })
     }
 }

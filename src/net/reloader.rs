@@ -1,0 +1,153 @@
+//! Compiles a topology again whenever its file or one of its names has changed.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use super::names::Names;
+use super::source::{Document, Source, Stamp};
+use crate::router::Origin;
+use crate::topology::{Address, Environment, Resolve, Topology};
+
+const MIN_DNS_INTERVAL: Duration = Duration::from_millis(10);
+
+/// Adds what a router or a client needs to a compiled topology, or refuses it.
+type Finish = Box<dyn Fn(&mut Topology, Resolve) -> Result<(), String> + Send>;
+
+#[derive(Clone, Copy)]
+pub struct Schedule {
+    /// Otherwise the file is read again only when that is asked for.
+    pub watches_file: bool,
+    pub poll_period: Duration,
+    pub dns_interval: Duration,
+}
+
+pub struct Reloader {
+    source: Source,
+    schedule: Schedule,
+    compiler: Compiler,
+    /// The one in use.
+    document: Document,
+    /// Of the file as it was last read, and as it was last seen.
+    read_stamp: Option<Stamp>,
+    seen_stamp: Option<Stamp>,
+    looked_up_at: Instant,
+    /// One is looked up at a time, so that a slow resolver does not keep signals waiting.
+    due_names: Vec<String>,
+    /// Names that change together make one new topology.
+    has_new_address: bool,
+}
+
+struct Compiler {
+    environment: Environment,
+    finish: Finish,
+    names: Names,
+}
+
+impl Reloader {
+    pub fn load(
+        source: Source,
+        environment: Environment,
+        schedule: Schedule,
+        finish: impl Fn(&mut Topology, Resolve) -> Result<(), String> + Send + 'static,
+    ) -> Result<(Self, Topology), String> {
+        let mut compiler =
+            Compiler { environment, finish: Box::new(finish), names: Names::default() };
+        let stamp = source.stamp();
+        let (document, topology) = compiler.read(&source)?;
+        let reloader = Self {
+            source,
+            schedule: Schedule {
+                dns_interval: schedule.dns_interval.max(MIN_DNS_INTERVAL),
+                ..schedule
+            },
+            compiler,
+            document,
+            read_stamp: stamp,
+            seen_stamp: stamp,
+            looked_up_at: Instant::now(),
+            due_names: Vec::new(),
+            has_new_address: false,
+        };
+        Ok((reloader, topology))
+    }
+
+    /// Of the text in use.
+    pub fn origin(&self) -> &Origin {
+        &self.document.origin
+    }
+
+    /// How long until the next [`Self::poll`].
+    pub fn pause(&self) -> Duration {
+        if self.due_names.is_empty() {
+            self.schedule.poll_period.min(self.schedule.dns_interval)
+        } else {
+            Duration::ZERO
+        }
+    }
+
+    /// Returns a topology to install, if there is a new one. After an error, the last one stands.
+    pub fn poll(&mut self, is_asked: bool) -> Result<Option<Topology>, String> {
+        let stamp = self.source.stamp();
+        // A file that is still being written is left alone.
+        let is_at_rest = std::mem::replace(&mut self.seen_stamp, stamp) == stamp;
+        let has_changed = self.schedule.watches_file && is_at_rest && stamp != self.read_stamp;
+        if !is_asked && !has_changed {
+            return self.refresh_a_name();
+        }
+        self.read_stamp = stamp;
+        if stamp.is_none() {
+            return Err(format!("{} is not a file that can be read again", self.source.name()));
+        }
+        let (document, topology) = self.compiler.read(&self.source)?;
+        if !is_asked && document.text == self.document.text {
+            return Ok(None);
+        }
+        self.document = document;
+        Ok(Some(topology))
+    }
+
+    fn refresh_a_name(&mut self) -> Result<Option<Topology>, String> {
+        let names = &mut self.compiler.names;
+        if self.due_names.is_empty() && self.looked_up_at.elapsed() >= self.schedule.dns_interval {
+            self.due_names.extend(names.all().cloned());
+        }
+        let Some(name) = self.due_names.pop() else { return Ok(None) };
+        if names.refresh(&name) {
+            tracing::info!("{name} is now {:?}", names.of(&name));
+            self.has_new_address = true;
+        }
+        self.looked_up_at = Instant::now();
+        let is_due = self.due_names.is_empty() && std::mem::take(&mut self.has_new_address);
+        is_due.then(|| self.compiler.compile(&self.document)).transpose()
+    }
+}
+
+impl Compiler {
+    fn read(&mut self, source: &Source) -> Result<(Document, Topology), String> {
+        let document = source.read().map_err(|error| format!("{}: {error}", source.name()))?;
+        let topology = self.compile(&document)?;
+        if !topology.ignored.is_empty() {
+            tracing::info!("these settings have no effect here: {}", topology.ignored.join(", "));
+        }
+        Ok((document, topology))
+    }
+
+    /// A check looks nothing up, because it may run where the names mean nothing.
+    fn compile(&mut self, document: &Document) -> Result<Topology, String> {
+        let (is_live, mut used) = (!self.environment.is_only_checking, BTreeSet::new());
+        let resolve = &mut |name: &Address| {
+            if let Address::Tcp { host, .. } = name {
+                used.insert(host.clone());
+            }
+            if is_live { self.names.resolve(name) } else { Vec::new() }
+        };
+        let in_file =
+            |cause: &dyn ToString| format!("{}: {}", document.origin.file, cause.to_string());
+        let mut topology =
+            Topology::compile(&document.text, document.format, &self.environment, resolve)
+                .map_err(|error| in_file(&error))?;
+        (self.finish)(&mut topology, resolve).map_err(|cause| in_file(&cause))?;
+        self.names.keep_only(&used);
+        Ok(topology)
+    }
+}

@@ -1,0 +1,127 @@
+//! What comes from a server: its greeting, replies, and listings of its keys.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::{Asker, BackendId, Backends, Fate, LinkId, Role, Sent, SweepId};
+use crate::protocol::upstream::{Dialect, OutOfStep};
+use crate::protocol::{Failure, HOT_MISS_TOKEN, Reply};
+use crate::topology::Fault;
+
+/// A listing that is silent for this long has failed.
+const LISTING_TIMEOUT: Duration = Duration::from_secs(10);
+
+impl Backends {
+    pub fn on_received(&mut self, id: LinkId, bytes: &[u8], mut sink: impl FnMut(Asker, Reply)) {
+        let link = &mut self.links[id.0];
+        if matches!(link.role, Role::Straggling { .. } | Role::Closed) {
+            return;
+        }
+        let (backend, was_greeted) =
+            (&mut self.backends[link.backend.0], link.pipeline.dialect().is_some());
+        let (mut replies, mut last_sent_at, mut moved_bytes) = (0, self.now, bytes.len());
+        let read = link.pipeline.receive(bytes, &mut |sent, reply| {
+            if !matches!(sent.asker, Some(Asker::Poll(_) | Asker::Listing(_))) {
+                (replies, last_sent_at) = (replies + 1, sent.at);
+                moved_bytes += sent.value_bytes as usize;
+            }
+            match (sent.asker, *reply) {
+                (None, reply) => backend.recovery.note_reply(&reply),
+                (Some(asker), Reply::Error(line)) if line.starts_with(b"SERVER") => {
+                    self.fates.push_back((asker, Fate::Erred(line.into())));
+                }
+                (Some(asker), Reply::LeaseMiss { token: Some(token), stale_value, flags })
+                    if token > HOT_MISS_TOKEN =>
+                {
+                    let token = Some(token ^ backend.token_mask);
+                    sink(asker, Reply::LeaseMiss { token, stale_value, flags });
+                }
+                (Some(asker), reply) => sink(asker, reply),
+            }
+        });
+        if replies > 0 {
+            backend.server.note_replies(replies, self.now - last_sent_at);
+            self.tally.latency.record(self.now - last_sent_at, replies);
+        }
+        let (dialect, role, backend_id) = (link.pipeline.dialect(), link.role, link.backend);
+        match (role, backend.terms) {
+            (Role::Exchanging, _) => {
+                // Any keys that it has left unanswered are lost.
+                backend.datagrams.note_reply();
+                return self.lose(id, Failure::DatagramLost);
+            }
+            (Role::Listing(_), _) => link.busy_until = self.now + LISTING_TIMEOUT,
+            (_, Some(terms)) if was_greeted => {
+                link.note_progress(moved_bytes, terms.timeout, self.now)
+            }
+            _ => {}
+        }
+        if let Err(error) = read {
+            return self.lose_step(id, &error);
+        }
+        if let Some(dialect) = dialect.filter(|_| !was_greeted) {
+            self.on_greeted(id, dialect, &mut sink);
+        }
+        self.list_unsent(id);
+        match role {
+            Role::Probing => self.recover(backend_id),
+            Role::Listing(_)
+                if dialect.is_some() && self.links[id.0].pipeline.tags().next().is_none() =>
+            {
+                self.close(id)
+            }
+            _ => {}
+        }
+    }
+
+    /// On a connection of its own, whose failure says nothing about the server's health.
+    /// `Asker::Listing` gets the replies of `Pipeline::push_listing`, or else a fate.
+    pub fn start_listing(&mut self, id: BackendId, sweep: SweepId) {
+        let timeout = self.backends[id.0].terms.map_or(LISTING_TIMEOUT, |it| it.connect_timeout);
+        self.open(id, Role::Listing(sweep), timeout);
+    }
+
+    /// Nothing more is heard of them.
+    pub fn cancel_listings(&mut self) {
+        let listings = self.links.iter().filter(|(_, link)| matches!(link.role, Role::Listing(_)));
+        for index in Vec::from_iter(listings.map(|(index, _)| index)) {
+            self.close(LinkId(index));
+        }
+        self.fates.retain(|(asker, _)| !matches!(asker, Asker::Listing(_)));
+    }
+
+    fn on_greeted(&mut self, id: LinkId, dialect: Dialect, sink: &mut impl FnMut(Asker, Reply)) {
+        let link = &mut self.links[id.0];
+        let (server, greeting) = (&self.backends[link.backend.0].server, link.pipeline.greeting());
+        server.note_greeting(dialect, greeting, self.now);
+        self.fleet.has_guarding_server.fetch_or(greeting.guards_keys == Some(true), Relaxed);
+        match (link.role, link.backend) {
+            (Role::Serving, backend) => self.release(backend),
+            // A router answers for its own servers.
+            (Role::Listing(sweep), _) if greeting.is_router || greeting.items == Some(0) => {
+                sink(Asker::Listing(sweep), Reply::End);
+            }
+            (Role::Listing(sweep), _) => {
+                let (asker, at) = (Some(Asker::Listing(sweep)), self.now);
+                let sent = Sent { asker, is_change: false, value_bytes: 0, at, deadline: at };
+                link.pipeline.push_listing(sent);
+            }
+            _ => {}
+        }
+    }
+
+    fn lose_step(&mut self, id: LinkId, error: &OutOfStep) {
+        let cause = if error.is_connection_limit() {
+            format!(
+                "it has too many connections. Raise its -c: this process needs {}, and so does \
+                 each router like it",
+                self.policy.cores + 2
+            )
+        } else {
+            error.to_string()
+        };
+        let address = &self.backends[self.links[id.0].backend.0].server.address;
+        tracing::warn!("closing a connection to {address}: {cause}");
+        self.abandon(id, Fault::Remote, &cause);
+    }
+}

@@ -1,0 +1,111 @@
+//! The layouts that a router keeps, as a file, so that a restart goes on with a move or notices one.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::layouts::{Kept, Layout, Layouts, Stage};
+use crate::directory::create_private;
+use crate::topology::{Environment, Recipe, Topology};
+
+const VERSION: u32 = 1;
+const FILE_NAME: &str = "pools.json";
+
+pub struct HistoryFile {
+    path: PathBuf,
+    /// What the disk is sure to have.
+    synced: Option<History>,
+}
+
+/// `docs/routing.md` has the format.
+#[derive(PartialEq, Serialize, Deserialize)]
+pub struct History {
+    version: u32,
+    layouts: Vec<Entry>,
+}
+
+#[derive(PartialEq, Serialize, Deserialize)]
+struct Entry {
+    recipe: Recipe,
+    is_serving: bool,
+    is_source: bool,
+    has_served: bool,
+}
+
+impl HistoryFile {
+    pub fn new(directory: &Path) -> Self {
+        Self { path: directory.join(FILE_NAME), synced: None }
+    }
+
+    /// `None` if no router has written one.
+    pub fn read(&self) -> Result<Option<History>, String> {
+        let history = match fs::read(&self.path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            contents => contents.and_then(|contents| Ok(serde_json::from_slice(&contents)?)),
+        };
+        history.map(Some).map_err(|error| format!("{:?} cannot be read: {error}", self.path))
+    }
+
+    pub fn write(&mut self, history: History, syncs: bool) -> io::Result<()> {
+        if self.synced.as_ref() == Some(&history) {
+            return Ok(());
+        }
+        self.synced = None;
+        let partial = self.path.with_added_extension("tmp");
+        let mut file = create_private(&partial)?;
+        file.write_all(&serde_json::to_vec(&history)?)?;
+        if !syncs {
+            return fs::rename(partial, &self.path);
+        }
+        file.sync_all()?;
+        fs::rename(partial, &self.path)?;
+        File::open(self.path.with_file_name("."))?.sync_all()?;
+        self.synced = Some(history);
+        Ok(())
+    }
+}
+
+impl History {
+    pub fn of(layouts: &Layouts) -> Self {
+        let first = if layouts.stage == Stage::Recording { layouts.kept.len() - 1 } else { 0 };
+        let entry = |Kept { layout, has_served }: &Kept| Entry {
+            recipe: layout.topology.recipe.clone(),
+            is_serving: layout.id() == layouts.serving,
+            is_source: Some(layout.id()) == layouts.source,
+            has_served: *has_served,
+        };
+        Self { version: VERSION, layouts: layouts.kept[first..].iter().map(entry).collect() }
+    }
+
+    /// The error says why the keys' places are unknown.
+    pub fn restore(
+        self,
+        environment: &Environment,
+        enrol: impl Fn(Topology) -> Arc<Layout>,
+        is_takeover: bool,
+    ) -> Result<Layouts, String> {
+        if self.version != VERSION {
+            return Err(format!("the record of earlier pools has version {}", self.version));
+        }
+        let (mut kept, mut serving, mut source) = (Vec::new(), None, None);
+        for Entry { recipe, is_serving, is_source, has_served } in self.layouts {
+            let topology = recipe.compile(environment);
+            let layout = enrol(topology.map_err(|error| format!("in an earlier file, {error}"))?);
+            serving = serving.or(is_serving.then(|| layout.id()));
+            // After a gap, other routers may have stopped deleting there.
+            source = source.or((is_source && is_takeover).then(|| layout.id()));
+            kept.push(Kept { layout, has_served });
+        }
+        let serving = serving.ok_or("the record of earlier pools is damaged")?;
+        let stage = match kept.last().map(|target| target.layout.id()) {
+            _ if !is_takeover => Stage::Checking,
+            _ if kept.len() == 1 => Stage::Settled,
+            target if target == Some(serving) => Stage::Switching,
+            _ => Stage::Announcing,
+        };
+        Ok(Layouts { kept, serving, source, drained: None, stage, epoch: 1 })
+    }
+}

@@ -1,0 +1,177 @@
+//! The layouts that a process keeps up to date, and the stages by which keys move between them.
+//!
+//! A layout is a topology with its servers. Requests follow the *serving* one, and the file gives
+//! the *target*. Every change also deletes its key in all other layouts that are kept. So a server's
+//! copy of a key can be trusted for as long as every router keeps a layout that puts the key there.
+//! `mover/` finds out when each stage may end.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::health::Server;
+use crate::debt::Debt;
+use crate::topology::{Address, Operation, Query, Topology};
+
+/// Past this, the oldest layout that never served here is dropped.
+const MAX_LAYOUTS: usize = 16;
+
+pub struct Layout {
+    pub topology: Topology,
+    /// By destination.
+    pub servers: Vec<Arc<Server>>,
+}
+
+/// The stages of a move, in their order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stage {
+    /// The file changed while this router was stopped, and other routers may have moved without
+    /// it. Requests for the keys that move wait until that is known.
+    Checking,
+    /// Until every router has the same target, and so deletes there too.
+    Announcing,
+    /// Servers lose their old copies of the keys that they gain.
+    Purging,
+    /// The target serves, and reads through to the source. Until every router has come this far.
+    Switching,
+    /// The keys that have moved are copied from their old servers, and deleted there.
+    Draining,
+    /// Until no router reads through.
+    Forgetting,
+    /// Until the disk has it that the old layouts are out of date.
+    Recording,
+    Settled,
+}
+
+#[derive(Clone)]
+pub struct Kept {
+    pub layout: Arc<Layout>,
+    /// This process has put keys where it says.
+    pub has_served: bool,
+}
+
+#[derive(Clone)]
+pub struct Layouts {
+    /// The target is last.
+    pub kept: Vec<Kept>,
+    /// These two are ids of layouts that are kept.
+    pub serving: u64,
+    pub source: Option<u64>,
+    /// The source, once its keys have been copied.
+    pub drained: Option<u64>,
+    pub stage: Stage,
+    /// It changes with the stage and with the target.
+    pub epoch: u64,
+}
+
+impl Stage {
+    /// For `stats`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Checking | Self::Announcing => "waiting",
+            Self::Purging => "purging",
+            Self::Switching | Self::Draining => "copying",
+            Self::Forgetting | Self::Recording => "finishing",
+            Self::Settled => "done",
+        }
+    }
+}
+
+impl Layouts {
+    pub fn settled(layout: Arc<Layout>) -> Self {
+        let (serving, kept) = (layout.id(), vec![Kept { layout, has_served: true }]);
+        Self { kept, serving, source: None, drained: None, stage: Stage::Settled, epoch: 0 }
+    }
+
+    /// Oldest first.
+    pub fn all(&self) -> impl DoubleEndedIterator<Item = &Arc<Layout>> {
+        self.kept.iter().map(|kept| &kept.layout)
+    }
+
+    pub fn target(&self) -> &Arc<Layout> {
+        &self.kept[self.kept.len() - 1].layout
+    }
+
+    pub fn with_target(mut self, layout: Arc<Layout>) -> Self {
+        let (id, is_same) = (layout.id(), layout.id() == self.target().id());
+        let earlier = self.kept.extract_if(.., |kept| kept.layout.id() == id).last();
+        self.kept.push(Kept { layout, has_served: earlier.is_some_and(|it| it.has_served) });
+        if self.kept.len() > MAX_LAYOUTS {
+            let unneeded = |kept: &Kept| (kept.has_served, kept.layout.id() == self.serving);
+            let oldest = (0..MAX_LAYOUTS).min_by_key(|&index| unneeded(&self.kept[index]));
+            self.kept.remove(oldest.unwrap_or(0));
+            tracing::warn!("the pools have changed {MAX_LAYOUTS} times during one move");
+        }
+        // Other routers may begin to copy the other way.
+        self.source = self.source.filter(|_| is_same);
+        match self.stage {
+            Stage::Checking if id == self.serving && self.kept.len() == 1 => {
+                self.at(Stage::Settled)
+            }
+            Stage::Checking if id == self.serving => self.at(Stage::Switching),
+            _ if is_same => self,
+            Stage::Checking => self.at(Stage::Checking),
+            _ if id == self.serving => self.at(Stage::Switching),
+            _ => self.at(Stage::Announcing),
+        }
+    }
+
+    pub fn at(self, stage: Stage) -> Self {
+        let mut layouts = Self { stage, epoch: self.epoch + 1, ..self };
+        layouts.drained = layouts.source.take_if(|_| stage > Stage::Draining);
+        if stage == Stage::Settled {
+            layouts.kept.drain(..layouts.kept.len() - 1);
+        }
+        layouts
+    }
+
+    /// The target serves from now on. It reads through only if every router still keeps the old layout.
+    pub fn switched(mut self, reads_through: bool) -> Self {
+        let target = self.kept.len() - 1;
+        self.kept[target].has_served = true;
+        (self.source, self.serving) = (reads_through.then_some(self.serving), self.target().id());
+        self.at(Stage::Switching)
+    }
+}
+
+impl Layout {
+    pub fn id(&self) -> u64 {
+        self.topology.footprint.id
+    }
+
+    pub fn servers_with_keys(&self) -> impl Iterator<Item = &Arc<Server>> {
+        let routes = self.topology.keeping_servers().into_values();
+        routes.filter_map(|route| Some(&self.servers[self.topology.destination_of(route)?]))
+    }
+
+    /// A server's debts are kept under its name while that has no address. Earlier releases always kept them so.
+    pub fn read_spools_by_name(&self) {
+        for (destination, server) in self.topology.destinations.iter().zip(&self.servers) {
+            if destination.name != destination.address {
+                server.read_spool(&destination.name);
+            }
+        }
+    }
+
+    /// While a warm server was owed these, other routers and clients may have copied from it.
+    /// So once they are paid, the cold side is owed them. Returns whether there is one.
+    pub fn pass_on(&self, server: &Address, paid: &[Debt], now: Duration) -> bool {
+        let (topology, copiers) = (&self.topology, self.topology.copiers_of(server));
+        for debt in paid {
+            let (operation, unix_time) = (Operation::Delete, now.as_secs() as u32);
+            let below = |prefix| topology.destinations_below(&copiers, prefix);
+            let cold = match debt {
+                // It came through no warm-up.
+                Debt::Key { hold_off_seconds: 0, .. } => continue,
+                Debt::Key { key, .. } => {
+                    topology.reached(&copiers, &Query { key, operation, unix_time, serial: 0 })
+                }
+                Debt::Prefix { prefix, .. } => below(prefix),
+                Debt::Flush => below(b""),
+            };
+            for index in cold {
+                self.servers[index].owe(debt.clone());
+            }
+        }
+        !copiers.is_empty()
+    }
+}

@@ -1,0 +1,207 @@
+//! Takes a move through its stages. One core of each process has the mover.
+//!
+//! Routers never talk about moves to each other. They leave questions on the servers that they share,
+//! as `questions.rs` describes. `newcomers.rs` deals with those who have missed a move.
+//! `sweep.rs` lists a server's keys, and purges or drains them.
+
+mod markers;
+mod newcomers;
+mod questions;
+mod sweep;
+
+use std::mem;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::backends::{Backends, SweepId};
+use super::fleet::Fleet;
+use super::layouts::{Layouts, Stage};
+use super::plan::Plan;
+use super::tasks::Tasks;
+use crate::protocol::Reply;
+use markers::MarkerWatch;
+use newcomers::Newcomers;
+use questions::Questions;
+pub use questions::{CONSENT_TIME, POLL_INTERVAL};
+use sweep::Sweeps;
+
+/// After this long, every other process has polled the servers, and seen what has happened there.
+pub const NOTICE_TIME: Duration = POLL_INTERVAL.saturating_add(Duration::from_millis(100));
+/// How often the mover looks at the time during a move.
+const TICK: Duration = Duration::from_millis(50);
+/// A stage that waits for other routers says so after this long, and again as often.
+const REMINDER_INTERVAL: Duration = Duration::from_secs(30);
+
+/// Names one request of the mover, so that its outcome finds its way back.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Chore {
+    /// That of the mover which made it. Each stage has another mover.
+    mover: u32,
+    kind: ChoreKind,
+    index: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum ChoreKind {
+    Question,
+    Sweep,
+    Markers,
+    Newcomers,
+}
+
+pub struct Mover {
+    number: u32,
+    layouts: Layouts,
+    questions: Questions,
+    sweeps: Sweeps,
+    markers: MarkerWatch,
+    newcomers: Newcomers,
+    began_at: Duration,
+    remind_at: Duration,
+    pub deadline: Duration,
+    /// It starts no more work on keys.
+    pub is_paused: bool,
+}
+
+impl Mover {
+    pub fn new(
+        number: u32,
+        layouts: &Layouts,
+        plan: &Arc<Plan>,
+        fleet: &Fleet,
+        now: Duration,
+    ) -> Self {
+        let chore = |kind| Chore { mover: number, kind, index: 0 };
+        Self {
+            number,
+            layouts: layouts.clone(),
+            questions: Questions::new(
+                chore(ChoreKind::Question),
+                layouts,
+                plan,
+                fleet.policy.process_id,
+                now,
+            ),
+            sweeps: Sweeps::new(chore(ChoreKind::Sweep), layouts, plan, &fleet.policy, now),
+            markers: MarkerWatch::new(chore(ChoreKind::Markers), plan),
+            newcomers: Newcomers::new(chore(ChoreKind::Newcomers), layouts, plan, fleet),
+            began_at: now,
+            remind_at: now + REMINDER_INTERVAL,
+            deadline: Duration::ZERO,
+            is_paused: false,
+        }
+    }
+
+    /// A reload that moves no key does not restart the stage.
+    pub fn adopt(
+        &mut self,
+        layouts: &Layouts,
+        plan: &Arc<Plan>,
+        fleet: &Fleet,
+        backends: &mut Backends,
+    ) {
+        if layouts.epoch == self.layouts.epoch && layouts.stage != Stage::Settled {
+            return;
+        }
+        match (self.layouts.stage, layouts.stage) {
+            (Stage::Settled, Stage::Settled) => {}
+            (Stage::Settled, _) => tracing::info!("keys are moving between servers"),
+            (_, Stage::Settled) => tracing::info!("the move is over"),
+            _ => {}
+        }
+        backends.cancel_listings();
+        let next = Self::new(self.number.wrapping_add(1), layouts, plan, fleet, backends.now);
+        *self = Self { is_paused: self.is_paused, ..next };
+    }
+
+    pub fn on_listed(&mut self, sweep: SweepId, reply: Reply, now: Duration) {
+        self.sweeps.on_listed(sweep, reply, now);
+        self.deadline = now;
+    }
+
+    pub fn on_listing_failed(&mut self, sweep: SweepId, now: Duration) {
+        self.sweeps.on_listing_failed(sweep, now);
+        self.deadline = now;
+    }
+
+    pub fn advance<T>(&mut self, fleet: &Fleet, tasks: &mut Tasks<T>, backends: &mut Backends) {
+        let now = tasks.now;
+        if now < self.deadline && tasks.finished_chores.is_empty() {
+            return;
+        }
+        for (chore, outcome) in mem::take(&mut tasks.finished_chores) {
+            let (index, outcome) = (chore.index as usize, &outcome.get());
+            match chore.kind {
+                _ if chore.mover != self.number => {}
+                ChoreKind::Question => {
+                    self.questions.on_outcome(index, outcome, &self.layouts, tasks)
+                }
+                ChoreKind::Sweep => self.sweeps.on_outcome(index, outcome, now),
+                ChoreKind::Newcomers => {
+                    self.newcomers.on_outcome(index, outcome, &self.layouts, fleet, tasks)
+                }
+                ChoreKind::Markers => self.markers.on_outcome(index, outcome, now),
+            }
+        }
+        if self.questions.poll(tasks) {
+            self.newcomers.poll(&self.layouts, tasks);
+            self.markers.poll(tasks);
+        }
+        if !self.is_paused {
+            self.sweeps.advance(tasks, backends);
+        }
+        self.deadline = self.questions.next_poll_at;
+        if self.layouts.stage != Stage::Settled {
+            self.deadline = self.deadline.min(now + TICK);
+            self.end_stage_if_done(fleet, now);
+        }
+    }
+
+    fn end_stage_if_done(&mut self, fleet: &Fleet, now: Duration) {
+        let (has_consent, epoch) = (self.questions.have_consent(now), self.layouts.epoch);
+        let go_to = |stage| fleet.advance(epoch, |layouts| layouts.at(stage));
+        let switch = |reads_through| fleet.advance(epoch, |it| it.switched(reads_through));
+        let is_swept = self.sweeps.are_done(now);
+        match (self.layouts.stage, has_consent, self.questions.furthest_stage) {
+            _ if self.newcomers.is_bypassed => {
+                tracing::info!("a router or client has missed this move, so no key is copied");
+                switch(false)
+            }
+            (Stage::Checking, ..) if now >= self.began_at + CONSENT_TIME => {
+                go_to(Stage::Announcing)
+            }
+            // Another router has done the purging.
+            (
+                Stage::Announcing | Stage::Purging,
+                _,
+                Some(Stage::Switching | Stage::Draining | Stage::Forgetting),
+            ) => switch(true),
+            (Stage::Announcing, true, _) => go_to(Stage::Purging),
+            (Stage::Purging, ..) if is_swept => switch(true),
+            (Stage::Switching | Stage::Draining, _, Some(Stage::Forgetting)) => {
+                go_to(Stage::Forgetting)
+            }
+            (Stage::Switching, true, _) | (Stage::Switching, _, Some(Stage::Draining)) => {
+                go_to(Stage::Draining)
+            }
+            (Stage::Draining, ..) if is_swept => go_to(Stage::Forgetting),
+            (Stage::Forgetting, true, _) => go_to(Stage::Recording),
+            (Stage::Recording, ..) if fleet.has_recorded_history() => go_to(Stage::Settled),
+            (Stage::Announcing | Stage::Switching, ..) if self.remind_at <= now => {
+                self.remind_at = now + REMINDER_INTERVAL;
+                tracing::warn!(
+                    "the move waits for a router or client that has other servers in its file"
+                );
+                return;
+            }
+            _ => return,
+        }
+        self.deadline = now;
+    }
+}
+
+impl Chore {
+    fn with_index(self, index: usize) -> Self {
+        Self { index: index as u32, ..self }
+    }
+}

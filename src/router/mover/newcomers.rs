@@ -1,0 +1,120 @@
+//! Deals with a process that has a move's target, but not the layout that the keys move from.
+//!
+//! It has started during the move, or missed a whole one while it was stopped. Its changes bypass the
+//! old servers, so nobody may read those any longer. Routers that read an old layout therefore keep its
+//! id in a *notice* on the target's servers. A process that finds a notice of a layout which it does not
+//! keep answers under another key, and holds its changes back until those routers have seen that.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+use super::{Chore, NOTICE_TIME};
+use crate::protocol::{Adjust, Command, Direction, Exptime, Reply, Request, Store, StoreMode};
+use crate::router::RESERVED_PREFIX;
+use crate::router::fleet::Fleet;
+use crate::router::layouts::{Layouts, Stage};
+use crate::router::outcome::Outcome;
+use crate::router::plan::{Place, Plan};
+use crate::router::tasks::{Parent, Purpose, Tasks};
+
+/// Of a notice, and of an answer.
+const LIFETIME_SECONDS: i64 = 2;
+/// This bit of a notice's number says that its router is only asking, and reads nothing yet.
+const IS_CHECKING: u64 = 1;
+
+pub struct Newcomers {
+    chore: Chore,
+    /// The target's.
+    servers: Vec<Place>,
+    target: u64,
+    /// The old layout that this process reads.
+    reads: Option<u64>,
+    /// A client's changes do not bypass anything if they go through routers.
+    makes_changes: bool,
+    /// How many times a server has failed to say whether it has a notice.
+    failures: usize,
+    /// The last notice that has made this process hold its changes back.
+    answered: Option<u64>,
+    /// Some process's changes do not reach the layout that this one reads.
+    pub is_bypassed: bool,
+}
+
+impl Newcomers {
+    pub fn new(chore: Chore, layouts: &Layouts, plan: &Arc<Plan>, fleet: &Fleet) -> Self {
+        let target = layouts.target().id();
+        let targets_plan = plan.all().find(|plan| plan.layout.id() == target).unwrap_or(plan);
+        let newcomers = Self {
+            chore,
+            servers: targets_plan.shared_servers(),
+            target,
+            reads: Some(layouts.serving).filter(|&serving| serving != target).or(layouts.source),
+            makes_changes: !plan.topology().writes_through_routers(),
+            failures: 0,
+            answered: None,
+            is_bypassed: false,
+        };
+        if newcomers.servers.is_empty() || !newcomers.makes_changes {
+            fleet.has_looked_for_moves.store(true, Release);
+        }
+        newcomers
+    }
+
+    pub fn poll<T>(&self, layouts: &Layouts, tasks: &mut Tasks<T>) {
+        // Unlike a get, it does not count against a server's hit rate.
+        let read = Command::Adjust(Adjust::new(Direction::Increment, 0));
+        for (index, server) in self.servers.iter().enumerate() {
+            let mut send =
+                |request: Request, parent| tasks.send(server, &request, 0, Purpose::Poll, parent);
+            let [of_notice, of_answer] =
+                [0, 1].map(|it| Parent::Mover(self.chore.with_index(2 * index + it)));
+            if self.makes_changes {
+                send(Request::keyed(read, &self.notice_key()), of_notice);
+            }
+            if let Some(old) = self.reads {
+                let number = old & !IS_CHECKING | u64::from(layouts.stage == Stage::Checking);
+                send(set(&self.notice_key(), &number.to_string()), Parent::Nobody);
+                send(Request::keyed(read, &self.answer_key(old)), of_answer);
+            }
+        }
+    }
+
+    pub fn on_outcome<T>(
+        &mut self,
+        index: usize,
+        outcome: &Outcome,
+        layouts: &Layouts,
+        fleet: &Fleet,
+        tasks: &mut Tasks<T>,
+    ) {
+        if index % 2 == 1 {
+            return self.is_bypassed |= matches!(outcome.reply, Reply::Number(..));
+        }
+        if let Reply::Number(number, _) = outcome.reply
+            && !layouts.all().any(|layout| layout.id() | IS_CHECKING == number | IS_CHECKING)
+        {
+            let key = self.answer_key(number);
+            tasks.send(&self.servers[index / 2], &set(&key, "1"), 0, Purpose::Poll, Parent::Nobody);
+            if number & IS_CHECKING == 0 && self.answered.replace(number) != Some(number) {
+                fleet.delay_changes(tasks.now + NOTICE_TIME);
+            }
+        }
+        self.failures += usize::from(outcome.fault.is_some());
+        let has_looked = outcome.fault.is_none() || self.failures >= self.servers.len();
+        if has_looked && !fleet.has_looked_for_moves.load(Relaxed) {
+            fleet.has_looked_for_moves.store(true, Release);
+        }
+    }
+
+    fn notice_key(&self) -> Vec<u8> {
+        format!("{RESERVED_PREFIX}notice:{:016x}", self.target).into()
+    }
+
+    fn answer_key(&self, old: u64) -> Vec<u8> {
+        format!("{RESERVED_PREFIX}bypassed:{:016x}:{:016x}", self.target, old | IS_CHECKING).into()
+    }
+}
+
+fn set<'a>(key: &'a [u8], value: &'a str) -> Request<'a> {
+    let store = Store::new(StoreMode::Set, 0, Exptime::new(LIFETIME_SECONDS), None);
+    Request { value: value.as_bytes(), ..Request::keyed(Command::Store(store), key) }
+}

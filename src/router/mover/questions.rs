@@ -1,0 +1,272 @@
+//! How a router learns that all others are ready for its next stage, without knowing who they are.
+//!
+//! Each layout has a reserved key on each of its servers. A router stores its question there. Every
+//! router that keeps the layout polls the key, and objects by deleting it. A question that stays for
+//! several polls has everyone's consent. An eviction or a restart only looks like an objection.
+//! A router that is not moving objects to everything, so its poll is a touch that expires the key.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::Chore;
+use crate::protocol::{Command, Exptime, Reply, Request, Store, StoreMode};
+use crate::router::RESERVED_PREFIX;
+use crate::router::layouts::{Layouts, Stage};
+use crate::router::outcome::Outcome;
+use crate::router::plan::{Place, Plan};
+use crate::router::tasks::{Parent, Purpose, Tasks};
+
+pub const POLL_INTERVAL: Duration = Duration::from_millis(500);
+/// A question must stay for this long.
+pub const CONSENT_TIME: Duration = Duration::from_secs(2);
+/// Its askers keep it alive.
+const LIFETIME_SECONDS: i64 = 3;
+
+/// Routers of different releases exchange this, so a variant keeps its name and meaning.
+/// Each is about the layout under whose key it stands, and names another layout by its id.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+enum Question {
+    /// Does everyone have that target?
+    Joins(u64),
+    /// Has everyone stopped serving by this layout? The asker serves by that one.
+    Left(u64),
+    /// Has everyone stopped reading through to it, too?
+    Forgot { target: u64, is_drained: bool },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+struct Posting {
+    question: Question,
+    /// Tells a question that has stayed from one that was deleted and asked again.
+    nonce: u64,
+}
+
+/// One layout's key on one of its servers.
+struct Witness {
+    server: Place,
+    layout: u64,
+    /// `None` if this router only answers here.
+    question: Option<Question>,
+    step: Option<Step>,
+    /// This router's question, and since when it is known to have stood.
+    standing: Option<(Posting, Duration)>,
+    consents: bool,
+    is_unreachable: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Step {
+    Reading,
+    Objecting,
+    /// It is being stored, or kept alive.
+    Asking(Posting),
+}
+
+pub struct Questions {
+    chore: Chore,
+    witnesses: Vec<Witness>,
+    is_settled: bool,
+    began_at: Duration,
+    nonce: u64,
+    /// The latest stage that another router with the same target has been seen in. It is
+    /// `Draining` if that router has come further without draining.
+    pub furthest_stage: Option<Stage>,
+    pub next_poll_at: Duration,
+}
+
+impl Question {
+    /// What a router in this stage asks about the layout.
+    fn of(layouts: &Layouts, layout: u64) -> Option<Self> {
+        let target = layouts.target().id();
+        match layouts.stage {
+            _ if layout == target => None,
+            Stage::Announcing => Some(Self::Joins(target)),
+            Stage::Switching => Some(Self::Left(target)),
+            Stage::Forgetting => {
+                Some(Self::Forgot { target, is_drained: layouts.drained == Some(layout) })
+            }
+            _ => None,
+        }
+    }
+
+    fn is_opposed_by(self, layouts: &Layouts, layout: u64) -> bool {
+        let target = layouts.target().id();
+        match self {
+            Self::Joins(other) => other != target,
+            Self::Left(_) => layouts.serving == layout || target == layout,
+            Self::Forgot { .. } => {
+                [Some(layouts.serving), Some(target), layouts.source].contains(&Some(layout))
+            }
+        }
+    }
+
+    /// Its asker's target, and how far the move to it has come.
+    fn progress(self) -> (u64, Stage) {
+        match self {
+            Self::Joins(target) => (target, Stage::Announcing),
+            Self::Left(target) => (target, Stage::Switching),
+            Self::Forgot { target, is_drained: false } => (target, Stage::Draining),
+            Self::Forgot { target, is_drained: true } => (target, Stage::Forgetting),
+        }
+    }
+
+    /// Whether consent to it is consent to the other.
+    fn implies(self, other: Self) -> bool {
+        match (self, other) {
+            (Self::Forgot { .. }, Self::Forgot { .. } | Self::Left(_)) => true,
+            (Self::Left(_), Self::Left(_)) => true,
+            _ => self == other,
+        }
+    }
+
+    fn supersedes(self, other: Self) -> bool {
+        let (own, other) = (self.progress(), other.progress());
+        own.0 == other.0 && own.1 > other.1
+    }
+}
+
+impl Questions {
+    pub fn new(
+        chore: Chore,
+        layouts: &Layouts,
+        plan: &Arc<Plan>,
+        process_id: u64,
+        now: Duration,
+    ) -> Self {
+        let mut witnesses = Vec::new();
+        for plan in plan.all() {
+            let layout = plan.layout.id();
+            witnesses.extend(plan.shared_servers().into_iter().map(|server| {
+                let question = Question::of(layouts, layout);
+                let (step, standing, consents, is_unreachable) = Default::default();
+                Witness { server, layout, question, step, standing, consents, is_unreachable }
+            }));
+        }
+        Self {
+            chore,
+            witnesses,
+            is_settled: layouts.stage == Stage::Settled,
+            began_at: now,
+            nonce: process_id ^ now.as_nanos() as u64,
+            furthest_stage: None,
+            next_poll_at: now,
+        }
+    }
+
+    /// Returns whether it was time to.
+    pub fn poll<T>(&mut self, tasks: &mut Tasks<T>) -> bool {
+        if tasks.now < self.next_poll_at {
+            return false;
+        }
+        self.next_poll_at = tasks.now + POLL_INTERVAL;
+        for index in 0..self.witnesses.len() {
+            match (self.witnesses[index].step, self.is_settled) {
+                (Some(_), _) => {}
+                (None, true) => {
+                    self.send(index, Step::Objecting, Command::Touch(Exptime::new(-1)), tasks)
+                }
+                (None, false) => self.send(index, Step::Reading, Command::GET, tasks),
+            }
+        }
+        true
+    }
+
+    pub fn on_outcome<T>(
+        &mut self,
+        index: usize,
+        outcome: &Outcome,
+        layouts: &Layouts,
+        tasks: &mut Tasks<T>,
+    ) {
+        let witness = &mut self.witnesses[index];
+        let Some(step) = witness.step.take() else { return };
+        let has_failed =
+            outcome.fault.is_some() || matches!(outcome.reply, Reply::Error(_) | Reply::Failed(_));
+        // A full server still answers reads.
+        if has_failed || !matches!(step, Step::Reading) || witness.question.is_none() {
+            witness.is_unreachable = has_failed;
+        }
+        match (step, outcome.reply) {
+            _ if has_failed => witness.standing = None,
+            (Step::Reading, Reply::Hit(hit)) => {
+                self.on_read(index, serde_json::from_slice(hit.value).ok(), layouts, tasks);
+            }
+            (Step::Reading | Step::Objecting, _) => {
+                witness.standing = None;
+                self.ask(index, StoreMode::Add, tasks);
+            }
+            (Step::Asking(posting), Reply::Stored { .. } | Reply::Touched(_)) => {
+                witness.standing.get_or_insert((posting, tasks.now));
+            }
+            (Step::Asking(_), _) => {}
+        }
+    }
+
+    pub fn have_consent(&self, now: Duration) -> bool {
+        // A server that does not answer has nothing to tell.
+        let is_late = now >= self.began_at + CONSENT_TIME;
+        let mut asked = self.witnesses.iter().filter(|witness| witness.question.is_some());
+        asked.all(|witness| witness.consents || (witness.is_unreachable && is_late))
+    }
+
+    /// `found` is `None` if it cannot be understood.
+    fn on_read<T>(
+        &mut self,
+        index: usize,
+        found: Option<Posting>,
+        layouts: &Layouts,
+        tasks: &mut Tasks<T>,
+    ) {
+        let witness = &mut self.witnesses[index];
+        witness.standing.take_if(|(posting, _)| Some(*posting) != found);
+        if let Some((target, stage)) = found.map(|found| found.question.progress())
+            && target == layouts.target().id()
+            && Some(witness.layout) == layouts.source.or(Some(layouts.serving))
+        {
+            self.furthest_stage = self.furthest_stage.max(Some(stage));
+        }
+        let Some(found) = found.filter(|it| !it.question.is_opposed_by(layouts, witness.layout))
+        else {
+            return self.send(index, Step::Objecting, Command::delete(0), tasks);
+        };
+        match witness.question {
+            Some(own) if found.question.implies(own) => {
+                witness.consents |=
+                    witness.standing.is_some_and(|(_, since)| tasks.now >= since + CONSENT_TIME);
+                if !witness.consents {
+                    let touch = Command::Touch(Exptime::new(LIFETIME_SECONDS));
+                    self.send(index, Step::Asking(found), touch, tasks);
+                }
+            }
+            Some(own) if own.supersedes(found.question) => self.ask(index, StoreMode::Set, tasks),
+            _ => {}
+        }
+    }
+
+    fn ask<T>(&mut self, index: usize, mode: StoreMode, tasks: &mut Tasks<T>) {
+        let witness = &self.witnesses[index];
+        if let Some(question) = witness.question.filter(|_| !witness.consents) {
+            self.nonce = self.nonce.wrapping_add(1);
+            let store = Store::new(mode, 0, Exptime::new(LIFETIME_SECONDS), None);
+            let step = Step::Asking(Posting { question, nonce: self.nonce });
+            self.send(index, step, Command::Store(store), tasks);
+        }
+    }
+
+    fn send<T>(&mut self, index: usize, step: Step, command: Command, tasks: &mut Tasks<T>) {
+        let witness = &mut self.witnesses[index];
+        witness.step = Some(step);
+        let key = format!("{RESERVED_PREFIX}move:{:016x}", witness.layout);
+        let value = match (step, command) {
+            (Step::Asking(posting), Command::Store(_)) => {
+                serde_json::to_vec(&posting).unwrap_or_default()
+            }
+            _ => Vec::new(),
+        };
+        let request = Request { value: &value, ..Request::keyed(command, key.as_bytes()) };
+        let parent = Parent::Mover(self.chore.with_index(index));
+        tasks.send(&witness.server, &request, 0, Purpose::Poll, parent);
+    }
+}

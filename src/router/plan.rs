@@ -1,0 +1,113 @@
+//! An edition as one core uses it. A request keeps the plan that it started with.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::backends::{BackendId, Backends};
+use super::fleet::Edition;
+use super::health::{Health, Server};
+use super::layouts::{Layout, Stage};
+use super::mover::NOTICE_TIME;
+use crate::topology::{Address, RouteId, Terms, Topology};
+
+pub struct Plan {
+    pub layout: Arc<Layout>,
+    /// By destination.
+    pub backends: Vec<BackendId>,
+    pub routes_adds_apart: bool,
+    /// In the serving plan during a move, those of the other layouts.
+    pub others: Vec<Arc<Plan>>,
+    /// The one of those that misses are read from.
+    pub source: Option<Arc<Plan>>,
+    /// Requests for the keys that move must wait.
+    pub is_in_doubt: bool,
+    /// Until then, other routers may still serve by the source, and a counter or a lock of a key
+    /// that moves would be in two places.
+    pub switches_until: Duration,
+}
+
+/// One server, as one plan reaches it.
+#[derive(Clone)]
+pub struct Place {
+    pub plan: Arc<Plan>,
+    pub destination: usize,
+    pub route: RouteId,
+}
+
+impl Plan {
+    /// That of the serving layout.
+    pub fn adopt(edition: &Arc<Edition>, backends: &mut Backends) -> Arc<Self> {
+        let layouts = &edition.layouts;
+        let plan = |(layout, backends): (&Arc<Layout>, _)| Self {
+            layout: Arc::clone(layout),
+            backends,
+            routes_adds_apart: layout.topology.routes_adds_apart(),
+            others: Vec::new(),
+            source: None,
+            switches_until: Duration::ZERO,
+            is_in_doubt: layouts.stage == Stage::Checking,
+        };
+        let mut plans = Vec::from_iter(layouts.all().zip(backends.adopt(edition)).map(plan));
+        let serving = plans.iter().position(|plan| plan.layout.id() == layouts.serving);
+        let serving = plans.remove(serving.expect("the serving layout is kept"));
+        let others = Vec::from_iter(plans.into_iter().map(Arc::new));
+        let source = others.iter().find(|plan| Some(plan.layout.id()) == layouts.source).cloned();
+        let is_switching = layouts.stage == Stage::Switching && source.is_some();
+        let switches_until = if is_switching { backends.now + NOTICE_TIME } else { Duration::ZERO };
+        Arc::new(Self { others, source, switches_until, ..serving })
+    }
+
+    #[inline]
+    pub fn topology(&self) -> &Topology {
+        &self.layout.topology
+    }
+
+    #[inline]
+    pub fn is_moving(&self) -> bool {
+        !self.others.is_empty()
+    }
+
+    /// This one and the others.
+    pub fn all(self: &Arc<Self>) -> impl Iterator<Item = &Arc<Self>> {
+        [self].into_iter().chain(&self.others)
+    }
+
+    /// Those that keep keys, and that other processes can reach too.
+    pub fn shared_servers(self: &Arc<Self>) -> Vec<Place> {
+        let mut servers = self.topology().keeping_servers();
+        servers.remove(&Address::Local);
+        self.places(servers.into_values())
+    }
+
+    /// The places of those routes that are servers.
+    pub fn places(self: &Arc<Self>, routes: impl IntoIterator<Item = RouteId>) -> Vec<Place> {
+        let place = |route| {
+            let destination = self.topology().destination_of(route)?;
+            Some(Place { plan: Arc::clone(self), destination, route })
+        };
+        routes.into_iter().filter_map(place).collect()
+    }
+}
+
+impl Place {
+    pub fn server(&self) -> &Arc<Server> {
+        &self.plan.layout.servers[self.destination]
+    }
+
+    pub fn backend(&self) -> BackendId {
+        self.plan.backends[self.destination]
+    }
+
+    pub fn terms(&self) -> &Terms {
+        &self.plan.topology().destinations[self.destination].terms
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.server().health() == Health::Up
+    }
+
+    /// Whether its server is among those.
+    pub fn is_in(&self, places: &[Self]) -> bool {
+        places.iter().any(|place| place.backend() == self.backend())
+    }
+}

@@ -1,0 +1,101 @@
+//! The queue between the cores and the spools, so that no core waits for a disk.
+//!
+//! A core queues a write and gets its number. A thread that may block calls [`SpoolWriter::write`],
+//! and the core answers its client once that number has been written.
+
+use std::collections::HashMap;
+use std::mem;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use parking_lot::{Condvar, Mutex};
+
+use super::spool::{Spool, SpoolDirectory};
+use crate::debt::Debt;
+use crate::topology::Address;
+
+/// Until it has a directory, it writes nothing, and nothing waits for it.
+#[derive(Default)]
+pub struct SpoolWriter {
+    queue: Mutex<Queue>,
+    has_work: Condvar,
+    written: AtomicU64,
+    /// Held during all writing.
+    files: Mutex<Option<Files>>,
+}
+
+#[derive(Default)]
+struct Queue {
+    is_attached: bool,
+    /// `None` removes the server's spool.
+    writes: Vec<(Address, Option<Debt>)>,
+    /// Writes are numbered from 1.
+    last_number: u64,
+}
+
+struct Files {
+    directory: SpoolDirectory,
+    spools: HashMap<Address, Spool>,
+}
+
+impl SpoolWriter {
+    pub(super) fn attach(&self, directory: SpoolDirectory) {
+        *self.files.lock() = Some(Files { directory, spools: HashMap::new() });
+        self.queue.lock().is_attached = true;
+    }
+
+    /// It blocks.
+    pub(super) fn read(&self, server: &Address) -> Vec<Debt> {
+        self.files.lock().as_mut().map(|files| files.spool(server).load()).unwrap_or_default()
+    }
+
+    /// Returns the number of the write.
+    pub(super) fn append(&self, server: &Address, debt: Debt) -> u64 {
+        self.enqueue(server, Some(debt))
+    }
+
+    pub(super) fn remove(&self, server: &Address) {
+        self.enqueue(server, None);
+    }
+
+    #[inline]
+    pub(super) fn has_written(&self, number: u64) -> bool {
+        self.written.load(Acquire) >= number
+    }
+
+    /// Blocks until there is something to write.
+    pub fn await_work(&self) {
+        self.has_work.wait_while(&mut self.queue.lock(), |queue| queue.writes.is_empty());
+    }
+
+    /// Writes all that is queued. It blocks.
+    pub fn write(&self) {
+        let Some(files) = &mut *self.files.lock() else { return };
+        let mut queue = self.queue.lock();
+        let (writes, number) = (mem::take(&mut queue.writes), queue.last_number);
+        drop(queue);
+        for (server, debt) in writes {
+            match debt {
+                Some(debt) => drop(files.spool(&server).append(&debt)),
+                None => files.spool(&server).remove(),
+            }
+        }
+        self.written.store(number, Release);
+    }
+
+    fn enqueue(&self, server: &Address, debt: Option<Debt>) -> u64 {
+        let mut queue = self.queue.lock();
+        if queue.is_attached {
+            queue.writes.push((server.clone(), debt));
+            queue.last_number += 1;
+            self.has_work.notify_one();
+        }
+        queue.last_number
+    }
+}
+
+impl Files {
+    fn spool(&mut self, server: &Address) -> &mut Spool {
+        self.spools.entry(server.clone()).or_insert_with(|| self.directory.spool_of(server))
+    }
+}

@@ -1,0 +1,215 @@
+//! Copies an item from one server to another, which has missed it: a replica, or a key's new home.
+//!
+//! The copy takes a lease on the target, then reads the source, and adds the item under the lease.
+//! Every change reaches the source first and the target afterwards. So either the copy reads the
+//! result of the change, or the change voids its lease.
+//!
+//! A primary replica that refills from a follower goes against that order. A change that could
+//! leave the primary without an item therefore first puts a *mark* on the followers, which stops such copies.
+
+use std::num::NonZeroU64;
+
+use super::{Parent, Purpose, State, TaskId, Tasks};
+use crate::protocol::{
+    Command, Delete, Exptime, Fetch, Hit, Reply, Request, Store, StoreMode, VOID_GUARD_TOKEN,
+};
+use crate::router::RESERVED_PREFIX;
+use crate::router::outcome::Outcome;
+use crate::router::plan::Place;
+use crate::router::tally::Count;
+use crate::topology::stable_hash;
+
+/// Only a meta get shows the time to live.
+pub const READ_WITH_TTL: Command = Command::Get(Fetch { can_win: true, ..Fetch::PLAIN });
+/// A change reaches the followers well within this.
+const MARK_SECONDS: i64 = 5;
+
+pub struct ItemCopy {
+    target: Place,
+    /// The last is the one in use, and the others have yet to be tried.
+    sources: Vec<Place>,
+    heeds_marks: bool,
+    drains: bool,
+    step: Step,
+}
+
+#[derive(Clone, Copy)]
+enum Step {
+    CheckingTarget,
+    CheckingSource,
+    Leasing,
+    /// The marks are asked for first, on the same connection. A mark takes the token away.
+    Reading {
+        token: Option<NonZeroU64>,
+        awaited_marks: u8,
+    },
+    Adding,
+    Draining,
+}
+
+impl ItemCopy {
+    /// For a source that is known to have the item.
+    pub fn new(source: Place, target: Place) -> Self {
+        let sources = vec![source];
+        Self { target, sources, heeds_marks: false, drains: false, step: Step::Leasing }
+    }
+
+    /// For a source that probably lacks it. No lease is taken unless it has the item.
+    pub fn if_present(source: Place, target: Place) -> Self {
+        Self { step: Step::CheckingSource, ..Self::new(source, target) }
+    }
+
+    /// Only if the target lacks the item, from the first source that has it.
+    pub fn if_missing(sources: &[Place], target: Place) -> Self {
+        let sources = sources.iter().rev().cloned().collect();
+        Self { target, sources, heeds_marks: false, drains: false, step: Step::CheckingTarget }
+    }
+
+    /// For a copy from a follower to the primary.
+    pub fn heeding_marks(self) -> Self {
+        Self { heeds_marks: true, ..self }
+    }
+
+    /// The item is then deleted on the source, whose outcome is the copy's.
+    pub fn draining(self) -> Self {
+        Self { drains: true, ..self }
+    }
+}
+
+/// Stops the copies of one key, or with an empty one, of all.
+fn mark_of(key: &[u8]) -> Vec<u8> {
+    format!("{RESERVED_PREFIX}changing:{:016x}", stable_hash(key)).into()
+}
+
+/// Whether it is a value, and not one of the states that meta commands give an item.
+pub fn is_current(hit: &Hit) -> bool {
+    let is_placeholder = (hit.was_won || hit.wins) && hit.value.is_empty();
+    !hit.is_outdated && !is_placeholder
+}
+
+impl<T> Tasks<T> {
+    /// Of the key of this task's job.
+    pub(super) fn spawn_copy(&mut self, of: TaskId, copy: ItemCopy, parent: Parent) {
+        let job = &self.jobs[self.tasks[of.0].job.0];
+        let (key, prefix_bytes) = (job.request(Command::GET).key.to_vec(), job.prefix_bytes);
+        self.start_copy(&key, prefix_bytes, copy, parent);
+    }
+
+    pub fn start_copy(&mut self, key: &[u8], prefix_bytes: usize, copy: ItemCopy, parent: Parent) {
+        let (plan, route, step) = (&copy.target.plan, copy.target.route, copy.step);
+        let job = self.add_job(plan, None, 0, &Request::keyed(Command::GET, key), prefix_bytes);
+        self.jobs[job.0].purpose = Purpose::Internal;
+        let id = self.add_task(job, route, Command::GET, parent);
+        self.take_copy_step(id, Box::new(copy), step);
+    }
+
+    /// An empty key marks all.
+    pub(super) fn spawn_mark(&mut self, follower: &Place, key: &[u8], parent: Parent) {
+        let set = Command::Store(Store::new(StoreMode::Set, 0, Exptime::new(MARK_SECONDS), None));
+        let mark = mark_of(key);
+        self.send(follower, &Request::keyed(set, &mark), 0, Purpose::Internal, parent);
+    }
+
+    pub(super) fn go_on_copying(
+        &mut self,
+        id: TaskId,
+        mut copy: Box<ItemCopy>,
+        slot: usize,
+        outcome: &Outcome,
+    ) {
+        let is_miss = outcome.reply == Reply::Miss && outcome.fault.is_none();
+        match (copy.step, outcome.reply) {
+            (Step::CheckingTarget, _) if is_miss => {
+                self.take_copy_step(id, copy, Step::CheckingSource)
+            }
+            (Step::CheckingSource, Reply::Hit(_)) => self.take_copy_step(id, copy, Step::Leasing),
+            (Step::CheckingSource, _) if copy.sources.len() > 1 => {
+                copy.sources.pop();
+                self.take_copy_step(id, copy, Step::CheckingSource);
+            }
+            (Step::Leasing, Reply::Number(token, _)) if token != VOID_GUARD_TOKEN => {
+                let awaited_marks = if copy.heeds_marks { 2 } else { 0 };
+                let step = Step::Reading { token: NonZeroU64::new(token), awaited_marks };
+                self.take_copy_step(id, copy, step);
+            }
+            (Step::Reading { token, awaited_marks: count @ 1.. }, _) => {
+                let token = token.filter(|_| is_miss && slot > 0);
+                copy.step = Step::Reading { token, awaited_marks: count - 1 };
+                self.tasks[id.0].state = State::Copying(copy);
+            }
+            (Step::Reading { token, .. }, Reply::Hit(hit)) => self.add_copy(id, copy, token, &hit),
+            (Step::Adding, reply) => {
+                if matches!(reply, Reply::Stored { .. }) {
+                    self.answers.tally.count(Count::Copies);
+                }
+                self.end_copy(id, copy);
+            }
+            (Step::Draining, _) => self.finish(id, outcome),
+            _ => self.end_copy(id, copy),
+        }
+    }
+
+    fn take_copy_step(&mut self, id: TaskId, mut copy: Box<ItemCopy>, step: Step) {
+        let Some(source) = copy.sources.last() else { return self.finish(id, &Outcome::MISS) };
+        let (place, command) = match step {
+            Step::CheckingTarget | Step::Adding => (&copy.target, Command::GET),
+            Step::CheckingSource => (source, Command::GET),
+            Step::Leasing => (&copy.target, Command::Guard { is_forced: true, is_for_add: false }),
+            Step::Reading { .. } => (source, READ_WITH_TTL),
+            Step::Draining => (source, Command::delete(0)),
+        };
+        if let Step::Reading { awaited_marks: 1.., .. } = step {
+            for mark in [mark_of(b""), mark_of(self.jobs[self.tasks[id.0].job.0].key())] {
+                let (get, parent) =
+                    (Request::keyed(Command::GET, &mark), Parent::Task { id, slot: 1 });
+                self.send(source, &get, 0, Purpose::Internal, parent);
+            }
+        }
+        self.send_for(id, place, command, &[], Purpose::Internal, Parent::Task { id, slot: 0 });
+        copy.step = step;
+        self.tasks[id.0].state = State::Copying(copy);
+    }
+
+    fn add_copy(
+        &mut self,
+        id: TaskId,
+        mut copy: Box<ItemCopy>,
+        token: Option<NonZeroU64>,
+        hit: &Hit,
+    ) {
+        // The read has claimed the right to refresh the item, which belongs to a client.
+        if let Some(source) = copy.sources.last().filter(|_| hit.wins && hit.is_outdated) {
+            let again = Delete { invalidates: true, compare: Some(hit.cas), ..Delete::default() };
+            self.send_for(
+                id,
+                source,
+                Command::Delete(again),
+                &[],
+                Purpose::Internal,
+                Parent::Nobody,
+            );
+        }
+        // Servers count whole seconds, and a copy must not outlive its original.
+        let ttl = hit.ttl.map(|seconds| seconds.saturating_sub(1));
+        let key = self.jobs[self.tasks[id.0].job.0].key();
+        let is_distrusted = self.rules.as_ref().is_some_and(|rules| rules.must_miss(key));
+        if token.is_none() || ttl == Some(0) || !is_current(hit) || is_distrusted {
+            return self.end_copy(id, copy);
+        }
+        let now = self.now.as_secs() as u32;
+        let exptime = ttl.map_or(Exptime::NEVER, |seconds| Exptime::after(seconds, now));
+        let add = Store { guard: token, ..Store::new(StoreMode::Add, hit.flags, exptime, None) };
+        let parent = Parent::Task { id, slot: 0 };
+        self.send_for(id, &copy.target, Command::Store(add), hit.value, Purpose::Internal, parent);
+        copy.step = Step::Adding;
+        self.tasks[id.0].state = State::Copying(copy);
+    }
+
+    fn end_copy(&mut self, id: TaskId, copy: Box<ItemCopy>) {
+        if copy.drains {
+            self.take_copy_step(id, copy, Step::Draining)
+        } else {
+            self.finish(id, &Outcome::MISS)
+        }
+    }
+}

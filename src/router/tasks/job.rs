@@ -1,0 +1,178 @@
+//! A job holds the bytes of one request, which all its tasks share.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Parent, TaskId, Tasks};
+use crate::protocol::{Command, Form, Request};
+use crate::router::guard::Leases;
+use crate::router::plan::{Place, Plan};
+use crate::topology::{Operation, Query, RouteId, nth_child};
+
+/// A buffer that a value has grown past this is not kept for the next job.
+const KEPT_BUFFER_BYTES: usize = 1024;
+
+#[derive(Clone, Copy)]
+pub struct JobId(pub usize);
+
+/// Whom a job is for, which decides what its failure leads to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Client,
+    /// A delete for another router. It is spooled, but not handed on again.
+    Relayed,
+    /// It adds what another job has read on the warm side.
+    WarmUpCopy,
+    /// The router's own, for which no server is ever owed a delete.
+    Internal,
+    /// The same, for the mover's regular requests.
+    Poll,
+}
+
+pub struct Job<T> {
+    /// Until it is answered.
+    pub ticket: Option<T>,
+    pub plan: Arc<Plan>,
+    pub purpose: Purpose,
+    pub client: u64,
+    pub serial: u64,
+    pub command: Command,
+    pub form: Form,
+    /// The key, the meta flags and the value.
+    bytes: Vec<u8>,
+    flags_start: usize,
+    value_start: usize,
+    /// Of the routing prefix.
+    pub prefix_bytes: usize,
+    pub tasks: usize,
+    /// A later request for its key could overtake one of its steps.
+    pub takes_steps: bool,
+    /// It has come to a warm-up.
+    pub is_warming_up: bool,
+    /// Those that a miss has taken so far, or that a fill comes with.
+    pub leases: Option<Box<Leases>>,
+}
+
+impl<T> Job<T> {
+    #[inline]
+    pub fn request(&self, command: Command) -> Request<'_> {
+        let (key, meta_flags) = self.bytes[..self.value_start].split_at(self.flags_start);
+        Request {
+            command,
+            form: self.form,
+            key,
+            value: &self.bytes[self.value_start..],
+            meta_flags,
+        }
+    }
+
+    /// Without its routing prefix.
+    #[inline]
+    pub fn key(&self) -> &[u8] {
+        self.bytes[..self.flags_start].get(self.prefix_bytes..).unwrap_or_default()
+    }
+
+    #[inline]
+    pub fn query(&self, command: Command, now: Duration) -> Query<'_> {
+        let request = self.request(command);
+        Query {
+            key: self.key(),
+            operation: Operation::of(&request),
+            unix_time: now.as_secs() as u32,
+            serial: self.serial,
+        }
+    }
+
+    /// The child in this place of the client's order.
+    pub fn child(&self, children: &[RouteId], by_client: bool, slot: usize) -> RouteId {
+        nth_child(children, by_client.then_some(self.client), slot)
+    }
+}
+
+impl<T> Tasks<T> {
+    /// Sends a request straight to one server, as a job of its own.
+    pub fn send(
+        &mut self,
+        server: &Place,
+        request: &Request,
+        prefix_bytes: usize,
+        purpose: Purpose,
+        parent: Parent,
+    ) {
+        let job = self.add_job(&server.plan, None, 0, request, prefix_bytes);
+        self.jobs[job.0].purpose = purpose;
+        self.polls += usize::from(purpose == Purpose::Poll);
+        let task = self.add_task(job, server.route, request.command, parent);
+        self.departures.push_back(task);
+    }
+
+    /// The same, with the key of the task `of`.
+    pub(super) fn send_for(
+        &mut self,
+        of: TaskId,
+        server: &Place,
+        command: Command,
+        value: &[u8],
+        purpose: Purpose,
+        parent: Parent,
+    ) {
+        let job = &self.jobs[self.tasks[of.0].job.0];
+        let (key, prefix_bytes) = (job.request(command).key.to_vec(), job.prefix_bytes);
+        let request = Request { value, ..Request::keyed(command, &key) };
+        self.send(server, &request, prefix_bytes, purpose, parent);
+    }
+
+    #[inline]
+    pub(super) fn add_job(
+        &mut self,
+        plan: &Arc<Plan>,
+        ticket: Option<T>,
+        client: u64,
+        request: &Request,
+        prefix_bytes: usize,
+    ) -> JobId {
+        let mut bytes = self.spare_buffers.pop().unwrap_or_default();
+        bytes.extend_from_slice(request.key);
+        bytes.extend_from_slice(request.meta_flags);
+        let value_start = bytes.len();
+        bytes.extend_from_slice(request.value);
+        self.held_bytes += bytes.len();
+        let serial = self.next_serial();
+        JobId(self.jobs.insert(Job {
+            ticket,
+            plan: Arc::clone(plan),
+            purpose: Purpose::Client,
+            client,
+            serial,
+            command: request.command,
+            form: request.form,
+            bytes,
+            flags_start: request.key.len(),
+            value_start,
+            prefix_bytes,
+            tasks: 0,
+            takes_steps: false,
+            is_warming_up: false,
+            leases: None,
+        }))
+    }
+
+    /// For each task that has ended.
+    #[inline]
+    pub(super) fn release(&mut self, job: JobId) {
+        self.jobs[job.0].tasks -= 1;
+        if self.jobs[job.0].tasks == 0 {
+            let mut job = self.jobs.remove(job.0);
+            self.polls -= usize::from(job.purpose == Purpose::Poll);
+            if let Some(ticket) = job.ticket.take() {
+                self.answer_guarded_miss(ticket, &mut job);
+            }
+            let mut bytes = job.bytes;
+            self.held_bytes -= bytes.len();
+            if bytes.capacity() <= KEPT_BUFFER_BYTES {
+                bytes.clear();
+                self.spare_buffers.push(bytes);
+            }
+        }
+    }
+}

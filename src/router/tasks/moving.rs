@@ -1,0 +1,146 @@
+//! A request for a key whose homes differ between the layouts of a move.
+//!
+//! The item is first copied from the source layout, if the serving one lacks it. A change then deletes
+//! the key in the other layouts both before and after it is made, since other routers may be
+//! copying in either direction.
+
+use std::mem;
+use std::sync::Arc;
+
+use super::copying::ItemCopy;
+use super::replicas::depends_on_item;
+use super::{Job, JobId, Parent, Purpose, State, Task, TaskId, Tasks};
+use crate::protocol::Command;
+use crate::router::outcome::{KeptOutcome, Outcome};
+use crate::router::plan::{Place, Plan};
+use crate::topology::{Operation, RouteId};
+
+pub struct MovedKey {
+    /// Its homes in other layouts, but not in the serving one. Empty for a read.
+    elsewhere: Vec<Place>,
+    step: Step,
+    awaited: usize,
+}
+
+enum Step {
+    Copying,
+    DeletingBefore,
+    Serving,
+    /// With the outcome for the client.
+    DeletingAfter(Box<KeptOutcome>),
+}
+
+fn homes(plan: &Arc<Plan>, key: &[u8]) -> Vec<Place> {
+    let (prefix_bytes, targets) = plan.topology().targets(key);
+    plan.places(plan.topology().homes(targets.routes(), &key[prefix_bytes..]))
+}
+
+impl<T> Tasks<T> {
+    /// Returns whether it has taken the job. If not, the move does not concern it.
+    #[cold]
+    pub(super) fn start_moved(&mut self, id: JobId, command: Command) -> bool {
+        let (job, plan) = (&self.jobs[id.0], Arc::clone(&self.jobs[id.0].plan));
+        let request = job.request(command);
+        let operation = Operation::of(&request);
+        // A router sees to the rest, at its own stage of the move.
+        let is_direct =
+            matches!(operation, Operation::Get | Operation::LeaseGet | Operation::Delete);
+        if !is_direct && plan.topology().writes_through_routers() {
+            return false;
+        }
+        let (own, mut elsewhere, mut differs) = (homes(&plan, request.key), Vec::new(), false);
+        for other in &plan.others {
+            let mut places = homes(other, request.key);
+            differs |= places.len() != own.len();
+            places.retain(|place| !place.is_in(&own) && !place.is_in(&elsewhere));
+            elsewhere.extend(places);
+        }
+        let source = plan.source.iter().find_map(|it| homes(it, request.key).into_iter().next());
+        let source = source.filter(|source| !source.is_in(&own) && depends_on_item(command));
+        let is_too_early =
+            self.now < plan.switches_until && command.is_change() && depends_on_item(command);
+        if (plan.is_in_doubt || is_too_early) && (differs || !elsewhere.is_empty()) {
+            self.keep_waiting(id, command);
+            return true;
+        }
+        if !command.is_change() || operation == Operation::LeaseSet {
+            elsewhere.clear();
+        }
+        let copy = source.zip(own.into_iter().next());
+        if copy.is_none() && elsewhere.is_empty() {
+            return false;
+        }
+        self.jobs[id.0].takes_steps = true;
+        let task = self.add_task(id, RouteId(0), command, Parent::Client);
+        let moved = Box::new(MovedKey { elsewhere, step: Step::Copying, awaited: 1 });
+        match copy {
+            Some((source, target)) => {
+                let copy = ItemCopy::if_missing(&[source], target);
+                self.spawn_copy(task, copy, Parent::Task { id: task, slot: 0 });
+                self.tasks[task.0].state = State::Moving(moved);
+            }
+            None => self.go_on_moving(task, moved, &Outcome::MISS),
+        }
+        true
+    }
+
+    pub(super) fn go_on_moving(&mut self, id: TaskId, mut moved: Box<MovedKey>, outcome: &Outcome) {
+        moved.awaited -= 1;
+        let parent = Parent::Task { id, slot: 0 };
+        match (&moved.step, moved.elsewhere.is_empty()) {
+            _ if moved.awaited > 0 => {}
+            (Step::Copying, false) => self.delete_elsewhere(id, &mut moved, Step::DeletingBefore),
+            (Step::Copying | Step::DeletingBefore, _) => {
+                let Task { job, command, .. } = self.tasks[id.0];
+                (moved.step, moved.awaited) = (Step::Serving, 1);
+                self.enter_tree(job, command, parent);
+            }
+            (Step::Serving, true) => return self.finish(id, outcome),
+            (Step::Serving, false) => {
+                self.delete_elsewhere(id, &mut moved, Step::DeletingAfter(outcome.keep()));
+            }
+            (Step::DeletingAfter(outcome), _) => return self.finish(id, &outcome.get()),
+        }
+        self.tasks[id.0].state = State::Moving(moved);
+    }
+
+    /// A router's sessions keep their own requests in order, but a client has none.
+    #[inline]
+    pub(super) fn would_overtake(&self, job: &Job<T>) -> bool {
+        self.fleet.policy.is_in_client
+            && self.waiting_jobs.iter().any(|(earlier, _)| self.jobs[earlier.0].key() == job.key())
+    }
+
+    pub(super) fn keep_waiting(&mut self, id: JobId, command: Command) {
+        self.jobs[id.0].takes_steps = true;
+        self.waiting_jobs.push((id, command));
+    }
+
+    pub fn has_waiting_jobs(&self) -> bool {
+        !self.waiting_jobs.is_empty()
+    }
+
+    /// Starts those that need wait no longer.
+    pub fn resume_waiting_jobs(&mut self, plan: &Arc<Plan>) {
+        if self.waiting_jobs.is_empty()
+            || plan.is_in_doubt
+            || self.now < plan.switches_until
+            || self.fleet.must_changes_wait(self.now)
+        {
+            return;
+        }
+        for (id, command) in mem::take(&mut self.waiting_jobs) {
+            self.jobs[id.0].plan = Arc::clone(plan);
+            let (_, targets) = plan.topology().targets(self.jobs[id.0].request(command).key);
+            self.route_job(id, command, &targets);
+        }
+    }
+
+    fn delete_elsewhere(&mut self, id: TaskId, moved: &mut MovedKey, step: Step) {
+        let delete = Command::delete(self.hold_off_seconds(id));
+        for place in &moved.elsewhere {
+            self.send_for(id, place, delete, &[], Purpose::Client, Parent::Task { id, slot: 0 });
+        }
+        (moved.step, moved.awaited) = (step, moved.elsewhere.len());
+    }
+}

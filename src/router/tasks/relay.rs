@@ -1,0 +1,168 @@
+//! Hands a delete to other routers, for a server that this one cannot reach.
+//!
+//! A peer that cannot reach the server either spools the delete too, and so stops reading from it.
+//! The message is an `append` to a reserved key, which an older router only answers with `NOT_STORED`.
+//! Its value is four numbers of 64 bits and a spool's record. The numbers are the sender's process id,
+//! and the server's id, seat and process.
+
+use std::array;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{Parent, Purpose, State, TaskId, Tasks};
+use crate::debt::{Debt, Record};
+use crate::protocol::{Command, Exptime, Reply, Request, Store, StoreMode};
+use crate::router::outcome::{KeptOutcome, Outcome};
+use crate::router::plan::{Place, Plan};
+use crate::router::tally::Count;
+use crate::topology::{RouteId, stable_hash};
+
+pub const RELAY_KEY: &[u8] = b"__mcrouter__.relay";
+const MAX_PEERS_ASKED: usize = 4;
+
+/// A change that its server has missed, until it has been made up for.
+pub struct MissedChange {
+    pub server: Place,
+    /// `None` once it has been delivered or spooled.
+    pub debt: Option<Debt>,
+    /// The number of the write that spools it.
+    pub spool_write: Option<u64>,
+    pub outcome: Box<KeptOutcome>,
+    /// A peer has made the delete.
+    pub is_delivered: bool,
+    peers: Vec<Place>,
+    awaited: usize,
+}
+
+impl MissedChange {
+    pub fn new(server: Place, debt: Debt, outcome: &Outcome) -> Self {
+        let (debt, outcome) = (Some(debt), outcome.keep());
+        Self {
+            server,
+            debt,
+            spool_write: None,
+            outcome,
+            is_delivered: false,
+            peers: Vec::new(),
+            awaited: 0,
+        }
+    }
+}
+
+impl<T> Tasks<T> {
+    /// The task departs again once the peers have answered, or at once if there are none.
+    pub fn relay(
+        &mut self,
+        id: TaskId,
+        mut missed: Box<MissedChange>,
+        debt: &Debt,
+        newest: &Arc<Plan>,
+    ) {
+        if self.purpose_of(id) != Purpose::Relayed && *debt != Debt::Flush {
+            missed.peers = newest.places(newest.topology().home.peers.iter().copied());
+            missed.peers.retain(|peer| peer.is_up() && !peer.server().is_self.load(Relaxed));
+            // Some peers may share this router's fault, so the choice differs from key to key.
+            let hash = stable_hash(debt.record().bytes);
+            missed.peers.sort_by_key(|peer| peer.server().id.wrapping_mul(hash | 1));
+            missed.peers.truncate(MAX_PEERS_ASKED);
+        }
+        let (server, seat) = (
+            missed.server.server(),
+            missed.server.plan.topology().seat_of(missed.server.destination),
+        );
+        let ids = [self.fleet.policy.process_id, server.id, seat, server.process().unwrap_or(0)];
+        let mut value = ids.map(u64::to_le_bytes).concat();
+        debt.record().write(&mut value);
+        let append = Command::Store(Store::new(StoreMode::Append, 0, Exptime::NEVER, None));
+        let message = Request { value: &value, ..Request::keyed(append, RELAY_KEY) };
+        for (slot, peer) in missed.peers.iter().enumerate() {
+            self.send(peer, &message, 0, Purpose::Internal, Parent::Task { id, slot });
+        }
+        missed.awaited = missed.peers.len();
+        self.await_peers(id, missed);
+    }
+
+    pub(super) fn on_relayed(
+        &mut self,
+        id: TaskId,
+        mut missed: Box<MissedChange>,
+        slot: usize,
+        reply: Reply,
+    ) {
+        missed.awaited -= 1;
+        match reply {
+            Reply::Stored { .. } if !missed.is_delivered => {
+                (missed.debt, missed.is_delivered) = (None, true);
+                self.answers.tally.count(Count::Relayed);
+            }
+            Reply::Exists => missed.peers[slot].server().is_self.store(true, Relaxed),
+            _ => {}
+        }
+        self.await_peers(id, missed);
+    }
+
+    fn await_peers(&mut self, id: TaskId, missed: Box<MissedChange>) {
+        if missed.awaited == 0 {
+            self.departures.push_back(id);
+        }
+        self.tasks[id.0].state = State::MakingUp(missed);
+    }
+
+    /// Takes the state of a task that departs after [`Self::relay`].
+    #[inline]
+    pub fn take_missed_change(&mut self, id: TaskId) -> Option<Box<MissedChange>> {
+        let state = &mut self.tasks[id.0].state;
+        if !matches!(state, State::MakingUp(_)) {
+            return None;
+        }
+        if let State::MakingUp(missed) = std::mem::take(state) { Some(missed) } else { None }
+    }
+
+    /// Acts on another router's message. `STORED` says that the server has made the delete.
+    #[cold]
+    pub fn start_relayed(&mut self, plan: &Arc<Plan>, ticket: T, message: &Request) {
+        let (server, is_same_server, debt) = match self.read_relayed(plan, message.value) {
+            Ok(relayed) => relayed,
+            Err(reply) => return self.answers.give(ticket, message, &reply),
+        };
+        let job = self.add_job(plan, Some(ticket), 0, message, 0);
+        let id = self.add_task(job, RouteId(0), message.command, Parent::Client);
+        self.tasks[id.0].state = State::Relaying { is_same_server };
+        self.fleet.change_counts.note_change(debt.request().key);
+        self.send(&server, &debt.request(), 0, Purpose::Relayed, Parent::Task { id, slot: 0 });
+    }
+
+    pub(super) fn finish_relayed(&mut self, id: TaskId, is_same_server: bool, outcome: &Outcome) {
+        let is_made =
+            is_same_server && matches!(outcome.reply, Reply::Deleted | Reply::NotFound | Reply::Ok);
+        let stored = Reply::Stored { cas: 0, value_bytes: 0 };
+        let reply = if is_made && outcome.fault.is_none() { stored } else { Reply::NotStored };
+        self.finish(id, &Outcome { reply, fault: None });
+    }
+
+    /// It takes only deletes that a client could ask for, on the servers of its own file. That may
+    /// have another address in the sender's seat, so it also returns whether the server is surely the same.
+    fn read_relayed(
+        &self,
+        plan: &Arc<Plan>,
+        value: &[u8],
+    ) -> Result<(Place, bool, Debt), Reply<'static>> {
+        let (numbers, mut rest) = value.split_first_chunk::<32>().ok_or(Reply::NotStored)?;
+        let [sender, id, seat, process] =
+            array::from_fn(|it| u64::from_le_bytes(numbers.as_chunks().0[it]));
+        if sender == self.fleet.policy.process_id {
+            return Err(Reply::Exists);
+        }
+        let debt = Record::read(&mut rest).ok().flatten().and_then(|record| record.debt().ok());
+        let debt = debt.filter(|debt| match debt {
+            Debt::Key { .. } => true,
+            Debt::Prefix { .. } => self.fleet.policy.allows_prefix_deletes,
+            Debt::Flush => false,
+        });
+        let by_id = plan.all().find_map(|it| it.places(it.topology().server_with_id(id)).pop());
+        let place = by_id.or_else(|| plan.places(plan.topology().server_in_seat(seat)).pop());
+        let (place, debt) = place.zip(debt).ok_or(Reply::NotStored)?;
+        let is_same = place.server().id == id || place.server().process() == Some(process);
+        Ok((place, is_same, debt))
+    }
+}

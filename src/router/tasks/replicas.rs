@@ -1,0 +1,290 @@
+//! A pool in which every server keeps every key.
+//!
+//! Each key has a *primary*, chosen by its hash, which decides its writes, CAS values and leases.
+//! The other replicas are its *followers*. A write goes to the primary, and then has each follower
+//! delete its item and copy the primary's. A client reads from its own replica, and after a miss from
+//! the others, which refill the one that missed. While the primary fails, the next in rank decides.
+
+use super::copying::{ItemCopy, is_current};
+use super::{Parent, Purpose, State, Task, TaskId, Tasks};
+use crate::protocol::{
+    Adjust, Command, Exptime, Fetch, Form, HOT_MISS_TOKEN, Reply, Store, StoreMode,
+};
+use crate::router::outcome::{KeptOutcome, Outcome};
+use crate::router::plan::Place;
+use crate::router::tally::Count;
+use crate::topology::{Operation, RouteId, nth_child, ranked};
+
+/// After the primary has missed, this many followers are asked.
+const MAX_FOLLOWERS_ASKED: usize = 2;
+/// A server may refuse a larger value, and then removes the old one.
+const SURELY_FITTING_BYTES: usize = 256 << 10;
+/// An item with less time may be gone before the followers have deleted theirs.
+const SURELY_LASTING_SECONDS: u32 = 5;
+
+pub struct ReplicaRead {
+    ranked: Vec<Place>,
+    /// The rank of the client's replica, once that has missed.
+    missed: Option<usize>,
+    /// The rank that was asked last.
+    asked: usize,
+    step: ReadStep,
+}
+
+enum ReadStep {
+    Own,
+    Deciding,
+    /// With the rank that decided, and its miss.
+    Searching(usize, Box<KeptOutcome>),
+}
+
+pub struct ReplicaWrite {
+    ranked: Vec<Place>,
+    /// The rank that decides. Those before it have failed.
+    deciding: usize,
+    is_marked: bool,
+    step: WriteStep,
+    awaited: usize,
+}
+
+enum WriteStep {
+    /// The primary gets back an item that it has lost.
+    Restoring,
+    Marking,
+    Deciding,
+    /// With the outcome for the client.
+    Spreading(Box<KeptOutcome>),
+}
+
+/// Whether the reply or the effect depends on the item that is there.
+pub fn depends_on_item(command: Command) -> bool {
+    match command {
+        Command::Store(store) if store.mode == StoreMode::Set => store.compare.is_some(),
+        Command::Store(store) => store.mode != StoreMode::LeaseSet,
+        Command::Delete(delete) => {
+            delete.compare.is_some() || delete.invalidates || delete.empties.is_some()
+        }
+        command => !matches!(command, Command::Guard { .. }),
+    }
+}
+
+fn leaves_item(reply: Reply) -> bool {
+    matches!(reply, Reply::Stored { .. } | Reply::Number(..) | Reply::Touched(_) | Reply::Hit(_))
+}
+
+impl<T> Tasks<T> {
+    pub(super) fn start_replicas(&mut self, id: TaskId, replicas: &[RouteId]) {
+        let Task { job, command, .. } = self.tasks[id.0];
+        let job = &mut self.jobs[job.0];
+        job.takes_steps = true;
+        let ranked = job.plan.places(ranked(replicas, job.key()));
+        let shows_cas = matches!(job.form, Form::Binary { .. })
+            || Operation::of(&job.request(command)) == Operation::Gets;
+        match command {
+            Command::Get(Fetch { touch: None, create: None, recache: None, .. }) if !shows_cas => {}
+            Command::LeaseGet => {}
+            _ => {
+                let (step, is_up) = (WriteStep::Restoring, ranked[0].is_up());
+                let write =
+                    ReplicaWrite { ranked, deciding: 0, is_marked: false, step, awaited: 1 };
+                if !is_up || !depends_on_item(command) {
+                    return self.mark_or_decide(id, Box::new(write));
+                }
+                let (primary, followers) = (write.ranked[0].clone(), &write.ranked[1..]);
+                let followers = &followers[..followers.len().min(MAX_FOLLOWERS_ASKED)];
+                let copy = ItemCopy::if_missing(followers, primary).heeding_marks();
+                self.spawn_copy(id, copy, Parent::Task { id, slot: 0 });
+                return self.tasks[id.0].state = State::WritingReplicas(Box::new(write));
+            }
+        }
+        let own = nth_child(replicas, Some(job.client), 0);
+        let asked = ranked.iter().position(|place| place.route == own).unwrap_or(0);
+        let step = if asked == 0 { ReadStep::Deciding } else { ReadStep::Own };
+        self.ask_replica(id, Box::new(ReplicaRead { ranked, missed: None, asked, step }));
+    }
+
+    pub(super) fn go_on_reading(
+        &mut self,
+        id: TaskId,
+        mut read: Box<ReplicaRead>,
+        outcome: &Outcome,
+    ) {
+        let is_miss = matches!(outcome.reply, Reply::Miss | Reply::LeaseMiss { .. });
+        match (&read.step, outcome.reply) {
+            (_, Reply::Hit(hit)) => {
+                self.refill(id, &read, is_current(&hit));
+                return self.finish(id, outcome);
+            }
+            (ReadStep::Own, _) => {
+                read.missed = Some(read.asked).filter(|_| is_miss);
+                (read.asked, read.step) = (0, ReadStep::Deciding);
+                return self.ask_replica(id, read);
+            }
+            (ReadStep::Deciding, _) if is_miss => {
+                read.step = ReadStep::Searching(read.asked, outcome.keep());
+            }
+            (ReadStep::Deciding, _)
+                if outcome.fault.is_some() && read.asked + 1 < read.ranked.len() =>
+            {
+                self.answers.tally.count(Count::Failovers);
+                read.asked += 1;
+                return self.ask_replica(id, read);
+            }
+            (ReadStep::Deciding, _) => return self.finish(id, outcome),
+            (ReadStep::Searching(..), _) => {}
+        }
+        let ReadStep::Searching(decided, miss) = &read.step else { return };
+        let end = read.ranked.len().min(decided + 1 + MAX_FOLLOWERS_ASKED);
+        match (read.asked + 1..end).find(|&rank| Some(rank) != read.missed) {
+            Some(rank) => {
+                read.asked = rank;
+                self.ask_replica(id, read);
+            }
+            None => self.finish(id, &miss.get()),
+        }
+    }
+
+    /// Only the replica that decides may give a lease.
+    fn ask_replica(&mut self, id: TaskId, read: Box<ReplicaRead>) {
+        let command = match (self.tasks[id.0].command, &read.step) {
+            (Command::LeaseGet, ReadStep::Own | ReadStep::Searching(..)) => Command::GET,
+            (command, _) => command,
+        };
+        self.spawn_child(id, 0, read.ranked[read.asked].route, command);
+        self.tasks[id.0].state = State::ReadingReplicas(read);
+    }
+
+    /// After a hit. The client does not wait for it. A follower never copies from another, since a
+    /// change reaches those in no order.
+    fn refill(&mut self, id: TaskId, read: &ReplicaRead, is_current: bool) {
+        let (primary, source) = (&read.ranked[0], read.ranked[read.asked].clone());
+        let copy = match (&read.step, read.missed) {
+            (ReadStep::Deciding, Some(own)) if read.asked == 0 => {
+                Some(ItemCopy::new(source, read.ranked[own].clone()))
+            }
+            (ReadStep::Searching(decided, miss), _) => {
+                self.return_lease(id, &read.ranked[*decided], miss.get().reply);
+                (*decided == 0).then(|| ItemCopy::new(source, primary.clone()).heeding_marks())
+            }
+            _ => None,
+        };
+        // During a move, routers may disagree on the primary.
+        if let Some(copy) = copy.filter(|_| is_current && !primary.plan.is_moving()) {
+            self.spawn_copy(id, copy, Parent::Nobody);
+        }
+    }
+
+    /// A fill that has already expired uses the token up, so that other clients need not wait for it.
+    fn return_lease(&mut self, id: TaskId, giver: &Place, miss: Reply) {
+        if let Reply::LeaseMiss { token: Some(token), .. } = miss
+            && token > HOT_MISS_TOKEN
+        {
+            let fill = Store::new(StoreMode::LeaseSet, 0, Exptime::new(-1), Some(token));
+            self.send_for(id, giver, Command::Store(fill), &[], Purpose::Internal, Parent::Nobody);
+        }
+    }
+
+    pub(super) fn go_on_writing(
+        &mut self,
+        id: TaskId,
+        mut write: Box<ReplicaWrite>,
+        outcome: &Outcome,
+    ) {
+        write.awaited -= 1;
+        match &write.step {
+            _ if write.awaited > 0 => self.tasks[id.0].state = State::WritingReplicas(write),
+            WriteStep::Restoring | WriteStep::Marking => self.mark_or_decide(id, write),
+            WriteStep::Deciding
+                if outcome.fault.is_some() && write.deciding + 1 == write.ranked.len() =>
+            {
+                self.finish(id, outcome)
+            }
+            WriteStep::Deciding if outcome.fault.is_some() => {
+                self.answers.tally.count(Count::Failovers);
+                write.deciding += 1;
+                self.mark_or_decide(id, write);
+            }
+            WriteStep::Deciding => self.spread(id, write, outcome),
+            WriteStep::Spreading(outcome) => {
+                // The followers' deletes may have taken the copies of a later write.
+                for follower in write.ranked[write.deciding + 1..]
+                    .iter()
+                    .filter(|_| !leaves_item(outcome.get().reply))
+                {
+                    let copy = ItemCopy::if_present(
+                        write.ranked[write.deciding].clone(),
+                        follower.clone(),
+                    );
+                    self.spawn_copy(id, copy, Parent::Nobody);
+                }
+                self.finish(id, &outcome.get())
+            }
+        }
+    }
+
+    fn mark_or_decide(&mut self, id: TaskId, mut write: Box<ReplicaWrite>) {
+        let Task { job, command, .. } = self.tasks[id.0];
+        let job = &self.jobs[job.0];
+        // A fill that is dropped deletes, and so does a failure to reach the primary.
+        let may_empty_primary = self.may_remove(command)
+            || job.leases.is_some()
+            || job.request(command).value.len() > SURELY_FITTING_BYTES
+            || write.deciding > 0
+            || !write.ranked[0].is_up();
+        if command.is_change() && may_empty_primary && !write.is_marked {
+            let key = job.key().to_vec();
+            for follower in &write.ranked[1..] {
+                self.spawn_mark(follower, &key, Parent::Task { id, slot: 0 });
+            }
+            (write.step, write.awaited) = (WriteStep::Marking, write.ranked.len() - 1);
+            write.is_marked = true;
+        } else {
+            self.spawn_child(id, 0, write.ranked[write.deciding].route, command);
+            (write.step, write.awaited) = (WriteStep::Deciding, 1);
+        }
+        self.tasks[id.0].state = State::WritingReplicas(write);
+    }
+
+    fn spread(&mut self, id: TaskId, mut write: Box<ReplicaWrite>, outcome: &Outcome) {
+        let command = self.tasks[id.0].command;
+        let is_refused = match command {
+            Command::Store(Store { mode: StoreMode::Add | StoreMode::LeaseSet, .. }) => {
+                outcome.reply == Reply::NotStored
+            }
+            _ => outcome.reply == Reply::Exists,
+        };
+        if !command.is_change() || is_refused {
+            return self.finish(id, outcome);
+        }
+        let has_item = leaves_item(outcome.reply);
+        let hold_off_seconds = if has_item { 0 } else { self.hold_off_seconds(id) };
+        // Other routers may reach those that failed, and have refilled them since.
+        for failed in &write.ranked[..write.deciding] {
+            self.spawn_child(id, 0, failed.route, Command::delete(hold_off_seconds));
+        }
+        write.awaited = write.deciding;
+        for follower in &write.ranked[write.deciding + 1..] {
+            self.spawn_child(id, 0, follower.route, Command::delete(hold_off_seconds));
+            // Its lease follows the delete on the same connection.
+            if has_item {
+                let copy = ItemCopy::new(write.ranked[write.deciding].clone(), follower.clone());
+                self.spawn_copy(id, copy, Parent::Task { id, slot: 0 });
+            }
+            write.awaited += 1 + usize::from(has_item);
+        }
+        write.step = WriteStep::Spreading(outcome.keep());
+        self.tasks[id.0].state = State::WritingReplicas(write);
+    }
+
+    /// Whether the item may be gone after this command, or within moments.
+    pub(super) fn may_remove(&self, command: Command) -> bool {
+        let now = self.now.as_secs() as u32;
+        let exptime = match command {
+            Command::Delete(_) => return true,
+            Command::Store(Store { exptime, .. }) | Command::Touch(exptime) => Some(exptime),
+            Command::Get(Fetch { touch, .. }) | Command::Adjust(Adjust { touch, .. }) => touch,
+            _ => None,
+        };
+        exptime.is_some_and(|it| it.deadline(now).saturating_sub(now) < SURELY_LASTING_SECONDS)
+    }
+}
