@@ -91,6 +91,6 @@ fn the_longest_binary_keys_with_spaces_stay_apart() {
         assert_eq!(client.exchange(&Packet::set(key, &key[249..])).status, 0);
     }
     for key in &keys {
-        assert_eq!(client.exchange(&Packet::new(Packet::GET, key)).value, key[249..].as_bytes());
+        assert_eq!(client.exchange(&Packet::new(Packet::GET, key)).value, key.as_bytes()[249..]);
     }
 }

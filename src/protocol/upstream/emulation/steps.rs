@@ -59,7 +59,11 @@ impl<T> Pipeline<T> {
             }
             None => emulation.judge(&look, other.map(KeptReply::get), last),
             // The item has changed since, and the command has had no effect on it.
-            Some((first, _)) if first.look.cas() != look.cas() && !extends(emulation.command) && (look.item.is_some() || first.other.is_some()) => {
+            Some((first, _))
+                if first.look.cas() != look.cas()
+                    && !extends(emulation.command)
+                    && (look.item.is_some() || first.other.is_some()) =>
+            {
                 Next::Take(first_step(emulation.command))
             }
             Some((first, first_last)) => {
