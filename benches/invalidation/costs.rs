@@ -37,7 +37,7 @@ pub const INSPECTION: &str = "
 ## Inspection
 
 The CPU time of all the database's processes while an idle cache follows 40 templates among 3,000 tables, less that with no cache, in
-alternating rounds of 4 seconds. It includes the heartbeats and the sampling of the lag. The target is under 2%.
+alternating rounds of 4 seconds, from 4 seconds after the start. It includes the heartbeats and the sampling of the lag. The target is under 2%.
 
 | Database | Share of one core |
 |---|--:|
@@ -112,6 +112,8 @@ pub fn inspection(database: &Database) -> f64 {
         let (idle, (launch, _state)) = (share(), follower(database));
         let server = launch.flags(&templates).start();
         wait_until("it follows", || server.connect().stat("pipeline_connected") == 1);
+        // Finding its place in the log is a cost of the start.
+        share();
         [share() - idle]
     });
     cost

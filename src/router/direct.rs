@@ -8,7 +8,11 @@ use crate::protocol::{Command, Form, Request};
 const MAX_KEY_BYTES: usize = 80;
 
 #[derive(Clone, Copy, Debug)]
-pub struct DirectId(usize);
+pub struct DirectId {
+    index: u32,
+    /// After a miss, the other replicas must be asked.
+    pub is_for_replica: bool,
+}
 
 /// Unlike a slab, it never moves an entry, and reads none to find a free one.
 pub struct DirectGets<T> {
@@ -42,8 +46,9 @@ impl<T> DirectGets<T> {
     }
 
     #[inline]
-    pub fn next_id(&self) -> DirectId {
-        DirectId(self.free.last().copied().unwrap_or(self.entries.len()))
+    pub fn next_id(&self, is_for_replica: bool) -> DirectId {
+        let index = self.free.last().copied().unwrap_or(self.entries.len()) as u32;
+        DirectId { index, is_for_replica }
     }
 
     /// The get must suit.
@@ -66,8 +71,8 @@ impl<T> DirectGets<T> {
     /// Returns what was added.
     #[inline]
     pub fn take(&mut self, id: DirectId) -> (T, u64, Request<'_>) {
-        self.free.push(id.0);
-        let entry = &mut self.entries[id.0];
+        self.free.push(id.index as usize);
+        let entry = &mut self.entries[id.index as usize];
         let ticket = entry.ticket.take().expect("a get is taken once");
         (ticket, entry.client, Request::keyed(Command::GET, &entry.key).in_form(entry.form))
     }

@@ -39,7 +39,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 pub use crate::protocol::upstream::RESERVED_PREFIX;
-use crate::protocol::{Command, Failure, Reply, Request};
+use crate::protocol::{Command, Failure, Fetch, Form, Reply, Request};
 use crate::topology::{Operation, Query};
 pub use admin::QUESTION_PREFIX;
 use answers::Answers;
@@ -169,15 +169,18 @@ impl<T> Router<T> {
             return Order::Kept;
         }
         if self.has_misses && self.must_miss(request) {
-            self.miss_for_lag(ticket, request);
+            self.miss_for_lag(ticket, client, request);
             return Order::Kept;
         }
         self.window.admit(request.value.len());
         let is_calm = !self.plan.is_moving() && !self.tasks.has_waiting_jobs();
-        if direct::suits(request) && is_calm && self.send_directly(client, request) {
+        if direct::suits(request)
+            && is_calm
+            && let Some(order) = self.send_directly(client, request)
+        {
             self.direct_gets.add(ticket, client, request);
             self.settle();
-            return Order::Kept;
+            return order;
         }
         self.backends.may_reorder = false;
         let order = if request.key == RELAY_KEY {
@@ -214,7 +217,9 @@ impl<T> Router<T> {
                 }
                 Asker::Direct(id) => {
                     let (ticket, client, get) = direct_gets.take(id);
-                    if matches!(reply, Reply::Miss) && tasks.may_guard(get.key) {
+                    if matches!(reply, Reply::Miss) && id.is_for_replica {
+                        tasks.start(plan, ticket, client, &get, None);
+                    } else if matches!(reply, Reply::Miss) && tasks.may_guard(get.key) {
                         tasks.guard_direct_miss(plan, ticket, client, &get);
                     } else {
                         tasks.answers.conclude(ticket, &get, outcome);
@@ -335,8 +340,17 @@ impl<T> Router<T> {
 
     /// No lease is taken, so no fill that needs one stores.
     #[cold]
-    fn miss_for_lag(&mut self, ticket: T, get: &Request) {
+    fn miss_for_lag(&mut self, ticket: T, client: u64, get: &Request) {
         self.tally.count(Count::LagMisses);
+        // It may be meant as a delete, and the item will be read again once the lag is over.
+        if let Command::Get(Fetch { touch: Some(exptime), .. }) = get.command {
+            self.tasks.start_unheard(
+                &self.plan,
+                client,
+                &Request::keyed(Command::Touch(exptime), get.key),
+            );
+            self.settle();
+        }
         if get.command != Command::LeaseGet && self.guards(get.key) {
             self.tasks.answers.conclude_miss(ticket, get, &Outcome::MISS, Leases::default());
         } else {
@@ -344,9 +358,9 @@ impl<T> Router<T> {
         }
     }
 
-    /// Returns whether it has been sent, as the next of the direct gets.
+    /// `None` unless it has been sent, as the next of the direct gets.
     #[inline]
-    fn send_directly(&mut self, client: u64, get: &Request) -> bool {
+    fn send_directly(&mut self, client: u64, get: &Request) -> Option<Order> {
         let (topology, unix_time) = (self.plan.topology(), self.tasks.now.as_secs() as u32);
         let query = Query {
             key: get.key,
@@ -354,9 +368,15 @@ impl<T> Router<T> {
             unix_time,
             serial: self.tasks.next_serial(),
         };
-        topology.sole_reader(&query, client).is_some_and(|index| {
-            let (id, terms) = (self.direct_gets.next_id(), &topology.destinations[index].terms);
-            self.backends.try_send(self.plan.backends[index], Asker::Direct(id), get, terms)
-        })
+        let (index, is_replica) = topology.sole_reader(&query, client)?;
+        // Only the primary's CAS values count.
+        if is_replica && !matches!(get.form, Form::Text { with_cas: false, .. }) {
+            return None;
+        }
+        let (id, terms) =
+            (self.direct_gets.next_id(is_replica), &topology.destinations[index].terms);
+        let is_sent =
+            self.backends.try_send(self.plan.backends[index], Asker::Direct(id), get, terms);
+        is_sent.then_some(if is_replica { Order::Unsure } else { Order::Kept })
     }
 }

@@ -236,13 +236,18 @@ impl Topology {
         route
     }
 
-    /// The destination of a plain get, if only its failure would involve another.
+    /// The destination of a plain get, if a hit there involves no other. Also whether it is a
+    /// replica, whose miss does.
     #[inline]
-    pub fn sole_reader(&self, query: &Query, client: u64) -> Option<usize> {
-        let mut route = self.roots.home;
+    pub fn sole_reader(&self, query: &Query, client: u64) -> Option<(usize, bool)> {
+        let (mut route, mut is_replica) = (self.roots.home, false);
         loop {
             route = match &self[self.descend(route, query)] {
-                Route::Server(destination) => return Some(*destination),
+                Route::Server(destination) => return Some((*destination, is_replica)),
+                Route::Replicas(replicas) => {
+                    is_replica = true;
+                    nth_child(replicas, Some(client), 0)
+                }
                 Route::Retime { target, .. } => *target,
                 Route::Failover(Failover { children, by_client, limit: None, .. }) => {
                     nth_child(children, by_client.then_some(client), 0)

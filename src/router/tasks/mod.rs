@@ -191,6 +191,15 @@ impl<T> Tasks<T> {
         if self.jobs.get(job.0).is_some_and(takes_steps) { Order::Unsure } else { Order::Kept }
     }
 
+    /// For a request about a key, whose answer nobody waits for.
+    pub fn start_unheard(&mut self, plan: &Arc<Plan>, client: u64, request: &Request) {
+        let (prefix_bytes, targets) = plan.topology().targets(request.key);
+        if targets != Targets::None && prefix_bytes < request.key.len() {
+            let job = self.add_job(plan, None, client, request, prefix_bytes);
+            self.route_job(job, request.command, &targets);
+        }
+    }
+
     #[inline]
     fn route_job(&mut self, id: JobId, command: Command, targets: &Targets) {
         let job = &self.jobs[id.0];
