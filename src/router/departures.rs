@@ -134,6 +134,7 @@ impl<T> Router<T> {
         let matters = match self.tasks.purpose_of(task) {
             Purpose::Client | Purpose::Relayed => was_sent || !is_fill,
             Purpose::WarmUpCopy => was_sent,
+            Purpose::Mark => true,
             Purpose::Internal | Purpose::Poll => false,
         };
         // A delete of a marker would take other writers' marks with it.
@@ -147,8 +148,10 @@ impl<T> Router<T> {
             *hold_off_seconds = self.tasks.hold_off_seconds(task);
         }
         let mut missed = Box::new(MissedChange::new(server, debt.clone(), &outcome));
-        // The change could still arrive after a peer's delete, so only the spool makes up for it.
-        if was_sent {
+        if self.tasks.purpose_of(task) == Purpose::Mark {
+            missed.debt = None;
+        } else if was_sent {
+            // The change could still arrive after a peer's delete, so only the spool makes up for it.
             self.record_debt(&mut missed);
         }
         let newest =

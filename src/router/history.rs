@@ -106,6 +106,6 @@ impl History {
             target if target == Some(serving) => Stage::Switching,
             _ => Stage::Announcing,
         };
-        Ok(Layouts { kept, serving, source, drained: None, stage, epoch: 1 })
+        Ok(Layouts { kept, serving, source, drained: None, is_purged: false, stage, epoch: 1 })
     }
 }

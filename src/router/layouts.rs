@@ -58,6 +58,8 @@ pub struct Layouts {
     pub source: Option<u64>,
     /// The source, once its keys have been copied.
     pub drained: Option<u64>,
+    /// It is false if a server of the serving layout may still have old copies, until the move is over.
+    pub is_purged: bool,
     pub stage: Stage,
     /// It changes with the stage and with the target.
     pub epoch: u64,
@@ -79,7 +81,15 @@ impl Stage {
 impl Layouts {
     pub fn settled(layout: Arc<Layout>) -> Self {
         let (serving, kept) = (layout.id(), vec![Kept { layout, has_served: true }]);
-        Self { kept, serving, source: None, drained: None, stage: Stage::Settled, epoch: 0 }
+        Self {
+            kept,
+            serving,
+            source: None,
+            drained: None,
+            is_purged: true,
+            stage: Stage::Settled,
+            epoch: 0,
+        }
     }
 
     /// Oldest first.
@@ -119,17 +129,27 @@ impl Layouts {
         let mut layouts = Self { stage, epoch: self.epoch + 1, ..self };
         layouts.drained = layouts.source.take_if(|_| stage > Stage::Draining);
         if stage == Stage::Settled {
+            layouts.is_purged = true;
             layouts.kept.drain(..layouts.kept.len() - 1);
         }
         layouts
     }
 
-    /// The target serves from now on. It reads through only if every router still keeps the old layout.
-    pub fn switched(mut self, reads_through: bool) -> Self {
-        let target = self.kept.len() - 1;
+    /// The target serves from now on, and reads through to the layout that has served so far.
+    pub fn switched(mut self, is_purged: bool) -> Self {
+        let (target, old) = (self.kept.len() - 1, self.serving);
         self.kept[target].has_served = true;
-        (self.source, self.serving) = (reads_through.then_some(self.serving), self.target().id());
-        self.at(Stage::Switching)
+        (self.serving, self.is_purged) = (self.target().id(), is_purged);
+        Self { source: Some(old).filter(|&old| old != self.serving), ..self }.at(Stage::Switching)
+    }
+
+    /// Some process has the target and not the old layout, which therefore cannot be read any longer.
+    /// If this one has served by that meanwhile, its changes may have missed the target, which is purged.
+    pub fn bypassed(self) -> Self {
+        let must_purge = matches!(self.stage, Stage::Announcing | Stage::Purging);
+        let is_purged = self.is_purged && self.stage > Stage::Purging;
+        let layouts = Self { source: None, ..self.switched(is_purged) };
+        if must_purge { layouts.at(Stage::Purging) } else { layouts }
     }
 }
 

@@ -160,12 +160,12 @@ impl Mover {
     fn end_stage_if_done(&mut self, fleet: &Fleet, now: Duration) {
         let (has_consent, epoch) = (self.questions.have_consent(now), self.layouts.epoch);
         let go_to = |stage| fleet.advance(epoch, |layouts| layouts.at(stage));
-        let switch = |reads_through| fleet.advance(epoch, |it| it.switched(reads_through));
+        let switch = |is_purged| fleet.advance(epoch, |it| it.switched(is_purged));
         let is_swept = self.sweeps.are_done(now);
         match (self.layouts.stage, has_consent, self.questions.furthest_stage) {
             _ if self.newcomers.is_bypassed => {
                 tracing::info!("a router or client has missed this move, so no key is copied");
-                switch(false)
+                fleet.advance(epoch, Layouts::bypassed)
             }
             (Stage::Checking, ..) if now >= self.began_at + CONSENT_TIME => {
                 go_to(Stage::Announcing)
@@ -176,8 +176,10 @@ impl Mover {
                 _,
                 Some(Stage::Switching | Stage::Draining | Stage::Forgetting),
             ) => switch(true),
-            (Stage::Announcing, true, _) => go_to(Stage::Purging),
-            (Stage::Purging, ..) if is_swept => switch(true),
+            (Stage::Announcing, true, _) | (Stage::Announcing, _, Some(Stage::Purging)) => {
+                go_to(Stage::Purging)
+            }
+            (Stage::Purging, ..) if is_swept => switch(!self.sweeps.has_given_up),
             (Stage::Switching | Stage::Draining, _, Some(Stage::Forgetting)) => {
                 go_to(Stage::Forgetting)
             }
@@ -189,9 +191,7 @@ impl Mover {
             (Stage::Recording, ..) if fleet.has_recorded_history() => go_to(Stage::Settled),
             (Stage::Announcing | Stage::Switching, ..) if self.remind_at <= now => {
                 self.remind_at = now + REMINDER_INTERVAL;
-                tracing::warn!(
-                    "the move waits for a router or client that has other servers in its file"
-                );
+                tracing::warn!("the move waits for {}", self.questions.obstacle());
                 return;
             }
             _ => return,

@@ -17,6 +17,7 @@ use crate::router::layouts::{Layouts, Stage};
 use crate::router::outcome::Outcome;
 use crate::router::plan::{Place, Plan};
 use crate::router::tasks::{Parent, Purpose, Tasks};
+use crate::topology::Fault;
 
 pub const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// A question must stay for this long.
@@ -41,6 +42,8 @@ struct Posting {
     question: Question,
     /// Tells a question that has stayed from one that was deleted and asked again.
     nonce: u64,
+    /// Its asker knows of no old copy on the servers of its target.
+    is_purged: bool,
 }
 
 /// One layout's key on one of its servers.
@@ -54,6 +57,8 @@ struct Witness {
     standing: Option<(Posting, Duration)>,
     consents: bool,
     is_unreachable: bool,
+    /// As a full server with `-M` does. Other routers then have nothing to object to there.
+    refuses_question: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -68,6 +73,7 @@ pub struct Questions {
     chore: Chore,
     witnesses: Vec<Witness>,
     is_settled: bool,
+    is_purged: bool,
     began_at: Duration,
     nonce: u64,
     /// The latest stage that another router with the same target has been seen in. It is
@@ -140,14 +146,25 @@ impl Questions {
             let layout = plan.layout.id();
             witnesses.extend(plan.shared_servers().into_iter().map(|server| {
                 let question = Question::of(layouts, layout);
-                let (step, standing, consents, is_unreachable) = Default::default();
-                Witness { server, layout, question, step, standing, consents, is_unreachable }
+                let (step, standing, consents, is_unreachable, refuses_question) =
+                    Default::default();
+                Witness {
+                    server,
+                    layout,
+                    question,
+                    step,
+                    standing,
+                    consents,
+                    is_unreachable,
+                    refuses_question,
+                }
             }));
         }
         Self {
             chore,
             witnesses,
             is_settled: layouts.stage == Stage::Settled,
+            is_purged: layouts.is_purged,
             began_at: now,
             nonce: process_id ^ now.as_nanos() as u64,
             furthest_stage: None,
@@ -182,11 +199,11 @@ impl Questions {
     ) {
         let witness = &mut self.witnesses[index];
         let Some(step) = witness.step.take() else { return };
-        let has_failed =
-            outcome.fault.is_some() || matches!(outcome.reply, Reply::Error(_) | Reply::Failed(_));
-        // A full server still answers reads.
-        if has_failed || !matches!(step, Step::Reading) || witness.question.is_none() {
-            witness.is_unreachable = has_failed;
+        let is_refused = matches!(outcome.reply, Reply::Error(_) | Reply::Failed(_));
+        let has_failed = outcome.fault.is_some() || is_refused;
+        witness.is_unreachable = outcome.fault.is_some_and(|fault| fault != Fault::Remote);
+        if matches!(step, Step::Asking(_)) {
+            witness.refuses_question = is_refused && !witness.is_unreachable;
         }
         match (step, outcome.reply) {
             _ if has_failed => witness.standing = None,
@@ -207,8 +224,21 @@ impl Questions {
     pub fn have_consent(&self, now: Duration) -> bool {
         // A server that does not answer has nothing to tell.
         let is_late = now >= self.began_at + CONSENT_TIME;
-        let mut asked = self.witnesses.iter().filter(|witness| witness.question.is_some());
-        asked.all(|witness| witness.consents || (witness.is_unreachable && is_late))
+        let has_consent_in =
+            |layout| self.witnesses.iter().any(|it| it.layout == layout && it.consents);
+        self.witnesses.iter().filter(|witness| witness.question.is_some()).all(|witness| {
+            witness.consents
+                || (witness.is_unreachable && is_late)
+                || (witness.refuses_question && has_consent_in(witness.layout))
+        })
+    }
+
+    /// Why there is no consent yet.
+    pub fn obstacle(&self) -> String {
+        match self.witnesses.iter().find(|witness| witness.refuses_question) {
+            Some(full) => format!("room for one small item on {}", full.server.server().address),
+            None => "a router or client that has other servers in its file".into(),
+        }
     }
 
     /// `found` is `None` if it cannot be understood.
@@ -225,6 +255,9 @@ impl Questions {
             && target == layouts.target().id()
             && Some(witness.layout) == layouts.source.or(Some(layouts.serving))
         {
+            let needs_purge =
+                layouts.stage <= Stage::Purging && found.is_some_and(|it| !it.is_purged);
+            let stage = if needs_purge { stage.min(Stage::Purging) } else { stage };
             self.furthest_stage = self.furthest_stage.max(Some(stage));
         }
         let Some(found) = found.filter(|it| !it.question.is_opposed_by(layouts, witness.layout))
@@ -250,7 +283,8 @@ impl Questions {
         if let Some(question) = witness.question.filter(|_| !witness.consents) {
             self.nonce = self.nonce.wrapping_add(1);
             let store = Store::new(mode, 0, Exptime::new(LIFETIME_SECONDS), None);
-            let step = Step::Asking(Posting { question, nonce: self.nonce });
+            let step =
+                Step::Asking(Posting { question, nonce: self.nonce, is_purged: self.is_purged });
             self.send(index, step, Command::Store(store), tasks);
         }
     }

@@ -41,6 +41,8 @@ pub struct Sweeps {
     is_purge: bool,
     sweeps: Vec<Sweep>,
     not_done_before: Duration,
+    /// Some server has not been swept.
+    pub has_given_up: bool,
 }
 
 struct Sweep {
@@ -84,16 +86,21 @@ impl Sweeps {
         for other in &plan.others {
             let id = other.layout.id();
             let has_served = layouts.kept.iter().any(|it| it.has_served && it.layout.id() == id);
-            let is_swept = match layouts.stage {
-                Stage::Purging => id == layouts.target().id(),
-                stage => stage == Stage::Draining && has_served,
+            let (own, other) = match layouts.stage {
+                Stage::Purging if id == layouts.target().id() => (other, plan),
+                // The target already serves, since other processes have bypassed the old layout.
+                Stage::Purging if has_served && layouts.serving == layouts.target().id() => {
+                    (plan, other)
+                }
+                Stage::Draining if has_served => (other, plan),
+                _ => continue,
             };
-            let (topology, servers) = (other.topology(), other.topology().keeping_servers());
-            let gainers = topology.footprint.gainers_over(&plan.topology().footprint);
-            let routes = gainers.filter(|_| is_swept).filter_map(|it| servers.get(it).copied());
-            sweeps.extend(other.places(routes).into_iter().map(|server| Sweep {
+            let (topology, servers) = (own.topology(), own.topology().keeping_servers());
+            let gainers = topology.footprint.gainers_over(&other.topology().footprint);
+            let routes = gainers.filter_map(|address| servers.get(address).copied());
+            sweeps.extend(own.places(routes).into_iter().map(|server| Sweep {
                 server,
-                other: Arc::clone(plan),
+                other: Arc::clone(other),
                 is_source: layouts.source == Some(id),
                 state: State::Resting { until },
                 queue: VecDeque::new(),
@@ -103,7 +110,13 @@ impl Sweeps {
                 give_up_at: None,
             }));
         }
-        Self { chore, is_purge: layouts.stage == Stage::Purging, sweeps, not_done_before: now }
+        Self {
+            chore,
+            is_purge: layouts.stage == Stage::Purging,
+            sweeps,
+            not_done_before: now,
+            has_given_up: false,
+        }
     }
 
     pub fn are_done(&self, now: Duration) -> bool {
@@ -178,7 +191,7 @@ impl Sweeps {
             );
             self.not_done_before = backends.now + READ_THROUGH_TIME;
         }
-        sweep.state = State::Done;
+        (sweep.state, self.has_given_up) = (State::Done, true);
     }
 }
 

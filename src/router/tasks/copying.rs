@@ -23,6 +23,7 @@ use crate::topology::stable_hash;
 pub const READ_WITH_TTL: Command = Command::Get(Fetch { can_win: true, ..Fetch::PLAIN });
 /// A change reaches the followers well within this.
 const MARK_SECONDS: i64 = 5;
+const MARK_WORD: &str = "changing:";
 
 pub struct ItemCopy {
     target: Place,
@@ -78,7 +79,17 @@ impl ItemCopy {
 
 /// Stops the copies of one key, or with an empty one, of all.
 fn mark_of(key: &[u8]) -> Vec<u8> {
-    format!("{RESERVED_PREFIX}changing:{:016x}", stable_hash(key)).into()
+    format!("{RESERVED_PREFIX}{MARK_WORD}{:016x}", stable_hash(key)).into()
+}
+
+pub fn is_mark(key: &[u8]) -> bool {
+    let rest = key.strip_prefix(RESERVED_PREFIX.as_bytes());
+    rest.is_some_and(|rest| rest.starts_with(MARK_WORD.as_bytes()))
+}
+
+pub fn set_mark(mark: &[u8]) -> Request<'_> {
+    let set = Store::new(StoreMode::Set, 0, Exptime::new(MARK_SECONDS), None);
+    Request::keyed(Command::Store(set), mark)
 }
 
 /// Whether it is a value, and not one of the states that meta commands give an item.
@@ -105,9 +116,7 @@ impl<T> Tasks<T> {
 
     /// An empty key marks all.
     pub(super) fn spawn_mark(&mut self, follower: &Place, key: &[u8], parent: Parent) {
-        let set = Command::Store(Store::new(StoreMode::Set, 0, Exptime::new(MARK_SECONDS), None));
-        let mark = mark_of(key);
-        self.send(follower, &Request::keyed(set, &mark), 0, Purpose::Internal, parent);
+        self.send(follower, &set_mark(&mark_of(key)), 0, Purpose::Mark, parent);
     }
 
     pub(super) fn go_on_copying(

@@ -25,6 +25,8 @@ pub enum Purpose {
     WarmUpCopy,
     /// The router's own, for which no server is ever owed a delete.
     Internal,
+    /// The same, for a replica's mark. A peer is asked to set it if this router cannot.
+    Mark,
     /// The same, for the mover's regular requests.
     Poll,
 }

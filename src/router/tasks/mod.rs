@@ -223,7 +223,7 @@ impl<T> Tasks<T> {
     #[inline]
     pub fn asker_of(&self, id: TaskId) -> Asker {
         match self.purpose_of(id) {
-            Purpose::Internal => Asker::Internal(id),
+            Purpose::Internal | Purpose::Mark => Asker::Internal(id),
             Purpose::Poll => Asker::Poll(id),
             _ => Asker::Task(id),
         }

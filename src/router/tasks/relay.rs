@@ -3,12 +3,13 @@
 //! A peer that cannot reach the server either spools the delete too, and so stops reading from it.
 //! The message is an `append` to a reserved key, which an older router only answers with `NOT_STORED`.
 //! Its value is four numbers of 64 bits and a spool's record. The numbers are the sender's process id,
-//! and the server's id, seat and process.
+//! and the server's id, seat and process. A record with the key of a replica's mark sets that mark.
 
 use std::array;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::copying::{is_mark, set_mark};
 use super::{Parent, Purpose, State, TaskId, Tasks};
 use crate::debt::{Debt, Record};
 use crate::protocol::{Command, Exptime, Reply, Request, Store, StoreMode};
@@ -128,8 +129,12 @@ impl<T> Tasks<T> {
         let job = self.add_job(plan, Some(ticket), 0, message, 0);
         let id = self.add_task(job, RouteId(0), message.command, Parent::Client);
         self.tasks[id.0].state = State::Relaying { is_same_server };
-        self.fleet.change_counts.note_change(debt.request().key);
-        self.send(&server, &debt.request(), 0, Purpose::Relayed, Parent::Task { id, slot: 0 });
+        let (mut request, mut purpose) = (debt.request(), Purpose::Relayed);
+        if is_mark(request.key) {
+            (request, purpose) = (set_mark(request.key), Purpose::Internal);
+        }
+        self.fleet.change_counts.note_change(request.key);
+        self.send(&server, &request, 0, purpose, Parent::Task { id, slot: 0 });
     }
 
     pub(super) fn finish_relayed(&mut self, id: TaskId, is_same_server: bool, outcome: &Outcome) {

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use super::server::Condition;
 use super::world::{CORES, POLICY, World};
-use crate::router::Stage;
+use crate::router::{Policy, Stage};
 
 const KEYS: usize = 120;
 const HOSTS: [&str; 4] = ["a", "b", "c", "d"];
@@ -194,4 +194,47 @@ fn a_reload_that_moves_no_key_begins_no_move() {
     let [mut world, _] = worlds(&pool("ab"));
     world.reload("pool.default = { servers = ['name:1', 'b:1'], timeout = '2s', max_ttl = '1h' }");
     assert_eq!(world.stage(0), Stage::Settled);
+}
+
+#[test]
+fn a_full_server_does_not_consent_for_other_routers() {
+    let [mut world, _] = worlds(&pool("ab"));
+    world.start(&pool("ab"), POLICY);
+    HOSTS[..2].iter().for_each(|host| world.server(host).is_full = true);
+    world.reload(&pool("abc"));
+    world.run_for(Duration::from_secs(20));
+    assert_eq!(world.stage(0), Stage::Announcing);
+    world.reload_process(1, &pool("abc"));
+    world.server("a").is_full = false;
+    world.finish_moves();
+}
+
+#[test]
+fn a_router_that_has_served_by_an_outdated_file_purges_what_it_has_missed() {
+    for mut world in worlds(&pool("ab")) {
+        let other = CORES * world.start(&pool("ab"), POLICY);
+        world.stop(1);
+        world.reload(&pool("abc"));
+        world.finish_moves();
+        world.restart_process(1, &pool("ab"), 1);
+        for_all(&mut world, other, "delete KEY|");
+        world.reload_process(1, &pool("abc"));
+        world.finish_moves();
+        assert_eq!([0, other].map(|core| count(&mut world, core, "old")), [0, 0]);
+    }
+}
+
+#[test]
+fn a_router_that_could_not_purge_a_server_does_not_spare_the_others_that() {
+    let [mut world, _] = worlds(&pool("ab"));
+    (0..KEYS).for_each(|key| world.server("c").put(&format!("k{key}"), "stale"));
+    // A client lists last.
+    let client = CORES * world.start(&pool("ab"), Policy { is_in_client: true, ..POLICY });
+    world.processes[0].cut_from = Some("c".into());
+    world.processes[1].cut_from = Some("c".into());
+    (0..2).for_each(|process| world.reload_process(process, &pool("abc")));
+    world.run_until(|world| world.stage(0) == Stage::Switching);
+    world.processes[1].cut_from = None;
+    world.finish_moves();
+    assert_eq!(count(&mut world, client, "stale"), 0);
 }

@@ -118,3 +118,26 @@ fn no_refill_undoes_a_delete() {
         }
     }
 }
+
+#[test]
+fn nor_does_one_from_a_follower_that_only_other_routers_reach() {
+    let config = format!("{THREE}\nregion.e.cluster.a.routers = ['r0:1', 'r1:1']");
+    let mut world = World::new(&config);
+    world.start(&config, POLICY);
+    let keys = Vec::from_iter((0..60).map(|number| format!("k{number}")));
+    keys.iter().for_each(|key| drop(race(&mut world, key, ["set KEY 0 0 1|v|"])));
+    world.processes[0].cut_from = Some("a".into());
+    world.run_until(|world| !world.report("a").is_up);
+    for key in &keys {
+        let ticket = world.submit(0, &format!("delete {key}|"));
+        while world.answers[ticket].is_none() {
+            world.held_core = Some(0).filter(|_| world.answers.len() % 32 < 30);
+            world.submit(CORES, &format!("get {key}|"));
+            world.submit(CORES + 1, &format!("mg {key} c|"));
+            world.tick();
+        }
+        world.held_core = None;
+        world.run_for(Duration::from_millis(100));
+        assert_eq!(values(&mut world, key), [None, None, None]);
+    }
+}

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::io::Write;
 use std::time::Duration;
 
-use crate::protocol::{Command, Hit, Reply, Request, Store, StoreMode, encode};
+use crate::protocol::{Command, Failure, Hit, Reply, Request, Store, StoreMode, encode};
 
 /// A server keeps its items through all of these.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -30,6 +30,8 @@ pub struct Server {
     pub condition: Condition,
     pub is_memcached: bool,
     pub refuses_listing: bool,
+    /// It refuses to store a new key, as with `-M`.
+    pub is_full: bool,
     pub pid: u32,
     pub items: BTreeMap<Vec<u8>, Item>,
     pub connected_at: Vec<Duration>,
@@ -101,7 +103,7 @@ impl Server {
                             Hit { value: digits.as_bytes(), ..hit },
                         )
                     }
-                    Err(_) => Reply::Failed(crate::protocol::Failure::NotANumber),
+                    Err(_) => Reply::Failed(Failure::NotANumber),
                 }
             }
             (Command::Adjust(_), None) => {
@@ -164,6 +166,7 @@ impl Server {
         let (value, end, flags) = (request.value.into(), store.exptime.deadline(now), store.flags);
         let mut item = Item { value, end, flags, cas: 0 };
         match (store.mode, store.compare, old) {
+            (.., None) if self.is_full => return Reply::Failed(Failure::OutOfMemory),
             _ if store.guard.is_some_and(|token| !holds(true, token.get())) => {
                 return Reply::NotStored;
             }

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::forward::key_hash;
 use super::{Context, MAX_ROUTED, Session};
-use crate::protocol::{Command, Form, Reply, Request, encode};
+use crate::protocol::{Command, Exptime, Fetch, Form, Reply, Request, encode};
 use crate::server::mail::{Client, Ticket};
 use crate::server::replies::Part;
 use crate::server::shared::Shared;
@@ -22,6 +22,7 @@ const MAX_TOTAL_BYTES: usize = 64 << 20;
 const MAX_CLIENT_BYTES: usize = 16 << 20;
 /// Roughly what a shed get takes.
 const SHED_GET_BYTES: usize = 256;
+const MIN_LASTING_SECONDS: u32 = 60;
 
 #[derive(Default)]
 pub struct Unread {
@@ -46,6 +47,16 @@ impl ShedGet {
         let Self { command, form, key, meta_flags, .. } = self;
         Request { command: *command, form: *form, key, meta_flags, value: &[] }
     }
+}
+
+/// What to ask again, since a touch has been made already. `None` if that may have ended the item.
+fn without_touch(command: Command) -> Option<Command> {
+    let Command::Get(fetch @ Fetch { touch: Some(exptime), .. }) = command else {
+        return Some(command);
+    };
+    let lasts = exptime == Exptime::NEVER
+        || (MIN_LASTING_SECONDS..=Exptime::MAX_RELATIVE_SECONDS).contains(&exptime.number());
+    lasts.then_some(Command::Get(Fetch { touch: None, ..fetch }))
 }
 
 fn total_room(shared: &Shared) -> usize {
@@ -99,20 +110,21 @@ impl Session {
             return false;
         }
         let fits_total = reply_bytes <= total_room(shared);
-        let is_changed =
-            unread.changes.get(&key_hash(get.key, shared)).is_some_and(|&it| it > number);
+        let command = without_touch(get.command);
+        let is_changed = command.is_none()
+            || unread.changes.get(&key_hash(get.key, shared)).is_some_and(|&it| it > number);
         if fits_total
             && (is_changed || (held_bytes + reply_bytes <= MAX_CLIENT_BYTES && !follows_shed))
         {
             unread.charge(unread.charged_bytes + reply_bytes, shared);
             return false;
         }
-        if is_changed {
-            self.answer_as_miss(number, get, context);
-        } else {
-            let (command, form, key, meta_flags) =
-                (get.command, get.form, get.key.into(), get.meta_flags.into());
-            unread.shed.insert(number, ShedGet { command, form, key, meta_flags, reply_bytes });
+        match command.filter(|_| !is_changed) {
+            Some(command) => {
+                let (form, key, meta_flags) = (get.form, get.key.into(), get.meta_flags.into());
+                unread.shed.insert(number, ShedGet { command, form, key, meta_flags, reply_bytes });
+            }
+            None => self.answer_as_miss(number, get, context),
         }
         true
     }

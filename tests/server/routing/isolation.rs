@@ -101,3 +101,18 @@ fn a_server_with_too_few_connections_is_down_with_a_message_that_names_the_flag(
     router.await_ever("Raise its -c: this process needs 4");
     assert!(health(client, &server).starts_with("state:down"));
 }
+
+#[test]
+fn a_value_that_its_own_get_has_expired_is_kept_for_a_slow_reader() {
+    let server = Launch::new().flags("-m 128").start();
+    let deployment = Deployment::of_one_pool(&[&server]);
+    let router = deployment.used_by(Launch::new()).start();
+    let client = &mut router.connect();
+    (0..40).for_each(|key| client.set(&format!("k{key}"), &"x".repeat(MEGABYTE)));
+    client.send(&(0..40).map(|key| format!("mg k{key} v T-1|")).collect::<String>());
+    wait_until("all have expired", || server.connect().get("k39").is_none());
+    for _ in 0..40 {
+        client.expect("VA 1000000|");
+        client.read_bytes(MEGABYTE + 2);
+    }
+}

@@ -94,3 +94,16 @@ fn the_longest_binary_keys_with_spaces_stay_apart() {
         assert_eq!(client.exchange(&Packet::new(Packet::GET, key)).value, key.as_bytes()[249..]);
     }
 }
+
+#[test]
+fn appends_that_race_on_a_leased_key_all_find_nothing() {
+    let server = Server::memcached();
+    let deployment = Deployment::of_one_pool(&[&server]);
+    let router = deployment.used_by(Launch::new()).start();
+    let mut clients = [(); 4].map(|()| router.connect());
+    for key in (0..100).map(|number| format!("k{number}")) {
+        miss_with_lease(&mut clients[0], &key);
+        clients.iter_mut().for_each(|client| client.send(&format!("append {key} 0 0 5|hello|")));
+        clients.iter_mut().for_each(|client| client.expect("NOT_STORED|"));
+    }
+}

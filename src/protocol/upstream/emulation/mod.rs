@@ -46,7 +46,9 @@ enum Step {
     /// The command that followed such a look.
     Finishing,
     /// The voiding of a placeholder, after which the key is answered as absent.
-    Voiding,
+    Voiding {
+        has_appended: bool,
+    },
 }
 
 /// The replies to those commands of a step that are not its last.
@@ -83,6 +85,8 @@ fn first_step(command: Command) -> Step {
         Command::LeaseGet | Command::Get(Fetch { create: Some(_), .. }) => Step::Reading,
         Command::Guard { .. } => Step::Claiming,
         Command::Store(Store { mode: StoreMode::Replace, .. }) => Step::Looking,
+        // After several appends, a placeholder could not be told by its size.
+        _ if extends(command) => Step::Looking,
         Command::Store(_) | Command::Adjust(_) => Step::CommandThenLook,
         Command::Delete(Delete { invalidates, empties, compare, .. })
             if invalidates || empties.is_some() || compare.is_some() =>
@@ -164,17 +168,18 @@ impl Emulation {
     fn judge<'a>(&self, look: &Look, earlier: Option<Reply<'a>>, last: Reply<'a>) -> Next<'a> {
         match (self.step, last) {
             // The lease was filled first. An append has voided it already.
-            (Step::Voiding, Reply::Exists) if !extends(self.command) => {
+            (Step::Voiding { has_appended: false }, Reply::Exists) => {
                 Next::Take(first_step(self.command))
             }
-            (Step::Voiding, _) => Next::Answer(absent(self.command)),
+            (Step::Voiding { .. }, _) => Next::Answer(absent(self.command)),
             (_, Reply::Error(_) | Reply::Failed(_)) => Next::Answer(last),
             (Step::Reading | Step::Claiming, _) => self.judge_read(earlier, last),
             (Step::CommandThenLook, _) => self.judge_write(look, earlier.unwrap_or(last)),
             (Step::Looking, _) => match (look.placeholder(0), look.item) {
                 (Some(placeholder), _) => Next::Void(placeholder),
-                (None, None) => Next::Answer(absent(self.command)),
-                (None, Some(_)) => Next::Take(Step::Finishing),
+                (None, None) if !creates(self.command) => Next::Answer(absent(self.command)),
+                _ if extends(self.command) => Next::Take(Step::CommandThenLook),
+                _ => Next::Take(Step::Finishing),
             },
             (Step::Finishing, Reply::Exists | Reply::NotFound) if self.is_plain_replace() => {
                 Next::Take(Step::Looking)
@@ -258,6 +263,10 @@ impl Emulation {
             }
             _ => Next::Answer(reply),
         }
+    }
+
+    fn has_appended(&self) -> bool {
+        extends(self.command) && matches!(self.step, Step::CommandThenLook)
     }
 
     fn is_plain_replace(&self) -> bool {

@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use super::{EarlierReplies, Emulation, Next, Step, creates, extends, first_step, removes};
+use super::{EarlierReplies, Emulation, Next, Step, creates, first_step, removes};
 use crate::protocol::upstream::placeholder::{Kind, LEASE_SECONDS, Look, Placeholder};
 use crate::protocol::upstream::{Awaited, Dialect, Pipeline, Shape, meta};
 use crate::protocol::{
@@ -61,7 +61,7 @@ impl<T> Pipeline<T> {
             // The item has changed since, and the command has had no effect on it.
             Some((first, _))
                 if first.look.cas() != look.cas()
-                    && !extends(emulation.command)
+                    && !emulation.has_appended()
                     && (look.item.is_some() || first.other.is_some()) =>
             {
                 Next::Take(first_step(emulation.command))
@@ -83,7 +83,7 @@ impl<T> Pipeline<T> {
             Next::Void(placeholder) => {
                 let shape = self.write_voiding(&emulation, placeholder);
                 if !creates(emulation.command) {
-                    emulation.step = Step::Voiding;
+                    emulation.step = Step::Voiding { has_appended: emulation.has_appended() };
                     return self.await_step(shape, emulation, tag);
                 }
                 self.await_untagged(Shape::Ignored);
