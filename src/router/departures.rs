@@ -3,8 +3,8 @@
 use std::mem;
 use std::sync::Arc;
 
-use super::backends::{Asker, BackendId, Fate};
-use super::mover::NOTICE_TIME;
+use super::backends::{Asker, BackendId, Fate, OUTAGE_NOTICE_TIME};
+use super::health::Health;
 use super::outcome::{self, Outcome};
 use super::tasks::{Departure, MissedChange, Purpose, TaskId};
 use super::{Count, Router};
@@ -49,7 +49,15 @@ impl<T> Router<T> {
             Fate::Refused(failure) => {
                 self.tasks.finish(task, &Outcome { reply: Reply::Failed(failure), fault: None });
             }
-            Fate::Failed(fault) => self.fail(task, fault, outcome::line_of(fault)),
+            Fate::Failed(fault) => {
+                if self.tasks.purpose_of(task) == Purpose::Mark {
+                    let (plan, route) = self.tasks.place_of(task);
+                    for server in plan.places([route]) {
+                        self.backends.mark_down(server.backend(), "it has missed a change");
+                    }
+                }
+                self.fail(task, fault, outcome::line_of(fault))
+            }
             Fate::Erred(line) => self.fail(task, Fault::Remote, &line),
         }
     }
@@ -165,8 +173,8 @@ impl<T> Router<T> {
             self.backends.reset_stragglers(missed.server.backend());
         }
         self.record_debt(&mut missed);
-        if self.is_safe(&missed) {
-            self.tasks.finish(task, &missed.outcome.get());
+        if self.is_safe(task, &missed) {
+            self.conclude(task, &missed);
         } else {
             self.unspooled.push((task, missed));
         }
@@ -174,23 +182,36 @@ impl<T> Router<T> {
 
     pub(super) fn answer_spooled(&mut self) {
         let mut unspooled = mem::take(&mut self.unspooled);
-        for (task, missed) in
-            unspooled.extract_if(.., |(_, missed)| self.is_safe(missed)).collect::<Vec<_>>()
+        for (task, missed) in unspooled
+            .extract_if(.., |(task, missed)| self.is_safe(*task, missed))
+            .collect::<Vec<_>>()
         {
-            self.tasks.finish(task, &missed.outcome.get());
+            self.conclude(task, &missed);
         }
         self.unspooled = unspooled;
     }
 
+    fn conclude(&mut self, task: TaskId, missed: &MissedChange) {
+        let is_back = missed.server.server().health() != Health::Down;
+        if self.tasks.purpose_of(task) == Purpose::Mark && !missed.is_delivered && is_back {
+            // Other processes may not have noticed so short an outage, and may copy from the server.
+            self.tasks.set_missed_mark(task, &missed.server);
+        } else {
+            self.tasks.finish(task, &missed.outcome.get());
+        }
+    }
+
     /// Whether a debt outlives this process, and no other process reads what it is to delete.
-    fn is_safe(&self, missed: &MissedChange) -> bool {
-        let Some(write) = missed.spool_write else { return true };
+    fn is_safe(&self, task: TaskId, missed: &MissedChange) -> bool {
+        if missed.spool_write.is_none() && self.tasks.purpose_of(task) != Purpose::Mark {
+            return true;
+        }
         let server = missed.server.server();
-        self.fleet.spools.has_written(write)
+        missed.spool_write.is_none_or(|write| self.fleet.spools.has_written(write))
             && (missed.is_delivered
                 || missed.server.is_up()
                 || !self.backends.is_in_use(missed.server.backend())
-                || server.outage_age(self.tasks.now) >= NOTICE_TIME)
+                || server.outage_age(self.tasks.now) >= OUTAGE_NOTICE_TIME)
     }
 
     fn record_debt(&mut self, missed: &mut MissedChange) {

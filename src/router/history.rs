@@ -74,7 +74,7 @@ impl History {
         let entry = |Kept { layout, has_served }: &Kept| Entry {
             recipe: layout.topology.recipe.clone(),
             is_serving: layout.id() == layouts.serving,
-            is_source: Some(layout.id()) == layouts.source,
+            is_source: layouts.sources.contains(&layout.id()),
             has_served: *has_served,
         };
         Self { version: VERSION, layouts: layouts.kept[first..].iter().map(entry).collect() }
@@ -90,13 +90,15 @@ impl History {
         if self.version != VERSION {
             return Err(format!("the record of earlier pools has version {}", self.version));
         }
-        let (mut kept, mut serving, mut source) = (Vec::new(), None, None);
+        let (mut kept, mut serving, mut sources) = (Vec::new(), None, Vec::new());
         for Entry { recipe, is_serving, is_source, has_served } in self.layouts {
             let topology = recipe.compile(environment);
             let layout = enrol(topology.map_err(|error| format!("in an earlier file, {error}"))?);
             serving = serving.or(is_serving.then(|| layout.id()));
             // After a gap, other routers may have stopped deleting there.
-            source = source.or((is_source && is_takeover).then(|| layout.id()));
+            if is_source && is_takeover {
+                sources.insert(0, layout.id());
+            }
             kept.push(Kept { layout, has_served });
         }
         let serving = serving.ok_or("the record of earlier pools is damaged")?;
@@ -106,6 +108,16 @@ impl History {
             target if target == Some(serving) => Stage::Switching,
             _ => Stage::Announcing,
         };
-        Ok(Layouts { kept, serving, source, drained: None, is_purged: false, stage, epoch: 1 })
+        let (drained, is_retargeted) = (Vec::new(), kept.len() > 1);
+        Ok(Layouts {
+            kept,
+            serving,
+            sources,
+            drained,
+            is_retargeted,
+            is_purged: false,
+            stage,
+            epoch: 1,
+        })
     }
 }

@@ -53,11 +53,14 @@ pub struct Kept {
 pub struct Layouts {
     /// The target is last.
     pub kept: Vec<Kept>,
-    /// These two are ids of layouts that are kept.
+    /// These three have ids of layouts that are kept.
     pub serving: u64,
-    pub source: Option<u64>,
-    /// The source, once its keys have been copied.
-    pub drained: Option<u64>,
+    /// Those that have served, and may have keys that the serving one lacks. The newest is first.
+    pub sources: Vec<u64>,
+    /// The sources, once their keys have been copied.
+    pub drained: Vec<u64>,
+    /// The target has changed during this move.
+    pub is_retargeted: bool,
     /// It is false if a server of the serving layout may still have old copies, until the move is over.
     pub is_purged: bool,
     pub stage: Stage,
@@ -84,8 +87,9 @@ impl Layouts {
         Self {
             kept,
             serving,
-            source: None,
-            drained: None,
+            sources: Vec::new(),
+            drained: Vec::new(),
+            is_retargeted: false,
             is_purged: true,
             stage: Stage::Settled,
             epoch: 0,
@@ -103,6 +107,7 @@ impl Layouts {
 
     pub fn with_target(mut self, layout: Arc<Layout>) -> Self {
         let (id, is_same) = (layout.id(), layout.id() == self.target().id());
+        let was_moving = self.kept.len() > 1;
         let earlier = self.kept.extract_if(.., |kept| kept.layout.id() == id).last();
         self.kept.push(Kept { layout, has_served: earlier.is_some_and(|it| it.has_served) });
         if self.kept.len() > MAX_LAYOUTS {
@@ -111,8 +116,7 @@ impl Layouts {
             self.kept.remove(oldest.unwrap_or(0));
             tracing::warn!("the pools have changed {MAX_LAYOUTS} times during one move");
         }
-        // Other routers may begin to copy the other way.
-        self.source = self.source.filter(|_| is_same);
+        self.is_retargeted |= was_moving && !is_same;
         match self.stage {
             Stage::Checking if id == self.serving && self.kept.len() == 1 => {
                 self.at(Stage::Settled)
@@ -127,9 +131,9 @@ impl Layouts {
 
     pub fn at(self, stage: Stage) -> Self {
         let mut layouts = Self { stage, epoch: self.epoch + 1, ..self };
-        layouts.drained = layouts.source.take_if(|_| stage > Stage::Draining);
+        layouts.drained = layouts.sources.extract_if(.., |_| stage > Stage::Draining).collect();
         if stage == Stage::Settled {
-            layouts.is_purged = true;
+            (layouts.is_purged, layouts.is_retargeted) = (true, false);
             layouts.kept.drain(..layouts.kept.len() - 1);
         }
         layouts
@@ -140,7 +144,9 @@ impl Layouts {
         let (target, old) = (self.kept.len() - 1, self.serving);
         self.kept[target].has_served = true;
         (self.serving, self.is_purged) = (self.target().id(), is_purged);
-        Self { source: Some(old).filter(|&old| old != self.serving), ..self }.at(Stage::Switching)
+        self.sources.insert(0, old);
+        self.sources.retain(|&source| source != self.serving);
+        self.at(Stage::Switching)
     }
 
     /// Some process has the target and not the old layout, which therefore cannot be read any longer.
@@ -148,7 +154,7 @@ impl Layouts {
     pub fn bypassed(self) -> Self {
         let must_purge = matches!(self.stage, Stage::Announcing | Stage::Purging);
         let is_purged = self.is_purged && self.stage > Stage::Purging;
-        let layouts = Self { source: None, ..self.switched(is_purged) };
+        let layouts = Self { sources: Vec::new(), ..self.switched(is_purged) };
         if must_purge { layouts.at(Stage::Purging) } else { layouts }
     }
 }

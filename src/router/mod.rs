@@ -258,6 +258,7 @@ impl<T> Router<T> {
         }
         self.tasks.start_due_rounds();
         self.tasks.resume_waiting_jobs(&self.plan);
+        self.tasks.resume_waiting_writes();
         self.answer_spooled();
         self.settle();
         if let Some(mover) = &mut self.mover {

@@ -17,11 +17,14 @@ pub struct Plan {
     pub routes_adds_apart: bool,
     /// In the serving plan during a move, those of the other layouts.
     pub others: Vec<Arc<Plan>>,
-    /// The one of those that misses are read from.
-    pub source: Option<Arc<Plan>>,
+    /// Those of them that misses are read from, newest first.
+    pub sources: Vec<Arc<Plan>>,
+    pub is_retargeted: bool,
+    /// No router serves by another layout.
+    pub is_served_by_all: bool,
     /// Requests for the keys that move must wait.
     pub is_in_doubt: bool,
-    /// Until then, other routers may still serve by the source, and a counter or a lock of a key
+    /// Until then, other routers may still serve by a source, and a counter or a lock of a key
     /// that moves would be in two places.
     pub switches_until: Duration,
 }
@@ -43,7 +46,9 @@ impl Plan {
             backends,
             routes_adds_apart: layout.topology.routes_adds_apart(),
             others: Vec::new(),
-            source: None,
+            sources: Vec::new(),
+            is_retargeted: layouts.is_retargeted,
+            is_served_by_all: layouts.stage > Stage::Switching,
             switches_until: Duration::ZERO,
             is_in_doubt: layouts.stage == Stage::Checking,
         };
@@ -51,10 +56,11 @@ impl Plan {
         let serving = plans.iter().position(|plan| plan.layout.id() == layouts.serving);
         let serving = plans.remove(serving.expect("the serving layout is kept"));
         let others = Vec::from_iter(plans.into_iter().map(Arc::new));
-        let source = others.iter().find(|plan| Some(plan.layout.id()) == layouts.source).cloned();
-        let is_switching = layouts.stage == Stage::Switching && source.is_some();
+        let source = |&id: &u64| others.iter().find(|plan| plan.layout.id() == id).cloned();
+        let sources = Vec::from_iter(layouts.sources.iter().filter_map(source));
+        let is_switching = layouts.stage == Stage::Switching && !sources.is_empty();
         let switches_until = if is_switching { backends.now + NOTICE_TIME } else { Duration::ZERO };
-        Arc::new(Self { others, source, switches_until, ..serving })
+        Arc::new(Self { others, sources, switches_until, ..serving })
     }
 
     #[inline]

@@ -32,7 +32,8 @@ pub struct Routed {
     pub holds_key: bool,
     pub is_change: bool,
     pub is_read: bool,
-    pub value_bytes: u32,
+    /// Of its value, or for a read, of the reply that is expected.
+    pub bytes: u32,
 }
 
 #[derive(Clone, Copy)]

@@ -165,6 +165,18 @@ impl Topology {
         homes
     }
 
+    /// The homes that should have the key's value while all is well: the first, and the others in its pool.
+    pub fn holders(&self, root: RouteId, key: &[u8]) -> Vec<RouteId> {
+        let mut homes = self.homes(&[root], key);
+        let pool = |route| {
+            self.destination_of(route)
+                .map(|it| self.pools.partition_point(|pool| pool.destinations.end <= it))
+        };
+        let first_pool = homes.first().and_then(|&first| pool(first));
+        homes.retain(|&home| pool(home) == first_pool);
+        homes
+    }
+
     /// `None` unless the route is a server.
     pub fn address_of(&self, route: RouteId) -> Option<&Address> {
         self.destination_of(route).map(|index| &self.destinations[index].address)

@@ -23,7 +23,7 @@ use std::collections::VecDeque;
 use std::mem;
 
 use super::login::Login;
-use super::{Command, Delete, Failure, Form, Request};
+use super::{Command, Delete, Failure, Form, Request, Store, StoreMode};
 use emulation::{EarlierReplies, Emulation};
 pub use greeting::{Dialect, Greeting};
 pub use listing::{LISTING_REQUEST, ListingLine};
@@ -203,6 +203,7 @@ impl<T> Pipeline<T> {
                     !matches!(
                         request.command,
                         Command::Touch(_)
+                            | Command::Store(Store { mode: StoreMode::Add, guard: None, .. })
                             | Command::Adjust(_)
                             | Command::Delete(Delete { hold_off_seconds: 0, .. })
                     ) || !request.key.starts_with(RESERVED_PREFIX.as_bytes())

@@ -30,6 +30,11 @@ impl Backends {
         self.close(id);
     }
 
+    pub fn mark_down(&mut self, id: BackendId, cause: &str) {
+        self.backends[id.0].server.mark_down(cause);
+        self.recover(id);
+    }
+
     /// Returns the number of the write after which the debt outlives this process.
     pub fn owe(&mut self, id: BackendId, debt: Debt) -> u64 {
         let write = self.backends[id.0].server.owe(debt);

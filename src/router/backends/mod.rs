@@ -28,6 +28,7 @@ use crate::protocol::upstream::Pipeline;
 use crate::protocol::{Command, Failure, Request, Store, StoreMode};
 use crate::topology::{Address, Fault, Terms};
 use datagrams::{Datagrams, LargeKeys};
+pub use recovery::OUTAGE_NOTICE_TIME;
 use recovery::Recovery;
 
 /// How soon a core notices what another has done: while that holds something up, and otherwise.

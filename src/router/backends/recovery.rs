@@ -22,6 +22,9 @@ const STRAGGLER_PATIENCE: Duration = Duration::from_secs(5);
 const UNSEEN_WRITES_GRACE: Duration = Duration::from_secs(1);
 /// The longest time from the start of one probe to the next, without the jitter.
 const PROBE_INTERVAL: Duration = Duration::from_millis(200);
+/// After this long, either every process has polled a server during its outage, or a probe has found
+/// it back and it has had its deletes.
+pub const OUTAGE_NOTICE_TIME: Duration = Duration::from_millis(800);
 /// For other routers to replay their spools, if the first probe was answered and so were theirs.
 const SHORT_GRACE: Duration = Duration::from_millis(100);
 /// For their next probe, too.

@@ -8,6 +8,7 @@ mod markers;
 mod newcomers;
 mod questions;
 mod sweep;
+mod transfer;
 
 use std::mem;
 use std::sync::Arc;
@@ -115,7 +116,7 @@ impl Mover {
     }
 
     pub fn on_listed(&mut self, sweep: SweepId, reply: Reply, now: Duration) {
-        self.sweeps.on_listed(sweep, reply, now);
+        self.sweeps.on_listed(sweep, reply);
         self.deadline = now;
     }
 
@@ -158,13 +159,15 @@ impl Mover {
     }
 
     fn end_stage_if_done(&mut self, fleet: &Fleet, now: Duration) {
-        let (has_consent, epoch) = (self.questions.have_consent(now), self.layouts.epoch);
+        let (has_consent, epoch) = (self.questions.have_consent(), self.layouts.epoch);
         let go_to = |stage| fleet.advance(epoch, |layouts| layouts.at(stage));
         let switch = |is_purged| fleet.advance(epoch, |it| it.switched(is_purged));
         let is_swept = self.sweeps.are_done(now);
-        match (self.layouts.stage, has_consent, self.questions.furthest_stage) {
+        match (self.layouts.stage, has_consent, self.questions.furthest_stage(&self.layouts)) {
             _ if self.newcomers.is_bypassed => {
-                tracing::info!("a router or client has missed this move, so no key is copied");
+                tracing::warn!(
+                    "another router or client has started during this move or missed it, so the keys that move will miss"
+                );
                 fleet.advance(epoch, Layouts::bypassed)
             }
             (Stage::Checking, ..) if now >= self.began_at + CONSENT_TIME => {

@@ -1,9 +1,9 @@
 //! Deals with a process that has a move's target, but not the layout that the keys move from.
 //!
 //! It has started during the move, or missed a whole one while it was stopped. Its changes bypass the
-//! old servers, so nobody may read those any longer. Routers that read an old layout therefore keep its
-//! id in a *notice* on the target's servers. A process that finds a notice of a layout which it does not
-//! keep answers under another key, and holds its changes back until those routers have seen that.
+//! old servers, so nobody may read those any longer. Routers that read old layouts therefore keep the
+//! XOR of their ids in a *notice* on the target's servers. A process whose own layouts do not add up to
+//! a notice answers under another key, and holds its changes back until those routers have seen that.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
@@ -27,7 +27,7 @@ pub struct Newcomers {
     /// The target's.
     servers: Vec<Place>,
     target: u64,
-    /// The old layout that this process reads.
+    /// The notice of the old layouts that this process reads.
     reads: Option<u64>,
     /// A client's changes do not bypass anything if they go through routers.
     makes_changes: bool,
@@ -43,11 +43,12 @@ impl Newcomers {
     pub fn new(chore: Chore, layouts: &Layouts, plan: &Arc<Plan>, fleet: &Fleet) -> Self {
         let target = layouts.target().id();
         let targets_plan = plan.all().find(|plan| plan.layout.id() == target).unwrap_or(plan);
+        let read = layouts.sources.iter().copied().chain([layouts.serving]);
         let newcomers = Self {
             chore,
             servers: targets_plan.shared_servers(),
             target,
-            reads: Some(layouts.serving).filter(|&serving| serving != target).or(layouts.source),
+            reads: read.filter(|&id| id != target).reduce(|sum, id| sum ^ id),
             makes_changes: !plan.topology().writes_through_routers(),
             failures: 0,
             answered: None,
@@ -90,7 +91,7 @@ impl Newcomers {
             return self.is_bypassed |= matches!(outcome.reply, Reply::Number(..));
         }
         if let Reply::Number(number, _) = outcome.reply
-            && !layouts.all().any(|layout| layout.id() | IS_CHECKING == number | IS_CHECKING)
+            && !keeps_all(layouts, number)
         {
             let key = self.answer_key(number);
             tasks.send(&self.servers[index / 2], &set(&key, "1"), 0, Purpose::Poll, Parent::Nobody);
@@ -112,6 +113,15 @@ impl Newcomers {
     fn answer_key(&self, old: u64) -> Vec<u8> {
         format!("{RESERVED_PREFIX}bypassed:{:016x}:{:016x}", self.target, old | IS_CHECKING).into()
     }
+}
+
+/// Whether the notice is that of some of these layouts.
+fn keeps_all(layouts: &Layouts, notice: u64) -> bool {
+    let mut sums = vec![0];
+    for layout in layouts.all() {
+        sums = sums.into_iter().flat_map(|sum| [sum, sum ^ layout.id()]).collect();
+    }
+    sums.into_iter().any(|sum| sum | IS_CHECKING == notice | IS_CHECKING)
 }
 
 fn set<'a>(key: &'a [u8], value: &'a str) -> Request<'a> {

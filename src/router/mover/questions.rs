@@ -56,7 +56,11 @@ struct Witness {
     /// This router's question, and since when it is known to have stood.
     standing: Option<(Posting, Duration)>,
     consents: bool,
-    is_unreachable: bool,
+    /// The latest stage that another router with the same target has shown here. It is `Draining` if
+    /// that router has come further without draining this layout.
+    seen: Option<Stage>,
+    /// The first and the latest time in a row that it has not answered.
+    silence: Option<(Duration, Duration)>,
     /// As a full server with `-M` does. Other routers then have nothing to object to there.
     refuses_question: bool,
 }
@@ -74,11 +78,7 @@ pub struct Questions {
     witnesses: Vec<Witness>,
     is_settled: bool,
     is_purged: bool,
-    began_at: Duration,
     nonce: u64,
-    /// The latest stage that another router with the same target has been seen in. It is
-    /// `Draining` if that router has come further without draining.
-    pub furthest_stage: Option<Stage>,
     pub next_poll_at: Duration,
 }
 
@@ -91,7 +91,7 @@ impl Question {
             Stage::Announcing => Some(Self::Joins(target)),
             Stage::Switching => Some(Self::Left(target)),
             Stage::Forgetting => {
-                Some(Self::Forgot { target, is_drained: layouts.drained == Some(layout) })
+                Some(Self::Forgot { target, is_drained: layouts.drained.contains(&layout) })
             }
             _ => None,
         }
@@ -103,7 +103,7 @@ impl Question {
             Self::Joins(other) => other != target,
             Self::Left(_) => layouts.serving == layout || target == layout,
             Self::Forgot { .. } => {
-                [Some(layouts.serving), Some(target), layouts.source].contains(&Some(layout))
+                [layouts.serving, target].contains(&layout) || layouts.sources.contains(&layout)
             }
         }
     }
@@ -146,8 +146,7 @@ impl Questions {
             let layout = plan.layout.id();
             witnesses.extend(plan.shared_servers().into_iter().map(|server| {
                 let question = Question::of(layouts, layout);
-                let (step, standing, consents, is_unreachable, refuses_question) =
-                    Default::default();
+                let (step, standing, consents, silence, refuses_question) = Default::default();
                 Witness {
                     server,
                     layout,
@@ -155,7 +154,8 @@ impl Questions {
                     step,
                     standing,
                     consents,
-                    is_unreachable,
+                    seen: None,
+                    silence,
                     refuses_question,
                 }
             }));
@@ -165,9 +165,7 @@ impl Questions {
             witnesses,
             is_settled: layouts.stage == Stage::Settled,
             is_purged: layouts.is_purged,
-            began_at: now,
             nonce: process_id ^ now.as_nanos() as u64,
-            furthest_stage: None,
             next_poll_at: now,
         }
     }
@@ -201,9 +199,11 @@ impl Questions {
         let Some(step) = witness.step.take() else { return };
         let is_refused = matches!(outcome.reply, Reply::Error(_) | Reply::Failed(_));
         let has_failed = outcome.fault.is_some() || is_refused;
-        witness.is_unreachable = outcome.fault.is_some_and(|fault| fault != Fault::Remote);
+        let is_unreachable = outcome.fault.is_some_and(|fault| fault != Fault::Remote);
+        let since = witness.silence.map_or(tasks.now, |(since, _)| since);
+        witness.silence = is_unreachable.then_some((since, tasks.now));
         if matches!(step, Step::Asking(_)) {
-            witness.refuses_question = is_refused && !witness.is_unreachable;
+            witness.refuses_question = is_refused && !is_unreachable;
         }
         match (step, outcome.reply) {
             _ if has_failed => witness.standing = None,
@@ -221,16 +221,27 @@ impl Questions {
         }
     }
 
-    pub fn have_consent(&self, now: Duration) -> bool {
-        // A server that does not answer has nothing to tell.
-        let is_late = now >= self.began_at + CONSENT_TIME;
+    pub fn have_consent(&self) -> bool {
         let has_consent_in =
             |layout| self.witnesses.iter().any(|it| it.layout == layout && it.consents);
         self.witnesses.iter().filter(|witness| witness.question.is_some()).all(|witness| {
+            // A server that does not answer has nothing to tell.
             witness.consents
-                || (witness.is_unreachable && is_late)
+                || witness.silence.is_some_and(|(since, until)| until >= since + CONSENT_TIME)
                 || (witness.refuses_question && has_consent_in(witness.layout))
         })
+    }
+
+    /// How far another router has moved the keys of all the old layouts that this one reads.
+    pub fn furthest_stage(&self, layouts: &Layouts) -> Option<Stage> {
+        let seen = |layout: &u64| {
+            self.witnesses.iter().filter(|it| it.layout == *layout).filter_map(|it| it.seen).max()
+        };
+        if layouts.serving == layouts.target().id() {
+            layouts.sources.iter().map(seen).min()?
+        } else {
+            seen(&layouts.serving)
+        }
     }
 
     /// Why there is no consent yet.
@@ -253,12 +264,15 @@ impl Questions {
         witness.standing.take_if(|(posting, _)| Some(*posting) != found);
         if let Some((target, stage)) = found.map(|found| found.question.progress())
             && target == layouts.target().id()
-            && Some(witness.layout) == layouts.source.or(Some(layouts.serving))
         {
             let needs_purge =
                 layouts.stage <= Stage::Purging && found.is_some_and(|it| !it.is_purged);
             let stage = if needs_purge { stage.min(Stage::Purging) } else { stage };
-            self.furthest_stage = self.furthest_stage.max(Some(stage));
+            witness.seen = witness.seen.max(Some(stage));
+            // That router has had the consent which this one asks for.
+            witness.consents |= layouts.stage == Stage::Switching
+                && layouts.sources.contains(&witness.layout)
+                && stage > Stage::Switching;
         }
         let Some(found) = found.filter(|it| !it.question.is_opposed_by(layouts, witness.layout))
         else {

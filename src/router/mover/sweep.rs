@@ -8,17 +8,16 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Chore;
+use super::transfer::{Transfer, Treatment};
+use super::{Chore, REMINDER_INTERVAL};
 use crate::debt::Debt;
-use crate::protocol::upstream::is_abbreviated;
 use crate::protocol::{Command, Reply, Request};
 use crate::router::backends::{Backends, SweepId};
 use crate::router::layouts::{Layouts, Stage};
 use crate::router::outcome::Outcome;
-use crate::router::plan::{Place, Plan};
-use crate::router::tasks::{ItemCopy, Parent, Purpose, Tasks};
+use crate::router::plan::Plan;
+use crate::router::tasks::{Parent, Purpose, Tasks};
 use crate::router::{Policy, RESERVED_PREFIX};
-use crate::topology::{Cluster, RouteId};
 
 const MAX_SERVERS_AT_ONCE: usize = 4;
 /// These two are for each server.
@@ -29,8 +28,6 @@ const OVERHEAD_BYTES: usize = 48;
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
 /// A server is given up when its sweep has made no progress for this long.
 const FAILURE_TIME: Duration = Duration::from_secs(3);
-/// The same, while its one crawler serves others.
-const BUSY_TIME: Duration = Duration::from_secs(600);
 /// A server that is up but cannot be drained is read through for this long.
 const READ_THROUGH_TIME: Duration = Duration::from_secs(300);
 /// There may be thousands of clients, so they leave a router or one of themselves time to do it.
@@ -46,12 +43,7 @@ pub struct Sweeps {
 }
 
 struct Sweep {
-    /// In the layout that gives it the keys in question.
-    server: Place,
-    /// The layout that does not.
-    other: Arc<Plan>,
-    /// Its keys are copied before they are deleted.
-    is_source: bool,
+    transfer: Transfer,
     state: State,
     queue: VecDeque<Box<[u8]>>,
     queued_bytes: usize,
@@ -82,34 +74,16 @@ impl Sweeps {
         if policy.is_in_client {
             until += CLIENT_DELAY.mul_f64(1.0 + 2.0 * (policy.process_id as f64 / u64::MAX as f64));
         }
-        let mut sweeps = Vec::new();
-        for other in &plan.others {
-            let id = other.layout.id();
-            let has_served = layouts.kept.iter().any(|it| it.has_served && it.layout.id() == id);
-            let (own, other) = match layouts.stage {
-                Stage::Purging if id == layouts.target().id() => (other, plan),
-                // The target already serves, since other processes have bypassed the old layout.
-                Stage::Purging if has_served && layouts.serving == layouts.target().id() => {
-                    (plan, other)
-                }
-                Stage::Draining if has_served => (other, plan),
-                _ => continue,
-            };
-            let (topology, servers) = (own.topology(), own.topology().keeping_servers());
-            let gainers = topology.footprint.gainers_over(&other.topology().footprint);
-            let routes = gainers.filter_map(|address| servers.get(address).copied());
-            sweeps.extend(own.places(routes).into_iter().map(|server| Sweep {
-                server,
-                other: Arc::clone(other),
-                is_source: layouts.source == Some(id),
-                state: State::Resting { until },
-                queue: VecDeque::new(),
-                queued_bytes: 0,
-                in_flight: 0,
-                must_repeat: false,
-                give_up_at: None,
-            }));
-        }
+        let sweep = |transfer| Sweep {
+            transfer,
+            state: State::Resting { until },
+            queue: VecDeque::new(),
+            queued_bytes: 0,
+            in_flight: 0,
+            must_repeat: false,
+            give_up_at: None,
+        };
+        let sweeps = Transfer::all(layouts, plan).into_iter().map(sweep).collect();
         Self {
             chore,
             is_purge: layouts.stage == Stage::Purging,
@@ -123,13 +97,14 @@ impl Sweeps {
         self.not_done_before <= now && self.sweeps.iter().all(|sweep| sweep.state == State::Done)
     }
 
-    pub fn on_listed(&mut self, id: SweepId, reply: Reply, now: Duration) {
+    pub fn on_listed(&mut self, id: SweepId, reply: Reply) {
         let sweep = &mut self.sweeps[id.0];
         match reply {
             Reply::Listed(item) => sweep.enqueue(item.key),
             Reply::End => sweep.state = State::Listed,
+            // Its one crawler serves another listing, which will end.
             Reply::Exists => {
-                sweep.give_up_at.get_or_insert(now + BUSY_TIME);
+                sweep.give_up_at = None;
                 (sweep.state, sweep.must_repeat) = (State::Listed, true);
             }
             _ => sweep.state = State::Refused,
@@ -141,12 +116,12 @@ impl Sweeps {
         self.sweeps[id.0].note_failure(now);
     }
 
-    /// Of the delete of one key.
+    /// Of the delete of one key, or of a copy that needs none.
     pub fn on_outcome(&mut self, index: usize, outcome: &Outcome, now: Duration) {
         let sweep = &mut self.sweeps[index];
         sweep.in_flight -= 1;
         match (outcome.reply, outcome.fault) {
-            (Reply::Deleted | Reply::NotFound, None) => sweep.give_up_at = None,
+            (Reply::Deleted | Reply::NotFound | Reply::Miss, None) => sweep.give_up_at = None,
             _ => sweep.note_failure(now),
         }
     }
@@ -160,7 +135,7 @@ impl Sweeps {
             match sweep.state {
                 State::Resting { until } if until <= now && active < MAX_SERVERS_AT_ONCE => {
                     (sweep.state, sweep.must_repeat) = (State::Listing, false);
-                    backends.start_listing(sweep.server.backend(), SweepId(index));
+                    backends.start_listing(sweep.transfer.server.backend(), SweepId(index));
                 }
                 State::Resting { .. } | State::Done => continue,
                 _ if sweep.state == State::Listing || sweep.in_flight > 0 => {}
@@ -176,7 +151,13 @@ impl Sweeps {
 
     fn give_up(&mut self, index: usize, backends: &mut Backends) {
         let sweep = &mut self.sweeps[index];
-        let address = &sweep.server.server().address;
+        let address = &sweep.transfer.server.server().address;
+        // Its address may be a mistake, and the old servers still have the keys.
+        if self.is_purge && sweep.state != State::Refused && sweep.transfer.is_of_new_server() {
+            tracing::warn!("the move waits for {address}, which is new and does not answer");
+            sweep.give_up_at = Some(backends.now + REMINDER_INTERVAL);
+            return sweep.state = State::Resting { until: backends.now };
+        }
         let cause = if sweep.state == State::Refused {
             "does not list its keys"
         } else {
@@ -184,8 +165,8 @@ impl Sweeps {
         };
         if self.is_purge {
             tracing::warn!("{address} {cause}, so it will be flushed before it gains keys");
-            backends.owe(sweep.server.backend(), Debt::Flush);
-        } else if sweep.is_source && sweep.state == State::Refused {
+            backends.owe(sweep.transfer.server.backend(), Debt::Flush);
+        } else if sweep.transfer.is_source && sweep.state == State::Refused {
             tracing::warn!(
                 "{address} {cause}, so only those read in {READ_THROUGH_TIME:?} are copied"
             );
@@ -197,7 +178,7 @@ impl Sweeps {
 
 impl Sweep {
     fn enqueue(&mut self, key: &[u8]) {
-        if key.starts_with(RESERVED_PREFIX.as_bytes()) || !self.concerns(key) {
+        if key.starts_with(RESERVED_PREFIX.as_bytes()) || self.transfer.treatment(key).is_none() {
             return;
         }
         if self.queued_bytes >= MAX_QUEUED_BYTES {
@@ -208,7 +189,7 @@ impl Sweep {
     }
 
     fn note_failure(&mut self, now: Duration) {
-        self.give_up_at = Some(self.give_up_at.unwrap_or(Duration::MAX).min(now + FAILURE_TIME));
+        self.give_up_at.get_or_insert(now + FAILURE_TIME);
         (self.queue, self.queued_bytes, self.must_repeat) = (VecDeque::new(), 0, true);
     }
 
@@ -216,56 +197,13 @@ impl Sweep {
         while let Some(key) = self.queue.pop_front_if(|_| self.in_flight < MAX_KEYS_IN_FLIGHT) {
             self.queued_bytes -= key.len() + OVERHEAD_BYTES;
             self.in_flight += 1;
-            match self.is_source.then(|| self.new_home(&key)).flatten() {
-                Some(target) => {
-                    let copy = ItemCopy::new(self.server.clone(), target).draining();
-                    tasks.start_copy(&key, 0, copy, parent);
-                }
-                None => {
+            match self.transfer.treatment(&key) {
+                Some(Treatment::Copy(copy)) => tasks.start_copy(&key, 0, copy, parent),
+                _ => {
                     let delete = Request::keyed(Command::delete(0), &key);
-                    tasks.send(&self.server, &delete, 0, Purpose::Internal, parent);
+                    tasks.send(&self.transfer.server, &delete, 0, Purpose::Internal, parent);
                 }
             }
-        }
-    }
-
-    /// Whether the server is a home of the key in its own layout, and not in the other.
-    fn concerns(&self, key: &[u8]) -> bool {
-        let is_home_in = |plan: &Arc<Plan>| {
-            let (roots, key) = self.roots_of(plan, key);
-            let roots = Vec::from_iter(roots.into_iter().map(|(_, root)| root));
-            let topology = plan.topology();
-            topology.includes(&topology.homes(&roots, key), &self.server.server().address)
-        };
-        is_abbreviated(key) || (is_home_in(&self.server.plan) && !is_home_in(&self.other))
-    }
-
-    /// In the cluster for which this server decided the key's value. Its other copies are not needed.
-    fn new_home(&self, key: &[u8]) -> Option<Place> {
-        let first_home = |plan: &Arc<Plan>, root, key| {
-            plan.places(plan.topology().homes(&[root], key).first().copied()).pop()
-        };
-        let (old_roots, bare_key) = self.roots_of(&self.server.plan, key);
-        let (cluster, _) = old_roots.into_iter().find(|&(_, root)| {
-            let home = first_home(&self.server.plan, root, bare_key);
-            home.is_some_and(|home| home.backend() == self.server.backend())
-        })?;
-        let (new_roots, _) = self.roots_of(&self.other, key);
-        let (_, root) = new_roots.into_iter().find(|(other, _)| *other == cluster)?;
-        first_home(&self.other, root, bare_key).filter(|_| !is_abbreviated(key))
-    }
-
-    /// The roots by which a key of this server may have come, and the key without a routing prefix.
-    fn roots_of<'p, 'k>(
-        &self,
-        plan: &'p Plan,
-        key: &'k [u8],
-    ) -> (Vec<(Option<&'p Cluster>, RouteId)>, &'k [u8]) {
-        let (prefix_bytes, targets) = plan.topology().targets(key);
-        if prefix_bytes > 0 && self.server.terms().keeps_routing_prefix {
-            (targets.routes().iter().map(|&root| (None, root)).collect(), &key[prefix_bytes..])
-        } else {
-            (plan.topology().named_roots(), key)
         }
     }
 }

@@ -3,34 +3,31 @@
 //! The copy takes a lease on the target, then reads the source, and adds the item under the lease.
 //! Every change reaches the source first and the target afterwards. So either the copy reads the
 //! result of the change, or the change voids its lease.
-//!
-//! A primary replica that refills from a follower goes against that order. A change that could
-//! leave the primary without an item therefore first puts a *mark* on the followers, which stops such copies.
+//! `marks.rs` covers the copies that go the other way.
 
 use std::num::NonZeroU64;
 
+use super::marks::{is_lowered, mark_of};
 use super::{Parent, Purpose, State, TaskId, Tasks};
 use crate::protocol::{
     Command, Delete, Exptime, Fetch, Hit, Reply, Request, Store, StoreMode, VOID_GUARD_TOKEN,
 };
-use crate::router::RESERVED_PREFIX;
 use crate::router::outcome::Outcome;
 use crate::router::plan::Place;
 use crate::router::tally::Count;
-use crate::topology::stable_hash;
 
 /// Only a meta get shows the time to live.
 pub const READ_WITH_TTL: Command = Command::Get(Fetch { can_win: true, ..Fetch::PLAIN });
-/// A change reaches the followers well within this.
-const MARK_SECONDS: i64 = 5;
-const MARK_WORD: &str = "changing:";
 
 pub struct ItemCopy {
     target: Place,
     /// The last is the one in use, and the others have yet to be tried.
     sources: Vec<Place>,
     heeds_marks: bool,
-    drains: bool,
+    /// The copies to make next, each from a primary to its follower.
+    later: Vec<(Place, Place)>,
+    /// The item is deleted there at the end.
+    drained: Option<Place>,
     step: Step,
 }
 
@@ -52,7 +49,8 @@ impl ItemCopy {
     /// For a source that is known to have the item.
     pub fn new(source: Place, target: Place) -> Self {
         let sources = vec![source];
-        Self { target, sources, heeds_marks: false, drains: false, step: Step::Leasing }
+        let (later, drained) = Default::default();
+        Self { target, sources, heeds_marks: false, later, drained, step: Step::Leasing }
     }
 
     /// For a source that probably lacks it. No lease is taken unless it has the item.
@@ -63,33 +61,21 @@ impl ItemCopy {
     /// Only if the target lacks the item, from the first source that has it.
     pub fn if_missing(sources: &[Place], target: Place) -> Self {
         let sources = sources.iter().rev().cloned().collect();
-        Self { target, sources, heeds_marks: false, drains: false, step: Step::CheckingTarget }
+        Self { sources, step: Step::CheckingTarget, ..Self::new(target.clone(), target) }
     }
 
-    /// For a copy from a follower to the primary.
-    pub fn heeding_marks(self) -> Self {
-        Self { heeds_marks: true, ..self }
+    pub fn heeding_marks(self, heeds_marks: bool) -> Self {
+        Self { heeds_marks, ..self }
     }
 
-    /// The item is then deleted on the source, whose outcome is the copy's.
-    pub fn draining(self) -> Self {
-        Self { drains: true, ..self }
+    pub fn then_to(self, primary: &Place, followers: Vec<Place>) -> Self {
+        Self { later: followers.into_iter().map(|it| (primary.clone(), it)).collect(), ..self }
     }
-}
 
-/// Stops the copies of one key, or with an empty one, of all.
-fn mark_of(key: &[u8]) -> Vec<u8> {
-    format!("{RESERVED_PREFIX}{MARK_WORD}{:016x}", stable_hash(key)).into()
-}
-
-pub fn is_mark(key: &[u8]) -> bool {
-    let rest = key.strip_prefix(RESERVED_PREFIX.as_bytes());
-    rest.is_some_and(|rest| rest.starts_with(MARK_WORD.as_bytes()))
-}
-
-pub fn set_mark(mark: &[u8]) -> Request<'_> {
-    let set = Store::new(StoreMode::Set, 0, Exptime::new(MARK_SECONDS), None);
-    Request::keyed(Command::Store(set), mark)
+    /// The outcome of the delete is the copy's.
+    pub fn draining(self, drained: Option<Place>) -> Self {
+        Self { drained, ..self }
+    }
 }
 
 /// Whether it is a value, and not one of the states that meta commands give an item.
@@ -112,11 +98,6 @@ impl<T> Tasks<T> {
         self.jobs[job.0].purpose = Purpose::Internal;
         let id = self.add_task(job, route, Command::GET, parent);
         self.take_copy_step(id, Box::new(copy), step);
-    }
-
-    /// An empty key marks all.
-    pub(super) fn spawn_mark(&mut self, follower: &Place, key: &[u8], parent: Parent) {
-        self.send(follower, &set_mark(&mark_of(key)), 0, Purpose::Mark, parent);
     }
 
     pub(super) fn go_on_copying(
@@ -142,7 +123,7 @@ impl<T> Tasks<T> {
                 self.take_copy_step(id, copy, step);
             }
             (Step::Reading { token, awaited_marks: count @ 1.. }, _) => {
-                let token = token.filter(|_| is_miss && slot > 0);
+                let token = token.filter(|_| slot > 0 && is_lowered(outcome));
                 copy.step = Step::Reading { token, awaited_marks: count - 1 };
                 self.tasks[id.0].state = State::Copying(copy);
             }
@@ -165,7 +146,7 @@ impl<T> Tasks<T> {
             Step::CheckingSource => (source, Command::GET),
             Step::Leasing => (&copy.target, Command::Guard { is_forced: true, is_for_add: false }),
             Step::Reading { .. } => (source, READ_WITH_TTL),
-            Step::Draining => (source, Command::delete(0)),
+            Step::Draining => (copy.drained.as_ref().unwrap_or(source), Command::delete(0)),
         };
         if let Step::Reading { awaited_marks: 1.., .. } = step {
             for mark in [mark_of(b""), mark_of(self.jobs[self.tasks[id.0].job.0].key())] {
@@ -214,8 +195,11 @@ impl<T> Tasks<T> {
         self.tasks[id.0].state = State::Copying(copy);
     }
 
-    fn end_copy(&mut self, id: TaskId, copy: Box<ItemCopy>) {
-        if copy.drains {
+    fn end_copy(&mut self, id: TaskId, mut copy: Box<ItemCopy>) {
+        if let Some((primary, follower)) = copy.later.pop() {
+            (copy.sources, copy.target, copy.heeds_marks) = (vec![primary], follower, false);
+            self.take_copy_step(id, copy, Step::Leasing)
+        } else if copy.drained.is_some() {
             self.take_copy_step(id, copy, Step::Draining)
         } else {
             self.finish(id, &Outcome::MISS)

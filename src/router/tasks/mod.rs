@@ -11,6 +11,7 @@ mod failover;
 mod gather;
 mod guarding;
 mod job;
+mod marks;
 mod moving;
 mod relay;
 mod replicas;
@@ -111,6 +112,7 @@ pub struct Tasks<T> {
     later_rounds: VecDeque<(Duration, TaskId)>,
     /// Until more is known about a move.
     waiting_jobs: Vec<(JobId, Command)>,
+    waiting_writes: Vec<(TaskId, Box<replicas::ReplicaWrite>)>,
     /// The jobs that the mover has under way, which no client waits for.
     polls: usize,
 }
@@ -131,6 +133,7 @@ impl<T> Tasks<T> {
             failover_budgets: failover::Budgets::default(),
             later_rounds: VecDeque::new(),
             waiting_jobs: Vec::new(),
+            waiting_writes: Vec::new(),
             finished_chores: Vec::new(),
             polls: 0,
         }
@@ -287,9 +290,9 @@ impl<T> Tasks<T> {
         match mem::take(&mut self.tasks[id.0].state) {
             State::DeletingWidely(wide) => self.go_on_wide(id, wide, slot, outcome),
             State::ReadingReplicas(read) => self.go_on_reading(id, read, outcome),
-            State::WritingReplicas(write) => self.go_on_writing(id, write, outcome),
+            State::WritingReplicas(write) => self.go_on_writing(id, write, slot, outcome),
             State::Copying(copy) => self.go_on_copying(id, copy, slot, outcome),
-            State::Moving(moved) => self.go_on_moving(id, moved, outcome),
+            State::Moving(moved) => self.go_on_moving(id, moved, slot, outcome),
             State::MakingUp(missed) => self.on_relayed(id, missed, slot, outcome.reply),
             _ => unreachable!("a leaf has no children"),
         }

@@ -1,6 +1,6 @@
 //! A request for a key whose homes differ between the layouts of a move.
 //!
-//! The item is first copied from the source layout, if the serving one lacks it. A change then deletes
+//! The item is first copied from a source layout, if the serving one lacks it. A change then deletes
 //! the key in the other layouts both before and after it is made, since other routers may be
 //! copying in either direction.
 
@@ -8,6 +8,7 @@ use std::mem;
 use std::sync::Arc;
 
 use super::copying::ItemCopy;
+use super::marks::Marks;
 use super::replicas::depends_on_item;
 use super::{Job, JobId, Parent, Purpose, State, Task, TaskId, Tasks};
 use crate::protocol::Command;
@@ -18,12 +19,15 @@ use crate::topology::{Operation, RouteId};
 pub struct MovedKey {
     /// Its homes in other layouts, but not in the serving one. Empty for a read.
     elsewhere: Vec<Place>,
+    marks: Marks,
     step: Step,
     awaited: usize,
 }
 
 enum Step {
     Copying,
+    /// After a second change of the pools, copies may go both ways at once.
+    Marking,
     DeletingBefore,
     Serving,
     /// With the outcome for the client.
@@ -55,8 +59,9 @@ impl<T> Tasks<T> {
             places.retain(|place| !place.is_in(&own) && !place.is_in(&elsewhere));
             elsewhere.extend(places);
         }
-        let source = plan.source.iter().find_map(|it| homes(it, request.key).into_iter().next());
-        let source = source.filter(|source| !source.is_in(&own) && depends_on_item(command));
+        let first_home = |source| homes(source, request.key).into_iter().next();
+        let mut sources = Vec::from_iter(plan.sources.iter().filter_map(first_home));
+        sources.retain(|source| !source.is_in(&own) && depends_on_item(command));
         let is_too_early =
             self.now < plan.switches_until && command.is_change() && depends_on_item(command);
         if (plan.is_in_doubt || is_too_early) && (differs || !elsewhere.is_empty()) {
@@ -66,30 +71,50 @@ impl<T> Tasks<T> {
         if !command.is_change() || operation == Operation::LeaseSet {
             elsewhere.clear();
         }
-        let copy = source.zip(own.into_iter().next());
-        if copy.is_none() && elsewhere.is_empty() {
+        let target = own.into_iter().next().filter(|_| !sources.is_empty());
+        if target.is_none() && elsewhere.is_empty() {
             return false;
         }
         self.jobs[id.0].takes_steps = true;
         let task = self.add_task(id, RouteId(0), command, Parent::Client);
-        let moved = Box::new(MovedKey { elsewhere, step: Step::Copying, awaited: 1 });
-        match copy {
-            Some((source, target)) => {
-                let copy = ItemCopy::if_missing(&[source], target);
+        let moved = Box::new(MovedKey {
+            elsewhere,
+            marks: Marks::default(),
+            step: Step::Copying,
+            awaited: 1,
+        });
+        match target {
+            Some(target) => {
+                let copy = ItemCopy::if_missing(&sources, target).heeding_marks(plan.is_retargeted);
                 self.spawn_copy(task, copy, Parent::Task { id: task, slot: 0 });
                 self.tasks[task.0].state = State::Moving(moved);
             }
-            None => self.go_on_moving(task, moved, &Outcome::MISS),
+            None => self.go_on_moving(task, moved, 0, &Outcome::MISS),
         }
         true
     }
 
-    pub(super) fn go_on_moving(&mut self, id: TaskId, mut moved: Box<MovedKey>, outcome: &Outcome) {
+    pub(super) fn go_on_moving(
+        &mut self,
+        id: TaskId,
+        mut moved: Box<MovedKey>,
+        slot: usize,
+        outcome: &Outcome,
+    ) {
         moved.awaited -= 1;
+        if let Step::Marking = moved.step {
+            moved.marks.note(&moved.elsewhere[slot], outcome);
+        }
         let parent = Parent::Task { id, slot: 0 };
         match (&moved.step, moved.elsewhere.is_empty()) {
             _ if moved.awaited > 0 => {}
-            (Step::Copying, false) => self.delete_elsewhere(id, &mut moved, Step::DeletingBefore),
+            (Step::Copying, false) if self.jobs[self.tasks[id.0].job.0].plan.is_retargeted => {
+                self.raise_marks(id, &moved.elsewhere);
+                (moved.step, moved.awaited) = (Step::Marking, moved.elsewhere.len());
+            }
+            (Step::Copying, false) | (Step::Marking, _) => {
+                self.delete_elsewhere(id, &mut moved, Step::DeletingBefore)
+            }
             (Step::Copying | Step::DeletingBefore, _) => {
                 let Task { job, command, .. } = self.tasks[id.0];
                 (moved.step, moved.awaited) = (Step::Serving, 1);
@@ -98,10 +123,19 @@ impl<T> Tasks<T> {
             (Step::Serving, true) => return self.finish(id, outcome),
             (Step::Serving, false) => {
                 self.delete_elsewhere(id, &mut moved, Step::DeletingAfter(outcome.keep()));
+                moved.awaited += self.lower_marks(id, &mut moved.marks);
             }
             (Step::DeletingAfter(outcome), _) => return self.finish(id, &outcome.get()),
         }
         self.tasks[id.0].state = State::Moving(moved);
+    }
+
+    /// Whether other routers may serve by a layout that has another first home for the task's key.
+    pub(super) fn is_primary_disputed(&self, id: TaskId) -> bool {
+        let job = &self.jobs[self.tasks[id.0].job.0];
+        let primary = |plan| homes(plan, job.request(Command::GET).key).first().map(Place::backend);
+        !job.plan.is_served_by_all
+            && job.plan.others.iter().any(|other| primary(other) != primary(&job.plan))
     }
 
     /// A router's sessions keep their own requests in order, but a client has none.
@@ -117,7 +151,7 @@ impl<T> Tasks<T> {
     }
 
     pub fn has_waiting_jobs(&self) -> bool {
-        !self.waiting_jobs.is_empty()
+        !self.waiting_jobs.is_empty() || !self.waiting_writes.is_empty()
     }
 
     /// Starts those that need wait no longer.

@@ -9,7 +9,7 @@ use std::array;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::copying::{is_mark, set_mark};
+use super::marks::{is_mark, set_mark};
 use super::{Parent, Purpose, State, TaskId, Tasks};
 use crate::debt::{Debt, Record};
 use crate::protocol::{Command, Exptime, Reply, Request, Store, StoreMode};

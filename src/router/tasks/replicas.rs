@@ -5,11 +5,15 @@
 //! delete its item and copy the primary's. A client reads from its own replica, and after a miss from
 //! the others, which refill the one that missed. While the primary fails, the next in rank decides.
 
+use std::mem;
+
 use super::copying::{ItemCopy, is_current};
+use super::marks::Marks;
 use super::{Parent, Purpose, State, Task, TaskId, Tasks};
 use crate::protocol::{
     Adjust, Command, Exptime, Fetch, Form, HOT_MISS_TOKEN, Reply, Store, StoreMode,
 };
+use crate::router::health::Health;
 use crate::router::outcome::{KeptOutcome, Outcome};
 use crate::router::plan::Place;
 use crate::router::tally::Count;
@@ -42,7 +46,10 @@ pub struct ReplicaWrite {
     ranked: Vec<Place>,
     /// The rank that decides. Those before it have failed.
     deciding: usize,
-    is_marked: bool,
+    /// `None` until they have been raised.
+    marks: Option<Marks>,
+    /// The command depends on the item, and the primary has not been checked for having lost it.
+    must_restore: bool,
     step: WriteStep,
     awaited: usize,
 }
@@ -84,17 +91,16 @@ impl<T> Tasks<T> {
             Command::Get(Fetch { touch: None, create: None, recache: None, .. }) if !shows_cas => {}
             Command::LeaseGet => {}
             _ => {
-                let (step, is_up) = (WriteStep::Restoring, ranked[0].is_up());
-                let write =
-                    ReplicaWrite { ranked, deciding: 0, is_marked: false, step, awaited: 1 };
-                if !is_up || !depends_on_item(command) {
-                    return self.mark_or_decide(id, Box::new(write));
-                }
-                let (primary, followers) = (write.ranked[0].clone(), &write.ranked[1..]);
-                let followers = &followers[..followers.len().min(MAX_FOLLOWERS_ASKED)];
-                let copy = ItemCopy::if_missing(followers, primary).heeding_marks();
-                self.spawn_copy(id, copy, Parent::Task { id, slot: 0 });
-                return self.tasks[id.0].state = State::WritingReplicas(Box::new(write));
+                let (step, must_restore) = (WriteStep::Restoring, depends_on_item(command));
+                let write = ReplicaWrite {
+                    ranked,
+                    deciding: 0,
+                    marks: None,
+                    must_restore,
+                    step,
+                    awaited: 0,
+                };
+                return self.take_write_step(id, Box::new(write));
             }
         }
         let own = nth_child(replicas, Some(job.client), 0);
@@ -164,7 +170,7 @@ impl<T> Tasks<T> {
             }
             (ReadStep::Searching(decided, miss), _) => {
                 self.return_lease(id, &read.ranked[*decided], miss.get().reply);
-                (*decided == 0).then(|| ItemCopy::new(source, primary.clone()).heeding_marks())
+                (*decided == 0).then(|| ItemCopy::new(source, primary.clone()).heeding_marks(true))
             }
             _ => None,
         };
@@ -188,12 +194,16 @@ impl<T> Tasks<T> {
         &mut self,
         id: TaskId,
         mut write: Box<ReplicaWrite>,
+        slot: usize,
         outcome: &Outcome,
     ) {
         write.awaited -= 1;
+        if let (WriteStep::Marking, Some(marks)) = (&write.step, &mut write.marks) {
+            marks.note(&write.ranked[1 + slot], outcome);
+        }
         match &write.step {
             _ if write.awaited > 0 => self.tasks[id.0].state = State::WritingReplicas(write),
-            WriteStep::Restoring | WriteStep::Marking => self.mark_or_decide(id, write),
+            WriteStep::Restoring | WriteStep::Marking => self.take_write_step(id, write),
             WriteStep::Deciding
                 if outcome.fault.is_some() && write.deciding + 1 == write.ranked.len() =>
             {
@@ -202,19 +212,15 @@ impl<T> Tasks<T> {
             WriteStep::Deciding if outcome.fault.is_some() => {
                 self.answers.tally.count(Count::Failovers);
                 write.deciding += 1;
-                self.mark_or_decide(id, write);
+                self.take_write_step(id, write);
             }
             WriteStep::Deciding => self.spread(id, write, outcome),
             WriteStep::Spreading(outcome) => {
                 // The followers' deletes may have taken the copies of a later write.
-                for follower in write.ranked[write.deciding + 1..]
-                    .iter()
-                    .filter(|_| !leaves_item(outcome.get().reply))
-                {
-                    let copy = ItemCopy::if_present(
-                        write.ranked[write.deciding].clone(),
-                        follower.clone(),
-                    );
+                let may_be_late =
+                    !leaves_item(outcome.get().reply) && self.is_safe_source(id, &write);
+                for follower in write.ranked[1..].iter().filter(|_| may_be_late) {
+                    let copy = ItemCopy::if_present(write.ranked[0].clone(), follower.clone());
                     self.spawn_copy(id, copy, Parent::Nobody);
                 }
                 self.finish(id, &outcome.get())
@@ -222,7 +228,15 @@ impl<T> Tasks<T> {
         }
     }
 
-    fn mark_or_decide(&mut self, id: TaskId, mut write: Box<ReplicaWrite>) {
+    /// Goes on with the writes that have waited for a primary which is coming back.
+    pub fn resume_waiting_writes(&mut self) {
+        for (id, write) in mem::take(&mut self.waiting_writes) {
+            self.take_write_step(id, write);
+        }
+    }
+
+    /// The next one before the command, or the command itself.
+    fn take_write_step(&mut self, id: TaskId, mut write: Box<ReplicaWrite>) {
         let Task { job, command, .. } = self.tasks[id.0];
         let job = &self.jobs[job.0];
         // A fill that is dropped deletes, and so does a failure to reach the primary.
@@ -231,13 +245,27 @@ impl<T> Tasks<T> {
             || job.request(command).value.len() > SURELY_FITTING_BYTES
             || write.deciding > 0
             || !write.ranked[0].is_up();
-        if command.is_change() && may_empty_primary && !write.is_marked {
-            let key = job.key().to_vec();
-            for follower in &write.ranked[1..] {
-                self.spawn_mark(follower, &key, Parent::Task { id, slot: 0 });
+        let health = write.ranked[0].server().health();
+        if write.must_restore && write.deciding == 0 && health != Health::Down {
+            (write.step, write.awaited) = (WriteStep::Restoring, 1);
+            if let Some(mut marks) = write.marks.take() {
+                // It has come back meanwhile, and they would stop the copy.
+                write.awaited = self.lower_marks(id, &mut marks);
+                if write.awaited == 0 {
+                    return self.take_write_step(id, write);
+                }
+            } else if health == Health::Resuming {
+                return self.waiting_writes.push((id, write));
+            } else {
+                let followers = &write.ranked[1..write.ranked.len().min(1 + MAX_FOLLOWERS_ASKED)];
+                let copy = ItemCopy::if_missing(followers, write.ranked[0].clone());
+                self.spawn_copy(id, copy.heeding_marks(true), Parent::Task { id, slot: 0 });
+                write.must_restore = false;
             }
+        } else if command.is_change() && may_empty_primary && write.marks.is_none() {
+            self.raise_marks(id, &write.ranked[1..]);
             (write.step, write.awaited) = (WriteStep::Marking, write.ranked.len() - 1);
-            write.is_marked = true;
+            write.marks = Some(Marks::default());
         } else {
             self.spawn_child(id, 0, write.ranked[write.deciding].route, command);
             (write.step, write.awaited) = (WriteStep::Deciding, 1);
@@ -253,27 +281,35 @@ impl<T> Tasks<T> {
             }
             _ => outcome.reply == Reply::Exists,
         };
-        if !command.is_change() || is_refused {
-            return self.finish(id, outcome);
-        }
-        let has_item = leaves_item(outcome.reply);
+        let (is_changed, has_item) =
+            (command.is_change() && !is_refused, leaves_item(outcome.reply));
         let hold_off_seconds = if has_item { 0 } else { self.hold_off_seconds(id) };
-        // Other routers may reach those that failed, and have refilled them since.
-        for failed in &write.ranked[..write.deciding] {
-            self.spawn_child(id, 0, failed.route, Command::delete(hold_off_seconds));
-        }
-        write.awaited = write.deciding;
-        for follower in &write.ranked[write.deciding + 1..] {
-            self.spawn_child(id, 0, follower.route, Command::delete(hold_off_seconds));
-            // Its lease follows the delete on the same connection.
-            if has_item {
-                let copy = ItemCopy::new(write.ranked[write.deciding].clone(), follower.clone());
-                self.spawn_copy(id, copy, Parent::Task { id, slot: 0 });
+        let may_copy = self.is_safe_source(id, &write);
+        write.awaited = 0;
+        // Other routers may reach those that have failed, and have refilled them since.
+        for (rank, other) in write.ranked.iter().enumerate().filter(|_| is_changed) {
+            if rank != write.deciding {
+                self.spawn_child(id, 0, other.route, Command::delete(hold_off_seconds));
+                write.awaited += 1;
             }
-            write.awaited += 1 + usize::from(has_item);
+            // Its lease follows the delete on the same connection.
+            if rank > 0 && has_item && may_copy {
+                let copy = ItemCopy::new(write.ranked[0].clone(), other.clone());
+                self.spawn_copy(id, copy, Parent::Task { id, slot: 0 });
+                write.awaited += 1;
+            }
+        }
+        write.awaited += write.marks.as_mut().map_or(0, |marks| self.lower_marks(id, marks));
+        if write.awaited == 0 {
+            return self.finish(id, outcome);
         }
         write.step = WriteStep::Spreading(outcome.keep());
         self.tasks[id.0].state = State::WritingReplicas(write);
+    }
+
+    /// Whether the replica that decides is the one that every router's writes reach first.
+    fn is_safe_source(&self, id: TaskId, write: &ReplicaWrite) -> bool {
+        write.deciding == 0 && !self.is_primary_disputed(id)
     }
 
     /// Whether the item may be gone after this command, or within moments.

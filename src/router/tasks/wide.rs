@@ -8,6 +8,7 @@ use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::marks::{mark_of, set_mark};
 use super::warm_up::HOLD_OFF_SECONDS;
 use super::{JobId, Parent, Purpose, State, TaskId, Tasks};
 use crate::protocol::{Command, Failure, Reply, Request};
@@ -20,7 +21,7 @@ const MARK: usize = 1;
 
 pub struct WideDelete {
     servers: Vec<Place>,
-    /// Those of them that are replicas. They are marked first, and again after each flush.
+    /// Those of them that need marks, as replicas do. They are marked first, and again after each flush.
     replicas: Vec<Place>,
     rounds_left: usize,
     /// The rounds to make once a warm-up's copies have landed.
@@ -53,6 +54,9 @@ impl<T> Tasks<T> {
             replicas.extend(plan.places(plan.topology().replicas()));
         }
         replicas.retain(|replica| replica.is_in(&servers));
+        if plan.is_retargeted {
+            replicas.clone_from(&servers);
+        }
         let is_pool = request.command == Command::FlushPool;
         let has_pool = |plan: &Arc<Plan>| plan.topology().servers_of_pool(request.value).is_some();
         let is_unknown = is_pool && !plan.all().any(has_pool);
@@ -144,7 +148,8 @@ impl<T> Tasks<T> {
 
     fn mark_all(&mut self, id: TaskId, mut wide: Box<WideDelete>) {
         for replica in &wide.replicas {
-            self.spawn_mark(replica, b"", Parent::Task { id, slot: MARK });
+            let parent = Parent::Task { id, slot: MARK };
+            self.send(replica, &set_mark(&mark_of(b"")), 0, Purpose::Mark, parent);
         }
         wide.awaited += wide.replicas.len();
         self.tasks[id.0].state = State::DeletingWidely(wide);

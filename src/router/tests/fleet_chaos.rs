@@ -146,7 +146,7 @@ impl Run {
                 *HOSTS.choose(&mut world.random).unwrap(),
                 world.random.random_range(0..PROCESSES),
             );
-            let end = world.now + Duration::from_millis(1 << world.random.random_range(4..14));
+            let end = world.now + TICK.mul_f64(world.random.random_range(3.0..12.0f64).exp2());
             let is_idle = world.processes[process].routers.iter().all(|router| router.is_idle());
             let fault = match world.random.random_range(0..5) {
                 kind @ 0..3 => {

@@ -226,15 +226,73 @@ fn a_router_that_has_served_by_an_outdated_file_purges_what_it_has_missed() {
 
 #[test]
 fn a_router_that_could_not_purge_a_server_does_not_spare_the_others_that() {
-    let [mut world, _] = worlds(&pool("ab"));
-    (0..KEYS).for_each(|key| world.server("c").put(&format!("k{key}"), "stale"));
+    let [mut world, _] = worlds(&pool("abc"));
+    for key in (0..KEYS).map(|key| format!("k{key}")) {
+        if world.value_on("c", &key).is_none() {
+            world.server("c").put(&key, "stale");
+        }
+    }
     // A client lists last.
-    let client = CORES * world.start(&pool("ab"), Policy { is_in_client: true, ..POLICY });
+    let client = CORES * world.start(&pool("abc"), Policy { is_in_client: true, ..POLICY });
+    (0..2).for_each(|process| world.reload_process(process, &pool("cba")));
+    world.server("c").refuses_listing = true;
+    world.run_until(|world| world.stage(0) == Stage::Purging);
     world.processes[0].cut_from = Some("c".into());
-    world.processes[1].cut_from = Some("c".into());
-    (0..2).for_each(|process| world.reload_process(process, &pool("abc")));
     world.run_until(|world| world.stage(0) == Stage::Switching);
-    world.processes[1].cut_from = None;
-    world.finish_moves();
+    world.server("c").refuses_listing = false;
+    world.run_until(|world| world.stage(1) == Stage::Switching);
     assert_eq!(count(&mut world, client, "stale"), 0);
+}
+
+#[test]
+fn a_second_change_in_any_stage_loses_no_key() {
+    for stage in [Stage::Announcing, Stage::Switching, Stage::Draining, Stage::Forgetting] {
+        for second in ["ab", "abcd", "dc"] {
+            for mut world in worlds(&pool("ab")) {
+                for_all(&mut world, 0, "set KEY 0 0 1|0|");
+                world.reload(&pool("abc"));
+                world.run_until(|world| world.stage(0) == stage);
+                world.reload(&pool(second));
+                let mut rounds = 0;
+                while world.stage(0) != Stage::Settled {
+                    rounds += 1;
+                    assert_eq!(world.ask(0, "incr k7 1|"), format!("{rounds}|"));
+                    for key in 0..7 {
+                        assert_eq!(world.ask(1, &format!("add k{key} 0 0 1|x|")), "NOT_STORED|");
+                    }
+                }
+                assert_eq!(count(&mut world, 0, "0"), KEYS - 1, "{stage:?} {second}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_move_to_an_address_that_does_not_answer_waits_and_can_be_undone() {
+    for mut world in worlds(&pool("ab")) {
+        world.server("c").condition = Condition::Dead;
+        world.reload(&pool("ac"));
+        world.run_for(Duration::from_secs(60));
+        assert_eq!((world.stage(0), count(&mut world, 0, "old")), (Stage::Purging, KEYS));
+        world.reload(&pool("ab"));
+        world.finish_moves();
+        assert_eq!(count(&mut world, 0, "old"), KEYS);
+    }
+}
+
+#[test]
+fn every_replica_has_every_key_once_a_move_is_over() {
+    let replicas = |hosts| format!("{}\npool.default.replicated = true", pool(hosts));
+    for mut world in worlds(&pool("ab")) {
+        for hosts in ["ab", "abc", "bc", "bd", "d", "da"] {
+            world.reload(&replicas(hosts));
+            world.finish_moves();
+            for host in hosts.chars().map(String::from) {
+                let has_key = |key: &usize| {
+                    world.value_on(&host, &format!("k{key}")).as_deref() == Some("old")
+                };
+                assert_eq!((0..KEYS).filter(has_key).count(), KEYS, "{host} of {hosts}");
+            }
+        }
+    }
 }

@@ -141,3 +141,38 @@ fn nor_does_one_from_a_follower_that_only_other_routers_reach() {
         assert_eq!(values(&mut world, key), [None, None, None]);
     }
 }
+
+#[test]
+fn a_counter_and_a_lock_survive_any_outage_of_a_replica() {
+    for fault in 0..4 {
+        for mut world in worlds() {
+            let config = format!("{THREE}\nregion.e.cluster.a.routers = ['r0:1', 'r1:1']");
+            (0..2).for_each(|process| world.reload_process(process, &config));
+            world.finish_moves();
+            let keys = ["k1", "k2", "k3", "k4", "k5", "k6"];
+            keys.iter().for_each(|key| drop(race(&mut world, key, ["set KEY 0 0 1|0|"])));
+            for round in 1..=80 {
+                match (round, fault) {
+                    (5, 0) => world.server("a").condition = Condition::Frozen,
+                    (5, 1 | 2) => world.server("a").condition = Condition::Dead,
+                    (5, _) => world.processes[0].cut_from = Some("a".into()),
+                    (19, 2) => world.server("a").restart_empty(),
+                    (20, _) => {
+                        (world.server("a").condition, world.processes[0].cut_from) =
+                            Default::default()
+                    }
+                    _ => {}
+                }
+                for key in keys {
+                    let core = round % (2 * CORES);
+                    assert_eq!(
+                        world.ask(core, &format!("incr {key} 1|")),
+                        format!("{round}|"),
+                        "{fault}"
+                    );
+                    assert_eq!(world.ask(core, &format!("add {key} 0 0 1|x|")), "NOT_STORED|");
+                }
+            }
+        }
+    }
+}

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::io::Write;
 use std::time::Duration;
 
-use crate::protocol::{Command, Failure, Hit, Reply, Request, Store, StoreMode, encode};
+use crate::protocol::{Command, Direction, Failure, Hit, Reply, Request, Store, StoreMode, encode};
 
 /// A server keeps its items through all of these.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -93,15 +93,16 @@ impl Server {
             (Command::Adjust(adjust), Some(hit)) => {
                 match str::from_utf8(hit.value).unwrap().parse::<u64>() {
                     Ok(number) => {
-                        digits = (number + adjust.delta).to_string();
+                        let number = match adjust.direction {
+                            Direction::Increment => number + adjust.delta,
+                            Direction::Decrement => number.saturating_sub(adjust.delta),
+                        };
+                        digits = number.to_string();
                         self.write(
                             key,
                             Item { value: digits.clone().into(), ..old.clone().unwrap() },
                         );
-                        Reply::Number(
-                            number + adjust.delta,
-                            Hit { value: digits.as_bytes(), ..hit },
-                        )
+                        Reply::Number(number, Hit { value: digits.as_bytes(), ..hit })
                     }
                     Err(_) => Reply::Failed(Failure::NotANumber),
                 }

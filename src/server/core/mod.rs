@@ -99,6 +99,7 @@ impl Core {
                 gap_lists: BufferPool::default(),
                 sampler: Sampler::new(&shared.cores[id.0].hot_keys),
                 router,
+                expected_replies: Default::default(),
                 guard_budget: Budget {
                     lease_lifetime: shared.settings.lease_terms.lifetime,
                     misses: 0,

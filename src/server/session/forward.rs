@@ -13,10 +13,19 @@ use crate::store::KeyHash;
 
 /// The most that a client has in flight: of its values, and of replies as large as its recent ones.
 const MAX_BYTES_IN_FLIGHT: usize = 16 << 20;
-/// It may have this much of its values in flight even when its core's window is full.
-const RESERVED_VALUE_BYTES: usize = 64 << 10;
+/// The same for all clients of a core. Past it, or with a full window, each may have only its reserve.
+const MAX_CORE_BYTES_IN_FLIGHT: usize = 64 << 20;
+const RESERVED_BYTES: usize = 256 << 10;
 /// The replies to datagrams share one bound, and each read counts as this much of it.
 const DATAGRAM_REPLY_BYTES: usize = 2 << 10;
+
+/// What a core expects of its servers. Replies to one client delay all others on the same connection.
+#[derive(Default)]
+pub struct ExpectedReplies {
+    /// Of a recent read's reply. It stands in for that of a client who has had none.
+    recent_bytes: usize,
+    in_flight_bytes: usize,
+}
 
 /// A session's state in a router.
 #[derive(Default)]
@@ -24,7 +33,7 @@ pub struct Forwarding {
     /// Picks its replica.
     pub(super) identity: u64,
     /// Of a recent read's reply.
-    reply_bytes: usize,
+    reply_bytes: Option<usize>,
     /// These two count what is in flight.
     reads: usize,
     value_bytes: usize,
@@ -47,7 +56,7 @@ impl Forwarding {
 
     fn begin(&mut self, routed: Routed) {
         self.reads += usize::from(routed.is_read);
-        self.value_bytes += routed.value_bytes as usize;
+        self.value_bytes += if routed.is_read { 0 } else { routed.bytes as usize };
         if routed.holds_key {
             let held = self.held_keys.entry(routed.key).or_default();
             *if routed.is_change { &mut held.changes } else { &mut held.reads } += 1;
@@ -56,7 +65,7 @@ impl Forwarding {
 
     fn end(&mut self, routed: Routed) {
         self.reads -= usize::from(routed.is_read);
-        self.value_bytes -= routed.value_bytes as usize;
+        self.value_bytes -= if routed.is_read { 0 } else { routed.bytes as usize };
         if routed.holds_key
             && let Some(held) = self.held_keys.get_mut(&routed.key)
         {
@@ -75,8 +84,10 @@ impl Session {
         if let (Some(forwarding), Holds::Routed(Routed { is_read: true, .. })) =
             (&mut self.forwarding, self.replies.holds_of(number))
         {
-            let faded = forwarding.reply_bytes - forwarding.reply_bytes / 8;
-            forwarding.reply_bytes = answer.reply.len().max(faded);
+            let (bytes, recent) = (answer.reply.len(), &mut context.expected_replies.recent_bytes);
+            let earlier = forwarding.reply_bytes.unwrap_or(0);
+            forwarding.reply_bytes = Some(bytes.max(earlier - earlier / 8));
+            *recent = bytes.max(*recent - *recent / 8);
         }
         match &answer.get {
             _ if self.unheard => answer.reply = &[],
@@ -107,6 +118,7 @@ impl Session {
             (&mut self.forwarding, self.replies.holds_of(number))
         {
             forwarding.end(routed);
+            context.expected_replies.in_flight_bytes -= routed.bytes as usize;
         }
         self.replies.fill_gap(number, reply, part, &mut context.buffers);
     }
@@ -134,16 +146,23 @@ impl Session {
         let shared = context.executor.shared;
         let hash = || key_hash(request.key, shared);
         let is_held = |held: &HeldKey| is_change || held.changes > 0;
-        let is_within_reserve = self.replies.gap_count() < router.reserve()
-            && forwarding.value_bytes < RESERVED_VALUE_BYTES;
+        let expected = &mut context.expected_replies;
+        let reply_bytes = forwarding.reply_bytes.unwrap_or(expected.recent_bytes);
+        let in_flight_bytes = forwarding.value_bytes + forwarding.reads * reply_bytes;
+        let is_within_reserve =
+            self.replies.gap_count() < router.reserve() && in_flight_bytes < RESERVED_BYTES;
+        let has_room = || {
+            router.has_room()
+                && expected.in_flight_bytes < MAX_CORE_BYTES_IN_FLIGHT
+                && Unread::has_room(shared)
+        };
         if forwarding.unread.has_shed() {
             return Err(Pause::OutputFull);
         }
         if (!forwarding.held_keys.is_empty()
             && forwarding.held_keys.get(&hash()).is_some_and(is_held))
-            || forwarding.value_bytes + forwarding.reads * forwarding.reply_bytes
-                >= MAX_BYTES_IN_FLIGHT
-            || !(is_within_reserve || (router.has_room() && Unread::has_room(shared)))
+            || in_flight_bytes >= MAX_BYTES_IN_FLIGHT
+            || !(is_within_reserve || has_room())
         {
             return Err(Pause::AwaitingOwner);
         }
@@ -166,15 +185,20 @@ impl Session {
         };
         let mut holds = Holds::Everything;
         if !request.key.is_empty() {
-            let (holds_key, value_bytes) = (order == Order::Unsure, request.value.len() as u32);
+            let holds_key = order == Order::Unsure;
+            let bytes = if is_read { reply_bytes } else { request.value.len() } as u32;
+            expected.in_flight_bytes += bytes as usize;
             let key = if holds_key { hash() } else { KeyHash::default() };
-            let routed = Routed { key, holds_key, is_change, is_read, value_bytes };
+            let routed = Routed { key, holds_key, is_change, is_read, bytes };
             forwarding.begin(routed);
             holds = Holds::Routed(routed);
         }
         let is_of_datagram = is_read && matches!(self.client, Client::Datagram(_));
-        let expected_bytes =
-            if is_of_datagram { DATAGRAM_REPLY_BYTES.max(forwarding.reply_bytes) } else { 0 };
+        let expected_bytes = if is_of_datagram {
+            DATAGRAM_REPLY_BYTES.max(forwarding.reply_bytes.unwrap_or(0))
+        } else {
+            0
+        };
         self.replies.leave_gap(holds, expected_bytes, &mut context.gap_lists);
         context.executor.charge(request.value.len());
         Ok(())

@@ -30,7 +30,7 @@ mod login;
 mod unread;
 
 pub use conversation::Conversation;
-use forward::Forwarding;
+use forward::{ExpectedReplies, Forwarding};
 use login::Standing;
 
 /// A client gives way to the others after this many small requests.
@@ -48,6 +48,7 @@ pub struct Context {
     pub buffers: BufferPool,
     pub gap_lists: BufferPool<Gap>,
     pub router: Option<Box<Router<Ticket>>>,
+    pub expected_replies: ExpectedReplies,
     pub sampler: Sampler,
     pub guard_budget: Budget,
 }

@@ -77,9 +77,7 @@ fn a_write_that_finds_only_a_lease_voids_it_and_leaves_a_hold_off_standing() {
             assert!(client.ask(&command.replace('K', key)).starts_with("NOT_"), "{command}");
         }
         client.check(&format!("lease-set {leased} {token} 0 0 1|v|"), "NOT_STORED|");
-        if !command.contains("-1") {
-            client.check(&format!("add {held} 0 0 1|v|"), "NOT_STORED|");
-        }
+        client.check(&format!("delete {held}|add {held} 0 0 1|v|"), "NOT_FOUND|NOT_STORED|");
     }
 }
 

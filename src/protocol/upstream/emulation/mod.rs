@@ -73,11 +73,7 @@ pub fn is_plain(command: &Command) -> bool {
 
 /// Whether a later step may change the item, so that a later request could overtake it.
 pub fn takes_steps(command: Command) -> bool {
-    match command {
-        Command::Delete(_) => matches!(first_step(command), Step::Looking),
-        Command::Store(Store { guard: Some(_), .. }) => false,
-        _ => true,
-    }
+    !matches!(command, Command::Store(Store { guard: Some(_), .. }))
 }
 
 fn first_step(command: Command) -> Step {

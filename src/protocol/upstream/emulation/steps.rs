@@ -155,18 +155,21 @@ impl<T> Pipeline<T> {
     fn write_voiding(&mut self, emulation: &Emulation, placeholder: Placeholder) -> Shape {
         let (key, Placeholder { kind, cas, ttl }) = (&emulation.key[..], placeholder);
         let seconds = ttl.unwrap_or(0).min(MAX_HOLD_OFF_SECONDS);
-        self.write_meta(&match (kind, emulation.command, emulation.step) {
-            (Kind::HoldOff, Command::Delete(_), Step::LookThenCommand) => {
+        let renewal = kind.request(key, StoreMode::Set, seconds, Some(cas));
+        let request = match (kind, emulation.command, emulation.step) {
+            (Kind::HoldOff, command, Step::LookThenCommand) if removes(command) => {
+                // A touch with a future date has left it there.
+                self.write_meta(&renewal);
+                self.await_untagged(Shape::Ignored);
                 kind.request(key, StoreMode::Add, seconds, None)
             }
-            (Kind::HoldOff, command, _) if !creates(command) => {
-                kind.request(key, StoreMode::Set, seconds, Some(cas))
-            }
+            (Kind::HoldOff, command, _) if !creates(command) => renewal,
             _ => Request::keyed(
                 Command::Delete(Delete { compare: Some(cas), ..Delete::default() }),
                 key,
             ),
-        })
+        };
+        self.write_meta(&request)
     }
 
     fn write_read(&mut self, key: &[u8]) -> Shape {

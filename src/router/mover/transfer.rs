@@ -1,0 +1,152 @@
+//! What a move means for each key that a server lists.
+
+use std::sync::Arc;
+
+use crate::protocol::upstream::is_abbreviated;
+use crate::router::layouts::{Layouts, Stage};
+use crate::router::plan::{Place, Plan};
+use crate::router::tasks::ItemCopy;
+use crate::topology::{Cluster, RouteId};
+
+/// One server's part in a purge or a drain.
+pub struct Transfer {
+    /// In the layout that gives it the keys in question.
+    pub server: Place,
+    /// It keeps a key that one of these puts there. A drain copies to the first.
+    others: Vec<Arc<Plan>>,
+    /// Its keys are copied to their new homes.
+    pub is_source: bool,
+    /// Those of the serving layout.
+    replicas: Arc<[Place]>,
+}
+
+pub enum Treatment {
+    Delete,
+    Copy(ItemCopy),
+}
+
+/// The servers of `own` that may have keys which they do not have in `other`.
+fn gainers(own: &Arc<Plan>, other: &Plan) -> Vec<Place> {
+    let (topology, servers) = (own.topology(), own.topology().keeping_servers());
+    let gainers = topology.footprint.gainers_over(&other.topology().footprint);
+    own.places(gainers.filter_map(|address| servers.get(address).copied()))
+}
+
+impl Transfer {
+    /// Those of this stage. `plan` is the serving one.
+    pub fn all(layouts: &Layouts, plan: &Arc<Plan>) -> Vec<Self> {
+        let (mut transfers, target) = (Vec::new(), layouts.target().id());
+        let replicas = Arc::from(plan.places(plan.topology().replicas()));
+        let read = || Vec::from_iter([plan].into_iter().chain(&plan.sources).cloned());
+        for other in &plan.others {
+            let id = other.layout.id();
+            let has_served = layouts.kept.iter().any(|it| it.has_served && it.layout.id() == id);
+            let is_source = layouts.sources.contains(&id);
+            let (servers, others) = match layouts.stage {
+                // The copies in a source are up to date.
+                Stage::Purging if id == target && !is_source => (gainers(other, plan), read()),
+                // The target already serves, since other processes have bypassed the old layout.
+                Stage::Purging if has_served && layouts.serving == target => {
+                    (gainers(plan, other), vec![Arc::clone(other)])
+                }
+                Stage::Draining if is_source => {
+                    (Self::drained(other, plan), vec![Arc::clone(plan)])
+                }
+                Stage::Draining if has_served => (gainers(other, plan), read()),
+                _ => continue,
+            };
+            let is_source = is_source && layouts.stage == Stage::Draining;
+            let transfer = |server| Self {
+                server,
+                others: others.clone(),
+                is_source,
+                replicas: Arc::clone(&replicas),
+            };
+            transfers.extend(servers.into_iter().map(transfer));
+        }
+        transfers
+    }
+
+    /// Those that lose keys, and the replicas that a new one must be filled from.
+    fn drained(old: &Arc<Plan>, new: &Arc<Plan>) -> Vec<Place> {
+        let (mut servers, replicas) = (gainers(old, new), new.places(new.topology().replicas()));
+        if gainers(new, old).iter().any(|gainer| gainer.is_in(&replicas)) {
+            let mut staying = old.places(old.topology().keeping_servers().into_values());
+            staying.retain(|server| server.is_in(&replicas) && !server.is_in(&servers));
+            servers.extend(staying);
+        }
+        servers
+    }
+
+    /// Whether the other layouts do not have the server at all.
+    pub fn is_of_new_server(&self) -> bool {
+        !self.others.iter().any(|it| it.backends.contains(&self.server.backend()))
+    }
+
+    /// `None` if the move does not concern the key.
+    pub fn treatment(&self, key: &[u8]) -> Option<Treatment> {
+        // Its real key, and so its homes, are unknown.
+        if is_abbreviated(key) {
+            return Some(Treatment::Delete);
+        }
+        let is_home_in = |plan: &Arc<Plan>| {
+            let (roots, key) = self.roots_of(plan, key);
+            let roots = Vec::from_iter(roots.into_iter().map(|(_, root)| root));
+            let topology = plan.topology();
+            topology.includes(&topology.homes(&roots, key), &self.server.server().address)
+        };
+        if !is_home_in(&self.server.plan) {
+            return None;
+        }
+        let is_lost = !self.others.iter().any(is_home_in);
+        match self.is_source.then(|| self.copy_of(key)).flatten() {
+            Some(copy) => {
+                Some(Treatment::Copy(copy.draining(is_lost.then(|| self.server.clone()))))
+            }
+            None => is_lost.then_some(Treatment::Delete),
+        }
+    }
+
+    /// To the key's new homes, in the cluster for which this server has its value.
+    fn copy_of(&self, key: &[u8]) -> Option<ItemCopy> {
+        let (old, new) = (&self.server.plan, &self.others[0]);
+        let (old_roots, bare_key) = self.roots_of(old, key);
+        let (cluster, old_holders) = old_roots.into_iter().find_map(|(cluster, root)| {
+            let holders = old.places(old.topology().holders(root, bare_key));
+            self.server.is_in(&holders).then_some((cluster, holders))
+        })?;
+        let (new_roots, _) = self.roots_of(new, key);
+        let (_, root) = new_roots.into_iter().find(|(other, _)| *other == cluster)?;
+        let holders = new.places(new.topology().holders(root, bare_key));
+        let (primary, mut followers) =
+            holders.split_first().map(|(first, rest)| (first, rest.to_vec()))?;
+        // Only a replicated pool keeps its followers up to date with the primary.
+        followers.retain(|it| !it.is_in(&old_holders) && it.is_in(&self.replicas));
+        let is_primary = primary.backend() == self.server.backend();
+        // A follower copies only from its primary.
+        let copy = match (is_primary, followers.is_empty() && primary.is_in(&old_holders)) {
+            (_, true) => return None,
+            (true, false) => ItemCopy::new(primary.clone(), followers.pop()?),
+            (false, false) => {
+                let is_follower = self.server.is_in(&holders);
+                ItemCopy::new(self.server.clone(), primary.clone())
+                    .heeding_marks(is_follower || new.is_retargeted)
+            }
+        };
+        Some(copy.then_to(primary, followers))
+    }
+
+    /// The roots by which a key of this server may have come, and the key without a routing prefix.
+    fn roots_of<'p, 'k>(
+        &self,
+        plan: &'p Plan,
+        key: &'k [u8],
+    ) -> (Vec<(Option<&'p Cluster>, RouteId)>, &'k [u8]) {
+        let (prefix_bytes, targets) = plan.topology().targets(key);
+        if prefix_bytes > 0 && self.server.terms().keeps_routing_prefix {
+            (targets.routes().iter().map(|&root| (None, root)).collect(), &key[prefix_bytes..])
+        } else {
+            (plan.topology().named_roots(), key)
+        }
+    }
+}

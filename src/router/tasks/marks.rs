@@ -1,0 +1,89 @@
+//! Stops copies from a server whose item a change is about to outdate.
+//!
+//! A copy is safe if every change reaches its source before its target. Two kinds go against that: a
+//! primary replica's refill from a follower, and copies in both directions while a move is undone.
+//! So a change first raises a *mark* on the servers that it reaches last, and lowers it after its
+//! delete there. A mark is a reserved key that counts such changes, and expires if one never ends.
+
+use super::{Parent, Purpose, State, TaskId, Tasks};
+use crate::protocol::{Adjust, Command, Direction, Exptime, Reply, Request, Store, StoreMode};
+use crate::router::RESERVED_PREFIX;
+use crate::router::outcome::Outcome;
+use crate::router::plan::Place;
+use crate::topology::stable_hash;
+
+/// A change ends well within this.
+const LIFETIME_SECONDS: i64 = 5;
+const WORD: &str = "changing:";
+
+/// Those of one change, on the servers that have confirmed them.
+#[derive(Default)]
+pub struct Marks(Vec<Place>);
+
+impl Marks {
+    pub fn note(&mut self, server: &Place, outcome: &Outcome) {
+        if matches!(outcome.reply, Reply::Number(..)) {
+            self.0.push(server.clone());
+        }
+    }
+}
+
+/// An empty key stands for all.
+pub fn mark_of(key: &[u8]) -> Vec<u8> {
+    format!("{RESERVED_PREFIX}{WORD}{:016x}", stable_hash(key)).into()
+}
+
+pub fn is_mark(key: &[u8]) -> bool {
+    let rest = key.strip_prefix(RESERVED_PREFIX.as_bytes());
+    rest.is_some_and(|rest| rest.starts_with(WORD.as_bytes()))
+}
+
+/// For the outcome of a get of a mark.
+pub fn is_lowered(outcome: &Outcome) -> bool {
+    match outcome.reply {
+        Reply::Hit(hit) => hit.value.trim_ascii_end() == b"0",
+        reply => reply == Reply::Miss && outcome.fault.is_none(),
+    }
+}
+
+/// Sets a mark too high to be lowered, so that it stands until it expires.
+pub fn set_mark(mark: &[u8]) -> Request<'_> {
+    Request { value: b"1000000000", ..Request::keyed(store(StoreMode::Set), mark) }
+}
+
+fn store(mode: StoreMode) -> Command {
+    Command::Store(Store::new(mode, 0, Exptime::new(LIFETIME_SECONDS), None))
+}
+
+impl<T> Tasks<T> {
+    /// For the key of this task. It gets an outcome from each server, in the slot of that server's index.
+    pub(super) fn raise_marks(&mut self, id: TaskId, servers: &[Place]) {
+        let mark = mark_of(self.jobs[self.tasks[id.0].job.0].key());
+        let prolong = Request::keyed(Command::Touch(Exptime::new(LIFETIME_SECONDS)), &mark);
+        let create = Request { value: b"0", ..Request::keyed(store(StoreMode::Add), &mark) };
+        let raise = Request::keyed(Command::Adjust(Adjust::new(Direction::Increment, 1)), &mark);
+        for (slot, server) in servers.iter().enumerate() {
+            self.send(server, &prolong, 0, Purpose::Internal, Parent::Nobody);
+            self.send(server, &create, 0, Purpose::Internal, Parent::Nobody);
+            self.send(server, &raise, 0, Purpose::Mark, Parent::Task { id, slot });
+        }
+    }
+
+    /// For a task that has failed to raise a mark there.
+    pub fn set_missed_mark(&mut self, id: TaskId, server: &Place) {
+        let mark = self.jobs[self.tasks[id.0].job.0].key().to_vec();
+        self.tasks[id.0].state = State::Relaying { is_same_server: false };
+        self.send(server, &set_mark(&mark), 0, Purpose::Internal, Parent::Task { id, slot: 0 });
+    }
+
+    /// Call this after sending the deletes, which each connection then carries first.
+    /// Returns how many outcomes the task will get.
+    pub(super) fn lower_marks(&mut self, id: TaskId, marks: &mut Marks) -> usize {
+        let (mark, count) = (mark_of(self.jobs[self.tasks[id.0].job.0].key()), marks.0.len());
+        let lower = Request::keyed(Command::Adjust(Adjust::new(Direction::Decrement, 1)), &mark);
+        for server in marks.0.drain(..) {
+            self.send(&server, &lower, 0, Purpose::Internal, Parent::Task { id, slot: 0 });
+        }
+        count
+    }
+}
