@@ -3,7 +3,8 @@
 use std::hint::black_box;
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use lookaside::store::{Attributes, Config, Shard, ShardId, Store, UnixTime};
+use lookaside::base::time::UnixTime;
+use lookaside::store::{Attributes, Config, Shard, ShardId, Store};
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 

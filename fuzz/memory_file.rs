@@ -6,10 +6,8 @@ use std::io::Read;
 use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
 
-use lookaside::store::{
-    Attributes, Config, HEADER_BYTES, Holders, Lookup, Moment, Refusal, SavedHeader, Store,
-    UnixTime,
-};
+use lookaside::base::time::{Moment, UnixTime};
+use lookaside::store::{Attributes, Config, HEADER_BYTES, Holders, Lookup, Refusal, SavedHeader, Store};
 
 const MEMORY_BYTES: usize = 512 << 10;
 const START: UnixTime = UnixTime(1_800_000_000);
@@ -62,7 +60,7 @@ fn open(bytes: &[u8], is_gap_long: bool) -> bool {
         return false;
     }
     let store = Store::attach(&file_of(bytes), config()).unwrap();
-    let now = saved.alive_at().max(saved.circumstances().booted_at).max(START.into());
+    let now = saved.alive_at().max(saved.boot_identity().booted_at).max(START.into());
     if is_gap_long {
         store.condemn();
     }
@@ -81,7 +79,7 @@ fn work(store: &Store, keys: usize, now: Moment) {
         let shard = &mut shards[store.shard_of(key.hash).0];
         shard.lease(key, Holders::One, now);
         if let Err(Refusal::NotYet) = shard.set(key, &value, Attributes::default(), time) {
-            shards.iter_mut().for_each(|shard| shard.tidy(time));
+            shards.iter_mut().for_each(|shard| shard.maintain(time));
         }
     }
     for (name, value) in items() {

@@ -23,36 +23,20 @@
 //! then adds TLS, and needs a C compiler.
 
 mod client;
-mod counts;
-#[cfg_attr(not(feature = "server"), allow(dead_code))]
-mod debt;
-mod directory;
-mod histogram;
 #[cfg(feature = "server")]
-mod latest;
-#[cfg_attr(not(feature = "server"), allow(dead_code))]
-mod marker;
+mod invalidation;
 #[cfg_attr(not(feature = "server"), allow(dead_code))]
 mod net;
-#[cfg(feature = "server")]
-mod pipeline;
-mod sabotage;
-#[cfg_attr(not(feature = "server"), allow(dead_code))]
-mod text_file;
-mod time;
-#[cfg(feature = "tls")]
-#[cfg_attr(not(feature = "server"), allow(dead_code))]
-mod tls;
-#[cfg(feature = "server")]
-mod wire;
 
 // These are public only for this package's binaries, tests and benchmarks, and are not stable.
+#[doc(hidden)]
+pub mod base;
 #[cfg(feature = "server")]
 #[doc(hidden)]
 pub mod io;
-#[cfg(feature = "server")]
+#[cfg(all(feature = "server", feature = "testing"))]
 #[doc(hidden)]
-pub use pipeline::offline;
+pub use invalidation::offline;
 #[doc(hidden)]
 pub mod protocol;
 #[doc(hidden)]

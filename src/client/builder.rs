@@ -10,7 +10,7 @@ use super::driver::{Clock, Driver};
 use super::encryption::TlsFiles;
 use super::{Client, Error, Inner, reload};
 use crate::protocol::login::Login;
-use crate::router::{Fleet, Policy};
+use crate::router::{Policy, SharedRouter};
 use crate::topology::MAX_TIMEOUT;
 
 /// Sets up a [`Client`].
@@ -132,10 +132,11 @@ impl Builder {
         let (reloader, topology) =
             read.await.unwrap_or_else(|error| Err(error.to_string())).map_err(Error::Config)?;
         let (reads_replica, queue) = (topology.home.reads_replica, Arc::default());
-        let fleet = Arc::new(Fleet::new(policy, topology, reloader.origin().clone()));
-        *fleet.login.lock() = login;
-        tokio::spawn(reload::keep_up(reloader, Arc::downgrade(&fleet)));
-        tokio::spawn(Driver::new(fleet, tls_files, Arc::clone(&queue), clock).run());
+        let shared_router =
+            Arc::new(SharedRouter::new(policy, topology, reloader.origin().clone()));
+        *shared_router.login.lock() = login;
+        tokio::spawn(reload::keep_up(reloader, Arc::downgrade(&shared_router)));
+        tokio::spawn(Driver::new(shared_router, tls_files, Arc::clone(&queue), clock).run());
         Ok(Client(Arc::new(Inner {
             queue,
             flights: Default::default(),

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::queue::{Answer, Job};
 use super::{Client, Error};
-use crate::protocol::{Adjust, Command, Direction, Exptime, Form, Store, StoreMode};
-use crate::time::unix_time;
+use crate::base::time::unix_time;
+use crate::protocol::{Arithmetic, Command, Direction, Exptime, Form, StoreCommand, StoreMode};
 
 /// An item as it was read, for [`Client::compare_and_set`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,12 +99,12 @@ impl Client {
 
     /// Returns the new number, or `None` if the key is absent. It wraps at 64 bits.
     pub async fn increment(&self, key: &str, amount: u64) -> Result<Option<u64>, Error> {
-        self.adjust(key, Adjust::new(Direction::Increment, amount)).await
+        self.adjust(key, Arithmetic::new(Direction::Increment, amount)).await
     }
 
     /// Returns the new number, or `None` if the key is absent. It stops at 0.
     pub async fn decrement(&self, key: &str, amount: u64) -> Result<Option<u64>, Error> {
-        self.adjust(key, Adjust::new(Direction::Decrement, amount)).await
+        self.adjust(key, Arithmetic::new(Direction::Decrement, amount)).await
     }
 
     async fn store(
@@ -115,12 +115,12 @@ impl Client {
         ttl: Duration,
         compare: Option<u64>,
     ) -> Result<bool, Error> {
-        let command = Command::Store(Store::new(mode, 0, exptime(ttl), compare));
+        let command = Command::Store(StoreCommand::new(mode, 0, exptime(ttl), compare));
         done(self.0.queue.ask_one(Job::new(command, key)?.with_value(value)).await)
     }
 
-    async fn adjust(&self, key: &str, adjust: Adjust) -> Result<Option<u64>, Error> {
-        match self.0.queue.ask_one(Job::new(Command::Adjust(adjust), key)?).await {
+    async fn adjust(&self, key: &str, adjust: Arithmetic) -> Result<Option<u64>, Error> {
+        match self.0.queue.ask_one(Job::new(Command::Arithmetic(adjust), key)?).await {
             Answer::Number(number) => Ok(Some(number)),
             answer => done(answer).map(|_| None),
         }

@@ -13,9 +13,9 @@ use super::datagrams::{Datagrams, Progress};
 use super::encryption::TlsFiles;
 use super::queue::{Answer, Job, Lease, Queue};
 use super::streams::{Streams, Tag};
+use crate::base::time::since_1970;
 use crate::protocol::{Command, Failure, HOT_MISS_TOKEN, Reply};
-use crate::router::{Action, Fleet, Outcome, Router};
-use crate::time::since_1970;
+use crate::router::{Action, Outcome, Router, SharedRouter};
 
 /// Time since 1970 that never goes back.
 #[derive(Clone, Copy)]
@@ -67,14 +67,19 @@ impl Clock {
 }
 
 impl Driver {
-    pub fn new(fleet: Arc<Fleet>, tls_files: TlsFiles, queue: Arc<Queue>, clock: Clock) -> Self {
+    pub fn new(
+        shared_router: Arc<SharedRouter>,
+        tls_files: TlsFiles,
+        queue: Arc<Queue>,
+        clock: Clock,
+    ) -> Self {
         let (sender, events) = mpsc::unbounded_channel();
         Self {
-            identity: fleet.policy.host_id,
-            router: Router::new(Arc::clone(&fleet), Arc::default()),
+            identity: shared_router.policy.host_id,
+            router: Router::new(Arc::clone(&shared_router), Arc::default()),
             queue,
             waiting: VecDeque::new(),
-            streams: Streams::new(fleet, tls_files, sender.clone()),
+            streams: Streams::new(shared_router, tls_files, sender.clone()),
             datagrams: Datagrams::new(sender),
             events,
             clock,

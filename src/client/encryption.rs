@@ -28,12 +28,12 @@ impl TlsFiles {
     ) -> io::Result<impl AsyncRead + AsyncWrite + use<>> {
         let config = tokio::task::spawn_blocking(move || self.read()).await?;
         let connector = tokio_rustls::TlsConnector::from(config.map_err(io::Error::other)?);
-        connector.connect(crate::tls::server_name(name)?, stream).await
+        connector.connect(crate::net::tls::server_name(name)?, stream).await
     }
 
     fn read(&self) -> Result<std::sync::Arc<rustls::ClientConfig>, String> {
         let (certificate, key) = self.certificate.clone().unzip();
-        crate::tls::Tls { roots: self.roots.clone(), certificate, key }.config()
+        crate::net::tls::Tls { roots: self.roots.clone(), certificate, key }.config()
     }
 }
 

@@ -8,8 +8,8 @@ use super::commands::exptime;
 use super::flights::Lead;
 use super::queue::{Answer, Job, Lease};
 use super::{Client, Error};
-use crate::protocol::Command;
-use crate::{marker, sabotage};
+use crate::base::sabotage::Safeguard;
+use crate::protocol::{Command, marker};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const MAX_PAUSE: Duration = Duration::from_millis(50);
@@ -179,7 +179,7 @@ impl Client {
                 Answer::Hit { value, .. } => !marker::pending(&value).is_empty(),
                 _ => true,
             };
-            if is_marked && !sabotage::is_off("markers") {
+            if is_marked && !Safeguard::Markers.is_off() {
                 marked.push(load)
             } else {
                 unmarked.push(load)

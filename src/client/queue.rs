@@ -6,11 +6,11 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
 use super::{Error, Stats};
-use crate::marker;
+use crate::protocol::upstream::RESERVED_PREFIX;
 use crate::protocol::{
-    Command, Exptime, Form, MAX_KEY_BYTES, Request, Store, StoreMode, is_separator,
+    Command, Exptime, Form, MAX_KEY_BYTES, Request, StoreCommand, StoreMode, is_separator, marker,
 };
-use crate::router::{QUESTION_PREFIX, RESERVED_PREFIX};
+use crate::router::QUESTION_PREFIX;
 
 pub struct Job {
     pub command: Command,
@@ -120,7 +120,7 @@ impl Lease {
     }
 
     fn spend(&mut self, exptime: Exptime) -> Job {
-        let store = Store::new(StoreMode::LeaseSet, 0, exptime, self.token.take());
+        let store = StoreCommand::new(StoreMode::LeaseSet, 0, exptime, self.token.take());
         Job::unchecked(Command::Store(store), std::mem::take(&mut self.key))
     }
 }

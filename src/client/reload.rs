@@ -7,7 +7,7 @@ use tokio::task::spawn_blocking;
 
 use super::builder::{Builder, Layout};
 use crate::net::{Reloader, Schedule, Source};
-use crate::router::Fleet;
+use crate::router::SharedRouter;
 use crate::topology::{Address, Environment, Format, Resolve, Timeouts, Topology};
 
 const SCHEDULE: Schedule = Schedule {
@@ -43,13 +43,13 @@ pub fn load(builder: Builder) -> Result<(Reloader, Topology), String> {
 }
 
 /// Until the fleet is gone.
-pub async fn keep_up(mut reloader: Reloader, fleet: Weak<Fleet>) {
+pub async fn keep_up(mut reloader: Reloader, shared_router: Weak<SharedRouter>) {
     loop {
         tokio::time::sleep(reloader.pause()).await;
-        let Some(fleet) = fleet.upgrade() else { return };
+        let Some(shared_router) = shared_router.upgrade() else { return };
         let poll = spawn_blocking(move || {
             match reloader.poll(false) {
-                Ok(Some(topology)) => fleet.install(topology, reloader.origin().clone()),
+                Ok(Some(topology)) => shared_router.install(topology, reloader.origin().clone()),
                 Ok(None) => {}
                 Err(cause) => {
                     tracing::error!("keeping the cache's configuration as it is: {cause}")

@@ -14,7 +14,7 @@ use tokio::task::AbortHandle;
 
 use super::driver::{Event, Events, News};
 use super::encryption::TlsFiles;
-use crate::router::{Fleet, LinkId};
+use crate::router::{LinkId, SharedRouter};
 use crate::topology::Address;
 
 const READ_BYTES: usize = 64 << 10;
@@ -29,7 +29,7 @@ pub struct Tag {
 pub struct Streams {
     by_link: HashMap<usize, Stream>,
     opened: u64,
-    fleet: Arc<Fleet>,
+    shared_router: Arc<SharedRouter>,
     tls_files: TlsFiles,
     events: Events,
 }
@@ -42,15 +42,15 @@ struct Stream {
 }
 
 impl Streams {
-    pub fn new(fleet: Arc<Fleet>, tls_files: TlsFiles, events: Events) -> Self {
-        Self { by_link: HashMap::new(), opened: 0, fleet, tls_files, events }
+    pub fn new(shared_router: Arc<SharedRouter>, tls_files: TlsFiles, events: Events) -> Self {
+        Self { by_link: HashMap::new(), opened: 0, shared_router, tls_files, events }
     }
 
     pub fn open(&mut self, link: LinkId, address: Address) {
         self.opened += 1;
         let (tag, events, (output, unsent)) =
             (Tag { link, serial: self.opened }, self.events.clone(), mpsc::unbounded_channel());
-        let name = self.fleet.edition().tls_name(&address).map(str::to_owned);
+        let name = self.shared_router.snapshot().tls_name(&address).map(str::to_owned);
         let tls = name.map(|name| (name, self.tls_files.clone()));
         let task = tokio::spawn(async move {
             let tell = |news| drop(events.send(Event::Stream(tag, news)));

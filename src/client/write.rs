@@ -5,9 +5,8 @@ use std::hash::{BuildHasher, RandomState};
 use super::commands::done;
 use super::queue::{Job, check_key, invalid_key};
 use super::{Client, Error};
-use crate::marker;
-use crate::protocol::{Command, Exptime, Store, StoreMode};
-use crate::time::unix_time;
+use crate::base::time::unix_time;
+use crate::protocol::{Command, Exptime, StoreCommand, StoreMode, marker};
 
 /// A change of the database that is under way.
 ///
@@ -49,7 +48,10 @@ impl Client {
         let id = self.0.reads_replica.then(|| format!("{}.{random:016x}", unix_time()));
         let write = Write { client: self.clone(), keys, id, is_marked: true };
         let lifetime = Exptime::new(marker::LIFETIME_SECONDS.into());
-        let append = Store { creates: true, ..Store::new(StoreMode::Append, 0, lifetime, None) };
+        let append = StoreCommand {
+            creates: true,
+            ..StoreCommand::new(StoreMode::Append, 0, lifetime, None)
+        };
         // An append leaves an item's time as it is.
         let jobs = write
             .for_markers(Command::Touch(lifetime), "")
@@ -101,7 +103,7 @@ impl Write {
 
     /// Call this only if it is certain that nothing was changed. It takes the marks back.
     pub async fn rolled_back(self) -> Result<(), Error> {
-        let append = Command::Store(Store::new(StoreMode::Append, 0, Exptime::NEVER, None));
+        let append = Command::Store(StoreCommand::new(StoreMode::Append, 0, Exptime::NEVER, None));
         self.ask(self.for_markers(append, "-").collect()).await
     }
 

@@ -57,7 +57,7 @@ impl<T> BufferPool<T> {
 
     /// Gives `buffer` some room if it has none.
     #[inline]
-    pub fn furnish(&mut self, buffer: &mut Vec<T>) {
+    pub fn ensure_allocated(&mut self, buffer: &mut Vec<T>) {
         if buffer.capacity() == 0 {
             *buffer = self.take();
         }

@@ -11,7 +11,8 @@ use mio::{Events, Interest, Poll, Token};
 use slab::Slab;
 use socket2::{Socket, Type};
 
-use super::{DATAGRAM_BYTES, Driver, Event, PortId, StreamId, Waker, hang_up, unsent};
+use super::waker::Waker;
+use super::{DATAGRAM_BYTES, Driver, Event, PortId, StreamId, hang_up, unsent};
 
 const MAX_EVENTS: usize = 1024;
 /// One read a turn for each stream, and room for any datagram.

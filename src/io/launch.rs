@@ -9,8 +9,9 @@ use nix::sys::resource::{Resource, getrlimit};
 
 use super::epoll::Epoll;
 use super::ring::Ring;
-use super::tunnels::Tunnels;
-use super::{Driver, Service, Waker, schedule};
+use super::tls::TlsDriver;
+use super::waker::Waker;
+use super::{Driver, Service, schedule};
 
 /// `EX_SOFTWARE`
 const EXIT_CORE_DIED: i32 = 70;
@@ -171,7 +172,7 @@ fn start_service(
         None => Box::new(Epoll::new(spec.waker)?),
     };
     if spec.may_use_tls {
-        driver = Box::new(Tunnels::over(driver));
+        driver = Box::new(TlsDriver::over(driver));
     }
     let service = (spec.make_service)(&mut *driver, kind)?;
     Ok((driver, service))

@@ -6,7 +6,7 @@ mod epoll;
 mod launch;
 mod ring;
 mod schedule;
-mod tunnels;
+mod tls;
 mod waker;
 
 use std::io;
@@ -21,7 +21,7 @@ pub use waker::Waker;
 
 pub const DATAGRAM_BYTES: usize = 1400;
 /// What the kernel will cut up in one pass through its stack: as much as one datagram could hold.
-pub const MAX_TRAIN_BYTES: usize = 46 * DATAGRAM_BYTES;
+pub const MAX_GSO_BYTES: usize = 46 * DATAGRAM_BYTES;
 
 /// A connected socket. Numbers are small, and are reused after a close.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -128,7 +128,7 @@ pub trait Driver {
     fn set_receiving_datagrams(&mut self, receiving: bool);
 
     /// A longer buffer than [`DATAGRAM_BYTES`] leaves as several datagrams of that size, up to
-    /// [`MAX_TRAIN_BYTES`] in all.
+    /// [`MAX_GSO_BYTES`] in all.
     fn send_datagram(&mut self, port: PortId, peer: SocketAddr, buffer: Vec<u8>);
 
     /// Returns when there may be events, the waker has rung, or time is up.
@@ -159,11 +159,11 @@ pub trait Service {
     fn turn(&mut self, driver: &mut dyn Driver) -> io::Result<Turn>;
 
     /// One bounded step of background work.
-    fn tidy(&mut self) {}
+    fn maintain(&mut self) {}
 }
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Turn {
     pub served: bool,
-    pub wants_tidying: bool,
+    pub needs_maintenance: bool,
 }

@@ -38,7 +38,7 @@ pub fn run_as_tasks(
         let tidied = Rc::clone(&service);
         let tidying = async move {
             while asked.recv().await.is_some() {
-                tidied.borrow_mut().tidy();
+                tidied.borrow_mut().maintain();
             }
         };
         let _task = match glommio::spawn_local_into(tidying, queue) {
@@ -50,10 +50,10 @@ pub fn run_as_tasks(
                 Ok(turn) => turn,
                 Err(error) => return error,
             };
-            match (turn.wants_tidying, turn.served) {
+            match (turn.needs_maintenance, turn.served) {
                 (false, _) => glommio::yield_if_needed().await,
                 // With nobody to serve, shares would only make the core spin.
-                (true, false) => service.borrow_mut().tidy(),
+                (true, false) => service.borrow_mut().maintain(),
                 (true, true) => {
                     // A full channel means that the task is already waiting its turn.
                     let _ = ask_to_tidy.try_send(());
@@ -68,7 +68,7 @@ pub fn run_as_tasks(
 pub fn run_in_loop(driver: &mut dyn Driver, mut service: Box<dyn Service>) -> io::Error {
     loop {
         match service.turn(driver) {
-            Ok(turn) if turn.wants_tidying => service.tidy(),
+            Ok(turn) if turn.needs_maintenance => service.maintain(),
             Ok(_) => {}
             Err(error) => return error,
         }

@@ -1,10 +1,16 @@
-//! Keeps a topology up with its file and with DNS, for the router and the client alike. All of it blocks.
-
-mod names;
-mod reloader;
-mod source;
+//! The blocking side of the network, for threads that are no cores: the one resolver, the one
+//! reloader of a topology's file, TLS files, and a blocking connection to a server.
 
 #[cfg(feature = "server")]
-pub use names::Names;
+pub mod blocking;
+mod reloader;
+mod resolver;
+mod source;
+#[cfg(feature = "tls")]
+pub mod tls;
+
+#[cfg(feature = "server")]
+pub use resolver::Resolver;
+
 pub use reloader::{Reloader, Schedule};
 pub use source::Source;

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use super::names::Names;
+use super::resolver::Resolver;
 use super::source::{Document, Source, Stamp};
-use crate::router::Origin;
+use crate::router::ConfigOrigin;
 use crate::topology::{Address, Environment, Resolve, Topology};
 
 const MIN_DNS_INTERVAL: Duration = Duration::from_millis(10);
@@ -40,7 +40,7 @@ pub struct Reloader {
 struct Compiler {
     environment: Environment,
     finish: Finish,
-    names: Names,
+    names: Resolver,
 }
 
 impl Reloader {
@@ -51,7 +51,7 @@ impl Reloader {
         finish: impl Fn(&mut Topology, Resolve) -> Result<(), String> + Send + 'static,
     ) -> Result<(Self, Topology), String> {
         let mut compiler =
-            Compiler { environment, finish: Box::new(finish), names: Names::default() };
+            Compiler { environment, finish: Box::new(finish), names: Resolver::default() };
         let stamp = source.stamp();
         let (document, topology) = compiler.read(&source)?;
         let reloader = Self {
@@ -72,7 +72,7 @@ impl Reloader {
     }
 
     /// Of the text in use.
-    pub fn origin(&self) -> &Origin {
+    pub fn origin(&self) -> &ConfigOrigin {
         &self.document.origin
     }
 

@@ -8,9 +8,9 @@ use std::{fs, io};
 
 use md5::{Digest, Md5};
 
-use crate::router::Origin;
-use crate::text_file;
-use crate::time::since_1970;
+use crate::base::text_file;
+use crate::base::time::since_1970;
+use crate::router::ConfigOrigin;
 use crate::topology::Format;
 
 pub enum Source {
@@ -21,7 +21,7 @@ pub enum Source {
 pub struct Document {
     pub text: String,
     pub format: Format,
-    pub origin: Origin,
+    pub origin: ConfigOrigin,
 }
 
 /// Differs when a file is written or replaced, or a link on the way to it is.
@@ -70,17 +70,9 @@ impl Source {
             Self::File(path, format) => (text_file::read_bytes(path)?, *format),
             Self::Inline { text, format, .. } => (text.clone(), *format),
         };
-        let (text, _, has_errors) = encoding_rs::UTF_8.decode(&bytes);
-        if has_errors {
-            tracing::warn!(
-                "{} is not all UTF-8; a prefix with such bytes matches no key",
-                self.name()
-            );
-        }
+        let text = text_file::decode(&bytes)?.into();
         let md5_digest = hex::encode(Md5::digest(&bytes));
-        let origin = Origin { file: self.name(), md5_digest, read_at: since_1970() };
-        // Files that were joined by `cat` have a byte order mark each.
-        let text = text.replace("\n\u{feff}", "\n");
+        let origin = ConfigOrigin { file: self.name(), md5_digest, read_at: since_1970() };
         Ok(Document { text, format, origin })
     }
 }

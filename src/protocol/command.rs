@@ -4,7 +4,7 @@ use std::num::{NonZeroU32, NonZeroU64};
 
 use serde::{Deserialize, Serialize};
 
-use super::Failure;
+use super::reply::Failure;
 
 /// A longer hold-off is cut to this.
 pub const MAX_HOLD_OFF_SECONDS: u32 = 3600;
@@ -24,13 +24,13 @@ pub enum Command {
         /// Within the router: it takes the route of `add`, not that of `set`.
         is_for_add: bool,
     },
-    Store(Store),
+    Store(StoreCommand),
     /// A store whose value is over the limit and is being skipped.
     StoreTooLarge {
         outdates: bool,
     },
     Delete(Delete),
-    Adjust(Adjust),
+    Arithmetic(Arithmetic),
     Touch(Exptime),
     /// Describe an item without using it.
     Inspect,
@@ -84,8 +84,11 @@ impl Command {
     /// Replaces each time at which it would have an item expire.
     pub fn retime(&mut self, new: impl Fn(Exptime) -> Exptime) {
         match self {
-            Self::Store(Store { exptime, .. }) | Self::Touch(exptime) => *exptime = new(*exptime),
-            Self::Get(Fetch { touch, create, .. }) | Self::Adjust(Adjust { touch, create, .. }) => {
+            Self::Store(StoreCommand { exptime, .. }) | Self::Touch(exptime) => {
+                *exptime = new(*exptime)
+            }
+            Self::Get(Fetch { touch, create, .. })
+            | Self::Arithmetic(Arithmetic { touch, create, .. }) => {
                 (*touch, *create) = (touch.map(&new), create.map(&new));
             }
             Self::Delete(Delete { exptime, .. }) => *exptime = exptime.map(new),
@@ -133,7 +136,7 @@ impl Fetch {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Store {
+pub struct StoreCommand {
     pub mode: StoreMode,
     pub flags: u32,
     pub exptime: Exptime,
@@ -150,7 +153,7 @@ pub struct Store {
     pub guard: Option<NonZeroU64>,
 }
 
-impl Store {
+impl StoreCommand {
     #[inline]
     pub fn new(mode: StoreMode, flags: u32, exptime: Exptime, compare: Option<u64>) -> Self {
         Self {
@@ -197,7 +200,7 @@ pub struct Delete {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Adjust {
+pub struct Arithmetic {
     pub direction: Direction,
     pub delta: u64,
     pub compare: Option<NonZeroU64>,
@@ -208,7 +211,7 @@ pub struct Adjust {
     pub initial: u64,
 }
 
-impl Adjust {
+impl Arithmetic {
     pub fn new(direction: Direction, delta: u64) -> Self {
         Self {
             direction,

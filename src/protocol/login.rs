@@ -7,8 +7,12 @@ use arrayvec::ArrayVec;
 use memchr::memchr;
 
 use super::binary::{self, HEADER_BYTES, Header};
+use super::command::Command;
+use super::encode;
+use super::parser::Protocols;
+use super::reply::{Failure, Reply};
+use super::request::{Form, Request};
 use super::tokens::{LINE_END, number, words, write_data, write_number};
-use super::{Command, Failure, Form, Protocols, Reply, Request, encode};
 
 /// Of a user and a password together.
 pub const MAX_LOGIN_BYTES: usize = 1024;

@@ -3,7 +3,9 @@
 
 mod binary;
 mod command;
+mod invalidation;
 pub mod login;
+pub mod marker;
 mod meta;
 mod parser;
 mod reply;
@@ -17,10 +19,11 @@ pub mod upstream;
 mod tests;
 
 pub use command::{
-    Adjust, Command, Delete, Detail, Direction, Dump, Exptime, Fetch, Listing,
-    MAX_HOLD_OFF_SECONDS, StatsGroup, Store, StoreMode, Topic, Topics,
+    Arithmetic, Command, Delete, Detail, Direction, Dump, Exptime, Fetch, Listing,
+    MAX_HOLD_OFF_SECONDS, StatsGroup, StoreCommand, StoreMode, Topic, Topics,
 };
-pub use parser::{Bookmark, Parser, Protocols, guess_key};
+pub use invalidation::{Invalidation, Record};
+pub use parser::{Parser, ParserState, Protocols, guess_key};
 pub use reply::{Failure, Hit, KeptReply, Listed, Reply};
 pub use request::{Form, ItemLimit, MAX_KEY_BYTES, Request, is_separator};
 pub use text::{escaped, printable, url_encoded};

@@ -4,7 +4,9 @@ use arrayvec::ArrayVec;
 use memchr::{memchr, memchr2};
 use serde::{Deserialize, Serialize};
 
-use super::{Exptime, ItemLimit, MAX_KEY_BYTES, Request, binary, text};
+use super::command::Exptime;
+use super::request::{ItemLimit, MAX_KEY_BYTES, Request};
+use super::{binary, text};
 
 /// Which of them are allowed. Meta commands belong to the text protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,7 +29,7 @@ enum State {
 
 /// Where a parser stands in its stream, in a form that outlasts the program.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Bookmark {
+pub enum ParserState {
     #[default]
     Start,
     Text {
@@ -45,18 +47,18 @@ pub enum Bookmark {
 }
 
 impl Parser {
-    pub fn bookmark(&self) -> Bookmark {
+    pub fn state(&self) -> ParserState {
         match &self.0 {
-            State::Undecided(_) => Bookmark::Start,
-            State::Text(parser) => parser.bookmark(),
-            State::Binary(parser) => parser.bookmark(),
+            State::Undecided(_) => ParserState::Start,
+            State::Text(parser) => parser.state(),
+            State::Binary(parser) => parser.state(),
         }
     }
 
-    pub fn at(bookmark: Bookmark, protocols: Protocols, limit: ItemLimit) -> Self {
+    pub fn at(bookmark: ParserState, protocols: Protocols, limit: ItemLimit) -> Self {
         match bookmark {
-            Bookmark::Start => Self::new(protocols, limit),
-            Bookmark::Binary { skipping_bytes } => {
+            ParserState::Start => Self::new(protocols, limit),
+            ParserState::Binary { skipping_bytes } => {
                 Self(State::Binary(binary::Parser::skipping(skipping_bytes, limit)))
             }
             _ => Self(State::Text(text::Parser::at(bookmark, limit))),

@@ -3,7 +3,8 @@
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 
-use super::{Command, Failure};
+use super::command::Command;
+use super::reply::Failure;
 
 pub const MAX_KEY_BYTES: usize = 250;
 

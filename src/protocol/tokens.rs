@@ -2,7 +2,8 @@
 
 use std::str::FromStr;
 
-use super::{Exptime, Request};
+use super::command::Exptime;
+use super::request::Request;
 
 /// The largest data block whose length memcached accepts, if only to skip it.
 pub const MAX_DATA_BYTES: usize = i32::MAX as usize - 2;
@@ -12,7 +13,7 @@ pub const LINE_END: &[u8] = b"\r\n";
 pub enum Line<'a> {
     Whole(Request<'a>),
     /// A data block follows, and is the request's value.
-    Store {
+    StoreCommand {
         request: Request<'a>,
         data_bytes: usize,
     },

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::{Map, Value};
 
-use super::fleet::{Edition, Fleet};
+use super::shared::{ConfigSnapshot, SharedRouter};
 use crate::protocol::Request;
 use crate::topology::{Operation, Pool, Query, RouteId, Topology};
 
@@ -16,8 +16,13 @@ pub fn question<'a>(request: &Request<'a>) -> Option<&'a [u8]> {
 }
 
 #[cold]
-pub fn answer(question: &[u8], fleet: &Fleet, edition: &Edition, now: Duration) -> String {
-    let (topology, origin, policy) = (edition.topology(), &edition.origin, &fleet.policy);
+pub fn answer(
+    question: &[u8],
+    shared_router: &SharedRouter,
+    snapshot: &ConfigSnapshot,
+    now: Duration,
+) -> String {
+    let (topology, origin, policy) = (snapshot.topology(), &snapshot.origin, &shared_router.policy);
     let call = |name: &[u8]| question.strip_prefix(name)?.strip_prefix(b"(")?.strip_suffix(b")");
     if let Some(arguments) = call(b"route") {
         return trace(topology, arguments, now, Topology::list_servers);

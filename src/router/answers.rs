@@ -4,19 +4,18 @@ use std::mem;
 use std::sync::Arc;
 
 use super::LASTING_BUFFER_BYTES;
-use super::fleet::Policy;
 use super::guard::Leases;
 use super::outcome::{KeptOutcome, Outcome};
-use super::tally::{Count, Tally};
-use crate::marker;
-use crate::protocol::{Command, Failure, Form, Hit, Reply, Request, encode};
+use super::shared::Policy;
+use super::stats::{RouterCounter, RouterStats};
+use crate::protocol::{Command, Failure, Form, Hit, Reply, Request, encode, marker};
 
 /// A buffer that large values have grown past this is not kept.
 const KEPT_BYTES: usize = 1 << 20;
 /// A smaller reply takes no more room than a note to ask for it again.
 const LARGE_HIT_BYTES: usize = 256;
 
-pub struct Answer<'a, T> {
+pub struct RoutedAnswer<'a, T> {
     pub ticket: T,
     pub reply: &'a [u8],
     /// This is the error of one key of a text get. It belongs in the place of the `END`.
@@ -32,7 +31,7 @@ pub struct GuardedMiss {
     pub leases: Leases,
 }
 
-pub struct Batch<T> {
+pub struct RoutedAnswers<T> {
     /// Each with the length of its reply.
     tickets: Vec<(T, usize, Kind, Option<Box<GuardedMiss>>)>,
     /// Of the large hits, in order, with the lengths of their keys and their flags.
@@ -48,15 +47,15 @@ enum Kind {
     LargeHit,
 }
 
-impl<T> Default for Batch<T> {
+impl<T> Default for RoutedAnswers<T> {
     fn default() -> Self {
         Self { tickets: Vec::new(), gets: Vec::new(), bytes: Vec::new() }
     }
 }
 
-impl<T> Batch<T> {
+impl<T> RoutedAnswers<T> {
     #[inline]
-    pub fn drain(&mut self, mut take: impl FnMut(Answer<T>)) {
+    pub fn drain(&mut self, mut take: impl FnMut(RoutedAnswer<T>)) {
         let (mut rest, mut gets) = (&self.bytes[..], self.gets.drain(..));
         let mut next = |bytes| rest.split_off(..bytes).unwrap_or_default();
         for (ticket, bytes, kind, guarded_miss) in self.tickets.drain(..) {
@@ -69,7 +68,13 @@ impl<T> Batch<T> {
                 meta_flags: next(flag_bytes),
                 value: &[],
             });
-            take(Answer { ticket, reply, ends_get: kind == Kind::ErrorOfGet, guarded_miss, get });
+            take(RoutedAnswer {
+                ticket,
+                reply,
+                ends_get: kind == Kind::ErrorOfGet,
+                guarded_miss,
+                get,
+            });
         }
         self.bytes.clear();
         self.bytes.shrink_to(KEPT_BYTES);
@@ -81,18 +86,18 @@ impl<T> Batch<T> {
 }
 
 pub struct Answers<T> {
-    batch: Batch<T>,
+    batch: RoutedAnswers<T>,
     /// In place of the batch, in a client.
     pub outcomes: Option<Vec<(T, Box<KeptOutcome>)>>,
     hides_get_errors: bool,
-    pub tally: Arc<Tally>,
+    pub stats: Arc<RouterStats>,
 }
 
 impl<T> Answers<T> {
-    pub fn new(policy: &Policy, tally: Arc<Tally>) -> Self {
+    pub fn new(policy: &Policy, stats: Arc<RouterStats>) -> Self {
         let (outcomes, hides_get_errors) =
             (policy.is_in_client.then(Vec::new), policy.hides_get_errors);
-        Self { batch: Batch::default(), outcomes, hides_get_errors, tally }
+        Self { batch: RoutedAnswers::default(), outcomes, hides_get_errors, stats }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -103,7 +108,7 @@ impl<T> Answers<T> {
         self.batch.shed_buffer();
     }
 
-    pub fn swap(&mut self, batch: &mut Batch<T>) {
+    pub fn swap(&mut self, batch: &mut RoutedAnswers<T>) {
         mem::swap(&mut self.batch, batch);
     }
 
@@ -118,7 +123,11 @@ impl<T> Answers<T> {
             // A meta command can be at fault itself, and should hear so.
             let is_failed_read = (request.command.returns_value() || !request.command.is_change())
                 && (outcome.fault.is_some() || !matches!(request.form, Form::Meta { .. }));
-            self.tally.count(if is_failed_read { Count::FailedGets } else { Count::FailedUpdates });
+            self.stats.count(if is_failed_read {
+                RouterCounter::FailedGets
+            } else {
+                RouterCounter::FailedUpdates
+            });
             if is_failed_read && marker::is_marker(request.key) {
                 unknown_marker = Reply::Hit(Hit { value: marker::UNKNOWN, ..Hit::default() });
                 reply = &unknown_marker;
@@ -133,14 +142,14 @@ impl<T> Answers<T> {
             }
             _ => reply,
         };
-        self.tally.count_answer(&request.command, reply);
+        self.stats.count_answer(&request.command, reply);
         self.give(ticket, request, reply);
     }
 
     /// For a get of a guarded key.
     pub fn conclude_miss(&mut self, ticket: T, get: &Request, outcome: &Outcome, leases: Leases) {
         self.conclude(ticket, get, outcome);
-        self.tally.count(Count::GuardedMisses);
+        self.stats.count(RouterCounter::GuardedMisses);
         if let Some((.., guarded_miss)) = self.batch.tickets.last_mut() {
             *guarded_miss = Some(Box::new(GuardedMiss { key: get.key.into(), leases }));
         }
@@ -155,7 +164,7 @@ impl<T> Answers<T> {
         if let Some(outcomes) = &mut self.outcomes {
             return outcomes.push((ticket, Outcome { reply: *reply, fault: None }.keep()));
         }
-        let Batch { tickets, gets, bytes } = &mut self.batch;
+        let RoutedAnswers { tickets, gets, bytes } = &mut self.batch;
         let start = bytes.len();
         encode(request, reply, bytes);
         let reply_bytes = bytes.len() - start;

@@ -3,14 +3,13 @@
 use std::mem;
 use std::sync::Arc;
 
+use super::Router;
 use super::backends::{Asker, BackendId, Fate, OUTAGE_NOTICE_TIME};
 use super::health::Health;
 use super::outcome::{self, Outcome};
+use super::stats::RouterCounter;
 use super::tasks::{Departure, MissedChange, Purpose, TaskId};
-use super::{Count, Router};
-use crate::debt::Debt;
-use crate::marker;
-use crate::protocol::{Command, Reply, Request, Store, StoreMode};
+use crate::protocol::{Command, Invalidation, Reply, Request, StoreCommand, StoreMode, marker};
 use crate::topology::{Fault, Route, Terms};
 
 impl<T> Router<T> {
@@ -124,8 +123,10 @@ impl<T> Router<T> {
         let Some(server) = plan.places([route]).pop() else { return self.depart(task) };
         let (backend, terms) = (server.backend(), *server.terms());
         let request = self.tasks.request_of(task, terms.keeps_routing_prefix);
-        let is_fill =
-            matches!(request.command, Command::Store(Store { mode: StoreMode::LeaseSet, .. }));
+        let is_fill = matches!(
+            request.command,
+            Command::Store(StoreCommand { mode: StoreMode::LeaseSet, .. })
+        );
         let reply = match request.command {
             Command::Delete(_) => Reply::NotFound,
             Command::FlushAll(None) => Reply::Ok,
@@ -151,8 +152,8 @@ impl<T> Router<T> {
         if !matters || !can_owe {
             return self.tasks.finish(task, &outcome);
         }
-        let mut debt = Debt::of(&request, terms.flushes_for_prefix);
-        if let Debt::Key { hold_off_seconds, .. } = &mut debt {
+        let mut debt = Invalidation::of(&request, terms.flushes_for_prefix);
+        if let Invalidation::Key { hold_off_seconds, .. } = &mut debt {
             *hold_off_seconds = self.tasks.hold_off_seconds(task);
         }
         let mut missed = Box::new(MissedChange::new(server, debt.clone(), &outcome));
@@ -163,7 +164,7 @@ impl<T> Router<T> {
             self.record_debt(&mut missed);
         }
         let newest =
-            self.plan.all().find(|it| Arc::ptr_eq(&it.layout, self.edition.layouts.target()));
+            self.plan.all().find(|it| Arc::ptr_eq(&it.layout, self.snapshot.layouts.target()));
         self.tasks.relay(task, missed, &debt, newest.unwrap_or(&self.plan));
     }
 
@@ -207,7 +208,7 @@ impl<T> Router<T> {
             return true;
         }
         let server = missed.server.server();
-        missed.spool_write.is_none_or(|write| self.fleet.spools.has_written(write))
+        missed.spool_write.is_none_or(|write| self.shared_router.spools.has_written(write))
             && (missed.is_delivered
                 || missed.server.is_up()
                 || !self.backends.is_in_use(missed.server.backend())
@@ -216,7 +217,7 @@ impl<T> Router<T> {
 
     fn record_debt(&mut self, missed: &mut MissedChange) {
         if let Some(debt) = missed.debt.take() {
-            self.tally.count(Count::Spooled);
+            self.stats.count(RouterCounter::Spooled);
             missed.spool_write = Some(self.backends.owe(missed.server.backend(), debt));
         }
     }

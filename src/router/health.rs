@@ -14,9 +14,8 @@ use parking_lot::Mutex;
 
 use super::ledger::Ledger;
 use super::spool_writer::SpoolWriter;
-use crate::debt::Debt;
-use crate::marker;
 use crate::protocol::upstream::{Dialect, Greeting};
+use crate::protocol::{Invalidation, marker};
 use crate::topology::Address;
 
 /// The most deletes that are replayed at once.
@@ -35,7 +34,7 @@ pub enum Health {
 
 /// What the keeper of a server that answers again is to do next.
 pub enum Instalment {
-    Pay(Vec<Debt>),
+    Pay(Vec<Invalidation>),
     /// All are paid, but an old write may still arrive, or other routers may still be paying.
     Wait,
     /// The server is up, and has no keeper.
@@ -97,7 +96,7 @@ struct Traffic {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Report {
+pub struct ServerReport {
     pub is_up: bool,
     pub outages: u32,
     pub replies: u64,
@@ -169,8 +168,8 @@ impl Server {
         self.books.lock().process
     }
 
-    pub fn report(&self) -> Report {
-        Report {
+    pub fn report(&self) -> ServerReport {
+        ServerReport {
             is_up: self.health() == Health::Up,
             outages: self.outages(),
             replies: self.traffic.replies.load(Relaxed),
@@ -221,7 +220,7 @@ impl Server {
     }
 
     /// Returns the number of the write after which the debt outlives this process.
-    pub(super) fn owe(&self, debt: Debt) -> u64 {
+    pub(super) fn owe(&self, debt: Invalidation) -> u64 {
         let mut books = self.books.lock();
         self.close(&books, "it has missed a change");
         if let Some(debt) = books.ledger.record(debt) {
@@ -296,7 +295,7 @@ impl Server {
     }
 
     /// For the keeper, after a probe or a replay has failed.
-    pub(super) fn relapse(&self, unpaid: Vec<Debt>) {
+    pub(super) fn relapse(&self, unpaid: Vec<Invalidation>) {
         let mut books = self.books.lock();
         books.ledger.put_back(unpaid);
         self.give_up_stragglers_at.store(u64::MAX, SeqCst);

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::layouts::{Kept, Layout, Layouts, Stage};
-use crate::directory::create_private;
+use crate::base::directory::create_private;
 use crate::topology::{Environment, Recipe, Topology};
 
 const VERSION: u32 = 1;

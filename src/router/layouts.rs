@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::health::Server;
-use crate::debt::Debt;
+use crate::protocol::Invalidation;
 use crate::topology::{Address, Operation, Query, Topology};
 
 /// Past this, the oldest layout that never served here is dropped.
@@ -180,19 +180,19 @@ impl Layout {
 
     /// While a warm server was owed these, other routers and clients may have copied from it.
     /// So once they are paid, the cold side is owed them. Returns whether there is one.
-    pub fn pass_on(&self, server: &Address, paid: &[Debt], now: Duration) -> bool {
+    pub fn pass_on(&self, server: &Address, paid: &[Invalidation], now: Duration) -> bool {
         let (topology, copiers) = (&self.topology, self.topology.copiers_of(server));
         for debt in paid {
             let (operation, unix_time) = (Operation::Delete, now.as_secs() as u32);
             let below = |prefix| topology.destinations_below(&copiers, prefix);
             let cold = match debt {
                 // It came through no warm-up.
-                Debt::Key { hold_off_seconds: 0, .. } => continue,
-                Debt::Key { key, .. } => {
+                Invalidation::Key { hold_off_seconds: 0, .. } => continue,
+                Invalidation::Key { key, .. } => {
                     topology.reached(&copiers, &Query { key, operation, unix_time, serial: 0 })
                 }
-                Debt::Prefix { prefix, .. } => below(prefix),
-                Debt::Flush => below(b""),
+                Invalidation::Prefix { prefix, .. } => below(prefix),
+                Invalidation::Flush => below(b""),
             };
             for index in cold {
                 self.servers[index].owe(debt.clone());

@@ -3,21 +3,21 @@
 use std::collections::BTreeSet;
 use std::mem;
 
-use crate::debt::Debt;
+use crate::protocol::Invalidation;
 
 /// Roughly what a debt takes besides its key, in memory.
 const OVERHEAD_BYTES: usize = 64;
 
-fn bytes_of(debt: &Debt) -> usize {
+fn bytes_of(debt: &Invalidation) -> usize {
     OVERHEAD_BYTES + debt.record().bytes.len()
 }
 
 pub struct Ledger {
     /// Without those that the keeper has in hand. The spool has those too, until all are paid.
-    untaken: BTreeSet<Debt>,
+    untaken: BTreeSet<Invalidation>,
     taken: usize,
     /// They were taken while an old write could still follow them, so they are to be paid again.
-    provisional: BTreeSet<Debt>,
+    provisional: BTreeSet<Invalidation>,
     /// Of all that were recorded since it was last clear.
     bytes: usize,
     max_bytes: usize,
@@ -43,21 +43,21 @@ impl Ledger {
     }
 
     /// Returns what the spool must add, if anything.
-    pub fn record(&mut self, mut debt: Debt) -> Option<Debt> {
-        if self.untaken.contains(&Debt::Flush) || self.untaken.contains(&debt) {
+    pub fn record(&mut self, mut debt: Invalidation) -> Option<Invalidation> {
+        if self.untaken.contains(&Invalidation::Flush) || self.untaken.contains(&debt) {
             return None;
         }
         self.bytes += bytes_of(&debt);
         if self.bytes > self.max_bytes {
             tracing::warn!("a spool is full, so a flush stands for its deletes");
-            debt = Debt::Flush;
+            debt = Invalidation::Flush;
         }
         self.insert(debt.clone());
         Some(debt)
     }
 
     /// Any that were taken before have been paid.
-    pub fn take(&mut self, most: usize, is_provisional: bool) -> Vec<Debt> {
+    pub fn take(&mut self, most: usize, is_provisional: bool) -> Vec<Invalidation> {
         if !is_provisional {
             mem::take(&mut self.provisional).into_iter().for_each(|debt| self.insert(debt));
         }
@@ -67,7 +67,7 @@ impl Ledger {
         debts
     }
 
-    pub fn put_back(&mut self, debts: Vec<Debt>) {
+    pub fn put_back(&mut self, debts: Vec<Invalidation>) {
         self.taken = 0;
         debts.into_iter().for_each(|debt| self.insert(debt));
     }
@@ -77,11 +77,11 @@ impl Ledger {
         self.bytes = 0;
     }
 
-    fn insert(&mut self, debt: Debt) {
-        if debt == Debt::Flush {
+    fn insert(&mut self, debt: Invalidation) {
+        if debt == Invalidation::Flush {
             self.untaken.clear();
         }
-        if !self.untaken.contains(&Debt::Flush) {
+        if !self.untaken.contains(&Invalidation::Flush) {
             self.untaken.insert(debt);
         }
     }

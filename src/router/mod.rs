@@ -1,6 +1,6 @@
 //! Sends requests on to other servers, and loses no delete.
 //!
-//! Each core has a [`Router`], and all share a [`Fleet`]. A router has no sockets
+//! Each core has a [`Router`], and all share a [`SharedRouter`]. A router has no sockets
 //! and no clock. In each turn, call
 //!
 //! 1. [`Router::begin_turn`] with the time;
@@ -16,7 +16,6 @@ mod answers;
 mod backends;
 mod departures;
 mod direct;
-mod fleet;
 mod guard;
 mod health;
 mod history;
@@ -25,9 +24,10 @@ mod ledger;
 mod mover;
 mod outcome;
 mod plan;
+mod shared;
 mod spool;
 mod spool_writer;
-mod tally;
+mod stats;
 mod tasks;
 mod window;
 
@@ -38,25 +38,24 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-pub use crate::protocol::upstream::RESERVED_PREFIX;
 use crate::protocol::{Command, Failure, Fetch, Form, Reply, Request};
 use crate::topology::{Operation, Query};
 pub use admin::QUESTION_PREFIX;
 use answers::Answers;
-pub use answers::{Answer, Batch, GuardedMiss};
+pub use answers::{GuardedMiss, RoutedAnswer, RoutedAnswers};
 pub use backends::{Action, LinkId};
 use backends::{Asker, Backends, POLL_INTERVAL};
 use direct::DirectGets;
-use fleet::Edition;
-pub use fleet::{Fleet, Membership, Origin, Policy, ServerStatus};
 pub use guard::{KeyRules, Leases};
-pub use health::Report;
+pub use health::ServerReport;
 pub use layouts::Stage;
 use mover::Mover;
 pub use outcome::{KeptOutcome, Outcome};
 use plan::Plan;
+use shared::ConfigSnapshot;
+pub use shared::{ConfigOrigin, Membership, Policy, ServerStatus, SharedRouter};
 pub use spool::SpoolDirectory;
-pub use tally::{Count, Tally};
+pub use stats::{RouterCounter, RouterStats};
 use tasks::{MissedChange, RELAY_KEY, TaskId, Tasks};
 use window::{Load, Window};
 
@@ -77,9 +76,9 @@ pub enum Order {
 
 /// A ticket of type `T` comes back with each answer.
 pub struct Router<T> {
-    fleet: Arc<Fleet>,
-    tally: Arc<Tally>,
-    edition: Arc<Edition>,
+    shared_router: Arc<SharedRouter>,
+    stats: Arc<RouterStats>,
+    snapshot: Arc<ConfigSnapshot>,
     plan: Arc<Plan>,
     mover: Option<Mover>,
     /// Changes that are answered once their debts are safe.
@@ -94,23 +93,29 @@ pub struct Router<T> {
 }
 
 impl<T> Router<T> {
-    pub fn new(fleet: Arc<Fleet>, tally: Arc<Tally>) -> Self {
-        let mut backends = Backends::new(Arc::clone(&fleet), Arc::clone(&tally));
-        let edition = fleet.edition();
-        let plan = Plan::adopt(&edition, &mut backends);
+    pub fn new(shared_router: Arc<SharedRouter>, stats: Arc<RouterStats>) -> Self {
+        let mut backends = Backends::new(Arc::clone(&shared_router), Arc::clone(&stats));
+        let snapshot = shared_router.snapshot();
+        let plan = Plan::adopt(&snapshot, &mut backends);
         Self {
             mover: None,
             unspooled: Vec::new(),
-            edition,
+            snapshot,
             plan,
-            tasks: Tasks::new(Answers::new(&fleet.policy, Arc::clone(&tally)), Arc::clone(&fleet)),
+            tasks: Tasks::new(
+                Answers::new(&shared_router.policy, Arc::clone(&stats)),
+                Arc::clone(&shared_router),
+            ),
             direct_gets: DirectGets::new(),
-            window: Window::new(fleet.policy.max_window, fleet.policy.is_window_fixed),
+            window: Window::new(
+                shared_router.policy.max_window,
+                shared_router.policy.is_window_fixed,
+            ),
             has_misses: false,
             next_shedding: Duration::ZERO,
             backends,
-            fleet,
-            tally,
+            shared_router,
+            stats,
         }
     }
 
@@ -120,13 +125,14 @@ impl<T> Router<T> {
         // Other routers take this one's silence for consent to a move. A client's runtime may rest at will.
         let has_stood_still =
             !is_first_turn && now > self.tasks.now + mover::CONSENT_TIME - mover::POLL_INTERVAL;
-        if has_stood_still && !self.fleet.policy.is_in_client {
-            self.fleet.delay_changes(now + RELOAD_TIME);
+        if has_stood_still && !self.shared_router.policy.is_in_client {
+            self.shared_router.delay_changes(now + RELOAD_TIME);
         }
         (self.tasks.now, self.backends.now) = (now, now);
         self.notice_edition();
-        if is_first_turn && !self.fleet.has_mover.swap(true, Relaxed) {
-            self.mover = Some(Mover::new(0, &self.edition.layouts, &self.plan, &self.fleet, now));
+        if is_first_turn && !self.shared_router.has_mover.swap(true, Relaxed) {
+            self.mover =
+                Some(Mover::new(0, &self.snapshot.layouts, &self.plan, &self.shared_router, now));
         }
     }
 
@@ -141,11 +147,11 @@ impl<T> Router<T> {
     }
 
     pub fn allows_flush(&self) -> bool {
-        self.fleet.policy.allows_flush
+        self.shared_router.policy.allows_flush
     }
 
     pub fn hides_get_errors(&self) -> bool {
-        self.fleet.policy.hides_get_errors
+        self.shared_router.policy.hides_get_errors
     }
 
     #[inline]
@@ -156,7 +162,7 @@ impl<T> Router<T> {
     /// How many requests a client may have in flight even when there is no room. So the clients of
     /// a slow server, who fill the window, do not stop the others.
     pub fn reserve(&self) -> usize {
-        self.fleet.policy.max_window.min(RESERVED_REQUESTS)
+        self.shared_router.policy.max_window.min(RESERVED_REQUESTS)
     }
 
     /// A request about a key, which must be decoded, or a prefix delete or a flush.
@@ -164,7 +170,7 @@ impl<T> Router<T> {
     #[inline]
     pub fn submit(&mut self, ticket: T, client: u64, request: &Request) -> Order {
         if let Some(question) = admin::question(request) {
-            let text = admin::answer(question, &self.fleet, &self.edition, self.tasks.now);
+            let text = admin::answer(question, &self.shared_router, &self.snapshot, self.tasks.now);
             self.tasks.answers.give_value(ticket, request, text.as_bytes());
             return Order::Kept;
         }
@@ -262,12 +268,12 @@ impl<T> Router<T> {
         self.answer_spooled();
         self.settle();
         if let Some(mover) = &mut self.mover {
-            mover.advance(&self.fleet, &mut self.tasks, &mut self.backends);
+            mover.advance(&self.shared_router, &mut self.tasks, &mut self.backends);
             self.notice_edition();
             self.settle();
         }
         self.window.recount(self.load());
-        self.tally.set_window(self.window.size());
+        self.stats.set_window(self.window.size());
         if self.next_shedding <= self.backends.now {
             self.next_shedding = self.backends.now + SHED_INTERVAL;
             self.backends.shed_buffers();
@@ -280,7 +286,7 @@ impl<T> Router<T> {
     }
 
     /// `batch` must be empty. Its memory is used for the next answers.
-    pub fn take_answers(&mut self, batch: &mut Batch<T>) {
+    pub fn take_answers(&mut self, batch: &mut RoutedAnswers<T>) {
         self.tasks.answers.swap(batch);
     }
 
@@ -314,13 +320,18 @@ impl<T> Router<T> {
 
     #[inline]
     fn notice_edition(&mut self) {
-        if self.fleet.edition_number() == self.edition.number {
+        if self.shared_router.edition_number() == self.snapshot.number {
             return;
         }
-        self.edition = self.fleet.edition();
-        self.plan = Plan::adopt(&self.edition, &mut self.backends);
+        self.snapshot = self.shared_router.snapshot();
+        self.plan = Plan::adopt(&self.snapshot, &mut self.backends);
         if let Some(mover) = &mut self.mover {
-            mover.adopt(&self.edition.layouts, &self.plan, &self.fleet, &mut self.backends);
+            mover.adopt(
+                &self.snapshot.layouts,
+                &self.plan,
+                &self.shared_router,
+                &mut self.backends,
+            );
         }
     }
 
@@ -342,7 +353,7 @@ impl<T> Router<T> {
     /// No lease is taken, so no fill that needs one stores.
     #[cold]
     fn miss_for_lag(&mut self, ticket: T, client: u64, get: &Request) {
-        self.tally.count(Count::LagMisses);
+        self.stats.count(RouterCounter::LagMisses);
         // It may be meant as a delete, and the item will be read again once the lag is over.
         if let Command::Get(Fetch { touch: Some(exptime), .. }) = get.command {
             self.tasks.start_unheard(

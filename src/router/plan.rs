@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::backends::{BackendId, Backends};
-use super::fleet::Edition;
 use super::health::{Health, Server};
 use super::layouts::{Layout, Stage};
 use super::mover::NOTICE_TIME;
+use super::shared::ConfigSnapshot;
 use crate::topology::{Address, RouteId, Terms, Topology};
 
 pub struct Plan {
@@ -39,8 +39,8 @@ pub struct Place {
 
 impl Plan {
     /// That of the serving layout.
-    pub fn adopt(edition: &Arc<Edition>, backends: &mut Backends) -> Arc<Self> {
-        let layouts = &edition.layouts;
+    pub fn adopt(snapshot: &Arc<ConfigSnapshot>, backends: &mut Backends) -> Arc<Self> {
+        let layouts = &snapshot.layouts;
         let plan = |(layout, backends): (&Arc<Layout>, _)| Self {
             layout: Arc::clone(layout),
             backends,
@@ -52,7 +52,7 @@ impl Plan {
             switches_until: Duration::ZERO,
             is_in_doubt: layouts.stage == Stage::Checking,
         };
-        let mut plans = Vec::from_iter(layouts.all().zip(backends.adopt(edition)).map(plan));
+        let mut plans = Vec::from_iter(layouts.all().zip(backends.adopt(snapshot)).map(plan));
         let serving = plans.iter().position(|plan| plan.layout.id() == layouts.serving);
         let serving = plans.remove(serving.expect("the serving layout is kept"));
         let others = Vec::from_iter(plans.into_iter().map(Arc::new));

@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
-use crate::debt::{Debt, Record};
-use crate::directory::{DirectoryLock, Lineage, create_private};
+use crate::base::directory::{CacheFileId, DirectoryLock, create_private};
+use crate::protocol::{Invalidation, Record};
 use crate::topology::Address;
 
 const MAGIC: &[u8; 12] = b"lookaspool\r\n";
@@ -27,8 +27,8 @@ pub struct SpoolDirectory {
 
 impl SpoolDirectory {
     /// `boot` differs each time the machine starts.
-    pub fn open(path: &Path, boot: u64, lineage: &Lineage) -> io::Result<Self> {
-        let lock = DirectoryLock::take(path, "router", lineage)?;
+    pub fn open(path: &Path, boot: u64, cache_file: &CacheFileId) -> io::Result<Self> {
+        let lock = DirectoryLock::take(path, "router", cache_file)?;
         Ok(Self { path: path.into(), boot, _lock: lock })
     }
 
@@ -59,21 +59,21 @@ enum State {
 }
 
 impl Spool {
-    pub fn load(&mut self) -> Vec<Debt> {
+    pub fn load(&mut self) -> Vec<Invalidation> {
         self.try_load().unwrap_or_else(|error| {
             tracing::warn!("cannot replay {:?}, so its server will be flushed: {error}", self.path);
             self.state = State::Spoiled;
-            vec![Debt::Flush]
+            vec![Invalidation::Flush]
         })
     }
 
     /// Returns whether the debt is safe.
-    pub fn append(&mut self, debt: &Debt) -> bool {
+    pub fn append(&mut self, debt: &Invalidation) -> bool {
         if matches!(self.state, State::Spoiled) {
             return false;
         }
         let Err(error) = self.try_append(debt) else {
-            if *debt == Debt::Flush {
+            if *debt == Invalidation::Flush {
                 self.state = State::Closed;
             }
             return true;
@@ -97,7 +97,7 @@ impl Spool {
         }
     }
 
-    fn try_load(&mut self) -> io::Result<Vec<Debt>> {
+    fn try_load(&mut self) -> io::Result<Vec<Invalidation>> {
         let contents = match fs::read(&self.path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
             contents => contents?,
@@ -116,7 +116,7 @@ impl Spool {
         Ok(debts)
     }
 
-    fn try_append(&mut self, debt: &Debt) -> io::Result<()> {
+    fn try_append(&mut self, debt: &Invalidation) -> io::Result<()> {
         let mut record = Vec::new();
         debt.record().write(&mut record);
         if let State::Closed = self.state {

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use parking_lot::{Condvar, Mutex};
 
 use super::spool::{Spool, SpoolDirectory};
-use crate::debt::Debt;
+use crate::protocol::Invalidation;
 use crate::topology::Address;
 
 /// Until it has a directory, it writes nothing, and nothing waits for it.
@@ -28,7 +28,7 @@ pub struct SpoolWriter {
 struct Queue {
     is_attached: bool,
     /// `None` removes the server's spool.
-    writes: Vec<(Address, Option<Debt>)>,
+    writes: Vec<(Address, Option<Invalidation>)>,
     /// Writes are numbered from 1.
     last_number: u64,
 }
@@ -45,12 +45,12 @@ impl SpoolWriter {
     }
 
     /// It blocks.
-    pub(super) fn read(&self, server: &Address) -> Vec<Debt> {
+    pub(super) fn read(&self, server: &Address) -> Vec<Invalidation> {
         self.files.lock().as_mut().map(|files| files.spool(server).load()).unwrap_or_default()
     }
 
     /// Returns the number of the write.
-    pub(super) fn append(&self, server: &Address, debt: Debt) -> u64 {
+    pub(super) fn append(&self, server: &Address, debt: Invalidation) -> u64 {
         self.enqueue(server, Some(debt))
     }
 
@@ -83,7 +83,7 @@ impl SpoolWriter {
         self.written.store(number, Release);
     }
 
-    fn enqueue(&self, server: &Address, debt: Option<Debt>) -> u64 {
+    fn enqueue(&self, server: &Address, debt: Option<Invalidation>) -> u64 {
         let mut queue = self.queue.lock();
         if queue.is_attached {
             queue.writes.push((server.clone(), debt));

@@ -13,8 +13,8 @@ use super::peers::Peer;
 use super::security::options::Transport;
 use super::session::{Context, Conversation, Pause, Session};
 use super::watch;
+use crate::base::time::Moment;
 use crate::io::{Driver, StreamId};
-use crate::store::Moment;
 
 const MAX_OUTPUT_BYTES: usize = 256 << 10;
 /// Past this, a paused connection's input is left to TCP's flow control.

@@ -3,41 +3,41 @@
 use std::array;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::counts::counts;
+use crate::base::counts::counts;
 use crate::store::{CLASS_COUNT, Class};
 
 counts! {
     Counter {
-        GetMisses "get_misses",
+        GetMisses "get_misses" => "get_misses_total" "Keys that were read and not found",
         GetsByOwner "get_forwarded",
-        Flushes "cmd_flush",
-        PrefixDeletes "cmd_delete_prefix",
-        DeleteMisses "delete_misses",
+        Flushes "cmd_flush" => "flushes_total" "Flushes",
+        PrefixDeletes "cmd_delete_prefix" => "prefix_deletes_total" "Deletes of a prefix",
+        DeleteMisses "delete_misses" => "delete_misses_total" "Deletes that found none",
         IncrementMisses "incr_misses",
         DecrementMisses "decr_misses",
         CasMisses "cas_misses",
         TouchMisses "touch_misses",
         ItemsStored "total_items",
-        StoresTooLarge "store_too_large",
-        StoresWithoutMemory "store_no_memory",
-        LeasesGiven "leases_given",
-        HotMisses "lease_hot_misses",
-        StaleValuesServed "lease_stale_served",
-        LeaseFillsRefused "lease_fills_refused",
+        StoresTooLarge "store_too_large" => "stores_too_large_total" "Stores that were refused for the limit of -I",
+        StoresWithoutMemory "store_no_memory" => "stores_without_memory_total" "Stores that were refused for lack of memory",
+        LeasesGiven "leases_given" => "leases_total" "Tokens that were given",
+        HotMisses "lease_hot_misses" => "lease_hot_misses_total" "Misses that were told to wait for another client's fill",
+        StaleValuesServed "lease_stale_served" => "lease_stale_values_total" "Deleted values that were shown with a miss",
+        LeaseFillsRefused "lease_fills_refused" => "lease_refused_fills_total" "Fills whose token was void",
         GuardedMisses "guarded_misses",
-        GuardedFillsDropped "guarded_fills_dropped",
-        LagMisses "lag_misses",
-        AddsHeldOff "adds_held_off",
-        BytesRead "bytes_read",
-        BytesWritten "bytes_written",
-        Connections "total_connections",
-        RejectedConnections "rejected_connections",
-        AcceptPauses "listen_disabled_num",
+        GuardedFillsDropped "guarded_fills_dropped" => "guarded_dropped_fills_total" "Fills of guarded keys that were dropped",
+        LagMisses "lag_misses" => "lag_misses_total" "Gets that missed because their value may be stale",
+        AddsHeldOff "adds_held_off" => "held_off_adds_total" "Adds that a hold-off refused",
+        BytesRead "bytes_read" => "received_bytes_total" "Input from clients, without TLS",
+        BytesWritten "bytes_written" => "sent_bytes_total" "Output to clients, without TLS",
+        Connections "total_connections" => "accepted_connections_total" "Connections that were admitted",
+        RejectedConnections "rejected_connections" => "rejected_connections_total" "Connections that were refused for the limit of -c",
+        AcceptPauses "listen_disabled_num" => "accept_pauses_total" "Times that new connections had to wait",
         IdleKicks "idle_kicks",
         Yields "conn_yields",
-        Logins "auth_cmds",
-        FailedLogins "auth_errors",
-        FailedHandshakes "ssl_handshake_errors",
+        Logins "auth_cmds" => "logins_total" "Attempts to log in",
+        FailedLogins "auth_errors" => "failed_logins_total" "Attempts with a wrong user or password",
+        FailedHandshakes "ssl_handshake_errors" => "tls_handshake_errors_total" "TLS handshakes that failed",
         TlsErrors "ssl_proto_errors",
     }
 }
@@ -45,9 +45,9 @@ counts! {
 counts! {
     /// Counted for each size class.
     ClassCounter {
-        GetHits "get_hits",
-        Sets "cmd_set",
-        DeleteHits "delete_hits",
+        GetHits "get_hits" => "get_hits_total" "Keys that were read and found",
+        Sets "cmd_set" => "stores_total" "Commands that store a value",
+        DeleteHits "delete_hits" => "delete_hits_total" "Deletes that found an item",
         IncrementHits "incr_hits",
         DecrementHits "decr_hits",
         CasHits "cas_hits",

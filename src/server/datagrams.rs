@@ -10,7 +10,7 @@ use slab::Slab;
 use super::counters::Counter;
 use super::mail::Client;
 use super::session::{Context, Pause, Session};
-use crate::io::{DATAGRAM_BYTES, Driver, MAX_TRAIN_BYTES, PortId};
+use crate::io::{DATAGRAM_BYTES, Driver, MAX_GSO_BYTES, PortId};
 use crate::protocol::udp::{self, Header};
 use crate::protocol::{Failure, replace_by_failure};
 
@@ -154,7 +154,7 @@ impl Datagrams {
         let Some(message) = output else { return };
         let mut train = context.buffers.take();
         for (header, payload) in udp::datagrams(origin.request_id, &message) {
-            if train.len() == MAX_TRAIN_BYTES {
+            if train.len() == MAX_GSO_BYTES {
                 self.queue(origin, mem::replace(&mut train, context.buffers.take()));
             }
             header.write(&mut train);

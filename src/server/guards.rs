@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::store::{KeyHash, Moment};
+use crate::base::time::Moment;
+use crate::store::KeyHash;
 
 /// A client need not fill what it misses, so the oldest are forgotten.
 const GENERATION: usize = 7000;

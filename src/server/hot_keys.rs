@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
+use crate::base::time::Moment;
 use crate::protocol::{MAX_KEY_BYTES, Request};
-use crate::store::Moment;
 
 /// A key with a larger share of a core's samples than one in this many is sure to be found.
 const ENTRIES: usize = 128;

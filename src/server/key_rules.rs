@@ -1,9 +1,11 @@
 //! Which keys have guarded fills and which must miss, as one core sees it during one turn.
 
 use super::shared::Shared;
-use crate::latest::Snapshot;
-use crate::pipeline::Coverage;
-use crate::{marker, router, sabotage};
+use crate::base::latest::Snapshot;
+use crate::base::sabotage::Safeguard;
+use crate::invalidation::Coverage;
+use crate::protocol::marker;
+use crate::router;
 
 #[derive(Clone)]
 pub struct KeyRules {
@@ -22,7 +24,7 @@ impl KeyRules {
         let is_behind = shared.is_behind();
         let (prefixes, coverage) = (&shared.settings.guarded_prefixes, shared.coverage.snapshot());
         let guards_any =
-            (!prefixes.is_empty() || coverage.template_count() > 0) && !sabotage::is_off("guard");
+            (!prefixes.is_empty() || coverage.template_count() > 0) && !Safeguard::Guard.is_off();
         let has_misses = is_behind || coverage.suspends_any();
         Self { prefixes, coverage, is_behind, guards_any, has_misses }
     }

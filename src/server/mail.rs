@@ -14,9 +14,10 @@ use socket2::Socket;
 
 use super::doorbell::Doorbell;
 use super::executor::{Call, Caller, Guard};
+use crate::base::time::Moment;
 use crate::io::{StreamId, Waker};
 use crate::protocol::{Command, Form};
-use crate::store::{Key, KeyHash, Moment, ShardId};
+use crate::store::{Key, KeyHash, ShardId};
 
 /// How many batches one core may have out with another.
 const CREDITS: usize = 2;

@@ -4,7 +4,6 @@
 //! parses it, has `executor/read.rs` read the store, and queues the reply.
 
 mod acceptor;
-mod clock;
 mod connections;
 mod core;
 mod counters;
@@ -45,12 +44,12 @@ mod watch;
 
 use std::process::ExitCode;
 
-use self::core::Core;
+use crate::base::time::{Clock, system_time};
+use crate::invalidation::{PipelinePlan, StartConditions};
 use crate::io::{self, CoreSpec, Launched};
-use crate::pipeline::{Beginning, Plan};
 use crate::store::Store;
-use crate::topology::{Invalidation, Topology};
-use clock::Clock;
+use crate::topology::{InvalidationConfig, Topology};
+use core::Core;
 use crew::{Crew, Link};
 use daemon::PidFile;
 use error::StartError;
@@ -115,8 +114,9 @@ fn dry_run(options: &Options) -> Result<ExitCode, StartError> {
 fn plan_pipeline(
     options: &FollowOptions,
     topology: Option<&Topology>,
-) -> Result<(Planner, Plan), StartError> {
-    let (planner, no_file) = (Planner::new(options, topology.is_some())?, Invalidation::default());
+) -> Result<(Planner, PipelinePlan), StartError> {
+    let (planner, no_file) =
+        (Planner::new(options, topology.is_some())?, InvalidationConfig::default());
     let plan = planner.plan(topology.map_or(&no_file, |topology| &topology.invalidation));
     Ok((planner, plan.map_err(StartError::Usage)?))
 }
@@ -148,7 +148,7 @@ fn serve(settings: Settings) -> Result<(), StartError> {
             let clock = restart.clock;
             (Some(restart), store, clock)
         }
-        None => (None, Store::create(config)?, Clock::starting_at(clock::system_time())),
+        None => (None, Store::create(config)?, Clock::starting_at(system_time())),
     };
     if settings.process.lock_memory {
         store
@@ -160,18 +160,19 @@ fn serve(settings: Settings) -> Result<(), StartError> {
     if let Some(user) = user {
         process::become_user(&user)?;
     }
-    let lineage = restart.as_ref().map(|restart| restart.lineage.clone()).unwrap_or_default();
+    let cache_file = restart.as_ref().map(|restart| restart.cache_file.clone()).unwrap_or_default();
     let routing = reloader.as_ref().zip(topology).zip(pass);
     let routing = routing
         .map(|((reloader, topology), pass)| {
-            Routing::new(&settings, reloader, topology, pass, &lineage)
+            Routing::new(&settings, reloader, topology, pass, &cache_file)
         })
         .transpose()?;
     let is_empty = routing.is_none() && restart.as_ref().is_none_or(|restart| restart.is_new);
     let cache = if routing.is_none() { store.identity() } else { 0 };
-    let beginning = Beginning { is_empty, cache, replay_from: None };
-    let follow =
-        |(planner, plan)| signals.let_stop(|| Following::new(planner, plan, beginning, &lineage));
+    let beginning = StartConditions { is_empty, cache, replay_from: None };
+    let follow = |(planner, plan)| {
+        signals.let_stop(|| Following::new(planner, plan, beginning, &cache_file))
+    };
     let following = planned.map(follow).transpose()?;
     sockets.bind_unix(&settings, &mut inherited)?;
     drop(inherited);

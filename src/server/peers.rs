@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU32;
 
 use socket2::Socket;
 
-use crate::store::UnixTime;
+use crate::base::time::UnixTime;
 
 pub struct Peer {
     pub descriptor: i32,

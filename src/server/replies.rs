@@ -87,7 +87,7 @@ impl Replies {
     #[inline]
     pub fn tail(&mut self, buffers: &mut BufferPool) -> &mut Vec<u8> {
         let tail = if self.gaps.is_empty() { &mut self.ready } else { &mut self.held };
-        buffers.furnish(tail);
+        buffers.ensure_allocated(tail);
         tail
     }
 
@@ -164,11 +164,11 @@ impl Replies {
         if number != self.first_number {
             self.expected_bytes += reply.len();
             self.expected_bytes -= mem::replace(&mut gap.expected_bytes, reply.len());
-            buffers.furnish(&mut self.early);
+            buffers.ensure_allocated(&mut self.early);
             gap.reply = Some((self.early.len()..self.early.len() + reply.len(), part));
             return self.early.extend_from_slice(reply);
         }
-        buffers.furnish(&mut self.ready);
+        buffers.ensure_allocated(&mut self.ready);
         self.close_first_gap(reply, part);
         if self.gaps.front().is_none_or(|gap| gap.reply.is_some()) {
             self.close_early_gaps(buffers);
@@ -219,7 +219,7 @@ impl Replies {
             return;
         }
         for (place, _) in self.gaps.iter_mut().filter_map(|gap| gap.reply.as_mut()) {
-            buffers.furnish(&mut self.early);
+            buffers.ensure_allocated(&mut self.early);
             let start = self.early.len();
             self.early.extend_from_slice(&early[place.clone()]);
             *place = start..self.early.len();

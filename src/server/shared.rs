@@ -8,7 +8,6 @@ use crossbeam::utils::CachePadded;
 use parking_lot::{Mutex, RwLock};
 use slab::Slab;
 
-use super::clock::Clock;
 use super::counters::Counters;
 use super::crew::Halt;
 use super::detail::Detail;
@@ -24,9 +23,10 @@ use super::settings::Settings;
 use super::sockets::Sockets;
 use super::stats::Baseline;
 use super::watch::Watchers;
+use crate::base::latest::Latest;
+use crate::base::time::Clock;
+use crate::invalidation::Coverage;
 use crate::io::DriverKind;
-use crate::latest::Latest;
-use crate::pipeline::Coverage;
 use crate::store::{ShardId, Store};
 
 pub struct Shared {
@@ -124,7 +124,8 @@ impl Shared {
     /// So that a router guards their keys, although another process follows the database.
     pub fn cover_templates_of_file(&self) {
         if let (Some(routing), None) = (&self.routing, &self.following) {
-            let templates = plan::templates(&routing.fleet.edition().topology().invalidation);
+            let templates =
+                plan::templates(&routing.shared_router.snapshot().topology().invalidation);
             self.coverage.publish(Coverage::of_templates(&templates.unwrap_or_default()));
         }
     }

@@ -34,8 +34,8 @@ pub fn keep_until_stopped(
         if let Some(topology) = routing.poll(reloader, told == Told::Reload) {
             install(topology, reloader, routing, shared, charge);
         }
-        if !routing.fleet.has_recorded_history() {
-            charge.hold(|| routing.fleet.record_history());
+        if !routing.shared_router.has_recorded_history() {
+            charge.hold(|| routing.shared_router.record_history());
         }
     }
 }
@@ -68,7 +68,7 @@ fn install(
 ) {
     let origin = reloader.origin().clone();
     let must_reconnect =
-        topology.encryption.outdates(&routing.fleet.edition().topology().encryption);
+        topology.encryption.outdates(&routing.shared_router.snapshot().topology().encryption);
     let replanned = shared.following.as_ref().and_then(|following| {
         let plan = following.replan(&topology.invalidation).unwrap_or_else(|cause| {
             tracing::error!(
@@ -79,7 +79,7 @@ fn install(
         (plan.is_some() || must_reconnect).then_some((following, plan))
     });
     let install = || {
-        routing.fleet.install(topology, origin);
+        routing.shared_router.install(topology, origin);
         shared.cover_templates_of_file();
         if let Some((following, plan)) = replanned {
             following.pipeline.stop();

@@ -13,9 +13,9 @@ use parking_lot::RwLock;
 use super::executor::Call;
 use super::peers::Peer;
 use super::shared::Shared;
+use crate::base::time::{UnixTime, since_1970};
 use crate::protocol::{Command, Failure, Form, Reply, StoreMode, Topic, Topics, url_encoded};
-use crate::store::{Class, ShardId, Summary, UnixTime};
-use crate::time::since_1970;
+use crate::store::{Class, ShardId, Summary};
 
 const MAX_WATCHERS: usize = 20;
 const QUEUED_LINES: usize = 2048;

@@ -10,7 +10,7 @@ use super::item::{Header, Kind, State, Summary};
 use super::key::{Key, KeyHash};
 use super::layout::PrivateField;
 use super::shard::{Entry, Shard};
-use super::time::UnixTime;
+use crate::base::time::UnixTime;
 
 const PLACE: Bits = Bits::lowest(KeyHash::PLACE_BITS);
 /// Tells the listed item from a later one of the same key.

@@ -6,10 +6,9 @@ use rapidhash::v3::rapidhash_v3;
 
 use super::layout::{HeaderField, Layout};
 use super::mapping::{Field, Record, WORD_BYTES};
-use super::pages;
 use super::shard::Shard;
-use super::time::{Moment, UnixTime};
-use super::{Config, Store};
+use super::{Config, Store, pages};
+use crate::base::time::{Moment, UnixTime};
 
 pub const FORMAT_VERSION: u64 = 1;
 pub const HEADER_BYTES: usize = HeaderField::WORDS * WORD_BYTES;
@@ -30,7 +29,7 @@ impl Owner {
 
 /// What lets the next owner tell the time, and whether the file is the same.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Circumstances {
+pub struct BootIdentity {
     /// Differs after each boot of the machine.
     pub boot: u64,
     /// By the owner's clock.
@@ -92,7 +91,7 @@ impl SavedHeader {
 
     /// The clock goes on from these, and would stand still for good at its end.
     fn has_plausible_times(&self) -> bool {
-        self.alive_at().max(self.circumstances().booted_at) < UnixTime::NEVER.into()
+        self.alive_at().max(self.boot_identity().booted_at) < UnixTime::NEVER.into()
     }
 
     /// A cache that replaces this one starts here, so that no CAS value comes twice.
@@ -109,8 +108,8 @@ impl SavedHeader {
         Moment(self.get(HeaderField::AliveAt))
     }
 
-    pub fn circumstances(&self) -> Circumstances {
-        Circumstances {
+    pub fn boot_identity(&self) -> BootIdentity {
+        BootIdentity {
             boot: self.get(HeaderField::Boot),
             booted_at: Moment(self.get(HeaderField::BootedAt)),
             inode: self.get(HeaderField::Inode),
@@ -157,10 +156,10 @@ impl Store {
         owner.compare_exchange(from.0, to.0, AcqRel, Acquire).is_ok()
     }
 
-    pub fn record(&self, circumstances: Circumstances) {
-        self.header().set(HeaderField::BootedAt, circumstances.booted_at.0);
-        self.header().atomic(HeaderField::Boot).store(circumstances.boot, Release);
-        self.header().set(HeaderField::Inode, circumstances.inode);
+    pub fn record(&self, boot_identity: BootIdentity) {
+        self.header().set(HeaderField::BootedAt, boot_identity.booted_at.0);
+        self.header().atomic(HeaderField::Boot).store(boot_identity.boot, Release);
+        self.header().set(HeaderField::Inode, boot_identity.inode);
     }
 
     pub fn alive_at(&self) -> Moment {

@@ -10,7 +10,7 @@ use super::bits::Bits;
 use super::key::Key;
 use super::layout::PrivateField;
 use super::shard::Shard;
-use super::time::Moment;
+use crate::base::time::Moment;
 
 const FINGERPRINT_BITS: u32 = 26;
 const FINGERPRINT: Bits = Bits::lowest(FINGERPRINT_BITS);

@@ -13,7 +13,7 @@ use super::key::ShardId;
 use super::layout::PublishedField;
 use super::mapping::Record;
 use super::prefixes::Prefixes;
-use super::time::UnixTime;
+use crate::base::time::UnixTime;
 
 /// The floor never trails the newest write by more than this.
 pub const MAX_LIVE_SPAN: u64 = 1 << (SEQUENCE_BITS - 2);

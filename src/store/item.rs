@@ -18,7 +18,7 @@ use super::chunk::{self, Plan};
 use super::class::Class;
 use super::index::Mark;
 use super::mapping::{Memory, Offset, WORD_BYTES, Word};
-use super::time::UnixTime;
+use crate::base::time::UnixTime;
 
 pub const MAX_KEY_BYTES: usize = 250;
 pub const SEQUENCE_BITS: u32 = 44;

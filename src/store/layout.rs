@@ -54,7 +54,7 @@ fields! {
         Owner = 8,
         /// When a core last showed that it was serving.
         AliveAt,
-        /// The owner's [`Circumstances`](super::Circumstances).
+        /// The owner's [`BootIdentity`](super::Circumstances).
         Boot,
         BootedAt,
         Inode,

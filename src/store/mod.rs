@@ -17,6 +17,7 @@ mod item;
 mod key;
 mod layout;
 mod lease;
+mod maintenance;
 mod mapping;
 mod pages;
 mod prefixes;
@@ -28,8 +29,6 @@ mod scan;
 mod shard;
 mod share;
 mod slabs;
-mod tidy;
-mod time;
 mod usage;
 mod version;
 mod wheel;
@@ -45,22 +44,21 @@ use std::time::Duration;
 
 use rapidhash::v3::RapidSecrets;
 
+use crate::base::time::{Moment, UnixTime};
 pub use class::{CLASS_COUNT, Class, PAGE_BYTES};
-pub use header::{Circumstances, FORMAT_VERSION, HEADER_BYTES, Mismatch, Owner, SavedHeader};
+pub use header::{BootIdentity, FORMAT_VERSION, HEADER_BYTES, Mismatch, Owner, SavedHeader};
 pub use item::{Attributes, Item, Kind, State, Summary, class_of};
 pub use key::{Key, KeyHash, ShardId};
+use layout::{HeaderField, Layout};
 pub use layout::{MAX_MEMORY_BYTES, MIN_SHARD_BYTES};
 pub use lease::{Grant, Holders, LeaseTerms, Token};
+use mapping::{HUGE_PAGE_BYTES, Mapping, Offset};
+use pages::Pool;
 pub use reader::{Lookup, PREFETCH_KEYS, Reader};
 pub use scan::{Scan, ScanPosition};
 pub use shard::Shard;
-pub use time::{Moment, UnixTime};
 pub use usage::{ClassUsage, Usage};
 pub use write::{Change, End, Refusal};
-
-use layout::{HeaderField, Layout};
-use mapping::{HUGE_PAGE_BYTES, Mapping, Offset};
-use pages::Pool;
 
 const PREFAULT_DIVISOR: usize = 64;
 const MAX_PREFAULT_BYTES: usize = 16 << 20;

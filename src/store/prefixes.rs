@@ -8,14 +8,13 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::Store;
 use super::key::ShardId;
 use super::layout::{PrefixField, PrivateField};
-use super::lease;
 use super::mapping::{Field, Record};
 use super::shard::Shard;
-use super::time::Moment;
 use super::write::Refusal;
+use super::{Store, lease};
+use crate::base::time::Moment;
 
 /// The prefix's hash, or 0; the next sequence number; and the lease clock.
 type Entry = [AtomicU64; 3];

@@ -11,7 +11,7 @@ use super::item::{Header, Item, Kind, Scratch};
 use super::key::{Key, KeyHash};
 use super::lease::{Grant, Holders, Leases};
 use super::mapping::Memory;
-use super::time::{Moment, UnixTime};
+use crate::base::time::{Moment, UnixTime};
 
 pub const PREFETCH_KEYS: usize = 64;
 const ATTEMPTS: usize = 4;

@@ -9,13 +9,12 @@
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::compiler_fence;
 
-use super::Store;
 use super::key::ShardId;
 use super::layout::{HeaderField, Page, PageField, PrivateField, PublishedField};
-use super::lease;
 use super::mapping::Record;
 use super::shard::Shard;
-use super::time::Moment;
+use super::{Store, lease};
+use crate::base::time::Moment;
 
 impl Shard<'_> {
     #[inline(always)]

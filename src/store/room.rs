@@ -11,9 +11,9 @@ use super::key::KeyHash;
 use super::layout::Page;
 use super::mapping::Offset;
 use super::shard::Shard;
-use super::time::UnixTime;
+use crate::base::time::UnixTime;
 
-/// About a tenth of a millisecond. A write that needs more waits for [`Shard::tidy`].
+/// About a tenth of a millisecond. A write that needs more waits for [`Shard::maintain`].
 const MAX_EFFORT: usize = 4096;
 /// In buckets visited.
 pub(super) const ITEM_EFFORT: usize = 4;

@@ -13,7 +13,7 @@ use super::horizon::Horizon;
 use super::index::{MAX_LINES_READ, Table};
 use super::item::{Header, Kind, Scratch, Summary};
 use super::key::{KeyHash, ShardId};
-use super::time::UnixTime;
+use crate::base::time::UnixTime;
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct ScanPosition {

@@ -9,11 +9,11 @@ use super::item::{Header, Item, Kind, Scratch, State, Summary};
 use super::key::{Key, KeyHash, ShardId};
 use super::layout::{ClassField, PrivateField, PublishedField};
 use super::lease::{self, Grant, Holders, Leases, Token};
+use super::maintenance::Chores;
 use super::mapping::{Memory, Offset, Record};
 use super::room::ITEM_EFFORT;
 use super::slabs::Slabs;
-use super::tidy::Chores;
-use super::time::{Moment, UnixTime};
+use crate::base::time::{Moment, UnixTime};
 
 /// Is shown the key and summary of each live item that is evicted.
 pub type EvictionWatcher = Box<dyn FnMut(&[u8], Summary, UnixTime)>;

@@ -12,7 +12,7 @@ use super::layout::{Layout, Page, PageField, PrivateField, WHEEL_SECONDS};
 use super::mapping::{Memory, Record};
 use super::ring::Ring;
 use super::shard::Shard;
-use super::time::UnixTime;
+use crate::base::time::UnixTime;
 
 /// In buckets visited.
 const PAGE_EFFORT: usize = 64;

@@ -7,7 +7,7 @@ use super::item::{Attributes, Header, Item, Kind, MAX_KEY_BYTES, State, Summary}
 use super::key::Key;
 use super::layout::ClassField;
 use super::shard::{Entry, Shard};
-use super::time::UnixTime;
+use crate::base::time::UnixTime;
 
 /// One for buckets, and one for overflow lines.
 const MAX_INDEX_GROWTH_PAGES: usize = 2;

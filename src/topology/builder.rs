@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use super::address::Address;
 use super::encryption::{Encryption, TlsUse};
+use super::operation::Operation;
 use super::placement::Placement;
 use super::roots::{Cluster, Roots, Unknown};
-use super::{
-    Address, ConfigError, Destination, Environment, Operation, Pool, Resolve, Route, RouteId,
-    Terms, Topology, Verdict,
-};
+use super::route::{Route, RouteId, Verdict};
+use super::{ConfigError, Destination, Environment, Pool, Resolve, Terms, Topology};
 
 /// The most servers that one request may reach. Shared handles could make it any number.
 const MAX_FAN_OUT: usize = 10_000;

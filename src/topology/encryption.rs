@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
-use super::Address;
+use super::address::Address;
 
 /// The setting of a pool or a file.
 #[derive(Clone, Debug, PartialEq, Deserialize)]

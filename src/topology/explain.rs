@@ -2,7 +2,9 @@
 
 use std::fmt::Write;
 
-use super::{Operation, Query, Route, RouteId, Topology, ranked};
+use super::Topology;
+use super::operation::Operation;
+use super::route::{Query, Route, RouteId, ranked};
 
 impl Topology {
     /// The destinations that it would be sent to. A failover shows its spares too.

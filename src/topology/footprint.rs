@@ -5,8 +5,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::placement::{Placement, mix};
-use super::{Address, Cluster, Operation, Query, Route, RouteId, Topology, ranked, stable_hash};
+use super::Topology;
+use super::address::Address;
+use super::operation::Operation;
+use super::placement::{Placement, mix, stable_hash};
+use super::roots::Cluster;
+use super::route::{Query, Route, RouteId, ranked};
 
 /// A summary of the keys that each server keeps. It ignores timeouts and the like.
 #[derive(Default)]

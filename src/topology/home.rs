@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use super::{
-    Address, Destination, Failover, Fault, Operation, Resolve, Route, RouteId, Terms, Topology,
-};
+use super::address::Address;
+use super::operation::Operation;
+use super::route::{Failover, Fault, Route, RouteId};
+use super::{Destination, Resolve, Terms, Topology};
 
 #[derive(Default)]
 pub struct Home {

@@ -2,10 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use super::{Address, Operation, Query, RouteId, Topology};
+use super::Topology;
+use super::address::Address;
+use super::operation::Operation;
+use super::route::{Query, RouteId};
 
 /// It is not `Debug`, since the database's URL may have a password.
-pub struct Invalidation {
+pub struct InvalidationConfig {
     pub database: Option<String>,
     pub templates: Vec<String>,
     pub is_templates_only: bool,
@@ -29,7 +32,7 @@ pub struct Lane {
     pub(super) families: Vec<(String, bool)>,
 }
 
-impl Default for Invalidation {
+impl Default for InvalidationConfig {
     fn default() -> Self {
         Self {
             database: None,

@@ -28,7 +28,7 @@ pub use address::Address;
 pub use encryption::Encryption;
 pub use footprint::Footprint;
 pub use home::Home;
-pub use invalidation::{Invalidation, Lane};
+pub use invalidation::{InvalidationConfig, Lane};
 pub use operation::Operation;
 pub use placement::stable_hash;
 pub use recipe::Recipe;
@@ -48,7 +48,7 @@ pub struct Topology {
     /// The settings in the file that mean nothing here.
     pub ignored: Vec<String>,
     pub encryption: Encryption,
-    pub invalidation: Invalidation,
+    pub invalidation: InvalidationConfig,
     pub home: Home,
     pub footprint: Footprint,
     pub recipe: Recipe,

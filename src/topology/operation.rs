@@ -1,6 +1,6 @@
 //! The kinds of request that a route can tell apart, by mcrouter's names.
 
-use crate::protocol::{Command, Direction, Fetch, Form, Request, Store, StoreMode};
+use crate::protocol::{Command, Direction, Fetch, Form, Request, StoreCommand, StoreMode};
 
 macro_rules! operations {
     ($($operation:ident $name:literal,)+) => {
@@ -61,7 +61,7 @@ impl Operation {
             // It goes where its fill will.
             Command::Guard { is_for_add: true, .. } => Self::Add,
             Command::Guard { .. } => Self::Set,
-            Command::Store(Store { mode, compare, .. }) => match mode {
+            Command::Store(StoreCommand { mode, compare, .. }) => match mode {
                 StoreMode::LeaseSet => Self::LeaseSet,
                 _ if compare.is_some() => Self::Cas,
                 StoreMode::Set => Self::Set,
@@ -71,9 +71,11 @@ impl Operation {
                 StoreMode::Prepend => Self::Prepend,
             },
             Command::Touch(_) => Self::Touch,
-            Command::Adjust(adjust) if adjust.compare.is_some() => Self::Cas,
-            Command::Adjust(adjust) if adjust.direction == Direction::Increment => Self::Increment,
-            Command::Adjust(_) => Self::Decrement,
+            Command::Arithmetic(adjust) if adjust.compare.is_some() => Self::Cas,
+            Command::Arithmetic(adjust) if adjust.direction == Direction::Increment => {
+                Self::Increment
+            }
+            Command::Arithmetic(_) => Self::Decrement,
             Command::Delete(delete) if delete.compare.is_some() => Self::Cas,
             _ => Self::Delete,
         }

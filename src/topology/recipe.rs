@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Address, ConfigError, Environment, Format, Topology};
+use super::address::Address;
+use super::{ConfigError, Environment, Format, Topology};
 
 /// A later release reads it, so a field keeps its name and meaning. The text may have a password.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -3,7 +3,8 @@
 use std::fmt::{self, Display};
 use std::str::FromStr;
 
-use super::{Query, RouteId, Topology};
+use super::Topology;
+use super::route::{Query, RouteId};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cluster {

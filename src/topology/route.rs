@@ -3,7 +3,7 @@
 
 use std::ops::RangeInclusive;
 
-use super::Operation;
+use super::operation::Operation;
 use super::placement::{Placement, key_fraction, mix, stable_hash};
 use crate::protocol::Exptime;
 

@@ -15,9 +15,6 @@ const MAX_ROUNDS: usize = 30;
 
 /// The client reads the variable too, so the test starts itself again with it.
 fn catches(safeguard: &str, faults: &[Fault], symptom: &str) {
-    if !cfg!(debug_assertions) {
-        panic!("only a debug build can switch a safeguard off");
-    }
     if env::var_os(VARIABLE).is_none() {
         let (_turn, mut test) = (TURN.lock(), Command::new(env::current_exe().unwrap()));
         test.args(["--exact", "--nocapture", thread::current().name().unwrap()]);
@@ -33,26 +30,31 @@ fn catches(safeguard: &str, faults: &[Fault], symptom: &str) {
 }
 
 #[test]
+#[cfg_attr(not(feature = "testing"), ignore = "it needs --features testing")]
 fn without_leases_a_slow_loader_leaves_a_stale_value() {
     catches("leases", &[], STALE);
 }
 
 #[test]
+#[cfg_attr(not(feature = "testing"), ignore = "it needs --features testing")]
 fn without_the_fence_a_slow_commit_leaves_a_stale_value() {
-    catches("fence", &[Fault::SlowCommits], STALE);
+    catches("barrier", &[Fault::SlowCommits], STALE);
 }
 
 #[test]
+#[cfg_attr(not(feature = "testing"), ignore = "it needs --features testing")]
 fn without_its_spool_a_server_returns_with_stale_values() {
     catches("spool", &[Fault::Kill("cache-1.b.east")], STALE);
 }
 
 #[test]
+#[cfg_attr(not(feature = "testing"), ignore = "it needs --features testing")]
 fn without_hold_offs_a_slow_copy_leaves_a_stale_value() {
-    catches("hold-off", &[Fault::Slow("app.c.east", 40)], STALE);
+    catches("holdoffs", &[Fault::Slow("app.c.east", 40)], STALE);
 }
 
 #[test]
+#[cfg_attr(not(feature = "testing"), ignore = "it needs --features testing")]
 fn without_markers_a_writer_beside_a_late_replica_misses_its_write() {
     catches("markers", &[Fault::ReplicaLag("SQL_THREAD")], "its own write is lost");
 }

@@ -239,17 +239,16 @@ fn a_file_that_is_foreign_or_in_use_is_left_alone() {
 }
 
 #[test]
-fn a_link_is_followed_unless_it_is_another_users() {
+#[ignore = "needs root; see scripts/test"]
+fn as_root_a_link_is_followed_unless_it_is_another_users() {
     let file = CacheFile::new();
     let (launch, target) = (file.used_by(Launch::new()), file.directory.path().join("target"));
     symlink(&target, &file.path).unwrap();
     launch.clone().start().stop();
     fs::remove_file(&target).unwrap();
-    if nix::unistd::geteuid().is_root() {
-        lchown(&file.path, Some(1), None).unwrap();
-        launch.assert_refused(71, "another user's symbolic link");
-        assert!(!target.exists());
-    }
+    lchown(&file.path, Some(1), None).unwrap();
+    launch.assert_refused(71, "another user's symbolic link");
+    assert!(!target.exists());
 }
 
 #[test]

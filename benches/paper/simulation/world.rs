@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use lookaside::protocol::{Command, Hit, ItemLimit, Parser, Protocols, Reply, Request, encode};
-use lookaside::router::{Action, Batch, Fleet, LinkId, Origin, Policy, Router};
+use lookaside::router::{
+    Action, ConfigOrigin, LinkId, Policy, RoutedAnswers, Router, SharedRouter,
+};
 use lookaside::topology::{Environment, Format, Timeouts, Topology};
 
 use crate::rig::key_of;
@@ -70,7 +72,7 @@ fn compile(file: &str) -> Topology {
 
 impl World {
     pub fn new(file: &str) -> Self {
-        let fleet = Arc::new(Fleet::new(POLICY, compile(file), Origin::default()));
+        let fleet = Arc::new(SharedRouter::new(POLICY, compile(file), ConfigOrigin::default()));
         let (router, now) =
             (Router::new(fleet, Arc::default()), Duration::from_secs(1_800_000_000));
         let mut world = Self { servers: HashMap::new(), now, router, wires: BTreeMap::new() };
@@ -117,7 +119,7 @@ impl World {
                 self.router.submit(id, 0, &parser().next_request(&mut text.as_bytes()).unwrap());
             }
             self.tick();
-            let mut batch = Batch::default();
+            let mut batch = RoutedAnswers::default();
             self.router.take_answers(&mut batch);
             batch.drain(|answer| match answer.reply {
                 [] => unserved.missed.push(answer.ticket),
@@ -184,7 +186,7 @@ impl Server {
                 self.items.remove(request.key).map_or(Reply::NotFound, |_| Reply::Deleted)
             }
             // The router's polls.
-            Command::Touch(_) | Command::Adjust(_) => Reply::NotFound,
+            Command::Touch(_) | Command::Arithmetic(_) => Reply::NotFound,
             command => panic!("{command:?} is not modelled"),
         };
         encode(request, &reply, out);

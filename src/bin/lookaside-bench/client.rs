@@ -21,7 +21,7 @@ const UDP_TIMEOUT: Duration = Duration::from_millis(250);
 const TCP_TIMEOUT: Duration = Duration::from_secs(10);
 const TIMEOUT_CHECKS: Duration = Duration::from_millis(50);
 
-pub struct Tally {
+pub struct RouterStats {
     pub counts: Counts,
     pub latency_ns: Histogram<u64>,
     /// UDP round trips whose reply was late, incomplete or out of order.
@@ -31,7 +31,7 @@ pub struct Tally {
     pub elapsed: Duration,
 }
 
-impl Tally {
+impl RouterStats {
     pub fn new() -> Self {
         let latency_ns = Histogram::new(3).expect("three digits are a valid precision");
         Self { counts: Counts::default(), latency_ns, lost: 0, unsent: 0, elapsed: Duration::ZERO }
@@ -73,11 +73,15 @@ pub struct Client<'w> {
     /// By stream.
     connections: Vec<Connection>,
     idle: VecDeque<StreamId>,
-    tally: Tally,
+    stats: RouterStats,
 }
 
 impl<'w> Client<'w> {
-    pub fn run(sockets: Vec<Socket>, workload: &'w Workload, duration: Duration) -> Result<Tally> {
+    pub fn run(
+        sockets: Vec<Socket>,
+        workload: &'w Workload,
+        duration: Duration,
+    ) -> Result<RouterStats> {
         let mut driver = io::open_driver()?;
         let mut client = Self {
             workload,
@@ -93,10 +97,10 @@ impl<'w> Client<'w> {
                 .into_iter()
                 .map(|socket| driver.attach(socket))
                 .collect::<Result<_, _>>()?,
-            tally: Tally::new(),
+            stats: RouterStats::new(),
         };
         client.drive(&mut *driver, duration)?;
-        Ok(client.tally)
+        Ok(client.stats)
     }
 
     fn drive(&mut self, driver: &mut dyn Driver, duration: Duration) -> Result<()> {
@@ -133,9 +137,9 @@ impl<'w> Client<'w> {
                 self.check_timeouts(now)?;
             }
         }
-        self.tally.elapsed = now - start;
+        self.stats.elapsed = now - start;
         if let Some(interval) = interval {
-            self.tally.unsent = end.duration_since(next_planned).div_duration_f64(interval) as u64;
+            self.stats.unsent = end.duration_since(next_planned).div_duration_f64(interval) as u64;
         }
         Ok(())
     }
@@ -206,9 +210,9 @@ impl<'w> Client<'w> {
                 header.sequence.checked_add(1).filter(|&next| next < header.total).unwrap_or(0);
             bytes = payload;
         }
-        connection.replies.receive(bytes, &self.data, &mut self.tally.counts)?;
+        connection.replies.receive(bytes, &self.data, &mut self.stats.counts)?;
         if let Some(trip) = connection.trip.take_if(|_| connection.replies.expected.is_empty()) {
-            self.tally.latency_ns.record((now - trip.planned).as_nanos() as u64)?;
+            self.stats.latency_ns.record((now - trip.planned).as_nanos() as u64)?;
             self.rest_if_done(stream);
         }
         Ok(())
@@ -223,7 +227,7 @@ impl<'w> Client<'w> {
                     bail!("the server did not answer within {timeout:?}");
                 }
                 connection.replies.forget();
-                self.tally.lost += 1;
+                self.stats.lost += 1;
                 self.rest_if_done(StreamId(index));
             }
         }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use clap::Args;
 use socket2::{Domain, Socket, Type};
 
-use crate::client::{Client, Tally};
+use crate::client::{Client, RouterStats};
 use crate::control::Control;
 use crate::report::Report;
 use crate::workload::Workload;
@@ -40,15 +40,15 @@ pub fn measure(target: &Target, workload: &Workload, duration: Duration) -> Resu
     }
 
     let cpu_before = control.cpu_seconds();
-    let tally = thread::scope(|scope| {
+    let stats = thread::scope(|scope| {
         let spawn = |sockets| scope.spawn(move || Client::run(sockets, workload, duration));
         let clients: Vec<_> = sockets.into_iter().map(spawn).collect();
-        clients.into_iter().try_fold(Tally::new(), |total, client| {
+        clients.into_iter().try_fold(RouterStats::new(), |total, client| {
             total.merge(client.join().unwrap_or_else(|cause| panic::resume_unwind(cause))?)
         })
     })?;
     let cpu_seconds = control.cpu_seconds().zip(cpu_before).map(|(after, before)| after - before);
-    Report::new(&tally, cpu_seconds)
+    Report::new(&stats, cpu_seconds)
 }
 
 fn connect(target: &Target, udp: bool, number: usize) -> Result<Socket> {

@@ -9,8 +9,8 @@ use std::{io, mem, thread};
 use anyhow::{Context, Result};
 use clap::Args;
 use lookaside::io::{
-    BufferPool, CoreSpec, DATAGRAM_BYTES, Driver, Event, MAX_TRAIN_BYTES, PortId, Service,
-    StreamId, Turn, Waker, launch,
+    BufferPool, CoreSpec, DATAGRAM_BYTES, Driver, Event, MAX_GSO_BYTES, PortId, Service, StreamId,
+    Turn, Waker, launch,
 };
 use lookaside::protocol::udp::{self, Header};
 use lookaside::protocol::{Command, Failure, ItemLimit, Parser, Protocols, Reply, encode};
@@ -110,7 +110,7 @@ impl Null {
         self.touched.push(stream);
         match event {
             Event::Received { bytes, .. } => {
-                self.buffers.furnish(&mut connection.output);
+                self.buffers.ensure_allocated(&mut connection.output);
                 connection.input.extend_from_slice(bytes);
                 let consumed = answer(
                     &mut connection.parser,
@@ -136,7 +136,7 @@ impl Null {
         let mut datagrams = udp::datagrams(request.request_id, &message).peekable();
         while datagrams.peek().is_some() {
             let mut train = self.buffers.take();
-            for (header, payload) in datagrams.by_ref().take(MAX_TRAIN_BYTES / DATAGRAM_BYTES) {
+            for (header, payload) in datagrams.by_ref().take(MAX_GSO_BYTES / DATAGRAM_BYTES) {
                 header.write(&mut train);
                 train.extend_from_slice(payload);
             }

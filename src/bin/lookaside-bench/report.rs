@@ -5,7 +5,7 @@ use std::fmt;
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
-use crate::client::Tally;
+use crate::client::RouterStats;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Report {
@@ -33,20 +33,20 @@ pub struct Latency {
 }
 
 impl Report {
-    pub fn new(tally: &Tally, server_cpu_seconds: Option<f64>) -> Result<Self> {
-        ensure!(!tally.latency_ns.is_empty(), "no request was answered");
-        let counts = tally.counts;
+    pub fn new(stats: &RouterStats, server_cpu_seconds: Option<f64>) -> Result<Self> {
+        ensure!(!stats.latency_ns.is_empty(), "no request was answered");
+        let counts = stats.counts;
         let keys = (counts.hits + counts.misses + counts.sets) as f64;
-        let seconds = tally.elapsed.as_secs_f64();
-        let quantile = |share| tally.latency_ns.value_at_quantile(share) as f64 / 1e3;
+        let seconds = stats.elapsed.as_secs_f64();
+        let quantile = |share| stats.latency_ns.value_at_quantile(share) as f64 / 1e3;
         Ok(Self {
             seconds,
-            round_trips: tally.latency_ns.len(),
+            round_trips: stats.latency_ns.len(),
             hits: counts.hits,
             misses: counts.misses,
             sets: counts.sets,
-            lost: tally.lost,
-            unsent: tally.unsent,
+            lost: stats.lost,
+            unsent: stats.unsent,
             keys_per_second: keys / seconds,
             server_cpu_ns_per_key: server_cpu_seconds.map(|cpu| cpu * 1e9 / keys),
             server_cores_busy: server_cpu_seconds.map(|cpu| cpu / seconds),

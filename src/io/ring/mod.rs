@@ -18,7 +18,8 @@ use io_uring::opcode;
 use io_uring::types::Fd;
 use socket2::Socket;
 
-use super::{Driver, Event, Input, PortId, StreamId, Waker};
+use super::waker::Waker;
+use super::{Driver, Event, Input, PortId, StreamId};
 use ports::Ports;
 use queue::{Completion, Kind, Queue};
 use streams::Streams;

@@ -1,7 +1,9 @@
 //! Replies as binary packets.
 
 use super::header::{AUTHENTICATE, Header, LIST_MECHANISMS, Operation, REPLY_MAGIC, is_quiet};
-use crate::protocol::{Failure, Form, MEMCACHED_VERSION, Reply, Request};
+use crate::protocol::MEMCACHED_VERSION;
+use crate::protocol::reply::{Failure, Reply};
+use crate::protocol::request::{Form, Request};
 
 /// A status, and the text that comes with it.
 type Error = (u16, &'static str);

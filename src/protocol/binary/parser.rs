@@ -5,11 +5,14 @@ use std::num::NonZeroU64;
 use arrayvec::ArrayVec;
 
 use super::header::{HEADER_BYTES, Header, Operation, REQUEST_MAGIC, field};
-use crate::protocol::tokens::words;
-use crate::protocol::{
-    Adjust, Bookmark, Command, Delete, Direction, Dump, Exptime, Failure, Fetch, Form, ItemLimit,
-    Listing, MAX_KEY_BYTES, Request, Store, StoreMode, text,
+use crate::protocol::command::{
+    Arithmetic, Command, Delete, Direction, Dump, Exptime, Fetch, Listing, StoreCommand, StoreMode,
 };
+use crate::protocol::parser::ParserState;
+use crate::protocol::reply::Failure;
+use crate::protocol::request::{Form, ItemLimit, MAX_KEY_BYTES, Request};
+use crate::protocol::text;
+use crate::protocol::tokens::words;
 
 /// The most that `-I` can be. A longer body is taken for garbage.
 const MAX_BODY_BYTES: usize = 1 << 30;
@@ -34,9 +37,9 @@ impl Parser {
         Self { limit, skipping_bytes, is_lost: false }
     }
 
-    pub fn bookmark(&self) -> Bookmark {
+    pub fn state(&self) -> ParserState {
         let skipping_bytes = self.skipping_bytes;
-        if self.is_lost { Bookmark::Lost } else { Bookmark::Binary { skipping_bytes } }
+        if self.is_lost { ParserState::Lost } else { ParserState::Binary { skipping_bytes } }
     }
 
     #[inline]
@@ -93,16 +96,16 @@ fn request<'a>(
     let store = |mode| {
         // With a CAS value, all three are `cas`.
         let effective = if compare.is_some() { StoreMode::Set } else { mode };
-        let store = Store::new(effective, word(0)?, time(4)?, compare);
-        Some(Command::Store(Store { outdates: mode == StoreMode::Set, ..store }))
+        let store = StoreCommand::new(effective, word(0)?, time(4)?, compare);
+        Some(Command::Store(StoreCommand { outdates: mode == StoreMode::Set, ..store }))
     };
-    let extend = |mode| Command::Store(Store::new(mode, 0, Exptime::NEVER, compare));
+    let extend = |mode| Command::Store(StoreCommand::new(mode, 0, Exptime::NEVER, compare));
     let adjust = |direction| {
-        Some(Command::Adjust(Adjust {
+        Some(Command::Arithmetic(Arithmetic {
             compare: NonZeroU64::new(header.cas),
             create: time(16).filter(|_| word(16) != Some(DO_NOT_CREATE)),
             initial: long(8)?,
-            ..Adjust::new(direction, long(0)?)
+            ..Arithmetic::new(direction, long(0)?)
         }))
     };
     let (has_key, has_value) = (!key.is_empty(), value_bytes > 0);

@@ -3,8 +3,10 @@
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 
+use crate::protocol::command::Command;
+use crate::protocol::reply::{Hit, Listed, Reply};
+use crate::protocol::request::Request;
 use crate::protocol::tokens::{LINE_END, number, words, write_data, write_line, write_number};
-use crate::protocol::{Command, Hit, Listed, Reply, Request};
 
 pub fn encode(request: &Request, quiet: bool, reply: &Reply, out: &mut Vec<u8>) {
     let (code, cas, size) = match *reply {

@@ -3,8 +3,9 @@
 
 use std::num::NonZeroU64;
 
+use crate::protocol::command::Exptime;
+use crate::protocol::reply::Failure;
 use crate::protocol::tokens::{exptime, number, words};
-use crate::protocol::{Exptime, Failure};
 
 /// With its letter.
 const MAX_OPAQUE_BYTES: usize = 32;

@@ -3,11 +3,12 @@
 use std::num::NonZeroU64;
 
 use super::flags::Flags;
-use crate::protocol::tokens::{Line, data_bytes, first_word};
-use crate::protocol::{
-    Adjust, Command, Delete, Direction, Exptime, Failure, Fetch, Form, MAX_KEY_BYTES, Request,
-    Store, StoreMode,
+use crate::protocol::command::{
+    Arithmetic, Command, Delete, Direction, Exptime, Fetch, StoreCommand, StoreMode,
 };
+use crate::protocol::reply::Failure;
+use crate::protocol::request::{Form, MAX_KEY_BYTES, Request};
+use crate::protocol::tokens::{Line, data_bytes, first_word};
 
 /// memcached allows 20 words in all.
 const MAX_FLAGS: usize = 18;
@@ -34,7 +35,7 @@ pub fn parse(letter: u8, rest: &[u8]) -> Line<'_> {
             let (length, rest) = first_word(rest);
             match (data_bytes(length), request(key, rest, MAX_FLAGS - 1, store)) {
                 (None, _) => Line::Whole(Failure::BadFormat.into()),
-                (Some(data_bytes), Ok(request)) => Line::Store { request, data_bytes },
+                (Some(data_bytes), Ok(request)) => Line::StoreCommand { request, data_bytes },
                 (Some(data_bytes), Err(failure)) => {
                     Line::Refused { request: failure.into(), data_bytes }
                 }
@@ -89,13 +90,13 @@ fn store(flags: &Flags) -> Result<Command, Failure> {
     };
     let create = flags.create.filter(|_| matches!(mode, StoreMode::Append | StoreMode::Prepend));
     let exptime = create.or(flags.touch).unwrap_or(Exptime::NEVER);
-    Ok(Command::Store(Store {
+    Ok(Command::Store(StoreCommand {
         new_cas: flags.new_cas,
         outdates: true,
         accepts_outdated: flags.has(b'I'),
         creates: create.is_some(),
         guard: flags.guard,
-        ..Store::new(mode, flags.client_flags, exptime, flags.compare)
+        ..StoreCommand::new(mode, flags.client_flags, exptime, flags.compare)
     }))
 }
 
@@ -116,7 +117,7 @@ fn adjust(flags: &Flags) -> Result<Command, Failure> {
         Some(b'D' | b'-') => Direction::Decrement,
         Some(_) => return Err(Failure::BadArithmeticMode),
     };
-    Ok(Command::Adjust(Adjust {
+    Ok(Command::Arithmetic(Arithmetic {
         direction,
         delta: flags.delta.unwrap_or(1),
         compare: flags.compare.and_then(NonZeroU64::new),

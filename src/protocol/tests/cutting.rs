@@ -4,7 +4,11 @@ use std::iter;
 
 use arrayvec::ArrayVec;
 
-use super::{Command, Hit, ItemLimit, MAX_KEY_BYTES, Parser, Protocols, Reply, encode};
+use crate::protocol::command::Command;
+use crate::protocol::encode;
+use crate::protocol::parser::{Parser, Protocols};
+use crate::protocol::reply::{Hit, Reply};
+use crate::protocol::request::{ItemLimit, MAX_KEY_BYTES};
 
 /// The requests in `stream` when it arrives in pieces of these sizes, over and
 /// over. Each is checked for what the store relies on, and is answered.
@@ -44,7 +48,7 @@ pub fn requests(stream: &[u8], piece_sizes: &[usize]) -> Vec<String> {
         start = end - input.len();
         // A takeover may come at any cut.
         if piece_sizes.len() > 1 {
-            parser = Parser::at(parser.bookmark(), Protocols::Any, limit);
+            parser = Parser::at(parser.state(), Protocols::Any, limit);
         }
         if end == stream.len() {
             break;

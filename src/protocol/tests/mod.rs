@@ -3,7 +3,6 @@ mod cutting;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-use super::{Command, Hit, ItemLimit, MAX_KEY_BYTES, Parser, Protocols, Reply, encode};
 use cutting::requests;
 
 fn fragment() -> impl Strategy<Value = Vec<u8>> {

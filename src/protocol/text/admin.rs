@@ -3,10 +3,12 @@
 use std::num::NonZeroU32;
 
 use super::line::split_quiet;
-use crate::protocol::tokens::number;
-use crate::protocol::{
-    Command, Detail, Dump, Exptime, Failure, Listing, Request, StatsGroup, Topic, Topics,
+use crate::protocol::command::{
+    Command, Detail, Dump, Exptime, Listing, StatsGroup, Topic, Topics,
 };
+use crate::protocol::reply::Failure;
+use crate::protocol::request::Request;
+use crate::protocol::tokens::number;
 
 const ALL_CLASSES: u64 = u64::MAX;
 

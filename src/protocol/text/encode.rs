@@ -1,10 +1,11 @@
 //! Replies as text.
 
 use super::listing;
+use crate::protocol::command::{Command, Dump, Listing};
+use crate::protocol::reply::{Hit, Reply};
+use crate::protocol::request::Request;
 use crate::protocol::tokens::{LINE_END, write_data, write_line, write_number};
-use crate::protocol::{
-    Command, Dump, HOT_MISS_TOKEN, Hit, Listing, MEMCACHED_VERSION, Reply, Request,
-};
+use crate::protocol::{HOT_MISS_TOKEN, MEMCACHED_VERSION};
 
 #[inline]
 pub fn encode(request: &Request, with_cas: bool, reply: &Reply, out: &mut Vec<u8>) {

@@ -3,11 +3,11 @@
 use arrayvec::ArrayVec;
 
 use super::admin;
+use crate::protocol::command::{Arithmetic, Command, Direction, Fetch, StoreCommand, StoreMode};
+use crate::protocol::meta;
+use crate::protocol::reply::Failure;
+use crate::protocol::request::{Form, MAX_KEY_BYTES, Request};
 use crate::protocol::tokens::{Line, data_bytes, exptime, first_word, number, words};
-use crate::protocol::{
-    Adjust, Command, Direction, Failure, Fetch, Form, MAX_KEY_BYTES, Request, Store, StoreMode,
-    meta,
-};
 
 /// A get's name and time must lie this near the start of its line.
 const GET_PREFIX_BYTES: usize = 128;
@@ -106,8 +106,8 @@ fn store<'a>(mode: StoreMode, compares: bool, arguments: &[&'a [u8]]) -> Line<'a
             if key.len() <= MAX_KEY_BYTES && compare.is_some() == compares =>
         {
             // memcached drops the high bits too.
-            let command = Command::Store(Store::new(mode, flags as u32, exptime, compare));
-            Line::Store { request: Request::keyed(command, key).in_form(form), data_bytes }
+            let command = Command::Store(StoreCommand::new(mode, flags as u32, exptime, compare));
+            Line::StoreCommand { request: Request::keyed(command, key).in_form(form), data_bytes }
         }
         _ => Line::Refused { request: Request::from(Failure::BadFormat).in_form(form), data_bytes },
     }
@@ -131,7 +131,7 @@ fn keyed<'a>(name: &[u8], arguments: &[&'a [u8]]) -> Request<'a> {
     let (rest, form) = split_quiet(rest);
     let adjust = |direction, delta| {
         let delta = number(delta).ok_or(Failure::BadDelta)?;
-        Ok(Command::Adjust(Adjust::new(direction, delta)))
+        Ok(Command::Arithmetic(Arithmetic::new(direction, delta)))
     };
     let delete = |seconds: i64| Command::delete(seconds.clamp(0, u32::MAX.into()) as u32);
     let command = match (name, rest) {

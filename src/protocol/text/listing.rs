@@ -8,7 +8,8 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use percent_encoding::{AsciiSet, CONTROLS, NON_ALPHANUMERIC, percent_encode};
 
-use crate::protocol::{Listed, Listing};
+use crate::protocol::command::Listing;
+use crate::protocol::reply::Listed;
 
 const RESERVED_IN_URLS: &AsciiSet =
     &NON_ALPHANUMERIC.remove(b'~').remove(b'-').remove(b'.').remove(b'_');

@@ -4,8 +4,11 @@ use arrayvec::ArrayVec;
 use memchr::{memchr, memchr2, memchr3, memrchr};
 
 use super::line::{self, EachKey};
+use crate::protocol::command::{Command, Fetch};
+use crate::protocol::parser::ParserState;
+use crate::protocol::reply::Failure;
+use crate::protocol::request::{Form, ItemLimit, MAX_KEY_BYTES, Request};
 use crate::protocol::tokens::{LINE_END, Line};
-use crate::protocol::{Bookmark, Command, Failure, Fetch, Form, ItemLimit, MAX_KEY_BYTES, Request};
 
 /// A longer line that is not a get ends the connection.
 const MAX_LINE_BYTES: usize = 2048;
@@ -53,28 +56,28 @@ impl Parser {
         Self { state: State::LineStart, limit }
     }
 
-    pub fn bookmark(&self) -> Bookmark {
+    pub fn state(&self) -> ParserState {
         match self.state {
-            State::LineStart => Bookmark::Text { skipping_bytes: 0 },
-            State::Skipping { bytes } => Bookmark::Text { skipping_bytes: bytes },
+            State::LineStart => ParserState::Text { skipping_bytes: 0 },
+            State::Skipping { bytes } => ParserState::Text { skipping_bytes: bytes },
             State::Keys(EachKey { command: Command::Get(Fetch { touch, .. }), with_cas }) => {
-                Bookmark::InGet { leases: false, with_cas, touch }
+                ParserState::InGet { leases: false, with_cas, touch }
             }
-            State::Keys(_) => Bookmark::InGet { leases: true, with_cas: false, touch: None },
-            State::Lost => Bookmark::Lost,
+            State::Keys(_) => ParserState::InGet { leases: true, with_cas: false, touch: None },
+            State::Lost => ParserState::Lost,
         }
     }
 
-    pub fn at(bookmark: Bookmark, limit: ItemLimit) -> Self {
+    pub fn at(bookmark: ParserState, limit: ItemLimit) -> Self {
         let mut parser = Self { state: State::Lost, limit };
         match bookmark {
-            Bookmark::Text { skipping_bytes } => parser.skip(skipping_bytes),
-            Bookmark::InGet { leases, with_cas, touch } => {
+            ParserState::Text { skipping_bytes } => parser.skip(skipping_bytes),
+            ParserState::InGet { leases, with_cas, touch } => {
                 let get = Command::Get(Fetch { touch, ..Fetch::PLAIN });
                 let command = if leases { Command::LeaseGet } else { get };
                 parser.state = State::Keys(EachKey { command, with_cas });
             }
-            Bookmark::Start | Bookmark::Binary { .. } | Bookmark::Lost => {}
+            ParserState::Start | ParserState::Binary { .. } | ParserState::Lost => {}
         }
         parser
     }
@@ -163,7 +166,9 @@ impl Parser {
                 self.skip(data_bytes + LINE_END.len());
                 Step::with(consumed, request)
             }
-            Line::Store { request, data_bytes } => self.data(request, input, consumed, data_bytes),
+            Line::StoreCommand { request, data_bytes } => {
+                self.data(request, input, consumed, data_bytes)
+            }
         }
     }
 

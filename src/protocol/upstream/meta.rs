@@ -8,11 +8,12 @@ use md5::{Digest, Md5};
 
 use super::is_word;
 use super::placeholder::Look;
-use crate::protocol::tokens::{LINE_END, number, words, write_data, write_number};
-use crate::protocol::{
-    Adjust, Command, Delete, Direction, Exptime, Fetch, Hit, Listed, MAX_KEY_BYTES, Reply, Request,
-    Store, StoreMode,
+use crate::protocol::command::{
+    Arithmetic, Command, Delete, Direction, Exptime, Fetch, StoreCommand, StoreMode,
 };
+use crate::protocol::reply::{Hit, Listed, Reply};
+use crate::protocol::request::{MAX_KEY_BYTES, Request};
+use crate::protocol::tokens::{LINE_END, number, words, write_data, write_number};
 
 /// CAS values start at 1, and tokens at 2.
 pub const TOKEN_OFFSET: u64 = 1;
@@ -27,10 +28,10 @@ const KEPT_KEY_BYTES: usize = MAX_ENCODABLE_BYTES - ABBREVIATION.len() - 32;
 pub enum Purpose {
     Get,
     Touch,
-    Store { value_bytes: u32 },
+    StoreCommand { value_bytes: u32 },
     LeaseSet,
     Delete,
-    Adjust,
+    Arithmetic,
     Inspect,
 }
 
@@ -91,7 +92,7 @@ pub fn write(request: &Request, out: &mut Vec<u8>) -> Purpose {
         Command::Get(_) | Command::Touch(_) => (b"mg ", None),
         Command::Store(_) => (b"ms ", Some(request.value.len())),
         Command::Delete(_) => (b"md ", None),
-        Command::Adjust(_) => (b"ma ", None),
+        Command::Arithmetic(_) => (b"ma ", None),
         _ => (b"me ", None),
     };
     let line = &mut begin(verb, request.key, length, out);
@@ -99,7 +100,7 @@ pub fn write(request: &Request, out: &mut Vec<u8>) -> Purpose {
         Command::Get(fetch) => get(&fetch, request, line),
         Command::Store(store) => self::store(&store, request, line),
         Command::Delete(delete) => self::delete(&delete, line),
-        Command::Adjust(adjust) => self::adjust(&adjust, request, line),
+        Command::Arithmetic(adjust) => self::adjust(&adjust, request, line),
         Command::Touch(exptime) => {
             line.text(true, b" f c").time(b" T", Some(exptime));
             Purpose::Touch
@@ -133,7 +134,7 @@ fn get(fetch: &Fetch, request: &Request, line: &mut Line) -> Purpose {
     Purpose::Get
 }
 
-fn store(store: &Store, request: &Request, line: &mut Line) -> Purpose {
+fn store(store: &StoreCommand, request: &Request, line: &mut Line) -> Purpose {
     let fills = store.mode == StoreMode::LeaseSet;
     let mode: &[u8] = match store.mode {
         StoreMode::Set | StoreMode::LeaseSet => b" c",
@@ -155,7 +156,7 @@ fn store(store: &Store, request: &Request, line: &mut Line) -> Purpose {
     if fills {
         Purpose::LeaseSet
     } else {
-        Purpose::Store { value_bytes: request.value.len() as u32 }
+        Purpose::StoreCommand { value_bytes: request.value.len() as u32 }
     }
 }
 
@@ -168,7 +169,7 @@ fn delete(delete: &Delete, line: &mut Line) -> Purpose {
     Purpose::Delete
 }
 
-fn adjust(adjust: &Adjust, request: &Request, line: &mut Line) -> Purpose {
+fn adjust(adjust: &Arithmetic, request: &Request, line: &mut Line) -> Purpose {
     let is_early = shows_earlier_ttl(request);
     line.text(true, b" v c")
         .text(is_early, b" t")
@@ -180,7 +181,7 @@ fn adjust(adjust: &Adjust, request: &Request, line: &mut Line) -> Purpose {
         .number(b" J", adjust.create.map(|_| adjust.initial))
         .text(!is_early, b" t")
         .new_cas(adjust.new_cas);
-    Purpose::Adjust
+    Purpose::Arithmetic
 }
 
 /// `None` if it is no reply to such a command.
@@ -199,13 +200,13 @@ pub fn reply<'a>(
         (Purpose::Get | Purpose::Inspect, b"EN") => Reply::Miss,
         (Purpose::Touch, b"HD") => Reply::Touched(hit),
         (Purpose::Touch, b"EN") => Reply::NotFound,
-        (Purpose::Store { value_bytes }, b"HD") => {
+        (Purpose::StoreCommand { value_bytes }, b"HD") => {
             Reply::Stored { cas: hit.cas, value_bytes: size.unwrap_or(value_bytes as usize) }
         }
         (Purpose::LeaseSet, b"HD") => Reply::Stored { cas: hit.cas, value_bytes: 0 },
         (Purpose::LeaseSet, b"EX" | b"NF") | (_, b"NS") => Reply::NotStored,
         (Purpose::Delete, b"HD") => Reply::Deleted,
-        (Purpose::Adjust, b"VA") => Reply::Number(number(value.trim_ascii_end())?, hit),
+        (Purpose::Arithmetic, b"VA") => Reply::Number(number(value.trim_ascii_end())?, hit),
         (_, b"EX") => Reply::Exists,
         (_, b"NF") => Reply::NotFound,
         _ => return None,

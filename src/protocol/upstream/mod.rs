@@ -1,9 +1,9 @@
 //! The client's side of a connection: requests to bytes, and bytes to replies.
 //!
-//! A [`Pipeline`] starts by asking for `stats`, to learn the server's
+//! A [`Codec`] starts by asking for `stats`, to learn the server's
 //! [`Dialect`], and logs in if that is refused. Once it has the dialect,
-//! [`Pipeline::push`] takes requests. Send what
-//! [`Pipeline::take_output`] gives, and hand what comes back to [`Pipeline::receive`].
+//! [`Codec::push`] takes requests. Send what
+//! [`Codec::take_output`] gives, and hand what comes back to [`Codec::receive`].
 //!
 //! A request goes as text if that can say it, which is cheapest for the server,
 //! and else as a meta command. `emulation.rs` makes leases and hold-offs for memcached.
@@ -22,8 +22,10 @@ mod tests;
 use std::collections::VecDeque;
 use std::mem;
 
+use super::command::{Command, Delete, StoreCommand, StoreMode};
 use super::login::Login;
-use super::{Command, Delete, Failure, Form, Request, Store, StoreMode};
+use super::reply::Failure;
+use super::request::{Form, Request};
 use emulation::{EarlierReplies, Emulation};
 pub use greeting::{Dialect, Greeting};
 pub use listing::{LISTING_REQUEST, ListingLine};
@@ -70,7 +72,7 @@ struct Awaited<T> {
 }
 
 /// Each request has a tag, which comes back with its reply.
-pub struct Pipeline<T> {
+pub struct Codec<T> {
     dialect: Option<Dialect>,
     greeting: Greeting,
     /// Until the server asks for it.
@@ -89,7 +91,7 @@ pub struct Pipeline<T> {
     input: Vec<u8>,
 }
 
-impl<T> Default for Pipeline<T> {
+impl<T> Default for Codec<T> {
     fn default() -> Self {
         Self {
             dialect: None,
@@ -107,7 +109,7 @@ impl<T> Default for Pipeline<T> {
     }
 }
 
-impl<T> Pipeline<T> {
+impl<T> Codec<T> {
     pub fn with_login(login: Option<Login>) -> Self {
         Self { login, ..Self::default() }
     }
@@ -203,8 +205,12 @@ impl<T> Pipeline<T> {
                     !matches!(
                         request.command,
                         Command::Touch(_)
-                            | Command::Store(Store { mode: StoreMode::Add, guard: None, .. })
-                            | Command::Adjust(_)
+                            | Command::Store(StoreCommand {
+                                mode: StoreMode::Add,
+                                guard: None,
+                                ..
+                            })
+                            | Command::Arithmetic(_)
                             | Command::Delete(Delete { hold_off_seconds: 0, .. })
                     ) || !request.key.starts_with(RESERVED_PREFIX.as_bytes())
                 }

@@ -7,7 +7,9 @@ use std::ops::RangeInclusive;
 
 use memchr::memmem;
 
-use crate::protocol::{Command, Exptime, Hit, MAX_HOLD_OFF_SECONDS, Request, Store, StoreMode};
+use crate::protocol::command::{Command, Exptime, MAX_HOLD_OFF_SECONDS, StoreCommand, StoreMode};
+use crate::protocol::reply::Hit;
+use crate::protocol::request::Request;
 
 const FLAGS: u32 = 0xffff_dead;
 const MARK: &[u8] = b"lookaside placeholder 6f1c9b52e07d4a8";
@@ -59,7 +61,7 @@ impl Kind {
         seconds: u32,
         cas: Option<u64>,
     ) -> Request<'_> {
-        let store = Store::new(mode, FLAGS, Exptime::new(seconds.max(1).into()), cas);
+        let store = StoreCommand::new(mode, FLAGS, Exptime::new(seconds.max(1).into()), cas);
         let value = &LONGEST_VALUE[..MARK.len() + self as usize];
         Request { value, ..Request::keyed(Command::Store(store), key) }
     }

@@ -4,10 +4,12 @@ use std::mem;
 
 use memchr::memchr;
 
+use super::listing::ListingLine;
 use super::placeholder::Placeholder;
-use super::{Awaited, GREETING, ListingLine, OutOfStep, Pipeline, Shape, meta};
+use super::{Awaited, Codec, GREETING, OutOfStep, Shape, meta};
+use crate::protocol::HOT_MISS_TOKEN;
+use crate::protocol::reply::{Failure, Hit, KeptReply, Listed, Reply};
 use crate::protocol::tokens::{LINE_END, MAX_DATA_BYTES, first_word, number, words};
-use crate::protocol::{Failure, HOT_MISS_TOKEN, Hit, KeptReply, Listed, Reply};
 
 const MAX_LINE_BYTES: usize = 8 << 10;
 const SHOWN_BYTES: usize = 80;
@@ -21,7 +23,7 @@ enum Stop {
 
 type Sink<'s, T> = &'s mut dyn FnMut(T, &Reply);
 
-impl<T: Copy> Pipeline<T> {
+impl<T: Copy> Codec<T> {
     /// Gives `sink` each reply that these bytes complete.
     pub fn receive(&mut self, bytes: &[u8], sink: Sink<T>) -> Result<(), OutOfStep> {
         if self.input.is_empty() {

@@ -2,7 +2,11 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::protocol::{ItemLimit, MAX_KEY_BYTES, Parser, Protocols, Reply, encode};
+
+use crate::protocol::encode;
+use crate::protocol::parser::{Parser, Protocols};
+use crate::protocol::reply::Reply;
+use crate::protocol::request::{ItemLimit, MAX_KEY_BYTES};
 
 const LOOKASIDE: &str = "STAT version 1.6.45|STAT lookaside_version 1|END|";
 const MEMCACHED: &str = "STAT pid 1|STAT version 1.6.18|END|";
@@ -12,8 +16,8 @@ fn bytes(text: &str) -> Vec<u8> {
     text.replace('|', "\r\n").into()
 }
 
-fn greeted(greeting: &str) -> Pipeline<usize> {
-    let mut pipeline = Pipeline::default();
+fn greeted(greeting: &str) -> Codec<usize> {
+    let mut pipeline = Codec::default();
     assert_eq!(pipeline.take_output(Vec::new()), b"stats\r\n");
     pipeline.receive(&bytes(greeting), &mut |_, _| panic!("no request was made")).unwrap();
     pipeline

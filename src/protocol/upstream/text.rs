@@ -1,8 +1,12 @@
 //! Requests as text. Gets that follow each other become one multiget.
 
-use super::{Dialect, Pipeline, Shape};
+use super::greeting::Dialect;
+use super::{Codec, Shape};
+use crate::protocol::command::{
+    Arithmetic, Command, Delete, Direction, Fetch, StoreCommand, StoreMode,
+};
+use crate::protocol::request::{Form, Request};
 use crate::protocol::tokens::{LINE_END, write_data, write_number};
-use crate::protocol::{Adjust, Command, Delete, Direction, Fetch, Form, Request, Store, StoreMode};
 
 const MAX_KEYS_PER_GET: usize = 128;
 
@@ -18,7 +22,7 @@ pub(super) struct OpenGet {
     keys: usize,
 }
 
-impl<T> Pipeline<T> {
+impl<T> Codec<T> {
     /// `None` if this server has no text command for it.
     #[inline]
     pub(super) fn write_text(&mut self, request: &Request) -> Option<Shape> {
@@ -89,7 +93,9 @@ fn write_line(request: &Request, is_native: bool, out: &mut Vec<u8>) -> Option<(
                 write_number(b" ", hold_off_seconds, out);
             }
         }
-        Command::Adjust(adjust) if adjust == Adjust::new(adjust.direction, adjust.delta) => {
+        Command::Arithmetic(adjust)
+            if adjust == Arithmetic::new(adjust.direction, adjust.delta) =>
+        {
             let increments = adjust.direction == Direction::Increment;
             start(if increments { b"incr " } else { b"decr " }, request.key);
             write_number(b" ", adjust.delta, out);
@@ -112,7 +118,12 @@ fn write_line(request: &Request, is_native: bool, out: &mut Vec<u8>) -> Option<(
     Some(())
 }
 
-fn write_store(request: &Request, store: &Store, is_native: bool, out: &mut Vec<u8>) -> Option<()> {
+fn write_store(
+    request: &Request,
+    store: &StoreCommand,
+    is_native: bool,
+    out: &mut Vec<u8>,
+) -> Option<()> {
     if store.new_cas.is_some() || store.accepts_outdated || store.creates || store.guard.is_some() {
         return None;
     }

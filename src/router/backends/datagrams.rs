@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use super::{Action, Backends, Fate, LinkId, Role};
-use crate::protocol::upstream::{Dialect, Pipeline};
+use crate::protocol::upstream::{Codec, Dialect};
 use crate::protocol::{Command, Failure, Request, udp};
 use crate::topology::stable_hash;
 
@@ -80,12 +80,8 @@ impl Backends {
         }
         datagrams.sent += 1;
         let port = ports[datagrams.sent % ports.len()];
-        let link = self.add_link(
-            backend,
-            Role::Exchanging,
-            Pipeline::greeted(Dialect::Lookaside),
-            self.now,
-        );
+        let link =
+            self.add_link(backend, Role::Exchanging, Codec::greeted(Dialect::Lookaside), self.now);
         self.backends[backend.0].datagrams.open = Some(link);
         self.actions.push_back(Action::Exchange { link, beside: stream, port });
         link

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::{Asker, BackendId, Backends, CHECK_INTERVAL, Fate, Link, LinkId, POLL_INTERVAL, Role};
-use crate::debt::Debt;
+use crate::protocol::Invalidation;
 use crate::router::health::Health;
 use crate::topology::Fault;
 
@@ -36,7 +36,7 @@ impl Backends {
     }
 
     /// Returns the number of the write after which the debt outlives this process.
-    pub fn owe(&mut self, id: BackendId, debt: Debt) -> u64 {
+    pub fn owe(&mut self, id: BackendId, debt: Invalidation) -> u64 {
         let write = self.backends[id.0].server.owe(debt);
         self.recover(id);
         write

@@ -18,14 +18,13 @@ use slab::Slab;
 
 use super::LASTING_BUFFER_BYTES;
 use super::direct::DirectId;
-use super::fleet::{Edition, Fleet, Policy};
 use super::health::{Health, Server};
 use super::layouts::Layout;
-use super::tally::Tally;
+use super::shared::{ConfigSnapshot, Policy, SharedRouter};
+use super::stats::RouterStats;
 use super::tasks::TaskId;
-use crate::marker;
-use crate::protocol::upstream::Pipeline;
-use crate::protocol::{Command, Failure, Request, Store, StoreMode};
+use crate::protocol::upstream::Codec;
+use crate::protocol::{Command, Failure, Request, StoreCommand, StoreMode, marker};
 use crate::topology::{Address, Fault, Terms};
 use datagrams::{Datagrams, LargeKeys};
 pub use recovery::OUTAGE_NOTICE_TIME;
@@ -103,7 +102,7 @@ struct Backend {
 struct Link {
     backend: BackendId,
     role: Role,
-    pipeline: Pipeline<Sent>,
+    pipeline: Codec<Sent>,
     /// The server's outages when this was opened. After another, it may be dead without knowing.
     outages: u32,
     /// A reload has changed its TLS. What it carries is answered before another is opened.
@@ -150,10 +149,10 @@ pub struct Backends {
     /// Nothing times out before this.
     excused_until: Duration,
     policy: Policy,
-    fleet: Arc<Fleet>,
-    edition: Arc<Edition>,
+    shared_router: Arc<SharedRouter>,
+    snapshot: Arc<ConfigSnapshot>,
     serving: Arc<Layout>,
-    tally: Arc<Tally>,
+    stats: Arc<RouterStats>,
     backends: Vec<Backend>,
     by_address: HashMap<Address, BackendId>,
     links: Slab<Link>,
@@ -163,20 +162,20 @@ pub struct Backends {
 }
 
 impl Backends {
-    pub fn new(fleet: Arc<Fleet>, tally: Arc<Tally>) -> Self {
-        let edition = fleet.edition();
+    pub fn new(shared_router: Arc<SharedRouter>, stats: Arc<RouterStats>) -> Self {
+        let snapshot = shared_router.snapshot();
         Self {
             now: Duration::ZERO,
             may_reorder: false,
-            serving: Arc::clone(edition.layouts.target()),
+            serving: Arc::clone(snapshot.layouts.target()),
             next_check: Duration::ZERO,
             fates: VecDeque::new(),
             large_keys: LargeKeys::default(),
             excused_until: Duration::ZERO,
-            policy: fleet.policy,
-            edition,
-            fleet,
-            tally,
+            policy: shared_router.policy,
+            snapshot,
+            shared_router,
+            stats,
             backends: Vec::new(),
             by_address: HashMap::new(),
             links: Slab::new(),
@@ -187,21 +186,21 @@ impl Backends {
 
     /// Servers that stay keep their connections, unless their TLS has changed.
     /// Returns each layout's backends, by destination.
-    pub fn adopt(&mut self, edition: &Arc<Edition>) -> Vec<Vec<BackendId>> {
+    pub fn adopt(&mut self, snapshot: &Arc<ConfigSnapshot>) -> Vec<Vec<BackendId>> {
         for (_, link) in &mut self.links {
             let address = &self.backends[link.backend.0].server.address;
-            link.is_outdated |= self.edition.tls_name(address) != edition.tls_name(address);
+            link.is_outdated |= self.snapshot.tls_name(address) != snapshot.tls_name(address);
         }
         self.backends.iter_mut().for_each(|backend| backend.terms = None);
-        (self.next_check, self.edition) = (Duration::ZERO, Arc::clone(edition));
+        (self.next_check, self.snapshot) = (Duration::ZERO, Arc::clone(snapshot));
         let adopt = |layout: &Arc<Layout>| {
-            if layout.id() == edition.layouts.serving {
+            if layout.id() == snapshot.layouts.serving {
                 self.serving = Arc::clone(layout);
             }
             let servers = layout.servers.iter().zip(&layout.topology.destinations);
             servers.map(|(server, destination)| self.enrol(server, destination.terms)).collect()
         };
-        edition.layouts.all().map(adopt).collect()
+        snapshot.layouts.all().map(adopt).collect()
     }
 
     fn enrol(&mut self, server: &Arc<Server>, terms: Terms) -> BackendId {
@@ -258,8 +257,11 @@ impl Backends {
         }
         self.may_reorder |= self.links[link.0].pipeline.may_reorder(request);
         let mut request = *request;
-        if let Command::Store(Store { mode: StoreMode::LeaseSet, compare: Some(token), .. }) =
-            &mut request.command
+        if let Command::Store(StoreCommand {
+            mode: StoreMode::LeaseSet,
+            compare: Some(token),
+            ..
+        }) = &mut request.command
         {
             *token ^= self.backends[id.0].token_mask;
         }
@@ -407,7 +409,7 @@ impl Backends {
 
     fn open(&mut self, backend: BackendId, role: Role, timeout: Duration) -> LinkId {
         let greeting_deadline = self.deadline(backend, timeout);
-        let pipeline = Pipeline::with_login(self.fleet.login.lock().clone());
+        let pipeline = Codec::with_login(self.shared_router.login.lock().clone());
         let id = self.add_link(backend, role, pipeline, greeting_deadline);
         self.actions
             .push_back(Action::Connect(id, self.backends[backend.0].server.address.clone()));
@@ -419,7 +421,7 @@ impl Backends {
         &mut self,
         backend: BackendId,
         role: Role,
-        pipeline: Pipeline<Sent>,
+        pipeline: Codec<Sent>,
         greeting_deadline: Duration,
     ) -> LinkId {
         LinkId(self.links.insert(Link {

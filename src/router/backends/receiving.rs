@@ -41,7 +41,7 @@ impl Backends {
         });
         if replies > 0 {
             backend.server.note_replies(replies, self.now - last_sent_at);
-            self.tally.latency.record(self.now - last_sent_at, replies);
+            self.stats.latency.record(self.now - last_sent_at, replies);
         }
         let (dialect, role, backend_id) = (link.pipeline.dialect(), link.role, link.backend);
         match (role, backend.terms) {
@@ -94,7 +94,9 @@ impl Backends {
         let link = &mut self.links[id.0];
         let (server, greeting) = (&self.backends[link.backend.0].server, link.pipeline.greeting());
         server.note_greeting(dialect, greeting, self.now);
-        self.fleet.has_guarding_server.fetch_or(greeting.guards_keys == Some(true), Relaxed);
+        self.shared_router
+            .has_guarding_server
+            .fetch_or(greeting.guards_keys == Some(true), Relaxed);
         match (link.role, link.backend) {
             (Role::Serving, backend) => self.release(backend),
             // A router answers for its own servers.

@@ -8,12 +8,11 @@ use std::mem;
 use std::time::Duration;
 
 use super::{Backend, BackendId, Backends, LinkId, POLL_INTERVAL, Role};
-use crate::debt::Debt;
-use crate::protocol::{Failure, Reply};
-use crate::router::Policy;
+use crate::base::sabotage::Safeguard;
+use crate::protocol::{Failure, Invalidation, Reply};
 use crate::router::health::{Instalment, Wait};
+use crate::router::shared::Policy;
 use crate::router::tasks::HOLD_OFF_SECONDS;
-use crate::sabotage;
 use crate::topology::{Fault, stable_hash};
 
 /// A server that answers on a new connection gets this long to close the old ones.
@@ -60,13 +59,13 @@ enum Step {
     },
     Paying {
         link: LinkId,
-        debts: Vec<Debt>,
+        debts: Vec<Invalidation>,
         refusal: Option<String>,
     },
     /// They are paid, and are to be passed on to a cold side once more.
     Echoing {
         link: LinkId,
-        debts: Vec<Debt>,
+        debts: Vec<Invalidation>,
         until: Duration,
     },
 }
@@ -129,7 +128,7 @@ impl Backends {
                     (mem::take(debts), matches!(recovery.step, Step::Paying { .. }));
                 let has_copiers = self.serving.pass_on(&server.address, &debts, now);
                 // Only a key has a hold-off, to refuse a copy that is still on its way.
-                let are_keys = debts.iter().all(|debt| matches!(debt, Debt::Key { .. }));
+                let are_keys = debts.iter().all(|debt| matches!(debt, Invalidation::Key { .. }));
                 if has_copiers && is_first && !are_keys {
                     server.stay_down();
                     let until = now + Duration::from_secs(HOLD_OFF_SECONDS.into());
@@ -174,10 +173,10 @@ impl Backends {
             Instalment::Pay(mut debts) => {
                 // The routers have had all that a client owes, and it must not empty their server.
                 if self.serving.topology.writes_through_routers() {
-                    debts.retain(|debt| *debt != Debt::Flush);
+                    debts.retain(|debt| *debt != Invalidation::Flush);
                 }
-                for debt in debts.iter().filter(|_| !sabotage::is_off("spool")) {
-                    let may_flush = matches!(debt, Debt::Prefix { may_flush: true, .. });
+                for debt in debts.iter().filter(|_| !Safeguard::Spool.is_off()) {
+                    let may_flush = matches!(debt, Invalidation::Prefix { may_flush: true, .. });
                     // What this server cannot be asked, it could not have been asked at the time.
                     if let Err(failure) = self.write(
                         link,

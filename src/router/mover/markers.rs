@@ -8,9 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::Chore;
-use crate::marker;
-use crate::protocol::{Command, Exptime, Reply, Request, Store, StoreMode};
-use crate::router::RESERVED_PREFIX;
+use crate::protocol::upstream::RESERVED_PREFIX;
+use crate::protocol::{Command, Exptime, Reply, Request, StoreCommand, StoreMode, marker};
 use crate::router::outcome::Outcome;
 use crate::router::plan::{Place, Plan};
 use crate::router::tasks::{Parent, Purpose, Tasks};
@@ -41,7 +40,8 @@ impl MarkerWatch {
             request = Request::keyed(Command::GET, key.as_bytes());
             if seconds_left > 0 && stored.take().is_some_and(|stored| stored < until) {
                 value = until.to_string();
-                let set = Store::new(StoreMode::Set, 0, Exptime::new(seconds_left as i64), None);
+                let set =
+                    StoreCommand::new(StoreMode::Set, 0, Exptime::new(seconds_left as i64), None);
                 request =
                     Request { command: Command::Store(set), value: value.as_bytes(), ..request };
             }

@@ -15,9 +15,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::backends::{Backends, SweepId};
-use super::fleet::Fleet;
 use super::layouts::{Layouts, Stage};
 use super::plan::Plan;
+use super::shared::SharedRouter;
 use super::tasks::Tasks;
 use crate::protocol::Reply;
 use markers::MarkerWatch;
@@ -69,7 +69,7 @@ impl Mover {
         number: u32,
         layouts: &Layouts,
         plan: &Arc<Plan>,
-        fleet: &Fleet,
+        shared_router: &SharedRouter,
         now: Duration,
     ) -> Self {
         let chore = |kind| Chore { mover: number, kind, index: 0 };
@@ -80,12 +80,12 @@ impl Mover {
                 chore(ChoreKind::Question),
                 layouts,
                 plan,
-                fleet.policy.process_id,
+                shared_router.policy.process_id,
                 now,
             ),
-            sweeps: Sweeps::new(chore(ChoreKind::Sweep), layouts, plan, &fleet.policy, now),
+            sweeps: Sweeps::new(chore(ChoreKind::Sweep), layouts, plan, &shared_router.policy, now),
             markers: MarkerWatch::new(chore(ChoreKind::Markers), plan),
-            newcomers: Newcomers::new(chore(ChoreKind::Newcomers), layouts, plan, fleet),
+            newcomers: Newcomers::new(chore(ChoreKind::Newcomers), layouts, plan, shared_router),
             began_at: now,
             remind_at: now + REMINDER_INTERVAL,
             deadline: Duration::ZERO,
@@ -98,7 +98,7 @@ impl Mover {
         &mut self,
         layouts: &Layouts,
         plan: &Arc<Plan>,
-        fleet: &Fleet,
+        shared_router: &SharedRouter,
         backends: &mut Backends,
     ) {
         if layouts.epoch == self.layouts.epoch && layouts.stage != Stage::Settled {
@@ -111,7 +111,8 @@ impl Mover {
             _ => {}
         }
         backends.cancel_listings();
-        let next = Self::new(self.number.wrapping_add(1), layouts, plan, fleet, backends.now);
+        let next =
+            Self::new(self.number.wrapping_add(1), layouts, plan, shared_router, backends.now);
         *self = Self { is_paused: self.is_paused, ..next };
     }
 
@@ -125,7 +126,12 @@ impl Mover {
         self.deadline = now;
     }
 
-    pub fn advance<T>(&mut self, fleet: &Fleet, tasks: &mut Tasks<T>, backends: &mut Backends) {
+    pub fn advance<T>(
+        &mut self,
+        shared_router: &SharedRouter,
+        tasks: &mut Tasks<T>,
+        backends: &mut Backends,
+    ) {
         let now = tasks.now;
         if now < self.deadline && tasks.finished_chores.is_empty() {
             return;
@@ -139,7 +145,7 @@ impl Mover {
                 }
                 ChoreKind::Sweep => self.sweeps.on_outcome(index, outcome, now),
                 ChoreKind::Newcomers => {
-                    self.newcomers.on_outcome(index, outcome, &self.layouts, fleet, tasks)
+                    self.newcomers.on_outcome(index, outcome, &self.layouts, shared_router, tasks)
                 }
                 ChoreKind::Markers => self.markers.on_outcome(index, outcome, now),
             }
@@ -154,21 +160,21 @@ impl Mover {
         self.deadline = self.questions.next_poll_at;
         if self.layouts.stage != Stage::Settled {
             self.deadline = self.deadline.min(now + TICK);
-            self.end_stage_if_done(fleet, now);
+            self.end_stage_if_done(shared_router, now);
         }
     }
 
-    fn end_stage_if_done(&mut self, fleet: &Fleet, now: Duration) {
+    fn end_stage_if_done(&mut self, shared_router: &SharedRouter, now: Duration) {
         let (has_consent, epoch) = (self.questions.have_consent(), self.layouts.epoch);
-        let go_to = |stage| fleet.advance(epoch, |layouts| layouts.at(stage));
-        let switch = |is_purged| fleet.advance(epoch, |it| it.switched(is_purged));
+        let go_to = |stage| shared_router.advance(epoch, |layouts| layouts.at(stage));
+        let switch = |is_purged| shared_router.advance(epoch, |it| it.switched(is_purged));
         let is_swept = self.sweeps.are_done(now);
         match (self.layouts.stage, has_consent, self.questions.furthest_stage(&self.layouts)) {
             _ if self.newcomers.is_bypassed => {
                 tracing::warn!(
                     "another router or client has started during this move or missed it, so the keys that move will miss"
                 );
-                fleet.advance(epoch, Layouts::bypassed)
+                shared_router.advance(epoch, Layouts::bypassed)
             }
             (Stage::Checking, ..) if now >= self.began_at + CONSENT_TIME => {
                 go_to(Stage::Announcing)
@@ -191,7 +197,7 @@ impl Mover {
             }
             (Stage::Draining, ..) if is_swept => go_to(Stage::Forgetting),
             (Stage::Forgetting, true, _) => go_to(Stage::Recording),
-            (Stage::Recording, ..) if fleet.has_recorded_history() => go_to(Stage::Settled),
+            (Stage::Recording, ..) if shared_router.has_recorded_history() => go_to(Stage::Settled),
             (Stage::Announcing | Stage::Switching, ..) if self.remind_at <= now => {
                 self.remind_at = now + REMINDER_INTERVAL;
                 tracing::warn!("the move waits for {}", self.questions.obstacle());

@@ -9,12 +9,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use super::{Chore, NOTICE_TIME};
-use crate::protocol::{Adjust, Command, Direction, Exptime, Reply, Request, Store, StoreMode};
-use crate::router::RESERVED_PREFIX;
-use crate::router::fleet::Fleet;
+use crate::protocol::upstream::RESERVED_PREFIX;
+use crate::protocol::{
+    Arithmetic, Command, Direction, Exptime, Reply, Request, StoreCommand, StoreMode,
+};
 use crate::router::layouts::{Layouts, Stage};
 use crate::router::outcome::Outcome;
 use crate::router::plan::{Place, Plan};
+use crate::router::shared::SharedRouter;
 use crate::router::tasks::{Parent, Purpose, Tasks};
 
 /// Of a notice, and of an answer.
@@ -40,7 +42,12 @@ pub struct Newcomers {
 }
 
 impl Newcomers {
-    pub fn new(chore: Chore, layouts: &Layouts, plan: &Arc<Plan>, fleet: &Fleet) -> Self {
+    pub fn new(
+        chore: Chore,
+        layouts: &Layouts,
+        plan: &Arc<Plan>,
+        shared_router: &SharedRouter,
+    ) -> Self {
         let target = layouts.target().id();
         let targets_plan = plan.all().find(|plan| plan.layout.id() == target).unwrap_or(plan);
         let read = layouts.sources.iter().copied().chain([layouts.serving]);
@@ -55,14 +62,14 @@ impl Newcomers {
             is_bypassed: false,
         };
         if newcomers.servers.is_empty() || !newcomers.makes_changes {
-            fleet.has_looked_for_moves.store(true, Release);
+            shared_router.has_looked_for_moves.store(true, Release);
         }
         newcomers
     }
 
     pub fn poll<T>(&self, layouts: &Layouts, tasks: &mut Tasks<T>) {
         // Unlike a get, it does not count against a server's hit rate.
-        let read = Command::Adjust(Adjust::new(Direction::Increment, 0));
+        let read = Command::Arithmetic(Arithmetic::new(Direction::Increment, 0));
         for (index, server) in self.servers.iter().enumerate() {
             let mut send =
                 |request: Request, parent| tasks.send(server, &request, 0, Purpose::Poll, parent);
@@ -84,7 +91,7 @@ impl Newcomers {
         index: usize,
         outcome: &Outcome,
         layouts: &Layouts,
-        fleet: &Fleet,
+        shared_router: &SharedRouter,
         tasks: &mut Tasks<T>,
     ) {
         if index % 2 == 1 {
@@ -96,13 +103,13 @@ impl Newcomers {
             let key = self.answer_key(number);
             tasks.send(&self.servers[index / 2], &set(&key, "1"), 0, Purpose::Poll, Parent::Nobody);
             if number & IS_CHECKING == 0 && self.answered.replace(number) != Some(number) {
-                fleet.delay_changes(tasks.now + NOTICE_TIME);
+                shared_router.delay_changes(tasks.now + NOTICE_TIME);
             }
         }
         self.failures += usize::from(outcome.fault.is_some());
         let has_looked = outcome.fault.is_none() || self.failures >= self.servers.len();
-        if has_looked && !fleet.has_looked_for_moves.load(Relaxed) {
-            fleet.has_looked_for_moves.store(true, Release);
+        if has_looked && !shared_router.has_looked_for_moves.load(Relaxed) {
+            shared_router.has_looked_for_moves.store(true, Release);
         }
     }
 
@@ -125,6 +132,6 @@ fn keeps_all(layouts: &Layouts, notice: u64) -> bool {
 }
 
 fn set<'a>(key: &'a [u8], value: &'a str) -> Request<'a> {
-    let store = Store::new(StoreMode::Set, 0, Exptime::new(LIFETIME_SECONDS), None);
+    let store = StoreCommand::new(StoreMode::Set, 0, Exptime::new(LIFETIME_SECONDS), None);
     Request { value: value.as_bytes(), ..Request::keyed(Command::Store(store), key) }
 }

@@ -11,8 +11,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Chore;
-use crate::protocol::{Command, Exptime, Reply, Request, Store, StoreMode};
-use crate::router::RESERVED_PREFIX;
+use crate::protocol::upstream::RESERVED_PREFIX;
+use crate::protocol::{Command, Exptime, Reply, Request, StoreCommand, StoreMode};
 use crate::router::layouts::{Layouts, Stage};
 use crate::router::outcome::Outcome;
 use crate::router::plan::{Place, Plan};
@@ -296,7 +296,7 @@ impl Questions {
         let witness = &self.witnesses[index];
         if let Some(question) = witness.question.filter(|_| !witness.consents) {
             self.nonce = self.nonce.wrapping_add(1);
-            let store = Store::new(mode, 0, Exptime::new(LIFETIME_SECONDS), None);
+            let store = StoreCommand::new(mode, 0, Exptime::new(LIFETIME_SECONDS), None);
             let step =
                 Step::Asking(Posting { question, nonce: self.nonce, is_purged: self.is_purged });
             self.send(index, step, Command::Store(store), tasks);

@@ -10,14 +10,14 @@ use std::time::Duration;
 
 use super::transfer::{Transfer, Treatment};
 use super::{Chore, REMINDER_INTERVAL};
-use crate::debt::Debt;
-use crate::protocol::{Command, Reply, Request};
+use crate::protocol::upstream::RESERVED_PREFIX;
+use crate::protocol::{Command, Invalidation, Reply, Request};
 use crate::router::backends::{Backends, SweepId};
 use crate::router::layouts::{Layouts, Stage};
 use crate::router::outcome::Outcome;
 use crate::router::plan::Plan;
+use crate::router::shared::Policy;
 use crate::router::tasks::{Parent, Purpose, Tasks};
-use crate::router::{Policy, RESERVED_PREFIX};
 
 const MAX_SERVERS_AT_ONCE: usize = 4;
 /// These two are for each server.
@@ -165,7 +165,7 @@ impl Sweeps {
         };
         if self.is_purge {
             tracing::warn!("{address} {cause}, so it will be flushed before it gains keys");
-            backends.owe(sweep.transfer.server.backend(), Debt::Flush);
+            backends.owe(sweep.transfer.server.backend(), Invalidation::Flush);
         } else if sweep.transfer.is_source && sweep.state == State::Refused {
             tracing::warn!(
                 "{address} {cause}, so only those read in {READ_THROUGH_TIME:?} are copied"

@@ -7,14 +7,15 @@
 
 use std::num::NonZeroU64;
 
+use super::job::Purpose;
 use super::marks::{is_lowered, mark_of};
-use super::{Parent, Purpose, State, TaskId, Tasks};
+use super::{Parent, State, TaskId, Tasks};
 use crate::protocol::{
-    Command, Delete, Exptime, Fetch, Hit, Reply, Request, Store, StoreMode, VOID_GUARD_TOKEN,
+    Command, Delete, Exptime, Fetch, Hit, Reply, Request, StoreCommand, StoreMode, VOID_GUARD_TOKEN,
 };
 use crate::router::outcome::Outcome;
 use crate::router::plan::Place;
-use crate::router::tally::Count;
+use crate::router::stats::RouterCounter;
 
 /// Only a meta get shows the time to live.
 pub const READ_WITH_TTL: Command = Command::Get(Fetch { can_win: true, ..Fetch::PLAIN });
@@ -130,7 +131,7 @@ impl<T> Tasks<T> {
             (Step::Reading { token, .. }, Reply::Hit(hit)) => self.add_copy(id, copy, token, &hit),
             (Step::Adding, reply) => {
                 if matches!(reply, Reply::Stored { .. }) {
-                    self.answers.tally.count(Count::Copies);
+                    self.answers.stats.count(RouterCounter::Copies);
                 }
                 self.end_copy(id, copy);
             }
@@ -188,7 +189,10 @@ impl<T> Tasks<T> {
         }
         let now = self.now.as_secs() as u32;
         let exptime = ttl.map_or(Exptime::NEVER, |seconds| Exptime::after(seconds, now));
-        let add = Store { guard: token, ..Store::new(StoreMode::Add, hit.flags, exptime, None) };
+        let add = StoreCommand {
+            guard: token,
+            ..StoreCommand::new(StoreMode::Add, hit.flags, exptime, None)
+        };
         let parent = Parent::Task { id, slot: 0 };
         self.send_for(id, &copy.target, Command::Store(add), hit.value, Purpose::Internal, parent);
         copy.step = Step::Adding;

@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use super::{State, Task, TaskId, Tasks};
 use crate::protocol::{Exptime, Reply};
 use crate::router::outcome::Outcome;
-use crate::router::tally::Count;
+use crate::router::stats::RouterCounter;
 use crate::topology::{Failover, FailoverLimit, Operation, Route, RouteId};
 
 /// How many failovers each limited route has saved up on this core.
@@ -61,7 +61,7 @@ impl<T> Tasks<T> {
             && failover.limit.is_none_or(|limit| self.failover_budgets.spend(route, limit));
         let is_fill = operation == Operation::LeaseSet;
         if fails_over {
-            self.answers.tally.count(Count::Failovers);
+            self.answers.stats.count(RouterCounter::Failovers);
             self.try_child(id, failover, later.start);
         } else if later.is_empty() || failover.are_alike || !command.is_change() {
             self.finish(id, outcome);

@@ -5,12 +5,13 @@ use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Job, JobId, Parent, State, Task, TaskId, Tasks};
-use crate::protocol::{Command, Reply, Request, Store, StoreMode, VOID_GUARD_TOKEN};
+use super::job::{Job, JobId};
+use super::{Parent, State, Task, TaskId, Tasks};
+use crate::protocol::{Command, Reply, Request, StoreCommand, StoreMode, VOID_GUARD_TOKEN};
 use crate::router::guard::Leases;
 use crate::router::outcome::Outcome;
 use crate::router::plan::Plan;
-use crate::router::tally::Count;
+use crate::router::stats::RouterCounter;
 
 /// What a leaf is to do about a lease, or with a fill.
 pub enum Departure {
@@ -22,8 +23,8 @@ impl<T> Tasks<T> {
     /// Whether a get that has missed may need leases.
     #[inline]
     pub fn may_guard(&self, key: &[u8]) -> bool {
-        !self.fleet.policy.is_in_client
-            && (self.guards(key) || self.fleet.has_guarding_server.load(Relaxed))
+        !self.shared_router.policy.is_in_client
+            && (self.guards(key) || self.shared_router.has_guarding_server.load(Relaxed))
     }
 
     #[inline]
@@ -35,7 +36,7 @@ impl<T> Tasks<T> {
     pub(super) fn note_change(&self, id: JobId) {
         let key = self.jobs[id.0].key();
         if key.is_empty() || self.guards(key) {
-            self.fleet.change_counts.note_change(key);
+            self.shared_router.change_counts.note_change(key);
         }
     }
 
@@ -113,7 +114,7 @@ impl<T> Tasks<T> {
     /// For a guarded leaf, whose server does or does not give leases.
     pub fn depart_guarded(&mut self, id: TaskId, gives_leases: bool) -> Departure {
         let Task { job, command, .. } = self.tasks[id.0];
-        let own_token = || self.fleet.change_counts.token(self.jobs[job.0].key(), self.now);
+        let own_token = || self.shared_router.change_counts.token(self.jobs[job.0].key(), self.now);
         let (store, token) = match command {
             Command::Guard { is_forced, .. } if !gives_leases => {
                 self.note_lease(id, is_forced.then(own_token));
@@ -123,7 +124,7 @@ impl<T> Tasks<T> {
             _ => return Departure::Send(command),
         };
         if gives_leases {
-            return Departure::Send(Command::Store(Store {
+            return Departure::Send(Command::Store(StoreCommand {
                 guard: NonZeroU64::new(token),
                 ..store
             }));
@@ -133,7 +134,7 @@ impl<T> Tasks<T> {
             self.tasks[id.0].state = State::Filling { token };
             return Departure::Send(command);
         }
-        self.answers.tally.count(Count::GuardedFillsDropped);
+        self.answers.stats.count(RouterCounter::GuardedFillsDropped);
         if store.mode == StoreMode::Add && !is_stored {
             return self.answer(id, Reply::NotStored);
         }
@@ -151,7 +152,7 @@ impl<T> Tasks<T> {
             (Command::Guard { .. }, _, Reply::NotFound) => self.note_lease(id, None),
             // Another core's delete has its own connection, and may have got there first.
             (_, &State::Filling { token }, Reply::Stored { .. })
-                if token != self.fleet.change_counts.token(job.key(), self.now) =>
+                if token != self.shared_router.change_counts.token(job.key(), self.now) =>
             {
                 self.tasks[id.0].state = State::Dropping;
                 return self.departures.push_back(id);

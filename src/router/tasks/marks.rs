@@ -5,9 +5,12 @@
 //! So a change first raises a *mark* on the servers that it reaches last, and lowers it after its
 //! delete there. A mark is a reserved key that counts such changes, and expires if one never ends.
 
-use super::{Parent, Purpose, State, TaskId, Tasks};
-use crate::protocol::{Adjust, Command, Direction, Exptime, Reply, Request, Store, StoreMode};
-use crate::router::RESERVED_PREFIX;
+use super::job::Purpose;
+use super::{Parent, State, TaskId, Tasks};
+use crate::protocol::upstream::RESERVED_PREFIX;
+use crate::protocol::{
+    Arithmetic, Command, Direction, Exptime, Reply, Request, StoreCommand, StoreMode,
+};
 use crate::router::outcome::Outcome;
 use crate::router::plan::Place;
 use crate::topology::stable_hash;
@@ -52,7 +55,7 @@ pub fn set_mark(mark: &[u8]) -> Request<'_> {
 }
 
 fn store(mode: StoreMode) -> Command {
-    Command::Store(Store::new(mode, 0, Exptime::new(LIFETIME_SECONDS), None))
+    Command::Store(StoreCommand::new(mode, 0, Exptime::new(LIFETIME_SECONDS), None))
 }
 
 impl<T> Tasks<T> {
@@ -61,7 +64,8 @@ impl<T> Tasks<T> {
         let mark = mark_of(self.jobs[self.tasks[id.0].job.0].key());
         let prolong = Request::keyed(Command::Touch(Exptime::new(LIFETIME_SECONDS)), &mark);
         let create = Request { value: b"0", ..Request::keyed(store(StoreMode::Add), &mark) };
-        let raise = Request::keyed(Command::Adjust(Adjust::new(Direction::Increment, 1)), &mark);
+        let raise =
+            Request::keyed(Command::Arithmetic(Arithmetic::new(Direction::Increment, 1)), &mark);
         for (slot, server) in servers.iter().enumerate() {
             self.send(server, &prolong, 0, Purpose::Internal, Parent::Nobody);
             self.send(server, &create, 0, Purpose::Internal, Parent::Nobody);
@@ -80,7 +84,8 @@ impl<T> Tasks<T> {
     /// Returns how many outcomes the task will get.
     pub(super) fn lower_marks(&mut self, id: TaskId, marks: &mut Marks) -> usize {
         let (mark, count) = (mark_of(self.jobs[self.tasks[id.0].job.0].key()), marks.0.len());
-        let lower = Request::keyed(Command::Adjust(Adjust::new(Direction::Decrement, 1)), &mark);
+        let lower =
+            Request::keyed(Command::Arithmetic(Arithmetic::new(Direction::Decrement, 1)), &mark);
         for server in marks.0.drain(..) {
             self.send(&server, &lower, 0, Purpose::Internal, Parent::Task { id, slot: 0 });
         }

@@ -28,11 +28,11 @@ use slab::Slab;
 use super::Order;
 use super::answers::Answers;
 use super::backends::Asker;
-use super::fleet::Fleet;
 use super::guard::{KeyRules, Leases};
 use super::mover::Chore;
 use super::outcome::{KeptOutcome, Outcome};
 use super::plan::Plan;
+use super::shared::SharedRouter;
 use super::window::Load;
 use crate::protocol::{Command, Failure, Reply, Request};
 use crate::topology::{Fault, Route, RouteId, Targets, Verdict};
@@ -101,7 +101,7 @@ pub struct Tasks<T> {
     pub answers: Answers<T>,
     pub rules: Option<Box<dyn KeyRules>>,
     pub finished_chores: Vec<(Chore, Box<KeptOutcome>)>,
-    fleet: Arc<Fleet>,
+    shared_router: Arc<SharedRouter>,
     jobs: Slab<Job<T>>,
     tasks: Slab<Task>,
     spare_buffers: Vec<Vec<u8>>,
@@ -118,13 +118,13 @@ pub struct Tasks<T> {
 }
 
 impl<T> Tasks<T> {
-    pub fn new(answers: Answers<T>, fleet: Arc<Fleet>) -> Self {
+    pub fn new(answers: Answers<T>, shared_router: Arc<SharedRouter>) -> Self {
         Self {
             now: Duration::ZERO,
             departures: VecDeque::new(),
             answers,
             rules: None,
-            fleet,
+            shared_router,
             jobs: Slab::new(),
             tasks: Slab::new(),
             spare_buffers: Vec::new(),
@@ -207,7 +207,7 @@ impl<T> Tasks<T> {
     fn route_job(&mut self, id: JobId, command: Command, targets: &Targets) {
         let job = &self.jobs[id.0];
         match *targets {
-            _ if command.is_change() && self.fleet.must_changes_wait(self.now) => {
+            _ if command.is_change() && self.shared_router.must_changes_wait(self.now) => {
                 self.keep_waiting(id, command)
             }
             _ if self.would_overtake(job) => self.keep_waiting(id, command),

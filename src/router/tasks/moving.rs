@@ -8,9 +8,10 @@ use std::mem;
 use std::sync::Arc;
 
 use super::copying::ItemCopy;
+use super::job::{Job, JobId, Purpose};
 use super::marks::Marks;
 use super::replicas::depends_on_item;
-use super::{Job, JobId, Parent, Purpose, State, Task, TaskId, Tasks};
+use super::{Parent, State, Task, TaskId, Tasks};
 use crate::protocol::Command;
 use crate::router::outcome::{KeptOutcome, Outcome};
 use crate::router::plan::{Place, Plan};
@@ -141,7 +142,7 @@ impl<T> Tasks<T> {
     /// A router's sessions keep their own requests in order, but a client has none.
     #[inline]
     pub(super) fn would_overtake(&self, job: &Job<T>) -> bool {
-        self.fleet.policy.is_in_client
+        self.shared_router.policy.is_in_client
             && self.waiting_jobs.iter().any(|(earlier, _)| self.jobs[earlier.0].key() == job.key())
     }
 
@@ -159,7 +160,7 @@ impl<T> Tasks<T> {
         if self.waiting_jobs.is_empty()
             || plan.is_in_doubt
             || self.now < plan.switches_until
-            || self.fleet.must_changes_wait(self.now)
+            || self.shared_router.must_changes_wait(self.now)
         {
             return;
         }

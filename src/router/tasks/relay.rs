@@ -9,13 +9,15 @@ use std::array;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::job::Purpose;
 use super::marks::{is_mark, set_mark};
-use super::{Parent, Purpose, State, TaskId, Tasks};
-use crate::debt::{Debt, Record};
-use crate::protocol::{Command, Exptime, Reply, Request, Store, StoreMode};
+use super::{Parent, State, TaskId, Tasks};
+use crate::protocol::{
+    Command, Exptime, Invalidation, Record, Reply, Request, StoreCommand, StoreMode,
+};
 use crate::router::outcome::{KeptOutcome, Outcome};
 use crate::router::plan::{Place, Plan};
-use crate::router::tally::Count;
+use crate::router::stats::RouterCounter;
 use crate::topology::{RouteId, stable_hash};
 
 pub const RELAY_KEY: &[u8] = b"__mcrouter__.relay";
@@ -25,7 +27,7 @@ const MAX_PEERS_ASKED: usize = 4;
 pub struct MissedChange {
     pub server: Place,
     /// `None` once it has been delivered or spooled.
-    pub debt: Option<Debt>,
+    pub debt: Option<Invalidation>,
     /// The number of the write that spools it.
     pub spool_write: Option<u64>,
     pub outcome: Box<KeptOutcome>,
@@ -36,7 +38,7 @@ pub struct MissedChange {
 }
 
 impl MissedChange {
-    pub fn new(server: Place, debt: Debt, outcome: &Outcome) -> Self {
+    pub fn new(server: Place, debt: Invalidation, outcome: &Outcome) -> Self {
         let (debt, outcome) = (Some(debt), outcome.keep());
         Self {
             server,
@@ -56,10 +58,10 @@ impl<T> Tasks<T> {
         &mut self,
         id: TaskId,
         mut missed: Box<MissedChange>,
-        debt: &Debt,
+        debt: &Invalidation,
         newest: &Arc<Plan>,
     ) {
-        if self.purpose_of(id) != Purpose::Relayed && *debt != Debt::Flush {
+        if self.purpose_of(id) != Purpose::Relayed && *debt != Invalidation::Flush {
             missed.peers = newest.places(newest.topology().home.peers.iter().copied());
             missed.peers.retain(|peer| peer.is_up() && !peer.server().is_self.load(Relaxed));
             // Some peers may share this router's fault, so the choice differs from key to key.
@@ -71,10 +73,11 @@ impl<T> Tasks<T> {
             missed.server.server(),
             missed.server.plan.topology().seat_of(missed.server.destination),
         );
-        let ids = [self.fleet.policy.process_id, server.id, seat, server.process().unwrap_or(0)];
+        let ids =
+            [self.shared_router.policy.process_id, server.id, seat, server.process().unwrap_or(0)];
         let mut value = ids.map(u64::to_le_bytes).concat();
         debt.record().write(&mut value);
-        let append = Command::Store(Store::new(StoreMode::Append, 0, Exptime::NEVER, None));
+        let append = Command::Store(StoreCommand::new(StoreMode::Append, 0, Exptime::NEVER, None));
         let message = Request { value: &value, ..Request::keyed(append, RELAY_KEY) };
         for (slot, peer) in missed.peers.iter().enumerate() {
             self.send(peer, &message, 0, Purpose::Internal, Parent::Task { id, slot });
@@ -94,7 +97,7 @@ impl<T> Tasks<T> {
         match reply {
             Reply::Stored { .. } if !missed.is_delivered => {
                 (missed.debt, missed.is_delivered) = (None, true);
-                self.answers.tally.count(Count::Relayed);
+                self.answers.stats.count(RouterCounter::Relayed);
             }
             Reply::Exists => missed.peers[slot].server().is_self.store(true, Relaxed),
             _ => {}
@@ -133,7 +136,7 @@ impl<T> Tasks<T> {
         if is_mark(request.key) {
             (request, purpose) = (set_mark(request.key), Purpose::Internal);
         }
-        self.fleet.change_counts.note_change(request.key);
+        self.shared_router.change_counts.note_change(request.key);
         self.send(&server, &request, 0, purpose, Parent::Task { id, slot: 0 });
     }
 
@@ -151,18 +154,18 @@ impl<T> Tasks<T> {
         &self,
         plan: &Arc<Plan>,
         value: &[u8],
-    ) -> Result<(Place, bool, Debt), Reply<'static>> {
+    ) -> Result<(Place, bool, Invalidation), Reply<'static>> {
         let (numbers, mut rest) = value.split_first_chunk::<32>().ok_or(Reply::NotStored)?;
         let [sender, id, seat, process] =
             array::from_fn(|it| u64::from_le_bytes(numbers.as_chunks().0[it]));
-        if sender == self.fleet.policy.process_id {
+        if sender == self.shared_router.policy.process_id {
             return Err(Reply::Exists);
         }
         let debt = Record::read(&mut rest).ok().flatten().and_then(|record| record.debt().ok());
         let debt = debt.filter(|debt| match debt {
-            Debt::Key { .. } => true,
-            Debt::Prefix { .. } => self.fleet.policy.allows_prefix_deletes,
-            Debt::Flush => false,
+            Invalidation::Key { .. } => true,
+            Invalidation::Prefix { .. } => self.shared_router.policy.allows_prefix_deletes,
+            Invalidation::Flush => false,
         });
         let by_id = plan.all().find_map(|it| it.places(it.topology().server_with_id(id)).pop());
         let place = by_id.or_else(|| plan.places(plan.topology().server_in_seat(seat)).pop());

@@ -8,15 +8,16 @@
 use std::mem;
 
 use super::copying::{ItemCopy, is_current};
+use super::job::Purpose;
 use super::marks::Marks;
-use super::{Parent, Purpose, State, Task, TaskId, Tasks};
+use super::{Parent, State, Task, TaskId, Tasks};
 use crate::protocol::{
-    Adjust, Command, Exptime, Fetch, Form, HOT_MISS_TOKEN, Reply, Store, StoreMode,
+    Arithmetic, Command, Exptime, Fetch, Form, HOT_MISS_TOKEN, Reply, StoreCommand, StoreMode,
 };
 use crate::router::health::Health;
 use crate::router::outcome::{KeptOutcome, Outcome};
 use crate::router::plan::Place;
-use crate::router::tally::Count;
+use crate::router::stats::RouterCounter;
 use crate::topology::{Operation, RouteId, nth_child, ranked};
 
 /// After the primary has missed, this many followers are asked.
@@ -132,7 +133,7 @@ impl<T> Tasks<T> {
             (ReadStep::Deciding, _)
                 if outcome.fault.is_some() && read.asked + 1 < read.ranked.len() =>
             {
-                self.answers.tally.count(Count::Failovers);
+                self.answers.stats.count(RouterCounter::Failovers);
                 read.asked += 1;
                 return self.ask_replica(id, read);
             }
@@ -185,7 +186,7 @@ impl<T> Tasks<T> {
         if let Reply::LeaseMiss { token: Some(token), .. } = miss
             && token > HOT_MISS_TOKEN
         {
-            let fill = Store::new(StoreMode::LeaseSet, 0, Exptime::new(-1), Some(token));
+            let fill = StoreCommand::new(StoreMode::LeaseSet, 0, Exptime::new(-1), Some(token));
             self.send_for(id, giver, Command::Store(fill), &[], Purpose::Internal, Parent::Nobody);
         }
     }
@@ -210,7 +211,7 @@ impl<T> Tasks<T> {
                 self.finish(id, outcome)
             }
             WriteStep::Deciding if outcome.fault.is_some() => {
-                self.answers.tally.count(Count::Failovers);
+                self.answers.stats.count(RouterCounter::Failovers);
                 write.deciding += 1;
                 self.take_write_step(id, write);
             }
@@ -276,7 +277,7 @@ impl<T> Tasks<T> {
     fn spread(&mut self, id: TaskId, mut write: Box<ReplicaWrite>, outcome: &Outcome) {
         let command = self.tasks[id.0].command;
         let is_refused = match command {
-            Command::Store(Store { mode: StoreMode::Add | StoreMode::LeaseSet, .. }) => {
+            Command::Store(StoreCommand { mode: StoreMode::Add | StoreMode::LeaseSet, .. }) => {
                 outcome.reply == Reply::NotStored
             }
             _ => outcome.reply == Reply::Exists,
@@ -317,8 +318,10 @@ impl<T> Tasks<T> {
         let now = self.now.as_secs() as u32;
         let exptime = match command {
             Command::Delete(_) => return true,
-            Command::Store(Store { exptime, .. }) | Command::Touch(exptime) => Some(exptime),
-            Command::Get(Fetch { touch, .. }) | Command::Adjust(Adjust { touch, .. }) => touch,
+            Command::Store(StoreCommand { exptime, .. }) | Command::Touch(exptime) => Some(exptime),
+            Command::Get(Fetch { touch, .. }) | Command::Arithmetic(Arithmetic { touch, .. }) => {
+                touch
+            }
             _ => None,
         };
         exptime.is_some_and(|it| it.deadline(now).saturating_sub(now) < SURELY_LASTING_SECONDS)

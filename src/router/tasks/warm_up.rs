@@ -7,10 +7,13 @@
 use std::time::Duration;
 
 use super::copying::{READ_WITH_TTL, is_current};
-use super::{Parent, Purpose, State, Task, TaskId, Tasks};
-use crate::protocol::{Command, Delete, Exptime, Fetch, Hit, Reply, Request, Store, StoreMode};
+use super::job::Purpose;
+use super::{Parent, State, Task, TaskId, Tasks};
+use crate::protocol::{
+    Command, Delete, Exptime, Fetch, Hit, Reply, Request, StoreCommand, StoreMode,
+};
 use crate::router::outcome::Outcome;
-use crate::router::tally::Count;
+use crate::router::stats::RouterCounter;
 use crate::topology::{Route, RouteId};
 
 pub const HOLD_OFF_SECONDS: u32 = 2;
@@ -44,7 +47,7 @@ impl<T> Tasks<T> {
             command @ Command::Get(_) if !self.may_remove(command) => {
                 self.take_step(id, Step::ReadingCold, cold, command)
             }
-            Command::Store(Store { mode: StoreMode::LeaseSet, .. })
+            Command::Store(StoreCommand { mode: StoreMode::LeaseSet, .. })
             | Command::Guard { .. }
             | Command::Inspect => self.leave_to(id, cold),
             command @ Command::Touch(_) if !self.may_remove(command) => self.leave_to(id, cold),
@@ -78,12 +81,12 @@ impl<T> Tasks<T> {
                 self.copy(id, cold, &hit, exptime);
             }
             (Step::Adding, Reply::Stored { .. }) => {
-                self.answers.tally.count(Count::WarmUpCopies);
+                self.answers.stats.count(RouterCounter::WarmUpCopies);
                 self.leave_to(id, cold);
             }
             (Step::ReadingWarm { .. } | Step::Adding, reply) => {
                 if reply == Reply::NotStored {
-                    self.answers.tally.count(Count::WarmUpRefusals);
+                    self.answers.stats.count(RouterCounter::WarmUpRefusals);
                 }
                 if claims_a_miss(*command) {
                     self.leave_to(id, cold)
@@ -117,7 +120,7 @@ impl<T> Tasks<T> {
         let now = self.now.as_secs() as u32;
         let remaining = hit.ttl.map_or(Exptime::NEVER, |seconds| Exptime::after(seconds, now));
         let exptime = remaining.earlier(longest.unwrap_or(Exptime::NEVER), now);
-        let add = Command::Store(Store::new(StoreMode::Add, hit.flags, exptime, None));
+        let add = Command::Store(StoreCommand::new(StoreMode::Add, hit.flags, exptime, None));
         let (plan, _) = self.place_of(id);
         let job = &self.jobs[self.tasks[id.0].job.0];
         let (key, client, prefix_bytes) =

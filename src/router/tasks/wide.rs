@@ -8,9 +8,10 @@ use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::job::{JobId, Purpose};
 use super::marks::{mark_of, set_mark};
 use super::warm_up::HOLD_OFF_SECONDS;
-use super::{JobId, Parent, Purpose, State, TaskId, Tasks};
+use super::{Parent, State, TaskId, Tasks};
 use crate::protocol::{Command, Failure, Reply, Request};
 use crate::router::outcome::{self, KeptOutcome, Outcome};
 use crate::router::plan::{Place, Plan};

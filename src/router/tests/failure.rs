@@ -3,7 +3,8 @@ use std::time::Duration;
 use super::server::Condition;
 use super::world::{POLICY, TICK, TIMEOUT, World};
 use super::{ONE, WITH_GUTTER};
-use crate::router::{Count, Policy};
+use crate::router::shared::Policy;
+use crate::router::stats::RouterCounter;
 
 #[test]
 fn a_silent_server_gives_counted_misses_on_time_and_then_is_down_for_every_core() {
@@ -16,7 +17,7 @@ fn a_silent_server_gives_counted_misses_on_time_and_then_is_down_for_every_core(
     assert!(world.report("a").is_up);
     assert_eq!([world.get(0, "k"), world.get(0, "k")], [None, None]);
     assert!(!world.report("a").is_up);
-    assert_eq!(world.router(0).tally.get(Count::FailedGets), 3);
+    assert_eq!(world.router(0).stats.get(RouterCounter::FailedGets), 3);
 
     let start = world.now;
     assert_eq!((world.get(1, "k"), world.now - start), (None, TICK));

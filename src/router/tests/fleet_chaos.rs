@@ -11,7 +11,7 @@ use rand::seq::{IndexedRandom, SliceRandom};
 
 use super::server::Condition;
 use super::world::{CORES, FAILED, POLICY, TICK, World};
-use crate::router::Policy;
+use crate::router::shared::Policy;
 
 const KEYS: usize = 12;
 const ROUTERS: usize = 3;

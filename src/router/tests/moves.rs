@@ -3,7 +3,8 @@ use std::time::Duration;
 
 use super::server::Condition;
 use super::world::{CORES, POLICY, World};
-use crate::router::{Policy, Stage};
+use crate::router::layouts::Stage;
+use crate::router::shared::Policy;
 
 const KEYS: usize = 120;
 const HOSTS: [&str; 4] = ["a", "b", "c", "d"];

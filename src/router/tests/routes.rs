@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::server::Condition;
 use super::world::{POLICY, TIMEOUT, World};
-use crate::router::Policy;
+use crate::router::shared::Policy;
 
 const COLD: &str = "
     region.east.cluster.warm.pool.default.servers = ['w:1']

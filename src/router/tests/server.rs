@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::io::Write;
 use std::time::Duration;
 
-use crate::protocol::{Command, Direction, Failure, Hit, Reply, Request, Store, StoreMode, encode};
+use crate::protocol::{
+    Command, Direction, Failure, Hit, Reply, Request, StoreCommand, StoreMode, encode,
+};
 
 /// A server keeps its items through all of these.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -90,7 +92,7 @@ impl Server {
                 Reply::Number(self.lease(key, true, now).0, Hit::default())
             }
             (Command::Store(store), _) => self.store(request, store, old.as_ref(), now),
-            (Command::Adjust(adjust), Some(hit)) => {
+            (Command::Arithmetic(adjust), Some(hit)) => {
                 match str::from_utf8(hit.value).unwrap().parse::<u64>() {
                     Ok(number) => {
                         let number = match adjust.direction {
@@ -107,7 +109,7 @@ impl Server {
                     Err(_) => Reply::Failed(Failure::NotANumber),
                 }
             }
-            (Command::Adjust(_), None) => {
+            (Command::Arithmetic(_), None) => {
                 self.void_leases(key);
                 Reply::NotFound
             }
@@ -155,7 +157,7 @@ impl Server {
     fn store(
         &mut self,
         request: &Request,
-        store: Store,
+        store: StoreCommand,
         old: Option<&Item>,
         now: u32,
     ) -> Reply<'static> {

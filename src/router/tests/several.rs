@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::server::Condition;
 use super::world::{CORES, POLICY, World};
 use super::{ONE, WITH_GUTTER};
-use crate::marker;
-use crate::router::Count;
+use crate::protocol::marker;
+use crate::router::stats::RouterCounter;
 
 const WITH_PEERS: &str =
     "region.e.cluster.a = { routers = ['r0:1', 'r1:1'], pool.default.servers = ['a:1'] }";
@@ -36,7 +36,7 @@ fn a_delete_goes_through_a_peer_and_needs_no_spool() {
         world.run_until(|world| !world.report("a").is_up);
         world.ask(0, request);
         assert_eq!((world.get(CORES, "k"), world.report("a").spool_depth), (None, 0));
-        assert_eq!(world.router(0).tally.get(Count::Relayed), 1);
+        assert_eq!(world.router(0).stats.get(RouterCounter::Relayed), 1);
     }
 }
 
@@ -45,7 +45,7 @@ fn a_delete_that_no_peer_can_make_is_spooled_by_each_and_not_passed_round() {
     let mut world = two_routers(WITH_PEERS);
     world.server("a").condition = Condition::Dead;
     assert_eq!(world.ask(0, "delete k|"), "NOT_FOUND|");
-    assert_eq!([0, CORES].map(|core| world.router(core).tally.get(Count::Spooled)), [1, 1]);
+    assert_eq!([0, CORES].map(|core| world.router(core).stats.get(RouterCounter::Spooled)), [1, 1]);
     world.stop(0);
     world.server("a").condition = Condition::Well;
     world.run_until(|world| world.value_on("a", "k").is_none());

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::ONE;
 use super::server::Condition;
 use super::world::{POLICY, World};
-use crate::router::Policy;
+use crate::router::shared::Policy;
 
 const KEYS: [&str; 4] = ["first", "prefix:1", "last", "kept"];
 

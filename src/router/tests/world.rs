@@ -10,10 +10,14 @@ use tempfile::TempDir;
 
 use super::server::{Condition, Server};
 use crate::protocol::{Command, ItemLimit, Parser, Protocols, Request, encode};
-use crate::router::health::Report;
-use crate::router::{
-    Action, Batch, Fleet, LinkId, Origin, Outcome, Policy, Router, SpoolDirectory, Stage,
-};
+use crate::router::Router;
+use crate::router::answers::RoutedAnswers;
+use crate::router::backends::{Action, LinkId};
+use crate::router::health::ServerReport;
+use crate::router::layouts::Stage;
+use crate::router::outcome::Outcome;
+use crate::router::shared::{ConfigOrigin, Policy, SharedRouter};
+use crate::router::spool::SpoolDirectory;
 use crate::topology::{Address, Environment, Format, Timeouts, Topology};
 
 pub const TICK: Duration = Duration::from_millis(2);
@@ -41,7 +45,7 @@ pub const CORES: usize = 2;
 pub const FAILED: &str = "FAILED|";
 
 pub struct Process {
-    pub fleet: Arc<Fleet>,
+    pub shared_router: Arc<SharedRouter>,
     /// Empty while it is stopped.
     pub routers: Vec<Router<usize>>,
     pub spools: TempDir,
@@ -50,7 +54,7 @@ pub struct Process {
     pub cut_from: Option<String>,
 }
 
-struct Wire {
+struct BlockingConnection {
     core: usize,
     /// `None` once the router has closed it. What had arrived is still acted on.
     link: Option<LinkId>,
@@ -77,7 +81,7 @@ pub struct World {
     /// A host that is not here stands for itself.
     pub dns: BTreeMap<&'static str, Vec<&'static str>>,
     servers: BTreeMap<String, Server>,
-    wires: Vec<Wire>,
+    wires: Vec<BlockingConnection>,
     /// By ticket, those that a test has submitted and that have no answer yet.
     requests: BTreeMap<usize, String>,
 }
@@ -120,14 +124,14 @@ impl World {
 
     /// Returns the number of the new process.
     pub fn start(&mut self, config: &str, policy: Policy) -> usize {
-        let fleet = Arc::new(Fleet::new(
+        let shared_router = Arc::new(SharedRouter::new(
             policy,
             self.compile(config, policy.is_in_client),
-            Origin::default(),
+            ConfigOrigin::default(),
         ));
         let (routers, spools) = (Vec::new(), TempDir::new().unwrap());
         let (is_disk_stalled, cut_from) = (false, None);
-        self.processes.push(Process { fleet, routers, spools, is_disk_stalled, cut_from });
+        self.processes.push(Process { shared_router, routers, spools, is_disk_stalled, cut_from });
         self.restart_process(self.processes.len() - 1, config, 1);
         self.processes.len() - 1
     }
@@ -135,27 +139,30 @@ impl World {
     /// As by `kill -9`.
     pub fn stop(&mut self, number: usize) {
         self.wires.iter_mut().filter(|it| it.core / CORES == number).for_each(|it| it.link = None);
-        let policy = self.processes[number].fleet.policy;
+        let policy = self.processes[number].shared_router.policy;
         let unused = self.compile("pool.default.servers = ['none:1']", false);
         let process = &mut self.processes[number];
         process.routers.clear();
-        process.fleet = Arc::new(Fleet::new(policy, unused, Origin::default()));
+        process.shared_router =
+            Arc::new(SharedRouter::new(policy, unused, ConfigOrigin::default()));
     }
 
     /// Another `boot` stands for a reboot.
     pub fn restart_process(&mut self, number: usize, config: &str, boot: u64) {
         self.stop(number);
-        let topology = self.compile(config, self.processes[number].fleet.policy.is_in_client);
+        let topology =
+            self.compile(config, self.processes[number].shared_router.policy.is_in_client);
         let process = &mut self.processes[number];
-        let policy = Policy { process_id: self.random.random(), ..process.fleet.policy };
-        process.fleet = Arc::new(Fleet::new(policy, topology, Origin::default()));
-        if !process.fleet.policy.is_in_client {
+        let policy = Policy { process_id: self.random.random(), ..process.shared_router.policy };
+        process.shared_router =
+            Arc::new(SharedRouter::new(policy, topology, ConfigOrigin::default()));
+        if !process.shared_router.policy.is_in_client {
             let spools = SpoolDirectory::open(process.spools.path(), boot, &Default::default());
-            process.fleet.inherit(spools.unwrap(), &environment(config), false);
+            process.shared_router.inherit(spools.unwrap(), &environment(config), false);
         }
-        process
-            .routers
-            .extend((0..CORES).map(|_| Router::new(Arc::clone(&process.fleet), Arc::default())));
+        process.routers.extend(
+            (0..CORES).map(|_| Router::new(Arc::clone(&process.shared_router), Arc::default())),
+        );
         self.tick();
     }
 
@@ -165,9 +172,10 @@ impl World {
 
     pub fn reload_process(&mut self, number: usize, config: &str) {
         let process = &self.processes[number];
-        process
-            .fleet
-            .install(self.compile(config, process.fleet.policy.is_in_client), Origin::default());
+        process.shared_router.install(
+            self.compile(config, process.shared_router.policy.is_in_client),
+            ConfigOrigin::default(),
+        );
     }
 
     pub fn reload(&mut self, config: &str) {
@@ -176,7 +184,7 @@ impl World {
     }
 
     pub fn stage(&self, number: usize) -> Stage {
-        self.processes[number].fleet.edition().stage()
+        self.processes[number].shared_router.snapshot().stage()
     }
 
     #[track_caller]
@@ -201,9 +209,9 @@ impl World {
     }
 
     /// As the first process sees it.
-    pub fn report(&self, host: &str) -> Report {
-        let edition = self.processes[0].fleet.edition();
-        let mut servers = edition.statuses().into_iter();
+    pub fn report(&self, host: &str) -> ServerReport {
+        let snapshot = self.processes[0].shared_router.snapshot();
+        let mut servers = snapshot.statuses().into_iter();
         servers.find(|server| server.address.to_string() == format!("{host}:1")).unwrap().report
     }
 
@@ -214,7 +222,9 @@ impl World {
 
     pub fn is_all_up(&self) -> bool {
         let mut running = self.processes.iter().filter(|process| !process.routers.is_empty());
-        running.all(|it| it.fleet.edition().statuses().iter().all(|server| server.report.is_up))
+        running.all(|it| {
+            it.shared_router.snapshot().statuses().iter().all(|server| server.report.is_up)
+        })
     }
 
     /// Returns its ticket. The core's number also stands for the client.
@@ -271,12 +281,12 @@ impl World {
             let process = &mut self.processes[core / CORES];
             let Some(router) = process.routers.get_mut(core % CORES) else { continue };
             if !process.is_disk_stalled {
-                process.fleet.spools.write();
-                if !process.fleet.has_recorded_history() {
-                    process.fleet.record_history();
+                process.shared_router.spools.write();
+                if !process.shared_router.has_recorded_history() {
+                    process.shared_router.record_history();
                 }
             }
-            let batch = &mut Batch::default();
+            let batch = &mut RoutedAnswers::default();
             router.advance();
             router.take_answers(batch);
             let mut replies = Vec::new();
@@ -336,7 +346,7 @@ impl World {
                 self.server(&host).connected_at.push(served_from);
                 let (link, parser, (input, output, owed)) =
                     (Some(link), parser(), Default::default());
-                self.wires.push(Wire {
+                self.wires.push(BlockingConnection {
                     core,
                     link,
                     host,
@@ -358,7 +368,7 @@ impl World {
     }
 
     /// Returns whether the wire is still there.
-    fn serve(&mut self, wire: &mut Wire) -> bool {
+    fn serve(&mut self, wire: &mut BlockingConnection) -> bool {
         if self.processes[wire.core / CORES].cut_from.as_ref() == Some(&wire.host) {
             return wire.link.is_some();
         }

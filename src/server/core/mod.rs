@@ -25,7 +25,7 @@ use super::shared::Shared;
 use super::sockets::CoreSockets;
 use crate::io::{BufferPool, Driver, Event, Input, Service, Turn};
 use crate::protocol::{guess_key, udp};
-use crate::router::Batch;
+use crate::router::RoutedAnswers;
 use crate::store::{PREFETCH_KEYS, ShardId};
 
 /// How often a core tidies when its shard does not ask for it.
@@ -58,7 +58,7 @@ pub struct Core {
     connections: Connections,
     datagrams: Datagrams,
     links: Links,
-    routed_answers: Batch<Ticket>,
+    routed_answers: RoutedAnswers<Ticket>,
     now: Instant,
     next_tidy: Instant,
     next_shedding: Instant,
@@ -109,7 +109,7 @@ impl Core {
             connections: Connections::default(),
             datagrams: Datagrams::default(),
             links: Links::default(),
-            routed_answers: Batch::default(),
+            routed_answers: RoutedAnswers::default(),
             now,
             next_tidy: now + TIDY_INTERVAL,
             next_shedding: now + SHED_INTERVAL,
@@ -300,15 +300,16 @@ impl Service for Core {
             self.shed_buffers(driver);
         }
 
-        let wants_tidying = self.context.executor.shard.is_untidy() || self.next_tidy <= self.now;
-        self.busy |= wants_tidying;
-        Ok(Turn { served, wants_tidying })
+        let needs_maintenance =
+            self.context.executor.shard.needs_maintenance() || self.next_tidy <= self.now;
+        self.busy |= needs_maintenance;
+        Ok(Turn { served, needs_maintenance })
     }
 
-    fn tidy(&mut self) {
+    fn maintain(&mut self) {
         let executor = &mut self.context.executor;
         executor.notice_observers();
-        executor.shard.tidy(executor.now());
+        executor.shard.maintain(executor.now());
         if self.next_tidy <= self.now {
             self.next_tidy = self.now + TIDY_INTERVAL;
             let moment = executor.moment();

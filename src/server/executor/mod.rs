@@ -9,8 +9,9 @@ use super::counters::Counters;
 use super::key_rules::KeyRules;
 use super::shared::Shared;
 use super::watch;
+use crate::base::time::{Moment, UnixTime};
 use crate::protocol::{Command, Exptime, Reply, Request, Topic, VOID_GUARD_TOKEN, encode};
-use crate::store::{Key, Moment, Reader, Shard, ShardId, Token, UnixTime};
+use crate::store::{Key, Reader, Shard, ShardId, Token};
 pub use read::Read;
 use report::Reporter;
 pub use report::listed;
@@ -131,7 +132,7 @@ impl Executor {
             Command::Store(_)
             | Command::StoreTooLarge { .. }
             | Command::Delete(_)
-            | Command::Adjust(_) => return self.write(call, out),
+            | Command::Arithmetic(_) => return self.write(call, out),
             Command::DeletePrefix => {
                 self.shard.delete_prefix(call.request.value, self.moment).or(Err(NotYet))?;
                 encode(call.request, &Reply::Ok, out);

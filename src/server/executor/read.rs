@@ -2,11 +2,10 @@
 
 use super::report::listed;
 use super::{BYTES_PER_WORK, Call, Executor, Guard, NotYet};
+use crate::base::time::UnixTime;
 use crate::protocol::{Command, Exptime, Fetch, Hit, Reply, VOID_GUARD_TOKEN, encode};
 use crate::server::counters::Counter;
-use crate::store::{
-    Attributes, Grant, Holders, Item, Kind, Lookup, Refusal, State, Summary, UnixTime,
-};
+use crate::store::{Attributes, Grant, Holders, Item, Kind, Lookup, Refusal, State, Summary};
 
 /// How a read of any shard went.
 pub enum Read {

@@ -1,15 +1,16 @@
 //! Tells everyone what came of a command: the client, the counters, and any watchers.
 
 use super::{Call, Guard};
+use crate::base::time::UnixTime;
 use crate::protocol::{
-    Command, Failure, Fetch, Hit, Listed, Reply, Store, StoreMode, Topic, Topics, encode,
+    Command, Failure, Fetch, Hit, Listed, Reply, StoreCommand, StoreMode, Topic, Topics, encode,
 };
 use crate::server::counters::{ClassCounter, Counter, Counters};
 use crate::server::detail::{Detail, Use};
 use crate::server::settings::Settings;
 use crate::server::shared::Shared;
 use crate::server::watch;
-use crate::store::{self, Grant, Item, Kind, ShardId, Summary, UnixTime};
+use crate::store::{self, Grant, Item, Kind, ShardId, Summary};
 
 pub struct Reporter {
     shared: &'static Shared,
@@ -130,7 +131,7 @@ impl Reporter {
     pub fn answer_store(
         &self,
         call: &Call,
-        store: &Store,
+        store: &StoreCommand,
         reply: &Reply,
         item: Option<&Summary>,
         out: &mut Vec<u8>,

@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use super::{Call, Executor, Guard, NotYet};
+use crate::base::sabotage::Safeguard;
 use crate::protocol::{
-    Adjust, Command, Delete, Direction, Exptime, Failure, Hit, MAX_HOLD_OFF_SECONDS, Reply, Store,
-    StoreMode, encode,
+    Arithmetic, Command, Delete, Direction, Exptime, Failure, Hit, MAX_HOLD_OFF_SECONDS, Reply,
+    StoreCommand, StoreMode, encode, marker,
 };
 use crate::server::counters::{ClassCounter, Counter};
 use crate::store::{Attributes, Change, End, Holders, Item, Kind, Refusal, State, Summary, Token};
-use crate::{marker, sabotage};
 
 /// A longer value is not copied to see whether it starts with a number.
 const MAX_NUMBER_BYTES: usize = 1024;
@@ -46,8 +46,10 @@ impl Executor {
         // Once a reader can miss, its lease must stand, or nobody might fill the key.
         let ends_item = match &call.request.command {
             Command::Store(store) if is_guard_valid.is_some() && store.may_be_fill() => false,
-            Command::Store(Store {
-                mode: StoreMode::Set | StoreMode::Replace, exptime, ..
+            Command::Store(StoreCommand {
+                mode: StoreMode::Set | StoreMode::Replace,
+                exptime,
+                ..
             }) => self.is_past(*exptime),
             Command::Delete(delete) => delete.empties.is_none() || delete.invalidates,
             command => matches!(command, Command::StoreTooLarge { .. }),
@@ -65,7 +67,7 @@ impl Executor {
                 stored || !matches!(store.mode, StoreMode::Add | StoreMode::LeaseSet)
             }
             (Command::Delete(delete), _) => self.delete(call, delete, out).map(|()| true)?,
-            (Command::Adjust(adjust), _) => self.adjust(call, adjust, out).map(|()| true)?,
+            (Command::Arithmetic(adjust), _) => self.adjust(call, adjust, out).map(|()| true)?,
             (command, _) => {
                 if matches!(command, Command::StoreTooLarge { outdates: true }) {
                     self.shard.delete(key, self.now());
@@ -91,7 +93,7 @@ impl Executor {
     fn fill(
         &mut self,
         call: &Call,
-        store: &Store,
+        store: &StoreCommand,
         is_valid: bool,
         out: &mut Vec<u8>,
     ) -> Result<(), NotYet> {
@@ -115,7 +117,12 @@ impl Executor {
 
     /// Returns whether it stored.
     #[inline]
-    fn store(&mut self, call: &Call, store: &Store, out: &mut Vec<u8>) -> Result<bool, NotYet> {
+    fn store(
+        &mut self,
+        call: &Call,
+        store: &StoreCommand,
+        out: &mut Vec<u8>,
+    ) -> Result<bool, NotYet> {
         match self.try_store(call, store) {
             Ok(summary) => {
                 // A lease that is given back leaves no item to refuse a copy.
@@ -142,7 +149,7 @@ impl Executor {
     }
 
     #[inline]
-    fn try_store(&mut self, call: &Call, store: &Store) -> Result<Summary, Unwritten> {
+    fn try_store(&mut self, call: &Call, store: &StoreCommand) -> Result<Summary, Unwritten> {
         let (key, value, now) = (call.key, call.request.value, self.now());
         let mut attributes = Attributes {
             flags: store.flags,
@@ -167,7 +174,7 @@ impl Executor {
                 }
             }
             (StoreMode::Add, _, None) => {
-                if self.shard.is_held_off(key, self.moment) && !sabotage::is_off("hold-off") {
+                if self.shard.is_held_off(key, self.moment) && !Safeguard::HoldOffs.is_off() {
                     self.counters.count(Counter::AddsHeldOff);
                     return refuse(Reply::NotStored);
                 }
@@ -179,7 +186,7 @@ impl Executor {
             (StoreMode::LeaseSet, token, _) => {
                 let token = Token(token.unwrap_or(0));
                 if !self.shard.accepts(key, Holders::One, token, self.moment)
-                    && !sabotage::is_off("leases")
+                    && !Safeguard::Leases.is_off()
                 {
                     self.counters.count(Counter::LeaseFillsRefused);
                     return refuse(Reply::NotStored);
@@ -250,7 +257,12 @@ impl Executor {
         Some(self.shard.set(call.key, &[], attributes, self.now()))
     }
 
-    fn adjust(&mut self, call: &Call, adjust: &Adjust, out: &mut Vec<u8>) -> Result<(), NotYet> {
+    fn adjust(
+        &mut self,
+        call: &Call,
+        adjust: &Arithmetic,
+        out: &mut Vec<u8>,
+    ) -> Result<(), NotYet> {
         let old = self.shard.peek(call.key, self.now());
         let outcome = self.try_adjust(call, adjust, old);
         let (hits, misses) = match adjust.direction {
@@ -283,7 +295,7 @@ impl Executor {
     fn try_adjust(
         &mut self,
         call: &Call,
-        adjust: &Adjust,
+        adjust: &Arithmetic,
         old: Option<Summary>,
     ) -> Result<(u64, Summary), Unwritten> {
         let (key, now, cas) = (call.key, self.now(), adjust.new_cas.map(u64::from));

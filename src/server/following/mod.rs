@@ -1,4 +1,4 @@
-//! Joins `crate::pipeline` to the server: its flags, its way in, and `--max-lag`.
+//! Joins `crate::invalidation` to the server: its flags, its way in, and `--max-lag`.
 
 pub mod options;
 pub mod plan;
@@ -14,12 +14,14 @@ use socket2::Socket;
 use super::error::StartError;
 use super::shared::Shared;
 use super::sockets::patiently;
-use crate::debt::Debt;
-use crate::directory::{DirectoryLock, Lineage};
-use crate::pipeline::{self, Access, Beginning, Pipeline, Plan, Storage, Trouble};
+use crate::base::directory::{CacheFileId, DirectoryLock};
+use crate::invalidation::{
+    self, Access, FollowError, Pipeline, PipelinePlan, StartConditions, Storage,
+};
+use crate::net::blocking::BlockingConnection;
+use crate::protocol::Invalidation;
 use crate::store::ShardId;
-use crate::topology::{Address, Invalidation, Topology};
-use crate::wire::Wire;
+use crate::topology::{Address, InvalidationConfig, Topology};
 use options::MaxLag;
 use plan::Planner;
 
@@ -43,9 +45,9 @@ pub struct Following {
 impl Following {
     pub fn new(
         planner: Planner,
-        plan: Plan,
-        beginning: Beginning,
-        lineage: &Lineage,
+        plan: PipelinePlan,
+        beginning: StartConditions,
+        cache_file: &CacheFileId,
     ) -> Result<Self, StartError> {
         let options = &planner.options;
         let Some(directory) = options.state_dir.clone() else {
@@ -53,12 +55,12 @@ impl Following {
                 "the pipeline needs --state-dir DIRECTORY, for its checkpoint".into(),
             ));
         };
-        let lock = patiently(|| DirectoryLock::take(&directory, "pipeline", lineage));
+        let lock = patiently(|| DirectoryLock::take(&directory, "pipeline", cache_file));
         let lock = lock.map_err(StartError::directory("--state-dir", &directory))?;
         let storage =
             Storage { directory, journal_bytes: options.journal_limit.saturating_mul(1 << 20) };
         let unfit = cannot_follow(&plan);
-        let beginning = Beginning { replay_from: options.replay_from, ..beginning };
+        let beginning = StartConditions { replay_from: options.replay_from, ..beginning };
         Ok(Self {
             pipeline: Pipeline::prepare(plan, storage, beginning).map_err(unfit)?,
             max_lag: options.lag_limit(),
@@ -75,16 +77,16 @@ impl Following {
                 let (ours, cores) = UnixStream::pair()?;
                 self.knocks.push(cores.into());
                 shared.mailbox(HOST).nudge();
-                Wire::new(ours.into())
+                BlockingConnection::new(ours.into())
             }
         });
         let with_topology = Arc::new(|visit: &mut dyn FnMut(&Topology)| {
-            let edition = shared.routing.as_ref().map(|routing| routing.fleet.edition());
-            edition.iter().flat_map(|edition| edition.topologies()).for_each(visit);
+            let snapshot = shared.routing.as_ref().map(|routing| routing.shared_router.snapshot());
+            snapshot.iter().flat_map(|snapshot| snapshot.topologies()).for_each(visit);
         });
         let is_down = Arc::new(|address: &Address| {
-            let edition = shared.routing.as_ref().map(|routing| routing.fleet.edition());
-            let mut servers = edition.iter().flat_map(|edition| edition.statuses());
+            let snapshot = shared.routing.as_ref().map(|routing| routing.shared_router.snapshot());
+            let mut servers = snapshot.iter().flat_map(|snapshot| snapshot.statuses());
             servers.any(|server| server.address == address && !server.report.is_up)
         });
         if let Err(error) = self.pipeline.start(Access { connect, with_topology, is_down }) {
@@ -105,16 +107,17 @@ impl Following {
     }
 
     /// The plan that a reloaded file gives, if that is another and the database suits it.
-    pub fn replan(&self, file: &Invalidation) -> Result<Option<Plan>, String> {
+    pub fn replan(&self, file: &InvalidationConfig) -> Result<Option<PipelinePlan>, String> {
         let (old, plan) = (self.pipeline.plan(), self.planner.plan(file)?);
         let checked = if plan.subject.database == old.subject.database {
             // A template with a fault is taken, and its keys miss until that is fixed. With no
             // prefix, that would let a slip empty the cache.
-            pipeline::check_templates(&plan.subject, |template| {
-                template.extent() == Debt::Flush && !old.subject.templates.contains(template)
+            invalidation::check_templates(&plan.subject, |template| {
+                template.extent() == Invalidation::Flush
+                    && !old.subject.templates.contains(template)
             })
         } else {
-            pipeline::check_database(&plan.subject)
+            invalidation::check_database(&plan.subject)
         };
         checked.map_err(|trouble| cannot_follow(&plan)(trouble).to_string())?;
         Ok(Some(plan).filter(|plan| *plan != *old))
@@ -134,14 +137,16 @@ impl Following {
     }
 }
 
-pub fn dry_run(plan: &Plan) -> Result<(), StartError> {
-    pipeline::dry_run(&plan.subject).map_err(cannot_follow(plan))
+pub fn dry_run(plan: &PipelinePlan) -> Result<(), StartError> {
+    invalidation::dry_run(&plan.subject).map_err(cannot_follow(plan))
 }
 
-fn cannot_follow(plan: &Plan) -> impl FnOnce(Trouble) -> StartError + use<> {
+fn cannot_follow(plan: &PipelinePlan) -> impl FnOnce(FollowError) -> StartError + use<> {
     let database = plan.subject.database.to_string();
     move |trouble| match trouble {
-        Trouble::Unfit(_) => StartError::Config(format!("cannot follow {database}:\n  {trouble}")),
+        FollowError::Unfit(_) => {
+            StartError::Config(format!("cannot follow {database}:\n  {trouble}"))
+        }
         _ => StartError::Unavailable(format!("cannot follow {database}: {trouble}")),
     }
 }

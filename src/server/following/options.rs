@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use clap::Args;
 
-use crate::pipeline::Template;
+use crate::invalidation::Template;
 use crate::server::options::{duration, megabytes};
 
 const MIN_MAX_LAG: Duration = Duration::from_millis(20);

@@ -7,10 +7,10 @@ use std::time::Duration;
 use std::{env, path};
 
 use super::options::FollowOptions;
-use crate::pipeline::{Database, Plan, StatementKeys, Subject, Template};
+use crate::base::text_file;
+use crate::invalidation::{Database, PipelinePlan, SourceConfig, StatementKeys, Template};
 use crate::server::error::StartError;
-use crate::text_file;
-use crate::topology::Invalidation;
+use crate::topology::InvalidationConfig;
 
 const PASSWORD_VARIABLE: &str = "LOOKASIDE_DATABASE_PASSWORD";
 const MAX_TICK: Duration = Duration::from_millis(100);
@@ -42,7 +42,7 @@ impl Planner {
         Ok(Self { options: FollowOptions { state_dir, ..options.clone() }, is_in_router, password })
     }
 
-    pub fn plan(&self, file: &Invalidation) -> Result<Plan, String> {
+    pub fn plan(&self, file: &InvalidationConfig) -> Result<PipelinePlan, String> {
         let options = &self.options;
         let url = options.follow.as_ref().or(file.database.as_ref());
         let mut database = database(url.ok_or(
@@ -79,8 +79,8 @@ impl Planner {
         let tick = options.lag_limit().map_or(MAX_TICK, |lag| MAX_TICK.min(lag / TICKS_IN_MAX_LAG));
         let scratch_directory =
             options.state_dir.clone().filter(|_| !options.dry_run).unwrap_or_else(env::temp_dir);
-        Ok(Plan {
-            subject: Subject { database, templates, statement_keys, tick, scratch_directory },
+        Ok(PipelinePlan {
+            subject: SourceConfig { database, templates, statement_keys, tick, scratch_directory },
             lanes: file.lanes.clone(),
             is_in_router: self.is_in_router,
             repeat_delays: options.delete_again.0.clone(),
@@ -91,7 +91,7 @@ impl Planner {
 }
 
 /// What a file can get wrong, whether or not this process runs its pipeline.
-pub fn check(file: &Invalidation) -> Result<(), String> {
+pub fn check(file: &InvalidationConfig) -> Result<(), String> {
     file.database.as_deref().map(database).transpose().and(templates(file)).map(drop)
 }
 
@@ -99,7 +99,7 @@ fn database(url: &str) -> Result<Database, String> {
     url.trim().parse().map_err(|cause| format!("the database's URL: {cause}"))
 }
 
-pub fn templates(file: &Invalidation) -> Result<Vec<Template>, String> {
+pub fn templates(file: &InvalidationConfig) -> Result<Vec<Template>, String> {
     file.templates
         .iter()
         .map(|text| text.parse().map_err(|cause| format!("invalidate: {cause}")))

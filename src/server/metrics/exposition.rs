@@ -7,9 +7,9 @@ use prometheus::TextEncoder;
 use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
 
 use super::catalogue::STATS;
-use crate::histogram::{Histogram, Summary};
-use crate::pipeline::{DEADLINES, LaneReport, Pipeline, TemplateCounts};
-use crate::router::Report;
+use crate::base::histogram::{Histogram, Summary};
+use crate::invalidation::{DEADLINES, LaneReport, Pipeline, TemplateCounts};
+use crate::router::ServerReport;
 use crate::server::counters::Counter;
 use crate::server::routing::Routing;
 use crate::server::shared::{PerCore, Shared};
@@ -53,9 +53,9 @@ fn of_cores(cores: &[PerCore], families: &mut Families) {
 }
 
 fn of_router(routing: &Routing, families: &mut Families) {
-    let edition = routing.fleet.edition();
-    let servers: Vec<_> = edition.statuses().into_iter().map(|it| (it.name, it.report)).collect();
-    let mut add = |name, help, figure: fn(&Report) -> f64| {
+    let snapshot = routing.shared_router.snapshot();
+    let servers: Vec<_> = snapshot.statuses().into_iter().map(|it| (it.name, it.report)).collect();
+    let mut add = |name, help, figure: fn(&ServerReport) -> f64| {
         let figures = servers.iter().map(|(address, report)| (address, figure(report)));
         families.add_by("server", name, help, figures);
     };
@@ -67,7 +67,7 @@ fn of_router(routing: &Routing, families: &mut Families) {
     families.add_histogram(
         "router_reply_duration_seconds",
         "From a request to a server until its reply",
-        Histogram::sum(routing.tallies.iter().map(|tally| &tally.latency)),
+        Histogram::sum(routing.stats.iter().map(|stats| &stats.latency)),
     );
 }
 

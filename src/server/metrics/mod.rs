@@ -13,8 +13,8 @@ use rustix::time::{ClockId, clock_gettime};
 use socket2::Socket;
 
 use super::shared::Shared;
-use crate::histogram::Histogram;
-use crate::store::Moment;
+use crate::base::histogram::Histogram;
+use crate::base::time::Moment;
 use http::Status;
 
 /// What a core shows of itself.

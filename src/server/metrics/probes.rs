@@ -3,9 +3,9 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use crate::base::time::Moment;
 use crate::server::following::Following;
 use crate::server::shared::Shared;
-use crate::store::Moment;
 
 /// A core beats twice a second, but not while it waits for a successor.
 const MAX_SILENCE: Duration = Duration::from_secs(10);
@@ -23,8 +23,8 @@ pub fn health(shared: &Shared) -> Verdict {
 pub fn readiness(shared: &Shared) -> Verdict {
     health(shared)?;
     if let Some(routing) = &shared.routing {
-        let edition = routing.fleet.edition();
-        let servers = edition.statuses();
+        let snapshot = routing.shared_router.snapshot();
+        let servers = snapshot.statuses();
         let is_any_up = servers.iter().any(|server| server.report.is_up);
         unless(!is_any_up && !servers.is_empty(), "all servers are down")?;
     }

@@ -18,7 +18,6 @@ use std::time::Duration;
 use nix::unistd::{self, User};
 use socket2::Socket;
 
-use super::clock::Clock;
 use super::crew::{Clients, Crew};
 use super::error::StartError;
 use super::options::RestartOptions;
@@ -26,8 +25,9 @@ use super::prefault;
 use super::process::give_to;
 use super::shared::Start;
 use super::sockets::{self, Sockets, patiently};
-use crate::directory::Lineage;
-use crate::store::{Circumstances, Config, Owner, SavedHeader, Store};
+use crate::base::directory::CacheFileId;
+use crate::base::time::Clock;
+use crate::store::{BootIdentity, Config, Owner, SavedHeader, Store};
 use file::{Lock, MemoryFile, PRIVATE};
 use predecessor::Predecessor;
 pub use tenure::Tenure;
@@ -36,9 +36,9 @@ const WAITING_SUCCESSORS: i32 = 16;
 
 pub struct Restart {
     pub clock: Clock,
-    pub lineage: Lineage,
+    pub cache_file: CacheFileId,
     file: MemoryFile,
-    circumstances: Circumstances,
+    boot_identity: BootIdentity,
     max_downtime: Duration,
     predecessor: Option<Predecessor>,
     /// Where successors knock.
@@ -99,7 +99,7 @@ impl Restart {
             flaw.inspect(|flaw| tracing::warn!("starting cold: {}", file.problem(flaw)));
             Store::create_in(&file.file, Config { first_cas, ..config })?
         };
-        let (clock, circumstances) = gap::start_clock(usable.as_ref(), &metadata)?;
+        let (clock, boot_identity) = gap::start_clock(usable.as_ref(), &metadata)?;
         let door = predecessor.as_mut().map(|predecessor| predecessor.take_sockets(inherited));
         let door = open_door(&file, door.flatten(), user).inspect_err(|error| {
             tracing::warn!(
@@ -110,9 +110,9 @@ impl Restart {
         let (door, next_user) = (door.ok(), next_user.cloned());
         let restart = Self {
             clock,
-            lineage: Lineage::of(&metadata),
+            cache_file: CacheFileId::of(&metadata),
             file,
-            circumstances,
+            boot_identity,
             max_downtime,
             predecessor,
             door,
@@ -147,7 +147,7 @@ impl Restart {
             store.set_owner(own_id());
             self.file.lock(Lock::Shared).map_err(self.file.failed_to("locked"))?;
         }
-        store.record(self.circumstances);
+        store.record(self.boot_identity);
         crew.start(clients.unwrap_or_default());
         // The cores are serving, which matters more than the rest.
         if let Some(user) = &self.next_user {
@@ -186,7 +186,7 @@ impl Restart {
         };
         // If this process dies in what follows, the stop must not look clean.
         store.set_owner(own_id());
-        let downtime = gap::downtime(&saved, &self.clock, self.circumstances);
+        let downtime = gap::downtime(&saved, &self.clock, self.boot_identity);
         let Some(downtime) = downtime.filter(|&downtime| downtime <= self.max_downtime) else {
             store.condemn();
             store.recover(self.clock.now());
@@ -247,9 +247,9 @@ fn flaw(
     saved: &SavedHeader,
     file: &MemoryFile,
     config: &Config,
-    here: Circumstances,
+    here: BootIdentity,
 ) -> Result<Option<String>, StartError> {
-    let earlier = saved.circumstances();
+    let earlier = saved.boot_identity();
     let is_same = (earlier.boot, earlier.inode) == (here.boot, here.inode);
     Ok(Some(match saved.check(config, file.metadata()?.len()) {
         Err(mismatch) => mismatch.to_string(),

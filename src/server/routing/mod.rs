@@ -14,17 +14,17 @@ use std::{io, thread};
 use parking_lot::{Mutex, RwLock};
 use rustls::ClientConnection;
 
-use super::clock;
 use super::error::StartError;
 use super::following::plan;
 use super::settings::Settings;
 use super::sockets::patiently;
-use crate::directory::Lineage;
+use crate::base::directory::CacheFileId;
+use crate::base::time::boot_id;
+use crate::net::blocking::BlockingConnection;
 use crate::net::{Reloader, Source};
-use crate::router::{Fleet, Router, SpoolDirectory, Tally};
+use crate::router::{Router, RouterStats, SharedRouter, SpoolDirectory};
 use crate::store::ShardId;
 use crate::topology::{Address, Environment, Topology, stable_hash};
-use crate::wire::Wire;
 pub use links::Links;
 use options::RoutingOptions;
 use pass::Pass;
@@ -43,9 +43,9 @@ pub fn load(options: &RoutingOptions) -> Result<Option<(Reloader, Topology)>, St
 
 /// What the cores of a router share.
 pub struct Routing {
-    pub fleet: Arc<Fleet>,
+    pub shared_router: Arc<SharedRouter>,
     /// By core.
-    pub tallies: Box<[Arc<Tally>]>,
+    pub stats: Box<[Arc<RouterStats>]>,
     pub config_failures: AtomicU64,
     /// Of the replies that clients have not read, beyond what each may always have.
     pub unread_bytes: AtomicUsize,
@@ -60,12 +60,12 @@ impl Routing {
         reloader: &Reloader,
         topology: Topology,
         pass: Pass,
-        lineage: &Lineage,
+        cache_file: &CacheFileId,
     ) -> Result<Self, StartError> {
-        let boot = clock::boot_id()?;
+        let boot = boot_id().map_err(StartError::system("read the boot id"))?;
         let open = |directory: &Path| {
             let path = path::absolute(directory)?;
-            patiently(|| SpoolDirectory::open(&path, boot, lineage))
+            patiently(|| SpoolDirectory::open(&path, boot, cache_file))
         };
         let spools = settings
             .routing
@@ -74,15 +74,15 @@ impl Routing {
         let process_id = getrandom::u64().map_err(StartError::system("get a random number"))?;
         let policy = settings.routing.policy(process_id, settings.cores, settings.allows.flush);
         let routing = Self {
-            fleet: Arc::new(Fleet::new(policy, topology, reloader.origin().clone())),
-            tallies: (0..settings.cores).map(|_| Arc::default()).collect(),
+            shared_router: Arc::new(SharedRouter::new(policy, topology, reloader.origin().clone())),
+            stats: (0..settings.cores).map(|_| Arc::default()).collect(),
             config_failures: 0.into(),
             unread_bytes: 0.into(),
             pass: RwLock::new(pass.clone()),
             unread_spools: Mutex::new(spools.transpose()?),
         };
         routing.set_pass(pass);
-        let spools = Arc::clone(&routing.fleet.spools);
+        let spools = Arc::clone(&routing.shared_router.spools);
         let write = move || {
             loop {
                 spools.await_work();
@@ -97,14 +97,14 @@ impl Routing {
     /// Call this once any predecessor has stopped, and before a core starts.
     pub fn read_spools(&self, environment: &Environment, is_takeover: bool) {
         if let Some(spools) = self.unread_spools.lock().take() {
-            self.fleet.inherit(spools, environment, is_takeover);
+            self.shared_router.inherit(spools, environment, is_takeover);
         }
     }
 
     /// Call this once the cores have halted, so that the files are ready for a successor.
     pub fn finish_writing(&self) {
-        self.fleet.spools.write();
-        self.fleet.record_history();
+        self.shared_router.spools.write();
+        self.shared_router.record_history();
     }
 
     /// Returns a topology to install, if there is a new one.
@@ -117,11 +117,15 @@ impl Routing {
     }
 
     pub fn router<T>(&self, core: ShardId) -> Router<T> {
-        Router::new(Arc::clone(&self.fleet), Arc::clone(&self.tallies[core.0]))
+        Router::new(Arc::clone(&self.shared_router), Arc::clone(&self.stats[core.0]))
     }
 
     pub fn uses_own_store(&self) -> bool {
-        self.fleet.edition().statuses().iter().any(|server| *server.address == Address::Local)
+        self.shared_router
+            .snapshot()
+            .statuses()
+            .iter()
+            .any(|server| *server.address == Address::Local)
     }
 
     /// The same for all connections of one host, so that it keeps to one replica.
@@ -130,22 +134,22 @@ impl Routing {
             IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
             IpAddr::V6(ip) => ip.octets(),
         });
-        self.fleet.policy.host_id ^ stable_hash(&octets.unwrap_or_default())
+        self.shared_router.policy.host_id ^ stable_hash(&octets.unwrap_or_default())
     }
 
     /// For the connections that are made from now on.
     pub fn set_pass(&self, pass: Pass) {
-        self.fleet.login.lock().clone_from(&pass.login);
+        self.shared_router.login.lock().clone_from(&pass.login);
         *self.pass.write() = pass;
     }
 
     /// For a thread that may block.
-    pub fn connect(&self, address: &Address) -> io::Result<Wire> {
-        let login = self.fleet.login.lock().clone();
-        Wire::to_server(address, self.begin_tls(address)?, login.as_ref())
+    pub fn connect(&self, address: &Address) -> io::Result<BlockingConnection> {
+        let login = self.shared_router.login.lock().clone();
+        BlockingConnection::to_server(address, self.begin_tls(address)?, login.as_ref())
     }
 
     fn begin_tls(&self, address: &Address) -> io::Result<Option<ClientConnection>> {
-        self.pass.read().begin_tls(self.fleet.edition().tls_name(address))
+        self.pass.read().begin_tls(self.shared_router.snapshot().tls_name(address))
     }
 }

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use clap::Args;
 use rustls::{ClientConfig, ClientConnection};
 
+use crate::net::tls::{self, Tls};
 use crate::protocol::login::Login;
 use crate::server::options::absolute;
 use crate::server::security::accounts::read_logins;
-use crate::tls::{self, Tls};
 
 /// The `pem` names are mcrouter's.
 #[derive(Clone, Args)]

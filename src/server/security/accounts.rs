@@ -6,8 +6,8 @@ use parking_lot::RwLock;
 use sha2::{Digest, Sha256};
 use subtle::{Choice, ConstantTimeEq};
 
+use crate::base::text_file;
 use crate::protocol::login::Login;
-use crate::text_file;
 
 /// Each login is compared with all of them.
 const MAX_ACCOUNTS: usize = 1024;
@@ -51,7 +51,6 @@ pub fn read_logins(path: &Path) -> Result<Vec<Login>, String> {
 
 fn parse(text: &str) -> Result<Vec<Login>, String> {
     let parse_line = |line: &str| match line.split_once(':') {
-        _ if line.contains(char::REPLACEMENT_CHARACTER) => Err("it is not UTF-8".into()),
         _ if line.contains(char::is_control) => Err("it has a control character".into()),
         Some((user, password)) => Login::new(user.as_bytes(), password.as_bytes()),
         None => Err("it is not USER:PASSWORD".into()),

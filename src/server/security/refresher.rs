@@ -5,7 +5,7 @@ use std::{io, iter, thread};
 
 use crossbeam::channel::{Receiver, Sender, unbounded};
 
-use super::Certificates;
+use super::tls::Certificates;
 
 /// It is set once the files have been read.
 pub type Outcome = Arc<OnceLock<Result<(), String>>>;

@@ -12,7 +12,8 @@ use rustls::version::{TLS12, TLS13};
 use rustls::{CipherSuite, RootCertStore, ServerConfig, ServerConnection};
 
 use super::options::{ClientCheck, TlsSettings};
-use crate::{text_file, tls};
+use crate::base::text_file;
+use crate::net::tls;
 
 /// Those of TLS 1.2, by OpenSSL's names. As there, `ssl_ciphers` leaves TLS 1.3 alone.
 const CIPHERS: [(&str, CipherSuite); 6] = [

@@ -4,8 +4,9 @@ use std::mem;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Context, Pause, Session, Standing};
-use crate::protocol::{Bookmark, Parser, Topics};
+use super::login::Standing;
+use super::{Context, Pause, Session};
+use crate::protocol::{Parser, ParserState, Topics};
 use crate::router::Leases;
 use crate::server::dump::Progress;
 use crate::server::guards::Guards;
@@ -16,7 +17,7 @@ use crate::store::Token;
 #[serde(default)]
 pub struct Conversation {
     standing: Standing,
-    bookmark: Bookmark,
+    bookmark: ParserState,
     #[serde(with = "serde_bytes")]
     input: Vec<u8>,
     #[serde(with = "serde_bytes")]
@@ -55,7 +56,7 @@ impl Session {
         context.guard_budget.misses -= self.unfilled_misses();
         Conversation {
             standing: self.standing,
-            bookmark: self.parser.bookmark(),
+            bookmark: self.parser.state(),
             input: self.input,
             output,
             is_finished: self.pause == Some(Pause::Finished),

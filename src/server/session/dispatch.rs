@@ -3,7 +3,8 @@
 use super::{Context, Pause, Session};
 use crate::io::BufferPool;
 use crate::protocol::{
-    Command, Dump, Failure, Fetch, Form, MAX_KEY_BYTES, Reply, Request, Store, Topics, encode,
+    Command, Dump, Failure, Fetch, Form, MAX_KEY_BYTES, Reply, Request, StoreCommand, Topics,
+    encode,
 };
 use crate::server::counters::Counter;
 use crate::server::dump::Walk;
@@ -80,7 +81,9 @@ impl Session {
         let guard = match request.command {
             _ if is_read && is_guarded => Guard::Ready,
             _ if is_read => Guard::Off,
-            Command::Store(store @ Store { guard: Some(token), .. }) if store.may_be_fill() => {
+            Command::Store(store @ StoreCommand { guard: Some(token), .. })
+                if store.may_be_fill() =>
+            {
                 Guard::Holding(Token(token.get()))
             }
             // Only a router asks, whose clients share this connection.

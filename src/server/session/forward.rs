@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use super::unread::Unread;
 use super::{Context, Pause, Session};
-use crate::protocol::{Command, Failure, Form, Reply, Request, Store, encode};
-use crate::router::{Answer, Leases, Order};
+use crate::protocol::{Command, Failure, Form, Reply, Request, StoreCommand, encode};
+use crate::router::{Leases, Order, RoutedAnswer};
 use crate::server::mail::{Client, Ticket};
 use crate::server::replies::{Holds, Part, Routed};
 use crate::server::shared::Shared;
@@ -79,7 +79,7 @@ impl Forwarding {
 
 impl Session {
     #[inline]
-    pub fn take_routed_answer(&mut self, mut answer: Answer<Ticket>, context: &mut Context) {
+    pub fn take_routed_answer(&mut self, mut answer: RoutedAnswer<Ticket>, context: &mut Context) {
         let number = answer.ticket.number;
         if let (Some(forwarding), Holds::Routed(Routed { is_read: true, .. })) =
             (&mut self.forwarding, self.replies.holds_of(number))
@@ -131,7 +131,7 @@ impl Session {
         context: &mut Context,
     ) -> Result<(), Pause> {
         // A token is good only on the server that gave it.
-        if let Command::Guard { .. } | Command::Store(Store { guard: Some(_), .. }) =
+        if let Command::Guard { .. } | Command::Store(StoreCommand { guard: Some(_), .. }) =
             request.command
         {
             return self.refuse(request, Failure::UnknownCommand, context);

@@ -10,6 +10,12 @@ use std::net::SocketAddr;
 
 use arrayvec::ArrayVec;
 
+mod conversation;
+mod dispatch;
+mod forward;
+mod login;
+mod unread;
+
 use super::dump::Walk;
 use super::executor::Executor;
 use super::guards::{Budget, Guards};
@@ -22,13 +28,6 @@ use crate::io::BufferPool;
 use crate::protocol::{Parser, Protocols, Request};
 use crate::router::{Leases, Router};
 use crate::store::{KeyHash, PREFETCH_KEYS, ShardId, Token};
-
-mod conversation;
-mod dispatch;
-mod forward;
-mod login;
-mod unread;
-
 pub use conversation::Conversation;
 use forward::{ExpectedReplies, Forwarding};
 use login::Standing;
@@ -258,7 +257,7 @@ impl Session {
         if bytes.is_empty() || matches!(self.pause, Some(Pause::Finished | Pause::Watching)) {
             return;
         }
-        context.buffers.furnish(&mut self.input);
+        context.buffers.ensure_allocated(&mut self.input);
         if self.input_start > self.input.len() / 2 {
             self.input.drain(..mem::take(&mut self.input_start));
         }

@@ -34,7 +34,7 @@ pub fn report_slabs(shared: &Shared, lines: &mut Lines) {
         lines.stat(name("used_chunks"), chunks.saturating_sub(usage.free_chunks));
         lines.stat(name("free_chunks"), usage.free_chunks);
         for &(counter, field) in ClassCounter::ALL {
-            lines.count(name(field), class_total(shared, *class, counter));
+            lines.count(name(field.stat), class_total(shared, *class, counter));
         }
     }
     lines.stat("active_slabs", classes.len());

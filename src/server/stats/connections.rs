@@ -4,10 +4,10 @@ use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Lines;
+use crate::base::time::UnixTime;
 use crate::protocol::printable;
 use crate::server::peers::Peer;
 use crate::server::shared::Shared;
-use crate::store::UnixTime;
 
 pub fn report(shared: &Shared, asker: i32, now: UnixTime, lines: &mut Lines) {
     let path = shared.settings.unix_socket.as_deref().unwrap_or("".as_ref()).as_os_str();

@@ -7,11 +7,12 @@ use nix::sys::time::TimeVal;
 
 use super::Lines;
 use super::classes::class_total;
+use crate::base::time::UnixTime;
 use crate::protocol::MEMCACHED_VERSION;
-use crate::router::Count;
+use crate::router::RouterCounter;
 use crate::server::counters::{ClassCounter, Counter};
 use crate::server::shared::Shared;
-use crate::store::{Class, UnixTime};
+use crate::store::Class;
 
 pub fn report(shared: &Shared, now: UnixTime, lines: &mut Lines) {
     lines.stat("pid", std::process::id());
@@ -55,12 +56,13 @@ pub fn report(shared: &Shared, now: UnixTime, lines: &mut Lines) {
         ("cmd_get", of_classes(ClassCounter::GetHits) + total(Counter::GetMisses)),
         ("cmd_touch", of_classes(ClassCounter::TouchHits) + total(Counter::TouchMisses)),
     ];
-    let by_class = ClassCounter::ALL.iter().map(|&(counter, name)| (name, of_classes(counter)));
-    let plain = Counter::ALL.iter().map(|&(counter, name)| (name, total(counter)));
+    let by_class =
+        ClassCounter::ALL.iter().map(|&(counter, name)| (name.stat, of_classes(counter)));
+    let plain = Counter::ALL.iter().map(|&(counter, name)| (name.stat, total(counter)));
     // A router counts what its clients ask, not what reaches its own store.
-    let routed = if shared.routing.is_some() { Count::ALL } else { &[] };
+    let routed = if shared.routing.is_some() { RouterCounter::ALL } else { &[] };
     for (name, count) in sums.into_iter().chain(by_class).chain(plain) {
-        if !routed.iter().any(|&(_, routed)| routed == name) {
+        if !routed.iter().any(|&(_, routed)| routed.stat == name) {
             lines.count(name, count);
         }
     }

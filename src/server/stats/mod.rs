@@ -13,8 +13,8 @@ use std::fmt::Display;
 
 use super::hot_keys;
 use super::shared::Shared;
+use crate::base::time::{Moment, UnixTime};
 use crate::protocol::{Failure, Reply, StatsGroup, escaped};
-use crate::store::{Moment, UnixTime};
 
 /// Each count as of the last `stats reset`. Cores never have their counters changed for them.
 pub type Baseline = HashMap<String, u64>;

@@ -1,7 +1,7 @@
 //! What the pipeline adds to `stats`, and `stats pipeline`.
 
 use super::Lines;
-use crate::pipeline::{Count, DEADLINES, Pipeline};
+use crate::invalidation::{DEADLINES, Pipeline, PipelineCounter};
 use crate::protocol::{escaped, printable};
 
 pub fn report_general(pipeline: &Pipeline, lines: &mut Lines) {
@@ -9,7 +9,9 @@ pub fn report_general(pipeline: &Pipeline, lines: &mut Lines) {
     lines.stat("pipeline_connected", u8::from(status.is_connected()));
     lines.stat("pipeline_lag_ms", status.lag().unwrap_or_else(|| status.age()).as_millis());
     lines.stat("pipeline_suspended_rules", status.suspended_rules());
-    Count::ALL.iter().for_each(|&(count, name)| lines.count(name, status.get(count)));
+    PipelineCounter::ALL
+        .iter()
+        .for_each(|&(count, name)| lines.count(name.stat, status.get(count)));
 }
 
 pub fn report(pipeline: &Pipeline, lines: &mut Lines) {
@@ -18,8 +20,14 @@ pub fn report(pipeline: &Pipeline, lines: &mut Lines) {
     lines.stat("position", position);
     let ratio =
         |part, whole| pipeline.status.get(part) as f64 / pipeline.status.get(whole).max(1) as f64;
-    lines.stat("deletes_per_packet", format_args!("{:.1}", ratio(Count::Deletes, Count::Packets)));
-    lines.stat("hit_share", format_args!("{:.3}", ratio(Count::Hits, Count::Deletes)));
+    lines.stat(
+        "deletes_per_packet",
+        format_args!("{:.1}", ratio(PipelineCounter::Deletes, PipelineCounter::Packets)),
+    );
+    lines.stat(
+        "hit_share",
+        format_args!("{:.3}", ratio(PipelineCounter::Hits, PipelineCounter::Deletes)),
+    );
     // With nothing to go by, no share is shown.
     let mut share = |name: &str, part: u64, rest: u64| {
         if part + rest > 0 {
@@ -27,8 +35,8 @@ pub fn report(pipeline: &Pipeline, lines: &mut Lines) {
         }
     };
     let count = |count| pipeline.status.get(count);
-    let unanswered = count(Count::Unanswered);
-    share("answered_share", count(Count::Looks).saturating_sub(unanswered), unanswered);
+    let unanswered = count(PipelineCounter::Unanswered);
+    share("answered_share", count(PipelineCounter::Looks).saturating_sub(unanswered), unanswered);
     for (seconds, gone, left) in DEADLINES {
         share(&format!("gone_within_{seconds}s"), count(gone), count(left));
     }

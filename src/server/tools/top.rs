@@ -10,7 +10,7 @@ use console::Term;
 
 use super::table;
 use super::watcher::Watcher;
-use crate::net::{Names, Source};
+use crate::net::{Resolver, Source};
 use crate::server::error::StartError;
 use crate::server::options::duration;
 use crate::server::routing::pass::PassOptions;
@@ -107,7 +107,7 @@ impl TopOptions {
         let in_file = |cause: &dyn ToString| format!("{}: {}", source.name(), cause.to_string());
         let document = source.read().map_err(|error| in_file(&error))?;
         let (any_cluster, mut names) =
-            (Environment { is_only_checking: true, ..Environment::default() }, Names::default());
+            (Environment { is_only_checking: true, ..Environment::default() }, Resolver::default());
         let members = &mut |name: &Address| names.resolve(name);
         let Topology { pools, destinations, encryption, .. } =
             Topology::compile(&document.text, document.format, &any_cluster, members)

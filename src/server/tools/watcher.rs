@@ -8,10 +8,10 @@ use std::{io, thread};
 use parking_lot::Mutex;
 use percent_encoding::percent_decode;
 
+use crate::net::blocking::{BlockingConnection, PATIENCE};
 use crate::protocol::escaped;
 use crate::server::routing::pass::Pass;
 use crate::topology::Address;
-use crate::wire::{PATIENCE, Wire};
 
 const MAX_STATS: usize = 10_000;
 
@@ -43,9 +43,9 @@ impl Watcher {
         let slot = Arc::clone(&latest);
         thread::Builder::new().spawn(move || {
             loop {
-                let wire = pass
-                    .begin_tls(tls_name.as_deref())
-                    .and_then(|tls| Wire::to_server(&address, tls, pass.login.as_ref()));
+                let wire = pass.begin_tls(tls_name.as_deref()).and_then(|tls| {
+                    BlockingConnection::to_server(&address, tls, pass.login.as_ref())
+                });
                 let error = wire.map_or_else(|error| error, |wire| follow(wire, interval, &slot));
                 *slot.lock() = Err(error.to_string().escape_debug().to_string());
                 thread::sleep(interval);
@@ -60,7 +60,11 @@ impl Watcher {
 }
 
 /// Until the connection fails.
-fn follow(mut wire: Wire, interval: Duration, slot: &Mutex<Result<Figures, String>>) -> io::Error {
+fn follow(
+    mut wire: BlockingConnection,
+    interval: Duration,
+    slot: &Mutex<Result<Figures, String>>,
+) -> io::Error {
     let (mut earlier, mut earlier_at) = (HashMap::new(), Instant::now());
     loop {
         let now = Instant::now();
@@ -80,13 +84,18 @@ fn follow(mut wire: Wire, interval: Duration, slot: &Mutex<Result<Figures, Strin
 }
 
 /// memcached has no hot keys, and `-X` hides them.
-fn ask_both(wire: &mut Wire) -> io::Result<(HashMap<String, f64>, HashMap<String, f64>)> {
+fn ask_both(
+    wire: &mut BlockingConnection,
+) -> io::Result<(HashMap<String, f64>, HashMap<String, f64>)> {
     let levels = ask(wire, b"stats\r\n")?.map_err(io::Error::other)?;
     Ok((levels, ask(wire, b"stats hotkeys\r\n")?.unwrap_or_default()))
 }
 
 /// The stats that are numbers, or else the server's refusal.
-fn ask(wire: &mut Wire, request: &[u8]) -> io::Result<Result<HashMap<String, f64>, String>> {
+fn ask(
+    wire: &mut BlockingConnection,
+    request: &[u8],
+) -> io::Result<Result<HashMap<String, f64>, String>> {
     wire.send(request)?;
     let mut numbers = HashMap::new();
     for _ in 0..MAX_STATS {

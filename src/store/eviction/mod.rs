@@ -17,7 +17,7 @@ use super::item::Kind;
 use super::key::KeyHash;
 use super::layout::{ClassField, PrivateField};
 use super::shard::{Entry, Shard};
-use super::time::UnixTime;
+use crate::base::time::UnixTime;
 
 const TRIAL_PERCENT: u64 = 10;
 /// The hand of the promoted moves once for this many trials that fail.

@@ -7,10 +7,10 @@ use std::iter;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::mark::Mark;
+use crate::base::time::UnixTime;
 use crate::store::bits::Bits;
 use crate::store::key::KeyHash;
 use crate::store::mapping::{LINE_WORDS, Memory, Offset};
-use crate::store::time::UnixTime;
 use crate::store::version::{VERSION_BITS, Version};
 
 pub const SLOTS: usize = LINE_WORDS - 1;

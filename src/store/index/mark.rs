@@ -4,8 +4,8 @@
 //! in about an hour. The patrol comes by sooner than that, and changes an old
 //! time to a coarse one that lasts for weeks.
 
+use crate::base::time::UnixTime;
 use crate::store::bits::Bits;
-use crate::store::time::UnixTime;
 
 const RANK: Bits = Bits::lowest(3);
 const FETCHED: Bits = RANK.then(1);

@@ -10,15 +10,14 @@ mod table;
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-pub use bucket::{Bucket, MAX_LINES_READ, Place, Search, Slot};
-pub use mark::{Mark, Rank};
-pub use table::Table;
-
 use super::Store;
 use super::class::PAGE_WORDS;
 use super::key::{KeyHash, ShardId};
 use super::layout::{Page, PrivateField};
 use super::mapping::{LINE_WORDS, Memory, Offset, Record};
+pub use bucket::{Bucket, MAX_LINES_READ, Place, Search, Slot};
+pub use mark::{Mark, Rank};
+pub use table::Table;
 use table::{BUCKETS_PER_PAGE, bucket_number};
 
 /// The mean number of items in a bucket of seven slots. Fuller buckets save

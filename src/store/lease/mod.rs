@@ -19,7 +19,7 @@ use super::Store;
 use super::key::KeyHash;
 use super::layout::PublishedField;
 use super::mapping::{LINE_WORDS, Record};
-use super::time::Moment;
+use crate::base::time::Moment;
 use line::{Claim, Entry, Line, NAME_BITS, STAMP_BITS, Status};
 
 /// Set in every token, so that none is 0 or 1 and all fit a signed number.

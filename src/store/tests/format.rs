@@ -8,11 +8,13 @@ use lzma_rust2::XzReader;
 use rapidhash::v3::rapidhash_v3;
 
 use super::{Cache, START, key};
+use crate::base::time::{Moment, UnixTime};
+use crate::store::header::{FORMAT_VERSION, HEADER_BYTES, Mismatch, SavedHeader};
+use crate::store::item::Attributes;
+use crate::store::key::ShardId;
 use crate::store::layout::{HeaderField, PrivateField};
-use crate::store::{
-    Attributes, Config, FORMAT_VERSION, HEADER_BYTES, Holders, Mismatch, Moment, SavedHeader,
-    ShardId, Store, UnixTime,
-};
+use crate::store::lease::Holders;
+use crate::store::{Config, Store};
 
 /// What [`fill`] left under each version of the format, the first one first.
 const SAMPLES: [&[u8]; FORMAT_VERSION as usize] = [include_bytes!("format-1.xz")];
@@ -54,7 +56,7 @@ fn fill(file: &File) -> Store {
     let (mut cache, now) = (Cache::new(&store), Moment::from(START));
     (KEYS..KEYS + 9000).for_each(|number| cache.set(&key(number), &[0; 300]).unwrap());
     cache.flush(START);
-    cache.tidy();
+    cache.maintain();
     for number in 0..KEYS {
         let name = key(number);
         let (name, value) = (store.key(&name), value(number));
@@ -102,7 +104,7 @@ fn check(store: &Store, is_kept: impl Fn(ShardId) -> bool) {
                 );
             }
         }
-        cache.tidy();
+        cache.maintain();
     }
     // Every page can be used again.
     (0..40_000).for_each(|number| cache.set(&key(number), &value(number)).unwrap());

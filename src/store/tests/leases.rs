@@ -3,9 +3,11 @@
 use std::time::Duration;
 
 use super::START;
-use crate::store::{
-    Config, Grant, Holders, LeaseTerms, Moment, Shard, ShardId, Store, Token, UnixTime,
-};
+use crate::base::time::{Moment, UnixTime};
+use crate::store::key::ShardId;
+use crate::store::lease::{Grant, Holders, LeaseTerms, Token};
+use crate::store::shard::Shard;
+use crate::store::{Config, Store};
 
 fn store(interval_seconds: u64) -> Store {
     let interval = Duration::from_secs(interval_seconds);
@@ -88,14 +90,14 @@ fn a_prefix_delete_voids_its_own_leases_for_good_and_spares_others() {
     leases.1.delete_prefix(b"user:", at(1)).unwrap();
     let later = leases.take("user:2", 1).unwrap();
     for second in 0..30 {
-        (0..20).for_each(|_| leases.1.tidy(UnixTime(START.0 + second)));
+        (0..20).for_each(|_| leases.1.maintain(UnixTime(START.0 + second)));
         let now = u64::from(second) * 1000 + 2;
         assert!(!leases.accepts("user:1", doomed, now) && leases.accepts("user:2", later, now));
         assert!(leases.accepts("feed:1", other, now));
     }
     for number in 0..1000u32 {
         while leases.1.delete_prefix(&number.to_be_bytes(), at(30_000)).is_err() {
-            leases.1.tidy(UnixTime(START.0 + 30));
+            leases.1.maintain(UnixTime(START.0 + 30));
         }
     }
     assert!(!leases.accepts("user:1", doomed, 30_000));

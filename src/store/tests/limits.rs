@@ -6,7 +6,9 @@ use super::{Cache, key, store};
 use crate::store::horizon::MAX_LIVE_SPAN;
 use crate::store::item::SEQUENCE_BITS;
 use crate::store::layout::PrivateField;
-use crate::store::{Lookup, Refusal, Scan};
+use crate::store::reader::Lookup;
+use crate::store::scan::Scan;
+use crate::store::write::Refusal;
 
 #[test]
 fn a_small_item_costs_at_most_85_bytes_whatever_the_size_of_the_index() {
@@ -71,7 +73,7 @@ fn a_lowered_limit_is_reached_by_tidying() {
         cache.set(&key(number), &[b'v'; 1000]).unwrap();
     }
     assert!(store.set_limit_bytes(8 << 20));
-    cache.tidy();
+    cache.maintain();
     assert!((7 << 20..=8 << 20).contains(&store.usage().page_bytes), "{:?}", store.usage());
     assert!(!store.set_limit_bytes(17 << 20));
 }
@@ -92,7 +94,7 @@ fn a_flushed_item_stays_dead_and_cas_keeps_rising_as_the_sequence_wraps() {
         assert!(item.summary.cas > last_cas);
         last_cas = item.summary.cas;
         assert_eq!(cache.get(b"flushed"), None);
-        cache.tidy();
+        cache.maintain();
     }
 }
 
@@ -116,7 +118,7 @@ fn deleted_values_are_no_items_and_go_before_any_live_one() {
 
     assert!(store.usage().deleted_values > 0);
     cache.now.0 += 10;
-    cache.tidy();
+    cache.maintain();
     assert_eq!((store.usage().items, store.usage().deleted_values), (3500, 0));
 }
 

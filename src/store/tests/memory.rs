@@ -4,8 +4,12 @@ use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
 use super::{Cache, key, store};
+use crate::base::time::UnixTime;
+use crate::store::item::Attributes;
+use crate::store::key::ShardId;
 use crate::store::layout::PrivateField;
-use crate::store::{Attributes, Config, Refusal, ShardId, Store, UnixTime};
+use crate::store::write::Refusal;
+use crate::store::{Config, Store};
 
 impl Cache<'_> {
     /// Returns whether it missed.
@@ -16,8 +20,8 @@ impl Cache<'_> {
         }
         self.shards
             .iter_mut()
-            .filter(|shard| shard.is_untidy())
-            .for_each(|shard| shard.tidy(self.now));
+            .filter(|shard| shard.needs_maintenance())
+            .for_each(|shard| shard.maintain(self.now));
         misses
     }
 
@@ -136,7 +140,7 @@ fn items_are_freed_in_the_second_that_they_expire() {
         .for_each(|number| cache.set_for(number, 32 + number % 3 * 100, 1 + number as u32 % 1000));
     for second in 1..=1000 {
         cache.now.0 += 1;
-        cache.tidy();
+        cache.maintain();
         assert_eq!(store.usage().items, 100_000 - 100 * second);
     }
     assert_eq!(store.usage().page_bytes, store.usage().index_bytes);
@@ -190,7 +194,7 @@ fn any_number_of_prefix_deletes_take_effect_at_once_and_are_swept() {
         cache.set(&name(user, 0), b"new").unwrap();
         assert_eq!(cache.get(&name(user, 1)), None);
     }
-    cache.tidy();
+    cache.maintain();
     assert_eq!(store.usage().items, 11_000);
     assert!((0..1000).all(|user| cache.get(&name(user, 0)).unwrap() == b"new"));
 }

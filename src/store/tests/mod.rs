@@ -5,7 +5,12 @@ mod memory;
 mod model;
 mod races;
 
-use super::{Attributes, Config, Kind, Lookup, Reader, Refusal, Shard, Store, UnixTime};
+use super::item::{Attributes, Kind};
+use super::reader::{Lookup, Reader};
+use super::shard::Shard;
+use super::write::Refusal;
+use super::{Config, Store};
+use crate::base::time::UnixTime;
 
 const START: UnixTime = UnixTime(1_800_000_000);
 
@@ -46,7 +51,7 @@ impl<'m> Cache<'m> {
     ) -> Result<T, Refusal> {
         match write(self.owner(key)) {
             Err(Refusal::NotYet) => {
-                self.tidy();
+                self.maintain();
                 write(self.owner(key))
             }
             result => result,
@@ -77,7 +82,7 @@ impl<'m> Cache<'m> {
     fn delete_prefix(&mut self, prefix: &[u8]) {
         for shard in &mut self.shards {
             while shard.delete_prefix(prefix, self.now.into()).is_err() {
-                shard.tidy(self.now);
+                shard.maintain(self.now);
             }
         }
     }
@@ -86,11 +91,11 @@ impl<'m> Cache<'m> {
         self.shards.iter_mut().for_each(|shard| shard.flush(at, self.now));
     }
 
-    fn tidy(&mut self) {
+    fn maintain(&mut self) {
         for shard in &mut self.shards {
-            shard.tidy(self.now);
-            while shard.is_untidy() {
-                shard.tidy(self.now);
+            shard.maintain(self.now);
+            while shard.needs_maintenance() {
+                shard.maintain(self.now);
             }
         }
     }

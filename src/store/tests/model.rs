@@ -6,7 +6,10 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::{Cache, store};
-use crate::store::{Attributes, Change, End, Kind, Lookup, Refusal, UnixTime};
+use crate::base::time::UnixTime;
+use crate::store::item::{Attributes, Kind};
+use crate::store::reader::Lookup;
+use crate::store::write::{Change, End, Refusal};
 
 const MAX_VALUE_BYTES: usize = 60_000;
 
@@ -170,7 +173,7 @@ impl Check<'_> {
                 self.cache.flush(UnixTime(now.0 + delay));
             }
             Operation::Wait => self.cache.now.0 += 1,
-            Operation::Tidy => self.cache.tidy(),
+            Operation::Tidy => self.cache.maintain(),
         }
         self.observe(key);
     }
@@ -232,7 +235,7 @@ fn check(memory_kb: usize, may_evict: bool, steps: Vec<(usize, Operation)>) {
     assert_eq!(store.usage().reclaimed, reclaimed);
 
     check.cache.flush(check.cache.now);
-    check.cache.tidy();
+    check.cache.maintain();
     let usage = store.usage();
     assert_eq!((usage.items, usage.item_bytes, usage.deleted_values), (0, 0, 0));
     assert_eq!(usage.page_bytes, usage.index_bytes, "pages leak");

@@ -8,7 +8,12 @@ use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
 use super::{START, store};
-use crate::store::{Attributes, Kind, Lookup, Refusal, Shard, ShardId, Store};
+use crate::store::Store;
+use crate::store::item::{Attributes, Kind};
+use crate::store::key::ShardId;
+use crate::store::reader::Lookup;
+use crate::store::shard::Shard;
+use crate::store::write::Refusal;
 
 const SHARDS: usize = 4;
 const READERS: usize = 4;
@@ -83,8 +88,8 @@ impl Race<'_> {
                 }
             }
             self.acknowledged[number].store(version, Release);
-            if shard.is_untidy() {
-                shard.tidy(START);
+            if shard.needs_maintenance() {
+                shard.maintain(START);
             }
         }
     }

@@ -3,15 +3,12 @@
 use std::collections::HashMap;
 
 use super::{File, PoolSection, Pools, Scope, WILDCARD};
-use crate::marker;
-use crate::protocol::{Exptime, MAX_KEY_BYTES};
+use crate::protocol::{Exptime, MAX_KEY_BYTES, marker};
 use crate::topology::builder::Builder;
 use crate::topology::placement::Choice;
 use crate::topology::roots::{Cluster, Unknown};
-use crate::topology::route::PrefixTable;
-use crate::topology::{
-    ConfigError, Environment, Failover, Resolve, Route, RouteId, Terms, Topology,
-};
+use crate::topology::route::{Failover, PrefixTable, Route, RouteId};
+use crate::topology::{ConfigError, Environment, Resolve, Terms, Topology};
 
 const DEFAULT_GUTTER_TTL_SECONDS: u32 = 10;
 /// Roughly what a family takes in a table, besides its prefix.

@@ -3,10 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{File, Scope, WILDCARD};
-use crate::topology::{Address, Cluster, ConfigError, Invalidation, Lane};
+use crate::topology::ConfigError;
+use crate::topology::address::Address;
+use crate::topology::invalidation::{InvalidationConfig, Lane};
+use crate::topology::roots::Cluster;
 
 impl File {
-    pub(super) fn invalidation(&self, home: Option<&Cluster>) -> Result<Invalidation, ConfigError> {
+    pub(super) fn invalidation(
+        &self,
+        home: Option<&Cluster>,
+    ) -> Result<InvalidationConfig, ConfigError> {
         for (region, section) in
             self.region.iter().filter(|(_, section)| section.database.is_some())
         {
@@ -23,7 +29,7 @@ impl File {
             .invalidate
             .iter()
             .flat_map(|(table, keys)| keys.iter().map(move |key| format!("{table}={key}")));
-        Ok(Invalidation {
+        Ok(InvalidationConfig {
             database: home.and_then(|home| self.region.get(&home.region)?.database.clone()),
             templates: templates.collect(),
             is_templates_only: self.templates_only,

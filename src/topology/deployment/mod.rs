@@ -9,9 +9,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, de};
 
+use super::address::Address;
 use super::builder::Membership;
 use super::encryption::TlsUse;
-use super::{Address, Cluster, ConfigError, MAX_TIMEOUT};
+use super::roots::Cluster;
+use super::{ConfigError, MAX_TIMEOUT};
 use crate::protocol::Exptime;
 pub use compiler::compile;
 

@@ -1,7 +1,9 @@
 //! Which region takes writes, and where the others keep their markers.
 
 use super::{File, Scope};
-use crate::topology::{Cluster, ConfigError, Home};
+use crate::topology::ConfigError;
+use crate::topology::home::Home;
+use crate::topology::roots::Cluster;
 
 impl File {
     pub(super) fn home(&self, home: Option<&Cluster>) -> Result<Home, ConfigError> {

@@ -4,7 +4,7 @@ use super::node::Node;
 use super::{Compiler, Result};
 use crate::protocol::Exptime;
 use crate::topology::placement::{mix, stable_hash};
-use crate::topology::{Failover, FailoverLimit, Fault, Route, RouteId};
+use crate::topology::route::{Failover, FailoverLimit, Fault, Route, RouteId};
 
 const FIELDS: &[&str] = &[
     "type",

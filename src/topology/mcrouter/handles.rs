@@ -4,9 +4,10 @@ use super::node::Node;
 use super::pools::choice;
 use super::{Compiler, Result};
 use crate::protocol::Exptime;
+use crate::topology::ConfigError;
+use crate::topology::operation::Operation;
 use crate::topology::placement::Choice;
-use crate::topology::route::PrefixTable;
-use crate::topology::{ConfigError, Operation, Route, RouteId, Verdict};
+use crate::topology::route::{PrefixTable, Route, RouteId, Verdict};
 
 const MAX_NESTING: usize = 64;
 const MAX_CHILDREN: usize = 100_000;

@@ -11,7 +11,8 @@ use serde_json_lenient::Value;
 
 use super::builder::Builder;
 use super::roots::{Cluster, Unknown};
-use super::{ConfigError, Environment, Resolve, RouteId, Topology};
+use super::route::RouteId;
+use super::{ConfigError, Environment, Resolve, Topology};
 use node::Node;
 
 type Result<T> = std::result::Result<T, ConfigError>;

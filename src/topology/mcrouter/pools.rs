@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use super::node::Node;
 use super::{Compiler, Result};
+use crate::topology::address::Address;
 use crate::topology::builder::{Membership, Servers};
 use crate::topology::encryption::TlsUse;
 use crate::topology::placement::Choice;
-use crate::topology::route::Shadow;
-use crate::topology::{Address, MAX_TIMEOUT, Route, RouteId, Terms};
+use crate::topology::route::{Route, RouteId, Shadow};
+use crate::topology::{MAX_TIMEOUT, Terms};
 
 const POOL_FIELDS: &[&str] = &[
     "type",
@@ -55,8 +56,8 @@ impl<'j> Compiler<'j, '_> {
             self.builder.spend(pool.servers.routes.len() + weights, size_of::<RouteId>())?;
             return Ok(pool.clone());
         }
-        let lineage = self.lineage(name, user)?;
-        let get = |field| lineage.iter().find_map(|node| node.get(field));
+        let cache_file = self.cache_file(name, user)?;
+        let get = |field| cache_file.iter().find_map(|node| node.get(field));
         let text = |field| get(field).map(|node| node.text()).transpose();
         let switch = |field| get(field).map_or(Ok(false), |node| node.switch());
         let time = |field| get(field).map(|node| node.integer(1..=MAX_TIMEOUT_MS)).transpose();
@@ -77,7 +78,7 @@ impl<'j> Compiler<'j, '_> {
         let membership = match (get("servers"), get("dns")) {
             (Some(servers), None) => Membership::Listed(servers.list_of(address)?),
             (None, Some(dns)) => Membership::Dns(address(&dns)?),
-            _ => return Err(lineage[0].error("it needs either \"servers\" or \"dns\"")),
+            _ => return Err(cache_file[0].error("it needs either \"servers\" or \"dns\"")),
         };
         let milliseconds = |count: i64| Duration::from_millis(count as u64);
         let default = self.builder.timeout(Some(&self.home), text("region")?, text("cluster")?);
@@ -98,22 +99,22 @@ impl<'j> Compiler<'j, '_> {
     }
 
     /// A pool's definition, and those that it inherits from.
-    fn lineage(&self, name: &str, user: &Node) -> Result<Vec<Node<'j>>> {
-        let (mut lineage, mut next) = (Vec::new(), Some(name));
+    fn cache_file(&self, name: &str, user: &Node) -> Result<Vec<Node<'j>>> {
+        let (mut cache_file, mut next) = (Vec::new(), Some(name));
         while let Some(name) = next {
             let node = self
                 .pool_definitions
                 .get(name)
                 .ok_or_else(|| user.error(format!("there is no pool {name:?}")))?;
-            if lineage.len() == MAX_INHERITANCE {
+            if cache_file.len() == MAX_INHERITANCE {
                 return Err(node
                     .error(format!("pools inherit in a circle, or over {MAX_INHERITANCE} deep")));
             }
             node.allow(POOL_FIELDS)?;
             next = node.optional("inherit", Node::text)?;
-            lineage.push(node.clone());
+            cache_file.push(node.clone());
         }
-        Ok(lineage)
+        Ok(cache_file)
     }
 
     pub(super) fn pool_route(&mut self, node: &Node<'j>) -> Result<RouteId> {

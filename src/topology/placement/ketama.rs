@@ -2,7 +2,7 @@
 
 use md5::{Digest, Md5};
 
-use crate::topology::Address;
+use crate::topology::address::Address;
 
 const DEFAULT_PORT: u16 = 11211;
 const WEIGHTED_POINTS: f32 = 160.0;

@@ -9,7 +9,7 @@ mod tests;
 
 use arrayvec::ArrayVec;
 
-use super::Address;
+use super::address::Address;
 use crate::protocol::MAX_KEY_BYTES;
 pub use ch3::murmur as stable_hash;
 use ketama::{KeyHash, Ring};

@@ -54,8 +54,9 @@ on! { [mariadb, mysql, postgres, new_postgres]
         assert!(!leaves_a_stale_value(engine, ""));
     }
 
-    fn without_the_fence_one_does(engine) {
-        assert!(leaves_a_stale_value(engine, "fence"), "only a debug build can do without it");
+    #[cfg_attr(not(feature = "testing"), ignore = "it needs --features testing")]
+    fn without_the_barrier_one_does(engine) {
+        assert!(leaves_a_stale_value(engine, "barrier"));
     }
 }
 

@@ -2,24 +2,32 @@
 
 /// Makes a test of each function for each of these engines.
 macro_rules! on {
-    (@tests $name:ident [$($engine:ident),+]) => { $(on!(@test $name $engine);)+ };
-    (@test $name:ident mariadb) => { #[test] fn mariadb() { super::$name($crate::pipeline::Engine::Mariadb) } };
-    (@test $name:ident postgres) => { #[test] fn postgres() { super::$name($crate::pipeline::Engine::Postgres) } };
-    (@test $name:ident mysql) => {
+    (@tests $name:ident $attributes:tt [$($engine:ident),+]) => { $(on!(@test $name $attributes $engine);)+ };
+    (@test $name:ident [$($attribute:meta)?] mariadb) => {
+        #[test]
+        $(#[$attribute])?
+        fn mariadb() { super::$name($crate::pipeline::Engine::Mariadb) }
+    };
+    (@test $name:ident [$($attribute:meta)?] postgres) => {
+        #[test]
+        $(#[$attribute])?
+        fn postgres() { super::$name($crate::pipeline::Engine::Postgres) }
+    };
+    (@test $name:ident $attributes:tt mysql) => {
         #[test]
         #[ignore = "needs Oracle's MySQL; see scripts/test"]
         fn mysql() { super::$name($crate::pipeline::Engine::Mysql) }
     };
-    (@test $name:ident new_postgres) => {
+    (@test $name:ident $attributes:tt new_postgres) => {
         #[test]
         #[ignore = "needs PostgreSQL 16 or later; see scripts/test"]
         fn new_postgres() { super::$name($crate::pipeline::Engine::NewPostgres) }
     };
-    ($engines:tt $(fn $name:ident($engine:ident) $body:block)+) => {$(
+    ($engines:tt $($(#[$attribute:meta])? fn $name:ident($engine:ident) $body:block)+) => {$(
         fn $name($engine: $crate::pipeline::Engine) $body
 
         mod $name {
-            on!(@tests $name $engines);
+            on!(@tests $name [$($attribute)?] $engines);
         }
     )+};
 }

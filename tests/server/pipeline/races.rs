@@ -107,6 +107,7 @@ on! { [mariadb, postgres]
         }
     }
 
+    #[cfg_attr(not(feature = "testing"), ignore = "it needs --features testing")]
     fn without_the_guard_they_stay(engine) {
         for way in [Way::Direct, Way::FollowingRouter] {
             Site::new(engine, way, NO_REPEATS, "guard").race_until_stale("own-connections");

@@ -122,6 +122,7 @@ fn a_writer_beside_a_paused_replica_reads_its_own_writes_and_then_both_regions_a
 }
 
 #[test]
+#[cfg_attr(not(feature = "testing"), ignore = "it needs --features testing")]
 fn without_markers_it_does_not() {
     let mut test = Command::new(std::env::current_exe().unwrap());
     test.arg("a_writer_beside_a_paused_replica").env("LOOKASIDE_SABOTAGE", "markers");

@@ -12,12 +12,10 @@ use crate::harness::{Deployment, Launch, PATIENCE, private_address, wait_until};
 
 const ONE: &str = "pool.default.servers = ['$0']";
 
-/// With CRLF and trailing spaces: in UTF-8 without a byte order mark and with one, and in both UTF-16s.
-fn as_editors_save(text: &str) -> [Vec<u8>; 4] {
+/// With CRLF and trailing spaces, without a byte order mark and with one.
+fn as_editors_save(text: &str) -> [String; 2] {
     let text = format!("{text}\n\n").replace('\n', " \t\r\n");
-    let marked = format!("\u{feff}{text}");
-    let utf16 = |order: fn(u16) -> [u8; 2]| marked.encode_utf16().flat_map(order).collect();
-    [utf16(u16::to_le_bytes), utf16(u16::to_be_bytes), marked.into(), text.into()]
+    [format!("\u{feff}{text}"), text]
 }
 
 #[test]
@@ -34,11 +32,13 @@ fn both_formats_work_as_editors_save_them() {
             let router = deployment.used_by(Launch::new()).start();
             assert_eq!(route(&mut router.connect(), "get,é1"), ["127.0.0.1:1"]);
         }
-        // With no mark, UTF-16 is not guessed.
-        fs::write(&deployment.file, &as_editors_save(text)[0][2..]).unwrap();
-        deployment
-            .used_by(Launch::new())
-            .assert_refused(78, "line 1: it has a zero byte; save it as UTF-8");
+        for (text, cause) in as_editors_save(text).iter().zip(["must be saved as UTF-8", "UTF-8"]) {
+            let utf16 = Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes));
+            fs::write(&deployment.file, utf16).unwrap();
+            for part in [cause, deployment.file.to_str().unwrap()] {
+                deployment.used_by(Launch::new()).assert_refused(78, part);
+            }
+        }
     }
 }
 

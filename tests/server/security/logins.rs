@@ -109,14 +109,12 @@ fn sighup_reads_the_accounts_again_unless_they_are_unfit() {
 fn accounts_work_as_editors_save_them_or_the_error_names_the_cause() {
     let secrets = Secrets::new();
     let launch = secrets.give(Launch::new(), "-Y @accounts");
-    let text = "\u{feff}# ours\r\n\r\n  ada:sécret \t\r\n\u{feff}bob:x";
-    for bytes in [text.into(), Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes))] {
-        secrets.write("accounts", bytes);
-        let server = launch.clone().start();
-        assert!(admits(&server, "ada sécret") && admits(&server, "bob x"));
-    }
+    secrets.write("accounts", "\u{feff}# ours\r\n\r\n  ada:sécret \t\r\nbob:x");
+    let server = launch.clone().start();
+    assert!(admits(&server, "ada sécret") && admits(&server, "bob x"));
     for (bytes, cause) in [
-        (b"a:b\nada:s\xe9cret".to_vec(), "line 2: it is not UTF-8"),
+        (b"a:b\nada:s\xe9cret".to_vec(), "accounts\": it must be saved as UTF-8, and byte 10"),
+        ("a:b\n\u{feff}c:d".into(), "byte order mark after its start"),
         (b"ada:\n".into(), "both a user and a password"),
         (b"ada : secret".into(), "cannot have a space"),
         (b"a:b\rc:d\r".into(), "control character"),

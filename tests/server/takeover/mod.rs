@@ -251,10 +251,8 @@ fn a_new_process_that_is_told_to_stop_leaves_the_old_one_serving() {
 }
 
 #[test]
-fn the_file_changes_hands_only_when_a_takeover_succeeds() {
-    if !nix::unistd::geteuid().is_root() {
-        return;
-    }
+#[ignore = "needs root; see scripts/test"]
+fn as_root_the_file_changes_hands_only_when_a_takeover_succeeds() {
     let file = CacheFile::new();
     let launch = file.used_by(Launch::new());
     let owners = || {

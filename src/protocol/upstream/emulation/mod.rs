@@ -11,10 +11,11 @@ mod steps;
 
 use super::meta::{MAX_ENCODABLE_BYTES, TOKEN_OFFSET};
 use super::placeholder::{Kind, LEASE_SECONDS, Look, Placeholder};
-use crate::protocol::{
-    Adjust, Command, Delete, Exptime, Failure, Fetch, Form, Hit, KeptReply, Reply, Request, Store,
-    StoreMode,
+use crate::protocol::command::{
+    Arithmetic, Command, Delete, Exptime, Fetch, StoreCommand, StoreMode,
 };
+use crate::protocol::reply::{Failure, Hit, KeptReply, Reply};
+use crate::protocol::request::{Form, Request};
 pub use steps::hold_off;
 
 /// A request that takes several commands, and how far it has come.
@@ -73,17 +74,17 @@ pub fn is_plain(command: &Command) -> bool {
 
 /// Whether a later step may change the item, so that a later request could overtake it.
 pub fn takes_steps(command: Command) -> bool {
-    !matches!(command, Command::Store(Store { guard: Some(_), .. }))
+    !matches!(command, Command::Store(StoreCommand { guard: Some(_), .. }))
 }
 
 fn first_step(command: Command) -> Step {
     match command {
         Command::LeaseGet | Command::Get(Fetch { create: Some(_), .. }) => Step::Reading,
         Command::Guard { .. } => Step::Claiming,
-        Command::Store(Store { mode: StoreMode::Replace, .. }) => Step::Looking,
+        Command::Store(StoreCommand { mode: StoreMode::Replace, .. }) => Step::Looking,
         // After several appends, a placeholder could not be told by its size.
         _ if extends(command) => Step::Looking,
-        Command::Store(_) | Command::Adjust(_) => Step::CommandThenLook,
+        Command::Store(_) | Command::Arithmetic(_) => Step::CommandThenLook,
         Command::Delete(Delete { invalidates, empties, compare, .. })
             if invalidates || empties.is_some() || compare.is_some() =>
         {
@@ -96,7 +97,7 @@ fn first_step(command: Command) -> Step {
 fn creates(command: Command) -> bool {
     match command {
         Command::Store(store) => store.mode == StoreMode::Add || store.creates,
-        Command::Get(Fetch { create, .. }) | Command::Adjust(Adjust { create, .. }) => {
+        Command::Get(Fetch { create, .. }) | Command::Arithmetic(Arithmetic { create, .. }) => {
             create.is_some()
         }
         _ => false,
@@ -115,13 +116,16 @@ fn removes(command: Command) -> bool {
 }
 
 fn extends(command: Command) -> bool {
-    matches!(command, Command::Store(Store { mode: StoreMode::Append | StoreMode::Prepend, .. }))
+    matches!(
+        command,
+        Command::Store(StoreCommand { mode: StoreMode::Append | StoreMode::Prepend, .. })
+    )
 }
 
 /// The reply to a command that finds no item and makes none.
 fn absent(command: Command) -> Reply<'static> {
     match command {
-        Command::Store(Store {
+        Command::Store(StoreCommand {
             mode: StoreMode::Set | StoreMode::Replace,
             compare: Some(_),
             ..
@@ -266,6 +270,6 @@ impl Emulation {
     }
 
     fn is_plain_replace(&self) -> bool {
-        matches!(self.command, Command::Store(Store { compare: None, .. }))
+        matches!(self.command, Command::Store(StoreCommand { compare: None, .. }))
     }
 }

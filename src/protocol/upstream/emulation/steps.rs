@@ -3,23 +3,26 @@
 use std::mem;
 
 use super::{EarlierReplies, Emulation, Next, Step, creates, first_step, removes};
-use crate::protocol::upstream::placeholder::{Kind, LEASE_SECONDS, Look, Placeholder};
-use crate::protocol::upstream::{Awaited, Dialect, Pipeline, Shape, meta};
-use crate::protocol::{
-    Command, Delete, Fetch, KeptReply, MAX_HOLD_OFF_SECONDS, Reply, Request, Store, StoreMode,
+use crate::protocol::command::{
+    Command, Delete, Fetch, MAX_HOLD_OFF_SECONDS, StoreCommand, StoreMode,
 };
+use crate::protocol::reply::{KeptReply, Reply};
+use crate::protocol::request::Request;
+use crate::protocol::upstream::greeting::Dialect;
+use crate::protocol::upstream::placeholder::{Kind, LEASE_SECONDS, Look, Placeholder};
+use crate::protocol::upstream::{Awaited, Codec, Shape, meta};
 
 /// A request fails if its key keeps changing between its steps.
 const MAX_ATTEMPTS: u8 = 200;
 const CONTENDED: &[u8] = b"SERVER_ERROR the key changes too often";
 const SHARED_LEASE_SECONDS: u32 = 3;
 
-impl<T> Pipeline<T> {
+impl<T> Codec<T> {
     #[inline(never)]
     pub(in crate::protocol::upstream) fn emulate(&mut self, request: &Request, tag: T) {
-        if let Command::Store(store @ Store { guard: Some(token), .. }) = request.command {
+        if let Command::Store(store @ StoreCommand { guard: Some(token), .. }) = request.command {
             let (mode, compare) = (StoreMode::LeaseSet, Some(token.get()));
-            let command = Command::Store(Store { mode, compare, guard: None, ..store });
+            let command = Command::Store(StoreCommand { mode, compare, guard: None, ..store });
             let shape = self.write_keyed(&Request { command, ..*request });
             return self.awaited.push_back(Awaited { shape, tag: Some(tag), emulation: None });
         }
@@ -130,10 +133,10 @@ impl<T> Pipeline<T> {
             }
             (Step::Looking, _) => self.write_look(key),
             // It must replace the item that the look found, and no placeholder that came since.
-            (Step::Finishing, Command::Store(store @ Store { compare: None, .. })) => {
+            (Step::Finishing, Command::Store(store @ StoreCommand { compare: None, .. })) => {
                 let compare = look.item.map(|item| item.cas).filter(|&cas| cas > 0);
                 let mode = if compare.is_some() { StoreMode::Set } else { store.mode };
-                let command = Command::Store(Store { mode, compare, ..store });
+                let command = Command::Store(StoreCommand { mode, compare, ..store });
                 self.write_keyed(&Request { command, ..request })
             }
             _ => self.write_keyed(&request),

@@ -1,0 +1,82 @@
+//! The directories of spools and journals. Their files are private, and two processes
+//! cannot use one, unless one is taking over from the other.
+
+use std::fs::{self, File, Metadata, TryLockError};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::Path;
+
+/// The mode of each file there, since keys may tell of users.
+const PRIVATE: u32 = 0o600;
+
+/// An empty file, for reading and writing, in place of any that is there.
+pub fn create_private(path: &Path) -> io::Result<File> {
+    File::options().read(true).write(true).create(true).truncate(true).mode(PRIVATE).open(path)
+}
+
+/// Names a memory file, which only a process and its successors can have at once.
+/// The default is that of a process with none.
+#[derive(Clone, Default)]
+pub struct CacheFileId(String);
+
+impl CacheFileId {
+    pub fn of(memory_file: &Metadata) -> Self {
+        Self(format!("{} {}\n", memory_file.dev(), memory_file.ino()))
+    }
+}
+
+/// Its file holds the lineage of those who have it.
+pub struct DirectoryLock {
+    _file: File,
+}
+
+impl DirectoryLock {
+    /// A router and a pipeline may share a directory.
+    pub fn take(directory: &Path, role: &str, CacheFileId(own): &CacheFileId) -> io::Result<Self> {
+        let path = directory.join(role).with_extension("lock");
+        let mut file =
+            File::options().read(true).append(true).create(true).mode(PRIVATE).open(&path)?;
+        let is_alone = is_granted(file.try_lock())?;
+        if is_alone {
+            file.set_len(0)?;
+            // A full disk must not stop a start. It only has a takeover refused.
+            let _ = file.write_all(own.as_bytes());
+        }
+        // Once the lock is shared, nobody can rewrite the file.
+        if is_granted(file.try_lock_shared())?
+            && (is_alone || (!own.is_empty() && fs::read(path)? == own.as_bytes()))
+        {
+            Ok(Self { _file: file })
+        } else {
+            Err(io::Error::new(ErrorKind::AddrInUse, format!("another {role} is using it")))
+        }
+    }
+}
+
+fn is_granted(outcome: Result<(), TryLockError>) -> io::Result<bool> {
+    match outcome {
+        Ok(()) => Ok(true),
+        Err(TryLockError::WouldBlock) => Ok(false),
+        Err(TryLockError::Error(error)) => Err(error),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_holders_successor_may_share_a_directory() {
+        let directory = tempfile::tempdir().unwrap();
+        let files = [(); 2].map(|()| tempfile::tempfile().unwrap());
+        let [first, second] =
+            files.each_ref().map(|file| CacheFileId::of(&file.metadata().unwrap()));
+        let lineages = [first, second, CacheFileId::default()];
+        let take = |cache_file| DirectoryLock::take(directory.path(), "router", cache_file);
+        let admitted = [[true, false, false], [false, true, false], [false; 3]];
+        for (holder, admitted) in lineages.iter().zip(admitted) {
+            let _lock = take(holder).unwrap();
+            assert_eq!(lineages.each_ref().map(|cache_file| take(cache_file).is_ok()), admitted);
+        }
+    }
+}

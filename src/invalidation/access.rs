@@ -1,0 +1,53 @@
+//! How the pipeline reaches caches and routers.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::sync::Arc;
+
+use crate::net::blocking::BlockingConnection;
+use crate::topology::{Address, Topology};
+
+type Connector = dyn Fn(&Address) -> io::Result<BlockingConnection> + Send + Sync;
+/// Calls its argument with each topology in use, if the process is a router. There are several
+/// while keys move between servers.
+type TopologyLender = dyn Fn(&mut dyn FnMut(&Topology)) + Send + Sync;
+
+#[derive(Clone)]
+pub struct Access {
+    /// Opens a connection that is ready for requests. `Local` is this process.
+    pub connect: Arc<Connector>,
+    pub with_topology: Arc<TopologyLender>,
+    /// Whether this process, as a router, reads nothing from that server for now.
+    pub is_down: Arc<dyn Fn(&Address) -> bool + Send + Sync>,
+}
+
+impl Access {
+    /// The servers that may have this key, of those that the pipeline answers for.
+    pub(super) fn holders_of(&self, key: &[u8]) -> Vec<Address> {
+        self.in_any_topology(|topology| topology.holders_of(key, crate::base::time::unix_time()))
+    }
+
+    /// The same for a prefix, which is also given as the servers know it: without a routing prefix.
+    pub(super) fn holders_of_prefix<'a>(
+        &self,
+        prefix: &'a [u8],
+        pools: &[String],
+    ) -> (Vec<Address>, &'a [u8]) {
+        let mut bare_prefix = prefix;
+        let servers = self.in_any_topology(|topology| {
+            let servers;
+            (servers, bare_prefix) = topology.holders_of_prefix(prefix, pools);
+            servers
+        });
+        (servers, bare_prefix)
+    }
+
+    fn in_any_topology(
+        &self,
+        mut servers_of: impl FnMut(&Topology) -> Vec<Address>,
+    ) -> Vec<Address> {
+        let mut found: Option<BTreeSet<_>> = None;
+        (self.with_topology)(&mut |it| found.get_or_insert_default().extend(servers_of(it)));
+        found.map_or(vec![Address::Local], Vec::from_iter)
+    }
+}

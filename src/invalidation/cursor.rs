@@ -1,0 +1,126 @@
+//! How far one reader of the journal has come, and how far it may go.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::milestones::Milestones;
+use crate::protocol::Invalidation;
+
+/// A repeat is late by at most one part in this many of its delay.
+const STEPS_IN_DELAY: u32 = 50;
+
+/// What a courier reports after each batch.
+#[derive(Default)]
+pub struct Progress {
+    /// All before it has been sent.
+    pub sent_until: u64,
+    /// Where the oldest delete is that has yet to take effect on every server.
+    pub unfinished_from: Option<u64>,
+    /// Prefixes and flushes that have yet to take effect on a server that can be read.
+    pub withheld: Vec<Invalidation>,
+}
+
+impl Progress {
+    pub fn at(place: u64) -> Self {
+        Self { sent_until: place, ..Self::default() }
+    }
+
+    /// A restart goes on from here.
+    pub fn finished_until(&self) -> u64 {
+        self.unfinished_from.unwrap_or(self.sent_until)
+    }
+}
+
+/// Makes each of a lane's deletes for the first time.
+pub struct LaneCursor {
+    pub name: String,
+    /// This process's own clients read what it deletes.
+    pub is_own: bool,
+    pub progress: Progress,
+    pub moved_at: Duration,
+    pub sent: Recency,
+    pub finished: Recency,
+}
+
+/// The last time up to which all of a database's changes have passed some point.
+pub struct Recency {
+    /// An uptime, or zero for never.
+    pub current_at: Duration,
+    milestones: Milestones<u64>,
+}
+
+impl Recency {
+    pub fn since(current_at: Duration) -> Self {
+        Self { current_at, milestones: Milestones::default() }
+    }
+
+    /// The journal up to `place` has the deletes of all that was visible at that time.
+    pub fn expect(&mut self, place: u64, time: Duration) {
+        self.milestones.push(place, time);
+    }
+
+    pub fn reach(&mut self, reached: u64) {
+        self.current_at =
+            self.milestones.reach(|&place| place <= reached).unwrap_or(self.current_at);
+    }
+}
+
+/// Makes each of a lane's deletes again, a fixed time after it came into the journal.
+pub struct RepeatCursor {
+    pub name: String,
+    pub progress: Progress,
+    delay: Duration,
+    /// All before it is due.
+    due_until: u64,
+    /// Later places, each with the uptime at which it falls due.
+    steps: VecDeque<(u64, Duration)>,
+}
+
+impl RepeatCursor {
+    pub fn new(name: String, delay: Duration, place: u64) -> Self {
+        let progress = Progress::at(place);
+        Self { name, progress, delay, due_until: place, steps: VecDeque::new() }
+    }
+
+    /// The journal grew to `end` at that time. Returns whether nothing else is waiting for its time.
+    pub fn note_growth(&mut self, end: u64, time: Duration) -> bool {
+        self.due_until(time);
+        match self.steps.back_mut() {
+            Some((place, due_at)) if time + self.delay <= *due_at => *place = end,
+            last => {
+                let is_first = last.is_none();
+                self.steps.push_back((end, time + self.delay + self.delay / STEPS_IN_DELAY));
+                return is_first;
+            }
+        }
+        false
+    }
+
+    pub fn due_until(&mut self, now: Duration) -> u64 {
+        while let Some((place, _)) = self.steps.pop_front_if(|(_, due_at)| *due_at <= now) {
+            self.due_until = place;
+        }
+        self.due_until
+    }
+
+    pub fn next_due_at(&self) -> Option<Duration> {
+        self.steps.front().map(|&(_, due_at)| due_at)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_repeat_is_never_early_and_barely_late_and_takes_bounded_room() {
+        let mut cursor = RepeatCursor::new(String::new(), Duration::from_secs(1), 0);
+        for millisecond in 1..5000 {
+            let now = Duration::from_millis(millisecond);
+            cursor.note_growth(millisecond, now);
+            let expected = millisecond.saturating_sub(1021)..=millisecond.saturating_sub(1000);
+            assert!(expected.contains(&cursor.due_until(now)), "{millisecond}");
+            assert!(cursor.steps.len() <= STEPS_IN_DELAY as usize + 1);
+        }
+    }
+}

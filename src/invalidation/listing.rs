@@ -1,0 +1,27 @@
+//! Lists the keys of a server, whether it is lookaside or memcached.
+
+use std::io;
+use std::ops::ControlFlow;
+
+use crate::net::blocking::{BlockingConnection, PATIENCE};
+use crate::protocol::upstream::{LISTING_REQUEST, ListingLine};
+
+/// The error is `ResourceBusy` if it is worth asking again soon.
+pub fn list_keys(
+    mut wire: BlockingConnection,
+    mut visit: impl FnMut(&[u8]) -> io::Result<ControlFlow<()>>,
+) -> io::Result<()> {
+    wire.send(LISTING_REQUEST)?;
+    loop {
+        let line = wire.line(PATIENCE)?;
+        let kind = match ListingLine::of(&line) {
+            ListingLine::Key(key) if visit(&key)?.is_break() => return Ok(()),
+            ListingLine::Start | ListingLine::Key(_) => continue,
+            ListingLine::End => return Ok(()),
+            ListingLine::Busy => io::ErrorKind::ResourceBusy,
+            ListingLine::Refusal => io::ErrorKind::Other,
+        };
+        let cause = format!("it does not list its keys: {}", line.escape_ascii());
+        return Err(io::Error::new(kind, cause));
+    }
+}

@@ -1,0 +1,85 @@
+//! Tells each marker of a write that the write has reached this region's replica.
+
+use std::io::{self, ErrorKind};
+
+use super::courier::exchange;
+use crate::base::time::unix_time;
+use crate::net::blocking::BlockingConnection;
+use crate::protocol::upstream::Codec;
+use crate::protocol::{
+    Command, Delete, Exptime, Form, Record, Reply, Request, StoreCommand, StoreMode, marker,
+};
+
+/// The kind of a record that has a marker's key, a space and the id of a write.
+pub const ARRIVAL: u8 = 4;
+
+/// `list` is an id and then keys. Returns whether it was well formed.
+pub fn write_arrivals(list: &[u8], records: &mut Vec<u8>) -> bool {
+    let mut words = list.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
+    let Some(id) = words.next().filter(|id| marker::is_id(id)) else { return false };
+    for key in words {
+        Record {
+            kind: ARRIVAL,
+            number: 0,
+            bytes: &[marker::key_of(key).as_bytes(), b" ", id].concat(),
+        }
+        .write(records);
+    }
+    true
+}
+
+/// The append is what counts. Then it shortens or deletes each marker, unless a writer has got in between.
+pub fn clear(
+    arrivals: &[Vec<u8>],
+    wire: &mut BlockingConnection,
+    pipeline: &mut Codec<usize>,
+) -> io::Result<()> {
+    let parts = |index: usize| {
+        arrivals[index].split_at(memchr::memchr(b' ', &arrivals[index]).unwrap_or(0))
+    };
+    let refused = |line: &str| io::Error::new(ErrorKind::ConnectionRefused, line);
+    let store = |mode, compare| {
+        Command::Store(StoreCommand::new(
+            mode,
+            0,
+            Exptime::new(marker::LIFETIME_SECONDS.into()),
+            compare,
+        ))
+    };
+    for index in 0..arrivals.len() {
+        let (key, id) = parts(index);
+        let append = Request {
+            value: &[b"-", id.trim_ascii(), b" "].concat(),
+            ..Request::keyed(store(StoreMode::Append, None), key)
+        };
+        let read =
+            Request::keyed(Command::GET, key).in_form(Form::Text { quiet: false, with_cas: true });
+        [append, read]
+            .iter()
+            .try_for_each(|request| pipeline.push(request, index))
+            .map_err(|failure| refused(failure.line()))?;
+    }
+    let (now, mut refusal, mut shorter) = (unix_time(), None, Vec::new());
+    exchange(wire, pipeline, &mut |index, reply| match reply {
+        // If the pool is too full for the append, the shorter value has to do without it.
+        Reply::Hit(hit) => {
+            let (key, id) = parts(index);
+            shorter.push((
+                key,
+                hit.cas,
+                marker::compacted(&[hit.value, b" -", id.trim_ascii()].concat(), now),
+            ));
+        }
+        Reply::Error(line) => refusal = Some(line.escape_ascii().to_string()),
+        _ => {}
+    })?;
+    refusal.map_or(Ok(()), |line| Err(refused(&line)))?;
+    for (key, cas, value) in shorter {
+        let delete = Command::Delete(Delete { compare: Some(cas), ..Delete::default() });
+        let command = if value.is_empty() { delete } else { store(StoreMode::Set, Some(cas)) };
+        pipeline
+            .push(&Request { value: &value, ..Request::keyed(command, key) }, 0)
+            .map_err(|failure| refused(failure.line()))?;
+    }
+    exchange(wire, pipeline, &mut |_, _| {}).map(drop)
+}

@@ -1,0 +1,49 @@
+//! What the inspector and the reader of the log tell each other.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use parking_lot::Mutex;
+
+use super::activity::Sightings;
+use super::cascades::Cascade;
+use super::table::{Table, TableName};
+use crate::base::latest::Latest;
+use crate::invalidation::template::Syntax;
+
+#[derive(Default)]
+pub struct Catalog {
+    pub decoding: Latest<Decoding>,
+    pub sightings: Mutex<Sightings>,
+    /// The tables whose definitions are to be read again.
+    pub altered: Mutex<BTreeSet<TableName>>,
+}
+
+/// As of the last inspection.
+#[derive(Default, PartialEq)]
+pub struct Decoding {
+    /// With one of these, the log is not worth asking for.
+    pub server_problems: Vec<String>,
+    pub is_durable: bool,
+    /// The followed tables, and those whose changes cascade to them.
+    pub tables: BTreeMap<TableName, Table>,
+    /// By template.
+    pub targets: Vec<Target>,
+}
+
+#[derive(Default, PartialEq)]
+pub struct Target {
+    pub syntaxes: Vec<Syntax>,
+    pub cascades: BTreeSet<Cascade>,
+}
+
+impl Decoding {
+    pub fn syntaxes(&self, template: usize) -> &[Syntax] {
+        self.targets.get(template).map_or(&[], |target| &target.syntaxes)
+    }
+
+    /// Each with the index of its template.
+    pub fn cascades(&self) -> impl Iterator<Item = (usize, &Cascade)> {
+        let targets = self.targets.iter().enumerate();
+        targets.flat_map(|(index, target)| target.cascades.iter().map(move |it| (index, it)))
+    }
+}

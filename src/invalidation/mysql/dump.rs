@@ -1,0 +1,108 @@
+//! Asks a server for its log, as a replica does.
+
+use std::io;
+use std::sync::OnceLock;
+
+use mysql_common::packets::ComBinlogDumpGtid;
+
+use super::connection::{Connection, serialized};
+use super::gtid::Gtids;
+use crate::invalidation::error::FollowError;
+use crate::invalidation::source::SourceConfig;
+
+const COM_BINLOG_DUMP: u8 = 0x12;
+const SEND_ANNOTATIONS: u16 = 2;
+const FIRST_OFFSET: u32 = 4;
+pub const CANNOT_SEND_LOG: &str = "1236";
+const NO_PRIVILEGE: [&str; 2] = ["1227", "1045"];
+
+/// Asks for all after `gtids`. Returns whether the first events have checksums.
+pub fn request_log(
+    stream: &mut Connection,
+    subject: &SourceConfig,
+    server_id: u32,
+    gtids: &Gtids,
+) -> Result<bool, FollowError> {
+    if stream.is_mariadb {
+        stream.query(&format!("SET @slave_connect_state = '{gtids}'"))?;
+        return request_file(stream, subject, server_id, "", FIRST_OFFSET);
+    }
+    let has_checksums = agree_on_terms(stream, subject)?;
+    let request = ComBinlogDumpGtid::new(server_id).with_pos(FIRST_OFFSET.into());
+    stream.command(&serialized(&request.with_sids(gtids.sids()?)))?;
+    Ok(has_checksums)
+}
+
+/// The same, from a place in its files.
+pub fn request_file(
+    stream: &mut Connection,
+    subject: &SourceConfig,
+    server_id: u32,
+    name: &str,
+    offset: u32,
+) -> Result<bool, FollowError> {
+    let has_checksums = agree_on_terms(stream, subject)?;
+    stream.query("SET @mariadb_slave_capability = 4")?;
+    // To MySQL that flag means another format of heartbeat.
+    let flags = if stream.is_mariadb { SEND_ANNOTATIONS } else { 0 };
+    let request = [
+        &[COM_BINLOG_DUMP][..],
+        &offset.to_le_bytes(),
+        &flags.to_le_bytes(),
+        &server_id.to_le_bytes(),
+        name.as_bytes(),
+    ];
+    stream.command(&request.concat())?;
+    Ok(has_checksums)
+}
+
+/// Only asking for the log shows the privilege, whatever role gives it. The server looks
+/// for the file only after that, so one that does not exist costs it nothing.
+pub fn may_read_log(subject: &SourceConfig) -> Result<bool, FollowError> {
+    let mut stream = Connection::open(&subject.database)?;
+    request_file(
+        &mut stream,
+        subject,
+        new_server_id()?,
+        "lookaside-privilege-check",
+        FIRST_OFFSET,
+    )?;
+    match stream.receive() {
+        Err(FollowError::Refused { code, .. }) => Ok(!NO_PRIVILEGE.contains(&&code[..])),
+        outcome => outcome.map(|_| true),
+    }
+}
+
+fn agree_on_terms(stream: &mut Connection, subject: &SourceConfig) -> Result<bool, FollowError> {
+    let (period, checksum) = (subject.tick.as_nanos(), "@@global.binlog_checksum");
+    let has_checksums = stream.value(&format!("SELECT {checksum}"), 0)? != "NONE";
+    stream.query(&format!(
+        "SET @master_binlog_checksum = {checksum}, @source_binlog_checksum = {checksum}, \
+         @master_heartbeat_period = {period}, @source_heartbeat_period = {period}"
+    ))?;
+    Ok(has_checksums)
+}
+
+/// MySQL gives the same code to a replica whose id another has taken.
+pub fn gap_if_lost(trouble: FollowError) -> FollowError {
+    match trouble {
+        FollowError::Refused { code, message }
+            if code == CANNOT_SEND_LOG && !message.contains("same server_") =>
+        {
+            FollowError::Gap(message)
+        }
+        other => other,
+    }
+}
+
+/// A server lets only one replica with an id read its log. So a new stream ends any that
+/// this process has left behind, and no id is saved, since files get copied.
+pub fn own_server_id() -> io::Result<u32> {
+    static ID: OnceLock<u32> = OnceLock::new();
+    new_server_id().map(|new| *ID.get_or_init(|| new))
+}
+
+/// Far from the small numbers that people give their servers.
+pub fn new_server_id() -> io::Result<u32> {
+    Ok(getrandom::u32()? | 1 << 31)
+}

@@ -1,0 +1,68 @@
+//! Where the stream is in the server's files, and what the way from one file to the next says.
+
+use serde::{Deserialize, Serialize};
+
+use crate::invalidation::error::FollowError;
+
+/// In one server's files.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Place {
+    pub file: u64,
+    pub offset: u64,
+}
+
+#[derive(Default)]
+pub struct Files {
+    pub place: Place,
+    /// When the file was begun. A log that is reset has files of the same names again.
+    pub time: u32,
+    /// The same of the first file, as the checkpoint has it.
+    expected_time: Option<u32>,
+    /// The server has not been seen to close the file.
+    is_open: bool,
+    /// At the checkpoint, a crash could have lost commits.
+    was_volatile: bool,
+}
+
+impl Place {
+    pub fn new(file_name: &str, offset: u64) -> Self {
+        let number = file_name.rsplit('.').next().and_then(|number| number.parse().ok());
+        Self { file: number.unwrap_or(0), offset }
+    }
+}
+
+impl Files {
+    pub fn new(expected_time: Option<u32>, was_volatile: bool) -> Self {
+        Self { expected_time, was_volatile, ..Self::default() }
+    }
+
+    /// `end` is the low half of the offset after an event, or 0 for one that is in no file.
+    pub fn advance(&mut self, end: u32) {
+        if end != 0 {
+            self.place.offset += u64::from(end.wrapping_sub(self.place.offset as u32));
+        }
+    }
+
+    pub fn on_format(&mut self, time: u32) -> Result<(), FollowError> {
+        (self.time, self.is_open) = (time, true);
+        match self.expected_time.take() {
+            Some(expected) if expected != time => {
+                Err(FollowError::Gap("the log has been reset, or is another server's".into()))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn on_stop(&mut self) {
+        self.is_open = false;
+    }
+
+    /// Returns whether the last file ends in a crash that may have lost commits. Unless the server
+    /// syncs each one, its log and its tables can each lose some that the other keeps.
+    pub fn on_rotate(&mut self, next_name: &str, is_in_file: bool, is_durable: bool) -> bool {
+        let next = Place::new(next_name, 0);
+        let has_crashed = self.is_open && !is_in_file && next.file != self.place.file;
+        (self.place, self.is_open) = (next, false);
+        has_crashed && (self.was_volatile || !is_durable)
+    }
+}

@@ -1,0 +1,306 @@
+//! One inspection of MySQL or MariaDB.
+//!
+//! Each asks for the settings. The times of the followed tables cost more, and with many tables are
+//! asked for less often. A definition costs most, so one is read again only if the log has named its
+//! table, if that has been made anew, or when its turn comes.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::activity::{Activity, Sightings, Times};
+use super::cascades::{self, Cascade};
+use super::catalog::{Catalog, Decoding, Target};
+use super::connection::Connection;
+use super::key_columns::{check_field, check_table, is_compared_exactly};
+use super::settings::{Privileges, Settings};
+use super::table::{Absence, ColumnDefinition, Table, TableName};
+use super::tokens::quoted;
+use crate::base::time::uptime;
+use crate::invalidation::error::FollowError;
+use crate::invalidation::inspection::{Inspection, Inspector, Scope};
+use crate::invalidation::keys::describe;
+use crate::invalidation::source::SourceConfig;
+use crate::invalidation::template::Template;
+
+/// For each this many tables, their times are asked for one inspection later, up to a limit.
+const TABLES_FOR_EACH_INSPECTION: usize = 12;
+const MAX_INSPECTIONS_FOR_TIMES: usize = 4;
+/// One definition has its turn in this many inspections.
+const INSPECTIONS_FOR_TURN: usize = 2;
+/// The modes change how definitions are shown. A statistic is otherwise cached for a day.
+const SESSION: &str =
+    "SET sql_mode = '', sql_quote_show_create = 1, lock_wait_timeout = 2, autocommit = 1";
+const MYSQL_SESSION: &str = "SET information_schema_stats_expiry = 0";
+
+pub struct MysqlInspector {
+    subject: SourceConfig,
+    connection: Connection,
+    privileges: Privileges,
+    settings: Settings,
+    /// By template.
+    names: Vec<TableName>,
+    definitions: BTreeMap<TableName, Result<Table, Absence>>,
+    /// By template.
+    activities: BTreeMap<usize, Activity>,
+    inspections: usize,
+}
+
+/// By template.
+pub type Baseline = BTreeMap<String, Shape>;
+
+#[derive(Serialize, Deserialize)]
+pub struct Shape {
+    columns: Vec<ColumnDefinition>,
+    cascades: BTreeSet<Cascade>,
+}
+
+impl Inspector for MysqlInspector {
+    type Catalog = Catalog;
+    type Baseline = Baseline;
+
+    fn open(subject: &SourceConfig) -> Result<Self, FollowError> {
+        let mut connection = Connection::open(&subject.database)?;
+        connection.query(SESSION)?;
+        if !connection.is_mariadb {
+            connection.query(MYSQL_SESSION)?;
+        }
+        Ok(Self {
+            privileges: Privileges::read(&mut connection, subject)?,
+            settings: Settings::read(&mut connection)?,
+            names: subject.templates.iter().map(|it| TableName::of(it, subject)).collect(),
+            subject: subject.clone(),
+            connection,
+            definitions: BTreeMap::new(),
+            activities: BTreeMap::new(),
+            inspections: 0,
+        })
+    }
+
+    fn inspect(
+        &mut self,
+        catalog: &Catalog,
+        baseline: &mut Baseline,
+    ) -> Result<Inspection, FollowError> {
+        let is_forbidden = self.definitions.values().any(|it| *it == Err(Absence::Forbidden));
+        if self.inspections > 0 && (is_forbidden || self.privileges.need_new_connection()) {
+            let activities = std::mem::take(&mut self.activities);
+            *self = Self { activities, ..Self::open(&self.subject)? };
+        }
+        self.inspections += 1;
+        self.settings.refresh(&mut self.connection)?;
+        let mut inspection = Inspection::default();
+        self.settings.check(&self.subject, &mut inspection);
+        self.privileges.check(&mut inspection);
+        let of_server = inspection.problems.iter().filter(|it| it.scope == Scope::Server);
+        let server_problems = of_server.map(|problem| problem.cause.clone()).collect();
+
+        self.read_definitions(std::mem::take(&mut *catalog.altered.lock()))?;
+        let inspections_for_times = self.names.len().div_ceil(TABLES_FOR_EACH_INSPECTION);
+        if (self.inspections - 1)
+            .is_multiple_of(inspections_for_times.clamp(1, MAX_INSPECTIONS_FOR_TIMES))
+        {
+            self.note_times(catalog)?;
+        }
+        self.look_for_unlogged_changes(&catalog.sightings.lock(), &mut inspection);
+        let (mut targets, mut shapes) = (Vec::new(), Baseline::new());
+        for (index, template) in self.subject.templates.iter().enumerate() {
+            let (scope, name) = (Scope::Template(index), &self.names[index]);
+            let target = self.target(template, name, &mut inspection.warnings);
+            let target = target.unwrap_or_else(|cause| {
+                inspection.add_problem(scope, format!("{template}: {cause}"));
+                Target::default()
+            });
+            // A parent that is missing has no rows. One that is hidden may have parents of its own.
+            let is_hidden =
+                |it: &&Cascade| self.definitions.get(&it.table) == Some(&Err(Absence::Forbidden));
+            for Cascade { table: parent, .. } in target.cascades.iter().filter(is_hidden) {
+                let fix = self.grant(parent);
+                inspection.add_problem(
+                    scope,
+                    format!("changes of {parent} cascade, and cannot be traced: {fix}"),
+                );
+            }
+            if let Some(table) = self.table(name) {
+                let shape =
+                    Shape { columns: table.columns.clone(), cascades: target.cascades.clone() };
+                let change =
+                    baseline.get(&template.to_string()).and_then(|old| shape.change_since(old));
+                change
+                    .into_iter()
+                    .for_each(|it| inspection.add_change(scope, format!("{name} {it}")));
+                shapes.insert(template.to_string(), shape);
+            }
+            inspection.syntaxes.push(target.syntaxes.clone());
+            targets.push(target);
+        }
+        *baseline = shapes;
+        let tables = self.definitions.iter();
+        let tables =
+            tables.filter_map(|(name, table)| Some((name.clone(), table.clone().ok()?))).collect();
+        let is_durable = self.settings.is_durable();
+        catalog.decoding.publish(Decoding { server_problems, is_durable, tables, targets });
+        Ok(inspection)
+    }
+}
+
+impl MysqlInspector {
+    fn table(&self, name: &TableName) -> Option<&Table> {
+        self.definitions.get(name)?.as_ref().ok()
+    }
+
+    /// Of the followed tables, and of all from which changes cascade to them unlogged.
+    fn read_definitions(&mut self, altered: BTreeSet<TableName>) -> Result<(), FollowError> {
+        let mut old = std::mem::take(&mut self.definitions);
+        let turn = (self.inspections / INSPECTIONS_FOR_TURN).checked_rem(old.len());
+        let turn = turn.filter(|_| self.inspections.is_multiple_of(INSPECTIONS_FOR_TURN));
+        let due = turn.and_then(|turn| old.keys().nth(turn).cloned());
+        // A foreign key follows its parent to a new name.
+        let has_altered_parent =
+            |table: &Table| table.foreign_keys.iter().any(|it| altered.contains(&it.parent));
+        old.retain(|name, table| {
+            !altered.contains(name)
+                && due.as_ref() != Some(name)
+                && !table.as_ref().is_ok_and(has_altered_parent)
+        });
+
+        let mut unvisited: Vec<_> =
+            self.names.iter().filter(|it| !it.schema.is_empty()).cloned().collect();
+        while let Some(name) = unvisited.pop() {
+            if self.definitions.contains_key(&name) {
+                continue;
+            }
+            let definition = match old.remove(&name) {
+                Some(Ok(table)) => Ok(table),
+                _ => Table::read(&name, &mut self.connection)?,
+            };
+            if let Some(table) = definition.as_ref().ok().filter(|_| !self.settings.logs_cascades())
+            {
+                unvisited.extend(table.foreign_keys.iter().map(|key| key.parent.clone()));
+            }
+            self.definitions.insert(name, definition);
+        }
+        Ok(())
+    }
+
+    fn note_times(&mut self, catalog: &Catalog) -> Result<(), FollowError> {
+        let is_innodb =
+            |name: &&TableName| self.table(name).is_some_and(|it| it.engine == "InnoDB");
+        let (names, asked_at) = (self.names.iter().filter(is_innodb).collect(), uptime());
+        let found = read_times(&names, &mut self.connection)?;
+        for (index, name) in self.names.iter().enumerate() {
+            let is_own =
+                |(own, _): &&(TableName, _)| name.is(own.schema.as_bytes(), own.table.as_bytes());
+            let times = found.iter().find(|it| it.0 == *name).or_else(|| found.iter().find(is_own));
+            let times = times.map(|(_, times)| times.clone()).unwrap_or_default();
+            let activity = self
+                .activities
+                .entry(index)
+                .or_insert_with(|| Activity::new(times.clone(), asked_at));
+            if activity.note(times, [asked_at, uptime()]) {
+                catalog.altered.lock().insert(name.clone());
+            }
+        }
+        Ok(())
+    }
+
+    fn look_for_unlogged_changes(&mut self, sightings: &Sightings, inspection: &mut Inspection) {
+        // MySQL also moves the time for a row that it has tried to insert, and found a duplicate.
+        let doubts_writes = self.connection.is_mariadb || self.privileges.may_have_filters();
+        for (&index, activity) in &mut self.activities {
+            if activity.has_unlogged_change(index, sightings, doubts_writes) {
+                let cause = format!(
+                    "{} has changed, and the log does not show how. That comes of sql_log_bin=0, \
+                     binlog_do_db, binlog_ignore_db, or a session whose binlog_format is not ROW",
+                    self.names[index]
+                );
+                inspection.add_change(Scope::Template(index), cause);
+            }
+        }
+    }
+
+    fn target(
+        &self,
+        template: &Template,
+        name: &TableName,
+        warnings: &mut Vec<String>,
+    ) -> Result<Target, String> {
+        let (table, settings) = (self.readable(name)?, &self.settings);
+        check_table(name, table)?;
+        let syntaxes =
+            template.fields.iter().map(|field| check_field(field, (name, table), settings));
+        let syntaxes = syntaxes.collect::<Result<_, _>>()?;
+        if settings.logs_cascades() {
+            return Ok(Target { syntaxes, cascades: BTreeSet::new() });
+        }
+        let columns = template.fields.iter().map(|field| table.column(field.column.as_bytes()));
+        let key_columns =
+            columns.map(|it| it.filter(|it| is_compared_exactly(it)).map(|it| it.name.clone()));
+        let cascades = cascades::reaching(name, key_columns.collect(), |name| self.table(name));
+        for Cascade { table: parent, key_columns, .. } in &cascades {
+            warnings.extend(key_columns.is_none().then(|| {
+                format!(
+                    "the log does not show the rows of {name} that change by a cascade from {parent} \
+                     (ON DELETE CASCADE or the like), so each such change deletes {}. To delete single \
+                     keys, drop the cascade, and have the application or a trigger change those rows first",
+                    describe([&template.extent()])
+                )
+            }));
+        }
+        Ok(Target { syntaxes, cascades })
+    }
+
+    fn readable(&self, name: &TableName) -> Result<&Table, String> {
+        match self.definitions.get(name) {
+            Some(Ok(table)) => Ok(table),
+            Some(Err(Absence::Missing)) => Err(format!("there is no table {name}")),
+            Some(Err(Absence::View)) => Err(format!("{name} is a view; name the table behind it")),
+            Some(Err(Absence::Forbidden)) => {
+                Err(format!("if there is such a table, {}", self.grant(name)))
+            }
+            None => Err("name its database, in the URL or before the table".into()),
+        }
+    }
+
+    fn grant(&self, name: &TableName) -> String {
+        format!("run GRANT SELECT ON {name} TO {};", self.privileges.account)
+    }
+}
+
+impl Shape {
+    /// The reader of the log judges an ALTER by the last inspection, which may have come after it.
+    fn change_since(&self, old: &Self) -> Option<String> {
+        let is_kept = |old: &&ColumnDefinition| {
+            self.columns.iter().any(|new| new.name == old.name && new.keeps_values_of(old))
+        };
+        let lost = old.columns.iter().find(|old| !is_kept(old));
+        lost.map(|column| format!("has lost or changed the column {}", quoted(&column.name)))
+            .or((self.cascades != old.cascades)
+                .then(|| "has gained or lost a foreign key that cascades to it".into()))
+    }
+}
+
+/// MariaDB lists a whole database unless it is asked for one table at a time, which MySQL is slow to plan.
+fn read_times(
+    names: &BTreeSet<&TableName>,
+    connection: &mut Connection,
+) -> Result<Vec<(TableName, Times)>, FollowError> {
+    let literal = |text: &str| format!("'{}'", text.replace('\\', "\\\\").replace('\'', "''"));
+    let (names, is_mariadb) = (Vec::from_iter(names), connection.is_mariadb);
+    let select = |group: &[&&TableName]| {
+        let tables = Vec::from_iter(group.iter().map(|name| literal(&name.table))).join(", ");
+        format!(
+            "SELECT table_schema, table_name, create_time, update_time FROM information_schema.tables \
+             WHERE table_schema = {} AND table_name {} ({tables})",
+            literal(&group[0].schema),
+            if is_mariadb { "=" } else { "IN" },
+        )
+    };
+    let groups = names.chunk_by(|first, second| !is_mariadb && first.schema == second.schema);
+    let rows = match Vec::from_iter(groups.map(select)).join(" UNION ALL ") {
+        query if query.is_empty() => Vec::new(),
+        query => connection.query(&query)?,
+    };
+    let rows = rows.into_iter().filter_map(|row| <[String; 4]>::try_from(row).ok());
+    Ok(rows.map(|[schema, table, times @ ..]| (TableName { schema, table }, times)).collect())
+}

@@ -1,0 +1,400 @@
+//! The binary log of MySQL or MariaDB, as a replica reads it. A second connection asks what is visible.
+
+mod activity;
+mod alter;
+mod cascades;
+mod catalog;
+mod column_type;
+mod columns;
+mod connection;
+mod dump;
+mod events;
+mod files;
+mod gtid;
+mod inspector;
+mod key_columns;
+mod log_end;
+#[cfg(any(test, feature = "testing"))]
+#[cfg_attr(not(feature = "testing"), allow(dead_code))]
+pub mod offline;
+mod packed;
+mod rows;
+mod settings;
+mod snapshot;
+mod statement;
+mod table;
+mod tokens;
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fmt::{self, Display};
+use std::io::{self, Read};
+use std::mem;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Buf;
+use flate2::read::ZlibDecoder;
+use serde::{Deserialize, Serialize};
+
+use super::error::FollowError;
+use super::source::{self, Commit, Source, SourceConfig, Start};
+use crate::base::latest::Snapshot;
+use crate::base::time::uptime;
+use catalog::{Catalog, Decoding};
+use connection::{Connection, MAX_PACKET_BYTES};
+use dump::{gap_if_lost, own_server_id, request_file, request_log};
+use events::Decoder;
+use files::{Files, Place};
+use gtid::{Gtid, Gtids};
+use inspector::MysqlInspector;
+use rows::Tables;
+use snapshot::Snapshots;
+
+/// MariaDB finds a GTID by reading its file from the start, and sends no heartbeat meanwhile.
+const SEARCH_PATIENCE: Duration = Duration::from_secs(300);
+const PURGE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The server that it was reached on goes on from its place, and any other from its GTIDs.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Position {
+    is_mariadb: bool,
+    gtids: String,
+    /// The records of prepared XA transactions, in hexadecimal.
+    prepared: BTreeMap<String, String>,
+    /// A checksum of the templates that gave those.
+    prepared_by: Option<u32>,
+    /// A server's id, and where this is in its files.
+    place: Option<(u32, Place)>,
+    /// When that file was begun.
+    file_time: Option<u32>,
+    /// The server did not sync each commit.
+    is_volatile: bool,
+}
+
+pub struct Mark {
+    gtid: Option<Gtid>,
+    place: Place,
+    file_time: u32,
+    xa: Option<Xa>,
+}
+
+enum Xa {
+    Prepared(String, Vec<u8>),
+    Ended(String),
+}
+
+pub enum Horizon {
+    Mariadb {
+        visible: Place,
+        end: Place,
+        /// `visible` moves past the commit of an XA transaction while that is still among these.
+        prepared: Option<Vec<String>>,
+    },
+    Mysql(Gtids),
+}
+
+pub struct Binlog {
+    control: Connection,
+    stream: Connection,
+    decoder: Decoder,
+    catalog: Arc<Catalog>,
+    decoding: Snapshot<Decoding>,
+    /// The server's own.
+    source_id: u32,
+    /// Of what has been passed.
+    position: Position,
+    gtids: Gtids,
+    place: Place,
+    snapshots: Snapshots,
+    awaits_xa: bool,
+    /// When it asked by GTID, until the first commit or heartbeat.
+    searching_since: Option<Instant>,
+    /// MySQL's `gtid_purged`, and when that was read.
+    purged: (Gtids, Instant),
+}
+
+impl Source for Binlog {
+    type Mark = Mark;
+    type Horizon = Horizon;
+    type Inspector = MysqlInspector;
+
+    fn open(
+        subject: &SourceConfig,
+        start: Start,
+        catalog: Arc<Catalog>,
+    ) -> Result<Self, FollowError> {
+        let decoding = catalog.decoding.snapshot();
+        if !decoding.server_problems.is_empty() {
+            return Err(FollowError::Unfit(decoding.server_problems.clone()));
+        }
+        let mut control = Connection::open(&subject.database)?;
+        let identity = "SELECT @@global.server_id, @@global.log_bin_basename";
+        let row = control.query(identity)?.pop().and_then(|row| row.try_into().ok());
+        let [source_id, log_path]: [String; 2] = row.unwrap_or_default();
+        let source_id = source_id.parse().unwrap_or(0);
+        let position = Position::find(start, subject, source_id, &mut control)?;
+        let gtids = Gtids::parse(&position.gtids)?;
+
+        // The URL's id may be that of a process which is still following.
+        let is_brief = matches!(start, Start::First | Start::Trial);
+        let replica_id = subject.database.server_id.filter(|_| !is_brief);
+        let replica_id = replica_id.map_or_else(own_server_id, Ok)?;
+        let mut stream = Connection::open(&subject.database)?;
+        // Asked by GTID, a server skips to the last file that it can, past any incident or crash.
+        // A request cannot name an offset of more than 32 bits.
+        let place = position.place.filter(|&(id, _)| id == source_id);
+        let place = place.and_then(|(_, it)| Some((it.file, it.offset.try_into().ok()?)));
+        let has_checksums = match place {
+            Some((file, offset)) => {
+                let name = format!(
+                    "{}.{file:06}",
+                    log_path.rsplit(['/', '\\']).next().unwrap_or_default()
+                );
+                request_file(&mut stream, subject, replica_id, &name, offset)?
+            }
+            None => request_log(&mut stream, subject, replica_id, &gtids)?,
+        };
+
+        let collations =
+            control.query("SELECT id, character_set_name FROM information_schema.collations")?;
+        let charsets = collations.iter().filter_map(|row| {
+            Some((row.first()?.parse().ok()?, columns::encoding_named(row.get(1)?)?))
+        });
+        let prepared = position
+            .prepared
+            .iter()
+            .filter_map(|(id, records)| Some((id.clone(), hex::decode(records).ok()?)));
+        let tables = Tables::new(subject, charsets.collect(), control.is_mariadb);
+        let files = Files::new(place.and(position.file_time), position.is_volatile);
+        let mut decoder =
+            Decoder::new(subject.clone(), (tables, files), has_checksums, prepared.collect());
+        decoder.adopt(decoding.share())?;
+        Ok(Self {
+            control,
+            stream,
+            decoder,
+            catalog,
+            decoding,
+            source_id,
+            position,
+            gtids,
+            place: Place::default(),
+            snapshots: Snapshots::default(),
+            awaits_xa: false,
+            searching_since: place.is_none().then(Instant::now),
+            purged: (Gtids::default(), Instant::now()),
+        })
+    }
+
+    fn read(
+        &mut self,
+        patience: Duration,
+        commits: &mut VecDeque<Commit<Mark>>,
+    ) -> Result<(), FollowError> {
+        let may_be_searching =
+            self.searching_since.is_some_and(|it| it.elapsed() < SEARCH_PATIENCE);
+        match self.stream.poll_input(patience) {
+            Err(error) if error.kind() == io::ErrorKind::TimedOut && may_be_searching => {}
+            outcome => outcome?,
+        }
+        // An inspection publishes before it deletes, so no later commit is decoded in the old way.
+        if self.decoding.refresh(&self.catalog.decoding) {
+            self.decoder.adopt(self.decoding.share())?;
+        }
+        while let Some(packet) = self.stream.next_packet().map_err(gap_if_lost)? {
+            self.decoder.on_event(events::in_packet(&packet)?, commits)?;
+        }
+        let transactions = commits.iter().filter(|commit| commit.is_transaction);
+        self.snapshots.commit_ends = transactions.map(|commit| commit.mark.place).collect();
+        self.awaits_xa = commits.iter().any(|commit| matches!(commit.mark.xa, Some(Xa::Ended(_))));
+        Ok(())
+    }
+
+    fn horizon(&mut self) -> Result<Horizon, FollowError> {
+        if !self.control.is_mariadb {
+            return logged(&mut self.control).map(Horizon::Mysql);
+        }
+        let end = self.snapshots.take(&mut self.control)?;
+        let prepared =
+            self.awaits_xa.then(|| self.control.query("XA RECOVER FORMAT='RAW'")).transpose()?;
+        let prepared =
+            prepared.map(|rows| rows.into_iter().filter_map(|mut row| row.pop()).collect());
+        Ok(Horizon::Mariadb { visible: self.snapshots.visible, end, prepared })
+    }
+
+    fn is_visible(mark: &Mark, horizon: &Horizon) -> bool {
+        match (horizon, &mark.xa) {
+            (Horizon::Mysql(executed), _) => {
+                mark.gtid.as_ref().is_none_or(|gtid| executed.has(gtid))
+            }
+            (Horizon::Mariadb { visible, prepared, .. }, Some(Xa::Ended(id))) => {
+                let bytes = id
+                    .split('\'')
+                    .skip(1)
+                    .step_by(2)
+                    .flat_map(|part| hex::decode(part).unwrap_or_default());
+                let data = String::from_utf8_lossy(&bytes.collect::<Vec<_>>()).into_owned();
+                mark.place <= *visible
+                    && prepared.as_ref().is_some_and(|prepared| !prepared.contains(&data))
+            }
+            (Horizon::Mariadb { visible, .. }, _) => mark.place <= *visible,
+        }
+    }
+
+    fn pass(&mut self, Mark { gtid, place, file_time, xa }: Mark) {
+        gtid.into_iter().for_each(|gtid| self.gtids.add(gtid));
+        (self.place, self.searching_since) = (place, None);
+        self.position.place = Some((self.source_id, place));
+        self.position.file_time = Some(file_time);
+        self.position.is_volatile = !self.decoding.is_durable;
+        match xa {
+            Some(Xa::Prepared(id, records)) => {
+                drop(self.position.prepared.insert(id, hex::encode(records)))
+            }
+            Some(Xa::Ended(id)) => drop(self.position.prepared.remove(&id)),
+            None => {}
+        }
+    }
+
+    fn has_reached(&self, horizon: &Horizon) -> bool {
+        match horizon {
+            Horizon::Mariadb { end, .. } => *end <= self.place,
+            Horizon::Mysql(executed) => self.gtids.has_all(executed),
+        }
+    }
+
+    fn may_begin_ahead(&self) -> bool {
+        self.control.is_mariadb
+    }
+
+    fn position(&self) -> source::Position {
+        source::Position::Mysql(Position { gtids: self.gtids.to_string(), ..self.position.clone() })
+    }
+
+    fn tick(
+        &mut self,
+        _durable: &source::Position,
+        is_commit_held: bool,
+    ) -> Result<(), FollowError> {
+        self.report_sightings(is_commit_held);
+        if self.control.is_mariadb
+            || is_commit_held
+            || self.purged.1.elapsed() < PURGE_CHECK_INTERVAL
+        {
+            return Ok(());
+        }
+        // The last reading is used, since what a fresh one has may still be on its way here.
+        let (earlier, _) =
+            mem::replace(&mut self.purged, (purged(&mut self.control)?, Instant::now()));
+        check_none_purged(&self.gtids, &earlier)
+    }
+
+    fn note_current(&mut self, uptime: Duration) {
+        self.report_sightings(false);
+        self.decoder.has_caught_up = true;
+        self.catalog.sightings.lock().current_at = uptime;
+    }
+}
+
+impl Binlog {
+    fn report_sightings(&mut self, is_commit_held: bool) {
+        let (mut sightings, now) = (self.catalog.sightings.lock(), uptime());
+        let decoder = &mut self.decoder;
+        sightings.note_changes(&mut decoder.tables.have_changed, is_commit_held, now);
+        if mem::take(&mut decoder.has_statement_write) {
+            sightings.statement_write_at = now;
+        }
+        self.catalog.altered.lock().append(&mut decoder.named_tables);
+    }
+}
+
+impl Position {
+    /// The position to go on from, if the server's log can.
+    fn find(
+        start: Start,
+        subject: &SourceConfig,
+        source_id: u32,
+        control: &mut Connection,
+    ) -> Result<Self, FollowError> {
+        let is_mariadb = control.is_mariadb;
+        let mut position = match start {
+            Start::From(source::Position::Mysql(position)) if position.is_mariadb == is_mariadb => {
+                position.clone()
+            }
+            Start::From(_) => {
+                return Err(FollowError::Gap(
+                    "the checkpoint is of another kind of database".into(),
+                ));
+            }
+            _ => {
+                let (end, place) = if is_mariadb {
+                    log_end::find(control, subject)?
+                } else {
+                    (logged(control)?, None)
+                };
+                let place = place.map(|place| (source_id, place));
+                Self { is_mariadb, gtids: end.to_string(), place, ..Self::default() }
+            }
+        };
+        let (gtids, logged) = (Gtids::parse(&position.gtids)?, logged(control)?);
+        if !logged.has_all(&gtids) {
+            let cause =
+                format!("the server has gone back, or is another: its log ends at {logged}");
+            return Err(FollowError::Gap(cause));
+        }
+        if !is_mariadb {
+            check_none_purged(&gtids, &purged(control)?)?;
+        }
+        let templates: String = subject.templates.iter().map(|it| format!("{it}\n")).collect();
+        let checksum = crc32fast::hash(templates.as_bytes());
+        if position.prepared_by.replace(checksum).is_some_and(|earlier| earlier != checksum) {
+            position.prepared.clear();
+        }
+        Ok(position)
+    }
+}
+
+impl Display for Position {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(if self.gtids.is_empty() { "none" } else { &self.gtids })
+    }
+}
+
+fn logged(connection: &mut Connection) -> Result<Gtids, FollowError> {
+    let variable = if connection.is_mariadb { "gtid_binlog_pos" } else { "gtid_executed" };
+    Gtids::parse(&connection.value(&format!("SELECT @@global.{variable}"), 0)?)
+}
+
+fn purged(connection: &mut Connection) -> Result<Gtids, FollowError> {
+    Gtids::parse(&connection.value("SELECT @@global.gtid_purged", 0)?)
+}
+
+/// A dump that is loaded adds to `gtid_purged` transactions that no file ever had.
+fn check_none_purged(passed: &Gtids, purged: &Gtids) -> Result<(), FollowError> {
+    let cause = || {
+        format!("it has transactions that are not in its log, among {purged}: was a dump loaded?")
+    };
+    if passed.has_all(purged) { Ok(()) } else { Err(FollowError::Gap(cause())) }
+}
+
+/// MariaDB's compression: a byte with the length of a length, that, and zlib.
+fn inflate(mut bytes: &[u8]) -> Result<Vec<u8>, FollowError> {
+    let length_bytes = bytes.try_get_u8()? & 7;
+    let length = bytes.try_get_uint(length_bytes.into())?;
+    if length > MAX_PACKET_BYTES.into() {
+        return Err(FollowError::unreadable("an event is larger than 1 GB"));
+    }
+    let mut inflated = Vec::new();
+    ZlibDecoder::new(bytes)
+        .take(length + 1)
+        .read_to_end(&mut inflated)
+        .map_err(FollowError::unreadable)?;
+    if inflated.len() as u64 != length {
+        return Err(FollowError::unreadable("a compressed event has a wrong length"));
+    }
+    Ok(inflated)
+}

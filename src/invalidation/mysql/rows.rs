@@ -1,0 +1,337 @@
+//! From table maps and row events to keys. Only the columns that templates name are decoded.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use bytes::Buf;
+
+use super::catalog::Decoding;
+use super::columns::{self, Charsets, Column};
+use super::connection::packed;
+use super::inflate;
+use super::table::TableName;
+use crate::base::warnings::Warnings;
+use crate::invalidation::error::{FollowError, take};
+use crate::invalidation::keys::{Image, Keys};
+use crate::invalidation::source::SourceConfig;
+use crate::invalidation::template::Value;
+
+const MAX_REMEMBERED_MAPS: usize = 4096;
+
+/// What the type of a row event says.
+#[derive(Clone, Copy)]
+pub struct Layout {
+    images: &'static [Image],
+    has_extra_data: bool,
+    is_compressed: bool,
+    has_partial_json: bool,
+}
+
+impl Layout {
+    pub fn of(event_type: u8) -> Option<Self> {
+        let first =
+            [23, 30, 166, 169].into_iter().find(|&first| (first..first + 3).contains(&event_type));
+        let (has_partial_json, both) = (event_type == 39, &[Image::Old, Image::New]);
+        let images = match first {
+            Some(first) => [&both[1..], both, &both[..1]][usize::from(event_type - first)],
+            None => has_partial_json.then_some(both)?,
+        };
+        let has_extra_data = !matches!(first, Some(23 | 166));
+        Some(Self { images, has_extra_data, is_compressed: event_type >= 166, has_partial_json })
+    }
+}
+
+struct Table {
+    /// Each transaction repeats it.
+    map: Vec<u8>,
+    /// Empty if they could not be read.
+    columns: Vec<Column>,
+    uses: Vec<Use>,
+    /// By column.
+    is_used: Vec<bool>,
+    /// It is one of the server's own, which no application's statement changes.
+    is_system: bool,
+}
+
+/// How a table's rows give one template's keys. A column is `None` if the map lacks it.
+struct Use {
+    template: usize,
+    /// By field.
+    key_columns: Vec<Option<usize>>,
+    /// If the table is not the template's own, but a parent of that.
+    cascade: Option<CascadeUse>,
+}
+
+struct CascadeUse {
+    on_delete: bool,
+    on_update_of: Vec<Option<usize>>,
+}
+
+#[derive(Clone, Default)]
+struct Cell {
+    state: State,
+    text: Vec<u8>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum State {
+    #[default]
+    Absent,
+    Null,
+    Text,
+    Unusable,
+}
+
+pub struct Tables {
+    by_id: HashMap<u64, Table>,
+    /// By template.
+    names: Vec<TableName>,
+    decoding: Arc<Decoding>,
+    /// By template, whether the log has shown a change since the inspector was last told.
+    pub have_changed: Vec<bool>,
+    charsets: Charsets,
+    is_mariadb: bool,
+    /// By image and column.
+    cells: [Vec<Cell>; 2],
+    rendered: [Vec<u8>; 2],
+    warnings: Warnings,
+}
+
+impl Tables {
+    pub fn new(subject: &SourceConfig, charsets: Charsets, is_mariadb: bool) -> Self {
+        let (by_id, decoding, cells, rendered, warnings) = Default::default();
+        let names: Vec<_> = subject.templates.iter().map(|it| TableName::of(it, subject)).collect();
+        // Whatever came before this reader is accounted for, by its start or by a gap.
+        let have_changed = vec![true; names.len()];
+        Self {
+            by_id,
+            names,
+            decoding,
+            have_changed,
+            charsets,
+            is_mariadb,
+            cells,
+            rendered,
+            warnings,
+        }
+    }
+
+    pub fn names(&self) -> &[TableName] {
+        &self.names
+    }
+
+    /// A transaction under way still needs its maps.
+    pub fn adopt(
+        &mut self,
+        decoding: Arc<Decoding>,
+        subject: &SourceConfig,
+    ) -> Result<(), FollowError> {
+        self.decoding = decoding;
+        std::mem::take(&mut self.by_id).values().try_for_each(|it| self.on_map(&it.map, subject))
+    }
+
+    /// Between transactions.
+    pub fn trim(&mut self) {
+        if self.by_id.len() > MAX_REMEMBERED_MAPS {
+            self.by_id.clear();
+        }
+    }
+
+    pub fn on_map(&mut self, map: &[u8], subject: &SourceConfig) -> Result<(), FollowError> {
+        let mut rest = map;
+        let id = table_id(&mut rest)?;
+        if self.by_id.get(&id).is_some_and(|table| table.map == map) {
+            return Ok(());
+        }
+        let (schema, name) = (terminated(&mut rest)?, terminated(&mut rest)?);
+        let own = (0..self.names.len()).filter(|&index| self.names[index].is(schema, name));
+        let cascades = self.decoding.cascades().filter(|(_, it)| it.table.is(schema, name));
+        let wanted: Vec<_> = own
+            .map(|index| (index, None))
+            .chain(cascades.map(|(index, it)| (index, Some(it))))
+            .collect();
+        let columns = if wanted.is_empty() {
+            Vec::new()
+        } else {
+            columns::parse(rest, self.is_mariadb).unwrap_or_default()
+        };
+        let mut is_used = vec![false; columns.len()];
+        let mut find = |name: &String| {
+            let index = columns.iter().position(|it| it.name.eq_ignore_ascii_case(name.as_bytes()));
+            index.inspect(|&index| is_used[index] = true)
+        };
+        let mut uses = Vec::new();
+        for (template, cascade) in wanted {
+            let fields = &subject.templates[template].fields;
+            let key_columns = match cascade.map(|cascade| &cascade.key_columns) {
+                None => fields.iter().map(|field| find(&field.column)).collect(),
+                Some(Some(names)) => names.iter().map(&mut find).collect(),
+                Some(None) => vec![None; fields.len()],
+            };
+            let cascade = cascade.map(|cascade| CascadeUse {
+                on_delete: cascade.on_delete,
+                on_update_of: cascade.on_update_of.iter().map(&mut find).collect(),
+            });
+            uses.push(Use { template, key_columns, cascade });
+        }
+        let is_system = schema == b"mysql";
+        self.by_id.insert(id, Table { map: map.into(), columns, uses, is_used, is_system });
+        Ok(())
+    }
+
+    /// Whether a row event is of a table that an application's statement may have changed.
+    pub fn is_of_application(&self, mut body: &[u8]) -> bool {
+        table_id(&mut body).is_ok_and(|id| self.by_id.get(&id).is_some_and(|it| !it.is_system))
+    }
+
+    pub fn on_rows(
+        &mut self,
+        layout: Layout,
+        mut body: &[u8],
+        subject: &SourceConfig,
+        keys: &mut Keys,
+    ) -> Result<(), FollowError> {
+        let id = table_id(&mut body)?;
+        if layout.has_extra_data {
+            let count = body.try_get_u16_le()?.saturating_sub(2);
+            take(&mut body, count.into())?;
+        }
+        let column_count = packed(&mut body)?;
+        let mut presence = [&[][..]; 2];
+        for &image in layout.images {
+            presence[image as usize] = take(&mut body, column_count.div_ceil(8))?;
+        }
+        let table = match self.by_id.get(&id) {
+            // One with no rows only ends a statement, and may have no table.
+            _ if body.is_empty() => return Ok(()),
+            Some(table) if table.uses.is_empty() => return Ok(()),
+            table => table.ok_or_else(|| FollowError::unreadable("rows come with no table map"))?,
+        };
+        let rows =
+            if layout.is_compressed { Cow::Owned(inflate(body)?) } else { Cow::Borrowed(body) };
+        let mut rest = &rows[..];
+        while !rest.is_empty() {
+            let before = rest.len();
+            self.cells.iter_mut().flatten().for_each(|cell| cell.state = State::Absent);
+            let mut read = |&image: &Image| {
+                let has_options = layout.has_partial_json && image == Image::New;
+                let cells = &mut self.cells[image as usize];
+                table
+                    .read_image(
+                        &mut rest,
+                        presence[image as usize],
+                        has_options,
+                        &self.charsets,
+                        cells,
+                    )
+                    .is_ok()
+            };
+            let is_read = column_count == table.columns.len()
+                && layout.images.iter().all(&mut read)
+                && rest.len() < before;
+            for Use { template: index, key_columns, cascade } in &table.uses {
+                let cells = Some(&self.cells).filter(|_| is_read);
+                if cascade.as_ref().is_some_and(|it| !it.is_set_off(layout.images, cells)) {
+                    continue;
+                }
+                self.have_changed[*index] = true;
+                let value = |image, field: usize| match cells.zip(key_columns[field]) {
+                    Some((cells, column)) => value_in(cells, image, column),
+                    None => Value::Unknown,
+                };
+                let (template, syntaxes) =
+                    (&subject.templates[*index], self.decoding.syntaxes(*index));
+                let is_exact =
+                    keys.add_row((template, syntaxes), layout.images, value, &mut self.rendered);
+                if !is_exact && cascade.is_none() {
+                    self.warnings.warn(format!(
+                        "the log does not show the columns of {template}, so each change deletes all its keys; \
+                         the table lacks one or has been altered, or binlog_row_image or binlog_row_metadata is not FULL"
+                    ));
+                }
+            }
+            keys.spill_if_large(&subject.scratch_directory)?;
+            if !is_read {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Table {
+    fn read_image(
+        &self,
+        row: &mut &[u8],
+        presence: &[u8],
+        has_options: bool,
+        charsets: &Charsets,
+        cells: &mut Vec<Cell>,
+    ) -> Result<(), FollowError> {
+        if has_options && packed(row)? != 0 {
+            take(row, self.columns.iter().filter(|column| column.is_json()).count().div_ceil(8))?;
+        }
+        let is_set = |bits: &[u8], index: usize| bits[index / 8] >> (index % 8) & 1 == 1;
+        let present = (0..self.columns.len()).filter(|&index| is_set(presence, index));
+        let nulls = take(row, present.clone().count().div_ceil(8))?;
+        cells.resize(self.columns.len().max(cells.len()), Cell::default());
+        for (place, index) in present.enumerate() {
+            let (column, cell) = (&self.columns[index], &mut cells[index]);
+            if is_set(nulls, place) {
+                cell.state = State::Null;
+                continue;
+            }
+            let value = column.take_value(row)?;
+            if self.is_used[index] {
+                cell.text.clear();
+                cell.state = column
+                    .write_text(value, charsets, &mut cell.text)
+                    .map_or(State::Unusable, |()| State::Text);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl CascadeUse {
+    /// `cells` are `None` if the row could not be read.
+    fn is_set_off(&self, images: &[Image], cells: Option<&[Vec<Cell>; 2]>) -> bool {
+        let may_differ = |column: &Option<usize>| {
+            let Some(([old, new], column)) = cells.zip(*column) else { return true };
+            match (old[column].state, new[column].state) {
+                (_, State::Absent) | (State::Null, State::Null) => false,
+                (State::Text, State::Text) => old[column].text != new[column].text,
+                _ => true,
+            }
+        };
+        match images {
+            [Image::New] => false,
+            [Image::Old] => self.on_delete,
+            _ => self.on_update_of.iter().any(may_differ),
+        }
+    }
+}
+
+/// A new image leaves out only what has not changed.
+fn value_in(cells: &[Vec<Cell>; 2], image: Image, column: usize) -> Value<'_> {
+    match cells[image as usize]
+        .get(column)
+        .map_or((State::Absent, &[][..]), |cell| (cell.state, &cell.text))
+    {
+        (State::Text, text) => Value::Text(text),
+        (State::Null, _) => Value::Null,
+        (State::Absent, _) if image == Image::New => value_in(cells, Image::Old, column),
+        _ => Value::Unknown,
+    }
+}
+
+/// Flags follow it.
+fn table_id(body: &mut &[u8]) -> Result<u64, FollowError> {
+    Ok(body.try_get_u64_le()? & 0xffff_ffff_ffff)
+}
+
+fn terminated<'a>(input: &mut &'a [u8]) -> Result<&'a [u8], FollowError> {
+    let count = usize::from(input.try_get_u8()?);
+    Ok(&take(input, count + 1)?[..count])
+}

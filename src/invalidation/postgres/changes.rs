@@ -1,0 +1,273 @@
+//! From the messages of `pgoutput` to the keys of a transaction.
+
+use std::borrow::Cow;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use bytes::Buf;
+use uuid::Uuid;
+
+use super::schema::{Oid, Schema};
+use crate::base::warnings::Warnings;
+use crate::invalidation::error::{FollowError, take};
+use crate::invalidation::inspection::Inspection;
+use crate::invalidation::keys::{Image, Keys};
+use crate::invalidation::source::SourceConfig;
+use crate::invalidation::template::{Filter, Syntax, Value};
+
+const BYTEA: Oid = 17;
+const PADDED_CHARACTERS: Oid = 1042;
+const UUID: Oid = 2950;
+
+/// What the last inspection tells the reader of the log.
+#[derive(Default, PartialEq)]
+pub struct Decoding {
+    /// With one of these, the log is not worth asking for.
+    pub server_problems: Vec<String>,
+    /// By each relation under whose name a followed table's changes can come.
+    targets: HashMap<Oid, Vec<Arc<Target>>>,
+    /// By domain.
+    base_types: HashMap<Oid, Oid>,
+}
+
+/// A template, as far as the log's reader needs to know its table.
+#[derive(PartialEq)]
+pub struct Target {
+    pub template: usize,
+    pub syntaxes: Vec<Syntax>,
+    /// A partition may lack them although the relation that publishes it claims them.
+    pub has_old_values: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Column {
+    index: usize,
+    type_id: Oid,
+    /// Whether the log has its old value.
+    is_identity: bool,
+}
+
+enum Cell<'a> {
+    Null,
+    Unchanged,
+    Text(&'a [u8]),
+}
+
+#[derive(Default)]
+pub struct Changes {
+    pub keys: Keys,
+    /// All, since an inspection may yet find that one is followed. Each has its columns by name.
+    relations: HashMap<Oid, HashMap<Box<[u8]>, Column>>,
+    /// The relation that the last message described. If a change of another follows, this is its partition.
+    described: Option<Oid>,
+    /// By root, its partitions whose identity lacks a column of the root's.
+    narrower_partitions: HashMap<Oid, HashSet<Oid>>,
+    rendered: [Vec<u8>; 2],
+    warnings: Warnings,
+}
+
+pub fn syntax_of(base_type: Oid) -> Syntax {
+    match base_type {
+        16 => Syntax::Boolean,
+        BYTEA => Syntax::Bytes,
+        20 | 21 | 23 | 26 => Syntax::Integer,
+        1082 | 1083 | 1114 | 1184 | 1266 => Syntax::Time,
+        1700 => Syntax::Decimal,
+        UUID => Syntax::Uuid,
+        _ => Syntax::Text,
+    }
+}
+
+impl Decoding {
+    pub fn new(schema: &Schema, of_server: &Inspection) -> Self {
+        Self {
+            server_problems: of_server.problems.iter().map(|it| it.cause.clone()).collect(),
+            targets: HashMap::new(),
+            base_types: schema.types.keys().map(|&id| (id, schema.base_type(id))).collect(),
+        }
+    }
+
+    pub fn add(&mut self, relations: impl Iterator<Item = Oid>, target: Target) {
+        let target = Arc::new(target);
+        relations.for_each(|id| self.targets.entry(id).or_default().push(Arc::clone(&target)));
+    }
+
+    fn targets_of(&self, relation: Oid) -> &[Arc<Target>] {
+        self.targets.get(&relation).map_or(&[], Vec::as_slice)
+    }
+
+    /// `None` if the text is not of that type.
+    fn value<'a>(&self, text: &'a [u8], type_id: Oid, filter: Filter) -> Option<Cow<'a, [u8]>> {
+        Some(match (self.base_types.get(&type_id).unwrap_or(&type_id), filter) {
+            (&BYTEA, _) => hex::decode(text.get(2..)?).ok()?.into(),
+            (&PADDED_CHARACTERS, _) => text.trim_ascii_end().into(),
+            (&UUID, Filter::Hex) => Uuid::try_parse_ascii(text).ok()?.as_bytes().to_vec().into(),
+            _ => text.into(),
+        })
+    }
+}
+
+impl Changes {
+    /// Any but the begin and the commit.
+    pub fn on_message(
+        &mut self,
+        kind: u8,
+        mut body: &[u8],
+        subject: &SourceConfig,
+        decoding: &Decoding,
+    ) -> Result<(), FollowError> {
+        if let (Some(described), b'I' | b'U' | b'D') = (self.described.take(), kind) {
+            self.compare_identities({ body }.try_get_u32()?, described);
+        }
+        match kind {
+            b'R' => self.on_relation(body)?,
+            b'I' => self.on_row(&[Image::New], body, subject, decoding)?,
+            b'U' => self.on_row(&[Image::Old, Image::New], body, subject, decoding)?,
+            b'D' => self.on_row(&[Image::Old], body, subject, decoding)?,
+            b'T' => {
+                let (count, _options) = (body.try_get_u32()?, body.try_get_u8()?);
+                for _ in 0..count {
+                    for target in decoding.targets_of(body.try_get_u32()?) {
+                        self.keys.add_extent(subject.templates[target.template].extent());
+                    }
+                }
+            }
+            b'M' => {
+                let (is_transactional, _place) = (body.try_get_u8()? == 1, body.try_get_u64()?);
+                let (prefix, _length) = (text(&mut body)?, body.try_get_u32()?);
+                match (prefix, is_transactional) {
+                    (b"invalidate", true) => self.keys.add_list(body, subject, &mut self.warnings),
+                    (b"unmark", true) => self.keys.add_arrivals(body),
+                    (b"invalidate" | b"unmark", false) => self.warnings.warn(
+                        "ignoring a pg_logical_emit_message whose first argument is false".into(),
+                    ),
+                    _ => {}
+                }
+            }
+            // Types and origins.
+            b'Y' | b'O' => {}
+            _ => {
+                return Err(FollowError::unreadable(format!(
+                    "a message has the unknown type {:?}",
+                    char::from(kind)
+                )));
+            }
+        }
+        Ok(self.keys.spill_if_large(&subject.scratch_directory)?)
+    }
+
+    fn on_relation(&mut self, mut body: &[u8]) -> Result<(), FollowError> {
+        let (id, _schema, _name) = (body.try_get_u32()?, text(&mut body)?, text(&mut body)?);
+        let (_identity, mut columns) = (body.try_get_u8()?, HashMap::new());
+        for index in 0..body.try_get_u16()?.into() {
+            let (is_identity, name) = (body.try_get_u8()? == 1, text(&mut body)?);
+            let (type_id, _modifier) = (body.try_get_u32()?, body.try_get_u32()?);
+            columns.insert(name.into(), Column { index, type_id, is_identity });
+        }
+        self.relations.insert(id, columns);
+        self.described = Some(id);
+        Ok(())
+    }
+
+    /// A partition's changes come under its root's name and identity, but with its own old values.
+    fn compare_identities(&mut self, root: Oid, partition: Oid) {
+        let identity =
+            |id| self.relations.get(&id).into_iter().flatten().filter(|it| it.1.is_identity);
+        let own: HashSet<_> = identity(partition).map(|(name, _)| name).collect();
+        if identity(root).any(|(name, _)| !own.contains(name)) {
+            self.narrower_partitions.entry(root).or_default().insert(partition);
+        } else if let Some(partitions) = self.narrower_partitions.get_mut(&root) {
+            partitions.remove(&partition);
+        }
+    }
+
+    fn on_row(
+        &mut self,
+        images: &[Image],
+        mut body: &[u8],
+        subject: &SourceConfig,
+        decoding: &Decoding,
+    ) -> Result<(), FollowError> {
+        let id = body.try_get_u32()?;
+        let targets @ [_, ..] = decoding.targets_of(id) else { return Ok(()) };
+        let (columns, mut old, mut new) = (self.relations.get(&id), Vec::new(), Vec::new());
+        while !body.is_empty() {
+            let cells = if body.try_get_u8()? == b'N' { &mut new } else { &mut old };
+            *cells = tuple(&mut body)?;
+        }
+        let cell = |image: Image, column: Column| {
+            let (old, new) =
+                (old.get(column.index).filter(|_| column.is_identity), new.get(column.index));
+            match (image, old, new) {
+                (Image::Old, Some(cell), _) | (Image::New, Some(cell), Some(Cell::Unchanged)) => {
+                    cell
+                }
+                // An update has no old row if the identity is the same.
+                (Image::Old, None, Some(cell)) if column.is_identity => cell,
+                (Image::New, _, Some(cell)) => cell,
+                _ => &Cell::Unchanged,
+            }
+        };
+        // The log does not say which partition the row is in, and gives NULL for what it lacks.
+        let may_be_left_out = |name: &[u8], column: Column| {
+            let lacks = |id| self.relations[id].get(name).is_none_or(|it| !it.is_identity);
+            !matches!(old.get(column.index), Some(Cell::Text(_)))
+                && self.narrower_partitions.get(&id).is_some_and(|it| it.iter().any(lacks))
+        };
+        for target in targets {
+            let template = &subject.templates[target.template];
+            if !target.has_old_values && images.contains(&Image::Old) {
+                self.keys.add_extent(template.extent());
+                continue;
+            }
+            // `None` if it is unknown, and `Some(None)` for NULL.
+            let values = [Image::Old, Image::New].map(|image| -> Vec<_> {
+                let values = template.fields.iter().map(|field| {
+                    let column = *columns?.get(field.column.as_bytes())?;
+                    match cell(image, column) {
+                        _ if image == Image::Old
+                            && may_be_left_out(field.column.as_bytes(), column) =>
+                        {
+                            None
+                        }
+                        Cell::Unchanged => None,
+                        Cell::Null => Some(None),
+                        Cell::Text(text) => {
+                            decoding.value(text, column.type_id, field.filter).map(Some)
+                        }
+                    }
+                });
+                values.collect()
+            });
+            let value = |image, field: usize| match &values[image as usize][field] {
+                Some(Some(text)) => Value::Text(text),
+                Some(None) => Value::Null,
+                None => Value::Unknown,
+            };
+            if !self.keys.add_row((template, &target.syntaxes), images, value, &mut self.rendered) {
+                self.warnings.warn(format!(
+                    "the log does not show the columns of {template}, so each change deletes all its keys; \
+                     the table or its REPLICA IDENTITY may have been altered"
+                ));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn tuple<'a>(input: &mut &'a [u8]) -> Result<Vec<Cell<'a>>, FollowError> {
+    let cell = |input: &mut &'a [u8]| match input.try_get_u8()? {
+        b'n' => Ok(Cell::Null),
+        b'u' => Ok(Cell::Unchanged),
+        _ => {
+            let length = input.try_get_u32()?;
+            take(input, length as usize).map(Cell::Text)
+        }
+    };
+    (0..input.try_get_u16()?).map(|_| cell(input)).collect()
+}
+
+fn text<'a>(input: &mut &'a [u8]) -> Result<&'a [u8], FollowError> {
+    let length = memchr::memchr(0, input).unwrap_or(input.len());
+    Ok(&take(input, length + 1)?[..length])
+}

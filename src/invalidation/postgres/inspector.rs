@@ -1,0 +1,203 @@
+//! One inspection of PostgreSQL. Its log shows no change of schema at all.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use postgres_protocol::escape::escape_identifier;
+use serde::{Deserialize, Serialize};
+
+use super::changes::{Decoding, Target, syntax_of};
+use super::connection::Connection;
+use super::publishing::Publishing;
+use super::schema::{Column, Relation, Schema};
+use super::settings::Settings;
+use super::shape::{Shape, keeps_version_1_facts};
+use crate::base::latest::Latest;
+use crate::invalidation::error::FollowError;
+use crate::invalidation::inspection::{Inspection, Inspector, Scope};
+use crate::invalidation::source::SourceConfig;
+use crate::invalidation::template::{Field, Syntax, Template};
+
+pub struct PostgresInspector {
+    subject: SourceConfig,
+    connection: Connection,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Baseline {
+    recovered_at: Option<String>,
+    /// By template.
+    shapes: BTreeMap<String, Shape>,
+    #[serde(skip_serializing)]
+    version_1_facts: BTreeMap<String, BTreeSet<String>>,
+}
+
+impl Inspector for PostgresInspector {
+    type Catalog = Latest<Decoding>;
+    type Baseline = Baseline;
+
+    fn open(subject: &SourceConfig) -> Result<Self, FollowError> {
+        let mut connection = Connection::open(&subject.database, false)?;
+        // Its statistics of the catalogs can be far out, and then it would read them whole.
+        connection.query("SET enable_seqscan = off")?;
+        Ok(Self { subject: subject.clone(), connection })
+    }
+
+    fn inspect(
+        &mut self,
+        catalog: &Latest<Decoding>,
+        baseline: &mut Baseline,
+    ) -> Result<Inspection, FollowError> {
+        let Self { subject, connection } = self;
+        connection.query("BEGIN ISOLATION LEVEL REPEATABLE READ")?;
+        let settings = Settings::read(connection)?;
+        let schema = Schema::read(connection, subject, settings.version)?;
+        connection.query("COMMIT")?;
+
+        let mut inspection = Inspection::default();
+        settings.check(&mut inspection);
+        if schema.publication.is_none() {
+            let name = escape_identifier(&subject.database.publication);
+            let fix =
+                format!("CREATE PUBLICATION {name} WITH (publish_via_partition_root = true);");
+            inspection.add_problem(Scope::Server, format!("there is no publication: run {fix}"));
+        }
+        // Readers can see a commit that is not yet on disk, or on the standby that takes over.
+        if baseline.recovered_at.is_some() && baseline.recovered_at != settings.recovered_at {
+            let cause = "the database has crashed or is another server, and may have lost commits";
+            inspection.add_change(Scope::Server, cause);
+        }
+        let mut decoding = Decoding::new(&schema, &inspection);
+        let mut shapes = BTreeMap::new();
+        let mut tables = Tables { subject, connection, schema: &schema, version: settings.version };
+        for (index, template) in subject.templates.iter().enumerate() {
+            let (scope, name) = (Scope::Template(index), template.to_string());
+            let Some(table) = tables.of(index) else {
+                let table = name.split('=').next().unwrap_or_default();
+                let cause = format!(
+                    "{template}: there is no table {table} that this user's search_path leads to"
+                );
+                inspection.add_problem(scope, cause);
+                inspection.syntaxes.push(Vec::new());
+                continue;
+            };
+            let target = tables.check(index, table, &mut inspection)?;
+            let shape = Shape::of(table, &schema, target.has_old_values);
+            let change = match (baseline.shapes.get(&name), baseline.version_1_facts.get(&name)) {
+                (Some(old), _) => shape.change_since(old, (table, &schema), tables.connection)?,
+                (None, Some(facts)) if !keeps_version_1_facts(facts, table, &schema) => {
+                    Some(format!("{} has been altered", table.name))
+                }
+                _ => None,
+            };
+            change.into_iter().for_each(|change| inspection.add_change(scope, change));
+            shapes.insert(name, shape);
+            inspection.syntaxes.push(target.syntaxes.clone());
+            let relations =
+                schema.members(table).into_iter().chain(schema.cache_file(table).skip(1));
+            decoding.add(relations.map(|relation| relation.id), target);
+        }
+        *baseline = Baseline { recovered_at: settings.recovered_at, shapes, ..Baseline::default() };
+        catalog.publish(decoding);
+        Ok(inspection)
+    }
+}
+
+struct Tables<'a> {
+    subject: &'a SourceConfig,
+    connection: &'a mut Connection,
+    schema: &'a Schema,
+    version: u32,
+}
+
+impl<'a> Tables<'a> {
+    fn of(&self, template: usize) -> Option<&'a Relation> {
+        self.schema.relations.get(self.schema.tables.get(template)?.as_ref()?)
+    }
+
+    fn check(
+        &mut self,
+        index: usize,
+        table: &'a Relation,
+        inspection: &mut Inspection,
+    ) -> Result<Target, FollowError> {
+        let (subject, schema, scope) = (self.subject, self.schema, Scope::Template(index));
+        let (template, columns) = (&subject.templates[index], self.columns(table));
+        let mut syntaxes = Vec::new();
+        for field in &template.fields {
+            match self.check_field(field, columns) {
+                Ok(syntax) => syntaxes.push(syntax),
+                Err(cause) => inspection.add_problem(scope, format!("{template}: {cause}")),
+            }
+        }
+        if syntaxes.len() < template.fields.len() {
+            return Ok(Target { template: index, syntaxes: Vec::new(), has_old_values: false });
+        }
+
+        // One fix serves all the table's templates. A fault in one of them must not cost the others.
+        let is_usable =
+            |name: &&String| columns.iter().any(|it| it.name == **name && it.expression.is_none());
+        let siblings =
+            (0..subject.templates.len()).filter(|&it| schema.tables[it] == Some(table.id));
+        let all = siblings.flat_map(|it| key_columns(&subject.templates[it])).filter(is_usable);
+        let mut publishing = Publishing {
+            schema,
+            version: self.version,
+            publication: escape_identifier(&subject.database.publication),
+            table,
+            key_columns: key_columns(template).collect(),
+        };
+        let report = publishing.check(self.connection)?;
+        if let Some(own_problem) = report.problem {
+            publishing.key_columns = all.collect();
+            let shared_problem = publishing.check(self.connection)?.problem;
+            inspection.add_problem(scope, shared_problem.unwrap_or(own_problem));
+        } else if report.lacks_old_values {
+            inspection.warnings.push(format!(
+                "each update or delete in {} deletes all keys of {template}, because the log lacks \
+                 their old values, and with a generated column or a publication's column list, \
+                 REPLICA IDENTITY FULL would break updates. REPLICA IDENTITY USING INDEX, on the primary \
+                 key and the key's columns, gives single keys, but its unique index can make \
+                 concurrent upserts fail",
+                table.name
+            ));
+        } else if table.has_full_identity && columns.iter().any(|it| it.expression.is_some()) {
+            inspection.warnings.push(format!(
+                "{} has a generated column and REPLICA IDENTITY FULL, so PostgreSQL 18 and later \
+                 refuse its updates unless each publication has publish_generated_columns = stored",
+                table.name
+            ));
+        }
+        Ok(Target { template: index, syntaxes, has_old_values: !report.lacks_old_values })
+    }
+
+    fn columns(&self, table: &Relation) -> &'a [Column] {
+        self.schema.columns.get(&table.id).map_or(&[], Vec::as_slice)
+    }
+
+    fn check_field(&self, field: &Field, columns: &[Column]) -> Result<Syntax, String> {
+        let name = &field.column;
+        let Some(column) = columns.iter().find(|column| column.name == *name) else {
+            let names: Vec<_> = columns.iter().map(|column| &column.name).collect();
+            return Err(format!("there is no column {name:?}, only {names:?}"));
+        };
+        let base_type = self.schema.base_type(column.type_id);
+        let is_citext = self.schema.types.get(&base_type).is_some_and(|it| it.name == "citext");
+        let syntax = syntax_of(base_type);
+        let problem = match column {
+            Column { expression: Some(_), .. } => {
+                Some(format!("{name} is generated, which the log leaves out"))
+            }
+            Column { is_compared_bytewise: false, .. } => {
+                field.ambiguity(true, "give the column a deterministic collation")
+            }
+            _ if is_citext => field.ambiguity(false, "make the column text"),
+            _ => None,
+        };
+        problem.or_else(|| field.misfit(syntax)).map_or(Ok(syntax), Err)
+    }
+}
+
+fn key_columns(template: &Template) -> impl Iterator<Item = &String> {
+    template.fields.iter().map(|field| &field.column)
+}

@@ -1,0 +1,21 @@
+//! The messages of `pgoutput` with no server.
+
+use bytes::Buf;
+
+use super::changes::{Changes, Decoding, Target};
+use crate::invalidation::error::FollowError;
+use crate::invalidation::offline::{list, subject, syntaxes};
+
+/// Those between a transaction's begin and its commit. Every template is of the relation 1.
+pub fn read_pgoutput(messages: &[&[u8]]) -> Result<Vec<String>, FollowError> {
+    let (subject, mut changes, mut deleted) = (subject(), Changes::default(), Vec::new());
+    let mut decoding = Decoding::default();
+    for (template, syntaxes) in syntaxes().into_iter().enumerate() {
+        decoding.add([1].into_iter(), Target { template, syntaxes, has_old_values: true });
+    }
+    for mut message in messages.iter().copied() {
+        changes.on_message(message.try_get_u8()?, message, &subject, &decoding)?;
+    }
+    list(changes.keys, &mut deleted);
+    Ok(deleted)
+}

@@ -1,0 +1,114 @@
+//! Where in the log a slot can go on, and whether that is where the pipeline left off.
+
+use std::time::Duration;
+
+use super::connection::Connection;
+use super::{Position, lsn};
+use crate::invalidation::error::FollowError;
+use crate::invalidation::source::{self, Start};
+use crate::net::blocking::PATIENCE;
+
+/// A new slot waits for every open transaction.
+const SLOT_PATIENCE: Duration = Duration::from_secs(600);
+
+/// It makes the slot, unless there is a position to go on from.
+pub fn find_position(
+    slot: &str,
+    start: Start,
+    control: &mut Connection,
+    stream: &mut Connection,
+) -> Result<Position, FollowError> {
+    let [system, timeline, end, _] = stream.row("IDENTIFY_SYSTEM")?.unwrap_or_default();
+    let timeline = timeline.parse().ok();
+    let lsn = match (start, confirmed(control, slot, start)?) {
+        (Start::From(source::Position::Postgres(position)), Some(Some(confirmed)))
+            if position.system == system =>
+        {
+            // The server would silently go on from the later place.
+            if !(confirmed..=lsn(&end)?.max(confirmed)).contains(&position.lsn) {
+                let cause =
+                    format!("the slot {slot} has been moved on, or the server has gone back");
+                return Err(FollowError::Gap(cause));
+            }
+            if !is_in_history(position, timeline, stream)? {
+                let cause = "a standby has taken over from an earlier place, on a new timeline";
+                return Err(FollowError::Gap(cause.into()));
+            }
+            position.lsn
+        }
+        (Start::From(_), _) => {
+            let cause = format!("the slot {slot} is lost, or this is another database");
+            return Err(FollowError::Gap(cause));
+        }
+        (Start::First, Some(Some(lsn))) => lsn,
+        (_, found) => {
+            found.map(|_| stream.query(&format!("DROP_REPLICATION_SLOT {slot}"))).transpose()?;
+            let on_standby = match control.row("SELECT pg_is_in_recovery()")? {
+                Some([answer]) if answer == "t" => {
+                    ", and for pg_log_standby_snapshot() on the primary"
+                }
+                _ => "",
+            };
+            tracing::info!("making the slot {slot}, which waits for open transactions{on_standby}");
+            create_slot(stream, slot, matches!(start, Start::Trial))?
+        }
+    };
+    Ok(Position { system, timeline, lsn })
+}
+
+/// Whether the server's timeline left the position's only after it.
+fn is_in_history(
+    position: &Position,
+    timeline: Option<u32>,
+    stream: &mut Connection,
+) -> Result<bool, FollowError> {
+    let Some((old, new)) = position.timeline.zip(timeline) else { return Ok(true) };
+    if new <= old {
+        return Ok(new == old);
+    }
+    let history = match stream.row(&format!("TIMELINE_HISTORY {new}")) {
+        Err(FollowError::Refused { .. }) => return Ok(false),
+        row => row?.map(|[_, history]| history).unwrap_or_default(),
+    };
+    // Each line has a timeline and the place at which it ended.
+    let end = |line: &str| match Vec::from_iter(line.split_ascii_whitespace())[..] {
+        [timeline, end, ..] if timeline.parse() == Ok(old) => lsn(end).ok(),
+        _ => None,
+    };
+    Ok(history.lines().find_map(end).is_some_and(|end| position.lsn <= end))
+}
+
+/// `None` if there is no such slot, and `Some(None)` if it is lost.
+fn confirmed(
+    control: &mut Connection,
+    slot: &str,
+    start: Start,
+) -> Result<Option<Option<u64>>, FollowError> {
+    let row = control.row(&format!(
+        "SELECT confirmed_flush_lsn, wal_status, active, plugin = 'pgoutput' AND database = current_database()
+        FROM pg_replication_slots WHERE slot_name = '{slot}'"
+    ))?;
+    let Some([confirmed, status, is_active, is_ours]) = row else { return Ok(None) };
+    if is_ours != "t" || (is_active == "t" && matches!(start, Start::First)) {
+        return Err(FollowError::unfit(format!(
+            "another program has the slot {slot}: add ?slot=NAME to the URL"
+        )));
+    }
+    Ok(Some(lsn(&confirmed).ok().filter(|_| status != "lost")))
+}
+
+fn create_slot(
+    stream: &mut Connection,
+    slot: &str,
+    is_temporary: bool,
+) -> Result<u64, FollowError> {
+    let lifetime = if is_temporary { "TEMPORARY" } else { "" };
+    stream.patience = SLOT_PATIENCE;
+    let [_, start, _, _] = stream
+        .row(&format!(
+            "CREATE_REPLICATION_SLOT {slot} {lifetime} LOGICAL pgoutput NOEXPORT_SNAPSHOT"
+        ))?
+        .unwrap_or_default();
+    stream.patience = PATIENCE;
+    lsn(&start)
+}

@@ -1,0 +1,174 @@
+//! How a connection to a database begins: the choice of a server, and TLS.
+
+use std::io::{self, ErrorKind};
+use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use rustls::ClientConnection;
+
+use super::database::{Database, Family, Host, SslMode};
+use super::error::FollowError;
+use crate::net::blocking::BlockingConnection;
+use crate::net::tls;
+
+/// One address of one host. Each open connection holds the `Arc` that it was given.
+pub struct Server {
+    host: Host,
+    address: Address,
+}
+
+enum Address {
+    Tcp(SocketAddr),
+    Unix(PathBuf),
+}
+
+/// The server of the connections that are open. A fence on one server says nothing of a stream from
+/// another, so a `Database` and its clones choose again only once all their connections are closed.
+#[derive(Clone, Default)]
+pub struct CurrentServer(Arc<Mutex<Weak<Server>>>);
+
+/// It is no part of what a URL means.
+impl PartialEq for CurrentServer {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Server {
+    pub fn is_unix(&self) -> bool {
+        matches!(self.address, Address::Unix(_))
+    }
+}
+
+impl Database {
+    /// Logs in to the current server, or else to the first host where that succeeds.
+    /// `FollowError::Unfit` ends the search, so that a wrong password or certificate is not hidden.
+    pub(super) fn reach<C>(
+        &self,
+        log_in: impl Fn(BlockingConnection, Arc<Server>) -> Result<C, FollowError>,
+    ) -> Result<C, FollowError> {
+        let mut current = self.current_server.0.lock();
+        if let Some(server) = current.upgrade() {
+            drop(current);
+            return log_in(self.connect(&server.address)?, server);
+        }
+        let mut causes = Vec::new();
+        for host in &self.hosts {
+            let outcome = self.connect_to_host(host).map_err(FollowError::from);
+            let outcome = outcome.and_then(|(wire, address)| {
+                let server = Arc::new(Server { host: host.clone(), address });
+                *current = Arc::downgrade(&server);
+                log_in(wire, server)
+            });
+            match outcome {
+                outcome if self.hosts.len() == 1 => return outcome,
+                Ok(connection) => return Ok(connection),
+                Err(unfit @ FollowError::Unfit(_)) => {
+                    return Err(FollowError::unfit(format!("{host}: {unfit}")));
+                }
+                Err(trouble) => causes.push(format!("{host}: {trouble}")),
+            }
+        }
+        Err(io::Error::other(causes.join("; ")).into())
+    }
+
+    fn connect_to_host(&self, host: &Host) -> io::Result<(BlockingConnection, Address)> {
+        let path =
+            self.socket.clone().or_else(|| host.is_path().then(|| PathBuf::from(&host.name)));
+        let addresses = match path {
+            Some(path) if self.family == Family::Postgres && path.is_dir() => {
+                vec![Address::Unix(path.join(format!(".s.PGSQL.{}", host.port)))]
+            }
+            Some(path) => vec![Address::Unix(path)],
+            None => (&host.name[..], host.port).to_socket_addrs()?.map(Address::Tcp).collect(),
+        };
+        let mut outcome = Err(ErrorKind::NotFound.into());
+        for address in addresses {
+            outcome = outcome.or_else(|_| Ok((self.connect(&address)?, address)));
+        }
+        outcome
+    }
+
+    fn connect(&self, address: &Address) -> io::Result<BlockingConnection> {
+        match address {
+            Address::Tcp(address) => {
+                let stream = TcpStream::connect_timeout(address, self.connect_timeout)?;
+                stream.set_nodelay(true)?;
+                BlockingConnection::new(stream.into())
+            }
+            Address::Unix(path) => BlockingConnection::to_path(path)
+                .map_err(|error| io::Error::new(error.kind(), format!("{path:?}: {error}"))),
+        }
+    }
+
+    /// Whether TLS is to be used with a server that does or does not offer it.
+    pub(super) fn wants_tls(&self, server: &Server, is_offered: bool) -> Result<bool, FollowError> {
+        match self.ssl_mode {
+            SslMode::Disable => Ok(false),
+            SslMode::Prefer => Ok(is_offered && !server.is_unix()),
+            _ if is_offered => Ok(true),
+            _ => Err(FollowError::unfit("the URL asks for TLS, which the server does not offer")),
+        }
+    }
+
+    /// The files are read for each connection, so that new ones are noticed.
+    pub(super) fn start_tls(
+        &self,
+        server: &Server,
+        wire: &mut BlockingConnection,
+    ) -> Result<(), FollowError> {
+        let unfit = |cause: &dyn ToString| {
+            FollowError::unfit(format!("TLS failed (see sslmode): {}", cause.to_string()))
+        };
+        let name = if server.host.is_path() { "localhost" } else { &server.host.name };
+        let name = tls::server_name(name).map_err(|error| unfit(&error))?;
+        let config = self.tls_config().map_err(|error| unfit(&error))?;
+        match wire.start_tls(ClientConnection::new(config, name).map_err(|error| unfit(&error))?) {
+            Err(error) if error.kind() == ErrorKind::InvalidData => Err(unfit(&error)),
+            outcome => Ok(outcome?),
+        }
+    }
+}
+
+/// A pooler or a proxy shares or switches its sessions, and most cannot pass a replication stream.
+pub fn behind_pooler(pooler: &str) -> FollowError {
+    FollowError::unfit(format!("the URL leads to {pooler}: connect to the database directly"))
+}
+
+pub fn too_old(product: &str, version: &str, oldest: &str) -> FollowError {
+    let version = version.escape_debug();
+    FollowError::unfit(format!("{product} {version} is too old: the oldest that works is {oldest}"))
+}
+
+/// The numbers that a version starts with, which compare in the right order.
+pub fn version_numbers(version: &str) -> Vec<u32> {
+    let end = version.find(|letter: char| !letter.is_ascii_digit() && letter != '.');
+    version[..end.unwrap_or(version.len())].split('.').map_while(|part| part.parse().ok()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use super::*;
+
+    #[test]
+    fn an_earlier_host_that_comes_back_is_used_only_once_all_connections_are_closed() {
+        let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+        let [first, second] = listeners.each_ref().map(|listener| listener.local_addr().unwrap());
+        let database: Database = format!("postgres://me@{first},{second}").parse().unwrap();
+        let open = |is_first_up: bool| {
+            let log_in = |_, server: Arc<Server>| {
+                let is_up = is_first_up || server.host.port != first.port();
+                is_up.then_some(server).ok_or(io::Error::other("it is starting").into())
+            };
+            database.clone().reach(log_in).unwrap()
+        };
+        let connections = [open(false), open(true)];
+        assert!(connections.iter().all(|server| server.host.port == second.port()));
+        drop(connections);
+        assert_eq!(open(true).host.port, first.port());
+    }
+}

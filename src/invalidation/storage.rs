@@ -1,0 +1,123 @@
+//! The state directory at the start of a run: what it says, and what the cache may have missed.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
+
+use super::books::Books;
+use super::checkpoint::{self, Checkpoint};
+use super::journal::Journal;
+use super::keys::describe;
+use super::plan::PipelinePlan;
+use super::source::{Position, SourceConfig, StatementKeys};
+use super::status::PipelineStatus;
+use crate::protocol::Invalidation;
+
+pub struct Storage {
+    /// The caller keeps other processes out of it.
+    pub directory: PathBuf,
+    pub journal_bytes: u64,
+}
+
+/// What holds for a process's first run only.
+#[derive(Clone, Copy, Default)]
+pub struct StartConditions {
+    /// The cache has no items and no leases. A router cannot know that of its servers.
+    pub is_empty: bool,
+    /// Tells it from other caches. A router has 0.
+    pub cache: u64,
+    pub replay_from: Option<u32>,
+}
+
+impl Storage {
+    /// `None` for a first start. A journal with no checkpoint has lost it, which is a gap.
+    pub(super) fn checkpoint(&self) -> io::Result<Option<Checkpoint>> {
+        let lost = Journal::exists(&self.directory)?.then(|| Checkpoint::at(Position::Lost));
+        Ok(Checkpoint::read(&self.directory)?.or(lost))
+    }
+
+    pub(super) fn check_reach(&self, replay_from: Option<u32>) -> Result<(), String> {
+        match replay_from.zip(Journal::reach(&self.directory).ok().flatten()) {
+            Some((wanted, oldest)) if wanted < oldest => {
+                let oldest = UNIX_EPOCH + Duration::from_secs(oldest.into());
+                let oldest = humantime::format_rfc3339(oldest);
+                Err(format!("--replay-from: the journal goes back only to {oldest}"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The journal then ends with the start-up deletes.
+    pub(super) fn open_books(
+        &self,
+        plan: Arc<PipelinePlan>,
+        beginning: Option<StartConditions>,
+        awaited: Vec<Invalidation>,
+        status: Arc<PipelineStatus>,
+    ) -> io::Result<Books> {
+        let Self { directory, journal_bytes } = self;
+        let mut checkpoint = Checkpoint::read(directory)?.unwrap_or(Checkpoint::at(Position::Lost));
+        if checkpoint == Checkpoint::at(Position::Lost) {
+            tracing::error!(
+                "a gap in the log of {}: the checkpoint in {directory:?} is damaged or missing",
+                plan.subject.database
+            );
+        }
+        let journal = Journal::open(directory, checkpoint.journal_end, *journal_bytes)?;
+        if let Some(time) = beginning.and_then(|beginning| beginning.replay_from) {
+            let place = journal.find(time).unwrap_or(journal.start());
+            tracing::info!("sending the last {} bytes of the journal again", journal.end - place);
+            checkpoint.cursors.values_mut().for_each(|cursor| *cursor = place.min(*cursor));
+        }
+
+        let mode = plan.subject.statement_keys;
+        let have_been_seen = mode != StatementKeys::Ignored
+            && (checkpoint.presumes_statement_keys || checkpoint::has_statement_keys(directory)?);
+        checkpoint::set_statement_keys(directory, have_been_seen)?;
+        if have_been_seen && mode == StatementKeys::Possible {
+            tracing::info!(
+                "{directory:?} says that statements may name keys, so lag or a gap costs every key. \
+                 If none does, start once with --templates-only"
+            );
+        }
+        let has_statement_keys = have_been_seen || mode == StatementKeys::Expected;
+
+        let cache = beginning.map_or(checkpoint.cache, |beginning| beginning.cache);
+        let unfollowed = match beginning {
+            Some(StartConditions { is_empty: true, .. }) => BTreeSet::new(),
+            _ => self.unfollowed(&plan.subject, has_statement_keys, cache, &checkpoint),
+        };
+        checkpoint.cache = cache;
+        let books = Books::open(directory, (plan, checkpoint), journal, has_statement_keys, status);
+        books.begin(unfollowed, awaited)?;
+        Ok(books)
+    }
+
+    /// The deletes for the changes that the cache may have missed before it had this checkpoint.
+    fn unfollowed(
+        &self,
+        subject: &SourceConfig,
+        has_statement_keys: bool,
+        cache: u64,
+        checkpoint: &Checkpoint,
+    ) -> BTreeSet<Invalidation> {
+        if cache != checkpoint.cache || checkpoint.rules.is_empty() {
+            let extents = subject.extents(has_statement_keys);
+            tracing::info!(
+                "{:?} does not show that this cache has followed, so deleting {}",
+                self.directory,
+                describe(&extents)
+            );
+            return extents.into_iter().collect();
+        }
+        let mut rules = subject.rules(has_statement_keys);
+        rules.retain(|rule| !checkpoint.rules.contains(&rule.name));
+        for rule in &rules {
+            let keys = describe([&rule.extent]);
+            tracing::info!("this cache has not followed {}, so deleting {keys}", rule.name);
+        }
+        rules.into_iter().map(|rule| rule.extent).collect()
+    }
+}

@@ -1,0 +1,177 @@
+//! Which rules the log can be trusted for, decided anew after each inspection.
+//!
+//! A rule is a template, or the keys that statements name. While a rule has a problem, its keys
+//! are suspended: they miss. They are also deleted again and again, because other routers do not
+//! know of the problem, and once more when it is gone.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::coverage::Syntaxes;
+use super::inspection::{Finding, Inspection, Scope};
+use super::keys::describe;
+use super::source::{Rule, SourceConfig};
+use super::template::Syntax;
+use crate::base::warnings::Warnings;
+use crate::protocol::Invalidation;
+
+const SUSPENDED_DELETE_INTERVAL: Duration = Duration::from_secs(5);
+
+/// What inspections have found. It is kept in the checkpoint.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Knowledge {
+    /// By name, the rules that had a problem at the last inspection.
+    pub suspended: BTreeSet<String>,
+    pub syntaxes: Syntaxes,
+    /// In the terms of the database's inspector.
+    pub baseline: serde_json::Value,
+}
+
+/// What is to be done after an inspection.
+pub struct Verdict {
+    pub deletes: BTreeSet<Invalidation>,
+    pub is_gap: bool,
+    /// It holds once the deletes are in the journal.
+    pub knowledge: Knowledge,
+}
+
+pub struct Trust {
+    knowledge: Knowledge,
+    /// The problems that have been logged, and still stand.
+    logged: BTreeSet<String>,
+    warnings: Warnings,
+    next_deletes_at: Duration,
+}
+
+impl Knowledge {
+    /// With what an inspection has found. A table that it could not see keeps its syntaxes.
+    pub fn after(
+        &self,
+        subject: &SourceConfig,
+        found: Vec<Vec<Syntax>>,
+        baseline: serde_json::Value,
+    ) -> Self {
+        let (mut found, mut syntaxes) = (found.into_iter(), Syntaxes::new());
+        for name in subject.templates.iter().map(ToString::to_string) {
+            let known = found.next().filter(|found| !found.is_empty());
+            let known = known.or_else(|| self.syntaxes.get(&name).cloned());
+            syntaxes.extend(known.map(|known| (name, known)));
+        }
+        Self { suspended: self.suspended.clone(), syntaxes, baseline }
+    }
+}
+
+impl Trust {
+    pub fn new(knowledge: Knowledge, warnings: Warnings) -> Self {
+        Self { knowledge, logged: BTreeSet::new(), warnings, next_deletes_at: Duration::ZERO }
+    }
+
+    pub fn knowledge(&self) -> &Knowledge {
+        &self.knowledge
+    }
+
+    pub fn judge(
+        &mut self,
+        subject: &SourceConfig,
+        rules: &[Rule],
+        inspection: Inspection,
+        baseline: serde_json::Value,
+        now: Duration,
+    ) -> Verdict {
+        inspection.warnings.into_iter().for_each(|warning| self.warnings.warn(warning));
+        let problems = by_cause(&inspection.problems, rules);
+        for (&cause, rules) in problems.iter().filter(|(cause, _)| !self.logged.contains(**cause)) {
+            match &rules[..] {
+                [] => tracing::warn!("{cause}"),
+                rules => {
+                    tracing::error!("answering misses for {}, because {cause}", keys_of(rules))
+                }
+            }
+        }
+        self.logged = problems.keys().map(|&cause| cause.into()).collect();
+
+        let suspended: BTreeSet<_> =
+            problems.values().flatten().map(|it| it.name.clone()).collect();
+        let is_due = now >= self.next_deletes_at;
+        if is_due {
+            self.next_deletes_at = now + SUSPENDED_DELETE_INTERVAL;
+        }
+        let mut deletes = BTreeSet::new();
+        for rule in rules {
+            match [&self.knowledge.suspended, &suspended].map(|names| names.contains(&rule.name)) {
+                [false, false] => continue,
+                [true, true] if !is_due => continue,
+                [true, false] => tracing::info!(
+                    "the log shows all changes of {} again, so deleting {} once more, and serving them",
+                    rule.name,
+                    keys_of(&[rule])
+                ),
+                [_, true] => {}
+            }
+            deletes.insert(rule.extent.clone());
+        }
+        for (cause, rules) in by_cause(&inspection.changes, rules) {
+            // A problem, or its fix, is a change too, and has had its own line.
+            let is_explained = |rule: &&Rule| {
+                suspended.contains(&rule.name) || self.knowledge.suspended.contains(&rule.name)
+            };
+            if !rules.iter().all(is_explained) {
+                self.warnings.warn(format!("deleting {}, because {cause}", keys_of(&rules)));
+            }
+            deletes.extend(rules.iter().map(|rule| rule.extent.clone()));
+        }
+
+        let is_gap = inspection.changes.iter().any(|change| change.scope == Scope::Server);
+        let knowledge = self.knowledge.after(subject, inspection.syntaxes, baseline);
+        Verdict { deletes, is_gap, knowledge: Knowledge { suspended, ..knowledge } }
+    }
+
+    /// The verdict has been carried out. Otherwise the next inspection comes to it again.
+    pub fn accept(&mut self, knowledge: Knowledge) {
+        self.knowledge = knowledge;
+    }
+}
+
+/// Each cause once, with the rules that it concerns.
+fn by_cause<'a>(findings: &'a [Finding], rules: &'a [Rule]) -> BTreeMap<&'a str, Vec<&'a Rule>> {
+    let mut causes = BTreeMap::<_, Vec<_>>::new();
+    for Finding { scope, cause } in findings {
+        let concerned = rules.iter().filter(|rule| [Scope::Server, rule.scope].contains(scope));
+        causes.entry(&cause[..]).or_default().extend(concerned);
+    }
+    causes
+}
+
+fn keys_of(rules: &[&Rule]) -> String {
+    describe(rules.iter().map(|rule| &rule.extent))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::invalidation::offline::subject;
+
+    #[test]
+    fn a_problem_costs_its_keys_when_it_comes_while_it_stands_and_when_it_goes() {
+        let (subject, mut trust) =
+            (subject(), Trust::new(Knowledge::default(), Warnings::default()));
+        let mut judge = |seconds, has_problem: bool| {
+            let mut inspection = Inspection::default();
+            if has_problem {
+                inspection.add_problem(Scope::Template(0), "it is broken");
+            }
+            let (rules, now) = (subject.rules(false), Duration::from_secs(seconds));
+            let verdict = trust.judge(&subject, &rules, inspection, ().into(), now);
+            assert_eq!(verdict.knowledge.suspended.len(), usize::from(has_problem));
+            trust.accept(verdict.knowledge);
+            Vec::from_iter(verdict.deletes)
+        };
+        let steps = [(0, false), (1, true), (2, true), (5, true), (6, false), (10, false)];
+        let deleted = steps.map(|(seconds, has_problem)| judge(seconds, has_problem));
+        let own = &[subject.templates[0].extent()][..];
+        assert_eq!(deleted, [&[], own, &[], own, own, &[]]);
+    }
+}

@@ -1,0 +1,180 @@
+//! A blocking connection, in the clear or in TLS, on which every wait has an end.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{TcpStream, ToSocketAddrs};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use bytes::BytesMut;
+use rustls::{ClientConnection, Stream};
+use socket2::Socket;
+
+use crate::protocol::login::Login;
+use crate::protocol::{Failure, printable};
+use crate::topology::Address;
+
+/// A peer that owes something and is silent for this long is given up.
+pub const PATIENCE: Duration = Duration::from_secs(5);
+const GATHERING: Duration = Duration::from_micros(500);
+const GATHERED_BYTES: u64 = 16 << 10;
+const READ_BYTES: usize = 128 << 10;
+const MAX_LINE_BYTES: usize = 8 << 10;
+
+pub struct BlockingConnection {
+    socket: Socket,
+    tls: Option<ClientConnection>,
+    pub input: BytesMut,
+    room: Box<[u8]>,
+    /// As the socket is set.
+    timeout: Option<Duration>,
+    heard_at: Instant,
+}
+
+impl BlockingConnection {
+    pub fn new(socket: Socket) -> io::Result<Self> {
+        socket.set_write_timeout(Some(PATIENCE))?;
+        let (input, room) = (BytesMut::new(), vec![0; READ_BYTES].into());
+        Ok(Self { socket, tls: None, input, room, timeout: None, heard_at: Instant::now() })
+    }
+
+    pub fn to_host(host: &str, port: u16) -> io::Result<Self> {
+        let mut outcome = Err(ErrorKind::NotFound.into());
+        for address in (host, port).to_socket_addrs()? {
+            outcome = outcome.or_else(|_| TcpStream::connect_timeout(&address, PATIENCE));
+        }
+        let stream = outcome?;
+        stream.set_nodelay(true)?;
+        Self::new(stream.into())
+    }
+
+    pub fn to_path(path: &Path) -> io::Result<Self> {
+        Self::new(UnixStream::connect(path)?.into())
+    }
+
+    /// To a cache or a router. The login is given only if that asks for one.
+    pub fn to_server(
+        address: &Address,
+        tls: Option<ClientConnection>,
+        login: Option<&Login>,
+    ) -> io::Result<Self> {
+        let mut wire = match address {
+            Address::Tcp { host, port } => Self::to_host(host, *port)?,
+            Address::Unix(path) => Self::to_path(path.as_ref())?,
+            Address::Local => return Err(io::Error::other("only its own router reaches it")),
+        };
+        if let Some(tls) = tls {
+            wire.start_tls(tls)?;
+        }
+        if let Some(login) = login
+            && wire.ask(b"version\r\n", PATIENCE)? == Failure::Unauthenticated.line().as_bytes()
+            && wire.ask(&login.request(), PATIENCE)? != b"STORED"
+        {
+            let cause = format!("it refuses the login of {}", printable(login.user()));
+            return Err(io::Error::new(ErrorKind::PermissionDenied, cause));
+        }
+        Ok(wire)
+    }
+
+    /// The error is `InvalidData` if the fault is with TLS, and not the network.
+    pub fn start_tls(&mut self, mut tls: ClientConnection) -> io::Result<()> {
+        // Someone on the way could have added it, to be taken for the server's.
+        if !self.input.is_empty() {
+            return Err(io::Error::new(ErrorKind::InvalidData, "there is more input in the clear"));
+        }
+        self.set_timeout(PATIENCE)?;
+        while tls.is_handshaking() {
+            tls.complete_io(&mut self.socket)?;
+        }
+        self.tls = Some(tls);
+        Ok(())
+    }
+
+    /// Returns the first line of the reply.
+    pub fn ask(&mut self, request: &[u8], patience: Duration) -> io::Result<Vec<u8>> {
+        self.send(request).and_then(|()| self.line(patience))
+    }
+
+    /// Without its end.
+    pub fn line(&mut self, patience: Duration) -> io::Result<Vec<u8>> {
+        let deadline = Instant::now() + patience;
+        loop {
+            match memchr::memchr(b'\n', &self.input) {
+                Some(end) => return Ok(self.input.split_to(end + 1).trim_ascii_end().into()),
+                None if self.input.len() > MAX_LINE_BYTES => {
+                    return Err(io::Error::new(ErrorKind::InvalidData, "its reply has no end"));
+                }
+                None => self.await_input(deadline.saturating_duration_since(Instant::now()))?,
+            }
+        }
+    }
+
+    pub fn has_tls(&self) -> bool {
+        self.tls.is_some()
+    }
+
+    pub fn peer_certificate(&self) -> Option<&rustls::pki_types::CertificateDer<'static>> {
+        self.tls.as_ref()?.peer_certificates()?.first()
+    }
+
+    pub fn send(&mut self, bytes: &[u8]) -> io::Result<()> {
+        if self.timeout == Some(Duration::ZERO) {
+            self.set_timeout(PATIENCE)?;
+        }
+        let Some(tls) = &mut self.tls else { return self.socket.write_all(bytes) };
+        let mut stream = Stream::new(tls, &mut self.socket);
+        stream.write_all(bytes).and_then(|()| stream.flush())
+    }
+
+    /// Adds to `input`.
+    pub fn await_input(&mut self, patience: Duration) -> io::Result<()> {
+        if self.read(patience)? { Ok(()) } else { Err(silence(patience)) }
+    }
+
+    /// The same for a stream with heartbeats, which may have nothing within `patience`.
+    pub fn poll_input(&mut self, patience: Duration) -> io::Result<()> {
+        // A database sends each message alone, and pays for waking a reader that waits on the socket.
+        let rest = GATHERING.saturating_sub(self.heard_at.elapsed()).min(patience);
+        if !rest.is_zero() && rustix::io::ioctl_fionread(&self.socket)? < GATHERED_BYTES {
+            std::thread::sleep(rest);
+        }
+        if self.read(patience)? || self.heard_at.elapsed() < PATIENCE {
+            Ok(())
+        } else {
+            Err(silence(PATIENCE))
+        }
+    }
+
+    fn read(&mut self, patience: Duration) -> io::Result<bool> {
+        self.set_timeout(patience)?;
+        let outcome = match &mut self.tls {
+            Some(tls) => Stream::new(tls, &mut self.socket).read(&mut self.room),
+            None => self.socket.read(&mut self.room),
+        };
+        match outcome.map_err(|error| (error.kind(), error)) {
+            Ok(0) | Err((ErrorKind::UnexpectedEof, _)) => {
+                Err(io::Error::other("it closed the connection"))
+            }
+            Ok(count) => {
+                self.input.extend_from_slice(&self.room[..count]);
+                self.heard_at = Instant::now();
+                Ok(true)
+            }
+            Err((ErrorKind::WouldBlock, _)) => Ok(false),
+            Err((ErrorKind::Interrupted, _)) => self.read(patience),
+            Err((_, error)) => Err(error),
+        }
+    }
+
+    fn set_timeout(&mut self, timeout: Duration) -> io::Result<()> {
+        if self.timeout.replace(timeout) != Some(timeout) {
+            self.socket.set_nonblocking(timeout.is_zero())?;
+            self.socket.set_read_timeout(Some(timeout))?;
+        }
+        Ok(())
+    }
+}
+
+fn silence(time: Duration) -> io::Error {
+    io::Error::new(ErrorKind::TimedOut, format!("it has been silent for {time:?}"))
+}
