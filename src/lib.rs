@@ -27,10 +27,15 @@ mod client;
 mod invalidation;
 #[cfg_attr(not(feature = "server"), allow(dead_code))]
 mod net;
+#[cfg(feature = "server")]
+mod server;
 
 // These are public only for this package's binaries, tests and benchmarks, and are not stable.
 #[doc(hidden)]
 pub mod base;
+#[cfg(feature = "server")]
+#[doc(hidden)]
+pub mod cli;
 #[cfg(feature = "server")]
 #[doc(hidden)]
 pub mod io;
@@ -41,9 +46,6 @@ pub use invalidation::offline;
 pub mod protocol;
 #[doc(hidden)]
 pub mod router;
-#[cfg(feature = "server")]
-#[doc(hidden)]
-pub mod server;
 #[cfg(feature = "server")]
 #[doc(hidden)]
 pub mod store;

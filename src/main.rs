@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    lookaside::server::main()
+    lookaside::cli::main()
 }

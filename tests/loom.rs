@@ -3,7 +3,7 @@
 
 use loom::sync::atomic;
 
-#[path = "../src/server/doorbell.rs"]
+#[path = "../src/server/mailbox/doorbell.rs"]
 mod doorbell;
 #[expect(dead_code, reason = "only what can race is used")]
 #[path = "../src/store/lease/line.rs"]

@@ -18,6 +18,12 @@ impl StatName {
     }
 }
 
+impl From<&'static str> for StatName {
+    fn from(stat: &'static str) -> Self {
+        Self::new(stat)
+    }
+}
+
 /// Declares an enum whose variants index an array of counts. Each is `Variant "stat"`, or
 /// `Variant "stat" => "metric" "help"`.
 macro_rules! counts {

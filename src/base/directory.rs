@@ -14,6 +14,13 @@ pub fn create_private(path: &Path) -> io::Result<File> {
     File::options().read(true).write(true).create(true).truncate(true).mode(PRIVATE).open(path)
 }
 
+/// Makes the user the file's owner, if there is a user. A link is not followed.
+#[cfg(feature = "server")]
+pub fn give_to(user: Option<&nix::unistd::User>, path: &Path) -> io::Result<()> {
+    let (uid, gid) = user.map(|user| (user.uid.as_raw(), user.gid.as_raw())).unzip();
+    std::os::unix::fs::lchown(path, uid, gid)
+}
+
 /// Names a memory file, which only a process and its successors can have at once.
 /// The default is that of a process with none.
 #[derive(Clone, Default)]

@@ -11,23 +11,51 @@ pub enum Safeguard {
     Spool,
     HoldOffs,
     Markers,
+    ReplyOrder,
+    ReadYourWrites,
 }
 
 impl Safeguard {
     #[inline]
     pub fn is_off(self) -> bool {
-        cfg!(feature = "testing") && is_listed(&format!("{self:?}").to_lowercase())
+        switches::are_any_listed() && is_listed(&format!("{self:?}").to_lowercase())
     }
 }
 
-/// Whether `LOOKASIDE_SABOTAGE` lists this safeguard or thread.
-#[cfg(feature = "testing")]
-pub fn is_listed(name: &str) -> bool {
-    std::env::var("LOOKASIDE_SABOTAGE")
-        .is_ok_and(|list| list.split(',').any(|listed| listed == name))
+pub use switches::is_listed;
+#[cfg(test)]
+pub use switches::list_on_this_thread;
+
+#[cfg(any(test, feature = "testing"))]
+mod switches {
+    use std::cell::RefCell;
+
+    thread_local! {
+        static LIST: RefCell<String> = std::env::var("LOOKASIDE_SABOTAGE").unwrap_or_default().into();
+    }
+
+    pub fn are_any_listed() -> bool {
+        LIST.with_borrow(|list| !list.is_empty())
+    }
+
+    /// Whether `LOOKASIDE_SABOTAGE` lists this safeguard or thread.
+    pub fn is_listed(name: &str) -> bool {
+        LIST.with_borrow(|list| list.split(',').any(|listed| listed == name))
+    }
+
+    #[cfg(test)]
+    pub fn list_on_this_thread(name: &str) {
+        LIST.set(name.into());
+    }
 }
 
-#[cfg(not(feature = "testing"))]
-pub fn is_listed(_name: &str) -> bool {
-    false
+#[cfg(not(any(test, feature = "testing")))]
+mod switches {
+    pub const fn are_any_listed() -> bool {
+        false
+    }
+
+    pub const fn is_listed(_name: &str) -> bool {
+        false
+    }
 }

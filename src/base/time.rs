@@ -67,7 +67,12 @@ pub fn system_time() -> Moment {
 
 impl Clock {
     pub fn starting_at(started_at: Moment) -> Self {
-        Self { started: Instant::now(), started_at }
+        Self::new(Instant::now(), started_at)
+    }
+
+    /// A clock that shows `started_at` at the instant `started`.
+    pub fn new(started: Instant, started_at: Moment) -> Self {
+        Self { started, started_at }
     }
 
     #[inline]

@@ -11,8 +11,11 @@ use mio::{Events, Interest, Poll, Token};
 use slab::Slab;
 use socket2::{Socket, Type};
 
+use super::driver::{
+    DATAGRAM_BYTES, DatagramDriver, Driver, Event, PortId, StreamDriver, StreamId, hang_up, unsent,
+};
+use super::output::Output;
 use super::waker::Waker;
-use super::{DATAGRAM_BYTES, Driver, Event, PortId, StreamId, hang_up, unsent};
 
 const MAX_EVENTS: usize = 1024;
 /// One read a turn for each stream, and room for any datagram.
@@ -26,6 +29,7 @@ const STREAM: usize = 2;
 const PORT: usize = 3;
 const KINDS: usize = 4;
 
+/// The driver for a kernel or a container that has no io_uring.
 pub struct Epoll {
     poll: Poll,
     events: Events,
@@ -56,7 +60,7 @@ struct Stream {
     /// It proves nothing about datagrams, a waiting close, or what follows an urgent byte.
     trust_short_reads: bool,
     writable: bool,
-    sending: Option<(Vec<u8>, usize)>,
+    sending: Option<(Output, usize)>,
 }
 
 struct Port {
@@ -112,7 +116,7 @@ impl Epoll {
     }
 }
 
-impl Driver for Epoll {
+impl StreamDriver for Epoll {
     fn listen(&mut self, socket: Socket) -> io::Result<()> {
         self.register(&socket, LISTENER, self.listeners.len())?;
         self.listeners.push(Listener { socket, ready: false, resting: false });
@@ -144,9 +148,9 @@ impl Driver for Epoll {
         stream.activate(id, &mut self.active);
     }
 
-    fn send(&mut self, id: StreamId, buffer: Vec<u8>) {
+    fn send(&mut self, id: StreamId, output: Output) {
         let stream = &mut self.streams[id.0];
-        stream.sending = Some((buffer, 0));
+        stream.sending = Some((output, 0));
         stream.activate(id, &mut self.active);
     }
 
@@ -158,15 +162,13 @@ impl Driver for Epoll {
         self.streams[id.0].is_halted = true;
     }
 
-    fn is_still(&self) -> bool {
-        self.ports.iter().all(|port| port.outgoing.is_empty())
-    }
-
     fn detach(&mut self, id: StreamId, last: &[u8]) -> (Socket, Vec<u8>) {
         let stream = self.remove(id);
         (stream.socket, unsent(stream.sending, last))
     }
+}
 
+impl DatagramDriver for Epoll {
     fn attach_port(&mut self, socket: Socket) -> io::Result<PortId> {
         let id = PortId(self.ports.len());
         self.register(&socket, PORT, id.0)?;
@@ -186,6 +188,12 @@ impl Driver for Epoll {
 
     fn send_datagram(&mut self, port: PortId, peer: SocketAddr, buffer: Vec<u8>) {
         self.ports[port.0].outgoing.push_back((peer, buffer, 0));
+    }
+}
+
+impl Driver for Epoll {
+    fn is_still(&self) -> bool {
+        self.ports.iter().all(|port| port.outgoing.is_empty())
     }
 
     fn wait(&mut self, timeout: Duration) -> io::Result<()> {
@@ -295,16 +303,18 @@ impl Stream {
     }
 
     fn write(&mut self, stream: StreamId, on_event: &mut dyn FnMut(Event)) {
-        let Some((buffer, sent)) = self.sending.take_if(|_| self.writable) else {
+        let Some((output, sent)) = self.sending.take_if(|_| self.writable) else {
             return;
         };
-        match self.socket.send_with_flags(&buffer[sent..], libc::MSG_NOSIGNAL) {
-            Ok(count) if sent + count < buffer.len() => self.sending = Some((buffer, sent + count)),
+        match self.socket.send_with_flags(output.slice_at(sent), libc::MSG_NOSIGNAL) {
+            Ok(count) if sent + count < output.len() => self.sending = Some((output, sent + count)),
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
                 self.writable = false;
-                self.sending = Some((buffer, sent));
+                self.sending = Some((output, sent));
             }
-            result => on_event(Event::Sent { stream, buffer, delivered: result.is_ok() }),
+            result => {
+                on_event(Event::Sent { stream, buffer: output.buffer, delivered: result.is_ok() })
+            }
         }
     }
 }

@@ -7,15 +7,17 @@ use core_affinity::CoreId;
 use glommio::LocalExecutor;
 use nix::sys::resource::{Resource, getrlimit};
 
+use super::driver::Driver;
 use super::epoll::Epoll;
 use super::ring::Ring;
+use super::schedule::{self, Service};
 use super::tls::TlsDriver;
 use super::waker::Waker;
-use super::{Driver, Service, schedule};
 
 /// `EX_SOFTWARE`
 const EXIT_CORE_DIED: i32 = 70;
 
+/// The values of `--driver`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum DriverKind {
     #[value(name = "io_uring", alias = "io-uring")]
@@ -32,9 +34,9 @@ impl fmt::Display for DriverKind {
     }
 }
 
-type MakeService =
-    Box<dyn FnOnce(&mut dyn Driver, DriverKind) -> io::Result<Box<dyn Service>> + Send>;
+type MakeService = Box<dyn FnOnce(&mut dyn Driver) -> io::Result<Box<dyn Service>> + Send>;
 
+/// What [`launch`] needs to start one core.
 pub struct CoreSpec {
     pub cpu: Option<usize>,
     pub waker: Waker,
@@ -43,20 +45,20 @@ pub struct CoreSpec {
     pub make_service: MakeService,
 }
 
+/// The driver on which the cores have started.
 pub struct Launched {
     pub driver: DriverKind,
     /// Why epoll took over, if nobody asked for it.
     pub fallback_cause: Option<LaunchError>,
 }
 
+/// Why the cores, or their rings, did not start.
 #[derive(Debug, thiserror::Error)]
 pub enum LaunchError {
     #[error("io_uring cannot start: {0}{hint}", hint = hint(.0))]
     Ring(io::Error),
     #[error("glommio cannot start: {0}{hint}", hint = memlock_hint())]
     Glommio(io::Error),
-    #[error("cannot start the thread that trims the heap: {0}")]
-    Trim(io::Error),
     #[error("cannot start a core: {0}")]
     Core(#[from] io::Error),
 }
@@ -89,8 +91,6 @@ pub fn open_driver() -> io::Result<Box<dyn Driver>> {
 
 /// Returns once every core is serving. If one stops later, the process exits.
 pub fn launch(cores: Vec<CoreSpec>, forced: Option<DriverKind>) -> Result<Launched, LaunchError> {
-    #[cfg(target_env = "gnu")]
-    super::buffers::return_large_buffers_to_kernel().map_err(LaunchError::Trim)?;
     let mut links = Vec::new();
     for (number, spec) in cores.into_iter().enumerate() {
         let (report, reports) = mpsc::channel();
@@ -142,7 +142,7 @@ fn run_core(
     let Ok(kind) = decision.recv() else { return };
 
     let (executor, ring) = ring.filter(|_| kind == DriverKind::IoUring).unzip();
-    let started = start_service(spec, kind, ring);
+    let started = start_service(spec, ring);
     let (mut driver, service) = match started {
         Ok(started) => started,
         Err(error) => return drop(report.send(Err(error.into()))),
@@ -164,7 +164,6 @@ fn start_ring(waker: &Waker) -> Result<(LocalExecutor, Ring), LaunchError> {
 
 fn start_service(
     spec: CoreSpec,
-    kind: DriverKind,
     ring: Option<Ring>,
 ) -> io::Result<(Box<dyn Driver>, Box<dyn Service>)> {
     let mut driver: Box<dyn Driver> = match ring {
@@ -174,7 +173,7 @@ fn start_service(
     if spec.may_use_tls {
         driver = Box::new(TlsDriver::over(driver));
     }
-    let service = (spec.make_service)(&mut *driver, kind)?;
+    let service = (spec.make_service)(&mut *driver)?;
     Ok((driver, service))
 }
 

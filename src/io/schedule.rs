@@ -1,4 +1,4 @@
-//! How a core divides its time between serving and tidying.
+//! How a core divides its time between serving and maintenance.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -7,10 +7,26 @@ use std::{io, panic};
 use glommio::channels::local_channel;
 use glommio::{Latency, LocalExecutor, LocalExecutorBuilder, Shares};
 
-use super::{Driver, Service};
+use super::driver::Driver;
 
-/// Out of 1000 for serving: a busy core tidies about a tenth of the time.
-const TIDYING_SHARES: usize = 100;
+/// Out of 1000 for serving: a busy core does maintenance about a tenth of the time.
+const MAINTENANCE_SHARES: usize = 100;
+
+/// What a core runs.
+pub trait Service {
+    /// Waits on the driver once, and handles what happened.
+    fn turn(&mut self, driver: &mut dyn Driver) -> io::Result<Turn>;
+
+    /// One bounded step of background work.
+    fn maintain(&mut self) {}
+}
+
+/// What one turn of a [`Service`] has found.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Turn {
+    pub served: bool,
+    pub needs_maintenance: bool,
+}
 
 /// glommio's own rings carry nothing but its preemption timer, so they get
 /// the least of everything. All of it counts against the memlock limit.
@@ -32,16 +48,17 @@ pub fn run_as_tasks(
 ) -> io::Error {
     executor.run(async {
         let service = Rc::new(RefCell::new(service));
-        let (ask_to_tidy, asked) = local_channel::new_bounded(1);
-        let shares = Shares::Static(TIDYING_SHARES);
-        let queue = glommio::executor().create_task_queue(shares, Latency::NotImportant, "tidying");
-        let tidied = Rc::clone(&service);
-        let tidying = async move {
+        let (ask_to_maintain, asked) = local_channel::new_bounded(1);
+        let shares = Shares::Static(MAINTENANCE_SHARES);
+        let queue =
+            glommio::executor().create_task_queue(shares, Latency::NotImportant, "maintenance");
+        let maintained = Rc::clone(&service);
+        let maintenance = async move {
             while asked.recv().await.is_some() {
-                tidied.borrow_mut().maintain();
+                maintained.borrow_mut().maintain();
             }
         };
-        let _task = match glommio::spawn_local_into(tidying, queue) {
+        let _task = match glommio::spawn_local_into(maintenance, queue) {
             Ok(task) => task,
             Err(error) => return io::Error::other(error.to_string()),
         };
@@ -56,7 +73,7 @@ pub fn run_as_tasks(
                 (true, false) => service.borrow_mut().maintain(),
                 (true, true) => {
                     // A full channel means that the task is already waiting its turn.
-                    let _ = ask_to_tidy.try_send(());
+                    let _ = ask_to_maintain.try_send(());
                     glommio::executor().yield_task_queue_now().await;
                 }
             }
@@ -73,4 +90,11 @@ pub fn run_in_loop(driver: &mut dyn Driver, mut service: Box<dyn Service>) -> io
             Err(error) => return error,
         }
     }
+}
+
+/// Has the calling thread run only when a CPU has nothing else to do, if the kernel allows that.
+#[allow(unsafe_code)]
+pub fn run_only_when_idle() {
+    // SAFETY: the parameters are plain integers, which the kernel only reads.
+    unsafe { libc::sched_setscheduler(0, libc::SCHED_IDLE, &std::mem::zeroed()) };
 }

@@ -3,20 +3,22 @@
 use std::io::{self, BufRead, Read, Write};
 use std::mem;
 use std::net::SocketAddr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustls::Connection;
 use socket2::Socket;
 
 use super::buffers::BufferPool;
-use super::{Driver, Event, Input, PortId, StreamId};
+use super::driver::{DatagramDriver, Driver, Event, Input, PortId, StreamDriver, StreamId};
+use super::output::Output;
 
 const RECORD_BYTES: usize = 16 << 10;
 
+/// A driver whose streams may be in TLS. The others pass straight to the driver below.
 pub struct TlsDriver {
     below: Box<dyn Driver>,
     /// By stream. It stays empty until TLS is first used.
-    tunnels: Vec<Option<Box<TlsStream>>>,
+    streams: Vec<Option<Box<TlsStream>>>,
     /// Those that may have something to send, after a drain.
     due: Vec<StreamId>,
     /// These get one turn to send their last words.
@@ -26,8 +28,8 @@ pub struct TlsDriver {
 
 struct TlsStream {
     tls: Connection,
-    /// The user's buffer, from its send until that is reported.
-    plain: Option<Vec<u8>>,
+    /// The user's output, from its send until that is reported.
+    plain: Option<Output>,
     sending: Sending,
     /// The user has been told that nothing more will be received.
     has_ended: bool,
@@ -52,27 +54,29 @@ impl Read for NothingYet {
 
 impl TlsDriver {
     pub fn over(below: Box<dyn Driver>) -> Self {
-        let (tunnels, due, closing, buffers) = Default::default();
-        Self { below, tunnels, due, closing, buffers }
+        let (streams, due, closing, buffers) = Default::default();
+        Self { below, streams, due, closing, buffers }
     }
 
     #[inline]
-    fn tunnel(&mut self, stream: StreamId) -> Option<&mut TlsStream> {
-        self.tunnels.get_mut(stream.0)?.as_deref_mut()
+    fn tls_stream(&mut self, stream: StreamId) -> Option<&mut TlsStream> {
+        self.streams.get_mut(stream.0)?.as_deref_mut()
     }
 
     fn flush(&mut self, stream: StreamId) {
-        let Some(Some(tunnel)) = self.tunnels.get_mut(stream.0) else { return };
-        let has_plain = tunnel.plain.is_some() && !tunnel.tls.is_handshaking();
-        if tunnel.sending != Sending::Nothing || tunnel.is_halted {
+        let Some(Some(tls_stream)) = self.streams.get_mut(stream.0) else { return };
+        let has_plain = tls_stream.plain.is_some() && !tls_stream.tls.is_handshaking();
+        if tls_stream.sending != Sending::Nothing || tls_stream.is_halted {
             return;
         }
-        if has_plain || tunnel.tls.wants_write() {
+        if has_plain || tls_stream.tls.wants_write() {
             let mut records = self.buffers.take();
-            let plain = tunnel.plain.as_deref().filter(|_| has_plain).unwrap_or_default();
-            encrypt(&mut tunnel.tls, plain, &mut records);
-            tunnel.sending = if has_plain { Sending::Plain } else { Sending::Own };
-            self.below.send(stream, records);
+            for slice in tls_stream.plain.iter().filter(|_| has_plain).flat_map(Output::slices) {
+                encrypt(&mut tls_stream.tls, slice, &mut records);
+            }
+            encrypt(&mut tls_stream.tls, &[], &mut records);
+            tls_stream.sending = if has_plain { Sending::Plain } else { Sending::Own };
+            self.below.send(stream, records.into());
         }
     }
 }
@@ -105,7 +109,7 @@ impl TlsStream {
 
     fn on_sent(&mut self, stream: StreamId, delivered: bool, on_event: &mut dyn FnMut(Event)) {
         let was_plain = mem::replace(&mut self.sending, Sending::Nothing) == Sending::Plain;
-        if let Some(buffer) = self.plain.take_if(|_| was_plain || !delivered) {
+        if let Some(Output { buffer, .. }) = self.plain.take_if(|_| was_plain || !delivered) {
             on_event(Event::Sent { stream, buffer, delivered });
         }
     }
@@ -120,109 +124,7 @@ fn encrypt(tls: &mut Connection, plain: &[u8], records: &mut Vec<u8>) {
     }
 }
 
-impl Driver for TlsDriver {
-    fn attach_tls(&mut self, socket: Socket, mut tls: Connection) -> io::Result<StreamId> {
-        let stream = self.below.attach(socket)?;
-        tls.set_buffer_limit(None);
-        if self.tunnels.len() <= stream.0 {
-            self.tunnels.resize_with(stream.0 + 1, || None);
-        }
-        self.tunnels[stream.0] = Some(Box::new(TlsStream {
-            tls,
-            plain: None,
-            sending: Sending::Nothing,
-            has_ended: false,
-            is_halted: false,
-        }));
-        self.flush(stream);
-        Ok(stream)
-    }
-
-    fn send(&mut self, stream: StreamId, buffer: Vec<u8>) {
-        let Some(tunnel) = self.tunnel(stream) else { return self.below.send(stream, buffer) };
-        tunnel.plain = Some(buffer);
-        self.flush(stream);
-    }
-
-    fn close(&mut self, stream: StreamId) {
-        match self.tunnel(stream) {
-            None => self.below.close(stream),
-            // A request must not be delivered after its link is closed.
-            Some(tunnel) if matches!(tunnel.tls, Connection::Client(_)) => {
-                self.tunnels[stream.0] = None;
-                self.below.close(stream);
-            }
-            Some(tunnel) => {
-                (tunnel.plain, tunnel.has_ended) = (None, true);
-                tunnel.tls.send_close_notify();
-                self.flush(stream);
-                self.closing.push(stream);
-            }
-        }
-    }
-
-    fn halt(&mut self, stream: StreamId) {
-        self.tunnel(stream).into_iter().for_each(|tunnel| tunnel.is_halted = true);
-        self.below.halt(stream);
-    }
-
-    fn is_still(&self) -> bool {
-        self.closing.is_empty() && self.below.is_still()
-    }
-
-    fn detach(&mut self, stream: StreamId, last: &[u8]) -> (Socket, Vec<u8>) {
-        let Some(mut tunnel) = self.tunnels.get_mut(stream.0).and_then(Option::take) else {
-            return self.below.detach(stream, last);
-        };
-        let waiting = tunnel.plain.filter(|_| tunnel.sending != Sending::Plain).unwrap_or_default();
-        let mut records = Vec::new();
-        encrypt(&mut tunnel.tls, &[&waiting, last].concat(), &mut records);
-        tunnel.tls.send_close_notify();
-        encrypt(&mut tunnel.tls, &[], &mut records);
-        self.below.detach(stream, &records)
-    }
-
-    fn wait(&mut self, timeout: Duration) -> io::Result<()> {
-        self.below.wait(if self.closing.is_empty() { timeout } else { Duration::ZERO })
-    }
-
-    fn preview(&mut self, show: &mut dyn FnMut(Input)) {
-        self.below.preview(show);
-    }
-
-    fn drain(&mut self, on_event: &mut dyn FnMut(Event)) {
-        if self.tunnels.is_empty() {
-            return self.below.drain(on_event);
-        }
-        self.below.drain(&mut |event| {
-            let found = event
-                .stream()
-                .and_then(|stream| Some((stream, self.tunnels.get_mut(stream.0)?.as_mut()?)));
-            let Some((stream, tunnel)) = found else { return on_event(event) };
-            match event {
-                Event::Received { bytes, .. } => tunnel.receive(stream, bytes, on_event),
-                Event::Sent { buffer, delivered, .. } => {
-                    self.buffers.give_back(buffer);
-                    tunnel.on_sent(stream, delivered, on_event);
-                }
-                _ if mem::replace(&mut tunnel.has_ended, true) => {}
-                ended => on_event(ended),
-            }
-            self.due.push(stream);
-        });
-        while let Some(stream) = self.due.pop() {
-            self.flush(stream);
-        }
-        for stream in self.closing.drain(..) {
-            self.tunnels[stream.0] = None;
-            self.below.close(stream);
-        }
-    }
-
-    fn shed_buffers(&mut self) {
-        self.buffers.shed();
-    }
-
+impl StreamDriver for TlsDriver {
     fn listen(&mut self, listener: Socket) -> io::Result<()> {
         self.below.listen(listener)
     }
@@ -235,10 +137,72 @@ impl Driver for TlsDriver {
         self.below.attach(socket)
     }
 
+    fn attach_tls(&mut self, socket: Socket, mut tls: Connection) -> io::Result<StreamId> {
+        let stream = self.below.attach(socket)?;
+        tls.set_buffer_limit(None);
+        if self.streams.len() <= stream.0 {
+            self.streams.resize_with(stream.0 + 1, || None);
+        }
+        self.streams[stream.0] = Some(Box::new(TlsStream {
+            tls,
+            plain: None,
+            sending: Sending::Nothing,
+            has_ended: false,
+            is_halted: false,
+        }));
+        self.flush(stream);
+        Ok(stream)
+    }
+
     fn set_receiving(&mut self, stream: StreamId, receiving: bool) {
         self.below.set_receiving(stream, receiving);
     }
 
+    fn send(&mut self, stream: StreamId, output: Output) {
+        let Some(tls_stream) = self.tls_stream(stream) else {
+            return self.below.send(stream, output);
+        };
+        tls_stream.plain = Some(output);
+        self.flush(stream);
+    }
+
+    fn close(&mut self, stream: StreamId) {
+        match self.tls_stream(stream) {
+            None => self.below.close(stream),
+            // A request must not be delivered after its link is closed.
+            Some(tls_stream) if matches!(tls_stream.tls, Connection::Client(_)) => {
+                self.streams[stream.0] = None;
+                self.below.close(stream);
+            }
+            Some(tls_stream) => {
+                (tls_stream.plain, tls_stream.has_ended) = (None, true);
+                tls_stream.tls.send_close_notify();
+                self.flush(stream);
+                self.closing.push(stream);
+            }
+        }
+    }
+
+    fn halt(&mut self, stream: StreamId) {
+        self.tls_stream(stream).into_iter().for_each(|tls_stream| tls_stream.is_halted = true);
+        self.below.halt(stream);
+    }
+
+    fn detach(&mut self, stream: StreamId, last: &[u8]) -> (Socket, Vec<u8>) {
+        let Some(mut tls_stream) = self.streams.get_mut(stream.0).and_then(Option::take) else {
+            return self.below.detach(stream, last);
+        };
+        let waiting =
+            tls_stream.plain.filter(|_| tls_stream.sending != Sending::Plain).unwrap_or_default();
+        let mut records = Vec::new();
+        encrypt(&mut tls_stream.tls, &[&waiting.into_vec(), last].concat(), &mut records);
+        tls_stream.tls.send_close_notify();
+        encrypt(&mut tls_stream.tls, &[], &mut records);
+        self.below.detach(stream, &records)
+    }
+}
+
+impl DatagramDriver for TlsDriver {
     fn attach_port(&mut self, socket: Socket) -> io::Result<PortId> {
         self.below.attach_port(socket)
     }
@@ -249,5 +213,56 @@ impl Driver for TlsDriver {
 
     fn send_datagram(&mut self, port: PortId, peer: SocketAddr, buffer: Vec<u8>) {
         self.below.send_datagram(port, peer, buffer);
+    }
+}
+
+impl Driver for TlsDriver {
+    fn now(&self) -> Instant {
+        self.below.now()
+    }
+
+    fn is_still(&self) -> bool {
+        self.closing.is_empty() && self.below.is_still()
+    }
+
+    fn wait(&mut self, timeout: Duration) -> io::Result<()> {
+        self.below.wait(if self.closing.is_empty() { timeout } else { Duration::ZERO })
+    }
+
+    fn preview(&mut self, show: &mut dyn FnMut(Input)) {
+        self.below.preview(show);
+    }
+
+    fn drain(&mut self, on_event: &mut dyn FnMut(Event)) {
+        if self.streams.is_empty() {
+            return self.below.drain(on_event);
+        }
+        self.below.drain(&mut |event| {
+            let found = event
+                .stream()
+                .and_then(|stream| Some((stream, self.streams.get_mut(stream.0)?.as_mut()?)));
+            let Some((stream, tls_stream)) = found else { return on_event(event) };
+            match event {
+                Event::Received { bytes, .. } => tls_stream.receive(stream, bytes, on_event),
+                Event::Sent { buffer, delivered, .. } => {
+                    self.buffers.give_back(buffer);
+                    tls_stream.on_sent(stream, delivered, on_event);
+                }
+                _ if mem::replace(&mut tls_stream.has_ended, true) => {}
+                ended => on_event(ended),
+            }
+            self.due.push(stream);
+        });
+        while let Some(stream) = self.due.pop() {
+            self.flush(stream);
+        }
+        for stream in self.closing.drain(..) {
+            self.streams[stream.0] = None;
+            self.below.close(stream);
+        }
+    }
+
+    fn shed_buffers(&mut self) {
+        self.buffers.shed();
     }
 }

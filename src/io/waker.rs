@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-/// Drivers watch it edge-triggered, so its counter never needs to be read.
+/// An eventfd. Drivers watch it edge-triggered, so its counter never needs to be read.
 #[derive(Clone)]
 pub struct Waker(Arc<EventFd>);
 

@@ -8,6 +8,8 @@ mod resolver;
 mod source;
 #[cfg(feature = "tls")]
 pub mod tls;
+#[cfg(feature = "server")]
+pub mod unix;
 
 #[cfg(feature = "server")]
 pub use resolver::Resolver;

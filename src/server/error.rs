@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use crate::io::LaunchError;
 use crate::store::CreateError;
 
+/// A failure before the server serves, which ends the process.
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
     #[error("{0}")]

@@ -175,7 +175,7 @@ impl<'w> Client<'w> {
             out.extend_from_slice(b"\r\n");
             expected.push_back(Expected::End);
         }
-        driver.send(stream, out);
+        driver.send(stream, out.into());
     }
 
     #[inline]

@@ -45,7 +45,7 @@ pub fn serve(options: &Options) -> Result<()> {
         may_use_tls: false,
         cpu: None,
         waker: Waker::new()?,
-        make_service: Box::new(move |driver, _| {
+        make_service: Box::new(move |driver| {
             driver.listen(listener)?;
             driver.attach_port(port.into())?;
             Ok(Box::new(Null::new(sizes)))
@@ -158,7 +158,7 @@ impl Service for Null {
             };
             if !connection.output.is_empty() {
                 connection.is_sending = true;
-                driver.send(stream, mem::take(&mut connection.output));
+                driver.send(stream, mem::take(&mut connection.output).into());
             } else if connection.has_ended {
                 *slot = None;
                 driver.close(stream);

@@ -18,12 +18,14 @@ use io_uring::opcode;
 use io_uring::types::Fd;
 use socket2::Socket;
 
+use super::driver::{DatagramDriver, Driver, Event, Input, PortId, StreamDriver, StreamId};
+use super::output::Output;
 use super::waker::Waker;
-use super::{Driver, Event, Input, PortId, StreamId};
 use ports::Ports;
 use queue::{Completion, Kind, Queue};
 use streams::Streams;
 
+/// The driver on one io_uring.
 pub struct Ring {
     queue: Queue,
     /// These two hold memory that the kernel uses: see `drop`.
@@ -87,18 +89,20 @@ impl Ring {
         self.accept(completion.index);
     }
 
-    /// A cancellation misses a multishot operation that is between two shots,
-    /// so it is repeated for all that are left.
+    /// A cancellation misses a multishot operation that is between two shots, so it is repeated for
+    /// all that are left once the earlier ones have completed.
     fn cancel_unwanted(&mut self) {
-        for (index, _) in self.listeners.iter().enumerate().filter(|(_, each)| each.is_armed) {
-            self.queue.cancel(Kind::Accept, index);
+        for (index, listener) in self.listeners.iter().enumerate() {
+            if listener.is_armed && !self.accepting {
+                self.queue.cancel(Kind::Accept, index);
+            }
         }
         self.ports.cancel_unwanted(&mut self.queue);
-        self.streams.cancel_halted(&mut self.queue);
+        self.streams.cancel_unwanted(&mut self.queue);
     }
 }
 
-impl Driver for Ring {
+impl StreamDriver for Ring {
     fn listen(&mut self, socket: Socket) -> io::Result<()> {
         self.listeners.push(Listener { socket, is_armed: false });
         self.accept(self.listeners.len() - 1);
@@ -118,8 +122,8 @@ impl Driver for Ring {
         self.streams.set_receiving(stream, receiving, &mut self.queue);
     }
 
-    fn send(&mut self, stream: StreamId, buffer: Vec<u8>) {
-        self.streams.send(stream, buffer, &mut self.queue);
+    fn send(&mut self, stream: StreamId, output: Output) {
+        self.streams.send(stream, output, &mut self.queue);
     }
 
     fn close(&mut self, stream: StreamId) {
@@ -130,17 +134,12 @@ impl Driver for Ring {
         self.streams.halt(stream);
     }
 
-    fn is_still(&self) -> bool {
-        !self.queue.is_cancelling()
-            && self.listeners.iter().all(|listener| !listener.is_armed)
-            && self.ports.are_still()
-            && self.streams.are_still()
-    }
-
     fn detach(&mut self, stream: StreamId, last: &[u8]) -> (Socket, Vec<u8>) {
         self.streams.detach(stream, last)
     }
+}
 
+impl DatagramDriver for Ring {
     fn attach_port(&mut self, socket: Socket) -> io::Result<PortId> {
         Ok(self.ports.attach(socket))
     }
@@ -152,9 +151,18 @@ impl Driver for Ring {
     fn send_datagram(&mut self, port: PortId, peer: SocketAddr, buffer: Vec<u8>) {
         self.ports.send(port, peer, buffer, &mut self.queue);
     }
+}
+
+impl Driver for Ring {
+    fn is_still(&self) -> bool {
+        !self.queue.is_cancelling()
+            && self.listeners.iter().all(|listener| !listener.is_armed)
+            && self.ports.are_still()
+            && self.streams.are_still()
+    }
 
     fn wait(&mut self, timeout: Duration) -> io::Result<()> {
-        if !self.accepting && !self.queue.is_cancelling() {
+        if !self.queue.is_cancelling() {
             self.cancel_unwanted();
         }
         self.ports.restart_receives(&mut self.queue);

@@ -10,7 +10,7 @@ use socket2::{SockAddr, Socket};
 
 use super::provided::ProvidedBuffers;
 use super::queue::{Completion, Kind, Queue};
-use crate::io::{DATAGRAM_BYTES, Event, PortId};
+use crate::io::driver::{DATAGRAM_BYTES, Event, PortId};
 
 const GROUP: u16 = 1;
 const BUFFERS: u16 = 128;
@@ -18,6 +18,7 @@ const BUFFERS: u16 = 128;
 /// Only the part that a datagram fills becomes resident.
 const BUFFER_BYTES: usize = (64 << 10) + 3 * 64;
 
+/// The ring's UDP sockets.
 pub struct Ports {
     /// Never closed while the driver lives.
     ports: Vec<Port>,
@@ -36,7 +37,7 @@ struct Port {
     armed: bool,
 }
 
-/// The control message that has the kernel or the card cut a train into datagrams.
+/// The control message that has the kernel or the card cut a GSO batch into datagrams.
 /// As an option of the socket, it would pass to a successor and be the same for all routes.
 #[repr(C)]
 struct SegmentSize {
@@ -51,7 +52,7 @@ struct Outgoing {
     /// How many are under way.
     sends: usize,
     /// While it is being sent whole, with a [`SegmentSize`].
-    train: Option<(libc::msghdr, libc::iovec)>,
+    gso_message: Option<(libc::msghdr, libc::iovec)>,
 }
 
 impl Ports {
@@ -114,7 +115,7 @@ impl Ports {
     }
 
     pub fn send(&mut self, port: PortId, peer: SocketAddr, buffer: Vec<u8>, queue: &mut Queue) {
-        let datagram = Outgoing { port, peer: peer.into(), buffer, sends: 0, train: None };
+        let datagram = Outgoing { port, peer: peer.into(), buffer, sends: 0, gso_message: None };
         let index = match self.free_outgoing.pop() {
             Some(index) => {
                 *self.outgoing[index] = datagram;
@@ -133,10 +134,10 @@ impl Ports {
     }
 
     fn send_whole(&mut self, index: usize, queue: &mut Queue) {
-        let Outgoing { port, peer, buffer, sends, train } = &mut *self.outgoing[index];
+        let Outgoing { port, peer, buffer, sends, gso_message } = &mut *self.outgoing[index];
         let bytes = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
         // SAFETY: `msghdr` is plain integers and raw pointers.
-        let (message, bytes) = train.insert((unsafe { mem::zeroed() }, bytes));
+        let (message, bytes) = gso_message.insert((unsafe { mem::zeroed() }, bytes));
         (message.msg_name, message.msg_namelen) = (peer.as_ptr().cast_mut().cast(), peer.len());
         (message.msg_iov, message.msg_iovlen) = (bytes, 1);
         message.msg_control = (&raw const *self.segment_size).cast_mut().cast();
@@ -196,7 +197,9 @@ impl Ports {
         outgoing.sends -= 1;
         match completion.result() {
             // The route's MTU is too small, or its device cannot do it.
-            Err(libc::EINVAL | libc::EMSGSIZE | libc::EIO) if outgoing.train.take().is_some() => {
+            Err(libc::EINVAL | libc::EMSGSIZE | libc::EIO)
+                if outgoing.gso_message.take().is_some() =>
+            {
                 self.send_each(completion.index, queue)
             }
             _ if outgoing.sends > 0 => {}

@@ -12,6 +12,7 @@ use io_uring::{IoUring, cqueue, opcode, squeue};
 const SUBMISSION_ENTRIES: u32 = 256;
 const COMPLETION_ENTRIES: u32 = 2048;
 
+/// The kind of an operation.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     Receive,
@@ -34,6 +35,7 @@ const KINDS: [Kind; 7] = [
 ];
 const KIND_BITS: u32 = 8;
 
+/// One result of an operation.
 pub struct Completion {
     pub kind: Kind,
     /// Which stream, port, datagram or listener.
@@ -61,6 +63,7 @@ impl Completion {
     }
 }
 
+/// A ring, with the submissions that wait for room in it.
 pub struct Queue {
     pub ring: IoUring,
     backlog: VecDeque<squeue::Entry>,

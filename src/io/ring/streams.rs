@@ -11,7 +11,8 @@ use socket2::Socket;
 
 use super::provided::ProvidedBuffers;
 use super::queue::{Completion, Kind, Queue};
-use crate::io::{Event, StreamId, hang_up, unsent};
+use crate::io::driver::{Event, StreamId, hang_up, unsent};
+use crate::io::output::Output;
 
 const GROUP: u16 = 0;
 /// All of them together are the most that a paused stream can still receive.
@@ -21,12 +22,15 @@ const BUFFERS: u16 = 256;
 const BUFFER_BYTES: usize = 69 * 64;
 const MAX_SEND_BYTES: usize = 1 << 30;
 
+/// The ring's connected sockets.
 pub struct Streams {
     /// A stream stays here, with its socket open, until its operations are over.
     streams: Slab<Stream>,
     buffers: ProvidedBuffers,
     /// Streams whose receive stopped, usually for lack of a buffer, oldest first.
     interrupted: VecDeque<StreamId>,
+    /// Streams that may still have an operation which they no longer want, oldest first.
+    cancelling: Vec<StreamId>,
 }
 
 struct Stream {
@@ -35,9 +39,9 @@ struct Stream {
     wants_input: bool,
     closed: bool,
     is_halted: bool,
-    sending: Option<(Vec<u8>, usize)>,
+    sending: Option<(Output, usize)>,
     /// What `sending` held when a halt ended the send.
-    cut_short: Option<(Vec<u8>, usize)>,
+    cut_short: Option<(Output, usize)>,
 }
 
 impl Stream {
@@ -64,6 +68,7 @@ impl Streams {
                 ProvidedBuffers::register(&queue.ring, GROUP, BUFFERS, BUFFER_BYTES)?
             },
             interrupted: VecDeque::new(),
+            cancelling: Vec::new(),
         })
     }
 
@@ -85,16 +90,17 @@ impl Streams {
         let stream = &mut self.streams[id.0];
         if stream.wants_input && !receiving && stream.receive == Receive::Armed {
             queue.cancel(Kind::Receive, id.0);
+            self.cancelling.push(id);
         }
         stream.wants_input = receiving;
         self.arm(id, queue);
     }
 
     #[inline]
-    pub fn send(&mut self, id: StreamId, buffer: Vec<u8>, queue: &mut Queue) {
-        // Replacing the buffer would free it under the kernel.
+    pub fn send(&mut self, id: StreamId, output: Output, queue: &mut Queue) {
+        // Replacing the output would free it under the kernel.
         assert!(self.streams[id.0].sending.is_none(), "one send at a time");
-        self.send_from(id, buffer, 0, queue);
+        self.send_from(id, output, 0, queue);
     }
 
     pub fn close(&mut self, id: StreamId, queue: &mut Queue) {
@@ -103,6 +109,7 @@ impl Streams {
         stream.closed = true;
         if stream.sending.is_some() {
             queue.cancel(Kind::Send, id.0);
+            self.cancelling.push(id);
         }
         self.release_if_done(id);
     }
@@ -110,17 +117,21 @@ impl Streams {
     pub fn halt(&mut self, id: StreamId) {
         let stream = &mut self.streams[id.0];
         (stream.is_halted, stream.wants_input) = (true, false);
+        self.cancelling.push(id);
     }
 
     /// Newest first, which is how the kernel finds them soonest.
-    pub fn cancel_halted(&self, queue: &mut Queue) {
-        for (index, stream) in self.streams.iter().rev() {
-            if (stream.is_halted || stream.closed) && stream.receive == Receive::Armed {
-                queue.cancel(Kind::Receive, index);
-            }
-            if (stream.is_halted || stream.closed) && stream.sending.is_some() {
-                queue.cancel(Kind::Send, index);
-            }
+    pub fn cancel_unwanted(&mut self, queue: &mut Queue) {
+        let unwanted = |id: StreamId| {
+            let stream = self.streams.get(id.0);
+            let receives = stream.is_some_and(|it| !it.wants_input && it.receive == Receive::Armed);
+            let sends =
+                stream.is_some_and(|it| (it.is_halted || it.closed) && it.sending.is_some());
+            [receives.then_some(Kind::Receive), sends.then_some(Kind::Send)].into_iter().flatten()
+        };
+        self.cancelling.retain(|&id| unwanted(id).next().is_some());
+        for &id in self.cancelling.iter().rev() {
+            unwanted(id).for_each(|kind| queue.cancel(kind, id.0));
         }
     }
 
@@ -194,19 +205,23 @@ impl Streams {
     ) {
         let id = StreamId(completion.index);
         let stream = &mut self.streams[id.0];
-        let Some((buffer, sent)) = stream.sending.take() else {
+        let Some((output, sent)) = stream.sending.take() else {
             return;
         };
         match completion.result() {
             _ if stream.closed => self.release_if_done(id),
             // The next to send on a broken stream will learn that it is.
             result if stream.is_halted => {
-                stream.cut_short = Some((buffer, sent + result.unwrap_or(0)));
+                stream.cut_short = Some((output, sent + result.unwrap_or(0)));
             }
-            Ok(count) if sent + count < buffer.len() => {
-                self.send_from(id, buffer, sent + count, queue)
+            Ok(count) if sent + count < output.len() => {
+                self.send_from(id, output, sent + count, queue)
             }
-            result => on_event(Event::Sent { stream: id, buffer, delivered: result.is_ok() }),
+            result => on_event(Event::Sent {
+                stream: id,
+                buffer: output.buffer,
+                delivered: result.is_ok(),
+            }),
         }
     }
 
@@ -224,13 +239,13 @@ impl Streams {
     }
 
     #[inline]
-    fn send_from(&mut self, id: StreamId, buffer: Vec<u8>, sent: usize, queue: &mut Queue) {
+    fn send_from(&mut self, id: StreamId, output: Output, sent: usize, queue: &mut Queue) {
         let stream = &mut self.streams[id.0];
-        let rest = &stream.sending.insert((buffer, sent)).0[sent..];
+        let rest = stream.sending.insert((output, sent)).0.slice_at(sent);
         let bytes = rest.len().min(MAX_SEND_BYTES) as u32;
         let send = opcode::Send::new(Fd(stream.socket.as_raw_fd()), rest.as_ptr(), bytes);
-        // SAFETY: the stream holds socket and buffer until the completion, and
-        // the buffer's bytes do not move when the stream does.
+        // SAFETY: the stream holds socket and output until the completion, and
+        // the output's bytes do not move when the stream does.
         unsafe { queue.push(Kind::Send, id.0, send.flags(libc::MSG_NOSIGNAL).build()) };
     }
 

@@ -14,6 +14,7 @@ const MAX_ACCOUNTS: usize = 1024;
 
 type Fingerprint = [u8; 32];
 
+/// The users who may log in.
 pub struct Accounts {
     path: PathBuf,
     fingerprints: RwLock<Vec<Fingerprint>>,
@@ -32,7 +33,7 @@ impl Accounts {
         Ok(())
     }
 
-    /// Its time shows nothing of the accounts, not even which users exist.
+    /// The time that this takes shows nothing of the accounts, not even which users exist.
     pub fn admits(&self, user: &[u8], password: &[u8]) -> bool {
         let (offered, known) = (fingerprint(user, password), self.fingerprints.read());
         known.iter().fold(Choice::from(0), |found, known| found | known.ct_eq(&offered)).into()

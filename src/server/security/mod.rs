@@ -1,8 +1,9 @@
-//! Who may connect: the accounts of `-Y` and `-S`, and the certificates of `-Z`.
+//! Who may connect: the accounts of `-Y` and `-S`, and the certificates of `-Z`. Also what
+//! this process shows to the servers that it connects to.
 
-pub mod accounts;
-pub mod options;
-pub mod refresher;
+mod accounts;
+mod credentials;
+mod refresher;
 mod tls;
 
 use std::io;
@@ -10,16 +11,20 @@ use std::net::SocketAddr;
 
 use rustls::ServerConnection;
 
+use super::config::{SecuritySettings, Transport};
 use super::error::StartError;
 use accounts::Accounts;
-use options::{SecuritySettings, Transport};
-use refresher::Refresher;
+pub use credentials::BackendCredentials;
+use refresher::CertificateRefresher;
+pub use refresher::RefreshOutcome;
 pub use tls::Certificates;
 
+/// The accounts and certificates in force. The default lets everyone in, with no TLS.
+#[derive(Default)]
 pub struct Security {
     pub accounts: Option<Accounts>,
     pub certificates: Option<Certificates>,
-    pub refresher: Refresher,
+    pub refresher: CertificateRefresher,
     /// Of each TCP listener, once they are bound.
     pub transports: Vec<(SocketAddr, Transport)>,
 }
@@ -32,7 +37,7 @@ impl Security {
         Ok(Self {
             accounts: accounts.map_err(StartError::Usage)?,
             certificates: certificates.map_err(StartError::Usage)?,
-            refresher: Refresher::new(),
+            refresher: CertificateRefresher::default(),
             transports: Vec::new(),
         })
     }

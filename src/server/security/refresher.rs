@@ -7,24 +7,26 @@ use crossbeam::channel::{Receiver, Sender, unbounded};
 
 use super::tls::Certificates;
 
-/// It is set once the files have been read.
-pub type Outcome = Arc<OnceLock<Result<(), String>>>;
+/// The result of one `refresh_certs`, which is set once the files have been read.
+pub type RefreshOutcome = Arc<OnceLock<Result<(), String>>>;
 
-/// A connection has one order out at most.
-pub struct Refresher {
-    orders: Sender<Outcome>,
-    inbox: Receiver<Outcome>,
+/// The queue of the thread that reads the certificates. A connection has one request in it at most.
+pub struct CertificateRefresher {
+    requests: Sender<RefreshOutcome>,
+    inbox: Receiver<RefreshOutcome>,
 }
 
-impl Refresher {
-    pub fn new() -> Self {
-        let (orders, inbox) = unbounded();
-        Self { orders, inbox }
+impl Default for CertificateRefresher {
+    fn default() -> Self {
+        let (requests, inbox) = unbounded();
+        Self { requests, inbox }
     }
+}
 
-    pub fn order(&self) -> Outcome {
-        let outcome = Outcome::default();
-        let _ = self.orders.send(Arc::clone(&outcome));
+impl CertificateRefresher {
+    pub fn request(&self) -> RefreshOutcome {
+        let outcome = RefreshOutcome::default();
+        let _ = self.requests.send(Arc::clone(&outcome));
         outcome
     }
 
@@ -35,10 +37,10 @@ impl Refresher {
     ) -> io::Result<()> {
         let serve = move || {
             for first in &self.inbox {
-                let orders: Vec<_> = iter::once(first).chain(self.inbox.try_iter()).collect();
+                let requests: Vec<_> = iter::once(first).chain(self.inbox.try_iter()).collect();
                 let outcome = certificates.reload();
-                for order in orders {
-                    order.get_or_init(|| outcome.clone());
+                for request in requests {
+                    request.get_or_init(|| outcome.clone());
                 }
                 wake_cores();
             }

@@ -11,9 +11,9 @@ use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use rustls::version::{TLS12, TLS13};
 use rustls::{CipherSuite, RootCertStore, ServerConfig, ServerConnection};
 
-use super::options::{ClientCheck, TlsSettings};
 use crate::base::text_file;
 use crate::net::tls;
+use crate::server::config::{ClientCheck, TlsSettings};
 
 /// Those of TLS 1.2, by OpenSSL's names. As there, `ssl_ciphers` leaves TLS 1.3 alone.
 const CIPHERS: [(&str, CipherSuite); 6] = [
@@ -25,6 +25,7 @@ const CIPHERS: [(&str, CipherSuite); 6] = [
     ("ECDHE-RSA-CHACHA20-POLY1305", CipherSuite::TLS_ECDHE_RSA_WITH_CHACHA20_POLY1305_SHA256),
 ];
 
+/// The TLS configurations for new connections.
 pub struct Certificates {
     pub settings: TlsSettings,
     loaded: RwLock<Loaded>,

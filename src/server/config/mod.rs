@@ -1,0 +1,21 @@
+//! All flags, and the [`Settings`] that they come to. It imports nothing else of the server.
+
+mod commands;
+mod cpus;
+mod credentials;
+mod extended;
+mod options;
+mod pipeline;
+mod router;
+mod security;
+mod settings;
+mod values;
+
+pub use commands::{AllowedCommands, CommandSettings};
+pub use credentials::CredentialOptions;
+pub use options::{LogFormat, Options, RestartOptions};
+pub use pipeline::{FollowOptions, MaxLag};
+pub use router::RoutingOptions;
+pub use security::{ClientCheck, SecuritySettings, TlsSettings, Transport};
+pub use settings::{Settings, WorkerSettings};
+pub use values::{Port, duration};

@@ -1,0 +1,276 @@
+//! The options, checked against each other and against the machine.
+
+use std::net::SocketAddr;
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::commands::{AllowedCommands, CommandSettings};
+use super::cpus;
+use super::credentials::CredentialOptions;
+use super::extended::ExtendedOption;
+use super::options::{Options, ProcessOptions, RestartOptions};
+use super::pipeline::FollowOptions;
+use super::router::{RoutingOptions, UNSUPPORTED};
+use super::security::{ClientCheck, SecuritySettings, Transport};
+use super::values::Port;
+use crate::io::DriverKind;
+use crate::protocol::{ItemLimit, Protocols};
+use crate::store::{self, LeaseTerms};
+
+const DEFAULT_PORT: u16 = 11211;
+const DEFAULT_ITEM_BYTES: usize = 1 << 20;
+/// A router leaves it to its servers to refuse a value.
+const DEFAULT_ROUTED_ITEM_BYTES: usize = 32 << 20;
+/// By default, each core has room for a page of every size class.
+const DEFAULT_MIN_SHARD_BYTES: usize = 1 << 20;
+
+/// Everything that the flags decide.
+pub struct Settings {
+    pub hosts: Vec<(String, Transport)>,
+    pub tcp_port: Port,
+    pub udp_port: Port,
+    pub unix_socket: Option<PathBuf>,
+    pub unix_mode: u32,
+
+    pub memory_bytes: usize,
+    pub evicts: bool,
+    pub lease_terms: LeaseTerms,
+    pub keep_deleted_seconds: u32,
+    pub counts_detail: bool,
+
+    pub cores: usize,
+    /// The CPU of each core.
+    pub pinned_cpus: Option<Vec<usize>>,
+    pub driver: Option<DriverKind>,
+    pub metrics: Option<SocketAddr>,
+    pub commands: CommandSettings,
+    pub worker: WorkerSettings,
+    pub process: ProcessOptions,
+    pub restart: RestartOptions,
+    pub security: SecuritySettings,
+    pub router: RoutingOptions,
+    pub credentials: CredentialOptions,
+    pub pipeline: FollowOptions,
+}
+
+/// How a core admits connections and spends its idle time.
+#[derive(Clone, Copy)]
+pub struct WorkerSettings {
+    pub max_connections: usize,
+    pub backlog: i32,
+    /// Otherwise a connection past the limit waits, as under `-o no_maxconns_fast`.
+    pub refuses_excess_connections: bool,
+    pub idle_timeout: Option<Duration>,
+    pub busy_poll: Option<Duration>,
+    /// Only `/metrics` shows how long turns take, and measuring them costs a look at the clock.
+    pub times_turns: bool,
+}
+
+impl Settings {
+    /// The error says what is wrong with the command line.
+    pub fn new(options: Options) -> Result<Self, String> {
+        check_foreign_options(&options)?;
+        let memory_bytes = (options.memory_limit as usize).saturating_mul(1 << 20);
+        let threads = options.threads.map(usize::from);
+        let chosen_cpus = options.cpus.as_ref().map(|list| list.take(threads)).transpose()?;
+        let cores = threads
+            .or(chosen_cpus.as_ref().map(Vec::len))
+            .unwrap_or_else(|| cpus::usable().min(memory_bytes / DEFAULT_MIN_SHARD_BYTES));
+        let (mut idle_timeout, mut refuses_excess_connections) = (None, true);
+        for option in &options.extended {
+            match *option {
+                ExtendedOption::IdleTimeout(timeout) => idle_timeout = Some(timeout),
+                ExtendedOption::RefuseExcessConnections(refuses) => {
+                    refuses_excess_connections = refuses
+                }
+                _ => {}
+            }
+        }
+        let (commands, leases) = (options.commands, options.leases);
+        let (tcp_port, udp_port) = match (options.port, options.udp_port) {
+            _ if options.unix_socket.is_some() => (Port::Off, Port::Off),
+            (Some(Port::Off), None | Some(Port::Off)) => {
+                return Err("-p 0 leaves nothing to listen on: add -U or -s".into());
+            }
+            (Some(tcp), udp) => (tcp, udp.unwrap_or(Port::Off)),
+            (None, None | Some(Port::Off)) => (Port::Fixed(DEFAULT_PORT), Port::Off),
+            (None, Some(udp)) => (udp, udp),
+        };
+        let is_router = options.router.config.is_some();
+        let item_size = options.max_item_size.unwrap_or_else(|| {
+            let routed =
+                if is_router { DEFAULT_ROUTED_ITEM_BYTES.min(memory_bytes / 2) } else { 0 };
+            format!("{}m", DEFAULT_ITEM_BYTES.max(routed) >> 20)
+        });
+        if !is_router && options.credentials.is_given() {
+            return Err("--login-file and --pem-* need --config".into());
+        }
+        let security = options.security.settings(&options.extended)?;
+        if udp_port != Port::Off && (security.accounts_file.is_some() || security.tls.is_some()) {
+            return Err(
+                "-U cannot go with -Y, -S or -Z, because UDP has neither logins nor TLS".into()
+            );
+        }
+        let protocols = protocols(&options.protocol)?;
+        if protocols == Protocols::Binary
+            && security.accounts_file.is_some()
+            && !security.allows_sasl
+        {
+            return Err("-Y with -B binary needs -S, which is how a binary client logs in".into());
+        }
+        let hosts = options.listen.iter().map(|address| {
+            let host = host_of(address, None, &security);
+            host.map_err(|cause| format!("-l {address:?}: {cause}"))
+        });
+        Ok(Self {
+            hosts: hosts.collect::<Result<_, _>>()?,
+            tcp_port,
+            udp_port,
+            unix_socket: options.unix_socket,
+            unix_mode: options.unix_mask,
+            memory_bytes,
+            evicts: !options.disable_evictions,
+            lease_terms: LeaseTerms {
+                lifetime: leases.lease_seconds,
+                interval: leases.lease_interval_seconds,
+            },
+            keep_deleted_seconds: leases.stale_seconds,
+            counts_detail: options.prefix_delimiter.is_some(),
+            commands: CommandSettings {
+                protocols,
+                item_limit: item_limit(&item_size, memory_bytes)?,
+                uses_cas: !commands.disable_cas,
+                allows: AllowedCommands {
+                    shutdown: commands.enable_shutdown,
+                    flush: !commands.disable_flush_all,
+                    dumps: !commands.disable_dumping,
+                    watch: !commands.disable_watch,
+                },
+                allows_sasl: security.allows_sasl,
+                lease_lifetime: leases.lease_seconds,
+                guarded_prefixes: leases
+                    .guard_fills
+                    .into_iter()
+                    .map(OsStringExt::into_vec)
+                    .collect(),
+                prefix_delimiter: options.prefix_delimiter.unwrap_or(b':'),
+            },
+            worker: WorkerSettings {
+                max_connections: options.conn_limit as usize,
+                backlog: options.listen_backlog,
+                refuses_excess_connections,
+                idle_timeout: idle_timeout.filter(|timeout| !timeout.is_zero()),
+                busy_poll: options.busy_poll,
+                times_turns: options.metrics.is_some(),
+            },
+            security,
+            credentials: options.credentials,
+            cores,
+            pinned_cpus: chosen_cpus
+                .or_else(|| cpus::by_default(cores))
+                .filter(|_| !options.no_pin),
+            metrics: options.metrics,
+            driver: options.driver,
+            process: options.process,
+            restart: options.restart,
+            router: options.router,
+            pipeline: options.pipeline,
+        })
+    }
+
+    pub fn store_config(&self, seed: u64) -> store::Config {
+        store::Config {
+            memory_bytes: self.memory_bytes,
+            shards: self.cores,
+            max_item_bytes: self.commands.item_limit.bytes as usize,
+            seed,
+            first_cas: 0,
+            evicts: self.evicts,
+            lease_terms: self.lease_terms,
+            keep_deleted_seconds: self.keep_deleted_seconds,
+        }
+    }
+}
+
+/// Refuses those that matter, and logs the rest.
+fn check_foreign_options(options: &Options) -> Result<(), String> {
+    let foreign = &options.foreign;
+    let refuse = |option: &str, feature: &str| {
+        Err(format!("{option} asks for {feature}, which lookaside does not have"))
+    };
+    let flags = [
+        (foreign.slab_growth_factor.is_some(), "-f"),
+        (foreign.slab_min_size.is_some(), "-n"),
+        (foreign.max_reqs_per_event.is_some(), "-R"),
+        (foreign.napi_ids.is_some(), "-N"),
+        (foreign.enable_largepages, "-L"),
+    ];
+    let mut ignored: Vec<_> =
+        flags.iter().filter(|flag| flag.0).map(|flag| flag.1.to_owned()).collect();
+    for option in &options.extended {
+        match option {
+            ExtendedOption::Unsupported { name, feature } => {
+                return refuse(&format!("-o {name}"), feature);
+            }
+            ExtendedOption::WithoutEffect(name) => ignored.push(format!("-o {name}")),
+            _ => {}
+        }
+    }
+    for flag in &options.mcrouter_flags {
+        match UNSUPPORTED.iter().find(|(name, _)| name == flag) {
+            Some((_, feature)) => return refuse(&format!("--{flag}"), feature),
+            None => ignored.push(format!("--{flag}")),
+        }
+    }
+    if !ignored.is_empty() {
+        tracing::info!("these tuning options have no effect here: {}", ignored.join(", "));
+    }
+    Ok(())
+}
+
+/// An address of `-l` without memcached's prefixes, and what those ask for.
+fn host_of(
+    address: &str,
+    asked: Option<Transport>,
+    security: &SecuritySettings,
+) -> Result<(String, Transport), String> {
+    let address = address.trim();
+    let (asked, rest) = match address.split_once(':') {
+        Some(("notls", rest)) => (Some(Transport::Plain), rest),
+        Some(("btls", rest)) => (Some(Transport::Tls(ClientCheck::None)), rest),
+        Some(("mtls", rest)) => (Some(Transport::Tls(ClientCheck::Required)), rest),
+        Some(("proto[negotiating]", rest)) => (asked, rest),
+        Some((prefix, rest)) if prefix.starts_with("tag[") => (asked, rest),
+        Some((prefix, _)) if prefix.starts_with("proto[") => {
+            return Err(format!("the prefix {prefix:?} is not supported"));
+        }
+        _ => return Ok((address.into(), security.transport(asked)?)),
+    };
+    host_of(rest, asked, security)
+}
+
+fn protocols(name: &str) -> Result<Protocols, String> {
+    match name {
+        "auto" => Ok(Protocols::Any),
+        "ascii" => Ok(Protocols::Text),
+        "binary" => Ok(Protocols::Binary),
+        _ => Err(format!("-B {name:?} is not one of auto, ascii and binary")),
+    }
+}
+
+fn item_limit(text: &str, memory_bytes: usize) -> Result<ItemLimit, String> {
+    let (digits, unit) = match (text.strip_suffix(['k', 'K']), text.strip_suffix(['m', 'M'])) {
+        (Some(digits), _) => (digits, 1 << 10),
+        (_, Some(digits)) => (digits, 1 << 20),
+        _ => (text, 1),
+    };
+    let count: usize =
+        digits.parse().map_err(|_| format!("-I {text:?} is not a size such as 512k or 2m"))?;
+    match count.saturating_mul(unit) {
+        ..1024 => Err("-I cannot be less than 1024 bytes".into()),
+        bytes if bytes > 1 << 30 => Err("-I cannot be more than 1024m".into()),
+        bytes if bytes > memory_bytes / 2 => Err(format!("-I {text} is more than half of -m")),
+        bytes => Ok(ItemLimit { bytes: bytes as u32 }),
+    }
+}

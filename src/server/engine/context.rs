@@ -1,0 +1,50 @@
+//! What the sessions of one core have in common.
+
+use super::executor::Executor;
+use super::guards::GuardBudget;
+use super::parts::EngineParts;
+use super::replies::PendingReply;
+use crate::base::time::Moment;
+use crate::io::BufferPool;
+use crate::server::config::CommandSettings;
+use crate::server::mailbox::Outboxes;
+use crate::server::observe::{Counters, Sampler, Watchers};
+use crate::server::security::Security;
+use crate::store::{ShardId, Store};
+
+/// One core's executor, outgoing mail and pools. Each call into a session is lent it.
+pub struct Engine {
+    pub id: ShardId,
+    pub store: &'static Store,
+    pub settings: &'static CommandSettings,
+    pub security: &'static Security,
+    pub watchers: &'static Watchers,
+    pub counters: &'static Counters,
+    pub executor: Executor,
+    pub outboxes: Outboxes,
+    pub buffers: BufferPool,
+    pub pending_lists: BufferPool<PendingReply>,
+    pub sampler: Sampler,
+    pub guard_budget: GuardBudget,
+}
+
+impl Engine {
+    /// `None` if that shard already has its engine.
+    pub fn new(parts: EngineParts, id: ShardId, now: Moment) -> Option<Self> {
+        let EngineParts { store, settings, security, telemetry, mailboxes, .. } = parts;
+        Some(Self {
+            id,
+            store,
+            settings,
+            security,
+            watchers: &telemetry.watchers,
+            counters: &telemetry[id].counters,
+            executor: Executor::new(parts, id, now)?,
+            outboxes: Outboxes::new(id, mailboxes.all().len()),
+            buffers: BufferPool::default(),
+            pending_lists: BufferPool::default(),
+            sampler: Sampler::new(&telemetry[id].hot_keys),
+            guard_budget: GuardBudget { lease_lifetime: settings.lease_lifetime, misses: 0 },
+        })
+    }
+}

@@ -1,0 +1,64 @@
+//! The commands that are about the server, not about a key.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::Executor;
+use crate::protocol::{Command, Detail, Failure, Reply, encode};
+use crate::server::mailbox::Call;
+use crate::server::observe::prefix_counts;
+
+const MIN_MEMORY_LIMIT_MB: u32 = 8;
+/// Roughly what a report costs, as bytes copied.
+const REPORT_COST_BYTES: usize = 64 << 10;
+
+impl Executor {
+    pub(super) fn administer(&mut self, call: &Call, out: &mut Vec<u8>) {
+        let now = self.now();
+        let mut answer = |reply: Reply| encode(call.request, &reply, out);
+        match call.request.command {
+            Command::FlushAll(delay) => {
+                self.shard.flush(delay.map_or(now, |delay| self.expires(delay)), now);
+                answer(Reply::Ok);
+            }
+            Command::Crawl => {
+                self.shard.start_sweep();
+                answer(Reply::Ok);
+            }
+            Command::Stats(group) => {
+                self.charge(REPORT_COST_BYTES);
+                self.admin.report_stats(group, call.caller.descriptor, self.moment, &mut answer);
+            }
+            Command::Detail(Detail::Dump) => {
+                self.charge(REPORT_COST_BYTES);
+                answer(Reply::Detail(&prefix_counts::dump(
+                    self.telemetry.cores.iter().map(|core| &core.prefix_counts),
+                )));
+            }
+            Command::Detail(switch) => {
+                self.telemetry.counts_detail.store(switch == Detail::On, Relaxed);
+                self.notice_observers();
+                answer(Reply::Ok);
+            }
+            Command::Version => answer(Reply::Version),
+            Command::Verbosity(level) => {
+                self.admin.set_verbosity(level);
+                answer(Reply::Ok);
+            }
+            Command::MemoryLimit { megabytes } => answer(self.limit_memory(megabytes)),
+            Command::Shutdown => self.admin.request_stop(),
+            Command::Fail(failure) => answer(Reply::Failed(failure)),
+            _ => answer(Reply::Ok),
+        }
+    }
+
+    fn limit_memory(&self, megabytes: u32) -> Reply<'static> {
+        if megabytes < MIN_MEMORY_LIMIT_MB {
+            Reply::Failed(Failure::LimitTooSmall)
+        } else if self.store.set_limit_bytes((megabytes as usize) << 20) {
+            self.mailboxes.nudge_all();
+            Reply::Ok
+        } else {
+            Reply::Failed(Failure::LimitOutOfBounds)
+        }
+    }
+}

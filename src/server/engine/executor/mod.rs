@@ -1,0 +1,163 @@
+//! What each command does, whichever protocol it came in.
+
+mod admin;
+mod read;
+mod report;
+mod write;
+
+use super::key_rules::CoreKeyRules;
+use super::parts::{Admin, EngineParts};
+use crate::base::time::{Moment, UnixTime};
+use crate::protocol::{Command, Exptime, Reply, Topic, encode};
+use crate::server::config::CommandSettings;
+use crate::server::mailbox::{Call, Guard, Mailboxes, NotYet, ShardOwner};
+use crate::server::observe::{Counters, Telemetry};
+use crate::store::{Key, KeyHash, Reader, Shard, ShardId, Store};
+pub use read::Read;
+use report::Reporter;
+pub use report::listed;
+
+/// Copying this much counts for as much work as a request.
+const BYTES_PER_WORK: usize = 1024;
+
+/// Runs commands on one core: reads of any shard, and changes of its own.
+pub struct Executor {
+    pub shard: Shard<'static>,
+    pub reader: Reader<'static>,
+    pub key_rules: CoreKeyRules,
+    store: &'static Store,
+    settings: &'static CommandSettings,
+    counters: &'static Counters,
+    telemetry: &'static Telemetry,
+    mailboxes: &'static Mailboxes,
+    admin: &'static dyn Admin,
+    reporter: Reporter,
+    moment: Moment,
+    /// Rises by one for each request, and by more for those that copy much.
+    work: usize,
+}
+
+impl Executor {
+    /// `None` if the shard already has one.
+    pub fn new(parts: EngineParts, id: ShardId, moment: Moment) -> Option<Self> {
+        let EngineParts { store, settings, telemetry, mailboxes, admin, .. } = parts;
+        Some(Self {
+            shard: store.claim(id)?,
+            reader: store.reader(),
+            key_rules: CoreKeyRules::new(
+                &settings.guarded_prefixes,
+                parts.coverage,
+                parts.pipeline,
+            ),
+            store,
+            settings,
+            counters: &telemetry[id].counters,
+            telemetry,
+            mailboxes,
+            admin,
+            reporter: Reporter::new(settings, telemetry, id, moment.seconds()),
+            moment,
+            work: 0,
+        })
+    }
+
+    #[inline]
+    pub fn now(&self) -> UnixTime {
+        self.reporter.now
+    }
+
+    pub fn moment(&self) -> Moment {
+        self.moment
+    }
+
+    pub fn advance_to(&mut self, moment: Moment) {
+        self.moment = self.moment.max(moment);
+        self.reporter.now = self.moment.seconds();
+    }
+
+    #[inline]
+    pub fn work(&self) -> usize {
+        self.work
+    }
+
+    #[inline]
+    pub fn charge(&mut self, copied_bytes: usize) {
+        self.work += 1 + copied_bytes / BYTES_PER_WORK;
+    }
+
+    /// Call this before a run of requests. Within one, watchers cost a test of a local flag.
+    #[inline]
+    pub fn notice_observers(&mut self) {
+        if self.reporter.notice_observers() {
+            let watchers = &self.telemetry.watchers;
+            self.shard.eviction_watcher = self.reporter.topics.has(Topic::Evictions).then(|| {
+                Box::new(move |key: &[u8], item, now| watchers.evicted(key, &item, now)) as _
+            });
+        }
+    }
+
+    /// Runs any command whose key, if it has one, belongs to this core. A command about
+    /// the whole cache acts on this core's shard.
+    #[inline]
+    pub fn execute(&mut self, call: &Call, out: &mut Vec<u8>) -> Result<Guard, NotYet> {
+        match &call.request.command {
+            Command::EndOfGet => encode(call.request, &Reply::End, out),
+            Command::Get(fetch) => return self.get(call, fetch, out),
+            Command::LeaseGet => self.lease_get(call, out),
+            Command::Guard { is_forced, .. } => self.guard(call, *is_forced, out),
+            Command::Touch(exptime) => self.touch(call, *exptime, out),
+            Command::Inspect => self.inspect(call, out),
+            Command::Store(_)
+            | Command::StoreTooLarge { .. }
+            | Command::Delete(_)
+            | Command::Arithmetic(_) => return self.write(call, out),
+            Command::DeletePrefix => {
+                self.shard.delete_prefix(call.request.value, self.moment).or(Err(NotYet))?;
+                encode(call.request, &Reply::Ok, out);
+            }
+            _ => self.administer(call, out),
+        }
+        Ok(Guard::Off)
+    }
+
+    #[inline]
+    fn is_past(&self, exptime: Exptime) -> bool {
+        self.expires(exptime) <= self.now()
+    }
+
+    #[inline]
+    fn expires(&self, exptime: Exptime) -> UnixTime {
+        UnixTime(exptime.deadline(self.now().0))
+    }
+}
+
+impl ShardOwner for Executor {
+    fn begin(&mut self, posted_at: Moment) {
+        self.advance_to(posted_at);
+        self.notice_observers();
+    }
+
+    fn moment(&self) -> Moment {
+        self.moment
+    }
+
+    #[inline]
+    fn count_work(&mut self) -> usize {
+        self.charge(0);
+        self.work
+    }
+
+    #[inline]
+    fn prefetch(&self, hashes: impl Iterator<Item = KeyHash>) {
+        self.reader.prefetch(hashes);
+    }
+
+    #[inline]
+    fn execute(&mut self, call: &Call, out: &mut Vec<u8>) -> Result<Guard, NotYet> {
+        self.execute(call, out)
+    }
+
+    fn reap(&mut self, key: Key) {
+        self.shard.peek(key, self.now());
+    }
+}

@@ -1,0 +1,155 @@
+//! The file of `-e`: whose it is, who is using it, and its blocks.
+//!
+//! A process that has it mapped holds a read lock, which the kernel drops only
+//! when the mapping is gone. A write lock thus proves that nobody else can touch it.
+
+use std::fmt::Display;
+use std::fs::{File, Metadata, Permissions};
+use std::io::{self, BufRead, BufReader, ErrorKind, Read, Seek};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::path::{self, Path, PathBuf};
+
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, fcntl, posix_fallocate};
+use nix::sys::statfs::{HUGETLBFS_MAGIC, TMPFS_MAGIC, fstatfs};
+use nix::unistd::{self, User};
+
+use crate::server::error::StartError;
+use crate::store::{HEADER_BYTES, SavedHeader};
+
+pub const PRIVATE: u32 = 0o600;
+const BLOCK_BYTES: u64 = 512;
+
+/// How a process has the memory file locked.
+#[derive(Clone, Copy)]
+pub enum FileLock {
+    Alone = libc::F_WRLCK as isize,
+    Shared = libc::F_RDLCK as isize,
+    None = libc::F_UNLCK as isize,
+}
+
+/// The open file of `-e`.
+pub struct MemoryFile {
+    pub file: File,
+    pub path: PathBuf,
+    /// Otherwise a crash of the machine could leave any part of it unwritten.
+    pub is_in_memory: bool,
+}
+
+impl MemoryFile {
+    pub fn open(path: &Path) -> Result<Self, StartError> {
+        let open = || {
+            let file = open_or_create(path)?;
+            if !file.metadata()?.is_file() {
+                return Err(io::Error::other("it is not a regular file"));
+            }
+            let is_in_memory =
+                [TMPFS_MAGIC, HUGETLBFS_MAGIC].contains(&fstatfs(&file)?.filesystem_type());
+            Ok(Self { file, path: path::absolute(path)?, is_in_memory })
+        };
+        open().map_err(|error| StartError::MemoryFile {
+            path: path.into(),
+            problem: format!("cannot be opened for -e: {error}"),
+        })
+    }
+
+    pub fn problem(&self, problem: impl Display) -> StartError {
+        StartError::MemoryFile { path: self.path.clone(), problem: problem.to_string() }
+    }
+
+    pub fn failed_to<'a>(&'a self, be: &'a str) -> impl FnOnce(io::Error) -> StartError {
+        move |error| self.problem(format!("cannot be {be}: {error}"))
+    }
+
+    pub fn metadata(&self) -> Result<Metadata, StartError> {
+        self.file.metadata().map_err(self.failed_to("examined"))
+    }
+
+    /// The path of the handoff socket, to which successors connect.
+    pub fn socket_path(&self) -> io::Result<PathBuf> {
+        Ok(self.path.canonicalize()?.with_added_extension("sock"))
+    }
+
+    /// Changes the lock in one step, or fails with `AddrInUse` and keeps the old one.
+    pub fn lock(&self, lock: FileLock) -> io::Result<()> {
+        let whole = libc::flock { l_type: lock as _, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
+        match fcntl(&self.file, FcntlArg::F_OFD_SETLK(&whole)) {
+            Err(Errno::EAGAIN | Errno::EACCES) => Err(ErrorKind::AddrInUse.into()),
+            result => Ok(result.map(drop)?),
+        }
+    }
+
+    /// `None` if it holds nothing but zeros. It is an error if it holds anything else than a cache.
+    pub fn header(&self) -> Result<Option<SavedHeader>, StartError> {
+        let (mut start, mut file) = (Vec::new(), &self.file);
+        file.rewind()
+            .and_then(|()| file.take(HEADER_BYTES as u64).read_to_end(&mut start))
+            .map_err(self.failed_to("read"))?;
+        let header = SavedHeader::parse(&start);
+        if header.is_none() && !self.is_blank().map_err(self.failed_to("read"))? {
+            return Err(self.problem("is not a lookaside cache, and is left as it is; remove it, or give -e another file"));
+        }
+        Ok(header)
+    }
+
+    fn is_blank(&self) -> io::Result<bool> {
+        let mut reader = BufReader::with_capacity(1 << 20, &self.file);
+        reader.rewind()?;
+        while let chunk @ [_, ..] = reader.fill_buf()? {
+            if chunk.iter().fold(0, |bits, byte| bits | byte) != 0 {
+                return Ok(false);
+            }
+            let bytes = chunk.len();
+            reader.consume(bytes);
+        }
+        Ok(true)
+    }
+
+    pub fn make_private(&self, user: Option<&User>) -> Result<(), StartError> {
+        let (uid, gid) = user.map(|user| (user.uid.as_raw(), user.gid.as_raw())).unzip();
+        self.file
+            .set_permissions(Permissions::from_mode(PRIVATE))
+            .and_then(|()| fchown(&self.file, uid, gid))
+            .map_err(self.failed_to("made private"))
+    }
+
+    pub fn has_holes(&self) -> Result<bool, StartError> {
+        self.metadata().map(|metadata| metadata.blocks() * BLOCK_BYTES < metadata.len())
+    }
+
+    /// Leaves it all zero, with every block allocated. If it cannot be so large, it is left as it was.
+    pub fn clear(&self, bytes: usize) -> Result<(), StartError> {
+        if self.metadata()?.len() > 0 {
+            self.allocate(bytes)?;
+            self.file.set_len(0).map_err(self.failed_to("emptied"))?;
+        }
+        self.allocate(bytes)
+    }
+
+    /// Touching a block that the file system cannot supply would end the process.
+    pub fn allocate(&self, bytes: usize) -> Result<(), StartError> {
+        let block_bytes = self.metadata()?.blksize() as usize;
+        posix_fallocate(&self.file, 0, bytes.next_multiple_of(block_bytes) as i64).map_err(
+            |errno| {
+                let (megabytes, error) = (bytes >> 20, io::Error::from(errno));
+                self.problem(format!(
+                    "cannot have the {megabytes} MB of -m on its file system: {error}"
+                ))
+            },
+        )
+    }
+}
+
+/// In a shared directory, anyone could have put a link there, for root to create what it names.
+fn open_or_create(path: &Path) -> io::Result<File> {
+    let mut options = File::options();
+    options.read(true).write(true).create(true).truncate(false).mode(PRIVATE);
+    match options.clone().custom_flags(libc::O_NOFOLLOW).open(path) {
+        Err(error) if error.raw_os_error() == Some(libc::ELOOP) => {}
+        result => return result,
+    }
+    if ![0, unistd::geteuid().as_raw()].contains(&path.symlink_metadata()?.uid()) {
+        return Err(io::Error::other("it is another user's symbolic link"));
+    }
+    options.open(path)
+}

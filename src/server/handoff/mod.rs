@@ -1,0 +1,20 @@
+//! `-e` and `--takeover`: how a cache and its connections outlive their process.
+//!
+//! [`Restart::prepare`] maps the memory file, and meets any process that is using it. Once all else
+//! that can fail is done, [`Restart::start_serving`] starts the cores. From then on the
+//! [`HandoffServer`] waits for a successor or for the end. `channel.rs` has the messages, and
+//! `quiesce.rs` how the cores stop with nothing under way.
+
+mod channel;
+mod downtime;
+mod memory_file;
+mod predecessor;
+mod process;
+mod quiesce;
+mod restart;
+mod server;
+
+pub use process::Process;
+pub use quiesce::{ControlChannel, SavedConnections, Start, Workers};
+pub use restart::Restart;
+pub use server::HandoffServer;

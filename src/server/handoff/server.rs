@@ -1,0 +1,152 @@
+//! The running process's side of a takeover. It owns the memory file until a signal or a successor comes.
+
+use std::io::{self, Read};
+use std::time::Duration;
+use std::{fs, mem, process, thread};
+
+use nix::unistd;
+use parking_lot::Mutex;
+use rustix::net::sockopt::socket_peercred;
+use socket2::Socket;
+
+use super::channel::{HandoffChannel, Hello, Offer, Ready, VERSION, Welcome};
+use super::memory_file::MemoryFile;
+use super::process::{Process, own_id};
+use super::quiesce::{SavedConnections, Workers};
+use crate::server::observe::logging;
+use crate::store::Owner;
+
+/// For a successor to get ready, while the cores serve. A successor may be locking a large cache in memory.
+const READY_TIMEOUT: Duration = Duration::from_secs(600);
+/// For a successor to take the offer, while clients wait.
+const COMMIT_TIMEOUT: Duration = Duration::from_secs(2);
+/// After a failure to accept, usually for lack of descriptors.
+const BACKOFF: Duration = Duration::from_millis(100);
+/// No process id has this bit.
+const OFFER: u64 = 1 << 63;
+
+/// Answers the handoff socket, and halts the cores for a successor.
+pub struct HandoffServer {
+    /// Locked for as long as the cores are halted.
+    control: Mutex<Control>,
+    process: &'static dyn Process,
+    file: MemoryFile,
+    handoff_socket: Option<Socket>,
+}
+
+struct Control {
+    workers: Workers,
+    /// How many successors hold the sockets and have not yet failed.
+    successors: usize,
+}
+
+impl HandoffServer {
+    pub(super) fn begin(
+        workers: Workers,
+        process: &'static dyn Process,
+        file: MemoryFile,
+        handoff_socket: Option<Socket>,
+    ) -> &'static Self {
+        let control = Mutex::new(Control { workers, successors: 0 });
+        let handoff_server: &'static Self =
+            Box::leak(Box::new(Self { control, process, file, handoff_socket }));
+        if let Some(handoff_socket) = &handoff_server.handoff_socket {
+            spawn(move || handoff_server.answer(handoff_socket));
+        }
+        handoff_server
+    }
+
+    /// No successor can win before `act` returns.
+    pub fn hold(&self, act: impl FnOnce()) {
+        let _control = self.control.lock();
+        act();
+    }
+
+    /// Leaves the file for a later process. The cores stay halted.
+    pub fn end(&self) {
+        let control = self.control.lock();
+        control.workers.stop();
+        control.workers.store.set_owner(Owner::NOBODY);
+        // A successor that is on its way starts with these.
+        if control.successors == 0 {
+            self.process.release_sockets();
+            if self.handoff_socket.is_some() {
+                let _ = self.file.socket_path().and_then(fs::remove_file);
+            }
+        }
+        mem::forget(control);
+    }
+
+    /// Each successor gets a thread, so that one that hangs keeps no other waiting.
+    fn answer(&'static self, handoff_socket: &'static Socket) {
+        loop {
+            match handoff_socket.accept() {
+                Ok((socket, _)) => spawn(move || {
+                    if let Err(error) = self.receive(socket, handoff_socket) {
+                        tracing::warn!("a takeover failed, and this process goes on: {error}");
+                    }
+                }),
+                Err(_) => thread::sleep(BACKOFF),
+            }
+        }
+    }
+
+    /// Ends the process if the successor wins.
+    fn receive(&self, socket: Socket, handoff_socket: &Socket) -> io::Result<()> {
+        let uid = socket_peercred(&socket)?.uid;
+        if !uid.is_root() && uid.as_raw() != unistd::geteuid().as_raw() {
+            return Err(io::Error::other(format!("user {} may not take over", uid.as_raw())));
+        }
+        let mut channel = HandoffChannel::new(socket.into(), READY_TIMEOUT);
+        let (Hello { version, pid }, _) = channel.receive()?;
+        if version != VERSION {
+            let cause = format!(
+                "the old program speaks takeover version {VERSION}, and the new one {version}"
+            );
+            channel.send(&Welcome { refusal: Some(cause.clone()), pid: process::id() }, [])?;
+            return Err(io::Error::other(cause));
+        }
+        self.control.lock().successors += 1;
+        let welcome = Welcome { refusal: None, pid: process::id() };
+        let ready = channel
+            .send(&welcome, [handoff_socket].into_iter().chain(self.process.sockets()))
+            .and_then(|()| channel.receive::<Ready>());
+        let mut control = self.control.lock();
+        control.successors -= 1;
+        ready?;
+        hand_over(&control.workers, &mut channel)?;
+        self.process.report_successor(pid);
+        tracing::info!("handed over to process {pid}");
+        logging::flush();
+        // The files and sockets are the successor's now, so nothing may clean them up.
+        process::exit(0)
+    }
+}
+
+/// After an error, the cores are serving again.
+fn hand_over(workers: &Workers, channel: &mut HandoffChannel) -> io::Result<()> {
+    // The offer must differ from earlier offers, which a successor that hung may still hold.
+    let (store, offered) = (workers.store, Owner(OFFER | getrandom::u64()?));
+    workers.order_halt();
+    let (sockets, by_core): (Vec<Vec<_>>, _) =
+        workers.await_halt().into_iter().map(|connections| connections.into_iter().unzip()).unzip();
+    store.set_owner(offered);
+    let offer = Offer { owner: offered.0, by_core };
+    channel.allow(COMMIT_TIMEOUT);
+    let outcome =
+        channel.send(&offer, sockets.iter().flatten()).and_then(|()| channel.read_exact(&mut [0]));
+    if !store.change_owner(offered, own_id()) {
+        return Ok(());
+    }
+    let pair_up = |(sockets, snapshots): (Vec<_>, Vec<_>)| -> SavedConnections {
+        sockets.into_iter().zip(snapshots).collect()
+    };
+    workers.resume(sockets.into_iter().zip(offer.by_core).map(pair_up).collect());
+    outcome.and(Err(io::Error::other("the other process did not take the offer")))
+}
+
+fn spawn(run: impl FnOnce() + Send + 'static) {
+    if let Err(error) = thread::Builder::new().name("takeover".into()).spawn(run) {
+        tracing::warn!("cannot start a thread for takeovers: {error}");
+    }
+}

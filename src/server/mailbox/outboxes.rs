@@ -1,0 +1,135 @@
+//! The sending side of a core's mail: one open batch for each owner, and the credits to post it.
+
+use super::batch::{Batch, Entry, Op, Ticket};
+use super::call::Call;
+use super::queues::{CREDITS, Mailboxes};
+use crate::base::time::Moment;
+use crate::store::{Key, KeyHash, ShardId};
+
+/// A batch takes no more once it weighs this much.
+const FULL_WEIGHT: usize = 256 << 10;
+/// A request weighs its bytes, plus this.
+const REQUEST_WEIGHT: usize = 512;
+/// The reply to a read may be large, so a batch holds few of them.
+const READ_WEIGHT: usize = FULL_WEIGHT / 32;
+const DATAGRAM_WRITE_SLOTS: usize = 1024;
+
+/// One core's batches to the others.
+pub struct Outboxes {
+    sender: ShardId,
+    open: Box<[Option<Box<Batch>>]>,
+    credits: Box<[usize]>,
+    /// The owners with an open batch.
+    addressed: Vec<ShardId>,
+    #[expect(clippy::vec_box, reason = "batches travel as boxes")]
+    spare: Vec<Box<Batch>>,
+    /// Counts the unanswered writes from datagrams, by hash.
+    datagram_writes: Box<[u32]>,
+    /// The late batches still to come. One may be seen before the batch that announces it.
+    deferred: isize,
+}
+
+impl Outboxes {
+    pub fn new(sender: ShardId, cores: usize) -> Self {
+        Self {
+            sender,
+            open: (0..cores).map(|_| None).collect(),
+            credits: vec![CREDITS; cores].into(),
+            addressed: Vec::new(),
+            spare: Vec::new(),
+            datagram_writes: vec![0; DATAGRAM_WRITE_SLOTS].into(),
+            deferred: 0,
+        }
+    }
+
+    #[inline]
+    pub fn has_room(&self, owner: ShardId) -> bool {
+        self.open[owner.0].as_ref().is_none_or(|batch| batch.weight < FULL_WEIGHT)
+    }
+
+    #[inline]
+    pub fn forward(
+        &mut self,
+        owner: ShardId,
+        ticket: Ticket,
+        Call { request, key, caller }: &Call,
+    ) {
+        let weight = if request.command.returns_value() { READ_WEIGHT } else { REQUEST_WEIGHT };
+        let op =
+            Op::Execute { ticket, command: request.command, form: request.form, caller: *caller };
+        let parts = [key.bytes, request.value, request.meta_flags];
+        if let Some(slot) = datagram_write_slot(self.batch(owner).push(op, key.hash, parts, weight))
+        {
+            self.datagram_writes[slot] += 1;
+        }
+    }
+
+    #[inline]
+    pub fn may_carry_datagram_write(&self, hash: KeyHash) -> bool {
+        self.datagram_writes[hash.side_line(DATAGRAM_WRITE_SLOTS)] > 0
+    }
+
+    pub fn suggest_reaping(&mut self, owner: ShardId, key: Key) {
+        if self.has_room(owner) {
+            self.batch(owner).push(Op::Reap, key.hash, [key.bytes, &[], &[]], REQUEST_WEIGHT);
+        }
+    }
+
+    /// Posts every open batch that has a credit.
+    pub fn post(&mut self, now: Moment, mailboxes: &Mailboxes) {
+        self.addressed.retain(|&owner| {
+            let Some(mut batch) = self.open[owner.0].take_if(|_| self.credits[owner.0] > 0) else {
+                return true;
+            };
+            self.credits[owner.0] -= 1;
+            batch.now = now;
+            mailboxes[owner].post_batch(batch);
+            false
+        });
+    }
+
+    /// Takes back a batch whose answers have been handed out.
+    pub fn recycle(&mut self, mut batch: Box<Batch>) {
+        for entry in batch.entries.drain(..) {
+            self.deferred += isize::from(matches!(entry.op, Op::Deferred));
+            datagram_write_slot(&entry).inspect(|&slot| self.datagram_writes[slot] -= 1);
+        }
+        if batch.is_late {
+            return self.deferred -= 1;
+        }
+        self.credits[batch.owner.0] += 1;
+        batch.weight = 0;
+        batch.requests.clear();
+        batch.replies.clear();
+        self.spare.push(batch);
+    }
+
+    /// Whether every batch has come back.
+    pub fn are_empty(&self) -> bool {
+        self.addressed.is_empty()
+            && self.deferred == 0
+            && self.credits.iter().all(|&credits| credits == CREDITS)
+    }
+
+    /// Frees the room that large values left behind.
+    pub fn trim(&mut self) {
+        self.spare
+            .retain(|batch| batch.requests.capacity() + batch.replies.capacity() <= FULL_WEIGHT);
+    }
+
+    #[inline]
+    fn batch(&mut self, owner: ShardId) -> &mut Batch {
+        self.open[owner.0].get_or_insert_with(|| {
+            self.addressed.push(owner);
+            let mut batch = self.spare.pop().unwrap_or_else(|| Batch::new(self.sender, owner));
+            batch.owner = owner;
+            batch
+        })
+    }
+}
+
+fn datagram_write_slot(entry: &Entry) -> Option<usize> {
+    let Op::Execute { ticket, command, .. } = &entry.op else { return None };
+    let is_datagram_write = ticket.to.is_datagram() && !command.returns_value();
+    is_datagram_write.then(|| entry.hash.side_line(DATAGRAM_WRITE_SLOTS))
+}

@@ -1,0 +1,182 @@
+//! Every metric, in Prometheus's text format.
+
+use std::fmt::{Display, Write};
+
+use crate::base::histogram::{Histogram, Summary};
+use crate::invalidation::{DEADLINES, LaneReport, Pipeline, TemplateCounts};
+use crate::router::ServerReport;
+use crate::server::mailbox::{Mailbox, Mailboxes};
+use crate::server::observe::counters::Counter;
+use crate::server::observe::stats::{StatSources, StatValue};
+use crate::server::observe::telemetry::CoreTelemetry;
+use crate::server::roles::RouterRole;
+
+/// The text so far. A metric whose name ends in `_total` is a counter.
+#[derive(Default)]
+struct Families(String);
+
+pub fn text(sources: &StatSources) -> String {
+    let mut families = Families::default();
+    let version = [(env!("CARGO_PKG_VERSION"), 1.0)];
+    families.add_by("version", "build_info", "The version of the program", version);
+    for (name, value) in sources.table(sources.clock.now().seconds()).0 {
+        if let (Some((name, help)), StatValue::Counter(number) | StatValue::Gauge(number)) =
+            (name.metric, value)
+        {
+            families.add(name, help, number);
+        }
+    }
+    of_cores(&sources.telemetry.cores, sources.mailboxes, &mut families);
+    sources.role.router().inspect(|role| of_router(role, &mut families));
+    sources.pipeline.inspect(|host| of_pipeline(&host.pipeline, &mut families));
+    families.0
+}
+
+fn of_cores(cores: &[CoreTelemetry], mailboxes: &Mailboxes, families: &mut Families) {
+    let cpu_seconds = cores.iter().map(|core| core.heartbeat.cpu_time().as_secs_f64());
+    families.add_by(
+        "core",
+        "core_cpu_seconds_total",
+        "CPU time of the core's thread",
+        cpu_seconds.enumerate(),
+    );
+    let connections = mailboxes.all().iter().map(Mailbox::open_connections);
+    families.add_by(
+        "core",
+        "core_connections",
+        "Open connections of the core",
+        connections.enumerate(),
+    );
+    let bytes = cores.iter().map(|core| core.counters.get(Counter::BytesRead));
+    families.add_by(
+        "core",
+        "core_received_bytes_total",
+        "Input that the core has read",
+        bytes.enumerate(),
+    );
+    families.add_histogram(
+        "service_duration_seconds",
+        "From a core's waking with a client's input until it has acted on it",
+        Histogram::sum(cores.iter().map(|core| &*core.turns)),
+    );
+}
+
+fn of_router(role: &RouterRole, families: &mut Families) {
+    let snapshot = role.shared_router.snapshot();
+    let servers: Vec<_> = snapshot.statuses().into_iter().map(|it| (it.name, it.report)).collect();
+    let mut add = |name, help, figure: fn(&ServerReport) -> f64| {
+        let figures = servers.iter().map(|(address, report)| (address, figure(report)));
+        families.add_by("server", name, help, figures);
+    };
+    add("router_server_up", "1 while the server is used", |it| u8::from(it.is_up).into());
+    add("router_server_spool_depth", "Deletes that wait to be delivered to it", |it| {
+        it.spool_depth as f64
+    });
+    add("router_server_replies_total", "Its replies", |it| it.replies as f64);
+    add("router_server_timeouts_total", "Its timeouts", |it| it.timeouts as f64);
+    add("router_server_outages_total", "Times that it was marked down", |it| it.outages.into());
+    families.add_histogram(
+        "router_reply_duration_seconds",
+        "From a request to a server until its reply",
+        Histogram::sum(role.stats.iter().map(|stats| &stats.latency)),
+    );
+}
+
+fn of_pipeline(pipeline: &Pipeline, families: &mut Families) {
+    let (status, (_, lanes)) = (&pipeline.status, pipeline.report().unwrap_or_default());
+    let lag = status.lag().unwrap_or_else(|| status.age()).as_secs_f64();
+    families.add("pipeline_lag_seconds", "How far the slowest lane is behind the database", lag);
+    let mut add = |name, help, figure: fn(&LaneReport) -> f64| {
+        families.add_by("lane", name, help, lanes.iter().map(|lane| (&lane.name, figure(lane))));
+    };
+    add("pipeline_lane_lag_seconds", "How far the lane is behind", |it| it.lag.as_secs_f64());
+    add("pipeline_lane_backlog_bytes", "Its part of the journal", |it| it.backlog_bytes as f64);
+    let plan = pipeline.plan();
+    let mut add = |name, help, figure: fn(TemplateCounts) -> u64| {
+        let templates = plan.subject.templates.iter();
+        families.add_by(
+            "template",
+            name,
+            help,
+            templates.map(|it| (it, figure(status.template_counts(it)) as f64)),
+        );
+    };
+    add("pipeline_template_deletes_total", "Deletes of the template's keys", |it| it.deletes);
+    add("pipeline_template_hits_total", "Those that found an item", |it| it.hits);
+    families.add_histogram(
+        "pipeline_delivery_duration_seconds",
+        "From sending a delete until its batch is acknowledged",
+        Histogram::sum([&status.deliveries].into_iter()),
+    );
+    let after = |seconds, count| (format!("{seconds}s"), status.get(count) as f64);
+    families.add_by(
+        "after",
+        "monitor_gone_copies_total",
+        "Copies that were gone this long after their delete",
+        DEADLINES.map(|(seconds, gone, _)| after(seconds, gone)),
+    );
+    families.add_by(
+        "after",
+        "monitor_left_copies_total",
+        "Copies that were still there this long after their delete",
+        DEADLINES.map(|(seconds, _, left)| after(seconds, left)),
+    );
+}
+
+impl Families {
+    fn add(&mut self, name: &str, help: &str, number: impl Display) {
+        self.begin(name, help, kind_of(name));
+        self.sample(name, number);
+    }
+
+    fn add_by(
+        &mut self,
+        label: &str,
+        name: &str,
+        help: &str,
+        numbers: impl IntoIterator<Item = (impl ToString, impl Display)>,
+    ) {
+        for (index, (value, number)) in numbers.into_iter().enumerate() {
+            if index == 0 {
+                self.begin(name, help, kind_of(name));
+            }
+            let value =
+                value.to_string().replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+            self.sample(format_args!("{name}{{{label}=\"{value}\"}}"), number);
+        }
+    }
+
+    fn add_histogram(&mut self, name: &str, help: &str, summary: Summary) {
+        self.begin(name, help, "histogram");
+        for (bound, count) in summary.buckets {
+            self.sample(format_args!("{name}_bucket{{le=\"{}\"}}", bound.as_secs_f64()), count);
+        }
+        self.sample(format_args!("{name}_bucket{{le=\"+Inf\"}}"), summary.count);
+        self.sample(format_args!("{name}_sum"), summary.total.as_secs_f64());
+        self.sample(format_args!("{name}_count"), summary.count);
+    }
+
+    fn begin(&mut self, name: &str, help: &str, kind: &str) {
+        let _ = writeln!(self.0, "# HELP lookaside_{name} {help}\n# TYPE lookaside_{name} {kind}");
+    }
+
+    fn sample(&mut self, name: impl Display, number: impl Display) {
+        let _ = writeln!(self.0, "lookaside_{name} {number}");
+    }
+}
+
+fn kind_of(name: &str) -> &'static str {
+    if name.ends_with("_total") { "counter" } else { "gauge" }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_label_stays_text() {
+        let mut families = Families::default();
+        families.add_by("lane", "x", "Help", [("a\\\"}\n", 1)]);
+        assert_eq!(families.0.lines().nth(2), Some(r#"lookaside_x{lane="a\\\"}\n"} 1"#));
+    }
+}

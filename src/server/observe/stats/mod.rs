@@ -1,0 +1,67 @@
+//! The `stats` command. Fields that memcached has keep its names and meanings.
+//! Our own have no colon, which exporters would take for a class number.
+
+mod classes;
+mod connections;
+mod general;
+mod lines;
+mod pipeline;
+mod router;
+mod settings;
+mod sources;
+mod table;
+
+use super::hot_keys;
+use crate::base::time::{Moment, UnixTime};
+use crate::protocol::{Failure, Reply, StatsGroup, escaped};
+use crate::server::roles::Role;
+use lines::Lines;
+pub use sources::{Listening, StatSources};
+pub use table::StatValue;
+
+impl StatSources {
+    /// Answers `stats` for the connection with the descriptor `asker`.
+    pub fn report(
+        &self,
+        group: StatsGroup,
+        asker: i32,
+        moment: Moment,
+        reply: &mut dyn FnMut(Reply),
+    ) {
+        let now = moment.seconds();
+        if group == StatsGroup::Reset {
+            self.reset(now);
+            return reply(Reply::Reset);
+        }
+        let baseline = self.baseline.read();
+        let lines = &mut Lines::Sending(&baseline, reply);
+        match (group, self.role, self.pipeline) {
+            (StatsGroup::General | StatsGroup::Reset, ..) => lines.table(self.table(now)),
+            (StatsGroup::Settings, ..) => settings::report(self, lines),
+            (StatsGroup::Items, ..) => classes::report_items(self.store, lines),
+            (StatsGroup::Slabs, ..) => classes::report_slabs(self.store, self.telemetry, lines),
+            (StatsGroup::Connections, ..) => connections::report(self, asker, now, lines),
+            (StatsGroup::Servers, Role::Router(router), _) => router::report_servers(router, lines),
+            (StatsGroup::Pipeline, _, Some(host)) => pipeline::report(&host.pipeline, lines),
+            (StatsGroup::Servers | StatsGroup::Pipeline, ..) => {
+                return reply(Reply::Failed(Failure::UnknownCommand));
+            }
+            (StatsGroup::HotKeys, ..) => {
+                let cores = self.telemetry.cores.iter().map(|core| &core.hot_keys);
+                for (key, rate) in hot_keys::busiest(cores, moment) {
+                    lines.stat(escaped(&key), format_args!("{rate:.1}"));
+                }
+            }
+        }
+        reply(Reply::End);
+    }
+
+    fn reset(&self, now: UnixTime) {
+        let mut baseline = self.baseline.write();
+        let lines = &mut Lines::Resetting(&mut baseline);
+        lines.table(self.table(now));
+        classes::report_items(self.store, lines);
+        classes::report_slabs(self.store, self.telemetry, lines);
+        self.telemetry.cores.iter().for_each(|core| core.prefix_counts.clear());
+    }
+}

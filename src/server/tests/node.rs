@@ -1,0 +1,180 @@
+//! A server built from plain values, whose cores take a turn only when a test says so.
+
+use std::fs::File;
+use std::time::Duration;
+
+use crate::base::latest::Latest;
+use crate::base::time::{Clock, Moment};
+use crate::io::simulated::{Network, Simulated};
+use crate::io::{Driver, Service, Waker};
+use crate::protocol::{ItemLimit, Protocols, Reply, StatsGroup};
+use crate::server::config::{AllowedCommands, CommandSettings, WorkerSettings};
+use crate::server::engine::{Admin, Cache, EngineParts};
+use crate::server::handoff::{Start, Workers};
+use crate::server::mailbox::Mailboxes;
+use crate::server::observe::{Telemetry, Watchers};
+use crate::server::roles::Role;
+use crate::server::security::Security;
+use crate::server::worker::{CoreSockets, Worker, WorkerParts};
+use crate::store::{Config, ShardId, Store};
+
+pub const CORES: usize = 3;
+pub const MAX_ITEM_BYTES: usize = 600 << 10;
+pub const STARTED_AT: Moment = Moment(1_800_000_000_000_000);
+const WORKER_SETTINGS: WorkerSettings = WorkerSettings {
+    max_connections: 1000,
+    backlog: 0,
+    refuses_excess_connections: true,
+    idle_timeout: None,
+    busy_poll: None,
+    times_turns: false,
+};
+
+/// The memory file, and the process that now serves it.
+pub struct Node {
+    network: Network,
+    file: File,
+    config: Config,
+    clock: Clock,
+    waker: Waker,
+    process: SimulatedProcess,
+    /// While the cores halt: whether the successor will win.
+    takeover: Option<bool>,
+}
+
+struct SimulatedProcess {
+    workers: Workers,
+    cores: Vec<(Worker<Cache>, Simulated)>,
+}
+
+struct NoAdmin;
+
+impl Admin for NoAdmin {
+    fn report_stats(&self, _: StatsGroup, _: i32, _: Moment, reply: &mut dyn FnMut(Reply)) {
+        reply(Reply::End);
+    }
+
+    fn set_verbosity(&self, _: u32) {}
+
+    fn request_stop(&self) {}
+}
+
+fn leak<T>(part: T) -> &'static T {
+    Box::leak(Box::new(part))
+}
+
+pub fn engine_parts(store: Store, waker: &Waker) -> EngineParts {
+    let cores = store.shard_ids().count();
+    let mailboxes = leak(Mailboxes::new(&vec![waker.clone(); cores]));
+    let settings = CommandSettings {
+        protocols: Protocols::Any,
+        item_limit: ItemLimit { bytes: MAX_ITEM_BYTES as u32 },
+        uses_cas: true,
+        allows: AllowedCommands { shutdown: false, flush: true, dumps: true, watch: true },
+        allows_sasl: false,
+        lease_lifetime: Duration::from_secs(10),
+        guarded_prefixes: vec![b"guarded:".into()],
+        prefix_delimiter: b':',
+    };
+    EngineParts {
+        store: leak(store),
+        settings: leak(settings),
+        mailboxes,
+        telemetry: leak(Telemetry::new(cores, Watchers::new(mailboxes, Duration::default), false)),
+        security: leak(Security::default()),
+        coverage: leak(Latest::default()),
+        pipeline: None,
+        admin: &NoAdmin,
+    }
+}
+
+impl SimulatedProcess {
+    fn new(store: Store, network: &Network, clock: Clock, waker: &Waker) -> Self {
+        let engine = engine_parts(store, waker);
+        let (workers, channels) = Workers::new(&engine, Role::Cache);
+        let core = |(id, control): (ShardId, _)| {
+            let listeners = Vec::from_iter((id.0 == 0).then(Network::handle));
+            let (sockets, driver) =
+                (CoreSockets { listeners, ports: Vec::new() }, network.driver());
+            let parts =
+                WorkerParts { id, engine, settings: WORKER_SETTINGS, clock, sockets, control };
+            (Worker::new(parts, Cache, driver.now()).unwrap(), driver)
+        };
+        Self { workers, cores: engine.store.shard_ids().zip(channels).map(core).collect() }
+    }
+
+    /// A parked worker's turn blocks, so each takes its first one right after it is started.
+    fn unpark(&mut self) {
+        for (worker, driver) in &mut self.cores {
+            worker.turn(driver).unwrap();
+        }
+    }
+}
+
+impl Node {
+    pub fn new(network: &Network, seed: u64, memory_bytes: usize) -> Self {
+        let config = Config {
+            memory_bytes,
+            shards: CORES,
+            max_item_bytes: MAX_ITEM_BYTES,
+            seed,
+            ..Config::default()
+        };
+        let (file, waker) = (tempfile::tempfile().unwrap(), Waker::new().unwrap());
+        file.set_len(memory_bytes as u64).unwrap();
+        let clock = Clock::new(network.driver().now(), STARTED_AT);
+        let mut process =
+            SimulatedProcess::new(Store::create_in(&file, config).unwrap(), network, clock, &waker);
+        process.workers.start(Start::Cold, Vec::new());
+        process.unpark();
+        Self { network: network.clone(), file, config, clock, waker, process, takeover: None }
+    }
+
+    /// One turn of a core. Returns its [`Worker::congestion`].
+    pub fn step(&mut self, core: usize, may_maintain: bool) -> [bool; 2] {
+        let (worker, driver) = &mut self.process.cores[core];
+        if !worker.is_parked() && worker.turn(driver).unwrap().needs_maintenance && may_maintain {
+            worker.maintain();
+        }
+        worker.congestion()
+    }
+
+    pub fn begin_takeover(&mut self, succeeds: bool) {
+        if self.takeover.is_none() {
+            self.takeover = Some(succeeds);
+            self.process.workers.order_halt();
+        }
+    }
+
+    /// Once all cores are parked, a new process or the old one goes on. Returns whether that was now.
+    pub fn finish_takeover(&mut self) -> bool {
+        let are_parked = self.process.cores.iter().all(|(worker, _)| worker.is_parked());
+        let Some(succeeds) = self.takeover.take_if(|_| are_parked) else { return false };
+        let mut connections = self.process.workers.await_halt();
+        if succeeds {
+            for (_, snapshot) in connections.iter_mut().flatten() {
+                let mut message = Vec::new();
+                ciborium::into_writer(snapshot, &mut message).unwrap();
+                *snapshot = ciborium::from_reader(&message[..]).unwrap();
+            }
+            let store = Store::attach(&self.file, self.config).unwrap();
+            self.process = SimulatedProcess::new(store, &self.network, self.clock, &self.waker);
+            self.process.workers.start(Start::Takeover, connections);
+        } else {
+            self.process.workers.resume(connections);
+        }
+        self.process.unpark();
+        true
+    }
+
+    pub fn evictions(&self) -> u64 {
+        self.process.workers.store.usage().evictions
+    }
+}
+
+impl Drop for Node {
+    /// The mappings are never unmapped, so this frees their pages.
+    fn drop(&mut self) {
+        let _ = self.file.set_len(0);
+    }
+}

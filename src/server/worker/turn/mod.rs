@@ -1,0 +1,339 @@
+//! One core's turn: wait, act on events and mail, then send and post.
+
+mod halting;
+
+use std::time::{Duration, Instant};
+use std::{io, mem};
+
+use arrayvec::ArrayVec;
+use socket2::Socket;
+
+use super::acceptor::Acceptor;
+use super::connections::{ConnectionOrigin, Connections};
+use super::datagrams::Datagrams;
+use super::role::WorkerRole;
+use crate::base::time::Clock;
+use crate::io::{Driver, Event, Input, Service, Turn};
+use crate::protocol::{guess_key, udp};
+use crate::server::config::WorkerSettings;
+use crate::server::engine::{Dispatch, Engine, EngineParts};
+use crate::server::handoff::ControlChannel;
+use crate::server::mailbox::{Batch, ClientId, Inbox, Mailbox, Mailboxes, ReplyTo};
+use crate::server::observe::CoreTelemetry;
+use crate::store::{PREFETCH_KEYS, ShardId};
+
+/// How often a core does maintenance when its shard does not ask for it.
+const MAINTENANCE_INTERVAL: Duration = Duration::from_millis(500);
+/// How long a pooled buffer may lie unused, at least.
+const SHED_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    /// It touches neither its sockets nor the store, which may be another process's.
+    Parked,
+    Serving,
+    Halting,
+    /// It awaits nothing, and still answers the cores that do.
+    Settled,
+}
+
+/// The listeners and UDP ports of one core.
+#[derive(Default)]
+pub struct CoreSockets {
+    pub listeners: Vec<Socket>,
+    pub ports: Vec<Socket>,
+}
+
+/// The values from which one core's [`Worker`] is built.
+pub struct WorkerParts {
+    pub id: ShardId,
+    pub engine: EngineParts,
+    pub settings: WorkerSettings,
+    pub clock: Clock,
+    pub sockets: CoreSockets,
+    pub control: ControlChannel,
+}
+
+/// All that one core runs, as a cache or as a router.
+pub struct Worker<R: WorkerRole> {
+    phase: Phase,
+    role: R,
+    engine: Engine,
+    acceptor: Acceptor,
+    inbox: Inbox,
+    connections: Connections<R::Dispatch>,
+    datagrams: Datagrams<R::Dispatch>,
+    settings: WorkerSettings,
+    mailboxes: &'static Mailboxes,
+    mailbox: &'static Mailbox,
+    telemetry: &'static CoreTelemetry,
+    control: ControlChannel,
+    /// Until the first start gives them to the driver.
+    sockets: CoreSockets,
+    /// Connections that came during a halt.
+    latecomers: Vec<Socket>,
+    clock: Clock,
+    now: Instant,
+    next_maintenance: Instant,
+    next_shedding: Instant,
+    /// The next wait must not sleep.
+    busy: bool,
+    /// Under `--busy-poll`, no wait sleeps before this time.
+    polls_until: Instant,
+    /// How many pieces of clients' input this turn has had.
+    arrivals: u64,
+}
+
+impl<R: WorkerRole> Worker<R> {
+    /// The worker is parked until its control channel starts it.
+    pub fn new(parts: WorkerParts, mut role: R, now: Instant) -> io::Result<Self> {
+        let WorkerParts { id, settings, clock, sockets, control, .. } = parts;
+        let EngineParts { mailboxes, telemetry, .. } = parts.engine;
+        let engine = Engine::new(parts.engine, id, clock.started());
+        let engine = engine.ok_or_else(|| io::Error::other("its shard is taken"))?;
+        role.set_key_rules(&engine.executor.key_rules);
+        Ok(Self {
+            phase: Phase::Parked,
+            role,
+            engine,
+            acceptor: Acceptor::new(settings, mailboxes, telemetry, id),
+            inbox: Inbox::default(),
+            connections: Connections::new(&mailboxes[id], &telemetry[id]),
+            datagrams: Datagrams::new(),
+            settings,
+            mailboxes,
+            mailbox: &mailboxes[id],
+            telemetry: &telemetry[id],
+            control,
+            sockets,
+            latecomers: Vec::new(),
+            clock,
+            now,
+            next_maintenance: now + MAINTENANCE_INTERVAL,
+            next_shedding: now + SHED_INTERVAL,
+            busy: false,
+            polls_until: now,
+            arrivals: 0,
+        })
+    }
+
+    fn wait(&mut self, driver: &mut dyn Driver) -> io::Result<()> {
+        if self.busy || self.now < self.polls_until {
+            return driver.wait(Duration::ZERO);
+        }
+        let doorbell = &self.mailbox.doorbell;
+        let deadline = match self.acceptor.deadline() {
+            _ if !doorbell.may_sleep(|| self.mailbox.has_mail()) => self.now,
+            Some(deadline) if self.phase == Phase::Serving => deadline.min(self.next_maintenance),
+            _ => self.next_maintenance,
+        };
+        let timeout = self.role.timeout(self.engine.executor.moment());
+        let result = driver.wait(deadline.duration_since(self.now).min(timeout));
+        doorbell.awake();
+        result
+    }
+
+    fn begin_turn(&mut self, now: Instant) {
+        let executor = &mut self.engine.executor;
+        self.now = now;
+        executor.advance_to(self.clock.moment(now));
+        if executor.key_rules.refresh() {
+            self.role.set_key_rules(&executor.key_rules);
+        }
+        self.role.begin_turn(executor.moment());
+    }
+
+    /// Returns whether there was any event or mail.
+    fn take_input(&mut self, driver: &mut dyn Driver) -> bool {
+        if R::Dispatch::READS_STORE {
+            self.prefetch(driver);
+        }
+        let mut served = false;
+        driver.drain(&mut |event| {
+            served = true;
+            if let Some(event) = self.role.intercept(event) {
+                self.on_event(event);
+            }
+        });
+        if self.mailbox.has_mail() {
+            served = true;
+            self.read_mail(driver);
+        }
+        served
+    }
+
+    /// A lone get has no others of its own to overlap its cache misses with,
+    /// so those of all the turn's clients are started together.
+    fn prefetch(&self, driver: &mut dyn Driver) {
+        let reader = &self.engine.executor.reader;
+        let mut hashes = ArrayVec::<_, PREFETCH_KEYS>::new();
+        driver.preview(&mut |input| {
+            let requests = match input {
+                Input::Stream(bytes) => bytes,
+                Input::Datagram(bytes) => udp::Header::split(bytes).map_or(bytes, |(_, rest)| rest),
+            };
+            hashes.extend(guess_key(requests).map(|key| self.engine.store.key(key).hash));
+            if hashes.is_full() {
+                reader.prefetch(hashes.drain(..));
+            }
+        });
+        if hashes.len() > 1 {
+            reader.prefetch(hashes.into_iter());
+        }
+    }
+
+    #[inline]
+    fn on_event(&mut self, event: Event) {
+        let (dispatch, engine) = (self.role.dispatch(), &mut self.engine);
+        match event {
+            Event::Received { stream, bytes } => {
+                self.arrivals += 1;
+                self.connections.on_received(stream, bytes, dispatch, engine)
+            }
+            Event::Sent { stream, buffer, delivered } => {
+                self.connections.on_sent(stream, buffer, delivered, engine)
+            }
+            Event::Ended { stream } => self.connections.on_ended(stream),
+            Event::TlsFailed { stream, error, in_handshake } => {
+                self.connections.on_tls_failure(stream, error, in_handshake, engine)
+            }
+            Event::Datagram { port, peer, bytes } => {
+                self.arrivals += 1;
+                self.datagrams.on_received(port, peer, bytes, dispatch, engine)
+            }
+            Event::DatagramSent { buffer } => self.datagrams.on_sent(buffer, engine),
+            Event::Accepted(socket) if self.phase != Phase::Serving => self.latecomers.push(socket),
+            Event::Accepted(socket) => self.acceptor.on_accepted(socket),
+            Event::AcceptFailed(error) => self.acceptor.on_failure(&error, self.now),
+        }
+    }
+
+    fn read_mail(&mut self, driver: &mut dyn Driver) {
+        self.mailbox.clear_nudge();
+        for batch in self.mailbox.batches() {
+            if batch.owner == self.engine.id {
+                self.inbox.push(batch);
+            } else {
+                self.take_answers(batch);
+            }
+        }
+        if self.phase != Phase::Serving {
+            return self.turn_back_connections();
+        }
+        let accepted = self
+            .mailbox
+            .connections()
+            .map(|(socket, permit)| (socket, ConnectionOrigin::Accepted(permit)));
+        let of_pipeline =
+            self.mailbox.pipeline_connections().map(|socket| (socket, ConnectionOrigin::Pipeline));
+        for (socket, origin) in accepted.chain(of_pipeline) {
+            self.connections.open(socket, origin, driver, self.role.dispatch(), &mut self.engine);
+        }
+        if self.control.is_halt_ordered() {
+            self.begin_halt(driver);
+        }
+    }
+
+    fn take_answers(&mut self, batch: Box<Batch>) {
+        let engine = &mut self.engine;
+        engine.executor.advance_to(batch.now);
+        for answer in batch.answers() {
+            match answer.ticket.to {
+                ReplyTo::Client(ClientId::Connection(stream)) => self
+                    .connections
+                    .with_session(stream, |session| session.take_answer(&answer, engine)),
+                ReplyTo::Client(ClientId::Datagram(index)) => {
+                    self.datagrams.session(index).take_answer(&answer, engine)
+                }
+                ReplyTo::Local(link) => self.role.on_local_answer(link, &answer, engine),
+            }
+        }
+        engine.outboxes.recycle(batch);
+    }
+
+    /// Runs other cores' batches, resumes the sessions, and sends all that is ready.
+    fn advance(&mut self, driver: &mut dyn Driver) {
+        let engine = &mut self.engine;
+        self.busy = self.inbox.advance(&mut engine.executor, self.mailboxes);
+        self.role.hand_out_answers(&mut self.connections, &mut self.datagrams, engine);
+        // Posting first gives the freed room to clients that have been waiting for it.
+        engine.outboxes.post(engine.executor.moment(), self.mailboxes);
+        if self.phase == Phase::Serving {
+            self.acceptor.advance(driver, self.now);
+            self.busy |= self.connections.advance(driver, self.role.dispatch(), engine);
+        }
+        self.busy |= self.datagrams.advance(driver, self.role.dispatch(), engine);
+        self.busy |= self.role.end_turn(driver, engine);
+        engine.outboxes.post(engine.executor.moment(), self.mailboxes);
+        // A write waits for memory. The others make room, and this core's own nudge has it try again.
+        if engine.executor.shard.take_new_want() {
+            self.mailboxes.nudge_all();
+        }
+    }
+
+    fn end_turn(&mut self, driver: &mut dyn Driver, served: bool) {
+        if let Some(time) = self.settings.busy_poll.filter(|_| served) {
+            self.polls_until = self.now + time;
+        }
+        if let (arrivals @ 1.., true) = (mem::take(&mut self.arrivals), self.settings.times_turns) {
+            self.telemetry.turns.record(driver.now() - self.now, arrivals);
+        }
+        if self.next_shedding <= self.now {
+            self.next_shedding = self.now + SHED_INTERVAL;
+            self.engine.buffers.shed();
+            self.engine.pending_lists.shed();
+            self.role.shed_buffers();
+            driver.shed_buffers();
+        }
+    }
+
+    /// Whether a batch to some core is full, and whether an operation is deferred.
+    #[cfg(test)]
+    pub fn congestion(&self) -> [bool; 2] {
+        let is_full = |owner| !self.engine.outboxes.has_room(owner);
+        [self.engine.store.shard_ids().any(is_full), self.inbox.has_deferred()]
+    }
+}
+
+impl<R: WorkerRole> Service for Worker<R> {
+    fn turn(&mut self, driver: &mut dyn Driver) -> io::Result<Turn> {
+        if self.is_parked() {
+            self.start(driver)?;
+        }
+        self.wait(driver)?;
+        self.begin_turn(driver.now());
+        let served = self.take_input(driver);
+        self.advance(driver);
+        if self.phase != Phase::Serving {
+            self.go_on_halting(driver);
+        }
+        self.end_turn(driver, served);
+        let needs_maintenance = !self.is_parked()
+            && (self.engine.executor.shard.needs_maintenance()
+                || self.next_maintenance <= self.now);
+        self.busy |= needs_maintenance;
+        Ok(Turn { served, needs_maintenance })
+    }
+
+    fn maintain(&mut self) {
+        // The step may have been asked for before the halt.
+        if self.is_parked() {
+            return;
+        }
+        let executor = &mut self.engine.executor;
+        executor.notice_observers();
+        executor.shard.maintain(executor.now());
+        if self.next_maintenance <= self.now {
+            self.next_maintenance = self.now + MAINTENANCE_INTERVAL;
+            let moment = executor.moment();
+            executor.shard.note_alive(moment);
+            self.telemetry.heartbeat.beat(moment);
+            self.engine.sampler.tick(moment);
+            self.engine.outboxes.trim();
+            self.settings
+                .idle_timeout
+                .inspect(|&timeout| self.connections.end_idle(timeout, &self.engine));
+            self.connections.shed_guards(&mut self.engine);
+        }
+    }
+}
