@@ -6,10 +6,10 @@ use loom::sync::atomic;
 #[path = "../src/server/doorbell.rs"]
 mod doorbell;
 #[expect(dead_code, reason = "only what can race is used")]
-#[path = "../src/store/lease/line.rs"]
+#[path = "../src/store/consistency/lease/line.rs"]
 mod line;
-#[path = "../src/store/version.rs"]
-mod version;
+#[path = "../src/store/index/seqlock.rs"]
+mod seqlock;
 
 use loom::sync::Arc;
 use loom::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -18,7 +18,7 @@ use loom::thread;
 
 use doorbell::Doorbell;
 use line::{Claim, Entry, Line, Status};
-use version::{Version, adopt_unlinked_memory};
+use seqlock::{Version, adopt_unlinked_memory};
 
 /// A bucket of one slot, which links to an item of two words or to nothing.
 struct Bucket {

@@ -3,7 +3,7 @@
 use rapidhash::v3::{RapidSecrets, rapidhash_v3_seeded};
 use serde::{Deserialize, Serialize};
 
-use super::bits::Bits;
+use super::format::bits::Bits;
 
 const BUCKET_BITS: u32 = 33;
 const BUCKET: Bits = Bits::lowest(BUCKET_BITS);

@@ -4,34 +4,14 @@
 //! Each core claims one [`Shard`], through which it alone changes that shard's
 //! keys, and holds a [`Reader`], through which it reads the keys of any shard.
 
-mod bits;
-mod chunk;
-mod class;
-mod deleted;
-mod eviction;
-mod header;
-mod hold_off;
-mod horizon;
+mod alloc;
+mod consistency;
+mod format;
 mod index;
-mod item;
 mod key;
-mod layout;
-mod lease;
-mod maintenance;
-mod mapping;
-mod pages;
-mod prefixes;
-mod reader;
-mod recovery;
-mod ring;
-mod room;
-mod scan;
+mod reclaim;
 mod shard;
-mod share;
-mod slabs;
 mod usage;
-mod version;
-mod wheel;
 mod write;
 
 #[cfg(test)]
@@ -44,18 +24,19 @@ use std::time::Duration;
 
 use rapidhash::v3::RapidSecrets;
 
-use crate::base::time::{Moment, UnixTime};
-pub use class::{CLASS_COUNT, Class, PAGE_BYTES};
-pub use header::{BootIdentity, FORMAT_VERSION, HEADER_BYTES, Mismatch, Owner, SavedHeader};
-pub use item::{Attributes, Item, Kind, State, Summary, class_of};
+pub use alloc::class::{CLASS_COUNT, Class, PAGE_BYTES};
+use alloc::pool::Pool;
+pub use consistency::lease::{Grant, Holders, LeaseTerms, Token};
+pub use format::header::{
+    BootIdentity, FORMAT_VERSION, HEADER_BYTES, Mismatch, Owner, SavedHeader,
+};
+pub use format::item::{Attributes, Item, Kind, State, Summary, class_of};
+use format::layout::{HeaderField, Layout};
+pub use format::layout::{MAX_MEMORY_BYTES, MIN_SHARD_BYTES};
+use format::mapping::{HUGE_PAGE_BYTES, Mapping, Offset};
+pub use index::reader::{Lookup, PREFETCH_KEYS, Reader};
+pub use index::scan::{Scan, ScanPosition};
 pub use key::{Key, KeyHash, ShardId};
-use layout::{HeaderField, Layout};
-pub use layout::{MAX_MEMORY_BYTES, MIN_SHARD_BYTES};
-pub use lease::{Grant, Holders, LeaseTerms, Token};
-use mapping::{HUGE_PAGE_BYTES, Mapping, Offset};
-use pages::Pool;
-pub use reader::{Lookup, PREFETCH_KEYS, Reader};
-pub use scan::{Scan, ScanPosition};
 pub use shard::Shard;
 pub use usage::{ClassUsage, Usage};
 pub use write::{Change, End, Refusal};

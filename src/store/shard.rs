@@ -2,17 +2,17 @@
 //! jobs each have a file beside this one.
 
 use super::Store;
-use super::eviction::Evictor;
-use super::horizon::{Horizon, MAX_LIVE_SPAN};
+use super::alloc::slabs::Slabs;
+use super::consistency::lease::{self, Grant, Holders, Leases, Token};
+use super::consistency::watermarks::{Horizon, MAX_LIVE_SPAN};
+use super::format::item::{Header, Item, Kind, Scratch, State, Summary};
+use super::format::layout::{ClassField, PrivateField, PublishedField};
+use super::format::mapping::{Memory, Offset, Record};
 use super::index::{Index, Place};
-use super::item::{Header, Item, Kind, Scratch, State, Summary};
 use super::key::{Key, KeyHash, ShardId};
-use super::layout::{ClassField, PrivateField, PublishedField};
-use super::lease::{self, Grant, Holders, Leases, Token};
-use super::maintenance::Chores;
-use super::mapping::{Memory, Offset, Record};
-use super::room::ITEM_EFFORT;
-use super::slabs::Slabs;
+use super::reclaim::ITEM_EFFORT;
+use super::reclaim::eviction::Evictor;
+use super::reclaim::maintenance::Chores;
 use crate::base::time::{Moment, UnixTime};
 
 /// Is shown the key and summary of each live item that is evicted.

@@ -2,8 +2,8 @@
 //! are freed; deleted values do not count.
 
 use super::Store;
-use super::class::{Class, PAGE_BYTES};
-use super::layout::{ClassField, PrivateField};
+use super::alloc::class::{Class, PAGE_BYTES};
+use super::format::layout::{ClassField, PrivateField};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {

@@ -1,11 +1,11 @@
 //! The operations that store an item. One that fails leaves the old item,
 //! unless that was evicted to make room.
 
-use super::chunk::{self, Plan};
+use super::alloc::chunk::{self, Plan};
+use super::format::item::{Attributes, Header, Item, Kind, MAX_KEY_BYTES, State, Summary};
+use super::format::layout::ClassField;
 use super::index::{Mark, Slot};
-use super::item::{Attributes, Header, Item, Kind, MAX_KEY_BYTES, State, Summary};
 use super::key::Key;
-use super::layout::ClassField;
 use super::shard::{Entry, Shard};
 use crate::base::time::UnixTime;
 

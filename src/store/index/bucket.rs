@@ -6,12 +6,12 @@
 use std::iter;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::mark::Mark;
+use super::recency::Mark;
+use super::seqlock::{VERSION_BITS, Version};
 use crate::base::time::UnixTime;
-use crate::store::bits::Bits;
+use crate::store::format::bits::Bits;
+use crate::store::format::mapping::{LINE_WORDS, Memory, Offset};
 use crate::store::key::KeyHash;
-use crate::store::mapping::{LINE_WORDS, Memory, Offset};
-use crate::store::version::{VERSION_BITS, Version};
 
 pub const SLOTS: usize = LINE_WORDS - 1;
 /// Recycled overflow lines could lead a slow reader in a circle.

@@ -5,18 +5,21 @@
 //! changes it.
 
 mod bucket;
-mod mark;
+pub mod reader;
+mod recency;
+pub mod scan;
+pub mod seqlock;
 mod table;
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use super::Store;
-use super::class::PAGE_WORDS;
+use super::alloc::class::PAGE_WORDS;
+use super::format::layout::{Page, PrivateField};
+use super::format::mapping::{LINE_WORDS, Memory, Offset, Record};
 use super::key::{KeyHash, ShardId};
-use super::layout::{Page, PrivateField};
-use super::mapping::{LINE_WORDS, Memory, Offset, Record};
-pub use bucket::{Bucket, MAX_LINES_READ, Place, Search, Slot};
-pub use mark::{Mark, Rank};
+pub use bucket::{Bucket, Place, Slot};
+pub use recency::{Mark, Rank};
 pub use table::Table;
 use table::{BUCKETS_PER_PAGE, bucket_number};
 

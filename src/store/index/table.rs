@@ -5,10 +5,10 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use super::bucket::Bucket;
 use crate::store::Store;
-use crate::store::class::PAGE_WORDS;
+use crate::store::alloc::class::PAGE_WORDS;
+use crate::store::format::layout::PublishedField;
+use crate::store::format::mapping::{LINE_WORDS, Memory, Offset};
 use crate::store::key::{KeyHash, ShardId};
-use crate::store::layout::PublishedField;
-use crate::store::mapping::{LINE_WORDS, Memory, Offset};
 
 pub const BUCKETS_PER_PAGE: usize = PAGE_WORDS / LINE_WORDS;
 

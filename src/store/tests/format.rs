@@ -9,11 +9,11 @@ use rapidhash::v3::rapidhash_v3;
 
 use super::{Cache, START, key};
 use crate::base::time::{Moment, UnixTime};
-use crate::store::header::{FORMAT_VERSION, HEADER_BYTES, Mismatch, SavedHeader};
-use crate::store::item::Attributes;
+use crate::store::consistency::lease::Holders;
+use crate::store::format::header::{FORMAT_VERSION, HEADER_BYTES, Mismatch, SavedHeader};
+use crate::store::format::item::Attributes;
+use crate::store::format::layout::{HeaderField, PrivateField};
 use crate::store::key::ShardId;
-use crate::store::layout::{HeaderField, PrivateField};
-use crate::store::lease::Holders;
 use crate::store::{Config, Store};
 
 /// What [`fill`] left under each version of the format, the first one first.

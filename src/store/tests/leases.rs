@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::START;
 use crate::base::time::{Moment, UnixTime};
+use crate::store::consistency::lease::{Grant, Holders, LeaseTerms, Token};
 use crate::store::key::ShardId;
-use crate::store::lease::{Grant, Holders, LeaseTerms, Token};
 use crate::store::shard::Shard;
 use crate::store::{Config, Store};
 

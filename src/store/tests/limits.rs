@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 
 use super::{Cache, key, store};
-use crate::store::horizon::MAX_LIVE_SPAN;
-use crate::store::item::SEQUENCE_BITS;
-use crate::store::layout::PrivateField;
-use crate::store::reader::Lookup;
-use crate::store::scan::Scan;
+use crate::store::consistency::watermarks::MAX_LIVE_SPAN;
+use crate::store::format::item::SEQUENCE_BITS;
+use crate::store::format::layout::PrivateField;
+use crate::store::index::reader::Lookup;
+use crate::store::index::scan::Scan;
 use crate::store::write::Refusal;
 
 #[test]

@@ -5,9 +5,9 @@ use rand::{RngExt, SeedableRng};
 
 use super::{Cache, key, store};
 use crate::base::time::UnixTime;
-use crate::store::item::Attributes;
+use crate::store::format::item::Attributes;
+use crate::store::format::layout::PrivateField;
 use crate::store::key::ShardId;
-use crate::store::layout::PrivateField;
 use crate::store::write::Refusal;
 use crate::store::{Config, Store};
 

@@ -5,8 +5,8 @@ mod memory;
 mod model;
 mod races;
 
-use super::item::{Attributes, Kind};
-use super::reader::{Lookup, Reader};
+use super::format::item::{Attributes, Kind};
+use super::index::reader::{Lookup, Reader};
 use super::shard::Shard;
 use super::write::Refusal;
 use super::{Config, Store};

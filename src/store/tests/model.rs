@@ -7,8 +7,8 @@ use proptest::test_runner::{Config, RngSeed};
 
 use super::{Cache, store};
 use crate::base::time::UnixTime;
-use crate::store::item::{Attributes, Kind};
-use crate::store::reader::Lookup;
+use crate::store::format::item::{Attributes, Kind};
+use crate::store::index::reader::Lookup;
 use crate::store::write::{Change, End, Refusal};
 
 const MAX_VALUE_BYTES: usize = 60_000;

@@ -9,9 +9,9 @@ use rand::{RngExt, SeedableRng};
 
 use super::{START, store};
 use crate::store::Store;
-use crate::store::item::{Attributes, Kind};
+use crate::store::format::item::{Attributes, Kind};
+use crate::store::index::reader::Lookup;
 use crate::store::key::ShardId;
-use crate::store::reader::Lookup;
 use crate::store::shard::Shard;
 use crate::store::write::Refusal;
 

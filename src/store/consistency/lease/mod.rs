@@ -15,11 +15,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Store;
-use super::key::KeyHash;
-use super::layout::PublishedField;
-use super::mapping::{LINE_WORDS, Record};
 use crate::base::time::Moment;
+use crate::store::Store;
+use crate::store::format::layout::PublishedField;
+use crate::store::format::mapping::{LINE_WORDS, Record};
+use crate::store::key::KeyHash;
 use line::{Claim, Entry, Line, NAME_BITS, STAMP_BITS, Status};
 
 /// Set in every token, so that none is 0 or 1 and all fit a signed number.
@@ -64,7 +64,7 @@ impl Grant {
 
 /// The leases on one key.
 #[derive(Clone, Copy)]
-pub(super) struct Leases<'m> {
+pub(in crate::store) struct Leases<'m> {
     store: &'m Store,
     published: Record<'m, PublishedField>,
     line: Line<'m, LINE_WORDS>,
@@ -170,12 +170,12 @@ impl<'m> Leases<'m> {
     }
 }
 
-pub(super) fn void_up_to(published: Record<PublishedField>, stamp: u64) {
+pub(in crate::store) fn void_up_to(published: Record<PublishedField>, stamp: u64) {
     published.atomic(PublishedField::LeaseFloor).fetch_max(stamp, Release);
 }
 
 /// A stamp above all that the shard has given.
-pub(super) fn tick(published: Record<PublishedField>, now: Moment) -> u64 {
+pub(in crate::store) fn tick(published: Record<PublishedField>, now: Moment) -> u64 {
     let next = |last: u64| now.0.max(last + 1);
     next(published.atomic(PublishedField::LeaseClock).update(AcqRel, Acquire, next))
 }

@@ -4,14 +4,15 @@ use std::hint;
 
 use arrayvec::ArrayVec;
 
-use super::Store;
-use super::horizon::Horizon;
-use super::index::{MAX_LINES_READ, Place, Search, Table};
-use super::item::{Header, Item, Kind, Scratch};
-use super::key::{Key, KeyHash};
-use super::lease::{Grant, Holders, Leases};
-use super::mapping::Memory;
+use super::bucket::{MAX_LINES_READ, Place, Search};
+use super::table::Table;
 use crate::base::time::{Moment, UnixTime};
+use crate::store::Store;
+use crate::store::consistency::lease::{Grant, Holders, Leases};
+use crate::store::consistency::watermarks::Horizon;
+use crate::store::format::item::{Header, Item, Kind, Scratch};
+use crate::store::format::mapping::Memory;
+use crate::store::key::{Key, KeyHash};
 
 pub const PREFETCH_KEYS: usize = 64;
 const ATTEMPTS: usize = 4;
@@ -49,7 +50,7 @@ pub struct Reader<'m> {
 }
 
 impl<'m> Reader<'m> {
-    pub(super) fn new(store: &'m Store) -> Self {
+    pub(in crate::store) fn new(store: &'m Store) -> Self {
         let view = |id| (Table::new(store, id), Horizon::new(store, id));
         Self {
             store,

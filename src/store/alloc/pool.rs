@@ -2,12 +2,12 @@
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
-use super::bits::Bits;
 use super::class::PAGE_WORDS;
-use super::key::ShardId;
-use super::layout::{HeaderField, Layout, Page, PageField};
-use super::mapping::{Memory, Record};
-use super::version::adopt_unlinked_memory;
+use crate::store::format::bits::Bits;
+use crate::store::format::layout::{HeaderField, Layout, Page, PageField};
+use crate::store::format::mapping::{Memory, Record};
+use crate::store::index::seqlock::adopt_unlinked_memory;
+use crate::store::key::ShardId;
 
 const TOP: Bits = Bits::lowest(32);
 /// Counts pushes, so that a pop cannot succeed on a top that left and came back.

@@ -7,13 +7,13 @@
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use super::Store;
-use super::item::{Header, SEQUENCE_BITS};
-use super::key::ShardId;
-use super::layout::PublishedField;
-use super::mapping::Record;
 use super::prefixes::Prefixes;
 use crate::base::time::UnixTime;
+use crate::store::Store;
+use crate::store::format::item::{Header, SEQUENCE_BITS};
+use crate::store::format::layout::PublishedField;
+use crate::store::format::mapping::Record;
+use crate::store::key::ShardId;
 
 /// The floor never trails the newest write by more than this.
 pub const MAX_LIVE_SPAN: u64 = 1 << (SEQUENCE_BITS - 2);

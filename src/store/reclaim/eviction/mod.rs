@@ -9,15 +9,15 @@
 //! one for each kind. They take no notice of size classes: `room.rs` moves
 //! pages to wherever the survivors need them.
 
-mod census;
+mod accounting;
 mod ghosts;
 
-use super::index::{Place, Rank};
-use super::item::Kind;
-use super::key::KeyHash;
-use super::layout::{ClassField, PrivateField};
-use super::shard::{Entry, Shard};
 use crate::base::time::UnixTime;
+use crate::store::format::item::Kind;
+use crate::store::format::layout::{ClassField, PrivateField};
+use crate::store::index::{Place, Rank};
+use crate::store::key::KeyHash;
+use crate::store::shard::{Entry, Shard};
 
 const TRIAL_PERCENT: u64 = 10;
 /// The hand of the promoted moves once for this many trials that fail.
@@ -44,7 +44,7 @@ enum Hand {
 
 /// What eviction remembers between steps, and can afford to forget.
 #[derive(Default)]
-pub(super) struct Evictor {
+pub(in crate::store) struct Evictor {
     passed_in_vain: usize,
     just_written_spared: u64,
     trial_steps: u64,
@@ -54,12 +54,12 @@ pub(super) struct Evictor {
 
 impl<'m> Shard<'m> {
     #[inline]
-    pub(super) fn rank_for_new(&self, hash: KeyHash) -> Rank {
+    pub(in crate::store) fn rank_for_new(&self, hash: KeyHash) -> Rank {
         if self.take_ghost(hash) { Rank::Cool } else { Rank::New }
     }
 
     /// Moves a hand over one bucket. Returns false if nothing can be evicted.
-    pub(super) fn eviction_step(&mut self, now: UnixTime) -> bool {
+    pub(in crate::store) fn eviction_step(&mut self, now: UnixTime) -> bool {
         let (items, bytes) =
             (self.private.get(PrivateField::UsedSlots), self.private.get(PrivateField::SlotBytes));
         if items == 0 || !self.store.config.evicts {

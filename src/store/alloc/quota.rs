@@ -8,14 +8,14 @@
 //! A write may need more than its shard has. The shard then posts a want,
 //! which lowers every share until the pool holds that many pages.
 
-use super::Store;
 use super::chunk::Plan;
 use super::class::PAGE_BYTES;
-use super::key::ShardId;
-use super::layout::{Page, PrivateField};
-use super::mapping::{Record, WORD_BYTES};
-use super::pages::Pool;
-use super::recovery::is_changing;
+use super::pool::Pool;
+use crate::store::Store;
+use crate::store::format::layout::{Page, PrivateField};
+use crate::store::format::mapping::{Record, WORD_BYTES};
+use crate::store::format::recovery::is_changing;
+use crate::store::key::ShardId;
 
 const RESERVE_PAGES: usize = 4;
 const TOLERATED_DIFFERENCE: f64 = 0.2;

@@ -4,17 +4,17 @@
 //! until [`Slabs::lacks_room`] is false. Then [`Slabs::write`] cannot fail, so
 //! eviction never meets a half-written item.
 
-use super::Store;
-use super::bits::Bits;
 use super::chunk::{self, Plan};
 use super::class::Class;
-use super::key::ShardId;
-use super::layout::{ClassField, Layout, Page, PageField, PrivateField};
-use super::mapping::{Memory, Offset, Record, Word};
-use super::recovery::is_changing;
-use super::ring::Ring;
-use super::share::Share;
-use super::wheel::Wheel;
+use super::page_list::Ring;
+use super::quota::Share;
+use crate::store::Store;
+use crate::store::format::bits::Bits;
+use crate::store::format::layout::{ClassField, Layout, Page, PageField, PrivateField};
+use crate::store::format::mapping::{Memory, Offset, Record, Word};
+use crate::store::format::recovery::is_changing;
+use crate::store::key::ShardId;
+use crate::store::reclaim::expiry::Wheel;
 
 const CLASS: Bits = Bits::lowest(8);
 const USED: Bits = CLASS.then(16);

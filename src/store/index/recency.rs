@@ -5,7 +5,7 @@
 //! time to a coarse one that lasts for weeks.
 
 use crate::base::time::UnixTime;
-use crate::store::bits::Bits;
+use crate::store::format::bits::Bits;
 
 const RANK: Bits = Bits::lowest(3);
 const FETCHED: Bits = RANK.then(1);

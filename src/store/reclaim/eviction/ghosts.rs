@@ -3,9 +3,9 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use crate::store::format::layout::PrivateField;
+use crate::store::format::mapping::WORD_BYTES;
 use crate::store::key::KeyHash;
-use crate::store::layout::PrivateField;
-use crate::store::mapping::WORD_BYTES;
 use crate::store::shard::Shard;
 
 impl Shard<'_> {

@@ -9,16 +9,17 @@
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::compiler_fence;
 
-use super::key::ShardId;
 use super::layout::{HeaderField, Page, PageField, PrivateField, PublishedField};
 use super::mapping::Record;
-use super::shard::Shard;
-use super::{Store, lease};
 use crate::base::time::Moment;
+use crate::store::Store;
+use crate::store::consistency::lease;
+use crate::store::key::ShardId;
+use crate::store::shard::Shard;
 
 impl Shard<'_> {
     #[inline(always)]
-    pub(super) fn changing<T>(&mut self, change: impl FnOnce(&mut Self) -> T) -> T {
+    pub(in crate::store) fn changing<T>(&mut self, change: impl FnOnce(&mut Self) -> T) -> T {
         let outer = self.private.get(PrivateField::ChangesUnderWay);
         self.private.set(PrivateField::ChangesUnderWay, outer + 1);
         compiler_fence(SeqCst);
@@ -33,7 +34,7 @@ impl Shard<'_> {
 }
 
 #[inline]
-pub(super) fn is_changing(private: Record<PrivateField>) -> bool {
+pub(in crate::store) fn is_changing(private: Record<PrivateField>) -> bool {
     private.get(PrivateField::ChangesUnderWay) != 0
 }
 

@@ -1,6 +1,6 @@
 //! The size classes of chunks.
 
-use super::mapping::WORD_BYTES;
+use crate::store::format::mapping::WORD_BYTES;
 
 /// Small, so that every class of many shards fits in a small cache.
 pub const PAGE_BYTES: usize = 16 << 10;

@@ -14,11 +14,11 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::bits::Bits;
-use super::chunk::{self, Plan};
-use super::class::Class;
-use super::index::Mark;
 use super::mapping::{Memory, Offset, WORD_BYTES, Word};
 use crate::base::time::UnixTime;
+use crate::store::alloc::chunk::{self, Plan};
+use crate::store::alloc::class::Class;
+use crate::store::index::Mark;
 
 pub const MAX_KEY_BYTES: usize = 250;
 pub const SEQUENCE_BITS: u32 = 44;

@@ -6,13 +6,13 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::item::Header;
-use super::key::ShardId;
-use super::layout::{Layout, Page, PageField, PrivateField, WHEEL_SECONDS};
-use super::mapping::{Memory, Record};
-use super::ring::Ring;
-use super::shard::Shard;
 use crate::base::time::UnixTime;
+use crate::store::alloc::page_list::Ring;
+use crate::store::format::item::Header;
+use crate::store::format::layout::{Layout, Page, PageField, PrivateField, WHEEL_SECONDS};
+use crate::store::format::mapping::{Memory, Record};
+use crate::store::key::ShardId;
+use crate::store::shard::Shard;
 
 /// In buckets visited.
 const PAGE_EFFORT: usize = 64;
@@ -104,7 +104,7 @@ impl<'m> Wheel<'m> {
 impl Shard<'_> {
     /// Returns false if no expired item is left.
     #[inline]
-    pub(super) fn expiry_step(&mut self, now: UnixTime) -> bool {
+    pub(in crate::store) fn expiry_step(&mut self, now: UnixTime) -> bool {
         let is_behind = self.slabs.wheel.is_behind(now);
         if is_behind {
             self.changing(|shard| {

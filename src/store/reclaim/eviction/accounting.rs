@@ -1,10 +1,10 @@
 //! The totals that eviction steers by, and those that `stats` shows.
 
+use crate::store::format::item::{Header, Kind};
+use crate::store::format::layout::{ClassField, Page, PrivateField};
+use crate::store::format::mapping::{Field, Record};
+use crate::store::format::recovery::is_changing;
 use crate::store::index::Slot;
-use crate::store::item::{Header, Kind};
-use crate::store::layout::{ClassField, Page, PrivateField};
-use crate::store::mapping::{Field, Record};
-use crate::store::recovery::is_changing;
 use crate::store::shard::Shard;
 
 /// Keeps a few huge items from overflowing, or deciding, the weighted mean.

@@ -9,9 +9,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use arrayvec::ArrayVec;
 
-use super::bits::Bits;
 use super::class::{Class, PAGE_WORDS};
-use super::mapping::{Memory, Offset, Word, load_words, store_words};
+use crate::store::format::bits::Bits;
+use crate::store::format::mapping::{Memory, Offset, Word, load_words, store_words};
 
 const MARKER: Bits = Bits::lowest(8);
 const FREE: u64 = 0;

@@ -12,9 +12,9 @@
 
 use std::sync::atomic::AtomicU64;
 
-use super::class::{CLASS_COUNT, Class, PAGE_BYTES, PAGE_WORDS};
-use super::key::ShardId;
 use super::mapping::{Field, LINE_WORDS, Memory, Offset, Record, WORD_BYTES};
+use crate::store::alloc::class::{CLASS_COUNT, Class, PAGE_BYTES, PAGE_WORDS};
+use crate::store::key::ShardId;
 
 pub const MAX_MEMORY_BYTES: usize = WORD_BYTES << Offset::BITS;
 pub const MIN_SHARD_BYTES: usize = 8 * PAGE_BYTES;
@@ -54,7 +54,7 @@ fields! {
         Owner = 8,
         /// When a core last showed that it was serving.
         AliveAt,
-        /// The owner's [`BootIdentity`](super::Circumstances).
+        /// The owner's [`BootIdentity`](super::header::BootIdentity).
         Boot,
         BootedAt,
         Inode,

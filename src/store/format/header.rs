@@ -6,9 +6,10 @@ use rapidhash::v3::rapidhash_v3;
 
 use super::layout::{HeaderField, Layout};
 use super::mapping::{Field, Record, WORD_BYTES};
-use super::shard::Shard;
-use super::{Config, Store, pages};
 use crate::base::time::{Moment, UnixTime};
+use crate::store::alloc::pool;
+use crate::store::shard::Shard;
+use crate::store::{Config, Store};
 
 pub const FORMAT_VERSION: u64 = 1;
 pub const HEADER_BYTES: usize = HeaderField::WORDS * WORD_BYTES;
@@ -86,7 +87,7 @@ impl SavedHeader {
     /// These words change all the time, so the checksum cannot cover them.
     fn has_plausible_pool(&self, config: &Config) -> bool {
         let layout = Layout::new(config.memory_bytes, config.shards);
-        pages::is_plausible(&layout, |field| self.get(field), self.owner() == Owner::NOBODY)
+        pool::is_plausible(&layout, |field| self.get(field), self.owner() == Owner::NOBODY)
     }
 
     /// The clock goes on from these, and would stand still for good at its end.
@@ -127,12 +128,12 @@ fn checksum(get: impl Fn(HeaderField) -> u64) -> u64 {
 }
 
 impl Store {
-    pub(super) fn header(&self) -> Record<'_, HeaderField> {
+    pub(in crate::store) fn header(&self) -> Record<'_, HeaderField> {
         self.layout.header(self.mapping.memory())
     }
 
     /// For a zeroed mapping. It is not valid until `format_shards` has returned.
-    pub(super) fn format(&self, format_shards: impl FnOnce()) {
+    pub(in crate::store) fn format(&self, format_shards: impl FnOnce()) {
         let header = self.header();
         header.set(HeaderField::Magic, u64::from_le_bytes(MAGIC));
         header.set(HeaderField::FormatVersion, FORMAT_VERSION);

@@ -2,9 +2,9 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::bits::Bits;
-use super::layout::{Layout, Page, PageField};
-use super::mapping::Memory;
+use crate::store::format::bits::Bits;
+use crate::store::format::layout::{Layout, Page, PageField};
+use crate::store::format::mapping::Memory;
 
 const PREVIOUS: Bits = Bits::lowest(32);
 const NEXT: Bits = PREVIOUS.then(32);

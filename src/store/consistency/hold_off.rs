@@ -6,11 +6,11 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::bits::Bits;
-use super::key::Key;
-use super::layout::PrivateField;
-use super::shard::Shard;
 use crate::base::time::Moment;
+use crate::store::format::bits::Bits;
+use crate::store::format::layout::PrivateField;
+use crate::store::key::Key;
+use crate::store::shard::Shard;
 
 const FINGERPRINT_BITS: u32 = 26;
 const FINGERPRINT: Bits = Bits::lowest(FINGERPRINT_BITS);

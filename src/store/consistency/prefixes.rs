@@ -8,13 +8,14 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::key::ShardId;
-use super::layout::{PrefixField, PrivateField};
-use super::mapping::{Field, Record};
-use super::shard::Shard;
-use super::write::Refusal;
-use super::{Store, lease};
+use super::lease;
 use crate::base::time::Moment;
+use crate::store::Store;
+use crate::store::format::layout::{PrefixField, PrivateField};
+use crate::store::format::mapping::{Field, Record};
+use crate::store::key::ShardId;
+use crate::store::shard::Shard;
+use crate::store::write::Refusal;
 
 /// The prefix's hash, or 0; the next sequence number; and the lease clock.
 type Entry = [AtomicU64; 3];
@@ -137,7 +138,7 @@ impl Shard<'_> {
     }
 
     /// Lets readers skip the tables whose items are gone.
-    pub(super) fn note_swept_prefixes(&mut self) {
+    pub(in crate::store) fn note_swept_prefixes(&mut self) {
         let passes = self.private.get(PrivateField::PatrolPasses);
         for table in self.horizon.prefixes.tables {
             if !table.is_swept() && table.record.get(PrefixField::SweptAfterPass) <= passes {

@@ -8,12 +8,13 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::Store;
-use super::horizon::Horizon;
-use super::index::{MAX_LINES_READ, Table};
-use super::item::{Header, Kind, Scratch, Summary};
-use super::key::{KeyHash, ShardId};
+use super::bucket::MAX_LINES_READ;
+use super::table::Table;
 use crate::base::time::UnixTime;
+use crate::store::Store;
+use crate::store::consistency::watermarks::Horizon;
+use crate::store::format::item::{Header, Kind, Scratch, Summary};
+use crate::store::key::{KeyHash, ShardId};
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct ScanPosition {

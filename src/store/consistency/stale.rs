@@ -5,12 +5,12 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::bits::Bits;
-use super::item::{Header, Kind, State, Summary};
-use super::key::{Key, KeyHash};
-use super::layout::PrivateField;
-use super::shard::{Entry, Shard};
 use crate::base::time::UnixTime;
+use crate::store::format::bits::Bits;
+use crate::store::format::item::{Header, Kind, State, Summary};
+use crate::store::format::layout::PrivateField;
+use crate::store::key::{Key, KeyHash};
+use crate::store::shard::{Entry, Shard};
 
 const PLACE: Bits = Bits::lowest(KeyHash::PLACE_BITS);
 /// Tells the listed item from a later one of the same key.
@@ -45,7 +45,7 @@ impl<'m> Shard<'m> {
     /// Takes one off the list, unless it is still of use at `keep_at`. Returns
     /// whether it did.
     #[inline]
-    pub(super) fn free_oldest_deleted(&mut self, keep_at: Option<UnixTime>) -> bool {
+    pub(in crate::store) fn free_oldest_deleted(&mut self, keep_at: Option<UnixTime>) -> bool {
         if self.deleted_count() == 0 {
             return false;
         }

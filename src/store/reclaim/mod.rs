@@ -1,0 +1,70 @@
+//! Frees memory for a write, by the cheapest means first: compaction, then stale values, expired
+//! items and flushed items, and only then eviction.
+
+mod compaction;
+mod crawler;
+pub mod eviction;
+pub mod expiry;
+pub mod maintenance;
+
+use super::alloc::chunk::Plan;
+use super::shard::{Shard, stored_hash};
+use crate::base::time::UnixTime;
+
+/// About a tenth of a millisecond. A write that needs more waits for [`Shard::maintain`].
+const MAX_EFFORT: usize = 4096;
+/// In buckets visited.
+pub(in crate::store) const ITEM_EFFORT: usize = 4;
+
+impl Shard<'_> {
+    /// Readies the index for one more item, and the slabs for the plan.
+    #[inline]
+    pub(in crate::store) fn make_room(&mut self, plan: &Plan, now: UnixTime) -> bool {
+        let start = self.effort;
+        while self.index.needs_page() {
+            match self.slabs.take_page_for_index() {
+                Some(page) => self.index.add_page(page),
+                None if self.find_memory(start, now) => {}
+                None => return false,
+            }
+        }
+        if self.index.is_crowded() {
+            self.index.split(|item| stored_hash(self.store, &mut self.outgoing, item));
+        }
+        while self.slabs.lacks_room(plan) {
+            // A hopeless item must not empty the shard before it fails.
+            if !(self.slabs.could_hold(plan) && self.find_memory(start, now)) {
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Frees pages that other shards are owed, for a bounded time.
+    pub(in crate::store) fn shed(&mut self, now: UnixTime) {
+        let start = self.effort;
+        while self.slabs.share.is_exceeded()
+            && self.effort - start < MAX_EFFORT / 4
+            && self.changing(|shard| shard.free_memory(now))
+        {}
+    }
+
+    fn find_memory(&mut self, start_effort: usize, now: UnixTime) -> bool {
+        if self.effort - start_effort > MAX_EFFORT
+            && (self.store.config.evicts || self.is_sweeping())
+        {
+            return false;
+        }
+        self.slabs.draw_page() || self.free_memory(now) || self.slabs.draw_reserved_page()
+    }
+
+    /// One step. Returns false if nothing is left that could be freed.
+    fn free_memory(&mut self, now: UnixTime) -> bool {
+        self.effort += 1;
+        self.free_page()
+            || self.free_oldest_deleted(None)
+            || self.expiry_step(now)
+            || self.sweep_step(now)
+            || self.eviction_step(now)
+    }
+}
