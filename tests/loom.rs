@@ -17,8 +17,8 @@ use loom::sync::atomic::{AtomicBool, AtomicU64};
 use loom::thread;
 
 use doorbell::Doorbell;
-use line::{Claim, Entry, Line, Status};
-use seqlock::{Version, adopt_unlinked_memory};
+use line::{Claim, LeaseEntry, LeaseLine, Status};
+use seqlock::{SeqLock, adopt_unlinked_memory};
 
 /// A bucket of one slot, which links to an item of two words or to nothing.
 struct Bucket {
@@ -34,10 +34,10 @@ impl Bucket {
     }
 
     fn read(&self) -> Option<[u64; 2]> {
-        let stamp = Version(&self.head).begin_read()?;
+        let version = SeqLock(&self.head).begin_read()?;
         let copy = || self.item.each_ref().map(|word| word.load(Relaxed));
         let item = self.linked.load(Relaxed).then(copy);
-        item.filter(|_| Version(&self.head).confirm(stamp))
+        item.filter(|_| SeqLock(&self.head).validate(version))
     }
 
     fn fill(&self, value: u64) {
@@ -45,7 +45,7 @@ impl Bucket {
     }
 
     fn unlink(&self) {
-        Version(&self.head).write(|| self.linked.store(false, Relaxed));
+        SeqLock(&self.head).write(|| self.linked.store(false, Relaxed));
     }
 }
 
@@ -58,7 +58,7 @@ fn spawn<T: 'static, R: 'static>(shared: &Arc<T>, run: fn(&T) -> R) -> thread::J
 fn an_item_changed_in_place_is_never_torn() {
     loom::model(|| {
         let bucket = Bucket::holding(1);
-        let writer = spawn(&bucket, |bucket| Version(&bucket.head).write(|| bucket.fill(2)));
+        let writer = spawn(&bucket, |bucket| SeqLock(&bucket.head).write(|| bucket.fill(2)));
         assert!(matches!(bucket.read(), None | Some([1, 1] | [2, 2])));
         writer.join().unwrap();
         assert_eq!(bucket.read(), Some([2, 2]));
@@ -129,14 +129,14 @@ impl<const SLOTS: usize> Leases<SLOTS> {
         Arc::new(Self { slots, in_use: AtomicU64::new(0), key_is_present: AtomicBool::new(false) })
     }
 
-    fn line(&self) -> Line<'_, SLOTS> {
-        Line { slots: &self.slots, in_use: &self.in_use }
+    fn line(&self) -> LeaseLine<'_, SLOTS> {
+        LeaseLine { slots: &self.slots, in_use: &self.in_use }
     }
 
     fn claim(&self, name: u64, stamp: u64) -> Claim {
-        let is_open = |entry: Entry| entry.status() == Status::Open;
-        let is_rival = |entry: Entry| is_open(entry) && entry.name() == name;
-        self.line().claim(|| Entry::new(name, stamp), is_rival, is_open)
+        let is_open = |entry: LeaseEntry| entry.status() == Status::Open;
+        let is_rival = |entry: LeaseEntry| is_open(entry) && entry.name() == name;
+        self.line().claim(|| LeaseEntry::new(name, stamp), is_rival, is_open)
     }
 
     fn open(&self, name: u64) -> usize {

@@ -82,7 +82,7 @@ impl Command {
     }
 
     /// Replaces each time at which it would have an item expire.
-    pub fn retime(&mut self, new: impl Fn(Exptime) -> Exptime) {
+    pub fn modify_exptime(&mut self, new: impl Fn(Exptime) -> Exptime) {
         match self {
             Self::Store(StoreCommand { exptime, .. }) | Self::Touch(exptime) => {
                 *exptime = new(*exptime)

@@ -52,7 +52,7 @@ impl Invalidation {
 
     pub fn records<'a>(debts: impl IntoIterator<Item = &'a Self>) -> Vec<u8> {
         let mut records = Vec::new();
-        debts.into_iter().for_each(|debt| debt.record().write(&mut records));
+        debts.into_iter().for_each(|invalidation| invalidation.record().write(&mut records));
         records
     }
 

@@ -24,7 +24,7 @@ pub use command::{
 };
 pub use invalidation::{Invalidation, Record};
 pub use parser::{Parser, ParserState, Protocols, guess_key};
-pub use reply::{Failure, Hit, KeptReply, Listed, Reply};
+pub use reply::{Failure, Hit, Listed, OwnedReply, Reply};
 pub use request::{Form, ItemLimit, MAX_KEY_BYTES, Request, is_separator};
 pub use text::{escaped, printable, url_encoded};
 

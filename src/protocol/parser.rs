@@ -55,13 +55,13 @@ impl Parser {
         }
     }
 
-    pub fn at(bookmark: ParserState, protocols: Protocols, limit: ItemLimit) -> Self {
-        match bookmark {
+    pub fn at(saved: ParserState, protocols: Protocols, limit: ItemLimit) -> Self {
+        match saved {
             ParserState::Start => Self::new(protocols, limit),
             ParserState::Binary { skipping_bytes } => {
                 Self(State::Binary(binary::Parser::skipping(skipping_bytes, limit)))
             }
-            _ => Self(State::Text(text::Parser::at(bookmark, limit))),
+            _ => Self(State::Text(text::Parser::at(saved, limit))),
         }
     }
 

@@ -40,12 +40,12 @@ pub enum Reply<'a> {
 
 /// A reply about one key, which outlives the bytes that it came in.
 #[derive(Clone, Debug)]
-pub struct KeptReply {
+pub struct OwnedReply {
     outline: Reply<'static>,
     bytes: Vec<u8>,
 }
 
-impl KeptReply {
+impl OwnedReply {
     pub fn new(reply: &Reply) -> Self {
         let (outline, bytes) = reply.replace_bytes(&[]);
         Self { outline, bytes: bytes.to_vec() }

@@ -13,7 +13,7 @@ pub const LINE_END: &[u8] = b"\r\n";
 pub enum Line<'a> {
     Whole(Request<'a>),
     /// A data block follows, and is the request's value.
-    StoreCommand {
+    Store {
         request: Request<'a>,
         data_bytes: usize,
     },

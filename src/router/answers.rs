@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::LASTING_BUFFER_BYTES;
 use super::guard::Leases;
-use super::outcome::{KeptOutcome, Outcome};
+use super::outcome::{Outcome, OwnedOutcome};
 use super::shared::Policy;
 use super::stats::{RouterCounter, RouterStats};
 use crate::protocol::{Command, Failure, Form, Hit, Reply, Request, encode, marker};
@@ -88,7 +88,7 @@ impl<T> RoutedAnswers<T> {
 pub struct Answers<T> {
     batch: RoutedAnswers<T>,
     /// In place of the batch, in a client.
-    pub outcomes: Option<Vec<(T, Box<KeptOutcome>)>>,
+    pub outcomes: Option<Vec<(T, Box<OwnedOutcome>)>>,
     hides_get_errors: bool,
     pub stats: Arc<RouterStats>,
 }
@@ -115,7 +115,7 @@ impl<T> Answers<T> {
     #[inline]
     pub fn conclude(&mut self, ticket: T, request: &Request, outcome: &Outcome) {
         if let Some(outcomes) = &mut self.outcomes {
-            return outcomes.push((ticket, outcome.keep()));
+            return outcomes.push((ticket, outcome.to_boxed()));
         }
         let (mut reply, unknown_marker);
         reply = &outcome.reply;
@@ -162,7 +162,7 @@ impl<T> Answers<T> {
     #[inline]
     pub fn give(&mut self, ticket: T, request: &Request, reply: &Reply) {
         if let Some(outcomes) = &mut self.outcomes {
-            return outcomes.push((ticket, Outcome { reply: *reply, fault: None }.keep()));
+            return outcomes.push((ticket, Outcome { reply: *reply, fault: None }.to_boxed()));
         }
         let RoutedAnswers { tickets, gets, bytes } = &mut self.batch;
         let start = bytes.len();

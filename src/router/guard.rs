@@ -39,7 +39,7 @@ pub struct ChangeCounts(OnceLock<Counts>);
 
 struct Counts {
     /// Of prefix deletes and flushes. It starts from the time, so that a successor's differs.
-    wide: AtomicU64,
+    bulk: AtomicU64,
     by_key: Box<[AtomicU32]>,
 }
 
@@ -47,17 +47,17 @@ impl ChangeCounts {
     /// It is another once the key has changed.
     pub fn token(&self, key: &[u8], now: Duration) -> u64 {
         let counts = self.0.get_or_init(|| Counts {
-            wide: (now.as_micros() as u64).into(),
+            bulk: (now.as_micros() as u64).into(),
             by_key: (0..COUNTERS).map(|_| 0.into()).collect(),
         });
-        counts.wide.load(SeqCst) + u64::from(counts.of(key).load(SeqCst))
+        counts.bulk.load(SeqCst) + u64::from(counts.of(key).load(SeqCst))
     }
 
     /// Call this before the change is sent. No key stands for any.
     pub fn note_change(&self, key: &[u8]) {
         match (self.0.get(), key) {
             (None, _) => {}
-            (Some(counts), []) => drop(counts.wide.fetch_add(1, SeqCst)),
+            (Some(counts), []) => drop(counts.bulk.fetch_add(1, SeqCst)),
             (Some(counts), key) => drop(counts.of(key).fetch_add(1, SeqCst)),
         }
     }

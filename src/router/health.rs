@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::ledger::Ledger;
+use super::backlog::Backlog;
 use super::spool_writer::SpoolWriter;
 use crate::protocol::upstream::{Dialect, Greeting};
 use crate::protocol::{Invalidation, marker};
@@ -33,8 +33,8 @@ pub enum Health {
 }
 
 /// What the keeper of a server that answers again is to do next.
-pub enum Instalment {
-    Pay(Vec<Invalidation>),
+pub enum ReplayStep {
+    Batch(Vec<Invalidation>),
     /// All are paid, but an old write may still arrive, or other routers may still be paying.
     Wait,
     /// The server is up, and has no keeper.
@@ -42,7 +42,7 @@ pub enum Instalment {
 }
 
 /// What the keeper is still giving time.
-pub struct Wait {
+pub struct ReplayDelays {
     pub for_unseen_writes: bool,
     pub for_others: bool,
 }
@@ -55,10 +55,10 @@ pub struct Server {
     outages: AtomicU32,
     timeouts_in_a_row: AtomicU32,
     /// Abandoned connections that carried writes, and that the server has yet to close.
-    stragglers: AtomicU32,
+    draining_links: AtomicU32,
     /// These two are in microseconds since 1970. The first is when a core noticed the present outage.
     down_since: AtomicU64,
-    give_up_stragglers_at: AtomicU64,
+    drain_deadline: AtomicU64,
     /// In seconds since 1970. Until then, it may lack markers that it had before a restart.
     pub lacks_markers_until: AtomicU64,
     /// It has answered a greeting of this process.
@@ -68,15 +68,15 @@ pub struct Server {
     pub deletes_prefixes: AtomicBool,
     /// Presumed until it has been greeted.
     pub guards_keys: AtomicBool,
-    books: Mutex<Books>,
+    state: Mutex<ServerState>,
     spools: Arc<SpoolWriter>,
     traffic: Traffic,
 }
 
-struct Books {
-    ledger: Ledger,
+struct ServerState {
+    backlog: Backlog,
     /// One core probes the server and pays the debts.
-    has_keeper: bool,
+    has_recovery_owner: bool,
     /// Writes may be on a connection that cannot be drained, only waited for: an earlier
     /// process's, or one that was reset.
     has_unseen_writes: bool,
@@ -113,17 +113,17 @@ impl Server {
             health: (Health::Up as u32).into(),
             outages: 0.into(),
             timeouts_in_a_row: 0.into(),
-            stragglers: 0.into(),
-            give_up_stragglers_at: u64::MAX.into(),
+            draining_links: 0.into(),
+            drain_deadline: u64::MAX.into(),
             down_since: u64::MAX.into(),
             lacks_markers_until: 0.into(),
             was_reached: false.into(),
             is_self: false.into(),
             guards_keys: true.into(),
             deletes_prefixes: false.into(),
-            books: Mutex::new(Books {
-                ledger: Ledger::new(max_spool_bytes),
-                has_keeper: false,
+            state: Mutex::new(ServerState {
+                backlog: Backlog::new(max_spool_bytes),
+                has_recovery_owner: false,
                 has_unseen_writes: false,
                 last_write: 0,
                 process: None,
@@ -135,18 +135,20 @@ impl Server {
 
     /// Takes on the debts that an earlier process left under this name. It blocks.
     pub(super) fn read_spool(&self, name: &Address) {
-        let debts = self.spools.read(name);
-        let mut books = self.books.lock();
-        if !debts.is_empty() {
-            books.has_unseen_writes = true;
-            self.close(&books, "it is owed deletes from before this process");
+        let invalidations = self.spools.read(name);
+        let mut state = self.state.lock();
+        if !invalidations.is_empty() {
+            state.has_unseen_writes = true;
+            self.set_down(&state, "it is owed deletes from before this process");
         }
-        for debt in debts.into_iter().filter_map(|debt| books.ledger.record(debt)) {
+        for invalidation in
+            invalidations.into_iter().filter_map(|invalidation| state.backlog.record(invalidation))
+        {
             if *name != self.address {
-                self.spools.append(&self.address, debt);
+                self.spools.append(&self.address, invalidation);
             }
         }
-        if *name != self.address || books.ledger.depth() == 0 {
+        if *name != self.address || state.backlog.depth() == 0 {
             self.spools.remove(name);
         }
     }
@@ -155,7 +157,7 @@ impl Server {
         self.was_reached.store(true, Relaxed);
         self.deletes_prefixes.store(dialect == Dialect::Lookaside, Relaxed);
         self.guards_keys.store(greeting.guards_keys == Some(true), Relaxed);
-        let earlier = self.books.lock().process.replace(greeting.process());
+        let earlier = self.state.lock().process.replace(greeting.process());
         if earlier.is_some_and(|earlier| earlier != greeting.process()) && !greeting.started_warm {
             let started = now.as_secs().saturating_sub(greeting.uptime_seconds);
             self.lacks_markers_until
@@ -165,7 +167,7 @@ impl Server {
 
     /// Tells one run of the server from another.
     pub(super) fn process(&self) -> Option<u64> {
-        self.books.lock().process
+        self.state.lock().process
     }
 
     pub fn report(&self) -> ServerReport {
@@ -175,7 +177,7 @@ impl Server {
             replies: self.traffic.replies.load(Relaxed),
             timeouts: self.traffic.timeouts.load(Relaxed),
             latency: Duration::from_nanos(self.traffic.latency_ns.load(Relaxed)),
-            spool_depth: self.books.lock().ledger.depth(),
+            spool_depth: self.state.lock().backlog.depth(),
         }
     }
 
@@ -216,77 +218,77 @@ impl Server {
     }
 
     pub(super) fn mark_down(&self, cause: &str) {
-        self.close(&self.books.lock(), cause);
+        self.set_down(&self.state.lock(), cause);
     }
 
     /// Returns the number of the write after which the debt outlives this process.
-    pub(super) fn owe(&self, debt: Invalidation) -> u64 {
-        let mut books = self.books.lock();
-        self.close(&books, "it has missed a change");
-        if let Some(debt) = books.ledger.record(debt) {
-            books.last_write = self.spools.append(&self.address, debt);
+    pub(super) fn enqueue(&self, invalidation: Invalidation) -> u64 {
+        let mut state = self.state.lock();
+        self.set_down(&state, "it has missed a change");
+        if let Some(invalidation) = state.backlog.record(invalidation) {
+            state.last_write = self.spools.append(&self.address, invalidation);
         }
-        books.last_write
+        state.last_write
     }
 
     /// Call this before the debts of its writes are recorded.
-    pub(super) fn add_straggler(&self) {
-        self.stragglers.fetch_add(1, SeqCst);
+    pub(super) fn add_draining_link(&self) {
+        self.draining_links.fetch_add(1, SeqCst);
     }
 
-    pub(super) fn remove_straggler(&self) {
-        self.stragglers.fetch_sub(1, SeqCst);
+    pub(super) fn remove_draining_link(&self) {
+        self.draining_links.fetch_sub(1, SeqCst);
     }
 
-    pub(super) fn give_up_stragglers_at(&self, time: Duration) {
-        self.give_up_stragglers_at.store(micros(time), SeqCst);
+    pub(super) fn set_drain_deadline(&self, time: Duration) {
+        self.drain_deadline.store(micros(time), SeqCst);
     }
 
-    pub(super) fn has_given_up_stragglers(&self, now: Duration) -> bool {
-        self.give_up_stragglers_at.load(SeqCst) <= micros(now)
+    pub(super) fn is_past_drain_deadline(&self, now: Duration) -> bool {
+        self.drain_deadline.load(SeqCst) <= micros(now)
     }
 
     /// Returns whether the caller has become its keeper.
-    pub(super) fn offer_keeping(&self, now: Duration) -> bool {
+    pub(super) fn try_own_recovery(&self, now: Duration) -> bool {
         if self.health() == Health::Up {
             return false;
         }
-        let mut books = self.books.lock();
+        let mut state = self.state.lock();
         self.down_since.fetch_min(micros(now), Relaxed);
-        self.health() != Health::Up && !mem::replace(&mut books.has_keeper, true)
+        self.health() != Health::Up && !mem::replace(&mut state.has_recovery_owner, true)
     }
 
     pub(super) fn has_unseen_writes(&self) -> bool {
-        self.books.lock().has_unseen_writes
+        self.state.lock().has_unseen_writes
     }
 
     pub(super) fn set_unseen_writes(&self, has_unseen_writes: bool) {
-        self.books.lock().has_unseen_writes = has_unseen_writes;
+        self.state.lock().has_unseen_writes = has_unseen_writes;
     }
 
     /// For the keeper, when it has nothing unpaid in hand.
-    pub(super) fn next_instalment(&self, wait: &Wait) -> Instalment {
-        let mut books = self.books.lock();
+    pub(super) fn next_batch(&self, wait: &ReplayDelays) -> ReplayStep {
+        let mut state = self.state.lock();
         // Other routers are about to read from the server, so its debts cannot wait for old writes.
-        let is_provisional = wait.for_unseen_writes || self.stragglers.load(SeqCst) > 0;
-        let debts = books.ledger.take(BATCH, is_provisional);
-        if books.ledger.is_all_taken() {
+        let is_provisional = wait.for_unseen_writes || self.draining_links.load(SeqCst) > 0;
+        let invalidations = state.backlog.take(BATCH, is_provisional);
+        if state.backlog.is_all_taken() {
             self.health.store(Health::Resuming as u32, SeqCst);
         }
-        if !debts.is_empty() {
-            return Instalment::Pay(debts);
+        if !invalidations.is_empty() {
+            return ReplayStep::Batch(invalidations);
         }
         if is_provisional || wait.for_others {
-            return Instalment::Wait;
+            return ReplayStep::Wait;
         }
-        books.ledger.clear();
+        state.backlog.clear();
         self.spools.remove(&self.address);
-        (books.has_keeper, books.has_unseen_writes) = (false, false);
-        self.give_up_stragglers_at.store(u64::MAX, SeqCst);
+        (state.has_recovery_owner, state.has_unseen_writes) = (false, false);
+        self.drain_deadline.store(u64::MAX, SeqCst);
         self.timeouts_in_a_row.store(0, Relaxed);
         self.health.store(Health::Up as u32, SeqCst);
         tracing::info!("{} is up", self.address);
-        Instalment::Done
+        ReplayStep::Done
     }
 
     /// For the keeper, so that no request waits while it does.
@@ -295,19 +297,19 @@ impl Server {
     }
 
     /// For the keeper, after a probe or a replay has failed.
-    pub(super) fn relapse(&self, unpaid: Vec<Invalidation>) {
-        let mut books = self.books.lock();
-        books.ledger.put_back(unpaid);
-        self.give_up_stragglers_at.store(u64::MAX, SeqCst);
+    pub(super) fn on_recovery_failed(&self, unreplayed: Vec<Invalidation>) {
+        let mut state = self.state.lock();
+        state.backlog.put_back(unreplayed);
+        self.drain_deadline.store(u64::MAX, SeqCst);
         self.health.store(Health::Down as u32, SeqCst);
     }
 
-    /// For the keeper, after [`Self::relapse`].
-    pub(super) fn resign_keeping(&self) {
-        self.books.lock().has_keeper = false;
+    /// For the keeper, after [`Self::on_recovery_failed`].
+    pub(super) fn release_recovery(&self) {
+        self.state.lock().has_recovery_owner = false;
     }
 
-    fn close(&self, _locked: &Books, cause: &str) {
+    fn set_down(&self, _locked: &ServerState, cause: &str) {
         if self.health() == Health::Up {
             self.outages.fetch_add(1, Relaxed);
             self.down_since.store(u64::MAX, Relaxed);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::layouts::{Kept, Layout, Layouts, Stage};
+use super::layouts::{KeptLayout, Layout, Layouts, Stage};
 use crate::base::directory::create_private;
 use crate::topology::{Environment, Recipe, Topology};
 
@@ -71,7 +71,7 @@ impl HistoryFile {
 impl History {
     pub fn of(layouts: &Layouts) -> Self {
         let first = if layouts.stage == Stage::Recording { layouts.kept.len() - 1 } else { 0 };
-        let entry = |Kept { layout, has_served }: &Kept| Entry {
+        let entry = |KeptLayout { layout, has_served }: &KeptLayout| Entry {
             recipe: layout.topology.recipe.clone(),
             is_serving: layout.id() == layouts.serving,
             is_source: layouts.sources.contains(&layout.id()),
@@ -84,7 +84,7 @@ impl History {
     pub fn restore(
         self,
         environment: &Environment,
-        enrol: impl Fn(Topology) -> Arc<Layout>,
+        register: impl Fn(Topology) -> Arc<Layout>,
         is_takeover: bool,
     ) -> Result<Layouts, String> {
         if self.version != VERSION {
@@ -93,13 +93,14 @@ impl History {
         let (mut kept, mut serving, mut sources) = (Vec::new(), None, Vec::new());
         for Entry { recipe, is_serving, is_source, has_served } in self.layouts {
             let topology = recipe.compile(environment);
-            let layout = enrol(topology.map_err(|error| format!("in an earlier file, {error}"))?);
+            let layout =
+                register(topology.map_err(|error| format!("in an earlier file, {error}"))?);
             serving = serving.or(is_serving.then(|| layout.id()));
             // After a gap, other routers may have stopped deleting there.
             if is_source && is_takeover {
                 sources.insert(0, layout.id());
             }
-            kept.push(Kept { layout, has_served });
+            kept.push(KeptLayout { layout, has_served });
         }
         let serving = serving.ok_or("the record of earlier pools is damaged")?;
         let stage = match kept.last().map(|target| target.layout.id()) {

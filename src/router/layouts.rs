@@ -43,7 +43,7 @@ pub enum Stage {
 }
 
 #[derive(Clone)]
-pub struct Kept {
+pub struct KeptLayout {
     pub layout: Arc<Layout>,
     /// This process has put keys where it says.
     pub has_served: bool,
@@ -52,7 +52,7 @@ pub struct Kept {
 #[derive(Clone)]
 pub struct Layouts {
     /// The target is last.
-    pub kept: Vec<Kept>,
+    pub kept: Vec<KeptLayout>,
     /// These three have ids of layouts that are kept.
     pub serving: u64,
     /// Those that have served, and may have keys that the serving one lacks. The newest is first.
@@ -83,7 +83,7 @@ impl Stage {
 
 impl Layouts {
     pub fn settled(layout: Arc<Layout>) -> Self {
-        let (serving, kept) = (layout.id(), vec![Kept { layout, has_served: true }]);
+        let (serving, kept) = (layout.id(), vec![KeptLayout { layout, has_served: true }]);
         Self {
             kept,
             serving,
@@ -109,9 +109,9 @@ impl Layouts {
         let (id, is_same) = (layout.id(), layout.id() == self.target().id());
         let was_moving = self.kept.len() > 1;
         let earlier = self.kept.extract_if(.., |kept| kept.layout.id() == id).last();
-        self.kept.push(Kept { layout, has_served: earlier.is_some_and(|it| it.has_served) });
+        self.kept.push(KeptLayout { layout, has_served: earlier.is_some_and(|it| it.has_served) });
         if self.kept.len() > MAX_LAYOUTS {
-            let unneeded = |kept: &Kept| (kept.has_served, kept.layout.id() == self.serving);
+            let unneeded = |kept: &KeptLayout| (kept.has_served, kept.layout.id() == self.serving);
             let oldest = (0..MAX_LAYOUTS).min_by_key(|&index| unneeded(&self.kept[index]));
             self.kept.remove(oldest.unwrap_or(0));
             tracing::warn!("the pools have changed {MAX_LAYOUTS} times during one move");
@@ -180,12 +180,12 @@ impl Layout {
 
     /// While a warm server was owed these, other routers and clients may have copied from it.
     /// So once they are paid, the cold side is owed them. Returns whether there is one.
-    pub fn pass_on(&self, server: &Address, paid: &[Invalidation], now: Duration) -> bool {
+    pub fn pass_on(&self, server: &Address, replayed: &[Invalidation], now: Duration) -> bool {
         let (topology, copiers) = (&self.topology, self.topology.copiers_of(server));
-        for debt in paid {
+        for invalidation in replayed {
             let (operation, unix_time) = (Operation::Delete, now.as_secs() as u32);
             let below = |prefix| topology.destinations_below(&copiers, prefix);
-            let cold = match debt {
+            let cold = match invalidation {
                 // It came through no warm-up.
                 Invalidation::Key { hold_off_seconds: 0, .. } => continue,
                 Invalidation::Key { key, .. } => {
@@ -195,7 +195,7 @@ impl Layout {
                 Invalidation::Flush => below(b""),
             };
             for index in cold {
-                self.servers[index].owe(debt.clone());
+                self.servers[index].enqueue(invalidation.clone());
             }
         }
         !copiers.is_empty()

@@ -14,13 +14,13 @@
 mod admin;
 mod answers;
 mod backends;
-mod departures;
+mod backlog;
 mod direct;
+mod dispatch;
 mod guard;
 mod health;
 mod history;
 mod layouts;
-mod ledger;
 mod mover;
 mod outcome;
 mod plan;
@@ -44,14 +44,14 @@ pub use admin::QUESTION_PREFIX;
 use answers::Answers;
 pub use answers::{GuardedMiss, RoutedAnswer, RoutedAnswers};
 pub use backends::{Action, LinkId};
-use backends::{Asker, Backends, POLL_INTERVAL};
+use backends::{Backends, POLL_INTERVAL, Requester};
 use direct::DirectGets;
 pub use guard::{KeyRules, Leases};
 pub use health::ServerReport;
 pub use layouts::Stage;
 use mover::Mover;
-pub use outcome::{KeptOutcome, Outcome};
-use plan::Plan;
+pub use outcome::{Outcome, OwnedOutcome};
+use plan::RoutePlan;
 use shared::ConfigSnapshot;
 pub use shared::{ConfigOrigin, Membership, Policy, ServerStatus, SharedRouter};
 pub use spool::SpoolDirectory;
@@ -79,7 +79,7 @@ pub struct Router<T> {
     shared_router: Arc<SharedRouter>,
     stats: Arc<RouterStats>,
     snapshot: Arc<ConfigSnapshot>,
-    plan: Arc<Plan>,
+    plan: Arc<RoutePlan>,
     mover: Option<Mover>,
     /// Changes that are answered once their debts are safe.
     unspooled: Vec<(TaskId, Box<MissedChange>)>,
@@ -96,7 +96,7 @@ impl<T> Router<T> {
     pub fn new(shared_router: Arc<SharedRouter>, stats: Arc<RouterStats>) -> Self {
         let mut backends = Backends::new(Arc::clone(&shared_router), Arc::clone(&stats));
         let snapshot = shared_router.snapshot();
-        let plan = Plan::adopt(&snapshot, &mut backends);
+        let plan = RoutePlan::adopt(&snapshot, &mut backends);
         Self {
             mover: None,
             unspooled: Vec::new(),
@@ -129,7 +129,7 @@ impl<T> Router<T> {
             self.shared_router.delay_changes(now + RELOAD_TIME);
         }
         (self.tasks.now, self.backends.now) = (now, now);
-        self.notice_edition();
+        self.adopt_snapshot();
         if is_first_turn && !self.shared_router.has_mover.swap(true, Relaxed) {
             self.mover =
                 Some(Mover::new(0, &self.snapshot.layouts, &self.plan, &self.shared_router, now));
@@ -185,7 +185,7 @@ impl<T> Router<T> {
             && let Some(order) = self.send_directly(client, request)
         {
             self.direct_gets.add(ticket, client, request);
-            self.settle();
+            self.run_until_blocked();
             return order;
         }
         self.backends.may_reorder = false;
@@ -195,7 +195,7 @@ impl<T> Router<T> {
         } else {
             self.tasks.start(&self.plan, ticket, client, request, None)
         };
-        self.settle();
+        self.run_until_blocked();
         if self.backends.may_reorder { Order::Unsure } else { order }
     }
 
@@ -203,25 +203,27 @@ impl<T> Router<T> {
     pub fn submit_fill(&mut self, ticket: T, client: u64, fill: &Request, leases: Leases) -> Order {
         self.window.admit(fill.value.len());
         self.tasks.start(&self.plan, ticket, client, fill, Some(leases));
-        self.settle();
+        self.run_until_blocked();
         // It may be followed by a delete.
         Order::Unsure
     }
 
     pub fn on_received(&mut self, link: LinkId, bytes: &[u8]) {
         let Self { tasks, direct_gets, window, plan, mover, .. } = self;
-        self.backends.on_received(link, bytes, |asker, reply| {
+        self.backends.on_received(link, bytes, |requester, reply| {
             window.grow();
             let outcome = &Outcome { reply, fault: None };
-            match asker {
-                Asker::Task(task) if tasks.is_guarded(task) => tasks.finish_guarded(task, reply),
-                Asker::Task(task) | Asker::Internal(task) | Asker::Poll(task) => {
+            match requester {
+                Requester::Task(task) if tasks.is_guarded(task) => {
+                    tasks.finish_guarded(task, reply)
+                }
+                Requester::Task(task) | Requester::Internal(task) | Requester::Poll(task) => {
                     tasks.finish(task, outcome)
                 }
-                Asker::Listing(sweep) => {
+                Requester::Listing(sweep) => {
                     mover.iter_mut().for_each(|mover| mover.on_listed(sweep, reply, tasks.now))
                 }
-                Asker::Direct(id) => {
+                Requester::Direct(id) => {
                     let (ticket, client, get) = direct_gets.take(id);
                     if matches!(reply, Reply::Miss) && id.is_for_replica {
                         tasks.start(plan, ticket, client, &get, None);
@@ -233,7 +235,7 @@ impl<T> Router<T> {
                 }
             }
         });
-        self.settle();
+        self.run_until_blocked();
     }
 
     pub fn on_sent(&mut self, link: LinkId, buffer: Vec<u8>) {
@@ -243,13 +245,13 @@ impl<T> Router<T> {
     /// The connection could not be made, or has closed or broken.
     pub fn on_ended(&mut self, link: LinkId, cause: &str) {
         self.backends.on_ended(link, cause);
-        self.settle();
+        self.run_until_blocked();
     }
 
     /// The reply of an [`Action::Exchange`] will not come whole.
     pub fn on_lost(&mut self, link: LinkId, failure: Failure) {
-        self.backends.lose(link, failure);
-        self.settle();
+        self.backends.fail_exchange(link, failure);
+        self.run_until_blocked();
     }
 
     /// So that a large value is next asked for by TCP.
@@ -266,11 +268,11 @@ impl<T> Router<T> {
         self.tasks.resume_waiting_jobs(&self.plan);
         self.tasks.resume_waiting_writes();
         self.answer_spooled();
-        self.settle();
+        self.run_until_blocked();
         if let Some(mover) = &mut self.mover {
             mover.advance(&self.shared_router, &mut self.tasks, &mut self.backends);
-            self.notice_edition();
-            self.settle();
+            self.adopt_snapshot();
+            self.run_until_blocked();
         }
         self.window.recount(self.load());
         self.stats.set_window(self.window.size());
@@ -291,7 +293,7 @@ impl<T> Router<T> {
     }
 
     /// In a client, in place of the answers.
-    pub fn take_outcomes(&mut self) -> Vec<(T, Box<KeptOutcome>)> {
+    pub fn take_outcomes(&mut self) -> Vec<(T, Box<OwnedOutcome>)> {
         self.tasks.answers.outcomes.as_mut().map(std::mem::take).unwrap_or_default()
     }
 
@@ -303,7 +305,7 @@ impl<T> Router<T> {
         let (now, mover) = (self.tasks.now, self.mover.as_ref());
         let is_waiting = !self.unspooled.is_empty() || self.tasks.has_waiting_jobs();
         let own = if is_waiting { now + POLL_INTERVAL } else { Duration::MAX };
-        let has_news = !self.tasks.finished_chores.is_empty();
+        let has_news = !self.tasks.mover_outcomes.is_empty();
         let movers = mover.map_or(Duration::MAX, |it| if has_news { now } else { it.deadline });
         self.backends.next_check.min(self.tasks.next_round_at()).min(own).min(movers)
     }
@@ -319,12 +321,12 @@ impl<T> Router<T> {
     }
 
     #[inline]
-    fn notice_edition(&mut self) {
-        if self.shared_router.edition_number() == self.snapshot.number {
+    fn adopt_snapshot(&mut self) {
+        if self.shared_router.snapshot_number() == self.snapshot.number {
             return;
         }
         self.snapshot = self.shared_router.snapshot();
-        self.plan = Plan::adopt(&self.snapshot, &mut self.backends);
+        self.plan = RoutePlan::adopt(&self.snapshot, &mut self.backends);
         if let Some(mover) = &mut self.mover {
             mover.adopt(
                 &self.snapshot.layouts,
@@ -356,12 +358,12 @@ impl<T> Router<T> {
         self.stats.count(RouterCounter::LagMisses);
         // It may be meant as a delete, and the item will be read again once the lag is over.
         if let Command::Get(Fetch { touch: Some(exptime), .. }) = get.command {
-            self.tasks.start_unheard(
+            self.tasks.start_detached(
                 &self.plan,
                 client,
                 &Request::keyed(Command::Touch(exptime), get.key),
             );
-            self.settle();
+            self.run_until_blocked();
         }
         if get.command != Command::LeaseGet && self.guards(get.key) {
             self.tasks.answers.conclude_miss(ticket, get, &Outcome::MISS, Leases::default());
@@ -385,10 +387,10 @@ impl<T> Router<T> {
         if is_replica && !matches!(get.form, Form::Text { with_cas: false, .. }) {
             return None;
         }
-        let (id, terms) =
-            (self.direct_gets.next_id(is_replica), &topology.destinations[index].terms);
+        let (id, options) =
+            (self.direct_gets.next_id(is_replica), &topology.destinations[index].options);
         let is_sent =
-            self.backends.try_send(self.plan.backends[index], Asker::Direct(id), get, terms);
+            self.backends.try_send(self.plan.backends[index], Requester::Direct(id), get, options);
         is_sent.then_some(if is_replica { Order::Unsure } else { Order::Kept })
     }
 }

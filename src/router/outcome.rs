@@ -1,6 +1,6 @@
 //! What a route gives its parent.
 
-use crate::protocol::{Command, KeptReply, Reply};
+use crate::protocol::{Command, OwnedReply, Reply};
 use crate::topology::Fault;
 
 #[derive(Clone, Copy)]
@@ -10,12 +10,12 @@ pub struct Outcome<'a> {
     pub fault: Option<Fault>,
 }
 
-pub struct KeptOutcome {
-    reply: KeptReply,
+pub struct OwnedOutcome {
+    reply: OwnedReply,
     fault: Option<Fault>,
 }
 
-impl KeptOutcome {
+impl OwnedOutcome {
     pub fn get(&self) -> Outcome<'_> {
         Outcome { reply: self.reply.get(), fault: self.fault }
     }
@@ -25,8 +25,8 @@ impl Outcome<'_> {
     pub const MISS: Self = Self { reply: Reply::Miss, fault: None };
     pub const RANKS: usize = 5;
 
-    pub fn keep(&self) -> Box<KeptOutcome> {
-        Box::new(KeptOutcome { reply: KeptReply::new(&self.reply), fault: self.fault })
+    pub fn to_boxed(&self) -> Box<OwnedOutcome> {
+        Box::new(OwnedOutcome { reply: OwnedReply::new(&self.reply), fault: self.fault })
     }
 
     /// Higher is worse.

@@ -8,17 +8,17 @@ use super::health::{Health, Server};
 use super::layouts::{Layout, Stage};
 use super::mover::NOTICE_TIME;
 use super::shared::ConfigSnapshot;
-use crate::topology::{Address, RouteId, Terms, Topology};
+use crate::topology::{Address, RouteId, ServerOptions, Topology};
 
-pub struct Plan {
+pub struct RoutePlan {
     pub layout: Arc<Layout>,
     /// By destination.
     pub backends: Vec<BackendId>,
     pub routes_adds_apart: bool,
     /// In the serving plan during a move, those of the other layouts.
-    pub others: Vec<Arc<Plan>>,
+    pub others: Vec<Arc<RoutePlan>>,
     /// Those of them that misses are read from, newest first.
-    pub sources: Vec<Arc<Plan>>,
+    pub sources: Vec<Arc<RoutePlan>>,
     pub is_retargeted: bool,
     /// No router serves by another layout.
     pub is_served_by_all: bool,
@@ -31,13 +31,13 @@ pub struct Plan {
 
 /// One server, as one plan reaches it.
 #[derive(Clone)]
-pub struct Place {
-    pub plan: Arc<Plan>,
+pub struct ServerRef {
+    pub plan: Arc<RoutePlan>,
     pub destination: usize,
     pub route: RouteId,
 }
 
-impl Plan {
+impl RoutePlan {
     /// That of the serving layout.
     pub fn adopt(snapshot: &Arc<ConfigSnapshot>, backends: &mut Backends) -> Arc<Self> {
         let layouts = &snapshot.layouts;
@@ -79,23 +79,26 @@ impl Plan {
     }
 
     /// Those that keep keys, and that other processes can reach too.
-    pub fn shared_servers(self: &Arc<Self>) -> Vec<Place> {
+    pub fn shared_servers(self: &Arc<Self>) -> Vec<ServerRef> {
         let mut servers = self.topology().keeping_servers();
         servers.remove(&Address::Local);
-        self.places(servers.into_values())
+        self.server_refs(servers.into_values())
     }
 
     /// The places of those routes that are servers.
-    pub fn places(self: &Arc<Self>, routes: impl IntoIterator<Item = RouteId>) -> Vec<Place> {
-        let place = |route| {
+    pub fn server_refs(
+        self: &Arc<Self>,
+        routes: impl IntoIterator<Item = RouteId>,
+    ) -> Vec<ServerRef> {
+        let server_ref = |route| {
             let destination = self.topology().destination_of(route)?;
-            Some(Place { plan: Arc::clone(self), destination, route })
+            Some(ServerRef { plan: Arc::clone(self), destination, route })
         };
-        routes.into_iter().filter_map(place).collect()
+        routes.into_iter().filter_map(server_ref).collect()
     }
 }
 
-impl Place {
+impl ServerRef {
     pub fn server(&self) -> &Arc<Server> {
         &self.plan.layout.servers[self.destination]
     }
@@ -104,8 +107,8 @@ impl Place {
         self.plan.backends[self.destination]
     }
 
-    pub fn terms(&self) -> &Terms {
-        &self.plan.topology().destinations[self.destination].terms
+    pub fn options(&self) -> &ServerOptions {
+        &self.plan.topology().destinations[self.destination].options
     }
 
     pub fn is_up(&self) -> bool {
@@ -113,7 +116,7 @@ impl Place {
     }
 
     /// Whether its server is among those.
-    pub fn is_in(&self, places: &[Self]) -> bool {
-        places.iter().any(|place| place.backend() == self.backend())
+    pub fn is_in(&self, server_refs: &[Self]) -> bool {
+        server_refs.iter().any(|server_ref| server_ref.backend() == self.backend())
     }
 }

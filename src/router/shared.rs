@@ -102,7 +102,7 @@ pub struct SharedRouter {
     /// Until it has, it does not know whether it has started during a move.
     pub(super) has_looked_for_moves: AtomicBool,
     pub(super) change_counts: ChangeCounts,
-    edition_number: AtomicU64,
+    snapshot_number: AtomicU64,
     /// That of the last edition that the history has. With no history, it is the greatest number.
     recorded_number: AtomicU64,
     history: Mutex<Option<HistoryFile>>,
@@ -114,7 +114,7 @@ pub struct SharedRouter {
 impl SharedRouter {
     pub fn new(policy: Policy, topology: Topology, origin: ConfigOrigin) -> Self {
         let (spools, mut servers) = (Arc::default(), BTreeMap::new());
-        let layouts = Layouts::settled(enrol(topology, &mut servers, &policy, &spools));
+        let layouts = Layouts::settled(register(topology, &mut servers, &policy, &spools));
         Self {
             policy,
             login: Mutex::default(),
@@ -124,7 +124,7 @@ impl SharedRouter {
             changes_wait_until: 0.into(),
             has_looked_for_moves: false.into(),
             change_counts: ChangeCounts::default(),
-            edition_number: 0.into(),
+            snapshot_number: 0.into(),
             recorded_number: u64::MAX.into(),
             history: Mutex::default(),
             snapshot: Mutex::new(Arc::new(ConfigSnapshot { number: 0, origin, layouts })),
@@ -142,7 +142,7 @@ impl SharedRouter {
         self.servers.lock().values().for_each(|server| server.read_spool(&server.address));
         newest.read_spools_by_name();
         let restore = |history: History| {
-            history.restore(environment, |topology| self.enrol(topology), is_takeover)
+            history.restore(environment, |topology| self.register(topology), is_takeover)
         };
         match history.and_then(|history| history.map(restore).transpose()) {
             Ok(Some(earlier)) => self.publish(None, |_| Some(earlier.with_target(newest))),
@@ -150,7 +150,7 @@ impl SharedRouter {
             Err(cause) => {
                 tracing::warn!("every server will be flushed, since {cause}");
                 for server in newest.servers_with_keys() {
-                    server.owe(Invalidation::Flush);
+                    server.enqueue(Invalidation::Flush);
                 }
                 self.publish(None, |layouts| Some(layouts.clone()));
             }
@@ -172,12 +172,12 @@ impl SharedRouter {
     }
 
     pub fn has_recorded_history(&self) -> bool {
-        self.recorded_number.load(Acquire) >= self.edition_number()
+        self.recorded_number.load(Acquire) >= self.snapshot_number()
     }
 
     /// Each router adopts it at its next turn. If it puts keys elsewhere, a move begins. It blocks.
     pub fn install(&self, topology: Topology, origin: ConfigOrigin) {
-        let layout = self.enrol(topology);
+        let layout = self.register(topology);
         self.publish(Some(origin), |layouts| Some(layouts.clone().with_target(layout)));
     }
 
@@ -197,16 +197,16 @@ impl SharedRouter {
     }
 
     #[inline]
-    pub(super) fn edition_number(&self) -> u64 {
-        self.edition_number.load(Acquire)
+    pub(super) fn snapshot_number(&self) -> u64 {
+        self.snapshot_number.load(Acquire)
     }
 
     pub fn snapshot(&self) -> Arc<ConfigSnapshot> {
         Arc::clone(&self.snapshot.lock())
     }
 
-    fn enrol(&self, topology: Topology) -> Arc<Layout> {
-        enrol(topology, &mut self.servers.lock(), &self.policy, &self.spools)
+    fn register(&self, topology: Topology) -> Arc<Layout> {
+        register(topology, &mut self.servers.lock(), &self.policy, &self.spools)
     }
 
     fn publish(
@@ -218,24 +218,24 @@ impl SharedRouter {
         let Some(layouts) = change(&snapshot.layouts) else { return };
         let origin = origin.unwrap_or_else(|| snapshot.origin.clone());
         *snapshot = Arc::new(ConfigSnapshot { number: snapshot.number + 1, origin, layouts });
-        self.edition_number.store(snapshot.number, Release);
+        self.snapshot_number.store(snapshot.number, Release);
     }
 }
 
-fn enrol(
+fn register(
     topology: Topology,
     servers: &mut BTreeMap<Address, Arc<Server>>,
     policy: &Policy,
     spools: &Arc<SpoolWriter>,
 ) -> Arc<Layout> {
-    let mut enrol = |address: &Address| {
+    let mut register = |address: &Address| {
         Arc::clone(servers.entry(address.clone()).or_insert_with(|| {
             let server = Server::new(address.clone(), policy.max_spool_bytes, Arc::clone(spools));
             server.read_spool(address);
             Arc::new(server)
         }))
     };
-    let servers = topology.destinations.iter().map(|it| enrol(&it.address)).collect();
+    let servers = topology.destinations.iter().map(|it| register(&it.address)).collect();
     Arc::new(Layout { topology, servers })
 }
 
@@ -265,7 +265,7 @@ impl ConfigSnapshot {
         let mut statuses = BTreeMap::new();
         for layout in self.layouts.all().rev() {
             let servers = layout.topology.destinations.iter().zip(&layout.servers);
-            for (destination, server) in servers.filter(|(it, _)| !it.terms.is_router) {
+            for (destination, server) in servers.filter(|(it, _)| !it.options.is_router) {
                 let (name, address) = (&destination.name, &destination.address);
                 statuses.entry(address).or_insert_with(|| {
                     let is_in = |it: &Arc<Layout>| it.topology.encryption.has(address);

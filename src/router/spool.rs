@@ -68,12 +68,12 @@ impl Spool {
     }
 
     /// Returns whether the debt is safe.
-    pub fn append(&mut self, debt: &Invalidation) -> bool {
+    pub fn append(&mut self, invalidation: &Invalidation) -> bool {
         if matches!(self.state, State::Spoiled) {
             return false;
         }
-        let Err(error) = self.try_append(debt) else {
-            if *debt == Invalidation::Flush {
+        let Err(error) = self.try_append(invalidation) else {
+            if *invalidation == Invalidation::Flush {
                 self.state = State::Closed;
             }
             return true;
@@ -105,20 +105,20 @@ impl Spool {
         let mut rest = contents.strip_prefix(&self.header[..]).ok_or_else(|| {
             io::Error::other("it is damaged, of another version, or from before the machine booted")
         })?;
-        let mut debts = Vec::new();
+        let mut invalidations = Vec::new();
         while let Some(record) = Record::read(&mut rest)? {
-            debts.push(record.debt()?);
+            invalidations.push(record.debt()?);
         }
         // What is left is a torn record, whose delete was never acknowledged.
         let file = File::options().append(true).open(&self.path)?;
         file.set_len((contents.len() - rest.len()) as u64)?;
         self.state = State::Open(file);
-        Ok(debts)
+        Ok(invalidations)
     }
 
-    fn try_append(&mut self, debt: &Invalidation) -> io::Result<()> {
+    fn try_append(&mut self, invalidation: &Invalidation) -> io::Result<()> {
         let mut record = Vec::new();
-        debt.record().write(&mut record);
+        invalidation.record().write(&mut record);
         if let State::Closed = self.state {
             self.state = State::Open(File::options().append(true).open(&self.path)?);
         }

@@ -50,8 +50,8 @@ impl SpoolWriter {
     }
 
     /// Returns the number of the write.
-    pub(super) fn append(&self, server: &Address, debt: Invalidation) -> u64 {
-        self.enqueue(server, Some(debt))
+    pub(super) fn append(&self, server: &Address, invalidation: Invalidation) -> u64 {
+        self.enqueue(server, Some(invalidation))
     }
 
     pub(super) fn remove(&self, server: &Address) {
@@ -74,19 +74,19 @@ impl SpoolWriter {
         let mut queue = self.queue.lock();
         let (writes, number) = (mem::take(&mut queue.writes), queue.last_number);
         drop(queue);
-        for (server, debt) in writes {
-            match debt {
-                Some(debt) => drop(files.spool(&server).append(&debt)),
+        for (server, invalidation) in writes {
+            match invalidation {
+                Some(invalidation) => drop(files.spool(&server).append(&invalidation)),
                 None => files.spool(&server).remove(),
             }
         }
         self.written.store(number, Release);
     }
 
-    fn enqueue(&self, server: &Address, debt: Option<Invalidation>) -> u64 {
+    fn enqueue(&self, server: &Address, invalidation: Option<Invalidation>) -> u64 {
         let mut queue = self.queue.lock();
         if queue.is_attached {
-            queue.writes.push((server.clone(), debt));
+            queue.writes.push((server.clone(), invalidation));
             queue.last_number += 1;
             self.has_work.notify_one();
         }

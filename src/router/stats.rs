@@ -100,7 +100,7 @@ impl RouterStats {
                 (Some(RouterCounter::Sets), [RouterCounter::CasHits, RouterCounter::CasMisses])
             }
             Command::Delete(_) => (None, [RouterCounter::DeleteHits, RouterCounter::DeleteMisses]),
-            Command::Arithmetic(adjust) if adjust.direction == Direction::Increment => {
+            Command::Arithmetic(arithmetic) if arithmetic.direction == Direction::Increment => {
                 (None, [RouterCounter::IncrementHits, RouterCounter::IncrementMisses])
             }
             Command::Arithmetic(_) => {

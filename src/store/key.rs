@@ -22,19 +22,19 @@ pub struct KeyHash(u64);
 
 impl KeyHash {
     pub(super) const TAG_BITS: u32 = 10;
-    pub(super) const PLACE_BITS: u32 = BUCKET_BITS + Self::TAG_BITS;
+    pub(super) const INDEX_BITS: u32 = BUCKET_BITS + Self::TAG_BITS;
 
     /// Enough to find a slot in a known shard.
-    pub(super) fn from_place(place: u64) -> Self {
-        Self(place)
+    pub(super) fn from_index_bits(index_bits: u64) -> Self {
+        Self(index_bits)
     }
 
     pub(super) fn bits(self) -> u64 {
         self.0
     }
 
-    pub(super) fn place(self) -> u64 {
-        Bits::lowest(Self::PLACE_BITS).get(self.0)
+    pub(super) fn index_bits(self) -> u64 {
+        Bits::lowest(Self::INDEX_BITS).get(self.0)
     }
 
     /// Which line of a side table is the key's. The fingerprint uses other bits.

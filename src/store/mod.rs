@@ -25,13 +25,13 @@ use std::time::Duration;
 use rapidhash::v3::RapidSecrets;
 
 pub use alloc::class::{CLASS_COUNT, Class, PAGE_BYTES};
-use alloc::pool::Pool;
+use alloc::pool::PagePool;
 pub use consistency::lease::{Grant, Holders, LeaseTerms, Token};
 pub use format::header::{
     BootIdentity, FORMAT_VERSION, HEADER_BYTES, Mismatch, Owner, SavedHeader,
 };
 pub use format::item::{Attributes, Item, Kind, State, Summary, class_of};
-use format::layout::{HeaderField, Layout};
+use format::layout::{HeaderField, MemoryLayout};
 pub use format::layout::{MAX_MEMORY_BYTES, MIN_SHARD_BYTES};
 use format::mapping::{HUGE_PAGE_BYTES, Mapping, Offset};
 pub use index::reader::{Lookup, PREFETCH_KEYS, Reader};
@@ -112,7 +112,7 @@ pub enum CreateError {
 /// The memory that all cores share.
 pub struct Store {
     mapping: Mapping,
-    layout: Layout,
+    layout: MemoryLayout,
     secrets: RapidSecrets,
     config: Config,
     claimed: Box<[AtomicBool]>,
@@ -138,7 +138,7 @@ impl Store {
     fn new(mapping: Mapping, config: Config) -> Self {
         Self {
             mapping,
-            layout: Layout::new(config.memory_bytes, config.shards),
+            layout: MemoryLayout::new(config.memory_bytes, config.shards),
             secrets: RapidSecrets::seed(config.seed),
             config,
             claimed: (0..config.shards).map(|_| AtomicBool::new(false)).collect(),
@@ -225,7 +225,7 @@ impl Store {
         fits
     }
 
-    fn pool(&self) -> Pool<'_> {
-        Pool::new(self.mapping.memory(), &self.layout)
+    fn pool(&self) -> PagePool<'_> {
+        PagePool::new(self.mapping.memory(), &self.layout)
     }
 }

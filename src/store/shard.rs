@@ -4,15 +4,15 @@
 use super::Store;
 use super::alloc::slabs::Slabs;
 use super::consistency::lease::{self, Grant, Holders, Leases, Token};
-use super::consistency::watermarks::{Horizon, MAX_LIVE_SPAN};
-use super::format::item::{Header, Item, Kind, Scratch, State, Summary};
+use super::consistency::watermarks::{MAX_LIVE_SPAN, Watermarks};
+use super::format::item::{Item, ItemHeader, Kind, Scratch, State, Summary};
 use super::format::layout::{ClassField, PrivateField, PublishedField};
 use super::format::mapping::{Memory, Offset, Record};
 use super::index::{Index, Place};
 use super::key::{Key, KeyHash, ShardId};
 use super::reclaim::ITEM_EFFORT;
 use super::reclaim::eviction::Evictor;
-use super::reclaim::maintenance::Chores;
+use super::reclaim::maintenance::Maintenance;
 use crate::base::time::{Moment, UnixTime};
 
 /// Is shown the key and summary of each live item that is evicted.
@@ -25,10 +25,10 @@ pub struct Shard<'m> {
     pub(super) id: ShardId,
     pub(super) memory: Memory<'m>,
     pub(super) private: Record<'m, PrivateField>,
-    pub(super) horizon: Horizon<'m>,
+    pub(super) watermarks: Watermarks<'m>,
     pub(super) index: Index<'m>,
     pub(super) slabs: Slabs<'m>,
-    pub(super) chores: Chores,
+    pub(super) maintenance: Maintenance,
     pub(super) evictor: Evictor,
     /// Rises with the work of making room, so that callers can bound it.
     pub(super) effort: usize,
@@ -42,9 +42,9 @@ pub struct Shard<'m> {
 
 /// An item in the index.
 #[derive(Clone, Copy)]
-pub(super) struct Entry<'m> {
+pub(super) struct IndexedItem<'m> {
     pub place: Place<'m>,
-    pub header: Header,
+    pub header: ItemHeader,
 }
 
 impl<'m> Shard<'m> {
@@ -55,10 +55,10 @@ impl<'m> Shard<'m> {
             id,
             memory,
             private: store.layout.private(memory, id),
-            horizon: Horizon::new(store, id),
+            watermarks: Watermarks::new(store, id),
             index: Index::new(store, id),
             slabs: Slabs::new(store, id),
-            chores: Chores::default(),
+            maintenance: Maintenance::default(),
             evictor: Evictor::default(),
             effort: 0,
             chosen_chunks: Vec::new(),
@@ -72,7 +72,7 @@ impl<'m> Shard<'m> {
     pub(super) fn format(store: &'m Store, id: ShardId, first_sequence: u64) {
         Self::new(store, id).changing(|shard| {
             shard.private.set(PrivateField::NextSequence, first_sequence);
-            shard.horizon.raise_floor(first_sequence);
+            shard.watermarks.raise_flush_watermark(first_sequence);
             shard.slabs.draw_reserved_page();
             let page = shard.slabs.take_page_for_index();
             shard.index.format(page.expect("the pool has a page for every empty shard"));
@@ -87,9 +87,9 @@ impl<'m> Shard<'m> {
 
     /// A copy of the item, even a deleted one. Does not count as a hit.
     pub fn copy(&mut self, key: Key, now: UnixTime) -> Option<Item<'_>> {
-        let (Entry { place, header }, cas) = self.find_alive(key, now)?;
+        let (IndexedItem { place, header }, cas) = self.find_alive(key, now)?;
         self.outgoing.load(self.memory, place.slot.item(), header)?;
-        let summary = self.outgoing.summary(header, cas, place.slot.mark());
+        let summary = self.outgoing.summary(header, cas, place.slot.recency());
         Some(Item { value: self.outgoing.value(header), summary })
     }
 
@@ -102,14 +102,14 @@ impl<'m> Shard<'m> {
     /// For an item that a client has shown interest in without reading it.
     pub fn keep_warm(&mut self, key: Key, now: UnixTime) {
         if let Some((entry, _)) = self.find_visible(key, now) {
-            entry.place.change_mark(entry.place.slot.mark().warmed());
+            entry.place.change_recency(entry.place.slot.recency().warmed());
         }
     }
 
     /// Changes what is not part of an item's value, and so keeps its CAS value.
     pub fn amend(&mut self, key: Key, state: State, expires: UnixTime, now: UnixTime) {
         if let Some((entry, _)) = self.find_visible(key, now) {
-            self.restate(entry, state, expires);
+            self.update_state(entry, state, expires);
         }
     }
 
@@ -119,21 +119,21 @@ impl<'m> Shard<'m> {
         if at <= now {
             self.flush_now();
         } else {
-            self.horizon.post_flush(Some(at));
+            self.watermarks.post_flush(Some(at));
         }
     }
 
     #[inline]
     pub(super) fn apply_due_flush(&mut self, now: UnixTime) {
-        if self.horizon.flush_is_due(now) {
+        if self.watermarks.flush_is_due(now) {
             self.flush_now();
         }
     }
 
     fn flush_now(&mut self) {
         lease::void_up_to(self.published(), lease::tick(self.published(), Moment::default()));
-        self.horizon.raise_floor(self.sequence());
-        self.horizon.post_flush(None);
+        self.watermarks.raise_flush_watermark(self.sequence());
+        self.watermarks.post_flush(None);
         self.start_sweep();
     }
 
@@ -151,8 +151,8 @@ impl<'m> Shard<'m> {
     pub(super) fn take_sequence(&mut self) -> u64 {
         let sequence = self.sequence();
         self.private.add(PrivateField::NextSequence, 1);
-        if sequence - self.horizon.floor() > MAX_LIVE_SPAN {
-            self.horizon.raise_floor(sequence - MAX_LIVE_SPAN / 2);
+        if sequence - self.watermarks.flush_watermark() > MAX_LIVE_SPAN {
+            self.watermarks.raise_flush_watermark(sequence - MAX_LIVE_SPAN / 2);
             self.start_sweep();
         }
         sequence
@@ -160,37 +160,41 @@ impl<'m> Shard<'m> {
 
     /// The key's item, unless it is dead or deleted.
     #[inline]
-    pub(super) fn find_visible(&mut self, key: Key, now: UnixTime) -> Option<(Entry<'m>, Summary)> {
+    pub(super) fn find_visible(
+        &mut self,
+        key: Key,
+        now: UnixTime,
+    ) -> Option<(IndexedItem<'m>, Summary)> {
         let (entry, cas) = self.find_alive(key, now)?;
-        let summary = self.outgoing.summary(entry.header, cas, entry.place.slot.mark());
+        let summary = self.outgoing.summary(entry.header, cas, entry.place.slot.recency());
         (summary.state.kind != Kind::Deleted).then_some((entry, summary))
     }
 
     /// The key's item and its CAS value. Every operation on a key starts here.
     #[inline]
-    pub(super) fn find_alive(&mut self, key: Key, now: UnixTime) -> Option<(Entry<'m>, u64)> {
+    pub(super) fn find_alive(&mut self, key: Key, now: UnixTime) -> Option<(IndexedItem<'m>, u64)> {
         self.apply_due_flush(now);
         let entry = self.find(key)?;
-        let cas = self.horizon.cas_if_alive(entry.header, || key.bytes, now);
+        let cas = self.watermarks.cas_if_alive(entry.header, || key.bytes, now);
         if cas.is_none() {
-            self.reclaim(entry);
+            self.free_dead(entry);
         }
         Some((entry, cas?))
     }
 
     /// Leaves the item in `outgoing`, as far as the end of its key.
     #[inline]
-    pub(super) fn find(&mut self, key: Key) -> Option<Entry<'m>> {
+    pub(super) fn find(&mut self, key: Key) -> Option<IndexedItem<'m>> {
         let search = self.index.table.bucket(key.hash).find(key.hash, usize::MAX, |slot| {
-            let header = Header::read(self.memory, slot.item())?;
+            let header = ItemHeader::read(self.memory, slot.item())?;
             let stored_key = self.outgoing.load_key(self.memory, slot.item(), header)?;
             (stored_key == key.bytes).then_some(header)
         });
-        search.found().map(|(place, header)| Entry { place, header })
+        search.found().map(|(place, header)| IndexedItem { place, header })
     }
 
     /// The entry of the item that starts in this chunk.
-    pub(super) fn locate(&self, first_chunk: Offset, hash: KeyHash) -> Entry<'m> {
+    pub(super) fn locate(&self, first_chunk: Offset, hash: KeyHash) -> IndexedItem<'m> {
         let bucket = self.index.table.bucket(hash);
         let search =
             bucket.find(hash, usize::MAX, |slot| (slot.item() == first_chunk).then_some(()));
@@ -202,36 +206,40 @@ impl<'m> Shard<'m> {
         stored_hash(self.store, &mut self.outgoing, first_chunk)
     }
 
-    pub(super) fn entry(&self, place: Place<'m>) -> Entry<'m> {
+    pub(super) fn entry(&self, place: Place<'m>) -> IndexedItem<'m> {
         let header =
-            Header::read(self.memory, place.slot.item()).expect("slots point into the mapping");
-        Entry { place, header }
+            ItemHeader::read(self.memory, place.slot.item()).expect("slots point into the mapping");
+        IndexedItem { place, header }
     }
 
-    pub(super) fn is_dead(&mut self, Entry { place, header }: &Entry, now: UnixTime) -> bool {
+    pub(super) fn is_dead(
+        &mut self,
+        IndexedItem { place, header }: &IndexedItem,
+        now: UnixTime,
+    ) -> bool {
         let (scratch, memory) = (&mut self.outgoing, self.memory);
         let key =
             move || { scratch }.load_key(memory, place.slot.item(), *header).unwrap_or_default();
-        self.horizon.cas_if_alive(*header, key, now).is_none()
+        self.watermarks.cas_if_alive(*header, key, now).is_none()
     }
 
-    pub(super) fn restate(&mut self, entry: Entry<'m>, state: State, expires: UnixTime) {
+    pub(super) fn update_state(&mut self, entry: IndexedItem<'m>, state: State, expires: UnixTime) {
         let header = entry.header.with(state, expires);
         let Place { bucket, slot, .. } = entry.place;
         self.changing(|shard| {
-            bucket.version().write(|| header.write(shard.memory, slot.item()));
+            bucket.seqlock().write(|| header.write(shard.memory, slot.item()));
             shard.count_out(entry.header, slot);
             shard.count_in(header, slot);
         });
     }
 
-    pub(super) fn reclaim(&mut self, dead: Entry<'m>) {
+    pub(super) fn free_dead(&mut self, dead: IndexedItem<'m>) {
         let was_item = dead.header.state().kind != Kind::Deleted;
         self.slabs.class(dead.header.class()).add(ClassField::Reclaimed, was_item.into());
         self.remove(dead);
     }
 
-    pub(super) fn remove(&mut self, entry: Entry<'m>) {
+    pub(super) fn remove(&mut self, entry: IndexedItem<'m>) {
         self.changing(|shard| {
             shard.index.remove(entry.place);
             shard.slabs.free(entry.place.slot.item());
@@ -247,7 +255,7 @@ impl Shard<'_> {
         self.apply_due_flush(now.seconds());
         Leases::of(self.store, key.hash).claim(
             holders,
-            self.horizon.prefixes.lease_floor(key.bytes),
+            self.watermarks.prefixes.lease_watermark(key.bytes),
             now,
         )
     }
@@ -257,7 +265,7 @@ impl Shard<'_> {
         Leases::of(self.store, key.hash).accepts(
             holders,
             token,
-            self.horizon.prefixes.lease_floor(key.bytes),
+            self.watermarks.prefixes.lease_watermark(key.bytes),
         )
     }
 
@@ -281,7 +289,7 @@ impl Shard<'_> {
 /// The hash of the key of an item that its owner knows to be there.
 pub(super) fn stored_hash(store: &Store, scratch: &mut Scratch, first_chunk: Offset) -> KeyHash {
     let memory = store.mapping.memory();
-    let key = Header::read(memory, first_chunk)
+    let key = ItemHeader::read(memory, first_chunk)
         .and_then(|header| scratch.load_key(memory, first_chunk, header));
     store.key(key.expect("items lie in the mapping")).hash
 }

@@ -1,12 +1,12 @@
 //! The operations that store an item. One that fails leaves the old item,
 //! unless that was evicted to make room.
 
-use super::alloc::chunk::{self, Plan};
-use super::format::item::{Attributes, Header, Item, Kind, MAX_KEY_BYTES, State, Summary};
+use super::alloc::chunk::{self, ChunkPlan};
+use super::format::item::{Attributes, Item, ItemHeader, Kind, MAX_KEY_BYTES, State, Summary};
 use super::format::layout::ClassField;
-use super::index::{Mark, Slot};
+use super::index::{Recency, Slot};
 use super::key::Key;
-use super::shard::{Entry, Shard};
+use super::shard::{IndexedItem, Shard};
 use crate::base::time::UnixTime;
 
 /// One for buckets, and one for overflow lines.
@@ -107,14 +107,14 @@ impl<'m> Shard<'m> {
         change: Change,
         now: UnixTime,
     ) -> Result<Summary, Refusal> {
-        let mut mark = Mark::new(now);
+        let mut recency = Recency::new(now);
         let summary = self.rewrite(key, change, now, |old, compose| {
-            mark = old.summary.mark;
+            recency = old.summary.mark;
             compose([old.value, &[]], State { kind: Kind::Outdated, won: false });
             Ok(())
         })?;
         self.find(key).inspect(|entry| {
-            entry.place.change_mark(mark.with_rank(entry.place.slot.mark().rank()))
+            entry.place.change_recency(recency.with_rank(entry.place.slot.recency().rank()))
         });
         Ok(summary)
     }
@@ -145,33 +145,35 @@ impl<'m> Shard<'m> {
     fn install(
         &mut self,
         key: Key,
-        header: Header,
+        header: ItemHeader,
         sequence: u64,
-        old: Option<Entry<'m>>,
+        old: Option<IndexedItem<'m>>,
         now: UnixTime,
     ) -> Result<Summary, Refusal> {
-        let plan = Plan::new(header.words());
+        let plan = ChunkPlan::new(header.words());
         let mut result = Ok(());
         self.changing(|shard| match old {
             _ if header.expires() <= now => old.into_iter().for_each(|old| shard.remove(old)),
             Some(old) if shard.fits_in_place(&plan, old) => shard.overwrite(header, old, now),
             _ => result = shard.allocate_and_link(key, header, &plan, old.is_some(), now),
         });
-        result.map(|()| self.incoming.summary(header, self.horizon.cas(sequence), Mark::new(now)))
+        result.map(|()| {
+            self.incoming.summary(header, self.watermarks.cas(sequence), Recency::new(now))
+        })
     }
 
     #[inline]
-    fn fits_in_place(&self, plan: &Plan, old: Entry) -> bool {
+    fn fits_in_place(&self, plan: &ChunkPlan, old: IndexedItem) -> bool {
         !chunk::is_piece(self.memory, old.place.slot.item())
             && plan.single() == Some(old.header.class())
     }
 
     #[inline]
-    fn overwrite(&mut self, header: Header, old: Entry, now: UnixTime) {
-        let Entry { place, .. } = old;
-        place.bucket.version().write(|| {
+    fn overwrite(&mut self, header: ItemHeader, old: IndexedItem, now: UnixTime) {
+        let IndexedItem { place, .. } = old;
+        place.bucket.seqlock().write(|| {
             chunk::overwrite(self.memory, place.slot.item(), self.incoming.words(header));
-            place.set(place.slot.with_mark(place.slot.mark().after_write(now)));
+            place.set(place.slot.with_recency(place.slot.recency().after_write(now)));
         });
         self.count_out(old.header, place.slot);
         self.count_in(header, place.slot);
@@ -180,12 +182,12 @@ impl<'m> Shard<'m> {
     fn allocate_and_link(
         &mut self,
         key: Key,
-        header: Header,
-        plan: &Plan,
+        header: ItemHeader,
+        plan: &ChunkPlan,
         replaces: bool,
         now: UnixTime,
     ) -> Result<(), Refusal> {
-        if !self.make_room(plan, now) {
+        if !self.reclaim_for(plan, now) {
             if self.want_pages(plan.chunks() + MAX_INDEX_GROWTH_PAGES, now) {
                 return Err(Refusal::NotYet);
             }
@@ -196,10 +198,10 @@ impl<'m> Shard<'m> {
         let first = self.slabs.write(plan, self.incoming.words(header));
         // Making room may have moved the old item's slot, or evicted the item.
         let slot = match replaces.then(|| self.find(key)).flatten() {
-            Some(Entry { place, header }) => {
+            Some(IndexedItem { place, header }) => {
                 let slot =
-                    place.slot.with_item(first).with_mark(place.slot.mark().after_write(now));
-                place.bucket.version().write(|| place.set(slot));
+                    place.slot.with_item(first).with_recency(place.slot.recency().after_write(now));
+                place.bucket.seqlock().write(|| place.set(slot));
                 self.slabs.free(place.slot.item());
                 self.count_out(header, place.slot);
                 slot
@@ -208,10 +210,10 @@ impl<'m> Shard<'m> {
                 let slot = Slot::new(
                     key.hash,
                     first,
-                    Mark::new(now).with_rank(self.rank_for_new(key.hash)),
+                    Recency::new(now).with_rank(self.rank_for_new(key.hash)),
                 );
                 self.index.insert(key.hash, slot);
-                self.slabs.share.count_intake(header.bytes());
+                self.slabs.quota.count_intake(header.bytes());
                 slot
             }
         };

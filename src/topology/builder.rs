@@ -7,9 +7,9 @@ use super::address::Address;
 use super::encryption::{Encryption, TlsUse};
 use super::operation::Operation;
 use super::placement::Placement;
-use super::roots::{Cluster, Roots, Unknown};
-use super::route::{Route, RouteId, Verdict};
-use super::{ConfigError, Destination, Environment, Pool, Resolve, Terms, Topology};
+use super::roots::{Cluster, Roots, UnknownPrefix};
+use super::route::{ReplyPolicy, Route, RouteId};
+use super::{ConfigError, Destination, Environment, Pool, Resolve, ServerOptions, Topology};
 
 /// The most servers that one request may reach. Shared handles could make it any number.
 const MAX_FAN_OUT: usize = 10_000;
@@ -19,7 +19,7 @@ const MAX_BYTES: usize = 256 << 20;
 /// Roughly, with its route and the copies of its address.
 const SERVER_BYTES: usize = 256;
 
-pub struct Builder<'a> {
+pub struct TreeBuilder<'a> {
     pub environment: &'a Environment,
     pub ignored: Vec<String>,
     pub encryption: Encryption,
@@ -30,20 +30,20 @@ pub struct Builder<'a> {
     spent_bytes: usize,
 }
 
-pub enum Membership {
+pub enum PoolMembers {
     Listed(Vec<Address>),
     Dns(Address),
 }
 
 /// A pool's servers, as routes and by name.
 #[derive(Clone)]
-pub struct Servers {
+pub struct PoolServers {
     pub routes: Vec<RouteId>,
     pub addresses: Vec<Address>,
     pub is_dns: bool,
 }
 
-impl<'a> Builder<'a> {
+impl<'a> TreeBuilder<'a> {
     pub fn new(environment: &'a Environment, resolve: Resolve<'a>) -> Self {
         let (ignored, encryption, routes, pools, destinations) = Default::default();
         Self {
@@ -97,14 +97,14 @@ impl<'a> Builder<'a> {
     pub fn pool(
         &mut self,
         name: &str,
-        membership: Membership,
-        terms: Terms,
+        membership: PoolMembers,
+        options: ServerOptions,
         tls: Option<&TlsUse>,
-    ) -> Result<Servers, ConfigError> {
+    ) -> Result<PoolServers, ConfigError> {
         let (addresses, dns) = match membership {
-            Membership::Listed(addresses) => (addresses, None),
+            PoolMembers::Listed(addresses) => (addresses, None),
             // Every router must build the same pool, in whatever order its resolver answers.
-            Membership::Dns(name) => {
+            PoolMembers::Dns(name) => {
                 let members = BTreeSet::from_iter((self.resolve)(&name));
                 (Vec::from_iter(members), Some(name))
             }
@@ -112,14 +112,14 @@ impl<'a> Builder<'a> {
         self.spend(addresses.len(), SERVER_BYTES)?;
         let start = self.destinations.len();
         for name in &addresses {
-            let destination = Destination::new(name, terms, self.resolve);
+            let destination = Destination::new(name, options, self.resolve);
             self.encryption.add(&destination.address, dns.as_ref().unwrap_or(name), tls);
             self.destinations.push(destination);
         }
         let (destinations, is_dns) = (start..self.destinations.len(), dns.is_some());
         let routes = destinations.clone().map(|index| self.add(Route::Server(index))).collect();
         self.pools.push(Pool { name: name.into(), destinations, dns });
-        Ok(Servers { routes, addresses, is_dns })
+        Ok(PoolServers { routes, addresses, is_dns })
     }
 
     /// `make` is only given two children or more.
@@ -139,10 +139,12 @@ impl<'a> Builder<'a> {
         self.branch(children, |children| Route::Hash { placement, children })
     }
 
-    pub fn all(&mut self, children: Vec<RouteId>, verdict: Verdict) -> RouteId {
+    pub fn all(&mut self, children: Vec<RouteId>, reply_policy: ReplyPolicy) -> RouteId {
         match children[..] {
-            [_] if verdict == Verdict::Unheard => self.add(Route::All { children, verdict }),
-            _ => self.branch(children, |children| Route::All { children, verdict }),
+            [_] if reply_policy == ReplyPolicy::Unheard => {
+                self.add(Route::All { children, reply_policy })
+            }
+            _ => self.branch(children, |children| Route::All { children, reply_policy }),
         }
     }
 
@@ -154,14 +156,17 @@ impl<'a> Builder<'a> {
         self,
         (home, home_route): (Option<&Cluster>, RouteId),
         mut clusters: Vec<(Cluster, RouteId)>,
-        unknown: Unknown,
+        unknown: UnknownPrefix,
     ) -> Result<Topology, ConfigError> {
         self.check_size()?;
         clusters.sort_by_key(|(cluster, _)| {
             home.map(|home| (home.region != cluster.region, home.name != cluster.name))
         });
-        let unknown =
-            if self.environment.sends_unknown_prefixes_home { Unknown::GoesHome } else { unknown };
+        let unknown = if self.environment.sends_unknown_prefixes_home {
+            UnknownPrefix::GoesHome
+        } else {
+            unknown
+        };
         let Self { routes, pools, destinations, ignored, encryption, .. } = self;
         Ok(Topology {
             routes,

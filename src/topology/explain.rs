@@ -71,9 +71,9 @@ impl Topology {
             Route::ByOperation(_) => "operation-selector".into(),
             Route::Random(_) => "random".into(),
             Route::ByTime { .. } => "migrate".into(),
-            Route::Retime { exptime, .. } => format!("modify-exptime|{}", exptime.number()),
+            Route::ModifyExptime { exptime, .. } => format!("modify-exptime|{}", exptime.number()),
             Route::Shadowed { .. } => "shadow".into(),
-            Route::All { verdict, .. } => format!("all|{verdict:?}").to_lowercase(),
+            Route::All { reply_policy, .. } => format!("all|{reply_policy:?}").to_lowercase(),
             Route::Failover(failover) => match failover.max_ttl_seconds {
                 Some(seconds) => format!("gutter|{seconds}"),
                 None => "failover".into(),

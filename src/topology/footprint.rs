@@ -17,21 +17,21 @@ use super::route::{Query, Route, RouteId, ranked};
 pub struct Footprint {
     /// The same in every process that keeps the keys on the same servers.
     pub id: u64,
-    shares: BTreeMap<Address, Share>,
+    shares: BTreeMap<Address, KeyShare>,
     /// The children of all consistent hashes. One more child takes keys, and gives none to the others.
-    rivals: BTreeSet<u64>,
+    hash_members: BTreeSet<u64>,
 }
 
 /// Hashes of all the ways from the roots to a route.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-struct Share {
+struct KeyShare {
     /// With the same one, it gets the same keys.
     exact: u64,
     /// It leaves out the other children of consistent hashes.
     shape: u64,
 }
 
-impl Share {
+impl KeyShare {
     fn below(self, exact: u64, shape: u64) -> Self {
         Self { exact: mix(self.exact ^ mix(exact)), shape: mix(self.shape ^ mix(shape)) }
     }
@@ -45,12 +45,12 @@ impl Share {
 impl Footprint {
     pub(super) fn of(topology: &Topology) -> Self {
         let (mut footprint, mut shares) = (Self::default(), vec![None; topology.routes.len()]);
-        let give = |shares: &mut [Option<Share>], route: RouteId, share| {
+        let give = |shares: &mut [Option<KeyShare>], route: RouteId, share| {
             shares[route.0].get_or_insert_default().join(share)
         };
         for (cluster, root) in topology.named_roots() {
             let name = stable_hash(cluster.map(Cluster::to_string).unwrap_or_default().as_bytes());
-            give(&mut shares, root, Share::default().below(name, name));
+            give(&mut shares, root, KeyShare::default().below(name, name));
         }
         // A parent comes after its children, so its share is whole before it is divided.
         for (index, route) in topology.routes.iter().enumerate().rev() {
@@ -65,7 +65,7 @@ impl Footprint {
                     for (index, &child) in children.iter().enumerate() {
                         let (exact, seat) = (whole ^ index as u64, placement.seat(index));
                         let share = share.below(exact, seat.unwrap_or(exact));
-                        footprint.rivals.extend(seat.map(|_| share.shape));
+                        footprint.hash_members.extend(seat.map(|_| share.shape));
                         give(&mut shares, child, share);
                     }
                 }
@@ -83,10 +83,12 @@ impl Footprint {
                     footprint.id ^= ids.fold(share.exact, |order, id| mix(order ^ id));
                     replicas.iter().for_each(|&child| give(&mut shares, child, share));
                 }
-                _ => keepers(route).into_iter().for_each(|child| give(&mut shares, child, share)),
+                _ => key_holding_children(route)
+                    .into_iter()
+                    .for_each(|child| give(&mut shares, child, share)),
             }
         }
-        let hash = |(address, share): (&Address, &Share)| mix(address.id() ^ share.exact);
+        let hash = |(address, share): (&Address, &KeyShare)| mix(address.id() ^ share.exact);
         footprint.id = footprint.shares.iter().map(hash).fold(footprint.id, u64::wrapping_add);
         footprint
     }
@@ -97,10 +99,10 @@ impl Footprint {
 
     /// The servers that may keep a key here which they do not keep in `other`.
     pub fn gainers_over<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = &'a Address> {
-        let has_all_rivals = self.rivals.is_superset(&other.rivals);
-        let may_gain = move |(address, own): &(&Address, &Share)| {
+        let has_all_members = self.hash_members.is_superset(&other.hash_members);
+        let may_gain = move |(address, own): &(&Address, &KeyShare)| {
             other.shares.get(address).is_none_or(|other| {
-                own.exact != other.exact && !(own.shape == other.shape && has_all_rivals)
+                own.exact != other.exact && !(own.shape == other.shape && has_all_members)
             })
         };
         self.shares.iter().filter(may_gain).map(|(address, _)| address)
@@ -123,7 +125,7 @@ impl Placement {
 }
 
 /// The children that keep the keys of a route which does not choose by key. Reads go to the first.
-fn keepers(route: &Route) -> Vec<RouteId> {
+fn key_holding_children(route: &Route) -> Vec<RouteId> {
     match route {
         Route::Shadowed { normal: only, .. } | Route::WarmUp { cold: only, .. } => vec![*only],
         Route::ByOperation(_) | Route::ByTime { .. } => {
@@ -155,7 +157,7 @@ impl Topology {
             }
             seen.push(id);
             match &self[id] {
-                Route::Server(index) if self.destinations[*index].terms.is_router => {}
+                Route::Server(index) if self.destinations[*index].options.is_router => {}
                 Route::Server(index)
                     if self.includes(&homes, &self.destinations[*index].address) => {}
                 Route::Server(_) => homes.push(id),
@@ -163,7 +165,7 @@ impl Topology {
                     unvisited.extend(route.select(&query))
                 }
                 Route::Replicas(replicas) => unvisited.extend(ranked(replicas, key).rev()),
-                route => unvisited.extend(keepers(route).into_iter().rev()),
+                route => unvisited.extend(key_holding_children(route).into_iter().rev()),
             }
         }
         homes

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::address::Address;
 use super::operation::Operation;
 use super::route::{Failover, Fault, Route, RouteId};
-use super::{Destination, Resolve, Terms, Topology};
+use super::{Destination, Resolve, ServerOptions, Topology};
 
 #[derive(Default)]
 pub struct Home {
@@ -19,7 +19,7 @@ pub struct Home {
 impl Topology {
     /// For a router, which hands them the deletes that it cannot deliver.
     pub fn add_peers(&mut self, resolve: Resolve) {
-        let slowest = self.destinations.iter().map(|server| server.terms.timeout).max();
+        let slowest = self.destinations.iter().map(|server| server.options.timeout).max();
         let routers = self.home.routers.clone();
         self.home.peers = self.add_routers(&routers, 2 * slowest.unwrap_or_default(), resolve);
     }
@@ -66,7 +66,8 @@ impl Topology {
 
     /// Whether this is a client's, whose changes go to routers.
     pub fn writes_through_routers(&self) -> bool {
-        self.home.peers.is_empty() && self.destinations.last().is_some_and(|it| it.terms.is_router)
+        self.home.peers.is_empty()
+            && self.destinations.last().is_some_and(|it| it.options.is_router)
     }
 
     fn add_routers(
@@ -75,7 +76,7 @@ impl Topology {
         timeout: Duration,
         resolve: Resolve,
     ) -> Vec<RouteId> {
-        let terms = Terms {
+        let options = ServerOptions {
             timeout,
             connect_timeout: timeout,
             keeps_routing_prefix: true,
@@ -83,7 +84,7 @@ impl Topology {
             is_router: true,
         };
         let add = |name: &Address| {
-            let destination = Destination::new(name, terms, resolve);
+            let destination = Destination::new(name, options, resolve);
             self.encryption.add_router(&destination.address, name);
             self.destinations.push(destination);
             self.add(Route::Server(self.destinations.len() - 1))

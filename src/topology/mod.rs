@@ -34,7 +34,7 @@ pub use placement::stable_hash;
 pub use recipe::Recipe;
 pub use roots::{Cluster, Targets};
 pub use route::{
-    Failover, FailoverLimit, Fault, Query, Route, RouteId, Verdict, nth_child, ranked,
+    Failover, FailoverLimit, Fault, Query, ReplyPolicy, Route, RouteId, nth_child, ranked,
 };
 
 /// The longest that a file, a flag or a client may let a server take.
@@ -78,19 +78,19 @@ pub struct Destination {
     pub address: Address,
     /// A hash of the address, which is the same in every process.
     pub id: u64,
-    pub terms: Terms,
+    pub options: ServerOptions,
 }
 
 impl Destination {
-    fn new(name: &Address, terms: Terms, resolve: Resolve) -> Self {
+    fn new(name: &Address, options: ServerOptions, resolve: Resolve) -> Self {
         let resolved = if name.host_name().is_some() { resolve(name) } else { Vec::new() };
         let address = resolved.into_iter().next().unwrap_or_else(|| name.canonical());
-        Self { name: name.clone(), id: address.id(), address, terms }
+        Self { name: name.clone(), id: address.id(), address, options }
     }
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Terms {
+pub struct ServerOptions {
     pub timeout: Duration,
     pub connect_timeout: Duration,
     pub keeps_routing_prefix: bool,
@@ -186,7 +186,7 @@ impl Topology {
     }
 
     pub fn server_with_id(&self, id: u64) -> Option<RouteId> {
-        self.route_to(self.destinations.iter().position(|it| it.id == id && !it.terms.is_router)?)
+        self.route_to(self.destinations.iter().position(|it| it.id == id && !it.options.is_router)?)
     }
 
     fn route_to(&self, index: usize) -> Option<RouteId> {
@@ -248,7 +248,7 @@ impl Topology {
                     is_replica = true;
                     nth_child(replicas, Some(client), 0)
                 }
-                Route::Retime { target, .. } => *target,
+                Route::ModifyExptime { target, .. } => *target,
                 Route::Failover(Failover { children, by_client, limit: None, .. }) => {
                     nth_child(children, by_client.then_some(client), 0)
                 }
@@ -281,8 +281,8 @@ impl Topology {
                 other => unvisited.extend(other.children()),
             }
         }
-        servers.sort_by_key(|(server, _)| (&server.address, !server.terms.flushes_for_prefix));
-        servers.dedup_by_key(|(server, _)| (&server.address, server.terms.keeps_routing_prefix));
+        servers.sort_by_key(|(server, _)| (&server.address, !server.options.flushes_for_prefix));
+        servers.dedup_by_key(|(server, _)| (&server.address, server.options.keeps_routing_prefix));
         servers.into_iter().map(|(_, route)| route).collect()
     }
 }

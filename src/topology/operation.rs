@@ -71,8 +71,8 @@ impl Operation {
                 StoreMode::Prepend => Self::Prepend,
             },
             Command::Touch(_) => Self::Touch,
-            Command::Arithmetic(adjust) if adjust.compare.is_some() => Self::Cas,
-            Command::Arithmetic(adjust) if adjust.direction == Direction::Increment => {
+            Command::Arithmetic(arithmetic) if arithmetic.compare.is_some() => Self::Cas,
+            Command::Arithmetic(arithmetic) if arithmetic.direction == Direction::Increment => {
                 Self::Increment
             }
             Command::Arithmetic(_) => Self::Decrement,

@@ -37,7 +37,7 @@ impl FromStr for Cluster {
 
 /// What becomes of a key whose prefix names no cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Unknown {
+pub enum UnknownPrefix {
     HasNoRoute,
     GoesHome,
     /// Unless it names a region, it is no prefix but the start of a path.
@@ -49,7 +49,7 @@ pub struct Roots {
     pub home: RouteId,
     /// Nearest to home first.
     pub clusters: Vec<(Cluster, RouteId)>,
-    pub unknown: Unknown,
+    pub unknown: UnknownPrefix,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -119,8 +119,8 @@ impl Roots {
             ([root], _) => Targets::One(*root),
             ([_, ..], _) => Targets::Many(roots),
             ([], _) if (region, name) == (b"*", b"*") => Targets::One(self.home),
-            ([], Unknown::GoesHome) => Targets::One(self.home),
-            ([], Unknown::IsPartOfKey) if in_region().next().is_none() => return None,
+            ([], UnknownPrefix::GoesHome) => Targets::One(self.home),
+            ([], UnknownPrefix::IsPartOfKey) if in_region().next().is_none() => return None,
             ([], _) => Targets::None,
         };
         Some((1 + rest.len() - key.len(), targets))

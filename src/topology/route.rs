@@ -34,7 +34,7 @@ pub enum Route {
         phases: [RouteId; 4],
     },
 
-    Retime {
+    ModifyExptime {
         target: RouteId,
         exptime: Exptime,
         only_shortens: bool,
@@ -46,7 +46,7 @@ pub enum Route {
     },
     All {
         children: Vec<RouteId>,
-        verdict: Verdict,
+        reply_policy: ReplyPolicy,
     },
     /// Servers that each keep a copy of every key.
     Replicas(Vec<RouteId>),
@@ -63,7 +63,7 @@ pub enum Route {
 
 /// Which of several replies the client gets, and when.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum ReplyPolicy {
     /// The worst, once all are in.
     Worst,
     /// The first child's, once all are in.
@@ -211,7 +211,7 @@ impl Route {
             Self::ByPrefix(table) => table.covering(b"").collect(),
             Self::ByOperation(policies) => policies.to_vec(),
             Self::ByTime { phases, .. } => phases.to_vec(),
-            Self::Retime { target, .. } => vec![*target],
+            Self::ModifyExptime { target, .. } => vec![*target],
             Self::Shadowed { normal, shadows } => {
                 [*normal].into_iter().chain(shadows.iter().map(|shadow| shadow.target)).collect()
             }

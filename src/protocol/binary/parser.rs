@@ -54,15 +54,15 @@ impl Parser {
         let (extras_bytes, key_bytes) = (header.extras_bytes.into(), usize::from(header.key_bytes));
         let body_bytes = header.body_bytes as usize;
         let Some(value_bytes) = body_bytes.checked_sub(extras_bytes + key_bytes) else {
-            return self.lose_step(Failure::UnknownCommand, form);
+            return self.lose_sync(Failure::UnknownCommand, form);
         };
         if body_bytes > MAX_BODY_BYTES || key_bytes > MAX_KEY_BYTES {
-            return self.lose_step(Failure::BadFormat, form);
+            return self.lose_sync(Failure::BadFormat, form);
         }
         let (extras, rest) = input[HEADER_BYTES..].split_at_checked(extras_bytes)?;
         let (key, rest) = rest.split_at_checked(key_bytes)?;
         let Some(request) = request(&header, extras, key, value_bytes) else {
-            return self.lose_step(Failure::BadFormat, form);
+            return self.lose_sync(Failure::BadFormat, form);
         };
         let mut request = request.in_form(form);
         if !matches!(request.command, Command::Store(_))
@@ -75,7 +75,7 @@ impl Parser {
         Some(request)
     }
 
-    fn lose_step(&mut self, failure: Failure, form: Form) -> Option<Request<'static>> {
+    fn lose_sync(&mut self, failure: Failure, form: Form) -> Option<Request<'static>> {
         self.is_lost = true;
         Some(Request::from(failure).in_form(form))
     }
@@ -100,7 +100,7 @@ fn request<'a>(
         Some(Command::Store(StoreCommand { outdates: mode == StoreMode::Set, ..store }))
     };
     let extend = |mode| Command::Store(StoreCommand::new(mode, 0, Exptime::NEVER, compare));
-    let adjust = |direction| {
+    let arithmetic = |direction| {
         Some(Command::Arithmetic(Arithmetic {
             compare: NonZeroU64::new(header.cas),
             create: time(16).filter(|_| word(16) != Some(DO_NOT_CREATE)),
@@ -122,8 +122,8 @@ fn request<'a>(
         (Operation::Delete, 0, true, false) => {
             Command::Delete(Delete { compare, ..Delete::default() })
         }
-        (Operation::Increment, 20, true, false) => adjust(Direction::Increment)?,
-        (Operation::Decrement, 20, true, false) => adjust(Direction::Decrement)?,
+        (Operation::Increment, 20, true, false) => arithmetic(Direction::Increment)?,
+        (Operation::Decrement, 20, true, false) => arithmetic(Direction::Decrement)?,
         (Operation::Touch, 4, true, false) => Command::Touch(time(0)?),
         (Operation::Flush, 0 | 4, false, false) => {
             Command::FlushAll(time(0).filter(|_| word(0) != Some(0)))

@@ -27,7 +27,7 @@ pub fn parse(letter: u8, rest: &[u8]) -> Line<'_> {
         b'n' => Line::Whole(
             Request::from(Command::Noop).in_form(Form::Meta { quiet: false, base64: false }),
         ),
-        b'a' => Line::Whole(request(key, rest, MAX_FLAGS, adjust).unwrap_or_else(|failure| {
+        b'a' => Line::Whole(request(key, rest, MAX_FLAGS, arithmetic).unwrap_or_else(|failure| {
             let is_told = matches!(failure, Failure::BadArithmeticMode | Failure::OpaqueTooLong);
             if is_told || key.is_empty() { failure } else { Failure::BadArithmeticFlag }.into()
         })),
@@ -35,7 +35,7 @@ pub fn parse(letter: u8, rest: &[u8]) -> Line<'_> {
             let (length, rest) = first_word(rest);
             match (data_bytes(length), request(key, rest, MAX_FLAGS - 1, store)) {
                 (None, _) => Line::Whole(Failure::BadFormat.into()),
-                (Some(data_bytes), Ok(request)) => Line::StoreCommand { request, data_bytes },
+                (Some(data_bytes), Ok(request)) => Line::Store { request, data_bytes },
                 (Some(data_bytes), Err(failure)) => {
                     Line::Refused { request: failure.into(), data_bytes }
                 }
@@ -111,7 +111,7 @@ fn delete(flags: &Flags) -> Result<Command, Failure> {
     }))
 }
 
-fn adjust(flags: &Flags) -> Result<Command, Failure> {
+fn arithmetic(flags: &Flags) -> Result<Command, Failure> {
     let direction = match flags.mode {
         None | Some(b'I' | b'+') => Direction::Increment,
         Some(b'D' | b'-') => Direction::Decrement,

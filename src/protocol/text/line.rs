@@ -107,7 +107,7 @@ fn store<'a>(mode: StoreMode, compares: bool, arguments: &[&'a [u8]]) -> Line<'a
         {
             // memcached drops the high bits too.
             let command = Command::Store(StoreCommand::new(mode, flags as u32, exptime, compare));
-            Line::StoreCommand { request: Request::keyed(command, key).in_form(form), data_bytes }
+            Line::Store { request: Request::keyed(command, key).in_form(form), data_bytes }
         }
         _ => Line::Refused { request: Request::from(Failure::BadFormat).in_form(form), data_bytes },
     }
@@ -129,7 +129,7 @@ fn keyed<'a>(name: &[u8], arguments: &[&'a [u8]]) -> Request<'a> {
         return Failure::BadFormat.into();
     };
     let (rest, form) = split_quiet(rest);
-    let adjust = |direction, delta| {
+    let arithmetic = |direction, delta| {
         let delta = number(delta).ok_or(Failure::BadDelta)?;
         Ok(Command::Arithmetic(Arithmetic::new(direction, delta)))
     };
@@ -139,8 +139,8 @@ fn keyed<'a>(name: &[u8], arguments: &[&'a [u8]]) -> Request<'a> {
         (b"delete", []) => Ok(delete(0)),
         (b"delete", [seconds]) => number(seconds).map(delete).ok_or(Failure::BadDelete),
         (b"delete", _) => Err(Failure::BadDelete),
-        (b"incr", [delta, ..]) => adjust(Direction::Increment, delta),
-        (b"decr", [delta, ..]) => adjust(Direction::Decrement, delta),
+        (b"incr", [delta, ..]) => arithmetic(Direction::Increment, delta),
+        (b"decr", [delta, ..]) => arithmetic(Direction::Decrement, delta),
         (b"guard", []) => Ok(Command::Guard { is_forced: false, is_for_add: false }),
         (b"guard", [b"always"]) => Ok(Command::Guard { is_forced: true, is_for_add: false }),
         (b"touch", [time, ..]) => exptime(time).map(Command::Touch).ok_or(Failure::BadExptime),

@@ -68,9 +68,9 @@ impl Parser {
         }
     }
 
-    pub fn at(bookmark: ParserState, limit: ItemLimit) -> Self {
+    pub fn at(saved: ParserState, limit: ItemLimit) -> Self {
         let mut parser = Self { state: State::Lost, limit };
-        match bookmark {
+        match saved {
             ParserState::Text { skipping_bytes } => parser.skip(skipping_bytes),
             ParserState::InGet { leases, with_cas, touch } => {
                 let get = Command::Get(Fetch { touch, ..Fetch::PLAIN });
@@ -166,9 +166,7 @@ impl Parser {
                 self.skip(data_bytes + LINE_END.len());
                 Step::with(consumed, request)
             }
-            Line::StoreCommand { request, data_bytes } => {
-                self.data(request, input, consumed, data_bytes)
-            }
+            Line::Store { request, data_bytes } => self.data(request, input, consumed, data_bytes),
         }
     }
 

@@ -28,7 +28,7 @@ const KEPT_KEY_BYTES: usize = MAX_ENCODABLE_BYTES - ABBREVIATION.len() - 32;
 pub enum Purpose {
     Get,
     Touch,
-    StoreCommand { value_bytes: u32 },
+    Store { value_bytes: u32 },
     LeaseSet,
     Delete,
     Arithmetic,
@@ -100,7 +100,7 @@ pub fn write(request: &Request, out: &mut Vec<u8>) -> Purpose {
         Command::Get(fetch) => get(&fetch, request, line),
         Command::Store(store) => self::store(&store, request, line),
         Command::Delete(delete) => self::delete(&delete, line),
-        Command::Arithmetic(adjust) => self::adjust(&adjust, request, line),
+        Command::Arithmetic(arithmetic) => self::arithmetic(&arithmetic, request, line),
         Command::Touch(exptime) => {
             line.text(true, b" f c").time(b" T", Some(exptime));
             Purpose::Touch
@@ -156,7 +156,7 @@ fn store(store: &StoreCommand, request: &Request, line: &mut Line) -> Purpose {
     if fills {
         Purpose::LeaseSet
     } else {
-        Purpose::StoreCommand { value_bytes: request.value.len() as u32 }
+        Purpose::Store { value_bytes: request.value.len() as u32 }
     }
 }
 
@@ -169,18 +169,18 @@ fn delete(delete: &Delete, line: &mut Line) -> Purpose {
     Purpose::Delete
 }
 
-fn adjust(adjust: &Arithmetic, request: &Request, line: &mut Line) -> Purpose {
+fn arithmetic(arithmetic: &Arithmetic, request: &Request, line: &mut Line) -> Purpose {
     let is_early = shows_earlier_ttl(request);
     line.text(true, b" v c")
         .text(is_early, b" t")
-        .text(adjust.direction == Direction::Decrement, b" MD")
-        .number(b" D", Some(adjust.delta))
-        .number(b" C", adjust.compare.map(u64::from))
-        .time(b" T", adjust.touch)
-        .time(b" N", adjust.create)
-        .number(b" J", adjust.create.map(|_| adjust.initial))
+        .text(arithmetic.direction == Direction::Decrement, b" MD")
+        .number(b" D", Some(arithmetic.delta))
+        .number(b" C", arithmetic.compare.map(u64::from))
+        .time(b" T", arithmetic.touch)
+        .time(b" N", arithmetic.create)
+        .number(b" J", arithmetic.create.map(|_| arithmetic.initial))
         .text(!is_early, b" t")
-        .new_cas(adjust.new_cas);
+        .new_cas(arithmetic.new_cas);
     Purpose::Arithmetic
 }
 
@@ -200,7 +200,7 @@ pub fn reply<'a>(
         (Purpose::Get | Purpose::Inspect, b"EN") => Reply::Miss,
         (Purpose::Touch, b"HD") => Reply::Touched(hit),
         (Purpose::Touch, b"EN") => Reply::NotFound,
-        (Purpose::StoreCommand { value_bytes }, b"HD") => {
+        (Purpose::Store { value_bytes }, b"HD") => {
             Reply::Stored { cas: hit.cas, value_bytes: size.unwrap_or(value_bytes as usize) }
         }
         (Purpose::LeaseSet, b"HD") => Reply::Stored { cas: hit.cas, value_bytes: 0 },

@@ -38,9 +38,9 @@ const GREETING: &[u8] = b"stats\r\n";
 /// The server sent something that answers no request, so the connection is useless.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("it answered {0:?}")]
-pub struct OutOfStep(String);
+pub struct UnexpectedReply(String);
 
-impl OutOfStep {
+impl UnexpectedReply {
     /// Whether the server has refused the connection because of its `-c`.
     pub fn is_connection_limit(&self) -> bool {
         self.0.starts_with(Failure::TooManyConnections.line())
@@ -49,7 +49,7 @@ impl OutOfStep {
 
 /// How to read the reply to a request.
 #[derive(Clone, Copy, Debug)]
-enum Shape {
+enum ReplyShape {
     /// One key of a text get.
     Value {
         key_bytes: u8,
@@ -65,7 +65,7 @@ enum Shape {
 }
 
 struct Awaited<T> {
-    shape: Shape,
+    shape: ReplyShape,
     /// Only the last of several commands that stand for one request has it.
     tag: Option<T>,
     emulation: Option<Box<Emulation>>,
@@ -169,7 +169,11 @@ impl<T> Codec<T> {
     /// Nothing else may be on the connection.
     pub fn push_listing(&mut self, tag: T) {
         self.output.extend_from_slice(LISTING_REQUEST);
-        self.awaited.push_back(Awaited { shape: Shape::Listing, tag: Some(tag), emulation: None });
+        self.awaited.push_back(Awaited {
+            shape: ReplyShape::Listing,
+            tag: Some(tag),
+            emulation: None,
+        });
     }
 
     #[inline]
@@ -219,7 +223,7 @@ impl<T> Codec<T> {
     }
 
     #[inline]
-    fn write(&mut self, request: &Request) -> Result<Shape, Failure> {
+    fn write(&mut self, request: &Request) -> Result<ReplyShape, Failure> {
         let is_guard = matches!(request.command, Command::Guard { .. });
         if is_guard && self.greeting.guards_keys.is_none() {
             return Err(Failure::UnknownCommand);
@@ -236,12 +240,12 @@ impl<T> Codec<T> {
     }
 
     /// For a server with meta commands.
-    fn write_keyed(&mut self, request: &Request) -> Shape {
+    fn write_keyed(&mut self, request: &Request) -> ReplyShape {
         self.try_text(request).unwrap_or_else(|| self.write_meta(request))
     }
 
     #[inline]
-    fn try_text(&mut self, request: &Request) -> Option<Shape> {
+    fn try_text(&mut self, request: &Request) -> Option<ReplyShape> {
         // Text replies lack the CAS value, which the other protocols show.
         let suits_text = self.dialect == Some(Dialect::Classic)
             || matches!(request.form, Form::Text { .. })
@@ -253,9 +257,9 @@ impl<T> Codec<T> {
         if suits_text && is_word(request.key) { self.write_text(request) } else { None }
     }
 
-    fn write_meta(&mut self, request: &Request) -> Shape {
+    fn write_meta(&mut self, request: &Request) -> ReplyShape {
         self.open_get = None;
-        Shape::Meta(meta::write(request, &mut self.output))
+        ReplyShape::Meta(meta::write(request, &mut self.output))
     }
 }
 

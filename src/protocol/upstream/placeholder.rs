@@ -12,7 +12,7 @@ use crate::protocol::reply::Hit;
 use crate::protocol::request::Request;
 
 const FLAGS: u32 = 0xffff_dead;
-const MARK: &[u8] = b"lookaside placeholder 6f1c9b52e07d4a8";
+const SIGNATURE: &[u8] = b"lookaside placeholder 6f1c9b52e07d4a8";
 const LONGEST_VALUE: &[u8] = b"lookaside placeholder 6f1c9b52e07d4a8..";
 /// What memcached adds to an item's key and value. It is 63 in 1.6, and 55 with `-C`.
 const ITEM_OVERHEAD_BYTES: RangeInclusive<usize> = 40..=80;
@@ -50,7 +50,7 @@ pub struct Look {
 impl Kind {
     fn of_length(bytes: usize) -> Option<Self> {
         let kinds = [Self::SharedLease, Self::Lease, Self::HoldOff];
-        kinds.get(bytes.checked_sub(MARK.len())?).copied()
+        kinds.get(bytes.checked_sub(SIGNATURE.len())?).copied()
     }
 
     /// The request that stores one.
@@ -62,7 +62,7 @@ impl Kind {
         cas: Option<u64>,
     ) -> Request<'_> {
         let store = StoreCommand::new(mode, FLAGS, Exptime::new(seconds.max(1).into()), cas);
-        let value = &LONGEST_VALUE[..MARK.len() + self as usize];
+        let value = &LONGEST_VALUE[..SIGNATURE.len() + self as usize];
         Request { value, ..Request::keyed(Command::Store(store), key) }
     }
 }
@@ -71,7 +71,7 @@ impl Placeholder {
     /// An append may have added to it, and has then voided its lease.
     #[inline]
     pub fn in_hit(hit: &Hit) -> Option<Self> {
-        (hit.flags == FLAGS && memmem::find(hit.value, MARK).is_some()).then(|| Self {
+        (hit.flags == FLAGS && memmem::find(hit.value, SIGNATURE).is_some()).then(|| Self {
             kind: Kind::of_length(hit.value.len()).unwrap_or(Kind::SharedLease),
             cas: hit.cas,
             ttl: hit.ttl,
@@ -88,7 +88,7 @@ impl Look {
     /// of its key, and any that were appended.
     pub fn is_suspect(&self, other_bytes: usize) -> bool {
         let is_brief = |item: Hit| item.ttl.is_some_and(|ttl| ttl <= MAX_HOLD_OFF_SECONDS + 1);
-        let overhead = self.bytes.saturating_sub(other_bytes + MARK.len());
+        let overhead = self.bytes.saturating_sub(other_bytes + SIGNATURE.len());
         self.is_from_me
             && self.item.is_some_and(is_brief)
             && ITEM_OVERHEAD_BYTES.contains(&overhead)

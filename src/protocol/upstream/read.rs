@@ -6,9 +6,9 @@ use memchr::memchr;
 
 use super::listing::ListingLine;
 use super::placeholder::Placeholder;
-use super::{Awaited, Codec, GREETING, OutOfStep, Shape, meta};
+use super::{Awaited, Codec, GREETING, ReplyShape, UnexpectedReply, meta};
 use crate::protocol::HOT_MISS_TOKEN;
-use crate::protocol::reply::{Failure, Hit, KeptReply, Listed, Reply};
+use crate::protocol::reply::{Failure, Hit, Listed, OwnedReply, Reply};
 use crate::protocol::tokens::{LINE_END, MAX_DATA_BYTES, first_word, number, words};
 
 const MAX_LINE_BYTES: usize = 8 << 10;
@@ -18,14 +18,14 @@ const KEPT_INPUT_BYTES: usize = 1 << 20;
 
 enum Stop {
     NeedsMore,
-    Confused,
+    Unexpected,
 }
 
 type Sink<'s, T> = &'s mut dyn FnMut(T, &Reply);
 
 impl<T: Copy> Codec<T> {
     /// Gives `sink` each reply that these bytes complete.
-    pub fn receive(&mut self, bytes: &[u8], sink: Sink<T>) -> Result<(), OutOfStep> {
+    pub fn receive(&mut self, bytes: &[u8], sink: Sink<T>) -> Result<(), UnexpectedReply> {
         if self.input.is_empty() {
             let rest = self.read_all(bytes, sink)?;
             self.input.extend_from_slice(rest);
@@ -45,14 +45,18 @@ impl<T: Copy> Codec<T> {
     }
 
     /// Returns what is left.
-    fn read_all<'a>(&mut self, mut input: &'a [u8], sink: Sink<T>) -> Result<&'a [u8], OutOfStep> {
+    fn read_all<'a>(
+        &mut self,
+        mut input: &'a [u8],
+        sink: Sink<T>,
+    ) -> Result<&'a [u8], UnexpectedReply> {
         loop {
             match self.read_one(input, sink) {
                 Ok(rest) => input = rest,
                 Err(Stop::NeedsMore) => return Ok(input),
-                Err(Stop::Confused) => {
+                Err(Stop::Unexpected) => {
                     let shown = &input[..input.len().min(SHOWN_BYTES)];
-                    return Err(OutOfStep(String::from_utf8_lossy(shown).into()));
+                    return Err(UnexpectedReply(String::from_utf8_lossy(shown).into()));
                 }
             }
         }
@@ -64,9 +68,9 @@ impl<T: Copy> Codec<T> {
             Some(end) => match input[..end].strip_suffix(b"\r") {
                 Some(line) => (line, &input[end + 1..]),
                 None if self.is_listing() => (&input[..end], &input[end + 1..]),
-                None => return Err(Stop::Confused),
+                None => return Err(Stop::Unexpected),
             },
-            None if input.len() > MAX_LINE_BYTES => return Err(Stop::Confused),
+            None if input.len() > MAX_LINE_BYTES => return Err(Stop::Unexpected),
             None => return Err(Stop::NeedsMore),
         };
         if self.dialect.is_none() {
@@ -76,27 +80,27 @@ impl<T: Copy> Codec<T> {
             return if line == b"END" || error(line).is_some() {
                 Ok(rest)
             } else {
-                Err(Stop::Confused)
+                Err(Stop::Unexpected)
             };
         }
-        let reply = match self.awaited.front().ok_or(Stop::Confused)?.shape {
-            Shape::Value { key_bytes, is_last } => {
+        let reply = match self.awaited.front().ok_or(Stop::Unexpected)?.shape {
+            ReplyShape::Value { key_bytes, is_last } => {
                 return self.read_value(key_bytes.into(), is_last, [input, line, rest], sink);
             }
-            Shape::Line => plain_line(line),
-            Shape::Ignored => Some(Reply::Ok),
-            Shape::Look => {
+            ReplyShape::Line => plain_line(line),
+            ReplyShape::Ignored => Some(Reply::Ok),
+            ReplyShape::Look => {
                 let (code, flags) = first_word(line);
                 meta::look(code, flags).map(|look| {
                     self.earlier_replies.look = look;
                     Reply::Ok
                 })
             }
-            Shape::Listing => {
+            ReplyShape::Listing => {
                 self.read_listing(line, sink);
                 return Ok(rest);
             }
-            Shape::Meta(purpose) => match first_word(line) {
+            ReplyShape::Meta(purpose) => match first_word(line) {
                 (b"VA", flags) => {
                     let mut flags = flags.trim_ascii_start();
                     let length = next_number(&mut flags)?;
@@ -105,7 +109,7 @@ impl<T: Copy> Codec<T> {
                 (code, flags) => meta::reply(purpose, code, flags, &[]),
             },
         };
-        self.answer(&reply.or_else(|| error(line)).ok_or(Stop::Confused)?, sink);
+        self.answer(&reply.or_else(|| error(line)).ok_or(Stop::Unexpected)?, sink);
         Ok(rest)
     }
 
@@ -117,10 +121,10 @@ impl<T: Copy> Codec<T> {
             [Some(b"STAT" | b"STORED"), ..] => {}
             // It is not offered sooner, since a server that wants none would store it.
             _ if line == Failure::Unauthenticated.line().as_bytes() => {
-                self.output.extend(self.login.take().ok_or(Stop::Confused)?.request());
+                self.output.extend(self.login.take().ok_or(Stop::Unexpected)?.request());
                 self.output.extend(GREETING);
             }
-            _ => return Err(Stop::Confused),
+            _ => return Err(Stop::Unexpected),
         }
         Ok(())
     }
@@ -158,7 +162,7 @@ impl<T: Copy> Codec<T> {
             if line == b"END" || is_about_later_key {
                 Reply::Miss
             } else {
-                error(line).ok_or(Stop::Confused)?
+                error(line).ok_or(Stop::Unexpected)?
             }
         };
         self.keys_start += key_bytes;
@@ -169,7 +173,7 @@ impl<T: Copy> Codec<T> {
     /// The lines of a listing have no carriage return.
     #[cold]
     fn is_listing(&self) -> bool {
-        self.awaited.front().is_some_and(|awaited| matches!(awaited.shape, Shape::Listing))
+        self.awaited.front().is_some_and(|awaited| matches!(awaited.shape, ReplyShape::Listing))
     }
 
     /// A server that is busy is answered as `Reply::Exists`.
@@ -199,10 +203,12 @@ impl<T: Copy> Codec<T> {
                 _ => sink(tag, reply),
             },
             (Some(tag), Some(emulation)) => {
-                self.go_on(emulation, reply, tag, |tag, reply| sink(tag, hide_placeholder(reply)))
+                self.continue_emulation(emulation, reply, tag, |tag, reply| {
+                    sink(tag, hide_placeholder(reply))
+                })
             }
-            (None, _) if matches!(shape, Shape::Look | Shape::Ignored) => {}
-            (None, _) => self.earlier_replies.other = Some(KeptReply::new(reply)),
+            (None, _) if matches!(shape, ReplyShape::Look | ReplyShape::Ignored) => {}
+            (None, _) => self.earlier_replies.other = Some(OwnedReply::new(reply)),
         }
     }
 }
@@ -220,24 +226,24 @@ fn hide_placeholder<'r, 'a>(reply: &'r Reply<'a>) -> &'r Reply<'a> {
 fn next_number<N: TryFrom<u64>>(words: &mut &[u8]) -> Result<N, Stop> {
     let (mut number, mut is_empty) = (0_u64, true);
     while let Some(&byte) = words.split_off_first().filter(|&&byte| byte != b' ') {
-        let digit = char::from(byte).to_digit(10).ok_or(Stop::Confused)?;
+        let digit = char::from(byte).to_digit(10).ok_or(Stop::Unexpected)?;
         number = number
             .checked_mul(10)
             .and_then(|tens| tens.checked_add(digit.into()))
-            .ok_or(Stop::Confused)?;
+            .ok_or(Stop::Unexpected)?;
         is_empty = false;
     }
-    N::try_from(number).ok().filter(|_| !is_empty).ok_or(Stop::Confused)
+    N::try_from(number).ok().filter(|_| !is_empty).ok_or(Stop::Unexpected)
 }
 
 #[inline]
 fn take_data<'a>(bytes: usize, input: &mut &'a [u8]) -> Result<&'a [u8], Stop> {
     if bytes > MAX_DATA_BYTES {
-        return Err(Stop::Confused);
+        return Err(Stop::Unexpected);
     }
     let (block, rest) = input.split_at_checked(bytes + LINE_END.len()).ok_or(Stop::NeedsMore)?;
     *input = rest;
-    block.strip_suffix(LINE_END).ok_or(Stop::Confused)
+    block.strip_suffix(LINE_END).ok_or(Stop::Unexpected)
 }
 
 fn plain_line(line: &[u8]) -> Option<Reply<'_>> {

@@ -94,12 +94,12 @@ fn quiet_requests_are_answered_by_the_server() {
     );
 }
 
-const MARK: &str = "lookaside placeholder 6f1c9b52e07d4a8";
+const SIGNATURE: &str = "lookaside placeholder 6f1c9b52e07d4a8";
 
 #[test]
 fn a_lease_on_memcached_is_a_placeholder() {
-    let claim = format!("ms a 38 c ME F4294958765 T10|{MARK}.|mg a v f c l h t|");
-    let placeholder = format!("VA 38 f4294958765 c7 t10|{MARK}.|");
+    let claim = format!("ms a 38 c ME F4294958765 T10|{SIGNATURE}.|mg a v f c l h t|");
+    let placeholder = format!("VA 38 f4294958765 c7 t10|{SIGNATURE}.|");
     check(
         MEMCACHED,
         "lease-get a a|lease-set a 1 0 0 1|x|",
@@ -117,7 +117,7 @@ fn only_a_placeholder_is_a_miss_and_no_value_takes_a_second_request() {
         MEMCACHED,
         "get a b c|",
         "get a b c|",
-        &format!("VALUE a 0 0||VALUE b 4294958765 37|{MARK}|VALUE c 4294958765 0||END|"),
+        &format!("VALUE a 0 0||VALUE b 4294958765 37|{SIGNATURE}|VALUE c 4294958765 0||END|"),
         "VALUE a 0 0||VALUE c 4294958765 0||",
     );
 }
@@ -128,7 +128,7 @@ fn a_hold_off_on_an_old_memcached_is_a_delete_and_a_placeholder() {
     check(
         CLASSIC,
         "delete a 2|",
-        &format!("delete a|set a 4294958765 3 39|{MARK}..|"),
+        &format!("delete a|set a 4294958765 3 39|{SIGNATURE}..|"),
         "DELETED|STORED|",
         "DELETED|",
     );

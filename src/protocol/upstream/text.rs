@@ -1,7 +1,7 @@
 //! Requests as text. Gets that follow each other become one multiget.
 
 use super::greeting::Dialect;
-use super::{Codec, Shape};
+use super::{Codec, ReplyShape};
 use crate::protocol::command::{
     Arithmetic, Command, Delete, Direction, Fetch, StoreCommand, StoreMode,
 };
@@ -25,7 +25,7 @@ pub(super) struct OpenGet {
 impl<T> Codec<T> {
     /// `None` if this server has no text command for it.
     #[inline]
-    pub(super) fn write_text(&mut self, request: &Request) -> Option<Shape> {
+    pub(super) fn write_text(&mut self, request: &Request) -> Option<ReplyShape> {
         let is_native = self.dialect == Some(Dialect::Lookaside);
         let with_cas = !matches!(request.form, Form::Text { with_cas: false, .. });
         let verb = match request.command {
@@ -41,11 +41,11 @@ impl<T> Codec<T> {
             _ => {
                 write_line(request, is_native, &mut self.output)?;
                 self.open_get = None;
-                return Some(Shape::Line);
+                return Some(ReplyShape::Line);
             }
         };
         match (&mut self.open_get, self.awaited.back_mut().map(|awaited| &mut awaited.shape)) {
-            (Some(open), Some(Shape::Value { is_last, .. }))
+            (Some(open), Some(ReplyShape::Value { is_last, .. }))
                 if open.verb == verb && open.keys < MAX_KEYS_PER_GET =>
             {
                 (open.keys, *is_last) = (open.keys + 1, false);
@@ -64,12 +64,12 @@ impl<T> Codec<T> {
     }
 
     #[inline]
-    fn end_get_with(&mut self, key: &[u8]) -> Shape {
+    fn end_get_with(&mut self, key: &[u8]) -> ReplyShape {
         self.output.push(b' ');
         self.output.extend_from_slice(key);
         self.output.extend_from_slice(LINE_END);
         self.keys.extend_from_slice(key);
-        Shape::Value { key_bytes: key.len() as u8, is_last: true }
+        ReplyShape::Value { key_bytes: key.len() as u8, is_last: true }
     }
 }
 
@@ -93,12 +93,12 @@ fn write_line(request: &Request, is_native: bool, out: &mut Vec<u8>) -> Option<(
                 write_number(b" ", hold_off_seconds, out);
             }
         }
-        Command::Arithmetic(adjust)
-            if adjust == Arithmetic::new(adjust.direction, adjust.delta) =>
+        Command::Arithmetic(arithmetic)
+            if arithmetic == Arithmetic::new(arithmetic.direction, arithmetic.delta) =>
         {
-            let increments = adjust.direction == Direction::Increment;
+            let increments = arithmetic.direction == Direction::Increment;
             start(if increments { b"incr " } else { b"decr " }, request.key);
-            write_number(b" ", adjust.delta, out);
+            write_number(b" ", arithmetic.delta, out);
         }
         Command::Touch(exptime) => {
             start(b"touch ", request.key);

@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use super::{Action, Backends, Fate, LinkId, Role};
+use super::{Action, Backends, LinkId, Role, SendFailure};
 use crate::protocol::upstream::{Codec, Dialect};
 use crate::protocol::{Command, Failure, Request, udp};
 use crate::topology::stable_hash;
@@ -15,7 +15,7 @@ const FRAMING_BYTES: usize = 12;
 const LARGE_BYTES: usize = udp::MAX_PAYLOAD_BYTES;
 const LARGE_KEY_SLOTS: usize = 1 << 14;
 /// After as many timeouts in a row as would make it down, a server is asked by TCP for this long.
-const SHUNNING: Duration = Duration::from_secs(10);
+const UDP_BACKOFF: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Datagrams {
@@ -23,7 +23,7 @@ pub struct Datagrams {
     open: Option<LinkId>,
     sent: usize,
     timeouts_in_a_row: u32,
-    shunned_until: Duration,
+    backoff_until: Duration,
 }
 
 /// The hashes of some. One that is forgotten costs one more large datagram reply.
@@ -61,18 +61,18 @@ impl Backends {
     /// `stream` is the server's greeted connection, and is returned for what cannot go by UDP.
     pub(super) fn choose_link(&mut self, stream: LinkId, request: &Request) -> LinkId {
         let (backend, ports) =
-            (self.links[stream.0].backend, &self.links[stream.0].pipeline.greeting().udp_ports);
+            (self.links[stream.0].backend, &self.links[stream.0].codec.greeting().udp_ports);
         let datagrams = &mut self.backends[backend.0].datagrams;
         let is_plain_read = request.command == Command::GET || request.command == Command::LeaseGet;
         if !is_plain_read
             || ports.is_empty()
-            || self.now < datagrams.shunned_until
+            || self.now < datagrams.backoff_until
             || self.large_keys.has(request.key)
         {
             return stream;
         }
         let has_room = |open: &LinkId| {
-            let bytes = self.links[open.0].pipeline.output_bytes();
+            let bytes = self.links[open.0].codec.output_bytes();
             bytes > 0 && bytes + FRAMING_BYTES + request.key.len() <= udp::MAX_PAYLOAD_BYTES
         };
         if let Some(open) = datagrams.open.filter(has_room) {
@@ -88,10 +88,11 @@ impl Backends {
     }
 
     /// With no fault, so that no gutter is filled in place of a server that is well.
-    pub fn lose(&mut self, id: LinkId, failure: Failure) {
+    pub fn fail_exchange(&mut self, id: LinkId, failure: Failure) {
         if self.links[id.0].role == Role::Exchanging {
-            let askers = self.links[id.0].pipeline.tags().filter_map(|sent| sent.asker);
-            self.fates.extend(askers.map(|asker| (asker, Fate::Refused(failure))));
+            let requesters = self.links[id.0].codec.tags().filter_map(|sent| sent.requester);
+            self.failures
+                .extend(requesters.map(|requester| (requester, SendFailure::Refused(failure))));
             self.close(id);
         }
     }
@@ -100,8 +101,8 @@ impl Backends {
         let datagrams = &mut self.backends[self.links[id.0].backend.0].datagrams;
         datagrams.timeouts_in_a_row += 1;
         if datagrams.timeouts_in_a_row >= self.policy.timeouts_until_down {
-            datagrams.shunned_until = self.now + SHUNNING;
+            datagrams.backoff_until = self.now + UDP_BACKOFF;
         }
-        self.lose(id, Failure::DatagramLost);
+        self.fail_exchange(id, Failure::DatagramLost);
     }
 }

@@ -4,7 +4,9 @@ use std::mem;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::{Asker, BackendId, Backends, CHECK_INTERVAL, Fate, Link, LinkId, POLL_INTERVAL, Role};
+use super::{
+    BackendId, Backends, CHECK_INTERVAL, Link, LinkId, POLL_INTERVAL, Requester, Role, SendFailure,
+};
 use crate::protocol::Invalidation;
 use crate::router::health::Health;
 use crate::topology::Fault;
@@ -21,7 +23,7 @@ impl Backends {
     pub fn on_ended(&mut self, id: LinkId, cause: &str) {
         let link = &self.links[id.0];
         // Its end may be a reset on the way, after which the server still acts on what it has.
-        if link.role == Role::Serving && link.pipeline.tags().any(|sent| sent.is_change) {
+        if link.role == Role::Serving && link.codec.tags().any(|sent| sent.is_change) {
             self.backends[link.backend.0].server.set_unseen_writes(true);
         }
         if matches!(link.role, Role::Serving | Role::Probing | Role::Listing(_)) {
@@ -36,19 +38,19 @@ impl Backends {
     }
 
     /// Returns the number of the write after which the debt outlives this process.
-    pub fn owe(&mut self, id: BackendId, debt: Invalidation) -> u64 {
-        let write = self.backends[id.0].server.owe(debt);
+    pub fn enqueue(&mut self, id: BackendId, invalidation: Invalidation) -> u64 {
+        let write = self.backends[id.0].server.enqueue(invalidation);
         self.recover(id);
         write
     }
 
     /// For a server that is well, but cut off from this process. Its abandoned connections must
     /// not deliver their writes when the path is back, since other routers go on reading from it.
-    pub fn reset_stragglers(&mut self, id: BackendId) {
-        let is_straggler =
-            |link: &Link| link.backend == id && matches!(link.role, Role::Straggling { .. });
-        let stragglers = self.links.iter().filter(|(_, link)| is_straggler(link));
-        for index in Vec::from_iter(stragglers.map(|(index, _)| index)) {
+    pub fn reset_draining_links(&mut self, id: BackendId) {
+        let is_draining =
+            |link: &Link| link.backend == id && matches!(link.role, Role::Draining { .. });
+        let draining_links = self.links.iter().filter(|(_, link)| is_draining(link));
+        for index in Vec::from_iter(draining_links.map(|(index, _)| index)) {
             self.backends[id.0].server.set_unseen_writes(true);
             self.close(LinkId(index));
         }
@@ -61,8 +63,8 @@ impl Backends {
         }
         // Requests may not have left before the pause. Never twice in a row, or none might time out.
         let lateness = self.now - self.next_check;
-        if lateness > MAX_LATENESS && self.next_check > self.excused_until {
-            self.excused_until = self.now + lateness.min(CHECK_INTERVAL);
+        if lateness > MAX_LATENESS && self.next_check > self.no_timeouts_before {
+            self.no_timeouts_before = self.now + lateness.min(CHECK_INTERVAL);
         }
         self.next_check = self.now + CHECK_INTERVAL;
         let mut has_timed_out = false;
@@ -79,15 +81,15 @@ impl Backends {
     fn check_link(&mut self, id: LinkId) -> bool {
         let link = &self.links[id.0];
         let (backend, role) = (&self.backends[link.backend.0], link.role);
-        match (role, link.deadline().map(|deadline| deadline.max(self.excused_until))) {
-            (Role::Straggling { .. }, _) if backend.server.has_given_up_stragglers(self.now) => {
+        match (role, link.deadline().map(|deadline| deadline.max(self.no_timeouts_before))) {
+            (Role::Draining { .. }, _) if backend.server.is_past_drain_deadline(self.now) => {
                 let address = &backend.server.address;
                 tracing::warn!(
                     "{address} has not closed an old connection; a write on it could yet arrive"
                 );
                 self.close(id);
             }
-            (Role::Straggling { .. }, _) | (Role::Serving, None) if backend.terms.is_none() => {
+            (Role::Draining { .. }, _) | (Role::Serving, None) if backend.options.is_none() => {
                 self.close(id)
             }
             (Role::Serving | Role::Probing | Role::Listing(_), Some(deadline))
@@ -113,7 +115,7 @@ impl Backends {
     fn check_waiting(&mut self, id: BackendId) {
         let backend = &self.backends[id.0];
         let is_connecting =
-            backend.link.is_some_and(|link| self.links[link.0].pipeline.dialect().is_none());
+            backend.link.is_some_and(|link| self.links[link.0].codec.dialect().is_none());
         match backend.server.health() {
             _ if backend.waiting.is_empty() => {}
             Health::Resuming => self.check_by(self.now + POLL_INTERVAL),
@@ -125,28 +127,29 @@ impl Backends {
     /// Fails all that the link carries.
     pub(super) fn abandon(&mut self, id: LinkId, fault: Fault, cause: &str) {
         let link = &mut self.links[id.0];
-        let (backend_id, is_greeted) = (link.backend, link.pipeline.dialect().is_some());
+        let (backend_id, is_greeted) = (link.backend, link.codec.dialect().is_some());
         let fault = if fault == Fault::Remote && !is_greeted { Fault::ConnectError } else { fault };
         match link.role {
             Role::Probing => return self.fail_probe(backend_id, fault, cause),
             Role::Listing(sweep) => {
-                self.fates.push_back((Asker::Listing(sweep), Fate::Failed(fault)));
+                self.failures.push_back((Requester::Listing(sweep), SendFailure::Failed(fault)));
                 return self.close(id);
             }
             _ => {}
         }
         let backend = &mut self.backends[backend_id.0];
-        let pipeline = mem::take(&mut link.pipeline);
-        let askers = pipeline.tags().filter_map(|sent| sent.asker).chain(backend.waiting.drain(..));
+        let codec = mem::take(&mut link.codec);
+        let requesters =
+            codec.tags().filter_map(|sent| sent.requester).chain(backend.waiting.drain(..));
         let (mut requests, mut polls) = (0, 0);
-        for asker in askers {
-            *if matches!(asker, Asker::Poll(_)) { &mut polls } else { &mut requests } += 1;
-            self.fates.push_back((asker, Fate::Failed(fault)));
+        for requester in requesters {
+            *if matches!(requester, Requester::Poll(_)) { &mut polls } else { &mut requests } += 1;
+            self.failures.push_back((requester, SendFailure::Failed(fault)));
         }
-        let has_writes = pipeline.tags().any(|sent| sent.is_change);
+        let has_writes = codec.tags().any(|sent| sent.is_change);
         if has_writes {
-            backend.server.add_straggler();
-            (link.role, backend.link) = (Role::Straggling { has_quit: false }, None);
+            backend.server.add_draining_link();
+            (link.role, backend.link) = (Role::Draining { has_quit: false }, None);
         }
         match fault {
             // A router may start before its servers do.
@@ -169,11 +172,9 @@ impl Backends {
 
 impl Link {
     fn deadline(&self) -> Option<Duration> {
-        match self.pipeline.dialect() {
+        match self.codec.dialect() {
             None => Some(self.greeting_deadline),
-            Some(_) => {
-                self.pipeline.tags().next().map(|oldest| oldest.deadline.max(self.busy_until))
-            }
+            Some(_) => self.codec.tags().next().map(|oldest| oldest.deadline.max(self.busy_until)),
         }
     }
 

@@ -25,7 +25,7 @@ use super::stats::RouterStats;
 use super::tasks::TaskId;
 use crate::protocol::upstream::Codec;
 use crate::protocol::{Command, Failure, Request, StoreCommand, StoreMode, marker};
-use crate::topology::{Address, Fault, Terms};
+use crate::topology::{Address, Fault, ServerOptions};
 use datagrams::{Datagrams, LargeKeys};
 pub use recovery::OUTAGE_NOTICE_TIME;
 use recovery::Recovery;
@@ -61,7 +61,7 @@ pub enum Action {
 }
 
 #[derive(Clone, Copy)]
-pub enum Asker {
+pub enum Requester {
     Task(TaskId),
     Direct(DirectId),
     /// A task of the router's own. No client hears if it fails, and it does no harm if it is late.
@@ -76,25 +76,25 @@ pub enum Asker {
 pub struct SweepId(pub usize);
 
 /// What became of a request that got no ordinary reply.
-pub enum Fate {
+pub enum SendFailure {
     /// It has been waiting, and is to be sent again.
-    Released,
+    Retry,
     /// The server cannot be asked that.
     Refused(Failure),
     Failed(Fault),
     /// The server answered with this line.
-    Erred(Vec<u8>),
+    ErrorReply(Vec<u8>),
 }
 
 struct Backend {
     server: Arc<Server>,
     /// `None` if it is not in the current topology.
-    terms: Option<Terms>,
+    options: Option<ServerOptions>,
     /// Tokens are mixed with this, so that one server never takes another's for its own.
     token_mask: u64,
     link: Option<LinkId>,
     /// For the greeting, or for the server to resume.
-    waiting: VecDeque<Asker>,
+    waiting: VecDeque<Requester>,
     recovery: Recovery,
     datagrams: Datagrams,
 }
@@ -102,7 +102,7 @@ struct Backend {
 struct Link {
     backend: BackendId,
     role: Role,
-    pipeline: Codec<Sent>,
+    codec: Codec<Sent>,
     /// The server's outages when this was opened. After another, it may be dead without knowing.
     outages: u32,
     /// A reload has changed its TLS. What it carries is answered before another is opened.
@@ -123,7 +123,7 @@ enum Role {
     Exchanging,
     Listing(SweepId),
     /// Abandoned with writes on it. It is read until the server closes it.
-    Straggling {
+    Draining {
         has_quit: bool,
     },
     Closed,
@@ -132,7 +132,7 @@ enum Role {
 #[derive(Clone, Copy)]
 struct Sent {
     /// `None` for a debt.
-    asker: Option<Asker>,
+    requester: Option<Requester>,
     is_change: bool,
     value_bytes: u32,
     at: Duration,
@@ -142,12 +142,12 @@ struct Sent {
 pub struct Backends {
     pub now: Duration,
     pub next_check: Duration,
-    pub fates: VecDeque<(Asker, Fate)>,
+    pub failures: VecDeque<(Requester, SendFailure)>,
     pub large_keys: LargeKeys,
     /// A request has been taken that a later one for its key could overtake.
     pub may_reorder: bool,
     /// Nothing times out before this.
-    excused_until: Duration,
+    no_timeouts_before: Duration,
     policy: Policy,
     shared_router: Arc<SharedRouter>,
     snapshot: Arc<ConfigSnapshot>,
@@ -169,9 +169,9 @@ impl Backends {
             may_reorder: false,
             serving: Arc::clone(snapshot.layouts.target()),
             next_check: Duration::ZERO,
-            fates: VecDeque::new(),
+            failures: VecDeque::new(),
             large_keys: LargeKeys::default(),
-            excused_until: Duration::ZERO,
+            no_timeouts_before: Duration::ZERO,
             policy: shared_router.policy,
             snapshot,
             shared_router,
@@ -191,23 +191,25 @@ impl Backends {
             let address = &self.backends[link.backend.0].server.address;
             link.is_outdated |= self.snapshot.tls_name(address) != snapshot.tls_name(address);
         }
-        self.backends.iter_mut().for_each(|backend| backend.terms = None);
+        self.backends.iter_mut().for_each(|backend| backend.options = None);
         (self.next_check, self.snapshot) = (Duration::ZERO, Arc::clone(snapshot));
         let adopt = |layout: &Arc<Layout>| {
             if layout.id() == snapshot.layouts.serving {
                 self.serving = Arc::clone(layout);
             }
             let servers = layout.servers.iter().zip(&layout.topology.destinations);
-            servers.map(|(server, destination)| self.enrol(server, destination.terms)).collect()
+            servers
+                .map(|(server, destination)| self.register(server, destination.options))
+                .collect()
         };
         snapshot.layouts.all().map(adopt).collect()
     }
 
-    fn enrol(&mut self, server: &Arc<Server>, terms: Terms) -> BackendId {
+    fn register(&mut self, server: &Arc<Server>, options: ServerOptions) -> BackendId {
         let id = *self.by_address.entry(server.address.clone()).or_insert_with(|| {
             self.backends.push(Backend {
                 server: Arc::clone(server),
-                terms: None,
+                options: None,
                 token_mask: server.id >> 2,
                 link: None,
                 waiting: VecDeque::new(),
@@ -216,13 +218,13 @@ impl Backends {
             });
             BackendId(self.backends.len() - 1)
         });
-        self.backends[id.0].terms = Some(terms);
+        self.backends[id.0].options = Some(options);
         id
     }
 
     /// Whether a layout that is kept has it.
     pub fn is_in_use(&self, id: BackendId) -> bool {
-        self.backends[id.0].terms.is_some()
+        self.backends[id.0].options.is_some()
     }
 
     /// Whether the server was last seen to be one that deletes prefixes.
@@ -232,9 +234,15 @@ impl Backends {
 
     /// The task gets a reply through [`Self::on_received`], or else a fate.
     #[inline]
-    pub fn send(&mut self, id: BackendId, asker: Asker, request: &Request, terms: &Terms) {
-        if !self.try_send(id, asker, request, terms) {
-            self.hold(id, asker, request.command.is_change(), terms);
+    pub fn send(
+        &mut self,
+        id: BackendId,
+        requester: Requester,
+        request: &Request,
+        options: &ServerOptions,
+    ) {
+        if !self.try_send(id, requester, request, options) {
+            self.hold(id, requester, request.command.is_change(), options);
         }
     }
 
@@ -243,19 +251,19 @@ impl Backends {
     pub fn try_send(
         &mut self,
         id: BackendId,
-        asker: Asker,
+        requester: Requester,
         request: &Request,
-        terms: &Terms,
+        options: &ServerOptions,
     ) -> bool {
         let Some(link) = self.ready_link(id) else { return false };
         if self.now.as_secs() < self.backends[id.0].server.lacks_markers_until.load(Relaxed)
             && marker::is_marker(request.key)
             && request.command.returns_value()
         {
-            self.fates.push_back((asker, Fate::Failed(Fault::Down)));
+            self.failures.push_back((requester, SendFailure::Failed(Fault::Down)));
             return true;
         }
-        self.may_reorder |= self.links[link.0].pipeline.may_reorder(request);
+        self.may_reorder |= self.links[link.0].codec.may_reorder(request);
         let mut request = *request;
         if let Command::Store(StoreCommand {
             mode: StoreMode::LeaseSet,
@@ -265,22 +273,22 @@ impl Backends {
         {
             *token ^= self.backends[id.0].token_mask;
         }
-        let link = if self.policy.uses_datagrams && asker.is_for_client() {
+        let link = if self.policy.uses_datagrams && requester.is_for_client() {
             self.choose_link(link, &request)
         } else {
             link
         };
         if let Err(failure) =
-            self.write(link, Some(asker), &request, terms.timeout, terms.flushes_for_prefix)
+            self.write(link, Some(requester), &request, options.timeout, options.flushes_for_prefix)
         {
-            self.fates.push_back((asker, Fate::Refused(failure)));
+            self.failures.push_back((requester, SendFailure::Refused(failure)));
         }
         true
     }
 
     /// For a guarded fill of this key. `None` unless the server is ready for a request.
     pub fn gives_leases(&self, id: BackendId, key: &[u8]) -> Option<bool> {
-        self.ready_link(id).map(|link| self.links[link.0].pipeline.gives_leases(key))
+        self.ready_link(id).map(|link| self.links[link.0].codec.gives_leases(key))
     }
 
     /// One that is down must fail instead, so that its gutter is asked.
@@ -294,10 +302,9 @@ impl Backends {
         let backend = &self.backends[id.0];
         let is_next = backend.server.health() == Health::Up && backend.waiting.is_empty();
         let is_usable = |link: &Link| {
-            link.pipeline.dialect().is_some()
+            link.codec.dialect().is_some()
                 && !link.is_outdated
-                && (link.outages == backend.server.outages()
-                    || link.pipeline.tags().next().is_some())
+                && (link.outages == backend.server.outages() || link.codec.tags().next().is_some())
         };
         backend.link.filter(|link| is_next && is_usable(&self.links[link.0]))
     }
@@ -312,7 +319,7 @@ impl Backends {
 
     pub fn shed_buffers(&mut self) {
         for (_, link) in &mut self.links {
-            link.pipeline.shrink_to(LASTING_BUFFER_BYTES);
+            link.codec.shrink_to(LASTING_BUFFER_BYTES);
             if let Some(spare) = &mut link.spare_buffer {
                 spare.shrink_to(LASTING_BUFFER_BYTES);
             }
@@ -337,11 +344,11 @@ impl Backends {
             return Some(Action::Send(
                 id,
                 match &mut link.role {
-                    Role::Straggling { has_quit } => {
+                    Role::Draining { has_quit } => {
                         *has_quit = true;
                         b"quit\r\n".to_vec()
                     }
-                    _ => link.pipeline.take_output(spare),
+                    _ => link.codec.take_output(spare),
                 },
             ));
         }
@@ -350,22 +357,28 @@ impl Backends {
 
     /// The task cannot be written yet, or at all.
     #[cold]
-    pub fn hold(&mut self, id: BackendId, asker: Asker, is_change: bool, terms: &Terms) {
+    pub fn hold(
+        &mut self,
+        id: BackendId,
+        requester: Requester,
+        is_change: bool,
+        options: &ServerOptions,
+    ) {
         let health = self.backends[id.0].server.health();
         if health == Health::Down || (health == Health::Resuming && !is_change) {
-            return self.fates.push_back((asker, Fate::Failed(Fault::Down)));
+            return self.failures.push_back((requester, SendFailure::Failed(Fault::Down)));
         }
         // The server's dialect may be unknown, and a read may fail while this waits.
         self.may_reorder = true;
         let backend = &mut self.backends[id.0];
-        backend.waiting.push_back(asker);
+        backend.waiting.push_back(requester);
         if health == Health::Resuming || backend.waiting.len() > 1 {
             return self.check_by(self.now + POLL_INTERVAL);
         }
-        let greeted = backend.link.filter(|link| self.links[link.0].pipeline.dialect().is_some());
+        let greeted = backend.link.filter(|link| self.links[link.0].codec.dialect().is_some());
         if let Some(link) = greeted {
-            let Link { pipeline, is_outdated, .. } = &self.links[link.0];
-            let is_busy = pipeline.tags().next().is_some();
+            let Link { codec, is_outdated, .. } = &self.links[link.0];
+            let is_busy = codec.tags().next().is_some();
             match (is_busy, is_outdated) {
                 (true, true) => return self.check_by(self.now + POLL_INTERVAL),
                 // It is usable: the server has come up only just now.
@@ -374,32 +387,34 @@ impl Backends {
             }
         }
         if self.backends[id.0].link.is_none() {
-            self.backends[id.0].link = Some(self.open(id, Role::Serving, terms.connect_timeout));
+            self.backends[id.0].link = Some(self.open(id, Role::Serving, options.connect_timeout));
         }
     }
 
     fn release(&mut self, id: BackendId) {
-        self.fates
-            .extend(self.backends[id.0].waiting.drain(..).map(|asker| (asker, Fate::Released)));
+        self.failures.extend(
+            self.backends[id.0].waiting.drain(..).map(|requester| (requester, SendFailure::Retry)),
+        );
     }
 
     #[inline]
     fn write(
         &mut self,
         id: LinkId,
-        asker: Option<Asker>,
+        requester: Option<Requester>,
         request: &Request,
         timeout: Duration,
         may_flush: bool,
     ) -> Result<(), Failure> {
         let deadline = self.deadline(self.links[id.0].backend, timeout);
-        let is_change = request.command.is_change() && asker.is_none_or(Asker::is_for_client);
+        let is_change =
+            request.command.is_change() && requester.is_none_or(Requester::is_for_client);
         let value_bytes = request.value.len() as u32;
-        let sent = Sent { asker, is_change, value_bytes, at: self.now, deadline };
-        let pipeline = &mut self.links[id.0].pipeline;
-        match pipeline.push(request, sent) {
+        let sent = Sent { requester, is_change, value_bytes, at: self.now, deadline };
+        let codec = &mut self.links[id.0].codec;
+        match codec.push(request, sent) {
             Err(Failure::PrefixNeedsFlush) if may_flush => {
-                pipeline.push(&Command::FlushAll(None).into(), sent)?
+                codec.push(&Command::FlushAll(None).into(), sent)?
             }
             result => result?,
         }
@@ -409,8 +424,8 @@ impl Backends {
 
     fn open(&mut self, backend: BackendId, role: Role, timeout: Duration) -> LinkId {
         let greeting_deadline = self.deadline(backend, timeout);
-        let pipeline = Codec::with_login(self.shared_router.login.lock().clone());
-        let id = self.add_link(backend, role, pipeline, greeting_deadline);
+        let codec = Codec::with_login(self.shared_router.login.lock().clone());
+        let id = self.add_link(backend, role, codec, greeting_deadline);
         self.actions
             .push_back(Action::Connect(id, self.backends[backend.0].server.address.clone()));
         self.list_unsent(id);
@@ -421,13 +436,13 @@ impl Backends {
         &mut self,
         backend: BackendId,
         role: Role,
-        pipeline: Codec<Sent>,
+        codec: Codec<Sent>,
         greeting_deadline: Duration,
     ) -> LinkId {
         LinkId(self.links.insert(Link {
             backend,
             role,
-            pipeline,
+            codec,
             outages: self.backends[backend.0].server.outages(),
             is_outdated: false,
             greeting_deadline,
@@ -444,7 +459,7 @@ impl Backends {
         backend.link.take_if(|&mut serving| serving == id);
         match mem::replace(&mut link.role, Role::Closed) {
             Role::Closed => return,
-            Role::Straggling { .. } => backend.server.remove_straggler(),
+            Role::Draining { .. } => backend.server.remove_draining_link(),
             Role::Exchanging => backend.datagrams.forget(id),
             Role::Serving | Role::Probing | Role::Listing(_) => {}
         }
@@ -474,7 +489,7 @@ impl Backends {
     }
 }
 
-impl Asker {
+impl Requester {
     #[inline]
     fn is_for_client(self) -> bool {
         matches!(self, Self::Task(_) | Self::Direct(_))
@@ -485,9 +500,9 @@ impl Link {
     #[inline]
     fn has_output(&self) -> bool {
         match self.role {
-            Role::Straggling { has_quit } => !has_quit,
+            Role::Draining { has_quit } => !has_quit,
             Role::Closed => false,
-            _ => self.pipeline.has_output(),
+            _ => self.codec.has_output(),
         }
     }
 }

@@ -3,8 +3,8 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::{Asker, BackendId, Backends, Fate, LinkId, Role, Sent, SweepId};
-use crate::protocol::upstream::{Dialect, OutOfStep};
+use super::{BackendId, Backends, LinkId, Requester, Role, SendFailure, Sent, SweepId};
+use crate::protocol::upstream::{Dialect, UnexpectedReply};
 use crate::protocol::{Failure, HOT_MISS_TOKEN, Reply};
 use crate::topology::Fault;
 
@@ -12,52 +12,57 @@ use crate::topology::Fault;
 const LISTING_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Backends {
-    pub fn on_received(&mut self, id: LinkId, bytes: &[u8], mut sink: impl FnMut(Asker, Reply)) {
+    pub fn on_received(
+        &mut self,
+        id: LinkId,
+        bytes: &[u8],
+        mut sink: impl FnMut(Requester, Reply),
+    ) {
         let link = &mut self.links[id.0];
-        if matches!(link.role, Role::Straggling { .. } | Role::Closed) {
+        if matches!(link.role, Role::Draining { .. } | Role::Closed) {
             return;
         }
         let (backend, was_greeted) =
-            (&mut self.backends[link.backend.0], link.pipeline.dialect().is_some());
+            (&mut self.backends[link.backend.0], link.codec.dialect().is_some());
         let (mut replies, mut last_sent_at, mut moved_bytes) = (0, self.now, bytes.len());
-        let read = link.pipeline.receive(bytes, &mut |sent, reply| {
-            if !matches!(sent.asker, Some(Asker::Poll(_) | Asker::Listing(_))) {
+        let read = link.codec.receive(bytes, &mut |sent, reply| {
+            if !matches!(sent.requester, Some(Requester::Poll(_) | Requester::Listing(_))) {
                 (replies, last_sent_at) = (replies + 1, sent.at);
                 moved_bytes += sent.value_bytes as usize;
             }
-            match (sent.asker, *reply) {
+            match (sent.requester, *reply) {
                 (None, reply) => backend.recovery.note_reply(&reply),
-                (Some(asker), Reply::Error(line)) if line.starts_with(b"SERVER") => {
-                    self.fates.push_back((asker, Fate::Erred(line.into())));
+                (Some(requester), Reply::Error(line)) if line.starts_with(b"SERVER") => {
+                    self.failures.push_back((requester, SendFailure::ErrorReply(line.into())));
                 }
-                (Some(asker), Reply::LeaseMiss { token: Some(token), stale_value, flags })
+                (Some(requester), Reply::LeaseMiss { token: Some(token), stale_value, flags })
                     if token > HOT_MISS_TOKEN =>
                 {
                     let token = Some(token ^ backend.token_mask);
-                    sink(asker, Reply::LeaseMiss { token, stale_value, flags });
+                    sink(requester, Reply::LeaseMiss { token, stale_value, flags });
                 }
-                (Some(asker), reply) => sink(asker, reply),
+                (Some(requester), reply) => sink(requester, reply),
             }
         });
         if replies > 0 {
             backend.server.note_replies(replies, self.now - last_sent_at);
             self.stats.latency.record(self.now - last_sent_at, replies);
         }
-        let (dialect, role, backend_id) = (link.pipeline.dialect(), link.role, link.backend);
-        match (role, backend.terms) {
+        let (dialect, role, backend_id) = (link.codec.dialect(), link.role, link.backend);
+        match (role, backend.options) {
             (Role::Exchanging, _) => {
                 // Any keys that it has left unanswered are lost.
                 backend.datagrams.note_reply();
-                return self.lose(id, Failure::DatagramLost);
+                return self.fail_exchange(id, Failure::DatagramLost);
             }
             (Role::Listing(_), _) => link.busy_until = self.now + LISTING_TIMEOUT,
-            (_, Some(terms)) if was_greeted => {
-                link.note_progress(moved_bytes, terms.timeout, self.now)
+            (_, Some(options)) if was_greeted => {
+                link.note_progress(moved_bytes, options.timeout, self.now)
             }
             _ => {}
         }
         if let Err(error) = read {
-            return self.lose_step(id, &error);
+            return self.on_unexpected_reply(id, &error);
         }
         if let Some(dialect) = dialect.filter(|_| !was_greeted) {
             self.on_greeted(id, dialect, &mut sink);
@@ -66,7 +71,7 @@ impl Backends {
         match role {
             Role::Probing => self.recover(backend_id),
             Role::Listing(_)
-                if dialect.is_some() && self.links[id.0].pipeline.tags().next().is_none() =>
+                if dialect.is_some() && self.links[id.0].codec.tags().next().is_none() =>
             {
                 self.close(id)
             }
@@ -75,9 +80,9 @@ impl Backends {
     }
 
     /// On a connection of its own, whose failure says nothing about the server's health.
-    /// `Asker::Listing` gets the replies of `Pipeline::push_listing`, or else a fate.
+    /// `Requester::Listing` gets the replies of `Pipeline::push_listing`, or else a fate.
     pub fn start_listing(&mut self, id: BackendId, sweep: SweepId) {
-        let timeout = self.backends[id.0].terms.map_or(LISTING_TIMEOUT, |it| it.connect_timeout);
+        let timeout = self.backends[id.0].options.map_or(LISTING_TIMEOUT, |it| it.connect_timeout);
         self.open(id, Role::Listing(sweep), timeout);
     }
 
@@ -87,12 +92,17 @@ impl Backends {
         for index in Vec::from_iter(listings.map(|(index, _)| index)) {
             self.close(LinkId(index));
         }
-        self.fates.retain(|(asker, _)| !matches!(asker, Asker::Listing(_)));
+        self.failures.retain(|(requester, _)| !matches!(requester, Requester::Listing(_)));
     }
 
-    fn on_greeted(&mut self, id: LinkId, dialect: Dialect, sink: &mut impl FnMut(Asker, Reply)) {
+    fn on_greeted(
+        &mut self,
+        id: LinkId,
+        dialect: Dialect,
+        sink: &mut impl FnMut(Requester, Reply),
+    ) {
         let link = &mut self.links[id.0];
-        let (server, greeting) = (&self.backends[link.backend.0].server, link.pipeline.greeting());
+        let (server, greeting) = (&self.backends[link.backend.0].server, link.codec.greeting());
         server.note_greeting(dialect, greeting, self.now);
         self.shared_router
             .has_guarding_server
@@ -101,18 +111,18 @@ impl Backends {
             (Role::Serving, backend) => self.release(backend),
             // A router answers for its own servers.
             (Role::Listing(sweep), _) if greeting.is_router || greeting.items == Some(0) => {
-                sink(Asker::Listing(sweep), Reply::End);
+                sink(Requester::Listing(sweep), Reply::End);
             }
             (Role::Listing(sweep), _) => {
-                let (asker, at) = (Some(Asker::Listing(sweep)), self.now);
-                let sent = Sent { asker, is_change: false, value_bytes: 0, at, deadline: at };
-                link.pipeline.push_listing(sent);
+                let (requester, at) = (Some(Requester::Listing(sweep)), self.now);
+                let sent = Sent { requester, is_change: false, value_bytes: 0, at, deadline: at };
+                link.codec.push_listing(sent);
             }
             _ => {}
         }
     }
 
-    fn lose_step(&mut self, id: LinkId, error: &OutOfStep) {
+    fn on_unexpected_reply(&mut self, id: LinkId, error: &UnexpectedReply) {
         let cause = if error.is_connection_limit() {
             format!(
                 "it has too many connections. Raise its -c: this process needs {}, and so does \

@@ -10,13 +10,13 @@ use std::time::Duration;
 use super::{Backend, BackendId, Backends, LinkId, POLL_INTERVAL, Role};
 use crate::base::sabotage::Safeguard;
 use crate::protocol::{Failure, Invalidation, Reply};
-use crate::router::health::{Instalment, Wait};
+use crate::router::health::{ReplayDelays, ReplayStep};
 use crate::router::shared::Policy;
 use crate::router::tasks::HOLD_OFF_SECONDS;
 use crate::topology::{Fault, stable_hash};
 
 /// A server that answers on a new connection gets this long to close the old ones.
-const STRAGGLER_PATIENCE: Duration = Duration::from_secs(5);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 /// And this long to act on writes whose connection is gone.
 const UNSEEN_WRITES_GRACE: Duration = Duration::from_secs(1);
 /// The longest time from the start of one probe to the next, without the jitter.
@@ -40,7 +40,7 @@ pub struct Recovery {
     probed_at: Duration,
     /// How long other routers get after the server's first answer.
     grace: Duration,
-    others_paid_at: Duration,
+    others_replayed_at: Duration,
     unseen_writes_landed_at: Duration,
 }
 
@@ -49,7 +49,7 @@ enum Step {
     /// The server is up, or another core is its keeper.
     #[default]
     None,
-    Resting {
+    Backoff {
         until: Duration,
     },
     Probing(LinkId),
@@ -57,22 +57,22 @@ enum Step {
         link: LinkId,
         until: Duration,
     },
-    Paying {
+    Replaying {
         link: LinkId,
-        debts: Vec<Invalidation>,
+        invalidations: Vec<Invalidation>,
         refusal: Option<String>,
     },
     /// They are paid, and are to be passed on to a cold side once more.
-    Echoing {
+    AwaitingSecondPass {
         link: LinkId,
-        debts: Vec<Invalidation>,
+        invalidations: Vec<Invalidation>,
         until: Duration,
     },
 }
 
 impl Recovery {
     pub fn note_reply(&mut self, reply: &Reply) {
-        let Step::Paying { refusal, .. } = &mut self.step else { return };
+        let Step::Replaying { refusal, .. } = &mut self.step else { return };
         match *reply {
             // That is the tombstone of a hold-off. The delete before it was made.
             Reply::Failed(Failure::OutOfMemory) => {}
@@ -88,53 +88,57 @@ impl Backends {
     pub(super) fn recover(&mut self, id: BackendId) {
         let (backend, now) = (&mut self.backends[id.0], self.now);
         let (server, recovery) = (&backend.server, &mut backend.recovery);
-        let Some(terms) = backend.terms else { return self.resign(id) };
+        let Some(options) = backend.options else { return self.stop_recovery(id) };
         match recovery.step {
-            Step::None if server.offer_keeping(now) => {
+            Step::None if server.try_own_recovery(now) => {
                 recovery.grace = SHORT_GRACE;
-                self.rest(id);
+                self.back_off(id);
             }
             Step::None => {}
-            Step::Resting { until } | Step::Waiting { until, .. } | Step::Echoing { until, .. }
+            Step::Backoff { until }
+            | Step::Waiting { until, .. }
+            | Step::AwaitingSecondPass { until, .. }
                 if now < until =>
             {
                 self.check_by(until)
             }
-            Step::Resting { .. } => {
+            Step::Backoff { .. } => {
                 recovery.probed_at = now;
-                let link = self.open(id, Role::Probing, terms.connect_timeout);
+                let link = self.open(id, Role::Probing, options.connect_timeout);
                 self.backends[id.0].recovery.step = Step::Probing(link);
             }
-            Step::Probing(link) if self.links[link.0].pipeline.dialect().is_none() => {}
+            Step::Probing(link) if self.links[link.0].codec.dialect().is_none() => {}
             Step::Probing(link) => {
-                server.give_up_stragglers_at(now + STRAGGLER_PATIENCE);
-                recovery.others_paid_at = now + recovery.grace;
+                server.set_drain_deadline(now + DRAIN_TIMEOUT);
+                recovery.others_replayed_at = now + recovery.grace;
                 if server.has_unseen_writes() {
                     recovery.unseen_writes_landed_at = now + UNSEEN_WRITES_GRACE;
                 }
-                self.pay(id, link, terms.timeout);
+                self.replay(id, link, options.timeout);
             }
-            Step::Paying { link, .. } if self.links[link.0].pipeline.tags().next().is_some() => {}
-            Step::Paying { refusal: Some(ref line), .. } => {
+            Step::Replaying { link, .. } if self.links[link.0].codec.tags().next().is_some() => {}
+            Step::Replaying { refusal: Some(ref line), .. } => {
                 let cause = format!("it refuses the deletes or the flush that it is owed: {line}");
                 tracing::warn!("{} stays down: {cause}", server.address);
                 self.fail_probe(id, Fault::Remote, &cause);
-                self.rest_for(id, self.policy.max_probe_delay);
+                self.back_off_for(id, self.policy.max_probe_delay);
             }
-            Step::Waiting { link, .. } => self.pay(id, link, terms.timeout),
-            Step::Paying { link, ref mut debts, .. }
-            | Step::Echoing { link, ref mut debts, .. } => {
-                let (debts, is_first) =
-                    (mem::take(debts), matches!(recovery.step, Step::Paying { .. }));
-                let has_copiers = self.serving.pass_on(&server.address, &debts, now);
+            Step::Waiting { link, .. } => self.replay(id, link, options.timeout),
+            Step::Replaying { link, ref mut invalidations, .. }
+            | Step::AwaitingSecondPass { link, ref mut invalidations, .. } => {
+                let (invalidations, is_first) =
+                    (mem::take(invalidations), matches!(recovery.step, Step::Replaying { .. }));
+                let has_copiers = self.serving.pass_on(&server.address, &invalidations, now);
                 // Only a key has a hold-off, to refuse a copy that is still on its way.
-                let are_keys = debts.iter().all(|debt| matches!(debt, Invalidation::Key { .. }));
+                let are_keys = invalidations
+                    .iter()
+                    .all(|invalidation| matches!(invalidation, Invalidation::Key { .. }));
                 if has_copiers && is_first && !are_keys {
                     server.stay_down();
                     let until = now + Duration::from_secs(HOLD_OFF_SECONDS.into());
-                    recovery.step = Step::Echoing { link, debts, until };
+                    recovery.step = Step::AwaitingSecondPass { link, invalidations, until };
                 } else {
-                    self.pay(id, link, terms.timeout);
+                    self.replay(id, link, options.timeout);
                 }
                 if has_copiers {
                     self.check_by(now);
@@ -144,44 +148,45 @@ impl Backends {
     }
 
     pub(super) fn fail_probe(&mut self, id: BackendId, fault: Fault, cause: &str) {
-        let Backend { server, recovery, terms, .. } = &mut self.backends[id.0];
+        let Backend { server, recovery, options, .. } = &mut self.backends[id.0];
         tracing::debug!("a probe of {} failed: {cause}", server.address);
         recovery.grace = GRACE;
-        match (fault, terms) {
-            (Fault::ConnectTimeout, Some(terms)) => {
-                recovery.grace += terms.connect_timeout.min(SYN_INTERVAL);
+        match (fault, options) {
+            (Fault::ConnectTimeout, Some(options)) => {
+                recovery.grace += options.connect_timeout.min(SYN_INTERVAL);
             }
             // The process that had the writes has gone.
             (Fault::ConnectError, _) => server.set_unseen_writes(false),
             _ => {}
         }
-        self.break_off(id);
-        self.rest(id);
+        self.abort_recovery(id);
+        self.back_off(id);
     }
 
-    fn pay(&mut self, id: BackendId, link: LinkId, timeout: Duration) {
+    fn replay(&mut self, id: BackendId, link: LinkId, timeout: Duration) {
         let Backend { server, recovery, .. } = &mut self.backends[id.0];
-        let wait = Wait {
+        let wait = ReplayDelays {
             for_unseen_writes: self.now < recovery.unseen_writes_landed_at,
-            for_others: self.now < recovery.others_paid_at,
+            for_others: self.now < recovery.others_replayed_at,
         };
-        match server.next_instalment(&wait) {
-            Instalment::Wait => {
+        match server.next_batch(&wait) {
+            ReplayStep::Wait => {
                 recovery.step = Step::Waiting { link, until: self.now + POLL_INTERVAL };
                 self.check_by(self.now + POLL_INTERVAL);
             }
-            Instalment::Pay(mut debts) => {
+            ReplayStep::Batch(mut invalidations) => {
                 // The routers have had all that a client owes, and it must not empty their server.
                 if self.serving.topology.writes_through_routers() {
-                    debts.retain(|debt| *debt != Invalidation::Flush);
+                    invalidations.retain(|invalidation| *invalidation != Invalidation::Flush);
                 }
-                for debt in debts.iter().filter(|_| !Safeguard::Spool.is_off()) {
-                    let may_flush = matches!(debt, Invalidation::Prefix { may_flush: true, .. });
+                for invalidation in invalidations.iter().filter(|_| !Safeguard::Spool.is_off()) {
+                    let may_flush =
+                        matches!(invalidation, Invalidation::Prefix { may_flush: true, .. });
                     // What this server cannot be asked, it could not have been asked at the time.
                     if let Err(failure) = self.write(
                         link,
                         None,
-                        &debt.request(),
+                        &invalidation.request(),
                         timeout.max(MIN_REPLAY_TIMEOUT),
                         may_flush,
                     ) {
@@ -192,10 +197,11 @@ impl Backends {
                         );
                     }
                 }
-                self.backends[id.0].recovery.step = Step::Paying { link, debts, refusal: None };
+                self.backends[id.0].recovery.step =
+                    Step::Replaying { link, invalidations, refusal: None };
                 self.recover(id);
             }
-            Instalment::Done => {
+            ReplayStep::Done => {
                 self.backends[id.0].recovery.step = Step::None;
                 self.close(link);
                 self.release(id);
@@ -203,38 +209,37 @@ impl Backends {
         }
     }
 
-    fn rest(&mut self, id: BackendId) {
+    fn back_off(&mut self, id: BackendId) {
         let Policy { first_probe_delay, max_probe_delay, .. } = self.policy;
-        self.rest_for(id, PROBE_INTERVAL.min(first_probe_delay).min(max_probe_delay));
+        self.back_off_for(id, PROBE_INTERVAL.min(first_probe_delay).min(max_probe_delay));
     }
 
-    fn rest_for(&mut self, id: BackendId, interval: Duration) {
+    fn back_off_for(&mut self, id: BackendId, interval: Duration) {
         // Routers that lost a server together should not probe it together.
         let chance = (stable_hash(&self.now.as_nanos().to_le_bytes()) ^ self.policy.host_id) as f64
             / u64::MAX as f64;
         let recovery = &mut self.backends[id.0].recovery;
         let until = self.now.max(recovery.probed_at + interval.mul_f64(1.0 + MAX_JITTER * chance));
-        recovery.step = Step::Resting { until };
+        recovery.step = Step::Backoff { until };
         self.check_by(until);
     }
 
     /// The server has left the topology. Its debts stay, in case it returns.
-    fn resign(&mut self, id: BackendId) {
+    fn stop_recovery(&mut self, id: BackendId) {
         if !matches!(self.backends[id.0].recovery.step, Step::None) {
-            self.break_off(id);
-            self.backends[id.0].server.resign_keeping();
+            self.abort_recovery(id);
+            self.backends[id.0].server.release_recovery();
         }
     }
 
-    fn break_off(&mut self, id: BackendId) {
-        let (link, unpaid) = match mem::take(&mut self.backends[id.0].recovery.step) {
-            Step::None | Step::Resting { .. } => (None, Vec::new()),
+    fn abort_recovery(&mut self, id: BackendId) {
+        let (link, unreplayed) = match mem::take(&mut self.backends[id.0].recovery.step) {
+            Step::None | Step::Backoff { .. } => (None, Vec::new()),
             Step::Probing(link) | Step::Waiting { link, .. } => (Some(link), Vec::new()),
-            Step::Paying { link, debts, .. } | Step::Echoing { link, debts, .. } => {
-                (Some(link), debts)
-            }
+            Step::Replaying { link, invalidations, .. }
+            | Step::AwaitingSecondPass { link, invalidations, .. } => (Some(link), invalidations),
         };
-        self.backends[id.0].server.relapse(unpaid);
+        self.backends[id.0].server.on_recovery_failed(unreplayed);
         link.into_iter().for_each(|link| self.close(link));
     }
 }

@@ -7,28 +7,28 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::Chore;
+use super::MoverTag;
 use crate::protocol::upstream::RESERVED_PREFIX;
 use crate::protocol::{Command, Exptime, Reply, Request, StoreCommand, StoreMode, marker};
 use crate::router::outcome::Outcome;
-use crate::router::plan::{Place, Plan};
+use crate::router::plan::{RoutePlan, ServerRef};
 use crate::router::tasks::{Parent, Purpose, Tasks};
 
 pub struct MarkerWatch {
-    chore: Chore,
+    tag: MoverTag,
     /// Each with the time that it was last seen to hold.
-    servers: Vec<(Place, Option<u64>)>,
+    servers: Vec<(ServerRef, Option<u64>)>,
 }
 
 impl MarkerWatch {
-    pub fn new(chore: Chore, plan: &Arc<Plan>) -> Self {
+    pub fn new(tag: MoverTag, plan: &Arc<RoutePlan>) -> Self {
         let topology = plan.topology();
         let mut routes = Vec::new();
         if topology.home.reads_replica {
             routes = topology.servers_below(&[topology.home_root()], marker::PREFIX.as_bytes());
         }
-        let servers = plan.places(routes).into_iter().filter(|it| !it.terms().is_router);
-        Self { chore, servers: servers.map(|server| (server, None)).collect() }
+        let servers = plan.server_refs(routes).into_iter().filter(|it| !it.options().is_router);
+        Self { tag, servers: servers.map(|server| (server, None)).collect() }
     }
 
     pub fn poll<T>(&mut self, tasks: &mut Tasks<T>) {
@@ -45,7 +45,7 @@ impl MarkerWatch {
                 request =
                     Request { command: Command::Store(set), value: value.as_bytes(), ..request };
             }
-            let parent = Parent::Mover(self.chore.with_index(index));
+            let parent = Parent::Mover(self.tag.with_index(index));
             tasks.send(server, &request, 0, Purpose::Poll, parent);
         }
     }

@@ -1,11 +1,11 @@
 //! Takes a move through its stages. One core of each process has the mover.
 //!
 //! Routers never talk about moves to each other. They leave questions on the servers that they share,
-//! as `questions.rs` describes. `newcomers.rs` deals with those who have missed a move.
+//! as `questions.rs` describes. `late_joiners.rs` deals with those who have missed a move.
 //! `sweep.rs` lists a server's keys, and purges or drains them.
 
+mod late_joiners;
 mod markers;
-mod newcomers;
 mod questions;
 mod sweep;
 mod transfer;
@@ -16,12 +16,12 @@ use std::time::Duration;
 
 use super::backends::{Backends, SweepId};
 use super::layouts::{Layouts, Stage};
-use super::plan::Plan;
+use super::plan::RoutePlan;
 use super::shared::SharedRouter;
 use super::tasks::Tasks;
 use crate::protocol::Reply;
+use late_joiners::LateJoiners;
 use markers::MarkerWatch;
-use newcomers::Newcomers;
 use questions::Questions;
 pub use questions::{CONSENT_TIME, POLL_INTERVAL};
 use sweep::Sweeps;
@@ -35,19 +35,19 @@ const REMINDER_INTERVAL: Duration = Duration::from_secs(30);
 
 /// Names one request of the mover, so that its outcome finds its way back.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Chore {
+pub struct MoverTag {
     /// That of the mover which made it. Each stage has another mover.
     mover: u32,
-    kind: ChoreKind,
+    kind: MoverPart,
     index: u32,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum ChoreKind {
+enum MoverPart {
     Question,
     Sweep,
     Markers,
-    Newcomers,
+    LateJoiners,
 }
 
 pub struct Mover {
@@ -56,7 +56,7 @@ pub struct Mover {
     questions: Questions,
     sweeps: Sweeps,
     markers: MarkerWatch,
-    newcomers: Newcomers,
+    late_joiners: LateJoiners,
     began_at: Duration,
     remind_at: Duration,
     pub deadline: Duration,
@@ -68,24 +68,29 @@ impl Mover {
     pub fn new(
         number: u32,
         layouts: &Layouts,
-        plan: &Arc<Plan>,
+        plan: &Arc<RoutePlan>,
         shared_router: &SharedRouter,
         now: Duration,
     ) -> Self {
-        let chore = |kind| Chore { mover: number, kind, index: 0 };
+        let tag = |kind| MoverTag { mover: number, kind, index: 0 };
         Self {
             number,
             layouts: layouts.clone(),
             questions: Questions::new(
-                chore(ChoreKind::Question),
+                tag(MoverPart::Question),
                 layouts,
                 plan,
                 shared_router.policy.process_id,
                 now,
             ),
-            sweeps: Sweeps::new(chore(ChoreKind::Sweep), layouts, plan, &shared_router.policy, now),
-            markers: MarkerWatch::new(chore(ChoreKind::Markers), plan),
-            newcomers: Newcomers::new(chore(ChoreKind::Newcomers), layouts, plan, shared_router),
+            sweeps: Sweeps::new(tag(MoverPart::Sweep), layouts, plan, &shared_router.policy, now),
+            markers: MarkerWatch::new(tag(MoverPart::Markers), plan),
+            late_joiners: LateJoiners::new(
+                tag(MoverPart::LateJoiners),
+                layouts,
+                plan,
+                shared_router,
+            ),
             began_at: now,
             remind_at: now + REMINDER_INTERVAL,
             deadline: Duration::ZERO,
@@ -97,7 +102,7 @@ impl Mover {
     pub fn adopt(
         &mut self,
         layouts: &Layouts,
-        plan: &Arc<Plan>,
+        plan: &Arc<RoutePlan>,
         shared_router: &SharedRouter,
         backends: &mut Backends,
     ) {
@@ -133,25 +138,29 @@ impl Mover {
         backends: &mut Backends,
     ) {
         let now = tasks.now;
-        if now < self.deadline && tasks.finished_chores.is_empty() {
+        if now < self.deadline && tasks.mover_outcomes.is_empty() {
             return;
         }
-        for (chore, outcome) in mem::take(&mut tasks.finished_chores) {
-            let (index, outcome) = (chore.index as usize, &outcome.get());
-            match chore.kind {
-                _ if chore.mover != self.number => {}
-                ChoreKind::Question => {
+        for (tag, outcome) in mem::take(&mut tasks.mover_outcomes) {
+            let (index, outcome) = (tag.index as usize, &outcome.get());
+            match tag.kind {
+                _ if tag.mover != self.number => {}
+                MoverPart::Question => {
                     self.questions.on_outcome(index, outcome, &self.layouts, tasks)
                 }
-                ChoreKind::Sweep => self.sweeps.on_outcome(index, outcome, now),
-                ChoreKind::Newcomers => {
-                    self.newcomers.on_outcome(index, outcome, &self.layouts, shared_router, tasks)
-                }
-                ChoreKind::Markers => self.markers.on_outcome(index, outcome, now),
+                MoverPart::Sweep => self.sweeps.on_outcome(index, outcome, now),
+                MoverPart::LateJoiners => self.late_joiners.on_outcome(
+                    index,
+                    outcome,
+                    &self.layouts,
+                    shared_router,
+                    tasks,
+                ),
+                MoverPart::Markers => self.markers.on_outcome(index, outcome, now),
             }
         }
         if self.questions.poll(tasks) {
-            self.newcomers.poll(&self.layouts, tasks);
+            self.late_joiners.poll(&self.layouts, tasks);
             self.markers.poll(tasks);
         }
         if !self.is_paused {
@@ -170,7 +179,7 @@ impl Mover {
         let switch = |is_purged| shared_router.advance(epoch, |it| it.switched(is_purged));
         let is_swept = self.sweeps.are_done(now);
         match (self.layouts.stage, has_consent, self.questions.furthest_stage(&self.layouts)) {
-            _ if self.newcomers.is_bypassed => {
+            _ if self.late_joiners.is_bypassed => {
                 tracing::warn!(
                     "another router or client has started during this move or missed it, so the keys that move will miss"
                 );
@@ -209,7 +218,7 @@ impl Mover {
     }
 }
 
-impl Chore {
+impl MoverTag {
     fn with_index(self, index: usize) -> Self {
         Self { index: index as u32, ..self }
     }

@@ -10,12 +10,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Chore;
+use super::MoverTag;
 use crate::protocol::upstream::RESERVED_PREFIX;
 use crate::protocol::{Command, Exptime, Reply, Request, StoreCommand, StoreMode};
 use crate::router::layouts::{Layouts, Stage};
 use crate::router::outcome::Outcome;
-use crate::router::plan::{Place, Plan};
+use crate::router::plan::{RoutePlan, ServerRef};
 use crate::router::tasks::{Parent, Purpose, Tasks};
 use crate::topology::Fault;
 
@@ -47,8 +47,8 @@ struct Posting {
 }
 
 /// One layout's key on one of its servers.
-struct Witness {
-    server: Place,
+struct PolledKey {
+    server: ServerRef,
     layout: u64,
     /// `None` if this router only answers here.
     question: Option<Question>,
@@ -74,8 +74,8 @@ enum Step {
 }
 
 pub struct Questions {
-    chore: Chore,
-    witnesses: Vec<Witness>,
+    tag: MoverTag,
+    polled_keys: Vec<PolledKey>,
     is_settled: bool,
     is_purged: bool,
     nonce: u64,
@@ -135,19 +135,19 @@ impl Question {
 
 impl Questions {
     pub fn new(
-        chore: Chore,
+        tag: MoverTag,
         layouts: &Layouts,
-        plan: &Arc<Plan>,
+        plan: &Arc<RoutePlan>,
         process_id: u64,
         now: Duration,
     ) -> Self {
-        let mut witnesses = Vec::new();
+        let mut polled_keys = Vec::new();
         for plan in plan.all() {
             let layout = plan.layout.id();
-            witnesses.extend(plan.shared_servers().into_iter().map(|server| {
+            polled_keys.extend(plan.shared_servers().into_iter().map(|server| {
                 let question = Question::of(layouts, layout);
                 let (step, standing, consents, silence, refuses_question) = Default::default();
-                Witness {
+                PolledKey {
                     server,
                     layout,
                     question,
@@ -161,8 +161,8 @@ impl Questions {
             }));
         }
         Self {
-            chore,
-            witnesses,
+            tag,
+            polled_keys,
             is_settled: layouts.stage == Stage::Settled,
             is_purged: layouts.is_purged,
             nonce: process_id ^ now.as_nanos() as u64,
@@ -176,8 +176,8 @@ impl Questions {
             return false;
         }
         self.next_poll_at = tasks.now + POLL_INTERVAL;
-        for index in 0..self.witnesses.len() {
-            match (self.witnesses[index].step, self.is_settled) {
+        for index in 0..self.polled_keys.len() {
+            match (self.polled_keys[index].step, self.is_settled) {
                 (Some(_), _) => {}
                 (None, true) => {
                     self.send(index, Step::Objecting, Command::Touch(Exptime::new(-1)), tasks)
@@ -195,27 +195,27 @@ impl Questions {
         layouts: &Layouts,
         tasks: &mut Tasks<T>,
     ) {
-        let witness = &mut self.witnesses[index];
-        let Some(step) = witness.step.take() else { return };
+        let polled_key = &mut self.polled_keys[index];
+        let Some(step) = polled_key.step.take() else { return };
         let is_refused = matches!(outcome.reply, Reply::Error(_) | Reply::Failed(_));
         let has_failed = outcome.fault.is_some() || is_refused;
         let is_unreachable = outcome.fault.is_some_and(|fault| fault != Fault::Remote);
-        let since = witness.silence.map_or(tasks.now, |(since, _)| since);
-        witness.silence = is_unreachable.then_some((since, tasks.now));
+        let since = polled_key.silence.map_or(tasks.now, |(since, _)| since);
+        polled_key.silence = is_unreachable.then_some((since, tasks.now));
         if matches!(step, Step::Asking(_)) {
-            witness.refuses_question = is_refused && !is_unreachable;
+            polled_key.refuses_question = is_refused && !is_unreachable;
         }
         match (step, outcome.reply) {
-            _ if has_failed => witness.standing = None,
+            _ if has_failed => polled_key.standing = None,
             (Step::Reading, Reply::Hit(hit)) => {
                 self.on_read(index, serde_json::from_slice(hit.value).ok(), layouts, tasks);
             }
             (Step::Reading | Step::Objecting, _) => {
-                witness.standing = None;
+                polled_key.standing = None;
                 self.ask(index, StoreMode::Add, tasks);
             }
             (Step::Asking(posting), Reply::Stored { .. } | Reply::Touched(_)) => {
-                witness.standing.get_or_insert((posting, tasks.now));
+                polled_key.standing.get_or_insert((posting, tasks.now));
             }
             (Step::Asking(_), _) => {}
         }
@@ -223,19 +223,23 @@ impl Questions {
 
     pub fn have_consent(&self) -> bool {
         let has_consent_in =
-            |layout| self.witnesses.iter().any(|it| it.layout == layout && it.consents);
-        self.witnesses.iter().filter(|witness| witness.question.is_some()).all(|witness| {
-            // A server that does not answer has nothing to tell.
-            witness.consents
-                || witness.silence.is_some_and(|(since, until)| until >= since + CONSENT_TIME)
-                || (witness.refuses_question && has_consent_in(witness.layout))
-        })
+            |layout| self.polled_keys.iter().any(|it| it.layout == layout && it.consents);
+        self.polled_keys.iter().filter(|polled_key| polled_key.question.is_some()).all(
+            |polled_key| {
+                // A server that does not answer has nothing to tell.
+                polled_key.consents
+                    || polled_key
+                        .silence
+                        .is_some_and(|(since, until)| until >= since + CONSENT_TIME)
+                    || (polled_key.refuses_question && has_consent_in(polled_key.layout))
+            },
+        )
     }
 
     /// How far another router has moved the keys of all the old layouts that this one reads.
     pub fn furthest_stage(&self, layouts: &Layouts) -> Option<Stage> {
         let seen = |layout: &u64| {
-            self.witnesses.iter().filter(|it| it.layout == *layout).filter_map(|it| it.seen).max()
+            self.polled_keys.iter().filter(|it| it.layout == *layout).filter_map(|it| it.seen).max()
         };
         if layouts.serving == layouts.target().id() {
             layouts.sources.iter().map(seen).min()?
@@ -246,7 +250,7 @@ impl Questions {
 
     /// Why there is no consent yet.
     pub fn obstacle(&self) -> String {
-        match self.witnesses.iter().find(|witness| witness.refuses_question) {
+        match self.polled_keys.iter().find(|polled_key| polled_key.refuses_question) {
             Some(full) => format!("room for one small item on {}", full.server.server().address),
             None => "a router or client that has other servers in its file".into(),
         }
@@ -260,29 +264,29 @@ impl Questions {
         layouts: &Layouts,
         tasks: &mut Tasks<T>,
     ) {
-        let witness = &mut self.witnesses[index];
-        witness.standing.take_if(|(posting, _)| Some(*posting) != found);
+        let polled_key = &mut self.polled_keys[index];
+        polled_key.standing.take_if(|(posting, _)| Some(*posting) != found);
         if let Some((target, stage)) = found.map(|found| found.question.progress())
             && target == layouts.target().id()
         {
             let needs_purge =
                 layouts.stage <= Stage::Purging && found.is_some_and(|it| !it.is_purged);
             let stage = if needs_purge { stage.min(Stage::Purging) } else { stage };
-            witness.seen = witness.seen.max(Some(stage));
+            polled_key.seen = polled_key.seen.max(Some(stage));
             // That router has had the consent which this one asks for.
-            witness.consents |= layouts.stage == Stage::Switching
-                && layouts.sources.contains(&witness.layout)
+            polled_key.consents |= layouts.stage == Stage::Switching
+                && layouts.sources.contains(&polled_key.layout)
                 && stage > Stage::Switching;
         }
-        let Some(found) = found.filter(|it| !it.question.is_opposed_by(layouts, witness.layout))
+        let Some(found) = found.filter(|it| !it.question.is_opposed_by(layouts, polled_key.layout))
         else {
             return self.send(index, Step::Objecting, Command::delete(0), tasks);
         };
-        match witness.question {
+        match polled_key.question {
             Some(own) if found.question.implies(own) => {
-                witness.consents |=
-                    witness.standing.is_some_and(|(_, since)| tasks.now >= since + CONSENT_TIME);
-                if !witness.consents {
+                polled_key.consents |=
+                    polled_key.standing.is_some_and(|(_, since)| tasks.now >= since + CONSENT_TIME);
+                if !polled_key.consents {
                     let touch = Command::Touch(Exptime::new(LIFETIME_SECONDS));
                     self.send(index, Step::Asking(found), touch, tasks);
                 }
@@ -293,8 +297,8 @@ impl Questions {
     }
 
     fn ask<T>(&mut self, index: usize, mode: StoreMode, tasks: &mut Tasks<T>) {
-        let witness = &self.witnesses[index];
-        if let Some(question) = witness.question.filter(|_| !witness.consents) {
+        let polled_key = &self.polled_keys[index];
+        if let Some(question) = polled_key.question.filter(|_| !polled_key.consents) {
             self.nonce = self.nonce.wrapping_add(1);
             let store = StoreCommand::new(mode, 0, Exptime::new(LIFETIME_SECONDS), None);
             let step =
@@ -304,9 +308,9 @@ impl Questions {
     }
 
     fn send<T>(&mut self, index: usize, step: Step, command: Command, tasks: &mut Tasks<T>) {
-        let witness = &mut self.witnesses[index];
-        witness.step = Some(step);
-        let key = format!("{RESERVED_PREFIX}move:{:016x}", witness.layout);
+        let polled_key = &mut self.polled_keys[index];
+        polled_key.step = Some(step);
+        let key = format!("{RESERVED_PREFIX}move:{:016x}", polled_key.layout);
         let value = match (step, command) {
             (Step::Asking(posting), Command::Store(_)) => {
                 serde_json::to_vec(&posting).unwrap_or_default()
@@ -314,7 +318,7 @@ impl Questions {
             _ => Vec::new(),
         };
         let request = Request { value: &value, ..Request::keyed(command, key.as_bytes()) };
-        let parent = Parent::Mover(self.chore.with_index(index));
-        tasks.send(&witness.server, &request, 0, Purpose::Poll, parent);
+        let parent = Parent::Mover(self.tag.with_index(index));
+        tasks.send(&polled_key.server, &request, 0, Purpose::Poll, parent);
     }
 }

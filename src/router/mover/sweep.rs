@@ -9,13 +9,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::transfer::{Transfer, Treatment};
-use super::{Chore, REMINDER_INTERVAL};
+use super::{MoverTag, REMINDER_INTERVAL};
 use crate::protocol::upstream::RESERVED_PREFIX;
 use crate::protocol::{Command, Invalidation, Reply, Request};
 use crate::router::backends::{Backends, SweepId};
 use crate::router::layouts::{Layouts, Stage};
 use crate::router::outcome::Outcome;
-use crate::router::plan::Plan;
+use crate::router::plan::RoutePlan;
 use crate::router::shared::Policy;
 use crate::router::tasks::{Parent, Purpose, Tasks};
 
@@ -34,7 +34,7 @@ const READ_THROUGH_TIME: Duration = Duration::from_secs(300);
 const CLIENT_DELAY: Duration = Duration::from_secs(1);
 
 pub struct Sweeps {
-    chore: Chore,
+    tag: MoverTag,
     is_purge: bool,
     sweeps: Vec<Sweep>,
     not_done_before: Duration,
@@ -55,7 +55,7 @@ struct Sweep {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
-    Resting { until: Duration },
+    Pending { until: Duration },
     Listing,
     Listed,
     Refused,
@@ -64,9 +64,9 @@ enum State {
 
 impl Sweeps {
     pub fn new(
-        chore: Chore,
+        tag: MoverTag,
         layouts: &Layouts,
-        plan: &Arc<Plan>,
+        plan: &Arc<RoutePlan>,
         policy: &Policy,
         now: Duration,
     ) -> Self {
@@ -76,7 +76,7 @@ impl Sweeps {
         }
         let sweep = |transfer| Sweep {
             transfer,
-            state: State::Resting { until },
+            state: State::Pending { until },
             queue: VecDeque::new(),
             queued_bytes: 0,
             in_flight: 0,
@@ -85,7 +85,7 @@ impl Sweeps {
         };
         let sweeps = Transfer::all(layouts, plan).into_iter().map(sweep).collect();
         Self {
-            chore,
+            tag,
             is_purge: layouts.stage == Stage::Purging,
             sweeps,
             not_done_before: now,
@@ -130,18 +130,18 @@ impl Sweeps {
         let (now, mut active) = (tasks.now, 0);
         for index in 0..self.sweeps.len() {
             let sweep = &mut self.sweeps[index];
-            sweep.send_queued(tasks, Parent::Mover(self.chore.with_index(index)));
+            sweep.send_queued(tasks, Parent::Mover(self.tag.with_index(index)));
             let is_late = sweep.give_up_at.is_some_and(|time| time <= now);
             match sweep.state {
-                State::Resting { until } if until <= now && active < MAX_SERVERS_AT_ONCE => {
+                State::Pending { until } if until <= now && active < MAX_SERVERS_AT_ONCE => {
                     (sweep.state, sweep.must_repeat) = (State::Listing, false);
                     backends.start_listing(sweep.transfer.server.backend(), SweepId(index));
                 }
-                State::Resting { .. } | State::Done => continue,
+                State::Pending { .. } | State::Done => continue,
                 _ if sweep.state == State::Listing || sweep.in_flight > 0 => {}
                 State::Listed if !sweep.must_repeat => sweep.state = State::Done,
                 State::Listed if !is_late => {
-                    sweep.state = State::Resting { until: now + RETRY_INTERVAL }
+                    sweep.state = State::Pending { until: now + RETRY_INTERVAL }
                 }
                 _ => self.give_up(index, backends),
             }
@@ -156,7 +156,7 @@ impl Sweeps {
         if self.is_purge && sweep.state != State::Refused && sweep.transfer.is_of_new_server() {
             tracing::warn!("the move waits for {address}, which is new and does not answer");
             sweep.give_up_at = Some(backends.now + REMINDER_INTERVAL);
-            return sweep.state = State::Resting { until: backends.now };
+            return sweep.state = State::Pending { until: backends.now };
         }
         let cause = if sweep.state == State::Refused {
             "does not list its keys"
@@ -165,7 +165,7 @@ impl Sweeps {
         };
         if self.is_purge {
             tracing::warn!("{address} {cause}, so it will be flushed before it gains keys");
-            backends.owe(sweep.transfer.server.backend(), Invalidation::Flush);
+            backends.enqueue(sweep.transfer.server.backend(), Invalidation::Flush);
         } else if sweep.transfer.is_source && sweep.state == State::Refused {
             tracing::warn!(
                 "{address} {cause}, so only those read in {READ_THROUGH_TIME:?} are copied"

@@ -4,20 +4,20 @@ use std::sync::Arc;
 
 use crate::protocol::upstream::is_abbreviated;
 use crate::router::layouts::{Layouts, Stage};
-use crate::router::plan::{Place, Plan};
+use crate::router::plan::{RoutePlan, ServerRef};
 use crate::router::tasks::ItemCopy;
 use crate::topology::{Cluster, RouteId};
 
 /// One server's part in a purge or a drain.
 pub struct Transfer {
     /// In the layout that gives it the keys in question.
-    pub server: Place,
+    pub server: ServerRef,
     /// It keeps a key that one of these puts there. A drain copies to the first.
-    others: Vec<Arc<Plan>>,
+    others: Vec<Arc<RoutePlan>>,
     /// Its keys are copied to their new homes.
     pub is_source: bool,
     /// Those of the serving layout.
-    replicas: Arc<[Place]>,
+    replicas: Arc<[ServerRef]>,
 }
 
 pub enum Treatment {
@@ -26,17 +26,17 @@ pub enum Treatment {
 }
 
 /// The servers of `own` that may have keys which they do not have in `other`.
-fn gainers(own: &Arc<Plan>, other: &Plan) -> Vec<Place> {
+fn gainers(own: &Arc<RoutePlan>, other: &RoutePlan) -> Vec<ServerRef> {
     let (topology, servers) = (own.topology(), own.topology().keeping_servers());
     let gainers = topology.footprint.gainers_over(&other.topology().footprint);
-    own.places(gainers.filter_map(|address| servers.get(address).copied()))
+    own.server_refs(gainers.filter_map(|address| servers.get(address).copied()))
 }
 
 impl Transfer {
     /// Those of this stage. `plan` is the serving one.
-    pub fn all(layouts: &Layouts, plan: &Arc<Plan>) -> Vec<Self> {
+    pub fn all(layouts: &Layouts, plan: &Arc<RoutePlan>) -> Vec<Self> {
         let (mut transfers, target) = (Vec::new(), layouts.target().id());
-        let replicas = Arc::from(plan.places(plan.topology().replicas()));
+        let replicas = Arc::from(plan.server_refs(plan.topology().replicas()));
         let read = || Vec::from_iter([plan].into_iter().chain(&plan.sources).cloned());
         for other in &plan.others {
             let id = other.layout.id();
@@ -68,10 +68,11 @@ impl Transfer {
     }
 
     /// Those that lose keys, and the replicas that a new one must be filled from.
-    fn drained(old: &Arc<Plan>, new: &Arc<Plan>) -> Vec<Place> {
-        let (mut servers, replicas) = (gainers(old, new), new.places(new.topology().replicas()));
+    fn drained(old: &Arc<RoutePlan>, new: &Arc<RoutePlan>) -> Vec<ServerRef> {
+        let (mut servers, replicas) =
+            (gainers(old, new), new.server_refs(new.topology().replicas()));
         if gainers(new, old).iter().any(|gainer| gainer.is_in(&replicas)) {
-            let mut staying = old.places(old.topology().keeping_servers().into_values());
+            let mut staying = old.server_refs(old.topology().keeping_servers().into_values());
             staying.retain(|server| server.is_in(&replicas) && !server.is_in(&servers));
             servers.extend(staying);
         }
@@ -89,7 +90,7 @@ impl Transfer {
         if is_abbreviated(key) {
             return Some(Treatment::Delete);
         }
-        let is_home_in = |plan: &Arc<Plan>| {
+        let is_home_in = |plan: &Arc<RoutePlan>| {
             let (roots, key) = self.roots_of(plan, key);
             let roots = Vec::from_iter(roots.into_iter().map(|(_, root)| root));
             let topology = plan.topology();
@@ -112,12 +113,12 @@ impl Transfer {
         let (old, new) = (&self.server.plan, &self.others[0]);
         let (old_roots, bare_key) = self.roots_of(old, key);
         let (cluster, old_holders) = old_roots.into_iter().find_map(|(cluster, root)| {
-            let holders = old.places(old.topology().holders(root, bare_key));
+            let holders = old.server_refs(old.topology().holders(root, bare_key));
             self.server.is_in(&holders).then_some((cluster, holders))
         })?;
         let (new_roots, _) = self.roots_of(new, key);
         let (_, root) = new_roots.into_iter().find(|(other, _)| *other == cluster)?;
-        let holders = new.places(new.topology().holders(root, bare_key));
+        let holders = new.server_refs(new.topology().holders(root, bare_key));
         let (primary, mut followers) =
             holders.split_first().map(|(first, rest)| (first, rest.to_vec()))?;
         // Only a replicated pool keeps its followers up to date with the primary.
@@ -130,7 +131,7 @@ impl Transfer {
             (false, false) => {
                 let is_follower = self.server.is_in(&holders);
                 ItemCopy::new(self.server.clone(), primary.clone())
-                    .heeding_marks(is_follower || new.is_retargeted)
+                    .checking_intents(is_follower || new.is_retargeted)
             }
         };
         Some(copy.then_to(primary, followers))
@@ -139,11 +140,11 @@ impl Transfer {
     /// The roots by which a key of this server may have come, and the key without a routing prefix.
     fn roots_of<'p, 'k>(
         &self,
-        plan: &'p Plan,
+        plan: &'p RoutePlan,
         key: &'k [u8],
     ) -> (Vec<(Option<&'p Cluster>, RouteId)>, &'k [u8]) {
         let (prefix_bytes, targets) = plan.topology().targets(key);
-        if prefix_bytes > 0 && self.server.terms().keeps_routing_prefix {
+        if prefix_bytes > 0 && self.server.options().keeps_routing_prefix {
             (targets.routes().iter().map(|&root| (None, root)).collect(), &key[prefix_bytes..])
         } else {
             (plan.topology().named_roots(), key)

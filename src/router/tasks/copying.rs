@@ -3,32 +3,32 @@
 //! The copy takes a lease on the target, then reads the source, and adds the item under the lease.
 //! Every change reaches the source first and the target afterwards. So either the copy reads the
 //! result of the change, or the change voids its lease.
-//! `marks.rs` covers the copies that go the other way.
+//! `intents.rs` covers the copies that go the other way.
 
 use std::num::NonZeroU64;
 
+use super::intents::{intent_key, is_lowered};
 use super::job::Purpose;
-use super::marks::{is_lowered, mark_of};
 use super::{Parent, State, TaskId, Tasks};
 use crate::protocol::{
     Command, Delete, Exptime, Fetch, Hit, Reply, Request, StoreCommand, StoreMode, VOID_GUARD_TOKEN,
 };
 use crate::router::outcome::Outcome;
-use crate::router::plan::Place;
+use crate::router::plan::ServerRef;
 use crate::router::stats::RouterCounter;
 
 /// Only a meta get shows the time to live.
 pub const READ_WITH_TTL: Command = Command::Get(Fetch { can_win: true, ..Fetch::PLAIN });
 
 pub struct ItemCopy {
-    target: Place,
+    target: ServerRef,
     /// The last is the one in use, and the others have yet to be tried.
-    sources: Vec<Place>,
-    heeds_marks: bool,
+    sources: Vec<ServerRef>,
+    checks_intents: bool,
     /// The copies to make next, each from a primary to its follower.
-    later: Vec<(Place, Place)>,
+    later: Vec<(ServerRef, ServerRef)>,
     /// The item is deleted there at the end.
-    drained: Option<Place>,
+    drained: Option<ServerRef>,
     step: Step,
 }
 
@@ -40,7 +40,7 @@ enum Step {
     /// The marks are asked for first, on the same connection. A mark takes the token away.
     Reading {
         token: Option<NonZeroU64>,
-        awaited_marks: u8,
+        awaited_intents: u8,
     },
     Adding,
     Draining,
@@ -48,33 +48,33 @@ enum Step {
 
 impl ItemCopy {
     /// For a source that is known to have the item.
-    pub fn new(source: Place, target: Place) -> Self {
+    pub fn new(source: ServerRef, target: ServerRef) -> Self {
         let sources = vec![source];
         let (later, drained) = Default::default();
-        Self { target, sources, heeds_marks: false, later, drained, step: Step::Leasing }
+        Self { target, sources, checks_intents: false, later, drained, step: Step::Leasing }
     }
 
     /// For a source that probably lacks it. No lease is taken unless it has the item.
-    pub fn if_present(source: Place, target: Place) -> Self {
+    pub fn if_present(source: ServerRef, target: ServerRef) -> Self {
         Self { step: Step::CheckingSource, ..Self::new(source, target) }
     }
 
     /// Only if the target lacks the item, from the first source that has it.
-    pub fn if_missing(sources: &[Place], target: Place) -> Self {
+    pub fn if_missing(sources: &[ServerRef], target: ServerRef) -> Self {
         let sources = sources.iter().rev().cloned().collect();
         Self { sources, step: Step::CheckingTarget, ..Self::new(target.clone(), target) }
     }
 
-    pub fn heeding_marks(self, heeds_marks: bool) -> Self {
-        Self { heeds_marks, ..self }
+    pub fn checking_intents(self, checks_intents: bool) -> Self {
+        Self { checks_intents, ..self }
     }
 
-    pub fn then_to(self, primary: &Place, followers: Vec<Place>) -> Self {
+    pub fn then_to(self, primary: &ServerRef, followers: Vec<ServerRef>) -> Self {
         Self { later: followers.into_iter().map(|it| (primary.clone(), it)).collect(), ..self }
     }
 
     /// The outcome of the delete is the copy's.
-    pub fn draining(self, drained: Option<Place>) -> Self {
+    pub fn draining(self, drained: Option<ServerRef>) -> Self {
         Self { drained, ..self }
     }
 }
@@ -101,7 +101,7 @@ impl<T> Tasks<T> {
         self.take_copy_step(id, Box::new(copy), step);
     }
 
-    pub(super) fn go_on_copying(
+    pub(super) fn continue_copy(
         &mut self,
         id: TaskId,
         mut copy: Box<ItemCopy>,
@@ -119,13 +119,13 @@ impl<T> Tasks<T> {
                 self.take_copy_step(id, copy, Step::CheckingSource);
             }
             (Step::Leasing, Reply::Number(token, _)) if token != VOID_GUARD_TOKEN => {
-                let awaited_marks = if copy.heeds_marks { 2 } else { 0 };
-                let step = Step::Reading { token: NonZeroU64::new(token), awaited_marks };
+                let awaited_intents = if copy.checks_intents { 2 } else { 0 };
+                let step = Step::Reading { token: NonZeroU64::new(token), awaited_intents };
                 self.take_copy_step(id, copy, step);
             }
-            (Step::Reading { token, awaited_marks: count @ 1.. }, _) => {
+            (Step::Reading { token, awaited_intents: count @ 1.. }, _) => {
                 let token = token.filter(|_| slot > 0 && is_lowered(outcome));
-                copy.step = Step::Reading { token, awaited_marks: count - 1 };
+                copy.step = Step::Reading { token, awaited_intents: count - 1 };
                 self.tasks[id.0].state = State::Copying(copy);
             }
             (Step::Reading { token, .. }, Reply::Hit(hit)) => self.add_copy(id, copy, token, &hit),
@@ -142,21 +142,28 @@ impl<T> Tasks<T> {
 
     fn take_copy_step(&mut self, id: TaskId, mut copy: Box<ItemCopy>, step: Step) {
         let Some(source) = copy.sources.last() else { return self.finish(id, &Outcome::MISS) };
-        let (place, command) = match step {
+        let (server_ref, command) = match step {
             Step::CheckingTarget | Step::Adding => (&copy.target, Command::GET),
             Step::CheckingSource => (source, Command::GET),
             Step::Leasing => (&copy.target, Command::Guard { is_forced: true, is_for_add: false }),
             Step::Reading { .. } => (source, READ_WITH_TTL),
             Step::Draining => (copy.drained.as_ref().unwrap_or(source), Command::delete(0)),
         };
-        if let Step::Reading { awaited_marks: 1.., .. } = step {
-            for mark in [mark_of(b""), mark_of(self.jobs[self.tasks[id.0].job.0].key())] {
+        if let Step::Reading { awaited_intents: 1.., .. } = step {
+            for intent in [intent_key(b""), intent_key(self.jobs[self.tasks[id.0].job.0].key())] {
                 let (get, parent) =
-                    (Request::keyed(Command::GET, &mark), Parent::Task { id, slot: 1 });
+                    (Request::keyed(Command::GET, &intent), Parent::Task { id, slot: 1 });
                 self.send(source, &get, 0, Purpose::Internal, parent);
             }
         }
-        self.send_for(id, place, command, &[], Purpose::Internal, Parent::Task { id, slot: 0 });
+        self.send_for(
+            id,
+            server_ref,
+            command,
+            &[],
+            Purpose::Internal,
+            Parent::Task { id, slot: 0 },
+        );
         copy.step = step;
         self.tasks[id.0].state = State::Copying(copy);
     }
@@ -201,7 +208,7 @@ impl<T> Tasks<T> {
 
     fn end_copy(&mut self, id: TaskId, mut copy: Box<ItemCopy>) {
         if let Some((primary, follower)) = copy.later.pop() {
-            (copy.sources, copy.target, copy.heeds_marks) = (vec![primary], follower, false);
+            (copy.sources, copy.target, copy.checks_intents) = (vec![primary], follower, false);
             self.take_copy_step(id, copy, Step::Leasing)
         } else if copy.drained.is_some() {
             self.take_copy_step(id, copy, Step::Draining)

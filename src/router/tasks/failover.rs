@@ -50,7 +50,7 @@ impl<T> Tasks<T> {
         if (outcome.fault.is_none() && !command.is_change()) || self.is_copy(id) {
             return self.finish(id, outcome);
         }
-        let (plan, route) = self.place_of(id);
+        let (plan, route) = self.route_of(id);
         let Route::Failover(failover) = &plan.topology()[route] else {
             unreachable!("the task is at a failover");
         };
@@ -78,7 +78,7 @@ impl<T> Tasks<T> {
 
     /// The first miss is the one passed on, since its lease is the one that a fill will find.
     pub(super) fn seek_hit(&mut self, id: TaskId, slot: usize, outcome: &Outcome) {
-        let (plan, route) = self.place_of(id);
+        let (plan, route) = self.route_of(id);
         let (Route::UntilHit(children), Task { command, state: State::SeekingHit(miss), .. }) =
             (&plan.topology()[route], &mut self.tasks[id.0])
         else {
@@ -88,7 +88,7 @@ impl<T> Tasks<T> {
             return self.finish(id, outcome);
         }
         if miss.is_none() && outcome.fault.is_none() {
-            *miss = Some(outcome.keep());
+            *miss = Some(outcome.to_boxed());
         }
         match (children.get(slot + 1), *command) {
             (Some(&next), command) => self.spawn_child(id, slot + 1, next, command),
@@ -104,7 +104,7 @@ impl<T> Tasks<T> {
         let Task { job, mut command, .. } = self.tasks[id.0];
         if let Some(seconds) = failover.max_ttl_seconds.filter(|_| slot > 0) {
             let now = self.now.as_secs() as u32;
-            command.retime(|exptime| exptime.earlier(Exptime::after(seconds, now), now));
+            command.modify_exptime(|exptime| exptime.earlier(Exptime::after(seconds, now), now));
         }
         let child = self.jobs[job.0].child(&failover.children, failover.by_client, slot);
         self.spawn_child(id, slot, child, command);

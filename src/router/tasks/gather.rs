@@ -4,23 +4,29 @@ use std::mem;
 
 use super::{Parent, State, Task, TaskId, Tasks};
 use crate::protocol::Command;
-use crate::router::outcome::{KeptOutcome, Outcome};
-use crate::topology::{RouteId, Verdict};
+use crate::router::outcome::{Outcome, OwnedOutcome};
+use crate::topology::{ReplyPolicy, RouteId};
 
 pub struct Gathering {
-    verdict: Verdict,
+    reply_policy: ReplyPolicy,
     children: u32,
     awaited: u32,
     /// By rank.
     votes: [u16; Outcome::RANKS],
     /// With its score. A later outcome needs a higher one to replace it.
-    favourite: Option<(u32, Box<KeptOutcome>)>,
+    best_outcome: Option<(u32, Box<OwnedOutcome>)>,
 }
 
 impl Gathering {
-    pub fn new(verdict: Verdict, children: usize) -> Self {
+    pub fn new(reply_policy: ReplyPolicy, children: usize) -> Self {
         let children = children as u32;
-        Self { verdict, children, awaited: children, votes: [0; Outcome::RANKS], favourite: None }
+        Self {
+            reply_policy,
+            children,
+            awaited: children,
+            votes: [0; Outcome::RANKS],
+            best_outcome: None,
+        }
     }
 
     /// Returns whether this outcome decides it, whatever the others will be.
@@ -28,35 +34,43 @@ impl Gathering {
         let votes = &mut self.votes[outcome.rank()];
         *votes = votes.saturating_add(1);
         let earliness = self.children.saturating_sub(slot as u32);
-        let (decides, score) = match self.verdict {
-            Verdict::Worst => (false, outcome.rank() as u32),
-            Verdict::Foremost if outcome.fault.is_none() => (false, self.children + earliness),
-            Verdict::Foremost | Verdict::First | Verdict::Unheard => (false, earliness),
-            Verdict::Initial => (slot == 0, 0),
-            Verdict::Fastest => (outcome.fault.is_none(), 0),
-            Verdict::Majority => (u32::from(*votes) > self.children / 2, u32::from(*votes)),
+        let (decides, score) = match self.reply_policy {
+            ReplyPolicy::Worst => (false, outcome.rank() as u32),
+            ReplyPolicy::Foremost if outcome.fault.is_none() => (false, self.children + earliness),
+            ReplyPolicy::Foremost | ReplyPolicy::First | ReplyPolicy::Unheard => (false, earliness),
+            ReplyPolicy::Initial => (slot == 0, 0),
+            ReplyPolicy::Fastest => (outcome.fault.is_none(), 0),
+            ReplyPolicy::Majority => (u32::from(*votes) > self.children / 2, u32::from(*votes)),
         };
-        if !decides && self.favourite.as_ref().is_none_or(|(best, _)| score > *best) {
-            self.favourite = Some((score, outcome.keep()));
+        if !decides && self.best_outcome.as_ref().is_none_or(|(best, _)| score > *best) {
+            self.best_outcome = Some((score, outcome.to_boxed()));
         }
         decides
     }
 }
 
 impl<T> Tasks<T> {
-    pub(super) fn start_all(&mut self, id: TaskId, children: &[RouteId], verdict: Verdict) {
+    pub(super) fn start_all(
+        &mut self,
+        id: TaskId,
+        children: &[RouteId],
+        reply_policy: ReplyPolicy,
+    ) {
         let Task { job, command, .. } = self.tasks[id.0];
         for (slot, &child) in children.iter().enumerate() {
-            let parent = if verdict == Verdict::Unheard {
+            let parent = if reply_policy == ReplyPolicy::Unheard {
                 Parent::Nobody
             } else {
                 Parent::Task { id, slot }
             };
             self.spawn(job, child, command, parent);
         }
-        match verdict {
-            Verdict::Unheard => self.departures.push_back(id),
-            _ => self.tasks[id.0].state = State::Gathering(Gathering::new(verdict, children.len())),
+        match reply_policy {
+            ReplyPolicy::Unheard => self.ready.push_back(id),
+            _ => {
+                self.tasks[id.0].state =
+                    State::Gathering(Gathering::new(reply_policy, children.len()))
+            }
         }
     }
 
@@ -68,7 +82,8 @@ impl<T> Tasks<T> {
         outcome: &Outcome,
     ) {
         let hold_off_seconds = self.hold_off_seconds(id);
-        self.tasks[id.0].state = State::Gathering(Gathering::new(Verdict::First, 1 + others.len()));
+        self.tasks[id.0].state =
+            State::Gathering(Gathering::new(ReplyPolicy::First, 1 + others.len()));
         for (slot, &route) in (1..).zip(others) {
             self.spawn_child(id, slot, route, Command::delete(hold_off_seconds));
         }
@@ -85,8 +100,8 @@ impl<T> Tasks<T> {
         match (gathering.awaited, decides) {
             (0, true) => self.finish(id, outcome),
             (0, false) => {
-                let favourite = gathering.favourite.take();
-                self.finish(id, &favourite.as_ref().map_or(*outcome, |(_, kept)| kept.get()));
+                let best_outcome = gathering.best_outcome.take();
+                self.finish(id, &best_outcome.as_ref().map_or(*outcome, |(_, kept)| kept.get()));
             }
             (_, true) => {
                 let (job, parent) = (*job, mem::replace(parent, Parent::Nobody));

@@ -10,11 +10,11 @@ use super::{Parent, State, Task, TaskId, Tasks};
 use crate::protocol::{Command, Reply, Request, StoreCommand, StoreMode, VOID_GUARD_TOKEN};
 use crate::router::guard::Leases;
 use crate::router::outcome::Outcome;
-use crate::router::plan::Plan;
+use crate::router::plan::RoutePlan;
 use crate::router::stats::RouterCounter;
 
 /// What a leaf is to do about a lease, or with a fill.
-pub enum Departure {
+pub enum GuardAction {
     Send(Command),
     Answered,
 }
@@ -42,7 +42,13 @@ impl<T> Tasks<T> {
 
     /// For a get that has had no job, and so has no routing prefix.
     #[cold]
-    pub fn guard_direct_miss(&mut self, plan: &Arc<Plan>, ticket: T, client: u64, get: &Request) {
+    pub fn guard_direct_miss(
+        &mut self,
+        plan: &Arc<RoutePlan>,
+        ticket: T,
+        client: u64,
+        get: &Request,
+    ) {
         let job = self.add_job(plan, Some(ticket), client, get, 0);
         self.take_leases(job);
     }
@@ -112,7 +118,7 @@ impl<T> Tasks<T> {
     }
 
     /// For a guarded leaf, whose server does or does not give leases.
-    pub fn depart_guarded(&mut self, id: TaskId, gives_leases: bool) -> Departure {
+    pub fn dispatch_guarded(&mut self, id: TaskId, gives_leases: bool) -> GuardAction {
         let Task { job, command, .. } = self.tasks[id.0];
         let own_token = || self.shared_router.change_counts.token(self.jobs[job.0].key(), self.now);
         let (store, token) = match command {
@@ -121,10 +127,10 @@ impl<T> Tasks<T> {
                 return self.answer(id, Reply::Ok);
             }
             Command::Store(store) if let Some(token) = self.token_of_fill(id) => (store, token),
-            _ => return Departure::Send(command),
+            _ => return GuardAction::Send(command),
         };
         if gives_leases {
-            return Departure::Send(Command::Store(StoreCommand {
+            return GuardAction::Send(Command::Store(StoreCommand {
                 guard: NonZeroU64::new(token),
                 ..store
             }));
@@ -132,7 +138,7 @@ impl<T> Tasks<T> {
         let is_stored = matches!(self.tasks[id.0].state, State::Dropping);
         if !is_stored && token == own_token() {
             self.tasks[id.0].state = State::Filling { token };
-            return Departure::Send(command);
+            return GuardAction::Send(command);
         }
         self.answers.stats.count(RouterCounter::GuardedFillsDropped);
         if store.mode == StoreMode::Add && !is_stored {
@@ -140,7 +146,7 @@ impl<T> Tasks<T> {
         }
         // It may have been a real update, which the old value must not outlive.
         self.tasks[id.0].state = State::Dropping;
-        Departure::Send(Command::delete(self.hold_off_seconds(id)))
+        GuardAction::Send(Command::delete(self.hold_off_seconds(id)))
     }
 
     /// Takes a server's reply to a guarded leaf.
@@ -155,7 +161,7 @@ impl<T> Tasks<T> {
                 if token != self.shared_router.change_counts.token(job.key(), self.now) =>
             {
                 self.tasks[id.0].state = State::Dropping;
-                return self.departures.push_back(id);
+                return self.ready.push_back(id);
             }
             (_, State::Dropping, Reply::Deleted | Reply::NotFound) => {
                 reply = Reply::Stored { cas: 0, value_bytes: job.request(command).value.len() };
@@ -165,9 +171,9 @@ impl<T> Tasks<T> {
         self.answer(id, reply);
     }
 
-    fn answer(&mut self, id: TaskId, reply: Reply) -> Departure {
+    fn answer(&mut self, id: TaskId, reply: Reply) -> GuardAction {
         self.finish(id, &Outcome { reply, fault: None });
-        Departure::Answered
+        GuardAction::Answered
     }
 
     fn note_lease(&mut self, id: TaskId, token: Option<u64>) {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::{Parent, TaskId, Tasks};
 use crate::protocol::{Command, Form, Request};
 use crate::router::guard::Leases;
-use crate::router::plan::{Place, Plan};
+use crate::router::plan::{RoutePlan, ServerRef};
 use crate::topology::{Operation, Query, RouteId, nth_child};
 
 /// A buffer that a value has grown past this is not kept for the next job.
@@ -26,7 +26,7 @@ pub enum Purpose {
     /// The router's own, for which no server is ever owed a delete.
     Internal,
     /// The same, for a replica's mark. A peer is asked to set it if this router cannot.
-    Mark,
+    Intent,
     /// The same, for the mover's regular requests.
     Poll,
 }
@@ -34,7 +34,7 @@ pub enum Purpose {
 pub struct Job<T> {
     /// Until it is answered.
     pub ticket: Option<T>,
-    pub plan: Arc<Plan>,
+    pub plan: Arc<RoutePlan>,
     pub purpose: Purpose,
     pub client: u64,
     pub serial: u64,
@@ -95,7 +95,7 @@ impl<T> Tasks<T> {
     /// Sends a request straight to one server, as a job of its own.
     pub fn send(
         &mut self,
-        server: &Place,
+        server: &ServerRef,
         request: &Request,
         prefix_bytes: usize,
         purpose: Purpose,
@@ -105,14 +105,14 @@ impl<T> Tasks<T> {
         self.jobs[job.0].purpose = purpose;
         self.polls += usize::from(purpose == Purpose::Poll);
         let task = self.add_task(job, server.route, request.command, parent);
-        self.departures.push_back(task);
+        self.ready.push_back(task);
     }
 
     /// The same, with the key of the task `of`.
     pub(super) fn send_for(
         &mut self,
         of: TaskId,
-        server: &Place,
+        server: &ServerRef,
         command: Command,
         value: &[u8],
         purpose: Purpose,
@@ -127,7 +127,7 @@ impl<T> Tasks<T> {
     #[inline]
     pub(super) fn add_job(
         &mut self,
-        plan: &Arc<Plan>,
+        plan: &Arc<RoutePlan>,
         ticket: Option<T>,
         client: u64,
         request: &Request,

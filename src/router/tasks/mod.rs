@@ -3,20 +3,20 @@
 //! A task is one request at one route. A route that only chooses costs none. A
 //! route with several children spawns a task for each that it uses, and the file
 //! that is named for it decides what their outcomes mean. A leaf's task goes to
-//! `departures`, so no task finishes while its parent is still starting. A step
+//! `ready`, so no task finishes while its parent is still starting. A step
 //! with another key, value or layout is a job of its own, whose task reports to the same parent.
 
+mod bulk_delete;
 mod copying;
 mod failover;
 mod gather;
 mod guarding;
+mod intents;
 mod job;
-mod marks;
 mod moving;
 mod relay;
 mod replicas;
 mod warm_up;
-mod wide;
 
 use std::collections::VecDeque;
 use std::mem;
@@ -27,17 +27,17 @@ use slab::Slab;
 
 use super::Order;
 use super::answers::Answers;
-use super::backends::Asker;
+use super::backends::Requester;
 use super::guard::{KeyRules, Leases};
-use super::mover::Chore;
-use super::outcome::{KeptOutcome, Outcome};
-use super::plan::Plan;
+use super::mover::MoverTag;
+use super::outcome::{Outcome, OwnedOutcome};
+use super::plan::RoutePlan;
 use super::shared::SharedRouter;
 use super::window::Load;
 use crate::protocol::{Command, Failure, Reply, Request};
-use crate::topology::{Fault, Route, RouteId, Targets, Verdict};
+use crate::topology::{Fault, ReplyPolicy, Route, RouteId, Targets};
 pub use copying::ItemCopy;
-pub use guarding::Departure;
+pub use guarding::GuardAction;
 pub use job::Purpose;
 use job::{Job, JobId};
 pub use relay::{MissedChange, RELAY_KEY};
@@ -58,7 +58,7 @@ struct Task {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Parent {
     Client,
-    Mover(Chore),
+    Mover(MoverTag),
     /// `slot` is the place of this child among those tried.
     Task {
         id: TaskId,
@@ -80,15 +80,15 @@ enum State {
     Gathering(gather::Gathering),
     FailingOver,
     /// With the first miss.
-    SeekingHit(Option<Box<KeptOutcome>>),
+    SeekingHit(Option<Box<OwnedOutcome>>),
     WarmingUp(warm_up::Step),
-    DeletingWidely(Box<wide::WideDelete>),
+    BulkDeleting(Box<bulk_delete::BulkDelete>),
     ReadingReplicas(Box<replicas::ReplicaRead>),
     WritingReplicas(Box<replicas::ReplicaWrite>),
     Copying(Box<copying::ItemCopy>),
     Moving(Box<moving::MovedKey>),
     /// A leaf whose server has missed its change.
-    MakingUp(Box<MissedChange>),
+    Compensating(Box<MissedChange>),
     /// It makes a delete for another router.
     Relaying {
         is_same_server: bool,
@@ -97,10 +97,10 @@ enum State {
 
 pub struct Tasks<T> {
     pub now: Duration,
-    pub departures: VecDeque<TaskId>,
+    pub ready: VecDeque<TaskId>,
     pub answers: Answers<T>,
     pub rules: Option<Box<dyn KeyRules>>,
-    pub finished_chores: Vec<(Chore, Box<KeptOutcome>)>,
+    pub mover_outcomes: Vec<(MoverTag, Box<OwnedOutcome>)>,
     shared_router: Arc<SharedRouter>,
     jobs: Slab<Job<T>>,
     tasks: Slab<Task>,
@@ -121,7 +121,7 @@ impl<T> Tasks<T> {
     pub fn new(answers: Answers<T>, shared_router: Arc<SharedRouter>) -> Self {
         Self {
             now: Duration::ZERO,
-            departures: VecDeque::new(),
+            ready: VecDeque::new(),
             answers,
             rules: None,
             shared_router,
@@ -134,7 +134,7 @@ impl<T> Tasks<T> {
             later_rounds: VecDeque::new(),
             waiting_jobs: Vec::new(),
             waiting_writes: Vec::new(),
-            finished_chores: Vec::new(),
+            mover_outcomes: Vec::new(),
             polls: 0,
         }
     }
@@ -152,7 +152,7 @@ impl<T> Tasks<T> {
     #[inline]
     pub fn start(
         &mut self,
-        plan: &Arc<Plan>,
+        plan: &Arc<RoutePlan>,
         ticket: T,
         client: u64,
         request: &Request,
@@ -195,7 +195,7 @@ impl<T> Tasks<T> {
     }
 
     /// For a request about a key, whose answer nobody waits for.
-    pub fn start_unheard(&mut self, plan: &Arc<Plan>, client: u64, request: &Request) {
+    pub fn start_detached(&mut self, plan: &Arc<RoutePlan>, client: u64, request: &Request) {
         let (prefix_bytes, targets) = plan.topology().targets(request.key);
         if targets != Targets::None && prefix_bytes < request.key.len() {
             let job = self.add_job(plan, None, client, request, prefix_bytes);
@@ -211,7 +211,7 @@ impl<T> Tasks<T> {
                 self.keep_waiting(id, command)
             }
             _ if self.would_overtake(job) => self.keep_waiting(id, command),
-            _ if job.key().is_empty() => self.start_wide(id),
+            _ if job.key().is_empty() => self.start_bulk_delete(id),
             _ if job.plan.is_moving() && self.start_moved(id, command) => {}
             Targets::One(root) => self.spawn(id, root, command, Parent::Client),
             _ => self.enter_tree(id, command, Parent::Client),
@@ -224,16 +224,16 @@ impl<T> Tasks<T> {
     }
 
     #[inline]
-    pub fn asker_of(&self, id: TaskId) -> Asker {
+    pub fn requester_of(&self, id: TaskId) -> Requester {
         match self.purpose_of(id) {
-            Purpose::Internal | Purpose::Mark => Asker::Internal(id),
-            Purpose::Poll => Asker::Poll(id),
-            _ => Asker::Task(id),
+            Purpose::Internal | Purpose::Intent => Requester::Internal(id),
+            Purpose::Poll => Requester::Poll(id),
+            _ => Requester::Task(id),
         }
     }
 
     #[inline]
-    pub fn place_of(&self, id: TaskId) -> (Arc<Plan>, RouteId) {
+    pub fn route_of(&self, id: TaskId) -> (Arc<RoutePlan>, RouteId) {
         let task = &self.tasks[id.0];
         (Arc::clone(&self.jobs[task.job.0].plan), task.route)
     }
@@ -270,7 +270,7 @@ impl<T> Tasks<T> {
                 }
             }
             Parent::Task { id, slot } => self.on_child(id, slot, outcome),
-            Parent::Mover(chore) => self.finished_chores.push((chore, outcome.keep())),
+            Parent::Mover(tag) => self.mover_outcomes.push((tag, outcome.to_boxed())),
             Parent::Nobody => {}
         }
     }
@@ -288,12 +288,12 @@ impl<T> Tasks<T> {
         }
         // Each of these puts its state back, unless it finishes.
         match mem::take(&mut self.tasks[id.0].state) {
-            State::DeletingWidely(wide) => self.go_on_wide(id, wide, slot, outcome),
-            State::ReadingReplicas(read) => self.go_on_reading(id, read, outcome),
-            State::WritingReplicas(write) => self.go_on_writing(id, write, slot, outcome),
-            State::Copying(copy) => self.go_on_copying(id, copy, slot, outcome),
-            State::Moving(moved) => self.go_on_moving(id, moved, slot, outcome),
-            State::MakingUp(missed) => self.on_relayed(id, missed, slot, outcome.reply),
+            State::BulkDeleting(bulk) => self.continue_bulk_delete(id, bulk, slot, outcome),
+            State::ReadingReplicas(read) => self.continue_read(id, read, outcome),
+            State::WritingReplicas(write) => self.continue_write(id, write, slot, outcome),
+            State::Copying(copy) => self.continue_copy(id, copy, slot, outcome),
+            State::Moving(moved) => self.continue_moved(id, moved, slot, outcome),
+            State::Compensating(missed) => self.on_relayed(id, missed, slot, outcome.reply),
             _ => unreachable!("a leaf has no children"),
         }
     }
@@ -304,10 +304,10 @@ impl<T> Tasks<T> {
         loop {
             route = topology.descend(route, &self.jobs[job.0].query(command, self.now));
             route = match &topology[route] {
-                &Route::Retime { target, exptime, only_shortens } => {
-                    command.retime(
-                        |old| if only_shortens { old.earlier(exptime, now) } else { exptime },
-                    );
+                &Route::ModifyExptime { target, exptime, only_shortens } => {
+                    command.modify_exptime(|old| {
+                        if only_shortens { old.earlier(exptime, now) } else { exptime }
+                    });
                     target
                 }
                 Route::Shadowed { normal, shadows } => {
@@ -330,7 +330,7 @@ impl<T> Tasks<T> {
         }
         let id = self.add_task(job, route, command, parent);
         match &topology[route] {
-            Route::All { children, verdict } => self.start_all(id, children, *verdict),
+            Route::All { children, reply_policy } => self.start_all(id, children, *reply_policy),
             Route::Replicas(replicas) => self.start_replicas(id, replicas),
             Route::Failover(failover) => self.start_failover(id, failover),
             Route::UntilHit(children) => {
@@ -338,7 +338,7 @@ impl<T> Tasks<T> {
                 self.spawn_child(id, 0, children[0], command);
             }
             &Route::WarmUp { cold, warm, .. } => self.start_warm_up(id, cold, warm),
-            _ => self.departures.push_back(id),
+            _ => self.ready.push_back(id),
         }
     }
 
@@ -354,9 +354,10 @@ impl<T> Tasks<T> {
         let home = [plan.topology().home_root()];
         let roots = Some(targets.routes()).filter(|roots| !roots.is_empty()).unwrap_or(&home);
         let routes = plan.topology().descend_all(roots, &self.jobs[job.0].query(command, self.now));
-        let verdict = if command.is_change() { Verdict::Foremost } else { Verdict::Initial };
+        let reply_policy =
+            if command.is_change() { ReplyPolicy::Foremost } else { ReplyPolicy::Initial };
         let id = self.add_task(job, roots[0], command, parent);
-        self.start_all(id, &routes, verdict);
+        self.start_all(id, &routes, reply_policy);
     }
 
     #[inline]

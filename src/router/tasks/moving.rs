@@ -8,19 +8,19 @@ use std::mem;
 use std::sync::Arc;
 
 use super::copying::ItemCopy;
+use super::intents::Intents;
 use super::job::{Job, JobId, Purpose};
-use super::marks::Marks;
 use super::replicas::depends_on_item;
 use super::{Parent, State, Task, TaskId, Tasks};
 use crate::protocol::Command;
-use crate::router::outcome::{KeptOutcome, Outcome};
-use crate::router::plan::{Place, Plan};
+use crate::router::outcome::{Outcome, OwnedOutcome};
+use crate::router::plan::{RoutePlan, ServerRef};
 use crate::topology::{Operation, RouteId};
 
 pub struct MovedKey {
     /// Its homes in other layouts, but not in the serving one. Empty for a read.
-    elsewhere: Vec<Place>,
-    marks: Marks,
+    elsewhere: Vec<ServerRef>,
+    intents: Intents,
     step: Step,
     awaited: usize,
 }
@@ -28,16 +28,16 @@ pub struct MovedKey {
 enum Step {
     Copying,
     /// After a second change of the pools, copies may go both ways at once.
-    Marking,
+    RaisingIntents,
     DeletingBefore,
     Serving,
     /// With the outcome for the client.
-    DeletingAfter(Box<KeptOutcome>),
+    DeletingAfter(Box<OwnedOutcome>),
 }
 
-fn homes(plan: &Arc<Plan>, key: &[u8]) -> Vec<Place> {
+fn homes(plan: &Arc<RoutePlan>, key: &[u8]) -> Vec<ServerRef> {
     let (prefix_bytes, targets) = plan.topology().targets(key);
-    plan.places(plan.topology().homes(targets.routes(), &key[prefix_bytes..]))
+    plan.server_refs(plan.topology().homes(targets.routes(), &key[prefix_bytes..]))
 }
 
 impl<T> Tasks<T> {
@@ -55,10 +55,11 @@ impl<T> Tasks<T> {
         }
         let (own, mut elsewhere, mut differs) = (homes(&plan, request.key), Vec::new(), false);
         for other in &plan.others {
-            let mut places = homes(other, request.key);
-            differs |= places.len() != own.len();
-            places.retain(|place| !place.is_in(&own) && !place.is_in(&elsewhere));
-            elsewhere.extend(places);
+            let mut server_refs = homes(other, request.key);
+            differs |= server_refs.len() != own.len();
+            server_refs
+                .retain(|server_ref| !server_ref.is_in(&own) && !server_ref.is_in(&elsewhere));
+            elsewhere.extend(server_refs);
         }
         let first_home = |source| homes(source, request.key).into_iter().next();
         let mut sources = Vec::from_iter(plan.sources.iter().filter_map(first_home));
@@ -80,22 +81,23 @@ impl<T> Tasks<T> {
         let task = self.add_task(id, RouteId(0), command, Parent::Client);
         let moved = Box::new(MovedKey {
             elsewhere,
-            marks: Marks::default(),
+            intents: Intents::default(),
             step: Step::Copying,
             awaited: 1,
         });
         match target {
             Some(target) => {
-                let copy = ItemCopy::if_missing(&sources, target).heeding_marks(plan.is_retargeted);
+                let copy =
+                    ItemCopy::if_missing(&sources, target).checking_intents(plan.is_retargeted);
                 self.spawn_copy(task, copy, Parent::Task { id: task, slot: 0 });
                 self.tasks[task.0].state = State::Moving(moved);
             }
-            None => self.go_on_moving(task, moved, 0, &Outcome::MISS),
+            None => self.continue_moved(task, moved, 0, &Outcome::MISS),
         }
         true
     }
 
-    pub(super) fn go_on_moving(
+    pub(super) fn continue_moved(
         &mut self,
         id: TaskId,
         mut moved: Box<MovedKey>,
@@ -103,17 +105,17 @@ impl<T> Tasks<T> {
         outcome: &Outcome,
     ) {
         moved.awaited -= 1;
-        if let Step::Marking = moved.step {
-            moved.marks.note(&moved.elsewhere[slot], outcome);
+        if let Step::RaisingIntents = moved.step {
+            moved.intents.note(&moved.elsewhere[slot], outcome);
         }
         let parent = Parent::Task { id, slot: 0 };
         match (&moved.step, moved.elsewhere.is_empty()) {
             _ if moved.awaited > 0 => {}
             (Step::Copying, false) if self.jobs[self.tasks[id.0].job.0].plan.is_retargeted => {
-                self.raise_marks(id, &moved.elsewhere);
-                (moved.step, moved.awaited) = (Step::Marking, moved.elsewhere.len());
+                self.raise_intents(id, &moved.elsewhere);
+                (moved.step, moved.awaited) = (Step::RaisingIntents, moved.elsewhere.len());
             }
-            (Step::Copying, false) | (Step::Marking, _) => {
+            (Step::Copying, false) | (Step::RaisingIntents, _) => {
                 self.delete_elsewhere(id, &mut moved, Step::DeletingBefore)
             }
             (Step::Copying | Step::DeletingBefore, _) => {
@@ -123,8 +125,8 @@ impl<T> Tasks<T> {
             }
             (Step::Serving, true) => return self.finish(id, outcome),
             (Step::Serving, false) => {
-                self.delete_elsewhere(id, &mut moved, Step::DeletingAfter(outcome.keep()));
-                moved.awaited += self.lower_marks(id, &mut moved.marks);
+                self.delete_elsewhere(id, &mut moved, Step::DeletingAfter(outcome.to_boxed()));
+                moved.awaited += self.lower_intents(id, &mut moved.intents);
             }
             (Step::DeletingAfter(outcome), _) => return self.finish(id, &outcome.get()),
         }
@@ -134,7 +136,8 @@ impl<T> Tasks<T> {
     /// Whether other routers may serve by a layout that has another first home for the task's key.
     pub(super) fn is_primary_disputed(&self, id: TaskId) -> bool {
         let job = &self.jobs[self.tasks[id.0].job.0];
-        let primary = |plan| homes(plan, job.request(Command::GET).key).first().map(Place::backend);
+        let primary =
+            |plan| homes(plan, job.request(Command::GET).key).first().map(ServerRef::backend);
         !job.plan.is_served_by_all
             && job.plan.others.iter().any(|other| primary(other) != primary(&job.plan))
     }
@@ -156,7 +159,7 @@ impl<T> Tasks<T> {
     }
 
     /// Starts those that need wait no longer.
-    pub fn resume_waiting_jobs(&mut self, plan: &Arc<Plan>) {
+    pub fn resume_waiting_jobs(&mut self, plan: &Arc<RoutePlan>) {
         if self.waiting_jobs.is_empty()
             || plan.is_in_doubt
             || self.now < plan.switches_until
@@ -173,8 +176,15 @@ impl<T> Tasks<T> {
 
     fn delete_elsewhere(&mut self, id: TaskId, moved: &mut MovedKey, step: Step) {
         let delete = Command::delete(self.hold_off_seconds(id));
-        for place in &moved.elsewhere {
-            self.send_for(id, place, delete, &[], Purpose::Client, Parent::Task { id, slot: 0 });
+        for server_ref in &moved.elsewhere {
+            self.send_for(
+                id,
+                server_ref,
+                delete,
+                &[],
+                Purpose::Client,
+                Parent::Task { id, slot: 0 },
+            );
         }
         (moved.step, moved.awaited) = (step, moved.elsewhere.len());
     }

@@ -9,14 +9,14 @@ use std::array;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::intents::{is_intent_key, set_intent};
 use super::job::Purpose;
-use super::marks::{is_mark, set_mark};
 use super::{Parent, State, TaskId, Tasks};
 use crate::protocol::{
     Command, Exptime, Invalidation, Record, Reply, Request, StoreCommand, StoreMode,
 };
-use crate::router::outcome::{KeptOutcome, Outcome};
-use crate::router::plan::{Place, Plan};
+use crate::router::outcome::{Outcome, OwnedOutcome};
+use crate::router::plan::{RoutePlan, ServerRef};
 use crate::router::stats::RouterCounter;
 use crate::topology::{RouteId, stable_hash};
 
@@ -25,24 +25,24 @@ const MAX_PEERS_ASKED: usize = 4;
 
 /// A change that its server has missed, until it has been made up for.
 pub struct MissedChange {
-    pub server: Place,
+    pub server: ServerRef,
     /// `None` once it has been delivered or spooled.
-    pub debt: Option<Invalidation>,
+    pub invalidation: Option<Invalidation>,
     /// The number of the write that spools it.
     pub spool_write: Option<u64>,
-    pub outcome: Box<KeptOutcome>,
+    pub outcome: Box<OwnedOutcome>,
     /// A peer has made the delete.
     pub is_delivered: bool,
-    peers: Vec<Place>,
+    peers: Vec<ServerRef>,
     awaited: usize,
 }
 
 impl MissedChange {
-    pub fn new(server: Place, debt: Invalidation, outcome: &Outcome) -> Self {
-        let (debt, outcome) = (Some(debt), outcome.keep());
+    pub fn new(server: ServerRef, invalidation: Invalidation, outcome: &Outcome) -> Self {
+        let (invalidation, outcome) = (Some(invalidation), outcome.to_boxed());
         Self {
             server,
-            debt,
+            invalidation,
             spool_write: None,
             outcome,
             is_delivered: false,
@@ -58,14 +58,14 @@ impl<T> Tasks<T> {
         &mut self,
         id: TaskId,
         mut missed: Box<MissedChange>,
-        debt: &Invalidation,
-        newest: &Arc<Plan>,
+        invalidation: &Invalidation,
+        newest: &Arc<RoutePlan>,
     ) {
-        if self.purpose_of(id) != Purpose::Relayed && *debt != Invalidation::Flush {
-            missed.peers = newest.places(newest.topology().home.peers.iter().copied());
+        if self.purpose_of(id) != Purpose::Relayed && *invalidation != Invalidation::Flush {
+            missed.peers = newest.server_refs(newest.topology().home.peers.iter().copied());
             missed.peers.retain(|peer| peer.is_up() && !peer.server().is_self.load(Relaxed));
             // Some peers may share this router's fault, so the choice differs from key to key.
-            let hash = stable_hash(debt.record().bytes);
+            let hash = stable_hash(invalidation.record().bytes);
             missed.peers.sort_by_key(|peer| peer.server().id.wrapping_mul(hash | 1));
             missed.peers.truncate(MAX_PEERS_ASKED);
         }
@@ -76,7 +76,7 @@ impl<T> Tasks<T> {
         let ids =
             [self.shared_router.policy.process_id, server.id, seat, server.process().unwrap_or(0)];
         let mut value = ids.map(u64::to_le_bytes).concat();
-        debt.record().write(&mut value);
+        invalidation.record().write(&mut value);
         let append = Command::Store(StoreCommand::new(StoreMode::Append, 0, Exptime::NEVER, None));
         let message = Request { value: &value, ..Request::keyed(append, RELAY_KEY) };
         for (slot, peer) in missed.peers.iter().enumerate() {
@@ -96,7 +96,7 @@ impl<T> Tasks<T> {
         missed.awaited -= 1;
         match reply {
             Reply::Stored { .. } if !missed.is_delivered => {
-                (missed.debt, missed.is_delivered) = (None, true);
+                (missed.invalidation, missed.is_delivered) = (None, true);
                 self.answers.stats.count(RouterCounter::Relayed);
             }
             Reply::Exists => missed.peers[slot].server().is_self.store(true, Relaxed),
@@ -107,34 +107,34 @@ impl<T> Tasks<T> {
 
     fn await_peers(&mut self, id: TaskId, missed: Box<MissedChange>) {
         if missed.awaited == 0 {
-            self.departures.push_back(id);
+            self.ready.push_back(id);
         }
-        self.tasks[id.0].state = State::MakingUp(missed);
+        self.tasks[id.0].state = State::Compensating(missed);
     }
 
     /// Takes the state of a task that departs after [`Self::relay`].
     #[inline]
     pub fn take_missed_change(&mut self, id: TaskId) -> Option<Box<MissedChange>> {
         let state = &mut self.tasks[id.0].state;
-        if !matches!(state, State::MakingUp(_)) {
+        if !matches!(state, State::Compensating(_)) {
             return None;
         }
-        if let State::MakingUp(missed) = std::mem::take(state) { Some(missed) } else { None }
+        if let State::Compensating(missed) = std::mem::take(state) { Some(missed) } else { None }
     }
 
     /// Acts on another router's message. `STORED` says that the server has made the delete.
     #[cold]
-    pub fn start_relayed(&mut self, plan: &Arc<Plan>, ticket: T, message: &Request) {
-        let (server, is_same_server, debt) = match self.read_relayed(plan, message.value) {
+    pub fn start_relayed(&mut self, plan: &Arc<RoutePlan>, ticket: T, message: &Request) {
+        let (server, is_same_server, invalidation) = match self.read_relayed(plan, message.value) {
             Ok(relayed) => relayed,
             Err(reply) => return self.answers.give(ticket, message, &reply),
         };
         let job = self.add_job(plan, Some(ticket), 0, message, 0);
         let id = self.add_task(job, RouteId(0), message.command, Parent::Client);
         self.tasks[id.0].state = State::Relaying { is_same_server };
-        let (mut request, mut purpose) = (debt.request(), Purpose::Relayed);
-        if is_mark(request.key) {
-            (request, purpose) = (set_mark(request.key), Purpose::Internal);
+        let (mut request, mut purpose) = (invalidation.request(), Purpose::Relayed);
+        if is_intent_key(request.key) {
+            (request, purpose) = (set_intent(request.key), Purpose::Internal);
         }
         self.shared_router.change_counts.note_change(request.key);
         self.send(&server, &request, 0, purpose, Parent::Task { id, slot: 0 });
@@ -152,25 +152,29 @@ impl<T> Tasks<T> {
     /// have another address in the sender's seat, so it also returns whether the server is surely the same.
     fn read_relayed(
         &self,
-        plan: &Arc<Plan>,
+        plan: &Arc<RoutePlan>,
         value: &[u8],
-    ) -> Result<(Place, bool, Invalidation), Reply<'static>> {
+    ) -> Result<(ServerRef, bool, Invalidation), Reply<'static>> {
         let (numbers, mut rest) = value.split_first_chunk::<32>().ok_or(Reply::NotStored)?;
         let [sender, id, seat, process] =
             array::from_fn(|it| u64::from_le_bytes(numbers.as_chunks().0[it]));
         if sender == self.shared_router.policy.process_id {
             return Err(Reply::Exists);
         }
-        let debt = Record::read(&mut rest).ok().flatten().and_then(|record| record.debt().ok());
-        let debt = debt.filter(|debt| match debt {
+        let invalidation =
+            Record::read(&mut rest).ok().flatten().and_then(|record| record.debt().ok());
+        let invalidation = invalidation.filter(|invalidation| match invalidation {
             Invalidation::Key { .. } => true,
             Invalidation::Prefix { .. } => self.shared_router.policy.allows_prefix_deletes,
             Invalidation::Flush => false,
         });
-        let by_id = plan.all().find_map(|it| it.places(it.topology().server_with_id(id)).pop());
-        let place = by_id.or_else(|| plan.places(plan.topology().server_in_seat(seat)).pop());
-        let (place, debt) = place.zip(debt).ok_or(Reply::NotStored)?;
-        let is_same = place.server().id == id || place.server().process() == Some(process);
-        Ok((place, is_same, debt))
+        let by_id =
+            plan.all().find_map(|it| it.server_refs(it.topology().server_with_id(id)).pop());
+        let server_ref =
+            by_id.or_else(|| plan.server_refs(plan.topology().server_in_seat(seat)).pop());
+        let (server_ref, invalidation) = server_ref.zip(invalidation).ok_or(Reply::NotStored)?;
+        let is_same =
+            server_ref.server().id == id || server_ref.server().process() == Some(process);
+        Ok((server_ref, is_same, invalidation))
     }
 }

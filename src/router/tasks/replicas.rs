@@ -8,15 +8,15 @@
 use std::mem;
 
 use super::copying::{ItemCopy, is_current};
+use super::intents::Intents;
 use super::job::Purpose;
-use super::marks::Marks;
 use super::{Parent, State, Task, TaskId, Tasks};
 use crate::protocol::{
     Arithmetic, Command, Exptime, Fetch, Form, HOT_MISS_TOKEN, Reply, StoreCommand, StoreMode,
 };
 use crate::router::health::Health;
-use crate::router::outcome::{KeptOutcome, Outcome};
-use crate::router::plan::Place;
+use crate::router::outcome::{Outcome, OwnedOutcome};
+use crate::router::plan::ServerRef;
 use crate::router::stats::RouterCounter;
 use crate::topology::{Operation, RouteId, nth_child, ranked};
 
@@ -28,7 +28,7 @@ const SURELY_FITTING_BYTES: usize = 256 << 10;
 const SURELY_LASTING_SECONDS: u32 = 5;
 
 pub struct ReplicaRead {
-    ranked: Vec<Place>,
+    ranked: Vec<ServerRef>,
     /// The rank of the client's replica, once that has missed.
     missed: Option<usize>,
     /// The rank that was asked last.
@@ -40,15 +40,15 @@ enum ReadStep {
     Own,
     Deciding,
     /// With the rank that decided, and its miss.
-    Searching(usize, Box<KeptOutcome>),
+    Searching(usize, Box<OwnedOutcome>),
 }
 
 pub struct ReplicaWrite {
-    ranked: Vec<Place>,
+    ranked: Vec<ServerRef>,
     /// The rank that decides. Those before it have failed.
     deciding: usize,
     /// `None` until they have been raised.
-    marks: Option<Marks>,
+    intents: Option<Intents>,
     /// The command depends on the item, and the primary has not been checked for having lost it.
     must_restore: bool,
     step: WriteStep,
@@ -58,10 +58,10 @@ pub struct ReplicaWrite {
 enum WriteStep {
     /// The primary gets back an item that it has lost.
     Restoring,
-    Marking,
+    RaisingIntents,
     Deciding,
     /// With the outcome for the client.
-    Spreading(Box<KeptOutcome>),
+    Spreading(Box<OwnedOutcome>),
 }
 
 /// Whether the reply or the effect depends on the item that is there.
@@ -85,7 +85,7 @@ impl<T> Tasks<T> {
         let Task { job, command, .. } = self.tasks[id.0];
         let job = &mut self.jobs[job.0];
         job.takes_steps = true;
-        let ranked = job.plan.places(ranked(replicas, job.key()));
+        let ranked = job.plan.server_refs(ranked(replicas, job.key()));
         let shows_cas = matches!(job.form, Form::Binary { .. })
             || Operation::of(&job.request(command)) == Operation::Gets;
         match command {
@@ -96,7 +96,7 @@ impl<T> Tasks<T> {
                 let write = ReplicaWrite {
                     ranked,
                     deciding: 0,
-                    marks: None,
+                    intents: None,
                     must_restore,
                     step,
                     awaited: 0,
@@ -105,12 +105,12 @@ impl<T> Tasks<T> {
             }
         }
         let own = nth_child(replicas, Some(job.client), 0);
-        let asked = ranked.iter().position(|place| place.route == own).unwrap_or(0);
+        let asked = ranked.iter().position(|server_ref| server_ref.route == own).unwrap_or(0);
         let step = if asked == 0 { ReadStep::Deciding } else { ReadStep::Own };
         self.ask_replica(id, Box::new(ReplicaRead { ranked, missed: None, asked, step }));
     }
 
-    pub(super) fn go_on_reading(
+    pub(super) fn continue_read(
         &mut self,
         id: TaskId,
         mut read: Box<ReplicaRead>,
@@ -128,7 +128,7 @@ impl<T> Tasks<T> {
                 return self.ask_replica(id, read);
             }
             (ReadStep::Deciding, _) if is_miss => {
-                read.step = ReadStep::Searching(read.asked, outcome.keep());
+                read.step = ReadStep::Searching(read.asked, outcome.to_boxed());
             }
             (ReadStep::Deciding, _)
                 if outcome.fault.is_some() && read.asked + 1 < read.ranked.len() =>
@@ -171,7 +171,8 @@ impl<T> Tasks<T> {
             }
             (ReadStep::Searching(decided, miss), _) => {
                 self.return_lease(id, &read.ranked[*decided], miss.get().reply);
-                (*decided == 0).then(|| ItemCopy::new(source, primary.clone()).heeding_marks(true))
+                (*decided == 0)
+                    .then(|| ItemCopy::new(source, primary.clone()).checking_intents(true))
             }
             _ => None,
         };
@@ -182,7 +183,7 @@ impl<T> Tasks<T> {
     }
 
     /// A fill that has already expired uses the token up, so that other clients need not wait for it.
-    fn return_lease(&mut self, id: TaskId, giver: &Place, miss: Reply) {
+    fn return_lease(&mut self, id: TaskId, giver: &ServerRef, miss: Reply) {
         if let Reply::LeaseMiss { token: Some(token), .. } = miss
             && token > HOT_MISS_TOKEN
         {
@@ -191,7 +192,7 @@ impl<T> Tasks<T> {
         }
     }
 
-    pub(super) fn go_on_writing(
+    pub(super) fn continue_write(
         &mut self,
         id: TaskId,
         mut write: Box<ReplicaWrite>,
@@ -199,12 +200,12 @@ impl<T> Tasks<T> {
         outcome: &Outcome,
     ) {
         write.awaited -= 1;
-        if let (WriteStep::Marking, Some(marks)) = (&write.step, &mut write.marks) {
-            marks.note(&write.ranked[1 + slot], outcome);
+        if let (WriteStep::RaisingIntents, Some(intents)) = (&write.step, &mut write.intents) {
+            intents.note(&write.ranked[1 + slot], outcome);
         }
         match &write.step {
             _ if write.awaited > 0 => self.tasks[id.0].state = State::WritingReplicas(write),
-            WriteStep::Restoring | WriteStep::Marking => self.take_write_step(id, write),
+            WriteStep::Restoring | WriteStep::RaisingIntents => self.take_write_step(id, write),
             WriteStep::Deciding
                 if outcome.fault.is_some() && write.deciding + 1 == write.ranked.len() =>
             {
@@ -249,9 +250,9 @@ impl<T> Tasks<T> {
         let health = write.ranked[0].server().health();
         if write.must_restore && write.deciding == 0 && health != Health::Down {
             (write.step, write.awaited) = (WriteStep::Restoring, 1);
-            if let Some(mut marks) = write.marks.take() {
+            if let Some(mut intents) = write.intents.take() {
                 // It has come back meanwhile, and they would stop the copy.
-                write.awaited = self.lower_marks(id, &mut marks);
+                write.awaited = self.lower_intents(id, &mut intents);
                 if write.awaited == 0 {
                     return self.take_write_step(id, write);
                 }
@@ -260,13 +261,13 @@ impl<T> Tasks<T> {
             } else {
                 let followers = &write.ranked[1..write.ranked.len().min(1 + MAX_FOLLOWERS_ASKED)];
                 let copy = ItemCopy::if_missing(followers, write.ranked[0].clone());
-                self.spawn_copy(id, copy.heeding_marks(true), Parent::Task { id, slot: 0 });
+                self.spawn_copy(id, copy.checking_intents(true), Parent::Task { id, slot: 0 });
                 write.must_restore = false;
             }
-        } else if command.is_change() && may_empty_primary && write.marks.is_none() {
-            self.raise_marks(id, &write.ranked[1..]);
-            (write.step, write.awaited) = (WriteStep::Marking, write.ranked.len() - 1);
-            write.marks = Some(Marks::default());
+        } else if command.is_change() && may_empty_primary && write.intents.is_none() {
+            self.raise_intents(id, &write.ranked[1..]);
+            (write.step, write.awaited) = (WriteStep::RaisingIntents, write.ranked.len() - 1);
+            write.intents = Some(Intents::default());
         } else {
             self.spawn_child(id, 0, write.ranked[write.deciding].route, command);
             (write.step, write.awaited) = (WriteStep::Deciding, 1);
@@ -300,11 +301,12 @@ impl<T> Tasks<T> {
                 write.awaited += 1;
             }
         }
-        write.awaited += write.marks.as_mut().map_or(0, |marks| self.lower_marks(id, marks));
+        write.awaited +=
+            write.intents.as_mut().map_or(0, |intents| self.lower_intents(id, intents));
         if write.awaited == 0 {
             return self.finish(id, outcome);
         }
-        write.step = WriteStep::Spreading(outcome.keep());
+        write.step = WriteStep::Spreading(outcome.to_boxed());
         self.tasks[id.0].state = State::WritingReplicas(write);
     }
 

@@ -56,7 +56,7 @@ impl<T> Tasks<T> {
     }
 
     pub(super) fn warm_up(&mut self, id: TaskId, step: Step, outcome: &Outcome) {
-        let (plan, route) = self.place_of(id);
+        let (plan, route) = self.route_of(id);
         let Route::WarmUp { cold, warm, exptime } = plan.topology()[route] else {
             unreachable!("the task is at a warm-up");
         };
@@ -121,7 +121,7 @@ impl<T> Tasks<T> {
         let remaining = hit.ttl.map_or(Exptime::NEVER, |seconds| Exptime::after(seconds, now));
         let exptime = remaining.earlier(longest.unwrap_or(Exptime::NEVER), now);
         let add = Command::Store(StoreCommand::new(StoreMode::Add, hit.flags, exptime, None));
-        let (plan, _) = self.place_of(id);
+        let (plan, _) = self.route_of(id);
         let job = &self.jobs[self.tasks[id.0].job.0];
         let (key, client, prefix_bytes) =
             (job.request(add).key.to_vec(), job.client, job.prefix_bytes);

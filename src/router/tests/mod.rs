@@ -1,8 +1,8 @@
 //! Each test drives two cores' routers in virtual time.
 
 mod chaos;
+mod cluster_chaos;
 mod failure;
-mod fleet_chaos;
 mod moves;
 mod replicas;
 mod routes;

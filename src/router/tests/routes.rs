@@ -139,7 +139,7 @@ fn a_copy_does_not_go_to_a_gutter_that_was_spared_the_delete() {
 }
 
 #[test]
-fn what_others_copied_from_a_server_that_was_owed_a_delete_goes_once_that_is_paid() {
+fn what_others_copied_from_a_server_that_missed_a_delete_goes_once_that_is_replayed() {
     for request in ["delete k|", "set k 0 0 3|new|", "delete-prefix k|"] {
         let mut world = World::new(COLD);
         world.get(0, "other");
@@ -154,7 +154,7 @@ fn what_others_copied_from_a_server_that_was_owed_a_delete_goes_once_that_is_pai
 }
 
 #[test]
-fn servers_that_warm_each_other_do_not_pass_a_debt_round_for_ever() {
+fn servers_that_warm_each_other_do_not_pass_an_invalidation_round_for_ever() {
     let side = |cold, warm| json!({"type": "WarmUpRoute", "cold": cold, "warm": warm});
     let (first, second) = ("PoolRoute|a", "PoolRoute|b");
     let config = json!({
@@ -200,7 +200,7 @@ fn a_copy_that_lands_after_a_prefix_was_passed_on_goes_too() {
 }
 
 #[test]
-fn a_client_that_owes_more_than_it_can_keep_leaves_the_server_to_its_routers() {
+fn a_client_whose_backlog_overflows_leaves_the_server_to_its_routers() {
     let policy = Policy { max_spool_bytes: 1000, ..POLICY };
     let mut world = World::empty(0);
     let config = "region.e.cluster.a = { routers = ['other:1'], pool.default.servers = ['s:1'] }";

@@ -92,12 +92,12 @@ impl Server {
                 Reply::Number(self.lease(key, true, now).0, Hit::default())
             }
             (Command::Store(store), _) => self.store(request, store, old.as_ref(), now),
-            (Command::Arithmetic(adjust), Some(hit)) => {
+            (Command::Arithmetic(arithmetic), Some(hit)) => {
                 match str::from_utf8(hit.value).unwrap().parse::<u64>() {
                     Ok(number) => {
-                        let number = match adjust.direction {
-                            Direction::Increment => number + adjust.delta,
-                            Direction::Decrement => number.saturating_sub(adjust.delta),
+                        let number = match arithmetic.direction {
+                            Direction::Increment => number + arithmetic.delta,
+                            Direction::Decrement => number.saturating_sub(arithmetic.delta),
                         };
                         digits = number.to_string();
                         self.write(

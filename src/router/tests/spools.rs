@@ -81,7 +81,7 @@ fn so_does_a_reboot_or_an_overflow() {
 }
 
 #[test]
-fn a_router_whose_disk_has_failed_still_pays_from_memory() {
+fn a_router_whose_disk_has_failed_still_replays_from_memory() {
     let remove = |world: &World| fs::remove_dir_all(world.processes[0].spools.path()).unwrap();
     assert_eq!(survivors(&mut after_outage(POLICY, remove).0), ["kept"]);
 }
@@ -101,7 +101,7 @@ fn a_stalled_disk_delays_only_the_delete_that_needs_it() {
 }
 
 #[test]
-fn debts_follow_a_server_however_the_file_spells_it() {
+fn a_backlog_follows_its_server_however_the_file_spells_it() {
     let (mut world, path) = after_outage(POLICY, |_| {});
     world.dns.insert("name", vec!["a"]);
     // The first release named a spool as the file did.

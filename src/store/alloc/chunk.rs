@@ -13,11 +13,11 @@ use super::class::{Class, PAGE_WORDS};
 use crate::store::format::bits::Bits;
 use crate::store::format::mapping::{Memory, Offset, Word, load_words, store_words};
 
-const MARKER: Bits = Bits::lowest(8);
+const CHUNK_KIND: Bits = Bits::lowest(8);
 const FREE: u64 = 0;
 const PIECE: u64 = 255;
 /// In a free chunk, the next free one. In a piece, the item's first piece.
-const LINK: Bits = MARKER.then(Offset::BITS);
+const LINK: Bits = CHUNK_KIND.then(Offset::BITS);
 
 const LINK_WORDS: usize = 2;
 const NEXT_PIECE: Bits = Bits::lowest(Offset::BITS);
@@ -30,11 +30,11 @@ const WASTE_DIVISOR: usize = 16;
 const MAX_RUNS: usize = 4;
 
 /// The chunks that an item needs, largest first, with no class named twice.
-pub struct Plan {
+pub struct ChunkPlan {
     runs: ArrayVec<(Class, usize), MAX_RUNS>,
 }
 
-impl Plan {
+impl ChunkPlan {
     #[inline]
     pub fn new(words: usize) -> Self {
         let mut plan = Self { runs: ArrayVec::new() };
@@ -46,11 +46,11 @@ impl Plan {
         }
         while rest > 0 {
             let whole = Class::holding(rest + links);
-            let is_loose = rest >= SPLIT_FROM_WORDS
+            let is_wasteful = rest >= SPLIT_FROM_WORDS
                 && whole.chunk_words() - rest > words / WASTE_DIVISOR + 2 * LINK_WORDS
                 && plan.runs.remaining_capacity() > 1;
-            let class = whole.next_smaller().filter(|_| is_loose).unwrap_or(whole);
-            links = if is_loose { LINK_WORDS } else { links };
+            let class = whole.next_smaller().filter(|_| is_wasteful).unwrap_or(whole);
+            links = if is_wasteful { LINK_WORDS } else { links };
             rest = rest.saturating_sub(class.chunk_words() - links);
             match plan.runs.last_mut() {
                 Some((last, count)) if *last == class => *count += 1,
@@ -103,7 +103,7 @@ impl Plan {
             let piece;
             (piece, rest) = rest.split_at(rest.len().min(class.chunk_words() - LINK_WORDS));
             chunk = classes.peek().map(|&next| allocate(next));
-            memory.store(at, MARKER.of(PIECE) | LINK.of(first.0 as u64));
+            memory.store(at, CHUNK_KIND.of(PIECE) | LINK.of(first.0 as u64));
             let links = NEXT_PIECE.of(Offset::stored(chunk)) | PIECE_WORDS.of(piece.len() as u64);
             memory.store(at + 1, links);
             overwrite(memory, at + LINK_WORDS, piece);
@@ -121,8 +121,8 @@ pub fn overwrite(memory: Memory, at: Offset, words: &[Word]) {
 /// lie together there. Safe under races, as is [`read`].
 #[inline]
 pub fn item_start(memory: Memory, first: Offset) -> Option<Offset> {
-    let marker = MARKER.get(memory.try_words(first, 1)?[0].load(Relaxed));
-    Some(if marker == PIECE { first + LINK_WORDS } else { first })
+    let kind = CHUNK_KIND.get(memory.try_words(first, 1)?[0].load(Relaxed));
+    Some(if kind == PIECE { first + LINK_WORDS } else { first })
 }
 
 /// Fills `out` from the start of the item at `first`. A race gives `None` or
@@ -171,7 +171,7 @@ pub fn relocate(memory: Memory, first: Offset, from: Offset, to: Offset, words: 
 #[inline]
 pub fn first_of(memory: Memory, chunk: Offset) -> Option<Offset> {
     let word = memory.load(chunk);
-    match MARKER.get(word) {
+    match CHUNK_KIND.get(word) {
         FREE => None,
         PIECE => Offset::from_stored(LINK.get(word)),
         _ => Some(chunk),
@@ -180,7 +180,7 @@ pub fn first_of(memory: Memory, chunk: Offset) -> Option<Offset> {
 
 #[inline]
 pub fn is_piece(memory: Memory, chunk: Offset) -> bool {
-    MARKER.get(memory.load(chunk)) == PIECE
+    CHUNK_KIND.get(memory.load(chunk)) == PIECE
 }
 
 #[inline]
@@ -191,7 +191,7 @@ pub fn next_piece(memory: Memory, chunk: Offset) -> Option<Offset> {
 
 #[inline]
 pub fn mark_free(memory: Memory, chunk: Offset, next_free: u64) {
-    memory.store(chunk, MARKER.of(FREE) | LINK.of(next_free));
+    memory.store(chunk, CHUNK_KIND.of(FREE) | LINK.of(next_free));
 }
 
 #[inline]
@@ -206,7 +206,7 @@ mod tests {
     #[test]
     fn a_plan_holds_its_item_and_wastes_under_a_tenth() {
         for words in 3..5 * PAGE_WORDS {
-            let plan = Plan::new(words);
+            let plan = ChunkPlan::new(words);
             let links = if plan.single().is_some() { 0 } else { LINK_WORDS };
             let sum = |each: &dyn Fn(Class) -> usize| -> usize {
                 plan.runs().iter().map(|&(class, count)| each(class) * count).sum()

@@ -3,20 +3,20 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::store::format::bits::Bits;
-use crate::store::format::layout::{Layout, Page, PageField};
+use crate::store::format::layout::{MemoryLayout, Page, PageField};
 use crate::store::format::mapping::Memory;
 
 const PREVIOUS: Bits = Bits::lowest(32);
 const NEXT: Bits = PREVIOUS.then(32);
 
-pub struct Ring<'m> {
+pub struct PageList<'m> {
     pub memory: Memory<'m>,
-    pub layout: &'m Layout,
+    pub layout: &'m MemoryLayout,
     pub head: &'m AtomicU64,
     pub links: PageField,
 }
 
-impl Ring<'_> {
+impl PageList<'_> {
     #[inline]
     pub fn first(&self) -> Option<Page> {
         Page::from_stored(self.head.load(Relaxed))

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use super::class::PAGE_WORDS;
 use crate::store::format::bits::Bits;
-use crate::store::format::layout::{HeaderField, Layout, Page, PageField};
+use crate::store::format::layout::{HeaderField, MemoryLayout, Page, PageField};
 use crate::store::format::mapping::{Memory, Record};
 use crate::store::index::seqlock::adopt_unlinked_memory;
 use crate::store::key::ShardId;
@@ -16,14 +16,14 @@ const PUSHES: Bits = TOP.then(32);
 /// Lock-free. Pages that were given back go out before untouched ones, so
 /// resident memory grows only with use.
 #[derive(Clone, Copy)]
-pub struct Pool<'m> {
+pub struct PagePool<'m> {
     memory: Memory<'m>,
-    layout: &'m Layout,
+    layout: &'m MemoryLayout,
     header: Record<'m, HeaderField>,
 }
 
-impl<'m> Pool<'m> {
-    pub fn new(memory: Memory<'m>, layout: &'m Layout) -> Self {
+impl<'m> PagePool<'m> {
+    pub fn new(memory: Memory<'m>, layout: &'m MemoryLayout) -> Self {
         let header = layout.header(memory);
         Self { memory, layout, header }
     }
@@ -113,7 +113,7 @@ impl<'m> Pool<'m> {
         entry.set(PageField::Holder, 0);
         let stack = self.header.atomic(HeaderField::FreePages);
         stack.update(Release, Relaxed, |old| {
-            entry.set(PageField::RoomyLinks, TOP.get(old));
+            entry.set(PageField::PartialLinks, TOP.get(old));
             TOP.of(page.0 as u64) | PUSHES.of(PUSHES.get(old) + 1)
         });
         self.header.atomic(HeaderField::PagesInUse).fetch_sub(1, Release);
@@ -129,7 +129,7 @@ impl<'m> Pool<'m> {
                 Some(holder) if is_kept(ShardId(holder as usize)) => in_use += 1,
                 _ => {
                     entry.clear_all_but(&[]);
-                    entry.set(PageField::RoomyLinks, top);
+                    entry.set(PageField::PartialLinks, top);
                     top = page as u64;
                 }
             }
@@ -143,7 +143,7 @@ impl<'m> Pool<'m> {
         let stack = self.header.atomic(HeaderField::FreePages);
         let popped = stack.fetch_update(AcqRel, Acquire, |old| {
             let top = self.layout.page(self.memory, Page::from_stored(TOP.get(old))?);
-            Some(TOP.replace(old, top.get(PageField::RoomyLinks)))
+            Some(TOP.replace(old, top.get(PageField::PartialLinks)))
         });
         Page::from_stored(TOP.get(popped.ok()?))
     }
@@ -158,7 +158,11 @@ impl<'m> Pool<'m> {
 }
 
 /// Whether a header's counts of pages could be true. Only `at_rest` must they agree.
-pub fn is_plausible(layout: &Layout, get: impl Fn(HeaderField) -> u64, at_rest: bool) -> bool {
+pub fn is_plausible(
+    layout: &MemoryLayout,
+    get: impl Fn(HeaderField) -> u64,
+    at_rest: bool,
+) -> bool {
     let (first, total) =
         (layout.first_page.0 as u64, layout.pages_within(layout.memory_bytes) as u64);
     let [touched, in_use, for_index] =

@@ -8,9 +8,9 @@
 //! A write may need more than its shard has. The shard then posts a want,
 //! which lowers every share until the pool holds that many pages.
 
-use super::chunk::Plan;
+use super::chunk::ChunkPlan;
 use super::class::PAGE_BYTES;
-use super::pool::Pool;
+use super::pool::PagePool;
 use crate::store::Store;
 use crate::store::format::layout::{Page, PrivateField};
 use crate::store::format::mapping::{Record, WORD_BYTES};
@@ -20,10 +20,10 @@ use crate::store::key::ShardId;
 const RESERVE_PAGES: usize = 4;
 const TOLERATED_DIFFERENCE: f64 = 0.2;
 /// Of an equal share.
-const LEAST_SHARE: f64 = 0.25;
+const MIN_QUOTA: f64 = 0.25;
 
-pub struct Share<'m> {
-    pool: Pool<'m>,
+pub struct Quota<'m> {
+    pool: PagePool<'m>,
     id: ShardId,
     private: Record<'m, PrivateField>,
     shards: usize,
@@ -34,7 +34,7 @@ pub struct Share<'m> {
     intake_bytes: usize,
 }
 
-impl<'m> Share<'m> {
+impl<'m> Quota<'m> {
     pub fn new(store: &'m Store, id: ShardId) -> Self {
         Self {
             pool: store.pool(),
@@ -42,17 +42,17 @@ impl<'m> Share<'m> {
             private: store.layout.private(store.mapping.memory(), id),
             shards: store.layout.shards,
             evicts: store.config.evicts,
-            most_wanted: Plan::new(store.config.max_item_bytes / WORD_BYTES).chunks()
+            most_wanted: ChunkPlan::new(store.config.max_item_bytes / WORD_BYTES).chunks()
                 + 2 * RESERVE_PAGES,
             intake_bytes: 0,
         }
     }
 
-    /// A page, if this shard is entitled to one. One that has nothing left to evict `insists`.
-    pub fn draw(&self, insists: bool) -> Option<Page> {
+    /// A page, if this shard is entitled to one. One that has nothing left to evict `may_use_reserve`.
+    pub fn draw(&self, may_use_reserve: bool) -> Option<Page> {
         let keep_free = if self.pool.available() == 0 {
             return None;
-        } else if insists || self.want() > 0 {
+        } else if may_use_reserve || self.want() > 0 {
             0
         } else if self.item_pages() < self.pages_due() {
             self.wanted()
@@ -127,7 +127,7 @@ impl<'m> Share<'m> {
         let excess =
             (self.intake_as_of(round) * self.shards as u64) as f64 / total.max(1) as f64 - 1.0;
         let weight = 1.0 + excess - excess.clamp(-TOLERATED_DIFFERENCE, TOLERATED_DIFFERENCE);
-        (equal as f64 * weight.max(LEAST_SHARE)) as usize
+        (equal as f64 * weight.max(MIN_QUOTA)) as usize
     }
 
     fn item_pages(&self) -> usize {

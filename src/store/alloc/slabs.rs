@@ -1,20 +1,20 @@
 //! One shard's arena: pages from the pool, cut into chunks of one class each.
 //!
 //! Allocation has two steps. The shard first makes room, evicting if it must,
-//! until [`Slabs::lacks_room`] is false. Then [`Slabs::write`] cannot fail, so
+//! until [`Slabs::needs_pages`] is false. Then [`Slabs::write`] cannot fail, so
 //! eviction never meets a half-written item.
 
-use super::chunk::{self, Plan};
+use super::chunk::{self, ChunkPlan};
 use super::class::Class;
-use super::page_list::Ring;
-use super::quota::Share;
+use super::page_list::PageList;
+use super::quota::Quota;
 use crate::store::Store;
 use crate::store::format::bits::Bits;
-use crate::store::format::layout::{ClassField, Layout, Page, PageField, PrivateField};
+use crate::store::format::layout::{ClassField, MemoryLayout, Page, PageField, PrivateField};
 use crate::store::format::mapping::{Memory, Offset, Record, Word};
 use crate::store::format::recovery::is_changing;
 use crate::store::key::ShardId;
-use crate::store::reclaim::expiry::Wheel;
+use crate::store::reclaim::expiry::ExpiryWheel;
 
 const CLASS: Bits = Bits::lowest(8);
 const USED: Bits = CLASS.then(16);
@@ -25,11 +25,11 @@ const FREE_LIST: Bits = CARVED.then(16);
 
 pub struct Slabs<'m> {
     memory: Memory<'m>,
-    layout: &'m Layout,
+    layout: &'m MemoryLayout,
     id: ShardId,
     private: Record<'m, PrivateField>,
-    pub share: Share<'m>,
-    pub wheel: Wheel<'m>,
+    pub quota: Quota<'m>,
+    pub wheel: ExpiryWheel<'m>,
     /// Empty pages, held only for the length of one operation.
     spare: Vec<Page>,
 }
@@ -42,14 +42,14 @@ impl<'m> Slabs<'m> {
             layout,
             id,
             private: layout.private(memory, id),
-            share: Share::new(store, id),
-            wheel: Wheel::new(memory, layout, id),
+            quota: Quota::new(store, id),
+            wheel: ExpiryWheel::new(memory, layout, id),
             spare: Vec::new(),
         }
     }
 
     #[inline]
-    pub fn lacks_room(&self, plan: &Plan) -> bool {
+    pub fn needs_pages(&self, plan: &ChunkPlan) -> bool {
         let pages_lacking = plan.runs().iter().map(|&(class, count)| {
             match count.saturating_sub(self.class(class).get(ClassField::FreeChunks) as usize) {
                 0 => 0,
@@ -60,11 +60,11 @@ impl<'m> Slabs<'m> {
     }
 
     /// Whether evicting everything would make room for the plan.
-    pub fn could_hold(&self, plan: &Plan) -> bool {
-        plan.chunks() <= self.share.pages_within_reach()
+    pub fn could_hold(&self, plan: &ChunkPlan) -> bool {
+        plan.chunks() <= self.quota.pages_within_reach()
     }
 
-    pub fn write(&mut self, plan: &Plan, item: &[Word]) -> Offset {
+    pub fn write(&mut self, plan: &ChunkPlan, item: &[Word]) -> Offset {
         plan.write(self.memory, item, |class| self.allocate(class))
     }
 
@@ -84,8 +84,8 @@ impl<'m> Slabs<'m> {
 
     pub fn allocate(&mut self, class: Class) -> Offset {
         debug_assert!(is_changing(self.private));
-        let roomy = self.roomy(class);
-        let page = roomy.first().unwrap_or_else(|| self.add_page(class));
+        let partial_pages = self.partial_pages(class);
+        let page = partial_pages.first().unwrap_or_else(|| self.add_page(class));
         let mut state = self.page(page).get(PageField::State);
         let at = match FREE_LIST.get(state).checked_sub(1) {
             Some(distance) => {
@@ -103,7 +103,7 @@ impl<'m> Slabs<'m> {
         self.page(page).set(PageField::State, state);
         self.class(class).subtract(ClassField::FreeChunks, 1);
         if USED.get(state) as usize == class.chunks_per_page() {
-            roomy.remove(page);
+            partial_pages.remove(page);
         }
         at
     }
@@ -117,15 +117,15 @@ impl<'m> Slabs<'m> {
         self.page(page).set(PageField::State, freed);
         self.class(class).add(ClassField::FreeChunks, 1);
         if USED.get(state) as usize == class.chunks_per_page() {
-            self.roomy(class).push_back(page);
+            self.partial_pages(class).push_back(page);
         }
         if USED.get(freed) == 0 {
             self.remove_page(class, page);
         }
-        if self.is_loose(class) {
+        if self.is_compactable(class) {
             self.private.set(
-                PrivateField::LooseClasses,
-                self.private.get(PrivateField::LooseClasses) | 1 << class.index(),
+                PrivateField::CompactableClasses,
+                self.private.get(PrivateField::CompactableClasses) | 1 << class.index(),
             );
         }
     }
@@ -134,15 +134,15 @@ impl<'m> Slabs<'m> {
     /// the ones that [`Self::allocate`] will now give out.
     #[inline]
     pub fn page_to_empty(&mut self) -> Option<Page> {
-        while let loose @ 1.. = self.private.get(PrivateField::LooseClasses) {
-            let class = Class::from_index(loose.trailing_zeros().into());
-            if self.is_loose(class) {
-                let page = self.roomy(class).first();
-                self.roomy(class).rotate();
+        while let compactable @ 1.. = self.private.get(PrivateField::CompactableClasses) {
+            let class = Class::from_index(compactable.trailing_zeros().into());
+            if self.is_compactable(class) {
+                let page = self.partial_pages(class).first();
+                self.partial_pages(class).rotate();
                 self.private.add(PrivateField::PagesMoved, 1);
                 return page;
             }
-            self.private.set(PrivateField::LooseClasses, loose & (loose - 1));
+            self.private.set(PrivateField::CompactableClasses, compactable & (compactable - 1));
         }
         None
     }
@@ -155,22 +155,22 @@ impl<'m> Slabs<'m> {
     }
 
     pub fn draw_page(&mut self) -> bool {
-        self.share.draw(false).map(|page| self.spare.push(page)).is_some()
+        self.quota.draw(false).map(|page| self.spare.push(page)).is_some()
     }
 
     /// For a shard that has nothing left to evict.
     pub fn draw_reserved_page(&mut self) -> bool {
-        self.share.draw(true).map(|page| self.spare.push(page)).is_some()
+        self.quota.draw(true).map(|page| self.spare.push(page)).is_some()
     }
 
     pub fn take_page_for_index(&mut self) -> Option<Page> {
-        self.spare.pop().inspect(|_| self.share.count_index_page())
+        self.spare.pop().inspect(|_| self.quota.count_index_page())
     }
 
     #[inline]
     pub fn return_spare_pages(&mut self) {
         while let Some(page) = self.spare.pop() {
-            self.share.give_back(page);
+            self.quota.give_back(page);
         }
     }
 
@@ -180,14 +180,14 @@ impl<'m> Slabs<'m> {
     }
 
     #[inline]
-    fn is_loose(&self, class: Class) -> bool {
+    fn is_compactable(&self, class: Class) -> bool {
         self.class(class).get(ClassField::FreeChunks) as usize >= class.chunks_per_page()
     }
 
     fn add_page(&mut self, class: Class) -> Page {
         let page = self.spare.pop().expect("room was made for the plan");
         self.page(page).set(PageField::State, CLASS.of(class.index() as u64));
-        self.roomy(class).push_back(page);
+        self.partial_pages(class).push_back(page);
         self.class(class).add(ClassField::Pages, 1);
         self.class(class).add(ClassField::FreeChunks, class.chunks_per_page());
         page
@@ -195,7 +195,7 @@ impl<'m> Slabs<'m> {
 
     fn remove_page(&mut self, class: Class, page: Page) {
         self.wheel.cancel(page);
-        self.roomy(class).remove(page);
+        self.partial_pages(class).remove(page);
         self.class(class).subtract(ClassField::Pages, 1);
         self.class(class).subtract(ClassField::FreeChunks, class.chunks_per_page());
         self.spare.push(page);
@@ -206,8 +206,8 @@ impl<'m> Slabs<'m> {
         self.layout.page(self.memory, page)
     }
 
-    fn roomy(&self, class: Class) -> Ring<'m> {
-        let head = self.class(class).atomic(ClassField::Roomy);
-        Ring { memory: self.memory, layout: self.layout, head, links: PageField::RoomyLinks }
+    fn partial_pages(&self, class: Class) -> PageList<'m> {
+        let head = self.class(class).atomic(ClassField::PartialPages);
+        PageList { memory: self.memory, layout: self.layout, head, links: PageField::PartialLinks }
     }
 }

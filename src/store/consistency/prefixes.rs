@@ -18,29 +18,29 @@ use crate::store::shard::Shard;
 use crate::store::write::Refusal;
 
 /// The prefix's hash, or 0; the next sequence number; and the lease clock.
-type Entry = [AtomicU64; 3];
+type PrefixEntry = [AtomicU64; 3];
 
 #[derive(Clone, Copy)]
-struct Table<'m> {
+struct DeleteTable<'m> {
     record: Record<'m, PrefixField>,
     /// A bit for each length of prefix in use.
     lengths: &'m [AtomicU64],
     /// Never more than half full.
-    entries: &'m [Entry],
+    entries: &'m [PrefixEntry],
 }
 
 #[derive(Clone, Copy)]
-pub struct Prefixes<'m> {
+pub struct PrefixDeletes<'m> {
     store: &'m Store,
-    tables: [Table<'m>; 2],
+    tables: [DeleteTable<'m>; 2],
 }
 
-impl<'m> Prefixes<'m> {
+impl<'m> PrefixDeletes<'m> {
     pub fn new(store: &'m Store, id: ShardId) -> Self {
         let memory = store.mapping.memory();
         let tables = store.layout.prefix_tables(id).map(|(at, words)| {
             let (lengths, entries) = memory.words(at, words)[PrefixField::WORDS..].split_at(4);
-            Table { record: memory.record(at), lengths, entries: entries.as_chunks().0 }
+            DeleteTable { record: memory.record(at), lengths, entries: entries.as_chunks().0 }
         });
         Self { store, tables }
     }
@@ -54,19 +54,19 @@ impl<'m> Prefixes<'m> {
     /// A reader must ask before it confirms its bucket's version: an entry is
     /// cleared only after its items are unlinked.
     pub fn kill(&self, key: &[u8], sequence: u64) -> bool {
-        self.matching(key).any(|[_, floor, _]| sequence < floor.load(Relaxed))
+        self.matching(key).any(|[_, watermark, _]| sequence < watermark.load(Relaxed))
     }
 
     /// Leases on the key up to this stamp are void.
-    pub fn lease_floor(&self, key: &[u8]) -> u64 {
+    pub fn lease_watermark(&self, key: &[u8]) -> u64 {
         self.matching(key).map(|[_, _, stamp]| stamp.load(Relaxed)).max().unwrap_or(0)
     }
 
-    fn matching(&self, key: &[u8]) -> impl Iterator<Item = &Entry> {
+    fn matching(&self, key: &[u8]) -> impl Iterator<Item = &PrefixEntry> {
         self.tables.iter().flat_map(move |table| {
             table.lengths().map_while(|length| key.get(..length)).filter_map(|prefix| {
                 let name = self.name(prefix);
-                table.place_of(name).filter(|entry| entry[0].load(Acquire) == name)
+                table.entry_for(name).filter(|entry| entry[0].load(Acquire) == name)
             })
         })
     }
@@ -76,7 +76,7 @@ impl<'m> Prefixes<'m> {
     }
 }
 
-impl<'m> Table<'m> {
+impl<'m> DeleteTable<'m> {
     fn lengths(self) -> impl Iterator<Item = usize> {
         self.lengths.iter().zip((0..).step_by(u64::BITS as usize)).flat_map(|(word, base)| {
             let nonzero = |bits: u64| Some(bits).filter(|&bits| bits != 0);
@@ -88,7 +88,7 @@ impl<'m> Table<'m> {
     }
 
     /// Its entry, or the empty one that it would get.
-    fn place_of(self, name: u64) -> Option<&'m Entry> {
+    fn entry_for(self, name: u64) -> Option<&'m PrefixEntry> {
         let (before, from) = self.entries.split_at(name as usize % self.entries.len());
         from.iter().chain(before).find(|entry| [0, name].contains(&entry[0].load(Relaxed)))
     }
@@ -110,7 +110,7 @@ impl Shard<'_> {
     }
 
     fn add_prefix(&mut self, prefix: &[u8], now: Moment) -> Result<(), Refusal> {
-        let prefixes = self.horizon.prefixes;
+        let prefixes = self.watermarks.prefixes;
         let current = self.private.get(PrivateField::PrefixTable) as usize;
         let mut table = prefixes.tables[current];
         if !table.has_room() {
@@ -123,11 +123,11 @@ impl Shard<'_> {
         }
         let name = prefixes.name(prefix);
         let bits = u64::BITS as usize;
-        let place = table.place_of(name).zip(table.lengths.get(prefix.len() / bits));
-        let ([entry_name, floor, stamp], lengths) = place.ok_or(Refusal::BadLength)?;
+        let place = table.entry_for(name).zip(table.lengths.get(prefix.len() / bits));
+        let ([entry_name, watermark, stamp], lengths) = place.ok_or(Refusal::BadLength)?;
         let lease_clock = lease::tick(self.published(), now);
         table.record.add(PrefixField::Count, usize::from(entry_name.load(Relaxed) == 0));
-        floor.store(self.sequence(), Relaxed);
+        watermark.store(self.sequence(), Relaxed);
         stamp.store(lease_clock, Relaxed);
         entry_name.store(name, Release);
         lengths.fetch_or(1 << (prefix.len() % bits), Release);
@@ -139,8 +139,8 @@ impl Shard<'_> {
 
     /// Lets readers skip the tables whose items are gone.
     pub(in crate::store) fn note_swept_prefixes(&mut self) {
-        let passes = self.private.get(PrivateField::PatrolPasses);
-        for table in self.horizon.prefixes.tables {
+        let passes = self.private.get(PrivateField::CrawlerPasses);
+        for table in self.watermarks.prefixes.tables {
             if !table.is_swept() && table.record.get(PrefixField::SweptAfterPass) <= passes {
                 table.record.set(PrefixField::UnsweptBelow, 0);
             }
@@ -148,7 +148,7 @@ impl Shard<'_> {
     }
 
     /// Every lease from before its last entry is voided, whatever its key.
-    fn clear_prefixes(&mut self, table: Table) {
+    fn clear_prefixes(&mut self, table: DeleteTable) {
         lease::void_up_to(self.published(), table.record.get(PrefixField::LastStamp));
         table
             .lengths

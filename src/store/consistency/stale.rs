@@ -7,14 +7,14 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::base::time::UnixTime;
 use crate::store::format::bits::Bits;
-use crate::store::format::item::{Header, Kind, State, Summary};
+use crate::store::format::item::{ItemHeader, Kind, State, Summary};
 use crate::store::format::layout::PrivateField;
 use crate::store::key::{Key, KeyHash};
-use crate::store::shard::{Entry, Shard};
+use crate::store::shard::{IndexedItem, Shard};
 
-const PLACE: Bits = Bits::lowest(KeyHash::PLACE_BITS);
+const HASH: Bits = Bits::lowest(KeyHash::INDEX_BITS);
 /// Tells the listed item from a later one of the same key.
-const SEQUENCE: Bits = PLACE.then(u64::BITS - KeyHash::PLACE_BITS);
+const SEQUENCE: Bits = HASH.then(u64::BITS - KeyHash::INDEX_BITS);
 
 impl<'m> Shard<'m> {
     /// Returns the item as it was, if there was one.
@@ -32,9 +32,9 @@ impl<'m> Shard<'m> {
             }
             (Some((entry, summary)), seconds) => {
                 let expires = summary.expires.min(UnixTime(now.0.saturating_add(seconds)));
-                self.restate(entry, State { kind: Kind::Deleted, won: false }, expires);
+                self.update_state(entry, State { kind: Kind::Deleted, won: false }, expires);
                 let listing =
-                    PLACE.of(key.hash.place()) | SEQUENCE.of(entry.header.short_sequence());
+                    HASH.of(key.hash.index_bits()) | SEQUENCE.of(entry.header.short_sequence());
                 self.deleted_slot(PrivateField::DeletedTail).store(listing, Relaxed);
                 self.private.add(PrivateField::DeletedTail, 1);
             }
@@ -61,15 +61,15 @@ impl<'m> Shard<'m> {
     }
 
     /// `None` if it has been replaced or freed since.
-    fn listed(&self, listing: u64) -> Option<Entry<'m>> {
-        let hash = KeyHash::from_place(PLACE.get(listing));
+    fn listed(&self, listing: u64) -> Option<IndexedItem<'m>> {
+        let hash = KeyHash::from_index_bits(HASH.get(listing));
         let search = self.index.table.bucket(hash).find(hash, usize::MAX, |slot| {
-            Header::read(self.memory, slot.item()).filter(|header| {
+            ItemHeader::read(self.memory, slot.item()).filter(|header| {
                 header.state().kind == Kind::Deleted
                     && SEQUENCE.get(SEQUENCE.of(header.short_sequence())) == SEQUENCE.get(listing)
             })
         });
-        search.found().map(|(place, header)| Entry { place, header })
+        search.found().map(|(place, header)| IndexedItem { place, header })
     }
 
     #[inline]

@@ -7,10 +7,10 @@
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use super::prefixes::Prefixes;
+use super::prefixes::PrefixDeletes;
 use crate::base::time::UnixTime;
 use crate::store::Store;
-use crate::store::format::item::{Header, SEQUENCE_BITS};
+use crate::store::format::item::{ItemHeader, SEQUENCE_BITS};
 use crate::store::format::layout::PublishedField;
 use crate::store::format::mapping::Record;
 use crate::store::key::ShardId;
@@ -19,18 +19,18 @@ use crate::store::key::ShardId;
 pub const MAX_LIVE_SPAN: u64 = 1 << (SEQUENCE_BITS - 2);
 
 #[derive(Clone, Copy)]
-pub struct Horizon<'m> {
+pub struct Watermarks<'m> {
     published: Record<'m, PublishedField>,
-    pub prefixes: Prefixes<'m>,
+    pub prefixes: PrefixDeletes<'m>,
     shard: u64,
     shards: u64,
 }
 
-impl<'m> Horizon<'m> {
+impl<'m> Watermarks<'m> {
     pub fn new(store: &'m Store, id: ShardId) -> Self {
         Self {
             published: store.layout.published(store.mapping.memory(), id),
-            prefixes: Prefixes::new(store, id),
+            prefixes: PrefixDeletes::new(store, id),
             shard: id.0 as u64,
             shards: store.layout.shards as u64,
         }
@@ -40,7 +40,7 @@ impl<'m> Horizon<'m> {
     #[inline]
     pub fn cas_if_alive<'k>(
         &self,
-        header: Header,
+        header: ItemHeader,
         key: impl FnOnce() -> &'k [u8],
         now: UnixTime,
     ) -> Option<u64> {
@@ -49,11 +49,11 @@ impl<'m> Horizon<'m> {
         if header.expires() <= now || self.flush_is_due(now) {
             return None;
         }
-        let floor = self.floor();
+        let watermark = self.flush_watermark();
         let unused_bits = u64::BITS - SEQUENCE_BITS;
         let distance =
-            (header.short_sequence().wrapping_sub(floor) << unused_bits) as i64 >> unused_bits;
-        let sequence = floor + u64::try_from(distance).ok()?;
+            (header.short_sequence().wrapping_sub(watermark) << unused_bits) as i64 >> unused_bits;
+        let sequence = watermark + u64::try_from(distance).ok()?;
         let is_killed = self.prefixes.may_kill(sequence) && self.prefixes.kill(key(), sequence);
         (!is_killed).then(|| self.cas(sequence))
     }
@@ -70,12 +70,12 @@ impl<'m> Horizon<'m> {
     }
 
     #[inline]
-    pub fn floor(&self) -> u64 {
-        self.published.get(PublishedField::Floor)
+    pub fn flush_watermark(&self) -> u64 {
+        self.published.get(PublishedField::FlushWatermark)
     }
 
-    pub fn raise_floor(&self, floor: u64) {
-        self.published.set(PublishedField::Floor, floor);
+    pub fn raise_flush_watermark(&self, watermark: u64) {
+        self.published.set(PublishedField::FlushWatermark, watermark);
     }
 
     /// Readers that see this also see the floor as it was raised before.

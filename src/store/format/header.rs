@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use rapidhash::v3::rapidhash_v3;
 
-use super::layout::{HeaderField, Layout};
+use super::layout::{HeaderField, MemoryLayout};
 use super::mapping::{Field, Record, WORD_BYTES};
 use crate::base::time::{Moment, UnixTime};
 use crate::store::alloc::pool;
@@ -86,7 +86,7 @@ impl SavedHeader {
 
     /// These words change all the time, so the checksum cannot cover them.
     fn has_plausible_pool(&self, config: &Config) -> bool {
-        let layout = Layout::new(config.memory_bytes, config.shards);
+        let layout = MemoryLayout::new(config.memory_bytes, config.shards);
         pool::is_plausible(&layout, |field| self.get(field), self.owner() == Owner::NOBODY)
     }
 
@@ -172,7 +172,7 @@ impl Shard<'_> {
     /// Call it before serving, about once a second from then on, and after.
     pub fn note_alive(&self, now: Moment) {
         let (header, cas) =
-            (self.store.header(), self.horizon.cas(self.sequence() + WRITES_BETWEEN_NOTES));
+            (self.store.header(), self.watermarks.cas(self.sequence() + WRITES_BETWEEN_NOTES));
         header.atomic(HeaderField::CasCeiling).fetch_max(cas, Relaxed);
         header.atomic(HeaderField::AliveAt).fetch_max(now.0, Relaxed);
     }

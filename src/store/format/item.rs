@@ -16,9 +16,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::bits::Bits;
 use super::mapping::{Memory, Offset, WORD_BYTES, Word};
 use crate::base::time::UnixTime;
-use crate::store::alloc::chunk::{self, Plan};
+use crate::store::alloc::chunk::{self, ChunkPlan};
 use crate::store::alloc::class::Class;
-use crate::store::index::Mark;
+use crate::store::index::Recency;
 
 pub const MAX_KEY_BYTES: usize = 250;
 pub const SEQUENCE_BITS: u32 = 44;
@@ -84,13 +84,13 @@ pub struct Summary {
     pub value_bytes: usize,
     /// With its header and key.
     pub stored_bytes: usize,
-    pub mark: Mark,
+    pub mark: Recency,
 }
 
 impl Summary {
     #[inline]
     pub fn class(&self) -> Class {
-        Plan::first_class(self.stored_bytes / WORD_BYTES)
+        ChunkPlan::first_class(self.stored_bytes / WORD_BYTES)
     }
 }
 
@@ -98,7 +98,7 @@ impl Summary {
 pub fn class_of(key: &[u8], value: &[u8]) -> Class {
     let is_long = value.len() as u64 >= SHORT_VALUE_BYTES.max();
     let header_bytes = FIXED_BYTES + usize::from(is_long) * OPTIONAL_FIELD_BYTES;
-    Plan::first_class((header_bytes + key.len() + value.len()).div_ceil(WORD_BYTES))
+    ChunkPlan::first_class((header_bytes + key.len() + value.len()).div_ceil(WORD_BYTES))
 }
 
 /// A copy of an item.
@@ -111,9 +111,9 @@ pub struct Item<'a> {
 /// The first two words of an item. Any bits make a header whose parts are in
 /// bounds of each other, so one that was torn by a race does no harm.
 #[derive(Clone, Copy)]
-pub struct Header([u64; 2]);
+pub struct ItemHeader([u64; 2]);
 
-impl Header {
+impl ItemHeader {
     #[inline]
     pub fn read(memory: Memory, first_chunk: Offset) -> Option<Self> {
         let words = memory.try_words(chunk::item_start(memory, first_chunk)?, 2)?;
@@ -141,7 +141,7 @@ impl Header {
 
     #[inline]
     pub fn class(self) -> Class {
-        Plan::first_class(self.words())
+        ChunkPlan::first_class(self.words())
     }
 
     /// The low bits of the write's place in its shard's order.
@@ -220,22 +220,27 @@ impl Scratch {
         &mut self,
         memory: Memory,
         first_chunk: Offset,
-        header: Header,
+        header: ItemHeader,
     ) -> Option<&[u8]> {
-        chunk::read(memory, first_chunk, self.room(header.value_at().div_ceil(WORD_BYTES)))?;
+        chunk::read(memory, first_chunk, self.reserve(header.value_at().div_ceil(WORD_BYTES)))?;
         Some(self.key(header))
     }
 
     /// Copies a whole item, and returns its key.
     #[inline(always)]
-    pub fn load(&mut self, memory: Memory, first_chunk: Offset, header: Header) -> Option<&[u8]> {
-        chunk::read(memory, first_chunk, self.room(header.words()))?;
+    pub fn load(
+        &mut self,
+        memory: Memory,
+        first_chunk: Offset,
+        header: ItemHeader,
+    ) -> Option<&[u8]> {
+        chunk::read(memory, first_chunk, self.reserve(header.words()))?;
         Some(self.key(header))
     }
 
     /// Of the item that was last copied or composed.
     #[inline]
-    pub fn summary(&self, header: Header, stores_cas: u64, mark: Mark) -> Summary {
+    pub fn summary(&self, header: ItemHeader, stores_cas: u64, recency: Recency) -> Summary {
         let bytes = self.words.as_flattened();
         let flags = bytes[header.flags_at()..header.cas_at()].first_chunk();
         let clients_cas = bytes[header.cas_at()..header.key_at()].first_chunk();
@@ -246,13 +251,13 @@ impl Scratch {
             cas: clients_cas.copied().map_or(stores_cas, u64::from_le_bytes),
             value_bytes: header.value_bytes(),
             stored_bytes: header.bytes(),
-            mark,
+            mark: recency,
         }
     }
 
     /// Of the item that [`Self::load`] copied.
     #[inline]
-    pub fn value(&self, header: Header) -> &[u8] {
+    pub fn value(&self, header: ItemHeader) -> &[u8] {
         &self.words.as_flattened()[header.value_at()..][..header.value_bytes()]
     }
 
@@ -265,9 +270,9 @@ impl Scratch {
         parts: [&[u8]; 2],
         Attributes { flags, expires, state, cas }: Attributes,
         sequence: u64,
-    ) -> Header {
+    ) -> ItemHeader {
         let value_bytes = (parts[0].len() + parts[1].len()) as u64;
-        let header = Header([
+        let header = ItemHeader([
             KEY_BYTES.of(key.len() as u64)
                 | SHORT_VALUE_BYTES.of(value_bytes.min(SHORT_VALUE_BYTES.max()))
                 | HAS_FLAGS.of(u64::from(flags != 0))
@@ -276,7 +281,7 @@ impl Scratch {
             LONG_VALUE_BYTES.of(value_bytes),
         ])
         .with(state, expires);
-        let words = self.room(header.words());
+        let words = self.reserve(header.words());
         words[words.len() - 1] = Word::default();
         words[..2].copy_from_slice(&header.0.map(u64::to_le_bytes));
         let bytes = words.as_flattened_mut();
@@ -297,7 +302,7 @@ impl Scratch {
 
     /// The item that [`Self::compose`] laid out.
     #[inline]
-    pub fn words(&self, header: Header) -> &[Word] {
+    pub fn words(&self, header: ItemHeader) -> &[Word] {
         &self.words[..header.words()]
     }
 
@@ -309,12 +314,12 @@ impl Scratch {
     }
 
     #[inline]
-    pub fn key(&self, header: Header) -> &[u8] {
+    pub fn key(&self, header: ItemHeader) -> &[u8] {
         &self.words.as_flattened()[header.key_at()..header.value_at()]
     }
 
     #[inline]
-    fn room(&mut self, words: usize) -> &mut [Word] {
+    fn reserve(&mut self, words: usize) -> &mut [Word] {
         if self.words.len() < words {
             self.words.resize(words, Word::default());
         }

@@ -80,12 +80,12 @@ fields! {
     PublishedField in 32 words {
         Buckets,
         /// Writes with a lower sequence number have been flushed.
-        Floor,
+        FlushWatermark,
         /// The time of a delayed flush, or 0.
         FlushAt,
         HasLeases,
         /// Leases up to this stamp have been flushed.
-        LeaseFloor,
+        LeaseWatermark,
         /// The last stamp given. Any core advances it, so it has its own lines.
         LeaseClock = 16,
     }
@@ -101,15 +101,15 @@ fields! {
         /// The sizes of all items in the index, summed as they are and weighted by themselves.
         SlotBytes,
         WeightedBytes,
-        TrialItems,
-        TrialBytes,
+        ProbationItems,
+        ProbationBytes,
         /// The buckets that the eviction hands come to next.
-        TrialHand,
-        PromotedHand,
+        ProbationHand,
+        MainHand,
         /// How many bytes of the ghost table are in use.
         Ghosts,
         /// A bit for each class that may have a page's worth of free chunks.
-        LooseClasses,
+        CompactableClasses,
         PagesMoved,
         /// Its recent part of the header's intake, and when that was last halved.
         Intake,
@@ -132,9 +132,9 @@ fields! {
         IndexPages,
         DirectoryPages,
         FreeOverflowBuckets,
-        PatrolCursor,
+        CrawlerCursor,
         /// How many passes have ended, and after how many the patrol may slow down.
-        PatrolPasses,
+        CrawlerPasses,
         SweepUntilPass,
     }
 }
@@ -143,7 +143,7 @@ fields! {
     /// One size class of one shard.
     ClassField in 16 words {
         /// The ring of its pages that have a free chunk.
-        Roomy,
+        PartialPages,
         Pages,
         FreeChunks,
         Items,
@@ -164,7 +164,7 @@ fields! {
         State,
         WheelLinks,
         /// Links among the roomy pages of its class, or in the pool's stack.
-        RoomyLinks,
+        PartialLinks,
         /// The second under which it is filed in the wheel, or 0.
         Due,
         /// One more than the number of the shard that has drawn it, or 0.
@@ -206,7 +206,7 @@ impl Page {
 }
 
 #[derive(Clone, Copy)]
-pub struct Layout {
+pub struct MemoryLayout {
     pub memory_bytes: usize,
     pub shards: usize,
     /// The first page that is not bookkeeping.
@@ -233,7 +233,7 @@ const MAX_PREFIX_TABLE_WORDS: usize = 16 << 10;
 
 pub type Lines<'m> = &'m [[AtomicU64; LINE_WORDS]];
 
-impl Layout {
+impl MemoryLayout {
     pub fn new(memory_bytes: usize, shards: usize) -> Self {
         let pages = memory_bytes / PAGE_BYTES;
         // Even the smallest items leave under half of a shard to its index, so

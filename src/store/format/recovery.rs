@@ -90,7 +90,7 @@ impl Store {
             self.layout.published(memory, id).clear_all_but(&[
                 PublishedField::FlushAt,
                 PublishedField::HasLeases,
-                PublishedField::LeaseFloor,
+                PublishedField::LeaseWatermark,
                 PublishedField::LeaseClock,
             ]);
             self.layout.shard_tables(memory, id).iter().for_each(|word| word.store(0, Relaxed));

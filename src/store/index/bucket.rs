@@ -6,8 +6,8 @@
 use std::iter;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::recency::Mark;
-use super::seqlock::{VERSION_BITS, Version};
+use super::recency::Recency;
+use super::seqlock::{SeqLock, VERSION_BITS};
 use crate::base::time::UnixTime;
 use crate::store::format::bits::Bits;
 use crate::store::format::mapping::{LINE_WORDS, Memory, Offset};
@@ -20,8 +20,8 @@ pub const MAX_LINES_READ: usize = 32;
 const OVERFLOW_LINE: Bits = Bits::lowest(VERSION_BITS).then(Offset::BITS - LINE_WORDS.ilog2());
 
 const TAG: Bits = Bits::lowest(KeyHash::TAG_BITS);
-const MARK: Bits = TAG.then(Mark::BITS);
-const ITEM: Bits = MARK.then(Offset::BITS);
+const RECENCY: Bits = TAG.then(Recency::BITS);
+const ITEM: Bits = RECENCY.then(Offset::BITS);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Slot(u64);
@@ -30,8 +30,8 @@ impl Slot {
     pub const EMPTY: Self = Self(0);
 
     #[inline]
-    pub fn new(hash: KeyHash, item: Offset, mark: Mark) -> Self {
-        Self(TAG.of(hash.tag())).with_item(item).with_mark(mark)
+    pub fn new(hash: KeyHash, item: Offset, recency: Recency) -> Self {
+        Self(TAG.of(hash.tag())).with_item(item).with_recency(recency)
     }
 
     /// The item's first chunk.
@@ -46,13 +46,13 @@ impl Slot {
     }
 
     #[inline]
-    pub fn mark(self) -> Mark {
-        Mark(MARK.get(self.0))
+    pub fn recency(self) -> Recency {
+        Recency(RECENCY.get(self.0))
     }
 
     #[inline]
-    pub fn with_mark(self, mark: Mark) -> Self {
-        Self(MARK.replace(self.0, mark.0))
+    pub fn with_recency(self, recency: Recency) -> Self {
+        Self(RECENCY.replace(self.0, recency.0))
     }
 }
 
@@ -75,14 +75,14 @@ impl Place<'_> {
     /// For any core.
     #[inline]
     pub fn record_hit(&self, now: UnixTime) {
-        self.change_mark(self.slot.mark().after_hit(now));
+        self.change_recency(self.slot.recency().after_hit(now));
     }
 
     /// For any core. If the slot has changed since it was found, this is forgotten.
     #[inline]
-    pub fn change_mark(&self, mark: Mark) {
-        if mark != self.slot.mark() {
-            let slot = self.slot.with_mark(mark);
+    pub fn change_recency(&self, recency: Recency) {
+        if recency != self.slot.recency() {
+            let slot = self.slot.with_recency(recency);
             let _ = self.word.compare_exchange(self.slot.0, slot.0, Relaxed, Relaxed);
         }
     }
@@ -108,8 +108,8 @@ impl<'m> Bucket<'m> {
     }
 
     #[inline]
-    pub fn version(self) -> Version<'m> {
-        Version(&self.words()[0])
+    pub fn seqlock(self) -> SeqLock<'m> {
+        SeqLock(&self.words()[0])
     }
 
     /// The first slot with this hash's tag for which `check` gives something,

@@ -19,7 +19,7 @@ use super::format::layout::{Page, PrivateField};
 use super::format::mapping::{LINE_WORDS, Memory, Offset, Record};
 use super::key::{KeyHash, ShardId};
 pub use bucket::{Bucket, Place, Slot};
-pub use recency::{Mark, Rank};
+pub use recency::{Rank, Recency};
 pub use table::Table;
 use table::{BUCKETS_PER_PAGE, bucket_number};
 
@@ -75,14 +75,14 @@ impl<'m> Index<'m> {
 
     pub fn insert(&mut self, hash: KeyHash, slot: Slot) {
         let bucket = self.table.bucket(hash);
-        bucket.version().write(|| self.append(bucket, slot));
+        bucket.seqlock().write(|| self.append(bucket, slot));
         self.private.add(PrivateField::UsedSlots, 1);
     }
 
     /// Fills the gap with the bucket's last slot, so that slots stay dense.
     pub fn remove(&mut self, place: Place<'m>) {
         let (before_last, last) = place.bucket.last_lines();
-        place.bucket.version().write(|| {
+        place.bucket.seqlock().write(|| {
             let used = last.slots().count();
             place.set(last.slot(used - 1));
             last.set_slot(used - 1, Slot::EMPTY);
@@ -111,7 +111,7 @@ impl<'m> Index<'m> {
             old.all_slots().map(|slot| (slot, bucket_number(hash_of(slot.item()), count + 1))),
         );
 
-        old.version().write(|| {
+        old.seqlock().write(|| {
             let mut overflow = old.overflow();
             old.clear();
             while let Some(line) = overflow {

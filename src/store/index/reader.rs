@@ -9,8 +9,8 @@ use super::table::Table;
 use crate::base::time::{Moment, UnixTime};
 use crate::store::Store;
 use crate::store::consistency::lease::{Grant, Holders, Leases};
-use crate::store::consistency::watermarks::Horizon;
-use crate::store::format::item::{Header, Item, Kind, Scratch};
+use crate::store::consistency::watermarks::Watermarks;
+use crate::store::format::item::{Item, ItemHeader, Kind, Scratch};
 use crate::store::format::mapping::Memory;
 use crate::store::key::{Key, KeyHash};
 
@@ -23,7 +23,7 @@ const MAX_COPY_BYTES: usize = 1 << 20;
 
 pub enum Lookup<'a> {
     /// It may be a deleted one.
-    Found(Item<'a>, Visit<'a>),
+    Found(Item<'a>, PendingHit<'a>),
     Miss,
     /// A miss on an item that expired or was killed, which its owner can free.
     Dead,
@@ -33,9 +33,9 @@ pub enum Lookup<'a> {
 
 /// A read that may yet count as a hit.
 #[derive(Clone, Copy)]
-pub struct Visit<'m>(Place<'m>);
+pub struct PendingHit<'m>(Place<'m>);
 
-impl Visit<'_> {
+impl PendingHit<'_> {
     #[inline]
     pub fn record_hit(self, now: UnixTime) {
         self.0.record_hit(now);
@@ -45,13 +45,13 @@ impl Visit<'_> {
 pub struct Reader<'m> {
     store: &'m Store,
     memory: Memory<'m>,
-    shards: Box<[(Table<'m>, Horizon<'m>)]>,
+    shards: Box<[(Table<'m>, Watermarks<'m>)]>,
     scratch: Scratch,
 }
 
 impl<'m> Reader<'m> {
     pub(in crate::store) fn new(store: &'m Store) -> Self {
-        let view = |id| (Table::new(store, id), Horizon::new(store, id));
+        let view = |id| (Table::new(store, id), Watermarks::new(store, id));
         Self {
             store,
             memory: store.mapping.memory(),
@@ -82,24 +82,24 @@ impl<'m> Reader<'m> {
 
     #[inline(always)]
     pub fn get(&mut self, key: Key, now: UnixTime) -> Lookup<'_> {
-        let (table, horizon) = &self.shards[self.store.shard_of(key.hash).0];
+        let (table, watermarks) = &self.shards[self.store.shard_of(key.hash).0];
         for _ in 0..ATTEMPTS {
             let bucket = table.bucket(key.hash);
-            let Some(stamp) = bucket.version().begin_read() else {
+            let Some(version) = bucket.seqlock().begin_read() else {
                 (0..BACKOFF_SPINS).for_each(|_| hint::spin_loop());
                 continue;
             };
             let search = bucket.find(key.hash, MAX_LINES_READ, |slot| {
-                let header = Header::read(self.memory, slot.item())?;
+                let header = ItemHeader::read(self.memory, slot.item())?;
                 let copied_key = if header.bytes() <= MAX_COPY_BYTES {
                     self.scratch.load(self.memory, slot.item(), header)?
                 } else {
                     self.scratch.load_key(self.memory, slot.item(), header)?
                 };
                 (copied_key == key.bytes)
-                    .then(|| (header, horizon.cas_if_alive(header, || key.bytes, now)))
+                    .then(|| (header, watermarks.cas_if_alive(header, || key.bytes, now)))
             });
-            if !bucket.version().confirm(stamp) {
+            if !bucket.seqlock().validate(version) {
                 continue;
             }
             match search {
@@ -108,9 +108,9 @@ impl<'m> Reader<'m> {
                     if header.bytes() > MAX_COPY_BYTES {
                         break;
                     }
-                    let summary = self.scratch.summary(header, cas, place.slot.mark());
+                    let summary = self.scratch.summary(header, cas, place.slot.recency());
                     let item = Item { value: self.scratch.value(header), summary };
-                    return Lookup::Found(item, Visit(place));
+                    return Lookup::Found(item, PendingHit(place));
                 }
                 // A split may have moved the key just before the read began.
                 Search::Absent if table.bucket(key.hash).offset() != bucket.offset() => {}
@@ -136,7 +136,7 @@ impl<'m> Reader<'m> {
         }
         let leases = Leases::of(self.store, key.hash);
         let grant =
-            leases.claim(holders, self.shard(key.hash).1.prefixes.lease_floor(key.bytes), now);
+            leases.claim(holders, self.shard(key.hash).1.prefixes.lease_watermark(key.bytes), now);
         let lookup = self.get(key, now.seconds());
         let still_misses = match lookup {
             Lookup::Found(item, _) => item.summary.state.kind != Kind::Current,
@@ -150,7 +150,7 @@ impl<'m> Reader<'m> {
     }
 
     #[inline]
-    fn shard(&self, hash: KeyHash) -> &(Table<'m>, Horizon<'m>) {
+    fn shard(&self, hash: KeyHash) -> &(Table<'m>, Watermarks<'m>) {
         &self.shards[self.store.shard_of(hash).0]
     }
 }

@@ -37,7 +37,7 @@ pub enum Rank {
 
 impl Rank {
     #[inline]
-    pub fn is_on_trial(self) -> bool {
+    pub fn is_probationary(self) -> bool {
         self <= Self::HitTwice
     }
 
@@ -53,7 +53,7 @@ impl Rank {
     }
 
     /// After its hand has come by.
-    pub fn passed(self) -> Self {
+    pub fn after_skip(self) -> Self {
         match self {
             Self::Due | Self::New => Self::Due,
             Self::HitOnce | Self::Warm => Self::Cool,
@@ -74,9 +74,9 @@ impl Rank {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Mark(pub(super) u64);
+pub struct Recency(pub(super) u64);
 
-impl Mark {
+impl Recency {
     pub(super) const BITS: u32 = 17;
 
     #[inline]
@@ -156,11 +156,11 @@ mod tests {
     #[test]
     fn an_idle_time_is_exact_at_first_and_then_coarse_for_weeks() {
         let start = 1_800_000_123;
-        let mut mark = Mark::new(UnixTime(start));
-        assert_eq!(mark.idle_seconds(UnixTime(start - 1)), 0);
+        let mut recency = Recency::new(UnixTime(start));
+        assert_eq!(recency.idle_seconds(UnixTime(start - 1)), 0);
         for idle in (0..200 * 86_400).step_by(1200) {
-            mark = mark.aged(UnixTime(start + idle));
-            let reported = mark.idle_seconds(UnixTime(start + idle));
+            recency = recency.aged(UnixTime(start + idle));
+            let reported = recency.idle_seconds(UnixTime(start + idle));
             let tolerance = if idle < 2000 { 0 } else { COARSE_SECONDS as u32 };
             let expected = idle.min((OLD * COARSE_SECONDS) as u32);
             assert!(reported.abs_diff(expected) <= tolerance, "{reported} for {idle}");

@@ -12,8 +12,8 @@ use super::bucket::MAX_LINES_READ;
 use super::table::Table;
 use crate::base::time::UnixTime;
 use crate::store::Store;
-use crate::store::consistency::watermarks::Horizon;
-use crate::store::format::item::{Header, Kind, Scratch, Summary};
+use crate::store::consistency::watermarks::Watermarks;
+use crate::store::format::item::{ItemHeader, Kind, Scratch, Summary};
 use crate::store::key::{KeyHash, ShardId};
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -59,23 +59,23 @@ impl Scan {
 
     /// Returns how many bits of a hash choose this bucket.
     fn read_bucket(&mut self, store: &Store, id: ShardId, now: UnixTime) -> Option<u32> {
-        let (memory, table, horizon) =
-            (store.mapping.memory(), Table::new(store, id), Horizon::new(store, id));
-        let hash = KeyHash::from_place(self.position.reversed_hash.reverse_bits());
+        let (memory, table, watermarks) =
+            (store.mapping.memory(), Table::new(store, id), Watermarks::new(store, id));
+        let hash = KeyHash::from_index_bits(self.position.reversed_hash.reverse_bits());
         let (bits, bucket) = (table.bits_used(hash), table.bucket(hash));
-        let stamp = bucket.version().begin_read()?;
+        let version = bucket.seqlock().begin_read()?;
         let slots = || bucket.lines().take(MAX_LINES_READ).flat_map(|line| line.slots());
         slots().for_each(|slot| memory.prefetch(slot.item()));
         for slot in slots() {
-            let header = Header::read(memory, slot.item())?;
+            let header = ItemHeader::read(memory, slot.item())?;
             let start = self.keys.len();
             self.keys.extend_from_slice(self.scratch.load_key(memory, slot.item(), header)?);
-            let cas = horizon.cas_if_alive(header, || &self.keys[start..], now);
+            let cas = watermarks.cas_if_alive(header, || &self.keys[start..], now);
             if let Some(cas) = cas.filter(|_| header.state().kind != Kind::Deleted) {
-                let summary = self.scratch.summary(header, cas, slot.mark());
+                let summary = self.scratch.summary(header, cas, slot.recency());
                 self.found.push((start..self.keys.len(), summary));
             }
         }
-        (bucket.version().confirm(stamp) && table.bits_used(hash) == bits).then_some(bits)
+        (bucket.seqlock().validate(version) && table.bits_used(hash) == bits).then_some(bits)
     }
 }

@@ -7,28 +7,28 @@
 use crate::atomic::{AtomicU64, Ordering, fence};
 
 /// The version is the low bits of a word. The others belong to the caller,
-/// who may change them inside [`Version::write`].
+/// who may change them inside [`SeqLock::write`].
 pub const VERSION_BITS: u32 = 30;
 const VERSION_MASK: u64 = (1 << VERSION_BITS) - 1;
 
-pub struct Version<'a>(pub &'a AtomicU64);
+pub struct SeqLock<'a>(pub &'a AtomicU64);
 
 /// What a reader saw before it began.
-pub struct Stamp(u64);
+pub struct ReadVersion(u64);
 
-impl Version<'_> {
+impl SeqLock<'_> {
     /// `None` while a write is under way.
     #[inline]
-    pub fn begin_read(&self) -> Option<Stamp> {
+    pub fn begin_read(&self) -> Option<ReadVersion> {
         let word = self.0.load(Ordering::Acquire);
-        (word & 1 == 0).then_some(Stamp(word))
+        (word & 1 == 0).then_some(ReadVersion(word))
     }
 
-    /// Whether all that was loaded since `stamp` belongs to one moment.
+    /// Whether all that was loaded since `version` belongs to one moment.
     #[inline]
-    pub fn confirm(&self, stamp: Stamp) -> bool {
+    pub fn validate(&self, version: ReadVersion) -> bool {
         fence(Ordering::Acquire);
-        self.0.load(Ordering::Relaxed) == stamp.0
+        self.0.load(Ordering::Relaxed) == version.0
     }
 
     /// Runs `change`. Memory that it unlinks may be reused as soon as this
@@ -51,7 +51,7 @@ impl Version<'_> {
 }
 
 /// Call this before reusing memory that another thread unlinked, after
-/// acquiring it. It extends the promise of [`Version::write`] to this thread.
+/// acquiring it. It extends the promise of [`SeqLock::write`] to this thread.
 #[inline]
 pub fn adopt_unlinked_memory() {
     fence(Ordering::Release);

@@ -14,7 +14,7 @@ use crate::store::key::KeyHash;
 use crate::store::shard::Shard;
 
 impl Shard<'_> {
-    pub(super) fn free_page(&mut self) -> bool {
+    pub(super) fn compaction_step(&mut self) -> bool {
         let Some(page) = self.slabs.page_to_empty() else { return false };
         self.for_chunks_of(page, |_, _, _| true, Self::move_chunk);
         true
@@ -23,7 +23,7 @@ impl Shard<'_> {
     fn move_chunk(&mut self, from: Offset, first: Offset, hash: KeyHash) {
         let (entry, class) = (self.locate(first, hash), self.slabs.class_of(from));
         let (place, to) = (entry.place, self.slabs.allocate(class));
-        let pieces_walked = place.bucket.version().write(|| {
+        let pieces_walked = place.bucket.seqlock().write(|| {
             if from == first {
                 place.set(place.slot.with_item(to));
             }

@@ -17,50 +17,51 @@ impl Shard<'_> {
     /// Returns how many passes will have ended by then.
     pub fn start_sweep(&mut self) -> u64 {
         if !self.is_sweeping() {
-            self.private.set(PrivateField::PatrolCursor, 0);
+            self.private.set(PrivateField::CrawlerCursor, 0);
         }
-        self.chores.is_finding_dead = true;
-        let under_way = self.private.get(PrivateField::PatrolCursor) != 0;
-        let pass = self.private.get(PrivateField::PatrolPasses) + 1 + u64::from(under_way);
+        self.maintenance.is_finding_dead = true;
+        let under_way = self.private.get(PrivateField::CrawlerCursor) != 0;
+        let pass = self.private.get(PrivateField::CrawlerPasses) + 1 + u64::from(under_way);
         self.private.set(PrivateField::SweepUntilPass, pass);
         pass
     }
 
     #[inline]
     pub(in crate::store) fn is_sweeping(&self) -> bool {
-        self.private.get(PrivateField::PatrolPasses)
+        self.private.get(PrivateField::CrawlerPasses)
             < self.private.get(PrivateField::SweepUntilPass)
     }
 
     #[inline]
     pub(super) fn has_buckets_to_visit(&self) -> bool {
-        self.chores.patrol_buckets > 0 || self.is_sweeping()
+        self.maintenance.buckets_to_crawl > 0 || self.is_sweeping()
     }
 
     /// For a write that lacks room. The dead are spread evenly over the index,
     /// so after a step that finds none, eviction is the quicker way.
     pub(in crate::store) fn sweep_step(&mut self, now: UnixTime) -> bool {
         let is_worth_it =
-            self.is_sweeping() && (self.chores.is_finding_dead || !self.store.config.evicts);
+            self.is_sweeping() && (self.maintenance.is_finding_dead || !self.store.config.evicts);
         if is_worth_it {
-            self.patrol(now);
+            self.crawl(now);
         }
         is_worth_it
     }
 
-    pub(super) fn patrol(&mut self, now: UnixTime) {
-        self.chores.is_finding_dead = false;
+    pub(super) fn crawl(&mut self, now: UnixTime) {
+        self.maintenance.is_finding_dead = false;
         // A split only moves items to a later bucket, so none escapes the cursor.
-        let start = self.private.get(PrivateField::PatrolCursor) as usize;
+        let start = self.private.get(PrivateField::CrawlerCursor) as usize;
         let end = self.index.table.len().min(start + STEP_BUCKETS);
         (start..end).for_each(|number| self.visit_bucket(number, now));
         self.effort += end - start;
-        self.chores.patrol_buckets = self.chores.patrol_buckets.saturating_sub(end - start);
+        self.maintenance.buckets_to_crawl =
+            self.maintenance.buckets_to_crawl.saturating_sub(end - start);
         if end < self.index.table.len() {
-            return self.private.set(PrivateField::PatrolCursor, end as u64);
+            return self.private.set(PrivateField::CrawlerCursor, end as u64);
         }
-        self.private.set(PrivateField::PatrolCursor, 0);
-        self.private.add(PrivateField::PatrolPasses, 1);
+        self.private.set(PrivateField::CrawlerCursor, 0);
+        self.private.add(PrivateField::CrawlerPasses, 1);
         self.note_swept_prefixes();
         for class in Class::all().map(|class| self.slabs.class(class)) {
             class.set(ClassField::LongestIdle, class.get(ClassField::LongestIdleSoFar));
@@ -74,17 +75,20 @@ impl Shard<'_> {
         let mut kept = 0;
         while let Some(entry) = bucket.places().nth(kept).map(|place| self.entry(place)) {
             if self.is_dead(&entry, now) {
-                self.reclaim(entry);
-                self.chores.is_finding_dead = true;
+                self.free_dead(entry);
+                self.maintenance.is_finding_dead = true;
                 continue;
             }
             kept += 1;
-            let mark = entry.place.slot.mark();
-            entry.place.change_mark(mark.aged(now));
+            let recency = entry.place.slot.recency();
+            entry.place.change_recency(recency.aged(now));
             if entry.header.state().kind != Kind::Deleted {
                 let class = self.slabs.class(entry.header.class());
                 let longest = class.get(ClassField::LongestIdleSoFar);
-                class.set(ClassField::LongestIdleSoFar, longest.max(mark.idle_seconds(now).into()));
+                class.set(
+                    ClassField::LongestIdleSoFar,
+                    longest.max(recency.idle_seconds(now).into()),
+                );
             }
         }
     }

@@ -7,9 +7,9 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::base::time::UnixTime;
-use crate::store::alloc::page_list::Ring;
-use crate::store::format::item::Header;
-use crate::store::format::layout::{Layout, Page, PageField, PrivateField, WHEEL_SECONDS};
+use crate::store::alloc::page_list::PageList;
+use crate::store::format::item::ItemHeader;
+use crate::store::format::layout::{MemoryLayout, Page, PageField, PrivateField, WHEEL_SECONDS};
 use crate::store::format::mapping::{Memory, Record};
 use crate::store::key::ShardId;
 use crate::store::shard::Shard;
@@ -18,15 +18,15 @@ use crate::store::shard::Shard;
 const PAGE_EFFORT: usize = 64;
 
 #[derive(Clone, Copy)]
-pub struct Wheel<'m> {
+pub struct ExpiryWheel<'m> {
     memory: Memory<'m>,
-    layout: &'m Layout,
+    layout: &'m MemoryLayout,
     private: Record<'m, PrivateField>,
     seconds: &'m [AtomicU64],
 }
 
-impl<'m> Wheel<'m> {
-    pub fn new(memory: Memory<'m>, layout: &'m Layout, id: ShardId) -> Self {
+impl<'m> ExpiryWheel<'m> {
+    pub fn new(memory: Memory<'m>, layout: &'m MemoryLayout, id: ShardId) -> Self {
         Self {
             memory,
             layout,
@@ -85,19 +85,19 @@ impl<'m> Wheel<'m> {
         self.layout.page(self.memory, page).get(PageField::Due)
     }
 
-    fn second(self, time: u64) -> Ring<'m> {
-        self.ring(&self.seconds[time as usize % WHEEL_SECONDS])
+    fn second(self, time: u64) -> PageList<'m> {
+        self.list(&self.seconds[time as usize % WHEEL_SECONDS])
     }
 
     /// The pages of the current second that have yet to be looked at.
     #[inline]
-    fn taken(self) -> Ring<'m> {
-        self.ring(self.private.atomic(PrivateField::ExpiringPages))
+    fn taken(self) -> PageList<'m> {
+        self.list(self.private.atomic(PrivateField::ExpiringPages))
     }
 
     #[inline]
-    fn ring(self, head: &'m AtomicU64) -> Ring<'m> {
-        Ring { memory: self.memory, layout: self.layout, head, links: PageField::WheelLinks }
+    fn list(self, head: &'m AtomicU64) -> PageList<'m> {
+        PageList { memory: self.memory, layout: self.layout, head, links: PageField::WheelLinks }
     }
 }
 
@@ -120,8 +120,8 @@ impl Shard<'_> {
         self.effort += PAGE_EFFORT;
         let mut earliest = UnixTime::NEVER;
         let has_expired = |shard: &Self, at, first| {
-            let header = Header::read(shard.memory, first).filter(|_| at == first);
-            let expires = header.map_or(UnixTime::NEVER, Header::expires);
+            let header = ItemHeader::read(shard.memory, first).filter(|_| at == first);
+            let expires = header.map_or(UnixTime::NEVER, ItemHeader::expires);
             if expires > now {
                 earliest = earliest.min(expires);
             }
@@ -129,7 +129,7 @@ impl Shard<'_> {
         };
         self.for_chunks_of(page, has_expired, |shard, _, first, hash| {
             let entry = shard.locate(first, hash);
-            shard.reclaim(entry);
+            shard.free_dead(entry);
         });
         // If the page is empty and gone, that is never.
         self.slabs.wheel.schedule(page, earliest);

@@ -6,14 +6,14 @@ use crate::store::shard::Shard;
 const STEP_EXPIRY_EFFORT: usize = 512;
 const STEP_DELETED: usize = 256;
 /// The longest that a patrol of the whole index may take.
-const PATROL_SECONDS: usize = 1200;
-const MIN_PATROL_BUCKETS_PER_SECOND: usize = 1024;
+const CRAWL_SECONDS: usize = 1200;
+const MIN_CRAWL_BUCKETS_PER_SECOND: usize = 1024;
 
 /// What [`Shard::maintain`] has been asked to do, or has had to leave.
 #[derive(Default)]
-pub(in crate::store) struct Chores {
-    patrolled_at: Option<UnixTime>,
-    pub(super) patrol_buckets: usize,
+pub(in crate::store) struct Maintenance {
+    crawled_at: Option<UnixTime>,
+    pub(super) buckets_to_crawl: usize,
     has_expired: bool,
     /// Whether the last step of the patrol freed anything.
     pub(super) is_finding_dead: bool,
@@ -26,48 +26,51 @@ impl Shard<'_> {
     /// Whether [`Self::maintain`] should be called soon. Otherwise, once a second will do.
     #[inline]
     pub fn needs_maintenance(&self) -> bool {
-        self.has_buckets_to_visit() || self.chores.has_expired || self.slabs.share.is_exceeded()
+        self.has_buckets_to_visit()
+            || self.maintenance.has_expired
+            || self.slabs.quota.is_exceeded()
     }
 
     pub fn maintain(&mut self, now: UnixTime) {
         self.apply_due_flush(now);
-        if self.chores.patrolled_at.replace(now) != Some(now) {
+        if self.maintenance.crawled_at.replace(now) != Some(now) {
             let buckets = self.index.table.len();
-            self.chores.patrol_buckets =
-                (buckets / PATROL_SECONDS).max(MIN_PATROL_BUCKETS_PER_SECOND).min(buckets);
+            self.maintenance.buckets_to_crawl =
+                (buckets / CRAWL_SECONDS).max(MIN_CRAWL_BUCKETS_PER_SECOND).min(buckets);
             self.outgoing.trim();
             self.incoming.trim();
         }
         // The client that was waiting has gone.
-        if self.chores.wanted_at.take_if(|at| at.0 + 1 < now.0).is_some() {
-            self.slabs.share.set_want(0);
+        if self.maintenance.wanted_at.take_if(|at| at.0 + 1 < now.0).is_some() {
+            self.slabs.quota.set_want(0);
         }
         let start = self.effort;
         while self.effort - start < STEP_EXPIRY_EFFORT && self.expiry_step(now) {
             self.effort += 1;
         }
-        self.chores.has_expired = (0..STEP_DELETED).all(|_| self.free_oldest_deleted(Some(now)))
+        self.maintenance.has_expired = (0..STEP_DELETED)
+            .all(|_| self.free_oldest_deleted(Some(now)))
             || self.slabs.wheel.is_behind(now);
         if self.has_buckets_to_visit() {
-            self.patrol(now);
+            self.crawl(now);
         }
-        self.shed(now);
+        self.release_excess_pages(now);
     }
 
     /// Whether a write has had to wait for pages since the last call. If so,
     /// the other shards must be told to tidy, and the write tried again soon.
     #[inline]
     pub fn take_new_want(&mut self) -> bool {
-        std::mem::take(&mut self.chores.want_is_new)
+        std::mem::take(&mut self.maintenance.want_is_new)
     }
 
     /// Returns whether waiting for them will help.
     pub(in crate::store) fn want_pages(&mut self, pages: usize, now: UnixTime) -> bool {
         let helps =
-            self.slabs.share.could_get(pages) && (self.store.config.evicts || self.is_sweeping());
+            self.slabs.quota.could_get(pages) && (self.store.config.evicts || self.is_sweeping());
         if helps {
-            self.slabs.share.set_want(pages.max(self.slabs.share.want()));
-            (self.chores.wanted_at, self.chores.want_is_new) = (Some(now), true);
+            self.slabs.quota.set_want(pages.max(self.slabs.quota.want()));
+            (self.maintenance.wanted_at, self.maintenance.want_is_new) = (Some(now), true);
         }
         helps
     }
@@ -75,8 +78,8 @@ impl Shard<'_> {
     /// A smaller write that is also waiting goes on being tried, and asks again.
     #[inline]
     pub(in crate::store) fn got_pages(&mut self, pages: usize) {
-        if (1..=pages).contains(&self.slabs.share.want()) {
-            self.slabs.share.set_want(0);
+        if (1..=pages).contains(&self.slabs.quota.want()) {
+            self.slabs.quota.set_want(0);
         }
     }
 }

@@ -7,7 +7,7 @@ pub mod eviction;
 pub mod expiry;
 pub mod maintenance;
 
-use super::alloc::chunk::Plan;
+use super::alloc::chunk::ChunkPlan;
 use super::shard::{Shard, stored_hash};
 use crate::base::time::UnixTime;
 
@@ -19,7 +19,7 @@ pub(in crate::store) const ITEM_EFFORT: usize = 4;
 impl Shard<'_> {
     /// Readies the index for one more item, and the slabs for the plan.
     #[inline]
-    pub(in crate::store) fn make_room(&mut self, plan: &Plan, now: UnixTime) -> bool {
+    pub(in crate::store) fn reclaim_for(&mut self, plan: &ChunkPlan, now: UnixTime) -> bool {
         let start = self.effort;
         while self.index.needs_page() {
             match self.slabs.take_page_for_index() {
@@ -31,7 +31,7 @@ impl Shard<'_> {
         if self.index.is_crowded() {
             self.index.split(|item| stored_hash(self.store, &mut self.outgoing, item));
         }
-        while self.slabs.lacks_room(plan) {
+        while self.slabs.needs_pages(plan) {
             // A hopeless item must not empty the shard before it fails.
             if !(self.slabs.could_hold(plan) && self.find_memory(start, now)) {
                 return false;
@@ -41,11 +41,11 @@ impl Shard<'_> {
     }
 
     /// Frees pages that other shards are owed, for a bounded time.
-    pub(in crate::store) fn shed(&mut self, now: UnixTime) {
+    pub(in crate::store) fn release_excess_pages(&mut self, now: UnixTime) {
         let start = self.effort;
-        while self.slabs.share.is_exceeded()
+        while self.slabs.quota.is_exceeded()
             && self.effort - start < MAX_EFFORT / 4
-            && self.changing(|shard| shard.free_memory(now))
+            && self.changing(|shard| shard.reclaim_step(now))
         {}
     }
 
@@ -55,13 +55,13 @@ impl Shard<'_> {
         {
             return false;
         }
-        self.slabs.draw_page() || self.free_memory(now) || self.slabs.draw_reserved_page()
+        self.slabs.draw_page() || self.reclaim_step(now) || self.slabs.draw_reserved_page()
     }
 
     /// One step. Returns false if nothing is left that could be freed.
-    fn free_memory(&mut self, now: UnixTime) -> bool {
+    fn reclaim_step(&mut self, now: UnixTime) -> bool {
         self.effort += 1;
-        self.free_page()
+        self.compaction_step()
             || self.free_oldest_deleted(None)
             || self.expiry_step(now)
             || self.sweep_step(now)

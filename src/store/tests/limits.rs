@@ -66,7 +66,7 @@ fn a_set_that_cannot_fit_evicts_nothing() {
 }
 
 #[test]
-fn a_lowered_limit_is_reached_by_tidying() {
+fn a_lowered_limit_is_reached_by_maintenance() {
     let store = store(16 << 10, 2);
     let mut cache = Cache::new(&store);
     for number in 0..20_000 {

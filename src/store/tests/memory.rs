@@ -147,7 +147,7 @@ fn items_are_freed_in_the_second_that_they_expire() {
 }
 
 #[test]
-fn expired_items_of_any_size_go_before_a_live_one_even_untidied() {
+fn expired_items_of_any_size_go_before_a_live_one_even_without_maintenance() {
     let store = store(16 << 10, 1);
     let mut cache = Cache::new(&store);
     (0..100_000).for_each(|number| {

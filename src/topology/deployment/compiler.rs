@@ -4,11 +4,11 @@ use std::collections::HashMap;
 
 use super::{File, PoolSection, Pools, Scope, WILDCARD};
 use crate::protocol::{Exptime, MAX_KEY_BYTES, marker};
-use crate::topology::builder::Builder;
-use crate::topology::placement::Choice;
-use crate::topology::roots::{Cluster, Unknown};
+use crate::topology::builder::TreeBuilder;
+use crate::topology::placement::PlacementSpec;
+use crate::topology::roots::{Cluster, UnknownPrefix};
 use crate::topology::route::{Failover, PrefixTable, Route, RouteId};
-use crate::topology::{ConfigError, Environment, Resolve, Terms, Topology};
+use crate::topology::{ConfigError, Environment, Resolve, ServerOptions, Topology};
 
 const DEFAULT_GUTTER_TTL_SECONDS: u32 = 10;
 /// Roughly what a family takes in a table, besides its prefix.
@@ -18,7 +18,7 @@ struct Compiler<'f, 'b> {
     file: &'f File,
     home: Option<Cluster>,
     cluster_count: usize,
-    builder: Builder<'b>,
+    builder: TreeBuilder<'b>,
     /// By their paths. The first has no gutter, and the second has.
     bare_pools: HashMap<String, RouteId>,
     whole_pools: HashMap<String, RouteId>,
@@ -32,7 +32,7 @@ pub fn compile(
     let file = File::parse(text)?;
     let clusters = file.clusters()?;
     let home = choose_home(&clusters, environment)?;
-    let mut builder = Builder::new(environment, resolve);
+    let mut builder = TreeBuilder::new(environment, resolve);
     builder.encryption.otherwise.clone_from(&file.tls);
     let mut compiler = Compiler {
         file: &file,
@@ -59,7 +59,8 @@ pub fn compile(
         None => compiler.root(Scope::default())?,
     };
     let home = compiler.home.as_ref();
-    let topology = compiler.builder.finish((home, home_route), roots, Unknown::IsPartOfKey)?;
+    let topology =
+        compiler.builder.finish((home, home_route), roots, UnknownPrefix::IsPartOfKey)?;
     Ok(Topology { invalidation: file.invalidation(home)?, home: file.home(home)?, ..topology })
 }
 
@@ -158,7 +159,11 @@ impl Compiler<'_, '_> {
         }
         if let Some(seconds) = section.max_ttl_seconds() {
             let exptime = Exptime::new(seconds.into());
-            route = self.builder.add(Route::Retime { target: route, exptime, only_shortens: true });
+            route = self.builder.add(Route::ModifyExptime {
+                target: route,
+                exptime,
+                only_shortens: true,
+            });
         }
         self.whole_pools.insert(path, route);
         Ok(route)
@@ -182,7 +187,7 @@ impl Compiler<'_, '_> {
             None => self.builder.timeout(self.home.as_ref(), scope.region, scope.cluster),
         };
         let flushes_for_prefix = section.flush_for_prefix;
-        let terms = Terms {
+        let options = ServerOptions {
             timeout,
             connect_timeout: timeout,
             keeps_routing_prefix: false,
@@ -198,19 +203,19 @@ impl Compiler<'_, '_> {
             ));
         }
         let tls = section.tls.as_ref().or(self.file.tls.as_ref());
-        let servers = self.builder.pool(&full_name, membership, terms, tls)?;
+        let servers = self.builder.pool(&full_name, membership, options, tls)?;
         let route = if section.replicated {
             self.builder.branch(servers.routes, Route::Replicas)
         } else {
-            let choice = Choice {
+            let spec = PlacementSpec {
                 function: section.hash.as_deref(),
                 salt: section.salt.as_deref(),
                 weights: section.weights.clone(),
                 names: section.names.clone(),
                 hash_tag: section.hash_tag.as_deref(),
             };
-            self.builder.spend(servers.routes.len(), choice.bytes_per_server())?;
-            let placement = choice.place(servers.routes.len(), &servers.addresses, servers.is_dns);
+            self.builder.spend(servers.routes.len(), spec.bytes_per_server())?;
+            let placement = spec.place(servers.routes.len(), &servers.addresses, servers.is_dns);
             self.builder.hash(placement.map_err(at_pool)?, servers.routes)
         };
         self.bare_pools.insert(path, route);

@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde::{Deserialize, Deserializer, de};
 
 use super::address::Address;
-use super::builder::Membership;
+use super::builder::PoolMembers;
 use super::encryption::TlsUse;
 use super::roots::Cluster;
 use super::{ConfigError, MAX_TIMEOUT};
@@ -199,7 +199,7 @@ impl PoolSection {
         self.max_ttl.as_ref().map(|ttl| ttl.0.as_secs() as u32)
     }
 
-    fn check(&self, may_be_local: bool) -> Result<Membership, &'static str> {
+    fn check(&self, may_be_local: bool) -> Result<PoolMembers, &'static str> {
         let is_outside = |time: &Option<Parsed<humantime::Duration>>, least, most| {
             time.as_ref().is_some_and(|time| !(least..=most).contains(&*time.0))
         };
@@ -222,8 +222,8 @@ impl PoolSection {
             _ if !may_be_local && servers.contains(&Address::Local) => Err(
                 "the routers of other clusters cannot reach \"local\"; give this server's address",
             ),
-            (None, [_, ..]) => Ok(Membership::Listed(servers)),
-            (Some(Parsed(name @ Address::Tcp { .. })), []) => Ok(Membership::Dns(name.clone())),
+            (None, [_, ..]) => Ok(PoolMembers::Listed(servers)),
+            (Some(Parsed(name @ Address::Tcp { .. })), []) => Ok(PoolMembers::Dns(name.clone())),
             (Some(_), []) => Err("dns must be NAME:PORT"),
             _ => Err("it needs either servers or dns"),
         }

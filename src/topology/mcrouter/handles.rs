@@ -1,13 +1,13 @@
 //! Route handles: an object with a `type`, a name, or the short form `Type|argument`.
 
 use super::node::Node;
-use super::pools::choice;
+use super::pools::placement_spec;
 use super::{Compiler, Result};
 use crate::protocol::Exptime;
 use crate::topology::ConfigError;
 use crate::topology::operation::Operation;
-use crate::topology::placement::Choice;
-use crate::topology::route::{PrefixTable, Route, RouteId, Verdict};
+use crate::topology::placement::PlacementSpec;
+use crate::topology::route::{PrefixTable, ReplyPolicy, Route, RouteId};
 
 const MAX_NESTING: usize = 64;
 const MAX_CHILDREN: usize = 100_000;
@@ -68,7 +68,7 @@ impl<'j> Compiler<'j, '_> {
             Some(("Pool", name)) => return Ok(self.pool_named(name, place)?.servers.routes),
             Some(("PoolRoute", name)) => {
                 let pool = self.pool_named(name, place)?;
-                self.hash_pool(pool, Choice::default(), place)?
+                self.hash_pool(pool, PlacementSpec::default(), place)?
             }
             Some(("ErrorRoute", message)) => self.builder.error(message),
             Some((kind, argument)) => {
@@ -99,7 +99,7 @@ impl<'j> Compiler<'j, '_> {
                     .and_then(|()| self.by_operation(node))?
             }
             "ModifyExptimeRoute" => {
-                allow(&["target", "exptime", "action"]).and_then(|()| self.retime(node))?
+                allow(&["target", "exptime", "action"]).and_then(|()| self.modify_exptime(node))?
             }
             "MigrateRoute" => allow(&["from", "to", "start_time", "interval"])
                 .and_then(|()| self.migrate(node))?,
@@ -138,12 +138,12 @@ impl<'j> Compiler<'j, '_> {
             true => node.allow(&[&["type", "name", "children"], fields].concat()),
             false => Ok(()),
         };
-        let verdict = match kind {
-            "AllSyncRoute" => Verdict::Worst,
-            "AllAsyncRoute" => Verdict::Unheard,
-            "AllInitialRoute" => Verdict::Initial,
-            "AllFastestRoute" => Verdict::Fastest,
-            "AllMajorityRoute" => Verdict::Majority,
+        let reply_policy = match kind {
+            "AllSyncRoute" => ReplyPolicy::Worst,
+            "AllAsyncRoute" => ReplyPolicy::Unheard,
+            "AllInitialRoute" => ReplyPolicy::Initial,
+            "AllFastestRoute" => ReplyPolicy::Fastest,
+            "AllMajorityRoute" => ReplyPolicy::Majority,
             "RandomRoute" => {
                 return allow(&[]).map(|()| self.builder.branch(children, Route::Random));
             }
@@ -152,13 +152,13 @@ impl<'j> Compiler<'j, '_> {
             }
             "HashRoute" => {
                 allow(&["hash_func", "salt", "weights"])?;
-                return self.hash_children(children, choice(node)?, node);
+                return self.hash_children(children, placement_spec(node)?, node);
             }
             "FailoverRoute" => return self.failover(children, None, node, &["children"]),
             "LatestRoute" => return self.latest(children, node),
             _ => return Err(unsupported(kind, node)),
         };
-        allow(&[]).map(|()| self.builder.all(children, verdict))
+        allow(&[]).map(|()| self.builder.all(children, reply_policy))
     }
 
     fn by_prefix(&mut self, node: &Node<'j>) -> Result<RouteId> {
@@ -185,7 +185,7 @@ impl<'j> Compiler<'j, '_> {
         Ok(self.builder.add(Route::ByOperation(Box::new(policies))))
     }
 
-    fn retime(&mut self, node: &Node<'j>) -> Result<RouteId> {
+    fn modify_exptime(&mut self, node: &Node<'j>) -> Result<RouteId> {
         let only_shortens = match node.optional("action", Node::text)? {
             None | Some("set") => false,
             Some("min") => true,
@@ -193,7 +193,7 @@ impl<'j> Compiler<'j, '_> {
         };
         let (target, exptime) =
             (self.route(&node.require("target")?)?, exptime(&node.require("exptime")?)?);
-        Ok(self.builder.add(Route::Retime { target, exptime, only_shortens }))
+        Ok(self.builder.add(Route::ModifyExptime { target, exptime, only_shortens }))
     }
 
     /// Deletes go to both sides for an interval before the switch, and for one after it.
@@ -202,7 +202,7 @@ impl<'j> Compiler<'j, '_> {
         let start = node.require("start_time")?.unsigned()?;
         let interval =
             node.optional("interval", Node::unsigned)?.unwrap_or(DEFAULT_MIGRATION_SECONDS);
-        let both = self.builder.all(vec![from, to], Verdict::Worst);
+        let both = self.builder.all(vec![from, to], ReplyPolicy::Worst);
         let [leaving, arriving] = [from, to].map(|side| {
             self.builder
                 .by_operation(|operation| if operation == Operation::Delete { both } else { side })
@@ -218,7 +218,7 @@ impl<'j> Compiler<'j, '_> {
     fn until_hit(&mut self, children: Vec<RouteId>) -> RouteId {
         let reads = self.builder.branch(children.clone(), Route::UntilHit);
         let first = children.first().copied().unwrap_or(reads);
-        let deletes = self.builder.all(children, Verdict::Foremost);
+        let deletes = self.builder.all(children, ReplyPolicy::Foremost);
         self.builder.by_operation(|operation| match operation {
             Operation::Delete => deletes,
             _ if operation.is_read() => reads,

@@ -9,8 +9,8 @@ use std::collections::HashMap;
 
 use serde_json_lenient::Value;
 
-use super::builder::Builder;
-use super::roots::{Cluster, Unknown};
+use super::builder::TreeBuilder;
+use super::roots::{Cluster, UnknownPrefix};
 use super::route::RouteId;
 use super::{ConfigError, Environment, Resolve, Topology};
 use node::Node;
@@ -20,10 +20,10 @@ type Result<T> = std::result::Result<T, ConfigError>;
 const DEFAULT_HOME: &str = ".";
 
 struct Compiler<'j, 'b> {
-    builder: Builder<'b>,
+    builder: TreeBuilder<'b>,
     home: Cluster,
     pool_definitions: HashMap<&'j str, Node<'j>>,
-    pools: HashMap<&'j str, pools::Pool>,
+    pools: HashMap<&'j str, pools::CompiledPool>,
     handle_definitions: HashMap<&'j str, Node<'j>>,
     handles: HashMap<&'j str, Vec<RouteId>>,
     /// How deep the handle in the making lies. Names can form a circle.
@@ -44,7 +44,7 @@ pub fn compile(text: &str, environment: &Environment, resolve: Resolve) -> Resul
     top.allow(&["pools", "route", "routes", "named_handles"])?;
     let default_home = || Cluster { region: DEFAULT_HOME.into(), name: DEFAULT_HOME.into() };
     let mut compiler = Compiler {
-        builder: Builder::new(environment, resolve),
+        builder: TreeBuilder::new(environment, resolve),
         home: environment.home.clone().unwrap_or_else(default_home),
         pool_definitions: definitions(top.get("pools"))?.into_iter().collect(),
         pools: HashMap::new(),
@@ -60,7 +60,7 @@ pub fn compile(text: &str, environment: &Environment, resolve: Resolve) -> Resul
             format!("none has the alias {}, which is this router's --route-prefix", compiler.home);
         return Err(ConfigError::new("routes", cause));
     };
-    compiler.builder.finish((Some(&compiler.home), home_route), roots, Unknown::HasNoRoute)
+    compiler.builder.finish((Some(&compiler.home), home_route), roots, UnknownPrefix::HasNoRoute)
 }
 
 /// From an object by name, or from a list of objects with a `name` each.

@@ -5,11 +5,11 @@ use std::time::Duration;
 use super::node::Node;
 use super::{Compiler, Result};
 use crate::topology::address::Address;
-use crate::topology::builder::{Membership, Servers};
+use crate::topology::builder::{PoolMembers, PoolServers};
 use crate::topology::encryption::TlsUse;
-use crate::topology::placement::Choice;
+use crate::topology::placement::PlacementSpec;
 use crate::topology::route::{Route, RouteId, Shadow};
-use crate::topology::{MAX_TIMEOUT, Terms};
+use crate::topology::{MAX_TIMEOUT, ServerOptions};
 
 const POOL_FIELDS: &[&str] = &[
     "type",
@@ -34,14 +34,14 @@ const MAX_INHERITANCE: usize = 16;
 const MAX_TIMEOUT_MS: i64 = MAX_TIMEOUT.as_millis() as i64;
 
 #[derive(Clone)]
-pub struct Pool {
-    pub servers: Servers,
+pub struct CompiledPool {
+    pub servers: PoolServers,
     weights: Option<Vec<f64>>,
 }
 
 impl<'j> Compiler<'j, '_> {
     /// `node` is a pool's name, or a pool.
-    pub(super) fn pool(&mut self, node: &Node<'j>) -> Result<Pool> {
+    pub(super) fn pool(&mut self, node: &Node<'j>) -> Result<CompiledPool> {
         if !node.value.is_object() {
             return self.pool_named(node.text()?, node);
         }
@@ -50,14 +50,14 @@ impl<'j> Compiler<'j, '_> {
         self.pool_named(name, node)
     }
 
-    pub(super) fn pool_named(&mut self, name: &'j str, user: &Node) -> Result<Pool> {
+    pub(super) fn pool_named(&mut self, name: &'j str, user: &Node) -> Result<CompiledPool> {
         if let Some(pool) = self.pools.get(name) {
             let weights = pool.weights.as_ref().map_or(0, Vec::len);
             self.builder.spend(pool.servers.routes.len() + weights, size_of::<RouteId>())?;
             return Ok(pool.clone());
         }
-        let cache_file = self.cache_file(name, user)?;
-        let get = |field| cache_file.iter().find_map(|node| node.get(field));
+        let chain = self.inheritance_chain(name, user)?;
+        let get = |field| chain.iter().find_map(|node| node.get(field));
         let text = |field| get(field).map(|node| node.text()).transpose();
         let switch = |field| get(field).map_or(Ok(false), |node| node.switch());
         let time = |field| get(field).map(|node| node.integer(1..=MAX_TIMEOUT_MS)).transpose();
@@ -76,14 +76,14 @@ impl<'j> Compiler<'j, '_> {
             .ignored
             .extend(["tko_tracker", "qos"].into_iter().filter_map(get).map(|node| node.path));
         let membership = match (get("servers"), get("dns")) {
-            (Some(servers), None) => Membership::Listed(servers.list_of(address)?),
-            (None, Some(dns)) => Membership::Dns(address(&dns)?),
-            _ => return Err(cache_file[0].error("it needs either \"servers\" or \"dns\"")),
+            (Some(servers), None) => PoolMembers::Listed(servers.list_of(address)?),
+            (None, Some(dns)) => PoolMembers::Dns(address(&dns)?),
+            _ => return Err(chain[0].error("it needs either \"servers\" or \"dns\"")),
         };
         let milliseconds = |count: i64| Duration::from_millis(count as u64);
         let default = self.builder.timeout(Some(&self.home), text("region")?, text("cluster")?);
         let timeout = time("server_timeout")?.map_or(default, milliseconds);
-        let terms = Terms {
+        let options = ServerOptions {
             timeout,
             connect_timeout: time("connect_timeout")?.map_or(timeout, milliseconds),
             keeps_routing_prefix: switch("keep_routing_prefix")?,
@@ -92,29 +92,31 @@ impl<'j> Compiler<'j, '_> {
         };
         let weights = get("weights").map(|node| node.list_of(Node::number)).transpose()?;
         self.builder.spend(weights.as_ref().map_or(0, Vec::len), size_of::<f64>())?;
-        let pool =
-            Pool { servers: self.builder.pool(name, membership, terms, Some(&tls))?, weights };
+        let pool = CompiledPool {
+            servers: self.builder.pool(name, membership, options, Some(&tls))?,
+            weights,
+        };
         self.pools.insert(name, pool.clone());
         Ok(pool)
     }
 
     /// A pool's definition, and those that it inherits from.
-    fn cache_file(&self, name: &str, user: &Node) -> Result<Vec<Node<'j>>> {
-        let (mut cache_file, mut next) = (Vec::new(), Some(name));
+    fn inheritance_chain(&self, name: &str, user: &Node) -> Result<Vec<Node<'j>>> {
+        let (mut chain, mut next) = (Vec::new(), Some(name));
         while let Some(name) = next {
             let node = self
                 .pool_definitions
                 .get(name)
                 .ok_or_else(|| user.error(format!("there is no pool {name:?}")))?;
-            if cache_file.len() == MAX_INHERITANCE {
+            if chain.len() == MAX_INHERITANCE {
                 return Err(node
                     .error(format!("pools inherit in a circle, or over {MAX_INHERITANCE} deep")));
             }
             node.allow(POOL_FIELDS)?;
             next = node.optional("inherit", Node::text)?;
-            cache_file.push(node.clone());
+            chain.push(node.clone());
         }
-        Ok(cache_file)
+        Ok(chain)
     }
 
     pub(super) fn pool_route(&mut self, node: &Node<'j>) -> Result<RouteId> {
@@ -127,38 +129,41 @@ impl<'j> Compiler<'j, '_> {
         if let Some(shadows) = node.get("shadows") {
             self.add_shadows(&mut pool.servers.routes, &shadows)?;
         }
-        let choice = match node.get("hash") {
+        let spec = match node.get("hash") {
             Some(hash) if hash.value.is_object() => {
                 hash.allow(&["hash_func", "salt", "weights"])?;
-                choice(&hash)?
+                placement_spec(&hash)?
             }
-            _ => Choice { function: node.optional("hash", Node::text)?, ..Choice::default() },
+            _ => PlacementSpec {
+                function: node.optional("hash", Node::text)?,
+                ..PlacementSpec::default()
+            },
         };
-        self.hash_pool(pool, choice, node)
+        self.hash_pool(pool, spec, node)
     }
 
     pub(super) fn hash_pool(
         &mut self,
-        pool: Pool,
-        mut choice: Choice,
+        pool: CompiledPool,
+        mut spec: PlacementSpec,
         place: &Node,
     ) -> Result<RouteId> {
-        let Servers { routes, addresses, is_dns } = pool.servers;
-        choice.weights = choice.weights.or(pool.weights);
-        self.builder.spend(routes.len(), choice.bytes_per_server())?;
+        let PoolServers { routes, addresses, is_dns } = pool.servers;
+        spec.weights = spec.weights.or(pool.weights);
+        self.builder.spend(routes.len(), spec.bytes_per_server())?;
         let placement =
-            choice.place(routes.len(), &addresses, is_dns).map_err(|cause| place.error(cause))?;
+            spec.place(routes.len(), &addresses, is_dns).map_err(|cause| place.error(cause))?;
         Ok(self.builder.hash(placement, routes))
     }
 
     pub(super) fn hash_children(
         &mut self,
         routes: Vec<RouteId>,
-        choice: Choice,
+        spec: PlacementSpec,
         place: &Node,
     ) -> Result<RouteId> {
-        let servers = Servers { routes, addresses: Vec::new(), is_dns: false };
-        self.hash_pool(Pool { servers, weights: None }, choice, place)
+        let servers = PoolServers { routes, addresses: Vec::new(), is_dns: false };
+        self.hash_pool(CompiledPool { servers, weights: None }, spec, place)
     }
 
     fn add_shadows(&mut self, servers: &mut [RouteId], list: &Node<'j>) -> Result<()> {
@@ -188,11 +193,11 @@ impl<'j> Compiler<'j, '_> {
     }
 }
 
-pub fn choice<'j>(node: &Node<'j>) -> Result<Choice<'j>> {
-    Ok(Choice {
+pub fn placement_spec<'j>(node: &Node<'j>) -> Result<PlacementSpec<'j>> {
+    Ok(PlacementSpec {
         function: node.optional("hash_func", Node::text)?,
         salt: node.optional("salt", Node::text)?,
         weights: node.optional("weights", |weights| weights.list_of(Node::number))?,
-        ..Choice::default()
+        ..PlacementSpec::default()
     })
 }

@@ -42,7 +42,7 @@ pub enum Placement {
 
 /// A placement as a file asks for it.
 #[derive(Default)]
-pub struct Choice<'a> {
+pub struct PlacementSpec<'a> {
     pub function: Option<&'a str>,
     pub salt: Option<&'a str>,
     pub weights: Option<Vec<f64>>,
@@ -51,7 +51,7 @@ pub struct Choice<'a> {
     pub hash_tag: Option<&'a str>,
 }
 
-impl Choice<'_> {
+impl PlacementSpec<'_> {
     /// Roughly what the placement takes for each server.
     pub fn bytes_per_server(&self) -> usize {
         let function = self.function.unwrap_or_default().to_ascii_lowercase();

@@ -3,7 +3,7 @@
 use super::*;
 
 fn weighted(weights: &[f64]) -> Placement {
-    Choice { weights: Some(weights.to_vec()), ..Choice::default() }
+    PlacementSpec { weights: Some(weights.to_vec()), ..PlacementSpec::default() }
         .place(weights.len(), &[], false)
         .unwrap()
 }
@@ -79,8 +79,9 @@ fn ketama_places_keys_as_libmemcached_does() {
     let hashes = [KeyHash::Md5, KeyHash::Fnv, KeyHash::OneAtATime].map(|hash| hash.of(b"apple"));
     assert_eq!(hashes, [3_195_025_439, 1_488_911_807, 2_297_466_611]);
     let weights = Some(vec![600.0, 300.0, 200.0, 350.0, 1000.0, 800.0, 950.0, 100.0]);
-    let choice = Choice { function: Some("libmemcached"), weights, ..Choice::default() };
-    let ring = choice.place(8, &addresses(8), false).unwrap();
+    let spec =
+        PlacementSpec { function: Some("libmemcached"), weights, ..PlacementSpec::default() };
+    let ring = spec.place(8, &addresses(8), false).unwrap();
     let keys = ["SVa_]_V41)", "30C1*Z*S/_", "ERR:EC58G>", "1I=cTMNTKF", "/XLN0@+36;"];
     assert_eq!(keys.map(|key| 1 + ring.pick(key.as_bytes(), 8)), [7, 2, 7, 5, 1]);
 }
@@ -90,7 +91,7 @@ fn a_dns_pool_is_even_and_a_loss_moves_only_the_keys_of_that_member() {
     let (all, mut fewer) = (addresses(5), addresses(5));
     let lost = fewer.remove(1);
     let place =
-        |members: &[Address]| Choice::default().place(members.len(), members, true).unwrap();
+        |members: &[Address]| PlacementSpec::default().place(members.len(), members, true).unwrap();
     let (before, after) = (place(&all), place(&fewer));
     assert!(counts(&before, 5, 10_000).iter().all(|count| (1850..2150).contains(count)));
     for key in (0..10_000).map(|key| key.to_string().into_bytes()) {

@@ -14,7 +14,7 @@ use super::placeholder::{Kind, LEASE_SECONDS, Look, Placeholder};
 use crate::protocol::command::{
     Arithmetic, Command, Delete, Exptime, Fetch, StoreCommand, StoreMode,
 };
-use crate::protocol::reply::{Failure, Hit, KeptReply, Reply};
+use crate::protocol::reply::{Failure, Hit, OwnedReply, Reply};
 use crate::protocol::request::{Form, Request};
 pub use steps::hold_off;
 
@@ -28,7 +28,7 @@ pub struct Emulation {
     step: Step,
     attempts: u8,
     /// While an `mg` checks what an `me` has shown: that, and the replies that came with it.
-    suspicion: Option<(EarlierReplies, KeptReply)>,
+    suspicion: Option<(EarlierReplies, OwnedReply)>,
     /// The CAS value of an outdated item, if a look has claimed the right to refresh it.
     claimed: Option<u64>,
 }
@@ -56,7 +56,7 @@ enum Step {
 #[derive(Default)]
 pub struct EarlierReplies {
     pub look: Look,
-    pub other: Option<KeptReply>,
+    pub other: Option<OwnedReply>,
 }
 
 /// Whether the request needs no emulation, whatever the key holds.
@@ -155,8 +155,8 @@ impl Emulation {
     }
 
     /// Whether the command may have met a placeholder. `reply` is its own, if that came before the look.
-    fn is_in_doubt(&self, look: &Look, reply: Option<&KeptReply>) -> bool {
-        let appended_bytes = match reply.map(KeptReply::get) {
+    fn is_in_doubt(&self, look: &Look, reply: Option<&OwnedReply>) -> bool {
+        let appended_bytes = match reply.map(OwnedReply::get) {
             Some(Reply::Stored { .. }) if extends(self.command) => self.value.len(),
             Some(Reply::Stored { .. } | Reply::Number(..) | Reply::NotFound) => return false,
             _ => 0,

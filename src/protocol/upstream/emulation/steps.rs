@@ -6,11 +6,11 @@ use super::{EarlierReplies, Emulation, Next, Step, creates, first_step, removes}
 use crate::protocol::command::{
     Command, Delete, Fetch, MAX_HOLD_OFF_SECONDS, StoreCommand, StoreMode,
 };
-use crate::protocol::reply::{KeptReply, Reply};
+use crate::protocol::reply::{OwnedReply, Reply};
 use crate::protocol::request::Request;
 use crate::protocol::upstream::greeting::Dialect;
 use crate::protocol::upstream::placeholder::{Kind, LEASE_SECONDS, Look, Placeholder};
-use crate::protocol::upstream::{Awaited, Codec, Shape, meta};
+use crate::protocol::upstream::{Awaited, Codec, ReplyShape, meta};
 
 /// A request fails if its key keeps changing between its steps.
 const MAX_ATTEMPTS: u8 = 200;
@@ -41,7 +41,7 @@ impl<T> Codec<T> {
     }
 
     /// Takes the reply to the last command of a step. `sink` gets the request's own, once it has one.
-    pub(in crate::protocol::upstream) fn go_on(
+    pub(in crate::protocol::upstream) fn continue_emulation(
         &mut self,
         mut emulation: Box<Emulation>,
         last: &Reply,
@@ -56,11 +56,11 @@ impl<T> Codec<T> {
         let next = match &suspicion {
             None if emulation.is_in_doubt(&look, other) => {
                 emulation.suspicion =
-                    Some((EarlierReplies { look, other: other.cloned() }, KeptReply::new(&last)));
+                    Some((EarlierReplies { look, other: other.cloned() }, OwnedReply::new(&last)));
                 let shape = self.write_exact_look(&emulation.key);
                 return self.await_step(shape, emulation, tag);
             }
-            None => emulation.judge(&look, other.map(KeptReply::get), last),
+            None => emulation.judge(&look, other.map(OwnedReply::get), last),
             // The item has changed since, and the command has had no effect on it.
             Some((first, _))
                 if first.look.cas() != look.cas()
@@ -73,7 +73,7 @@ impl<T> Codec<T> {
                 // The command may have changed the time.
                 look.item.iter_mut().for_each(|it| it.ttl = first.look.item.and_then(|it| it.ttl));
                 (other, last) = (first.other.as_ref(), first_last.get());
-                emulation.judge(&look, other.map(KeptReply::get), last)
+                emulation.judge(&look, other.map(OwnedReply::get), last)
             }
         };
         match next {
@@ -89,13 +89,13 @@ impl<T> Codec<T> {
                     emulation.step = Step::Voiding { has_appended: emulation.has_appended() };
                     return self.await_step(shape, emulation, tag);
                 }
-                self.await_untagged(Shape::Ignored);
+                self.await_untagged(ReplyShape::Ignored);
             }
         }
         self.take_step(emulation, &look, tag);
     }
 
-    fn await_step(&mut self, shape: Shape, emulation: Box<Emulation>, tag: T) {
+    fn await_step(&mut self, shape: ReplyShape, emulation: Box<Emulation>, tag: T) {
         self.awaited.push_back(Awaited { shape, tag: Some(tag), emulation: Some(emulation) });
     }
 
@@ -150,12 +150,12 @@ impl<T> Codec<T> {
         if let Some(cas) = emulation.claimed.filter(|_| !is_passed_on) {
             let again = Delete { invalidates: true, compare: Some(cas), ..Delete::default() };
             self.write_meta(&Request::keyed(Command::Delete(again), &emulation.key));
-            self.await_untagged(Shape::Ignored);
+            self.await_untagged(ReplyShape::Ignored);
         }
     }
 
     /// A hold-off stays, with the time that it had and another CAS value.
-    fn write_voiding(&mut self, emulation: &Emulation, placeholder: Placeholder) -> Shape {
+    fn write_voiding(&mut self, emulation: &Emulation, placeholder: Placeholder) -> ReplyShape {
         let (key, Placeholder { kind, cas, ttl }) = (&emulation.key[..], placeholder);
         let seconds = ttl.unwrap_or(0).min(MAX_HOLD_OFF_SECONDS);
         let renewal = kind.request(key, StoreMode::Set, seconds, Some(cas));
@@ -163,7 +163,7 @@ impl<T> Codec<T> {
             (Kind::HoldOff, command, Step::LookThenCommand) if removes(command) => {
                 // A touch with a future date has left it there.
                 self.write_meta(&renewal);
-                self.await_untagged(Shape::Ignored);
+                self.await_untagged(ReplyShape::Ignored);
                 kind.request(key, StoreMode::Add, seconds, None)
             }
             (Kind::HoldOff, command, _) if !creates(command) => renewal,
@@ -175,26 +175,26 @@ impl<T> Codec<T> {
         self.write_meta(&request)
     }
 
-    fn write_read(&mut self, key: &[u8]) -> Shape {
+    fn write_read(&mut self, key: &[u8]) -> ReplyShape {
         self.write_meta(&Request::keyed(Command::GET, key))
     }
 
-    fn write_look(&mut self, key: &[u8]) -> Shape {
+    fn write_look(&mut self, key: &[u8]) -> ReplyShape {
         // lookaside's items have another size.
         if self.dialect == Some(Dialect::Lookaside) {
             return self.write_exact_look(key);
         }
         self.write_meta(&Request::keyed(Command::Inspect, key));
-        Shape::Look
+        ReplyShape::Look
     }
 
-    fn write_exact_look(&mut self, key: &[u8]) -> Shape {
+    fn write_exact_look(&mut self, key: &[u8]) -> ReplyShape {
         self.open_get = None;
         meta::write_look(key, &mut self.output);
-        Shape::Look
+        ReplyShape::Look
     }
 
-    pub(in crate::protocol::upstream) fn await_untagged(&mut self, shape: Shape) {
+    pub(in crate::protocol::upstream) fn await_untagged(&mut self, shape: ReplyShape) {
         self.awaited.push_back(Awaited { shape, tag: None, emulation: None });
     }
 }

@@ -29,9 +29,9 @@ pub enum Status {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Entry(u64);
+pub struct LeaseEntry(u64);
 
-impl Entry {
+impl LeaseEntry {
     /// An open lease. `name` is a fingerprint of its key.
     pub fn new(name: u64, stamp: u64) -> Self {
         Self(name << STAMP_BITS | stamp & ((1 << STAMP_BITS) - 1)).with(Status::Open)
@@ -62,27 +62,27 @@ impl Entry {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Claim {
     /// It is recorded. A write that this core does not see from now on will void it.
-    Won(Entry),
+    Won(LeaseEntry),
     /// This entry stands in the way.
-    Taken(Entry),
+    Taken(LeaseEntry),
     /// Other cores kept changing the line.
     Crowded,
 }
 
 #[derive(Clone, Copy)]
-pub struct Line<'a, const SLOTS: usize> {
+pub struct LeaseLine<'a, const SLOTS: usize> {
     pub slots: &'a [AtomicU64; SLOTS],
     /// Zero until the shard's first lease, and so long no write loads a line.
     pub in_use: &'a AtomicU64,
 }
 
-impl<const SLOTS: usize> Line<'_, SLOTS> {
+impl<const SLOTS: usize> LeaseLine<'_, SLOTS> {
     /// For any core. Entries that are `in_force` are overwritten only if all are.
     pub fn claim(
         self,
-        mut new: impl FnMut() -> Entry,
-        stands_in_way: impl Fn(Entry) -> bool,
-        in_force: impl Fn(Entry) -> bool,
+        mut new: impl FnMut() -> LeaseEntry,
+        stands_in_way: impl Fn(LeaseEntry) -> bool,
+        in_force: impl Fn(LeaseEntry) -> bool,
     ) -> Claim {
         if self.in_use.load(Relaxed) == 0 {
             self.in_use.store(1, Relaxed);
@@ -112,7 +112,7 @@ impl<const SLOTS: usize> Line<'_, SLOTS> {
     /// For the owner, after it has written a key. A rival claim is either
     /// closed here, or sees the write when it looks at the key again.
     #[inline]
-    pub fn void(self, is_of_key: impl Fn(Entry) -> bool) {
+    pub fn void(self, is_of_key: impl Fn(LeaseEntry) -> bool) {
         fence(SeqCst);
         if self.in_use.load(Relaxed) != 0 {
             self.change(Status::Closed, is_of_key);
@@ -120,16 +120,16 @@ impl<const SLOTS: usize> Line<'_, SLOTS> {
     }
 
     /// Gives the chosen entries a new status, if they are still valid.
-    pub fn change(self, status: Status, is_chosen: impl Fn(Entry) -> bool) {
+    pub fn change(self, status: Status, is_chosen: impl Fn(LeaseEntry) -> bool) {
         for slot in self.slots {
             let _ = slot.fetch_update(AcqRel, Acquire, |word| {
-                let entry = Entry(word);
+                let entry = LeaseEntry(word);
                 (entry.is_valid() && is_chosen(entry)).then_some(entry.with(status).0)
             });
         }
     }
 
-    pub fn entries(self) -> [Entry; SLOTS] {
-        self.slots.each_ref().map(|slot| Entry(slot.load(Acquire)))
+    pub fn entries(self) -> [LeaseEntry; SLOTS] {
+        self.slots.each_ref().map(|slot| LeaseEntry(slot.load(Acquire)))
     }
 }

@@ -20,7 +20,7 @@ use crate::store::Store;
 use crate::store::format::layout::PublishedField;
 use crate::store::format::mapping::{LINE_WORDS, Record};
 use crate::store::key::KeyHash;
-use line::{Claim, Entry, Line, NAME_BITS, STAMP_BITS, Status};
+use line::{Claim, LeaseEntry, LeaseLine, NAME_BITS, STAMP_BITS, Status};
 
 /// Set in every token, so that none is 0 or 1 and all fit a signed number.
 const TOKEN_BASE: u64 = 1 << 62;
@@ -67,7 +67,7 @@ impl Grant {
 pub(in crate::store) struct Leases<'m> {
     store: &'m Store,
     published: Record<'m, PublishedField>,
-    line: Line<'m, LINE_WORDS>,
+    line: LeaseLine<'m, LINE_WORDS>,
     hash: KeyHash,
 }
 
@@ -78,17 +78,18 @@ impl<'m> Leases<'m> {
         let published = store.layout.published(memory, id);
         let lines = store.layout.lease_lines(memory, id);
         let slots = &lines[hash.side_line(lines.len())];
-        let line = Line { slots, in_use: published.atomic(PublishedField::HasLeases) };
+        let line = LeaseLine { slots, in_use: published.atomic(PublishedField::HasLeases) };
         Self { store, published, line, hash }
     }
 
     /// For any core. Unless it is the owner, it must then look at the key again.
-    /// Prefix deletes have voided this key's leases up to `key_floor`.
-    pub fn claim(self, holders: Holders, key_floor: u64, now: Moment) -> Grant {
+    /// Prefix deletes have voided this key's leases up to `key_watermark`.
+    pub fn claim(self, holders: Holders, key_watermark: u64, now: Moment) -> Grant {
         let (terms, name) = (self.store.config.lease_terms, self.name(holders));
-        let in_force = |entry: Entry| {
+        let in_force = |entry: LeaseEntry| {
             let given = Moment(self.stamp(entry));
-            let is_current = self.is_above(entry, if entry.name() == name { key_floor } else { 0 });
+            let is_current =
+                self.is_above(entry, if entry.name() == name { key_watermark } else { 0 });
             let spaces_tokens = entry.name() & 1 == Holders::One as u64;
             (entry.status() == Status::Open && is_current && now < given + terms.lifetime)
                 || (spaces_tokens
@@ -96,7 +97,7 @@ impl<'m> Leases<'m> {
                     && !terms.interval.is_zero()
                     && now < given + terms.interval)
         };
-        let new = || Entry::new(name, tick(self.published, now));
+        let new = || LeaseEntry::new(name, tick(self.published, now));
         match self.line.claim(new, |entry| entry.name() == name && in_force(entry), in_force) {
             Claim::Won(entry) => Grant::New(self.token(entry)),
             Claim::Taken(_) if holders == Holders::One => Grant::Refused,
@@ -111,9 +112,9 @@ impl<'m> Leases<'m> {
         self.line.change(Status::Empty, |entry| self.is_named_by(entry, Holders::One, token));
     }
 
-    pub fn accepts(self, holders: Holders, token: Token, key_floor: u64) -> bool {
+    pub fn accepts(self, holders: Holders, token: Token, key_watermark: u64) -> bool {
         let entries = self.line.entries();
-        let supersedes = |newer: Entry, entry: Entry| {
+        let supersedes = |newer: LeaseEntry, entry: LeaseEntry| {
             holders == Holders::One
                 && newer.name() == entry.name()
                 && newer.status() != Status::Empty
@@ -122,7 +123,7 @@ impl<'m> Leases<'m> {
         entries.iter().any(|&entry| {
             entry.is_valid()
                 && self.is_named_by(entry, holders, token)
-                && self.is_above(entry, key_floor)
+                && self.is_above(entry, key_watermark)
                 && !entries.iter().any(|&newer| supersedes(newer, entry))
         })
     }
@@ -149,29 +150,29 @@ impl<'m> Leases<'m> {
     }
 
     /// The mask ties a token to its key and to this store's secret.
-    fn token(self, entry: Entry) -> Token {
+    fn token(self, entry: LeaseEntry) -> Token {
         let mask = self.hash.rehash(&self.store.secrets);
         Token(TOKEN_BASE | (entry.stamp() ^ mask) & (TOKEN_BASE - 1))
     }
 
-    fn is_named_by(self, entry: Entry, holders: Holders, token: Token) -> bool {
+    fn is_named_by(self, entry: LeaseEntry, holders: Holders, token: Token) -> bool {
         entry.name() == self.name(holders) && self.token(entry) == token
     }
 
-    fn is_above(self, entry: Entry, key_floor: u64) -> bool {
+    fn is_above(self, entry: LeaseEntry, key_watermark: u64) -> bool {
         self.stamp(entry)
-            > key_floor.max(self.published.atomic(PublishedField::LeaseFloor).load(Acquire))
+            > key_watermark.max(self.published.atomic(PublishedField::LeaseWatermark).load(Acquire))
     }
 
     /// An entry keeps the low bits of its stamp, which last for 200 days.
-    fn stamp(self, entry: Entry) -> u64 {
+    fn stamp(self, entry: LeaseEntry) -> u64 {
         let clock = self.published.atomic(PublishedField::LeaseClock).load(Acquire);
         clock.saturating_sub(clock.wrapping_sub(entry.stamp()) & ((1 << STAMP_BITS) - 1))
     }
 }
 
 pub(in crate::store) fn void_up_to(published: Record<PublishedField>, stamp: u64) {
-    published.atomic(PublishedField::LeaseFloor).fetch_max(stamp, Release);
+    published.atomic(PublishedField::LeaseWatermark).fetch_max(stamp, Release);
 }
 
 /// A stamp above all that the shard has given.

@@ -1,6 +1,6 @@
 //! The totals that eviction steers by, and those that `stats` shows.
 
-use crate::store::format::item::{Header, Kind};
+use crate::store::format::item::{ItemHeader, Kind};
 use crate::store::format::layout::{ClassField, Page, PrivateField};
 use crate::store::format::mapping::{Field, Record};
 use crate::store::format::recovery::is_changing;
@@ -13,7 +13,7 @@ const MAX_WEIGHT_BYTES: usize = 32 << 10;
 impl Shard<'_> {
     /// For an item that has been linked or changed. It also goes into the wheel.
     #[inline]
-    pub(in crate::store) fn count_in(&self, header: Header, slot: Slot) {
+    pub(in crate::store) fn count_in(&self, header: ItemHeader, slot: Slot) {
         self.count(header, slot, 1);
         if header.state().kind != Kind::Deleted {
             self.slabs.wheel.schedule(Page::containing(slot.item()), header.expires());
@@ -21,13 +21,13 @@ impl Shard<'_> {
     }
 
     #[inline]
-    pub(in crate::store) fn count_out(&self, header: Header, slot: Slot) {
+    pub(in crate::store) fn count_out(&self, header: ItemHeader, slot: Slot) {
         self.count(header, slot, -1);
     }
 
-    pub(super) fn count_promotion(&self, header: Header) {
-        self.private.subtract(PrivateField::TrialItems, 1);
-        self.private.subtract(PrivateField::TrialBytes, header.bytes());
+    pub(super) fn count_promotion(&self, header: ItemHeader) {
+        self.private.subtract(PrivateField::ProbationItems, 1);
+        self.private.subtract(PrivateField::ProbationBytes, header.bytes());
     }
 
     /// By item and by byte. The shard must not be empty.
@@ -40,14 +40,14 @@ impl Shard<'_> {
     }
 
     #[inline]
-    fn count(&self, header: Header, slot: Slot, sign: i64) {
+    fn count(&self, header: ItemHeader, slot: Slot, sign: i64) {
         let (private, bytes) = (self.private, header.bytes());
         debug_assert!(is_changing(private));
         change(private, PrivateField::SlotBytes, sign, bytes);
         change(private, PrivateField::WeightedBytes, sign, bytes * bytes.min(MAX_WEIGHT_BYTES));
-        if slot.mark().rank().is_on_trial() {
-            change(private, PrivateField::TrialItems, sign, 1);
-            change(private, PrivateField::TrialBytes, sign, bytes);
+        if slot.recency().rank().is_probationary() {
+            change(private, PrivateField::ProbationItems, sign, 1);
+            change(private, PrivateField::ProbationBytes, sign, bytes);
         }
         if header.state().kind == Kind::Deleted {
             return change(private, PrivateField::DeletedValues, sign, 1);

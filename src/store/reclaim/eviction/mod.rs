@@ -17,20 +17,20 @@ use crate::store::format::item::Kind;
 use crate::store::format::layout::{ClassField, PrivateField};
 use crate::store::index::{Place, Rank};
 use crate::store::key::KeyHash;
-use crate::store::shard::{Entry, Shard};
+use crate::store::shard::{IndexedItem, Shard};
 
-const TRIAL_PERCENT: u64 = 10;
+const PROBATION_PERCENT: u64 = 10;
 /// The hand of the promoted moves once for this many trials that fail.
-const TRIALS_PER_AGEING_STEP: u64 = 16;
+const EVICTIONS_PER_AGEING_STEP: u64 = 16;
 /// After passing this many items in vain, a hand takes the next rank too, and
 /// after twice as many, any. Otherwise one write might wait for a whole lap.
-const PATIENCE: usize = 256;
+const SKIP_LIMIT: usize = 256;
 /// In writes to the shard. Such an item's client may be about to read it.
 const JUST_WRITTEN: u64 = 4;
 /// A small item's chance to go is at least one in this many.
 const MAX_ODDS: u64 = 8;
 /// Nor does it stay on trial for more writes than this many times the shard's items.
-const MAX_TRIAL_AGE: u64 = 3;
+const MAX_PROBATION_AGE: u64 = 3;
 /// In mean sizes. A higher pivot would mean looking at many items for each that goes.
 const MAX_PIVOT: u64 = 3;
 /// How many buckets ahead of a hand the victims are prefetched.
@@ -38,16 +38,16 @@ const LOOKAHEAD: usize = 2;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Hand {
-    Trial,
-    Promoted,
+    Probation,
+    Main,
 }
 
 /// What eviction remembers between steps, and can afford to forget.
 #[derive(Default)]
 pub(in crate::store) struct Evictor {
-    passed_in_vain: usize,
+    skipped: usize,
     just_written_spared: u64,
-    trial_steps: u64,
+    probation_evictions: u64,
     /// Adds up the chances of the items that could have gone.
     lottery: u64,
 }
@@ -65,20 +65,22 @@ impl<'m> Shard<'m> {
         if items == 0 || !self.store.config.evicts {
             return false;
         }
-        let trial_bytes = self.private.get(PrivateField::TrialBytes);
+        let probation_bytes = self.private.get(PrivateField::ProbationBytes);
         // If the promoted are all in use, trials make do with less.
-        let is_impatient = self.evictor.passed_in_vain >= PATIENCE;
-        let least_percent = if is_impatient { TRIAL_PERCENT / 2 } else { TRIAL_PERCENT };
-        let evicted = if trial_bytes * 100 > bytes * least_percent {
-            let evicted = self.turn(Hand::Trial, now);
+        let is_past_skip_limit = self.evictor.skipped >= SKIP_LIMIT;
+        let least_percent =
+            if is_past_skip_limit { PROBATION_PERCENT / 2 } else { PROBATION_PERCENT };
+        let evicted = if probation_bytes * 100 > bytes * least_percent {
+            let evicted = self.advance_hand(Hand::Probation, now);
             // What nobody has read for a very long time goes even while trials fail.
-            self.evictor.trial_steps += u64::from(evicted);
-            if evicted && self.evictor.trial_steps.is_multiple_of(TRIALS_PER_AGEING_STEP) {
-                self.turn(Hand::Promoted, now);
+            self.evictor.probation_evictions += u64::from(evicted);
+            if evicted && self.evictor.probation_evictions.is_multiple_of(EVICTIONS_PER_AGEING_STEP)
+            {
+                self.advance_hand(Hand::Main, now);
             }
             evicted
         } else {
-            self.turn(Hand::Promoted, now)
+            self.advance_hand(Hand::Main, now)
         };
         if evicted {
             self.evictor.just_written_spared = 0;
@@ -87,62 +89,64 @@ impl<'m> Shard<'m> {
     }
 
     /// Returns whether an item went.
-    fn turn(&mut self, hand: Hand, now: UnixTime) -> bool {
+    fn advance_hand(&mut self, hand: Hand, now: UnixTime) -> bool {
         let (field, ranks) = match hand {
-            Hand::Trial => (PrivateField::TrialHand, [Rank::Due, Rank::New, Rank::HitTwice]),
-            Hand::Promoted => (PrivateField::PromotedHand, [Rank::Cold, Rank::Cool, Rank::Hot]),
+            Hand::Probation => {
+                (PrivateField::ProbationHand, [Rank::Due, Rank::New, Rank::HitTwice])
+            }
+            Hand::Main => (PrivateField::MainHand, [Rank::Cold, Rank::Cool, Rank::Hot]),
         };
         let (table, number) = (self.index.table, self.private.get(field) as usize);
         self.private.set(field, ((number + 1) % table.len()) as u64);
         let needs_item = |rank: Rank| {
             rank == ranks[0]
-                || (hand == Hand::Trial && matches!(rank, Rank::HitOnce | Rank::HitTwice))
+                || (hand == Hand::Probation && matches!(rank, Rank::HitOnce | Rank::HitTwice))
         };
         let ahead = table.numbered((number + LOOKAHEAD) % table.len()).slots();
         ahead
-            .filter(|slot| needs_item(slot.mark().rank()))
+            .filter(|slot| needs_item(slot.recency().rank()))
             .for_each(|slot| self.memory.prefetch(slot.item()));
 
         self.effort += 1;
         let (bucket, mut kept, mut evicted) = (table.numbered(number), 0, false);
         // A removal fills its gap with the last slot, which is then looked at in its turn.
         while let Some(place) = bucket.places().nth(kept) {
-            let rank = place.slot.mark().rank();
-            if rank.is_on_trial() != (hand == Hand::Trial) {
+            let rank = place.slot.recency().rank();
+            if rank.is_probationary() != (hand == Hand::Probation) {
                 kept += 1;
-            } else if rank <= ranks[(self.evictor.passed_in_vain / PATIENCE).min(2)]
+            } else if rank <= ranks[(self.evictor.skipped / SKIP_LIMIT).min(2)]
                 && self.try_evict(place, now)
             {
-                (evicted, self.evictor.passed_in_vain) = (true, 0);
+                (evicted, self.evictor.skipped) = (true, 0);
             } else {
-                self.pass(place);
-                self.evictor.passed_in_vain += 1;
+                self.skip(place);
+                self.evictor.skipped += 1;
                 kept += 1;
             }
         }
         evicted
     }
 
-    fn pass(&mut self, place: Place<'m>) {
-        let mark = place.slot.mark();
-        let slot = place.slot.with_mark(mark.with_rank(mark.rank().passed()));
-        if mark.rank().is_on_trial() && !slot.mark().rank().is_on_trial() {
+    fn skip(&mut self, place: Place<'m>) {
+        let recency = place.slot.recency();
+        let slot = place.slot.with_recency(recency.with_rank(recency.rank().after_skip()));
+        if recency.rank().is_probationary() && !slot.recency().rank().is_probationary() {
             self.count_promotion(self.entry(place).header);
         }
         place.set(slot);
     }
 
     fn try_evict(&mut self, place: Place<'m>, now: UnixTime) -> bool {
-        let entry @ Entry { header, .. } = self.entry(place);
+        let entry @ IndexedItem { header, .. } = self.entry(place);
         if header.state().kind == Kind::Deleted || self.is_dead(&entry, now) {
-            self.reclaim(entry);
+            self.free_dead(entry);
             return true;
         }
         self.effort += 1;
-        let (age, is_on_trial) =
-            (header.writes_before(self.sequence()), place.slot.mark().rank().is_on_trial());
+        let (age, is_probationary) =
+            (header.writes_before(self.sequence()), place.slot.recency().rank().is_probationary());
         // Half of those on trial are older than this, so one of them will be found.
-        if is_on_trial && age < self.private.get(PrivateField::TrialItems) / 2 {
+        if is_probationary && age < self.private.get(PrivateField::ProbationItems) / 2 {
             return false;
         }
         if age <= JUST_WRITTEN && self.evictor.just_written_spared < 4 * JUST_WRITTEN {
@@ -150,7 +154,7 @@ impl<'m> Shard<'m> {
             return false;
         }
         let is_overdue =
-            is_on_trial && age > MAX_TRIAL_AGE * self.private.get(PrivateField::UsedSlots);
+            is_probationary && age > MAX_PROBATION_AGE * self.private.get(PrivateField::UsedSlots);
         let goes = is_overdue || self.loses_lottery(header.bytes() as u64);
         if goes {
             self.evict(entry, now);
@@ -170,16 +174,16 @@ impl<'m> Shard<'m> {
         loses
     }
 
-    fn evict(&mut self, entry @ Entry { place, header }: Entry<'m>, now: UnixTime) {
-        let (mark, class) = (place.slot.mark(), self.slabs.class(header.class()));
+    fn evict(&mut self, entry @ IndexedItem { place, header }: IndexedItem<'m>, now: UnixTime) {
+        let (recency, class) = (place.slot.recency(), self.slabs.class(header.class()));
         class.add(ClassField::Evictions, 1);
-        class.set(ClassField::EvictedIdle, mark.idle_seconds(now).into());
+        class.set(ClassField::EvictedIdle, recency.idle_seconds(now).into());
         let hash = self.hash_at(place.slot.item());
-        if mark.rank().is_on_trial() {
+        if recency.rank().is_probationary() {
             self.leave_ghost(hash);
         }
         if let Some(watcher) = &mut self.eviction_watcher {
-            watcher(self.outgoing.key(header), self.outgoing.summary(header, 0, mark), now);
+            watcher(self.outgoing.key(header), self.outgoing.summary(header, 0, recency), now);
         }
         self.remove(entry);
     }

@@ -8,27 +8,27 @@ use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::intents::{intent_key, set_intent};
 use super::job::{JobId, Purpose};
-use super::marks::{mark_of, set_mark};
 use super::warm_up::HOLD_OFF_SECONDS;
 use super::{Parent, State, TaskId, Tasks};
 use crate::protocol::{Command, Failure, Reply, Request};
-use crate::router::outcome::{self, KeptOutcome, Outcome};
-use crate::router::plan::{Place, Plan};
+use crate::router::outcome::{self, Outcome, OwnedOutcome};
+use crate::router::plan::{RoutePlan, ServerRef};
 use crate::topology::{RouteId, Topology};
 
 /// The slot of the marks, whose outcomes do not count.
-const MARK: usize = 1;
+const INTENT_SLOT: usize = 1;
 
-pub struct WideDelete {
-    servers: Vec<Place>,
+pub struct BulkDelete {
+    servers: Vec<ServerRef>,
     /// Those of them that need marks, as replicas do. They are marked first, and again after each flush.
-    replicas: Vec<Place>,
+    replicas: Vec<ServerRef>,
     rounds_left: usize,
     /// The rounds to make once a warm-up's copies have landed.
     later_rounds: usize,
     awaited: usize,
-    worst: Option<Box<KeptOutcome>>,
+    worst: Option<Box<OwnedOutcome>>,
 }
 
 fn servers_for(topology: &Topology, request: &Request) -> Vec<RouteId> {
@@ -44,22 +44,23 @@ fn servers_for(topology: &Topology, request: &Request) -> Vec<RouteId> {
 
 impl<T> Tasks<T> {
     #[cold]
-    pub(super) fn start_wide(&mut self, job: JobId) {
+    pub(super) fn start_bulk_delete(&mut self, job: JobId) {
         let plan = Arc::clone(&self.jobs[job.0].plan);
         let request = self.jobs[job.0].request(self.jobs[job.0].command);
         let (mut servers, mut replicas) = (Vec::new(), Vec::new());
         for plan in plan.all() {
-            let mut places = plan.places(servers_for(plan.topology(), &request));
-            places.retain(|place| !place.is_in(&servers));
-            servers.extend(places);
-            replicas.extend(plan.places(plan.topology().replicas()));
+            let mut server_refs = plan.server_refs(servers_for(plan.topology(), &request));
+            server_refs.retain(|server_ref| !server_ref.is_in(&servers));
+            servers.extend(server_refs);
+            replicas.extend(plan.server_refs(plan.topology().replicas()));
         }
         replicas.retain(|replica| replica.is_in(&servers));
         if plan.is_retargeted {
             replicas.clone_from(&servers);
         }
         let is_pool = request.command == Command::FlushPool;
-        let has_pool = |plan: &Arc<Plan>| plan.topology().servers_of_pool(request.value).is_some();
+        let has_pool =
+            |plan: &Arc<RoutePlan>| plan.topology().servers_of_pool(request.value).is_some();
         let is_unknown = is_pool && !plan.all().any(has_pool);
         let command = if is_pool { Command::FlushAll(None) } else { request.command };
         let id = self.add_task(job, RouteId(0), command, Parent::Client);
@@ -73,7 +74,7 @@ impl<T> Tasks<T> {
         }
         let rounds = 1 + usize::from(plan.is_moving()) + usize::from(!replicas.is_empty());
         let later_rounds = if plan.topology().has_warm_up() && !is_pool { rounds } else { 0 };
-        let wide = WideDelete {
+        let bulk = BulkDelete {
             servers,
             replicas,
             rounds_left: rounds,
@@ -81,33 +82,35 @@ impl<T> Tasks<T> {
             awaited: 0,
             worst: None,
         };
-        self.begin_rounds(id, Box::new(wide));
+        self.begin_rounds(id, Box::new(bulk));
     }
 
-    pub(super) fn go_on_wide(
+    pub(super) fn continue_bulk_delete(
         &mut self,
         id: TaskId,
-        mut wide: Box<WideDelete>,
+        mut bulk: Box<BulkDelete>,
         slot: usize,
         outcome: &Outcome,
     ) {
-        wide.awaited -= 1;
-        if slot != MARK && wide.worst.as_ref().is_none_or(|it| outcome.rank() > it.get().rank()) {
-            wide.worst = Some(outcome.keep());
+        bulk.awaited -= 1;
+        if slot != INTENT_SLOT
+            && bulk.worst.as_ref().is_none_or(|it| outcome.rank() > it.get().rank())
+        {
+            bulk.worst = Some(outcome.to_boxed());
         }
-        match (wide.awaited, wide.rounds_left, wide.later_rounds) {
+        match (bulk.awaited, bulk.rounds_left, bulk.later_rounds) {
             (1.., ..) => {}
-            (0, 1.., _) => return self.send_round(id, wide),
+            (0, 1.., _) => return self.send_round(id, bulk),
             (0, 0, 1..) => {
-                wide.rounds_left = mem::take(&mut wide.later_rounds);
+                bulk.rounds_left = mem::take(&mut bulk.later_rounds);
                 let landed_at = self.now + Duration::from_secs(HOLD_OFF_SECONDS.into());
                 self.later_rounds.push_back((landed_at, id));
             }
             (0, 0, 0) => {
-                return self.finish(id, &wide.worst.as_ref().map_or(*outcome, |it| it.get()));
+                return self.finish(id, &bulk.worst.as_ref().map_or(*outcome, |it| it.get()));
             }
         }
-        self.tasks[id.0].state = State::DeletingWidely(wide);
+        self.tasks[id.0].state = State::BulkDeleting(bulk);
     }
 
     pub fn next_round_at(&self) -> Duration {
@@ -116,21 +119,25 @@ impl<T> Tasks<T> {
 
     pub fn start_due_rounds(&mut self) {
         while let Some((_, id)) = self.later_rounds.pop_front_if(|(time, _)| *time <= self.now) {
-            if let State::DeletingWidely(wide) = mem::take(&mut self.tasks[id.0].state) {
-                self.begin_rounds(id, wide);
+            if let State::BulkDeleting(bulk) = mem::take(&mut self.tasks[id.0].state) {
+                self.begin_rounds(id, bulk);
             }
         }
     }
 
-    fn begin_rounds(&mut self, id: TaskId, wide: Box<WideDelete>) {
-        if wide.replicas.is_empty() { self.send_round(id, wide) } else { self.mark_all(id, wide) }
+    fn begin_rounds(&mut self, id: TaskId, bulk: Box<BulkDelete>) {
+        if bulk.replicas.is_empty() {
+            self.send_round(id, bulk)
+        } else {
+            self.set_intents(id, bulk)
+        }
     }
 
-    fn send_round(&mut self, id: TaskId, mut wide: Box<WideDelete>) {
+    fn send_round(&mut self, id: TaskId, mut bulk: Box<BulkDelete>) {
         let (command, job) = (self.tasks[id.0].command, &self.jobs[self.tasks[id.0].job.0]);
         let (prefix, prefix_bytes) = (job.request(command).value.to_vec(), job.prefix_bytes);
         let request = Request { value: &prefix, ..command.into() };
-        for server in &wide.servers {
+        for server in &bulk.servers {
             self.send(
                 server,
                 &request,
@@ -139,20 +146,20 @@ impl<T> Tasks<T> {
                 Parent::Task { id, slot: 0 },
             );
         }
-        (wide.awaited, wide.rounds_left) = (wide.servers.len(), wide.rounds_left - 1);
-        if wide.rounds_left > 0 {
-            self.mark_all(id, wide);
+        (bulk.awaited, bulk.rounds_left) = (bulk.servers.len(), bulk.rounds_left - 1);
+        if bulk.rounds_left > 0 {
+            self.set_intents(id, bulk);
         } else {
-            self.tasks[id.0].state = State::DeletingWidely(wide);
+            self.tasks[id.0].state = State::BulkDeleting(bulk);
         }
     }
 
-    fn mark_all(&mut self, id: TaskId, mut wide: Box<WideDelete>) {
-        for replica in &wide.replicas {
-            let parent = Parent::Task { id, slot: MARK };
-            self.send(replica, &set_mark(&mark_of(b"")), 0, Purpose::Mark, parent);
+    fn set_intents(&mut self, id: TaskId, mut bulk: Box<BulkDelete>) {
+        for replica in &bulk.replicas {
+            let parent = Parent::Task { id, slot: INTENT_SLOT };
+            self.send(replica, &set_intent(&intent_key(b"")), 0, Purpose::Intent, parent);
         }
-        wide.awaited += wide.replicas.len();
-        self.tasks[id.0].state = State::DeletingWidely(wide);
+        bulk.awaited += bulk.replicas.len();
+        self.tasks[id.0].state = State::BulkDeleting(bulk);
     }
 }

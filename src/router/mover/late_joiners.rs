@@ -8,14 +8,14 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use super::{Chore, NOTICE_TIME};
+use super::{MoverTag, NOTICE_TIME};
 use crate::protocol::upstream::RESERVED_PREFIX;
 use crate::protocol::{
     Arithmetic, Command, Direction, Exptime, Reply, Request, StoreCommand, StoreMode,
 };
 use crate::router::layouts::{Layouts, Stage};
 use crate::router::outcome::Outcome;
-use crate::router::plan::{Place, Plan};
+use crate::router::plan::{RoutePlan, ServerRef};
 use crate::router::shared::SharedRouter;
 use crate::router::tasks::{Parent, Purpose, Tasks};
 
@@ -24,10 +24,10 @@ const LIFETIME_SECONDS: i64 = 2;
 /// This bit of a notice's number says that its router is only asking, and reads nothing yet.
 const IS_CHECKING: u64 = 1;
 
-pub struct Newcomers {
-    chore: Chore,
+pub struct LateJoiners {
+    tag: MoverTag,
     /// The target's.
-    servers: Vec<Place>,
+    servers: Vec<ServerRef>,
     target: u64,
     /// The notice of the old layouts that this process reads.
     reads: Option<u64>,
@@ -41,18 +41,18 @@ pub struct Newcomers {
     pub is_bypassed: bool,
 }
 
-impl Newcomers {
+impl LateJoiners {
     pub fn new(
-        chore: Chore,
+        tag: MoverTag,
         layouts: &Layouts,
-        plan: &Arc<Plan>,
+        plan: &Arc<RoutePlan>,
         shared_router: &SharedRouter,
     ) -> Self {
         let target = layouts.target().id();
         let targets_plan = plan.all().find(|plan| plan.layout.id() == target).unwrap_or(plan);
         let read = layouts.sources.iter().copied().chain([layouts.serving]);
-        let newcomers = Self {
-            chore,
+        let late_joiners = Self {
+            tag,
             servers: targets_plan.shared_servers(),
             target,
             reads: read.filter(|&id| id != target).reduce(|sum, id| sum ^ id),
@@ -61,10 +61,10 @@ impl Newcomers {
             answered: None,
             is_bypassed: false,
         };
-        if newcomers.servers.is_empty() || !newcomers.makes_changes {
+        if late_joiners.servers.is_empty() || !late_joiners.makes_changes {
             shared_router.has_looked_for_moves.store(true, Release);
         }
-        newcomers
+        late_joiners
     }
 
     pub fn poll<T>(&self, layouts: &Layouts, tasks: &mut Tasks<T>) {
@@ -74,7 +74,7 @@ impl Newcomers {
             let mut send =
                 |request: Request, parent| tasks.send(server, &request, 0, Purpose::Poll, parent);
             let [of_notice, of_answer] =
-                [0, 1].map(|it| Parent::Mover(self.chore.with_index(2 * index + it)));
+                [0, 1].map(|it| Parent::Mover(self.tag.with_index(2 * index + it)));
             if self.makes_changes {
                 send(Request::keyed(read, &self.notice_key()), of_notice);
             }

@@ -8,11 +8,11 @@ use crate::protocol::Invalidation;
 /// Roughly what a debt takes besides its key, in memory.
 const OVERHEAD_BYTES: usize = 64;
 
-fn bytes_of(debt: &Invalidation) -> usize {
-    OVERHEAD_BYTES + debt.record().bytes.len()
+fn bytes_of(invalidation: &Invalidation) -> usize {
+    OVERHEAD_BYTES + invalidation.record().bytes.len()
 }
 
-pub struct Ledger {
+pub struct Backlog {
     /// Without those that the keeper has in hand. The spool has those too, until all are paid.
     untaken: BTreeSet<Invalidation>,
     taken: usize,
@@ -23,7 +23,7 @@ pub struct Ledger {
     max_bytes: usize,
 }
 
-impl Ledger {
+impl Backlog {
     pub fn new(max_bytes: usize) -> Self {
         Self {
             untaken: BTreeSet::new(),
@@ -43,33 +43,35 @@ impl Ledger {
     }
 
     /// Returns what the spool must add, if anything.
-    pub fn record(&mut self, mut debt: Invalidation) -> Option<Invalidation> {
-        if self.untaken.contains(&Invalidation::Flush) || self.untaken.contains(&debt) {
+    pub fn record(&mut self, mut invalidation: Invalidation) -> Option<Invalidation> {
+        if self.untaken.contains(&Invalidation::Flush) || self.untaken.contains(&invalidation) {
             return None;
         }
-        self.bytes += bytes_of(&debt);
+        self.bytes += bytes_of(&invalidation);
         if self.bytes > self.max_bytes {
             tracing::warn!("a spool is full, so a flush stands for its deletes");
-            debt = Invalidation::Flush;
+            invalidation = Invalidation::Flush;
         }
-        self.insert(debt.clone());
-        Some(debt)
+        self.insert(invalidation.clone());
+        Some(invalidation)
     }
 
     /// Any that were taken before have been paid.
     pub fn take(&mut self, most: usize, is_provisional: bool) -> Vec<Invalidation> {
         if !is_provisional {
-            mem::take(&mut self.provisional).into_iter().for_each(|debt| self.insert(debt));
+            mem::take(&mut self.provisional)
+                .into_iter()
+                .for_each(|invalidation| self.insert(invalidation));
         }
-        let debts: Vec<_> = (0..most).map_while(|_| self.untaken.pop_first()).collect();
-        self.taken = debts.len();
-        self.provisional.extend(debts.iter().filter(|_| is_provisional).cloned());
-        debts
+        let invalidations: Vec<_> = (0..most).map_while(|_| self.untaken.pop_first()).collect();
+        self.taken = invalidations.len();
+        self.provisional.extend(invalidations.iter().filter(|_| is_provisional).cloned());
+        invalidations
     }
 
-    pub fn put_back(&mut self, debts: Vec<Invalidation>) {
+    pub fn put_back(&mut self, invalidations: Vec<Invalidation>) {
         self.taken = 0;
-        debts.into_iter().for_each(|debt| self.insert(debt));
+        invalidations.into_iter().for_each(|invalidation| self.insert(invalidation));
     }
 
     /// All have been paid.
@@ -77,12 +79,12 @@ impl Ledger {
         self.bytes = 0;
     }
 
-    fn insert(&mut self, debt: Invalidation) {
-        if debt == Invalidation::Flush {
+    fn insert(&mut self, invalidation: Invalidation) {
+        if invalidation == Invalidation::Flush {
             self.untaken.clear();
         }
         if !self.untaken.contains(&Invalidation::Flush) {
-            self.untaken.insert(debt);
+            self.untaken.insert(invalidation);
         }
     }
 }

@@ -12,7 +12,7 @@ use crate::protocol::{
     Arithmetic, Command, Direction, Exptime, Reply, Request, StoreCommand, StoreMode,
 };
 use crate::router::outcome::Outcome;
-use crate::router::plan::Place;
+use crate::router::plan::ServerRef;
 use crate::topology::stable_hash;
 
 /// A change ends well within this.
@@ -21,10 +21,10 @@ const WORD: &str = "changing:";
 
 /// Those of one change, on the servers that have confirmed them.
 #[derive(Default)]
-pub struct Marks(Vec<Place>);
+pub struct Intents(Vec<ServerRef>);
 
-impl Marks {
-    pub fn note(&mut self, server: &Place, outcome: &Outcome) {
+impl Intents {
+    pub fn note(&mut self, server: &ServerRef, outcome: &Outcome) {
         if matches!(outcome.reply, Reply::Number(..)) {
             self.0.push(server.clone());
         }
@@ -32,11 +32,11 @@ impl Marks {
 }
 
 /// An empty key stands for all.
-pub fn mark_of(key: &[u8]) -> Vec<u8> {
+pub fn intent_key(key: &[u8]) -> Vec<u8> {
     format!("{RESERVED_PREFIX}{WORD}{:016x}", stable_hash(key)).into()
 }
 
-pub fn is_mark(key: &[u8]) -> bool {
+pub fn is_intent_key(key: &[u8]) -> bool {
     let rest = key.strip_prefix(RESERVED_PREFIX.as_bytes());
     rest.is_some_and(|rest| rest.starts_with(WORD.as_bytes()))
 }
@@ -50,8 +50,8 @@ pub fn is_lowered(outcome: &Outcome) -> bool {
 }
 
 /// Sets a mark too high to be lowered, so that it stands until it expires.
-pub fn set_mark(mark: &[u8]) -> Request<'_> {
-    Request { value: b"1000000000", ..Request::keyed(store(StoreMode::Set), mark) }
+pub fn set_intent(intent: &[u8]) -> Request<'_> {
+    Request { value: b"1000000000", ..Request::keyed(store(StoreMode::Set), intent) }
 }
 
 fn store(mode: StoreMode) -> Command {
@@ -60,33 +60,34 @@ fn store(mode: StoreMode) -> Command {
 
 impl<T> Tasks<T> {
     /// For the key of this task. It gets an outcome from each server, in the slot of that server's index.
-    pub(super) fn raise_marks(&mut self, id: TaskId, servers: &[Place]) {
-        let mark = mark_of(self.jobs[self.tasks[id.0].job.0].key());
-        let prolong = Request::keyed(Command::Touch(Exptime::new(LIFETIME_SECONDS)), &mark);
-        let create = Request { value: b"0", ..Request::keyed(store(StoreMode::Add), &mark) };
+    pub(super) fn raise_intents(&mut self, id: TaskId, servers: &[ServerRef]) {
+        let intent = intent_key(self.jobs[self.tasks[id.0].job.0].key());
+        let prolong = Request::keyed(Command::Touch(Exptime::new(LIFETIME_SECONDS)), &intent);
+        let create = Request { value: b"0", ..Request::keyed(store(StoreMode::Add), &intent) };
         let raise =
-            Request::keyed(Command::Arithmetic(Arithmetic::new(Direction::Increment, 1)), &mark);
+            Request::keyed(Command::Arithmetic(Arithmetic::new(Direction::Increment, 1)), &intent);
         for (slot, server) in servers.iter().enumerate() {
             self.send(server, &prolong, 0, Purpose::Internal, Parent::Nobody);
             self.send(server, &create, 0, Purpose::Internal, Parent::Nobody);
-            self.send(server, &raise, 0, Purpose::Mark, Parent::Task { id, slot });
+            self.send(server, &raise, 0, Purpose::Intent, Parent::Task { id, slot });
         }
     }
 
     /// For a task that has failed to raise a mark there.
-    pub fn set_missed_mark(&mut self, id: TaskId, server: &Place) {
-        let mark = self.jobs[self.tasks[id.0].job.0].key().to_vec();
+    pub fn set_missed_intent(&mut self, id: TaskId, server: &ServerRef) {
+        let intent = self.jobs[self.tasks[id.0].job.0].key().to_vec();
         self.tasks[id.0].state = State::Relaying { is_same_server: false };
-        self.send(server, &set_mark(&mark), 0, Purpose::Internal, Parent::Task { id, slot: 0 });
+        self.send(server, &set_intent(&intent), 0, Purpose::Internal, Parent::Task { id, slot: 0 });
     }
 
     /// Call this after sending the deletes, which each connection then carries first.
     /// Returns how many outcomes the task will get.
-    pub(super) fn lower_marks(&mut self, id: TaskId, marks: &mut Marks) -> usize {
-        let (mark, count) = (mark_of(self.jobs[self.tasks[id.0].job.0].key()), marks.0.len());
+    pub(super) fn lower_intents(&mut self, id: TaskId, intents: &mut Intents) -> usize {
+        let (intent, count) =
+            (intent_key(self.jobs[self.tasks[id.0].job.0].key()), intents.0.len());
         let lower =
-            Request::keyed(Command::Arithmetic(Arithmetic::new(Direction::Decrement, 1)), &mark);
-        for server in marks.0.drain(..) {
+            Request::keyed(Command::Arithmetic(Arithmetic::new(Direction::Decrement, 1)), &intent);
+        for server in intents.0.drain(..) {
             self.send(&server, &lower, 0, Purpose::Internal, Parent::Task { id, slot: 0 });
         }
         count
