@@ -8,6 +8,7 @@ pub mod login;
 pub mod marker;
 mod meta;
 mod parser;
+mod parser_state;
 mod reply;
 mod request;
 mod text;
@@ -23,7 +24,8 @@ pub use command::{
     MAX_HOLD_OFF_SECONDS, StatsGroup, StoreCommand, StoreMode, Topic, Topics,
 };
 pub use invalidation::{Invalidation, Record};
-pub use parser::{Parser, ParserState, Protocols, guess_key};
+pub use parser::{Parser, Protocols, guess_key};
+pub use parser_state::ParserState;
 pub use reply::{Failure, Hit, Listed, OwnedReply, Reply};
 pub use request::{Form, ItemLimit, MAX_KEY_BYTES, Request, is_separator};
 pub use text::{escaped, printable, url_encoded};

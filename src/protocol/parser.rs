@@ -2,9 +2,8 @@
 
 use arrayvec::ArrayVec;
 use memchr::{memchr, memchr2};
-use serde::{Deserialize, Serialize};
 
-use super::command::Exptime;
+use super::parser_state::ParserState;
 use super::request::{ItemLimit, MAX_KEY_BYTES, Request};
 use super::{binary, text};
 
@@ -25,25 +24,6 @@ enum State {
     Undecided(ItemLimit),
     Text(text::Parser),
     Binary(binary::Parser),
-}
-
-/// Where a parser stands in its stream, in a form that outlasts the program.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum ParserState {
-    #[default]
-    Start,
-    Text {
-        skipping_bytes: usize,
-    },
-    InGet {
-        leases: bool,
-        with_cas: bool,
-        touch: Option<Exptime>,
-    },
-    Binary {
-        skipping_bytes: usize,
-    },
-    Lost,
 }
 
 impl Parser {

@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use super::command::Exptime;
-use super::request::Request;
+use super::request::{Form, Request};
 
 /// The largest data block whose length memcached accepts, if only to skip it.
 pub const MAX_DATA_BYTES: usize = i32::MAX as usize - 2;
@@ -69,4 +69,22 @@ pub fn write_data(value: &[u8], out: &mut Vec<u8>) {
 pub fn write_line(parts: &[&str], out: &mut Vec<u8>) {
     parts.iter().for_each(|part| out.extend_from_slice(part.as_bytes()));
     out.extend_from_slice(LINE_END);
+}
+
+/// Takes a final `noreply` off the arguments.
+#[inline]
+pub fn split_quiet<'t, 'a>(arguments: &'t [&'a [u8]]) -> (&'t [&'a [u8]], Form) {
+    match arguments {
+        [rest @ .., b"noreply"] => (rest, Form::UNANSWERED),
+        _ => (arguments, Form::TEXT),
+    }
+}
+
+/// Whether a key can stand in a line as it is. memcached takes a last word of
+/// `noreply` at its word, wherever it stands.
+#[inline]
+pub fn is_word(key: &[u8]) -> bool {
+    let is_odd = |byte: u8| matches!(byte, b' ' | b'\r' | b'\n' | 0);
+    // With no early exit, it is checked many bytes at a time.
+    !key.iter().fold(false, |found, &byte| found | is_odd(byte)) && key != b"noreply"
 }

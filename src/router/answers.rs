@@ -3,8 +3,8 @@
 use std::mem;
 use std::sync::Arc;
 
-use super::LASTING_BUFFER_BYTES;
 use super::guard::Leases;
+use super::limits::LASTING_BUFFER_BYTES;
 use super::outcome::{Outcome, OwnedOutcome};
 use super::shared::Policy;
 use super::stats::{RouterCounter, RouterStats};

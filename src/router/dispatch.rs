@@ -4,11 +4,12 @@ use std::mem;
 use std::sync::Arc;
 
 use super::Router;
-use super::backends::{BackendId, OUTAGE_NOTICE_TIME, Requester, SendFailure};
+use super::backends::{BackendId, OUTAGE_NOTICE_TIME, SendFailure};
 use super::health::Health;
 use super::outcome::{self, Outcome};
+use super::requester::{Requester, TaskId};
 use super::stats::RouterCounter;
-use super::tasks::{GuardAction, MissedChange, Purpose, TaskId};
+use super::tasks::{GuardAction, MissedChange, Purpose};
 use crate::protocol::{Command, Invalidation, Reply, Request, StoreCommand, StoreMode, marker};
 use crate::topology::{Fault, Route, ServerOptions};
 

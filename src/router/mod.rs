@@ -21,9 +21,12 @@ mod guard;
 mod health;
 mod history;
 mod layouts;
+mod limits;
 mod mover;
+mod order;
 mod outcome;
 mod plan;
+mod requester;
 mod shared;
 mod spool;
 mod spool_writer;
@@ -44,19 +47,22 @@ pub use admin::QUESTION_PREFIX;
 use answers::Answers;
 pub use answers::{GuardedMiss, RoutedAnswer, RoutedAnswers};
 pub use backends::{Action, LinkId};
-use backends::{Backends, POLL_INTERVAL, Requester};
+use backends::{Backends, POLL_INTERVAL};
 use direct::DirectGets;
 pub use guard::{KeyRules, Leases};
 pub use health::ServerReport;
 pub use layouts::Stage;
+use limits::{CONSENT_TIME, MOVE_POLL_INTERVAL};
 use mover::Mover;
+pub use order::Order;
 pub use outcome::{Outcome, OwnedOutcome};
 use plan::RoutePlan;
+use requester::{Requester, TaskId};
 use shared::ConfigSnapshot;
 pub use shared::{ConfigOrigin, Membership, Policy, ServerStatus, SharedRouter};
 pub use spool::SpoolDirectory;
 pub use stats::{RouterCounter, RouterStats};
-use tasks::{MissedChange, RELAY_KEY, TaskId, Tasks};
+use tasks::{MissedChange, RELAY_KEY, Tasks};
 use window::{Load, Window};
 
 /// In this time, a router notices that its file has changed.
@@ -64,15 +70,6 @@ const RELOAD_TIME: Duration = Duration::from_millis(500);
 const RESERVED_REQUESTS: usize = 128;
 /// This often, buffers give up the room past [`LASTING_BUFFER_BYTES`] that a burst has left them.
 const SHED_INTERVAL: Duration = Duration::from_secs(1);
-const LASTING_BUFFER_BYTES: usize = 8 << 10;
-
-/// Whether a later request for the same key may be submitted before this one is answered.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Order {
-    /// It cannot be overtaken, unless it is a read that goes on after a failure or a miss.
-    Kept,
-    Unsure,
-}
 
 /// A ticket of type `T` comes back with each answer.
 pub struct Router<T> {
@@ -124,7 +121,7 @@ impl<T> Router<T> {
         let is_first_turn = self.tasks.now.is_zero();
         // Other routers take this one's silence for consent to a move. A client's runtime may rest at will.
         let has_stood_still =
-            !is_first_turn && now > self.tasks.now + mover::CONSENT_TIME - mover::POLL_INTERVAL;
+            !is_first_turn && now > self.tasks.now + CONSENT_TIME - MOVE_POLL_INTERVAL;
         if has_stood_still && !self.shared_router.policy.is_in_client {
             self.shared_router.delay_changes(now + RELOAD_TIME);
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::backends::{BackendId, Backends};
 use super::health::{Health, Server};
 use super::layouts::{Layout, Stage};
-use super::mover::NOTICE_TIME;
+use super::limits::NOTICE_TIME;
 use super::shared::ConfigSnapshot;
 use crate::topology::{Address, RouteId, ServerOptions, Topology};
 

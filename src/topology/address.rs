@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 
-use super::placement::stable_hash;
+use super::hash::stable_hash;
 
 const MAX_HOST_BYTES: usize = 200;
 const MAX_PATH_BYTES: usize = 107;

@@ -7,8 +7,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Topology;
 use super::address::Address;
+use super::hash::{mix, stable_hash};
 use super::operation::Operation;
-use super::placement::{Placement, mix, stable_hash};
+use super::placement::Placement;
 use super::roots::Cluster;
 use super::route::{Query, Route, RouteId, ranked};
 

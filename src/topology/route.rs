@@ -3,8 +3,9 @@
 
 use std::ops::RangeInclusive;
 
+use super::hash::{mix, stable_hash};
 use super::operation::Operation;
-use super::placement::{Placement, key_fraction, mix, stable_hash};
+use super::placement::{Placement, key_fraction};
 use crate::protocol::Exptime;
 
 /// A child's is always lower than its parent's.

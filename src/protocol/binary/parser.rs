@@ -8,7 +8,7 @@ use super::header::{HEADER_BYTES, Header, Operation, REQUEST_MAGIC, field};
 use crate::protocol::command::{
     Arithmetic, Command, Delete, Direction, Dump, Exptime, Fetch, Listing, StoreCommand, StoreMode,
 };
-use crate::protocol::parser::ParserState;
+use crate::protocol::parser_state::ParserState;
 use crate::protocol::reply::Failure;
 use crate::protocol::request::{Form, ItemLimit, MAX_KEY_BYTES, Request};
 use crate::protocol::text;

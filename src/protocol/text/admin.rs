@@ -2,13 +2,12 @@
 
 use std::num::NonZeroU32;
 
-use super::line::split_quiet;
 use crate::protocol::command::{
     Command, Detail, Dump, Exptime, Listing, StatsGroup, Topic, Topics,
 };
 use crate::protocol::reply::Failure;
 use crate::protocol::request::Request;
-use crate::protocol::tokens::number;
+use crate::protocol::tokens::{number, split_quiet};
 
 const ALL_CLASSES: u64 = u64::MAX;
 

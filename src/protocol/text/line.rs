@@ -6,8 +6,8 @@ use super::admin;
 use crate::protocol::command::{Arithmetic, Command, Direction, Fetch, StoreCommand, StoreMode};
 use crate::protocol::meta;
 use crate::protocol::reply::Failure;
-use crate::protocol::request::{Form, MAX_KEY_BYTES, Request};
-use crate::protocol::tokens::{Line, data_bytes, exptime, first_word, number, words};
+use crate::protocol::request::{MAX_KEY_BYTES, Request};
+use crate::protocol::tokens::{Line, data_bytes, exptime, first_word, number, split_quiet, words};
 
 /// A get's name and time must lie this near the start of its line.
 const GET_PREFIX_BYTES: usize = 128;
@@ -70,15 +70,6 @@ pub fn parse(text: &[u8]) -> Line<'_> {
         _ if text.len() == 1 => Failure::BadFormat.into(),
         _ => admin::parse(name, arguments),
     })
-}
-
-/// Takes a final `noreply` off the arguments.
-#[inline]
-pub fn split_quiet<'t, 'a>(arguments: &'t [&'a [u8]]) -> (&'t [&'a [u8]], Form) {
-    match arguments {
-        [rest @ .., b"noreply"] => (rest, Form::UNANSWERED),
-        _ => (arguments, Form::TEXT),
-    }
 }
 
 /// It is `cas` with the token moved to the front.

@@ -5,7 +5,7 @@ use memchr::{memchr, memchr2, memchr3, memrchr};
 
 use super::line::{self, EachKey};
 use crate::protocol::command::{Command, Fetch};
-use crate::protocol::parser::ParserState;
+use crate::protocol::parser_state::ParserState;
 use crate::protocol::reply::Failure;
 use crate::protocol::request::{Form, ItemLimit, MAX_KEY_BYTES, Request};
 use crate::protocol::tokens::{LINE_END, Line};

@@ -6,14 +6,13 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use md5::{Digest, Md5};
 
-use super::is_word;
 use super::placeholder::Look;
 use crate::protocol::command::{
     Arithmetic, Command, Delete, Direction, Exptime, Fetch, StoreCommand, StoreMode,
 };
 use crate::protocol::reply::{Hit, Listed, Reply};
 use crate::protocol::request::{MAX_KEY_BYTES, Request};
-use crate::protocol::tokens::{LINE_END, number, words, write_data, write_number};
+use crate::protocol::tokens::{LINE_END, is_word, number, words, write_data, write_number};
 
 /// CAS values start at 1, and tokens at 2.
 pub const TOKEN_OFFSET: u64 = 1;

@@ -26,6 +26,7 @@ use super::command::{Command, Delete, StoreCommand, StoreMode};
 use super::login::Login;
 use super::reply::Failure;
 use super::request::{Form, Request};
+use super::tokens::is_word;
 use emulation::{EarlierReplies, Emulation};
 pub use greeting::{Dialect, Greeting};
 pub use listing::{LISTING_REQUEST, ListingLine};
@@ -261,13 +262,4 @@ impl<T> Codec<T> {
         self.open_get = None;
         ReplyShape::Meta(meta::write(request, &mut self.output))
     }
-}
-
-/// Whether a key can stand in a line as it is. memcached takes a last word of
-/// `noreply` at its word, wherever it stands.
-#[inline]
-fn is_word(key: &[u8]) -> bool {
-    let is_odd = |byte: u8| matches!(byte, b' ' | b'\r' | b'\n' | 0);
-    // With no early exit, it is checked many bytes at a time.
-    !key.iter().fold(false, |found, &byte| found | is_odd(byte)) && key != b"noreply"
 }

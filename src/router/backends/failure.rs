@@ -4,11 +4,10 @@ use std::mem;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::{
-    BackendId, Backends, CHECK_INTERVAL, Link, LinkId, POLL_INTERVAL, Requester, Role, SendFailure,
-};
+use super::{BackendId, Backends, CHECK_INTERVAL, Link, LinkId, POLL_INTERVAL, Role, SendFailure};
 use crate::protocol::Invalidation;
 use crate::router::health::Health;
+use crate::router::requester::Requester;
 use crate::topology::Fault;
 
 /// A check that is later than this shows that the core itself has stood still.

@@ -16,13 +16,12 @@ use std::time::Duration;
 
 use slab::Slab;
 
-use super::LASTING_BUFFER_BYTES;
-use super::direct::DirectId;
 use super::health::{Health, Server};
 use super::layouts::Layout;
+use super::limits::LASTING_BUFFER_BYTES;
+use super::requester::{Requester, SweepId};
 use super::shared::{ConfigSnapshot, Policy, SharedRouter};
 use super::stats::RouterStats;
-use super::tasks::TaskId;
 use crate::protocol::upstream::Codec;
 use crate::protocol::{Command, Failure, Request, StoreCommand, StoreMode, marker};
 use crate::topology::{Address, Fault, ServerOptions};
@@ -59,21 +58,6 @@ pub enum Action {
     /// Whatever has not been delivered must not be delivered later.
     Close(LinkId),
 }
-
-#[derive(Clone, Copy)]
-pub enum Requester {
-    Task(TaskId),
-    Direct(DirectId),
-    /// A task of the router's own. No client hears if it fails, and it does no harm if it is late.
-    Internal(TaskId),
-    /// The same, for the regular requests that show other routers and the server's health.
-    Poll(TaskId),
-    Listing(SweepId),
-}
-
-/// Names a listing of a server's keys.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct SweepId(pub usize);
 
 /// What became of a request that got no ordinary reply.
 pub enum SendFailure {
@@ -486,13 +470,6 @@ impl Backends {
     #[inline]
     fn check_by(&mut self, time: Duration) {
         self.next_check = self.next_check.min(time);
-    }
-}
-
-impl Requester {
-    #[inline]
-    fn is_for_client(self) -> bool {
-        matches!(self, Self::Task(_) | Self::Direct(_))
     }
 }
 

@@ -3,9 +3,10 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::{BackendId, Backends, LinkId, Requester, Role, SendFailure, Sent, SweepId};
+use super::{BackendId, Backends, LinkId, Role, SendFailure, Sent};
 use crate::protocol::upstream::{Dialect, UnexpectedReply};
 use crate::protocol::{Failure, HOT_MISS_TOKEN, Reply};
+use crate::router::requester::{Requester, SweepId};
 use crate::topology::Fault;
 
 /// A listing that is silent for this long has failed.

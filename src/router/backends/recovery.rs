@@ -11,8 +11,8 @@ use super::{Backend, BackendId, Backends, LinkId, POLL_INTERVAL, Role};
 use crate::base::sabotage::Safeguard;
 use crate::protocol::{Failure, Invalidation, Reply};
 use crate::router::health::{ReplayDelays, ReplayStep};
+use crate::router::limits::HOLD_OFF_SECONDS;
 use crate::router::shared::Policy;
-use crate::router::tasks::HOLD_OFF_SECONDS;
 use crate::topology::{Fault, stable_hash};
 
 /// A server that answers on a new connection gets this long to close the old ones.

@@ -8,14 +8,15 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use super::{MoverTag, NOTICE_TIME};
 use crate::protocol::upstream::RESERVED_PREFIX;
 use crate::protocol::{
     Arithmetic, Command, Direction, Exptime, Reply, Request, StoreCommand, StoreMode,
 };
 use crate::router::layouts::{Layouts, Stage};
+use crate::router::limits::NOTICE_TIME;
 use crate::router::outcome::Outcome;
 use crate::router::plan::{RoutePlan, ServerRef};
+use crate::router::requester::MoverTag;
 use crate::router::shared::SharedRouter;
 use crate::router::tasks::{Parent, Purpose, Tasks};
 

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::MoverTag;
 use crate::protocol::upstream::RESERVED_PREFIX;
 use crate::protocol::{Command, Exptime, Reply, Request, StoreCommand, StoreMode, marker};
 use crate::router::outcome::Outcome;
 use crate::router::plan::{RoutePlan, ServerRef};
+use crate::router::requester::MoverTag;
 use crate::router::tasks::{Parent, Purpose, Tasks};
 
 pub struct MarkerWatch {

@@ -14,41 +14,21 @@ use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::backends::{Backends, SweepId};
+use super::backends::Backends;
 use super::layouts::{Layouts, Stage};
+use super::limits::{CONSENT_TIME, REMINDER_INTERVAL};
 use super::plan::RoutePlan;
+use super::requester::{MoverPart, MoverTag, SweepId};
 use super::shared::SharedRouter;
 use super::tasks::Tasks;
 use crate::protocol::Reply;
 use late_joiners::LateJoiners;
 use markers::MarkerWatch;
 use questions::Questions;
-pub use questions::{CONSENT_TIME, POLL_INTERVAL};
 use sweep::Sweeps;
 
-/// After this long, every other process has polled the servers, and seen what has happened there.
-pub const NOTICE_TIME: Duration = POLL_INTERVAL.saturating_add(Duration::from_millis(100));
 /// How often the mover looks at the time during a move.
 const TICK: Duration = Duration::from_millis(50);
-/// A stage that waits for other routers says so after this long, and again as often.
-const REMINDER_INTERVAL: Duration = Duration::from_secs(30);
-
-/// Names one request of the mover, so that its outcome finds its way back.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct MoverTag {
-    /// That of the mover which made it. Each stage has another mover.
-    mover: u32,
-    kind: MoverPart,
-    index: u32,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum MoverPart {
-    Question,
-    Sweep,
-    Markers,
-    LateJoiners,
-}
 
 pub struct Mover {
     number: u32,
@@ -215,11 +195,5 @@ impl Mover {
             _ => return,
         }
         self.deadline = now;
-    }
-}
-
-impl MoverTag {
-    fn with_index(self, index: usize) -> Self {
-        Self { index: index as u32, ..self }
     }
 }

@@ -10,18 +10,16 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::MoverTag;
 use crate::protocol::upstream::RESERVED_PREFIX;
 use crate::protocol::{Command, Exptime, Reply, Request, StoreCommand, StoreMode};
 use crate::router::layouts::{Layouts, Stage};
+use crate::router::limits::{CONSENT_TIME, MOVE_POLL_INTERVAL};
 use crate::router::outcome::Outcome;
 use crate::router::plan::{RoutePlan, ServerRef};
+use crate::router::requester::MoverTag;
 use crate::router::tasks::{Parent, Purpose, Tasks};
 use crate::topology::Fault;
 
-pub const POLL_INTERVAL: Duration = Duration::from_millis(500);
-/// A question must stay for this long.
-pub const CONSENT_TIME: Duration = Duration::from_secs(2);
 /// Its askers keep it alive.
 const LIFETIME_SECONDS: i64 = 3;
 
@@ -175,7 +173,7 @@ impl Questions {
         if tasks.now < self.next_poll_at {
             return false;
         }
-        self.next_poll_at = tasks.now + POLL_INTERVAL;
+        self.next_poll_at = tasks.now + MOVE_POLL_INTERVAL;
         for index in 0..self.polled_keys.len() {
             match (self.polled_keys[index].step, self.is_settled) {
                 (Some(_), _) => {}

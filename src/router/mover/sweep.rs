@@ -9,13 +9,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::transfer::{Transfer, Treatment};
-use super::{MoverTag, REMINDER_INTERVAL};
 use crate::protocol::upstream::RESERVED_PREFIX;
 use crate::protocol::{Command, Invalidation, Reply, Request};
-use crate::router::backends::{Backends, SweepId};
+use crate::router::backends::Backends;
 use crate::router::layouts::{Layouts, Stage};
+use crate::router::limits::REMINDER_INTERVAL;
 use crate::router::outcome::Outcome;
 use crate::router::plan::RoutePlan;
+use crate::router::requester::{MoverTag, SweepId};
 use crate::router::shared::Policy;
 use crate::router::tasks::{Parent, Purpose, Tasks};
 

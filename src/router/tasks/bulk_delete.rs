@@ -10,11 +10,12 @@ use std::time::Duration;
 
 use super::intents::{intent_key, set_intent};
 use super::job::{JobId, Purpose};
-use super::warm_up::HOLD_OFF_SECONDS;
-use super::{Parent, State, TaskId, Tasks};
+use super::{Parent, State, Tasks};
 use crate::protocol::{Command, Failure, Reply, Request};
+use crate::router::limits::HOLD_OFF_SECONDS;
 use crate::router::outcome::{self, Outcome, OwnedOutcome};
 use crate::router::plan::{RoutePlan, ServerRef};
+use crate::router::requester::TaskId;
 use crate::topology::{RouteId, Topology};
 
 /// The slot of the marks, whose outcomes do not count.

@@ -9,12 +9,13 @@ use std::num::NonZeroU64;
 
 use super::intents::{intent_key, is_lowered};
 use super::job::Purpose;
-use super::{Parent, State, TaskId, Tasks};
+use super::{Parent, State, Tasks};
 use crate::protocol::{
     Command, Delete, Exptime, Fetch, Hit, Reply, Request, StoreCommand, StoreMode, VOID_GUARD_TOKEN,
 };
 use crate::router::outcome::Outcome;
 use crate::router::plan::ServerRef;
+use crate::router::requester::TaskId;
 use crate::router::stats::RouterCounter;
 
 /// Only a meta get shows the time to live.

@@ -6,9 +6,10 @@
 
 use std::collections::HashMap;
 
-use super::{State, Task, TaskId, Tasks};
+use super::{State, Task, Tasks};
 use crate::protocol::{Exptime, Reply};
 use crate::router::outcome::Outcome;
+use crate::router::requester::TaskId;
 use crate::router::stats::RouterCounter;
 use crate::topology::{Failover, FailoverLimit, Operation, Route, RouteId};
 

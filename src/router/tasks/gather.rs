@@ -2,9 +2,10 @@
 
 use std::mem;
 
-use super::{Parent, State, Task, TaskId, Tasks};
+use super::{Parent, State, Task, Tasks};
 use crate::protocol::Command;
 use crate::router::outcome::{Outcome, OwnedOutcome};
+use crate::router::requester::TaskId;
 use crate::topology::{ReplyPolicy, RouteId};
 
 pub struct Gathering {

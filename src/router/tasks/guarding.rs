@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::job::{Job, JobId};
-use super::{Parent, State, Task, TaskId, Tasks};
+use super::{Parent, State, Task, Tasks};
 use crate::protocol::{Command, Reply, Request, StoreCommand, StoreMode, VOID_GUARD_TOKEN};
 use crate::router::guard::Leases;
 use crate::router::outcome::Outcome;
 use crate::router::plan::RoutePlan;
+use crate::router::requester::TaskId;
 use crate::router::stats::RouterCounter;
 
 /// What a leaf is to do about a lease, or with a fill.

@@ -6,13 +6,14 @@
 //! delete there. A mark is a reserved key that counts such changes, and expires if one never ends.
 
 use super::job::Purpose;
-use super::{Parent, State, TaskId, Tasks};
+use super::{Parent, State, Tasks};
 use crate::protocol::upstream::RESERVED_PREFIX;
 use crate::protocol::{
     Arithmetic, Command, Direction, Exptime, Reply, Request, StoreCommand, StoreMode,
 };
 use crate::router::outcome::Outcome;
 use crate::router::plan::ServerRef;
+use crate::router::requester::TaskId;
 use crate::topology::stable_hash;
 
 /// A change ends well within this.

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Parent, TaskId, Tasks};
+use super::{Parent, Tasks};
 use crate::protocol::{Command, Form, Request};
 use crate::router::guard::Leases;
 use crate::router::plan::{RoutePlan, ServerRef};
+use crate::router::requester::TaskId;
 use crate::topology::{Operation, Query, RouteId, nth_child};
 
 /// A buffer that a value has grown past this is not kept for the next job.

@@ -25,13 +25,12 @@ use std::time::Duration;
 
 use slab::Slab;
 
-use super::Order;
 use super::answers::Answers;
-use super::backends::Requester;
 use super::guard::{KeyRules, Leases};
-use super::mover::MoverTag;
+use super::order::Order;
 use super::outcome::{Outcome, OwnedOutcome};
 use super::plan::RoutePlan;
+use super::requester::{MoverTag, Requester, TaskId};
 use super::shared::SharedRouter;
 use super::window::Load;
 use crate::protocol::{Command, Failure, Reply, Request};
@@ -41,10 +40,6 @@ pub use guarding::GuardAction;
 pub use job::Purpose;
 use job::{Job, JobId};
 pub use relay::{MissedChange, RELAY_KEY};
-pub use warm_up::HOLD_OFF_SECONDS;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct TaskId(usize);
 
 struct Task {
     job: JobId,

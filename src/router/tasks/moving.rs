@@ -11,10 +11,11 @@ use super::copying::ItemCopy;
 use super::intents::Intents;
 use super::job::{Job, JobId, Purpose};
 use super::replicas::depends_on_item;
-use super::{Parent, State, Task, TaskId, Tasks};
+use super::{Parent, State, Task, Tasks};
 use crate::protocol::Command;
 use crate::router::outcome::{Outcome, OwnedOutcome};
 use crate::router::plan::{RoutePlan, ServerRef};
+use crate::router::requester::TaskId;
 use crate::topology::{Operation, RouteId};
 
 pub struct MovedKey {

@@ -11,12 +11,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::intents::{is_intent_key, set_intent};
 use super::job::Purpose;
-use super::{Parent, State, TaskId, Tasks};
+use super::{Parent, State, Tasks};
 use crate::protocol::{
     Command, Exptime, Invalidation, Record, Reply, Request, StoreCommand, StoreMode,
 };
 use crate::router::outcome::{Outcome, OwnedOutcome};
 use crate::router::plan::{RoutePlan, ServerRef};
+use crate::router::requester::TaskId;
 use crate::router::stats::RouterCounter;
 use crate::topology::{RouteId, stable_hash};
 

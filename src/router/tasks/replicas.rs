@@ -10,13 +10,14 @@ use std::mem;
 use super::copying::{ItemCopy, is_current};
 use super::intents::Intents;
 use super::job::Purpose;
-use super::{Parent, State, Task, TaskId, Tasks};
+use super::{Parent, State, Task, Tasks};
 use crate::protocol::{
     Arithmetic, Command, Exptime, Fetch, Form, HOT_MISS_TOKEN, Reply, StoreCommand, StoreMode,
 };
 use crate::router::health::Health;
 use crate::router::outcome::{Outcome, OwnedOutcome};
 use crate::router::plan::ServerRef;
+use crate::router::requester::TaskId;
 use crate::router::stats::RouterCounter;
 use crate::topology::{Operation, RouteId, nth_child, ranked};
 

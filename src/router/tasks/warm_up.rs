@@ -8,15 +8,16 @@ use std::time::Duration;
 
 use super::copying::{READ_WITH_TTL, is_current};
 use super::job::Purpose;
-use super::{Parent, State, Task, TaskId, Tasks};
+use super::{Parent, State, Task, Tasks};
 use crate::protocol::{
     Command, Delete, Exptime, Fetch, Hit, Reply, Request, StoreCommand, StoreMode,
 };
+use crate::router::limits::HOLD_OFF_SECONDS;
 use crate::router::outcome::Outcome;
+use crate::router::requester::TaskId;
 use crate::router::stats::RouterCounter;
 use crate::topology::{Route, RouteId};
 
-pub const HOLD_OFF_SECONDS: u32 = 2;
 /// A slower copy might arrive after the hold-off that should have refused it.
 const MAX_COPY_TIME: Duration = Duration::from_secs(1);
 

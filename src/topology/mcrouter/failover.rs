@@ -1,9 +1,9 @@
 //! The handles that try one child after another.
 
-use super::node::Node;
-use super::{Compiler, Result};
+use super::Compiler;
+use super::node::{Node, Result};
 use crate::protocol::Exptime;
-use crate::topology::placement::{mix, stable_hash};
+use crate::topology::hash::{mix, stable_hash};
 use crate::topology::route::{Failover, FailoverLimit, Fault, Route, RouteId};
 
 const FIELDS: &[&str] = &[

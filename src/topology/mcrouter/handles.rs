@@ -1,8 +1,8 @@
 //! Route handles: an object with a `type`, a name, or the short form `Type|argument`.
 
-use super::node::Node;
+use super::Compiler;
+use super::node::{Node, Result};
 use super::pools::placement_spec;
-use super::{Compiler, Result};
 use crate::protocol::Exptime;
 use crate::topology::ConfigError;
 use crate::topology::operation::Operation;

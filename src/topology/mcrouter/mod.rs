@@ -13,9 +13,7 @@ use super::builder::TreeBuilder;
 use super::roots::{Cluster, UnknownPrefix};
 use super::route::RouteId;
 use super::{ConfigError, Environment, Resolve, Topology};
-use node::Node;
-
-type Result<T> = std::result::Result<T, ConfigError>;
+use node::{Node, Result};
 
 const DEFAULT_HOME: &str = ".";
 

@@ -4,8 +4,9 @@ use std::ops::RangeInclusive;
 
 use serde_json_lenient::Value;
 
-use super::Result;
 use crate::topology::ConfigError;
+
+pub type Result<T> = std::result::Result<T, ConfigError>;
 
 /// Every value below a node has a copy of its path.
 const MAX_PATH_BYTES: usize = 200;

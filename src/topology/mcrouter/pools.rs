@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::node::Node;
-use super::{Compiler, Result};
+use super::Compiler;
+use super::node::{Node, Result};
 use crate::topology::address::Address;
 use crate::topology::builder::{PoolMembers, PoolServers};
 use crate::topology::encryption::TlsUse;

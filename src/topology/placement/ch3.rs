@@ -1,30 +1,12 @@
 //! mcrouter's consistent hash. A pool that grows at its end moves keys only to the new server.
 
-use super::{Salted, spooky, word};
+use super::{Salted, spooky};
+use crate::topology::hash::stable_hash;
 
-const MURMUR_SEED: u64 = 4_193_360_111;
-const MURMUR_FACTOR: u64 = 0xc6a4_a793_5bd1_e995;
 const SPOOKY_SEED: u64 = 0xface_2014;
 const ATTEMPTS: usize = 32;
 /// The bits that one decision draws lie this far apart, whatever the size of the pool.
 const STRIDE: usize = 23;
-
-/// MurmurHash64A.
-#[inline]
-pub fn murmur(bytes: &[u8]) -> u64 {
-    let fold = |word: u64| word ^ word >> 47;
-    let (words, tail) = bytes.as_chunks();
-    let mut hash = MURMUR_SEED ^ (bytes.len() as u64).wrapping_mul(MURMUR_FACTOR);
-    for &bytes in words {
-        let stirred =
-            fold(u64::from_le_bytes(bytes).wrapping_mul(MURMUR_FACTOR)).wrapping_mul(MURMUR_FACTOR);
-        hash = (hash ^ stirred).wrapping_mul(MURMUR_FACTOR);
-    }
-    if !tail.is_empty() {
-        hash = (hash ^ word(tail)).wrapping_mul(MURMUR_FACTOR);
-    }
-    fold(fold(hash).wrapping_mul(MURMUR_FACTOR))
-}
 
 /// The endless bits of a key: its hash, the hash of that, and so on.
 struct Bits {
@@ -41,7 +23,7 @@ impl Bits {
             (self.latest, self.latest_number) = (self.first, 0);
         }
         while self.latest_number < index / 64 {
-            self.latest = murmur(&self.latest.to_le_bytes());
+            self.latest = stable_hash(&self.latest.to_le_bytes());
             self.latest_number += 1;
         }
         (self.latest >> (index % 64) & 1) as usize
@@ -53,7 +35,7 @@ pub fn pick(key: &[u8], count: usize) -> usize {
     if count <= 1 {
         return 0;
     }
-    let first = murmur(key);
+    let first = stable_hash(key);
     let mut bits = Bits { first, latest: first, latest_number: 0 };
     let mut depth = (count - 1).ilog2() as usize + 1;
     let mut cursor = depth;

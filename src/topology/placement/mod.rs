@@ -10,8 +10,8 @@ mod tests;
 use arrayvec::ArrayVec;
 
 use super::address::Address;
+use super::hash::{mix, stable_hash};
 use crate::protocol::MAX_KEY_BYTES;
-pub use ch3::murmur as stable_hash;
 use ketama::{KeyHash, Ring};
 
 const MAX_SALT_BYTES: usize = 250;
@@ -164,14 +164,6 @@ pub fn key_fraction(key: &[u8]) -> f64 {
     f64::from(spooky::hash(routing_key(key), 0)) / f64::from(u32::MAX)
 }
 
-/// The finaliser of SplitMix64.
-#[inline]
-pub fn mix(mut word: u64) -> u64 {
-    word = (word ^ word >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    word = (word ^ word >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    word ^ word >> 31
-}
-
 #[inline]
 fn routing_key(key: &[u8]) -> &[u8] {
     let mut bars = memchr::memchr_iter(HASH_STOP[0], key);
@@ -180,10 +172,4 @@ fn routing_key(key: &[u8]) -> &[u8] {
 
 fn salted(key: &[u8], salt: &[u8]) -> Salted {
     routing_key(key).iter().take(MAX_KEY_BYTES).chain(salt).copied().collect()
-}
-
-/// Up to eight bytes, little-endian, padded with zeros.
-#[inline]
-fn word(bytes: &[u8]) -> u64 {
-    bytes.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte))
 }

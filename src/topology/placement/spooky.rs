@@ -1,6 +1,6 @@
 //! The low 32 bits of Bob Jenkins' SpookyHash V2, which is in the public domain.
 
-use super::word;
+use crate::topology::hash::word;
 
 const FILLER: u64 = 0xdead_beef_dead_beef;
 const LONG_BYTES: usize = 192;
