@@ -9,6 +9,7 @@ use super::reply::Failure;
 /// A longer hold-off is cut to this.
 pub const MAX_HOLD_OFF_SECONDS: u32 = 3600;
 
+/// What a request asks for, without its key and value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command {
     /// One key of a get. A text multiget is several of these and an `EndOfGet`,
@@ -71,7 +72,7 @@ impl Command {
         Self::Delete(Delete { hold_off_seconds, ..Delete::default() })
     }
 
-    /// Whether a server that misses it may be left with an outdated value.
+    /// Whether a server that misses this command may be left with an outdated value.
     #[inline]
     pub fn is_change(&self) -> bool {
         match self {
@@ -115,7 +116,7 @@ pub struct Fetch {
     pub counts_as_use: bool,
     /// Meta gets claim the right to refresh an outdated item. Others just read it.
     pub can_win: bool,
-    /// For the placeholder.
+    /// The CAS value for the placeholder.
     pub new_cas: Option<NonZeroU64>,
 }
 
@@ -135,6 +136,7 @@ impl Fetch {
     }
 }
 
+/// A `set`, or any other command that stores the request's value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StoreCommand {
     pub mode: StoreMode,
@@ -176,6 +178,7 @@ impl StoreCommand {
     }
 }
 
+/// How a store treats the item that is there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StoreMode {
     Set,
@@ -186,6 +189,7 @@ pub enum StoreMode {
     LeaseSet,
 }
 
+/// A delete, or one of the meta delete's ways to keep the item.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Delete {
     pub hold_off_seconds: u32,
@@ -194,11 +198,12 @@ pub struct Delete {
     pub invalidates: bool,
     /// Keep the item, with an empty value and these client flags.
     pub empties: Option<u32>,
-    /// For an item that is kept.
+    /// The new expiry time of an item that is kept.
     pub exptime: Option<Exptime>,
     pub new_cas: Option<NonZeroU64>,
 }
 
+/// An increment or a decrement.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Arithmetic {
     pub direction: Direction,
@@ -225,12 +230,14 @@ impl Arithmetic {
     }
 }
 
+/// Whether arithmetic adds or subtracts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
     Increment,
     Decrement,
 }
 
+/// The argument of `stats`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StatsGroup {
     General,
@@ -238,14 +245,14 @@ pub enum StatsGroup {
     Items,
     Slabs,
     Connections,
-    /// Those behind a router.
+    /// The servers behind a router.
     Servers,
     Pipeline,
     HotKeys,
     Reset,
 }
 
-/// Counting by key prefix.
+/// The argument of `stats detail`, which counts by key prefix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Detail {
     On,
@@ -262,6 +269,7 @@ pub struct Dump {
     pub limit: Option<NonZeroU32>,
 }
 
+/// The form in which a dump shows the items.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Listing {
     /// `stats sizes`
@@ -274,6 +282,7 @@ pub enum Listing {
     Gets,
 }
 
+/// A kind of event that `watch` can follow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Topic {
     Fetches,
@@ -298,8 +307,8 @@ impl Topics {
     }
 }
 
-/// Seconds from now up to 30 days, and a unix time beyond that. The last
-/// second that it can name, in the year 2106, means never.
+/// An expiry time: seconds from now up to 30 days, and a unix time beyond that. The last second
+/// that it can name, in the year 2106, means never.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Exptime(NonZeroU32);
 

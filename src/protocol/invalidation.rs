@@ -12,6 +12,7 @@ const PREFIX: u8 = 1;
 const KEY: u8 = 2;
 const HEAD_BYTES: usize = 8;
 
+/// A delete of one key, of a prefix, or of everything.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Invalidation {
     Flush,
@@ -19,6 +20,7 @@ pub enum Invalidation {
     Key { key: Box<[u8]>, hold_off_seconds: u32 },
 }
 
+/// The stored form of an invalidation, or of another entry of the journal.
 #[derive(Clone, Copy)]
 pub struct Record<'a> {
     pub kind: u8,
@@ -50,9 +52,11 @@ impl Invalidation {
         }
     }
 
-    pub fn records<'a>(debts: impl IntoIterator<Item = &'a Self>) -> Vec<u8> {
+    pub fn records<'a>(invalidations: impl IntoIterator<Item = &'a Self>) -> Vec<u8> {
         let mut records = Vec::new();
-        debts.into_iter().for_each(|invalidation| invalidation.record().write(&mut records));
+        invalidations
+            .into_iter()
+            .for_each(|invalidation| invalidation.record().write(&mut records));
         records
     }
 

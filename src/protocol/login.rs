@@ -14,18 +14,20 @@ use super::reply::{Failure, Reply};
 use super::request::{Form, Request};
 use super::tokens::{LINE_END, number, words, write_data, write_number};
 
-/// Of a user and a password together.
+/// The limit on a user's name and password together.
 pub const MAX_LOGIN_BYTES: usize = 1024;
 const MAX_LINE_BYTES: usize = 2048;
 /// SASL adds its mechanism, and may name the user twice.
 const MAX_BODY_BYTES: usize = 3 * MAX_LOGIN_BYTES;
 
+/// A user's name and password.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Login {
     user: Vec<u8>,
     password: Vec<u8>,
 }
 
+/// One message of a client that has not logged in.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Step<'a> {
     Login {
@@ -59,7 +61,7 @@ impl Login {
         &self.password
     }
 
-    /// It is answered with `STORED`.
+    /// The request that logs in to a server, which answers `STORED`.
     pub fn request(&self) -> Vec<u8> {
         let (token, mut request) = ([self.user(), self.password()].join(&b' '), Vec::new());
         write_number(b"set login 0 -1 ", token.len(), &mut request);

@@ -8,13 +8,14 @@ use std::collections::BTreeSet;
 use md5::{Digest, Md5};
 
 pub const PREFIX: &str = "__marker__:";
-/// After its last write. Also the age at which a write that never arrived is forgotten.
+/// How long a marker lasts after its last write. Also the age at which a write that never arrived
+/// is forgotten.
 pub const LIFETIME_SECONDS: u32 = 3600;
 /// What a failed lookup gives.
 pub const UNKNOWN: &[u8] = b"+unknown ";
 const MAX_ID_BYTES: usize = 64;
 
-/// A hash, because the key may be as long as a key can be.
+/// The key of this key's marker. It has a hash, because the key may be as long as a key can be.
 pub fn key_of(key: &[u8]) -> String {
     format!("{PREFIX}{}", hex::encode(Md5::digest(key)))
 }

@@ -36,7 +36,7 @@ pub const MEMCACHED_VERSION: &str = "1.6.45";
 /// Tells a client that another holds the lease. A token of 0 is no lease at all.
 pub const HOT_MISS_TOKEN: u64 = 1;
 
-/// No lease has it, so a guarded fill with it is dropped.
+/// No lease has this token, so a guarded fill with it is dropped.
 pub const VOID_GUARD_TOKEN: u64 = 1;
 
 /// Appends the reply to `request`, in the form that the request came in.

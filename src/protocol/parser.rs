@@ -7,7 +7,7 @@ use super::parser_state::ParserState;
 use super::request::{ItemLimit, MAX_KEY_BYTES, Request};
 use super::{binary, text};
 
-/// Which of them are allowed. Meta commands belong to the text protocol.
+/// Which protocols a listener allows. Meta commands belong to the text protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocols {
     Any,
@@ -15,7 +15,8 @@ pub enum Protocols {
     Binary,
 }
 
-/// The requests that it finds do not depend on how the input was cut.
+/// The parser of one connection's requests, in any protocol. The requests that it finds do not
+/// depend on how the input was cut.
 #[derive(Clone, Copy, Debug)]
 pub struct Parser(State);
 

@@ -1,5 +1,6 @@
 //! What the server can answer.
 
+/// The answer to a request, before it is encoded for a protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reply<'a> {
     Hit(Hit<'a>),
@@ -87,6 +88,7 @@ impl<'a> Reply<'a> {
     }
 }
 
+/// An item that a request has found, with all that any protocol can show of it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Hit<'a> {
     pub value: &'a [u8],
@@ -122,6 +124,7 @@ pub struct Listed<'a> {
 
 macro_rules! failures {
     ($($failure:ident $line:literal,)+) => {
+        /// An error that has a fixed line of text.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Failure { $(#[doc = $line] $failure,)+ }
 

@@ -13,7 +13,7 @@ pub fn is_separator(byte: u8) -> bool {
     byte == b' ' || byte.is_ascii_control()
 }
 
-/// One step of a conversation, borrowed from the bytes that it came in.
+/// One request, borrowed from the bytes that it came in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Request<'a> {
     pub command: Command,
@@ -21,11 +21,12 @@ pub struct Request<'a> {
     /// Empty unless the command is about one key.
     pub key: &'a [u8],
     pub value: &'a [u8],
-    /// Of a meta request. They say what its reply shows, and in which order.
+    /// The flags of a meta request. They say what its reply shows, and in which order.
     pub meta_flags: &'a [u8],
 }
 
-/// What only the encoding of the reply depends on.
+/// The protocol that a request came in, and whatever else only the encoding of its reply depends
+/// on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
     /// A quiet request gets no reply, not even an error.

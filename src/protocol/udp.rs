@@ -5,6 +5,7 @@ pub const HEADER_BYTES: usize = 8;
 /// With the header, memcached's 1400 bytes.
 pub const MAX_PAYLOAD_BYTES: usize = 1392;
 
+/// The frame of one datagram.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
     pub request_id: u16,

@@ -15,26 +15,30 @@ const KEPT_BYTES: usize = 1 << 20;
 /// A smaller reply takes no more room than a note to ask for it again.
 const LARGE_HIT_BYTES: usize = 256;
 
+/// The encoded reply to one request, with its ticket.
 pub struct RoutedAnswer<'a, T> {
     pub ticket: T,
     pub reply: &'a [u8],
     /// This is the error of one key of a text get. It belongs in the place of the `END`.
     pub ends_get: bool,
     pub guarded_miss: Option<Box<GuardedMiss>>,
-    /// For a large hit that may be dropped and asked for again, if its client is not reading.
+    /// The request, if this is a large hit, which may be dropped and asked for again while its
+    /// client is not reading.
     pub get: Option<Request<'a>>,
 }
 
-/// The client's next `set` or `add` of the key is to be submitted with the leases.
+/// A miss of a guarded key. The client's next `set` or `add` of the key is to be submitted with the
+/// leases.
 pub struct GuardedMiss {
     pub key: Box<[u8]>,
     pub leases: Leases,
 }
 
+/// A batch of answers, whose replies share one buffer.
 pub struct RoutedAnswers<T> {
     /// Each with the length of its reply.
     tickets: Vec<(T, usize, Kind, Option<Box<GuardedMiss>>)>,
-    /// Of the large hits, in order, with the lengths of their keys and their flags.
+    /// The requests of the large hits, in order, with the lengths of their keys and their flags.
     gets: Vec<(Command, Form, usize, usize)>,
     /// The replies. That of a large hit is followed by its key and its flags.
     bytes: Vec<u8>,
@@ -85,9 +89,10 @@ impl<T> RoutedAnswers<T> {
     }
 }
 
+/// Collects finished requests until the router's host takes them.
 pub struct Answers<T> {
     batch: RoutedAnswers<T>,
-    /// In place of the batch, in a client.
+    /// Used in place of the batch, in a client.
     pub outcomes: Option<Vec<(T, Box<OwnedOutcome>)>>,
     hides_get_errors: bool,
     pub stats: Arc<RouterStats>,
@@ -146,7 +151,7 @@ impl<T> Answers<T> {
         self.give(ticket, request, reply);
     }
 
-    /// For a get of a guarded key.
+    /// Concludes a get of a guarded key, and attaches the leases for its fill.
     pub fn conclude_miss(&mut self, ticket: T, get: &Request, outcome: &Outcome, leases: Leases) {
         self.conclude(ticket, get, outcome);
         self.stats.count(RouterCounter::GuardedMisses);

@@ -5,20 +5,23 @@ use std::mem;
 
 use crate::protocol::Invalidation;
 
-/// Roughly what a debt takes besides its key, in memory.
+/// Roughly what an invalidation takes besides its key, in memory.
 const OVERHEAD_BYTES: usize = 64;
 
 fn bytes_of(invalidation: &Invalidation) -> usize {
     OVERHEAD_BYTES + invalidation.record().bytes.len()
 }
 
+/// The invalidations that wait to be replayed to one server.
 pub struct Backlog {
-    /// Without those that the keeper has in hand. The spool has those too, until all are paid.
+    /// Those that the recovery owner has not taken. The spool has the taken ones too, until all are
+    /// replayed.
     untaken: BTreeSet<Invalidation>,
     taken: usize,
-    /// They were taken while an old write could still follow them, so they are to be paid again.
+    /// These were taken while an old write could still follow them, so they are to be replayed
+    /// again.
     provisional: BTreeSet<Invalidation>,
-    /// Of all that were recorded since it was last clear.
+    /// The size of all that were recorded since the backlog was last cleared.
     bytes: usize,
     max_bytes: usize,
 }
@@ -56,7 +59,7 @@ impl Backlog {
         Some(invalidation)
     }
 
-    /// Any that were taken before have been paid.
+    /// The next batch. Any that were taken before have been replayed.
     pub fn take(&mut self, most: usize, is_provisional: bool) -> Vec<Invalidation> {
         if !is_provisional {
             mem::take(&mut self.provisional)
@@ -74,7 +77,7 @@ impl Backlog {
         invalidations.into_iter().for_each(|invalidation| self.insert(invalidation));
     }
 
-    /// All have been paid.
+    /// Call this once all have been replayed.
     pub fn clear(&mut self) {
         self.bytes = 0;
     }

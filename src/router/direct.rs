@@ -7,6 +7,7 @@ use crate::protocol::{Command, Form, Request};
 
 const MAX_KEY_BYTES: usize = 80;
 
+/// Names a direct get that is in flight.
 #[derive(Clone, Copy, Debug)]
 pub struct DirectId {
     index: u32,
@@ -14,7 +15,8 @@ pub struct DirectId {
     pub is_for_replica: bool,
 }
 
-/// Unlike a slab, it never moves an entry, and reads none to find a free one.
+/// The direct gets in flight. Unlike a slab, it never moves an entry, and reads none to find a free
+/// one.
 pub struct DirectGets<T> {
     entries: Vec<Entry<T>>,
     free: Vec<usize>,
@@ -51,7 +53,7 @@ impl<T> DirectGets<T> {
         DirectId { index, is_for_replica }
     }
 
-    /// The get must suit.
+    /// The get must be one that [`suits`] accepts.
     #[inline]
     pub fn add(&mut self, ticket: T, client: u64, get: &Request) {
         let entry = match self.free.pop() {

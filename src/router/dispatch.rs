@@ -99,13 +99,13 @@ impl<T> Router<T> {
         }
     }
 
-    /// What is sent depends on the server, so that must have answered its greeting.
+    /// What is sent depends on the server, so the server must have answered its greeting.
     fn dispatch_guarded(&mut self, task: TaskId, backend: BackendId, options: &ServerOptions) {
         let Request { key, command, .. } =
             self.tasks.request_of(task, options.keeps_routing_prefix);
         let is_optional = matches!(command, Command::Guard { is_forced: false, .. });
         let gives_leases = match self.backends.gives_leases(backend, key) {
-            // It is not worth waiting for.
+            // An optional lease is not worth waiting for the greeting.
             _ if is_optional && self.backends.is_up_and_guards_nothing(backend) => false,
             Some(gives_leases) => gives_leases,
             None => {
@@ -158,7 +158,7 @@ impl<T> Router<T> {
             Purpose::Intent => true,
             Purpose::Internal | Purpose::Poll => false,
         };
-        // A delete of a marker would take other writers' marks with it.
+        // A delete of a marker would take other writers' entries with it.
         let can_enqueue =
             request.command.is_change() && !options.is_router && !marker::is_marker(request.key);
         if !matters || !can_enqueue {
@@ -180,7 +180,7 @@ impl<T> Router<T> {
         self.tasks.relay(task, missed, &invalidation, newest.unwrap_or(&self.plan));
     }
 
-    /// Once the peers have answered.
+    /// Spools a missed change, once the peers have answered.
     fn spool(&mut self, task: TaskId, mut missed: Box<MissedChange>) {
         if missed.is_delivered {
             self.backends.reset_draining_links(missed.server.backend());
@@ -214,7 +214,8 @@ impl<T> Router<T> {
         }
     }
 
-    /// Whether a debt outlives this process, and no other process reads what it is to delete.
+    /// Whether the invalidation outlives this process, and no other process reads what it is to
+    /// delete.
     fn is_safe(&self, task: TaskId, missed: &MissedChange) -> bool {
         if missed.spool_write.is_none() && self.tasks.purpose_of(task) != Purpose::Intent {
             return true;

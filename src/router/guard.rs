@@ -17,34 +17,36 @@ use crate::topology::stable_hash;
 /// A change of another key with the same counter drops a fill too.
 const COUNTERS: usize = 1 << 16;
 
-/// What the router has been told of keys. They come without a routing prefix.
+/// Which keys are guarded, and which must miss. Keys come without a routing prefix.
 pub trait KeyRules: Send {
     fn guards(&self, key: &[u8]) -> bool;
 
     fn must_miss(&self, key: &[u8]) -> bool;
 }
 
-/// Those of one miss. With none, the fill is dropped everywhere.
+/// The leases that one miss has taken. With none, the fill is dropped everywhere.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Leases {
-    /// That of the get, so that a route which chooses at random chooses alike for the fill.
+    /// The get's serial number, so that a route which chooses at random chooses alike for the fill.
     pub(super) serial: u64,
-    /// By the server's id. `None` if that server does not guard the key.
+    /// Each server's id and token. `None` if that server does not guard the key.
     pub(super) tokens: Vec<(u64, Option<NonZeroU64>)>,
 }
 
-/// Stands in for the leases of the servers that give none. All cores share it.
+/// Counts of changes by key, which stand in for the leases of the servers that give none. All cores
+/// share it.
 #[derive(Default)]
 pub struct ChangeCounts(OnceLock<Counts>);
 
 struct Counts {
-    /// Of prefix deletes and flushes. It starts from the time, so that a successor's differs.
+    /// The count of prefix deletes and flushes. It starts from the time, so that a successor's
+    /// differs.
     bulk: AtomicU64,
     by_key: Box<[AtomicU32]>,
 }
 
 impl ChangeCounts {
-    /// It is another once the key has changed.
+    /// A token that differs once the key has changed.
     pub fn token(&self, key: &[u8], now: Duration) -> u64 {
         let counts = self.0.get_or_init(|| Counts {
             bulk: (now.as_micros() as u64).into(),
@@ -53,7 +55,7 @@ impl ChangeCounts {
         counts.bulk.load(SeqCst) + u64::from(counts.of(key).load(SeqCst))
     }
 
-    /// Call this before the change is sent. No key stands for any.
+    /// Call this before the change is sent. An empty key stands for all keys.
     pub fn note_change(&self, key: &[u8]) {
         match (self.0.get(), key) {
             (None, _) => {}

@@ -1,7 +1,7 @@
 //! What all cores know of one server.
 //!
-//! A server that is owed a delete is never up. Both change under one lock, which
-//! a healthy server's requests do not take, and before the client is answered. So
+//! A server with a backlog of invalidations is never up. Its health and its backlog change under
+//! one lock, which a healthy server's requests do not take, and before the client is answered. So
 //! whoever has seen a delete acknowledged cannot read from a server that missed it.
 
 use std::mem;
@@ -23,33 +23,36 @@ const BATCH: usize = 4096;
 /// Each sample of latency counts for one part in this many.
 const SMOOTHING: u64 = 16;
 
+/// Whether a server may be sent requests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Health {
     Up,
     Down,
-    /// The last debts are being paid, here and by other routers. Reads fail, and changes wait,
-    /// since new debts would keep it down for ever.
+    /// The last invalidations are being replayed, here and by other routers. Reads fail, and
+    /// changes wait, since a backlog that kept growing would keep the server down for ever.
     Resuming,
 }
 
-/// What the keeper of a server that answers again is to do next.
+/// What the recovery owner is to do next for a server that answers again.
 pub enum ReplayStep {
     Batch(Vec<Invalidation>),
-    /// All are paid, but an old write may still arrive, or other routers may still be paying.
+    /// All are replayed, but an old write may still arrive, or other routers may still be
+    /// replaying.
     Wait,
-    /// The server is up, and has no keeper.
+    /// The server is up, and has no recovery owner.
     Done,
 }
 
-/// What the keeper is still giving time.
+/// What the recovery owner must still wait for before the server is up.
 pub struct ReplayDelays {
     pub for_unseen_writes: bool,
     pub for_others: bool,
 }
 
+/// One server's health, backlog and traffic, shared by all cores.
 pub struct Server {
     pub address: Address,
-    /// The same in every process.
+    /// A hash of the address, which is the same in every process.
     pub id: u64,
     health: AtomicU32,
     outages: AtomicU32,
@@ -59,14 +62,14 @@ pub struct Server {
     /// These two are in microseconds since 1970. The first is when a core noticed the present outage.
     down_since: AtomicU64,
     drain_deadline: AtomicU64,
-    /// In seconds since 1970. Until then, it may lack markers that it had before a restart.
+    /// In seconds since 1970. Until then, the server may lack markers that it had before a restart.
     pub lacks_markers_until: AtomicU64,
-    /// It has answered a greeting of this process.
+    /// The server has answered a greeting of this process.
     pub was_reached: AtomicBool,
-    /// It is this process, in the file's list of routers.
+    /// The server is this process, in the file's list of routers.
     pub is_self: AtomicBool,
     pub deletes_prefixes: AtomicBool,
-    /// Presumed until it has been greeted.
+    /// Presumed until the server has been greeted.
     pub guards_keys: AtomicBool,
     state: Mutex<ServerState>,
     spools: Arc<SpoolWriter>,
@@ -75,18 +78,18 @@ pub struct Server {
 
 struct ServerState {
     backlog: Backlog,
-    /// One core probes the server and pays the debts.
+    /// One core, the recovery owner, probes the server and replays the backlog.
     has_recovery_owner: bool,
     /// Writes may be on a connection that cannot be drained, only waited for: an earlier
     /// process's, or one that was reset.
     has_unseen_writes: bool,
     /// The number of the latest write to its spool.
     last_write: u64,
-    /// As its last greeting has shown it.
+    /// The server's process, as its last greeting has shown it.
     process: Option<u64>,
 }
 
-/// Apart from the rest, which each request reads.
+/// Counters on cache lines of their own, since every request reads the rest of [`Server`].
 #[derive(Default)]
 #[repr(align(128))]
 struct Traffic {
@@ -95,6 +98,7 @@ struct Traffic {
     latency_ns: AtomicU64,
 }
 
+/// A server's health and traffic, for `stats`.
 #[derive(Clone, Copy, Debug)]
 pub struct ServerReport {
     pub is_up: bool,
@@ -133,7 +137,7 @@ impl Server {
         }
     }
 
-    /// Takes on the debts that an earlier process left under this name. It blocks.
+    /// Takes on the invalidations that an earlier process left under this name. It blocks.
     pub(super) fn read_spool(&self, name: &Address) {
         let invalidations = self.spools.read(name);
         let mut state = self.state.lock();
@@ -191,7 +195,7 @@ impl Server {
         self.outages.load(Relaxed)
     }
 
-    /// For a server that is not up. It counts from when the server got a keeper.
+    /// How long the server has been down, counted from when it got a recovery owner.
     pub(super) fn outage_age(&self, now: Duration) -> Duration {
         now.saturating_sub(Duration::from_micros(self.down_since.load(Relaxed)))
     }
@@ -221,7 +225,8 @@ impl Server {
         self.set_down(&self.state.lock(), cause);
     }
 
-    /// Returns the number of the write after which the debt outlives this process.
+    /// Adds to the backlog, and marks the server down. Returns the number of the spool write after
+    /// which the invalidation outlives this process.
     pub(super) fn enqueue(&self, invalidation: Invalidation) -> u64 {
         let mut state = self.state.lock();
         self.set_down(&state, "it has missed a change");
@@ -231,7 +236,7 @@ impl Server {
         state.last_write
     }
 
-    /// Call this before the debts of its writes are recorded.
+    /// Call this before the invalidations for the connection's writes are enqueued.
     pub(super) fn add_draining_link(&self) {
         self.draining_links.fetch_add(1, SeqCst);
     }
@@ -248,7 +253,7 @@ impl Server {
         self.drain_deadline.load(SeqCst) <= micros(now)
     }
 
-    /// Returns whether the caller has become its keeper.
+    /// Returns whether the caller has become the recovery owner.
     pub(super) fn try_own_recovery(&self, now: Duration) -> bool {
         if self.health() == Health::Up {
             return false;
@@ -266,10 +271,11 @@ impl Server {
         self.state.lock().has_unseen_writes = has_unseen_writes;
     }
 
-    /// For the keeper, when it has nothing unpaid in hand.
+    /// The recovery owner calls this once it has replayed all that it has taken.
     pub(super) fn next_batch(&self, wait: &ReplayDelays) -> ReplayStep {
         let mut state = self.state.lock();
-        // Other routers are about to read from the server, so its debts cannot wait for old writes.
+        // Other routers are about to read from the server, so its backlog cannot wait for old
+        // writes.
         let is_provisional = wait.for_unseen_writes || self.draining_links.load(SeqCst) > 0;
         let invalidations = state.backlog.take(BATCH, is_provisional);
         if state.backlog.is_all_taken() {
@@ -291,12 +297,13 @@ impl Server {
         ReplayStep::Done
     }
 
-    /// For the keeper, so that no request waits while it does.
+    /// Goes from `Resuming` back to `Down` while the recovery owner waits for its second pass,
+    /// because changes queue while a server is resuming and fail at once while it is down.
     pub(super) fn stay_down(&self) {
         self.health.store(Health::Down as u32, SeqCst);
     }
 
-    /// For the keeper, after a probe or a replay has failed.
+    /// The recovery owner calls this after a probe or a replay has failed.
     pub(super) fn on_recovery_failed(&self, unreplayed: Vec<Invalidation>) {
         let mut state = self.state.lock();
         state.backlog.put_back(unreplayed);
@@ -304,7 +311,8 @@ impl Server {
         self.health.store(Health::Down as u32, SeqCst);
     }
 
-    /// For the keeper, after [`Self::on_recovery_failed`].
+    /// The recovery owner calls this after [`Self::on_recovery_failed`], so that another core may
+    /// take over.
     pub(super) fn release_recovery(&self) {
         self.state.lock().has_recovery_owner = false;
     }

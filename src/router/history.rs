@@ -14,13 +14,14 @@ use crate::topology::{Environment, Recipe, Topology};
 const VERSION: u32 = 1;
 const FILE_NAME: &str = "pools.json";
 
+/// The file that holds a router's [`History`].
 pub struct HistoryFile {
     path: PathBuf,
     /// What the disk is sure to have.
     synced: Option<History>,
 }
 
-/// `docs/routing.md` has the format.
+/// The stored form of [`Layouts`]. `docs/routing.md` has the format.
 #[derive(PartialEq, Serialize, Deserialize)]
 pub struct History {
     version: u32,

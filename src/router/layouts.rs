@@ -15,6 +15,7 @@ use crate::topology::{Address, Operation, Query, Topology};
 /// Past this, the oldest layout that never served here is dropped.
 const MAX_LAYOUTS: usize = 16;
 
+/// A topology, with the shared state of each of its servers.
 pub struct Layout {
     pub topology: Topology,
     /// By destination.
@@ -42,6 +43,7 @@ pub enum Stage {
     Settled,
 }
 
+/// A layout that changes must still reach.
 #[derive(Clone)]
 pub struct KeptLayout {
     pub layout: Arc<Layout>,
@@ -49,11 +51,12 @@ pub struct KeptLayout {
     pub has_served: bool,
 }
 
+/// All layouts that this process keeps, and the stage of the move between them.
 #[derive(Clone)]
 pub struct Layouts {
     /// The target is last.
     pub kept: Vec<KeptLayout>,
-    /// These three have ids of layouts that are kept.
+    /// The id of the layout that requests follow. This and the next two name layouts that are kept.
     pub serving: u64,
     /// Those that have served, and may have keys that the serving one lacks. The newest is first.
     pub sources: Vec<u64>,
@@ -61,15 +64,15 @@ pub struct Layouts {
     pub drained: Vec<u64>,
     /// The target has changed during this move.
     pub is_retargeted: bool,
-    /// It is false if a server of the serving layout may still have old copies, until the move is over.
+    /// False if a server of the serving layout may still have old copies, until the move is over.
     pub is_purged: bool,
     pub stage: Stage,
-    /// It changes with the stage and with the target.
+    /// A number that changes with the stage and with the target.
     pub epoch: u64,
 }
 
 impl Stage {
-    /// For `stats`.
+    /// The stage as `stats` shows it.
     pub fn name(self) -> &'static str {
         match self {
             Self::Checking | Self::Announcing => "waiting",
@@ -169,7 +172,8 @@ impl Layout {
         routes.filter_map(|route| Some(&self.servers[self.topology.destination_of(route)?]))
     }
 
-    /// A server's debts are kept under its name while that has no address. Earlier releases always kept them so.
+    /// A server's invalidations are kept under its name while that has no address. Earlier releases
+    /// always kept them so.
     pub fn read_spools_by_name(&self) {
         for (destination, server) in self.topology.destinations.iter().zip(&self.servers) {
             if destination.name != destination.address {
@@ -178,15 +182,16 @@ impl Layout {
         }
     }
 
-    /// While a warm server was owed these, other routers and clients may have copied from it.
-    /// So once they are paid, the cold side is owed them. Returns whether there is one.
+    /// While a warm server lacked these invalidations, other routers and clients may have copied
+    /// old values from it. So once they are replayed, they are enqueued for the cold side too.
+    /// Returns whether there is a cold side.
     pub fn pass_on(&self, server: &Address, replayed: &[Invalidation], now: Duration) -> bool {
         let (topology, copiers) = (&self.topology, self.topology.copiers_of(server));
         for invalidation in replayed {
             let (operation, unix_time) = (Operation::Delete, now.as_secs() as u32);
             let below = |prefix| topology.destinations_below(&copiers, prefix);
             let cold = match invalidation {
-                // It came through no warm-up.
+                // The delete came through no warm-up.
                 Invalidation::Key { hold_off_seconds: 0, .. } => continue,
                 Invalidation::Key { key, .. } => {
                     topology.reached(&copiers, &Query { key, operation, unix_time, serial: 0 })

@@ -71,14 +71,15 @@ const RESERVED_REQUESTS: usize = 128;
 /// This often, buffers give up the room past [`LASTING_BUFFER_BYTES`] that a burst has left them.
 const SHED_INTERVAL: Duration = Duration::from_secs(1);
 
-/// A ticket of type `T` comes back with each answer.
+/// One core's router. A ticket of type `T` goes in with each request, and comes back with its
+/// answer.
 pub struct Router<T> {
     shared_router: Arc<SharedRouter>,
     stats: Arc<RouterStats>,
     snapshot: Arc<ConfigSnapshot>,
     plan: Arc<RoutePlan>,
     mover: Option<Mover>,
-    /// Changes that are answered once their debts are safe.
+    /// Changes that are answered once their invalidations are safe.
     unspooled: Vec<(TaskId, Box<MissedChange>)>,
     tasks: Tasks<T>,
     direct_gets: DirectGets<T>,
@@ -119,7 +120,8 @@ impl<T> Router<T> {
     /// `now` is the time since 1970, and never goes back.
     pub fn begin_turn(&mut self, now: Duration) {
         let is_first_turn = self.tasks.now.is_zero();
-        // Other routers take this one's silence for consent to a move. A client's runtime may rest at will.
+        // Other routers take this one's silence for consent to a move. A client's runtime may sleep
+        // at will.
         let has_stood_still =
             !is_first_turn && now > self.tasks.now + CONSENT_TIME - MOVE_POLL_INTERVAL;
         if has_stood_still && !self.shared_router.policy.is_in_client {
@@ -138,7 +140,7 @@ impl<T> Router<T> {
         (self.tasks.rules, self.has_misses) = (rules, has_misses);
     }
 
-    /// Whether the key rules guard it. A server may guard other keys too.
+    /// Whether the key rules guard the key. A server may guard other keys too.
     pub fn guards(&self, key: &[u8]) -> bool {
         self.tasks.guards(self.without_routing_prefix(key))
     }
@@ -162,8 +164,8 @@ impl<T> Router<T> {
         self.shared_router.policy.max_window.min(RESERVED_REQUESTS)
     }
 
-    /// A request about a key, which must be decoded, or a prefix delete or a flush.
-    /// `client` is the same for all of one host's requests.
+    /// Takes a request about a key, which must be decoded, or a prefix delete or a flush. `client`
+    /// is the same for all of one host's requests.
     #[inline]
     pub fn submit(&mut self, ticket: T, client: u64, request: &Request) -> Order {
         if let Some(question) = admin::question(request) {
@@ -201,7 +203,7 @@ impl<T> Router<T> {
         self.window.admit(fill.value.len());
         self.tasks.start(&self.plan, ticket, client, fill, Some(leases));
         self.run_until_blocked();
-        // It may be followed by a delete.
+        // The fill may be followed by a delete.
         Order::Unsure
     }
 
@@ -251,7 +253,7 @@ impl<T> Router<T> {
         self.run_until_blocked();
     }
 
-    /// So that a large value is next asked for by TCP.
+    /// Notes a value's size, so that a large one is next asked for by TCP.
     pub fn note_size(&mut self, key: &[u8], bytes: usize) {
         self.backends.large_keys.note(key, bytes);
     }
@@ -289,7 +291,7 @@ impl<T> Router<T> {
         self.tasks.answers.swap(batch);
     }
 
-    /// In a client, in place of the answers.
+    /// What a client calls in place of [`Self::take_answers`].
     pub fn take_outcomes(&mut self) -> Vec<(T, Box<OwnedOutcome>)> {
         self.tasks.answers.outcomes.as_mut().map(std::mem::take).unwrap_or_default()
     }
@@ -312,7 +314,7 @@ impl<T> Router<T> {
         self.load().requests == 0 && !self.has_answers()
     }
 
-    /// Before a halt, so that the router becomes idle.
+    /// Stops the mover's work on keys before a halt, so that the router becomes idle.
     pub fn pause_moves(&mut self, is_paused: bool) {
         self.mover.iter_mut().for_each(|mover| mover.is_paused = is_paused);
     }
@@ -349,11 +351,12 @@ impl<T> Router<T> {
             && self.tasks.rules.as_ref().is_some_and(|it| it.must_miss(key))
     }
 
-    /// No lease is taken, so no fill that needs one stores.
+    /// Answers a get with a miss while invalidation lags. No lease is taken, so no fill that needs
+    /// one stores.
     #[cold]
     fn miss_for_lag(&mut self, ticket: T, client: u64, get: &Request) {
         self.stats.count(RouterCounter::LagMisses);
-        // It may be meant as a delete, and the item will be read again once the lag is over.
+        // A touch may be meant as a delete, and the item will be read again once the lag is over.
         if let Command::Get(Fetch { touch: Some(exptime), .. }) = get.command {
             self.tasks.start_detached(
                 &self.plan,
@@ -369,7 +372,7 @@ impl<T> Router<T> {
         }
     }
 
-    /// `None` unless it has been sent, as the next of the direct gets.
+    /// `None` unless the get has been sent, as the next of the direct gets.
     #[inline]
     fn send_directly(&mut self, client: u64, get: &Request) -> Option<Order> {
         let (topology, unix_time) = (self.plan.topology(), self.tasks.now.as_secs() as u32);

@@ -3,13 +3,15 @@
 use crate::protocol::{Command, OwnedReply, Reply};
 use crate::topology::Fault;
 
+/// The reply to a task, and the fault if no server gave it.
 #[derive(Clone, Copy)]
 pub struct Outcome<'a> {
-    /// With a fault, this is an error, unless a debt stands in for the request.
+    /// With a fault, this is an error, unless a spooled invalidation stands in for the request.
     pub reply: Reply<'a>,
     pub fault: Option<Fault>,
 }
 
+/// An [`Outcome`] that owns its bytes.
 pub struct OwnedOutcome {
     reply: OwnedReply,
     fault: Option<Fault>,
@@ -55,7 +57,7 @@ pub fn of_nothing(command: Command) -> Reply<'static> {
     }
 }
 
-/// In mcrouter's words.
+/// The error line for a fault, in mcrouter's words.
 pub fn line_of(fault: Fault) -> &'static [u8] {
     match fault {
         Fault::Down => b"SERVER_ERROR unavailable",

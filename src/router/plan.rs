@@ -1,4 +1,4 @@
-//! An edition as one core uses it. A request keeps the plan that it started with.
+//! A config snapshot as one core uses it. A request keeps the plan that it started with.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,14 +10,15 @@ use super::limits::NOTICE_TIME;
 use super::shared::ConfigSnapshot;
 use crate::topology::{Address, RouteId, ServerOptions, Topology};
 
+/// A layout, with this core's backend for each server and what it needs to know of a move.
 pub struct RoutePlan {
     pub layout: Arc<Layout>,
     /// By destination.
     pub backends: Vec<BackendId>,
     pub routes_adds_apart: bool,
-    /// In the serving plan during a move, those of the other layouts.
+    /// In the serving plan during a move, the plans of the other layouts.
     pub others: Vec<Arc<RoutePlan>>,
-    /// Those of them that misses are read from, newest first.
+    /// The other plans that misses are read from, newest first.
     pub sources: Vec<Arc<RoutePlan>>,
     pub is_retargeted: bool,
     /// No router serves by another layout.
@@ -38,7 +39,7 @@ pub struct ServerRef {
 }
 
 impl RoutePlan {
-    /// That of the serving layout.
+    /// Makes the plan of the serving layout, and has the backends adopt the snapshot.
     pub fn adopt(snapshot: &Arc<ConfigSnapshot>, backends: &mut Backends) -> Arc<Self> {
         let layouts = &snapshot.layouts;
         let plan = |(layout, backends): (&Arc<Layout>, _)| Self {
@@ -73,19 +74,19 @@ impl RoutePlan {
         !self.others.is_empty()
     }
 
-    /// This one and the others.
+    /// This plan and the others.
     pub fn all(self: &Arc<Self>) -> impl Iterator<Item = &Arc<Self>> {
         [self].into_iter().chain(&self.others)
     }
 
-    /// Those that keep keys, and that other processes can reach too.
+    /// The servers that keep keys, and that other processes can reach too.
     pub fn shared_servers(self: &Arc<Self>) -> Vec<ServerRef> {
         let mut servers = self.topology().keeping_servers();
         servers.remove(&Address::Local);
         self.server_refs(servers.into_values())
     }
 
-    /// The places of those routes that are servers.
+    /// The servers among these routes.
     pub fn server_refs(
         self: &Arc<Self>,
         routes: impl IntoIterator<Item = RouteId>,
@@ -115,7 +116,7 @@ impl ServerRef {
         self.server().health() == Health::Up
     }
 
-    /// Whether its server is among those.
+    /// Whether one of `server_refs` is the same server.
     pub fn is_in(&self, server_refs: &[Self]) -> bool {
         server_refs.iter().any(|server_ref| server_ref.backend() == self.backend())
     }

@@ -2,6 +2,7 @@
 
 use super::direct::DirectId;
 
+/// Who gets the reply to a request that is sent to a server.
 #[derive(Clone, Copy)]
 pub enum Requester {
     Task(TaskId),
@@ -20,6 +21,7 @@ impl Requester {
     }
 }
 
+/// Names a task on this core.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TaskId(pub usize);
 
@@ -30,12 +32,13 @@ pub struct SweepId(pub usize);
 /// Names one request of the mover, so that its outcome finds its way back.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct MoverTag {
-    /// That of the mover which made it. Each stage has another mover.
+    /// The number of the mover that made the request. Each stage has another mover.
     pub mover: u32,
     pub kind: MoverPart,
     pub index: u32,
 }
 
+/// The part of the mover that made a request.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum MoverPart {
     Question,

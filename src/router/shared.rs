@@ -18,6 +18,7 @@ use crate::protocol::Invalidation;
 use crate::protocol::login::Login;
 use crate::topology::{Address, Environment, Topology};
 
+/// The settings of a router, which no reload changes.
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {
     pub timeouts_until_down: u32,
@@ -29,12 +30,12 @@ pub struct Policy {
     pub max_window: usize,
     /// The window stays at its greatest size, so that one server's timeouts do not slow the others.
     pub is_window_fixed: bool,
-    /// For each server.
+    /// The limit of each server's backlog.
     pub max_spool_bytes: usize,
     pub host_id: u64,
     /// A random number, which tells this process from all others.
     pub process_id: u64,
-    /// Each has its own connections.
+    /// The number of cores. Each has its own connections.
     pub cores: usize,
     /// Answers are given as outcomes, not as bytes.
     pub is_in_client: bool,
@@ -42,7 +43,7 @@ pub struct Policy {
 }
 
 impl Policy {
-    /// By mcrouter's names, where it has them.
+    /// The settings, by mcrouter's names where it has them.
     pub fn options(&self) -> [(&'static str, u128); 7] {
         [
             ("failures_until_tko", self.timeouts_until_down.into()),
@@ -81,16 +82,17 @@ pub enum Membership {
 
 /// One line of `stats servers`.
 pub struct ServerStatus<'a> {
-    /// As the file spells it.
+    /// The server's name, as the file spells it.
     pub name: &'a Address,
     pub address: &'a Address,
     pub membership: Membership,
     pub report: ServerReport,
 }
 
+/// The state that the routers of all cores share.
 pub struct SharedRouter {
     pub policy: Policy,
-    /// For the servers that ask for one.
+    /// The login for the servers that ask for one.
     pub login: Mutex<Option<Login>>,
     pub spools: Arc<SpoolWriter>,
     /// Some server has said that it guards fills, so a miss of any key may need a lease.
@@ -99,15 +101,16 @@ pub struct SharedRouter {
     pub(super) has_mover: AtomicBool,
     /// In milliseconds since 1970. Until then, other routers may read servers that this one does not know.
     changes_wait_until: AtomicU64,
-    /// Until it has, it does not know whether it has started during a move.
+    /// Until this process has polled for moves, it does not know whether it has started during one.
     pub(super) has_looked_for_moves: AtomicBool,
     pub(super) change_counts: ChangeCounts,
     snapshot_number: AtomicU64,
-    /// That of the last edition that the history has. With no history, it is the greatest number.
+    /// The number of the last snapshot that the history has. With no history, it is the greatest
+    /// number.
     recorded_number: AtomicU64,
     history: Mutex<Option<HistoryFile>>,
     snapshot: Mutex<Arc<ConfigSnapshot>>,
-    /// By address. Those that have left stay, with their debts, in case they return.
+    /// By address. Those that have left stay, with their backlogs, in case they return.
     servers: Mutex<BTreeMap<Address, Arc<Server>>>,
 }
 
@@ -132,9 +135,9 @@ impl SharedRouter {
         }
     }
 
-    /// Takes on an earlier process's debts, and any move from the layouts that it used. That
-    /// process must have stopped, and no router have started. After a takeover, there was no
-    /// time without a router. It blocks.
+    /// Takes on an earlier process's spools, and any move from the layouts that it used. That
+    /// process must have stopped, and no router have started. After a takeover, there was no time
+    /// without a router. It blocks.
     pub fn inherit(&self, directory: SpoolDirectory, environment: &Environment, is_takeover: bool) {
         let mut file = HistoryFile::new(directory.path());
         let (history, newest) = (file.read(), Arc::clone(self.snapshot().newest()));
@@ -175,7 +178,8 @@ impl SharedRouter {
         self.recorded_number.load(Acquire) >= self.snapshot_number()
     }
 
-    /// Each router adopts it at its next turn. If it puts keys elsewhere, a move begins. It blocks.
+    /// Publishes a topology, which each router adopts at its next turn. If it puts keys elsewhere,
+    /// a move begins. It blocks.
     pub fn install(&self, topology: Topology, origin: ConfigOrigin) {
         let layout = self.register(topology);
         self.publish(Some(origin), |layouts| Some(layouts.clone().with_target(layout)));
@@ -240,12 +244,13 @@ fn register(
 }
 
 impl ConfigSnapshot {
-    /// That of the file as it was last read.
+    /// The topology of the file as it was last read.
     pub fn topology(&self) -> &Topology {
         &self.newest().topology
     }
 
-    /// All that may have keys on servers, newest first. There are several only during a move.
+    /// All topologies that may have keys on servers, newest first. There are several only during a
+    /// move.
     pub fn topologies(&self) -> impl Iterator<Item = &Topology> {
         self.layouts.all().rev().map(|layout| &layout.topology)
     }

@@ -1,4 +1,4 @@
-//! A server's debts on disk: a file that exists for as long as there are any.
+//! A server's backlog on disk: a file that exists for as long as the backlog does.
 //!
 //! `docs/routing.md` has the format. A record reaches the kernel before its delete
 //! is acknowledged, so it outlives the process. Only the file's existence is
@@ -18,7 +18,7 @@ const MAGIC: &[u8; 12] = b"lookaspool\r\n";
 const VERSION: u32 = 1;
 const ESCAPED: &AsciiSet = &CONTROLS.add(b'/').add(b'%');
 
-/// One router's, for as long as this value lives.
+/// The directory of one router's spools, locked for as long as this value lives.
 pub struct SpoolDirectory {
     path: PathBuf,
     boot: u64,
@@ -43,6 +43,7 @@ impl SpoolDirectory {
     }
 }
 
+/// The spool file of one server.
 pub struct Spool {
     path: PathBuf,
     header: Vec<u8>,
@@ -54,7 +55,7 @@ enum State {
     Open(File),
     /// After a flush there is seldom more, and its server may have left for good.
     Closed,
-    /// It is unreadable, or should be, which stands for a flush.
+    /// The file is unreadable, or should be, which stands for a flush.
     Spoiled,
 }
 
@@ -67,7 +68,7 @@ impl Spool {
         })
     }
 
-    /// Returns whether the debt is safe.
+    /// Returns whether the invalidation was written.
     pub fn append(&mut self, invalidation: &Invalidation) -> bool {
         if matches!(self.state, State::Spoiled) {
             return false;

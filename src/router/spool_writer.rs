@@ -14,7 +14,8 @@ use super::spool::{Spool, SpoolDirectory};
 use crate::protocol::Invalidation;
 use crate::topology::Address;
 
-/// Until it has a directory, it writes nothing, and nothing waits for it.
+/// The queue of spool writes. Until it has a directory, it writes nothing, and nothing waits for
+/// it.
 #[derive(Default)]
 pub struct SpoolWriter {
     queue: Mutex<Queue>,
@@ -44,7 +45,7 @@ impl SpoolWriter {
         self.queue.lock().is_attached = true;
     }
 
-    /// It blocks.
+    /// Loads the server's spool. It blocks.
     pub(super) fn read(&self, server: &Address) -> Vec<Invalidation> {
         self.files.lock().as_mut().map(|files| files.spool(server).load()).unwrap_or_default()
     }

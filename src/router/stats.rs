@@ -7,7 +7,7 @@ use crate::base::histogram::Histogram;
 use crate::protocol::{Command, Direction, Fetch, Reply, StoreCommand, StoreMode};
 
 counts! {
-    /// The names that memcached has mean what they mean there.
+    /// What a router counts. The names that memcached has mean what they mean there.
     RouterCounter {
         Gets "cmd_get",
         GetHits "get_hits",
@@ -42,7 +42,7 @@ counts! {
     }
 }
 
-/// A cache line is not shared with another core's.
+/// One core's counters. They share no cache line with another core's.
 #[derive(Default)]
 #[repr(align(128))]
 pub struct RouterStats {

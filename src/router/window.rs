@@ -3,15 +3,17 @@
 //! It grows by one for each windowful of replies, and a timeout halves it.
 
 const MIN_SIZE: usize = 32;
-/// Of the values in flight, whatever the size.
+/// The limit on the values in flight, whatever the window's size.
 const MAX_BYTES: usize = 64 << 20;
 
+/// The requests in flight, and the bytes that they hold.
 #[derive(Clone, Copy, Default)]
 pub struct Load {
     pub requests: usize,
     pub bytes: usize,
 }
 
+/// A limit on the load that adapts as TCP's congestion window does.
 pub struct Window {
     size: usize,
     min_size: usize,

@@ -17,6 +17,7 @@ const SIDE_LINE: Bits = Bits::lowest(SIDE_LINE_BITS);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ShardId(pub usize);
 
+/// A key's 64-bit hash, keyed by the store's secret.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct KeyHash(u64);
 
@@ -24,7 +25,7 @@ impl KeyHash {
     pub(super) const TAG_BITS: u32 = 10;
     pub(super) const INDEX_BITS: u32 = BUCKET_BITS + Self::TAG_BITS;
 
-    /// Enough to find a slot in a known shard.
+    /// A hash with only its bucket and tag bits, which find a slot in a known shard.
     pub(super) fn from_index_bits(index_bits: u64) -> Self {
         Self(index_bits)
     }
@@ -48,7 +49,7 @@ impl KeyHash {
         SIDE_LINE.then(bits).get(self.0)
     }
 
-    /// Can be shown to clients, who must not learn the hash itself.
+    /// A hash of the hash, which can be shown to clients. They must not learn the hash itself.
     pub(super) fn rehash(self, secrets: &RapidSecrets) -> u64 {
         rapidhash_v3_seeded(&self.0.to_le_bytes(), secrets)
     }

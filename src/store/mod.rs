@@ -56,7 +56,7 @@ pub struct Config {
     pub seed: u64,
     /// CAS values start above this.
     pub first_cas: u64,
-    /// Otherwise a write to a full cache fails.
+    /// Whether a full cache evicts. If not, a write to it fails.
     pub evicts: bool,
     pub lease_terms: LeaseTerms,
     pub keep_deleted_seconds: u32,
@@ -99,6 +99,7 @@ impl Config {
     }
 }
 
+/// Why a store cannot be made.
 #[derive(Debug, thiserror::Error)]
 pub enum CreateError {
     #[error("{memory_mb} MB is too little for {shards} threads: each needs {} KB", MIN_SHARD_BYTES >> 10)]
@@ -109,7 +110,7 @@ pub enum CreateError {
     Map { memory_mb: usize, source: io::Error },
 }
 
-/// The memory that all cores share.
+/// The cache's memory, which all cores share.
 pub struct Store {
     mapping: Mapping,
     layout: MemoryLayout,
@@ -161,7 +162,8 @@ impl Store {
         (!taken).then(|| Shard::new(self, id))
     }
 
-    /// The same for as long as its items are kept, and shared only by copies of its file.
+    /// A number that identifies this cache for as long as its items are kept. Only copies of its
+    /// file share it.
     pub fn identity(&self) -> u64 {
         self.key(b"").hash.rehash(&self.secrets)
     }
@@ -211,8 +213,8 @@ impl Store {
         self.layout.bytes_for_pages(self.pool().limit())
     }
 
-    /// Uses only `bytes` of the mapping from now on, or returns false if the
-    /// mapping cannot do that. Shards give up the excess as they tidy.
+    /// Uses only `bytes` of the mapping from now on, or returns false if the mapping cannot do
+    /// that. Shards give up the excess in [`Shard::maintain`].
     pub fn set_limit_bytes(&self, bytes: usize) -> bool {
         let layout = &self.layout;
         // The index never shrinks.

@@ -1,5 +1,5 @@
-//! One shard as its owner sees it: finding, removing and flushing. Its other
-//! jobs each have a file beside this one.
+//! One shard as its owner sees it: finding, removing and flushing. Its other jobs are in
+//! `write.rs`, `reclaim/` and `consistency/`.
 
 use super::Store;
 use super::alloc::slabs::Slabs;
@@ -15,7 +15,7 @@ use super::reclaim::eviction::Evictor;
 use super::reclaim::maintenance::Maintenance;
 use crate::base::time::{Moment, UnixTime};
 
-/// Is shown the key and summary of each live item that is evicted.
+/// A callback that gets the key and summary of each live item that is evicted.
 pub type EvictionWatcher = Box<dyn FnMut(&[u8], Summary, UnixTime)>;
 
 /// The one writer of a shard. Every key passed in must belong to it, and
@@ -30,7 +30,7 @@ pub struct Shard<'m> {
     pub(super) slabs: Slabs<'m>,
     pub(super) maintenance: Maintenance,
     pub(super) evictor: Evictor,
-    /// Rises with the work of making room, so that callers can bound it.
+    /// Rises with the work of reclaiming memory, so that callers can bound it.
     pub(super) effort: usize,
     pub(super) chosen_chunks: Vec<(Offset, KeyHash)>,
     /// Holds what was last read from the mapping.
@@ -79,7 +79,7 @@ impl<'m> Shard<'m> {
         });
     }
 
-    /// Does not count as a hit. It frees a dead item, as does every operation.
+    /// The item's summary. Does not count as a hit. Like every operation, it frees a dead item.
     #[inline]
     pub fn peek(&mut self, key: Key, now: UnixTime) -> Option<Summary> {
         self.find_visible(key, now).map(|(_, summary)| summary)
@@ -99,7 +99,7 @@ impl<'m> Shard<'m> {
         }
     }
 
-    /// For an item that a client has shown interest in without reading it.
+    /// Raises the eviction rank of an item that a client has shown interest in without reading it.
     pub fn keep_warm(&mut self, key: Key, now: UnixTime) {
         if let Some((entry, _)) = self.find_visible(key, now) {
             entry.place.change_recency(entry.place.slot.recency().warmed());
@@ -275,7 +275,7 @@ impl Shard<'_> {
         Leases::of(self.store, key.hash).void_all();
     }
 
-    /// Leaves those that many hold.
+    /// Voids a lease that one client holds, and leaves those that many share.
     pub fn void_sole_lease(&mut self, key: Key) {
         Leases::of(self.store, key.hash).void_sole();
     }

@@ -5,6 +5,7 @@ use super::Store;
 use super::alloc::class::{Class, PAGE_BYTES};
 use super::format::layout::{ClassField, PrivateField};
 
+/// The totals of all shards, for `stats`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
     pub items: u64,
@@ -22,7 +23,7 @@ pub struct Usage {
     pub pages_moved: u64,
 }
 
-/// An item belongs to the class of its first chunk.
+/// The totals of one size class. An item belongs to the class of its first chunk.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ClassUsage {
     pub items: u64,
@@ -32,7 +33,7 @@ pub struct ClassUsage {
     pub evictions: u64,
     /// How long the item that was last evicted had been idle.
     pub evicted_idle_seconds: u64,
-    /// The longest that any item had been idle, as of the last patrol.
+    /// The longest that any item had been idle, as of the crawler's last pass.
     pub longest_idle_seconds: u64,
     pub reclaimed: u64,
     pub out_of_memory: u64,

@@ -12,6 +12,7 @@ use crate::base::time::UnixTime;
 /// One for buckets, and one for overflow lines.
 const MAX_INDEX_GROWTH_PAGES: usize = 2;
 
+/// The end of a value that an append or a prepend adds to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum End {
     Front,
@@ -100,7 +101,7 @@ impl<'m> Shard<'m> {
         Ok((number, summary))
     }
 
-    /// Keeps the value as an outdated one, with a new CAS value and its old mark.
+    /// Keeps the value as an outdated one, with a new CAS value and its old recency.
     pub fn invalidate(
         &mut self,
         key: Key,
@@ -196,7 +197,7 @@ impl<'m> Shard<'m> {
         }
         self.got_pages(plan.chunks() + MAX_INDEX_GROWTH_PAGES);
         let first = self.slabs.write(plan, self.incoming.words(header));
-        // Making room may have moved the old item's slot, or evicted the item.
+        // Reclaiming may have moved the old item's slot, or evicted the item.
         let slot = match replaces.then(|| self.find(key)).flatten() {
             Some(IndexedItem { place, header }) => {
                 let slot =

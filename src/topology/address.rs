@@ -9,6 +9,7 @@ use super::hash::stable_hash;
 const MAX_HOST_BYTES: usize = 200;
 const MAX_PATH_BYTES: usize = 107;
 
+/// Where a server listens, as a file names it or as that name resolves.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Address {
     Tcp {
@@ -29,7 +30,7 @@ impl Address {
         }
     }
 
-    /// The same in every process.
+    /// A hash of the address, which is the same in every process.
     pub fn id(&self) -> u64 {
         stable_hash(self.to_string().as_bytes())
     }

@@ -16,9 +16,10 @@ const MAX_FAN_OUT: usize = 10_000;
 const MAX_DEPTH: usize = 200;
 /// A short file can use a long list any number of times.
 const MAX_BYTES: usize = 256 << 20;
-/// Roughly, with its route and the copies of its address.
+/// Roughly what a server takes, with its route and the copies of its address.
 const SERVER_BYTES: usize = 256;
 
+/// A route tree in the making, with a bound on its size.
 pub struct TreeBuilder<'a> {
     pub environment: &'a Environment,
     pub ignored: Vec<String>,
@@ -30,6 +31,7 @@ pub struct TreeBuilder<'a> {
     spent_bytes: usize,
 }
 
+/// A pool's servers, as a file gives them.
 pub enum PoolMembers {
     Listed(Vec<Address>),
     Dns(Address),
@@ -58,7 +60,8 @@ impl<'a> TreeBuilder<'a> {
         }
     }
 
-    /// For whatever grows faster than the file: `count` things of about this size.
+    /// Counts `count` things of about this size against the bound. Call it for whatever grows
+    /// faster than the file.
     pub fn spend(&mut self, count: usize, bytes: usize) -> Result<(), ConfigError> {
         self.spent_bytes = self.spent_bytes.saturating_add(count.saturating_mul(bytes));
         if self.spent_bytes > MAX_BYTES {
@@ -77,7 +80,7 @@ impl<'a> TreeBuilder<'a> {
         self.add(Route::Error(format!("SERVER_ERROR {}", message.replace(char::is_control, " "))))
     }
 
-    /// For a pool that sets none, and lies where these say, if they do.
+    /// The timeout of a pool that sets none, and lies where these say, if they do.
     pub fn timeout(
         &self,
         home: Option<&Cluster>,

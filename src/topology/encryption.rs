@@ -7,7 +7,7 @@ use serde::{Deserialize, Deserializer};
 
 use super::address::Address;
 
-/// The setting of a pool or a file.
+/// The `tls` setting of a pool or a file.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(
     untagged,
@@ -19,9 +19,10 @@ pub enum TlsUse {
     Named(String),
 }
 
+/// The TLS setting of each server and router.
 #[derive(Default)]
 pub struct Encryption {
-    /// For an address that is in no pool, as a router's is.
+    /// The setting for an address that is in no pool, as a router's is.
     pub(super) otherwise: Option<TlsUse>,
     names: HashMap<Address, Option<String>>,
 }

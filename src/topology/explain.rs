@@ -7,7 +7,7 @@ use super::operation::Operation;
 use super::route::{Query, Route, RouteId, ranked};
 
 impl Topology {
-    /// The destinations that it would be sent to. A failover shows its spares too.
+    /// The destinations that a request would be sent to. A failover shows its spares too.
     pub fn reached(&self, roots: &[RouteId], query: &Query) -> Vec<usize> {
         let mut destinations = Vec::new();
         for root in self.descend_all(roots, query) {

@@ -16,7 +16,7 @@ use super::route::{Query, Route, RouteId, ranked};
 /// A summary of the keys that each server keeps. It ignores timeouts and the like.
 #[derive(Default)]
 pub struct Footprint {
-    /// The same in every process that keeps the keys on the same servers.
+    /// A hash that is the same in every process that keeps the keys on the same servers.
     pub id: u64,
     shares: BTreeMap<Address, KeyShare>,
     /// The children of all consistent hashes. One more child takes keys, and gives none to the others.
@@ -26,9 +26,9 @@ pub struct Footprint {
 /// Hashes of all the ways from the roots to a route.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 struct KeyShare {
-    /// With the same one, it gets the same keys.
+    /// A route with the same hash gets the same keys.
     exact: u64,
-    /// It leaves out the other children of consistent hashes.
+    /// This hash leaves out the other children of consistent hashes.
     shape: u64,
 }
 
@@ -139,7 +139,7 @@ fn key_holding_children(route: &Route) -> Vec<RouteId> {
 }
 
 impl Topology {
-    /// Each cluster's, or with none, the only one.
+    /// Each cluster's root, or the only root if there are no clusters.
     pub fn named_roots(&self) -> Vec<(Option<&Cluster>, RouteId)> {
         match &self.roots.clusters[..] {
             [] => vec![(None, self.roots.home)],

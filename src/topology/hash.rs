@@ -3,7 +3,7 @@
 const MURMUR_SEED: u64 = 4_193_360_111;
 const MURMUR_FACTOR: u64 = 0xc6a4_a793_5bd1_e995;
 
-/// MurmurHash64A.
+/// MurmurHash64A, with mcrouter's seed.
 #[inline]
 pub fn stable_hash(bytes: &[u8]) -> u64 {
     let fold = |word: u64| word ^ word >> 47;

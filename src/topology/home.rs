@@ -7,17 +7,18 @@ use super::operation::Operation;
 use super::route::{Failover, Fault, Route, RouteId};
 use super::{Destination, Resolve, ServerOptions, Topology};
 
+/// The routers of this process's cluster, and whether its region reads a replica.
 #[derive(Default)]
 pub struct Home {
     pub routers: Vec<Address>,
     /// In a router, a route to each of those. It may be one of them itself.
     pub peers: Vec<RouteId>,
-    /// Its region is not the master.
+    /// This cluster's region is not the master.
     pub reads_replica: bool,
 }
 
 impl Topology {
-    /// For a router, which hands them the deletes that it cannot deliver.
+    /// Adds routes to a router's peers, to which it hands the deletes that it cannot deliver.
     pub fn add_peers(&mut self, resolve: Resolve) {
         let slowest = self.destinations.iter().map(|server| server.options.timeout).max();
         let routers = self.home.routers.clone();

@@ -7,14 +7,15 @@ use super::address::Address;
 use super::operation::Operation;
 use super::route::{Query, RouteId};
 
-/// It is not `Debug`, since the database's URL may have a password.
+/// The file's settings for the invalidation pipeline. It is not `Debug`, since the database's URL
+/// may have a password.
 pub struct InvalidationConfig {
     pub database: Option<String>,
     pub templates: Vec<String>,
     pub is_templates_only: bool,
     pub has_statement_keys: bool,
     pub lanes: Vec<Lane>,
-    /// That of all the lanes. With none, they lead only home.
+    /// The region of all the lanes. With none, they lead only home.
     pub(super) region: Option<String>,
 }
 
@@ -22,11 +23,11 @@ pub struct InvalidationConfig {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Lane {
     pub name: String,
-    /// It clears those, and deletes nothing.
+    /// The lane clears markers, and deletes nothing.
     pub is_for_markers: bool,
     /// Any one will do. `Local` is this process.
     pub routers: Vec<Address>,
-    /// None stands for all that the router has.
+    /// An empty list stands for all the pools that the router has.
     pub pools: Vec<String>,
     /// Each prefix, in order, and whether its keys are in these pools.
     pub(super) families: Vec<(String, bool)>,

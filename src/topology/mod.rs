@@ -41,6 +41,7 @@ pub use route::{
 /// The longest that a file, a flag or a client may let a server take.
 pub const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
 
+/// A compiled configuration: the route tree, its pools and their servers.
 pub struct Topology {
     routes: Vec<Route>,
     roots: roots::Roots,
@@ -55,6 +56,7 @@ pub struct Topology {
     pub recipe: Recipe,
 }
 
+/// A named group of servers.
 #[derive(Debug)]
 pub struct Pool {
     pub name: String,
@@ -73,7 +75,7 @@ impl Pool {
 /// A server, as one pool uses it.
 #[derive(Debug)]
 pub struct Destination {
-    /// As the file spells it.
+    /// The server's name, as the file spells it.
     pub name: Address,
     /// What that resolves to, which identifies the server. A name with no address stands for itself.
     pub address: Address,
@@ -90,6 +92,7 @@ impl Destination {
     }
 }
 
+/// How a pool's requests are sent to a server.
 #[derive(Clone, Copy, Debug)]
 pub struct ServerOptions {
     pub timeout: Duration,
@@ -97,10 +100,11 @@ pub struct ServerOptions {
     pub keeps_routing_prefix: bool,
     /// A server that cannot delete a prefix may be flushed instead.
     pub flushes_for_prefix: bool,
-    /// It holds no items, so it is never owed a delete.
+    /// The server is a router. It holds no items, so no invalidation is ever enqueued for it.
     pub is_router: bool,
 }
 
+/// The syntax of a configuration file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Format {
     #[default]
@@ -121,7 +125,7 @@ pub struct Environment {
     pub host_id: u64,
 }
 
-/// For the pools that set none, by their distance from home.
+/// The timeouts of the pools that set none, by their distance from home.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Timeouts {
     pub default: Duration,
@@ -130,6 +134,7 @@ pub struct Timeouts {
     pub cross_region: Option<Duration>,
 }
 
+/// A mistake in a configuration file, and where it is.
 #[derive(Debug, thiserror::Error)]
 #[error("{place}: {cause}")]
 pub struct ConfigError {

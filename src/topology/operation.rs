@@ -4,6 +4,7 @@ use crate::protocol::{Command, Direction, Fetch, Form, Request, StoreCommand, St
 
 macro_rules! operations {
     ($($operation:ident $name:literal,)+) => {
+        /// A kind of request, as a route sees it.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Operation { $($operation,)+ }
 

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use super::address::Address;
 use super::{ConfigError, Environment, Format, Topology};
 
-/// A later release reads it, so a field keeps its name and meaning. The text may have a password.
+/// The inputs from which a topology can be compiled again. A later release reads it, so a field
+/// keeps its name and meaning. The text may have a password.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Recipe {
     text: String,

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use super::Topology;
 use super::route::{Query, RouteId};
 
+/// A cluster's name, with its region's.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cluster {
     pub region: String,
@@ -44,6 +45,7 @@ pub enum UnknownPrefix {
     IsPartOfKey,
 }
 
+/// The root route of each cluster.
 #[derive(Debug)]
 pub struct Roots {
     pub home: RouteId,
@@ -52,6 +54,7 @@ pub struct Roots {
     pub unknown: UnknownPrefix,
 }
 
+/// The roots that a key's routing prefix leads to.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Targets {
     None,

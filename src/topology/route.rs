@@ -8,10 +8,11 @@ use super::operation::Operation;
 use super::placement::{Placement, key_fraction};
 use crate::protocol::Exptime;
 
-/// A child's is always lower than its parent's.
+/// A route's index in its topology. A child's is always lower than its parent's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RouteId(pub usize);
 
+/// One node of the route tree.
 #[derive(Debug)]
 pub enum Route {
     /// An index of the destinations.
@@ -62,7 +63,7 @@ pub enum Route {
     },
 }
 
-/// Which of several replies the client gets, and when.
+/// Which of several replies the client gets, and when. `route_handles` shows the variants' names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ReplyPolicy {
     /// The worst, once all are in.
@@ -81,6 +82,7 @@ pub enum ReplyPolicy {
     Unheard,
 }
 
+/// A route that gets a copy of the requests for some of the keys.
 #[derive(Debug)]
 pub struct Shadow {
     pub target: RouteId,
@@ -93,6 +95,7 @@ impl Shadow {
     }
 }
 
+/// A route that tries its children in order, until one does not fail.
 #[derive(Debug)]
 pub struct Failover {
     /// The children are ways to the same servers.
@@ -130,7 +133,8 @@ impl Failover {
     }
 }
 
-/// Each request earns `rate` failovers, and up to `burst` can be saved.
+/// A token bucket for failovers. Each request earns `rate` failovers, and up to `burst` can be
+/// saved.
 #[derive(Clone, Copy, Debug)]
 pub struct FailoverLimit {
     pub rate: f64,
@@ -162,10 +166,10 @@ impl Fault {
     ];
 }
 
-/// All that a choice may depend on.
+/// All of a request that a route's choice may depend on.
 #[derive(Clone, Copy)]
 pub struct Query<'a> {
-    /// Without its routing prefix.
+    /// The key, without its routing prefix.
     pub key: &'a [u8],
     pub operation: Operation,
     pub unix_time: u32,

@@ -7,6 +7,7 @@ pub const REPLY_MAGIC: u8 = 0x81;
 pub const LIST_MECHANISMS: u8 = 0x20;
 pub const AUTHENTICATE: u8 = 0x21;
 
+/// The fixed start of every binary request and reply.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Header {
     pub magic: u8,
@@ -58,6 +59,7 @@ pub fn field<const BYTES: usize>(bytes: &[u8], at: usize) -> Option<[u8; BYTES]>
     bytes.get(at..)?.first_chunk().copied()
 }
 
+/// What an opcode asks for, whether or not it is quiet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
     Get {
@@ -78,7 +80,7 @@ pub enum Operation {
     Noop,
     Version,
     Stat,
-    /// The SASL opcodes among them. Clients take that to mean "no login needed".
+    /// Includes the SASL opcodes. Clients take that to mean "no login needed".
     Unknown,
 }
 

@@ -16,15 +16,16 @@ use crate::protocol::tokens::words;
 
 /// The most that `-I` can be. A longer body is taken for garbage.
 const MAX_BODY_BYTES: usize = 1 << 30;
-/// As the expiry time of an increment.
+/// As an increment's expiry time, this says that a miss must create no item.
 const DO_NOT_CREATE: u32 = u32::MAX;
 
+/// The parser of one connection's binary requests.
 #[derive(Clone, Copy, Debug)]
 pub struct Parser {
     limit: ItemLimit,
     /// What is left of a refused packet.
     skipping_bytes: usize,
-    /// After an error that leaves no way to find the next packet.
+    /// Set after an error that leaves no way to find the next packet.
     is_lost: bool,
 }
 

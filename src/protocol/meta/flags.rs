@@ -7,9 +7,10 @@ use crate::protocol::command::Exptime;
 use crate::protocol::reply::Failure;
 use crate::protocol::tokens::{exptime, number, words};
 
-/// With its letter.
+/// The limit on an opaque token, with its letter.
 const MAX_OPAQUE_BYTES: usize = 32;
 
+/// The flags of one meta command.
 #[derive(Default)]
 pub struct Flags {
     /// A bit for each ASCII letter.

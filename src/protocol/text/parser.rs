@@ -16,6 +16,7 @@ const MAX_LINE_BYTES: usize = 2048;
 /// one is answered as it arrives, so a get of any length needs little memory.
 const CHECKED_GET_BYTES: usize = 64 << 10;
 
+/// The parser of one connection's text and meta requests.
 #[derive(Clone, Copy, Debug)]
 pub struct Parser {
     state: State,

@@ -4,6 +4,7 @@ use crate::protocol::tokens::number;
 
 const FIRST_WITH_META: [u32; 3] = [1, 6, 10];
 
+/// Which commands a server understands.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Dialect {
     Lookaside,
@@ -13,18 +14,19 @@ pub enum Dialect {
     Classic,
 }
 
+/// What a server has said of itself at the start of a connection.
 #[derive(Debug, Default)]
 pub struct Greeting {
     pub(super) dialect: Dialect,
     pub udp_ports: Vec<u16>,
     /// Whether it guards any keys of its own accord. `None` unless it knows the command `guard`.
     pub guards_keys: Option<bool>,
-    /// It passes requests on, so it cannot list the keys that it serves.
+    /// The server passes requests on, so it cannot list the keys that it serves.
     pub is_router: bool,
-    /// `None` if it does not say.
+    /// How many items the server has, if it says.
     pub items: Option<u64>,
     pub uptime_seconds: u64,
-    /// It began with the items of the process before it.
+    /// The server began with the items of the process before it.
     pub started_warm: bool,
     pid: u64,
     unix_time: u64,

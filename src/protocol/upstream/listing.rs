@@ -5,6 +5,7 @@ use percent_encoding::percent_decode;
 /// Unlike a walk of memcached's LRUs, one of its hash table skips no item that is read meanwhile.
 pub const LISTING_REQUEST: &[u8] = b"lru_crawler metadump hash\r\n";
 
+/// One line of the reply to [`LISTING_REQUEST`].
 pub enum ListingLine {
     Start,
     Key(Vec<u8>),

@@ -5,8 +5,8 @@
 //! [`Codec::push`] takes requests. Send what
 //! [`Codec::take_output`] gives, and hand what comes back to [`Codec::receive`].
 //!
-//! A request goes as text if that can say it, which is cheapest for the server,
-//! and else as a meta command. `emulation.rs` makes leases and hold-offs for memcached.
+//! A request goes as text if that can say it, which is cheapest for the server, and else as a meta
+//! command. `emulation/` makes leases and hold-offs for memcached.
 
 mod emulation;
 mod greeting;
@@ -32,7 +32,7 @@ pub use greeting::{Dialect, Greeting};
 pub use listing::{LISTING_REQUEST, ListingLine};
 pub use meta::is_abbreviated;
 
-/// Of the keys that routers keep on the servers for themselves. None has a placeholder.
+/// The prefix of the keys that routers keep on the servers for themselves. None has a placeholder.
 pub const RESERVED_PREFIX: &str = "__lookaside__:";
 const GREETING: &[u8] = b"stats\r\n";
 
@@ -72,17 +72,18 @@ struct Awaited<T> {
     emulation: Option<Box<Emulation>>,
 }
 
-/// Each request has a tag, which comes back with its reply.
+/// The state of one connection to a server. Each request has a tag, which comes back with its
+/// reply.
 pub struct Codec<T> {
     dialect: Option<Dialect>,
     greeting: Greeting,
-    /// Until the server asks for it.
+    /// Kept until the server asks for it.
     login: Option<Login>,
     output: Vec<u8>,
     /// The get at the end of `output`, which more keys can join.
     open_get: Option<text::OpenGet>,
     awaited: VecDeque<Awaited<T>>,
-    /// Those of the awaited text gets, from `keys_start` on.
+    /// The keys of the awaited text gets, from `keys_start` on.
     keys: Vec<u8>,
     keys_start: usize,
     /// All keys of a get were hits, and its `END` is yet to come.
@@ -120,12 +121,12 @@ impl<T> Codec<T> {
         Self { dialect: Some(dialect), output: Vec::new(), ..Self::default() }
     }
 
-    /// It is whole once there is a dialect.
+    /// The greeting is complete once there is a dialect.
     pub fn greeting(&self) -> &Greeting {
         &self.greeting
     }
 
-    /// For a guarded fill of this key.
+    /// Whether the server gives leases for a guarded fill of this key.
     pub fn gives_leases(&self, key: &[u8]) -> bool {
         self.greeting.guards_keys.is_some() && is_word(key)
     }
@@ -194,7 +195,7 @@ impl<T> Codec<T> {
         self.output.shrink_to(bytes);
     }
 
-    /// Of the unanswered requests, oldest first.
+    /// The tags of the unanswered requests, oldest first.
     pub fn tags(&self) -> impl Iterator<Item = &T> {
         self.awaited.iter().filter_map(|awaited| awaited.tag.as_ref())
     }

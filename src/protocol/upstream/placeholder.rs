@@ -19,6 +19,7 @@ const ITEM_OVERHEAD_BYTES: RangeInclusive<usize> = 40..=80;
 /// The same as lookaside's own leases.
 pub const LEASE_SECONDS: u32 = 10;
 
+/// What a placeholder stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     /// Anyone may fill it. A router takes one before it copies an item from another server.
@@ -29,6 +30,7 @@ pub enum Kind {
     HoldOff,
 }
 
+/// A placeholder that was found on a server.
 #[derive(Clone, Copy, Debug)]
 pub struct Placeholder {
     pub kind: Kind,

@@ -221,7 +221,7 @@ fn hide_placeholder<'r, 'a>(reply: &'r Reply<'a>) -> &'r Reply<'a> {
     }
 }
 
-/// Each key of a multiget has two, so they are not taken through UTF-8 and `parse`.
+/// Each key of a multiget has two numbers, so they are not taken through UTF-8 and `parse`.
 #[inline]
 fn next_number<N: TryFrom<u64>>(words: &mut &[u8]) -> Result<N, Stop> {
     let (mut number, mut is_empty) = (0_u64, true);
@@ -262,8 +262,8 @@ fn plain_line(line: &[u8]) -> Option<Reply<'_>> {
     })
 }
 
-/// Not a bare `ERROR`: a server that does not know a command takes its data for the next.
-/// Nor a call to log in, after which the request is still owed to the server.
+/// Not a bare `ERROR`: a server that does not know a command takes its data for the next. Nor a
+/// call to log in, after which the server has still not acted on the request.
 fn error(line: &[u8]) -> Option<Reply<'_>> {
     let is_error = line.starts_with(b"SERVER_ERROR") || line.starts_with(b"CLIENT_ERROR");
     let reply = is_error.then(|| Failure::of_line(line).map_or(Reply::Error(line), Reply::Failed));

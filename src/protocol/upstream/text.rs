@@ -17,6 +17,7 @@ enum Verb {
     LeaseGet,
 }
 
+/// The multiget at the end of the output, which more keys can join.
 pub(super) struct OpenGet {
     verb: Verb,
     keys: usize,

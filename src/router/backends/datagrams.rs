@@ -9,7 +9,7 @@ use crate::protocol::upstream::{Codec, Dialect};
 use crate::protocol::{Command, Failure, Request, udp};
 use crate::topology::stable_hash;
 
-/// For a verb and the end of its line.
+/// Room for a verb and the end of its line.
 const FRAMING_BYTES: usize = 12;
 /// A value of more than a datagram costs both sides less by TCP.
 const LARGE_BYTES: usize = udp::MAX_PAYLOAD_BYTES;
@@ -17,16 +17,18 @@ const LARGE_KEY_SLOTS: usize = 1 << 14;
 /// After as many timeouts in a row as would make it down, a server is asked by TCP for this long.
 const UDP_BACKOFF: Duration = Duration::from_secs(10);
 
+/// The state of one server's gets by UDP.
 #[derive(Default)]
 pub struct Datagrams {
-    /// The last one, which more keys can join until it leaves.
+    /// The last datagram, which more keys can join until it leaves.
     open: Option<LinkId>,
     sent: usize,
     timeouts_in_a_row: u32,
     backoff_until: Duration,
 }
 
-/// The hashes of some. One that is forgotten costs one more large datagram reply.
+/// The hashes of some keys with large values. A key that is forgotten costs one more large datagram
+/// reply.
 #[derive(Default)]
 pub struct LargeKeys(Vec<u64>);
 
@@ -87,7 +89,8 @@ impl Backends {
         link
     }
 
-    /// With no fault, so that no gutter is filled in place of a server that is well.
+    /// Fails the gets of a datagram. They get no fault, so that no gutter is filled in place of a
+    /// server that is well.
     pub fn fail_exchange(&mut self, id: LinkId, failure: Failure) {
         if self.links[id.0].role == Role::Exchanging {
             let requesters = self.links[id.0].codec.tags().filter_map(|sent| sent.requester);

@@ -21,7 +21,8 @@ const EXTRA_TIMEOUTS_OF_A_POLL: usize = 2;
 impl Backends {
     pub fn on_ended(&mut self, id: LinkId, cause: &str) {
         let link = &self.links[id.0];
-        // Its end may be a reset on the way, after which the server still acts on what it has.
+        // The connection's end may be a reset on the way, after which the server still acts on what
+        // it has.
         if link.role == Role::Serving && link.codec.tags().any(|sent| sent.is_change) {
             self.backends[link.backend.0].server.set_unseen_writes(true);
         }
@@ -36,15 +37,17 @@ impl Backends {
         self.recover(id);
     }
 
-    /// Returns the number of the write after which the debt outlives this process.
+    /// Adds to the server's backlog, and starts its recovery. Returns the number of the spool write
+    /// after which the invalidation outlives this process.
     pub fn enqueue(&mut self, id: BackendId, invalidation: Invalidation) -> u64 {
         let write = self.backends[id.0].server.enqueue(invalidation);
         self.recover(id);
         write
     }
 
-    /// For a server that is well, but cut off from this process. Its abandoned connections must
-    /// not deliver their writes when the path is back, since other routers go on reading from it.
+    /// Resets the draining connections of a server that is well, but cut off from this process.
+    /// They must not deliver their writes when the path is back, since other routers go on reading
+    /// from it.
     pub fn reset_draining_links(&mut self, id: BackendId) {
         let is_draining =
             |link: &Link| link.backend == id && matches!(link.role, Role::Draining { .. });

@@ -37,6 +37,7 @@ const LOCAL_TIMEOUT: Duration = Duration::from_secs(365 * 86_400);
 /// A buffer that large values have grown past this is not kept.
 const KEPT_BUFFER_BYTES: usize = 1 << 20;
 
+/// Names a server among this core's backends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BackendId(usize);
 
@@ -44,6 +45,7 @@ pub struct BackendId(usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LinkId(pub usize);
 
+/// The I/O that a router asks its host to do.
 #[derive(Debug)]
 pub enum Action {
     Connect(LinkId, Address),
@@ -59,9 +61,9 @@ pub enum Action {
     Close(LinkId),
 }
 
-/// What became of a request that got no ordinary reply.
+/// Why a request got no ordinary reply.
 pub enum SendFailure {
-    /// It has been waiting, and is to be sent again.
+    /// The request has been waiting, and is to be sent again.
     Retry,
     /// The server cannot be asked that.
     Refused(Failure),
@@ -72,12 +74,12 @@ pub enum SendFailure {
 
 struct Backend {
     server: Arc<Server>,
-    /// `None` if it is not in the current topology.
+    /// `None` if the server is not in the current topology.
     options: Option<ServerOptions>,
     /// Tokens are mixed with this, so that one server never takes another's for its own.
     token_mask: u64,
     link: Option<LinkId>,
-    /// For the greeting, or for the server to resume.
+    /// The requests that wait for the greeting, or for the server to resume.
     waiting: VecDeque<Requester>,
     recovery: Recovery,
     datagrams: Datagrams,
@@ -106,7 +108,7 @@ enum Role {
     Probing,
     Exchanging,
     Listing(SweepId),
-    /// Abandoned with writes on it. It is read until the server closes it.
+    /// Abandoned with writes on it. The connection is read until the server closes it.
     Draining {
         has_quit: bool,
     },
@@ -115,7 +117,7 @@ enum Role {
 
 #[derive(Clone, Copy)]
 struct Sent {
-    /// `None` for a debt.
+    /// `None` for an invalidation that is being replayed.
     requester: Option<Requester>,
     is_change: bool,
     value_bytes: u32,
@@ -123,6 +125,7 @@ struct Sent {
     deadline: Duration,
 }
 
+/// One core's connections to all servers, and the requests that are on them.
 pub struct Backends {
     pub now: Duration,
     pub next_check: Duration,
@@ -206,7 +209,7 @@ impl Backends {
         id
     }
 
-    /// Whether a layout that is kept has it.
+    /// Whether a layout that is kept has the server.
     pub fn is_in_use(&self, id: BackendId) -> bool {
         self.backends[id.0].options.is_some()
     }
@@ -216,7 +219,7 @@ impl Backends {
         self.backends[id.0].server.deletes_prefixes.load(Relaxed)
     }
 
-    /// The task gets a reply through [`Self::on_received`], or else a fate.
+    /// The task gets a reply through [`Self::on_received`], or else a [`SendFailure`].
     #[inline]
     pub fn send(
         &mut self,
@@ -270,12 +273,13 @@ impl Backends {
         true
     }
 
-    /// For a guarded fill of this key. `None` unless the server is ready for a request.
+    /// Whether the server gives leases for a guarded fill of this key. `None` unless the server is
+    /// ready for a request.
     pub fn gives_leases(&self, id: BackendId, key: &[u8]) -> Option<bool> {
         self.ready_link(id).map(|link| self.links[link.0].codec.gives_leases(key))
     }
 
-    /// One that is down must fail instead, so that its gutter is asked.
+    /// A server that is down must fail instead, so that its gutter is asked.
     pub fn is_up_and_guards_nothing(&self, id: BackendId) -> bool {
         let server = &self.backends[id.0].server;
         server.health() == Health::Up && !server.guards_keys.load(Relaxed)
@@ -339,7 +343,7 @@ impl Backends {
         None
     }
 
-    /// The task cannot be written yet, or at all.
+    /// Queues a request that cannot be written yet, or fails it if its server is down.
     #[cold]
     pub fn hold(
         &mut self,
@@ -365,7 +369,7 @@ impl Backends {
             let is_busy = codec.tags().next().is_some();
             match (is_busy, is_outdated) {
                 (true, true) => return self.check_by(self.now + POLL_INTERVAL),
-                // It is usable: the server has come up only just now.
+                // The link is usable: the server has come up only just now.
                 (true, false) => return self.release(id),
                 (false, _) => self.close(link),
             }
@@ -458,7 +462,7 @@ impl Backends {
         }
     }
 
-    /// Also sees to it that there is a check by then.
+    /// The deadline of a request that is sent now. It also schedules a check by then.
     #[inline]
     fn deadline(&mut self, id: BackendId, timeout: Duration) -> Duration {
         let is_local = matches!(self.backends[id.0].server.address, Address::Local);

@@ -80,14 +80,15 @@ impl Backends {
         }
     }
 
-    /// On a connection of its own, whose failure says nothing about the server's health.
-    /// `Requester::Listing` gets the replies of `Pipeline::push_listing`, or else a fate.
+    /// Lists the server's keys on a connection of its own, whose failure says nothing about the
+    /// server's health. `Requester::Listing` gets the replies of `Codec::push_listing`, or else a
+    /// [`SendFailure`].
     pub fn start_listing(&mut self, id: BackendId, sweep: SweepId) {
         let timeout = self.backends[id.0].options.map_or(LISTING_TIMEOUT, |it| it.connect_timeout);
         self.open(id, Role::Listing(sweep), timeout);
     }
 
-    /// Nothing more is heard of them.
+    /// Ends all listings. They give no more replies or failures.
     pub fn cancel_listings(&mut self) {
         let listings = self.links.iter().filter(|(_, link)| matches!(link.role, Role::Listing(_)));
         for index in Vec::from_iter(listings.map(|(index, _)| index)) {

@@ -1,8 +1,9 @@
-//! How the keeper, one of the cores, brings a server back: it probes until the
-//! server answers, and pays the debts. It pays them again once the old connections have ended.
+//! How one of the cores, the *recovery owner*, brings a server back: it probes until the server
+//! answers, and replays the backlog. It replays that again once the draining connections have
+//! ended.
 //!
-//! Other routers may owe the server deletes too. So every router probes often, and after the first
-//! answer none reads from the server until the others must have had theirs.
+//! Other routers may have a backlog for the server too. So every router probes often, and after the
+//! first answer none reads from the server until the others must have had theirs.
 
 use std::mem;
 use std::time::Duration;
@@ -17,16 +18,17 @@ use crate::topology::{Fault, stable_hash};
 
 /// A server that answers on a new connection gets this long to close the old ones.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
-/// And this long to act on writes whose connection is gone.
+/// A server gets this long to act on writes whose connection is gone.
 const UNSEEN_WRITES_GRACE: Duration = Duration::from_secs(1);
 /// The longest time from the start of one probe to the next, without the jitter.
 const PROBE_INTERVAL: Duration = Duration::from_millis(200);
 /// After this long, either every process has polled a server during its outage, or a probe has found
 /// it back and it has had its deletes.
 pub const OUTAGE_NOTICE_TIME: Duration = Duration::from_millis(800);
-/// For other routers to replay their spools, if the first probe was answered and so were theirs.
+/// The time for other routers to replay their spools, if the first probe was answered and so were
+/// theirs.
 const SHORT_GRACE: Duration = Duration::from_millis(100);
-/// For their next probe, too.
+/// The time for other routers to probe again, and then to replay.
 const GRACE: Duration = Duration::from_millis(500);
 /// The kernel repeats a connection's first packet after this long.
 const SYN_INTERVAL: Duration = Duration::from_secs(1);
@@ -34,6 +36,7 @@ const SYN_INTERVAL: Duration = Duration::from_secs(1);
 const MIN_REPLAY_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_JITTER: f64 = 0.25;
 
+/// One core's progress in bringing a server back.
 #[derive(Default)]
 pub struct Recovery {
     step: Step,
@@ -46,7 +49,7 @@ pub struct Recovery {
 
 #[derive(Default)]
 enum Step {
-    /// The server is up, or another core is its keeper.
+    /// The server is up, or another core is its recovery owner.
     #[default]
     None,
     Backoff {
@@ -62,7 +65,7 @@ enum Step {
         invalidations: Vec<Invalidation>,
         refusal: Option<String>,
     },
-    /// They are paid, and are to be passed on to a cold side once more.
+    /// The batch is replayed, and is to be passed on to a cold side once more.
     AwaitingSecondPass {
         link: LinkId,
         invalidations: Vec<Invalidation>,
@@ -84,7 +87,7 @@ impl Recovery {
 }
 
 impl Backends {
-    /// Takes whatever step is due, as the keeper or to become that.
+    /// Takes whatever step is due, as the recovery owner or to become that.
     pub(super) fn recover(&mut self, id: BackendId) {
         let (backend, now) = (&mut self.backends[id.0], self.now);
         let (server, recovery) = (&backend.server, &mut backend.recovery);
@@ -175,7 +178,8 @@ impl Backends {
                 self.check_by(self.now + POLL_INTERVAL);
             }
             ReplayStep::Batch(mut invalidations) => {
-                // The routers have had all that a client owes, and it must not empty their server.
+                // The routers have had all of a client's backlog, so the client must not flush
+                // their server.
                 if self.serving.topology.writes_through_routers() {
                     invalidations.retain(|invalidation| *invalidation != Invalidation::Flush);
                 }
@@ -224,7 +228,7 @@ impl Backends {
         self.check_by(until);
     }
 
-    /// The server has left the topology. Its debts stay, in case it returns.
+    /// The server has left the topology. Its backlog stays, in case it returns.
     fn stop_recovery(&mut self, id: BackendId) {
         if !matches!(self.backends[id.0].recovery.step, Step::None) {
             self.abort_recovery(id);

@@ -1,9 +1,10 @@
 //! Deals with a process that has a move's target, but not the layout that the keys move from.
 //!
-//! It has started during the move, or missed a whole one while it was stopped. Its changes bypass the
-//! old servers, so nobody may read those any longer. Routers that read old layouts therefore keep the
-//! XOR of their ids in a *notice* on the target's servers. A process whose own layouts do not add up to
-//! a notice answers under another key, and holds its changes back until those routers have seen that.
+//! Such a *late joiner* has started during the move, or missed a whole one while it was stopped.
+//! Its changes bypass the old servers, so nobody may read those any longer. Routers that read old
+//! layouts therefore keep the XOR of their ids in a *notice* on the target's servers. A process
+//! whose own layouts do not add up to a notice answers under another key, and holds its changes
+//! back until those routers have seen that.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
@@ -20,14 +21,15 @@ use crate::router::requester::MoverTag;
 use crate::router::shared::SharedRouter;
 use crate::router::tasks::{Parent, Purpose, Tasks};
 
-/// Of a notice, and of an answer.
+/// The lifetime of a notice, and of an answer.
 const LIFETIME_SECONDS: i64 = 2;
 /// This bit of a notice's number says that its router is only asking, and reads nothing yet.
 const IS_CHECKING: u64 = 1;
 
+/// Posts this process's notice, and answers those of others.
 pub struct LateJoiners {
     tag: MoverTag,
-    /// The target's.
+    /// The target layout's servers.
     servers: Vec<ServerRef>,
     target: u64,
     /// The notice of the old layouts that this process reads.

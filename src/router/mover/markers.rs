@@ -1,7 +1,7 @@
 //! Tells every process when a marker server has restarted empty, even those that start later.
 //!
 //! Only a process that knew the server before can notice. It leaves the time until which the lost
-//! marks could still stand under a reserved key, which the others poll.
+//! markers could still stand under a reserved key, which the others poll.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,9 +14,10 @@ use crate::router::plan::{RoutePlan, ServerRef};
 use crate::router::requester::MoverTag;
 use crate::router::tasks::{Parent, Purpose, Tasks};
 
+/// Polls the marker servers for the time until which markers may be missing.
 pub struct MarkerWatch {
     tag: MoverTag,
-    /// Each with the time that it was last seen to hold.
+    /// Each server, with the time that it was last seen to hold.
     servers: Vec<(ServerRef, Option<u64>)>,
 }
 

@@ -1,8 +1,8 @@
 //! Takes a move through its stages. One core of each process has the mover.
 //!
-//! Routers never talk about moves to each other. They leave questions on the servers that they share,
-//! as `questions.rs` describes. `late_joiners.rs` deals with those who have missed a move.
-//! `sweep.rs` lists a server's keys, and purges or drains them.
+//! Routers never talk about moves to each other. They leave questions on the servers that they
+//! share, as `questions.rs` describes. `late_joiners.rs` deals with processes that have missed a
+//! move. `sweep.rs` lists a server's keys, and purges or drains them.
 
 mod late_joiners;
 mod markers;
@@ -30,6 +30,7 @@ use sweep::Sweeps;
 /// How often the mover looks at the time during a move.
 const TICK: Duration = Duration::from_millis(50);
 
+/// Drives one stage of a move, and between moves polls the servers for one.
 pub struct Mover {
     number: u32,
     layouts: Layouts,
@@ -40,7 +41,7 @@ pub struct Mover {
     began_at: Duration,
     remind_at: Duration,
     pub deadline: Duration,
-    /// It starts no more work on keys.
+    /// The mover starts no more work on keys.
     pub is_paused: bool,
 }
 

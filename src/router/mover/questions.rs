@@ -20,7 +20,7 @@ use crate::router::requester::MoverTag;
 use crate::router::tasks::{Parent, Purpose, Tasks};
 use crate::topology::Fault;
 
-/// Its askers keep it alive.
+/// The lifetime of a question. Its askers keep it alive.
 const LIFETIME_SECONDS: i64 = 3;
 
 /// Routers of different releases exchange this, so a variant keeps its name and meaning.
@@ -40,7 +40,7 @@ struct Posting {
     question: Question,
     /// Tells a question that has stayed from one that was deleted and asked again.
     nonce: u64,
-    /// Its asker knows of no old copy on the servers of its target.
+    /// The asker knows of no old copy on the servers of its target.
     is_purged: bool,
 }
 
@@ -57,9 +57,10 @@ struct PolledKey {
     /// The latest stage that another router with the same target has shown here. It is `Draining` if
     /// that router has come further without draining this layout.
     seen: Option<Stage>,
-    /// The first and the latest time in a row that it has not answered.
+    /// The first and the latest time in a row that the server has not answered.
     silence: Option<(Duration, Duration)>,
-    /// As a full server with `-M` does. Other routers then have nothing to object to there.
+    /// The server does not store the question, as a full one with `-M` does not. Other routers then
+    /// have nothing to object to there.
     refuses_question: bool,
 }
 
@@ -67,10 +68,11 @@ struct PolledKey {
 enum Step {
     Reading,
     Objecting,
-    /// It is being stored, or kept alive.
+    /// The question is being stored, or kept alive.
     Asking(Posting),
 }
 
+/// Asks this router's question in one stage, and objects to those of others.
 pub struct Questions {
     tag: MoverTag,
     polled_keys: Vec<PolledKey>,
@@ -106,7 +108,7 @@ impl Question {
         }
     }
 
-    /// Its asker's target, and how far the move to it has come.
+    /// The asker's target, and how far the move to it has come.
     fn progress(self) -> (u64, Stage) {
         match self {
             Self::Joins(target) => (target, Stage::Announcing),
@@ -168,7 +170,7 @@ impl Questions {
         }
     }
 
-    /// Returns whether it was time to.
+    /// Polls each key if that is due, and returns whether it was.
     pub fn poll<T>(&mut self, tasks: &mut Tasks<T>) -> bool {
         if tasks.now < self.next_poll_at {
             return false;

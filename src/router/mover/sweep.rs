@@ -34,6 +34,7 @@ const READ_THROUGH_TIME: Duration = Duration::from_secs(300);
 /// There may be thousands of clients, so they leave a router or one of themselves time to do it.
 const CLIENT_DELAY: Duration = Duration::from_secs(1);
 
+/// The sweeps of one stage of a move, one for each server concerned.
 pub struct Sweeps {
     tag: MoverTag,
     is_purge: bool,
@@ -103,7 +104,7 @@ impl Sweeps {
         match reply {
             Reply::Listed(item) => sweep.enqueue(item.key),
             Reply::End => sweep.state = State::Listed,
-            // Its one crawler serves another listing, which will end.
+            // The server's one crawler serves another listing, which will end.
             Reply::Exists => {
                 sweep.give_up_at = None;
                 (sweep.state, sweep.must_repeat) = (State::Listed, true);
@@ -117,7 +118,7 @@ impl Sweeps {
         self.sweeps[id.0].note_failure(now);
     }
 
-    /// Of the delete of one key, or of a copy that needs none.
+    /// Takes the outcome of the delete of one key, or of a copy that needs none.
     pub fn on_outcome(&mut self, index: usize, outcome: &Outcome, now: Duration) {
         let sweep = &mut self.sweeps[index];
         sweep.in_flight -= 1;
@@ -153,7 +154,7 @@ impl Sweeps {
     fn give_up(&mut self, index: usize, backends: &mut Backends) {
         let sweep = &mut self.sweeps[index];
         let address = &sweep.transfer.server.server().address;
-        // Its address may be a mistake, and the old servers still have the keys.
+        // The server's address may be a mistake, and the old servers still have the keys.
         if self.is_purge && sweep.state != State::Refused && sweep.transfer.is_of_new_server() {
             tracing::warn!("the move waits for {address}, which is new and does not answer");
             sweep.give_up_at = Some(backends.now + REMINDER_INTERVAL);

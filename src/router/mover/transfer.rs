@@ -10,16 +10,17 @@ use crate::topology::{Cluster, RouteId};
 
 /// One server's part in a purge or a drain.
 pub struct Transfer {
-    /// In the layout that gives it the keys in question.
+    /// The server, in the layout that gives it the keys in question.
     pub server: ServerRef,
-    /// It keeps a key that one of these puts there. A drain copies to the first.
+    /// The server keeps a key that one of these puts there. A drain copies to the first.
     others: Vec<Arc<RoutePlan>>,
     /// Its keys are copied to their new homes.
     pub is_source: bool,
-    /// Those of the serving layout.
+    /// The replicas of the serving layout.
     replicas: Arc<[ServerRef]>,
 }
 
+/// What a sweep does with one key.
 pub enum Treatment {
     Delete,
     Copy(ItemCopy),
@@ -33,7 +34,7 @@ fn gainers(own: &Arc<RoutePlan>, other: &RoutePlan) -> Vec<ServerRef> {
 }
 
 impl Transfer {
-    /// Those of this stage. `plan` is the serving one.
+    /// The transfers of this stage. `plan` is the serving one.
     pub fn all(layouts: &Layouts, plan: &Arc<RoutePlan>) -> Vec<Self> {
         let (mut transfers, target) = (Vec::new(), layouts.target().id());
         let replicas = Arc::from(plan.server_refs(plan.topology().replicas()));
@@ -67,7 +68,7 @@ impl Transfer {
         transfers
     }
 
-    /// Those that lose keys, and the replicas that a new one must be filled from.
+    /// The servers that lose keys, and the replicas that a new one must be filled from.
     fn drained(old: &Arc<RoutePlan>, new: &Arc<RoutePlan>) -> Vec<ServerRef> {
         let (mut servers, replicas) =
             (gainers(old, new), new.server_refs(new.topology().replicas()));
@@ -108,7 +109,7 @@ impl Transfer {
         }
     }
 
-    /// To the key's new homes, in the cluster for which this server has its value.
+    /// The copy to the key's new homes, in the cluster for which this server has its value.
     fn copy_of(&self, key: &[u8]) -> Option<ItemCopy> {
         let (old, new) = (&self.server.plan, &self.others[0]);
         let (old_roots, bare_key) = self.roots_of(old, key);

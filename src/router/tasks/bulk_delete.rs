@@ -18,12 +18,14 @@ use crate::router::plan::{RoutePlan, ServerRef};
 use crate::router::requester::TaskId;
 use crate::topology::{RouteId, Topology};
 
-/// The slot of the marks, whose outcomes do not count.
+/// The slot of the write intents, whose outcomes do not count.
 const INTENT_SLOT: usize = 1;
 
+/// A flush or a prefix delete, and the rounds that it has left.
 pub struct BulkDelete {
     servers: Vec<ServerRef>,
-    /// Those of them that need marks, as replicas do. They are marked first, and again after each flush.
+    /// The servers that need write intents, as replicas do. The intents are set first, and again
+    /// after each flush.
     replicas: Vec<ServerRef>,
     rounds_left: usize,
     /// The rounds to make once a warm-up's copies have landed.

@@ -21,6 +21,7 @@ use crate::router::stats::RouterCounter;
 /// Only a meta get shows the time to live.
 pub const READ_WITH_TTL: Command = Command::Get(Fetch { can_win: true, ..Fetch::PLAIN });
 
+/// A copy of one item from server to server, and how far it has come.
 pub struct ItemCopy {
     target: ServerRef,
     /// The last is the one in use, and the others have yet to be tried.
@@ -38,7 +39,8 @@ enum Step {
     CheckingTarget,
     CheckingSource,
     Leasing,
-    /// The marks are asked for first, on the same connection. A mark takes the token away.
+    /// The write intents are asked for first, on the same connection. One that is raised takes the
+    /// token away.
     Reading {
         token: Option<NonZeroU64>,
         awaited_intents: u8,
@@ -48,19 +50,20 @@ enum Step {
 }
 
 impl ItemCopy {
-    /// For a source that is known to have the item.
+    /// A copy from a source that is known to have the item.
     pub fn new(source: ServerRef, target: ServerRef) -> Self {
         let sources = vec![source];
         let (later, drained) = Default::default();
         Self { target, sources, checks_intents: false, later, drained, step: Step::Leasing }
     }
 
-    /// For a source that probably lacks it. No lease is taken unless it has the item.
+    /// A copy from a source that probably lacks the item. No lease is taken unless the source has
+    /// it.
     pub fn if_present(source: ServerRef, target: ServerRef) -> Self {
         Self { step: Step::CheckingSource, ..Self::new(source, target) }
     }
 
-    /// Only if the target lacks the item, from the first source that has it.
+    /// A copy that is made only if the target lacks the item, from the first source that has it.
     pub fn if_missing(sources: &[ServerRef], target: ServerRef) -> Self {
         let sources = sources.iter().rev().cloned().collect();
         Self { sources, step: Step::CheckingTarget, ..Self::new(target.clone(), target) }
@@ -87,7 +90,7 @@ pub fn is_current(hit: &Hit) -> bool {
 }
 
 impl<T> Tasks<T> {
-    /// Of the key of this task's job.
+    /// Starts a copy of the key of the task `of`.
     pub(super) fn spawn_copy(&mut self, of: TaskId, copy: ItemCopy, parent: Parent) {
         let job = &self.jobs[self.tasks[of.0].job.0];
         let (key, prefix_bytes) = (job.request(Command::GET).key.to_vec(), job.prefix_bytes);

@@ -77,7 +77,8 @@ impl<T> Tasks<T> {
         }
     }
 
-    /// The first miss is the one passed on, since its lease is the one that a fill will find.
+    /// Asks the next child unless this one has hit. The first miss is the one passed on, since its
+    /// lease is the one that a fill will find.
     pub(super) fn seek_hit(&mut self, id: TaskId, slot: usize, outcome: &Outcome) {
         let (plan, route) = self.route_of(id);
         let (Route::UntilHit(children), Task { command, state: State::SeekingHit(miss), .. }) =

@@ -8,13 +8,14 @@ use crate::router::outcome::{Outcome, OwnedOutcome};
 use crate::router::requester::TaskId;
 use crate::topology::{ReplyPolicy, RouteId};
 
+/// The outcomes so far of a route that has asked several children.
 pub struct Gathering {
     reply_policy: ReplyPolicy,
     children: u32,
     awaited: u32,
-    /// By rank.
+    /// How many outcomes have had each rank.
     votes: [u16; Outcome::RANKS],
-    /// With its score. A later outcome needs a higher one to replace it.
+    /// The best outcome so far, with its score. A later outcome needs a higher one to replace it.
     best_outcome: Option<(u32, Box<OwnedOutcome>)>,
 }
 

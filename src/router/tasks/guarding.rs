@@ -41,7 +41,7 @@ impl<T> Tasks<T> {
         }
     }
 
-    /// For a get that has had no job, and so has no routing prefix.
+    /// Takes the leases for a direct get, which has had no job and so has no routing prefix.
     #[cold]
     pub fn guard_direct_miss(
         &mut self,
@@ -118,7 +118,7 @@ impl<T> Tasks<T> {
             && matches!(command, Command::Guard { .. } | Command::Store(_))
     }
 
-    /// For a guarded leaf, whose server does or does not give leases.
+    /// Decides what to send for a guarded leaf, whose server does or does not give leases.
     pub fn dispatch_guarded(&mut self, id: TaskId, gives_leases: bool) -> GuardAction {
         let Task { job, command, .. } = self.tasks[id.0];
         let own_token = || self.shared_router.change_counts.token(self.jobs[job.0].key(), self.now);
@@ -145,7 +145,7 @@ impl<T> Tasks<T> {
         if store.mode == StoreMode::Add && !is_stored {
             return self.answer(id, Reply::NotStored);
         }
-        // It may have been a real update, which the old value must not outlive.
+        // The fill may have been a real update, which the old value must not outlive.
         self.tasks[id.0].state = State::Dropping;
         GuardAction::Send(Command::delete(self.hold_off_seconds(id)))
     }

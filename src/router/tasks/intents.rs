@@ -1,9 +1,10 @@
 //! Stops copies from a server whose item a change is about to outdate.
 //!
-//! A copy is safe if every change reaches its source before its target. Two kinds go against that: a
-//! primary replica's refill from a follower, and copies in both directions while a move is undone.
-//! So a change first raises a *mark* on the servers that it reaches last, and lowers it after its
-//! delete there. A mark is a reserved key that counts such changes, and expires if one never ends.
+//! A copy is safe if every change reaches its source before its target. Two kinds go against that:
+//! a primary replica's refill from a follower, and copies in both directions while a move is
+//! undone. So a change first raises a *write intent* on the servers that it reaches last, and
+//! lowers it after its delete there. An intent is a reserved key that counts such changes, and
+//! expires if one never ends.
 
 use super::job::Purpose;
 use super::{Parent, State, Tasks};
@@ -20,7 +21,7 @@ use crate::topology::stable_hash;
 const LIFETIME_SECONDS: i64 = 5;
 const WORD: &str = "changing:";
 
-/// Those of one change, on the servers that have confirmed them.
+/// The servers on which one change has raised its intent.
 #[derive(Default)]
 pub struct Intents(Vec<ServerRef>);
 
@@ -32,7 +33,7 @@ impl Intents {
     }
 }
 
-/// An empty key stands for all.
+/// The reserved key of this key's intent. An empty key stands for all.
 pub fn intent_key(key: &[u8]) -> Vec<u8> {
     format!("{RESERVED_PREFIX}{WORD}{:016x}", stable_hash(key)).into()
 }
@@ -42,7 +43,7 @@ pub fn is_intent_key(key: &[u8]) -> bool {
     rest.is_some_and(|rest| rest.starts_with(WORD.as_bytes()))
 }
 
-/// For the outcome of a get of a mark.
+/// Whether a get of an intent's key shows that no change is under way.
 pub fn is_lowered(outcome: &Outcome) -> bool {
     match outcome.reply {
         Reply::Hit(hit) => hit.value.trim_ascii_end() == b"0",
@@ -50,7 +51,7 @@ pub fn is_lowered(outcome: &Outcome) -> bool {
     }
 }
 
-/// Sets a mark too high to be lowered, so that it stands until it expires.
+/// Sets an intent too high to be lowered, so that it stands until it expires.
 pub fn set_intent(intent: &[u8]) -> Request<'_> {
     Request { value: b"1000000000", ..Request::keyed(store(StoreMode::Set), intent) }
 }
@@ -60,7 +61,8 @@ fn store(mode: StoreMode) -> Command {
 }
 
 impl<T> Tasks<T> {
-    /// For the key of this task. It gets an outcome from each server, in the slot of that server's index.
+    /// Raises the intent for this task's key. The task gets an outcome from each server, in the
+    /// slot of that server's index.
     pub(super) fn raise_intents(&mut self, id: TaskId, servers: &[ServerRef]) {
         let intent = intent_key(self.jobs[self.tasks[id.0].job.0].key());
         let prolong = Request::keyed(Command::Touch(Exptime::new(LIFETIME_SECONDS)), &intent);
@@ -74,7 +76,7 @@ impl<T> Tasks<T> {
         }
     }
 
-    /// For a task that has failed to raise a mark there.
+    /// Sets the intent on a server where the task has failed to raise it.
     pub fn set_missed_intent(&mut self, id: TaskId, server: &ServerRef) {
         let intent = self.jobs[self.tasks[id.0].job.0].key().to_vec();
         self.tasks[id.0].state = State::Relaying { is_same_server: false };

@@ -13,6 +13,7 @@ use crate::topology::{Operation, Query, RouteId, nth_child};
 /// A buffer that a value has grown past this is not kept for the next job.
 const KEPT_BUFFER_BYTES: usize = 1024;
 
+/// Names a job on this core.
 #[derive(Clone, Copy)]
 pub struct JobId(pub usize);
 
@@ -22,18 +23,19 @@ pub enum Purpose {
     Client,
     /// A delete for another router. It is spooled, but not handed on again.
     Relayed,
-    /// It adds what another job has read on the warm side.
+    /// An add of what another job has read on the warm side.
     WarmUpCopy,
-    /// The router's own, for which no server is ever owed a delete.
+    /// The router's own request, whose failure never enqueues an invalidation.
     Internal,
-    /// The same, for a replica's mark. A peer is asked to set it if this router cannot.
+    /// The same, for a write intent. A peer is asked to set it if this router cannot.
     Intent,
     /// The same, for the mover's regular requests.
     Poll,
 }
 
+/// One request, with the bytes and the plan that its tasks share.
 pub struct Job<T> {
-    /// Until it is answered.
+    /// `None` once the client has been answered.
     pub ticket: Option<T>,
     pub plan: Arc<RoutePlan>,
     pub purpose: Purpose,
@@ -45,14 +47,14 @@ pub struct Job<T> {
     bytes: Vec<u8>,
     flags_start: usize,
     value_start: usize,
-    /// Of the routing prefix.
+    /// The length of the routing prefix.
     pub prefix_bytes: usize,
     pub tasks: usize,
     /// A later request for its key could overtake one of its steps.
     pub takes_steps: bool,
-    /// It has come to a warm-up.
+    /// The job has come to a warm-up.
     pub is_warming_up: bool,
-    /// Those that a miss has taken so far, or that a fill comes with.
+    /// The leases that a miss has taken so far, or that a fill comes with.
     pub leases: Option<Box<Leases>>,
 }
 
@@ -69,7 +71,7 @@ impl<T> Job<T> {
         }
     }
 
-    /// Without its routing prefix.
+    /// The key, without its routing prefix.
     #[inline]
     pub fn key(&self) -> &[u8] {
         self.bytes[..self.flags_start].get(self.prefix_bytes..).unwrap_or_default()
@@ -160,7 +162,7 @@ impl<T> Tasks<T> {
         }))
     }
 
-    /// For each task that has ended.
+    /// Call this for each task that has ended. The last one ends the job.
     #[inline]
     pub(super) fn release(&mut self, job: JobId) {
         self.jobs[job.0].tasks -= 1;

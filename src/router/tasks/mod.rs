@@ -1,10 +1,10 @@
 //! Takes requests down the route tree, and their outcomes back up.
 //!
-//! A task is one request at one route. A route that only chooses costs none. A
-//! route with several children spawns a task for each that it uses, and the file
-//! that is named for it decides what their outcomes mean. A leaf's task goes to
-//! `ready`, so no task finishes while its parent is still starting. A step
-//! with another key, value or layout is a job of its own, whose task reports to the same parent.
+//! A task is one request at one route. A route that only chooses costs none. A route with several
+//! children spawns a task for each that it uses, and the file that is named for it decides what
+//! their outcomes mean. A leaf's task goes to the `ready` queue, so no task finishes while its
+//! parent is still starting. A step with another key, value or layout is a job of its own, whose
+//! task reports to the same parent.
 
 mod bulk_delete;
 mod copying;
@@ -44,12 +44,13 @@ pub use relay::{MissedChange, RELAY_KEY};
 struct Task {
     job: JobId,
     route: RouteId,
-    /// The job's, as the routes above have changed it.
+    /// The job's command, as the routes above have changed it.
     command: Command,
     parent: Parent,
     state: State,
 }
 
+/// Who gets a task's outcome.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Parent {
     Client,
@@ -74,7 +75,7 @@ enum State {
     Dropping,
     Gathering(gather::Gathering),
     FailingOver,
-    /// With the first miss.
+    /// Holds the first miss.
     SeekingHit(Option<Box<OwnedOutcome>>),
     WarmingUp(warm_up::Step),
     BulkDeleting(Box<bulk_delete::BulkDelete>),
@@ -84,12 +85,13 @@ enum State {
     Moving(Box<moving::MovedKey>),
     /// A leaf whose server has missed its change.
     Compensating(Box<MissedChange>),
-    /// It makes a delete for another router.
+    /// The task makes a delete for another router.
     Relaying {
         is_same_server: bool,
     },
 }
 
+/// All jobs and tasks that one core has under way.
 pub struct Tasks<T> {
     pub now: Duration,
     pub ready: VecDeque<TaskId>,
@@ -103,9 +105,9 @@ pub struct Tasks<T> {
     held_bytes: usize,
     serial: u64,
     failover_budgets: failover::Budgets,
-    /// Each with its time.
+    /// The bulk deletes that wait for another round, each with its time.
     later_rounds: VecDeque<(Duration, TaskId)>,
-    /// Until more is known about a move.
+    /// The jobs that wait until more is known about a move.
     waiting_jobs: Vec<(JobId, Command)>,
     waiting_writes: Vec<(TaskId, Box<replicas::ReplicaWrite>)>,
     /// The jobs that the mover has under way, which no client waits for.
@@ -189,7 +191,7 @@ impl<T> Tasks<T> {
         if self.jobs.get(job.0).is_some_and(takes_steps) { Order::Unsure } else { Order::Kept }
     }
 
-    /// For a request about a key, whose answer nobody waits for.
+    /// Starts a request about a key, whose answer nobody waits for.
     pub fn start_detached(&mut self, plan: &Arc<RoutePlan>, client: u64, request: &Request) {
         let (prefix_bytes, targets) = plan.topology().targets(request.key);
         if targets != Targets::None && prefix_bytes < request.key.len() {
@@ -233,7 +235,7 @@ impl<T> Tasks<T> {
         (Arc::clone(&self.jobs[task.job.0].plan), task.route)
     }
 
-    /// As its server is to get it.
+    /// The task's request, as its server is to get it.
     #[inline]
     pub fn request_of(&self, id: TaskId, keeps_routing_prefix: bool) -> Request<'_> {
         let task = &self.tasks[id.0];
@@ -341,7 +343,7 @@ impl<T> Tasks<T> {
         self.spawn(self.tasks[id.0].job, route, command, Parent::Task { id, slot });
     }
 
-    /// At the root of each cluster that the key's routing prefix names.
+    /// Starts the job at the root of each cluster that the key's routing prefix names.
     fn enter_tree(&mut self, job: JobId, command: Command, parent: Parent) {
         let plan = Arc::clone(&self.jobs[job.0].plan);
         let (_, targets) = plan.topology().targets(self.jobs[job.0].request(command).key);

@@ -18,8 +18,9 @@ use crate::router::plan::{RoutePlan, ServerRef};
 use crate::router::requester::TaskId;
 use crate::topology::{Operation, RouteId};
 
+/// A request for a key that is moving, and how far it has come.
 pub struct MovedKey {
-    /// Its homes in other layouts, but not in the serving one. Empty for a read.
+    /// The key's homes in other layouts, but not in the serving one. Empty for a read.
     elsewhere: Vec<ServerRef>,
     intents: Intents,
     step: Step,
@@ -32,7 +33,7 @@ enum Step {
     RaisingIntents,
     DeletingBefore,
     Serving,
-    /// With the outcome for the client.
+    /// Holds the outcome for the client.
     DeletingAfter(Box<OwnedOutcome>),
 }
 
@@ -159,7 +160,7 @@ impl<T> Tasks<T> {
         !self.waiting_jobs.is_empty() || !self.waiting_writes.is_empty()
     }
 
-    /// Starts those that need wait no longer.
+    /// Starts the jobs that need wait no longer.
     pub fn resume_waiting_jobs(&mut self, plan: &Arc<RoutePlan>) {
         if self.waiting_jobs.is_empty()
             || plan.is_in_doubt

@@ -1,9 +1,10 @@
 //! Hands a delete to other routers, for a server that this one cannot reach.
 //!
 //! A peer that cannot reach the server either spools the delete too, and so stops reading from it.
-//! The message is an `append` to a reserved key, which an older router only answers with `NOT_STORED`.
-//! Its value is four numbers of 64 bits and a spool's record. The numbers are the sender's process id,
-//! and the server's id, seat and process. A record with the key of a replica's mark sets that mark.
+//! The message is an `append` to a reserved key, which an older router only answers with
+//! `NOT_STORED`. Its value is four numbers of 64 bits and a spool's record. The numbers are the
+//! sender's process id, and the server's id, seat and process. A record with the key of a write
+//! intent sets that intent.
 
 use std::array;
 use std::sync::Arc;
@@ -54,7 +55,7 @@ impl MissedChange {
 }
 
 impl<T> Tasks<T> {
-    /// The task departs again once the peers have answered, or at once if there are none.
+    /// The task is dispatched again once the peers have answered, or at once if there are none.
     pub fn relay(
         &mut self,
         id: TaskId,
@@ -113,7 +114,7 @@ impl<T> Tasks<T> {
         self.tasks[id.0].state = State::Compensating(missed);
     }
 
-    /// Takes the state of a task that departs after [`Self::relay`].
+    /// Takes the state of a task that is dispatched after [`Self::relay`].
     #[inline]
     pub fn take_missed_change(&mut self, id: TaskId) -> Option<Box<MissedChange>> {
         let state = &mut self.tasks[id.0].state;
@@ -149,8 +150,9 @@ impl<T> Tasks<T> {
         self.finish(id, &Outcome { reply, fault: None });
     }
 
-    /// It takes only deletes that a client could ask for, on the servers of its own file. That may
-    /// have another address in the sender's seat, so it also returns whether the server is surely the same.
+    /// A router takes only deletes that a client could ask for, on the servers of its own file.
+    /// That file may have another address in the sender's seat, so this also returns whether the
+    /// server is surely the same.
     fn read_relayed(
         &self,
         plan: &Arc<RoutePlan>,

@@ -28,6 +28,7 @@ const SURELY_FITTING_BYTES: usize = 256 << 10;
 /// An item with less time may be gone before the followers have deleted theirs.
 const SURELY_LASTING_SECONDS: u32 = 5;
 
+/// A read of a replicated pool, and how far it has come.
 pub struct ReplicaRead {
     ranked: Vec<ServerRef>,
     /// The rank of the client's replica, once that has missed.
@@ -40,15 +41,16 @@ pub struct ReplicaRead {
 enum ReadStep {
     Own,
     Deciding,
-    /// With the rank that decided, and its miss.
+    /// Holds the rank that decided, and its miss.
     Searching(usize, Box<OwnedOutcome>),
 }
 
+/// A write to a replicated pool, and how far it has come.
 pub struct ReplicaWrite {
     ranked: Vec<ServerRef>,
     /// The rank that decides. Those before it have failed.
     deciding: usize,
-    /// `None` until they have been raised.
+    /// `None` until the write intents have been raised.
     intents: Option<Intents>,
     /// The command depends on the item, and the primary has not been checked for having lost it.
     must_restore: bool,
@@ -61,7 +63,7 @@ enum WriteStep {
     Restoring,
     RaisingIntents,
     Deciding,
-    /// With the outcome for the client.
+    /// Holds the outcome for the client.
     Spreading(Box<OwnedOutcome>),
 }
 
@@ -162,8 +164,8 @@ impl<T> Tasks<T> {
         self.tasks[id.0].state = State::ReadingReplicas(read);
     }
 
-    /// After a hit. The client does not wait for it. A follower never copies from another, since a
-    /// change reaches those in no order.
+    /// After a hit, copies the item to the replica that missed. The client does not wait for that.
+    /// A follower never copies from another, since a change reaches those in no order.
     fn refill(&mut self, id: TaskId, read: &ReplicaRead, is_current: bool) {
         let (primary, source) = (&read.ranked[0], read.ranked[read.asked].clone());
         let copy = match (&read.step, read.missed) {
@@ -238,7 +240,7 @@ impl<T> Tasks<T> {
         }
     }
 
-    /// The next one before the command, or the command itself.
+    /// Takes the next step before the command, or sends the command itself.
     fn take_write_step(&mut self, id: TaskId, mut write: Box<ReplicaWrite>) {
         let Task { job, command, .. } = self.tasks[id.0];
         let job = &self.jobs[job.0];
@@ -252,7 +254,8 @@ impl<T> Tasks<T> {
         if write.must_restore && write.deciding == 0 && health != Health::Down {
             (write.step, write.awaited) = (WriteStep::Restoring, 1);
             if let Some(mut intents) = write.intents.take() {
-                // It has come back meanwhile, and they would stop the copy.
+                // The primary has come back meanwhile, and the intents would stop the copy that
+                // restores it.
                 write.awaited = self.lower_intents(id, &mut intents);
                 if write.awaited == 0 {
                     return self.take_write_step(id, write);

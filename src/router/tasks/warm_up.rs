@@ -21,6 +21,7 @@ use crate::topology::{Route, RouteId};
 /// A slower copy might arrive after the hold-off that should have refused it.
 const MAX_COPY_TIME: Duration = Duration::from_secs(1);
 
+/// What a request at a warm-up is waiting for.
 #[derive(Clone, Copy)]
 pub enum Step {
     ReadingCold,
@@ -98,7 +99,8 @@ impl<T> Tasks<T> {
         }
     }
 
-    /// For a delete that stands in for this task's change, and so leaves no item to refuse a copy.
+    /// The hold-off of a delete that stands in for this task's change, and so leaves no item to
+    /// refuse a copy.
     pub fn hold_off_seconds(&self, id: TaskId) -> u32 {
         let Task { job, command, .. } = self.tasks[id.0];
         let least = if self.jobs[job.0].is_warming_up { HOLD_OFF_SECONDS } else { 0 };

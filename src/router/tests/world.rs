@@ -63,7 +63,7 @@ struct BlockingConnection {
     input: Vec<u8>,
     output: Vec<u8>,
     /// On a wire to a router, the tickets of the replies to come.
-    owed: VecDeque<usize>,
+    unanswered: VecDeque<usize>,
     /// A server may get to one connection long before another.
     served_from: Duration,
 }
@@ -344,7 +344,7 @@ impl World {
             (Action::Connect(_, address), None) => {
                 let (host, served_from) = (address.to_string().replace(":1", ""), self.now);
                 self.server(&host).connected_at.push(served_from);
-                let (link, parser, (input, output, owed)) =
+                let (link, parser, (input, output, unanswered)) =
                     (Some(link), parser(), Default::default());
                 self.wires.push(BlockingConnection {
                     core,
@@ -353,7 +353,7 @@ impl World {
                     parser,
                     input,
                     output,
-                    owed,
+                    unanswered,
                     served_from,
                 });
             }
@@ -384,7 +384,7 @@ impl World {
             wire.served_from = self.now + TICK * self.random.random_range(0..self.max_lateness);
             return true;
         }
-        let is_idle = wire.input.is_empty() && wire.output.is_empty() && wire.owed.is_empty();
+        let is_idle = wire.input.is_empty() && wire.output.is_empty() && wire.unanswered.is_empty();
         if is_open
             && (self.now < wire.served_from
                 || (is_idle && wire.link.is_some())
@@ -397,7 +397,7 @@ impl World {
             match router {
                 _ if request.command == Command::Quit => is_open = false,
                 Some(number) if !matches!(request.command, Command::Stats(_)) => {
-                    wire.owed.push_back(self.submit_to_router(number, &request));
+                    wire.unanswered.push_back(self.submit_to_router(number, &request));
                 }
                 _ => self.servers.get_mut(&wire.host).unwrap().execute(
                     &request,
@@ -407,7 +407,9 @@ impl World {
             }
         }
         wire.input.drain(..wire.input.len() - rest.len());
-        while let Some(ticket) = wire.owed.pop_front_if(|ticket| self.answers[*ticket].is_some()) {
+        while let Some(ticket) =
+            wire.unanswered.pop_front_if(|ticket| self.answers[*ticket].is_some())
+        {
             wire.output.extend(self.answers[ticket].as_ref().unwrap().replace('|', "\r\n").bytes());
         }
         let Some(link) = wire.link else { return false };

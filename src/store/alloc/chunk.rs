@@ -70,7 +70,7 @@ impl ChunkPlan {
         &self.runs
     }
 
-    /// At worst, each needs a page.
+    /// The number of chunks. At worst, each needs a page.
     pub fn chunks(&self) -> usize {
         self.runs.iter().map(|&(_, count)| count).sum()
     }
@@ -146,8 +146,8 @@ pub fn read(memory: Memory, first: Offset, mut out: &mut [Word]) -> Option<()> {
     Some(())
 }
 
-/// Copies one chunk of the item at `first`, and mends the links between its
-/// pieces. Call it inside a write of the item's bucket. Returns how many it visited.
+/// Copies one chunk of the item at `first`, and mends the links between its pieces. Call it inside
+/// a write of the bucket's seqlock. Returns how many pieces it visited.
 pub fn relocate(memory: Memory, first: Offset, from: Offset, to: Offset, words: usize) -> usize {
     for (target, source) in memory.words(to, words).iter().zip(memory.words(from, words)) {
         target.store(source.load(Relaxed), Relaxed);

@@ -51,6 +51,7 @@ static CLASS_BY_WORDS: [u8; PAGE_WORDS + 1] = {
     classes
 };
 
+/// A size class: all its chunks have one size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Class(u8);
 
@@ -78,7 +79,7 @@ impl Class {
         usize::from(self.0)
     }
 
-    /// As `stats` shows it.
+    /// The class's number in `stats`, which counts from 1.
     pub fn number(self) -> usize {
         self.index() + 1
     }

@@ -3,9 +3,9 @@
 //! Shards draw pages from one shared pool, each up to its quota. A shard's slabs cut each page into
 //! chunks of one size class, and an item takes one chunk or several.
 
-pub mod chunk;
-pub mod class;
-pub mod page_list;
-pub mod pool;
-pub mod quota;
-pub mod slabs;
+pub(super) mod chunk;
+pub(super) mod class;
+pub(super) mod page_list;
+pub(super) mod pool;
+pub(super) mod quota;
+pub(super) mod slabs;

@@ -9,6 +9,8 @@ use crate::store::format::mapping::Memory;
 const PREVIOUS: Bits = Bits::lowest(32);
 const NEXT: Bits = PREVIOUS.then(32);
 
+/// A view of one list: the word that names its first page, and the field of the page table that
+/// links it.
 pub struct PageList<'m> {
     pub memory: Memory<'m>,
     pub layout: &'m MemoryLayout,

@@ -13,7 +13,7 @@ const TOP: Bits = Bits::lowest(32);
 /// Counts pushes, so that a pop cannot succeed on a top that left and came back.
 const PUSHES: Bits = TOP.then(32);
 
-/// Lock-free. Pages that were given back go out before untouched ones, so
+/// The lock-free pool of free pages. Pages that were given back go out before untouched ones, so
 /// resident memory grows only with use.
 #[derive(Clone, Copy)]
 pub struct PagePool<'m> {
@@ -70,14 +70,15 @@ impl<'m> PagePool<'m> {
         self.header.set(HeaderField::PagesWanted, 0);
     }
 
-    /// Returns what [`Self::intake`] does.
+    /// Adds to the pages' worth of items that all shards have taken in, and returns
+    /// [`Self::intake`].
     pub fn count_intake(&self, pages: u64) -> (u64, u64) {
         self.header.atomic(HeaderField::Intake).fetch_add(pages, Relaxed);
         self.intake()
     }
 
-    /// How often the shards have taken in as much as the mapping holds, and
-    /// the sum of their intakes if each of those rounds halves them.
+    /// The current round, and the sum of the shards' recent intakes. A round ends each time that
+    /// the shards have taken in as much as the mapping holds, and halves every intake.
     pub fn intake(&self) -> (u64, u64) {
         let (pages, per_round) = (
             self.header.get(HeaderField::Intake),
@@ -157,7 +158,8 @@ impl<'m> PagePool<'m> {
     }
 }
 
-/// Whether a header's counts of pages could be true. Only `at_rest` must they agree.
+/// Whether a header's counts of pages could be true. They need agree with each other only
+/// `at_rest`.
 pub fn is_plausible(
     layout: &MemoryLayout,
     get: impl Fn(HeaderField) -> u64,

@@ -1,12 +1,12 @@
 //! How the pool's pages are divided among the shards.
 //!
-//! Any shard may draw pages until only a reserve is left. The reserve is for
-//! shards below their share, and those above refill it. Shares follow the
-//! rates at which shards take in new items, so that items live equally long on
-//! all. As in the paper, a difference of up to a fifth moves nothing.
+//! Any shard may draw pages until only a reserve is left. The reserve is for shards below their
+//! quota, and those above refill it. Quotas follow the rates at which shards take in new items, so
+//! that items live equally long on all. As in the paper, a difference of up to a fifth moves
+//! nothing.
 //!
-//! A write may need more than its shard has. The shard then posts a want,
-//! which lowers every share until the pool holds that many pages.
+//! A write may need more than its shard has. The shard then posts a want, which lowers every quota
+//! until the pool holds that many pages.
 
 use super::chunk::ChunkPlan;
 use super::class::PAGE_BYTES;
@@ -19,9 +19,10 @@ use crate::store::key::ShardId;
 
 const RESERVE_PAGES: usize = 4;
 const TOLERATED_DIFFERENCE: f64 = 0.2;
-/// Of an equal share.
+/// The smallest quota, as a fraction of an equal share.
 const MIN_QUOTA: f64 = 0.25;
 
+/// One shard's account with the page pool.
 pub struct Quota<'m> {
     pool: PagePool<'m>,
     id: ShardId,
@@ -30,7 +31,7 @@ pub struct Quota<'m> {
     evicts: bool,
     /// Waiting writes can go one at a time, so no more is freed for them than the largest needs.
     most_wanted: usize,
-    /// Taken in, and too little to be counted yet.
+    /// The bytes of new items that do not yet add up to a page of intake.
     intake_bytes: usize,
 }
 
@@ -48,7 +49,8 @@ impl<'m> Quota<'m> {
         }
     }
 
-    /// A page, if this shard is entitled to one. One that has nothing left to evict `may_use_reserve`.
+    /// A page, if this shard is entitled to one. A shard that has nothing left to evict may use the
+    /// reserve.
     pub fn draw(&self, may_use_reserve: bool) -> Option<Page> {
         let keep_free = if self.pool.available() == 0 {
             return None;
@@ -84,7 +86,7 @@ impl<'m> Quota<'m> {
         self.item_pages() + self.pool.available()
     }
 
-    /// Whether the shards can be made to give up that many.
+    /// Whether the shards can be made to give up that many pages.
     pub fn could_get(&self, pages: usize) -> bool {
         pages + RESERVE_PAGES <= self.pool.for_items()
     }
@@ -111,7 +113,7 @@ impl<'m> Quota<'m> {
         }
     }
 
-    /// It halves each time that the whole cache has been filled once more.
+    /// This shard's intake, which halves each time that the whole cache has been filled once more.
     fn intake_as_of(&self, round: u64) -> u64 {
         let halvings = round.saturating_sub(self.private.get(PrivateField::IntakeRound));
         self.private.get(PrivateField::Intake) >> halvings.min(63)

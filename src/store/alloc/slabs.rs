@@ -1,8 +1,8 @@
 //! One shard's arena: pages from the pool, cut into chunks of one class each.
 //!
-//! Allocation has two steps. The shard first makes room, evicting if it must,
-//! until [`Slabs::needs_pages`] is false. Then [`Slabs::write`] cannot fail, so
-//! eviction never meets a half-written item.
+//! Allocation has two steps. The shard first reclaims memory, evicting if it must, until
+//! [`Slabs::needs_pages`] is false. Then [`Slabs::write`] cannot fail, so eviction never meets a
+//! half-written item.
 
 use super::chunk::{self, ChunkPlan};
 use super::class::Class;
@@ -23,6 +23,7 @@ const CARVED: Bits = USED.then(16);
 /// One more than the first free chunk's distance into the page, or 0.
 const FREE_LIST: Bits = CARVED.then(16);
 
+/// One shard's allocator of chunks.
 pub struct Slabs<'m> {
     memory: Memory<'m>,
     layout: &'m MemoryLayout,
@@ -158,7 +159,7 @@ impl<'m> Slabs<'m> {
         self.quota.draw(false).map(|page| self.spare.push(page)).is_some()
     }
 
-    /// For a shard that has nothing left to evict.
+    /// Draws even from the reserve, for a shard that has nothing left to evict.
     pub fn draw_reserved_page(&mut self) -> bool {
         self.quota.draw(true).map(|page| self.spare.push(page)).is_some()
     }

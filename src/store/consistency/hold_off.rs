@@ -1,4 +1,4 @@
-//! Keys that must not be added for a while. Only the owner looks here.
+//! Hold-offs: keys that must not be added for a while. Only the owner looks here.
 //!
 //! They have a table of their own, which eviction cannot touch. A line holds
 //! seven. One more than that holds off every key of its line, since refusing

@@ -2,7 +2,7 @@
 //! the watermarks of flushes and prefix deletes.
 
 mod hold_off;
-pub mod lease;
-pub mod prefixes;
+pub(super) mod lease;
+pub(super) mod prefixes;
 mod stale;
-pub mod watermarks;
+pub(super) mod watermarks;

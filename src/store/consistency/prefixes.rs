@@ -29,6 +29,7 @@ struct DeleteTable<'m> {
     entries: &'m [PrefixEntry],
 }
 
+/// One shard's two tables of prefix deletes.
 #[derive(Clone, Copy)]
 pub struct PrefixDeletes<'m> {
     store: &'m Store,
@@ -51,8 +52,8 @@ impl<'m> PrefixDeletes<'m> {
         self.tables.iter().any(|table| sequence < table.record.get(PrefixField::UnsweptBelow))
     }
 
-    /// A reader must ask before it confirms its bucket's version: an entry is
-    /// cleared only after its items are unlinked.
+    /// A reader must ask before it validates its bucket's seqlock: an entry is cleared only after
+    /// its items are unlinked.
     pub fn kill(&self, key: &[u8], sequence: u64) -> bool {
         self.matching(key).any(|[_, watermark, _]| sequence < watermark.load(Relaxed))
     }
@@ -87,7 +88,7 @@ impl<'m> DeleteTable<'m> {
         })
     }
 
-    /// Its entry, or the empty one that it would get.
+    /// The prefix's entry, or the empty one that it would get.
     fn entry_for(self, name: u64) -> Option<&'m PrefixEntry> {
         let (before, from) = self.entries.split_at(name as usize % self.entries.len());
         from.iter().chain(before).find(|entry| [0, name].contains(&entry[0].load(Relaxed)))
@@ -147,7 +148,7 @@ impl Shard<'_> {
         }
     }
 
-    /// Every lease from before its last entry is voided, whatever its key.
+    /// Empties the table, and voids every lease from before its last entry, whatever the key.
     fn clear_prefixes(&mut self, table: DeleteTable) {
         lease::void_up_to(self.published(), table.record.get(PrefixField::LastStamp));
         table

@@ -42,8 +42,8 @@ impl<'m> Shard<'m> {
         found.map(|(_, summary)| summary)
     }
 
-    /// Takes one off the list, unless it is still of use at `keep_at`. Returns
-    /// whether it did.
+    /// Frees the oldest deleted value, unless it is still of use at `keep_at`. Returns whether the
+    /// list got shorter.
     #[inline]
     pub(in crate::store) fn free_oldest_deleted(&mut self, keep_at: Option<UnixTime>) -> bool {
         if self.deleted_count() == 0 {
@@ -60,7 +60,7 @@ impl<'m> Shard<'m> {
         true
     }
 
-    /// `None` if it has been replaced or freed since.
+    /// The listed value, or `None` if it has been replaced or freed since.
     fn listed(&self, listing: u64) -> Option<IndexedItem<'m>> {
         let hash = KeyHash::from_index_bits(HASH.get(listing));
         let search = self.index.table.bucket(hash).find(hash, usize::MAX, |slot| {

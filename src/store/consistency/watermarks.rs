@@ -1,9 +1,9 @@
 //! Which of a shard's items are still alive.
 //!
-//! Every write takes the next number of its shard's sequence. A flush raises
-//! a floor past all numbers so far, which kills those items without visiting
-//! them. An item keeps only the low bits of its number, and the floor supplies
-//! the rest, so the floor must stay near both the newest and the oldest item.
+//! Every write takes the next number of its shard's sequence. A flush raises the *flush watermark*
+//! past all numbers so far, which kills those items without visiting them. An item keeps only the
+//! low bits of its number, and the watermark supplies the rest, so the watermark must stay near
+//! both the newest and the oldest item.
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 
@@ -15,9 +15,10 @@ use crate::store::format::layout::PublishedField;
 use crate::store::format::mapping::Record;
 use crate::store::key::ShardId;
 
-/// The floor never trails the newest write by more than this.
+/// The flush watermark never trails the newest write by more than this.
 pub const MAX_LIVE_SPAN: u64 = 1 << (SEQUENCE_BITS - 2);
 
+/// One shard's flush watermark and prefix deletes, as any core reads them.
 #[derive(Clone, Copy)]
 pub struct Watermarks<'m> {
     published: Record<'m, PublishedField>,
@@ -78,7 +79,8 @@ impl<'m> Watermarks<'m> {
         self.published.set(PublishedField::FlushWatermark, watermark);
     }
 
-    /// Readers that see this also see the floor as it was raised before.
+    /// Posts a delayed flush, or withdraws it. Readers that see this also see the watermark as it
+    /// was raised before.
     pub fn post_flush(&self, at: Option<UnixTime>) {
         let stored = at.map_or(0, |at| at.0.into());
         self.published.atomic(PublishedField::FlushAt).store(stored, Release);

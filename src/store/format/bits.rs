@@ -1,5 +1,6 @@
 //! Named bit fields of a 64-bit word.
 
+/// A bit field: its position and width in a word.
 #[derive(Clone, Copy)]
 pub struct Bits {
     shift: u32,

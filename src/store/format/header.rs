@@ -20,7 +20,7 @@ const MAX_FORMAT_VERSION: u64 = u16::MAX as u64;
 /// Far more than a shard takes between two calls of [`Shard::note_alive`].
 const WRITES_BETWEEN_NOTES: u64 = 1 << 26;
 
-/// Whose turn it is to change the mapping.
+/// The process that may change the mapping.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Owner(pub u64);
 
@@ -28,7 +28,8 @@ impl Owner {
     pub const NOBODY: Self = Self(0);
 }
 
-/// What lets the next owner tell the time, and whether the file is the same.
+/// The boot and the file in which a cache was served. From it the next owner tells the time, and
+/// whether the file is the same.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct BootIdentity {
     /// Differs after each boot of the machine.
@@ -84,13 +85,13 @@ impl SavedHeader {
         })
     }
 
-    /// These words change all the time, so the checksum cannot cover them.
+    /// The pool's counts change all the time, so the checksum cannot cover them.
     fn has_plausible_pool(&self, config: &Config) -> bool {
         let layout = MemoryLayout::new(config.memory_bytes, config.shards);
         pool::is_plausible(&layout, |field| self.get(field), self.owner() == Owner::NOBODY)
     }
 
-    /// The clock goes on from these, and would stand still for good at its end.
+    /// The clock resumes from these times, and would stand still for good at the end of its range.
     fn has_plausible_times(&self) -> bool {
         self.alive_at().max(self.boot_identity().booted_at) < UnixTime::NEVER.into()
     }
@@ -132,7 +133,8 @@ impl Store {
         self.layout.header(self.mapping.memory())
     }
 
-    /// For a zeroed mapping. It is not valid until `format_shards` has returned.
+    /// Writes the header of a zeroed mapping. The header is not valid until `format_shards` has
+    /// returned.
     pub(in crate::store) fn format(&self, format_shards: impl FnOnce()) {
         let header = self.header();
         header.set(HeaderField::Magic, u64::from_le_bytes(MAGIC));
@@ -146,7 +148,7 @@ impl Store {
         header.atomic(HeaderField::Checksum).store(checksum(|field| header.get(field)), Release);
     }
 
-    /// For the owner, or a process that has the file to itself.
+    /// Only the owner may call this, or a process that has the file to itself.
     pub fn set_owner(&self, owner: Owner) {
         self.header().atomic(HeaderField::Owner).store(owner.0, Release);
     }
@@ -169,7 +171,8 @@ impl Store {
 }
 
 impl Shard<'_> {
-    /// Call it before serving, about once a second from then on, and after.
+    /// Records that the cache is being served. Call it before serving, about once a second from
+    /// then on, and after.
     pub fn note_alive(&self, now: Moment) {
         let (header, cas) =
             (self.store.header(), self.watermarks.cas(self.sequence() + WRITES_BETWEEN_NOTES));

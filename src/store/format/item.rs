@@ -38,6 +38,7 @@ const LONG_VALUE_BYTES: Bits = EXPIRES.then(32);
 const FIXED_BYTES: usize = 12;
 const OPTIONAL_FIELD_BYTES: usize = 4;
 
+/// What an item's value is good for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Kind {
     #[default]
@@ -50,6 +51,7 @@ pub enum Kind {
     Deleted,
 }
 
+/// The part of an item's header that meta commands and deletes change in place.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct State {
     pub kind: Kind,
@@ -63,7 +65,7 @@ pub struct Attributes {
     pub flags: u32,
     pub expires: UnixTime,
     pub state: State,
-    /// In place of the store's own.
+    /// A CAS value that the client chose, in place of the store's own.
     pub cas: Option<u64>,
 }
 
@@ -82,7 +84,7 @@ pub struct Summary {
     pub state: State,
     pub cas: u64,
     pub value_bytes: usize,
-    /// With its header and key.
+    /// The item's size with its header and key.
     pub stored_bytes: usize,
     pub mark: Recency,
 }
@@ -120,7 +122,7 @@ impl ItemHeader {
         Some(Self([words[0].load(Relaxed), words[1].load(Relaxed)]))
     }
 
-    /// Call it inside a write of the item's bucket.
+    /// Call it inside a write of the seqlock of the item's bucket.
     pub fn write(self, memory: Memory, first_chunk: Offset) {
         if let Some(start) = chunk::item_start(memory, first_chunk) {
             chunk::overwrite(memory, start, &self.0.map(u64::to_le_bytes));
@@ -204,7 +206,7 @@ impl ItemHeader {
     }
 }
 
-/// Private room for one item, on its way into or out of the mapping.
+/// A private buffer for one item, on its way into or out of the mapping.
 #[derive(Default)]
 pub struct Scratch {
     words: Vec<Word>,
@@ -238,7 +240,7 @@ impl Scratch {
         Some(self.key(header))
     }
 
-    /// Of the item that was last copied or composed.
+    /// The summary of the item that was last copied or composed.
     #[inline]
     pub fn summary(&self, header: ItemHeader, stores_cas: u64, recency: Recency) -> Summary {
         let bytes = self.words.as_flattened();
@@ -255,7 +257,7 @@ impl Scratch {
         }
     }
 
-    /// Of the item that [`Self::load`] copied.
+    /// The value of the item that [`Self::load`] copied.
     #[inline]
     pub fn value(&self, header: ItemHeader) -> &[u8] {
         &self.words.as_flattened()[header.value_at()..][..header.value_bytes()]
@@ -306,7 +308,7 @@ impl Scratch {
         &self.words[..header.words()]
     }
 
-    /// Gives up the room that an unusually large item needed.
+    /// Frees the buffer if an unusually large item has grown it.
     pub fn trim(&mut self) {
         if self.words.len() > Self::KEEP_WORDS {
             self.words = Vec::new();

@@ -39,6 +39,7 @@ macro_rules! fields {
 }
 
 fields! {
+    /// The header, at the start of the mapping.
     HeaderField in 32 words {
         /// These three keep their places in every version of the format.
         Magic,
@@ -48,7 +49,7 @@ fields! {
         MemoryBytes,
         Shards,
         HashSeed,
-        /// Of the three before it. It is written last.
+        /// Covers the three fields before it, and is written last.
         Checksum,
         /// The process that serves, or an offer to another, or 0 after a clean stop.
         Owner = 8,
@@ -92,7 +93,7 @@ fields! {
 }
 
 fields! {
-    /// What only the owner needs. Statistics peek at it.
+    /// The state that only a shard's owner writes. Statistics read it too.
     PrivateField in 32 words {
         /// Not 0 while the shard is inconsistent.
         ChangesUnderWay,
@@ -111,16 +112,17 @@ fields! {
         /// A bit for each class that may have a page's worth of free chunks.
         CompactableClasses,
         PagesMoved,
-        /// Its recent part of the header's intake, and when that was last halved.
+        /// This shard's recent part of the header's intake, and the round in which that was last
+        /// halved.
         Intake,
         IntakeRound,
         /// The last second whose pages were taken off the wheel, and those left of them.
         WheelTime,
         ExpiringPages,
-        /// Which of the two takes new prefix deletes.
+        /// Which of the two tables takes new prefix deletes.
         PrefixTable,
         DeletedValues,
-        /// How many have ever left, and joined, the list of deleted values.
+        /// How many entries have ever left, and joined, the list of deleted values.
         DeletedHead,
         DeletedTail,
         /// The second in which the last hold-off ends.
@@ -133,7 +135,7 @@ fields! {
         DirectoryPages,
         FreeOverflowBuckets,
         CrawlerCursor,
-        /// How many passes have ended, and after how many the patrol may slow down.
+        /// How many passes the crawler has ended, and after how many it may slow down.
         CrawlerPasses,
         SweepUntilPass,
     }
@@ -142,7 +144,7 @@ fields! {
 fields! {
     /// One size class of one shard.
     ClassField in 16 words {
-        /// The ring of its pages that have a free chunk.
+        /// The list of the class's pages that have a free chunk.
         PartialPages,
         Pages,
         FreeChunks,
@@ -152,20 +154,21 @@ fields! {
         EvictedIdle,
         Reclaimed,
         OutOfMemory,
-        /// In the last patrol, and in the one under way.
+        /// The longest idle time that the crawler found in its last pass, and in the one under way.
         LongestIdle,
         LongestIdleSoFar,
     }
 }
 
 fields! {
+    /// One page's entry in the page table.
     PageField in 5 words {
         /// Class, chunks in use and free list.
         State,
         WheelLinks,
-        /// Links among the roomy pages of its class, or in the pool's stack.
+        /// Links among the partial pages of its class, or in the pool's stack.
         PartialLinks,
-        /// The second under which it is filed in the wheel, or 0.
+        /// The second under which the page is filed in the expiry wheel, or 0.
         Due,
         /// One more than the number of the shard that has drawn it, or 0.
         Holder,
@@ -175,7 +178,7 @@ fields! {
 fields! {
     /// The start of a table of prefix deletes.
     PrefixField in 4 words {
-        /// Only items with a lower sequence number can be among its dead.
+        /// Only items with a lower sequence number can have been killed by this table.
         UnsweptBelow,
         SweptAfterPass,
         LastStamp,
@@ -205,6 +208,7 @@ impl Page {
     }
 }
 
+/// The offsets of the mapping's parts, which follow from its size and the number of shards.
 #[derive(Clone, Copy)]
 pub struct MemoryLayout {
     pub memory_bytes: usize,
@@ -228,9 +232,10 @@ const SIDE_TABLES: usize = 4;
 /// Each side table takes this fraction of the memory.
 const SIDE_TABLE_DIVISOR: usize = 256;
 const MIN_SIDE_TABLE_WORDS: usize = 256;
-/// Such a table is cleared in one step.
+/// A table of prefix deletes is cleared in one step, so it must be small.
 const MAX_PREFIX_TABLE_WORDS: usize = 16 << 10;
 
+/// A side table, as cache lines.
 pub type Lines<'m> = &'m [[AtomicU64; LINE_WORDS]];
 
 impl MemoryLayout {
@@ -320,7 +325,7 @@ impl MemoryLayout {
         memory.words(self.shard(id) + WHEEL_AT, WHEEL_SECONDS)
     }
 
-    /// Where each starts, and how many words it has.
+    /// Where each table of prefix deletes starts, and how many words it has.
     pub fn prefix_tables(&self, id: ShardId) -> [(Offset, usize); 2] {
         let (first, words) =
             (self.shard(id) + DIRECTORY_AT + self.directory_words, self.prefix_table_words);

@@ -24,6 +24,7 @@ const BULK_WORDS: usize = 128;
 const READ_WRITE: libc::c_int = libc::PROT_READ | libc::PROT_WRITE;
 const MADV_COLLAPSE: libc::c_int = 25;
 
+/// The little-endian bytes of one word.
 pub type Word = [u8; WORD_BYTES];
 
 /// A place in the mapping, counted in words. The header is at 0, so a stored
@@ -156,13 +157,13 @@ impl Drop for Mapping {
 pub struct Memory<'m>(&'m [AtomicU64]);
 
 impl<'m> Memory<'m> {
-    /// For offsets that a race may have made up.
+    /// `None` if out of bounds, as an offset that was read in a race may be.
     #[inline]
     pub fn try_words(self, at: Offset, count: usize) -> Option<&'m [AtomicU64]> {
         self.0.get(at.0..)?.get(..count)
     }
 
-    /// For offsets that are known to be sound.
+    /// Panics if out of bounds, so the offset must not come from a racy read.
     #[inline]
     pub fn words(self, at: Offset, count: usize) -> &'m [AtomicU64] {
         &self.0[at.0..][..count]

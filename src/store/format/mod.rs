@@ -3,9 +3,9 @@
 //! The mapping can outlive the process, so it holds offsets and no pointers. A change to what it
 //! stores needs a new [`header::FORMAT_VERSION`].
 
-pub mod bits;
-pub mod header;
-pub mod item;
-pub mod layout;
-pub mod mapping;
-pub mod recovery;
+pub(super) mod bits;
+pub(super) mod header;
+pub(super) mod item;
+pub(super) mod layout;
+pub(super) mod mapping;
+pub(super) mod recovery;

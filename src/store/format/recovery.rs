@@ -1,4 +1,4 @@
-//! Making sense of a mapping that another process has left, perhaps by dying.
+//! Recovers a mapping that another process has left, perhaps by dying.
 //!
 //! A shard raises a count around each change that takes more than one word. A
 //! dead process's stores all reach the memory, in an order that only the
@@ -38,9 +38,10 @@ pub(in crate::store) fn is_changing(private: Record<PrivateField>) -> bool {
     private.get(PrivateField::ChangesUnderWay) != 0
 }
 
-/// No shard may be in use meanwhile. Each of these can be cut short and run again.
+/// No shard may be in use during recovery. Each method can be cut short and run again.
 impl Store {
-    /// After a time in which nobody served. Returns how many shards it had to empty.
+    /// Prepares the mapping after a time in which nobody served. Returns how many shards it had to
+    /// empty.
     pub fn recover(&self, now: Moment) -> usize {
         self.pool().lift_limit();
         for id in self.shard_ids() {
@@ -78,7 +79,8 @@ impl Store {
         }
     }
 
-    /// Keeps what must outlast the items: both clocks, hold-offs and a pending flush.
+    /// Empties the torn shards, but keeps what must outlast the items: both clocks, hold-offs and a
+    /// pending flush.
     fn empty(&self, torn: &[ShardId]) {
         let memory = self.mapping.memory();
         for &id in torn {

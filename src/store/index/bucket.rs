@@ -1,7 +1,7 @@
 //! A bucket: one cache line with a head word and seven slots.
 //!
-//! The head holds the version and a link to an overflow line of the same
-//! shape. The first line's version guards the whole chain and its items.
+//! The head holds the seqlock and a link to an overflow line of the same shape. The first line's
+//! seqlock guards the whole chain and its items.
 
 use std::iter;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -23,6 +23,7 @@ const TAG: Bits = Bits::lowest(KeyHash::TAG_BITS);
 const RECENCY: Bits = TAG.then(Recency::BITS);
 const ITEM: Bits = RECENCY.then(Offset::BITS);
 
+/// One word of a bucket: a tag from the key's hash, the item's recency, and its offset.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Slot(u64);
 
@@ -66,19 +67,20 @@ pub struct Place<'m> {
 }
 
 impl Place<'_> {
-    /// For the owner. A change of anything but the mark needs a write of the version.
+    /// Only the owner may call this. A change of anything but the recency must be inside a write of
+    /// the seqlock.
     #[inline]
     pub fn set(&self, slot: Slot) {
         self.word.store(slot.0, Relaxed);
     }
 
-    /// For any core.
+    /// Any core may call this.
     #[inline]
     pub fn record_hit(&self, now: UnixTime) {
         self.change_recency(self.slot.recency().after_hit(now));
     }
 
-    /// For any core. If the slot has changed since it was found, this is forgotten.
+    /// Any core may call this. If the slot has changed since it was found, the update is dropped.
     #[inline]
     pub fn change_recency(&self, recency: Recency) {
         if recency != self.slot.recency() {
@@ -88,6 +90,7 @@ impl Place<'_> {
     }
 }
 
+/// One line of a bucket's chain. The first line stands for the whole bucket.
 #[derive(Clone, Copy)]
 pub struct Bucket<'m> {
     memory: Memory<'m>,
@@ -221,7 +224,7 @@ impl<'m> Bucket<'m> {
         self.memory.store(self.offset, head);
     }
 
-    /// Empties this line, but keeps its version.
+    /// Empties this line, but keeps its seqlock.
     pub fn clear(self) {
         self.set_overflow(None);
         (0..SLOTS).for_each(|index| self.set_slot(index, Slot::EMPTY));
@@ -233,6 +236,7 @@ impl<'m> Bucket<'m> {
     }
 }
 
+/// The result of looking through a bucket's chain.
 pub enum Search<'m, T> {
     Found(Place<'m>, T),
     Absent,

@@ -5,10 +5,10 @@
 //! changes it.
 
 mod bucket;
-pub mod reader;
+pub(super) mod reader;
 mod recency;
-pub mod scan;
-pub mod seqlock;
+pub(super) mod scan;
+pub(super) mod seqlock;
 mod table;
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
@@ -27,6 +27,7 @@ use table::{BUCKETS_PER_PAGE, bucket_number};
 /// little, because more of them need an overflow line.
 const LOAD: usize = 6;
 
+/// The owner's handle on a shard's hash table, which inserts, removes and splits.
 pub struct Index<'m> {
     pub table: Table<'m>,
     memory: Memory<'m>,
@@ -59,8 +60,8 @@ impl<'m> Index<'m> {
         self.lacks_overflow_line() || (self.is_crowded() && self.directory_is_used_up())
     }
 
-    /// The index keeps its pages for good. A reader may be about to store a
-    /// mark in one, which must never land in an item.
+    /// The index keeps its pages for good. A reader may be about to store a slot's recency in one,
+    /// which must never land in an item.
     pub fn add_page(&mut self, page: Page) {
         self.private.add(PrivateField::IndexPages, 1);
         if self.lacks_overflow_line() {

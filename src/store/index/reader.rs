@@ -1,4 +1,4 @@
-//! Optimistic reads of any shard, from any core.
+//! Optimistic reads of any shard, from any core, under each bucket's seqlock.
 
 use std::hint;
 
@@ -21,8 +21,9 @@ const BACKOFF_SPINS: usize = 8;
 /// Larger items are left to the owner. A torn length thus costs little too.
 const MAX_COPY_BYTES: usize = 1 << 20;
 
+/// The result of a read.
 pub enum Lookup<'a> {
-    /// It may be a deleted one.
+    /// The item may be a deleted one, which is only a stale value.
     Found(Item<'a>, PendingHit<'a>),
     Miss,
     /// A miss on an item that expired or was killed, which its owner can free.
@@ -42,6 +43,7 @@ impl PendingHit<'_> {
     }
 }
 
+/// One core's handle for reading all shards. It never waits for a writer.
 pub struct Reader<'m> {
     store: &'m Store,
     memory: Memory<'m>,

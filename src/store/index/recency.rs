@@ -1,8 +1,7 @@
 //! What a slot remembers of its item's use.
 //!
-//! The time of the last access has twelve bits, which count seconds and wrap
-//! in about an hour. The patrol comes by sooner than that, and changes an old
-//! time to a coarse one that lasts for weeks.
+//! The time of the last access has twelve bits, which count seconds and wrap in about an hour. The
+//! crawler comes by sooner than that, and changes an old time to a coarse one that lasts for weeks.
 
 use crate::base::time::UnixTime;
 use crate::store::format::bits::Bits;
@@ -20,11 +19,11 @@ const SKEW: u64 = 8;
 /// As in memcached, a hit leaves a time as recent as this alone.
 const REFRESH_SECONDS: u64 = 60;
 
-/// How far an item is from eviction. A hit raises it, and a hand lowers it.
-/// Only the owner moves an item from the first four, its trial, to the others.
+/// How far an item is from eviction. A hit raises it, and a hand lowers it. Only the owner moves an
+/// item from the first four ranks, which are probationary, to the main ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rank {
-    /// It has had a whole lap of the hand to be hit.
+    /// The item has had a whole lap of the hand to be hit.
     Due,
     New,
     HitOnce,
@@ -52,7 +51,7 @@ impl Rank {
         }
     }
 
-    /// After its hand has come by.
+    /// The rank after the hand has skipped the item.
     pub fn after_skip(self) -> Self {
         match self {
             Self::Due | Self::New => Self::Due,
@@ -62,7 +61,7 @@ impl Rank {
         }
     }
 
-    /// Enough to outlast the next visit of its hand.
+    /// A rank that is high enough to outlast the next visit of the hand.
     #[inline]
     fn renewed(self) -> Self {
         match self {
@@ -73,6 +72,7 @@ impl Rank {
     }
 }
 
+/// An item's eviction rank, whether it has been read, and the time of its last access.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Recency(pub(super) u64);
 
@@ -127,7 +127,7 @@ impl Recency {
         self.with_rank(self.rank().hit())
     }
 
-    /// The same, in a form that will not wrap before the next patrol.
+    /// The same recency, in a form that will not wrap before the crawler's next pass.
     pub(crate) fn aged(self, now: UnixTime) -> Self {
         if self.idle_units(now) <= OLD {
             return self;

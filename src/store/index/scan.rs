@@ -16,12 +16,14 @@ use crate::store::consistency::watermarks::Watermarks;
 use crate::store::format::item::{ItemHeader, Kind, Scratch, Summary};
 use crate::store::key::{KeyHash, ShardId};
 
+/// How far a scan has come, so that it can be resumed.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct ScanPosition {
     shard: usize,
     reversed_hash: u64,
 }
 
+/// A scan in progress, with the items of the last bucket that it read.
 #[derive(Default)]
 pub struct Scan {
     pub position: ScanPosition,

@@ -1,4 +1,4 @@
-//! The sequence lock on a bucket: one writer, and readers that store nothing.
+//! The seqlock on a bucket: one writer, and readers that store nothing.
 //!
 //! The version is odd during a write. A reader notes it, copies what it wants
 //! with relaxed loads, and keeps the copy only if the version is unchanged.
@@ -11,9 +11,10 @@ use crate::atomic::{AtomicU64, Ordering, fence};
 pub const VERSION_BITS: u32 = 30;
 const VERSION_MASK: u64 = (1 << VERSION_BITS) - 1;
 
+/// A seqlock whose version is the low bits of a word.
 pub struct SeqLock<'a>(pub &'a AtomicU64);
 
-/// What a reader saw before it began.
+/// The version that a reader saw before it began.
 pub struct ReadVersion(u64);
 
 impl SeqLock<'_> {
@@ -24,15 +25,15 @@ impl SeqLock<'_> {
         (word & 1 == 0).then_some(ReadVersion(word))
     }
 
-    /// Whether all that was loaded since `version` belongs to one moment.
+    /// Whether all that was loaded since `version` was read belongs to one moment.
     #[inline]
     pub fn validate(&self, version: ReadVersion) -> bool {
         fence(Ordering::Acquire);
         self.0.load(Ordering::Relaxed) == version.0
     }
 
-    /// Runs `change`. Memory that it unlinks may be reused as soon as this
-    /// returns: a reader that sees the reuse fails to confirm.
+    /// Runs `change`. Memory that it unlinks may be reused as soon as this returns: a reader that
+    /// sees the reuse fails to validate.
     #[inline]
     pub fn write<T>(&self, change: impl FnOnce() -> T) -> T {
         self.step(Ordering::Relaxed);

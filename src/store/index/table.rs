@@ -20,6 +20,7 @@ pub fn bucket_number(hash: KeyHash, buckets: usize) -> usize {
     if number < buckets { number } else { number - round }
 }
 
+/// A read-only view of a shard's hash table, for any core.
 #[derive(Clone, Copy)]
 pub struct Table<'m> {
     memory: Memory<'m>,

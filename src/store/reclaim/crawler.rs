@@ -37,8 +37,8 @@ impl Shard<'_> {
         self.maintenance.buckets_to_crawl > 0 || self.is_sweeping()
     }
 
-    /// For a write that lacks room. The dead are spread evenly over the index,
-    /// so after a step that finds none, eviction is the quicker way.
+    /// One step of a sweep, for a write that lacks memory. Dead items are spread evenly over the
+    /// index, so after a step that finds none, eviction is the quicker way.
     pub(in crate::store) fn sweep_step(&mut self, now: UnixTime) -> bool {
         let is_worth_it =
             self.is_sweeping() && (self.maintenance.is_finding_dead || !self.store.config.evicts);

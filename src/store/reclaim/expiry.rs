@@ -1,8 +1,8 @@
-//! The paper's transient item cache, made of pages so that it costs an item nothing.
+//! Expiry: the paper's transient item cache, made of pages so that it costs an item nothing.
 //!
-//! A wheel has a ring of pages for each second. A page is in the ring of the
-//! earliest expiry among its items, or of an earlier one that has since been
-//! put off. When that second comes, the page is searched and filed anew.
+//! A wheel has a list of pages for each second. A page is in the list of the earliest expiry among
+//! its items, or of an earlier one that has since been put off. When that second comes, the page is
+//! searched and filed anew.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -14,9 +14,10 @@ use crate::store::format::mapping::{Memory, Record};
 use crate::store::key::ShardId;
 use crate::store::shard::Shard;
 
-/// In buckets visited.
+/// The effort of searching one page, in buckets visited.
 const PAGE_EFFORT: usize = 64;
 
+/// One shard's timing wheel of pages with items that will expire.
 #[derive(Clone, Copy)]
 pub struct ExpiryWheel<'m> {
     memory: Memory<'m>,
@@ -35,7 +36,7 @@ impl<'m> ExpiryWheel<'m> {
         }
     }
 
-    /// An item that starts in this page expires then.
+    /// Notes that an item which starts in this page expires at `expires`.
     #[inline]
     pub fn schedule(self, page: Page, expires: UnixTime) {
         if expires == UnixTime::NEVER {
@@ -51,7 +52,7 @@ impl<'m> ExpiryWheel<'m> {
 
     pub fn cancel(self, page: Page) {
         if let due @ 1.. = self.due(page) {
-            // Only a ring that starts with the page needs to know that it leaves.
+            // Only a list that starts with the page needs to know that it leaves.
             let is_next = self.taken().first() == Some(page);
             if is_next { self.taken() } else { self.second(due) }.remove(page);
             self.layout.page(self.memory, page).set(PageField::Due, 0);

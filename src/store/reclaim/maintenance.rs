@@ -5,7 +5,7 @@ use crate::store::shard::Shard;
 
 const STEP_EXPIRY_EFFORT: usize = 512;
 const STEP_DELETED: usize = 256;
-/// The longest that a patrol of the whole index may take.
+/// The longest that the crawler's pass over the whole index may take.
 const CRAWL_SECONDS: usize = 1200;
 const MIN_CRAWL_BUCKETS_PER_SECOND: usize = 1024;
 
@@ -15,7 +15,7 @@ pub(in crate::store) struct Maintenance {
     crawled_at: Option<UnixTime>,
     pub(super) buckets_to_crawl: usize,
     has_expired: bool,
-    /// Whether the last step of the patrol freed anything.
+    /// Whether the crawler's last step freed anything.
     pub(super) is_finding_dead: bool,
     /// When a write last found that it has to wait for pages.
     wanted_at: Option<UnixTime>,
@@ -57,14 +57,14 @@ impl Shard<'_> {
         self.release_excess_pages(now);
     }
 
-    /// Whether a write has had to wait for pages since the last call. If so,
-    /// the other shards must be told to tidy, and the write tried again soon.
+    /// Whether a write has had to wait for pages since the last call. If so, the other shards must
+    /// be told to run their maintenance, and the write tried again soon.
     #[inline]
     pub fn take_new_want(&mut self) -> bool {
         std::mem::take(&mut self.maintenance.want_is_new)
     }
 
-    /// Returns whether waiting for them will help.
+    /// Asks the other shards for pages. Returns whether waiting for them will help.
     pub(in crate::store) fn want_pages(&mut self, pages: usize, now: UnixTime) -> bool {
         let helps =
             self.slabs.quota.could_get(pages) && (self.store.config.evicts || self.is_sweeping());

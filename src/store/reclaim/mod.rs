@@ -3,21 +3,22 @@
 
 mod compaction;
 mod crawler;
-pub mod eviction;
-pub mod expiry;
-pub mod maintenance;
+pub(super) mod eviction;
+pub(super) mod expiry;
+pub(super) mod maintenance;
 
 use super::alloc::chunk::ChunkPlan;
 use super::shard::{Shard, stored_hash};
 use crate::base::time::UnixTime;
 
-/// About a tenth of a millisecond. A write that needs more waits for [`Shard::maintain`].
+/// The most effort for one write, about a tenth of a millisecond. A write that needs more waits for
+/// [`Shard::maintain`].
 const MAX_EFFORT: usize = 4096;
-/// In buckets visited.
+/// The effort of moving or freeing one item. Effort is counted in buckets visited.
 pub(in crate::store) const ITEM_EFFORT: usize = 4;
 
 impl Shard<'_> {
-    /// Readies the index for one more item, and the slabs for the plan.
+    /// Readies the index for one more item, and the slabs for the plan. Returns whether it could.
     #[inline]
     pub(in crate::store) fn reclaim_for(&mut self, plan: &ChunkPlan, now: UnixTime) -> bool {
         let start = self.effort;
@@ -40,7 +41,7 @@ impl Shard<'_> {
         true
     }
 
-    /// Frees pages that other shards are owed, for a bounded time.
+    /// Frees pages above this shard's quota, for a bounded time.
     pub(in crate::store) fn release_excess_pages(&mut self, now: UnixTime) {
         let start = self.effort;
         while self.slabs.quota.is_exceeded()
@@ -58,7 +59,7 @@ impl Shard<'_> {
         self.slabs.draw_page() || self.reclaim_step(now) || self.slabs.draw_reserved_page()
     }
 
-    /// One step. Returns false if nothing is left that could be freed.
+    /// Returns false if nothing is left that could be freed.
     fn reclaim_step(&mut self, now: UnixTime) -> bool {
         self.effort += 1;
         self.compaction_step()

@@ -135,7 +135,7 @@ fn a_busier_shard_gets_more_pages_and_equal_ones_hold_steady() {
 fn items_are_freed_in_the_second_that_they_expire() {
     let store = store(32 << 10, 2);
     let mut cache = Cache::new(&store);
-    // Enough that the patrol cannot be what finds them.
+    // Enough that the crawler cannot be what finds them.
     (0..100_000)
         .for_each(|number| cache.set_for(number, 32 + number % 3 * 100, 1 + number as u32 % 1000));
     for second in 1..=1000 {

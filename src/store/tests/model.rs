@@ -32,7 +32,7 @@ enum Operation {
         delay: u32,
     },
     Wait,
-    Tidy,
+    Maintain,
 }
 
 fn operation() -> impl Strategy<Value = Operation> {
@@ -51,7 +51,7 @@ fn operation() -> impl Strategy<Value = Operation> {
         6 => (0..3usize).prop_map(Operation::DeletePrefix),
         1 => (0..3u32).prop_map(|delay| Operation::Flush { delay }),
         15 => Just(Operation::Wait),
-        5 => Just(Operation::Tidy),
+        5 => Just(Operation::Maintain),
     ]
 }
 
@@ -173,7 +173,7 @@ impl Check<'_> {
                 self.cache.flush(UnixTime(now.0 + delay));
             }
             Operation::Wait => self.cache.now.0 += 1,
-            Operation::Tidy => self.cache.maintain(),
+            Operation::Maintain => self.cache.maintain(),
         }
         self.observe(key);
     }

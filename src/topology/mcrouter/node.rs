@@ -6,11 +6,13 @@ use serde_json_lenient::Value;
 
 use crate::topology::ConfigError;
 
+/// The result of reading any part of the file.
 pub type Result<T> = std::result::Result<T, ConfigError>;
 
 /// Every value below a node has a copy of its path.
 const MAX_PATH_BYTES: usize = 200;
 
+/// A JSON value, with its path from the top of the file.
 #[derive(Clone)]
 pub struct Node<'j> {
     pub value: &'j Value,

@@ -33,6 +33,7 @@ const POOL_FIELDS: &[&str] = &[
 const MAX_INHERITANCE: usize = 16;
 const MAX_TIMEOUT_MS: i64 = MAX_TIMEOUT.as_millis() as i64;
 
+/// A pool whose servers have been added to the tree.
 #[derive(Clone)]
 pub struct CompiledPool {
     pub servers: PoolServers,

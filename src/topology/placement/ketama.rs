@@ -9,6 +9,7 @@ const WEIGHTED_POINTS: f32 = 160.0;
 const POINTS_PER_DIGEST: f32 = 4.0;
 const UNWEIGHTED_POINTS: usize = 100;
 
+/// The hash that puts a key on the ring.
 #[derive(Clone, Copy, Debug)]
 pub enum KeyHash {
     Md5,
@@ -17,6 +18,7 @@ pub enum KeyHash {
     OneAtATime,
 }
 
+/// A ketama ring: the servers' points on a circle of 32-bit hashes.
 #[derive(Debug)]
 pub struct Ring {
     /// Sorted, each with the index of its server.

@@ -23,6 +23,8 @@ const RING_BYTES_PER_SERVER: usize = 2 << 10;
 /// Room for a key, a salt, and the number of an attempt.
 type Salted = ArrayVec<u8, { MAX_KEY_BYTES + MAX_SALT_BYTES + 2 }>;
 
+/// A hash function from keys to a pool's servers. Its `Debug` text goes into the ids of layouts,
+/// which routers of different releases compare, so the names in it must not change.
 #[derive(Debug)]
 pub enum Placement {
     Ch3 {

@@ -17,6 +17,7 @@ const LAP: u64 = 1 << 63;
 /// Enough to go round the ring, and then to lose a few races.
 const ATTEMPTS: usize = 32;
 
+/// Where a lease is in its life.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
     /// Never given to a client.
@@ -28,6 +29,7 @@ pub enum Status {
     Closed,
 }
 
+/// One lease in a word: its stamp, its key's fingerprint, its status and the ring's lap bit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LeaseEntry(u64);
 
@@ -59,9 +61,10 @@ impl LeaseEntry {
     }
 }
 
+/// The result of trying to record a lease.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Claim {
-    /// It is recorded. A write that this core does not see from now on will void it.
+    /// The lease is recorded. A write that this core does not see from now on will void it.
     Won(LeaseEntry),
     /// This entry stands in the way.
     Taken(LeaseEntry),
@@ -69,15 +72,16 @@ pub enum Claim {
     Crowded,
 }
 
+/// One line of the lease table.
 #[derive(Clone, Copy)]
 pub struct LeaseLine<'a, const SLOTS: usize> {
     pub slots: &'a [AtomicU64; SLOTS],
-    /// Zero until the shard's first lease, and so long no write loads a line.
+    /// Zero until the shard's first lease. Until then, a write need not load the line.
     pub in_use: &'a AtomicU64,
 }
 
 impl<const SLOTS: usize> LeaseLine<'_, SLOTS> {
-    /// For any core. Entries that are `in_force` are overwritten only if all are.
+    /// Any core may call this. Entries that are `in_force` are overwritten only if all are.
     pub fn claim(
         self,
         mut new: impl FnMut() -> LeaseEntry,
@@ -109,8 +113,8 @@ impl<const SLOTS: usize> LeaseLine<'_, SLOTS> {
         Claim::Crowded
     }
 
-    /// For the owner, after it has written a key. A rival claim is either
-    /// closed here, or sees the write when it looks at the key again.
+    /// The owner calls this after it has written a key. A rival claim is either closed here, or
+    /// sees the write when it looks at the key again.
     #[inline]
     pub fn void(self, is_of_key: impl Fn(LeaseEntry) -> bool) {
         fence(SeqCst);

@@ -25,6 +25,7 @@ use line::{Claim, LeaseEntry, LeaseLine, NAME_BITS, STAMP_BITS, Status};
 /// Set in every token, so that none is 0 or 1 and all fit a signed number.
 const TOKEN_BASE: u64 = 1 << 62;
 
+/// The times that govern all leases of a store.
 #[derive(Clone, Copy, Debug)]
 pub struct LeaseTerms {
     /// How long an unused lease keeps others from getting one.
@@ -33,6 +34,7 @@ pub struct LeaseTerms {
     pub interval: Duration,
 }
 
+/// How many clients may hold a lease at once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Holders {
     /// One client fills, and the others wait.
@@ -41,9 +43,11 @@ pub enum Holders {
     Many,
 }
 
+/// What a client shows with its fill, to prove that it holds the lease.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Token(pub u64);
 
+/// The answer to a request for a lease.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Grant {
     New(Token),
@@ -82,8 +86,8 @@ impl<'m> Leases<'m> {
         Self { store, published, line, hash }
     }
 
-    /// For any core. Unless it is the owner, it must then look at the key again.
-    /// Prefix deletes have voided this key's leases up to `key_watermark`.
+    /// Any core may claim a lease. Unless that core is the owner, it must then look at the key
+    /// again. Prefix deletes have voided this key's leases up to `key_watermark`.
     pub fn claim(self, holders: Holders, key_watermark: u64, now: Moment) -> Grant {
         let (terms, name) = (self.store.config.lease_terms, self.name(holders));
         let in_force = |entry: LeaseEntry| {
@@ -102,7 +106,8 @@ impl<'m> Leases<'m> {
             Claim::Won(entry) => Grant::New(self.token(entry)),
             Claim::Taken(_) if holders == Holders::One => Grant::Refused,
             Claim::Taken(entry) => Grant::Shared(self.token(entry)),
-            // Its fill will fail, but nobody is left waiting for a holder that does not exist.
+            // This token's fill will fail, but nobody is left waiting for a holder that does not
+            // exist.
             Claim::Crowded => Grant::New(self.token(new())),
         }
     }

@@ -11,7 +11,7 @@ use crate::store::shard::Shard;
 const MAX_WEIGHT_BYTES: usize = 32 << 10;
 
 impl Shard<'_> {
-    /// For an item that has been linked or changed. It also goes into the wheel.
+    /// Counts an item that has been linked or changed, and schedules its expiry.
     #[inline]
     pub(in crate::store) fn count_in(&self, header: ItemHeader, slot: Slot) {
         self.count(header, slot, 1);
@@ -30,7 +30,7 @@ impl Shard<'_> {
         self.private.subtract(PrivateField::ProbationBytes, header.bytes());
     }
 
-    /// By item and by byte. The shard must not be empty.
+    /// The mean item size, by item and weighted by byte. The shard must not be empty.
     pub(super) fn mean_sizes(&self) -> (u64, u64) {
         let bytes = self.private.get(PrivateField::SlotBytes);
         (

@@ -1,5 +1,5 @@
-//! One byte for each key that recently failed its trial. A later ghost
-//! overwrites an earlier one, so the size of the table is its length of memory.
+//! One byte for each key that was recently evicted on probation. A later ghost overwrites an
+//! earlier one, so the size of the table is its length of memory.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 

@@ -1,13 +1,12 @@
 //! Which items go when memory is short: S3-FIFO without its queues.
 //!
-//! A new item is on trial. If it is hit, it is promoted; if not, it goes, and
-//! leaves a ghost by which it skips the trial next time. Promoted items cool
-//! until they are hit again or go. Trials keep a tenth of the memory, so a
-//! stream of cold keys displaces only its own kind.
+//! A new item is *probationary*. If it is hit, it is promoted to *main*; if not, it is evicted, and
+//! leaves a ghost by which it skips probation next time. Main items cool until they are hit again
+//! or evicted. Probationary items keep a tenth of the memory, so a stream of cold keys displaces
+//! only its own kind.
 //!
-//! An item's rank is three bits of its slot, and two hands circle the index,
-//! one for each kind. They take no notice of size classes: `room.rs` moves
-//! pages to wherever the survivors need them.
+//! An item's rank is three bits of its slot, and two hands circle the index, one for each kind.
+//! They take no notice of size classes: compaction moves pages to wherever the survivors need them.
 
 mod accounting;
 mod ghosts;
@@ -20,18 +19,20 @@ use crate::store::key::KeyHash;
 use crate::store::shard::{IndexedItem, Shard};
 
 const PROBATION_PERCENT: u64 = 10;
-/// The hand of the promoted moves once for this many trials that fail.
+/// The main hand moves once for this many evictions of probationary items.
 const EVICTIONS_PER_AGEING_STEP: u64 = 16;
-/// After passing this many items in vain, a hand takes the next rank too, and
-/// after twice as many, any. Otherwise one write might wait for a whole lap.
+/// After skipping this many items in a row, a hand takes the next rank too, and after twice as
+/// many, any. Otherwise one write might wait for a whole lap.
 const SKIP_LIMIT: usize = 256;
-/// In writes to the shard. Such an item's client may be about to read it.
+/// An item is spared for this many writes to the shard, since its client may be about to read it.
 const JUST_WRITTEN: u64 = 4;
 /// A small item's chance to go is at least one in this many.
 const MAX_ODDS: u64 = 8;
-/// Nor does it stay on trial for more writes than this many times the shard's items.
+/// A small item is evicted for sure after more writes on probation than this many times the shard's
+/// items.
 const MAX_PROBATION_AGE: u64 = 3;
-/// In mean sizes. A higher pivot would mean looking at many items for each that goes.
+/// The highest pivot, in mean item sizes. A higher one would mean looking at many items for each
+/// eviction.
 const MAX_PIVOT: u64 = 3;
 /// How many buckets ahead of a hand the victims are prefetched.
 const LOOKAHEAD: usize = 2;
@@ -66,13 +67,14 @@ impl<'m> Shard<'m> {
             return false;
         }
         let probation_bytes = self.private.get(PrivateField::ProbationBytes);
-        // If the promoted are all in use, trials make do with less.
+        // If the main items are all in use, the probationary ones make do with less.
         let is_past_skip_limit = self.evictor.skipped >= SKIP_LIMIT;
         let least_percent =
             if is_past_skip_limit { PROBATION_PERCENT / 2 } else { PROBATION_PERCENT };
         let evicted = if probation_bytes * 100 > bytes * least_percent {
             let evicted = self.advance_hand(Hand::Probation, now);
-            // What nobody has read for a very long time goes even while trials fail.
+            // What nobody has read for a very long time goes even while probationary items are
+            // being evicted.
             self.evictor.probation_evictions += u64::from(evicted);
             if evicted && self.evictor.probation_evictions.is_multiple_of(EVICTIONS_PER_AGEING_STEP)
             {
@@ -88,7 +90,7 @@ impl<'m> Shard<'m> {
         true
     }
 
-    /// Returns whether an item went.
+    /// Moves the hand over its next bucket. Returns whether an item was evicted.
     fn advance_hand(&mut self, hand: Hand, now: UnixTime) -> bool {
         let (field, ranks) = match hand {
             Hand::Probation => {
@@ -145,7 +147,7 @@ impl<'m> Shard<'m> {
         self.effort += 1;
         let (age, is_probationary) =
             (header.writes_before(self.sequence()), place.slot.recency().rank().is_probationary());
-        // Half of those on trial are older than this, so one of them will be found.
+        // Half of the probationary items are older than this, so one of them will be found.
         if is_probationary && age < self.private.get(PrivateField::ProbationItems) / 2 {
             return false;
         }
