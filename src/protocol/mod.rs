@@ -8,6 +8,7 @@ pub mod login;
 pub mod marker;
 mod meta;
 mod parser;
+mod parser_state;
 mod reply;
 mod request;
 mod text;
@@ -23,8 +24,9 @@ pub use command::{
     MAX_HOLD_OFF_SECONDS, StatsGroup, StoreCommand, StoreMode, Topic, Topics,
 };
 pub use invalidation::{Invalidation, Record};
-pub use parser::{Parser, ParserState, Protocols, guess_key};
-pub use reply::{Failure, Hit, KeptReply, Listed, Reply};
+pub use parser::{Parser, Protocols, guess_key};
+pub use parser_state::ParserState;
+pub use reply::{Failure, Hit, Listed, OwnedReply, Reply};
 pub use request::{Form, ItemLimit, MAX_KEY_BYTES, Request, is_separator};
 pub use text::{escaped, printable, url_encoded};
 
@@ -34,7 +36,7 @@ pub const MEMCACHED_VERSION: &str = "1.6.45";
 /// Tells a client that another holds the lease. A token of 0 is no lease at all.
 pub const HOT_MISS_TOKEN: u64 = 1;
 
-/// No lease has it, so a guarded fill with it is dropped.
+/// No lease has this token, so a guarded fill with it is dropped.
 pub const VOID_GUARD_TOKEN: u64 = 1;
 
 /// Appends the reply to `request`, in the form that the request came in.

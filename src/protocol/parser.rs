@@ -2,13 +2,12 @@
 
 use arrayvec::ArrayVec;
 use memchr::{memchr, memchr2};
-use serde::{Deserialize, Serialize};
 
-use super::command::Exptime;
+use super::parser_state::ParserState;
 use super::request::{ItemLimit, MAX_KEY_BYTES, Request};
 use super::{binary, text};
 
-/// Which of them are allowed. Meta commands belong to the text protocol.
+/// Which protocols a listener allows. Meta commands belong to the text protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocols {
     Any,
@@ -16,7 +15,8 @@ pub enum Protocols {
     Binary,
 }
 
-/// The requests that it finds do not depend on how the input was cut.
+/// The parser of one connection's requests, in any protocol. The requests that it finds do not
+/// depend on how the input was cut.
 #[derive(Clone, Copy, Debug)]
 pub struct Parser(State);
 
@@ -25,25 +25,6 @@ enum State {
     Undecided(ItemLimit),
     Text(text::Parser),
     Binary(binary::Parser),
-}
-
-/// Where a parser stands in its stream, in a form that outlasts the program.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum ParserState {
-    #[default]
-    Start,
-    Text {
-        skipping_bytes: usize,
-    },
-    InGet {
-        leases: bool,
-        with_cas: bool,
-        touch: Option<Exptime>,
-    },
-    Binary {
-        skipping_bytes: usize,
-    },
-    Lost,
 }
 
 impl Parser {
@@ -55,13 +36,13 @@ impl Parser {
         }
     }
 
-    pub fn at(bookmark: ParserState, protocols: Protocols, limit: ItemLimit) -> Self {
-        match bookmark {
+    pub fn at(saved: ParserState, protocols: Protocols, limit: ItemLimit) -> Self {
+        match saved {
             ParserState::Start => Self::new(protocols, limit),
             ParserState::Binary { skipping_bytes } => {
                 Self(State::Binary(binary::Parser::skipping(skipping_bytes, limit)))
             }
-            _ => Self(State::Text(text::Parser::at(bookmark, limit))),
+            _ => Self(State::Text(text::Parser::at(saved, limit))),
         }
     }
 

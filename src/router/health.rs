@@ -1,7 +1,7 @@
 //! What all cores know of one server.
 //!
-//! A server that is owed a delete is never up. Both change under one lock, which
-//! a healthy server's requests do not take, and before the client is answered. So
+//! A server with a backlog of invalidations is never up. Its health and its backlog change under
+//! one lock, which a healthy server's requests do not take, and before the client is answered. So
 //! whoever has seen a delete acknowledged cannot read from a server that missed it.
 
 use std::mem;
@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::ledger::Ledger;
+use super::backlog::Backlog;
 use super::spool_writer::SpoolWriter;
 use crate::protocol::upstream::{Dialect, Greeting};
 use crate::protocol::{Invalidation, marker};
@@ -23,70 +23,73 @@ const BATCH: usize = 4096;
 /// Each sample of latency counts for one part in this many.
 const SMOOTHING: u64 = 16;
 
+/// Whether a server may be sent requests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Health {
     Up,
     Down,
-    /// The last debts are being paid, here and by other routers. Reads fail, and changes wait,
-    /// since new debts would keep it down for ever.
+    /// The last invalidations are being replayed, here and by other routers. Reads fail, and
+    /// changes wait, since a backlog that kept growing would keep the server down for ever.
     Resuming,
 }
 
-/// What the keeper of a server that answers again is to do next.
-pub enum Instalment {
-    Pay(Vec<Invalidation>),
-    /// All are paid, but an old write may still arrive, or other routers may still be paying.
+/// What the recovery owner is to do next for a server that answers again.
+pub enum ReplayStep {
+    Batch(Vec<Invalidation>),
+    /// All are replayed, but an old write may still arrive, or other routers may still be
+    /// replaying.
     Wait,
-    /// The server is up, and has no keeper.
+    /// The server is up, and has no recovery owner.
     Done,
 }
 
-/// What the keeper is still giving time.
-pub struct Wait {
+/// What the recovery owner must still wait for before the server is up.
+pub struct ReplayDelays {
     pub for_unseen_writes: bool,
     pub for_others: bool,
 }
 
+/// One server's health, backlog and traffic, shared by all cores.
 pub struct Server {
     pub address: Address,
-    /// The same in every process.
+    /// A hash of the address, which is the same in every process.
     pub id: u64,
     health: AtomicU32,
     outages: AtomicU32,
     timeouts_in_a_row: AtomicU32,
     /// Abandoned connections that carried writes, and that the server has yet to close.
-    stragglers: AtomicU32,
+    draining_links: AtomicU32,
     /// These two are in microseconds since 1970. The first is when a core noticed the present outage.
     down_since: AtomicU64,
-    give_up_stragglers_at: AtomicU64,
-    /// In seconds since 1970. Until then, it may lack markers that it had before a restart.
+    drain_deadline: AtomicU64,
+    /// In seconds since 1970. Until then, the server may lack markers that it had before a restart.
     pub lacks_markers_until: AtomicU64,
-    /// It has answered a greeting of this process.
+    /// The server has answered a greeting of this process.
     pub was_reached: AtomicBool,
-    /// It is this process, in the file's list of routers.
+    /// The server is this process, in the file's list of routers.
     pub is_self: AtomicBool,
     pub deletes_prefixes: AtomicBool,
-    /// Presumed until it has been greeted.
+    /// Presumed until the server has been greeted.
     pub guards_keys: AtomicBool,
-    books: Mutex<Books>,
+    state: Mutex<ServerState>,
     spools: Arc<SpoolWriter>,
     traffic: Traffic,
 }
 
-struct Books {
-    ledger: Ledger,
-    /// One core probes the server and pays the debts.
-    has_keeper: bool,
+struct ServerState {
+    backlog: Backlog,
+    /// One core, the recovery owner, probes the server and replays the backlog.
+    has_recovery_owner: bool,
     /// Writes may be on a connection that cannot be drained, only waited for: an earlier
     /// process's, or one that was reset.
     has_unseen_writes: bool,
     /// The number of the latest write to its spool.
     last_write: u64,
-    /// As its last greeting has shown it.
+    /// The server's process, as its last greeting has shown it.
     process: Option<u64>,
 }
 
-/// Apart from the rest, which each request reads.
+/// Counters on cache lines of their own, since every request reads the rest of [`Server`].
 #[derive(Default)]
 #[repr(align(128))]
 struct Traffic {
@@ -95,6 +98,7 @@ struct Traffic {
     latency_ns: AtomicU64,
 }
 
+/// A server's health and traffic, for `stats`.
 #[derive(Clone, Copy, Debug)]
 pub struct ServerReport {
     pub is_up: bool,
@@ -113,17 +117,17 @@ impl Server {
             health: (Health::Up as u32).into(),
             outages: 0.into(),
             timeouts_in_a_row: 0.into(),
-            stragglers: 0.into(),
-            give_up_stragglers_at: u64::MAX.into(),
+            draining_links: 0.into(),
+            drain_deadline: u64::MAX.into(),
             down_since: u64::MAX.into(),
             lacks_markers_until: 0.into(),
             was_reached: false.into(),
             is_self: false.into(),
             guards_keys: true.into(),
             deletes_prefixes: false.into(),
-            books: Mutex::new(Books {
-                ledger: Ledger::new(max_spool_bytes),
-                has_keeper: false,
+            state: Mutex::new(ServerState {
+                backlog: Backlog::new(max_spool_bytes),
+                has_recovery_owner: false,
                 has_unseen_writes: false,
                 last_write: 0,
                 process: None,
@@ -133,20 +137,22 @@ impl Server {
         }
     }
 
-    /// Takes on the debts that an earlier process left under this name. It blocks.
+    /// Takes on the invalidations that an earlier process left under this name. It blocks.
     pub(super) fn read_spool(&self, name: &Address) {
-        let debts = self.spools.read(name);
-        let mut books = self.books.lock();
-        if !debts.is_empty() {
-            books.has_unseen_writes = true;
-            self.close(&books, "it is owed deletes from before this process");
+        let invalidations = self.spools.read(name);
+        let mut state = self.state.lock();
+        if !invalidations.is_empty() {
+            state.has_unseen_writes = true;
+            self.set_down(&state, "it is owed deletes from before this process");
         }
-        for debt in debts.into_iter().filter_map(|debt| books.ledger.record(debt)) {
+        for invalidation in
+            invalidations.into_iter().filter_map(|invalidation| state.backlog.record(invalidation))
+        {
             if *name != self.address {
-                self.spools.append(&self.address, debt);
+                self.spools.append(&self.address, invalidation);
             }
         }
-        if *name != self.address || books.ledger.depth() == 0 {
+        if *name != self.address || state.backlog.depth() == 0 {
             self.spools.remove(name);
         }
     }
@@ -155,7 +161,7 @@ impl Server {
         self.was_reached.store(true, Relaxed);
         self.deletes_prefixes.store(dialect == Dialect::Lookaside, Relaxed);
         self.guards_keys.store(greeting.guards_keys == Some(true), Relaxed);
-        let earlier = self.books.lock().process.replace(greeting.process());
+        let earlier = self.state.lock().process.replace(greeting.process());
         if earlier.is_some_and(|earlier| earlier != greeting.process()) && !greeting.started_warm {
             let started = now.as_secs().saturating_sub(greeting.uptime_seconds);
             self.lacks_markers_until
@@ -165,7 +171,7 @@ impl Server {
 
     /// Tells one run of the server from another.
     pub(super) fn process(&self) -> Option<u64> {
-        self.books.lock().process
+        self.state.lock().process
     }
 
     pub fn report(&self) -> ServerReport {
@@ -175,7 +181,7 @@ impl Server {
             replies: self.traffic.replies.load(Relaxed),
             timeouts: self.traffic.timeouts.load(Relaxed),
             latency: Duration::from_nanos(self.traffic.latency_ns.load(Relaxed)),
-            spool_depth: self.books.lock().ledger.depth(),
+            spool_depth: self.state.lock().backlog.depth(),
         }
     }
 
@@ -189,7 +195,7 @@ impl Server {
         self.outages.load(Relaxed)
     }
 
-    /// For a server that is not up. It counts from when the server got a keeper.
+    /// How long the server has been down, counted from when it got a recovery owner.
     pub(super) fn outage_age(&self, now: Duration) -> Duration {
         now.saturating_sub(Duration::from_micros(self.down_since.load(Relaxed)))
     }
@@ -216,98 +222,102 @@ impl Server {
     }
 
     pub(super) fn mark_down(&self, cause: &str) {
-        self.close(&self.books.lock(), cause);
+        self.set_down(&self.state.lock(), cause);
     }
 
-    /// Returns the number of the write after which the debt outlives this process.
-    pub(super) fn owe(&self, debt: Invalidation) -> u64 {
-        let mut books = self.books.lock();
-        self.close(&books, "it has missed a change");
-        if let Some(debt) = books.ledger.record(debt) {
-            books.last_write = self.spools.append(&self.address, debt);
+    /// Adds to the backlog, and marks the server down. Returns the number of the spool write after
+    /// which the invalidation outlives this process.
+    pub(super) fn enqueue(&self, invalidation: Invalidation) -> u64 {
+        let mut state = self.state.lock();
+        self.set_down(&state, "it has missed a change");
+        if let Some(invalidation) = state.backlog.record(invalidation) {
+            state.last_write = self.spools.append(&self.address, invalidation);
         }
-        books.last_write
+        state.last_write
     }
 
-    /// Call this before the debts of its writes are recorded.
-    pub(super) fn add_straggler(&self) {
-        self.stragglers.fetch_add(1, SeqCst);
+    /// Call this before the invalidations for the connection's writes are enqueued.
+    pub(super) fn add_draining_link(&self) {
+        self.draining_links.fetch_add(1, SeqCst);
     }
 
-    pub(super) fn remove_straggler(&self) {
-        self.stragglers.fetch_sub(1, SeqCst);
+    pub(super) fn remove_draining_link(&self) {
+        self.draining_links.fetch_sub(1, SeqCst);
     }
 
-    pub(super) fn give_up_stragglers_at(&self, time: Duration) {
-        self.give_up_stragglers_at.store(micros(time), SeqCst);
+    pub(super) fn set_drain_deadline(&self, time: Duration) {
+        self.drain_deadline.store(micros(time), SeqCst);
     }
 
-    pub(super) fn has_given_up_stragglers(&self, now: Duration) -> bool {
-        self.give_up_stragglers_at.load(SeqCst) <= micros(now)
+    pub(super) fn is_past_drain_deadline(&self, now: Duration) -> bool {
+        self.drain_deadline.load(SeqCst) <= micros(now)
     }
 
-    /// Returns whether the caller has become its keeper.
-    pub(super) fn offer_keeping(&self, now: Duration) -> bool {
+    /// Returns whether the caller has become the recovery owner.
+    pub(super) fn try_own_recovery(&self, now: Duration) -> bool {
         if self.health() == Health::Up {
             return false;
         }
-        let mut books = self.books.lock();
+        let mut state = self.state.lock();
         self.down_since.fetch_min(micros(now), Relaxed);
-        self.health() != Health::Up && !mem::replace(&mut books.has_keeper, true)
+        self.health() != Health::Up && !mem::replace(&mut state.has_recovery_owner, true)
     }
 
     pub(super) fn has_unseen_writes(&self) -> bool {
-        self.books.lock().has_unseen_writes
+        self.state.lock().has_unseen_writes
     }
 
     pub(super) fn set_unseen_writes(&self, has_unseen_writes: bool) {
-        self.books.lock().has_unseen_writes = has_unseen_writes;
+        self.state.lock().has_unseen_writes = has_unseen_writes;
     }
 
-    /// For the keeper, when it has nothing unpaid in hand.
-    pub(super) fn next_instalment(&self, wait: &Wait) -> Instalment {
-        let mut books = self.books.lock();
-        // Other routers are about to read from the server, so its debts cannot wait for old writes.
-        let is_provisional = wait.for_unseen_writes || self.stragglers.load(SeqCst) > 0;
-        let debts = books.ledger.take(BATCH, is_provisional);
-        if books.ledger.is_all_taken() {
+    /// The recovery owner calls this once it has replayed all that it has taken.
+    pub(super) fn next_batch(&self, wait: &ReplayDelays) -> ReplayStep {
+        let mut state = self.state.lock();
+        // Other routers are about to read from the server, so its backlog cannot wait for old
+        // writes.
+        let is_provisional = wait.for_unseen_writes || self.draining_links.load(SeqCst) > 0;
+        let invalidations = state.backlog.take(BATCH, is_provisional);
+        if state.backlog.is_all_taken() {
             self.health.store(Health::Resuming as u32, SeqCst);
         }
-        if !debts.is_empty() {
-            return Instalment::Pay(debts);
+        if !invalidations.is_empty() {
+            return ReplayStep::Batch(invalidations);
         }
         if is_provisional || wait.for_others {
-            return Instalment::Wait;
+            return ReplayStep::Wait;
         }
-        books.ledger.clear();
+        state.backlog.clear();
         self.spools.remove(&self.address);
-        (books.has_keeper, books.has_unseen_writes) = (false, false);
-        self.give_up_stragglers_at.store(u64::MAX, SeqCst);
+        (state.has_recovery_owner, state.has_unseen_writes) = (false, false);
+        self.drain_deadline.store(u64::MAX, SeqCst);
         self.timeouts_in_a_row.store(0, Relaxed);
         self.health.store(Health::Up as u32, SeqCst);
         tracing::info!("{} is up", self.address);
-        Instalment::Done
+        ReplayStep::Done
     }
 
-    /// For the keeper, so that no request waits while it does.
+    /// Goes from `Resuming` back to `Down` while the recovery owner waits for its second pass,
+    /// because changes queue while a server is resuming and fail at once while it is down.
     pub(super) fn stay_down(&self) {
         self.health.store(Health::Down as u32, SeqCst);
     }
 
-    /// For the keeper, after a probe or a replay has failed.
-    pub(super) fn relapse(&self, unpaid: Vec<Invalidation>) {
-        let mut books = self.books.lock();
-        books.ledger.put_back(unpaid);
-        self.give_up_stragglers_at.store(u64::MAX, SeqCst);
+    /// The recovery owner calls this after a probe or a replay has failed.
+    pub(super) fn on_recovery_failed(&self, unreplayed: Vec<Invalidation>) {
+        let mut state = self.state.lock();
+        state.backlog.put_back(unreplayed);
+        self.drain_deadline.store(u64::MAX, SeqCst);
         self.health.store(Health::Down as u32, SeqCst);
     }
 
-    /// For the keeper, after [`Self::relapse`].
-    pub(super) fn resign_keeping(&self) {
-        self.books.lock().has_keeper = false;
+    /// The recovery owner calls this after [`Self::on_recovery_failed`], so that another core may
+    /// take over.
+    pub(super) fn release_recovery(&self) {
+        self.state.lock().has_recovery_owner = false;
     }
 
-    fn close(&self, _locked: &Books, cause: &str) {
+    fn set_down(&self, _locked: &ServerState, cause: &str) {
         if self.health() == Health::Up {
             self.outages.fetch_add(1, Relaxed);
             self.down_since.store(u64::MAX, Relaxed);

@@ -1,21 +1,23 @@
 //! What a route gives its parent.
 
-use crate::protocol::{Command, KeptReply, Reply};
+use crate::protocol::{Command, OwnedReply, Reply};
 use crate::topology::Fault;
 
+/// The reply to a task, and the fault if no server gave it.
 #[derive(Clone, Copy)]
 pub struct Outcome<'a> {
-    /// With a fault, this is an error, unless a debt stands in for the request.
+    /// With a fault, this is an error, unless a spooled invalidation stands in for the request.
     pub reply: Reply<'a>,
     pub fault: Option<Fault>,
 }
 
-pub struct KeptOutcome {
-    reply: KeptReply,
+/// An [`Outcome`] that owns its bytes.
+pub struct OwnedOutcome {
+    reply: OwnedReply,
     fault: Option<Fault>,
 }
 
-impl KeptOutcome {
+impl OwnedOutcome {
     pub fn get(&self) -> Outcome<'_> {
         Outcome { reply: self.reply.get(), fault: self.fault }
     }
@@ -25,8 +27,8 @@ impl Outcome<'_> {
     pub const MISS: Self = Self { reply: Reply::Miss, fault: None };
     pub const RANKS: usize = 5;
 
-    pub fn keep(&self) -> Box<KeptOutcome> {
-        Box::new(KeptOutcome { reply: KeptReply::new(&self.reply), fault: self.fault })
+    pub fn to_boxed(&self) -> Box<OwnedOutcome> {
+        Box::new(OwnedOutcome { reply: OwnedReply::new(&self.reply), fault: self.fault })
     }
 
     /// Higher is worse.
@@ -55,7 +57,7 @@ pub fn of_nothing(command: Command) -> Reply<'static> {
     }
 }
 
-/// In mcrouter's words.
+/// The error line for a fault, in mcrouter's words.
 pub fn line_of(fault: Fault) -> &'static [u8] {
     match fault {
         Fault::Down => b"SERVER_ERROR unavailable",

@@ -1,4 +1,4 @@
-//! An edition as one core uses it. A request keeps the plan that it started with.
+//! A config snapshot as one core uses it. A request keeps the plan that it started with.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,19 +6,20 @@ use std::time::Duration;
 use super::backends::{BackendId, Backends};
 use super::health::{Health, Server};
 use super::layouts::{Layout, Stage};
-use super::mover::NOTICE_TIME;
+use super::limits::NOTICE_TIME;
 use super::shared::ConfigSnapshot;
-use crate::topology::{Address, RouteId, Terms, Topology};
+use crate::topology::{Address, RouteId, ServerOptions, Topology};
 
-pub struct Plan {
+/// A layout, with this core's backend for each server and what it needs to know of a move.
+pub struct RoutePlan {
     pub layout: Arc<Layout>,
     /// By destination.
     pub backends: Vec<BackendId>,
     pub routes_adds_apart: bool,
-    /// In the serving plan during a move, those of the other layouts.
-    pub others: Vec<Arc<Plan>>,
-    /// Those of them that misses are read from, newest first.
-    pub sources: Vec<Arc<Plan>>,
+    /// In the serving plan during a move, the plans of the other layouts.
+    pub others: Vec<Arc<RoutePlan>>,
+    /// The other plans that misses are read from, newest first.
+    pub sources: Vec<Arc<RoutePlan>>,
     pub is_retargeted: bool,
     /// No router serves by another layout.
     pub is_served_by_all: bool,
@@ -31,14 +32,14 @@ pub struct Plan {
 
 /// One server, as one plan reaches it.
 #[derive(Clone)]
-pub struct Place {
-    pub plan: Arc<Plan>,
+pub struct ServerRef {
+    pub plan: Arc<RoutePlan>,
     pub destination: usize,
     pub route: RouteId,
 }
 
-impl Plan {
-    /// That of the serving layout.
+impl RoutePlan {
+    /// Makes the plan of the serving layout, and has the backends adopt the snapshot.
     pub fn adopt(snapshot: &Arc<ConfigSnapshot>, backends: &mut Backends) -> Arc<Self> {
         let layouts = &snapshot.layouts;
         let plan = |(layout, backends): (&Arc<Layout>, _)| Self {
@@ -73,29 +74,32 @@ impl Plan {
         !self.others.is_empty()
     }
 
-    /// This one and the others.
+    /// This plan and the others.
     pub fn all(self: &Arc<Self>) -> impl Iterator<Item = &Arc<Self>> {
         [self].into_iter().chain(&self.others)
     }
 
-    /// Those that keep keys, and that other processes can reach too.
-    pub fn shared_servers(self: &Arc<Self>) -> Vec<Place> {
+    /// The servers that keep keys, and that other processes can reach too.
+    pub fn shared_servers(self: &Arc<Self>) -> Vec<ServerRef> {
         let mut servers = self.topology().keeping_servers();
         servers.remove(&Address::Local);
-        self.places(servers.into_values())
+        self.server_refs(servers.into_values())
     }
 
-    /// The places of those routes that are servers.
-    pub fn places(self: &Arc<Self>, routes: impl IntoIterator<Item = RouteId>) -> Vec<Place> {
-        let place = |route| {
+    /// The servers among these routes.
+    pub fn server_refs(
+        self: &Arc<Self>,
+        routes: impl IntoIterator<Item = RouteId>,
+    ) -> Vec<ServerRef> {
+        let server_ref = |route| {
             let destination = self.topology().destination_of(route)?;
-            Some(Place { plan: Arc::clone(self), destination, route })
+            Some(ServerRef { plan: Arc::clone(self), destination, route })
         };
-        routes.into_iter().filter_map(place).collect()
+        routes.into_iter().filter_map(server_ref).collect()
     }
 }
 
-impl Place {
+impl ServerRef {
     pub fn server(&self) -> &Arc<Server> {
         &self.plan.layout.servers[self.destination]
     }
@@ -104,16 +108,16 @@ impl Place {
         self.plan.backends[self.destination]
     }
 
-    pub fn terms(&self) -> &Terms {
-        &self.plan.topology().destinations[self.destination].terms
+    pub fn options(&self) -> &ServerOptions {
+        &self.plan.topology().destinations[self.destination].options
     }
 
     pub fn is_up(&self) -> bool {
         self.server().health() == Health::Up
     }
 
-    /// Whether its server is among those.
-    pub fn is_in(&self, places: &[Self]) -> bool {
-        places.iter().any(|place| place.backend() == self.backend())
+    /// Whether one of `server_refs` is the same server.
+    pub fn is_in(&self, server_refs: &[Self]) -> bool {
+        server_refs.iter().any(|server_ref| server_ref.backend() == self.backend())
     }
 }

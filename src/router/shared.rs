@@ -18,6 +18,7 @@ use crate::protocol::Invalidation;
 use crate::protocol::login::Login;
 use crate::topology::{Address, Environment, Topology};
 
+/// The settings of a router, which no reload changes.
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {
     pub timeouts_until_down: u32,
@@ -29,12 +30,12 @@ pub struct Policy {
     pub max_window: usize,
     /// The window stays at its greatest size, so that one server's timeouts do not slow the others.
     pub is_window_fixed: bool,
-    /// For each server.
+    /// The limit of each server's backlog.
     pub max_spool_bytes: usize,
     pub host_id: u64,
     /// A random number, which tells this process from all others.
     pub process_id: u64,
-    /// Each has its own connections.
+    /// The number of cores. Each has its own connections.
     pub cores: usize,
     /// Answers are given as outcomes, not as bytes.
     pub is_in_client: bool,
@@ -42,7 +43,7 @@ pub struct Policy {
 }
 
 impl Policy {
-    /// By mcrouter's names, where it has them.
+    /// The settings, by mcrouter's names where it has them.
     pub fn options(&self) -> [(&'static str, u128); 7] {
         [
             ("failures_until_tko", self.timeouts_until_down.into()),
@@ -81,16 +82,17 @@ pub enum Membership {
 
 /// One line of `stats servers`.
 pub struct ServerStatus<'a> {
-    /// As the file spells it.
+    /// The server's name, as the file spells it.
     pub name: &'a Address,
     pub address: &'a Address,
     pub membership: Membership,
     pub report: ServerReport,
 }
 
+/// The state that the routers of all cores share.
 pub struct SharedRouter {
     pub policy: Policy,
-    /// For the servers that ask for one.
+    /// The login for the servers that ask for one.
     pub login: Mutex<Option<Login>>,
     pub spools: Arc<SpoolWriter>,
     /// Some server has said that it guards fills, so a miss of any key may need a lease.
@@ -99,22 +101,23 @@ pub struct SharedRouter {
     pub(super) has_mover: AtomicBool,
     /// In milliseconds since 1970. Until then, other routers may read servers that this one does not know.
     changes_wait_until: AtomicU64,
-    /// Until it has, it does not know whether it has started during a move.
+    /// Until this process has polled for moves, it does not know whether it has started during one.
     pub(super) has_looked_for_moves: AtomicBool,
     pub(super) change_counts: ChangeCounts,
-    edition_number: AtomicU64,
-    /// That of the last edition that the history has. With no history, it is the greatest number.
+    snapshot_number: AtomicU64,
+    /// The number of the last snapshot that the history has. With no history, it is the greatest
+    /// number.
     recorded_number: AtomicU64,
     history: Mutex<Option<HistoryFile>>,
     snapshot: Mutex<Arc<ConfigSnapshot>>,
-    /// By address. Those that have left stay, with their debts, in case they return.
+    /// By address. Those that have left stay, with their backlogs, in case they return.
     servers: Mutex<BTreeMap<Address, Arc<Server>>>,
 }
 
 impl SharedRouter {
     pub fn new(policy: Policy, topology: Topology, origin: ConfigOrigin) -> Self {
         let (spools, mut servers) = (Arc::default(), BTreeMap::new());
-        let layouts = Layouts::settled(enrol(topology, &mut servers, &policy, &spools));
+        let layouts = Layouts::settled(register(topology, &mut servers, &policy, &spools));
         Self {
             policy,
             login: Mutex::default(),
@@ -124,7 +127,7 @@ impl SharedRouter {
             changes_wait_until: 0.into(),
             has_looked_for_moves: false.into(),
             change_counts: ChangeCounts::default(),
-            edition_number: 0.into(),
+            snapshot_number: 0.into(),
             recorded_number: u64::MAX.into(),
             history: Mutex::default(),
             snapshot: Mutex::new(Arc::new(ConfigSnapshot { number: 0, origin, layouts })),
@@ -132,9 +135,9 @@ impl SharedRouter {
         }
     }
 
-    /// Takes on an earlier process's debts, and any move from the layouts that it used. That
-    /// process must have stopped, and no router have started. After a takeover, there was no
-    /// time without a router. It blocks.
+    /// Takes on an earlier process's spools, and any move from the layouts that it used. That
+    /// process must have stopped, and no router have started. After a takeover, there was no time
+    /// without a router. It blocks.
     pub fn inherit(&self, directory: SpoolDirectory, environment: &Environment, is_takeover: bool) {
         let mut file = HistoryFile::new(directory.path());
         let (history, newest) = (file.read(), Arc::clone(self.snapshot().newest()));
@@ -142,7 +145,7 @@ impl SharedRouter {
         self.servers.lock().values().for_each(|server| server.read_spool(&server.address));
         newest.read_spools_by_name();
         let restore = |history: History| {
-            history.restore(environment, |topology| self.enrol(topology), is_takeover)
+            history.restore(environment, |topology| self.register(topology), is_takeover)
         };
         match history.and_then(|history| history.map(restore).transpose()) {
             Ok(Some(earlier)) => self.publish(None, |_| Some(earlier.with_target(newest))),
@@ -150,7 +153,7 @@ impl SharedRouter {
             Err(cause) => {
                 tracing::warn!("every server will be flushed, since {cause}");
                 for server in newest.servers_with_keys() {
-                    server.owe(Invalidation::Flush);
+                    server.enqueue(Invalidation::Flush);
                 }
                 self.publish(None, |layouts| Some(layouts.clone()));
             }
@@ -172,12 +175,13 @@ impl SharedRouter {
     }
 
     pub fn has_recorded_history(&self) -> bool {
-        self.recorded_number.load(Acquire) >= self.edition_number()
+        self.recorded_number.load(Acquire) >= self.snapshot_number()
     }
 
-    /// Each router adopts it at its next turn. If it puts keys elsewhere, a move begins. It blocks.
+    /// Publishes a topology, which each router adopts at its next turn. If it puts keys elsewhere,
+    /// a move begins. It blocks.
     pub fn install(&self, topology: Topology, origin: ConfigOrigin) {
-        let layout = self.enrol(topology);
+        let layout = self.register(topology);
         self.publish(Some(origin), |layouts| Some(layouts.clone().with_target(layout)));
     }
 
@@ -197,16 +201,16 @@ impl SharedRouter {
     }
 
     #[inline]
-    pub(super) fn edition_number(&self) -> u64 {
-        self.edition_number.load(Acquire)
+    pub(super) fn snapshot_number(&self) -> u64 {
+        self.snapshot_number.load(Acquire)
     }
 
     pub fn snapshot(&self) -> Arc<ConfigSnapshot> {
         Arc::clone(&self.snapshot.lock())
     }
 
-    fn enrol(&self, topology: Topology) -> Arc<Layout> {
-        enrol(topology, &mut self.servers.lock(), &self.policy, &self.spools)
+    fn register(&self, topology: Topology) -> Arc<Layout> {
+        register(topology, &mut self.servers.lock(), &self.policy, &self.spools)
     }
 
     fn publish(
@@ -218,34 +222,35 @@ impl SharedRouter {
         let Some(layouts) = change(&snapshot.layouts) else { return };
         let origin = origin.unwrap_or_else(|| snapshot.origin.clone());
         *snapshot = Arc::new(ConfigSnapshot { number: snapshot.number + 1, origin, layouts });
-        self.edition_number.store(snapshot.number, Release);
+        self.snapshot_number.store(snapshot.number, Release);
     }
 }
 
-fn enrol(
+fn register(
     topology: Topology,
     servers: &mut BTreeMap<Address, Arc<Server>>,
     policy: &Policy,
     spools: &Arc<SpoolWriter>,
 ) -> Arc<Layout> {
-    let mut enrol = |address: &Address| {
+    let mut register = |address: &Address| {
         Arc::clone(servers.entry(address.clone()).or_insert_with(|| {
             let server = Server::new(address.clone(), policy.max_spool_bytes, Arc::clone(spools));
             server.read_spool(address);
             Arc::new(server)
         }))
     };
-    let servers = topology.destinations.iter().map(|it| enrol(&it.address)).collect();
+    let servers = topology.destinations.iter().map(|it| register(&it.address)).collect();
     Arc::new(Layout { topology, servers })
 }
 
 impl ConfigSnapshot {
-    /// That of the file as it was last read.
+    /// The topology of the file as it was last read.
     pub fn topology(&self) -> &Topology {
         &self.newest().topology
     }
 
-    /// All that may have keys on servers, newest first. There are several only during a move.
+    /// All topologies that may have keys on servers, newest first. There are several only during a
+    /// move.
     pub fn topologies(&self) -> impl Iterator<Item = &Topology> {
         self.layouts.all().rev().map(|layout| &layout.topology)
     }
@@ -265,7 +270,7 @@ impl ConfigSnapshot {
         let mut statuses = BTreeMap::new();
         for layout in self.layouts.all().rev() {
             let servers = layout.topology.destinations.iter().zip(&layout.servers);
-            for (destination, server) in servers.filter(|(it, _)| !it.terms.is_router) {
+            for (destination, server) in servers.filter(|(it, _)| !it.options.is_router) {
                 let (name, address) = (&destination.name, &destination.address);
                 statuses.entry(address).or_insert_with(|| {
                     let is_in = |it: &Arc<Layout>| it.topology.encryption.has(address);

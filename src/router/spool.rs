@@ -1,4 +1,4 @@
-//! A server's debts on disk: a file that exists for as long as there are any.
+//! A server's backlog on disk: a file that exists for as long as the backlog does.
 //!
 //! `docs/routing.md` has the format. A record reaches the kernel before its delete
 //! is acknowledged, so it outlives the process. Only the file's existence is
@@ -18,7 +18,7 @@ const MAGIC: &[u8; 12] = b"lookaspool\r\n";
 const VERSION: u32 = 1;
 const ESCAPED: &AsciiSet = &CONTROLS.add(b'/').add(b'%');
 
-/// One router's, for as long as this value lives.
+/// The directory of one router's spools, locked for as long as this value lives.
 pub struct SpoolDirectory {
     path: PathBuf,
     boot: u64,
@@ -43,6 +43,7 @@ impl SpoolDirectory {
     }
 }
 
+/// The spool file of one server.
 pub struct Spool {
     path: PathBuf,
     header: Vec<u8>,
@@ -54,7 +55,7 @@ enum State {
     Open(File),
     /// After a flush there is seldom more, and its server may have left for good.
     Closed,
-    /// It is unreadable, or should be, which stands for a flush.
+    /// The file is unreadable, or should be, which stands for a flush.
     Spoiled,
 }
 
@@ -67,13 +68,13 @@ impl Spool {
         })
     }
 
-    /// Returns whether the debt is safe.
-    pub fn append(&mut self, debt: &Invalidation) -> bool {
+    /// Returns whether the invalidation was written.
+    pub fn append(&mut self, invalidation: &Invalidation) -> bool {
         if matches!(self.state, State::Spoiled) {
             return false;
         }
-        let Err(error) = self.try_append(debt) else {
-            if *debt == Invalidation::Flush {
+        let Err(error) = self.try_append(invalidation) else {
+            if *invalidation == Invalidation::Flush {
                 self.state = State::Closed;
             }
             return true;
@@ -105,20 +106,20 @@ impl Spool {
         let mut rest = contents.strip_prefix(&self.header[..]).ok_or_else(|| {
             io::Error::other("it is damaged, of another version, or from before the machine booted")
         })?;
-        let mut debts = Vec::new();
+        let mut invalidations = Vec::new();
         while let Some(record) = Record::read(&mut rest)? {
-            debts.push(record.debt()?);
+            invalidations.push(record.debt()?);
         }
         // What is left is a torn record, whose delete was never acknowledged.
         let file = File::options().append(true).open(&self.path)?;
         file.set_len((contents.len() - rest.len()) as u64)?;
         self.state = State::Open(file);
-        Ok(debts)
+        Ok(invalidations)
     }
 
-    fn try_append(&mut self, debt: &Invalidation) -> io::Result<()> {
+    fn try_append(&mut self, invalidation: &Invalidation) -> io::Result<()> {
         let mut record = Vec::new();
-        debt.record().write(&mut record);
+        invalidation.record().write(&mut record);
         if let State::Closed = self.state {
             self.state = State::Open(File::options().append(true).open(&self.path)?);
         }

@@ -14,7 +14,8 @@ use super::spool::{Spool, SpoolDirectory};
 use crate::protocol::Invalidation;
 use crate::topology::Address;
 
-/// Until it has a directory, it writes nothing, and nothing waits for it.
+/// The queue of spool writes. Until it has a directory, it writes nothing, and nothing waits for
+/// it.
 #[derive(Default)]
 pub struct SpoolWriter {
     queue: Mutex<Queue>,
@@ -44,14 +45,14 @@ impl SpoolWriter {
         self.queue.lock().is_attached = true;
     }
 
-    /// It blocks.
+    /// Loads the server's spool. It blocks.
     pub(super) fn read(&self, server: &Address) -> Vec<Invalidation> {
         self.files.lock().as_mut().map(|files| files.spool(server).load()).unwrap_or_default()
     }
 
     /// Returns the number of the write.
-    pub(super) fn append(&self, server: &Address, debt: Invalidation) -> u64 {
-        self.enqueue(server, Some(debt))
+    pub(super) fn append(&self, server: &Address, invalidation: Invalidation) -> u64 {
+        self.enqueue(server, Some(invalidation))
     }
 
     pub(super) fn remove(&self, server: &Address) {
@@ -74,19 +75,19 @@ impl SpoolWriter {
         let mut queue = self.queue.lock();
         let (writes, number) = (mem::take(&mut queue.writes), queue.last_number);
         drop(queue);
-        for (server, debt) in writes {
-            match debt {
-                Some(debt) => drop(files.spool(&server).append(&debt)),
+        for (server, invalidation) in writes {
+            match invalidation {
+                Some(invalidation) => drop(files.spool(&server).append(&invalidation)),
                 None => files.spool(&server).remove(),
             }
         }
         self.written.store(number, Release);
     }
 
-    fn enqueue(&self, server: &Address, debt: Option<Invalidation>) -> u64 {
+    fn enqueue(&self, server: &Address, invalidation: Option<Invalidation>) -> u64 {
         let mut queue = self.queue.lock();
         if queue.is_attached {
-            queue.writes.push((server.clone(), debt));
+            queue.writes.push((server.clone(), invalidation));
             queue.last_number += 1;
             self.has_work.notify_one();
         }

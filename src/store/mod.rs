@@ -4,34 +4,14 @@
 //! Each core claims one [`Shard`], through which it alone changes that shard's
 //! keys, and holds a [`Reader`], through which it reads the keys of any shard.
 
-mod bits;
-mod chunk;
-mod class;
-mod deleted;
-mod eviction;
-mod header;
-mod hold_off;
-mod horizon;
+mod alloc;
+mod consistency;
+mod format;
 mod index;
-mod item;
 mod key;
-mod layout;
-mod lease;
-mod maintenance;
-mod mapping;
-mod pages;
-mod prefixes;
-mod reader;
-mod recovery;
-mod ring;
-mod room;
-mod scan;
+mod reclaim;
 mod shard;
-mod share;
-mod slabs;
 mod usage;
-mod version;
-mod wheel;
 mod write;
 
 #[cfg(test)]
@@ -44,18 +24,19 @@ use std::time::Duration;
 
 use rapidhash::v3::RapidSecrets;
 
-use crate::base::time::{Moment, UnixTime};
-pub use class::{CLASS_COUNT, Class, PAGE_BYTES};
-pub use header::{BootIdentity, FORMAT_VERSION, HEADER_BYTES, Mismatch, Owner, SavedHeader};
-pub use item::{Attributes, Item, Kind, State, Summary, class_of};
+pub use alloc::class::{CLASS_COUNT, Class, PAGE_BYTES};
+use alloc::pool::PagePool;
+pub use consistency::lease::{Grant, Holders, LeaseTerms, Token};
+pub use format::header::{
+    BootIdentity, FORMAT_VERSION, HEADER_BYTES, Mismatch, Owner, SavedHeader,
+};
+pub use format::item::{Attributes, Item, Kind, State, Summary, class_of};
+use format::layout::{HeaderField, MemoryLayout};
+pub use format::layout::{MAX_MEMORY_BYTES, MIN_SHARD_BYTES};
+use format::mapping::{HUGE_PAGE_BYTES, Mapping, Offset};
+pub use index::reader::{Lookup, PREFETCH_KEYS, Reader};
+pub use index::scan::{Scan, ScanPosition};
 pub use key::{Key, KeyHash, ShardId};
-use layout::{HeaderField, Layout};
-pub use layout::{MAX_MEMORY_BYTES, MIN_SHARD_BYTES};
-pub use lease::{Grant, Holders, LeaseTerms, Token};
-use mapping::{HUGE_PAGE_BYTES, Mapping, Offset};
-use pages::Pool;
-pub use reader::{Lookup, PREFETCH_KEYS, Reader};
-pub use scan::{Scan, ScanPosition};
 pub use shard::Shard;
 pub use usage::{ClassUsage, Usage};
 pub use write::{Change, End, Refusal};
@@ -75,7 +56,7 @@ pub struct Config {
     pub seed: u64,
     /// CAS values start above this.
     pub first_cas: u64,
-    /// Otherwise a write to a full cache fails.
+    /// Whether a full cache evicts. If not, a write to it fails.
     pub evicts: bool,
     pub lease_terms: LeaseTerms,
     pub keep_deleted_seconds: u32,
@@ -118,6 +99,7 @@ impl Config {
     }
 }
 
+/// Why a store cannot be made.
 #[derive(Debug, thiserror::Error)]
 pub enum CreateError {
     #[error("{memory_mb} MB is too little for {shards} threads: each needs {} KB", MIN_SHARD_BYTES >> 10)]
@@ -128,10 +110,10 @@ pub enum CreateError {
     Map { memory_mb: usize, source: io::Error },
 }
 
-/// The memory that all cores share.
+/// The cache's memory, which all cores share.
 pub struct Store {
     mapping: Mapping,
-    layout: Layout,
+    layout: MemoryLayout,
     secrets: RapidSecrets,
     config: Config,
     claimed: Box<[AtomicBool]>,
@@ -157,7 +139,7 @@ impl Store {
     fn new(mapping: Mapping, config: Config) -> Self {
         Self {
             mapping,
-            layout: Layout::new(config.memory_bytes, config.shards),
+            layout: MemoryLayout::new(config.memory_bytes, config.shards),
             secrets: RapidSecrets::seed(config.seed),
             config,
             claimed: (0..config.shards).map(|_| AtomicBool::new(false)).collect(),
@@ -180,7 +162,8 @@ impl Store {
         (!taken).then(|| Shard::new(self, id))
     }
 
-    /// The same for as long as its items are kept, and shared only by copies of its file.
+    /// A number that identifies this cache for as long as its items are kept. Only copies of its
+    /// file share it.
     pub fn identity(&self) -> u64 {
         self.key(b"").hash.rehash(&self.secrets)
     }
@@ -230,8 +213,8 @@ impl Store {
         self.layout.bytes_for_pages(self.pool().limit())
     }
 
-    /// Uses only `bytes` of the mapping from now on, or returns false if the
-    /// mapping cannot do that. Shards give up the excess as they tidy.
+    /// Uses only `bytes` of the mapping from now on, or returns false if the mapping cannot do
+    /// that. Shards give up the excess in [`Shard::maintain`].
     pub fn set_limit_bytes(&self, bytes: usize) -> bool {
         let layout = &self.layout;
         // The index never shrinks.
@@ -244,7 +227,7 @@ impl Store {
         fits
     }
 
-    fn pool(&self) -> Pool<'_> {
-        Pool::new(self.mapping.memory(), &self.layout)
+    fn pool(&self) -> PagePool<'_> {
+        PagePool::new(self.mapping.memory(), &self.layout)
     }
 }

@@ -7,7 +7,7 @@ use super::operation::Operation;
 use super::route::{Query, Route, RouteId, ranked};
 
 impl Topology {
-    /// The destinations that it would be sent to. A failover shows its spares too.
+    /// The destinations that a request would be sent to. A failover shows its spares too.
     pub fn reached(&self, roots: &[RouteId], query: &Query) -> Vec<usize> {
         let mut destinations = Vec::new();
         for root in self.descend_all(roots, query) {
@@ -71,9 +71,9 @@ impl Topology {
             Route::ByOperation(_) => "operation-selector".into(),
             Route::Random(_) => "random".into(),
             Route::ByTime { .. } => "migrate".into(),
-            Route::Retime { exptime, .. } => format!("modify-exptime|{}", exptime.number()),
+            Route::ModifyExptime { exptime, .. } => format!("modify-exptime|{}", exptime.number()),
             Route::Shadowed { .. } => "shadow".into(),
-            Route::All { verdict, .. } => format!("all|{verdict:?}").to_lowercase(),
+            Route::All { reply_policy, .. } => format!("all|{reply_policy:?}").to_lowercase(),
             Route::Failover(failover) => match failover.max_ttl_seconds {
                 Some(seconds) => format!("gutter|{seconds}"),
                 None => "failover".into(),

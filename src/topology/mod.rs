@@ -7,6 +7,7 @@ mod deployment;
 mod encryption;
 mod explain;
 mod footprint;
+mod hash;
 mod home;
 mod invalidation;
 mod mcrouter;
@@ -27,19 +28,20 @@ use serde::{Deserialize, Serialize};
 pub use address::Address;
 pub use encryption::Encryption;
 pub use footprint::Footprint;
+pub use hash::stable_hash;
 pub use home::Home;
 pub use invalidation::{InvalidationConfig, Lane};
 pub use operation::Operation;
-pub use placement::stable_hash;
 pub use recipe::Recipe;
 pub use roots::{Cluster, Targets};
 pub use route::{
-    Failover, FailoverLimit, Fault, Query, Route, RouteId, Verdict, nth_child, ranked,
+    Failover, FailoverLimit, Fault, Query, ReplyPolicy, Route, RouteId, nth_child, ranked,
 };
 
 /// The longest that a file, a flag or a client may let a server take.
 pub const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
 
+/// A compiled configuration: the route tree, its pools and their servers.
 pub struct Topology {
     routes: Vec<Route>,
     roots: roots::Roots,
@@ -54,6 +56,7 @@ pub struct Topology {
     pub recipe: Recipe,
 }
 
+/// A named group of servers.
 #[derive(Debug)]
 pub struct Pool {
     pub name: String,
@@ -72,34 +75,36 @@ impl Pool {
 /// A server, as one pool uses it.
 #[derive(Debug)]
 pub struct Destination {
-    /// As the file spells it.
+    /// The server's name, as the file spells it.
     pub name: Address,
     /// What that resolves to, which identifies the server. A name with no address stands for itself.
     pub address: Address,
     /// A hash of the address, which is the same in every process.
     pub id: u64,
-    pub terms: Terms,
+    pub options: ServerOptions,
 }
 
 impl Destination {
-    fn new(name: &Address, terms: Terms, resolve: Resolve) -> Self {
+    fn new(name: &Address, options: ServerOptions, resolve: Resolve) -> Self {
         let resolved = if name.host_name().is_some() { resolve(name) } else { Vec::new() };
         let address = resolved.into_iter().next().unwrap_or_else(|| name.canonical());
-        Self { name: name.clone(), id: address.id(), address, terms }
+        Self { name: name.clone(), id: address.id(), address, options }
     }
 }
 
+/// How a pool's requests are sent to a server.
 #[derive(Clone, Copy, Debug)]
-pub struct Terms {
+pub struct ServerOptions {
     pub timeout: Duration,
     pub connect_timeout: Duration,
     pub keeps_routing_prefix: bool,
     /// A server that cannot delete a prefix may be flushed instead.
     pub flushes_for_prefix: bool,
-    /// It holds no items, so it is never owed a delete.
+    /// The server is a router. It holds no items, so no invalidation is ever enqueued for it.
     pub is_router: bool,
 }
 
+/// The syntax of a configuration file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Format {
     #[default]
@@ -120,7 +125,7 @@ pub struct Environment {
     pub host_id: u64,
 }
 
-/// For the pools that set none, by their distance from home.
+/// The timeouts of the pools that set none, by their distance from home.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Timeouts {
     pub default: Duration,
@@ -129,6 +134,7 @@ pub struct Timeouts {
     pub cross_region: Option<Duration>,
 }
 
+/// A mistake in a configuration file, and where it is.
 #[derive(Debug, thiserror::Error)]
 #[error("{place}: {cause}")]
 pub struct ConfigError {
@@ -186,7 +192,7 @@ impl Topology {
     }
 
     pub fn server_with_id(&self, id: u64) -> Option<RouteId> {
-        self.route_to(self.destinations.iter().position(|it| it.id == id && !it.terms.is_router)?)
+        self.route_to(self.destinations.iter().position(|it| it.id == id && !it.options.is_router)?)
     }
 
     fn route_to(&self, index: usize) -> Option<RouteId> {
@@ -248,7 +254,7 @@ impl Topology {
                     is_replica = true;
                     nth_child(replicas, Some(client), 0)
                 }
-                Route::Retime { target, .. } => *target,
+                Route::ModifyExptime { target, .. } => *target,
                 Route::Failover(Failover { children, by_client, limit: None, .. }) => {
                     nth_child(children, by_client.then_some(client), 0)
                 }
@@ -281,8 +287,8 @@ impl Topology {
                 other => unvisited.extend(other.children()),
             }
         }
-        servers.sort_by_key(|(server, _)| (&server.address, !server.terms.flushes_for_prefix));
-        servers.dedup_by_key(|(server, _)| (&server.address, server.terms.keeps_routing_prefix));
+        servers.sort_by_key(|(server, _)| (&server.address, !server.options.flushes_for_prefix));
+        servers.dedup_by_key(|(server, _)| (&server.address, server.options.keeps_routing_prefix));
         servers.into_iter().map(|(_, route)| route).collect()
     }
 }

@@ -4,6 +4,7 @@ use crate::protocol::{Command, Direction, Fetch, Form, Request, StoreCommand, St
 
 macro_rules! operations {
     ($($operation:ident $name:literal,)+) => {
+        /// A kind of request, as a route sees it.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Operation { $($operation,)+ }
 
@@ -71,8 +72,8 @@ impl Operation {
                 StoreMode::Prepend => Self::Prepend,
             },
             Command::Touch(_) => Self::Touch,
-            Command::Arithmetic(adjust) if adjust.compare.is_some() => Self::Cas,
-            Command::Arithmetic(adjust) if adjust.direction == Direction::Increment => {
+            Command::Arithmetic(arithmetic) if arithmetic.compare.is_some() => Self::Cas,
+            Command::Arithmetic(arithmetic) if arithmetic.direction == Direction::Increment => {
                 Self::Increment
             }
             Command::Arithmetic(_) => Self::Decrement,

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use super::Topology;
 use super::route::{Query, RouteId};
 
+/// A cluster's name, with its region's.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cluster {
     pub region: String,
@@ -37,21 +38,23 @@ impl FromStr for Cluster {
 
 /// What becomes of a key whose prefix names no cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Unknown {
+pub enum UnknownPrefix {
     HasNoRoute,
     GoesHome,
     /// Unless it names a region, it is no prefix but the start of a path.
     IsPartOfKey,
 }
 
+/// The root route of each cluster.
 #[derive(Debug)]
 pub struct Roots {
     pub home: RouteId,
     /// Nearest to home first.
     pub clusters: Vec<(Cluster, RouteId)>,
-    pub unknown: Unknown,
+    pub unknown: UnknownPrefix,
 }
 
+/// The roots that a key's routing prefix leads to.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Targets {
     None,
@@ -119,8 +122,8 @@ impl Roots {
             ([root], _) => Targets::One(*root),
             ([_, ..], _) => Targets::Many(roots),
             ([], _) if (region, name) == (b"*", b"*") => Targets::One(self.home),
-            ([], Unknown::GoesHome) => Targets::One(self.home),
-            ([], Unknown::IsPartOfKey) if in_region().next().is_none() => return None,
+            ([], UnknownPrefix::GoesHome) => Targets::One(self.home),
+            ([], UnknownPrefix::IsPartOfKey) if in_region().next().is_none() => return None,
             ([], _) => Targets::None,
         };
         Some((1 + rest.len() - key.len(), targets))

@@ -3,14 +3,16 @@
 
 use std::ops::RangeInclusive;
 
+use super::hash::{mix, stable_hash};
 use super::operation::Operation;
-use super::placement::{Placement, key_fraction, mix, stable_hash};
+use super::placement::{Placement, key_fraction};
 use crate::protocol::Exptime;
 
-/// A child's is always lower than its parent's.
+/// A route's index in its topology. A child's is always lower than its parent's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RouteId(pub usize);
 
+/// One node of the route tree.
 #[derive(Debug)]
 pub enum Route {
     /// An index of the destinations.
@@ -34,7 +36,7 @@ pub enum Route {
         phases: [RouteId; 4],
     },
 
-    Retime {
+    ModifyExptime {
         target: RouteId,
         exptime: Exptime,
         only_shortens: bool,
@@ -46,7 +48,7 @@ pub enum Route {
     },
     All {
         children: Vec<RouteId>,
-        verdict: Verdict,
+        reply_policy: ReplyPolicy,
     },
     /// Servers that each keep a copy of every key.
     Replicas(Vec<RouteId>),
@@ -61,9 +63,9 @@ pub enum Route {
     },
 }
 
-/// Which of several replies the client gets, and when.
+/// Which of several replies the client gets, and when. `route_handles` shows the variants' names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum ReplyPolicy {
     /// The worst, once all are in.
     Worst,
     /// The first child's, once all are in.
@@ -80,6 +82,7 @@ pub enum Verdict {
     Unheard,
 }
 
+/// A route that gets a copy of the requests for some of the keys.
 #[derive(Debug)]
 pub struct Shadow {
     pub target: RouteId,
@@ -92,6 +95,7 @@ impl Shadow {
     }
 }
 
+/// A route that tries its children in order, until one does not fail.
 #[derive(Debug)]
 pub struct Failover {
     /// The children are ways to the same servers.
@@ -129,7 +133,8 @@ impl Failover {
     }
 }
 
-/// Each request earns `rate` failovers, and up to `burst` can be saved.
+/// A token bucket for failovers. Each request earns `rate` failovers, and up to `burst` can be
+/// saved.
 #[derive(Clone, Copy, Debug)]
 pub struct FailoverLimit {
     pub rate: f64,
@@ -161,10 +166,10 @@ impl Fault {
     ];
 }
 
-/// All that a choice may depend on.
+/// All of a request that a route's choice may depend on.
 #[derive(Clone, Copy)]
 pub struct Query<'a> {
-    /// Without its routing prefix.
+    /// The key, without its routing prefix.
     pub key: &'a [u8],
     pub operation: Operation,
     pub unix_time: u32,
@@ -211,7 +216,7 @@ impl Route {
             Self::ByPrefix(table) => table.covering(b"").collect(),
             Self::ByOperation(policies) => policies.to_vec(),
             Self::ByTime { phases, .. } => phases.to_vec(),
-            Self::Retime { target, .. } => vec![*target],
+            Self::ModifyExptime { target, .. } => vec![*target],
             Self::Shadowed { normal, shadows } => {
                 [*normal].into_iter().chain(shadows.iter().map(|shadow| shadow.target)).collect()
             }

@@ -8,7 +8,7 @@ use super::header::{HEADER_BYTES, Header, Operation, REQUEST_MAGIC, field};
 use crate::protocol::command::{
     Arithmetic, Command, Delete, Direction, Dump, Exptime, Fetch, Listing, StoreCommand, StoreMode,
 };
-use crate::protocol::parser::ParserState;
+use crate::protocol::parser_state::ParserState;
 use crate::protocol::reply::Failure;
 use crate::protocol::request::{Form, ItemLimit, MAX_KEY_BYTES, Request};
 use crate::protocol::text;
@@ -16,15 +16,16 @@ use crate::protocol::tokens::words;
 
 /// The most that `-I` can be. A longer body is taken for garbage.
 const MAX_BODY_BYTES: usize = 1 << 30;
-/// As the expiry time of an increment.
+/// As an increment's expiry time, this says that a miss must create no item.
 const DO_NOT_CREATE: u32 = u32::MAX;
 
+/// The parser of one connection's binary requests.
 #[derive(Clone, Copy, Debug)]
 pub struct Parser {
     limit: ItemLimit,
     /// What is left of a refused packet.
     skipping_bytes: usize,
-    /// After an error that leaves no way to find the next packet.
+    /// Set after an error that leaves no way to find the next packet.
     is_lost: bool,
 }
 
@@ -54,15 +55,15 @@ impl Parser {
         let (extras_bytes, key_bytes) = (header.extras_bytes.into(), usize::from(header.key_bytes));
         let body_bytes = header.body_bytes as usize;
         let Some(value_bytes) = body_bytes.checked_sub(extras_bytes + key_bytes) else {
-            return self.lose_step(Failure::UnknownCommand, form);
+            return self.lose_sync(Failure::UnknownCommand, form);
         };
         if body_bytes > MAX_BODY_BYTES || key_bytes > MAX_KEY_BYTES {
-            return self.lose_step(Failure::BadFormat, form);
+            return self.lose_sync(Failure::BadFormat, form);
         }
         let (extras, rest) = input[HEADER_BYTES..].split_at_checked(extras_bytes)?;
         let (key, rest) = rest.split_at_checked(key_bytes)?;
         let Some(request) = request(&header, extras, key, value_bytes) else {
-            return self.lose_step(Failure::BadFormat, form);
+            return self.lose_sync(Failure::BadFormat, form);
         };
         let mut request = request.in_form(form);
         if !matches!(request.command, Command::Store(_))
@@ -75,7 +76,7 @@ impl Parser {
         Some(request)
     }
 
-    fn lose_step(&mut self, failure: Failure, form: Form) -> Option<Request<'static>> {
+    fn lose_sync(&mut self, failure: Failure, form: Form) -> Option<Request<'static>> {
         self.is_lost = true;
         Some(Request::from(failure).in_form(form))
     }
@@ -100,7 +101,7 @@ fn request<'a>(
         Some(Command::Store(StoreCommand { outdates: mode == StoreMode::Set, ..store }))
     };
     let extend = |mode| Command::Store(StoreCommand::new(mode, 0, Exptime::NEVER, compare));
-    let adjust = |direction| {
+    let arithmetic = |direction| {
         Some(Command::Arithmetic(Arithmetic {
             compare: NonZeroU64::new(header.cas),
             create: time(16).filter(|_| word(16) != Some(DO_NOT_CREATE)),
@@ -122,8 +123,8 @@ fn request<'a>(
         (Operation::Delete, 0, true, false) => {
             Command::Delete(Delete { compare, ..Delete::default() })
         }
-        (Operation::Increment, 20, true, false) => adjust(Direction::Increment)?,
-        (Operation::Decrement, 20, true, false) => adjust(Direction::Decrement)?,
+        (Operation::Increment, 20, true, false) => arithmetic(Direction::Increment)?,
+        (Operation::Decrement, 20, true, false) => arithmetic(Direction::Decrement)?,
         (Operation::Touch, 4, true, false) => Command::Touch(time(0)?),
         (Operation::Flush, 0 | 4, false, false) => {
             Command::FlushAll(time(0).filter(|_| word(0) != Some(0)))

@@ -5,7 +5,7 @@ use memchr::{memchr, memchr2, memchr3, memrchr};
 
 use super::line::{self, EachKey};
 use crate::protocol::command::{Command, Fetch};
-use crate::protocol::parser::ParserState;
+use crate::protocol::parser_state::ParserState;
 use crate::protocol::reply::Failure;
 use crate::protocol::request::{Form, ItemLimit, MAX_KEY_BYTES, Request};
 use crate::protocol::tokens::{LINE_END, Line};
@@ -16,6 +16,7 @@ const MAX_LINE_BYTES: usize = 2048;
 /// one is answered as it arrives, so a get of any length needs little memory.
 const CHECKED_GET_BYTES: usize = 64 << 10;
 
+/// The parser of one connection's text and meta requests.
 #[derive(Clone, Copy, Debug)]
 pub struct Parser {
     state: State,
@@ -68,9 +69,9 @@ impl Parser {
         }
     }
 
-    pub fn at(bookmark: ParserState, limit: ItemLimit) -> Self {
+    pub fn at(saved: ParserState, limit: ItemLimit) -> Self {
         let mut parser = Self { state: State::Lost, limit };
-        match bookmark {
+        match saved {
             ParserState::Text { skipping_bytes } => parser.skip(skipping_bytes),
             ParserState::InGet { leases, with_cas, touch } => {
                 let get = Command::Get(Fetch { touch, ..Fetch::PLAIN });
@@ -166,9 +167,7 @@ impl Parser {
                 self.skip(data_bytes + LINE_END.len());
                 Step::with(consumed, request)
             }
-            Line::StoreCommand { request, data_bytes } => {
-                self.data(request, input, consumed, data_bytes)
-            }
+            Line::Store { request, data_bytes } => self.data(request, input, consumed, data_bytes),
         }
     }
 

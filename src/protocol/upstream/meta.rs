@@ -6,14 +6,13 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use md5::{Digest, Md5};
 
-use super::is_word;
 use super::placeholder::Look;
 use crate::protocol::command::{
     Arithmetic, Command, Delete, Direction, Exptime, Fetch, StoreCommand, StoreMode,
 };
 use crate::protocol::reply::{Hit, Listed, Reply};
 use crate::protocol::request::{MAX_KEY_BYTES, Request};
-use crate::protocol::tokens::{LINE_END, number, words, write_data, write_number};
+use crate::protocol::tokens::{LINE_END, is_word, number, words, write_data, write_number};
 
 /// CAS values start at 1, and tokens at 2.
 pub const TOKEN_OFFSET: u64 = 1;
@@ -28,7 +27,7 @@ const KEPT_KEY_BYTES: usize = MAX_ENCODABLE_BYTES - ABBREVIATION.len() - 32;
 pub enum Purpose {
     Get,
     Touch,
-    StoreCommand { value_bytes: u32 },
+    Store { value_bytes: u32 },
     LeaseSet,
     Delete,
     Arithmetic,
@@ -100,7 +99,7 @@ pub fn write(request: &Request, out: &mut Vec<u8>) -> Purpose {
         Command::Get(fetch) => get(&fetch, request, line),
         Command::Store(store) => self::store(&store, request, line),
         Command::Delete(delete) => self::delete(&delete, line),
-        Command::Arithmetic(adjust) => self::adjust(&adjust, request, line),
+        Command::Arithmetic(arithmetic) => self::arithmetic(&arithmetic, request, line),
         Command::Touch(exptime) => {
             line.text(true, b" f c").time(b" T", Some(exptime));
             Purpose::Touch
@@ -156,7 +155,7 @@ fn store(store: &StoreCommand, request: &Request, line: &mut Line) -> Purpose {
     if fills {
         Purpose::LeaseSet
     } else {
-        Purpose::StoreCommand { value_bytes: request.value.len() as u32 }
+        Purpose::Store { value_bytes: request.value.len() as u32 }
     }
 }
 
@@ -169,18 +168,18 @@ fn delete(delete: &Delete, line: &mut Line) -> Purpose {
     Purpose::Delete
 }
 
-fn adjust(adjust: &Arithmetic, request: &Request, line: &mut Line) -> Purpose {
+fn arithmetic(arithmetic: &Arithmetic, request: &Request, line: &mut Line) -> Purpose {
     let is_early = shows_earlier_ttl(request);
     line.text(true, b" v c")
         .text(is_early, b" t")
-        .text(adjust.direction == Direction::Decrement, b" MD")
-        .number(b" D", Some(adjust.delta))
-        .number(b" C", adjust.compare.map(u64::from))
-        .time(b" T", adjust.touch)
-        .time(b" N", adjust.create)
-        .number(b" J", adjust.create.map(|_| adjust.initial))
+        .text(arithmetic.direction == Direction::Decrement, b" MD")
+        .number(b" D", Some(arithmetic.delta))
+        .number(b" C", arithmetic.compare.map(u64::from))
+        .time(b" T", arithmetic.touch)
+        .time(b" N", arithmetic.create)
+        .number(b" J", arithmetic.create.map(|_| arithmetic.initial))
         .text(!is_early, b" t")
-        .new_cas(adjust.new_cas);
+        .new_cas(arithmetic.new_cas);
     Purpose::Arithmetic
 }
 
@@ -200,7 +199,7 @@ pub fn reply<'a>(
         (Purpose::Get | Purpose::Inspect, b"EN") => Reply::Miss,
         (Purpose::Touch, b"HD") => Reply::Touched(hit),
         (Purpose::Touch, b"EN") => Reply::NotFound,
-        (Purpose::StoreCommand { value_bytes }, b"HD") => {
+        (Purpose::Store { value_bytes }, b"HD") => {
             Reply::Stored { cas: hit.cas, value_bytes: size.unwrap_or(value_bytes as usize) }
         }
         (Purpose::LeaseSet, b"HD") => Reply::Stored { cas: hit.cas, value_bytes: 0 },

@@ -5,8 +5,8 @@
 //! [`Codec::push`] takes requests. Send what
 //! [`Codec::take_output`] gives, and hand what comes back to [`Codec::receive`].
 //!
-//! A request goes as text if that can say it, which is cheapest for the server,
-//! and else as a meta command. `emulation.rs` makes leases and hold-offs for memcached.
+//! A request goes as text if that can say it, which is cheapest for the server, and else as a meta
+//! command. `emulation/` makes leases and hold-offs for memcached.
 
 mod emulation;
 mod greeting;
@@ -26,21 +26,22 @@ use super::command::{Command, Delete, StoreCommand, StoreMode};
 use super::login::Login;
 use super::reply::Failure;
 use super::request::{Form, Request};
+use super::tokens::is_word;
 use emulation::{EarlierReplies, Emulation};
 pub use greeting::{Dialect, Greeting};
 pub use listing::{LISTING_REQUEST, ListingLine};
 pub use meta::is_abbreviated;
 
-/// Of the keys that routers keep on the servers for themselves. None has a placeholder.
+/// The prefix of the keys that routers keep on the servers for themselves. None has a placeholder.
 pub const RESERVED_PREFIX: &str = "__lookaside__:";
 const GREETING: &[u8] = b"stats\r\n";
 
 /// The server sent something that answers no request, so the connection is useless.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("it answered {0:?}")]
-pub struct OutOfStep(String);
+pub struct UnexpectedReply(String);
 
-impl OutOfStep {
+impl UnexpectedReply {
     /// Whether the server has refused the connection because of its `-c`.
     pub fn is_connection_limit(&self) -> bool {
         self.0.starts_with(Failure::TooManyConnections.line())
@@ -49,7 +50,7 @@ impl OutOfStep {
 
 /// How to read the reply to a request.
 #[derive(Clone, Copy, Debug)]
-enum Shape {
+enum ReplyShape {
     /// One key of a text get.
     Value {
         key_bytes: u8,
@@ -65,23 +66,24 @@ enum Shape {
 }
 
 struct Awaited<T> {
-    shape: Shape,
+    shape: ReplyShape,
     /// Only the last of several commands that stand for one request has it.
     tag: Option<T>,
     emulation: Option<Box<Emulation>>,
 }
 
-/// Each request has a tag, which comes back with its reply.
+/// The state of one connection to a server. Each request has a tag, which comes back with its
+/// reply.
 pub struct Codec<T> {
     dialect: Option<Dialect>,
     greeting: Greeting,
-    /// Until the server asks for it.
+    /// Kept until the server asks for it.
     login: Option<Login>,
     output: Vec<u8>,
     /// The get at the end of `output`, which more keys can join.
     open_get: Option<text::OpenGet>,
     awaited: VecDeque<Awaited<T>>,
-    /// Those of the awaited text gets, from `keys_start` on.
+    /// The keys of the awaited text gets, from `keys_start` on.
     keys: Vec<u8>,
     keys_start: usize,
     /// All keys of a get were hits, and its `END` is yet to come.
@@ -119,12 +121,12 @@ impl<T> Codec<T> {
         Self { dialect: Some(dialect), output: Vec::new(), ..Self::default() }
     }
 
-    /// It is whole once there is a dialect.
+    /// The greeting is complete once there is a dialect.
     pub fn greeting(&self) -> &Greeting {
         &self.greeting
     }
 
-    /// For a guarded fill of this key.
+    /// Whether the server gives leases for a guarded fill of this key.
     pub fn gives_leases(&self, key: &[u8]) -> bool {
         self.greeting.guards_keys.is_some() && is_word(key)
     }
@@ -169,7 +171,11 @@ impl<T> Codec<T> {
     /// Nothing else may be on the connection.
     pub fn push_listing(&mut self, tag: T) {
         self.output.extend_from_slice(LISTING_REQUEST);
-        self.awaited.push_back(Awaited { shape: Shape::Listing, tag: Some(tag), emulation: None });
+        self.awaited.push_back(Awaited {
+            shape: ReplyShape::Listing,
+            tag: Some(tag),
+            emulation: None,
+        });
     }
 
     #[inline]
@@ -189,7 +195,7 @@ impl<T> Codec<T> {
         self.output.shrink_to(bytes);
     }
 
-    /// Of the unanswered requests, oldest first.
+    /// The tags of the unanswered requests, oldest first.
     pub fn tags(&self) -> impl Iterator<Item = &T> {
         self.awaited.iter().filter_map(|awaited| awaited.tag.as_ref())
     }
@@ -219,7 +225,7 @@ impl<T> Codec<T> {
     }
 
     #[inline]
-    fn write(&mut self, request: &Request) -> Result<Shape, Failure> {
+    fn write(&mut self, request: &Request) -> Result<ReplyShape, Failure> {
         let is_guard = matches!(request.command, Command::Guard { .. });
         if is_guard && self.greeting.guards_keys.is_none() {
             return Err(Failure::UnknownCommand);
@@ -236,12 +242,12 @@ impl<T> Codec<T> {
     }
 
     /// For a server with meta commands.
-    fn write_keyed(&mut self, request: &Request) -> Shape {
+    fn write_keyed(&mut self, request: &Request) -> ReplyShape {
         self.try_text(request).unwrap_or_else(|| self.write_meta(request))
     }
 
     #[inline]
-    fn try_text(&mut self, request: &Request) -> Option<Shape> {
+    fn try_text(&mut self, request: &Request) -> Option<ReplyShape> {
         // Text replies lack the CAS value, which the other protocols show.
         let suits_text = self.dialect == Some(Dialect::Classic)
             || matches!(request.form, Form::Text { .. })
@@ -253,17 +259,8 @@ impl<T> Codec<T> {
         if suits_text && is_word(request.key) { self.write_text(request) } else { None }
     }
 
-    fn write_meta(&mut self, request: &Request) -> Shape {
+    fn write_meta(&mut self, request: &Request) -> ReplyShape {
         self.open_get = None;
-        Shape::Meta(meta::write(request, &mut self.output))
+        ReplyShape::Meta(meta::write(request, &mut self.output))
     }
-}
-
-/// Whether a key can stand in a line as it is. memcached takes a last word of
-/// `noreply` at its word, wherever it stands.
-#[inline]
-fn is_word(key: &[u8]) -> bool {
-    let is_odd = |byte: u8| matches!(byte, b' ' | b'\r' | b'\n' | 0);
-    // With no early exit, it is checked many bytes at a time.
-    !key.iter().fold(false, |found, &byte| found | is_odd(byte)) && key != b"noreply"
 }

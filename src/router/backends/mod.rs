@@ -16,16 +16,15 @@ use std::time::Duration;
 
 use slab::Slab;
 
-use super::LASTING_BUFFER_BYTES;
-use super::direct::DirectId;
 use super::health::{Health, Server};
 use super::layouts::Layout;
+use super::limits::LASTING_BUFFER_BYTES;
+use super::requester::{Requester, SweepId};
 use super::shared::{ConfigSnapshot, Policy, SharedRouter};
 use super::stats::RouterStats;
-use super::tasks::TaskId;
 use crate::protocol::upstream::Codec;
 use crate::protocol::{Command, Failure, Request, StoreCommand, StoreMode, marker};
-use crate::topology::{Address, Fault, Terms};
+use crate::topology::{Address, Fault, ServerOptions};
 use datagrams::{Datagrams, LargeKeys};
 pub use recovery::OUTAGE_NOTICE_TIME;
 use recovery::Recovery;
@@ -38,6 +37,7 @@ const LOCAL_TIMEOUT: Duration = Duration::from_secs(365 * 86_400);
 /// A buffer that large values have grown past this is not kept.
 const KEPT_BUFFER_BYTES: usize = 1 << 20;
 
+/// Names a server among this core's backends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BackendId(usize);
 
@@ -45,6 +45,7 @@ pub struct BackendId(usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LinkId(pub usize);
 
+/// The I/O that a router asks its host to do.
 #[derive(Debug)]
 pub enum Action {
     Connect(LinkId, Address),
@@ -60,41 +61,26 @@ pub enum Action {
     Close(LinkId),
 }
 
-#[derive(Clone, Copy)]
-pub enum Asker {
-    Task(TaskId),
-    Direct(DirectId),
-    /// A task of the router's own. No client hears if it fails, and it does no harm if it is late.
-    Internal(TaskId),
-    /// The same, for the regular requests that show other routers and the server's health.
-    Poll(TaskId),
-    Listing(SweepId),
-}
-
-/// Names a listing of a server's keys.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct SweepId(pub usize);
-
-/// What became of a request that got no ordinary reply.
-pub enum Fate {
-    /// It has been waiting, and is to be sent again.
-    Released,
+/// Why a request got no ordinary reply.
+pub enum SendFailure {
+    /// The request has been waiting, and is to be sent again.
+    Retry,
     /// The server cannot be asked that.
     Refused(Failure),
     Failed(Fault),
     /// The server answered with this line.
-    Erred(Vec<u8>),
+    ErrorReply(Vec<u8>),
 }
 
 struct Backend {
     server: Arc<Server>,
-    /// `None` if it is not in the current topology.
-    terms: Option<Terms>,
+    /// `None` if the server is not in the current topology.
+    options: Option<ServerOptions>,
     /// Tokens are mixed with this, so that one server never takes another's for its own.
     token_mask: u64,
     link: Option<LinkId>,
-    /// For the greeting, or for the server to resume.
-    waiting: VecDeque<Asker>,
+    /// The requests that wait for the greeting, or for the server to resume.
+    waiting: VecDeque<Requester>,
     recovery: Recovery,
     datagrams: Datagrams,
 }
@@ -102,7 +88,7 @@ struct Backend {
 struct Link {
     backend: BackendId,
     role: Role,
-    pipeline: Codec<Sent>,
+    codec: Codec<Sent>,
     /// The server's outages when this was opened. After another, it may be dead without knowing.
     outages: u32,
     /// A reload has changed its TLS. What it carries is answered before another is opened.
@@ -122,8 +108,8 @@ enum Role {
     Probing,
     Exchanging,
     Listing(SweepId),
-    /// Abandoned with writes on it. It is read until the server closes it.
-    Straggling {
+    /// Abandoned with writes on it. The connection is read until the server closes it.
+    Draining {
         has_quit: bool,
     },
     Closed,
@@ -131,23 +117,24 @@ enum Role {
 
 #[derive(Clone, Copy)]
 struct Sent {
-    /// `None` for a debt.
-    asker: Option<Asker>,
+    /// `None` for an invalidation that is being replayed.
+    requester: Option<Requester>,
     is_change: bool,
     value_bytes: u32,
     at: Duration,
     deadline: Duration,
 }
 
+/// One core's connections to all servers, and the requests that are on them.
 pub struct Backends {
     pub now: Duration,
     pub next_check: Duration,
-    pub fates: VecDeque<(Asker, Fate)>,
+    pub failures: VecDeque<(Requester, SendFailure)>,
     pub large_keys: LargeKeys,
     /// A request has been taken that a later one for its key could overtake.
     pub may_reorder: bool,
     /// Nothing times out before this.
-    excused_until: Duration,
+    no_timeouts_before: Duration,
     policy: Policy,
     shared_router: Arc<SharedRouter>,
     snapshot: Arc<ConfigSnapshot>,
@@ -169,9 +156,9 @@ impl Backends {
             may_reorder: false,
             serving: Arc::clone(snapshot.layouts.target()),
             next_check: Duration::ZERO,
-            fates: VecDeque::new(),
+            failures: VecDeque::new(),
             large_keys: LargeKeys::default(),
-            excused_until: Duration::ZERO,
+            no_timeouts_before: Duration::ZERO,
             policy: shared_router.policy,
             snapshot,
             shared_router,
@@ -191,23 +178,25 @@ impl Backends {
             let address = &self.backends[link.backend.0].server.address;
             link.is_outdated |= self.snapshot.tls_name(address) != snapshot.tls_name(address);
         }
-        self.backends.iter_mut().for_each(|backend| backend.terms = None);
+        self.backends.iter_mut().for_each(|backend| backend.options = None);
         (self.next_check, self.snapshot) = (Duration::ZERO, Arc::clone(snapshot));
         let adopt = |layout: &Arc<Layout>| {
             if layout.id() == snapshot.layouts.serving {
                 self.serving = Arc::clone(layout);
             }
             let servers = layout.servers.iter().zip(&layout.topology.destinations);
-            servers.map(|(server, destination)| self.enrol(server, destination.terms)).collect()
+            servers
+                .map(|(server, destination)| self.register(server, destination.options))
+                .collect()
         };
         snapshot.layouts.all().map(adopt).collect()
     }
 
-    fn enrol(&mut self, server: &Arc<Server>, terms: Terms) -> BackendId {
+    fn register(&mut self, server: &Arc<Server>, options: ServerOptions) -> BackendId {
         let id = *self.by_address.entry(server.address.clone()).or_insert_with(|| {
             self.backends.push(Backend {
                 server: Arc::clone(server),
-                terms: None,
+                options: None,
                 token_mask: server.id >> 2,
                 link: None,
                 waiting: VecDeque::new(),
@@ -216,13 +205,13 @@ impl Backends {
             });
             BackendId(self.backends.len() - 1)
         });
-        self.backends[id.0].terms = Some(terms);
+        self.backends[id.0].options = Some(options);
         id
     }
 
-    /// Whether a layout that is kept has it.
+    /// Whether a layout that is kept has the server.
     pub fn is_in_use(&self, id: BackendId) -> bool {
-        self.backends[id.0].terms.is_some()
+        self.backends[id.0].options.is_some()
     }
 
     /// Whether the server was last seen to be one that deletes prefixes.
@@ -230,11 +219,17 @@ impl Backends {
         self.backends[id.0].server.deletes_prefixes.load(Relaxed)
     }
 
-    /// The task gets a reply through [`Self::on_received`], or else a fate.
+    /// The task gets a reply through [`Self::on_received`], or else a [`SendFailure`].
     #[inline]
-    pub fn send(&mut self, id: BackendId, asker: Asker, request: &Request, terms: &Terms) {
-        if !self.try_send(id, asker, request, terms) {
-            self.hold(id, asker, request.command.is_change(), terms);
+    pub fn send(
+        &mut self,
+        id: BackendId,
+        requester: Requester,
+        request: &Request,
+        options: &ServerOptions,
+    ) {
+        if !self.try_send(id, requester, request, options) {
+            self.hold(id, requester, request.command.is_change(), options);
         }
     }
 
@@ -243,19 +238,19 @@ impl Backends {
     pub fn try_send(
         &mut self,
         id: BackendId,
-        asker: Asker,
+        requester: Requester,
         request: &Request,
-        terms: &Terms,
+        options: &ServerOptions,
     ) -> bool {
         let Some(link) = self.ready_link(id) else { return false };
         if self.now.as_secs() < self.backends[id.0].server.lacks_markers_until.load(Relaxed)
             && marker::is_marker(request.key)
             && request.command.returns_value()
         {
-            self.fates.push_back((asker, Fate::Failed(Fault::Down)));
+            self.failures.push_back((requester, SendFailure::Failed(Fault::Down)));
             return true;
         }
-        self.may_reorder |= self.links[link.0].pipeline.may_reorder(request);
+        self.may_reorder |= self.links[link.0].codec.may_reorder(request);
         let mut request = *request;
         if let Command::Store(StoreCommand {
             mode: StoreMode::LeaseSet,
@@ -265,25 +260,26 @@ impl Backends {
         {
             *token ^= self.backends[id.0].token_mask;
         }
-        let link = if self.policy.uses_datagrams && asker.is_for_client() {
+        let link = if self.policy.uses_datagrams && requester.is_for_client() {
             self.choose_link(link, &request)
         } else {
             link
         };
         if let Err(failure) =
-            self.write(link, Some(asker), &request, terms.timeout, terms.flushes_for_prefix)
+            self.write(link, Some(requester), &request, options.timeout, options.flushes_for_prefix)
         {
-            self.fates.push_back((asker, Fate::Refused(failure)));
+            self.failures.push_back((requester, SendFailure::Refused(failure)));
         }
         true
     }
 
-    /// For a guarded fill of this key. `None` unless the server is ready for a request.
+    /// Whether the server gives leases for a guarded fill of this key. `None` unless the server is
+    /// ready for a request.
     pub fn gives_leases(&self, id: BackendId, key: &[u8]) -> Option<bool> {
-        self.ready_link(id).map(|link| self.links[link.0].pipeline.gives_leases(key))
+        self.ready_link(id).map(|link| self.links[link.0].codec.gives_leases(key))
     }
 
-    /// One that is down must fail instead, so that its gutter is asked.
+    /// A server that is down must fail instead, so that its gutter is asked.
     pub fn is_up_and_guards_nothing(&self, id: BackendId) -> bool {
         let server = &self.backends[id.0].server;
         server.health() == Health::Up && !server.guards_keys.load(Relaxed)
@@ -294,10 +290,9 @@ impl Backends {
         let backend = &self.backends[id.0];
         let is_next = backend.server.health() == Health::Up && backend.waiting.is_empty();
         let is_usable = |link: &Link| {
-            link.pipeline.dialect().is_some()
+            link.codec.dialect().is_some()
                 && !link.is_outdated
-                && (link.outages == backend.server.outages()
-                    || link.pipeline.tags().next().is_some())
+                && (link.outages == backend.server.outages() || link.codec.tags().next().is_some())
         };
         backend.link.filter(|link| is_next && is_usable(&self.links[link.0]))
     }
@@ -312,7 +307,7 @@ impl Backends {
 
     pub fn shed_buffers(&mut self) {
         for (_, link) in &mut self.links {
-            link.pipeline.shrink_to(LASTING_BUFFER_BYTES);
+            link.codec.shrink_to(LASTING_BUFFER_BYTES);
             if let Some(spare) = &mut link.spare_buffer {
                 spare.shrink_to(LASTING_BUFFER_BYTES);
             }
@@ -337,69 +332,77 @@ impl Backends {
             return Some(Action::Send(
                 id,
                 match &mut link.role {
-                    Role::Straggling { has_quit } => {
+                    Role::Draining { has_quit } => {
                         *has_quit = true;
                         b"quit\r\n".to_vec()
                     }
-                    _ => link.pipeline.take_output(spare),
+                    _ => link.codec.take_output(spare),
                 },
             ));
         }
         None
     }
 
-    /// The task cannot be written yet, or at all.
+    /// Queues a request that cannot be written yet, or fails it if its server is down.
     #[cold]
-    pub fn hold(&mut self, id: BackendId, asker: Asker, is_change: bool, terms: &Terms) {
+    pub fn hold(
+        &mut self,
+        id: BackendId,
+        requester: Requester,
+        is_change: bool,
+        options: &ServerOptions,
+    ) {
         let health = self.backends[id.0].server.health();
         if health == Health::Down || (health == Health::Resuming && !is_change) {
-            return self.fates.push_back((asker, Fate::Failed(Fault::Down)));
+            return self.failures.push_back((requester, SendFailure::Failed(Fault::Down)));
         }
         // The server's dialect may be unknown, and a read may fail while this waits.
         self.may_reorder = true;
         let backend = &mut self.backends[id.0];
-        backend.waiting.push_back(asker);
+        backend.waiting.push_back(requester);
         if health == Health::Resuming || backend.waiting.len() > 1 {
             return self.check_by(self.now + POLL_INTERVAL);
         }
-        let greeted = backend.link.filter(|link| self.links[link.0].pipeline.dialect().is_some());
+        let greeted = backend.link.filter(|link| self.links[link.0].codec.dialect().is_some());
         if let Some(link) = greeted {
-            let Link { pipeline, is_outdated, .. } = &self.links[link.0];
-            let is_busy = pipeline.tags().next().is_some();
+            let Link { codec, is_outdated, .. } = &self.links[link.0];
+            let is_busy = codec.tags().next().is_some();
             match (is_busy, is_outdated) {
                 (true, true) => return self.check_by(self.now + POLL_INTERVAL),
-                // It is usable: the server has come up only just now.
+                // The link is usable: the server has come up only just now.
                 (true, false) => return self.release(id),
                 (false, _) => self.close(link),
             }
         }
         if self.backends[id.0].link.is_none() {
-            self.backends[id.0].link = Some(self.open(id, Role::Serving, terms.connect_timeout));
+            self.backends[id.0].link = Some(self.open(id, Role::Serving, options.connect_timeout));
         }
     }
 
     fn release(&mut self, id: BackendId) {
-        self.fates
-            .extend(self.backends[id.0].waiting.drain(..).map(|asker| (asker, Fate::Released)));
+        self.failures.extend(
+            self.backends[id.0].waiting.drain(..).map(|requester| (requester, SendFailure::Retry)),
+        );
     }
 
     #[inline]
     fn write(
         &mut self,
         id: LinkId,
-        asker: Option<Asker>,
+        requester: Option<Requester>,
         request: &Request,
         timeout: Duration,
         may_flush: bool,
     ) -> Result<(), Failure> {
         let deadline = self.deadline(self.links[id.0].backend, timeout);
-        let is_change = request.command.is_change() && asker.is_none_or(Asker::is_for_client);
+        let is_change =
+            request.command.is_change() && requester.is_none_or(Requester::is_for_client);
         let value_bytes = request.value.len() as u32;
-        let sent = Sent { asker, is_change, value_bytes, at: self.now, deadline };
-        let pipeline = &mut self.links[id.0].pipeline;
-        match pipeline.push(request, sent) {
+        let sent = Sent { requester, is_change, value_bytes, at: self.now, deadline };
+        let codec = &mut self.links[id.0].codec;
+        match codec.push(request, sent) {
             Err(Failure::PrefixNeedsFlush) if may_flush => {
-                pipeline.push(&Command::FlushAll(None).into(), sent)?
+                codec.push(&Command::FlushAll(None).into(), sent)?
             }
             result => result?,
         }
@@ -409,8 +412,8 @@ impl Backends {
 
     fn open(&mut self, backend: BackendId, role: Role, timeout: Duration) -> LinkId {
         let greeting_deadline = self.deadline(backend, timeout);
-        let pipeline = Codec::with_login(self.shared_router.login.lock().clone());
-        let id = self.add_link(backend, role, pipeline, greeting_deadline);
+        let codec = Codec::with_login(self.shared_router.login.lock().clone());
+        let id = self.add_link(backend, role, codec, greeting_deadline);
         self.actions
             .push_back(Action::Connect(id, self.backends[backend.0].server.address.clone()));
         self.list_unsent(id);
@@ -421,13 +424,13 @@ impl Backends {
         &mut self,
         backend: BackendId,
         role: Role,
-        pipeline: Codec<Sent>,
+        codec: Codec<Sent>,
         greeting_deadline: Duration,
     ) -> LinkId {
         LinkId(self.links.insert(Link {
             backend,
             role,
-            pipeline,
+            codec,
             outages: self.backends[backend.0].server.outages(),
             is_outdated: false,
             greeting_deadline,
@@ -444,7 +447,7 @@ impl Backends {
         backend.link.take_if(|&mut serving| serving == id);
         match mem::replace(&mut link.role, Role::Closed) {
             Role::Closed => return,
-            Role::Straggling { .. } => backend.server.remove_straggler(),
+            Role::Draining { .. } => backend.server.remove_draining_link(),
             Role::Exchanging => backend.datagrams.forget(id),
             Role::Serving | Role::Probing | Role::Listing(_) => {}
         }
@@ -459,7 +462,7 @@ impl Backends {
         }
     }
 
-    /// Also sees to it that there is a check by then.
+    /// The deadline of a request that is sent now. It also schedules a check by then.
     #[inline]
     fn deadline(&mut self, id: BackendId, timeout: Duration) -> Duration {
         let is_local = matches!(self.backends[id.0].server.address, Address::Local);
@@ -474,20 +477,13 @@ impl Backends {
     }
 }
 
-impl Asker {
-    #[inline]
-    fn is_for_client(self) -> bool {
-        matches!(self, Self::Task(_) | Self::Direct(_))
-    }
-}
-
 impl Link {
     #[inline]
     fn has_output(&self) -> bool {
         match self.role {
-            Role::Straggling { has_quit } => !has_quit,
+            Role::Draining { has_quit } => !has_quit,
             Role::Closed => false,
-            _ => self.pipeline.has_output(),
+            _ => self.codec.has_output(),
         }
     }
 }

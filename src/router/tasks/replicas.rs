@@ -8,15 +8,16 @@
 use std::mem;
 
 use super::copying::{ItemCopy, is_current};
+use super::intents::Intents;
 use super::job::Purpose;
-use super::marks::Marks;
-use super::{Parent, State, Task, TaskId, Tasks};
+use super::{Parent, State, Task, Tasks};
 use crate::protocol::{
     Arithmetic, Command, Exptime, Fetch, Form, HOT_MISS_TOKEN, Reply, StoreCommand, StoreMode,
 };
 use crate::router::health::Health;
-use crate::router::outcome::{KeptOutcome, Outcome};
-use crate::router::plan::Place;
+use crate::router::outcome::{Outcome, OwnedOutcome};
+use crate::router::plan::ServerRef;
+use crate::router::requester::TaskId;
 use crate::router::stats::RouterCounter;
 use crate::topology::{Operation, RouteId, nth_child, ranked};
 
@@ -27,8 +28,9 @@ const SURELY_FITTING_BYTES: usize = 256 << 10;
 /// An item with less time may be gone before the followers have deleted theirs.
 const SURELY_LASTING_SECONDS: u32 = 5;
 
+/// A read of a replicated pool, and how far it has come.
 pub struct ReplicaRead {
-    ranked: Vec<Place>,
+    ranked: Vec<ServerRef>,
     /// The rank of the client's replica, once that has missed.
     missed: Option<usize>,
     /// The rank that was asked last.
@@ -39,16 +41,17 @@ pub struct ReplicaRead {
 enum ReadStep {
     Own,
     Deciding,
-    /// With the rank that decided, and its miss.
-    Searching(usize, Box<KeptOutcome>),
+    /// Holds the rank that decided, and its miss.
+    Searching(usize, Box<OwnedOutcome>),
 }
 
+/// A write to a replicated pool, and how far it has come.
 pub struct ReplicaWrite {
-    ranked: Vec<Place>,
+    ranked: Vec<ServerRef>,
     /// The rank that decides. Those before it have failed.
     deciding: usize,
-    /// `None` until they have been raised.
-    marks: Option<Marks>,
+    /// `None` until the write intents have been raised.
+    intents: Option<Intents>,
     /// The command depends on the item, and the primary has not been checked for having lost it.
     must_restore: bool,
     step: WriteStep,
@@ -58,10 +61,10 @@ pub struct ReplicaWrite {
 enum WriteStep {
     /// The primary gets back an item that it has lost.
     Restoring,
-    Marking,
+    RaisingIntents,
     Deciding,
-    /// With the outcome for the client.
-    Spreading(Box<KeptOutcome>),
+    /// Holds the outcome for the client.
+    Spreading(Box<OwnedOutcome>),
 }
 
 /// Whether the reply or the effect depends on the item that is there.
@@ -85,7 +88,7 @@ impl<T> Tasks<T> {
         let Task { job, command, .. } = self.tasks[id.0];
         let job = &mut self.jobs[job.0];
         job.takes_steps = true;
-        let ranked = job.plan.places(ranked(replicas, job.key()));
+        let ranked = job.plan.server_refs(ranked(replicas, job.key()));
         let shows_cas = matches!(job.form, Form::Binary { .. })
             || Operation::of(&job.request(command)) == Operation::Gets;
         match command {
@@ -96,7 +99,7 @@ impl<T> Tasks<T> {
                 let write = ReplicaWrite {
                     ranked,
                     deciding: 0,
-                    marks: None,
+                    intents: None,
                     must_restore,
                     step,
                     awaited: 0,
@@ -105,12 +108,12 @@ impl<T> Tasks<T> {
             }
         }
         let own = nth_child(replicas, Some(job.client), 0);
-        let asked = ranked.iter().position(|place| place.route == own).unwrap_or(0);
+        let asked = ranked.iter().position(|server_ref| server_ref.route == own).unwrap_or(0);
         let step = if asked == 0 { ReadStep::Deciding } else { ReadStep::Own };
         self.ask_replica(id, Box::new(ReplicaRead { ranked, missed: None, asked, step }));
     }
 
-    pub(super) fn go_on_reading(
+    pub(super) fn continue_read(
         &mut self,
         id: TaskId,
         mut read: Box<ReplicaRead>,
@@ -128,7 +131,7 @@ impl<T> Tasks<T> {
                 return self.ask_replica(id, read);
             }
             (ReadStep::Deciding, _) if is_miss => {
-                read.step = ReadStep::Searching(read.asked, outcome.keep());
+                read.step = ReadStep::Searching(read.asked, outcome.to_boxed());
             }
             (ReadStep::Deciding, _)
                 if outcome.fault.is_some() && read.asked + 1 < read.ranked.len() =>
@@ -161,8 +164,8 @@ impl<T> Tasks<T> {
         self.tasks[id.0].state = State::ReadingReplicas(read);
     }
 
-    /// After a hit. The client does not wait for it. A follower never copies from another, since a
-    /// change reaches those in no order.
+    /// After a hit, copies the item to the replica that missed. The client does not wait for that.
+    /// A follower never copies from another, since a change reaches those in no order.
     fn refill(&mut self, id: TaskId, read: &ReplicaRead, is_current: bool) {
         let (primary, source) = (&read.ranked[0], read.ranked[read.asked].clone());
         let copy = match (&read.step, read.missed) {
@@ -171,7 +174,8 @@ impl<T> Tasks<T> {
             }
             (ReadStep::Searching(decided, miss), _) => {
                 self.return_lease(id, &read.ranked[*decided], miss.get().reply);
-                (*decided == 0).then(|| ItemCopy::new(source, primary.clone()).heeding_marks(true))
+                (*decided == 0)
+                    .then(|| ItemCopy::new(source, primary.clone()).checking_intents(true))
             }
             _ => None,
         };
@@ -182,7 +186,7 @@ impl<T> Tasks<T> {
     }
 
     /// A fill that has already expired uses the token up, so that other clients need not wait for it.
-    fn return_lease(&mut self, id: TaskId, giver: &Place, miss: Reply) {
+    fn return_lease(&mut self, id: TaskId, giver: &ServerRef, miss: Reply) {
         if let Reply::LeaseMiss { token: Some(token), .. } = miss
             && token > HOT_MISS_TOKEN
         {
@@ -191,7 +195,7 @@ impl<T> Tasks<T> {
         }
     }
 
-    pub(super) fn go_on_writing(
+    pub(super) fn continue_write(
         &mut self,
         id: TaskId,
         mut write: Box<ReplicaWrite>,
@@ -199,12 +203,12 @@ impl<T> Tasks<T> {
         outcome: &Outcome,
     ) {
         write.awaited -= 1;
-        if let (WriteStep::Marking, Some(marks)) = (&write.step, &mut write.marks) {
-            marks.note(&write.ranked[1 + slot], outcome);
+        if let (WriteStep::RaisingIntents, Some(intents)) = (&write.step, &mut write.intents) {
+            intents.note(&write.ranked[1 + slot], outcome);
         }
         match &write.step {
             _ if write.awaited > 0 => self.tasks[id.0].state = State::WritingReplicas(write),
-            WriteStep::Restoring | WriteStep::Marking => self.take_write_step(id, write),
+            WriteStep::Restoring | WriteStep::RaisingIntents => self.take_write_step(id, write),
             WriteStep::Deciding
                 if outcome.fault.is_some() && write.deciding + 1 == write.ranked.len() =>
             {
@@ -236,7 +240,7 @@ impl<T> Tasks<T> {
         }
     }
 
-    /// The next one before the command, or the command itself.
+    /// Takes the next step before the command, or sends the command itself.
     fn take_write_step(&mut self, id: TaskId, mut write: Box<ReplicaWrite>) {
         let Task { job, command, .. } = self.tasks[id.0];
         let job = &self.jobs[job.0];
@@ -249,9 +253,10 @@ impl<T> Tasks<T> {
         let health = write.ranked[0].server().health();
         if write.must_restore && write.deciding == 0 && health != Health::Down {
             (write.step, write.awaited) = (WriteStep::Restoring, 1);
-            if let Some(mut marks) = write.marks.take() {
-                // It has come back meanwhile, and they would stop the copy.
-                write.awaited = self.lower_marks(id, &mut marks);
+            if let Some(mut intents) = write.intents.take() {
+                // The primary has come back meanwhile, and the intents would stop the copy that
+                // restores it.
+                write.awaited = self.lower_intents(id, &mut intents);
                 if write.awaited == 0 {
                     return self.take_write_step(id, write);
                 }
@@ -260,13 +265,13 @@ impl<T> Tasks<T> {
             } else {
                 let followers = &write.ranked[1..write.ranked.len().min(1 + MAX_FOLLOWERS_ASKED)];
                 let copy = ItemCopy::if_missing(followers, write.ranked[0].clone());
-                self.spawn_copy(id, copy.heeding_marks(true), Parent::Task { id, slot: 0 });
+                self.spawn_copy(id, copy.checking_intents(true), Parent::Task { id, slot: 0 });
                 write.must_restore = false;
             }
-        } else if command.is_change() && may_empty_primary && write.marks.is_none() {
-            self.raise_marks(id, &write.ranked[1..]);
-            (write.step, write.awaited) = (WriteStep::Marking, write.ranked.len() - 1);
-            write.marks = Some(Marks::default());
+        } else if command.is_change() && may_empty_primary && write.intents.is_none() {
+            self.raise_intents(id, &write.ranked[1..]);
+            (write.step, write.awaited) = (WriteStep::RaisingIntents, write.ranked.len() - 1);
+            write.intents = Some(Intents::default());
         } else {
             self.spawn_child(id, 0, write.ranked[write.deciding].route, command);
             (write.step, write.awaited) = (WriteStep::Deciding, 1);
@@ -300,11 +305,12 @@ impl<T> Tasks<T> {
                 write.awaited += 1;
             }
         }
-        write.awaited += write.marks.as_mut().map_or(0, |marks| self.lower_marks(id, marks));
+        write.awaited +=
+            write.intents.as_mut().map_or(0, |intents| self.lower_intents(id, intents));
         if write.awaited == 0 {
             return self.finish(id, outcome);
         }
-        write.step = WriteStep::Spreading(outcome.keep());
+        write.step = WriteStep::Spreading(outcome.to_boxed());
         self.tasks[id.0].state = State::WritingReplicas(write);
     }
 

@@ -8,18 +8,20 @@ use std::time::Duration;
 
 use super::copying::{READ_WITH_TTL, is_current};
 use super::job::Purpose;
-use super::{Parent, State, Task, TaskId, Tasks};
+use super::{Parent, State, Task, Tasks};
 use crate::protocol::{
     Command, Delete, Exptime, Fetch, Hit, Reply, Request, StoreCommand, StoreMode,
 };
+use crate::router::limits::HOLD_OFF_SECONDS;
 use crate::router::outcome::Outcome;
+use crate::router::requester::TaskId;
 use crate::router::stats::RouterCounter;
 use crate::topology::{Route, RouteId};
 
-pub const HOLD_OFF_SECONDS: u32 = 2;
 /// A slower copy might arrive after the hold-off that should have refused it.
 const MAX_COPY_TIME: Duration = Duration::from_secs(1);
 
+/// What a request at a warm-up is waiting for.
 #[derive(Clone, Copy)]
 pub enum Step {
     ReadingCold,
@@ -56,7 +58,7 @@ impl<T> Tasks<T> {
     }
 
     pub(super) fn warm_up(&mut self, id: TaskId, step: Step, outcome: &Outcome) {
-        let (plan, route) = self.place_of(id);
+        let (plan, route) = self.route_of(id);
         let Route::WarmUp { cold, warm, exptime } = plan.topology()[route] else {
             unreachable!("the task is at a warm-up");
         };
@@ -97,7 +99,8 @@ impl<T> Tasks<T> {
         }
     }
 
-    /// For a delete that stands in for this task's change, and so leaves no item to refuse a copy.
+    /// The hold-off of a delete that stands in for this task's change, and so leaves no item to
+    /// refuse a copy.
     pub fn hold_off_seconds(&self, id: TaskId) -> u32 {
         let Task { job, command, .. } = self.tasks[id.0];
         let least = if self.jobs[job.0].is_warming_up { HOLD_OFF_SECONDS } else { 0 };
@@ -121,7 +124,7 @@ impl<T> Tasks<T> {
         let remaining = hit.ttl.map_or(Exptime::NEVER, |seconds| Exptime::after(seconds, now));
         let exptime = remaining.earlier(longest.unwrap_or(Exptime::NEVER), now);
         let add = Command::Store(StoreCommand::new(StoreMode::Add, hit.flags, exptime, None));
-        let (plan, _) = self.place_of(id);
+        let (plan, _) = self.route_of(id);
         let job = &self.jobs[self.tasks[id.0].job.0];
         let (key, client, prefix_bytes) =
             (job.request(add).key.to_vec(), job.client, job.prefix_bytes);

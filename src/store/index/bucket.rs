@@ -1,17 +1,17 @@
 //! A bucket: one cache line with a head word and seven slots.
 //!
-//! The head holds the version and a link to an overflow line of the same
-//! shape. The first line's version guards the whole chain and its items.
+//! The head holds the seqlock and a link to an overflow line of the same shape. The first line's
+//! seqlock guards the whole chain and its items.
 
 use std::iter;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::mark::Mark;
+use super::recency::Recency;
+use super::seqlock::{SeqLock, VERSION_BITS};
 use crate::base::time::UnixTime;
-use crate::store::bits::Bits;
+use crate::store::format::bits::Bits;
+use crate::store::format::mapping::{LINE_WORDS, Memory, Offset};
 use crate::store::key::KeyHash;
-use crate::store::mapping::{LINE_WORDS, Memory, Offset};
-use crate::store::version::{VERSION_BITS, Version};
 
 pub const SLOTS: usize = LINE_WORDS - 1;
 /// Recycled overflow lines could lead a slow reader in a circle.
@@ -20,9 +20,10 @@ pub const MAX_LINES_READ: usize = 32;
 const OVERFLOW_LINE: Bits = Bits::lowest(VERSION_BITS).then(Offset::BITS - LINE_WORDS.ilog2());
 
 const TAG: Bits = Bits::lowest(KeyHash::TAG_BITS);
-const MARK: Bits = TAG.then(Mark::BITS);
-const ITEM: Bits = MARK.then(Offset::BITS);
+const RECENCY: Bits = TAG.then(Recency::BITS);
+const ITEM: Bits = RECENCY.then(Offset::BITS);
 
+/// One word of a bucket: a tag from the key's hash, the item's recency, and its offset.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Slot(u64);
 
@@ -30,8 +31,8 @@ impl Slot {
     pub const EMPTY: Self = Self(0);
 
     #[inline]
-    pub fn new(hash: KeyHash, item: Offset, mark: Mark) -> Self {
-        Self(TAG.of(hash.tag())).with_item(item).with_mark(mark)
+    pub fn new(hash: KeyHash, item: Offset, recency: Recency) -> Self {
+        Self(TAG.of(hash.tag())).with_item(item).with_recency(recency)
     }
 
     /// The item's first chunk.
@@ -46,13 +47,13 @@ impl Slot {
     }
 
     #[inline]
-    pub fn mark(self) -> Mark {
-        Mark(MARK.get(self.0))
+    pub fn recency(self) -> Recency {
+        Recency(RECENCY.get(self.0))
     }
 
     #[inline]
-    pub fn with_mark(self, mark: Mark) -> Self {
-        Self(MARK.replace(self.0, mark.0))
+    pub fn with_recency(self, recency: Recency) -> Self {
+        Self(RECENCY.replace(self.0, recency.0))
     }
 }
 
@@ -66,28 +67,30 @@ pub struct Place<'m> {
 }
 
 impl Place<'_> {
-    /// For the owner. A change of anything but the mark needs a write of the version.
+    /// Only the owner may call this. A change of anything but the recency must be inside a write of
+    /// the seqlock.
     #[inline]
     pub fn set(&self, slot: Slot) {
         self.word.store(slot.0, Relaxed);
     }
 
-    /// For any core.
+    /// Any core may call this.
     #[inline]
     pub fn record_hit(&self, now: UnixTime) {
-        self.change_mark(self.slot.mark().after_hit(now));
+        self.change_recency(self.slot.recency().after_hit(now));
     }
 
-    /// For any core. If the slot has changed since it was found, this is forgotten.
+    /// Any core may call this. If the slot has changed since it was found, the update is dropped.
     #[inline]
-    pub fn change_mark(&self, mark: Mark) {
-        if mark != self.slot.mark() {
-            let slot = self.slot.with_mark(mark);
+    pub fn change_recency(&self, recency: Recency) {
+        if recency != self.slot.recency() {
+            let slot = self.slot.with_recency(recency);
             let _ = self.word.compare_exchange(self.slot.0, slot.0, Relaxed, Relaxed);
         }
     }
 }
 
+/// One line of a bucket's chain. The first line stands for the whole bucket.
 #[derive(Clone, Copy)]
 pub struct Bucket<'m> {
     memory: Memory<'m>,
@@ -108,8 +111,8 @@ impl<'m> Bucket<'m> {
     }
 
     #[inline]
-    pub fn version(self) -> Version<'m> {
-        Version(&self.words()[0])
+    pub fn seqlock(self) -> SeqLock<'m> {
+        SeqLock(&self.words()[0])
     }
 
     /// The first slot with this hash's tag for which `check` gives something,
@@ -221,7 +224,7 @@ impl<'m> Bucket<'m> {
         self.memory.store(self.offset, head);
     }
 
-    /// Empties this line, but keeps its version.
+    /// Empties this line, but keeps its seqlock.
     pub fn clear(self) {
         self.set_overflow(None);
         (0..SLOTS).for_each(|index| self.set_slot(index, Slot::EMPTY));
@@ -233,6 +236,7 @@ impl<'m> Bucket<'m> {
     }
 }
 
+/// The result of looking through a bucket's chain.
 pub enum Search<'m, T> {
     Found(Place<'m>, T),
     Absent,

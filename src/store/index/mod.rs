@@ -5,18 +5,21 @@
 //! changes it.
 
 mod bucket;
-mod mark;
+pub(super) mod reader;
+mod recency;
+pub(super) mod scan;
+pub(super) mod seqlock;
 mod table;
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use super::Store;
-use super::class::PAGE_WORDS;
+use super::alloc::class::PAGE_WORDS;
+use super::format::layout::{Page, PrivateField};
+use super::format::mapping::{LINE_WORDS, Memory, Offset, Record};
 use super::key::{KeyHash, ShardId};
-use super::layout::{Page, PrivateField};
-use super::mapping::{LINE_WORDS, Memory, Offset, Record};
-pub use bucket::{Bucket, MAX_LINES_READ, Place, Search, Slot};
-pub use mark::{Mark, Rank};
+pub use bucket::{Bucket, Place, Slot};
+pub use recency::{Rank, Recency};
 pub use table::Table;
 use table::{BUCKETS_PER_PAGE, bucket_number};
 
@@ -24,6 +27,7 @@ use table::{BUCKETS_PER_PAGE, bucket_number};
 /// little, because more of them need an overflow line.
 const LOAD: usize = 6;
 
+/// The owner's handle on a shard's hash table, which inserts, removes and splits.
 pub struct Index<'m> {
     pub table: Table<'m>,
     memory: Memory<'m>,
@@ -56,8 +60,8 @@ impl<'m> Index<'m> {
         self.lacks_overflow_line() || (self.is_crowded() && self.directory_is_used_up())
     }
 
-    /// The index keeps its pages for good. A reader may be about to store a
-    /// mark in one, which must never land in an item.
+    /// The index keeps its pages for good. A reader may be about to store a slot's recency in one,
+    /// which must never land in an item.
     pub fn add_page(&mut self, page: Page) {
         self.private.add(PrivateField::IndexPages, 1);
         if self.lacks_overflow_line() {
@@ -72,14 +76,14 @@ impl<'m> Index<'m> {
 
     pub fn insert(&mut self, hash: KeyHash, slot: Slot) {
         let bucket = self.table.bucket(hash);
-        bucket.version().write(|| self.append(bucket, slot));
+        bucket.seqlock().write(|| self.append(bucket, slot));
         self.private.add(PrivateField::UsedSlots, 1);
     }
 
     /// Fills the gap with the bucket's last slot, so that slots stay dense.
     pub fn remove(&mut self, place: Place<'m>) {
         let (before_last, last) = place.bucket.last_lines();
-        place.bucket.version().write(|| {
+        place.bucket.seqlock().write(|| {
             let used = last.slots().count();
             place.set(last.slot(used - 1));
             last.set_slot(used - 1, Slot::EMPTY);
@@ -108,7 +112,7 @@ impl<'m> Index<'m> {
             old.all_slots().map(|slot| (slot, bucket_number(hash_of(slot.item()), count + 1))),
         );
 
-        old.version().write(|| {
+        old.seqlock().write(|| {
             let mut overflow = old.overflow();
             old.clear();
             while let Some(line) = overflow {

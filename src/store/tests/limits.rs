@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 
 use super::{Cache, key, store};
-use crate::store::horizon::MAX_LIVE_SPAN;
-use crate::store::item::SEQUENCE_BITS;
-use crate::store::layout::PrivateField;
-use crate::store::reader::Lookup;
-use crate::store::scan::Scan;
+use crate::store::consistency::watermarks::MAX_LIVE_SPAN;
+use crate::store::format::item::SEQUENCE_BITS;
+use crate::store::format::layout::PrivateField;
+use crate::store::index::reader::Lookup;
+use crate::store::index::scan::Scan;
 use crate::store::write::Refusal;
 
 #[test]
@@ -66,7 +66,7 @@ fn a_set_that_cannot_fit_evicts_nothing() {
 }
 
 #[test]
-fn a_lowered_limit_is_reached_by_tidying() {
+fn a_lowered_limit_is_reached_by_maintenance() {
     let store = store(16 << 10, 2);
     let mut cache = Cache::new(&store);
     for number in 0..20_000 {

@@ -10,8 +10,8 @@ mod tests;
 use arrayvec::ArrayVec;
 
 use super::address::Address;
+use super::hash::{mix, stable_hash};
 use crate::protocol::MAX_KEY_BYTES;
-pub use ch3::murmur as stable_hash;
 use ketama::{KeyHash, Ring};
 
 const MAX_SALT_BYTES: usize = 250;
@@ -23,6 +23,8 @@ const RING_BYTES_PER_SERVER: usize = 2 << 10;
 /// Room for a key, a salt, and the number of an attempt.
 type Salted = ArrayVec<u8, { MAX_KEY_BYTES + MAX_SALT_BYTES + 2 }>;
 
+/// A hash function from keys to a pool's servers. Its `Debug` text goes into the ids of layouts,
+/// which routers of different releases compare, so the names in it must not change.
 #[derive(Debug)]
 pub enum Placement {
     Ch3 {
@@ -42,7 +44,7 @@ pub enum Placement {
 
 /// A placement as a file asks for it.
 #[derive(Default)]
-pub struct Choice<'a> {
+pub struct PlacementSpec<'a> {
     pub function: Option<&'a str>,
     pub salt: Option<&'a str>,
     pub weights: Option<Vec<f64>>,
@@ -51,7 +53,7 @@ pub struct Choice<'a> {
     pub hash_tag: Option<&'a str>,
 }
 
-impl Choice<'_> {
+impl PlacementSpec<'_> {
     /// Roughly what the placement takes for each server.
     pub fn bytes_per_server(&self) -> usize {
         let function = self.function.unwrap_or_default().to_ascii_lowercase();
@@ -164,14 +166,6 @@ pub fn key_fraction(key: &[u8]) -> f64 {
     f64::from(spooky::hash(routing_key(key), 0)) / f64::from(u32::MAX)
 }
 
-/// The finaliser of SplitMix64.
-#[inline]
-pub fn mix(mut word: u64) -> u64 {
-    word = (word ^ word >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    word = (word ^ word >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    word ^ word >> 31
-}
-
 #[inline]
 fn routing_key(key: &[u8]) -> &[u8] {
     let mut bars = memchr::memchr_iter(HASH_STOP[0], key);
@@ -180,10 +174,4 @@ fn routing_key(key: &[u8]) -> &[u8] {
 
 fn salted(key: &[u8], salt: &[u8]) -> Salted {
     routing_key(key).iter().take(MAX_KEY_BYTES).chain(salt).copied().collect()
-}
-
-/// Up to eight bytes, little-endian, padded with zeros.
-#[inline]
-fn word(bytes: &[u8]) -> u64 {
-    bytes.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte))
 }

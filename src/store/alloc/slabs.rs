@@ -1,0 +1,214 @@
+//! One shard's arena: pages from the pool, cut into chunks of one class each.
+//!
+//! Allocation has two steps. The shard first reclaims memory, evicting if it must, until
+//! [`Slabs::needs_pages`] is false. Then [`Slabs::write`] cannot fail, so eviction never meets a
+//! half-written item.
+
+use super::chunk::{self, ChunkPlan};
+use super::class::Class;
+use super::page_list::PageList;
+use super::quota::Quota;
+use crate::store::Store;
+use crate::store::format::bits::Bits;
+use crate::store::format::layout::{ClassField, MemoryLayout, Page, PageField, PrivateField};
+use crate::store::format::mapping::{Memory, Offset, Record, Word};
+use crate::store::format::recovery::is_changing;
+use crate::store::key::ShardId;
+use crate::store::reclaim::expiry::ExpiryWheel;
+
+const CLASS: Bits = Bits::lowest(8);
+const USED: Bits = CLASS.then(16);
+/// Chunks from this one on have never been used, and hold anything.
+const CARVED: Bits = USED.then(16);
+/// One more than the first free chunk's distance into the page, or 0.
+const FREE_LIST: Bits = CARVED.then(16);
+
+/// One shard's allocator of chunks.
+pub struct Slabs<'m> {
+    memory: Memory<'m>,
+    layout: &'m MemoryLayout,
+    id: ShardId,
+    private: Record<'m, PrivateField>,
+    pub quota: Quota<'m>,
+    pub wheel: ExpiryWheel<'m>,
+    /// Empty pages, held only for the length of one operation.
+    spare: Vec<Page>,
+}
+
+impl<'m> Slabs<'m> {
+    pub fn new(store: &'m Store, id: ShardId) -> Self {
+        let (memory, layout) = (store.mapping.memory(), &store.layout);
+        Self {
+            memory,
+            layout,
+            id,
+            private: layout.private(memory, id),
+            quota: Quota::new(store, id),
+            wheel: ExpiryWheel::new(memory, layout, id),
+            spare: Vec::new(),
+        }
+    }
+
+    #[inline]
+    pub fn needs_pages(&self, plan: &ChunkPlan) -> bool {
+        let pages_lacking = plan.runs().iter().map(|&(class, count)| {
+            match count.saturating_sub(self.class(class).get(ClassField::FreeChunks) as usize) {
+                0 => 0,
+                chunks => chunks.div_ceil(class.chunks_per_page()),
+            }
+        });
+        pages_lacking.sum::<usize>() > self.spare.len()
+    }
+
+    /// Whether evicting everything would make room for the plan.
+    pub fn could_hold(&self, plan: &ChunkPlan) -> bool {
+        plan.chunks() <= self.quota.pages_within_reach()
+    }
+
+    pub fn write(&mut self, plan: &ChunkPlan, item: &[Word]) -> Offset {
+        plan.write(self.memory, item, |class| self.allocate(class))
+    }
+
+    /// Frees every chunk of an item that is no longer in the index.
+    pub fn free(&mut self, first: Offset) {
+        let mut next = Some(first);
+        while let Some(at) = next {
+            next = chunk::next_piece(self.memory, at);
+            self.free_chunk(at);
+        }
+    }
+
+    #[inline]
+    pub fn class_of(&self, chunk: Offset) -> Class {
+        Class::from_index(CLASS.get(self.page(Page::containing(chunk)).get(PageField::State)))
+    }
+
+    pub fn allocate(&mut self, class: Class) -> Offset {
+        debug_assert!(is_changing(self.private));
+        let partial_pages = self.partial_pages(class);
+        let page = partial_pages.first().unwrap_or_else(|| self.add_page(class));
+        let mut state = self.page(page).get(PageField::State);
+        let at = match FREE_LIST.get(state).checked_sub(1) {
+            Some(distance) => {
+                let at = page.start() + distance as usize;
+                state = FREE_LIST.replace(state, chunk::next_free(self.memory, at));
+                at
+            }
+            None => {
+                let at = page.start() + CARVED.get(state) as usize * class.chunk_words();
+                state += CARVED.of(1);
+                at
+            }
+        };
+        state += USED.of(1);
+        self.page(page).set(PageField::State, state);
+        self.class(class).subtract(ClassField::FreeChunks, 1);
+        if USED.get(state) as usize == class.chunks_per_page() {
+            partial_pages.remove(page);
+        }
+        at
+    }
+
+    pub fn free_chunk(&mut self, at: Offset) {
+        let (page, class) = (Page::containing(at), self.class_of(at));
+        let state = self.page(page).get(PageField::State);
+        chunk::mark_free(self.memory, at, FREE_LIST.get(state));
+        let distance = (at.0 - page.start().0) as u64;
+        let freed = FREE_LIST.replace(state, distance + 1) - USED.of(1);
+        self.page(page).set(PageField::State, freed);
+        self.class(class).add(ClassField::FreeChunks, 1);
+        if USED.get(state) as usize == class.chunks_per_page() {
+            self.partial_pages(class).push_back(page);
+        }
+        if USED.get(freed) == 0 {
+            self.remove_page(class, page);
+        }
+        if self.is_compactable(class) {
+            self.private.set(
+                PrivateField::CompactableClasses,
+                self.private.get(PrivateField::CompactableClasses) | 1 << class.index(),
+            );
+        }
+    }
+
+    /// A page whose items fit in the free chunks of other pages. Those are
+    /// the ones that [`Self::allocate`] will now give out.
+    #[inline]
+    pub fn page_to_empty(&mut self) -> Option<Page> {
+        while let compactable @ 1.. = self.private.get(PrivateField::CompactableClasses) {
+            let class = Class::from_index(compactable.trailing_zeros().into());
+            if self.is_compactable(class) {
+                let page = self.partial_pages(class).first();
+                self.partial_pages(class).rotate();
+                self.private.add(PrivateField::PagesMoved, 1);
+                return page;
+            }
+            self.private.set(PrivateField::CompactableClasses, compactable & (compactable - 1));
+        }
+        None
+    }
+
+    /// The chunks of a page that have ever been used.
+    pub fn chunks(&self, page: Page) -> impl Iterator<Item = Offset> + use<> {
+        let words = self.class_of(page.start()).chunk_words();
+        let carved = CARVED.get(self.page(page).get(PageField::State)) as usize;
+        (0..carved).map(move |index| page.start() + index * words)
+    }
+
+    pub fn draw_page(&mut self) -> bool {
+        self.quota.draw(false).map(|page| self.spare.push(page)).is_some()
+    }
+
+    /// Draws even from the reserve, for a shard that has nothing left to evict.
+    pub fn draw_reserved_page(&mut self) -> bool {
+        self.quota.draw(true).map(|page| self.spare.push(page)).is_some()
+    }
+
+    pub fn take_page_for_index(&mut self) -> Option<Page> {
+        self.spare.pop().inspect(|_| self.quota.count_index_page())
+    }
+
+    #[inline]
+    pub fn return_spare_pages(&mut self) {
+        while let Some(page) = self.spare.pop() {
+            self.quota.give_back(page);
+        }
+    }
+
+    #[inline]
+    pub fn class(&self, class: Class) -> Record<'m, ClassField> {
+        self.layout.class(self.memory, self.id, class)
+    }
+
+    #[inline]
+    fn is_compactable(&self, class: Class) -> bool {
+        self.class(class).get(ClassField::FreeChunks) as usize >= class.chunks_per_page()
+    }
+
+    fn add_page(&mut self, class: Class) -> Page {
+        let page = self.spare.pop().expect("room was made for the plan");
+        self.page(page).set(PageField::State, CLASS.of(class.index() as u64));
+        self.partial_pages(class).push_back(page);
+        self.class(class).add(ClassField::Pages, 1);
+        self.class(class).add(ClassField::FreeChunks, class.chunks_per_page());
+        page
+    }
+
+    fn remove_page(&mut self, class: Class, page: Page) {
+        self.wheel.cancel(page);
+        self.partial_pages(class).remove(page);
+        self.class(class).subtract(ClassField::Pages, 1);
+        self.class(class).subtract(ClassField::FreeChunks, class.chunks_per_page());
+        self.spare.push(page);
+    }
+
+    #[inline]
+    fn page(&self, page: Page) -> Record<'m, PageField> {
+        self.layout.page(self.memory, page)
+    }
+
+    fn partial_pages(&self, class: Class) -> PageList<'m> {
+        let head = self.class(class).atomic(ClassField::PartialPages);
+        PageList { memory: self.memory, layout: self.layout, head, links: PageField::PartialLinks }
+    }
+}

@@ -1,0 +1,330 @@
+//! The bytes of an item.
+//!
+//! ```text
+//! 8 bytes  key length, short value length, state bits, sequence number
+//! 4 bytes  expiry time
+//! 4 bytes  value length, if it is not short
+//! 4 bytes  client flags, if they are not zero
+//! 8 bytes  CAS value, if the client chose one
+//!          key, value, and padding to a whole word
+//! ```
+//!
+//! A 20-byte key with a 32-byte value thus fills one cache line.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::bits::Bits;
+use super::mapping::{Memory, Offset, WORD_BYTES, Word};
+use crate::base::time::UnixTime;
+use crate::store::alloc::chunk::{self, ChunkPlan};
+use crate::store::alloc::class::Class;
+use crate::store::index::Recency;
+
+pub const MAX_KEY_BYTES: usize = 250;
+pub const SEQUENCE_BITS: u32 = 44;
+
+const KEY_BYTES: Bits = Bits::lowest(8);
+/// At its maximum, the length follows the expiry time instead.
+const SHORT_VALUE_BYTES: Bits = KEY_BYTES.then(7);
+const HAS_FLAGS: Bits = SHORT_VALUE_BYTES.then(1);
+const HAS_CAS: Bits = HAS_FLAGS.then(1);
+const KIND: Bits = HAS_CAS.then(2);
+const WON: Bits = KIND.then(1);
+const SEQUENCE: Bits = WON.then(SEQUENCE_BITS);
+
+const EXPIRES: Bits = Bits::lowest(32);
+const LONG_VALUE_BYTES: Bits = EXPIRES.then(32);
+
+const FIXED_BYTES: usize = 12;
+const OPTIONAL_FIELD_BYTES: usize = 4;
+
+/// What an item's value is good for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Kind {
+    #[default]
+    Current,
+    /// Still served, but due to be replaced.
+    Outdated,
+    /// An empty value that stands in for one being computed.
+    Placeholder,
+    /// No longer an item: only a stale value for leases.
+    Deleted,
+}
+
+/// The part of an item's header that meta commands and deletes change in place.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct State {
+    pub kind: Kind,
+    /// A client has been told to replace it.
+    pub won: bool,
+}
+
+/// What a writer says about a value.
+#[derive(Clone, Copy, Debug)]
+pub struct Attributes {
+    pub flags: u32,
+    pub expires: UnixTime,
+    pub state: State,
+    /// A CAS value that the client chose, in place of the store's own.
+    pub cas: Option<u64>,
+}
+
+impl Default for Attributes {
+    #[inline]
+    fn default() -> Self {
+        Self { flags: 0, expires: UnixTime::NEVER, state: State::default(), cas: None }
+    }
+}
+
+/// All about an item but its key and value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Summary {
+    pub flags: u32,
+    pub expires: UnixTime,
+    pub state: State,
+    pub cas: u64,
+    pub value_bytes: usize,
+    /// The item's size with its header and key.
+    pub stored_bytes: usize,
+    pub mark: Recency,
+}
+
+impl Summary {
+    #[inline]
+    pub fn class(&self) -> Class {
+        ChunkPlan::first_class(self.stored_bytes / WORD_BYTES)
+    }
+}
+
+/// The class that a plain item would have.
+pub fn class_of(key: &[u8], value: &[u8]) -> Class {
+    let is_long = value.len() as u64 >= SHORT_VALUE_BYTES.max();
+    let header_bytes = FIXED_BYTES + usize::from(is_long) * OPTIONAL_FIELD_BYTES;
+    ChunkPlan::first_class((header_bytes + key.len() + value.len()).div_ceil(WORD_BYTES))
+}
+
+/// A copy of an item.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Item<'a> {
+    pub value: &'a [u8],
+    pub summary: Summary,
+}
+
+/// The first two words of an item. Any bits make a header whose parts are in
+/// bounds of each other, so one that was torn by a race does no harm.
+#[derive(Clone, Copy)]
+pub struct ItemHeader([u64; 2]);
+
+impl ItemHeader {
+    #[inline]
+    pub fn read(memory: Memory, first_chunk: Offset) -> Option<Self> {
+        let words = memory.try_words(chunk::item_start(memory, first_chunk)?, 2)?;
+        Some(Self([words[0].load(Relaxed), words[1].load(Relaxed)]))
+    }
+
+    /// Call it inside a write of the seqlock of the item's bucket.
+    pub fn write(self, memory: Memory, first_chunk: Offset) {
+        if let Some(start) = chunk::item_start(memory, first_chunk) {
+            chunk::overwrite(memory, start, &self.0.map(u64::to_le_bytes));
+        }
+    }
+
+    #[inline]
+    pub fn with(self, state: State, expires: UnixTime) -> Self {
+        let first = WON.replace(KIND.replace(self.0[0], state.kind as u64), state.won.into());
+        Self([first, EXPIRES.replace(self.0[1], expires.0.into())])
+    }
+
+    #[inline]
+    pub fn state(self) -> State {
+        let kinds = [Kind::Current, Kind::Outdated, Kind::Placeholder, Kind::Deleted];
+        State { kind: kinds[KIND.get(self.0[0]) as usize], won: WON.get(self.0[0]) != 0 }
+    }
+
+    #[inline]
+    pub fn class(self) -> Class {
+        ChunkPlan::first_class(self.words())
+    }
+
+    /// The low bits of the write's place in its shard's order.
+    #[inline]
+    pub fn short_sequence(self) -> u64 {
+        SEQUENCE.get(self.0[0])
+    }
+
+    pub fn writes_before(self, sequence: u64) -> u64 {
+        sequence.wrapping_sub(self.short_sequence()) & SEQUENCE.max()
+    }
+
+    #[inline]
+    pub fn expires(self) -> UnixTime {
+        UnixTime(EXPIRES.get(self.0[1]) as u32)
+    }
+
+    #[inline]
+    pub fn words(self) -> usize {
+        (self.value_at() + self.value_bytes()).div_ceil(WORD_BYTES)
+    }
+
+    #[inline]
+    pub fn bytes(self) -> usize {
+        self.words() * WORD_BYTES
+    }
+
+    #[inline]
+    fn is_long(self) -> bool {
+        SHORT_VALUE_BYTES.get(self.0[0]) == SHORT_VALUE_BYTES.max()
+    }
+
+    #[inline]
+    fn value_bytes(self) -> usize {
+        if self.is_long() {
+            LONG_VALUE_BYTES.get(self.0[1]) as usize
+        } else {
+            SHORT_VALUE_BYTES.get(self.0[0]) as usize
+        }
+    }
+
+    #[inline]
+    fn flags_at(self) -> usize {
+        FIXED_BYTES + usize::from(self.is_long()) * OPTIONAL_FIELD_BYTES
+    }
+
+    #[inline]
+    fn cas_at(self) -> usize {
+        self.flags_at() + HAS_FLAGS.get(self.0[0]) as usize * OPTIONAL_FIELD_BYTES
+    }
+
+    #[inline]
+    fn key_at(self) -> usize {
+        self.cas_at() + HAS_CAS.get(self.0[0]) as usize * size_of::<u64>()
+    }
+
+    #[inline]
+    fn value_at(self) -> usize {
+        self.key_at() + KEY_BYTES.get(self.0[0]) as usize
+    }
+}
+
+/// A private buffer for one item, on its way into or out of the mapping.
+#[derive(Default)]
+pub struct Scratch {
+    words: Vec<Word>,
+}
+
+impl Scratch {
+    /// What is kept between uses: enough for the largest item by default.
+    const KEEP_WORDS: usize = (1 << 20) / WORD_BYTES;
+
+    /// Copies an item as far as the end of its key, and returns the key.
+    #[inline]
+    pub fn load_key(
+        &mut self,
+        memory: Memory,
+        first_chunk: Offset,
+        header: ItemHeader,
+    ) -> Option<&[u8]> {
+        chunk::read(memory, first_chunk, self.reserve(header.value_at().div_ceil(WORD_BYTES)))?;
+        Some(self.key(header))
+    }
+
+    /// Copies a whole item, and returns its key.
+    #[inline(always)]
+    pub fn load(
+        &mut self,
+        memory: Memory,
+        first_chunk: Offset,
+        header: ItemHeader,
+    ) -> Option<&[u8]> {
+        chunk::read(memory, first_chunk, self.reserve(header.words()))?;
+        Some(self.key(header))
+    }
+
+    /// The summary of the item that was last copied or composed.
+    #[inline]
+    pub fn summary(&self, header: ItemHeader, stores_cas: u64, recency: Recency) -> Summary {
+        let bytes = self.words.as_flattened();
+        let flags = bytes[header.flags_at()..header.cas_at()].first_chunk();
+        let clients_cas = bytes[header.cas_at()..header.key_at()].first_chunk();
+        Summary {
+            flags: flags.copied().map_or(0, u32::from_le_bytes),
+            expires: header.expires(),
+            state: header.state(),
+            cas: clients_cas.copied().map_or(stores_cas, u64::from_le_bytes),
+            value_bytes: header.value_bytes(),
+            stored_bytes: header.bytes(),
+            mark: recency,
+        }
+    }
+
+    /// The value of the item that [`Self::load`] copied.
+    #[inline]
+    pub fn value(&self, header: ItemHeader) -> &[u8] {
+        &self.words.as_flattened()[header.value_at()..][..header.value_bytes()]
+    }
+
+    /// Lays out a new item whose value is the two `parts` joined. The key must
+    /// be 1 to 250 bytes long, and the value under 4 GiB.
+    #[inline]
+    pub fn compose(
+        &mut self,
+        key: &[u8],
+        parts: [&[u8]; 2],
+        Attributes { flags, expires, state, cas }: Attributes,
+        sequence: u64,
+    ) -> ItemHeader {
+        let value_bytes = (parts[0].len() + parts[1].len()) as u64;
+        let header = ItemHeader([
+            KEY_BYTES.of(key.len() as u64)
+                | SHORT_VALUE_BYTES.of(value_bytes.min(SHORT_VALUE_BYTES.max()))
+                | HAS_FLAGS.of(u64::from(flags != 0))
+                | HAS_CAS.of(cas.is_some().into())
+                | SEQUENCE.of(sequence),
+            LONG_VALUE_BYTES.of(value_bytes),
+        ])
+        .with(state, expires);
+        let words = self.reserve(header.words());
+        words[words.len() - 1] = Word::default();
+        words[..2].copy_from_slice(&header.0.map(u64::to_le_bytes));
+        let bytes = words.as_flattened_mut();
+        if flags != 0 {
+            bytes[header.flags_at()..][..OPTIONAL_FIELD_BYTES]
+                .copy_from_slice(&flags.to_le_bytes());
+        }
+        if let Some(cas) = cas {
+            bytes[header.cas_at()..header.key_at()].copy_from_slice(&cas.to_le_bytes());
+        }
+        let mut at = header.key_at();
+        for part in [key, parts[0], parts[1]] {
+            bytes[at..][..part.len()].copy_from_slice(part);
+            at += part.len();
+        }
+        header
+    }
+
+    /// The item that [`Self::compose`] laid out.
+    #[inline]
+    pub fn words(&self, header: ItemHeader) -> &[Word] {
+        &self.words[..header.words()]
+    }
+
+    /// Frees the buffer if an unusually large item has grown it.
+    pub fn trim(&mut self) {
+        if self.words.len() > Self::KEEP_WORDS {
+            self.words = Vec::new();
+        }
+    }
+
+    #[inline]
+    pub fn key(&self, header: ItemHeader) -> &[u8] {
+        &self.words.as_flattened()[header.key_at()..header.value_at()]
+    }
+
+    #[inline]
+    fn reserve(&mut self, words: usize) -> &mut [Word] {
+        if self.words.len() < words {
+            self.words.resize(words, Word::default());
+        }
+        &mut self.words[..words]
+    }
+}

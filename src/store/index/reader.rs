@@ -1,0 +1,158 @@
+//! Optimistic reads of any shard, from any core, under each bucket's seqlock.
+
+use std::hint;
+
+use arrayvec::ArrayVec;
+
+use super::bucket::{MAX_LINES_READ, Place, Search};
+use super::table::Table;
+use crate::base::time::{Moment, UnixTime};
+use crate::store::Store;
+use crate::store::consistency::lease::{Grant, Holders, Leases};
+use crate::store::consistency::watermarks::Watermarks;
+use crate::store::format::item::{Item, ItemHeader, Kind, Scratch};
+use crate::store::format::mapping::Memory;
+use crate::store::key::{Key, KeyHash};
+
+pub const PREFETCH_KEYS: usize = 64;
+const ATTEMPTS: usize = 4;
+/// Pauses between attempts: about as long as a small write takes.
+const BACKOFF_SPINS: usize = 8;
+/// Larger items are left to the owner. A torn length thus costs little too.
+const MAX_COPY_BYTES: usize = 1 << 20;
+
+/// The result of a read.
+pub enum Lookup<'a> {
+    /// The item may be a deleted one, which is only a stale value.
+    Found(Item<'a>, PendingHit<'a>),
+    Miss,
+    /// A miss on an item that expired or was killed, which its owner can free.
+    Dead,
+    /// The bucket kept changing, or the item is very large.
+    AskOwner,
+}
+
+/// A read that may yet count as a hit.
+#[derive(Clone, Copy)]
+pub struct PendingHit<'m>(Place<'m>);
+
+impl PendingHit<'_> {
+    #[inline]
+    pub fn record_hit(self, now: UnixTime) {
+        self.0.record_hit(now);
+    }
+}
+
+/// One core's handle for reading all shards. It never waits for a writer.
+pub struct Reader<'m> {
+    store: &'m Store,
+    memory: Memory<'m>,
+    shards: Box<[(Table<'m>, Watermarks<'m>)]>,
+    scratch: Scratch,
+}
+
+impl<'m> Reader<'m> {
+    pub(in crate::store) fn new(store: &'m Store) -> Self {
+        let view = |id| (Table::new(store, id), Watermarks::new(store, id));
+        Self {
+            store,
+            memory: store.mapping.memory(),
+            shards: store.shard_ids().map(view).collect(),
+            scratch: Scratch::default(),
+        }
+    }
+
+    /// Starts loading the buckets and items of up to [`PREFETCH_KEYS`] keys.
+    ///
+    /// A prefetch that misses the TLB holds its place in the CPU's reorder
+    /// buffer, so they overlap best with no other work between them.
+    #[inline]
+    pub fn prefetch(&self, hashes: impl Iterator<Item = KeyHash>) {
+        let first_line = |hash| (self.shard(hash).0.bucket(hash), hash);
+        let mut lines: ArrayVec<_, PREFETCH_KEYS> =
+            hashes.take(PREFETCH_KEYS).map(first_line).collect();
+        lines.iter().for_each(|(line, _)| self.memory.prefetch(line.offset()));
+        // About one item in ten is in its bucket's second line.
+        for _ in 0..2 {
+            lines.retain(|(line, hash)| {
+                let Some(next) = line.prefetch_match(*hash) else { return false };
+                *line = next;
+                true
+            });
+        }
+    }
+
+    #[inline(always)]
+    pub fn get(&mut self, key: Key, now: UnixTime) -> Lookup<'_> {
+        let (table, watermarks) = &self.shards[self.store.shard_of(key.hash).0];
+        for _ in 0..ATTEMPTS {
+            let bucket = table.bucket(key.hash);
+            let Some(version) = bucket.seqlock().begin_read() else {
+                (0..BACKOFF_SPINS).for_each(|_| hint::spin_loop());
+                continue;
+            };
+            let search = bucket.find(key.hash, MAX_LINES_READ, |slot| {
+                let header = ItemHeader::read(self.memory, slot.item())?;
+                let copied_key = if header.bytes() <= MAX_COPY_BYTES {
+                    self.scratch.load(self.memory, slot.item(), header)?
+                } else {
+                    self.scratch.load_key(self.memory, slot.item(), header)?
+                };
+                (copied_key == key.bytes)
+                    .then(|| (header, watermarks.cas_if_alive(header, || key.bytes, now)))
+            });
+            if !bucket.seqlock().validate(version) {
+                continue;
+            }
+            match search {
+                Search::Found(_, (_, None)) => return Lookup::Dead,
+                Search::Found(place, (header, Some(cas))) => {
+                    if header.bytes() > MAX_COPY_BYTES {
+                        break;
+                    }
+                    let summary = self.scratch.summary(header, cas, place.slot.recency());
+                    let item = Item { value: self.scratch.value(header), summary };
+                    return Lookup::Found(item, PendingHit(place));
+                }
+                // A split may have moved the key just before the read began.
+                Search::Absent if table.bucket(key.hash).offset() != bucket.offset() => {}
+                Search::Absent => return Lookup::Miss,
+                Search::GaveUp => break,
+            }
+        }
+        Lookup::AskOwner
+    }
+
+    /// After a miss: records a lease, and then looks again, because a write may
+    /// have come too early to void it. There is no grant if that finds a
+    /// current item, or needs the owner.
+    pub fn lease(
+        &mut self,
+        key: Key,
+        holders: Holders,
+        now: Moment,
+    ) -> (Lookup<'_>, Option<Grant>) {
+        // The owner is about to void every lease.
+        if self.shard(key.hash).1.flush_is_due(now.seconds()) {
+            return (Lookup::AskOwner, None);
+        }
+        let leases = Leases::of(self.store, key.hash);
+        let grant =
+            leases.claim(holders, self.shard(key.hash).1.prefixes.lease_watermark(key.bytes), now);
+        let lookup = self.get(key, now.seconds());
+        let still_misses = match lookup {
+            Lookup::Found(item, _) => item.summary.state.kind != Kind::Current,
+            Lookup::Miss | Lookup::Dead => true,
+            Lookup::AskOwner => false,
+        };
+        if let (Grant::New(token), false) = (grant, still_misses) {
+            leases.withdraw(token);
+        }
+        (lookup, still_misses.then_some(grant))
+    }
+
+    #[inline]
+    fn shard(&self, hash: KeyHash) -> &(Table<'m>, Watermarks<'m>) {
+        &self.shards[self.store.shard_of(hash).0]
+    }
+}

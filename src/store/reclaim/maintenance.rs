@@ -1,0 +1,85 @@
+//! A shard's background work, in bounded steps: expiry, the crawler, and giving up pages.
+
+use crate::base::time::UnixTime;
+use crate::store::shard::Shard;
+
+const STEP_EXPIRY_EFFORT: usize = 512;
+const STEP_DELETED: usize = 256;
+/// The longest that the crawler's pass over the whole index may take.
+const CRAWL_SECONDS: usize = 1200;
+const MIN_CRAWL_BUCKETS_PER_SECOND: usize = 1024;
+
+/// What [`Shard::maintain`] has been asked to do, or has had to leave.
+#[derive(Default)]
+pub(in crate::store) struct Maintenance {
+    crawled_at: Option<UnixTime>,
+    pub(super) buckets_to_crawl: usize,
+    has_expired: bool,
+    /// Whether the crawler's last step freed anything.
+    pub(super) is_finding_dead: bool,
+    /// When a write last found that it has to wait for pages.
+    wanted_at: Option<UnixTime>,
+    want_is_new: bool,
+}
+
+impl Shard<'_> {
+    /// Whether [`Self::maintain`] should be called soon. Otherwise, once a second will do.
+    #[inline]
+    pub fn needs_maintenance(&self) -> bool {
+        self.has_buckets_to_visit()
+            || self.maintenance.has_expired
+            || self.slabs.quota.is_exceeded()
+    }
+
+    pub fn maintain(&mut self, now: UnixTime) {
+        self.apply_due_flush(now);
+        if self.maintenance.crawled_at.replace(now) != Some(now) {
+            let buckets = self.index.table.len();
+            self.maintenance.buckets_to_crawl =
+                (buckets / CRAWL_SECONDS).max(MIN_CRAWL_BUCKETS_PER_SECOND).min(buckets);
+            self.outgoing.trim();
+            self.incoming.trim();
+        }
+        // The client that was waiting has gone.
+        if self.maintenance.wanted_at.take_if(|at| at.0 + 1 < now.0).is_some() {
+            self.slabs.quota.set_want(0);
+        }
+        let start = self.effort;
+        while self.effort - start < STEP_EXPIRY_EFFORT && self.expiry_step(now) {
+            self.effort += 1;
+        }
+        self.maintenance.has_expired = (0..STEP_DELETED)
+            .all(|_| self.free_oldest_deleted(Some(now)))
+            || self.slabs.wheel.is_behind(now);
+        if self.has_buckets_to_visit() {
+            self.crawl(now);
+        }
+        self.release_excess_pages(now);
+    }
+
+    /// Whether a write has had to wait for pages since the last call. If so, the other shards must
+    /// be told to run their maintenance, and the write tried again soon.
+    #[inline]
+    pub fn take_new_want(&mut self) -> bool {
+        std::mem::take(&mut self.maintenance.want_is_new)
+    }
+
+    /// Asks the other shards for pages. Returns whether waiting for them will help.
+    pub(in crate::store) fn want_pages(&mut self, pages: usize, now: UnixTime) -> bool {
+        let helps =
+            self.slabs.quota.could_get(pages) && (self.store.config.evicts || self.is_sweeping());
+        if helps {
+            self.slabs.quota.set_want(pages.max(self.slabs.quota.want()));
+            (self.maintenance.wanted_at, self.maintenance.want_is_new) = (Some(now), true);
+        }
+        helps
+    }
+
+    /// A smaller write that is also waiting goes on being tried, and asks again.
+    #[inline]
+    pub(in crate::store) fn got_pages(&mut self, pages: usize) {
+        if (1..=pages).contains(&self.slabs.quota.want()) {
+            self.slabs.quota.set_want(0);
+        }
+    }
+}
