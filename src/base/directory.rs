@@ -71,12 +71,12 @@ mod tests {
         let files = [(); 2].map(|()| tempfile::tempfile().unwrap());
         let [first, second] =
             files.each_ref().map(|file| CacheFileId::of(&file.metadata().unwrap()));
-        let lineages = [first, second, CacheFileId::default()];
+        let cache_files = [first, second, CacheFileId::default()];
         let take = |cache_file| DirectoryLock::take(directory.path(), "router", cache_file);
         let admitted = [[true, false, false], [false, true, false], [false; 3]];
-        for (holder, admitted) in lineages.iter().zip(admitted) {
+        for (holder, admitted) in cache_files.iter().zip(admitted) {
             let _lock = take(holder).unwrap();
-            assert_eq!(lineages.each_ref().map(|cache_file| take(cache_file).is_ok()), admitted);
+            assert_eq!(cache_files.each_ref().map(|cache_file| take(cache_file).is_ok()), admitted);
         }
     }
 }

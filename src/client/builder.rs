@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::task::spawn_blocking;
 
-use super::driver::{Clock, Driver};
+use super::driver::{Driver, RuntimeClock};
 use super::encryption::TlsFiles;
 use super::{Client, Error, Inner, reload};
 use crate::protocol::login::Login;
@@ -24,11 +24,11 @@ use crate::topology::MAX_TIMEOUT;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
-    pub(super) layout: Layout,
+    pub(super) source: TopologySource,
     pub(super) routers: Option<Vec<String>>,
     pub(super) timeout: Duration,
     uses_udp: bool,
-    hot_miss_patience: Duration,
+    hot_miss_timeout: Duration,
     fixed_window: Option<usize>,
     login: Option<Result<Login, String>>,
     /// The file's `tls`, for a list of servers.
@@ -37,7 +37,7 @@ pub struct Builder {
 }
 
 #[derive(Clone, Debug)]
-pub enum Layout {
+pub enum TopologySource {
     Servers(Vec<String>),
     Deployment { path: PathBuf, cluster: String },
 }
@@ -45,14 +45,14 @@ pub enum Layout {
 impl Builder {
     /// As for [`Client::connect`].
     pub fn servers(servers: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self::new(Layout::Servers(servers.into_iter().map(Into::into).collect()))
+        Self::new(TopologySource::Servers(servers.into_iter().map(Into::into).collect()))
     }
 
     /// For the routers' file. `cluster` is this process's, as `REGION/CLUSTER`, and may be empty
     /// if there is only one. Changes to the file's pools, and to its DNS names, are noticed in 2 seconds,
     /// and keys then move as they do in a router. A new `master` needs a new client.
     pub fn deployment(path: impl Into<PathBuf>, cluster: impl Into<String>) -> Self {
-        Self::new(Layout::Deployment { path: path.into(), cluster: cluster.into() })
+        Self::new(TopologySource::Deployment { path: path.into(), cluster: cluster.into() })
     }
 
     /// Changes go through one of these, in place of the cluster's `routers`. With none they go
@@ -73,8 +73,8 @@ impl Builder {
 
     /// How long to wait for another process that is loading a key, before loading it too.
     /// The default is 500 ms.
-    pub fn hot_miss_patience(self, hot_miss_patience: Duration) -> Self {
-        Self { hot_miss_patience, ..self }
+    pub fn hot_miss_patience(self, hot_miss_timeout: Duration) -> Self {
+        Self { hot_miss_timeout, ..self }
     }
 
     /// For the servers and routers that ask for a login.
@@ -125,7 +125,7 @@ impl Builder {
             is_in_client: true,
             uses_datagrams: self.uses_udp,
         };
-        let (hot_miss_patience, clock) = (self.hot_miss_patience, Clock::new());
+        let (hot_miss_timeout, clock) = (self.hot_miss_timeout, RuntimeClock::new());
         let login = self.login.clone().transpose().map_err(Error::Config)?;
         let tls_files = self.tls_files.clone();
         let read = spawn_blocking(move || reload::load(self));
@@ -135,23 +135,23 @@ impl Builder {
         let shared_router =
             Arc::new(SharedRouter::new(policy, topology, reloader.origin().clone()));
         *shared_router.login.lock() = login;
-        tokio::spawn(reload::keep_up(reloader, Arc::downgrade(&shared_router)));
+        tokio::spawn(reload::keep_reloading(reloader, Arc::downgrade(&shared_router)));
         tokio::spawn(Driver::new(shared_router, tls_files, Arc::clone(&queue), clock).run());
         Ok(Client(Arc::new(Inner {
             queue,
-            flights: Default::default(),
+            single_flight: Default::default(),
             reads_replica,
-            hot_miss_patience,
+            hot_miss_timeout,
         })))
     }
 
-    fn new(layout: Layout) -> Self {
+    fn new(source: TopologySource) -> Self {
         Self {
-            layout,
+            source,
             routers: None,
             timeout: Duration::from_secs(1),
             uses_udp: true,
-            hot_miss_patience: Duration::from_millis(500),
+            hot_miss_timeout: Duration::from_millis(500),
             fixed_window: None,
             login: None,
             tls: None,

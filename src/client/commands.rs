@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::queue::{Answer, Job};
+use super::queue::{Job, JobResult};
 use super::{Client, Error};
 use crate::base::time::unix_time;
 use crate::protocol::{Arithmetic, Command, Direction, Exptime, Form, StoreCommand, StoreMode};
@@ -24,7 +24,7 @@ impl Client {
             .iter()
             .map(|key| Job::new(Command::GET, key.as_ref()))
             .collect::<Result<_, _>>()?;
-        Ok(self.0.queue.ask(jobs).await.into_iter().map(|answer| Some(hit(answer)?.0)).collect())
+        Ok(self.0.queue.submit(jobs).await.into_iter().map(|result| Some(hit(result)?.0)).collect())
     }
 
     /// memcached's `gets`.
@@ -33,7 +33,7 @@ impl Client {
             form: Form::Text { quiet: false, with_cas: true },
             ..Job::new(Command::GET, key)?
         };
-        Ok(hit(self.0.queue.ask_one(job).await))
+        Ok(hit(self.0.queue.submit_one(job).await))
     }
 
     /// To cache what a database has, use [`Self::get_or_load`], which cannot store an outdated value.
@@ -89,22 +89,22 @@ impl Client {
 
     /// Returns whether the key was known to be present. A delete that a router has spooled gives `false`.
     pub async fn delete(&self, key: &str) -> Result<bool, Error> {
-        done(self.0.queue.ask_one(Job::new(Command::delete(0), key)?).await)
+        done(self.0.queue.submit_one(Job::new(Command::delete(0), key)?).await)
     }
 
     /// Returns whether the key was present.
     pub async fn touch(&self, key: &str, ttl: Duration) -> Result<bool, Error> {
-        done(self.0.queue.ask_one(Job::new(Command::Touch(exptime(ttl)), key)?).await)
+        done(self.0.queue.submit_one(Job::new(Command::Touch(exptime(ttl)), key)?).await)
     }
 
     /// Returns the new number, or `None` if the key is absent. It wraps at 64 bits.
     pub async fn increment(&self, key: &str, amount: u64) -> Result<Option<u64>, Error> {
-        self.adjust(key, Arithmetic::new(Direction::Increment, amount)).await
+        self.arithmetic(key, Arithmetic::new(Direction::Increment, amount)).await
     }
 
     /// Returns the new number, or `None` if the key is absent. It stops at 0.
     pub async fn decrement(&self, key: &str, amount: u64) -> Result<Option<u64>, Error> {
-        self.adjust(key, Arithmetic::new(Direction::Decrement, amount)).await
+        self.arithmetic(key, Arithmetic::new(Direction::Decrement, amount)).await
     }
 
     async fn store(
@@ -116,28 +116,28 @@ impl Client {
         compare: Option<u64>,
     ) -> Result<bool, Error> {
         let command = Command::Store(StoreCommand::new(mode, 0, exptime(ttl), compare));
-        done(self.0.queue.ask_one(Job::new(command, key)?.with_value(value)).await)
+        done(self.0.queue.submit_one(Job::new(command, key)?.with_value(value)).await)
     }
 
-    async fn adjust(&self, key: &str, adjust: Arithmetic) -> Result<Option<u64>, Error> {
-        match self.0.queue.ask_one(Job::new(Command::Arithmetic(adjust), key)?).await {
-            Answer::Number(number) => Ok(Some(number)),
-            answer => done(answer).map(|_| None),
+    async fn arithmetic(&self, key: &str, arithmetic: Arithmetic) -> Result<Option<u64>, Error> {
+        match self.0.queue.submit_one(Job::new(Command::Arithmetic(arithmetic), key)?).await {
+            JobResult::Number(number) => Ok(Some(number)),
+            result => done(result).map(|_| None),
         }
     }
 }
 
-fn hit(answer: Answer) -> Option<(Vec<u8>, Version)> {
-    match answer {
-        Answer::Hit { value, cas } => Some((value, Version(cas))),
+fn hit(result: JobResult) -> Option<(Vec<u8>, Version)> {
+    match result {
+        JobResult::Hit { value, cas } => Some((value, Version(cas))),
         _ => None,
     }
 }
 
-pub fn done(answer: Answer) -> Result<bool, Error> {
-    match answer {
-        Answer::Failed(error) => Err(error),
-        answer => Ok(matches!(answer, Answer::Done(true))),
+pub fn done(result: JobResult) -> Result<bool, Error> {
+    match result {
+        JobResult::Failed(error) => Err(error),
+        result => Ok(matches!(result, JobResult::Done(true))),
     }
 }
 

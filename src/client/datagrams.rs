@@ -13,7 +13,7 @@ use socket2::SockRef;
 use tokio::net::UdpSocket;
 use tokio::task::AbortHandle;
 
-use super::driver::{Event, Events};
+use super::driver::{Event, EventSender};
 use crate::protocol::Failure;
 use crate::protocol::udp::{HEADER_BYTES, Header, MAX_PAYLOAD_BYTES};
 use crate::router::LinkId;
@@ -22,14 +22,14 @@ const BUFFER_BYTES: usize = 4 << 20;
 /// A reply of more datagrams than this is given up for TCP, since its end could overrun the socket.
 const MAX_DATAGRAMS: u16 = 64;
 
-pub enum Progress {
+pub enum Reassembly {
     None,
     Whole(LinkId, Vec<u8>),
     Lost(LinkId, Failure),
 }
 
 /// The number of a socket, and an id.
-type Name = (u64, u16);
+type RequestKey = (u64, u16);
 
 pub struct Datagrams {
     /// For IPv4 and IPv6.
@@ -37,17 +37,17 @@ pub struct Datagrams {
     next_ids: [u16; 2],
     opened: u64,
     exchanges: HashMap<usize, Exchange>,
-    awaited: HashMap<Name, Reply>,
-    events: Events,
+    awaited: HashMap<RequestKey, PartialReply>,
+    events: EventSender,
 }
 
 struct Exchange {
     server: SocketAddr,
     /// Once it is sent. An old socket lasts as long as these.
-    sent: Option<(Name, Arc<Socket>)>,
+    sent: Option<(RequestKey, Arc<Socket>)>,
 }
 
-struct Reply {
+struct PartialReply {
     link: LinkId,
     server: SocketAddr,
     next_sequence: u16,
@@ -61,7 +61,7 @@ struct Socket {
 }
 
 impl Datagrams {
-    pub fn new(events: Events) -> Self {
+    pub fn new(events: EventSender) -> Self {
         let (sockets, exchanges, awaited) = Default::default();
         Self { sockets, next_ids: [0; 2], opened: 0, exchanges, awaited, events }
     }
@@ -96,45 +96,47 @@ impl Datagrams {
         SockRef::from(&*socket.socket).send_to(&datagram, &exchange.server.into())?;
         self.awaited.insert(
             (socket.number, request_id),
-            Reply { link, server: exchange.server, next_sequence: 0, message: Vec::new() },
+            PartialReply { link, server: exchange.server, next_sequence: 0, message: Vec::new() },
         );
         exchange.sent = Some(((socket.number, request_id), socket));
         Ok(())
     }
 
-    pub fn on_received(&mut self, socket: u64, sender: SocketAddr, datagram: &[u8]) -> Progress {
-        let Some((header, payload)) = Header::split(datagram) else { return Progress::None };
-        let name = (socket, header.request_id);
-        let mut reply = match self.awaited.entry(name) {
+    pub fn on_received(&mut self, socket: u64, sender: SocketAddr, datagram: &[u8]) -> Reassembly {
+        let Some((header, payload)) = Header::split(datagram) else { return Reassembly::None };
+        let request_key = (socket, header.request_id);
+        let mut reply = match self.awaited.entry(request_key) {
             Entry::Occupied(awaited) if awaited.get().server == sender => awaited.remove(),
-            _ => return Progress::None,
+            _ => return Reassembly::None,
         };
         if header.total > MAX_DATAGRAMS
             || (header.total == 1 && payload.starts_with(Failure::TooLargeForUdp.line().as_bytes()))
         {
-            return Progress::Lost(reply.link, Failure::TooLargeForUdp);
+            return Reassembly::Lost(reply.link, Failure::TooLargeForUdp);
         }
         if header.sequence != reply.next_sequence || header.sequence >= header.total {
-            return Progress::Lost(reply.link, Failure::DatagramLost);
+            return Reassembly::Lost(reply.link, Failure::DatagramLost);
         }
         reply.message.extend_from_slice(payload);
         reply.next_sequence += 1;
         if reply.next_sequence == header.total {
-            return Progress::Whole(reply.link, reply.message);
+            return Reassembly::Whole(reply.link, reply.message);
         }
-        self.awaited.insert(name, reply);
-        Progress::None
+        self.awaited.insert(request_key, reply);
+        Reassembly::None
     }
 
     pub fn close(&mut self, link: LinkId) {
-        if let Some((name, _)) = self.exchanges.remove(&link.0).and_then(|exchange| exchange.sent) {
-            self.awaited.remove(&name);
+        if let Some((request_key, _)) =
+            self.exchanges.remove(&link.0).and_then(|exchange| exchange.sent)
+        {
+            self.awaited.remove(&request_key);
         }
     }
 }
 
 impl Socket {
-    fn open(number: u64, server: SocketAddr, events: Events) -> io::Result<Self> {
+    fn open(number: u64, server: SocketAddr, events: EventSender) -> io::Result<Self> {
         let any: SocketAddr = if server.is_ipv6() {
             (Ipv6Addr::UNSPECIFIED, 0).into()
         } else {
@@ -146,9 +148,9 @@ impl Socket {
         let socket = Arc::new(UdpSocket::from_std(socket)?);
         let own = Arc::clone(&socket);
         let reader = tokio::spawn(async move {
-            let mut room = [0; HEADER_BYTES + MAX_PAYLOAD_BYTES];
-            while let Ok((count, sender)) = own.recv_from(&mut room).await {
-                let _ = events.send(Event::Datagram(number, sender, room[..count].into()));
+            let mut buffer = [0; HEADER_BYTES + MAX_PAYLOAD_BYTES];
+            while let Ok((count, sender)) = own.recv_from(&mut buffer).await {
+                let _ = events.send(Event::Datagram(number, sender, buffer[..count].into()));
             }
         });
         Ok(Self { number, socket, reader: reader.abort_handle() })

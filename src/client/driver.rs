@@ -9,36 +9,36 @@ use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::time::Instant;
 
 use super::Error;
-use super::datagrams::{Datagrams, Progress};
+use super::datagrams::{Datagrams, Reassembly};
 use super::encryption::TlsFiles;
-use super::queue::{Answer, Job, Lease, Queue};
-use super::streams::{Streams, Tag};
+use super::queue::{Job, JobResult, LeaseGuard, Queue};
+use super::streams::{StreamId, Streams};
 use crate::base::time::since_1970;
 use crate::protocol::{Command, Failure, HOT_MISS_TOKEN, Reply};
 use crate::router::{Action, Outcome, Router, SharedRouter};
 
 /// Time since 1970 that never goes back.
 #[derive(Clone, Copy)]
-pub struct Clock {
+pub struct RuntimeClock {
     started: Instant,
     unix_time: Duration,
 }
 
 /// From the tasks of the sockets. The router's window bounds them.
 pub enum Event {
-    Stream(Tag, News),
+    Stream(StreamId, StreamEvent),
     /// With the number of its socket, and its sender.
     Datagram(u64, SocketAddr, Vec<u8>),
 }
 
-pub enum News {
+pub enum StreamEvent {
     Connected(IpAddr),
     Sent(Vec<u8>),
     Received(Vec<u8>),
     Ended(String),
 }
 
-pub type Events = UnboundedSender<Event>;
+pub type EventSender = UnboundedSender<Event>;
 
 pub struct Driver {
     router: Router<Job>,
@@ -49,10 +49,10 @@ pub struct Driver {
     streams: Streams,
     datagrams: Datagrams,
     events: UnboundedReceiver<Event>,
-    clock: Clock,
+    clock: RuntimeClock,
 }
 
-impl Clock {
+impl RuntimeClock {
     pub fn new() -> Self {
         Self { started: Instant::now(), unix_time: since_1970() }
     }
@@ -71,7 +71,7 @@ impl Driver {
         shared_router: Arc<SharedRouter>,
         tls_files: TlsFiles,
         queue: Arc<Queue>,
-        clock: Clock,
+        clock: RuntimeClock,
     ) -> Self {
         let (sender, events) = mpsc::unbounded_channel();
         Self {
@@ -88,13 +88,13 @@ impl Driver {
 
     /// Until the last clone of the client is gone, and its requests are done.
     pub async fn run(mut self) {
-        let mut alarm = Box::pin(tokio::time::sleep(Duration::ZERO));
+        let mut timer = Box::pin(tokio::time::sleep(Duration::ZERO));
         loop {
             let first = tokio::select! {
                 biased;
                 event = self.events.recv() => event,
-                () = self.queue.bell.notified() => None,
-                () = &mut alarm => None,
+                () = self.queue.wakeup.notified() => None,
+                () = &mut timer => None,
             };
             self.router.begin_turn(self.clock.now());
             first.into_iter().for_each(|event| self.on_event(event));
@@ -108,8 +108,8 @@ impl Driver {
                 return;
             }
             let deadline = self.clock.instant_of(self.router.deadline());
-            if deadline != alarm.deadline() {
-                alarm.as_mut().reset(deadline);
+            if deadline != timer.deadline() {
+                timer.as_mut().reset(deadline);
             }
         }
     }
@@ -140,22 +140,24 @@ impl Driver {
         }
         let outcomes = self.router.take_outcomes();
         let has_freed_room = !outcomes.is_empty();
-        outcomes.into_iter().for_each(|(job, outcome)| self.conclude(job, outcome.get()));
+        outcomes.into_iter().for_each(|(job, outcome)| self.complete(job, outcome.get()));
         has_freed_room && !self.waiting.is_empty()
     }
 
     fn on_event(&mut self, event: Event) {
         match event {
-            Event::Stream(tag, _) if !self.streams.is_open(tag) => {}
-            Event::Stream(tag, News::Connected(ip)) => self.streams.note_host(tag.link, ip),
-            Event::Stream(tag, News::Sent(buffer)) => self.router.on_sent(tag.link, buffer),
-            Event::Stream(tag, News::Received(bytes)) => self.router.on_received(tag.link, &bytes),
-            Event::Stream(tag, News::Ended(cause)) => self.router.on_ended(tag.link, &cause),
+            Event::Stream(id, _) if !self.streams.is_open(id) => {}
+            Event::Stream(id, StreamEvent::Connected(ip)) => self.streams.note_host(id.link, ip),
+            Event::Stream(id, StreamEvent::Sent(buffer)) => self.router.on_sent(id.link, buffer),
+            Event::Stream(id, StreamEvent::Received(bytes)) => {
+                self.router.on_received(id.link, &bytes)
+            }
+            Event::Stream(id, StreamEvent::Ended(cause)) => self.router.on_ended(id.link, &cause),
             Event::Datagram(socket, sender, bytes) => {
                 match self.datagrams.on_received(socket, sender, &bytes) {
-                    Progress::Whole(link, message) => self.router.on_received(link, &message),
-                    Progress::Lost(link, failure) => self.router.on_lost(link, failure),
-                    Progress::None => {}
+                    Reassembly::Whole(link, message) => self.router.on_received(link, &message),
+                    Reassembly::Lost(link, failure) => self.router.on_lost(link, failure),
+                    Reassembly::None => {}
                 }
             }
         }
@@ -182,7 +184,7 @@ impl Driver {
         }
     }
 
-    fn conclude(&mut self, mut job: Job, Outcome { reply, fault }: Outcome) {
+    fn complete(&mut self, mut job: Job, Outcome { reply, fault }: Outcome) {
         if reply == Reply::Failed(Failure::TooLargeForUdp) && !job.is_retry {
             return self.waiting.push_front(Job { is_retry: true, ..job });
         }
@@ -193,38 +195,38 @@ impl Driver {
             stats.failed += u64::from(fault.is_some());
         }
         let text = |line: &[u8]| String::from_utf8_lossy(line).into_owned();
-        let answer = match (reply, fault) {
-            (Reply::Error(line), Some(_)) => Answer::Failed(Error::Unavailable(text(line))),
-            (_, Some(fault)) => Answer::Failed(Error::Unavailable(format!("{fault:?}"))),
-            (Reply::Error(line), None) => Answer::Failed(Error::Refused(text(line))),
-            (Reply::Failed(failure), _) => Answer::Failed(Error::Refused(failure.line().into())),
+        let result = match (reply, fault) {
+            (Reply::Error(line), Some(_)) => JobResult::Failed(Error::Unavailable(text(line))),
+            (_, Some(fault)) => JobResult::Failed(Error::Unavailable(format!("{fault:?}"))),
+            (Reply::Error(line), None) => JobResult::Failed(Error::Refused(text(line))),
+            (Reply::Failed(failure), _) => JobResult::Failed(Error::Refused(failure.line().into())),
             (Reply::Hit(hit), _) => {
                 self.router.note_size(job.key.as_bytes(), hit.value.len());
-                Answer::Hit { value: hit.value.into(), cas: hit.cas }
+                JobResult::Hit { value: hit.value.into(), cas: hit.cas }
             }
             (Reply::LeaseMiss { token: None, stale_value, .. }, _) => {
                 // The lease was probably in the reply that was given up. Only a delete frees it.
                 if job.is_retry {
                     self.waiting.push_back(Job::unchecked(Command::delete(0), job.key.clone()));
                 }
-                Answer::Hot { stale_value: stale_value.into() }
+                JobResult::Hot { stale_value: stale_value.into() }
             }
             (Reply::LeaseMiss { token: Some(token), .. }, _) if token > HOT_MISS_TOKEN => {
-                Answer::Leased(Lease::new(
+                JobResult::Leased(LeaseGuard::new(
                     std::mem::take(&mut job.key),
                     token,
                     Arc::clone(&self.queue),
                 ))
             }
-            (Reply::Miss | Reply::LeaseMiss { .. }, _) => Answer::Miss,
-            (Reply::Number(number, _), _) => Answer::Number(number),
-            (reply, _) => Answer::Done(matches!(
+            (Reply::Miss | Reply::LeaseMiss { .. }, _) => JobResult::Miss,
+            (Reply::Number(number, _), _) => JobResult::Number(number),
+            (reply, _) => JobResult::Done(matches!(
                 reply,
                 Reply::Stored { .. } | Reply::Deleted | Reply::Touched(_)
             )),
         };
         // If its caller has gone, this gives any lease back.
-        let _ = job.reply.map(|sender| sender.send(answer));
+        let _ = job.reply.map(|sender| sender.send(result));
     }
 }
 

@@ -11,66 +11,66 @@ use tokio::time::{Instant, timeout_at};
 const LIFETIME: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
-pub struct Flights(Mutex<State>);
+pub struct SingleFlight(Mutex<State>);
 
 #[derive(Default)]
 struct State {
     begun: u64,
-    by_key: HashMap<Box<str>, Flight>,
+    by_key: HashMap<Box<str>, SharedLoad>,
 }
 
 #[derive(Clone)]
-pub struct Flight {
+pub struct SharedLoad {
     number: u64,
     expires: Instant,
     value: watch::Receiver<Option<Vec<u8>>>,
 }
 
 /// Of the caller that loads. Dropping it ends the flight.
-pub struct Lead<'a> {
-    flights: &'a Flights,
+pub struct Leader<'a> {
+    single_flight: &'a SingleFlight,
     key: &'a str,
     number: u64,
     value: watch::Sender<Option<Vec<u8>>>,
 }
 
-impl Flights {
+impl SingleFlight {
     pub fn begun(&self) -> u64 {
         self.0.lock().begun
     }
 
-    pub fn find(&self, key: &str) -> Option<Flight> {
+    pub fn find(&self, key: &str) -> Option<SharedLoad> {
         self.0.lock().find(key)
     }
 
     /// With a lease, whatever is under way was begun for an older one.
-    pub fn lead<'a>(&'a self, key: &'a str) -> Lead<'a> {
+    pub fn lead<'a>(&'a self, key: &'a str) -> Leader<'a> {
         self.begin(&mut self.0.lock(), key)
     }
 
-    pub fn lead_or_find<'a>(&'a self, key: &'a str) -> Result<Lead<'a>, Flight> {
+    pub fn lead_or_find<'a>(&'a self, key: &'a str) -> Result<Leader<'a>, SharedLoad> {
         let mut state = self.0.lock();
         state.find(key).map_or_else(|| Ok(self.begin(&mut state, key)), Err)
     }
 
-    fn begin<'a>(&'a self, state: &mut State, key: &'a str) -> Lead<'a> {
+    fn begin<'a>(&'a self, state: &mut State, key: &'a str) -> Leader<'a> {
         state.begun += 1;
         let ((sender, receiver), number) = (watch::channel(None), state.begun);
         state.by_key.insert(
             key.into(),
-            Flight { number, expires: Instant::now() + LIFETIME, value: receiver },
+            SharedLoad { number, expires: Instant::now() + LIFETIME, value: receiver },
         );
-        Lead { flights: self, key, number, value: sender }
+        Leader { single_flight: self, key, number, value: sender }
     }
 }
 
 impl State {
-    fn find(&self, key: &str) -> Option<Flight> {
-        self.by_key.get(key).filter(|flight| Instant::now() < flight.expires).cloned()
+    fn find(&self, key: &str) -> Option<SharedLoad> {
+        self.by_key.get(key).filter(|shared_load| Instant::now() < shared_load.expires).cloned()
     }
 }
 
-impl Flight {
+impl SharedLoad {
     /// Waits for its end. One that began before the caller did may have missed the caller's own write.
     pub async fn value_if_after(mut self, begun: u64) -> Option<Vec<u8>> {
         let value =
@@ -79,7 +79,7 @@ impl Flight {
     }
 }
 
-impl Lead<'_> {
+impl Leader<'_> {
     pub fn share(self, value: &[u8]) {
         self.withdraw();
         if !self.value.is_closed() {
@@ -88,14 +88,14 @@ impl Lead<'_> {
     }
 
     fn withdraw(&self) {
-        let by_key = &mut self.flights.0.lock().by_key;
-        if by_key.get(self.key).is_some_and(|flight| flight.number == self.number) {
+        let by_key = &mut self.single_flight.0.lock().by_key;
+        if by_key.get(self.key).is_some_and(|shared_load| shared_load.number == self.number) {
             by_key.remove(self.key);
         }
     }
 }
 
-impl Drop for Lead<'_> {
+impl Drop for Leader<'_> {
     fn drop(&mut self) {
         self.withdraw();
     }

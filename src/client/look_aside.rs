@@ -5,17 +5,17 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::commands::exptime;
-use super::flights::Lead;
-use super::queue::{Answer, Job, Lease};
+use super::flights::Leader;
+use super::queue::{Job, JobResult, LeaseGuard};
 use super::{Client, Error};
 use crate::base::sabotage::Safeguard;
 use crate::protocol::{Command, marker};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(2);
-const MAX_PAUSE: Duration = Duration::from_millis(50);
+const FIRST_BACKOFF: Duration = Duration::from_millis(2);
+const MAX_BACKOFF: Duration = Duration::from_millis(50);
 /// A master can show a commit later than its replica does, as semi-synchronous replication makes it.
 /// So in a replica region, a value from the master may be older than a delete that has come already.
-const MAX_TTL_FROM_AFAR: Duration = Duration::from_secs(2);
+const MAX_REMOTE_TTL: Duration = Duration::from_secs(2);
 
 /// How a loaded value is cached. A [`Duration`] converts to one.
 #[derive(Clone, Copy, Debug)]
@@ -38,8 +38,8 @@ pub enum Source {
 /// A key that this caller is to load.
 struct Load<'a> {
     index: usize,
-    lease: Option<Lease>,
-    lead: Lead<'a>,
+    lease: Option<LeaseGuard>,
+    leader: Leader<'a>,
 }
 
 impl Fill {
@@ -98,10 +98,10 @@ impl Client {
         Loading: Future<Output = Result<Vec<Vec<u8>>, E>>,
         E: From<Error>,
     {
-        let (fill, flights) = (fill.into(), &self.0.flights);
+        let (fill, single_flight) = (fill.into(), &self.0.single_flight);
         let keys: Vec<&str> = keys.iter().map(AsRef::as_ref).collect();
-        let (mut values, mut pause) = (vec![None; keys.len()], FIRST_PAUSE);
-        let (begun, started) = (flights.begun(), Instant::now());
+        let (mut values, mut backoff) = (vec![None; keys.len()], FIRST_BACKOFF);
+        let (begun, started) = (single_flight.begun(), Instant::now());
         loop {
             let wanted: Vec<_> = (0..keys.len()).filter(|&index| values[index].is_none()).collect();
             if wanted.is_empty() {
@@ -112,27 +112,29 @@ impl Client {
                 .map(|&index| Job::new(Command::LeaseGet, keys[index]))
                 .collect::<Result<_, _>>()?;
             let (mut own, mut shared, mut is_waiting) = (Vec::new(), Vec::new(), false);
-            for (index, answer) in wanted.into_iter().zip(self.0.queue.ask(jobs).await) {
+            for (index, result) in wanted.into_iter().zip(self.0.queue.submit(jobs).await) {
                 let key = keys[index];
-                match answer {
-                    Answer::Hit { value, .. } => values[index] = Some(value),
-                    Answer::Leased(lease) => {
-                        own.push(Load { index, lease: Some(lease), lead: flights.lead(key) })
-                    }
-                    Answer::Hot { stale_value }
+                match result {
+                    JobResult::Hit { value, .. } => values[index] = Some(value),
+                    JobResult::Leased(lease) => own.push(Load {
+                        index,
+                        lease: Some(lease),
+                        leader: single_flight.lead(key),
+                    }),
+                    JobResult::Hot { stale_value }
                         if fill.accepts_stale && !stale_value.is_empty() =>
                     {
                         values[index] = Some(stale_value)
                     }
-                    Answer::Hot { .. } if started.elapsed() < self.0.hot_miss_patience => {
-                        match flights.find(key) {
-                            Some(flight) => shared.push((index, flight)),
+                    JobResult::Hot { .. } if started.elapsed() < self.0.hot_miss_timeout => {
+                        match single_flight.find(key) {
+                            Some(shared_load) => shared.push((index, shared_load)),
                             None => is_waiting = true,
                         }
                     }
-                    _ => match flights.lead_or_find(key) {
-                        Ok(lead) => own.push(Load { index, lease: None, lead }),
-                        Err(flight) => shared.push((index, flight)),
+                    _ => match single_flight.lead_or_find(key) {
+                        Ok(leader) => own.push(Load { index, lease: None, leader }),
+                        Err(shared_load) => shared.push((index, shared_load)),
                     },
                 }
             }
@@ -141,16 +143,16 @@ impl Client {
                 let loaded =
                     load(loads.iter().map(|load| keys[load.index].into()).collect(), source)
                         .await?;
-                let is_from_afar = self.0.reads_replica && source == Source::Master;
-                let ttl = if is_from_afar { fill.ttl.min(MAX_TTL_FROM_AFAR) } else { fill.ttl };
+                let is_remote = self.0.reads_replica && source == Source::Master;
+                let ttl = if is_remote { fill.ttl.min(MAX_REMOTE_TTL) } else { fill.ttl };
                 self.fill(loads, loaded, ttl, &mut values).await?;
             }
-            for (index, flight) in shared {
-                values[index] = flight.value_if_after(begun).await;
+            for (index, shared_load) in shared {
+                values[index] = shared_load.value_if_after(begun).await;
             }
             if is_waiting {
-                sleep(pause).await;
-                pause = MAX_PAUSE.min(2 * pause);
+                sleep(backoff).await;
+                backoff = MAX_BACKOFF.min(2 * backoff);
             }
         }
     }
@@ -171,12 +173,12 @@ impl Client {
         let look_up = |load: &Load| {
             Job::unchecked(Command::GET, marker::key_of(keys[load.index].as_bytes()).into())
         };
-        let answers = self.0.queue.ask(loads.iter().map(look_up).collect()).await;
+        let results = self.0.queue.submit(loads.iter().map(look_up).collect()).await;
         let (mut marked, mut unmarked) = (Vec::new(), Vec::new());
-        for (load, answer) in loads.into_iter().zip(answers) {
-            let is_marked = match answer {
-                Answer::Miss => false,
-                Answer::Hit { value, .. } => !marker::pending(&value).is_empty(),
+        for (load, result) in loads.into_iter().zip(results) {
+            let is_marked = match result {
+                JobResult::Miss => false,
+                JobResult::Hit { value, .. } => !marker::pending(&value).is_empty(),
                 _ => true,
             };
             if is_marked && !Safeguard::Markers.is_off() {
@@ -206,9 +208,9 @@ impl Client {
             .iter_mut()
             .zip(&loaded)
             .filter_map(|(load, value)| Some(load.lease.take()?.fill(value, exptime(ttl))));
-        self.0.queue.ask(jobs.collect()).await;
+        self.0.queue.submit(jobs.collect()).await;
         for (load, value) in loads.into_iter().zip(loaded) {
-            load.lead.share(&value);
+            load.leader.share(&value);
             values[load.index] = Some(value);
         }
         Ok(())

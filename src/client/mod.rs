@@ -21,7 +21,7 @@ use std::time::Duration;
 
 pub use builder::Builder;
 pub use commands::Version;
-use flights::Flights;
+use flights::SingleFlight;
 pub use look_aside::{Fill, Source};
 use queue::Queue;
 pub use write::Write;
@@ -38,9 +38,9 @@ pub struct Client(Arc<Inner>);
 
 struct Inner {
     queue: Arc<Queue>,
-    flights: Flights,
+    single_flight: SingleFlight,
     reads_replica: bool,
-    hot_miss_patience: Duration,
+    hot_miss_timeout: Duration,
 }
 
 /// Why a call failed.

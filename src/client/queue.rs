@@ -17,17 +17,17 @@ pub struct Job {
     pub form: Form,
     pub key: Box<str>,
     pub value: Vec<u8>,
-    pub reply: Option<oneshot::Sender<Answer>>,
+    pub reply: Option<oneshot::Sender<JobResult>>,
     pub is_retry: bool,
 }
 
-pub enum Answer {
+pub enum JobResult {
     Hit {
         value: Vec<u8>,
         cas: u64,
     },
     Miss,
-    Leased(Lease),
+    Leased(LeaseGuard),
     /// Another has the lease. The value is empty if no stale one is kept.
     Hot {
         stale_value: Vec<u8>,
@@ -38,7 +38,7 @@ pub enum Answer {
 }
 
 /// The right to fill a key. Dropping it gives it back, so that others need not wait for it to expire.
-pub struct Lease {
+pub struct LeaseGuard {
     key: Box<str>,
     /// Until it is used.
     token: Option<u64>,
@@ -48,7 +48,7 @@ pub struct Lease {
 #[derive(Default)]
 pub struct Queue {
     state: Mutex<State>,
-    pub bell: Notify,
+    pub wakeup: Notify,
     pub stats: Mutex<Stats>,
 }
 
@@ -110,57 +110,57 @@ pub fn invalid_key(key: &str, cause: &'static str) -> Error {
     Error::InvalidKey { key: key.chars().take(MAX_KEY_BYTES).collect(), cause }
 }
 
-impl Lease {
+impl LeaseGuard {
     pub fn new(key: Box<str>, token: u64, queue: Arc<Queue>) -> Self {
         Self { key, token: Some(token), queue }
     }
 
     pub fn fill(mut self, value: &[u8], exptime: Exptime) -> Job {
-        self.spend(exptime).with_value(value)
+        self.use_token(exptime).with_value(value)
     }
 
-    fn spend(&mut self, exptime: Exptime) -> Job {
+    fn use_token(&mut self, exptime: Exptime) -> Job {
         let store = StoreCommand::new(StoreMode::LeaseSet, 0, exptime, self.token.take());
         Job::unchecked(Command::Store(store), std::mem::take(&mut self.key))
     }
 }
 
-impl Drop for Lease {
+impl Drop for LeaseGuard {
     /// A fill that has already expired uses the token up, and unlike a delete it can harm no later value.
     fn drop(&mut self) {
         if self.token.is_some() {
-            let job = self.spend(Exptime::new(-1));
+            let job = self.use_token(Exptime::new(-1));
             self.queue.push([job]);
-            self.queue.bell.notify_one();
+            self.queue.wakeup.notify_one();
         }
     }
 }
 
 impl Queue {
     /// The bell rings only after the caller's task has polled its other futures, so that their jobs join these.
-    pub async fn ask(&self, mut jobs: Vec<Job>) -> Vec<Answer> {
+    pub async fn submit(&self, mut jobs: Vec<Job>) -> Vec<JobResult> {
         let mut receivers = Vec::with_capacity(jobs.len());
         for job in &mut jobs {
             let (sender, receiver) = oneshot::channel();
             job.reply = Some(sender);
             receivers.push(receiver);
         }
-        let mut answers = Vec::with_capacity(jobs.len());
+        let mut results = Vec::with_capacity(jobs.len());
         if !jobs.is_empty() {
             self.push(jobs);
-            let _ring = Ring(&self.bell);
+            let _notify = NotifyOnDrop(&self.wakeup);
             let_others_run().await;
         }
         for receiver in receivers {
-            answers.push(receiver.await.unwrap_or_else(|_| {
-                Answer::Failed(Error::Unavailable("the client's runtime has ended".into()))
+            results.push(receiver.await.unwrap_or_else(|_| {
+                JobResult::Failed(Error::Unavailable("the client's runtime has ended".into()))
             }));
         }
-        answers
+        results
     }
 
-    pub async fn ask_one(&self, job: Job) -> Answer {
-        self.ask(vec![job]).await.remove(0)
+    pub async fn submit_one(&self, job: Job) -> JobResult {
+        self.submit(vec![job]).await.remove(0)
     }
 
     /// Also returns whether the client is gone.
@@ -171,7 +171,7 @@ impl Queue {
 
     pub fn close(&self) {
         self.state.lock().is_closed = true;
-        self.bell.notify_one();
+        self.wakeup.notify_one();
     }
 
     pub fn is_empty(&self) -> bool {
@@ -192,9 +192,9 @@ impl Queue {
 }
 
 /// Rings when dropped, so that a cancelled call's jobs leave too.
-struct Ring<'a>(&'a Notify);
+struct NotifyOnDrop<'a>(&'a Notify);
 
-impl Drop for Ring<'_> {
+impl Drop for NotifyOnDrop<'_> {
     fn drop(&mut self) {
         self.0.notify_one();
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::task::spawn_blocking;
 
-use super::builder::{Builder, Layout};
+use super::builder::{Builder, TopologySource};
 use crate::net::{Reloader, Schedule, Source};
 use crate::router::SharedRouter;
 use crate::topology::{Address, Environment, Format, Resolve, Timeouts, Topology};
@@ -18,8 +18,8 @@ const SCHEDULE: Schedule = Schedule {
 
 /// It blocks.
 pub fn load(builder: Builder) -> Result<(Reloader, Topology), String> {
-    let (source, home) = match &builder.layout {
-        Layout::Servers(servers) => {
+    let (source, home) = match &builder.source {
+        TopologySource::Servers(servers) => {
             servers.iter().try_for_each(|server| server.parse::<Address>().map(drop))?;
             let (tls, servers) = (builder.tls.clone().unwrap_or(false.into()), servers.clone());
             let text =
@@ -27,10 +27,10 @@ pub fn load(builder: Builder) -> Result<(Reloader, Topology), String> {
             let format = Format::Deployment;
             (Source::Inline { name: "the servers", text: text.into(), format }, None)
         }
-        Layout::Deployment { .. } if builder.tls.is_some() => {
+        TopologySource::Deployment { .. } if builder.tls.is_some() => {
             return Err("with a deployment file, TLS is chosen by its \"tls\"".into());
         }
-        Layout::Deployment { path, cluster } => {
+        TopologySource::Deployment { path, cluster } => {
             let home = (!cluster.is_empty()).then(|| cluster.parse()).transpose()?;
             (Source::file(path, Format::Deployment), home)
         }
@@ -43,7 +43,7 @@ pub fn load(builder: Builder) -> Result<(Reloader, Topology), String> {
 }
 
 /// Until the fleet is gone.
-pub async fn keep_up(mut reloader: Reloader, shared_router: Weak<SharedRouter>) {
+pub async fn keep_reloading(mut reloader: Reloader, shared_router: Weak<SharedRouter>) {
     loop {
         tokio::time::sleep(reloader.pause()).await;
         let Some(shared_router) = shared_router.upgrade() else { return };

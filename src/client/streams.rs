@@ -12,7 +12,7 @@ use tokio::net::{TcpStream, UnixStream};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::task::AbortHandle;
 
-use super::driver::{Event, Events, News};
+use super::driver::{Event, EventSender, StreamEvent};
 use super::encryption::TlsFiles;
 use crate::router::{LinkId, SharedRouter};
 use crate::topology::Address;
@@ -21,7 +21,7 @@ const READ_BYTES: usize = 64 << 10;
 
 /// A link's number is used again, and its news may outlive it.
 #[derive(Clone, Copy)]
-pub struct Tag {
+pub struct StreamId {
     pub link: LinkId,
     serial: u64,
 }
@@ -31,7 +31,7 @@ pub struct Streams {
     opened: u64,
     shared_router: Arc<SharedRouter>,
     tls_files: TlsFiles,
-    events: Events,
+    events: EventSender,
 }
 
 struct Stream {
@@ -42,32 +42,35 @@ struct Stream {
 }
 
 impl Streams {
-    pub fn new(shared_router: Arc<SharedRouter>, tls_files: TlsFiles, events: Events) -> Self {
+    pub fn new(shared_router: Arc<SharedRouter>, tls_files: TlsFiles, events: EventSender) -> Self {
         Self { by_link: HashMap::new(), opened: 0, shared_router, tls_files, events }
     }
 
     pub fn open(&mut self, link: LinkId, address: Address) {
         self.opened += 1;
-        let (tag, events, (output, unsent)) =
-            (Tag { link, serial: self.opened }, self.events.clone(), mpsc::unbounded_channel());
+        let (id, events, (output, unsent)) = (
+            StreamId { link, serial: self.opened },
+            self.events.clone(),
+            mpsc::unbounded_channel(),
+        );
         let name = self.shared_router.snapshot().tls_name(&address).map(str::to_owned);
         let tls = name.map(|name| (name, self.tls_files.clone()));
         let task = tokio::spawn(async move {
-            let tell = |news| drop(events.send(Event::Stream(tag, news)));
-            let outcome = serve(address, tls, unsent, &tell).await;
-            tell(News::Ended(
+            let report = |event| drop(events.send(Event::Stream(id, event)));
+            let outcome = serve(address, tls, unsent, &report).await;
+            report(StreamEvent::Ended(
                 outcome
                     .map_or_else(|error| error.to_string(), |()| "it closed the connection".into()),
             ));
         });
         self.by_link.insert(
             link.0,
-            Stream { serial: tag.serial, host: None, output, task: task.abort_handle() },
+            Stream { serial: id.serial, host: None, output, task: task.abort_handle() },
         );
     }
 
-    pub fn is_open(&self, tag: Tag) -> bool {
-        self.by_link.get(&tag.link.0).is_some_and(|stream| stream.serial == tag.serial)
+    pub fn is_open(&self, id: StreamId) -> bool {
+        self.by_link.get(&id.link.0).is_some_and(|stream| stream.serial == id.serial)
     }
 
     pub fn note_host(&mut self, link: LinkId, ip: IpAddr) {
@@ -97,7 +100,7 @@ async fn serve(
     address: Address,
     tls: Option<(String, TlsFiles)>,
     unsent: UnboundedReceiver<Vec<u8>>,
-    tell: &impl Fn(News),
+    report: &impl Fn(StreamEvent),
 ) -> io::Result<()> {
     match address {
         Address::Tcp { host, port } => {
@@ -107,15 +110,16 @@ async fn serve(
             stream.set_nodelay(true)?;
             // After a close, the kernel must not go on delivering old writes.
             SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
-            tell(News::Connected(stream.peer_addr()?.ip()));
+            report(StreamEvent::Connected(stream.peer_addr()?.ip()));
             match tls {
                 Some((name, files)) => {
-                    pump(tokio::io::split(files.connect(&name, stream).await?), unsent, tell).await
+                    pump(tokio::io::split(files.connect(&name, stream).await?), unsent, report)
+                        .await
                 }
-                None => pump(stream.split(), unsent, tell).await,
+                None => pump(stream.split(), unsent, report).await,
             }
         }
-        Address::Unix(path) => pump(UnixStream::connect(path).await?.split(), unsent, tell).await,
+        Address::Unix(path) => pump(UnixStream::connect(path).await?.split(), unsent, report).await,
         Address::Local => Err(io::ErrorKind::Unsupported.into()),
     }
 }
@@ -123,12 +127,12 @@ async fn serve(
 async fn pump(
     (mut reader, mut writer): (impl AsyncRead + Unpin, impl AsyncWrite + Unpin),
     mut unsent: UnboundedReceiver<Vec<u8>>,
-    tell: &impl Fn(News),
+    report: &impl Fn(StreamEvent),
 ) -> io::Result<()> {
     let read = async {
-        let mut room = vec![0; READ_BYTES];
-        while let count @ 1.. = reader.read(&mut room).await? {
-            tell(News::Received(room[..count].into()));
+        let mut buffer = vec![0; READ_BYTES];
+        while let count @ 1.. = reader.read(&mut buffer).await? {
+            report(StreamEvent::Received(buffer[..count].into()));
         }
         Ok(())
     };
@@ -136,7 +140,7 @@ async fn pump(
         while let Some(bytes) = unsent.recv().await {
             writer.write_all(&bytes).await?;
             writer.flush().await?;
-            tell(News::Sent(bytes));
+            report(StreamEvent::Sent(bytes));
         }
         Ok(())
     };

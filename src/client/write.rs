@@ -56,9 +56,9 @@ impl Client {
         let jobs = write
             .for_markers(Command::Touch(lifetime), "")
             .chain(write.for_markers(Command::Store(append), "+"));
-        let answers = self.0.queue.ask(jobs.collect()).await;
+        let results = self.0.queue.submit(jobs.collect()).await;
         let is_marked =
-            answers.into_iter().skip(write.keys.len()).all(|answer| done(answer) == Ok(true));
+            results.into_iter().skip(write.keys.len()).all(|result| done(result) == Ok(true));
         Ok(Write { is_marked, ..write })
     }
 }
@@ -92,7 +92,7 @@ impl Write {
     /// Call this after the commit, and if its outcome is unknown. It deletes the keys in this cluster,
     /// so that the next read here sees the change. The pipelines delete them everywhere.
     pub async fn committed(self) -> Result<(), Error> {
-        self.ask(
+        self.submit(
             self.keys
                 .iter()
                 .map(|key| Job::unchecked(Command::delete(0), key[..].into()))
@@ -104,17 +104,17 @@ impl Write {
     /// Call this only if it is certain that nothing was changed. It takes the marks back.
     pub async fn rolled_back(self) -> Result<(), Error> {
         let append = Command::Store(StoreCommand::new(StoreMode::Append, 0, Exptime::NEVER, None));
-        self.ask(self.for_markers(append, "-").collect()).await
+        self.submit(self.for_markers(append, "-").collect()).await
     }
 
-    async fn ask(&self, jobs: Vec<Job>) -> Result<(), Error> {
+    async fn submit(&self, jobs: Vec<Job>) -> Result<(), Error> {
         self.client
             .0
             .queue
-            .ask(jobs)
+            .submit(jobs)
             .await
             .into_iter()
-            .try_for_each(|answer| done(answer).map(drop))
+            .try_for_each(|result| done(result).map(drop))
     }
 
     fn lists(&self) -> impl Iterator<Item = (&str, String)> {

@@ -10,26 +10,26 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::checkpoint::{self, Checkpoint};
 use super::coverage::Coverage;
-use super::cursor::{LaneCursor, Progress, Recency, RepeatCursor};
+use super::cursor::{LaneCursor, RepeatCursor, SendProgress, Watermark};
 use super::follower::Sink;
 use super::journal::{Journal, Segment};
 use super::plan::PipelinePlan;
 use super::source::Position;
 use super::status::PipelineStatus;
-use super::trust::{Knowledge, Verdict};
+use super::trust::{InspectionState, Verdict};
 use crate::base::time::{since_1970, uptime};
 use crate::protocol::Invalidation;
 use crate::topology::{Address, Lane};
 
 /// A full journal waits for a lane that has moved within this time. Any other falls off its end.
-const LIVELY: Duration = Duration::from_secs(1);
+const STALL_TIMEOUT: Duration = Duration::from_secs(1);
 /// Stands for the end of the journal at the time when the follower next catches up.
 const ONCE_CURRENT: u64 = u64::MAX;
 
-pub struct Books {
+pub struct PipelineState {
     plan: Arc<PipelinePlan>,
     cache: u64,
-    state: Mutex<State>,
+    inner: Mutex<Inner>,
     /// For the lanes' couriers, and for whoever waits for room in the journal.
     changed: Condvar,
     /// For those that sleep until a time, which most commits need not wake.
@@ -40,8 +40,8 @@ pub struct Books {
     status: Arc<PipelineStatus>,
 }
 
-struct State {
-    is_over: bool,
+struct Inner {
+    is_stopped: bool,
     journal: Journal,
     /// Since 1970.
     appended_at: Duration,
@@ -52,14 +52,14 @@ struct State {
     repeats: Vec<RepeatCursor>,
     has_statement_keys: bool,
     is_inspected: bool,
-    knowledge: Knowledge,
+    inspection_state: InspectionState,
     /// Keys that miss until this process's own lanes have come to a place.
     awaited: BTreeMap<Invalidation, u64>,
 }
 
 /// One of the journal's readers, by its index among those of its kind.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Reader {
+pub enum JournalReader {
     Lane(usize),
     Repeat(usize),
 }
@@ -77,10 +77,10 @@ pub enum Next {
     /// The journal has lost deletes of the reader's. Once it has made up for them, it goes on from here.
     Overrun(u64),
     Nothing,
-    Over,
+    Stopped,
 }
 
-impl Books {
+impl PipelineState {
     /// A reader with no place starts where the one furthest behind is, since it may stand for that.
     pub fn open(
         directory: &Path,
@@ -94,23 +94,25 @@ impl Books {
         let of_lane = |lane: &Lane| LaneCursor {
             name: lane.name.clone(),
             is_own: lane.routers.contains(&Address::Local) && !lane.is_for_markers,
-            progress: Progress::at(checkpoint.cursors.get(&lane.name).copied().unwrap_or(earliest)),
+            progress: SendProgress::at(
+                checkpoint.cursors.get(&lane.name).copied().unwrap_or(earliest),
+            ),
             moved_at: uptime(),
-            sent: Recency::since(sent_at),
-            finished: Recency::since(finished_at),
+            sent: Watermark::since(sent_at),
+            finished: Watermark::since(finished_at),
         };
         let earliest = checkpoint.repeats.values().copied().fold(earliest, u64::min);
         let appended_at = Duration::from_millis(checkpoint.appended_at_ms);
         let age = since_1970().saturating_sub(appended_at);
         let of_repeat = |(lane, delay): (&Lane, Duration)| {
             let name = format!("{} {}", lane.name, humantime::format_duration(delay));
-            let place = checkpoint.repeats.get(&name).copied().unwrap_or(earliest);
-            let mut cursor = RepeatCursor::new(name, delay, place);
+            let offset = checkpoint.repeats.get(&name).copied().unwrap_or(earliest);
+            let mut cursor = RepeatCursor::new(name, delay, offset);
             cursor.note_growth(journal.end, uptime().saturating_sub(age));
             cursor
         };
-        let state = State {
-            is_over: false,
+        let inner = Inner {
+            is_stopped: false,
             appended_at,
             lanes: plan.lanes.iter().map(of_lane).collect(),
             repeats: plan.repeats().map(of_repeat).collect(),
@@ -119,13 +121,13 @@ impl Books {
             position: checkpoint.position,
             has_statement_keys,
             is_inspected: false,
-            knowledge: checkpoint.knowledge,
+            inspection_state: checkpoint.inspection_state,
             awaited: BTreeMap::new(),
         };
         Self {
             plan,
             cache: checkpoint.cache,
-            state: Mutex::new(state),
+            inner: Mutex::new(inner),
             changed: Condvar::new(),
             rescheduled: Condvar::new(),
             written: Mutex::new(None),
@@ -138,86 +140,86 @@ impl Books {
     /// those that the run before a reload still `awaited`.
     pub fn begin(
         &self,
-        extents: BTreeSet<Invalidation>,
+        key_ranges: BTreeSet<Invalidation>,
         awaited: Vec<Invalidation>,
     ) -> io::Result<()> {
-        if !extents.is_empty() {
-            self.append(&Invalidation::records(&extents))?;
+        if !key_ranges.is_empty() {
+            self.append(&Invalidation::records(&key_ranges))?;
         }
-        self.suspend_until_current(extents.into_iter().chain(awaited).collect());
+        self.suspend_until_current(key_ranges.into_iter().chain(awaited).collect());
         Ok(())
     }
 
     pub fn awaited(&self) -> Vec<Invalidation> {
-        self.state.lock().undeleted().cloned().collect()
+        self.inner.lock().undeleted().cloned().collect()
     }
 
     pub fn position(&self) -> Position {
-        self.state.lock().position.clone()
+        self.inner.lock().position.clone()
     }
 
-    pub fn knowledge(&self) -> Knowledge {
-        self.state.lock().knowledge.clone()
+    pub fn inspection_state(&self) -> InspectionState {
+        self.inner.lock().inspection_state.clone()
     }
 
     pub fn report(&self) -> Vec<LaneReport> {
-        let state = self.state.lock();
+        let inner = self.inner.lock();
         let report = |lane: &LaneCursor| LaneReport {
             name: lane.name.clone(),
-            backlog_bytes: state.journal.end - lane.progress.finished_until(),
+            backlog_bytes: inner.journal.end - lane.progress.finished_until(),
             lag: uptime().saturating_sub(match lane.finished.current_at {
                 Duration::ZERO => self.status.started_at,
                 current_at => current_at,
             }),
             has_unfinished: lane.progress.unfinished_from.is_some(),
         };
-        state.lanes.iter().map(report).collect()
+        inner.lanes.iter().map(report).collect()
     }
 
     /// Waits up to `timeout` for work.
-    pub fn next(&self, reader: Reader, timeout: Duration) -> Next {
-        let mut state = self.state.lock();
+    pub fn next(&self, reader: JournalReader, timeout: Duration) -> Next {
+        let mut inner = self.inner.lock();
         let (from, until) = match reader {
-            Reader::Lane(index) => {
-                let from = state.lanes[index].progress.sent_until;
-                let is_idle = |state: &mut State| !state.is_over && from == state.journal.end;
-                if is_idle(&mut state) {
-                    self.changed.wait_while_for(&mut state, is_idle, timeout);
-                    state.lanes[index].moved_at = uptime();
+            JournalReader::Lane(index) => {
+                let from = inner.lanes[index].progress.sent_until;
+                let is_idle = |inner: &mut Inner| !inner.is_stopped && from == inner.journal.end;
+                if is_idle(&mut inner) {
+                    self.changed.wait_while_for(&mut inner, is_idle, timeout);
+                    inner.lanes[index].moved_at = uptime();
                 }
-                (from, state.journal.end)
+                (from, inner.journal.end)
             }
-            Reader::Repeat(index) => {
-                let (cursor, now) = (&mut state.repeats[index], uptime());
+            JournalReader::Repeat(index) => {
+                let (cursor, now) = (&mut inner.repeats[index], uptime());
                 let from = cursor.progress.sent_until;
                 if from == cursor.due_until(now) {
-                    let rest = cursor.next_due_at().map_or(timeout, |due_at| due_at - now);
-                    self.rescheduled.wait_for(&mut state, rest.min(timeout));
+                    let delay = cursor.next_due_at().map_or(timeout, |due_at| due_at - now);
+                    self.rescheduled.wait_for(&mut inner, delay.min(timeout));
                 }
-                (from, state.repeats[index].due_until(uptime()))
+                (from, inner.repeats[index].due_until(uptime()))
             }
         };
-        match state.journal.segments_from(from).next() {
-            _ if state.is_over => Next::Over,
+        match inner.journal.segments_from(from).next() {
+            _ if inner.is_stopped => Next::Stopped,
             _ if from >= until => Next::Nothing,
             Some(segment) if segment.start <= from => Next::Read(segment.up_to(until), from),
             _ => Next::Overrun(until),
         }
     }
 
-    pub fn acknowledge(&self, reader: Reader, progress: Progress) {
-        let mut state = self.state.lock();
+    pub fn acknowledge(&self, reader: JournalReader, progress: SendProgress) {
+        let mut inner = self.inner.lock();
         let lane = match reader {
-            Reader::Lane(index) => &mut state.lanes[index],
-            Reader::Repeat(index) => return state.repeats[index].progress = progress,
+            JournalReader::Lane(index) => &mut inner.lanes[index],
+            JournalReader::Repeat(index) => return inner.repeats[index].progress = progress,
         };
         let has_withheld_changed = lane.progress.withheld != progress.withheld;
         (lane.progress, lane.moved_at) = (progress, uptime());
-        if state.forget_arrivals() || has_withheld_changed {
-            self.publish(&state);
+        if inner.forget_arrivals() || has_withheld_changed {
+            self.publish(&inner);
         }
-        self.update_lag(&mut state);
-        if state.journal.excess().is_some() {
+        self.update_lag(&mut inner);
+        if inner.journal.excess().is_some() {
             self.changed.notify_all();
         }
     }
@@ -225,26 +227,27 @@ impl Books {
     /// Writes a checkpoint if anything has changed.
     pub fn save(&self, is_last: bool) -> io::Result<()> {
         let mut written = self.written.lock();
-        let mut state = self.state.lock();
-        if state.is_over {
+        let mut inner = self.inner.lock();
+        if inner.is_stopped {
             return Ok(());
         }
-        state.is_over = is_last;
-        let rules = self.plan.subject.rules(state.has_statement_keys);
-        let place = |name: &String, progress: &Progress| (name.clone(), progress.finished_until());
+        inner.is_stopped = is_last;
+        let rules = self.plan.subject.rules(inner.has_statement_keys);
+        let offset =
+            |name: &String, progress: &SendProgress| (name.clone(), progress.finished_until());
         let checkpoint = Checkpoint {
-            journal_end: state.journal.end,
-            cursors: state.lanes.iter().map(|it| place(&it.name, &it.progress)).collect(),
-            repeats: state.repeats.iter().map(|it| place(&it.name, &it.progress)).collect(),
-            appended_at_ms: state.appended_at.as_millis() as u64,
+            journal_end: inner.journal.end,
+            cursors: inner.lanes.iter().map(|it| offset(&it.name, &it.progress)).collect(),
+            repeats: inner.repeats.iter().map(|it| offset(&it.name, &it.progress)).collect(),
+            appended_at_ms: inner.appended_at.as_millis() as u64,
             cache: self.cache,
             rules: rules.into_iter().map(|rule| rule.name).collect(),
-            knowledge: state.knowledge.clone(),
-            ..Checkpoint::at(state.position.clone())
+            inspection_state: inner.inspection_state.clone(),
+            ..Checkpoint::at(inner.position.clone())
         };
         let synced_until = written.as_ref().map_or(0, |written| written.journal_end);
-        let unsynced: Vec<_> = state.journal.segments_from(synced_until).cloned().collect();
-        drop(state);
+        let unsynced: Vec<_> = inner.journal.segments_from(synced_until).cloned().collect();
+        drop(inner);
         if is_last {
             self.changed.notify_all();
             self.rescheduled.notify_all();
@@ -252,26 +255,27 @@ impl Books {
         if written.as_ref() != Some(&checkpoint) {
             unsynced.iter().try_for_each(Segment::sync)?;
             checkpoint.write(&self.directory)?;
-            self.state.lock().durable_position = written.insert(checkpoint).position.clone();
+            self.inner.lock().durable_position = written.insert(checkpoint).position.clone();
         }
         Ok(())
     }
 
-    fn append_to(&self, state: &mut MutexGuard<State>, records: &[u8]) -> io::Result<()> {
+    fn append_to(&self, inner: &mut MutexGuard<Inner>, records: &[u8]) -> io::Result<()> {
         // Once it is over, the files may be another process's.
-        while let Some(end) = state.journal.excess().filter(|_| !state.is_over) {
-            let is_coming =
-                |it: &LaneCursor| it.progress.sent_until < end && uptime() < it.moved_at + LIVELY;
-            if state.lanes.iter().any(is_coming) {
-                self.changed.wait_for(state, LIVELY / 10);
+        while let Some(end) = inner.journal.excess().filter(|_| !inner.is_stopped) {
+            let is_coming = |it: &LaneCursor| {
+                it.progress.sent_until < end && uptime() < it.moved_at + STALL_TIMEOUT
+            };
+            if inner.lanes.iter().any(is_coming) {
+                self.changed.wait_for(inner, STALL_TIMEOUT / 10);
             } else {
-                state.journal.drop_oldest()?;
+                inner.journal.drop_oldest()?;
             }
         }
-        if state.is_over {
+        if inner.is_stopped {
             return Err(io::Error::other("the pipeline has stopped"));
         }
-        let State { journal, appended_at, repeats, .. } = &mut **state;
+        let Inner { journal, appended_at, repeats, .. } = &mut **inner;
         *appended_at = since_1970();
         journal.append(records, appended_at.as_secs() as u32).map_err(|error| {
             io::Error::other(format!("cannot write to {:?}: {error}", self.directory))
@@ -286,43 +290,43 @@ impl Books {
     }
 
     /// Tells the cores which keys are guarded, and which must miss.
-    fn publish(&self, state: &State) {
-        if state.is_over {
+    fn publish(&self, inner: &Inner) {
+        if inner.is_stopped {
             return;
         }
-        let (subject, Knowledge { suspended, syntaxes, .. }) =
-            (&self.plan.subject, &state.knowledge);
-        let rules = subject.rules(state.has_statement_keys).into_iter();
+        let (config, InspectionState { suspended, syntaxes, .. }) =
+            (&self.plan.subject, &inner.inspection_state);
+        let rules = config.rules(inner.has_statement_keys).into_iter();
         let missing = rules
-            .filter_map(|rule| suspended.contains(&rule.name).then_some(rule.extent))
-            .chain(state.undeleted().cloned())
+            .filter_map(|rule| suspended.contains(&rule.name).then_some(rule.key_range))
+            .chain(inner.undeleted().cloned())
             .collect();
         let coverage = Coverage::new(
-            &subject.templates,
+            &config.templates,
             self.plan.is_in_router,
             syntaxes,
-            state.has_statement_keys,
+            inner.has_statement_keys,
             &missing,
         );
         self.status.coverage.publish(coverage);
         self.status.set_suspended_rules(suspended.len());
     }
 
-    fn update_lag(&self, state: &mut State) {
-        for lane in &mut state.lanes {
+    fn update_lag(&self, inner: &mut Inner) {
+        for lane in &mut inner.lanes {
             lane.sent.reach(lane.progress.sent_until);
             lane.finished.reach(lane.progress.finished_until());
         }
-        if !state.is_over {
-            let own_lanes = state.lanes.iter().filter(|lane| lane.is_own);
+        if !inner.is_stopped {
+            let own_lanes = inner.lanes.iter().filter(|lane| lane.is_own);
             let sent_at = own_lanes.map(|lane| lane.sent.current_at).min();
-            let finished_at = state.lanes.iter().map(|lane| lane.finished.current_at).min();
+            let finished_at = inner.lanes.iter().map(|lane| lane.finished.current_at).min();
             self.status.set_current_at([sent_at, finished_at].map(Option::unwrap_or_default));
         }
     }
 }
 
-impl State {
+impl Inner {
     /// The keys that miss until their deletes have been made.
     fn undeleted(&self) -> impl Iterator<Item = &Invalidation> {
         let own_lanes = self.lanes.iter().filter(|lane| lane.is_own);
@@ -334,90 +338,90 @@ impl State {
         let own_lanes = self.lanes.iter().filter(|lane| lane.is_own);
         let reached =
             own_lanes.map(|lane| lane.progress.sent_until).min().unwrap_or(self.journal.end);
-        self.awaited.extract_if(.., |_, place| *place <= reached).count() > 0
+        self.awaited.extract_if(.., |_, offset| *offset <= reached).count() > 0
     }
 }
 
-impl Sink for Books {
+impl Sink for PipelineState {
     fn append(&self, records: &[u8]) -> io::Result<()> {
-        let outcome = self.append_to(&mut self.state.lock(), records);
+        let outcome = self.append_to(&mut self.inner.lock(), records);
         self.changed.notify_all();
         outcome
     }
 
-    fn carry_out(&self, verdict: &Verdict) -> io::Result<()> {
-        let mut state = self.state.lock();
+    fn apply_verdict(&self, verdict: &Verdict) -> io::Result<()> {
+        let mut inner = self.inner.lock();
         if !verdict.deletes.is_empty() {
-            self.append_to(&mut state, &Invalidation::records(&verdict.deletes))?;
+            self.append_to(&mut inner, &Invalidation::records(&verdict.deletes))?;
             self.changed.notify_all();
         }
-        let end = state.journal.end;
-        for extent in &verdict.deletes {
-            let place = state.awaited.entry(extent.clone()).or_default();
-            *place = end.max(*place);
+        let end = inner.journal.end;
+        for key_range in &verdict.deletes {
+            let offset = inner.awaited.entry(key_range.clone()).or_default();
+            *offset = end.max(*offset);
         }
-        (state.knowledge, state.is_inspected) = (verdict.knowledge.clone(), true);
-        self.publish(&state);
+        (inner.inspection_state, inner.is_inspected) = (verdict.inspection_state.clone(), true);
+        self.publish(&inner);
         Ok(())
     }
 
     fn is_inspected(&self) -> bool {
-        self.state.lock().is_inspected
+        self.inner.lock().is_inspected
     }
 
     fn has_statement_keys(&self) -> bool {
-        self.state.lock().has_statement_keys
+        self.inner.lock().has_statement_keys
     }
 
     fn note_statement_keys(&self) -> io::Result<()> {
-        let mut state = self.state.lock();
-        if !state.is_over && !state.has_statement_keys {
+        let mut inner = self.inner.lock();
+        if !inner.is_stopped && !inner.has_statement_keys {
             checkpoint::set_statement_keys(&self.directory, true)?;
             tracing::warn!(
                 "a statement has named a key, so lag or a gap now costs every key; \
                  --templates-only would ignore such keys"
             );
-            state.has_statement_keys = true;
-            self.publish(&state);
+            inner.has_statement_keys = true;
+            self.publish(&inner);
         }
         Ok(())
     }
 
     fn sleep(&self, time: Duration) -> bool {
-        let mut state = self.state.lock();
+        let mut inner = self.inner.lock();
         if !time.is_zero() {
-            self.rescheduled.wait_while_for(&mut state, |state| !state.is_over, time);
+            self.rescheduled.wait_while_for(&mut inner, |inner| !inner.is_stopped, time);
         }
-        !state.is_over
+        !inner.is_stopped
     }
 
-    fn suspend_until_current(&self, extents: Vec<Invalidation>) {
-        let mut state = self.state.lock();
-        let place = if self.plan.max_lag.is_some() { ONCE_CURRENT } else { state.journal.end };
-        state.awaited.extend(extents.into_iter().map(|extent| (extent, place)));
-        state.forget_arrivals();
-        self.publish(&state);
+    fn suspend_until_current(&self, key_ranges: Vec<Invalidation>) {
+        let mut inner = self.inner.lock();
+        let offset = if self.plan.max_lag.is_some() { ONCE_CURRENT } else { inner.journal.end };
+        inner.awaited.extend(key_ranges.into_iter().map(|key_range| (key_range, offset)));
+        inner.forget_arrivals();
+        self.publish(&inner);
     }
 
     fn advance(&self, position: Position) {
-        self.state.lock().position = position;
+        self.inner.lock().position = position;
     }
 
     fn note_current(&self, uptime: Duration) {
-        let mut state = self.state.lock();
-        let end = state.journal.end;
-        state.awaited.values_mut().for_each(|place| *place = end.min(*place));
-        if state.forget_arrivals() {
-            self.publish(&state);
+        let mut inner = self.inner.lock();
+        let end = inner.journal.end;
+        inner.awaited.values_mut().for_each(|offset| *offset = end.min(*offset));
+        if inner.forget_arrivals() {
+            self.publish(&inner);
         }
-        for lane in &mut state.lanes {
+        for lane in &mut inner.lanes {
             lane.sent.expect(end, uptime);
             lane.finished.expect(end, uptime);
         }
-        self.update_lag(&mut state);
+        self.update_lag(&mut inner);
     }
 
     fn durable_position(&self) -> Position {
-        self.state.lock().durable_position.clone()
+        self.inner.lock().durable_position.clone()
     }
 }

@@ -8,7 +8,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::source::{Position, STATEMENTS};
-use super::trust::Knowledge;
+use super::trust::InspectionState;
 use crate::base::directory::create_private;
 
 const NAME: &str = "checkpoint";
@@ -17,7 +17,7 @@ const VERSION: u32 = 2;
 /// Its presence says that a statement has named a key. It outlasts a damaged checkpoint.
 const STATEMENT_KEYS: &str = "statement-keys";
 /// Only damage could give a place so large that those after it overflow.
-const MAX_PLACE: u64 = 1 << 62;
+const MAX_OFFSET: u64 = 1 << 62;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Checkpoint {
@@ -38,8 +38,8 @@ pub struct Checkpoint {
     /// The names of the rules that they were made by.
     #[serde(default)]
     pub rules: BTreeSet<String>,
-    #[serde(default)]
-    pub knowledge: Knowledge,
+    #[serde(default, rename = "knowledge")]
+    pub inspection_state: InspectionState,
     /// It is of version 1, which took statements to name keys unless told otherwise.
     #[serde(skip)]
     pub presumes_statement_keys: bool,
@@ -47,7 +47,7 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     pub fn at(position: Position) -> Self {
-        let (cursors, repeats, rules, knowledge) = Default::default();
+        let (cursors, repeats, rules, inspection_state) = Default::default();
         Self {
             position,
             journal_end: 0,
@@ -56,7 +56,7 @@ impl Checkpoint {
             appended_at_ms: 0,
             cache: 0,
             rules,
-            knowledge,
+            inspection_state,
             presumes_statement_keys: false,
         }
     }
@@ -85,7 +85,7 @@ impl Checkpoint {
         let json: serde_json::Value = serde_json::from_str(body)?;
         let mut checkpoint = Self::deserialize(&json)?;
         if let Some(facts) = json.pointer("/position/postgres/facts") {
-            checkpoint.knowledge.baseline = serde_json::json!({ "version_1_facts": facts });
+            checkpoint.inspection_state.baseline = serde_json::json!({ "version_1_facts": facts });
         }
         checkpoint.presumes_statement_keys = checkpoint.rules.contains(STATEMENTS);
         Ok(checkpoint)
@@ -105,7 +105,7 @@ impl Checkpoint {
 
     /// A lane whose place is past the journal's end would skip the deletes up to there.
     fn is_plausible(&self) -> bool {
-        self.journal_end <= MAX_PLACE
+        self.journal_end <= MAX_OFFSET
             && self.cursors.values().chain(self.repeats.values()).all(|&at| at <= self.journal_end)
     }
 }
@@ -153,14 +153,14 @@ mod tests {
                 checkpoint.position != Position::Lost
                     && checkpoint.rules.contains("users=user:{id}")
             );
-            assert_eq!(checkpoint.knowledge.baseline.is_object(), sample != "mariadb");
+            assert_eq!(checkpoint.inspection_state.baseline.is_object(), sample != "mariadb");
             let deleted = crate::invalidation::offline::read_state(copy.path(), Some(1)).unwrap();
             assert_eq!(deleted, ["user:1", "user:", "last"]);
         }
     }
 
     #[test]
-    fn places_that_cannot_be_true_are_damage() {
+    fn offsets_that_cannot_be_true_are_damage() {
         let (directory, lost) = (tempfile::tempdir().unwrap(), Checkpoint::at(Position::Lost));
         for (journal_end, cursor, is_kept) in [(9, 9, true), (9, 10, false), (u64::MAX, 0, false)] {
             let cursors = [("lane".into(), cursor)].into();

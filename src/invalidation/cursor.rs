@@ -11,7 +11,7 @@ const STEPS_IN_DELAY: u32 = 50;
 
 /// What a courier reports after each batch.
 #[derive(Default)]
-pub struct Progress {
+pub struct SendProgress {
     /// All before it has been sent.
     pub sent_until: u64,
     /// Where the oldest delete is that has yet to take effect on every server.
@@ -20,9 +20,9 @@ pub struct Progress {
     pub withheld: Vec<Invalidation>,
 }
 
-impl Progress {
-    pub fn at(place: u64) -> Self {
-        Self { sent_until: place, ..Self::default() }
+impl SendProgress {
+    pub fn at(offset: u64) -> Self {
+        Self { sent_until: offset, ..Self::default() }
     }
 
     /// A restart goes on from here.
@@ -36,39 +36,39 @@ pub struct LaneCursor {
     pub name: String,
     /// This process's own clients read what it deletes.
     pub is_own: bool,
-    pub progress: Progress,
+    pub progress: SendProgress,
     pub moved_at: Duration,
-    pub sent: Recency,
-    pub finished: Recency,
+    pub sent: Watermark,
+    pub finished: Watermark,
 }
 
 /// The last time up to which all of a database's changes have passed some point.
-pub struct Recency {
+pub struct Watermark {
     /// An uptime, or zero for never.
     pub current_at: Duration,
     milestones: Milestones<u64>,
 }
 
-impl Recency {
+impl Watermark {
     pub fn since(current_at: Duration) -> Self {
         Self { current_at, milestones: Milestones::default() }
     }
 
-    /// The journal up to `place` has the deletes of all that was visible at that time.
-    pub fn expect(&mut self, place: u64, time: Duration) {
-        self.milestones.push(place, time);
+    /// The journal up to `offset` has the deletes of all that was visible at that time.
+    pub fn expect(&mut self, offset: u64, time: Duration) {
+        self.milestones.push(offset, time);
     }
 
     pub fn reach(&mut self, reached: u64) {
         self.current_at =
-            self.milestones.reach(|&place| place <= reached).unwrap_or(self.current_at);
+            self.milestones.reach(|&offset| offset <= reached).unwrap_or(self.current_at);
     }
 }
 
 /// Makes each of a lane's deletes again, a fixed time after it came into the journal.
 pub struct RepeatCursor {
     pub name: String,
-    pub progress: Progress,
+    pub progress: SendProgress,
     delay: Duration,
     /// All before it is due.
     due_until: u64,
@@ -77,16 +77,16 @@ pub struct RepeatCursor {
 }
 
 impl RepeatCursor {
-    pub fn new(name: String, delay: Duration, place: u64) -> Self {
-        let progress = Progress::at(place);
-        Self { name, progress, delay, due_until: place, steps: VecDeque::new() }
+    pub fn new(name: String, delay: Duration, offset: u64) -> Self {
+        let progress = SendProgress::at(offset);
+        Self { name, progress, delay, due_until: offset, steps: VecDeque::new() }
     }
 
     /// The journal grew to `end` at that time. Returns whether nothing else is waiting for its time.
     pub fn note_growth(&mut self, end: u64, time: Duration) -> bool {
         self.due_until(time);
         match self.steps.back_mut() {
-            Some((place, due_at)) if time + self.delay <= *due_at => *place = end,
+            Some((offset, due_at)) if time + self.delay <= *due_at => *offset = end,
             last => {
                 let is_first = last.is_none();
                 self.steps.push_back((end, time + self.delay + self.delay / STEPS_IN_DELAY));
@@ -97,8 +97,8 @@ impl RepeatCursor {
     }
 
     pub fn due_until(&mut self, now: Duration) -> u64 {
-        while let Some((place, _)) = self.steps.pop_front_if(|(_, due_at)| *due_at <= now) {
-            self.due_until = place;
+        while let Some((offset, _)) = self.steps.pop_front_if(|(_, due_at)| *due_at <= now) {
+            self.due_until = offset;
         }
         self.due_until
     }

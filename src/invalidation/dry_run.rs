@@ -15,7 +15,7 @@ pub struct Printer {
     pub has_statement_keys: AtomicBool,
     pub is_inspected: AtomicBool,
     /// The log has failed, or nobody reads any more, as after `| head`.
-    pub is_over: AtomicBool,
+    pub is_stopped: AtomicBool,
 }
 
 impl Sink for Printer {
@@ -31,11 +31,11 @@ impl Sink for Printer {
                 };
             lines.extend([command, record.bytes, b"\n"].concat());
         }
-        self.is_over.fetch_or(io::stdout().write_all(&lines).is_err(), SeqCst);
+        self.is_stopped.fetch_or(io::stdout().write_all(&lines).is_err(), SeqCst);
         Ok(())
     }
 
-    fn carry_out(&self, verdict: &Verdict) -> io::Result<()> {
+    fn apply_verdict(&self, verdict: &Verdict) -> io::Result<()> {
         self.is_inspected.store(true, SeqCst);
         self.append(&Invalidation::records(&verdict.deletes))
     }
@@ -55,6 +55,6 @@ impl Sink for Printer {
 
     fn sleep(&self, time: Duration) -> bool {
         thread::sleep(time);
-        !self.is_over.load(SeqCst)
+        !self.is_stopped.load(SeqCst)
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use std::{io, mem, thread};
 
 use super::error::FollowError;
-use super::keys::{Keys, describe};
+use super::keys::{TransactionKeys, describe};
 use super::milestones::Milestones;
 use super::monitor::Monitor;
 use super::retries::Retries;
@@ -24,20 +24,20 @@ use crate::protocol::Invalidation;
 const MAX_WAITING_BYTES: usize = 16 << 20;
 const BATCH_BYTES: usize = 256 << 10;
 /// Under load this gathers commits into batches, and spares the database a query for each.
-const FENCE_INTERVAL: Duration = Duration::from_millis(2);
-const FIRST_FENCE_PAUSE: Duration = Duration::from_micros(50);
-const MAX_FENCE_PAUSE: Duration = Duration::from_millis(5);
+const SNAPSHOT_INTERVAL: Duration = Duration::from_millis(2);
+const FIRST_BARRIER_BACKOFF: Duration = Duration::from_micros(50);
+const MAX_BARRIER_BACKOFF: Duration = Duration::from_millis(5);
 const INSPECTION_POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// A commit that has waited this long is being held, as for a synchronous replica.
 const HELD_TIME: Duration = Duration::from_millis(50);
-const FENCE_WARNING: Duration = Duration::from_secs(2);
+const BARRIER_WARNING_TIME: Duration = Duration::from_secs(2);
 
 /// Where fenced deletes go.
 pub trait Sink: Sync {
     fn append(&self, records: &[u8]) -> io::Result<()>;
 
     /// Appends what an inspection has found to delete.
-    fn carry_out(&self, verdict: &Verdict) -> io::Result<()>;
+    fn apply_verdict(&self, verdict: &Verdict) -> io::Result<()>;
 
     /// Whether there has been a verdict. Until then the log cannot be decoded.
     fn is_inspected(&self) -> bool;
@@ -64,13 +64,13 @@ pub trait Sink: Sync {
         Position::Lost
     }
 
-    fn is_over(&self) -> bool {
+    fn is_stopped(&self) -> bool {
         !self.sleep(Duration::ZERO)
     }
 }
 
 pub struct Follower<'a> {
-    pub subject: &'a SourceConfig,
+    pub config: &'a SourceConfig,
     pub sink: &'a dyn Sink,
     pub status: &'a PipelineStatus,
     pub monitor: Option<Monitor>,
@@ -82,70 +82,67 @@ impl Follower<'_> {
     pub fn run<S: Source>(mut self, catalog: &Arc<CatalogOf<S>>) {
         let mut retries = Retries::default();
         await_inspection(self.sink);
-        while !self.sink.is_over() {
+        while !self.sink.is_stopped() {
             let (before, began) = (self.position.clone(), uptime());
             let start = if before == Position::Lost {
                 // The gap's deletes may be long in coming: a new slot waits for open transactions.
                 self.sink
-                    .suspend_until_current(self.subject.extents(self.sink.has_statement_keys()));
+                    .suspend_until_current(self.config.key_ranges(self.sink.has_statement_keys()));
                 Start::AfterGap
             } else {
                 Start::From(&before)
             };
-            let source = S::open(self.subject, start, Arc::clone(catalog));
+            let source = S::open(self.config, start, Arc::clone(catalog));
             let outcome = source.and_then(|source| self.follow(source));
-            let (Err(trouble), false) = (outcome, self.sink.is_over()) else { return };
+            let (Err(error), false) = (outcome, self.sink.is_stopped()) else { return };
             self.status.set_connected(false);
-            let is_gap = retries.note(&trouble, self.position != before, uptime() - began);
-            let database = &self.subject.database;
+            let is_gap = retries.note(&error, self.position != before, uptime() - began);
+            let database = &self.config.database;
             if is_gap && before != Position::Lost {
-                tracing::error!(
-                    "a gap in the log of {database} after {}: {trouble}",
-                    self.position
-                );
+                tracing::error!("a gap in the log of {database} after {}: {error}", self.position);
                 self.position = Position::Lost;
                 self.sink.advance(Position::Lost);
-            } else if retries.is_news(&trouble) {
-                tracing::warn!("cannot follow {database}, and will keep trying: {trouble}");
+            } else if retries.is_news(&error) {
+                tracing::warn!("cannot follow {database}, and will keep trying: {error}");
             }
-            self.sink.sleep(retries.pause);
+            self.sink.sleep(retries.backoff);
         }
     }
 
     pub fn follow<S: Source>(&mut self, mut source: S) -> Result<(), FollowError> {
         let (mut commits, mut milestones) = (VecDeque::new(), Milestones::default());
-        let (mut fence, mut next_tick) = (Fence::<S>::new(), Duration::ZERO);
-        let (mut owes_everything, mut has_passed_any) = (self.position == Position::Lost, false);
-        while !self.sink.is_over() {
+        let (mut barrier, mut next_tick) = (VisibilityBarrier::<S>::new(), Duration::ZERO);
+        let (mut must_cover_gap, mut has_passed_any) = (self.position == Position::Lost, false);
+        while !self.sink.is_stopped() {
             if commits.iter().map(|commit: &Commit<_>| commit.keys.weight()).sum::<usize>()
                 < MAX_WAITING_BYTES
             {
                 source.read(
-                    if commits.is_empty() { self.subject.tick } else { Duration::ZERO },
+                    if commits.is_empty() { self.config.tick } else { Duration::ZERO },
                     &mut commits,
                 )?;
             }
             // The first commit lies after all that was missed, so its fence covers that too.
-            if let Some(first) = commits.front_mut().filter(|_| owes_everything) {
+            if let Some(first) = commits.front_mut().filter(|_| must_cover_gap) {
                 first.keys.add_gap();
-                owes_everything = false;
+                must_cover_gap = false;
             }
             let now = uptime();
             if now >= next_tick {
-                next_tick = now + self.subject.tick / 2;
-                source.tick(&self.sink.durable_position(), fence.waited >= HELD_TIME)?;
-                milestones.push(source.horizon()?, now);
+                next_tick = now + self.config.tick / 2;
+                source.tick(&self.sink.durable_position(), barrier.waited >= HELD_TIME)?;
+                milestones.push(source.take_snapshot()?, now);
             }
-            let visible = fence.count_visible(&commits, &mut source, self.status)?;
+            let visible = barrier.count_visible(&commits, &mut source, self.status)?;
             if visible > 0 {
                 self.release(commits.drain(..visible), &mut source)?;
                 if !mem::replace(&mut has_passed_any, true) {
                     self.status.set_connected(true);
-                    tracing::info!("following {} from {}", self.subject.database, self.position);
+                    tracing::info!("following {} from {}", self.config.database, self.position);
                 }
             }
             if let Some(time) =
-                milestones.reach(|horizon| has_passed_any && source.has_reached(horizon))
+                milestones.reach(|snapshot| has_passed_any && source.has_reached(snapshot))
             {
                 self.sink.note_current(time);
                 source.note_current(time);
@@ -156,16 +153,16 @@ impl Follower<'_> {
 
     fn release<S: Source>(
         &mut self,
-        commits: impl Iterator<Item = Commit<S::Mark>>,
+        commits: impl Iterator<Item = Commit<S::CommitPoint>>,
         source: &mut S,
     ) -> io::Result<()> {
         let mut batch = Vec::new();
-        for Commit { mut keys, mark, is_transaction } in commits {
+        for Commit { mut keys, point, is_transaction } in commits {
             self.resolve(&mut keys)?;
             self.status.add(PipelineCounter::Transactions, is_transaction.into());
             self.status.add(PipelineCounter::Keys, keys.count);
             self.status.add(PipelineCounter::InvalidKeys, keys.invalid);
-            self.status.add(PipelineCounter::Extents, keys.extent_count());
+            self.status.add(PipelineCounter::KeyRanges, keys.key_range_count());
             self.status.add(PipelineCounter::Gaps, keys.covers_gap.into());
             keys.drain(|records| {
                 batch.extend_from_slice(records);
@@ -175,7 +172,7 @@ impl Follower<'_> {
                     Ok(())
                 }
             })?;
-            source.pass(mark);
+            source.advance_past(point);
         }
         if !batch.is_empty() {
             self.append(&batch)?;
@@ -186,19 +183,19 @@ impl Follower<'_> {
     }
 
     /// Turns what the log has failed to say into the deletes that make up for it.
-    fn resolve(&self, keys: &mut Keys) -> io::Result<()> {
+    fn resolve(&self, keys: &mut TransactionKeys) -> io::Result<()> {
         if keys.has_statement_keys {
             self.sink.note_statement_keys()?;
         }
-        if keys.is_for_everything {
-            let extents = self.subject.extents(self.sink.has_statement_keys());
+        if keys.covers_everything {
+            let key_ranges = self.config.key_ranges(self.sink.has_statement_keys());
             tracing::warn!(
                 "deleting {}, for changes that the log does not show",
-                describe(&extents)
+                describe(&key_ranges)
             );
-            extents.into_iter().for_each(|extent| keys.add_extent(extent));
+            key_ranges.into_iter().for_each(|key_range| keys.add_key_range(key_range));
         } else if keys.lacks_statement && self.sink.has_statement_keys() {
-            keys.add_extent(Invalidation::Flush);
+            keys.add_key_range(Invalidation::Flush);
         }
         Ok(())
     }
@@ -214,38 +211,38 @@ pub fn await_inspection(sink: &dyn Sink) {
 }
 
 /// The position of a first start. No commit before it gets deletes, so all must be visible.
-pub fn first_position<S: Source>(subject: &SourceConfig) -> Result<Position, FollowError> {
-    let mut source = S::open(subject, Start::First, Arc::default())?;
+pub fn first_position<S: Source>(config: &SourceConfig) -> Result<Position, FollowError> {
+    let mut source = S::open(config, Start::First, Arc::default())?;
     let mut commits = VecDeque::new();
     if source.may_begin_ahead() {
         while commits.is_empty() {
-            source.read(subject.tick, &mut commits)?;
+            source.read(config.tick, &mut commits)?;
         }
         // The first commit lies after them, and the fence holds it only if it has keys.
-        commits[0].keys.is_for_everything = true;
-        let (mut fence, status) = (Fence::<S>::new(), PipelineStatus::default());
-        while fence.count_visible(&commits, &mut source, &status)? == 0 {}
+        commits[0].keys.covers_everything = true;
+        let (mut barrier, status) = (VisibilityBarrier::<S>::new(), PipelineStatus::default());
+        while barrier.count_visible(&commits, &mut source, &status)? == 0 {}
         // A heartbeat tells where in the log the position is.
         if let Some(heartbeat) = commits.pop_front().filter(|first| !first.is_transaction) {
-            source.pass(heartbeat.mark);
+            source.advance_past(heartbeat.point);
         }
     }
     Ok(source.position())
 }
 
-struct Fence<S: Source> {
+struct VisibilityBarrier<S: Source> {
     /// The last one asked for. When catching up, it covers many batches.
-    horizon: Option<S::Horizon>,
+    snapshot: Option<S::Snapshot>,
     asked_at: Duration,
     /// For the first commit.
     waited: Duration,
     is_off: bool,
 }
 
-impl<S: Source> Fence<S> {
+impl<S: Source> VisibilityBarrier<S> {
     fn new() -> Self {
         Self {
-            horizon: None,
+            snapshot: None,
             asked_at: Duration::ZERO,
             waited: Duration::ZERO,
             is_off: Safeguard::Barrier.is_off(),
@@ -255,40 +252,40 @@ impl<S: Source> Fence<S> {
     /// How many from the front may pass. If some wait and none may, it pauses.
     fn count_visible(
         &mut self,
-        commits: &VecDeque<Commit<S::Mark>>,
+        commits: &VecDeque<Commit<S::CommitPoint>>,
         source: &mut S,
         status: &PipelineStatus,
     ) -> Result<usize, FollowError> {
-        let count = |horizon: Option<&S::Horizon>| {
+        let count = |snapshot: Option<&S::Snapshot>| {
             let may_pass = |commit: &&Commit<_>| {
                 commit.keys.is_empty()
-                    || horizon.is_some_and(|horizon| S::is_visible(&commit.mark, horizon))
+                    || snapshot.is_some_and(|snapshot| S::is_visible(&commit.point, snapshot))
             };
             commits.iter().take_while(may_pass).count()
         };
-        let mut visible = if self.is_off { commits.len() } else { count(self.horizon.as_ref()) };
+        let mut visible = if self.is_off { commits.len() } else { count(self.snapshot.as_ref()) };
         if visible == 0 && !commits.is_empty() {
-            let rest = (self.asked_at + FENCE_INTERVAL).saturating_sub(uptime());
-            if self.waited.is_zero() && !rest.is_zero() {
-                thread::sleep(rest);
+            let delay = (self.asked_at + SNAPSHOT_INTERVAL).saturating_sub(uptime());
+            if self.waited.is_zero() && !delay.is_zero() {
+                thread::sleep(delay);
                 return Ok(0);
             }
             self.asked_at = uptime();
-            visible = count(Some(self.horizon.insert(source.horizon()?)));
+            visible = count(Some(self.snapshot.insert(source.take_snapshot()?)));
         }
         if visible > 0 || commits.is_empty() {
             self.waited = Duration::ZERO;
             return Ok(visible);
         }
-        status.add(PipelineCounter::FenceWaits, self.waited.is_zero().into());
-        let pause = (self.waited / 2).clamp(FIRST_FENCE_PAUSE, MAX_FENCE_PAUSE);
-        if (self.waited..self.waited + pause).contains(&FENCE_WARNING) {
+        status.add(PipelineCounter::BarrierWaits, self.waited.is_zero().into());
+        let backoff = (self.waited / 2).clamp(FIRST_BARRIER_BACKOFF, MAX_BARRIER_BACKOFF);
+        if (self.waited..self.waited + backoff).contains(&BARRIER_WARNING_TIME) {
             tracing::warn!(
                 "deletes wait for a commit that is logged but not visible; is a synchronous replica down?"
             );
         }
-        thread::sleep(pause);
-        self.waited += pause;
+        thread::sleep(backoff);
+        self.waited += backoff;
         Ok(0)
     }
 }

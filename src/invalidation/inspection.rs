@@ -14,7 +14,7 @@ pub trait Inspector: Sized {
     /// What the last inspection saw. It is kept in the checkpoint.
     type Baseline: Default + Serialize + DeserializeOwned;
 
-    fn open(subject: &SourceConfig) -> Result<Self, FollowError>;
+    fn open(config: &SourceConfig) -> Result<Self, FollowError>;
 
     /// Brings the catalog and the baseline up to date. It takes no lock that a migration would
     /// keep it waiting for. After an error the baseline is thrown away, and the one before is kept.

@@ -7,53 +7,58 @@ use super::follower::Sink;
 use super::inspection::{Inspection, Inspector, Scope};
 use super::source::SourceConfig;
 use super::status::{PipelineCounter, PipelineStatus};
-use super::trust::Trust;
+use super::trust::TrustTracker;
 use crate::base::time::uptime;
 use crate::base::warnings::Warnings;
 
 const INTERVAL: Duration = Duration::from_secs(1);
-const FIRST_RETRY_PAUSE: Duration = Duration::from_millis(20);
+const FIRST_BACKOFF: Duration = Duration::from_millis(20);
 /// For this long, a log that flows is trusted with no inspection to vouch for it.
-const MAX_BLIND_TIME: Duration = Duration::from_secs(5);
+const MAX_UNINSPECTED_TIME: Duration = Duration::from_secs(5);
 
 pub struct InspectionLoop<'a, I: Inspector> {
-    pub subject: &'a SourceConfig,
+    pub config: &'a SourceConfig,
     pub sink: &'a dyn Sink,
     pub status: &'a PipelineStatus,
     pub catalog: &'a I::Catalog,
-    pub trust: Trust,
+    pub trust: TrustTracker,
 }
 
 impl<I: Inspector> InspectionLoop<'_, I> {
     /// Until the sink is over.
     pub fn run(mut self) {
-        let (mut inspector, mut blind_since) = (None, None);
-        let (mut pause, mut warnings) = (Duration::ZERO, Warnings::default());
-        while self.sink.sleep(pause) {
-            let trouble = match self.inspect(&mut inspector) {
+        let (mut inspector, mut failing_since) = (None, None);
+        let (mut backoff, mut warnings) = (Duration::ZERO, Warnings::default());
+        while self.sink.sleep(backoff) {
+            let error = match self.inspect(&mut inspector) {
                 Ok((inspection, baseline)) => {
-                    (blind_since, pause) = (None, INTERVAL);
+                    (failing_since, backoff) = (None, INTERVAL);
                     self.conclude(inspection, baseline, &mut warnings);
                     continue;
                 }
-                Err(trouble) => trouble,
+                Err(error) => error,
             };
             // A database that has restarted is back soon, and may have lost commits.
-            pause = if blind_since.is_none() { FIRST_RETRY_PAUSE } else { INTERVAL.min(2 * pause) };
+            backoff =
+                if failing_since.is_none() { FIRST_BACKOFF } else { INTERVAL.min(2 * backoff) };
             let now = uptime();
-            let since = blind_since.get_or_insert(now);
+            let since = failing_since.get_or_insert(now);
             if !self.status.is_connected() {
                 *since = now;
                 if !self.sink.is_inspected() {
-                    let database = &self.subject.database;
+                    let database = &self.config.database;
                     warnings
-                        .warn(format!("cannot follow {database}, and will keep trying: {trouble}"));
+                        .warn(format!("cannot follow {database}, and will keep trying: {error}"));
                 }
-            } else if now - *since > MAX_BLIND_TIME {
+            } else if now - *since > MAX_UNINSPECTED_TIME {
                 let mut inspection = Inspection::default();
-                let cause = format!("the database cannot be inspected: {trouble}");
+                let cause = format!("the database cannot be inspected: {error}");
                 inspection.add_problem(Scope::Server, cause);
-                self.conclude(inspection, self.trust.knowledge().baseline.clone(), &mut warnings);
+                self.conclude(
+                    inspection,
+                    self.trust.inspection_state().baseline.clone(),
+                    &mut warnings,
+                );
             }
         }
     }
@@ -62,8 +67,8 @@ impl<I: Inspector> InspectionLoop<'_, I> {
         &self,
         kept: &mut Option<I>,
     ) -> Result<(Inspection, serde_json::Value), FollowError> {
-        let mut inspector = kept.take().map_or_else(|| I::open(self.subject), Ok)?;
-        let baseline = serde_json::from_value(self.trust.knowledge().baseline.clone());
+        let mut inspector = kept.take().map_or_else(|| I::open(self.config), Ok)?;
+        let baseline = serde_json::from_value(self.trust.inspection_state().baseline.clone());
         let mut baseline = baseline.unwrap_or_default();
         let inspection = inspector.inspect(self.catalog, &mut baseline)?;
         *kept = Some(inspector);
@@ -76,17 +81,17 @@ impl<I: Inspector> InspectionLoop<'_, I> {
         baseline: serde_json::Value,
         warnings: &mut Warnings,
     ) {
-        let rules = self.subject.rules(self.sink.has_statement_keys());
-        let verdict = self.trust.judge(self.subject, &rules, inspection, baseline, uptime());
+        let rules = self.config.rules(self.sink.has_statement_keys());
+        let verdict = self.trust.judge(self.config, &rules, inspection, baseline, uptime());
         // Some findings come only once, so their deletes must not be given up.
-        while let Err(error) = self.sink.carry_out(&verdict) {
+        while let Err(error) = self.sink.apply_verdict(&verdict) {
             if !self.sink.sleep(INTERVAL) {
                 return;
             }
             warnings.warn(format!("the deletes after an inspection have to wait: {error}"));
         }
-        self.status.add(PipelineCounter::Extents, verdict.deletes.len() as u64);
+        self.status.add(PipelineCounter::KeyRanges, verdict.deletes.len() as u64);
         self.status.add(PipelineCounter::Gaps, verdict.is_gap.into());
-        self.trust.accept(verdict.knowledge);
+        self.trust.accept(verdict.inspection_state);
     }
 }

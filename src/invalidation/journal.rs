@@ -55,7 +55,7 @@ impl Journal {
     }
 
     /// The time of the oldest record, if older ones have been dropped. It changes no file.
-    pub fn reach(directory: &Path) -> io::Result<Option<u32>> {
+    pub fn oldest_time(directory: &Path) -> io::Result<Option<u32>> {
         let Some(&start) = starts(directory)?.first().filter(|&&start| start > 0) else {
             return Ok(None);
         };
@@ -98,7 +98,7 @@ impl Journal {
             Some(last) if !is_new => last.clone(),
             _ => self.create_segment()?,
         };
-        last.file.write_all_at(&bytes, last.offset(last.end))?;
+        last.file.write_all_at(&bytes, last.file_offset(last.end))?;
         last.end += bytes.len() as u64;
         (self.end, self.stamped_at) = (last.end, unix_time);
         self.segments.pop_back_if(|_| !is_new);
@@ -120,9 +120,9 @@ impl Journal {
             .map_or(Ok(()), |oldest| fs::remove_file(path(&self.directory, oldest.start)))
     }
 
-    /// Those with anything from `place` on.
-    pub fn segments_from(&self, place: u64) -> impl Iterator<Item = &Segment> {
-        self.segments.iter().filter(move |segment| segment.end > place)
+    /// Those with anything from `offset` on.
+    pub fn segments_from(&self, offset: u64) -> impl Iterator<Item = &Segment> {
+        self.segments.iter().filter(move |segment| segment.end > offset)
     }
 
     /// The place of the first record from that time on.
@@ -132,10 +132,10 @@ impl Journal {
         let Some(segment) = self.segments.iter().take_while(is_earlier).last() else {
             return Ok(self.start());
         };
-        let mut place = segment.start;
-        while place < segment.end {
+        let mut offset = segment.start;
+        while offset < segment.end {
             let mut found = None;
-            let next = segment.read(place, |at, record| {
+            let next = segment.read(offset, |at, record| {
                 if record.kind == TIME && record.number >= unix_time {
                     found.get_or_insert(at);
                 }
@@ -143,10 +143,10 @@ impl Journal {
             })?;
             match found {
                 Some(at) => return Ok(at),
-                None => place = next,
+                None => offset = next,
             }
         }
-        Ok(place)
+        Ok(offset)
     }
 
     fn create_segment(&self) -> io::Result<Segment> {
@@ -164,18 +164,18 @@ impl Segment {
         mut visit: impl FnMut(u64, Record) -> io::Result<()>,
     ) -> io::Result<u64> {
         let mut bytes = vec![0; READ_BYTES.min(self.end - from) as usize];
-        let count = self.file.read_at(&mut bytes, self.offset(from))?;
-        let (mut rest, mut place) = (&bytes[..count], from);
+        let count = self.file.read_at(&mut bytes, self.file_offset(from))?;
+        let (mut rest, mut offset) = (&bytes[..count], from);
         while let Some(record) = Record::read(&mut rest)? {
-            visit(place, record)?;
-            place = from + (count - rest.len()) as u64;
+            visit(offset, record)?;
+            offset = from + (count - rest.len()) as u64;
         }
-        if place > from { Ok(place) } else { Err(io::Error::other("a file is cut short")) }
+        if offset > from { Ok(offset) } else { Err(io::Error::other("a file is cut short")) }
     }
 
     /// Without what lies past this place, at which a record must begin.
-    pub fn up_to(&self, place: u64) -> Self {
-        Self { end: self.end.min(place), ..self.clone() }
+    pub fn up_to(&self, offset: u64) -> Self {
+        Self { end: self.end.min(offset), ..self.clone() }
     }
 
     pub fn sync(&self) -> io::Result<()> {
@@ -191,8 +191,8 @@ impl Segment {
         Ok(first.unwrap_or_default())
     }
 
-    fn offset(&self, place: u64) -> u64 {
-        HEADER.len() as u64 + (place - self.start)
+    fn file_offset(&self, offset: u64) -> u64 {
+        HEADER.len() as u64 + (offset - self.start)
     }
 }
 
@@ -232,7 +232,7 @@ mod tests {
         for file in [directory.path().join("5.journal"), path(directory.path(), u64::MAX)] {
             fs::write(file, HEADER).unwrap();
         }
-        assert!(Journal::reach(directory.path()).is_err());
+        assert!(Journal::oldest_time(directory.path()).is_err());
         assert_eq!(Journal::open(directory.path(), 9, SEGMENTS).unwrap().start(), 9);
     }
 }

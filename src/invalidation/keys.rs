@@ -14,17 +14,17 @@ use crate::protocol::{Invalidation, MAX_KEY_BYTES, Record, is_separator, printab
 const MAX_HELD_BYTES: usize = 1 << 20;
 
 #[derive(Default)]
-pub struct Keys {
+pub struct TransactionKeys {
     records: Vec<u8>,
     /// Earlier records, in pieces that each follow their length.
     spill: Option<File>,
     /// Each once, because a prefix delete costs a sweep.
-    extents: BTreeSet<Invalidation>,
+    key_ranges: BTreeSet<Invalidation>,
     pub count: u64,
     /// Those that cannot be keys, so that no cache holds them.
     pub invalid: u64,
     /// Any key that the log could name may be stale. The follower knows which those are.
-    pub is_for_everything: bool,
+    pub covers_everything: bool,
     pub covers_gap: bool,
     pub has_statement_keys: bool,
     /// The log has left out a statement's text, and with it any keys that it named.
@@ -38,22 +38,22 @@ pub enum Image {
     New,
 }
 
-impl Keys {
+impl TransactionKeys {
     pub fn from_records(records: Vec<u8>) -> Self {
         Self { records, ..Self::default() }
     }
 
     /// `None` if they are too many, or not all known.
     pub fn into_records(self) -> Option<Vec<u8>> {
-        let are_known = self.spill.is_none() && !self.is_for_everything && !self.lacks_statement;
-        are_known.then(|| with_extents(self.records, &self.extents))
+        let are_known = self.spill.is_none() && !self.covers_everything && !self.lacks_statement;
+        are_known.then(|| with_key_ranges(self.records, &self.key_ranges))
     }
 
     pub fn is_empty(&self) -> bool {
         self.records.is_empty()
             && self.spill.is_none()
-            && self.extents.is_empty()
-            && !(self.is_for_everything || self.lacks_statement)
+            && self.key_ranges.is_empty()
+            && !(self.covers_everything || self.lacks_statement)
     }
 
     /// Roughly the memory that it takes. A descriptor counts for much.
@@ -61,21 +61,21 @@ impl Keys {
         size_of::<Self>() + self.records.len() + self.spill.as_ref().map_or(0, |_| MAX_HELD_BYTES)
     }
 
-    pub fn extent_count(&self) -> u64 {
-        self.extents.len() as u64
+    pub fn key_range_count(&self) -> u64 {
+        self.key_ranges.len() as u64
     }
 
-    pub fn add_extent(&mut self, extent: Invalidation) {
-        self.extents.insert(extent);
+    pub fn add_key_range(&mut self, key_range: Invalidation) {
+        self.key_ranges.insert(key_range);
     }
 
     pub fn add_gap(&mut self) {
-        (self.is_for_everything, self.covers_gap) = (true, true);
+        (self.covers_everything, self.covers_gap) = (true, true);
     }
 
     /// Keys between white space, as a statement's comment or message has them.
-    pub fn add_list(&mut self, list: &[u8], subject: &SourceConfig, warnings: &mut Warnings) {
-        if subject.statement_keys == StatementKeys::Ignored {
+    pub fn add_list(&mut self, list: &[u8], config: &SourceConfig, warnings: &mut Warnings) {
+        if config.statement_keys == StatementKeys::Ignored {
             return warnings.warn("a statement names keys, which --templates-only ignores".into());
         }
         let earlier = self.count;
@@ -98,14 +98,14 @@ impl Keys {
         [rendered, earlier]: &mut [Vec<u8>; 2],
     ) -> bool {
         if template.fields.is_empty() {
-            self.add_extent(template.extent());
+            self.add_key_range(template.extent());
             return true;
         }
         earlier.clear();
         for &image in images {
             rendered.clear();
             if !template.render(syntaxes, |field| value(image, field), rendered) {
-                self.add_extent(template.extent());
+                self.add_key_range(template.extent());
                 return false;
             }
             if rendered != earlier {
@@ -143,7 +143,7 @@ impl Keys {
                 take(&piece)?;
             }
         }
-        take(&with_extents(self.records, &self.extents))
+        take(&with_key_ranges(self.records, &self.key_ranges))
     }
 
     fn add(&mut self, key: &[u8]) {
@@ -157,10 +157,10 @@ impl Keys {
 }
 
 /// For the log.
-pub fn describe<'a>(extents: impl IntoIterator<Item = &'a Invalidation>) -> String {
+pub fn describe<'a>(key_ranges: impl IntoIterator<Item = &'a Invalidation>) -> String {
     let mut names = BTreeSet::new();
-    for extent in extents {
-        names.insert(match extent {
+    for key_range in key_ranges {
+        names.insert(match key_range {
             Invalidation::Flush => return "every key".into(),
             Invalidation::Prefix { prefix, .. } => format!("{}*", printable(prefix)),
             Invalidation::Key { key, .. } => printable(key).into(),
@@ -169,7 +169,7 @@ pub fn describe<'a>(extents: impl IntoIterator<Item = &'a Invalidation>) -> Stri
     format!("the keys {}", Vec::from_iter(names).join(" "))
 }
 
-fn with_extents(mut records: Vec<u8>, extents: &BTreeSet<Invalidation>) -> Vec<u8> {
-    records.extend(Invalidation::records(extents));
+fn with_key_ranges(mut records: Vec<u8>, key_ranges: &BTreeSet<Invalidation>) -> Vec<u8> {
+    records.extend(Invalidation::records(key_ranges));
     records
 }

@@ -8,12 +8,12 @@ use crate::protocol::upstream::{LISTING_REQUEST, ListingLine};
 
 /// The error is `ResourceBusy` if it is worth asking again soon.
 pub fn list_keys(
-    mut wire: BlockingConnection,
+    mut connection: BlockingConnection,
     mut visit: impl FnMut(&[u8]) -> io::Result<ControlFlow<()>>,
 ) -> io::Result<()> {
-    wire.send(LISTING_REQUEST)?;
+    connection.send(LISTING_REQUEST)?;
     loop {
-        let line = wire.line(PATIENCE)?;
+        let line = connection.line(PATIENCE)?;
         let kind = match ListingLine::of(&line) {
             ListingLine::Key(key) if visit(&key)?.is_break() => return Ok(()),
             ListingLine::Start | ListingLine::Key(_) => continue,

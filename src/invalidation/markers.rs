@@ -31,8 +31,8 @@ pub fn write_arrivals(list: &[u8], records: &mut Vec<u8>) -> bool {
 /// The append is what counts. Then it shortens or deletes each marker, unless a writer has got in between.
 pub fn clear(
     arrivals: &[Vec<u8>],
-    wire: &mut BlockingConnection,
-    pipeline: &mut Codec<usize>,
+    connection: &mut BlockingConnection,
+    codec: &mut Codec<usize>,
 ) -> io::Result<()> {
     let parts = |index: usize| {
         arrivals[index].split_at(memchr::memchr(b' ', &arrivals[index]).unwrap_or(0))
@@ -56,11 +56,11 @@ pub fn clear(
             Request::keyed(Command::GET, key).in_form(Form::Text { quiet: false, with_cas: true });
         [append, read]
             .iter()
-            .try_for_each(|request| pipeline.push(request, index))
+            .try_for_each(|request| codec.push(request, index))
             .map_err(|failure| refused(failure.line()))?;
     }
     let (now, mut refusal, mut shorter) = (unix_time(), None, Vec::new());
-    exchange(wire, pipeline, &mut |index, reply| match reply {
+    exchange(connection, codec, &mut |index, reply| match reply {
         // If the pool is too full for the append, the shorter value has to do without it.
         Reply::Hit(hit) => {
             let (key, id) = parts(index);
@@ -77,9 +77,9 @@ pub fn clear(
     for (key, cas, value) in shorter {
         let delete = Command::Delete(Delete { compare: Some(cas), ..Delete::default() });
         let command = if value.is_empty() { delete } else { store(StoreMode::Set, Some(cas)) };
-        pipeline
+        codec
             .push(&Request { value: &value, ..Request::keyed(command, key) }, 0)
             .map_err(|failure| refused(failure.line()))?;
     }
-    exchange(wire, pipeline, &mut |_, _| {}).map(drop)
+    exchange(connection, codec, &mut |_, _| {}).map(drop)
 }

@@ -14,17 +14,17 @@ impl<P> Default for Milestones<P> {
 }
 
 impl<P> Milestones<P> {
-    pub fn push(&mut self, place: P, time: Duration) {
+    pub fn push(&mut self, position: P, time: Duration) {
         if self.0.len() == MAX_KEPT {
             let mut keeps = [true, false].into_iter().cycle();
             self.0.retain(|_| keeps.next() == Some(true));
         }
-        self.0.push_back((place, time));
+        self.0.push_back((position, time));
     }
 
     /// The time of the last that has now been reached.
     pub fn reach(&mut self, is_reached: impl Fn(&P) -> bool) -> Option<Duration> {
-        std::iter::from_fn(|| self.0.pop_front_if(|(place, _)| is_reached(place)))
+        std::iter::from_fn(|| self.0.pop_front_if(|(position, _)| is_reached(position)))
             .last()
             .map(|(_, time)| time)
     }

@@ -22,7 +22,7 @@ const MAX_LISTED_KEYS: usize = 100_000;
 /// With no similar key to show, fewer deletes prove nothing: the rows may just not be cached.
 const MIN_DELETES_WITHOUT_EXAMPLE: u64 = 1000;
 
-enum Sighting {
+enum SearchResult {
     Nothing,
     Similar(Vec<u8>),
     /// The cache has keys of the template.
@@ -42,11 +42,11 @@ pub fn watch(templates: &[Template], sink: &dyn Sink, status: &PipelineStatus, a
             }
             let (deletes, deleted) = (counts.deletes, printable(&counts.last_key));
             let evidence = match search(index, &counts.last_key, status, access) {
-                Sighting::Similar(key) => Some(format!("the cache has {}", printable(&key))),
-                Sighting::Nothing if deletes >= MIN_DELETES_WITHOUT_EXAMPLE => {
+                SearchResult::Similar(key) => Some(format!("the cache has {}", printable(&key))),
+                SearchResult::Nothing if deletes >= MIN_DELETES_WITHOUT_EXAMPLE => {
                     Some("the cache seems to have no such key".into())
                 }
-                Sighting::Nothing | Sighting::Match => None,
+                SearchResult::Nothing | SearchResult::Match => None,
             };
             *next_search = evidence.map_or(deletes.saturating_mul(BACKOFF), |evidence| {
                 tracing::warn!(
@@ -60,22 +60,27 @@ pub fn watch(templates: &[Template], sink: &dyn Sink, status: &PipelineStatus, a
 }
 
 /// Looks on a server that would hold the deleted key.
-fn search(template: usize, deleted: &[u8], status: &PipelineStatus, access: &Access) -> Sighting {
-    let (coverage, mut sighting) = (status.coverage.snapshot(), Sighting::Nothing);
+fn search(
+    template: usize,
+    deleted: &[u8],
+    status: &PipelineStatus,
+    access: &Access,
+) -> SearchResult {
+    let (coverage, mut result) = (status.coverage.snapshot(), SearchResult::Nothing);
     let (mut listed, essence) = (0, letters_and_digits(deleted));
-    let Some(server) = access.holders_of(deleted).into_iter().next() else { return sighting };
+    let Some(server) = access.holders_of(deleted).into_iter().next() else { return result };
     let visit = |key: &[u8]| {
         listed += 1;
         if coverage.is_typical_of(template, key) {
-            sighting = Sighting::Match;
+            result = SearchResult::Match;
             return Ok(ControlFlow::Break(()));
         }
         let is_closest = !essence.is_empty() && letters_and_digits(key).ends_with(&essence);
-        let is_first = matches!(sighting, Sighting::Nothing);
+        let is_first = matches!(result, SearchResult::Nothing);
         if coverage.templates_of(key).next().is_none()
             && (is_closest || (is_first && resembles(&coverage, template, key, deleted)))
         {
-            sighting = Sighting::Similar(key.into());
+            result = SearchResult::Similar(key.into());
         }
         Ok(if listed < MAX_LISTED_KEYS {
             ControlFlow::Continue(())
@@ -83,10 +88,12 @@ fn search(template: usize, deleted: &[u8], status: &PipelineStatus, access: &Acc
             ControlFlow::Break(())
         })
     };
-    if let Err(error) = (access.connect)(&server).and_then(|wire| list_keys(wire, visit)) {
+    if let Err(error) =
+        (access.connect)(&server).and_then(|connection| list_keys(connection, visit))
+    {
         tracing::debug!("cannot look for a similar key on {server}: {error}");
     }
-    sighting
+    result
 }
 
 /// Whether `key` is one of the template's behind a prefix, or has the same words as `deleted`.

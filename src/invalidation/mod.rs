@@ -56,9 +56,9 @@ use crate::base::warnings::Warnings;
 use crate::protocol::Invalidation;
 pub use access::Access;
 pub use books::LaneReport;
-use books::{Books, Reader};
+use books::{JournalReader, PipelineState};
 use checkpoint::Checkpoint;
-use courier::{Courier, Run};
+use courier::{RunContext, Sender};
 pub use coverage::Coverage;
 pub use database::Database;
 use database::Family;
@@ -75,36 +75,36 @@ pub use source::{SourceConfig, StatementKeys};
 pub use status::{PipelineCounter, PipelineStatus, TemplateCounts};
 pub use storage::{StartConditions, Storage};
 pub use template::Template;
-use trust::{Knowledge, Trust};
+use trust::{InspectionState, TrustTracker};
 
 const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(200);
 
 pub struct Pipeline {
     pub status: Arc<PipelineStatus>,
     storage: Storage,
-    current: Mutex<Current>,
+    lifecycle: Mutex<Lifecycle>,
 }
 
-struct Current {
+struct Lifecycle {
     plan: Arc<PipelinePlan>,
-    beginning: Option<StartConditions>,
+    conditions: Option<StartConditions>,
     /// Those that the check before the start has logged.
     warnings: Warnings,
-    books: Option<Arc<Books>>,
+    state: Option<Arc<PipelineState>>,
     /// Keys that had yet to be deleted when the last run stopped.
     awaited: Vec<Invalidation>,
 }
 
 /// Calls a function that is generic over the source, for the subject's kind of database.
-macro_rules! by_family {
-    ($subject:expr, $source:ident => $call:expr) => {
-        match $subject.database.family {
+macro_rules! with_source {
+    ($config:expr, $source:ident => $call:expr) => {
+        match $config.database.family {
             Family::Mysql => {
                 type $source = mysql::Binlog;
                 $call
             }
             Family::Postgres => {
-                type $source = postgres::Slot;
+                type $source = postgres::ReplicationSlot;
                 $call
             }
         }
@@ -117,180 +117,191 @@ impl Pipeline {
     pub fn prepare(
         plan: PipelinePlan,
         storage: Storage,
-        beginning: StartConditions,
+        conditions: StartConditions,
     ) -> Result<Self, FollowError> {
-        let (subject, directory) = (&plan.subject, &storage.directory);
+        let (config, directory) = (&plan.subject, &storage.directory);
         let unusable = |error| FollowError::unfit(format!("cannot use {directory:?}: {error}"));
         let checkpoint = storage.checkpoint().map_err(unusable)?;
-        storage.check_reach(beginning.replay_from).map_err(FollowError::unfit)?;
+        storage.check_replay_from(conditions.replay_from).map_err(FollowError::unfit)?;
         let mut warnings = Warnings::default();
         match checkpoint {
             // One that is damaged does not say which templates are new.
             Some(checkpoint) if checkpoint == Checkpoint::at(Position::Lost) => {}
             Some(Checkpoint { rules, .. }) => {
-                check_templates(subject, |template| !rules.contains(&template.to_string()))?;
+                check_templates(config, |template| !rules.contains(&template.to_string()))?;
             }
             None => {
-                let knowledge = by_family!(subject, S => check::<S>(subject, &mut warnings)?);
-                let position = by_family!(subject, S => follower::first_position::<S>(subject)?);
+                let inspection_state =
+                    with_source!(config, S => check::<S>(config, &mut warnings)?);
+                let position = with_source!(config, S => follower::first_position::<S>(config)?);
                 tracing::info!(
                     "{directory:?} has no checkpoint, so the log is read from {position}"
                 );
-                let checkpoint = Checkpoint { knowledge, ..Checkpoint::at(position) };
+                let checkpoint = Checkpoint { inspection_state, ..Checkpoint::at(position) };
                 checkpoint.write(directory).map_err(unusable)?;
             }
         }
-        let (plan, beginning) = (Arc::new(plan), Some(beginning));
-        let current =
-            Mutex::new(Current { plan, beginning, warnings, books: None, awaited: Vec::new() });
-        Ok(Self { status: Arc::default(), storage, current })
+        let (plan, conditions) = (Arc::new(plan), Some(conditions));
+        let lifecycle =
+            Mutex::new(Lifecycle { plan, conditions, warnings, state: None, awaited: Vec::new() });
+        Ok(Self { status: Arc::default(), storage, lifecycle })
     }
 
     /// Any predecessor must have stopped.
     pub fn start(&self, access: Access) -> io::Result<()> {
-        let mut current = self.current.lock();
-        let (plan, status) = (Arc::clone(&current.plan), Arc::clone(&self.status));
-        let (beginning, awaited) = (current.beginning.take(), mem::take(&mut current.awaited));
-        let books =
-            self.storage.open_books(Arc::clone(&plan), beginning, awaited, Arc::clone(&status))?;
+        let mut lifecycle = self.lifecycle.lock();
+        let (plan, status) = (Arc::clone(&lifecycle.plan), Arc::clone(&self.status));
+        let (conditions, awaited) =
+            (lifecycle.conditions.take(), mem::take(&mut lifecycle.awaited));
+        let state =
+            self.storage.open_state(Arc::clone(&plan), conditions, awaited, Arc::clone(&status))?;
         // Or a crash now would repeat the start-up deletes. The next checkpoint reports a failure.
-        let _ = books.save(false);
-        let books = Arc::clone(current.books.insert(Arc::new(books)));
-        let run =
-            Arc::new(Run { plan, books, status, purger: Purger::new(access.clone()), access });
+        let _ = state.save(false);
+        let state = Arc::clone(lifecycle.state.insert(Arc::new(state)));
+        let run = Arc::new(RunContext {
+            plan,
+            state,
+            status,
+            purger: Purger::new(access.clone()),
+            access,
+        });
 
         for index in 0..run.plan.lanes.len() {
             spawn("courier", &run, move |run| {
-                Courier::new(run, &run.plan.lanes[index], Reader::Lane(index)).run()
+                Sender::new(run, &run.plan.lanes[index], JournalReader::Lane(index)).run()
             });
         }
         for (index, (lane, _)) in run.plan.repeats().enumerate() {
             let lane = lane.clone();
             spawn("repeats", &run, move |run| {
-                Courier::new(run, &lane, Reader::Repeat(index)).run()
+                Sender::new(run, &lane, JournalReader::Repeat(index)).run()
             });
         }
-        spawn("checkpoints", &run, |run| write_checkpoints(&run.books));
-        spawn("lag", &run, |run| lag::log_misses(&run.plan, &*run.books, &run.status));
+        spawn("checkpoints", &run, |run| write_checkpoints(&run.state));
+        spawn("lag", &run, |run| lag::log_misses(&run.plan, &*run.state, &run.status));
         spawn("mismatches", &run, |run| {
-            mismatch::watch(&run.plan.subject.templates, &*run.books, &run.status, &run.access)
+            mismatch::watch(&run.plan.subject.templates, &*run.state, &run.status, &run.access)
         });
-        let trust = Trust::new(run.books.knowledge(), current.warnings.clone());
-        by_family!(run.plan.subject, S => spawn_readers_of_database::<S>(&run, trust));
+        let trust = TrustTracker::new(run.state.inspection_state(), lifecycle.warnings.clone());
+        with_source!(run.plan.subject, S => spawn_readers_of_database::<S>(&run, trust));
         Ok(())
     }
 
     /// Writes a last checkpoint. Its threads end in their own time, and touch no file.
     pub fn stop(&self) {
-        let books = self.current.lock().books.take();
-        if let Some(Err(error)) = books.as_ref().map(|books| books.save(true)) {
+        let state = self.lifecycle.lock().state.take();
+        if let Some(Err(error)) = state.as_ref().map(|state| state.save(true)) {
             tracing::warn!(
                 "cannot write the last checkpoint, so some deletes will come twice: {error}"
             );
         }
-        self.current.lock().awaited.extend(books.iter().flat_map(|books| books.awaited()));
+        self.lifecycle.lock().awaited.extend(state.iter().flat_map(|state| state.awaited()));
         self.status.set_connected(false);
     }
 
     pub fn plan(&self) -> Arc<PipelinePlan> {
-        Arc::clone(&self.current.lock().plan)
+        Arc::clone(&self.lifecycle.lock().plan)
     }
 
     /// For the next start.
     pub fn set_plan(&self, plan: PipelinePlan) {
-        self.current.lock().plan = Arc::new(plan);
+        self.lifecycle.lock().plan = Arc::new(plan);
     }
 
     /// The position as text, and each lane's progress.
     pub fn report(&self) -> Option<(String, Vec<LaneReport>)> {
-        let books = self.current.lock().books.clone()?;
-        Some((books.position().to_string(), books.report()))
+        let state = self.lifecycle.lock().state.clone()?;
+        Some((state.position().to_string(), state.report()))
     }
 }
 
 /// Fails with all the problems that a first start would.
-pub fn check_database(subject: &SourceConfig) -> Result<(), FollowError> {
-    by_family!(subject, S => check::<S>(subject, &mut Warnings::default()).map(drop))
+pub fn check_database(config: &SourceConfig) -> Result<(), FollowError> {
+    with_source!(config, S => check::<S>(config, &mut Warnings::default()).map(drop))
 }
 
 /// Prints the deletes of all that commits from now on.
-pub fn dry_run(subject: &SourceConfig) -> Result<(), FollowError> {
-    by_family!(subject, S => dry_run_of::<S>(subject))
+pub fn dry_run(config: &SourceConfig) -> Result<(), FollowError> {
+    with_source!(config, S => dry_run_of::<S>(config))
 }
 
-fn dry_run_of<S: Source>(subject: &SourceConfig) -> Result<(), FollowError> {
+fn dry_run_of<S: Source>(config: &SourceConfig) -> Result<(), FollowError> {
     let mut warnings = Warnings::default();
-    let trust = Trust::new(check::<S>(subject, &mut warnings)?, warnings);
+    let trust = TrustTracker::new(check::<S>(config, &mut warnings)?, warnings);
     let (sink, status) = (&dry_run::Printer::default(), &PipelineStatus::default());
-    sink.has_statement_keys.store(subject.statement_keys == StatementKeys::Expected, SeqCst);
+    sink.has_statement_keys.store(config.statement_keys == StatementKeys::Expected, SeqCst);
     let catalog = Arc::<CatalogOf<S>>::default();
     std::thread::scope(|scope| {
         scope.spawn(|| {
-            InspectionLoop::<S::Inspector> { subject, sink, status, catalog: &catalog, trust }.run()
+            InspectionLoop::<S::Inspector> { config, sink, status, catalog: &catalog, trust }.run()
         });
         follower::await_inspection(sink);
-        let outcome = S::open(subject, Start::Trial, Arc::clone(&catalog)).and_then(|source| {
+        let outcome = S::open(config, Start::Trial, Arc::clone(&catalog)).and_then(|source| {
             let position = source.position();
-            Follower { subject, sink, status, monitor: None, position }.follow(source)
+            Follower { config, sink, status, monitor: None, position }.follow(source)
         });
-        sink.is_over.store(true, SeqCst);
+        sink.is_stopped.store(true, SeqCst);
         outcome
     })
 }
 
-fn spawn(name: &'static str, run: &Arc<Run>, work: impl FnOnce(&Run) + Send + 'static) {
+fn spawn(
+    name: &'static str,
+    run: &Arc<RunContext>,
+    work: impl FnOnce(&RunContext) + Send + 'static,
+) {
     let run = Arc::clone(run);
     threads::spawn(name, move || work(&run));
 }
 
-fn spawn_readers_of_database<S: Source + 'static>(run: &Arc<Run>, trust: Trust) {
+fn spawn_readers_of_database<S: Source + 'static>(run: &Arc<RunContext>, trust: TrustTracker) {
     let catalog = Arc::<CatalogOf<S>>::default();
     let inspected = Arc::clone(&catalog);
-    spawn("inspector", run, move |Run { plan, books, status, .. }| {
-        let (subject, sink) = (&plan.subject, &**books);
-        InspectionLoop::<S::Inspector> { subject, sink, status, catalog: &inspected, trust }.run()
+    spawn("inspector", run, move |RunContext { plan, state, status, .. }| {
+        let (config, sink) = (&plan.subject, &**state);
+        InspectionLoop::<S::Inspector> { config, sink, status, catalog: &inspected, trust }.run()
     });
-    spawn("follower", run, move |Run { plan, books, status, access, .. }| {
+    spawn("follower", run, move |RunContext { plan, state, status, access, .. }| {
         let monitor = Some(Monitor::new(plan.monitor_interval, access.clone(), Arc::clone(status)));
-        let (subject, sink, position) = (&plan.subject, &**books, books.position());
-        Follower { subject, sink, status, monitor, position }.run::<S>(&catalog)
+        let (config, sink, position) = (&plan.subject, &**state, state.position());
+        Follower { config, sink, status, monitor, position }.run::<S>(&catalog)
     });
 }
 
 /// One inspection, which logs its warnings and fails with all its problems.
 fn check<S: Source>(
-    subject: &SourceConfig,
+    config: &SourceConfig,
     warnings: &mut Warnings,
-) -> Result<Knowledge, FollowError> {
+) -> Result<InspectionState, FollowError> {
     let mut baseline = Default::default();
-    let inspection = S::Inspector::open(subject)?.inspect(&Default::default(), &mut baseline)?;
+    let inspection = S::Inspector::open(config)?.inspect(&Default::default(), &mut baseline)?;
     inspection.warnings.iter().for_each(|warning| warnings.warn(warning.clone()));
     inspection.refuse_for(|_| true)?;
     let baseline = serde_json::to_value(baseline).map_err(io::Error::from)?;
-    Ok(Knowledge::default().after(subject, inspection.syntaxes, baseline))
+    Ok(InspectionState::default().after(config, inspection.syntaxes, baseline))
 }
 
 /// Fails with the faults of the chosen templates. A database that is down refuses none.
 pub fn check_templates(
-    subject: &SourceConfig,
+    config: &SourceConfig,
     is_chosen: impl Fn(&Template) -> bool,
 ) -> Result<(), FollowError> {
-    if !subject.templates.iter().any(&is_chosen) {
+    if !config.templates.iter().any(&is_chosen) {
         return Ok(());
     }
-    let inspection = by_family!(subject, S => <S as Source>::Inspector::open(subject)
+    let inspection = with_source!(config, S => <S as Source>::Inspector::open(config)
         .and_then(|mut it| it.inspect(&Default::default(), &mut Default::default())));
     inspection.map_or(Ok(()), |inspection| {
         inspection.refuse_for(
-            |scope| matches!(scope, Scope::Template(index) if is_chosen(&subject.templates[index])),
+            |scope| matches!(scope, Scope::Template(index) if is_chosen(&config.templates[index])),
         )
     })
 }
 
-fn write_checkpoints(books: &Books) {
+fn write_checkpoints(state: &PipelineState) {
     let mut warnings = Warnings::default();
-    while books.sleep(CHECKPOINT_INTERVAL) {
-        if let Err(error) = books.save(false) {
+    while state.sleep(CHECKPOINT_INTERVAL) {
+        if let Err(error) = state.save(false) {
             warnings.warn(format!("cannot write a checkpoint: {error}"));
         }
     }

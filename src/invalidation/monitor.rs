@@ -32,7 +32,7 @@ const FIRST_LOOK_TIME: Duration = Duration::from_millis(10);
 /// A slower answer says nothing of the moment at which it was asked for.
 const LATER_LOOK_TIME: Duration = Duration::from_millis(500);
 /// Each has a thread until its copy is gone. No sample is taken while there are more.
-const MAX_WATCHES: usize = 256;
+const MAX_PROBES: usize = 256;
 
 pub struct Monitor {
     /// Zero for never.
@@ -40,10 +40,10 @@ pub struct Monitor {
     sampled_at: Option<Instant>,
     random: SmallRng,
     /// Each watch holds it.
-    common: Arc<Common>,
+    context: Arc<MonitorContext>,
 }
 
-struct Common {
+struct MonitorContext {
     access: Access,
     status: Arc<PipelineStatus>,
     /// So that a first look takes one round trip.
@@ -51,24 +51,24 @@ struct Common {
 }
 
 /// One key on one server.
-struct Watch {
+struct Probe {
     key: Box<[u8]>,
     server: Address,
     began: Instant,
-    common: Arc<Common>,
+    context: Arc<MonitorContext>,
 }
 
 impl Monitor {
     pub fn new(interval: Duration, access: Access, status: Arc<PipelineStatus>) -> Self {
-        let common = Arc::new(Common { access, status, idle: Mutex::default() });
-        Self { interval, sampled_at: None, random: SmallRng::seed_from_u64(0), common }
+        let context = Arc::new(MonitorContext { access, status, idle: Mutex::default() });
+        Self { interval, sampled_at: None, random: SmallRng::seed_from_u64(0), context }
     }
 
     /// Call this just before the records go to the journal.
     pub fn sample(&mut self, mut records: &[u8]) {
         if self.interval.is_zero()
             || self.sampled_at.is_some_and(|time| time.elapsed() < self.interval)
-            || Arc::strong_count(&self.common) > MAX_WATCHES
+            || Arc::strong_count(&self.context) > MAX_PROBES
         {
             return;
         }
@@ -83,12 +83,13 @@ impl Monitor {
     }
 
     fn watch(&mut self, key: &[u8]) {
-        let (Common { access, status, .. }, began) =
-            (&*self.common, *self.sampled_at.insert(Instant::now()));
+        let (MonitorContext { access, status, .. }, began) =
+            (&*self.context, *self.sampled_at.insert(Instant::now()));
         status.add(PipelineCounter::Samples, 1);
         let (first_look, first_looks) = mpsc::channel::<()>();
         for server in access.holders_of(key) {
-            let watch = Watch { key: key.into(), server, began, common: Arc::clone(&self.common) };
+            let watch =
+                Probe { key: key.into(), server, began, context: Arc::clone(&self.context) };
             status.add(PipelineCounter::Looks, 1);
             let first_look = first_look.clone();
             let thread = thread::Builder::new().name("monitor".into());
@@ -102,9 +103,9 @@ impl Monitor {
     }
 }
 
-impl Watch {
+impl Probe {
     fn run(self, first_look: mpsc::Sender<()>) {
-        let (status, first) = (&self.common.status, self.look(self.began + FIRST_LOOK_TIME));
+        let (status, first) = (&self.context.status, self.look(self.began + FIRST_LOOK_TIME));
         drop(first_look);
         let cas = match first {
             Ok(None) => return,
@@ -128,18 +129,18 @@ impl Watch {
 
     /// The CAS value of the item, if there is one. Unlike a get, this does not keep it warm.
     fn look(&self, deadline: Instant) -> io::Result<Option<u64>> {
-        let Common { access, idle, .. } = &*self.common;
+        let MonitorContext { access, idle, .. } = &*self.context;
         let request = [b"me ", &self.key[..], b"\r\n"].concat();
-        let ask = |mut wire: BlockingConnection| {
-            io::Result::Ok((wire.ask(&request, LATER_LOOK_TIME)?, wire))
+        let ask = |mut connection: BlockingConnection| {
+            io::Result::Ok((connection.ask(&request, LATER_LOOK_TIME)?, connection))
         };
         let kept = idle.lock().remove(&self.server);
         // The server may have closed it since.
-        let (line, wire) = match kept.map(ask) {
+        let (line, connection) = match kept.map(ask) {
             Some(Ok(answered)) => answered,
             _ => ask((access.connect)(&self.server)?)?,
         };
-        idle.lock().insert(self.server.clone(), wire);
+        idle.lock().insert(self.server.clone(), connection);
         let line = String::from_utf8_lossy(&line);
         let mut fields = line.split_ascii_whitespace().skip(2);
         match fields.find_map(|field| field.strip_prefix("cas=")?.parse().ok()) {

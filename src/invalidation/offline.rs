@@ -6,11 +6,11 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::books::{Next, Reader};
-use super::cursor::Progress;
+use super::books::{JournalReader, Next};
+use super::cursor::SendProgress;
 use super::follower::Sink;
 use super::journal::{Journal, TIME};
-use super::keys::Keys;
+use super::keys::TransactionKeys;
 use super::markers::ARRIVAL;
 use super::plan::PipelinePlan;
 use super::source::{SourceConfig, StatementKeys};
@@ -28,7 +28,7 @@ pub fn read_state(directory: &Path, replay_from: Option<u32>) -> io::Result<Vec<
     let lanes = InvalidationConfig::default().lanes;
     let (repeat_delays, monitor_interval) = (vec![Duration::from_secs(1)], Duration::ZERO);
     let plan = Arc::new(PipelinePlan {
-        subject: subject(),
+        subject: sample_config(),
         lanes,
         is_in_router: false,
         repeat_delays,
@@ -36,31 +36,31 @@ pub fn read_state(directory: &Path, replay_from: Option<u32>) -> io::Result<Vec<
         monitor_interval,
     });
     let storage = Storage { directory: directory.into(), journal_bytes: JOURNAL_BYTES };
-    let _ = Journal::reach(directory);
-    let beginning = StartConditions { is_empty: true, replay_from, ..StartConditions::default() };
-    let (books, mut deleted) =
-        (storage.open_books(plan, Some(beginning), Vec::new(), Arc::default())?, Vec::new());
+    let _ = Journal::oldest_time(directory);
+    let conditions = StartConditions { is_empty: true, replay_from, ..StartConditions::default() };
+    let (state, mut deleted) =
+        (storage.open_state(plan, Some(conditions), Vec::new(), Arc::default())?, Vec::new());
     let mut serve = || loop {
-        books.report();
-        let (end, is_lost) = match books.next(Reader::Lane(0), Duration::ZERO) {
+        state.report();
+        let (end, is_lost) = match state.next(JournalReader::Lane(0), Duration::ZERO) {
             Next::Read(segment, from) => segment
                 .read(from, |_, record| note(record, &mut deleted))
                 .map_or((segment.end, true), |end| (end, false)),
             Next::Overrun(end) => (end, true),
-            Next::Nothing | Next::Over => break,
+            Next::Nothing | Next::Stopped => break,
         };
         deleted.extend(is_lost.then(String::new));
-        books.acknowledge(Reader::Lane(0), Progress::at(end));
+        state.acknowledge(JournalReader::Lane(0), SendProgress::at(end));
     };
     serve();
     let mut records = Vec::new();
     Record::of_key(b"last").write(&mut records);
-    books.append(&records)?;
+    state.append(&records)?;
     serve();
     Ok(deleted)
 }
 
-pub(super) fn subject() -> SourceConfig {
+pub(super) fn sample_config() -> SourceConfig {
     SourceConfig {
         database: "mysql://user@host/app".parse().expect("it is a URL"),
         templates: TEMPLATES.map(|text| text.parse().expect("it is a template")).into(),
@@ -77,7 +77,7 @@ pub(super) fn syntaxes() -> Vec<Vec<Syntax>> {
 }
 
 /// Whatever a log says, a courier must be able to read what is journalled for it.
-pub(super) fn list(keys: Keys, deleted: &mut Vec<String>) {
+pub(super) fn list(keys: TransactionKeys, deleted: &mut Vec<String>) {
     let read = keys.drain(|mut records| {
         while let Some(record) = Record::read(&mut records)? {
             note(record, deleted)?;

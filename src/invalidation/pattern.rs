@@ -11,14 +11,14 @@ pub struct Pattern {
     prefix: Box<[u8]>,
     /// Of a routing prefix at its start, which a key may lack.
     routing_bytes: usize,
-    slots: Vec<Slot>,
+    placeholders: Vec<Placeholder>,
     /// No key with one of these after its prefix matches.
     foreign_words: Vec<&'static str>,
 }
 
 /// The place of a column's value, and the text that follows it.
 #[derive(Clone, Debug, PartialEq)]
-struct Slot {
+struct Placeholder {
     alphabet: Alphabet,
     may_be_empty: bool,
     suffix: Box<[u8]>,
@@ -53,10 +53,16 @@ impl Pattern {
                 _ => Alphabet::of(|&byte| byte != b':' && Some(byte) != delimiter, b""),
             }
         });
-        pattern.slots.iter_mut().for_each(|slot| slot.may_be_empty = template.is_wildcard);
+        pattern
+            .placeholders
+            .iter_mut()
+            .for_each(|placeholder| placeholder.may_be_empty = template.is_wildcard);
         let is_foreign = |word: &&str| {
-            pattern.slots.iter().any(|slot| slot.admits(word.as_bytes()))
-                && !pattern.slots.iter().any(|slot| contains(&slot.suffix, word))
+            pattern.placeholders.iter().any(|placeholder| placeholder.admits(word.as_bytes()))
+                && !pattern
+                    .placeholders
+                    .iter()
+                    .any(|placeholder| contains(&placeholder.suffix, word))
         };
         pattern.foreign_words = FOREIGN_WORDS.into_iter().filter(is_foreign).collect();
         pattern
@@ -72,7 +78,7 @@ impl Pattern {
         syntaxes: &[Syntax],
         of_text: impl Fn(&Field, Syntax) -> Alphabet,
     ) -> Self {
-        let slot = |(index, field): (usize, &Field)| {
+        let placeholder = |(index, field): (usize, &Field)| {
             let syntax = syntaxes.get(index).copied().unwrap_or_default();
             let alphabet = match (field.filter, syntax) {
                 (Filter::Hex, _) => Alphabet::of(u8::is_ascii_hexdigit, b""),
@@ -86,15 +92,16 @@ impl Pattern {
                 _ => of_text(field, syntax),
             };
             let may_be_empty = matches!(syntax, Syntax::Unknown | Syntax::Bytes | Syntax::Text);
-            Slot { alphabet, may_be_empty, suffix: field.suffix.as_bytes().into() }
+            Placeholder { alphabet, may_be_empty, suffix: field.suffix.as_bytes().into() }
         };
-        let anything = Slot { alphabet: Alphabet::ALL, may_be_empty: true, suffix: Box::default() };
-        let slots = template.fields.iter().enumerate().map(slot);
+        let anything =
+            Placeholder { alphabet: Alphabet::ALL, may_be_empty: true, suffix: Box::default() };
+        let placeholders = template.fields.iter().enumerate().map(placeholder);
         Self {
             prefix: template.prefix.as_bytes().into(),
             routing_bytes: 0,
             foreign_words: Vec::new(),
-            slots: slots.chain(template.is_wildcard.then_some(anything)).collect(),
+            placeholders: placeholders.chain(template.is_wildcard.then_some(anything)).collect(),
         }
     }
 
@@ -105,10 +112,12 @@ impl Pattern {
         let Some(rest) = rest.or_else(|| (self.routing_bytes > 0).then(without_routing)?) else {
             return false;
         };
-        let fits = match &self.slots[..] {
+        let fits = match &self.placeholders[..] {
             [] => rest.is_empty(),
-            [slot] => rest.strip_suffix(&*slot.suffix).is_some_and(|value| slot.admits(value)),
-            slots => match_several(slots, rest),
+            [placeholder] => rest
+                .strip_suffix(&*placeholder.suffix)
+                .is_some_and(|value| placeholder.admits(value)),
+            placeholders => match_several(placeholders, rest),
         };
         fits && !self.foreign_words.iter().any(|word| contains(rest, word))
     }
@@ -119,28 +128,28 @@ fn contains(text: &[u8], word: &str) -> bool {
 }
 
 /// Tracks every place at which the next slot may start, so that no key makes it backtrack.
-fn match_several(slots: &[Slot], text: &[u8]) -> bool {
+fn match_several(placeholders: &[Placeholder], text: &[u8]) -> bool {
     if text.len() > MAX_KEY_BYTES {
         return false;
     }
     let mut starts = [false; MAX_KEY_BYTES + 1];
     starts[0] = true;
-    for slot in slots {
+    for placeholder in placeholders {
         let (mut next_starts, mut is_in_value) = ([false; MAX_KEY_BYTES + 1], false);
         for place in 0..=text.len() {
-            let may_end = is_in_value || (starts[place] && slot.may_be_empty);
-            if may_end && text[place..].starts_with(&slot.suffix) {
-                next_starts[place + slot.suffix.len()] = true;
+            let may_end = is_in_value || (starts[place] && placeholder.may_be_empty);
+            if may_end && text[place..].starts_with(&placeholder.suffix) {
+                next_starts[place + placeholder.suffix.len()] = true;
             }
             is_in_value = (is_in_value || starts[place])
-                && text.get(place).is_some_and(|&byte| slot.alphabet.has(byte));
+                && text.get(place).is_some_and(|&byte| placeholder.alphabet.has(byte));
         }
         starts = next_starts;
     }
     starts[text.len()]
 }
 
-impl Slot {
+impl Placeholder {
     #[inline]
     fn admits(&self, value: &[u8]) -> bool {
         (self.may_be_empty || !value.is_empty())

@@ -21,7 +21,7 @@ use crate::net::blocking::{BlockingConnection, PATIENCE};
 use crate::protocol::is_separator;
 use crate::topology::Address;
 
-const RETRY_PAUSE: Duration = Duration::from_millis(200);
+const RETRY_BACKOFF: Duration = Duration::from_millis(200);
 const BATCH_BYTES: usize = 32 << 10;
 
 /// Its threads end once it is dropped.
@@ -121,7 +121,7 @@ fn work(server: &Address, access: &Access, queue: &Weak<Mutex<Queue>>) {
                  flush_for_prefix would let a router flush it instead"
             ));
         }
-        thread::sleep(RETRY_PAUSE);
+        thread::sleep(RETRY_BACKOFF);
     }
 }
 
@@ -129,9 +129,9 @@ fn purge(server: &Address, access: &Access, prefixes: &[&[u8]]) -> io::Result<()
     if prefixes.is_empty() {
         return Ok(());
     }
-    let (mut wire, mut refused) = ((access.connect)(server)?, Vec::new());
+    let (mut connection, mut refused) = ((access.connect)(server)?, Vec::new());
     for &prefix in prefixes {
-        if wire.ask(&[b"delete-prefix ", prefix, b"\r\n"].concat(), PATIENCE)? != b"OK" {
+        if connection.ask(&[b"delete-prefix ", prefix, b"\r\n"].concat(), PATIENCE)? != b"OK" {
             refused.push(prefix);
         }
     }
@@ -139,7 +139,7 @@ fn purge(server: &Address, access: &Access, prefixes: &[&[u8]]) -> io::Result<()
         return Ok(());
     }
     // A router would list only its own store.
-    if wire.ask(b"stats servers\r\n", PATIENCE)? != b"ERROR" {
+    if connection.ask(b"stats servers\r\n", PATIENCE)? != b"ERROR" {
         return Err(io::Error::other("it is a router, and refuses the prefix"));
     }
     let mut batch = Vec::new();
@@ -149,16 +149,16 @@ fn purge(server: &Address, access: &Access, prefixes: &[&[u8]]) -> io::Result<()
             batch.extend([b"delete ", key, b" noreply\r\n"].concat());
         }
         if batch.len() >= BATCH_BYTES {
-            send_quiet_deletes(&mut wire, &mem::take(&mut batch))?;
+            send_quiet_deletes(&mut connection, &mem::take(&mut batch))?;
         }
         Ok(ControlFlow::Continue(()))
     })?;
-    send_quiet_deletes(&mut wire, &batch)
+    send_quiet_deletes(&mut connection, &batch)
 }
 
 /// The reply to a later command shows that they have been made.
-fn send_quiet_deletes(wire: &mut BlockingConnection, deletes: &[u8]) -> io::Result<()> {
-    match wire.ask(&[deletes, b"version\r\n"].concat(), PATIENCE)? {
+fn send_quiet_deletes(connection: &mut BlockingConnection, deletes: &[u8]) -> io::Result<()> {
+    match connection.ask(&[deletes, b"version\r\n"].concat(), PATIENCE)? {
         line if line.starts_with(b"VERSION ") => Ok(()),
         line => Err(io::Error::other(format!("it answers a delete with {}", line.escape_ascii()))),
     }

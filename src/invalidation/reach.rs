@@ -16,10 +16,10 @@ use crate::net::tls;
 /// One address of one host. Each open connection holds the `Arc` that it was given.
 pub struct Server {
     host: Host,
-    address: Address,
+    address: Endpoint,
 }
 
-enum Address {
+enum Endpoint {
     Tcp(SocketAddr),
     Unix(PathBuf),
 }
@@ -38,14 +38,14 @@ impl PartialEq for CurrentServer {
 
 impl Server {
     pub fn is_unix(&self) -> bool {
-        matches!(self.address, Address::Unix(_))
+        matches!(self.address, Endpoint::Unix(_))
     }
 }
 
 impl Database {
     /// Logs in to the current server, or else to the first host where that succeeds.
     /// `FollowError::Unfit` ends the search, so that a wrong password or certificate is not hidden.
-    pub(super) fn reach<C>(
+    pub(super) fn connect_and_log_in<C>(
         &self,
         log_in: impl Fn(BlockingConnection, Arc<Server>) -> Result<C, FollowError>,
     ) -> Result<C, FollowError> {
@@ -57,32 +57,32 @@ impl Database {
         let mut causes = Vec::new();
         for host in &self.hosts {
             let outcome = self.connect_to_host(host).map_err(FollowError::from);
-            let outcome = outcome.and_then(|(wire, address)| {
+            let outcome = outcome.and_then(|(connection, address)| {
                 let server = Arc::new(Server { host: host.clone(), address });
                 *current = Arc::downgrade(&server);
-                log_in(wire, server)
+                log_in(connection, server)
             });
             match outcome {
                 outcome if self.hosts.len() == 1 => return outcome,
-                Ok(connection) => return Ok(connection),
+                Ok(session) => return Ok(session),
                 Err(unfit @ FollowError::Unfit(_)) => {
                     return Err(FollowError::unfit(format!("{host}: {unfit}")));
                 }
-                Err(trouble) => causes.push(format!("{host}: {trouble}")),
+                Err(error) => causes.push(format!("{host}: {error}")),
             }
         }
         Err(io::Error::other(causes.join("; ")).into())
     }
 
-    fn connect_to_host(&self, host: &Host) -> io::Result<(BlockingConnection, Address)> {
+    fn connect_to_host(&self, host: &Host) -> io::Result<(BlockingConnection, Endpoint)> {
         let path =
             self.socket.clone().or_else(|| host.is_path().then(|| PathBuf::from(&host.name)));
         let addresses = match path {
             Some(path) if self.family == Family::Postgres && path.is_dir() => {
-                vec![Address::Unix(path.join(format!(".s.PGSQL.{}", host.port)))]
+                vec![Endpoint::Unix(path.join(format!(".s.PGSQL.{}", host.port)))]
             }
-            Some(path) => vec![Address::Unix(path)],
-            None => (&host.name[..], host.port).to_socket_addrs()?.map(Address::Tcp).collect(),
+            Some(path) => vec![Endpoint::Unix(path)],
+            None => (&host.name[..], host.port).to_socket_addrs()?.map(Endpoint::Tcp).collect(),
         };
         let mut outcome = Err(ErrorKind::NotFound.into());
         for address in addresses {
@@ -91,14 +91,14 @@ impl Database {
         outcome
     }
 
-    fn connect(&self, address: &Address) -> io::Result<BlockingConnection> {
+    fn connect(&self, address: &Endpoint) -> io::Result<BlockingConnection> {
         match address {
-            Address::Tcp(address) => {
+            Endpoint::Tcp(address) => {
                 let stream = TcpStream::connect_timeout(address, self.connect_timeout)?;
                 stream.set_nodelay(true)?;
                 BlockingConnection::new(stream.into())
             }
-            Address::Unix(path) => BlockingConnection::to_path(path)
+            Endpoint::Unix(path) => BlockingConnection::to_path(path)
                 .map_err(|error| io::Error::new(error.kind(), format!("{path:?}: {error}"))),
         }
     }
@@ -117,7 +117,7 @@ impl Database {
     pub(super) fn start_tls(
         &self,
         server: &Server,
-        wire: &mut BlockingConnection,
+        connection: &mut BlockingConnection,
     ) -> Result<(), FollowError> {
         let unfit = |cause: &dyn ToString| {
             FollowError::unfit(format!("TLS failed (see sslmode): {}", cause.to_string()))
@@ -125,7 +125,9 @@ impl Database {
         let name = if server.host.is_path() { "localhost" } else { &server.host.name };
         let name = tls::server_name(name).map_err(|error| unfit(&error))?;
         let config = self.tls_config().map_err(|error| unfit(&error))?;
-        match wire.start_tls(ClientConnection::new(config, name).map_err(|error| unfit(&error))?) {
+        match connection
+            .start_tls(ClientConnection::new(config, name).map_err(|error| unfit(&error))?)
+        {
             Err(error) if error.kind() == ErrorKind::InvalidData => Err(unfit(&error)),
             outcome => Ok(outcome?),
         }
@@ -164,7 +166,7 @@ mod tests {
                 let is_up = is_first_up || server.host.port != first.port();
                 is_up.then_some(server).ok_or(io::Error::other("it is starting").into())
             };
-            database.clone().reach(log_in).unwrap()
+            database.clone().connect_and_log_in(log_in).unwrap()
         };
         let connections = [open(false), open(true)];
         assert!(connections.iter().all(|server| server.host.port == second.port()));

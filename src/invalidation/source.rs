@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::database::Database;
 use super::error::FollowError;
 use super::inspection::{Inspector, Scope};
-use super::keys::Keys;
+use super::keys::TransactionKeys;
 use super::template::Template;
 use super::{mysql, postgres};
 use crate::protocol::Invalidation;
@@ -45,7 +45,7 @@ pub struct Rule {
     pub name: String,
     pub scope: Scope,
     /// It covers every key that the rule can name.
-    pub extent: Invalidation,
+    pub key_range: Invalidation,
 }
 
 impl SourceConfig {
@@ -53,16 +53,19 @@ impl SourceConfig {
         let of_template = |(index, template): (usize, &Template)| Rule {
             name: template.to_string(),
             scope: Scope::Template(index),
-            extent: template.extent(),
+            key_range: template.extent(),
         };
-        let of_statements =
-            Rule { name: STATEMENTS.into(), scope: Scope::Statements, extent: Invalidation::Flush };
+        let of_statements = Rule {
+            name: STATEMENTS.into(),
+            scope: Scope::Statements,
+            key_range: Invalidation::Flush,
+        };
         let templates = self.templates.iter().enumerate().map(of_template);
         templates.chain(has_statement_keys.then_some(of_statements)).collect()
     }
 
     /// The deletes that cover every key that a change could name.
-    pub(super) fn extents(&self, has_statement_keys: bool) -> Vec<Invalidation> {
+    pub(super) fn key_ranges(&self, has_statement_keys: bool) -> Vec<Invalidation> {
         if has_statement_keys {
             vec![Invalidation::Flush]
         } else {
@@ -76,8 +79,8 @@ impl SourceConfig {
 #[serde(rename_all = "lowercase")]
 pub enum Position {
     Lost,
-    Mysql(mysql::Position),
-    Postgres(postgres::Position),
+    Mysql(mysql::MysqlPosition),
+    Postgres(postgres::PostgresPosition),
 }
 
 impl Display for Position {
@@ -102,8 +105,8 @@ pub enum Start<'a> {
 
 /// A transaction that has been read whole, or with no keys, word of how far the log has gone.
 pub struct Commit<M> {
-    pub keys: Keys,
-    pub mark: M,
+    pub keys: TransactionKeys,
+    pub point: M,
     pub is_transaction: bool,
 }
 
@@ -111,14 +114,14 @@ pub type CatalogOf<S> = <<S as Source>::Inspector as Inspector>::Catalog;
 
 pub trait Source: Sized {
     /// Where a commit is in the log.
-    type Mark;
+    type CommitPoint;
     /// What the database's readers could see at some moment.
-    type Horizon;
+    type Snapshot;
     type Inspector: Inspector;
 
     /// Unless it is the first start, there has been an inspection with this catalog.
     fn open(
-        subject: &SourceConfig,
+        config: &SourceConfig,
         start: Start,
         catalog: Arc<CatalogOf<Self>>,
     ) -> Result<Self, FollowError>;
@@ -126,19 +129,19 @@ pub trait Source: Sized {
     /// Reads a bounded amount. There is a commit at least once in each tick, unless one is under way.
     fn read(
         &mut self,
-        patience: Duration,
-        commits: &mut VecDeque<Commit<Self::Mark>>,
+        timeout: Duration,
+        commits: &mut VecDeque<Commit<Self::CommitPoint>>,
     ) -> Result<(), FollowError>;
 
-    fn horizon(&mut self) -> Result<Self::Horizon, FollowError>;
+    fn take_snapshot(&mut self) -> Result<Self::Snapshot, FollowError>;
 
-    fn is_visible(mark: &Self::Mark, horizon: &Self::Horizon) -> bool;
+    fn is_visible(point: &Self::CommitPoint, snapshot: &Self::Snapshot) -> bool;
 
     /// Moves the position past the next commit.
-    fn pass(&mut self, mark: Self::Mark);
+    fn advance_past(&mut self, point: Self::CommitPoint);
 
     /// Whether the position is past all that was visible then.
-    fn has_reached(&self, horizon: &Self::Horizon) -> bool;
+    fn has_reached(&self, snapshot: &Self::Snapshot) -> bool;
 
     /// Whether a first start's position may be past commits that readers cannot see yet.
     fn may_begin_ahead(&self) -> bool {

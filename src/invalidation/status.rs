@@ -21,9 +21,9 @@ counts! {
         Transactions "pipeline_transactions" => "pipeline_transactions_total" "Transactions that were read from the log",
         Keys "pipeline_keys",
         InvalidKeys "pipeline_invalid_keys" => "pipeline_invalid_keys_total" "Keys from the log that no cache can hold",
-        Extents "pipeline_whole_templates",
+        KeyRanges "pipeline_whole_templates",
         Gaps "pipeline_gaps" => "pipeline_gaps_total" "Parts of the log that were lost",
-        FenceWaits "pipeline_fence_waits",
+        BarrierWaits "pipeline_fence_waits",
         Deletes "pipeline_deletes" => "pipeline_deletes_total" "Deletes that were delivered",
         Hits "pipeline_delete_hits" => "pipeline_delete_hits_total" "Those that found an item",
         Repeats "pipeline_repeats" => "pipeline_repeats_total" "Deletes that were made again for --delete-again",
@@ -149,8 +149,8 @@ impl PipelineStatus {
     ) {
         let (coverage, mut sums) =
             (self.coverage.snapshot(), vec![(0, 0, &[][..]); templates.len()]);
-        for (debt, is_hit) in deletes {
-            let Invalidation::Key { key, .. } = debt else { continue };
+        for (invalidation, is_hit) in deletes {
+            let Invalidation::Key { key, .. } = invalidation else { continue };
             for index in coverage.templates_of(key) {
                 // After a reload, the coverage may be the next run's.
                 let Some((deletes, hits, last_key)) = sums.get_mut(index) else { continue };

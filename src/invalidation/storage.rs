@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use super::books::Books;
+use super::books::PipelineState;
 use super::checkpoint::{self, Checkpoint};
 use super::journal::Journal;
 use super::keys::describe;
@@ -38,8 +38,8 @@ impl Storage {
         Ok(Checkpoint::read(&self.directory)?.or(lost))
     }
 
-    pub(super) fn check_reach(&self, replay_from: Option<u32>) -> Result<(), String> {
-        match replay_from.zip(Journal::reach(&self.directory).ok().flatten()) {
+    pub(super) fn check_replay_from(&self, replay_from: Option<u32>) -> Result<(), String> {
+        match replay_from.zip(Journal::oldest_time(&self.directory).ok().flatten()) {
             Some((wanted, oldest)) if wanted < oldest => {
                 let oldest = UNIX_EPOCH + Duration::from_secs(oldest.into());
                 let oldest = humantime::format_rfc3339(oldest);
@@ -50,13 +50,13 @@ impl Storage {
     }
 
     /// The journal then ends with the start-up deletes.
-    pub(super) fn open_books(
+    pub(super) fn open_state(
         &self,
         plan: Arc<PipelinePlan>,
-        beginning: Option<StartConditions>,
+        conditions: Option<StartConditions>,
         awaited: Vec<Invalidation>,
         status: Arc<PipelineStatus>,
-    ) -> io::Result<Books> {
+    ) -> io::Result<PipelineState> {
         let Self { directory, journal_bytes } = self;
         let mut checkpoint = Checkpoint::read(directory)?.unwrap_or(Checkpoint::at(Position::Lost));
         if checkpoint == Checkpoint::at(Position::Lost) {
@@ -66,10 +66,10 @@ impl Storage {
             );
         }
         let journal = Journal::open(directory, checkpoint.journal_end, *journal_bytes)?;
-        if let Some(time) = beginning.and_then(|beginning| beginning.replay_from) {
-            let place = journal.find(time).unwrap_or(journal.start());
-            tracing::info!("sending the last {} bytes of the journal again", journal.end - place);
-            checkpoint.cursors.values_mut().for_each(|cursor| *cursor = place.min(*cursor));
+        if let Some(time) = conditions.and_then(|conditions| conditions.replay_from) {
+            let offset = journal.find(time).unwrap_or(journal.start());
+            tracing::info!("sending the last {} bytes of the journal again", journal.end - offset);
+            checkpoint.cursors.values_mut().for_each(|cursor| *cursor = offset.min(*cursor));
         }
 
         let mode = plan.subject.statement_keys;
@@ -84,40 +84,41 @@ impl Storage {
         }
         let has_statement_keys = have_been_seen || mode == StatementKeys::Expected;
 
-        let cache = beginning.map_or(checkpoint.cache, |beginning| beginning.cache);
-        let unfollowed = match beginning {
+        let cache = conditions.map_or(checkpoint.cache, |conditions| conditions.cache);
+        let unfollowed = match conditions {
             Some(StartConditions { is_empty: true, .. }) => BTreeSet::new(),
             _ => self.unfollowed(&plan.subject, has_statement_keys, cache, &checkpoint),
         };
         checkpoint.cache = cache;
-        let books = Books::open(directory, (plan, checkpoint), journal, has_statement_keys, status);
-        books.begin(unfollowed, awaited)?;
-        Ok(books)
+        let state =
+            PipelineState::open(directory, (plan, checkpoint), journal, has_statement_keys, status);
+        state.begin(unfollowed, awaited)?;
+        Ok(state)
     }
 
     /// The deletes for the changes that the cache may have missed before it had this checkpoint.
     fn unfollowed(
         &self,
-        subject: &SourceConfig,
+        config: &SourceConfig,
         has_statement_keys: bool,
         cache: u64,
         checkpoint: &Checkpoint,
     ) -> BTreeSet<Invalidation> {
         if cache != checkpoint.cache || checkpoint.rules.is_empty() {
-            let extents = subject.extents(has_statement_keys);
+            let key_ranges = config.key_ranges(has_statement_keys);
             tracing::info!(
                 "{:?} does not show that this cache has followed, so deleting {}",
                 self.directory,
-                describe(&extents)
+                describe(&key_ranges)
             );
-            return extents.into_iter().collect();
+            return key_ranges.into_iter().collect();
         }
-        let mut rules = subject.rules(has_statement_keys);
+        let mut rules = config.rules(has_statement_keys);
         rules.retain(|rule| !checkpoint.rules.contains(&rule.name));
         for rule in &rules {
-            let keys = describe([&rule.extent]);
+            let keys = describe([&rule.key_range]);
             tracing::info!("this cache has not followed {}, so deleting {keys}", rule.name);
         }
-        rules.into_iter().map(|rule| rule.extent).collect()
+        rules.into_iter().map(|rule| rule.key_range).collect()
     }
 }

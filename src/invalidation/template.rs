@@ -163,7 +163,7 @@ impl Field {
 
     /// For a column that the database compares without case, or without accents too: why the
     /// application could read a row under a key that is never deleted.
-    pub fn ambiguity(&self, ignores_accents: bool, remedy: &str) -> Option<String> {
+    pub fn collation_problem(&self, ignores_accents: bool, remedy: &str) -> Option<String> {
         let (column, is_lower) = (&self.column, self.filter == Filter::Lower);
         if self.is_exact || (is_lower && !ignores_accents) {
             return None;

@@ -22,7 +22,7 @@ const SUSPENDED_DELETE_INTERVAL: Duration = Duration::from_secs(5);
 /// What inspections have found. It is kept in the checkpoint.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Knowledge {
+pub struct InspectionState {
     /// By name, the rules that had a problem at the last inspection.
     pub suspended: BTreeSet<String>,
     pub syntaxes: Syntaxes,
@@ -35,27 +35,27 @@ pub struct Verdict {
     pub deletes: BTreeSet<Invalidation>,
     pub is_gap: bool,
     /// It holds once the deletes are in the journal.
-    pub knowledge: Knowledge,
+    pub inspection_state: InspectionState,
 }
 
-pub struct Trust {
-    knowledge: Knowledge,
+pub struct TrustTracker {
+    inspection_state: InspectionState,
     /// The problems that have been logged, and still stand.
     logged: BTreeSet<String>,
     warnings: Warnings,
     next_deletes_at: Duration,
 }
 
-impl Knowledge {
+impl InspectionState {
     /// With what an inspection has found. A table that it could not see keeps its syntaxes.
     pub fn after(
         &self,
-        subject: &SourceConfig,
+        config: &SourceConfig,
         found: Vec<Vec<Syntax>>,
         baseline: serde_json::Value,
     ) -> Self {
         let (mut found, mut syntaxes) = (found.into_iter(), Syntaxes::new());
-        for name in subject.templates.iter().map(ToString::to_string) {
+        for name in config.templates.iter().map(ToString::to_string) {
             let known = found.next().filter(|found| !found.is_empty());
             let known = known.or_else(|| self.syntaxes.get(&name).cloned());
             syntaxes.extend(known.map(|known| (name, known)));
@@ -64,18 +64,23 @@ impl Knowledge {
     }
 }
 
-impl Trust {
-    pub fn new(knowledge: Knowledge, warnings: Warnings) -> Self {
-        Self { knowledge, logged: BTreeSet::new(), warnings, next_deletes_at: Duration::ZERO }
+impl TrustTracker {
+    pub fn new(inspection_state: InspectionState, warnings: Warnings) -> Self {
+        Self {
+            inspection_state,
+            logged: BTreeSet::new(),
+            warnings,
+            next_deletes_at: Duration::ZERO,
+        }
     }
 
-    pub fn knowledge(&self) -> &Knowledge {
-        &self.knowledge
+    pub fn inspection_state(&self) -> &InspectionState {
+        &self.inspection_state
     }
 
     pub fn judge(
         &mut self,
-        subject: &SourceConfig,
+        config: &SourceConfig,
         rules: &[Rule],
         inspection: Inspection,
         baseline: serde_json::Value,
@@ -101,7 +106,9 @@ impl Trust {
         }
         let mut deletes = BTreeSet::new();
         for rule in rules {
-            match [&self.knowledge.suspended, &suspended].map(|names| names.contains(&rule.name)) {
+            match [&self.inspection_state.suspended, &suspended]
+                .map(|names| names.contains(&rule.name))
+            {
                 [false, false] => continue,
                 [true, true] if !is_due => continue,
                 [true, false] => tracing::info!(
@@ -111,27 +118,32 @@ impl Trust {
                 ),
                 [_, true] => {}
             }
-            deletes.insert(rule.extent.clone());
+            deletes.insert(rule.key_range.clone());
         }
         for (cause, rules) in by_cause(&inspection.changes, rules) {
             // A problem, or its fix, is a change too, and has had its own line.
             let is_explained = |rule: &&Rule| {
-                suspended.contains(&rule.name) || self.knowledge.suspended.contains(&rule.name)
+                suspended.contains(&rule.name)
+                    || self.inspection_state.suspended.contains(&rule.name)
             };
             if !rules.iter().all(is_explained) {
                 self.warnings.warn(format!("deleting {}, because {cause}", keys_of(&rules)));
             }
-            deletes.extend(rules.iter().map(|rule| rule.extent.clone()));
+            deletes.extend(rules.iter().map(|rule| rule.key_range.clone()));
         }
 
         let is_gap = inspection.changes.iter().any(|change| change.scope == Scope::Server);
-        let knowledge = self.knowledge.after(subject, inspection.syntaxes, baseline);
-        Verdict { deletes, is_gap, knowledge: Knowledge { suspended, ..knowledge } }
+        let inspection_state = self.inspection_state.after(config, inspection.syntaxes, baseline);
+        Verdict {
+            deletes,
+            is_gap,
+            inspection_state: InspectionState { suspended, ..inspection_state },
+        }
     }
 
     /// The verdict has been carried out. Otherwise the next inspection comes to it again.
-    pub fn accept(&mut self, knowledge: Knowledge) {
-        self.knowledge = knowledge;
+    pub fn accept(&mut self, inspection_state: InspectionState) {
+        self.inspection_state = inspection_state;
     }
 }
 
@@ -146,32 +158,32 @@ fn by_cause<'a>(findings: &'a [Finding], rules: &'a [Rule]) -> BTreeMap<&'a str,
 }
 
 fn keys_of(rules: &[&Rule]) -> String {
-    describe(rules.iter().map(|rule| &rule.extent))
+    describe(rules.iter().map(|rule| &rule.key_range))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::invalidation::offline::subject;
+    use crate::invalidation::offline::sample_config;
 
     #[test]
     fn a_problem_costs_its_keys_when_it_comes_while_it_stands_and_when_it_goes() {
-        let (subject, mut trust) =
-            (subject(), Trust::new(Knowledge::default(), Warnings::default()));
+        let (config, mut trust) =
+            (sample_config(), TrustTracker::new(InspectionState::default(), Warnings::default()));
         let mut judge = |seconds, has_problem: bool| {
             let mut inspection = Inspection::default();
             if has_problem {
                 inspection.add_problem(Scope::Template(0), "it is broken");
             }
-            let (rules, now) = (subject.rules(false), Duration::from_secs(seconds));
-            let verdict = trust.judge(&subject, &rules, inspection, ().into(), now);
-            assert_eq!(verdict.knowledge.suspended.len(), usize::from(has_problem));
-            trust.accept(verdict.knowledge);
+            let (rules, now) = (config.rules(false), Duration::from_secs(seconds));
+            let verdict = trust.judge(&config, &rules, inspection, ().into(), now);
+            assert_eq!(verdict.inspection_state.suspended.len(), usize::from(has_problem));
+            trust.accept(verdict.inspection_state);
             Vec::from_iter(verdict.deletes)
         };
         let steps = [(0, false), (1, true), (2, true), (5, true), (6, false), (10, false)];
         let deleted = steps.map(|(seconds, has_problem)| judge(seconds, has_problem));
-        let own = &[subject.templates[0].extent()][..];
+        let own = &[config.templates[0].extent()][..];
         assert_eq!(deleted, [&[], own, &[], own, own, &[]]);
     }
 }

@@ -16,8 +16,8 @@ use crate::topology::Address;
 
 /// A peer that owes something and is silent for this long is given up.
 pub const PATIENCE: Duration = Duration::from_secs(5);
-const GATHERING: Duration = Duration::from_micros(500);
-const GATHERED_BYTES: u64 = 16 << 10;
+const COALESCE_TIME: Duration = Duration::from_micros(500);
+const COALESCE_BYTES: u64 = 16 << 10;
 const READ_BYTES: usize = 128 << 10;
 const MAX_LINE_BYTES: usize = 8 << 10;
 
@@ -25,17 +25,17 @@ pub struct BlockingConnection {
     socket: Socket,
     tls: Option<ClientConnection>,
     pub input: BytesMut,
-    room: Box<[u8]>,
+    buffer: Box<[u8]>,
     /// As the socket is set.
     timeout: Option<Duration>,
-    heard_at: Instant,
+    last_read_at: Instant,
 }
 
 impl BlockingConnection {
     pub fn new(socket: Socket) -> io::Result<Self> {
         socket.set_write_timeout(Some(PATIENCE))?;
-        let (input, room) = (BytesMut::new(), vec![0; READ_BYTES].into());
-        Ok(Self { socket, tls: None, input, room, timeout: None, heard_at: Instant::now() })
+        let (input, buffer) = (BytesMut::new(), vec![0; READ_BYTES].into());
+        Ok(Self { socket, tls: None, input, buffer, timeout: None, last_read_at: Instant::now() })
     }
 
     pub fn to_host(host: &str, port: u16) -> io::Result<Self> {
@@ -58,22 +58,23 @@ impl BlockingConnection {
         tls: Option<ClientConnection>,
         login: Option<&Login>,
     ) -> io::Result<Self> {
-        let mut wire = match address {
+        let mut connection = match address {
             Address::Tcp { host, port } => Self::to_host(host, *port)?,
             Address::Unix(path) => Self::to_path(path.as_ref())?,
             Address::Local => return Err(io::Error::other("only its own router reaches it")),
         };
         if let Some(tls) = tls {
-            wire.start_tls(tls)?;
+            connection.start_tls(tls)?;
         }
         if let Some(login) = login
-            && wire.ask(b"version\r\n", PATIENCE)? == Failure::Unauthenticated.line().as_bytes()
-            && wire.ask(&login.request(), PATIENCE)? != b"STORED"
+            && connection.ask(b"version\r\n", PATIENCE)?
+                == Failure::Unauthenticated.line().as_bytes()
+            && connection.ask(&login.request(), PATIENCE)? != b"STORED"
         {
             let cause = format!("it refuses the login of {}", printable(login.user()));
             return Err(io::Error::new(ErrorKind::PermissionDenied, cause));
         }
-        Ok(wire)
+        Ok(connection)
     }
 
     /// The error is `InvalidData` if the fault is with TLS, and not the network.
@@ -91,13 +92,13 @@ impl BlockingConnection {
     }
 
     /// Returns the first line of the reply.
-    pub fn ask(&mut self, request: &[u8], patience: Duration) -> io::Result<Vec<u8>> {
-        self.send(request).and_then(|()| self.line(patience))
+    pub fn ask(&mut self, request: &[u8], timeout: Duration) -> io::Result<Vec<u8>> {
+        self.send(request).and_then(|()| self.line(timeout))
     }
 
     /// Without its end.
-    pub fn line(&mut self, patience: Duration) -> io::Result<Vec<u8>> {
-        let deadline = Instant::now() + patience;
+    pub fn line(&mut self, timeout: Duration) -> io::Result<Vec<u8>> {
+        let deadline = Instant::now() + timeout;
         loop {
             match memchr::memchr(b'\n', &self.input) {
                 Some(end) => return Ok(self.input.split_to(end + 1).trim_ascii_end().into()),
@@ -127,41 +128,41 @@ impl BlockingConnection {
     }
 
     /// Adds to `input`.
-    pub fn await_input(&mut self, patience: Duration) -> io::Result<()> {
-        if self.read(patience)? { Ok(()) } else { Err(silence(patience)) }
+    pub fn await_input(&mut self, timeout: Duration) -> io::Result<()> {
+        if self.read(timeout)? { Ok(()) } else { Err(timed_out(timeout)) }
     }
 
-    /// The same for a stream with heartbeats, which may have nothing within `patience`.
-    pub fn poll_input(&mut self, patience: Duration) -> io::Result<()> {
+    /// The same for a stream with heartbeats, which may have nothing within `timeout`.
+    pub fn poll_input(&mut self, timeout: Duration) -> io::Result<()> {
         // A database sends each message alone, and pays for waking a reader that waits on the socket.
-        let rest = GATHERING.saturating_sub(self.heard_at.elapsed()).min(patience);
-        if !rest.is_zero() && rustix::io::ioctl_fionread(&self.socket)? < GATHERED_BYTES {
-            std::thread::sleep(rest);
+        let delay = COALESCE_TIME.saturating_sub(self.last_read_at.elapsed()).min(timeout);
+        if !delay.is_zero() && rustix::io::ioctl_fionread(&self.socket)? < COALESCE_BYTES {
+            std::thread::sleep(delay);
         }
-        if self.read(patience)? || self.heard_at.elapsed() < PATIENCE {
+        if self.read(timeout)? || self.last_read_at.elapsed() < PATIENCE {
             Ok(())
         } else {
-            Err(silence(PATIENCE))
+            Err(timed_out(PATIENCE))
         }
     }
 
-    fn read(&mut self, patience: Duration) -> io::Result<bool> {
-        self.set_timeout(patience)?;
+    fn read(&mut self, timeout: Duration) -> io::Result<bool> {
+        self.set_timeout(timeout)?;
         let outcome = match &mut self.tls {
-            Some(tls) => Stream::new(tls, &mut self.socket).read(&mut self.room),
-            None => self.socket.read(&mut self.room),
+            Some(tls) => Stream::new(tls, &mut self.socket).read(&mut self.buffer),
+            None => self.socket.read(&mut self.buffer),
         };
         match outcome.map_err(|error| (error.kind(), error)) {
             Ok(0) | Err((ErrorKind::UnexpectedEof, _)) => {
                 Err(io::Error::other("it closed the connection"))
             }
             Ok(count) => {
-                self.input.extend_from_slice(&self.room[..count]);
-                self.heard_at = Instant::now();
+                self.input.extend_from_slice(&self.buffer[..count]);
+                self.last_read_at = Instant::now();
                 Ok(true)
             }
             Err((ErrorKind::WouldBlock, _)) => Ok(false),
-            Err((ErrorKind::Interrupted, _)) => self.read(patience),
+            Err((ErrorKind::Interrupted, _)) => self.read(timeout),
             Err((_, error)) => Err(error),
         }
     }
@@ -175,6 +176,6 @@ impl BlockingConnection {
     }
 }
 
-fn silence(time: Duration) -> io::Error {
+fn timed_out(time: Duration) -> io::Error {
     io::Error::new(ErrorKind::TimedOut, format!("it has been silent for {time:?}"))
 }

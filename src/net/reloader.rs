@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use super::resolver::Resolver;
-use super::source::{Document, Source, Stamp};
+use super::source::{Document, Fingerprint, Source};
 use crate::router::ConfigOrigin;
 use crate::topology::{Address, Environment, Resolve, Topology};
 
@@ -28,8 +28,8 @@ pub struct Reloader {
     /// The one in use.
     document: Document,
     /// Of the file as it was last read, and as it was last seen.
-    read_stamp: Option<Stamp>,
-    seen_stamp: Option<Stamp>,
+    read_fingerprint: Option<Fingerprint>,
+    seen_fingerprint: Option<Fingerprint>,
     looked_up_at: Instant,
     /// One is looked up at a time, so that a slow resolver does not keep signals waiting.
     due_names: Vec<String>,
@@ -40,7 +40,7 @@ pub struct Reloader {
 struct Compiler {
     environment: Environment,
     finish: Finish,
-    names: Resolver,
+    resolver: Resolver,
 }
 
 impl Reloader {
@@ -51,8 +51,8 @@ impl Reloader {
         finish: impl Fn(&mut Topology, Resolve) -> Result<(), String> + Send + 'static,
     ) -> Result<(Self, Topology), String> {
         let mut compiler =
-            Compiler { environment, finish: Box::new(finish), names: Resolver::default() };
-        let stamp = source.stamp();
+            Compiler { environment, finish: Box::new(finish), resolver: Resolver::default() };
+        let fingerprint = source.fingerprint();
         let (document, topology) = compiler.read(&source)?;
         let reloader = Self {
             source,
@@ -62,8 +62,8 @@ impl Reloader {
             },
             compiler,
             document,
-            read_stamp: stamp,
-            seen_stamp: stamp,
+            read_fingerprint: fingerprint,
+            seen_fingerprint: fingerprint,
             looked_up_at: Instant::now(),
             due_names: Vec::new(),
             has_new_address: false,
@@ -87,15 +87,16 @@ impl Reloader {
 
     /// Returns a topology to install, if there is a new one. After an error, the last one stands.
     pub fn poll(&mut self, is_asked: bool) -> Result<Option<Topology>, String> {
-        let stamp = self.source.stamp();
+        let fingerprint = self.source.fingerprint();
         // A file that is still being written is left alone.
-        let is_at_rest = std::mem::replace(&mut self.seen_stamp, stamp) == stamp;
-        let has_changed = self.schedule.watches_file && is_at_rest && stamp != self.read_stamp;
+        let is_stable = std::mem::replace(&mut self.seen_fingerprint, fingerprint) == fingerprint;
+        let has_changed =
+            self.schedule.watches_file && is_stable && fingerprint != self.read_fingerprint;
         if !is_asked && !has_changed {
             return self.refresh_a_name();
         }
-        self.read_stamp = stamp;
-        if stamp.is_none() {
+        self.read_fingerprint = fingerprint;
+        if fingerprint.is_none() {
             return Err(format!("{} is not a file that can be read again", self.source.name()));
         }
         let (document, topology) = self.compiler.read(&self.source)?;
@@ -107,13 +108,13 @@ impl Reloader {
     }
 
     fn refresh_a_name(&mut self) -> Result<Option<Topology>, String> {
-        let names = &mut self.compiler.names;
+        let resolver = &mut self.compiler.resolver;
         if self.due_names.is_empty() && self.looked_up_at.elapsed() >= self.schedule.dns_interval {
-            self.due_names.extend(names.all().cloned());
+            self.due_names.extend(resolver.all().cloned());
         }
         let Some(name) = self.due_names.pop() else { return Ok(None) };
-        if names.refresh(&name) {
-            tracing::info!("{name} is now {:?}", names.of(&name));
+        if resolver.refresh(&name) {
+            tracing::info!("{name} is now {:?}", resolver.of(&name));
             self.has_new_address = true;
         }
         self.looked_up_at = Instant::now();
@@ -139,7 +140,7 @@ impl Compiler {
             if let Address::Tcp { host, .. } = name {
                 used.insert(host.clone());
             }
-            if is_live { self.names.resolve(name) } else { Vec::new() }
+            if is_live { self.resolver.resolve(name) } else { Vec::new() }
         };
         let in_file =
             |cause: &dyn ToString| format!("{}: {}", document.origin.file, cause.to_string());
@@ -147,7 +148,7 @@ impl Compiler {
             Topology::compile(&document.text, document.format, &self.environment, resolve)
                 .map_err(|error| in_file(&error))?;
         (self.finish)(&mut topology, resolve).map_err(|cause| in_file(&cause))?;
-        self.names.keep_only(&used);
+        self.resolver.keep_only(&used);
         Ok(topology)
     }
 }

@@ -26,7 +26,7 @@ pub struct Document {
 
 /// Differs when a file is written or replaced, or a link on the way to it is.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Stamp {
+pub struct Fingerprint {
     identity: [u64; 3],
     times: [i64; 4],
 }
@@ -56,10 +56,10 @@ impl Source {
     }
 
     /// `None` unless it is a file that can be read again, which a pipe cannot.
-    pub fn stamp(&self) -> Option<Stamp> {
+    pub fn fingerprint(&self) -> Option<Fingerprint> {
         let Self::File(path, _) = self else { return None };
         let file = fs::metadata(path).ok().filter(fs::Metadata::is_file)?;
-        Some(Stamp {
+        Some(Fingerprint {
             identity: [file.dev(), file.ino(), file.len()],
             times: [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()],
         })

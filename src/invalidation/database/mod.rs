@@ -37,7 +37,7 @@ pub struct Database {
     pub name: String,
     pub ssl_mode: SslMode,
     pub tls: Tls,
-    pub session: Session,
+    pub session: SessionOptions,
     pub slot: String,
     pub publication: String,
     pub server_id: Option<u32>,
@@ -63,8 +63,8 @@ pub enum SslMode {
 
 /// What the URL asks of a session with PostgreSQL.
 #[derive(Clone, Default, PartialEq)]
-pub struct Session {
-    pub target: Target,
+pub struct SessionOptions {
+    pub target: TargetSessionAttrs,
     pub channel_binding: ChannelBinding,
     pub application_name: Option<String>,
     pub search_path: Option<String>,
@@ -73,7 +73,7 @@ pub struct Session {
 
 /// The values of `target_session_attrs`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Target {
+pub enum TargetSessionAttrs {
     #[default]
     Any,
     ReadWrite,

@@ -12,7 +12,7 @@ use postgres_protocol::escape::escape_identifier;
 
 use super::Family::{Mysql, Postgres};
 use super::url::{Parameter, Url, is_among, listed_host};
-use super::{ChannelBinding, Database, Host, Session, SslMode, Target};
+use super::{ChannelBinding, Database, Host, SessionOptions, SslMode, TargetSessionAttrs};
 use crate::net::blocking::PATIENCE;
 use crate::net::tls::Tls;
 
@@ -45,7 +45,7 @@ const FIXED: [(&str, &str); 10] = [
 ];
 
 /// A `Database`, with the parameters whose meaning depends on others.
-struct Builder<'a> {
+struct DatabaseBuilder<'a> {
     url: &'a Url,
     database: Database,
     hosts: Vec<(String, Option<u16>)>,
@@ -65,7 +65,7 @@ impl FromStr for Database {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let url = Url::parse(text)?;
-        let mut builder = Builder::new(&url);
+        let mut builder = DatabaseBuilder::new(&url);
         for parameter @ Parameter { key, label, value } in &url.parameters {
             let is_honoured = builder
                 .set_address(key, value)
@@ -81,7 +81,7 @@ impl FromStr for Database {
 }
 
 /// Each `set_*` returns whether it knows the key. Its error says what the value must be.
-impl<'a> Builder<'a> {
+impl<'a> DatabaseBuilder<'a> {
     fn new(url: &'a Url) -> Self {
         let database = Database {
             family: url.family,
@@ -93,7 +93,7 @@ impl<'a> Builder<'a> {
             name: url.name.clone(),
             ssl_mode: SslMode::Prefer,
             tls: Tls::default(),
-            session: Session::default(),
+            session: SessionOptions::default(),
             slot: DEFAULT_NAME.into(),
             publication: DEFAULT_NAME.into(),
             server_id: None,
@@ -328,14 +328,14 @@ fn ssl_mode(text: &str) -> Result<SslMode, &'static str> {
     })
 }
 
-fn target(text: &str) -> Result<Target, &'static str> {
+fn target(text: &str) -> Result<TargetSessionAttrs, &'static str> {
     Ok(match text {
-        "any" => Target::Any,
-        "read-write" => Target::ReadWrite,
-        "read-only" => Target::ReadOnly,
-        "primary" | "master" => Target::Primary,
-        "standby" | "secondary" | "slave" => Target::Standby,
-        "prefer-standby" | "preferSecondary" | "preferSlave" => Target::PreferStandby,
+        "any" => TargetSessionAttrs::Any,
+        "read-write" => TargetSessionAttrs::ReadWrite,
+        "read-only" => TargetSessionAttrs::ReadOnly,
+        "primary" | "master" => TargetSessionAttrs::Primary,
+        "standby" | "secondary" | "slave" => TargetSessionAttrs::Standby,
+        "prefer-standby" | "preferSecondary" | "preferSlave" => TargetSessionAttrs::PreferStandby,
         _ => return Err("any, read-write, read-only, primary, standby or prefer-standby"),
     })
 }

@@ -15,7 +15,7 @@ const RESOLUTION: Duration = Duration::from_secs(1);
 
 /// What the reader of the log has come across.
 #[derive(Default)]
-pub struct Sightings {
+pub struct LogObservations {
     /// By template, when it last read a change of the table.
     pub changed_at: Vec<Duration>,
     pub statement_write_at: Duration,
@@ -23,7 +23,7 @@ pub struct Sightings {
     pub current_at: Duration,
 }
 
-impl Sightings {
+impl LogObservations {
     /// Takes, by template, whether a change has been read since the last call. A commit that is held
     /// at the fence has yet to change its table's time, so recent changes then stay recent.
     pub fn note_changes(&mut self, have_changed: &mut [bool], is_commit_held: bool, now: Duration) {
@@ -78,15 +78,15 @@ impl Activity {
     pub fn has_unlogged_change(
         &mut self,
         template: usize,
-        sightings: &Sightings,
+        observations: &LogObservations,
         doubts_writes: bool,
     ) -> bool {
-        let changed_at = sightings.changed_at.get(template).copied().unwrap_or_default();
-        let is_read = |change: &mut Change| change.until + RESOLUTION <= sightings.current_at;
+        let changed_at = observations.changed_at.get(template).copied().unwrap_or_default();
+        let is_read = |change: &mut Change| change.until + RESOLUTION <= observations.current_at;
         let unlogged = self.unexplained.extract_if(.., is_read).filter(|change| {
             let since = change.since.saturating_sub(COMMIT_TIME);
             (changed_at < since && (doubts_writes || !change.is_write))
-                || (change.is_write && sightings.statement_write_at >= since)
+                || (change.is_write && observations.statement_write_at >= since)
         });
         unlogged.count() > 0
     }
@@ -98,17 +98,17 @@ mod tests {
 
     #[test]
     fn a_change_stays_recent_for_as_long_as_its_commit_is_held() {
-        let (at, mut sightings) = (Duration::from_millis, Sightings::default());
-        sightings.note_changes(&mut [false, true], false, at(9000));
-        sightings.note_changes(&mut [true, false], false, at(10_000));
+        let (at, mut observations) = (Duration::from_millis, LogObservations::default());
+        observations.note_changes(&mut [false, true], false, at(9000));
+        observations.note_changes(&mut [true, false], false, at(10_000));
         for tick in 1..100 {
-            sightings.note_changes(
+            observations.note_changes(
                 &mut [false; 2],
                 (3..=90).contains(&tick),
                 at(10_000 + 50 * tick),
             );
         }
-        assert_eq!(sightings.changed_at, [at(14_500), at(9000)]);
+        assert_eq!(observations.changed_at, [at(14_500), at(9000)]);
     }
 
     #[test]
@@ -120,12 +120,12 @@ mod tests {
             let mut activity = Activity::new(["made", "a"].map(String::from), at(10));
             activity.note(["made", "b"].map(String::from), [at(11); 2]);
             let verdicts = [11, 12, 13].map(|current_at| {
-                let sightings = Sightings {
+                let observations = LogObservations {
                     changed_at: vec![at(changed_at)],
                     statement_write_at: at(statement_write_at),
                     current_at: at(current_at),
                 };
-                activity.has_unlogged_change(0, &sightings, true)
+                activity.has_unlogged_change(0, &observations, true)
             });
             assert_eq!(verdicts, [false, expected, false]);
         }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use parking_lot::Mutex;
 
-use super::activity::Sightings;
+use super::activity::LogObservations;
 use super::cascades::Cascade;
 use super::table::{Table, TableName};
 use crate::base::latest::Latest;
@@ -13,7 +13,7 @@ use crate::invalidation::template::Syntax;
 #[derive(Default)]
 pub struct Catalog {
     pub decoding: Latest<Decoding>,
-    pub sightings: Mutex<Sightings>,
+    pub observations: Mutex<LogObservations>,
     /// The tables whose definitions are to be read again.
     pub altered: Mutex<BTreeSet<TableName>>,
 }
@@ -27,11 +27,11 @@ pub struct Decoding {
     /// The followed tables, and those whose changes cascade to them.
     pub tables: BTreeMap<TableName, Table>,
     /// By template.
-    pub targets: Vec<Target>,
+    pub targets: Vec<TemplateDecoding>,
 }
 
 #[derive(Default, PartialEq)]
-pub struct Target {
+pub struct TemplateDecoding {
     pub syntaxes: Vec<Syntax>,
     pub cascades: BTreeSet<Cascade>,
 }

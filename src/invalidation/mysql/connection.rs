@@ -35,16 +35,16 @@ const PROXIES: [&str; 4] = ["MaxScale", "PlanetScale", "ProxySQL", "Vitess"];
 pub type Row = Vec<String>;
 
 pub struct Connection {
-    wire: BlockingConnection,
+    transport: BlockingConnection,
     server: Arc<Server>,
     codec: PacketCodec,
     /// One that has come in part.
     packet: Vec<u8>,
-    patience: Duration,
+    timeout: Duration,
     pub is_mariadb: bool,
 }
 
-struct Login<'a> {
+struct AuthContext<'a> {
     database: &'a Database,
     has_tls: bool,
     is_unix: bool,
@@ -53,20 +53,20 @@ struct Login<'a> {
 
 impl Connection {
     pub fn open(database: &Database) -> Result<Self, FollowError> {
-        database.reach(|wire, server| {
+        database.connect_and_log_in(|transport, server| {
             let mut codec = PacketCodec::default();
             codec.max_allowed_packet = 2 * MAX_PACKET_BYTES as usize;
             let mut connection = Self {
-                wire,
+                transport,
                 server,
                 codec,
                 packet: Vec::new(),
-                patience: PATIENCE,
+                timeout: PATIENCE,
                 is_mariadb: false,
             };
             match connection.within(database.connect_timeout, |it| it.log_in(database)) {
-                Err(trouble) if ACCESS_DENIED.contains(&trouble.code()) => {
-                    Err(FollowError::unfit(trouble.to_string()))
+                Err(error) if ACCESS_DENIED.contains(&error.code()) => {
+                    Err(FollowError::unfit(error.to_string()))
                 }
                 outcome => outcome.and_then(|()| connection.refuse_proxysql()).map(|()| connection),
             }
@@ -108,10 +108,10 @@ impl Connection {
     }
 
     /// For statements that take the server long.
-    pub fn within<T>(&mut self, patience: Duration, ask: impl FnOnce(&mut Self) -> T) -> T {
-        self.patience = patience;
+    pub fn within<T>(&mut self, timeout: Duration, ask: impl FnOnce(&mut Self) -> T) -> T {
+        self.timeout = timeout;
         let answer = ask(self);
-        self.patience = PATIENCE;
+        self.timeout = PATIENCE;
         answer
     }
 
@@ -124,18 +124,22 @@ impl Connection {
         loop {
             match self.next_packet()? {
                 Some(packet) => return Ok(packet),
-                None => self.wire.await_input(self.patience)?,
+                None => self.transport.await_input(self.timeout)?,
             }
         }
     }
 
-    pub fn poll_input(&mut self, patience: Duration) -> io::Result<()> {
-        self.wire.poll_input(patience)
+    pub fn poll_input(&mut self, timeout: Duration) -> io::Result<()> {
+        self.transport.poll_input(timeout)
     }
 
     /// Of those that have arrived.
     pub fn next_packet(&mut self) -> Result<Option<Vec<u8>>, FollowError> {
-        if !self.codec.decode(&mut self.wire.input, &mut self.packet).map_err(io::Error::other)? {
+        if !self
+            .codec
+            .decode(&mut self.transport.input, &mut self.packet)
+            .map_err(io::Error::other)?
+        {
             return Ok(None);
         }
         let packet = std::mem::take(&mut self.packet);
@@ -151,7 +155,7 @@ impl Connection {
     fn send(&mut self, mut packet: &[u8]) -> Result<(), FollowError> {
         let mut framed = BytesMut::new();
         self.codec.encode(&mut packet, &mut framed).map_err(io::Error::other)?;
-        Ok(self.wire.send(&framed)?)
+        Ok(self.transport.send(&framed)?)
     }
 
     fn check_version(&self, version: &str) -> Result<(), FollowError> {
@@ -196,11 +200,11 @@ impl Connection {
         if database.wants_tls(&self.server, greeting.capabilities().contains(Can::CLIENT_SSL))? {
             can |= Can::CLIENT_SSL;
             self.send(&serialized(&SslRequest::new(can, MAX_PACKET_BYTES, UTF8MB4)))?;
-            database.start_tls(&self.server, &mut self.wire)?;
+            database.start_tls(&self.server, &mut self.transport)?;
         }
-        let mut login = Login {
+        let mut login = AuthContext {
             database,
-            has_tls: self.wire.has_tls(),
+            has_tls: self.transport.has_tls(),
             is_unix: self.server.is_unix(),
             scramble: greeting.nonce(),
         };
@@ -240,7 +244,7 @@ impl Connection {
     }
 }
 
-impl Login<'_> {
+impl AuthContext<'_> {
     fn begin(&self, plugin: &AuthPlugin) -> Result<AuthProc, FollowError> {
         if *plugin == AuthPlugin::MysqlClearPassword && !self.has_tls && !self.is_unix {
             return Err(FollowError::unfit(
@@ -263,7 +267,7 @@ impl Login<'_> {
     }
 }
 
-impl Context for &Login<'_> {
+impl Context for &AuthContext<'_> {
     fn pass(&self) -> &[u8] {
         self.database.password.as_deref().unwrap_or_default()
     }

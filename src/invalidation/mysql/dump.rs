@@ -19,15 +19,15 @@ const NO_PRIVILEGE: [&str; 2] = ["1227", "1045"];
 /// Asks for all after `gtids`. Returns whether the first events have checksums.
 pub fn request_log(
     stream: &mut Connection,
-    subject: &SourceConfig,
+    config: &SourceConfig,
     server_id: u32,
     gtids: &Gtids,
 ) -> Result<bool, FollowError> {
     if stream.is_mariadb {
         stream.query(&format!("SET @slave_connect_state = '{gtids}'"))?;
-        return request_file(stream, subject, server_id, "", FIRST_OFFSET);
+        return request_file(stream, config, server_id, "", FIRST_OFFSET);
     }
-    let has_checksums = agree_on_terms(stream, subject)?;
+    let has_checksums = configure_stream(stream, config)?;
     let request = ComBinlogDumpGtid::new(server_id).with_pos(FIRST_OFFSET.into());
     stream.command(&serialized(&request.with_sids(gtids.sids()?)))?;
     Ok(has_checksums)
@@ -36,12 +36,12 @@ pub fn request_log(
 /// The same, from a place in its files.
 pub fn request_file(
     stream: &mut Connection,
-    subject: &SourceConfig,
+    config: &SourceConfig,
     server_id: u32,
     name: &str,
     offset: u32,
 ) -> Result<bool, FollowError> {
-    let has_checksums = agree_on_terms(stream, subject)?;
+    let has_checksums = configure_stream(stream, config)?;
     stream.query("SET @mariadb_slave_capability = 4")?;
     // To MySQL that flag means another format of heartbeat.
     let flags = if stream.is_mariadb { SEND_ANNOTATIONS } else { 0 };
@@ -58,23 +58,17 @@ pub fn request_file(
 
 /// Only asking for the log shows the privilege, whatever role gives it. The server looks
 /// for the file only after that, so one that does not exist costs it nothing.
-pub fn may_read_log(subject: &SourceConfig) -> Result<bool, FollowError> {
-    let mut stream = Connection::open(&subject.database)?;
-    request_file(
-        &mut stream,
-        subject,
-        new_server_id()?,
-        "lookaside-privilege-check",
-        FIRST_OFFSET,
-    )?;
+pub fn may_read_log(config: &SourceConfig) -> Result<bool, FollowError> {
+    let mut stream = Connection::open(&config.database)?;
+    request_file(&mut stream, config, new_server_id()?, "lookaside-privilege-check", FIRST_OFFSET)?;
     match stream.receive() {
         Err(FollowError::Refused { code, .. }) => Ok(!NO_PRIVILEGE.contains(&&code[..])),
         outcome => outcome.map(|_| true),
     }
 }
 
-fn agree_on_terms(stream: &mut Connection, subject: &SourceConfig) -> Result<bool, FollowError> {
-    let (period, checksum) = (subject.tick.as_nanos(), "@@global.binlog_checksum");
+fn configure_stream(stream: &mut Connection, config: &SourceConfig) -> Result<bool, FollowError> {
+    let (period, checksum) = (config.tick.as_nanos(), "@@global.binlog_checksum");
     let has_checksums = stream.value(&format!("SELECT {checksum}"), 0)? != "NONE";
     stream.query(&format!(
         "SET @master_binlog_checksum = {checksum}, @source_binlog_checksum = {checksum}, \
@@ -84,8 +78,8 @@ fn agree_on_terms(stream: &mut Connection, subject: &SourceConfig) -> Result<boo
 }
 
 /// MySQL gives the same code to a replica whose id another has taken.
-pub fn gap_if_lost(trouble: FollowError) -> FollowError {
-    match trouble {
+pub fn gap_if_lost(error: FollowError) -> FollowError {
+    match error {
         FollowError::Refused { code, message }
             if code == CANNOT_SEND_LOG && !message.contains("same server_") =>
         {

@@ -10,15 +10,15 @@ use uuid::Uuid;
 
 use super::catalog::Decoding;
 use super::connection::{MAX_PACKET_BYTES, counted, packed};
-use super::files::Files;
+use super::files::FileTracker;
 use super::gtid::{Gtid, Gtids};
-use super::rows::{Layout, Tables};
+use super::rows::{RowsEventKind, TableMaps};
 use super::statement::{self, Statement};
 use super::table::{Table, TableName};
-use super::{Mark, Xa, inflate};
+use super::{MysqlCommitPoint, Xa, inflate};
 use crate::base::warnings::Warnings;
 use crate::invalidation::error::{FollowError, take};
-use crate::invalidation::keys::{Keys, describe};
+use crate::invalidation::keys::{TransactionKeys, describe};
 use crate::invalidation::source::{Commit, SourceConfig, StatementKeys};
 
 const HEADER_BYTES: usize = 19;
@@ -51,7 +51,7 @@ const COMPRESSED_QUERY: u8 = 165;
 /// Variables and files of statements, and the log's own bookkeeping.
 const CHANGE_NOTHING: [u8; 13] = [5, 9, 11, 13, 14, 17, 28, 35, 36, 37, 161, GTID_LIST, 164];
 
-type Commits = VecDeque<Commit<Mark>>;
+type Commits = VecDeque<Commit<MysqlCommitPoint>>;
 
 pub fn in_packet(packet: &[u8]) -> io::Result<&[u8]> {
     packet.strip_prefix(&[0]).ok_or_else(|| io::Error::other("it has ended its log"))
@@ -78,8 +78,8 @@ pub fn says_is_reached(mut event: &[u8], until: &Gtids) -> Result<bool, FollowEr
 }
 
 pub struct Decoder {
-    subject: SourceConfig,
-    pub tables: Tables,
+    config: SourceConfig,
+    pub tables: TableMaps,
     decoding: Arc<Decoding>,
     /// The catalog's tables that the log has altered since they were inspected.
     altered: BTreeMap<TableName, Table>,
@@ -88,10 +88,10 @@ pub struct Decoder {
     pub named_tables: BTreeSet<TableName>,
     pub has_caught_up: bool,
     has_checksums: bool,
-    pub files: Files,
+    pub files: FileTracker,
     /// Of the transaction under way.
     gtid: Option<Gtid>,
-    keys: Keys,
+    keys: TransactionKeys,
     /// The text of a statement has come.
     is_annotated: bool,
     /// It goes on past its next statement.
@@ -105,14 +105,14 @@ pub struct Decoder {
 
 impl Decoder {
     pub fn new(
-        subject: SourceConfig,
-        (tables, files): (Tables, Files),
+        config: SourceConfig,
+        (tables, files): (TableMaps, FileTracker),
         has_checksums: bool,
         prepared: BTreeMap<String, Vec<u8>>,
     ) -> Self {
         let (decoding, altered, keys, warnings) = Default::default();
         Self {
-            subject,
+            config,
             tables,
             decoding,
             altered,
@@ -134,7 +134,7 @@ impl Decoder {
     pub fn adopt(&mut self, decoding: Arc<Decoding>) -> Result<(), FollowError> {
         self.altered.clear();
         self.decoding = Arc::clone(&decoding);
-        self.tables.adopt(decoding, &self.subject)
+        self.tables.adopt(decoding, &self.config)
     }
 
     pub fn on_event(&mut self, mut event: &[u8], commits: &mut Commits) -> Result<(), FollowError> {
@@ -193,14 +193,14 @@ impl Decoder {
                 self.is_annotated = true;
                 self.note_comments(body.get(usize::from(kind == ROWS_QUERY)..).unwrap_or_default());
             }
-            TABLE_MAP => self.tables.on_map(body, &self.subject)?,
+            TABLE_MAP => self.tables.on_map(body, &self.config)?,
             QUERY | LOAD_QUERY | COMPRESSED_QUERY => self.on_query(kind, body, commits)?,
             COMMIT => self.finish(None, commits),
             XA_PREPARE => self.on_prepare(body, commits)?,
             PAYLOAD => self.on_payload(body, commits)?,
-            _ if let Some(layout) = Layout::of(kind) => {
+            _ if let Some(event_kind) = RowsEventKind::of(kind) => {
                 self.check_annotation(body);
-                self.tables.on_rows(layout, body, &self.subject, &mut self.keys)?
+                self.tables.on_rows(event_kind, body, &self.config, &mut self.keys)?
             }
             _ if kind == HEARTBEAT
                 || CHANGE_NOTHING.contains(&kind)
@@ -211,7 +211,7 @@ impl Decoder {
                 )));
             }
         }
-        Ok(self.keys.spill_if_large(&self.subject.scratch_directory)?)
+        Ok(self.keys.spill_if_large(&self.config.scratch_directory)?)
     }
 
     fn begin(&mut self, gtid: Gtid, is_open: bool) {
@@ -231,7 +231,7 @@ impl Decoder {
 
     fn finish(&mut self, xa: Option<Xa>, commits: &mut Commits) {
         if mem::take(&mut self.has_gap) {
-            let database = &self.subject.database;
+            let database = &self.config.database;
             tracing::error!(
                 "a gap in the log of {database}: it failed to log some changes, or crashed without \
                  sync_binlog=1 and innodb_flush_log_at_trx_commit=1"
@@ -239,29 +239,29 @@ impl Decoder {
             self.keys.add_gap();
             self.tables.have_changed.fill(true);
         }
-        let mark = Mark {
+        let point = MysqlCommitPoint {
             gtid: self.gtid.take(),
-            place: self.files.place,
+            coordinates: self.files.coordinates,
             file_time: self.files.time,
             xa,
         };
         commits.push_back(Commit {
             keys: mem::take(&mut self.keys),
-            is_transaction: mark.gtid.is_some(),
-            mark,
+            is_transaction: point.gtid.is_some(),
+            point,
         });
     }
 
     fn note_comments(&mut self, statement: &[u8]) {
         for list in statement::lists("invalidate:", statement) {
-            self.keys.add_list(list, &self.subject, &mut self.warnings);
+            self.keys.add_list(list, &self.config, &mut self.warnings);
         }
         statement::lists("unmark:", statement).for_each(|list| self.keys.add_arrivals(list));
     }
 
     /// The setting is each session's own, so no inspection can vouch for it.
     fn check_annotation(&mut self, rows: &[u8]) {
-        let is_needed = self.subject.statement_keys != StatementKeys::Ignored;
+        let is_needed = self.config.statement_keys != StatementKeys::Ignored;
         if is_needed && !self.is_annotated && self.tables.is_of_application(rows) {
             (self.keys.lacks_statement, self.is_annotated) = (true, true);
             self.warnings.warn(
@@ -296,10 +296,10 @@ impl Decoder {
             _ if text.starts_with(b"XA END") => {}
             _ if let Some(id) = xid_after(b"XA COMMIT ") => {
                 match self.prepared.remove(&id) {
-                    Some(records) => self.keys = Keys::from_records(records),
+                    Some(records) => self.keys = TransactionKeys::from_records(records),
                     None => {
                         tracing::warn!("an XA transaction commits whose keys are not known");
-                        self.keys.is_for_everything = true;
+                        self.keys.covers_everything = true;
                     }
                 }
                 self.tables.have_changed.fill(true);
@@ -359,20 +359,20 @@ impl Decoder {
         if statement.is_write() {
             changed.extend((0..names.len()).filter(|&index| !is_watched(&names[index])));
         }
-        let extents: Vec<_> =
-            changed.iter().map(|&index| self.subject.templates[index].extent()).collect();
+        let key_ranges: Vec<_> =
+            changed.iter().map(|&index| self.config.templates[index].extent()).collect();
         if !statement.is_write() {
             self.named_tables
                 .extend(self.decoding.tables.keys().filter(|it| statement.names(it)).cloned());
-            if !extents.is_empty() {
-                let keys = describe(&extents);
+            if !key_ranges.is_empty() {
+                let keys = describe(&key_ranges);
                 let cause = format!(
                     "deleting {keys}, because a statement has emptied, renamed or altered their table"
                 );
                 self.warnings.warn(cause);
             }
         }
-        extents.into_iter().for_each(|extent| self.keys.add_extent(extent));
+        key_ranges.into_iter().for_each(|key_range| self.keys.add_key_range(key_range));
     }
 
     /// Its rows are logged now, and its fate later.

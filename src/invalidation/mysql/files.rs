@@ -6,14 +6,14 @@ use crate::invalidation::error::FollowError;
 
 /// In one server's files.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Place {
+pub struct Coordinates {
     pub file: u64,
     pub offset: u64,
 }
 
 #[derive(Default)]
-pub struct Files {
-    pub place: Place,
+pub struct FileTracker {
+    pub coordinates: Coordinates,
     /// When the file was begun. A log that is reset has files of the same names again.
     pub time: u32,
     /// The same of the first file, as the checkpoint has it.
@@ -24,14 +24,14 @@ pub struct Files {
     was_volatile: bool,
 }
 
-impl Place {
+impl Coordinates {
     pub fn new(file_name: &str, offset: u64) -> Self {
         let number = file_name.rsplit('.').next().and_then(|number| number.parse().ok());
         Self { file: number.unwrap_or(0), offset }
     }
 }
 
-impl Files {
+impl FileTracker {
     pub fn new(expected_time: Option<u32>, was_volatile: bool) -> Self {
         Self { expected_time, was_volatile, ..Self::default() }
     }
@@ -39,7 +39,7 @@ impl Files {
     /// `end` is the low half of the offset after an event, or 0 for one that is in no file.
     pub fn advance(&mut self, end: u32) {
         if end != 0 {
-            self.place.offset += u64::from(end.wrapping_sub(self.place.offset as u32));
+            self.coordinates.offset += u64::from(end.wrapping_sub(self.coordinates.offset as u32));
         }
     }
 
@@ -60,9 +60,9 @@ impl Files {
     /// Returns whether the last file ends in a crash that may have lost commits. Unless the server
     /// syncs each one, its log and its tables can each lose some that the other keeps.
     pub fn on_rotate(&mut self, next_name: &str, is_in_file: bool, is_durable: bool) -> bool {
-        let next = Place::new(next_name, 0);
-        let has_crashed = self.is_open && !is_in_file && next.file != self.place.file;
-        (self.place, self.is_open) = (next, false);
+        let next = Coordinates::new(next_name, 0);
+        let has_crashed = self.is_open && !is_in_file && next.file != self.coordinates.file;
+        (self.coordinates, self.is_open) = (next, false);
         has_crashed && (self.was_volatile || !is_durable)
     }
 }

@@ -8,9 +8,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::activity::{Activity, Sightings, Times};
+use super::activity::{Activity, LogObservations, Times};
 use super::cascades::{self, Cascade};
-use super::catalog::{Catalog, Decoding, Target};
+use super::catalog::{Catalog, Decoding, TemplateDecoding};
 use super::connection::Connection;
 use super::key_columns::{check_field, check_table, is_compared_exactly};
 use super::settings::{Privileges, Settings};
@@ -34,7 +34,7 @@ const SESSION: &str =
 const MYSQL_SESSION: &str = "SET information_schema_stats_expiry = 0";
 
 pub struct MysqlInspector {
-    subject: SourceConfig,
+    config: SourceConfig,
     connection: Connection,
     privileges: Privileges,
     settings: Settings,
@@ -59,17 +59,17 @@ impl Inspector for MysqlInspector {
     type Catalog = Catalog;
     type Baseline = Baseline;
 
-    fn open(subject: &SourceConfig) -> Result<Self, FollowError> {
-        let mut connection = Connection::open(&subject.database)?;
+    fn open(config: &SourceConfig) -> Result<Self, FollowError> {
+        let mut connection = Connection::open(&config.database)?;
         connection.query(SESSION)?;
         if !connection.is_mariadb {
             connection.query(MYSQL_SESSION)?;
         }
         Ok(Self {
-            privileges: Privileges::read(&mut connection, subject)?,
+            privileges: Privileges::read(&mut connection, config)?,
             settings: Settings::read(&mut connection)?,
-            names: subject.templates.iter().map(|it| TableName::of(it, subject)).collect(),
-            subject: subject.clone(),
+            names: config.templates.iter().map(|it| TableName::of(it, config)).collect(),
+            config: config.clone(),
             connection,
             definitions: BTreeMap::new(),
             activities: BTreeMap::new(),
@@ -85,12 +85,12 @@ impl Inspector for MysqlInspector {
         let is_forbidden = self.definitions.values().any(|it| *it == Err(Absence::Forbidden));
         if self.inspections > 0 && (is_forbidden || self.privileges.need_new_connection()) {
             let activities = std::mem::take(&mut self.activities);
-            *self = Self { activities, ..Self::open(&self.subject)? };
+            *self = Self { activities, ..Self::open(&self.config)? };
         }
         self.inspections += 1;
         self.settings.refresh(&mut self.connection)?;
         let mut inspection = Inspection::default();
-        self.settings.check(&self.subject, &mut inspection);
+        self.settings.check(&self.config, &mut inspection);
         self.privileges.check(&mut inspection);
         let of_server = inspection.problems.iter().filter(|it| it.scope == Scope::Server);
         let server_problems = of_server.map(|problem| problem.cause.clone()).collect();
@@ -102,14 +102,14 @@ impl Inspector for MysqlInspector {
         {
             self.note_times(catalog)?;
         }
-        self.look_for_unlogged_changes(&catalog.sightings.lock(), &mut inspection);
+        self.look_for_unlogged_changes(&catalog.observations.lock(), &mut inspection);
         let (mut targets, mut shapes) = (Vec::new(), Baseline::new());
-        for (index, template) in self.subject.templates.iter().enumerate() {
+        for (index, template) in self.config.templates.iter().enumerate() {
             let (scope, name) = (Scope::Template(index), &self.names[index]);
             let target = self.target(template, name, &mut inspection.warnings);
             let target = target.unwrap_or_else(|cause| {
                 inspection.add_problem(scope, format!("{template}: {cause}"));
-                Target::default()
+                TemplateDecoding::default()
             });
             // A parent that is missing has no rows. One that is hidden may have parents of its own.
             let is_hidden =
@@ -204,11 +204,15 @@ impl MysqlInspector {
         Ok(())
     }
 
-    fn look_for_unlogged_changes(&mut self, sightings: &Sightings, inspection: &mut Inspection) {
+    fn look_for_unlogged_changes(
+        &mut self,
+        observations: &LogObservations,
+        inspection: &mut Inspection,
+    ) {
         // MySQL also moves the time for a row that it has tried to insert, and found a duplicate.
         let doubts_writes = self.connection.is_mariadb || self.privileges.may_have_filters();
         for (&index, activity) in &mut self.activities {
-            if activity.has_unlogged_change(index, sightings, doubts_writes) {
+            if activity.has_unlogged_change(index, observations, doubts_writes) {
                 let cause = format!(
                     "{} has changed, and the log does not show how. That comes of sql_log_bin=0, \
                      binlog_do_db, binlog_ignore_db, or a session whose binlog_format is not ROW",
@@ -224,14 +228,14 @@ impl MysqlInspector {
         template: &Template,
         name: &TableName,
         warnings: &mut Vec<String>,
-    ) -> Result<Target, String> {
+    ) -> Result<TemplateDecoding, String> {
         let (table, settings) = (self.readable(name)?, &self.settings);
         check_table(name, table)?;
         let syntaxes =
             template.fields.iter().map(|field| check_field(field, (name, table), settings));
         let syntaxes = syntaxes.collect::<Result<_, _>>()?;
         if settings.logs_cascades() {
-            return Ok(Target { syntaxes, cascades: BTreeSet::new() });
+            return Ok(TemplateDecoding { syntaxes, cascades: BTreeSet::new() });
         }
         let columns = template.fields.iter().map(|field| table.column(field.column.as_bytes()));
         let key_columns =
@@ -247,7 +251,7 @@ impl MysqlInspector {
                 )
             }));
         }
-        Ok(Target { syntaxes, cascades })
+        Ok(TemplateDecoding { syntaxes, cascades })
     }
 
     fn readable(&self, name: &TableName) -> Result<&Table, String> {

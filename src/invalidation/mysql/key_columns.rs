@@ -54,7 +54,8 @@ pub fn check_field(
         }
         Syntax::Text if *filter != Filter::Uuid && !is_compared_exactly(column) => {
             let ignores_accents = !collation.contains("_as_") && charset != "ascii";
-            field.ambiguity(ignores_accents, "give the column a collation that ends in _bin")
+            field
+                .collation_problem(ignores_accents, "give the column a collation that ends in _bin")
         }
         _ => None,
     };

@@ -8,10 +8,10 @@ use std::time::Instant;
 
 use super::connection::Connection;
 use super::dump::{CANNOT_SEND_LOG, new_server_id, request_log};
-use super::files::Place;
+use super::files::Coordinates;
 use super::gtid::Gtids;
 use super::snapshot::LogStatus;
-use super::{SEARCH_PATIENCE, events, logged};
+use super::{SEARCH_TIMEOUT, events, logged};
 use crate::base::warnings::Warnings;
 use crate::invalidation::error::FollowError;
 use crate::invalidation::source::SourceConfig;
@@ -19,45 +19,45 @@ use crate::invalidation::source::SourceConfig;
 /// Also gives the place in the server's files, if that is the one to begin at.
 pub fn find(
     control: &mut Connection,
-    subject: &SourceConfig,
-) -> Result<(Gtids, Option<Place>), FollowError> {
+    config: &SourceConfig,
+) -> Result<(Gtids, Option<Coordinates>), FollowError> {
     let LogStatus { file, offset, .. } = LogStatus::ask(control)?;
-    let (place, file) = (Place::new(&file, offset), hex::encode(file));
+    let (coordinates, file) = (Coordinates::new(&file, offset), hex::encode(file));
     let statement = format!("SELECT IFNULL(BINLOG_GTID_POS(X'{file}', {offset}), 'unknown')");
-    let at_snapshot = control.within(SEARCH_PATIENCE, |control| control.value(&statement, 0))?;
+    let at_snapshot = control.within(SEARCH_TIMEOUT, |control| control.value(&statement, 0))?;
     if at_snapshot != "unknown" {
-        return Ok((Gtids::parse(&at_snapshot)?, Some(place)));
+        return Ok((Gtids::parse(&at_snapshot)?, Some(coordinates)));
     }
     // The file has an event past `max_allowed_packet`, is longer than 4 GB, is damaged, or has
     // just been purged.
     let end = logged(control)?;
-    let place = match await_sync(control, subject, &end) {
+    let coordinates = match await_sync(control, config, &end) {
         // No search by GTID gets past damage, but a request by place starts beyond it.
-        Err(trouble) if trouble.code() == CANNOT_SEND_LOG => Some(place),
+        Err(error) if error.code() == CANNOT_SEND_LOG => Some(coordinates),
         outcome => outcome.map(|()| None)?,
     };
     // One that has asked for the log takes no more statements.
-    *control = Connection::open(&subject.database)?;
-    Ok((end, place))
+    *control = Connection::open(&config.database)?;
+    Ok((end, coordinates))
 }
 
 /// Asks for the log from `end` until `end`. The server reads only what is synced, and lists what it has passed.
 fn await_sync(
     stream: &mut Connection,
-    subject: &SourceConfig,
+    config: &SourceConfig,
     end: &Gtids,
 ) -> Result<(), FollowError> {
     stream.query(&format!("SET @slave_until_gtid = '{end}'"))?;
-    request_log(stream, subject, new_server_id()?, end)?;
+    request_log(stream, config, new_server_id()?, end)?;
     let (began, mut warnings) = (Instant::now(), Warnings::default());
-    while began.elapsed() < SEARCH_PATIENCE {
-        let packet = stream.within(SEARCH_PATIENCE, Connection::receive)?;
+    while began.elapsed() < SEARCH_TIMEOUT {
+        let packet = stream.within(SEARCH_TIMEOUT, Connection::receive)?;
         let event = events::in_packet(&packet)?;
         if events::says_is_reached(event, end)? {
             return Ok(());
         }
         if events::is_heartbeat(event) {
-            warnings.warn(format!("waiting for {} to sync its log", subject.database));
+            warnings.warn(format!("waiting for {} to sync its log", config.database));
         }
     }
     Err(io::Error::other(format!("it has not synced its log up to {end}")).into())

@@ -40,27 +40,27 @@ use flate2::read::ZlibDecoder;
 use serde::{Deserialize, Serialize};
 
 use super::error::FollowError;
-use super::source::{self, Commit, Source, SourceConfig, Start};
+use super::source::{Commit, Position, Source, SourceConfig, Start};
 use crate::base::latest::Snapshot;
 use crate::base::time::uptime;
 use catalog::{Catalog, Decoding};
 use connection::{Connection, MAX_PACKET_BYTES};
 use dump::{gap_if_lost, own_server_id, request_file, request_log};
 use events::Decoder;
-use files::{Files, Place};
+use files::{Coordinates, FileTracker};
 use gtid::{Gtid, Gtids};
 use inspector::MysqlInspector;
-use rows::Tables;
-use snapshot::Snapshots;
+use rows::TableMaps;
+use snapshot::VisibilityTracker;
 
 /// MariaDB finds a GTID by reading its file from the start, and sends no heartbeat meanwhile.
-const SEARCH_PATIENCE: Duration = Duration::from_secs(300);
+const SEARCH_TIMEOUT: Duration = Duration::from_secs(300);
 const PURGE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The server that it was reached on goes on from its place, and any other from its GTIDs.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Position {
+pub struct MysqlPosition {
     is_mariadb: bool,
     gtids: String,
     /// The records of prepared XA transactions, in hexadecimal.
@@ -68,16 +68,17 @@ pub struct Position {
     /// A checksum of the templates that gave those.
     prepared_by: Option<u32>,
     /// A server's id, and where this is in its files.
-    place: Option<(u32, Place)>,
+    #[serde(rename = "place")]
+    coordinates: Option<(u32, Coordinates)>,
     /// When that file was begun.
     file_time: Option<u32>,
     /// The server did not sync each commit.
     is_volatile: bool,
 }
 
-pub struct Mark {
+pub struct MysqlCommitPoint {
     gtid: Option<Gtid>,
-    place: Place,
+    coordinates: Coordinates,
     file_time: u32,
     xa: Option<Xa>,
 }
@@ -87,10 +88,10 @@ enum Xa {
     Ended(String),
 }
 
-pub enum Horizon {
+pub enum MysqlSnapshot {
     Mariadb {
-        visible: Place,
-        end: Place,
+        visible: Coordinates,
+        end: Coordinates,
         /// `visible` moves past the commit of an XA transaction while that is still among these.
         prepared: Option<Vec<String>>,
     },
@@ -106,10 +107,10 @@ pub struct Binlog {
     /// The server's own.
     source_id: u32,
     /// Of what has been passed.
-    position: Position,
+    position: MysqlPosition,
     gtids: Gtids,
-    place: Place,
-    snapshots: Snapshots,
+    coordinates: Coordinates,
+    visibility: VisibilityTracker,
     awaits_xa: bool,
     /// When it asked by GTID, until the first commit or heartbeat.
     searching_since: Option<Instant>,
@@ -118,12 +119,12 @@ pub struct Binlog {
 }
 
 impl Source for Binlog {
-    type Mark = Mark;
-    type Horizon = Horizon;
+    type CommitPoint = MysqlCommitPoint;
+    type Snapshot = MysqlSnapshot;
     type Inspector = MysqlInspector;
 
     fn open(
-        subject: &SourceConfig,
+        config: &SourceConfig,
         start: Start,
         catalog: Arc<Catalog>,
     ) -> Result<Self, FollowError> {
@@ -131,32 +132,33 @@ impl Source for Binlog {
         if !decoding.server_problems.is_empty() {
             return Err(FollowError::Unfit(decoding.server_problems.clone()));
         }
-        let mut control = Connection::open(&subject.database)?;
+        let mut control = Connection::open(&config.database)?;
         let identity = "SELECT @@global.server_id, @@global.log_bin_basename";
         let row = control.query(identity)?.pop().and_then(|row| row.try_into().ok());
         let [source_id, log_path]: [String; 2] = row.unwrap_or_default();
         let source_id = source_id.parse().unwrap_or(0);
-        let position = Position::find(start, subject, source_id, &mut control)?;
+        let position = MysqlPosition::find(start, config, source_id, &mut control)?;
         let gtids = Gtids::parse(&position.gtids)?;
 
         // The URL's id may be that of a process which is still following.
         let is_brief = matches!(start, Start::First | Start::Trial);
-        let replica_id = subject.database.server_id.filter(|_| !is_brief);
+        let replica_id = config.database.server_id.filter(|_| !is_brief);
         let replica_id = replica_id.map_or_else(own_server_id, Ok)?;
-        let mut stream = Connection::open(&subject.database)?;
+        let mut stream = Connection::open(&config.database)?;
         // Asked by GTID, a server skips to the last file that it can, past any incident or crash.
         // A request cannot name an offset of more than 32 bits.
-        let place = position.place.filter(|&(id, _)| id == source_id);
-        let place = place.and_then(|(_, it)| Some((it.file, it.offset.try_into().ok()?)));
-        let has_checksums = match place {
+        let coordinates = position.coordinates.filter(|&(id, _)| id == source_id);
+        let coordinates =
+            coordinates.and_then(|(_, it)| Some((it.file, it.offset.try_into().ok()?)));
+        let has_checksums = match coordinates {
             Some((file, offset)) => {
                 let name = format!(
                     "{}.{file:06}",
                     log_path.rsplit(['/', '\\']).next().unwrap_or_default()
                 );
-                request_file(&mut stream, subject, replica_id, &name, offset)?
+                request_file(&mut stream, config, replica_id, &name, offset)?
             }
-            None => request_log(&mut stream, subject, replica_id, &gtids)?,
+            None => request_log(&mut stream, config, replica_id, &gtids)?,
         };
 
         let collations =
@@ -168,10 +170,10 @@ impl Source for Binlog {
             .prepared
             .iter()
             .filter_map(|(id, records)| Some((id.clone(), hex::decode(records).ok()?)));
-        let tables = Tables::new(subject, charsets.collect(), control.is_mariadb);
-        let files = Files::new(place.and(position.file_time), position.is_volatile);
+        let tables = TableMaps::new(config, charsets.collect(), control.is_mariadb);
+        let files = FileTracker::new(coordinates.and(position.file_time), position.is_volatile);
         let mut decoder =
-            Decoder::new(subject.clone(), (tables, files), has_checksums, prepared.collect());
+            Decoder::new(config.clone(), (tables, files), has_checksums, prepared.collect());
         decoder.adopt(decoding.share())?;
         Ok(Self {
             control,
@@ -182,22 +184,21 @@ impl Source for Binlog {
             source_id,
             position,
             gtids,
-            place: Place::default(),
-            snapshots: Snapshots::default(),
+            coordinates: Coordinates::default(),
+            visibility: VisibilityTracker::default(),
             awaits_xa: false,
-            searching_since: place.is_none().then(Instant::now),
+            searching_since: coordinates.is_none().then(Instant::now),
             purged: (Gtids::default(), Instant::now()),
         })
     }
 
     fn read(
         &mut self,
-        patience: Duration,
-        commits: &mut VecDeque<Commit<Mark>>,
+        timeout: Duration,
+        commits: &mut VecDeque<Commit<MysqlCommitPoint>>,
     ) -> Result<(), FollowError> {
-        let may_be_searching =
-            self.searching_since.is_some_and(|it| it.elapsed() < SEARCH_PATIENCE);
-        match self.stream.poll_input(patience) {
+        let may_be_searching = self.searching_since.is_some_and(|it| it.elapsed() < SEARCH_TIMEOUT);
+        match self.stream.poll_input(timeout) {
             Err(error) if error.kind() == io::ErrorKind::TimedOut && may_be_searching => {}
             outcome => outcome?,
         }
@@ -209,46 +210,49 @@ impl Source for Binlog {
             self.decoder.on_event(events::in_packet(&packet)?, commits)?;
         }
         let transactions = commits.iter().filter(|commit| commit.is_transaction);
-        self.snapshots.commit_ends = transactions.map(|commit| commit.mark.place).collect();
-        self.awaits_xa = commits.iter().any(|commit| matches!(commit.mark.xa, Some(Xa::Ended(_))));
+        self.visibility.commit_ends = transactions.map(|commit| commit.point.coordinates).collect();
+        self.awaits_xa = commits.iter().any(|commit| matches!(commit.point.xa, Some(Xa::Ended(_))));
         Ok(())
     }
 
-    fn horizon(&mut self) -> Result<Horizon, FollowError> {
+    fn take_snapshot(&mut self) -> Result<MysqlSnapshot, FollowError> {
         if !self.control.is_mariadb {
-            return logged(&mut self.control).map(Horizon::Mysql);
+            return logged(&mut self.control).map(MysqlSnapshot::Mysql);
         }
-        let end = self.snapshots.take(&mut self.control)?;
+        let end = self.visibility.take(&mut self.control)?;
         let prepared =
             self.awaits_xa.then(|| self.control.query("XA RECOVER FORMAT='RAW'")).transpose()?;
         let prepared =
             prepared.map(|rows| rows.into_iter().filter_map(|mut row| row.pop()).collect());
-        Ok(Horizon::Mariadb { visible: self.snapshots.visible, end, prepared })
+        Ok(MysqlSnapshot::Mariadb { visible: self.visibility.visible, end, prepared })
     }
 
-    fn is_visible(mark: &Mark, horizon: &Horizon) -> bool {
-        match (horizon, &mark.xa) {
-            (Horizon::Mysql(executed), _) => {
-                mark.gtid.as_ref().is_none_or(|gtid| executed.has(gtid))
+    fn is_visible(point: &MysqlCommitPoint, snapshot: &MysqlSnapshot) -> bool {
+        match (snapshot, &point.xa) {
+            (MysqlSnapshot::Mysql(executed), _) => {
+                point.gtid.as_ref().is_none_or(|gtid| executed.has(gtid))
             }
-            (Horizon::Mariadb { visible, prepared, .. }, Some(Xa::Ended(id))) => {
+            (MysqlSnapshot::Mariadb { visible, prepared, .. }, Some(Xa::Ended(id))) => {
                 let bytes = id
                     .split('\'')
                     .skip(1)
                     .step_by(2)
                     .flat_map(|part| hex::decode(part).unwrap_or_default());
                 let data = String::from_utf8_lossy(&bytes.collect::<Vec<_>>()).into_owned();
-                mark.place <= *visible
+                point.coordinates <= *visible
                     && prepared.as_ref().is_some_and(|prepared| !prepared.contains(&data))
             }
-            (Horizon::Mariadb { visible, .. }, _) => mark.place <= *visible,
+            (MysqlSnapshot::Mariadb { visible, .. }, _) => point.coordinates <= *visible,
         }
     }
 
-    fn pass(&mut self, Mark { gtid, place, file_time, xa }: Mark) {
+    fn advance_past(
+        &mut self,
+        MysqlCommitPoint { gtid, coordinates, file_time, xa }: MysqlCommitPoint,
+    ) {
         gtid.into_iter().for_each(|gtid| self.gtids.add(gtid));
-        (self.place, self.searching_since) = (place, None);
-        self.position.place = Some((self.source_id, place));
+        (self.coordinates, self.searching_since) = (coordinates, None);
+        self.position.coordinates = Some((self.source_id, coordinates));
         self.position.file_time = Some(file_time);
         self.position.is_volatile = !self.decoding.is_durable;
         match xa {
@@ -260,10 +264,10 @@ impl Source for Binlog {
         }
     }
 
-    fn has_reached(&self, horizon: &Horizon) -> bool {
-        match horizon {
-            Horizon::Mariadb { end, .. } => *end <= self.place,
-            Horizon::Mysql(executed) => self.gtids.has_all(executed),
+    fn has_reached(&self, snapshot: &MysqlSnapshot) -> bool {
+        match snapshot {
+            MysqlSnapshot::Mariadb { end, .. } => *end <= self.coordinates,
+            MysqlSnapshot::Mysql(executed) => self.gtids.has_all(executed),
         }
     }
 
@@ -271,16 +275,12 @@ impl Source for Binlog {
         self.control.is_mariadb
     }
 
-    fn position(&self) -> source::Position {
-        source::Position::Mysql(Position { gtids: self.gtids.to_string(), ..self.position.clone() })
+    fn position(&self) -> Position {
+        Position::Mysql(MysqlPosition { gtids: self.gtids.to_string(), ..self.position.clone() })
     }
 
-    fn tick(
-        &mut self,
-        _durable: &source::Position,
-        is_commit_held: bool,
-    ) -> Result<(), FollowError> {
-        self.report_sightings(is_commit_held);
+    fn tick(&mut self, _durable: &Position, is_commit_held: bool) -> Result<(), FollowError> {
+        self.report_observations(is_commit_held);
         if self.control.is_mariadb
             || is_commit_held
             || self.purged.1.elapsed() < PURGE_CHECK_INTERVAL
@@ -294,35 +294,35 @@ impl Source for Binlog {
     }
 
     fn note_current(&mut self, uptime: Duration) {
-        self.report_sightings(false);
+        self.report_observations(false);
         self.decoder.has_caught_up = true;
-        self.catalog.sightings.lock().current_at = uptime;
+        self.catalog.observations.lock().current_at = uptime;
     }
 }
 
 impl Binlog {
-    fn report_sightings(&mut self, is_commit_held: bool) {
-        let (mut sightings, now) = (self.catalog.sightings.lock(), uptime());
+    fn report_observations(&mut self, is_commit_held: bool) {
+        let (mut observations, now) = (self.catalog.observations.lock(), uptime());
         let decoder = &mut self.decoder;
-        sightings.note_changes(&mut decoder.tables.have_changed, is_commit_held, now);
+        observations.note_changes(&mut decoder.tables.have_changed, is_commit_held, now);
         if mem::take(&mut decoder.has_statement_write) {
-            sightings.statement_write_at = now;
+            observations.statement_write_at = now;
         }
         self.catalog.altered.lock().append(&mut decoder.named_tables);
     }
 }
 
-impl Position {
+impl MysqlPosition {
     /// The position to go on from, if the server's log can.
     fn find(
         start: Start,
-        subject: &SourceConfig,
+        config: &SourceConfig,
         source_id: u32,
         control: &mut Connection,
     ) -> Result<Self, FollowError> {
         let is_mariadb = control.is_mariadb;
         let mut position = match start {
-            Start::From(source::Position::Mysql(position)) if position.is_mariadb == is_mariadb => {
+            Start::From(Position::Mysql(position)) if position.is_mariadb == is_mariadb => {
                 position.clone()
             }
             Start::From(_) => {
@@ -331,13 +331,13 @@ impl Position {
                 ));
             }
             _ => {
-                let (end, place) = if is_mariadb {
-                    log_end::find(control, subject)?
+                let (end, coordinates) = if is_mariadb {
+                    log_end::find(control, config)?
                 } else {
                     (logged(control)?, None)
                 };
-                let place = place.map(|place| (source_id, place));
-                Self { is_mariadb, gtids: end.to_string(), place, ..Self::default() }
+                let coordinates = coordinates.map(|coordinates| (source_id, coordinates));
+                Self { is_mariadb, gtids: end.to_string(), coordinates, ..Self::default() }
             }
         };
         let (gtids, logged) = (Gtids::parse(&position.gtids)?, logged(control)?);
@@ -349,7 +349,7 @@ impl Position {
         if !is_mariadb {
             check_none_purged(&gtids, &purged(control)?)?;
         }
-        let templates: String = subject.templates.iter().map(|it| format!("{it}\n")).collect();
+        let templates: String = config.templates.iter().map(|it| format!("{it}\n")).collect();
         let checksum = crc32fast::hash(templates.as_bytes());
         if position.prepared_by.replace(checksum).is_some_and(|earlier| earlier != checksum) {
             position.prepared.clear();
@@ -358,7 +358,7 @@ impl Position {
     }
 }
 
-impl Display for Position {
+impl Display for MysqlPosition {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         out.write_str(if self.gtids.is_empty() { "none" } else { &self.gtids })
     }

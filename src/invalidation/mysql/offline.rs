@@ -3,22 +3,23 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use super::cascades::Cascade;
-use super::catalog::{Decoding, Target};
+use super::catalog::{Decoding, TemplateDecoding};
 use super::events::{Decoder, says_is_reached};
-use super::files::Files;
+use super::files::FileTracker;
 use super::gtid::Gtids;
-use super::rows::Tables;
+use super::rows::TableMaps;
 use super::table::TableName;
 use crate::invalidation::error::FollowError;
-use crate::invalidation::offline::{list, subject, syntaxes};
+use crate::invalidation::offline::{list, sample_config, syntaxes};
 
 /// `gtids` is a checkpoint's position. The events have checksums, until one says otherwise.
 pub fn read_binlog(gtids: &str, events: &[Vec<u8>]) -> Result<Vec<String>, FollowError> {
     let is_mariadb = !gtids.contains(':');
     let charsets = [(8, encoding_rs::WINDOWS_1252), (45, encoding_rs::UTF_8)];
-    let tables = Tables::new(&subject(), charsets.into(), is_mariadb);
-    let mut decoder = Decoder::new(subject(), (tables, Files::default()), true, BTreeMap::new());
-    let target = |syntaxes| Target { syntaxes, ..Target::default() };
+    let tables = TableMaps::new(&sample_config(), charsets.into(), is_mariadb);
+    let mut decoder =
+        Decoder::new(sample_config(), (tables, FileTracker::default()), true, BTreeMap::new());
+    let target = |syntaxes| TemplateDecoding { syntaxes, ..TemplateDecoding::default() };
     let mut targets: Vec<_> = syntaxes().into_iter().map(target).collect();
     targets[2].cascades.insert(Cascade {
         table: TableName { schema: "app".into(), table: "t".into() },
@@ -32,7 +33,7 @@ pub fn read_binlog(gtids: &str, events: &[Vec<u8>]) -> Result<Vec<String>, Follo
         says_is_reached(event, &gtids)?;
         decoder.on_event(event, &mut commits)?;
         for commit in commits.drain(..) {
-            commit.mark.gtid.into_iter().for_each(|gtid| gtids.add(gtid));
+            commit.point.gtid.into_iter().for_each(|gtid| gtids.add(gtid));
             list(commit.keys, &mut deleted);
         }
     }

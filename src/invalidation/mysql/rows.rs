@@ -13,7 +13,7 @@ use super::inflate;
 use super::table::TableName;
 use crate::base::warnings::Warnings;
 use crate::invalidation::error::{FollowError, take};
-use crate::invalidation::keys::{Image, Keys};
+use crate::invalidation::keys::{Image, TransactionKeys};
 use crate::invalidation::source::SourceConfig;
 use crate::invalidation::template::Value;
 
@@ -21,14 +21,14 @@ const MAX_REMEMBERED_MAPS: usize = 4096;
 
 /// What the type of a row event says.
 #[derive(Clone, Copy)]
-pub struct Layout {
+pub struct RowsEventKind {
     images: &'static [Image],
     has_extra_data: bool,
     is_compressed: bool,
     has_partial_json: bool,
 }
 
-impl Layout {
+impl RowsEventKind {
     pub fn of(event_type: u8) -> Option<Self> {
         let first =
             [23, 30, 166, 169].into_iter().find(|&first| (first..first + 3).contains(&event_type));
@@ -42,12 +42,12 @@ impl Layout {
     }
 }
 
-struct Table {
+struct TableMap {
     /// Each transaction repeats it.
     map: Vec<u8>,
     /// Empty if they could not be read.
     columns: Vec<Column>,
-    uses: Vec<Use>,
+    uses: Vec<TemplateUse>,
     /// By column.
     is_used: Vec<bool>,
     /// It is one of the server's own, which no application's statement changes.
@@ -55,7 +55,7 @@ struct Table {
 }
 
 /// How a table's rows give one template's keys. A column is `None` if the map lacks it.
-struct Use {
+struct TemplateUse {
     template: usize,
     /// By field.
     key_columns: Vec<Option<usize>>,
@@ -70,12 +70,12 @@ struct CascadeUse {
 
 #[derive(Clone, Default)]
 struct Cell {
-    state: State,
+    state: CellState,
     text: Vec<u8>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum State {
+enum CellState {
     #[default]
     Absent,
     Null,
@@ -83,8 +83,8 @@ enum State {
     Unusable,
 }
 
-pub struct Tables {
-    by_id: HashMap<u64, Table>,
+pub struct TableMaps {
+    by_id: HashMap<u64, TableMap>,
     /// By template.
     names: Vec<TableName>,
     decoding: Arc<Decoding>,
@@ -98,10 +98,10 @@ pub struct Tables {
     warnings: Warnings,
 }
 
-impl Tables {
-    pub fn new(subject: &SourceConfig, charsets: Charsets, is_mariadb: bool) -> Self {
+impl TableMaps {
+    pub fn new(config: &SourceConfig, charsets: Charsets, is_mariadb: bool) -> Self {
         let (by_id, decoding, cells, rendered, warnings) = Default::default();
-        let names: Vec<_> = subject.templates.iter().map(|it| TableName::of(it, subject)).collect();
+        let names: Vec<_> = config.templates.iter().map(|it| TableName::of(it, config)).collect();
         // Whatever came before this reader is accounted for, by its start or by a gap.
         let have_changed = vec![true; names.len()];
         Self {
@@ -125,10 +125,10 @@ impl Tables {
     pub fn adopt(
         &mut self,
         decoding: Arc<Decoding>,
-        subject: &SourceConfig,
+        config: &SourceConfig,
     ) -> Result<(), FollowError> {
         self.decoding = decoding;
-        std::mem::take(&mut self.by_id).values().try_for_each(|it| self.on_map(&it.map, subject))
+        std::mem::take(&mut self.by_id).values().try_for_each(|it| self.on_map(&it.map, config))
     }
 
     /// Between transactions.
@@ -138,7 +138,7 @@ impl Tables {
         }
     }
 
-    pub fn on_map(&mut self, map: &[u8], subject: &SourceConfig) -> Result<(), FollowError> {
+    pub fn on_map(&mut self, map: &[u8], config: &SourceConfig) -> Result<(), FollowError> {
         let mut rest = map;
         let id = table_id(&mut rest)?;
         if self.by_id.get(&id).is_some_and(|table| table.map == map) {
@@ -163,7 +163,7 @@ impl Tables {
         };
         let mut uses = Vec::new();
         for (template, cascade) in wanted {
-            let fields = &subject.templates[template].fields;
+            let fields = &config.templates[template].fields;
             let key_columns = match cascade.map(|cascade| &cascade.key_columns) {
                 None => fields.iter().map(|field| find(&field.column)).collect(),
                 Some(Some(names)) => names.iter().map(&mut find).collect(),
@@ -173,10 +173,10 @@ impl Tables {
                 on_delete: cascade.on_delete,
                 on_update_of: cascade.on_update_of.iter().map(&mut find).collect(),
             });
-            uses.push(Use { template, key_columns, cascade });
+            uses.push(TemplateUse { template, key_columns, cascade });
         }
         let is_system = schema == b"mysql";
-        self.by_id.insert(id, Table { map: map.into(), columns, uses, is_used, is_system });
+        self.by_id.insert(id, TableMap { map: map.into(), columns, uses, is_used, is_system });
         Ok(())
     }
 
@@ -187,19 +187,19 @@ impl Tables {
 
     pub fn on_rows(
         &mut self,
-        layout: Layout,
+        event_kind: RowsEventKind,
         mut body: &[u8],
-        subject: &SourceConfig,
-        keys: &mut Keys,
+        config: &SourceConfig,
+        keys: &mut TransactionKeys,
     ) -> Result<(), FollowError> {
         let id = table_id(&mut body)?;
-        if layout.has_extra_data {
+        if event_kind.has_extra_data {
             let count = body.try_get_u16_le()?.saturating_sub(2);
             take(&mut body, count.into())?;
         }
         let column_count = packed(&mut body)?;
         let mut presence = [&[][..]; 2];
-        for &image in layout.images {
+        for &image in event_kind.images {
             presence[image as usize] = take(&mut body, column_count.div_ceil(8))?;
         }
         let table = match self.by_id.get(&id) {
@@ -209,13 +209,13 @@ impl Tables {
             table => table.ok_or_else(|| FollowError::unreadable("rows come with no table map"))?,
         };
         let rows =
-            if layout.is_compressed { Cow::Owned(inflate(body)?) } else { Cow::Borrowed(body) };
+            if event_kind.is_compressed { Cow::Owned(inflate(body)?) } else { Cow::Borrowed(body) };
         let mut rest = &rows[..];
         while !rest.is_empty() {
             let before = rest.len();
-            self.cells.iter_mut().flatten().for_each(|cell| cell.state = State::Absent);
+            self.cells.iter_mut().flatten().for_each(|cell| cell.state = CellState::Absent);
             let mut read = |&image: &Image| {
-                let has_options = layout.has_partial_json && image == Image::New;
+                let has_options = event_kind.has_partial_json && image == Image::New;
                 let cells = &mut self.cells[image as usize];
                 table
                     .read_image(
@@ -228,11 +228,11 @@ impl Tables {
                     .is_ok()
             };
             let is_read = column_count == table.columns.len()
-                && layout.images.iter().all(&mut read)
+                && event_kind.images.iter().all(&mut read)
                 && rest.len() < before;
-            for Use { template: index, key_columns, cascade } in &table.uses {
+            for TemplateUse { template: index, key_columns, cascade } in &table.uses {
                 let cells = Some(&self.cells).filter(|_| is_read);
-                if cascade.as_ref().is_some_and(|it| !it.is_set_off(layout.images, cells)) {
+                if cascade.as_ref().is_some_and(|it| !it.is_triggered(event_kind.images, cells)) {
                     continue;
                 }
                 self.have_changed[*index] = true;
@@ -241,9 +241,13 @@ impl Tables {
                     None => Value::Unknown,
                 };
                 let (template, syntaxes) =
-                    (&subject.templates[*index], self.decoding.syntaxes(*index));
-                let is_exact =
-                    keys.add_row((template, syntaxes), layout.images, value, &mut self.rendered);
+                    (&config.templates[*index], self.decoding.syntaxes(*index));
+                let is_exact = keys.add_row(
+                    (template, syntaxes),
+                    event_kind.images,
+                    value,
+                    &mut self.rendered,
+                );
                 if !is_exact && cascade.is_none() {
                     self.warnings.warn(format!(
                         "the log does not show the columns of {template}, so each change deletes all its keys; \
@@ -251,7 +255,7 @@ impl Tables {
                     ));
                 }
             }
-            keys.spill_if_large(&subject.scratch_directory)?;
+            keys.spill_if_large(&config.scratch_directory)?;
             if !is_read {
                 break;
             }
@@ -260,7 +264,7 @@ impl Tables {
     }
 }
 
-impl Table {
+impl TableMap {
     fn read_image(
         &self,
         row: &mut &[u8],
@@ -279,7 +283,7 @@ impl Table {
         for (place, index) in present.enumerate() {
             let (column, cell) = (&self.columns[index], &mut cells[index]);
             if is_set(nulls, place) {
-                cell.state = State::Null;
+                cell.state = CellState::Null;
                 continue;
             }
             let value = column.take_value(row)?;
@@ -287,7 +291,7 @@ impl Table {
                 cell.text.clear();
                 cell.state = column
                     .write_text(value, charsets, &mut cell.text)
-                    .map_or(State::Unusable, |()| State::Text);
+                    .map_or(CellState::Unusable, |()| CellState::Text);
             }
         }
         Ok(())
@@ -296,12 +300,12 @@ impl Table {
 
 impl CascadeUse {
     /// `cells` are `None` if the row could not be read.
-    fn is_set_off(&self, images: &[Image], cells: Option<&[Vec<Cell>; 2]>) -> bool {
+    fn is_triggered(&self, images: &[Image], cells: Option<&[Vec<Cell>; 2]>) -> bool {
         let may_differ = |column: &Option<usize>| {
             let Some(([old, new], column)) = cells.zip(*column) else { return true };
             match (old[column].state, new[column].state) {
-                (_, State::Absent) | (State::Null, State::Null) => false,
-                (State::Text, State::Text) => old[column].text != new[column].text,
+                (_, CellState::Absent) | (CellState::Null, CellState::Null) => false,
+                (CellState::Text, CellState::Text) => old[column].text != new[column].text,
                 _ => true,
             }
         };
@@ -317,11 +321,11 @@ impl CascadeUse {
 fn value_in(cells: &[Vec<Cell>; 2], image: Image, column: usize) -> Value<'_> {
     match cells[image as usize]
         .get(column)
-        .map_or((State::Absent, &[][..]), |cell| (cell.state, &cell.text))
+        .map_or((CellState::Absent, &[][..]), |cell| (cell.state, &cell.text))
     {
-        (State::Text, text) => Value::Text(text),
-        (State::Null, _) => Value::Null,
-        (State::Absent, _) if image == Image::New => value_in(cells, Image::Old, column),
+        (CellState::Text, text) => Value::Text(text),
+        (CellState::Null, _) => Value::Null,
+        (CellState::Absent, _) if image == Image::New => value_in(cells, Image::Old, column),
         _ => Value::Unknown,
     }
 }

@@ -91,7 +91,7 @@ impl Settings {
         matches!(zone, "UTC" | "Etc/UTC" | "+00:00")
     }
 
-    pub fn check(&self, subject: &SourceConfig, inspection: &mut Inspection) {
+    pub fn check(&self, config: &SourceConfig, inspection: &mut Inspection) {
         let Self { is_mariadb, is_replica, .. } = *self;
         let has_new_name = self.variables.contains_key("log_replica_updates");
         let updates = if has_new_name { "log_replica_updates" } else { "log_slave_updates" };
@@ -114,11 +114,11 @@ impl Settings {
         for problem in
             ["binlog_row_image", "binlog_row_metadata"].map(|it| self.problem(it, "FULL"))
         {
-            for index in 0..subject.templates.len() {
+            for index in 0..config.templates.len() {
                 problem.iter().for_each(|it| inspection.add_problem(Scope::Template(index), it));
             }
         }
-        let annotations: &[_] = match (subject.statement_keys, is_mariadb, is_replica) {
+        let annotations: &[_] = match (config.statement_keys, is_mariadb, is_replica) {
             (StatementKeys::Ignored, ..) => &[],
             (_, false, _) => &["binlog_rows_query_log_events"],
             (_, true, false) => &["binlog_annotate_row_events"],
@@ -174,11 +174,11 @@ impl Settings {
 }
 
 impl Privileges {
-    pub fn read(connection: &mut Connection, subject: &SourceConfig) -> Result<Self, FollowError> {
+    pub fn read(connection: &mut Connection, config: &SourceConfig) -> Result<Self, FollowError> {
         let account = connection.value("SELECT CURRENT_USER()", 0)?;
         let (user, host) = account.rsplit_once('@').unwrap_or((&account, "%"));
         let account = format!("{}@{}", quoted(user), quoted(host));
-        Ok(Self { account, may_read_log: may_read_log(subject)?, filters: Filters::read(subject)? })
+        Ok(Self { account, may_read_log: may_read_log(config)?, filters: Filters::read(config)? })
     }
 
     pub fn may_have_filters(&self) -> bool {
@@ -217,8 +217,8 @@ impl Privileges {
 
 impl Filters {
     /// On a connection of its own, which a late answer would put out of step.
-    fn read(subject: &SourceConfig) -> Result<Self, FollowError> {
-        let status = Connection::open(&subject.database)?.within(FILTERS_TIMEOUT, |connection| {
+    fn read(config: &SourceConfig) -> Result<Self, FollowError> {
+        let status = Connection::open(&config.database)?.within(FILTERS_TIMEOUT, |connection| {
             match connection.query("SHOW MASTER STATUS") {
                 // MySQL 8.4 has renamed it.
                 Err(FollowError::Refused { code, .. }) if code != NO_PRIVILEGE => {
@@ -234,7 +234,7 @@ impl Filters {
             Err(FollowError::Broken(error)) if error.kind() == ErrorKind::TimedOut => {
                 Ok(Self::Unanswered)
             }
-            Err(trouble) => Err(trouble),
+            Err(error) => Err(error),
         }
     }
 }

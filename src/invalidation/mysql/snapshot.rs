@@ -7,7 +7,7 @@
 use std::time::{Duration, Instant};
 
 use super::connection::Connection;
-use super::files::Place;
+use super::files::Coordinates;
 use crate::invalidation::error::FollowError;
 
 /// No more than this many groups are between the log and the readers.
@@ -16,51 +16,53 @@ const GROUPS_UNDER_WAY: u64 = 2;
 const COMMIT_TIME: Duration = Duration::from_millis(20);
 
 #[derive(Default)]
-pub struct Snapshots {
-    pub visible: Place,
+pub struct VisibilityTracker {
+    pub visible: Coordinates,
     /// Of the transactions at the fence, in order.
-    pub commit_ends: Vec<Place>,
+    pub commit_ends: Vec<Coordinates>,
     doubtful: Option<Reading>,
 }
 
 #[derive(Clone, Copy)]
 struct Reading {
-    place: Place,
+    coordinates: Coordinates,
     groups: u64,
     at: Instant,
 }
 
-impl Snapshots {
+impl VisibilityTracker {
     /// Returns the place that the server gives, which no reader is past.
-    pub fn take(&mut self, control: &mut Connection) -> Result<Place, FollowError> {
+    pub fn take(&mut self, control: &mut Connection) -> Result<Coordinates, FollowError> {
         let LogStatus { file, offset, groups } = LogStatus::ask(control)?;
-        let now = Reading { place: Place::new(&file, offset), groups, at: Instant::now() };
+        let now =
+            Reading { coordinates: Coordinates::new(&file, offset), groups, at: Instant::now() };
 
-        let ends_a_commit = |place| self.commit_ends.binary_search(&place).is_ok();
+        let ends_a_commit = |coordinates| self.commit_ends.binary_search(&coordinates).is_ok();
         let mut waits_for_replica = || {
             let sessions =
                 control.value("SHOW STATUS LIKE 'Rpl\\_semi\\_sync\\_master\\_wait\\_sessions'", 1);
             sessions.map(|count| !matches!(&count[..], "" | "0"))
         };
         let believed = match self.doubtful {
-            _ if ends_a_commit(now.place) => Some(now.place),
+            _ if ends_a_commit(now.coordinates) => Some(now.coordinates),
             Some(old)
-                if ends_a_commit(old.place) || now.groups >= old.groups + GROUPS_UNDER_WAY =>
+                if ends_a_commit(old.coordinates)
+                    || now.groups >= old.groups + GROUPS_UNDER_WAY =>
             {
-                Some(old.place)
+                Some(old.coordinates)
             }
             Some(old) if old.at.elapsed() >= COMMIT_TIME && !waits_for_replica()? => {
-                Some(old.place)
+                Some(old.coordinates)
             }
             _ => None,
         };
-        if let Some(place) = believed {
-            (self.visible, self.doubtful) = (place.max(self.visible), None);
+        if let Some(coordinates) = believed {
+            (self.visible, self.doubtful) = (coordinates.max(self.visible), None);
         }
-        if now.place > self.visible {
+        if now.coordinates > self.visible {
             self.doubtful.get_or_insert(now);
         }
-        Ok(now.place)
+        Ok(now.coordinates)
     }
 }
 

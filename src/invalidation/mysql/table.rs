@@ -68,8 +68,8 @@ pub enum Absence {
 }
 
 impl TableName {
-    pub fn of(template: &Template, subject: &SourceConfig) -> Self {
-        let schema = template.schema.as_ref().unwrap_or(&subject.database.name).clone();
+    pub fn of(template: &Template, config: &SourceConfig) -> Self {
+        let schema = template.schema.as_ref().unwrap_or(&config.database.name).clone();
         Self { schema, table: template.table.clone() }
     }
 
@@ -101,8 +101,8 @@ impl Table {
             Ok::<_, FollowError>(Ok(Self::new(name, &definition, columns)))
         };
         match read() {
-            Err(trouble) if NO_SUCH_TABLE.contains(&trouble.code()) => Ok(Err(Absence::Missing)),
-            Err(trouble) if NO_PRIVILEGE.contains(&trouble.code()) => Ok(Err(Absence::Forbidden)),
+            Err(error) if NO_SUCH_TABLE.contains(&error.code()) => Ok(Err(Absence::Missing)),
+            Err(error) if NO_PRIVILEGE.contains(&error.code()) => Ok(Err(Absence::Forbidden)),
             outcome => outcome,
         }
     }

@@ -19,7 +19,7 @@ fn event(kind: u8, body: &[u8]) -> Vec<u8> {
 fn read(events: &[u8]) -> Result<Vec<String>, String> {
     let mut payload = event(40, &[b"\x02\x01\xff\0", events].concat());
     payload.extend(crc32fast::hash(&payload).to_le_bytes());
-    read_binlog("", &[payload]).map_err(|trouble| trouble.to_string())
+    read_binlog("", &[payload]).map_err(|error| error.to_string())
 }
 
 #[test]
@@ -38,7 +38,7 @@ fn an_event_must_unpack_to_the_length_that_it_states() {
     let unpack = |length: u32| {
         let mut bytes = [&[0x84], &length.to_be_bytes()[..]].concat();
         ZlibEncoder::new(&[7; 300][..], Compression::fast()).read_to_end(&mut bytes).unwrap();
-        inflate(&bytes).map_err(|trouble| trouble.to_string())
+        inflate(&bytes).map_err(|error| error.to_string())
     };
     assert_eq!(unpack(300).unwrap(), [7; 300]);
     for (length, cause) in [(299, "wrong length"), (301, "wrong length"), (1 << 30 | 1, "1 GB")] {

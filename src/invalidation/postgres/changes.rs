@@ -11,7 +11,7 @@ use super::schema::{Oid, Schema};
 use crate::base::warnings::Warnings;
 use crate::invalidation::error::{FollowError, take};
 use crate::invalidation::inspection::Inspection;
-use crate::invalidation::keys::{Image, Keys};
+use crate::invalidation::keys::{Image, TransactionKeys};
 use crate::invalidation::source::SourceConfig;
 use crate::invalidation::template::{Filter, Syntax, Value};
 
@@ -25,14 +25,14 @@ pub struct Decoding {
     /// With one of these, the log is not worth asking for.
     pub server_problems: Vec<String>,
     /// By each relation under whose name a followed table's changes can come.
-    targets: HashMap<Oid, Vec<Arc<Target>>>,
+    targets: HashMap<Oid, Vec<Arc<TemplateDecoding>>>,
     /// By domain.
     base_types: HashMap<Oid, Oid>,
 }
 
 /// A template, as far as the log's reader needs to know its table.
 #[derive(PartialEq)]
-pub struct Target {
+pub struct TemplateDecoding {
     pub template: usize,
     pub syntaxes: Vec<Syntax>,
     /// A partition may lack them although the relation that publishes it claims them.
@@ -55,7 +55,7 @@ enum Cell<'a> {
 
 #[derive(Default)]
 pub struct Changes {
-    pub keys: Keys,
+    pub keys: TransactionKeys,
     /// All, since an inspection may yet find that one is followed. Each has its columns by name.
     relations: HashMap<Oid, HashMap<Box<[u8]>, Column>>,
     /// The relation that the last message described. If a change of another follows, this is its partition.
@@ -87,12 +87,12 @@ impl Decoding {
         }
     }
 
-    pub fn add(&mut self, relations: impl Iterator<Item = Oid>, target: Target) {
+    pub fn add(&mut self, relations: impl Iterator<Item = Oid>, target: TemplateDecoding) {
         let target = Arc::new(target);
         relations.for_each(|id| self.targets.entry(id).or_default().push(Arc::clone(&target)));
     }
 
-    fn targets_of(&self, relation: Oid) -> &[Arc<Target>] {
+    fn targets_of(&self, relation: Oid) -> &[Arc<TemplateDecoding>] {
         self.targets.get(&relation).map_or(&[], Vec::as_slice)
     }
 
@@ -113,7 +113,7 @@ impl Changes {
         &mut self,
         kind: u8,
         mut body: &[u8],
-        subject: &SourceConfig,
+        config: &SourceConfig,
         decoding: &Decoding,
     ) -> Result<(), FollowError> {
         if let (Some(described), b'I' | b'U' | b'D') = (self.described.take(), kind) {
@@ -121,14 +121,14 @@ impl Changes {
         }
         match kind {
             b'R' => self.on_relation(body)?,
-            b'I' => self.on_row(&[Image::New], body, subject, decoding)?,
-            b'U' => self.on_row(&[Image::Old, Image::New], body, subject, decoding)?,
-            b'D' => self.on_row(&[Image::Old], body, subject, decoding)?,
+            b'I' => self.on_row(&[Image::New], body, config, decoding)?,
+            b'U' => self.on_row(&[Image::Old, Image::New], body, config, decoding)?,
+            b'D' => self.on_row(&[Image::Old], body, config, decoding)?,
             b'T' => {
                 let (count, _options) = (body.try_get_u32()?, body.try_get_u8()?);
                 for _ in 0..count {
                     for target in decoding.targets_of(body.try_get_u32()?) {
-                        self.keys.add_extent(subject.templates[target.template].extent());
+                        self.keys.add_key_range(config.templates[target.template].extent());
                     }
                 }
             }
@@ -136,7 +136,7 @@ impl Changes {
                 let (is_transactional, _place) = (body.try_get_u8()? == 1, body.try_get_u64()?);
                 let (prefix, _length) = (text(&mut body)?, body.try_get_u32()?);
                 match (prefix, is_transactional) {
-                    (b"invalidate", true) => self.keys.add_list(body, subject, &mut self.warnings),
+                    (b"invalidate", true) => self.keys.add_list(body, config, &mut self.warnings),
                     (b"unmark", true) => self.keys.add_arrivals(body),
                     (b"invalidate" | b"unmark", false) => self.warnings.warn(
                         "ignoring a pg_logical_emit_message whose first argument is false".into(),
@@ -153,7 +153,7 @@ impl Changes {
                 )));
             }
         }
-        Ok(self.keys.spill_if_large(&subject.scratch_directory)?)
+        Ok(self.keys.spill_if_large(&config.scratch_directory)?)
     }
 
     fn on_relation(&mut self, mut body: &[u8]) -> Result<(), FollowError> {
@@ -185,7 +185,7 @@ impl Changes {
         &mut self,
         images: &[Image],
         mut body: &[u8],
-        subject: &SourceConfig,
+        config: &SourceConfig,
         decoding: &Decoding,
     ) -> Result<(), FollowError> {
         let id = body.try_get_u32()?;
@@ -215,9 +215,9 @@ impl Changes {
                 && self.narrower_partitions.get(&id).is_some_and(|it| it.iter().any(lacks))
         };
         for target in targets {
-            let template = &subject.templates[target.template];
+            let template = &config.templates[target.template];
             if !target.has_old_values && images.contains(&Image::Old) {
-                self.keys.add_extent(template.extent());
+                self.keys.add_key_range(template.extent());
                 continue;
             }
             // `None` if it is unknown, and `Some(None)` for NULL.

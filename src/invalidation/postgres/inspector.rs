@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use postgres_protocol::escape::escape_identifier;
 use serde::{Deserialize, Serialize};
 
-use super::changes::{Decoding, Target, syntax_of};
+use super::changes::{Decoding, TemplateDecoding, syntax_of};
 use super::connection::Connection;
-use super::publishing::Publishing;
+use super::publishing::PublicationCheck;
 use super::schema::{Column, Relation, Schema};
 use super::settings::Settings;
 use super::shape::{Shape, keeps_version_1_facts};
@@ -18,7 +18,7 @@ use crate::invalidation::source::SourceConfig;
 use crate::invalidation::template::{Field, Syntax, Template};
 
 pub struct PostgresInspector {
-    subject: SourceConfig,
+    config: SourceConfig,
     connection: Connection,
 }
 
@@ -36,11 +36,11 @@ impl Inspector for PostgresInspector {
     type Catalog = Latest<Decoding>;
     type Baseline = Baseline;
 
-    fn open(subject: &SourceConfig) -> Result<Self, FollowError> {
-        let mut connection = Connection::open(&subject.database, false)?;
+    fn open(config: &SourceConfig) -> Result<Self, FollowError> {
+        let mut connection = Connection::open(&config.database, false)?;
         // Its statistics of the catalogs can be far out, and then it would read them whole.
         connection.query("SET enable_seqscan = off")?;
-        Ok(Self { subject: subject.clone(), connection })
+        Ok(Self { config: config.clone(), connection })
     }
 
     fn inspect(
@@ -48,16 +48,16 @@ impl Inspector for PostgresInspector {
         catalog: &Latest<Decoding>,
         baseline: &mut Baseline,
     ) -> Result<Inspection, FollowError> {
-        let Self { subject, connection } = self;
+        let Self { config, connection } = self;
         connection.query("BEGIN ISOLATION LEVEL REPEATABLE READ")?;
         let settings = Settings::read(connection)?;
-        let schema = Schema::read(connection, subject, settings.version)?;
+        let schema = Schema::read(connection, config, settings.version)?;
         connection.query("COMMIT")?;
 
         let mut inspection = Inspection::default();
         settings.check(&mut inspection);
         if schema.publication.is_none() {
-            let name = escape_identifier(&subject.database.publication);
+            let name = escape_identifier(&config.database.publication);
             let fix =
                 format!("CREATE PUBLICATION {name} WITH (publish_via_partition_root = true);");
             inspection.add_problem(Scope::Server, format!("there is no publication: run {fix}"));
@@ -69,10 +69,11 @@ impl Inspector for PostgresInspector {
         }
         let mut decoding = Decoding::new(&schema, &inspection);
         let mut shapes = BTreeMap::new();
-        let mut tables = Tables { subject, connection, schema: &schema, version: settings.version };
-        for (index, template) in subject.templates.iter().enumerate() {
+        let mut checker =
+            TableChecker { config, connection, schema: &schema, version: settings.version };
+        for (index, template) in config.templates.iter().enumerate() {
             let (scope, name) = (Scope::Template(index), template.to_string());
-            let Some(table) = tables.of(index) else {
+            let Some(table) = checker.of(index) else {
                 let table = name.split('=').next().unwrap_or_default();
                 let cause = format!(
                     "{template}: there is no table {table} that this user's search_path leads to"
@@ -81,10 +82,10 @@ impl Inspector for PostgresInspector {
                 inspection.syntaxes.push(Vec::new());
                 continue;
             };
-            let target = tables.check(index, table, &mut inspection)?;
+            let target = checker.check(index, table, &mut inspection)?;
             let shape = Shape::of(table, &schema, target.has_old_values);
             let change = match (baseline.shapes.get(&name), baseline.version_1_facts.get(&name)) {
-                (Some(old), _) => shape.change_since(old, (table, &schema), tables.connection)?,
+                (Some(old), _) => shape.change_since(old, (table, &schema), checker.connection)?,
                 (None, Some(facts)) if !keeps_version_1_facts(facts, table, &schema) => {
                     Some(format!("{} has been altered", table.name))
                 }
@@ -94,7 +95,7 @@ impl Inspector for PostgresInspector {
             shapes.insert(name, shape);
             inspection.syntaxes.push(target.syntaxes.clone());
             let relations =
-                schema.members(table).into_iter().chain(schema.cache_file(table).skip(1));
+                schema.members(table).into_iter().chain(schema.with_ancestors(table).skip(1));
             decoding.add(relations.map(|relation| relation.id), target);
         }
         *baseline = Baseline { recovered_at: settings.recovered_at, shapes, ..Baseline::default() };
@@ -103,14 +104,14 @@ impl Inspector for PostgresInspector {
     }
 }
 
-struct Tables<'a> {
-    subject: &'a SourceConfig,
+struct TableChecker<'a> {
+    config: &'a SourceConfig,
     connection: &'a mut Connection,
     schema: &'a Schema,
     version: u32,
 }
 
-impl<'a> Tables<'a> {
+impl<'a> TableChecker<'a> {
     fn of(&self, template: usize) -> Option<&'a Relation> {
         self.schema.relations.get(self.schema.tables.get(template)?.as_ref()?)
     }
@@ -120,9 +121,9 @@ impl<'a> Tables<'a> {
         index: usize,
         table: &'a Relation,
         inspection: &mut Inspection,
-    ) -> Result<Target, FollowError> {
-        let (subject, schema, scope) = (self.subject, self.schema, Scope::Template(index));
-        let (template, columns) = (&subject.templates[index], self.columns(table));
+    ) -> Result<TemplateDecoding, FollowError> {
+        let (config, schema, scope) = (self.config, self.schema, Scope::Template(index));
+        let (template, columns) = (&config.templates[index], self.columns(table));
         let mut syntaxes = Vec::new();
         for field in &template.fields {
             match self.check_field(field, columns) {
@@ -131,19 +132,23 @@ impl<'a> Tables<'a> {
             }
         }
         if syntaxes.len() < template.fields.len() {
-            return Ok(Target { template: index, syntaxes: Vec::new(), has_old_values: false });
+            return Ok(TemplateDecoding {
+                template: index,
+                syntaxes: Vec::new(),
+                has_old_values: false,
+            });
         }
 
         // One fix serves all the table's templates. A fault in one of them must not cost the others.
         let is_usable =
             |name: &&String| columns.iter().any(|it| it.name == **name && it.expression.is_none());
         let siblings =
-            (0..subject.templates.len()).filter(|&it| schema.tables[it] == Some(table.id));
-        let all = siblings.flat_map(|it| key_columns(&subject.templates[it])).filter(is_usable);
-        let mut publishing = Publishing {
+            (0..config.templates.len()).filter(|&it| schema.tables[it] == Some(table.id));
+        let all = siblings.flat_map(|it| key_columns(&config.templates[it])).filter(is_usable);
+        let mut publishing = PublicationCheck {
             schema,
             version: self.version,
-            publication: escape_identifier(&subject.database.publication),
+            publication: escape_identifier(&config.database.publication),
             table,
             key_columns: key_columns(template).collect(),
         };
@@ -168,7 +173,7 @@ impl<'a> Tables<'a> {
                 table.name
             ));
         }
-        Ok(Target { template: index, syntaxes, has_old_values: !report.lacks_old_values })
+        Ok(TemplateDecoding { template: index, syntaxes, has_old_values: !report.lacks_old_values })
     }
 
     fn columns(&self, table: &Relation) -> &'a [Column] {
@@ -189,9 +194,9 @@ impl<'a> Tables<'a> {
                 Some(format!("{name} is generated, which the log leaves out"))
             }
             Column { is_compared_bytewise: false, .. } => {
-                field.ambiguity(true, "give the column a deterministic collation")
+                field.collation_problem(true, "give the column a deterministic collation")
             }
-            _ if is_citext => field.ambiguity(false, "make the column text"),
+            _ if is_citext => field.collation_problem(false, "make the column text"),
             _ => None,
         };
         problem.or_else(|| field.misfit(syntax)).map_or(Ok(syntax), Err)

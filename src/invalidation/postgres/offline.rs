@@ -2,19 +2,20 @@
 
 use bytes::Buf;
 
-use super::changes::{Changes, Decoding, Target};
+use super::changes::{Changes, Decoding, TemplateDecoding};
 use crate::invalidation::error::FollowError;
-use crate::invalidation::offline::{list, subject, syntaxes};
+use crate::invalidation::offline::{list, sample_config, syntaxes};
 
 /// Those between a transaction's begin and its commit. Every template is of the relation 1.
 pub fn read_pgoutput(messages: &[&[u8]]) -> Result<Vec<String>, FollowError> {
-    let (subject, mut changes, mut deleted) = (subject(), Changes::default(), Vec::new());
+    let (config, mut changes, mut deleted) = (sample_config(), Changes::default(), Vec::new());
     let mut decoding = Decoding::default();
     for (template, syntaxes) in syntaxes().into_iter().enumerate() {
-        decoding.add([1].into_iter(), Target { template, syntaxes, has_old_values: true });
+        decoding
+            .add([1].into_iter(), TemplateDecoding { template, syntaxes, has_old_values: true });
     }
     for mut message in messages.iter().copied() {
-        changes.on_message(message.try_get_u8()?, message, &subject, &decoding)?;
+        changes.on_message(message.try_get_u8()?, message, &config, &decoding)?;
     }
     list(changes.keys, &mut deleted);
     Ok(deleted)

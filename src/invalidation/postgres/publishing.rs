@@ -18,7 +18,7 @@ const FIRST_TO_REFUSE_GENERATED: u32 = 18;
 const FULL_CAUTION: &str =
     " (from PostgreSQL 18 on, undo FULL before the table has a generated column)";
 
-pub struct Publishing<'a> {
+pub struct PublicationCheck<'a> {
     pub schema: &'a Schema,
     pub version: u32,
     /// Quoted.
@@ -44,7 +44,7 @@ struct Limits {
     column_lists: Vec<Vec<String>>,
 }
 
-impl Publishing<'_> {
+impl PublicationCheck<'_> {
     pub fn check(&self, connection: &mut Connection) -> Result<Report, FollowError> {
         let Self { schema, table, key_columns, .. } = self;
         let members = schema.members(table);
@@ -134,7 +134,7 @@ impl Publishing<'_> {
             if !leaf.is_logged {
                 logging.push(format!("ALTER TABLE {} SET LOGGED;", leaf.name));
             }
-            for Relation { name, .. } in schema.cache_file(leaf).filter(is_narrowed) {
+            for Relation { name, .. } in schema.with_ancestors(leaf).filter(is_narrowed) {
                 listing.insert(format!(
                     "{alter} DROP TABLE ONLY {name}; {alter} ADD TABLE ONLY {name};"
                 ));

@@ -58,13 +58,13 @@ pub struct Relation {
     /// The columns of its replica identity's index.
     pub identity: Vec<String>,
     /// Its own entry in the publication.
-    pub entry: Option<Entry>,
+    pub entry: Option<PublicationEntry>,
     /// Its schema's, with the transaction that put it in that schema.
     pub schema_entry: Option<String>,
 }
 
 #[derive(Deserialize)]
-pub struct Entry {
+pub struct PublicationEntry {
     pub id: Oid,
     pub has_row_filter: bool,
     /// Empty for all.
@@ -100,11 +100,11 @@ pub struct Type {
 impl Schema {
     pub fn read(
         connection: &mut Connection,
-        subject: &SourceConfig,
+        config: &SourceConfig,
         version: u32,
     ) -> Result<Self, FollowError> {
-        let publication = publication(connection, &subject.database.publication)?;
-        let tables = tables(connection, subject)?;
+        let publication = publication(connection, &config.database.publication)?;
+        let tables = tables(connection, config)?;
         let publication_id = publication.as_ref().map_or(0, |publication| publication.id);
         let relations =
             relatives(&tables, |ids| relations(connection, ids, publication_id, version))?;
@@ -127,7 +127,10 @@ impl Schema {
     }
 
     /// The relation, and then all that it is a partition of. Any of them can have it published.
-    pub fn cache_file<'a>(&'a self, relation: &'a Relation) -> impl Iterator<Item = &'a Relation> {
+    pub fn with_ancestors<'a>(
+        &'a self,
+        relation: &'a Relation,
+    ) -> impl Iterator<Item = &'a Relation> {
         let parent = |child: &&Relation| {
             self.relations.get(&child.parents.first().filter(|_| child.is_partition)?.0)
         };
@@ -140,7 +143,7 @@ impl Schema {
         let is_listed = |it: &&Relation| {
             publication.has_all_tables || it.entry.is_some() || it.schema_entry.is_some()
         };
-        let topmost = self.cache_file(relation).filter(is_listed).last()?;
+        let topmost = self.with_ancestors(relation).filter(is_listed).last()?;
         Some(if publication.is_via_root { topmost } else { relation })
     }
 
@@ -210,10 +213,10 @@ fn publication(
 /// `to_regclass` would need a privilege on the schema.
 fn tables(
     connection: &mut Connection,
-    subject: &SourceConfig,
+    config: &SourceConfig,
 ) -> Result<Vec<Option<Oid>>, FollowError> {
     let (mut schemas, mut names) = (Vec::new(), Vec::new());
-    for template in &subject.templates {
+    for template in &config.templates {
         schemas.push(template.schema.as_deref().map_or("NULL".into(), escape_literal));
         names.push(escape_literal(&template.table));
     }

@@ -48,7 +48,7 @@ impl Shape {
         let members = schema.members(table);
         for member in &members {
             let entries = schema
-                .cache_file(member)
+                .with_ancestors(member)
                 .map(|it| (it.entry.as_ref().map(|entry| entry.id), &it.schema_entry));
             let publication = schema.publication.as_ref().map(|it| (it.id, &it.version));
             let state = format!("{publication:?} {:?}", Vec::from_iter(entries));

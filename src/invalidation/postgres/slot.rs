@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use super::connection::Connection;
-use super::{Position, lsn};
+use super::{PostgresPosition, lsn};
 use crate::invalidation::error::FollowError;
-use crate::invalidation::source::{self, Start};
+use crate::invalidation::source::{Position, Start};
 use crate::net::blocking::PATIENCE;
 
 /// A new slot waits for every open transaction.
-const SLOT_PATIENCE: Duration = Duration::from_secs(600);
+const CREATE_SLOT_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// It makes the slot, unless there is a position to go on from.
 pub fn find_position(
@@ -17,11 +17,11 @@ pub fn find_position(
     start: Start,
     control: &mut Connection,
     stream: &mut Connection,
-) -> Result<Position, FollowError> {
+) -> Result<PostgresPosition, FollowError> {
     let [system, timeline, end, _] = stream.row("IDENTIFY_SYSTEM")?.unwrap_or_default();
     let timeline = timeline.parse().ok();
     let lsn = match (start, confirmed(control, slot, start)?) {
-        (Start::From(source::Position::Postgres(position)), Some(Some(confirmed)))
+        (Start::From(Position::Postgres(position)), Some(Some(confirmed)))
             if position.system == system =>
         {
             // The server would silently go on from the later place.
@@ -53,12 +53,12 @@ pub fn find_position(
             create_slot(stream, slot, matches!(start, Start::Trial))?
         }
     };
-    Ok(Position { system, timeline, lsn })
+    Ok(PostgresPosition { system, timeline, lsn })
 }
 
 /// Whether the server's timeline left the position's only after it.
 fn is_in_history(
-    position: &Position,
+    position: &PostgresPosition,
     timeline: Option<u32>,
     stream: &mut Connection,
 ) -> Result<bool, FollowError> {
@@ -103,12 +103,12 @@ fn create_slot(
     is_temporary: bool,
 ) -> Result<u64, FollowError> {
     let lifetime = if is_temporary { "TEMPORARY" } else { "" };
-    stream.patience = SLOT_PATIENCE;
+    stream.timeout = CREATE_SLOT_TIMEOUT;
     let [_, start, _, _] = stream
         .row(&format!(
             "CREATE_REPLICATION_SLOT {slot} {lifetime} LOGICAL pgoutput NOEXPORT_SNAPSHOT"
         ))?
         .unwrap_or_default();
-    stream.patience = PATIENCE;
+    stream.timeout = PATIENCE;
     lsn(&start)
 }

@@ -11,7 +11,7 @@ use postgres_protocol::authentication::sasl::{
 use postgres_protocol::message::frontend;
 
 use super::Connection;
-use crate::invalidation::database::{ChannelBinding, Database, Target, end_point_hash};
+use crate::invalidation::database::{ChannelBinding, Database, TargetSessionAttrs, end_point_hash};
 use crate::invalidation::error::FollowError;
 use crate::invalidation::reach::{behind_pooler, too_old, version_numbers};
 use crate::net::blocking::PATIENCE;
@@ -47,18 +47,18 @@ type Reported = HashMap<String, String>;
 
 pub fn open(
     database: &Database,
-    target: Target,
+    target: TargetSessionAttrs,
     is_for_replication: bool,
 ) -> Result<Connection, FollowError> {
     match open_with(database, target, &parameters(database, is_for_replication)) {
         Err(FollowError::Unfit(problems)) if is_about_fixed_setting(&problems) => {
             // Before version 12 a server refuses these settings, and does not get to say its version.
-            open_with(database, Target::Any, &[])?;
+            open_with(database, TargetSessionAttrs::Any, &[])?;
             Err(FollowError::Unfit(problems))
         }
         Ok(mut stream) if is_for_replication => match stream.query("IDENTIFY_SYSTEM") {
             // Some poolers drop the request for replication, and give an ordinary session.
-            Err(trouble) if trouble.code() == SYNTAX_ERROR => {
+            Err(error) if error.code() == SYNTAX_ERROR => {
                 Err(behind_pooler("a connection pooler, which does not pass replication"))
             }
             outcome => outcome.map(|_| stream),
@@ -73,14 +73,14 @@ fn is_about_fixed_setting(problems: &[String]) -> bool {
 
 fn open_with(
     database: &Database,
-    target: Target,
+    target: TargetSessionAttrs,
     parameters: &[(&str, String)],
 ) -> Result<Connection, FollowError> {
-    database.reach(|wire, server| {
-        let mut connection = Connection { wire, server, patience: database.connect_timeout };
+    database.connect_and_log_in(|transport, server| {
+        let mut connection = Connection { transport, server, timeout: database.connect_timeout };
         let reported = connection.log_in(database, parameters).map_err(explain)?;
         check_server(&reported, target)?;
-        Ok(Connection { patience: PATIENCE, ..connection })
+        Ok(Connection { timeout: PATIENCE, ..connection })
     })
 }
 
@@ -103,20 +103,20 @@ fn parameters(database: &Database, is_for_replication: bool) -> Vec<(&'static st
 }
 
 /// Tells the refusals that someone has to act on from those that may pass.
-fn explain(trouble: FollowError) -> FollowError {
-    let FollowError::Refused { code, message } = &trouble else { return trouble };
+fn explain(error: FollowError) -> FollowError {
+    let FollowError::Refused { code, message } = &error else { return error };
     if message.to_lowercase().contains("unsupported startup parameter") {
         behind_pooler(&format!("a connection pooler such as PgBouncer ({message})"))
     } else if message.contains("RDS Proxy") && message.contains("not supported") {
         behind_pooler("RDS Proxy")
     } else if CANNOT_LOG_IN.contains(&&code[..]) || CANNOT_SET.contains(&&code[..]) {
-        FollowError::unfit(trouble.to_string())
+        FollowError::unfit(error.to_string())
     } else {
-        trouble
+        error
     }
 }
 
-fn check_server(reported: &Reported, target: Target) -> Result<(), FollowError> {
+fn check_server(reported: &Reported, target: TargetSessionAttrs) -> Result<(), FollowError> {
     let value = |name: &str| reported.get(name).map_or("", String::as_str);
     let version = value("server_version").split(' ').next().unwrap_or_default();
     let numbers = version_numbers(version);
@@ -126,10 +126,10 @@ fn check_server(reported: &Reported, target: Target) -> Result<(), FollowError> 
     let is_standby = value("in_hot_standby") == "on";
     let is_read_only = is_standby || value("default_transaction_read_only") == "on";
     let misfit = match target {
-        Target::ReadWrite if is_read_only => "read-only",
-        Target::ReadOnly if !is_read_only => "writable",
-        Target::Primary if is_standby => "a standby",
-        Target::Standby if !is_standby => "a primary",
+        TargetSessionAttrs::ReadWrite if is_read_only => "read-only",
+        TargetSessionAttrs::ReadOnly if !is_read_only => "writable",
+        TargetSessionAttrs::Primary if is_standby => "a standby",
+        TargetSessionAttrs::Standby if !is_standby => "a primary",
         _ => return Ok(()),
     };
     // A failover may change that, so it is worth trying again.
@@ -151,10 +151,10 @@ impl Connection {
                 frontend::ssl_request(out);
                 Ok(())
             })?;
-            self.wire.await_input(self.patience)?;
-            let is_offered = self.wire.input.try_get_u8()? == b'S';
+            self.transport.await_input(self.timeout)?;
+            let is_offered = self.transport.input.try_get_u8()? == b'S';
             if database.wants_tls(&self.server, is_offered)? {
-                database.start_tls(&self.server, &mut self.wire)?;
+                database.start_tls(&self.server, &mut self.transport)?;
             }
         }
         let login = [("user", &database.user[..]), ("database", &database.name)];
@@ -224,7 +224,7 @@ impl Connection {
         let is_offered =
             offered.split(|&byte| byte == 0).any(|name| name == SCRAM_SHA_256_PLUS.as_bytes());
         let certificate =
-            self.wire.peer_certificate().filter(|_| binding != ChannelBinding::Disable);
+            self.transport.peer_certificate().filter(|_| binding != ChannelBinding::Disable);
         let (cause, channel) = match certificate.map(end_point_hash) {
             Some(Some(hash)) if is_offered => {
                 return Ok((SCRAM_SHA_256_PLUS, sasl::ChannelBinding::tls_server_end_point(hash)));

@@ -9,7 +9,7 @@ use std::time::Duration;
 use bytes::{Buf, Bytes, BytesMut};
 use postgres_protocol::message::frontend;
 
-use crate::invalidation::database::{Database, Target};
+use crate::invalidation::database::{Database, TargetSessionAttrs};
 use crate::invalidation::error::{FollowError, take};
 use crate::invalidation::reach::Server;
 use crate::net::blocking::BlockingConnection;
@@ -17,18 +17,18 @@ use crate::net::blocking::BlockingConnection;
 pub type Row = Vec<String>;
 
 pub struct Connection {
-    wire: BlockingConnection,
+    transport: BlockingConnection,
     server: Arc<Server>,
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
 impl Connection {
     pub fn open(database: &Database, is_for_replication: bool) -> Result<Self, FollowError> {
         let open = |target| login::open(database, target, is_for_replication);
         match database.session.target {
-            Target::PreferStandby => match open(Target::Standby) {
+            TargetSessionAttrs::PreferStandby => match open(TargetSessionAttrs::Standby) {
                 outcome @ (Ok(_) | Err(FollowError::Unfit(_))) => outcome,
-                Err(_) => open(Target::Any),
+                Err(_) => open(TargetSessionAttrs::Any),
             },
             target => open(target),
         }
@@ -43,8 +43,8 @@ impl Connection {
                 (Ok((b'D', row)), Ok(rows)) => rows.push(cells(&row)?),
                 (Ok((b'Z' | b'W', _)), _) => return rows,
                 (Ok(_), _) => {}
-                (Err(trouble @ FollowError::Refused { .. }), _) => rows = Err(trouble),
-                (Err(trouble), _) => return rows.and(Err(trouble)),
+                (Err(error @ FollowError::Refused { .. }), _) => rows = Err(error),
+                (Err(error), _) => return rows.and(Err(error)),
             }
         }
     }
@@ -67,13 +67,13 @@ impl Connection {
         self.send(|out| frontend::CopyData::new(message).map(|data| data.write(out)))
     }
 
-    pub fn poll_input(&mut self, patience: Duration) -> io::Result<()> {
-        self.wire.poll_input(patience)
+    pub fn poll_input(&mut self, timeout: Duration) -> io::Result<()> {
+        self.transport.poll_input(timeout)
     }
 
     /// Of those that have arrived, with its type.
     pub fn next_message(&mut self) -> Result<Option<(u8, Bytes)>, FollowError> {
-        let input = &mut self.wire.input;
+        let input = &mut self.transport.input;
         let Some(&[kind, length @ ..]) = input.first_chunk::<5>() else { return Ok(None) };
         let length = (u32::from_be_bytes(length) as usize).max(length.len());
         if input.len() <= length {
@@ -94,7 +94,7 @@ impl Connection {
         loop {
             match self.next_message()? {
                 Some(message) => return Ok(message),
-                None => self.wire.await_input(self.patience)?,
+                None => self.transport.await_input(self.timeout)?,
             }
         }
     }
@@ -104,7 +104,7 @@ impl Connection {
         write: impl FnOnce(&mut BytesMut) -> io::Result<()>,
     ) -> Result<(), FollowError> {
         let mut bytes = BytesMut::new();
-        Ok(write(&mut bytes).and_then(|()| self.wire.send(&bytes))?)
+        Ok(write(&mut bytes).and_then(|()| self.transport.send(&bytes))?)
     }
 }
 
