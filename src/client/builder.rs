@@ -6,9 +6,12 @@ use std::time::Duration;
 
 use tokio::task::spawn_blocking;
 
-use super::driver::{Driver, RuntimeClock};
+use super::clock::RuntimeClock;
+use super::driver::Driver;
 use super::encryption::TlsFiles;
-use super::{Client, Error, Inner, reload};
+use super::error::Error;
+use super::handle::{Client, Inner};
+use super::reload::{self, TopologyOptions, TopologySource};
 use crate::protocol::login::Login;
 use crate::router::{Policy, SharedRouter};
 use crate::topology::MAX_TIMEOUT;
@@ -24,22 +27,21 @@ use crate::topology::MAX_TIMEOUT;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
-    pub(super) source: TopologySource,
-    pub(super) routers: Option<Vec<String>>,
-    pub(super) timeout: Duration,
+    topology: TopologyOptions,
     uses_udp: bool,
     hot_miss_timeout: Duration,
     fixed_window: Option<usize>,
     login: Option<Result<Login, String>>,
-    /// The file's `tls`, for a list of servers.
-    pub(super) tls: Option<toml::Value>,
-    pub(super) tls_files: TlsFiles,
 }
 
-#[derive(Clone, Debug)]
-pub enum TopologySource {
-    Servers(Vec<String>),
-    Deployment { path: PathBuf, cluster: String },
+impl Client {
+    /// For servers given as `HOST:PORT` or `unix:PATH`. Their order decides where each key goes,
+    /// as in a pool of a router. Call it within a tokio runtime.
+    pub async fn connect(
+        servers: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Result<Self, Error> {
+        Builder::servers(servers).build().await
+    }
 }
 
 impl Builder {
@@ -57,13 +59,15 @@ impl Builder {
 
     /// Changes go through one of these, in place of the cluster's `routers`. With none they go
     /// straight to the servers, and the deletes that one misses are kept only in memory.
-    pub fn routers(self, routers: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { routers: Some(routers.into_iter().map(Into::into).collect()), ..self }
+    pub fn routers(mut self, routers: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.topology.routers = Some(routers.into_iter().map(Into::into).collect());
+        self
     }
 
     /// How long a server may take, unless its pool says. A router gets twice that. The default is 1 second.
-    pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout: timeout.min(MAX_TIMEOUT), ..self }
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.topology.timeout = timeout.min(MAX_TIMEOUT);
+        self
     }
 
     /// Whether gets go by UDP to a lookaside that has `-U`, as they do by default.
@@ -84,19 +88,20 @@ impl Builder {
 
     /// Reaches a list of servers, and its routers, by TLS. Their certificates must have this name,
     /// or with none the host of each address. A deployment file has `tls` for this.
-    pub fn tls(self, name: Option<&str>) -> Self {
-        Self { tls: Some(name.map_or(true.into(), toml::Value::from)), ..self }
+    pub fn tls(mut self, name: Option<&str>) -> Self {
+        self.topology.tls = Some(name.map_or(true.into(), toml::Value::from));
+        self
     }
 
     /// A PEM file of the authorities to trust, in place of the system's.
     pub fn tls_roots(mut self, path: impl Into<PathBuf>) -> Self {
-        self.tls_files.roots = Some(path.into());
+        self.topology.tls_files.roots = Some(path.into());
         self
     }
 
     /// PEM files to show to servers that ask. Each new connection reads them again.
     pub fn tls_certificate(mut self, chain: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
-        self.tls_files.certificate = Some((chain.into(), key.into()));
+        self.topology.tls_files.certificate = Some((chain.into(), key.into()));
         self
     }
 
@@ -127,8 +132,8 @@ impl Builder {
         };
         let (hot_miss_timeout, clock) = (self.hot_miss_timeout, RuntimeClock::new());
         let login = self.login.clone().transpose().map_err(Error::Config)?;
-        let tls_files = self.tls_files.clone();
-        let read = spawn_blocking(move || reload::load(self));
+        let tls_files = self.topology.tls_files.clone();
+        let read = spawn_blocking(move || reload::load(self.topology));
         let (reloader, topology) =
             read.await.unwrap_or_else(|error| Err(error.to_string())).map_err(Error::Config)?;
         let (reads_replica, queue) = (topology.home.reads_replica, Arc::default());
@@ -147,15 +152,17 @@ impl Builder {
 
     fn new(source: TopologySource) -> Self {
         Self {
-            source,
-            routers: None,
-            timeout: Duration::from_secs(1),
+            topology: TopologyOptions {
+                source,
+                routers: None,
+                timeout: Duration::from_secs(1),
+                tls: None,
+                tls_files: TlsFiles::default(),
+            },
             uses_udp: true,
             hot_miss_timeout: Duration::from_millis(500),
             fixed_window: None,
             login: None,
-            tls: None,
-            tls_files: TlsFiles::default(),
         }
     }
 }

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use super::error::Error;
+use super::handle::Client;
 use super::queue::{Job, JobResult};
-use super::{Client, Error};
 use crate::base::time::unix_time;
 use crate::protocol::{Arithmetic, Command, Direction, Exptime, Form, StoreCommand, StoreMode};
 

@@ -13,7 +13,7 @@ use socket2::SockRef;
 use tokio::net::UdpSocket;
 use tokio::task::AbortHandle;
 
-use super::driver::{Event, EventSender};
+use super::events::{Event, EventSender};
 use crate::protocol::Failure;
 use crate::protocol::udp::{HEADER_BYTES, Header, MAX_PAYLOAD_BYTES};
 use crate::router::LinkId;

@@ -1,44 +1,20 @@
 //! The one task that owns a client's router.
 
 use std::collections::VecDeque;
-use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
-use tokio::time::Instant;
+use tokio::sync::mpsc::{self, UnboundedReceiver};
 
-use super::Error;
+use super::clock::RuntimeClock;
 use super::datagrams::{Datagrams, Reassembly};
 use super::encryption::TlsFiles;
+use super::error::Error;
+use super::events::{Event, StreamEvent};
 use super::queue::{Job, JobResult, LeaseGuard, Queue};
-use super::streams::{StreamId, Streams};
-use crate::base::time::since_1970;
+use super::streams::Streams;
 use crate::protocol::{Command, Failure, HOT_MISS_TOKEN, Reply};
 use crate::router::{Action, Outcome, Router, SharedRouter};
-
-/// Time since 1970 that never goes back.
-#[derive(Clone, Copy)]
-pub struct RuntimeClock {
-    started: Instant,
-    unix_time: Duration,
-}
-
-/// From the tasks of the sockets. The router's window bounds them.
-pub enum Event {
-    Stream(StreamId, StreamEvent),
-    /// With the number of its socket, and its sender.
-    Datagram(u64, SocketAddr, Vec<u8>),
-}
-
-pub enum StreamEvent {
-    Connected(IpAddr),
-    Sent(Vec<u8>),
-    Received(Vec<u8>),
-    Ended(String),
-}
-
-pub type EventSender = UnboundedSender<Event>;
 
 pub struct Driver {
     router: Router<Job>,
@@ -50,20 +26,6 @@ pub struct Driver {
     datagrams: Datagrams,
     events: UnboundedReceiver<Event>,
     clock: RuntimeClock,
-}
-
-impl RuntimeClock {
-    pub fn new() -> Self {
-        Self { started: Instant::now(), unix_time: since_1970() }
-    }
-
-    pub fn now(self) -> Duration {
-        self.unix_time + self.started.elapsed()
-    }
-
-    fn instant_of(self, time: Duration) -> Instant {
-        self.started + time.saturating_sub(self.unix_time)
-    }
 }
 
 impl Driver {

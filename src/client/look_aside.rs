@@ -5,9 +5,10 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::commands::exptime;
-use super::flights::Leader;
+use super::error::Error;
+use super::handle::Client;
 use super::queue::{Job, JobResult, LeaseGuard};
-use super::{Client, Error};
+use super::single_flight::Leader;
 use crate::base::sabotage::Safeguard;
 use crate::protocol::{Command, marker};
 

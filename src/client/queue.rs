@@ -5,7 +5,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
-use super::{Error, Stats};
+use super::error::Error;
+use super::stats::Stats;
 use crate::protocol::upstream::RESERVED_PREFIX;
 use crate::protocol::{
     Command, Exptime, Form, MAX_KEY_BYTES, Request, StoreCommand, StoreMode, is_separator, marker,

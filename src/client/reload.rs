@@ -1,11 +1,12 @@
 //! A client's topology: what it adds to the file, and the task that keeps it up to date.
 
+use std::path::PathBuf;
 use std::sync::Weak;
 use std::time::Duration;
 
 use tokio::task::spawn_blocking;
 
-use super::builder::{Builder, TopologySource};
+use super::encryption::TlsFiles;
 use crate::net::{Reloader, Schedule, Source};
 use crate::router::SharedRouter;
 use crate::topology::{Address, Environment, Format, Resolve, Timeouts, Topology};
@@ -16,18 +17,35 @@ const SCHEDULE: Schedule = Schedule {
     dns_interval: Duration::from_millis(1500),
 };
 
+/// The options of a `Builder` that shape the topology. Every reload applies them again.
+#[derive(Clone, Debug)]
+pub struct TopologyOptions {
+    pub source: TopologySource,
+    pub routers: Option<Vec<String>>,
+    pub timeout: Duration,
+    /// For a list of servers, what a deployment file would have as its `tls`.
+    pub tls: Option<toml::Value>,
+    pub tls_files: TlsFiles,
+}
+
+#[derive(Clone, Debug)]
+pub enum TopologySource {
+    Servers(Vec<String>),
+    Deployment { path: PathBuf, cluster: String },
+}
+
 /// It blocks.
-pub fn load(builder: Builder) -> Result<(Reloader, Topology), String> {
-    let (source, home) = match &builder.source {
+pub fn load(options: TopologyOptions) -> Result<(Reloader, Topology), String> {
+    let (source, home) = match &options.source {
         TopologySource::Servers(servers) => {
             servers.iter().try_for_each(|server| server.parse::<Address>().map(drop))?;
-            let (tls, servers) = (builder.tls.clone().unwrap_or(false.into()), servers.clone());
+            let (tls, servers) = (options.tls.clone().unwrap_or(false.into()), servers.clone());
             let text =
                 format!("tls = {tls}\npool.default.servers = {}", toml::Value::from(servers));
             let format = Format::Deployment;
             (Source::Inline { name: "the servers", text: text.into(), format }, None)
         }
-        TopologySource::Deployment { .. } if builder.tls.is_some() => {
+        TopologySource::Deployment { .. } if options.tls.is_some() => {
             return Err("with a deployment file, TLS is chosen by its \"tls\"".into());
         }
         TopologySource::Deployment { path, cluster } => {
@@ -35,10 +53,10 @@ pub fn load(builder: Builder) -> Result<(Reloader, Topology), String> {
             (Source::file(path, Format::Deployment), home)
         }
     };
-    let timeouts = Timeouts { default: builder.timeout, ..Timeouts::default() };
+    let timeouts = Timeouts { default: options.timeout, ..Timeouts::default() };
     let environment = Environment { home, timeouts, ..Environment::default() };
     Reloader::load(source, environment, SCHEDULE, move |topology, resolve| {
-        finish(&builder, topology, resolve)
+        finish(&options, topology, resolve)
     })
 }
 
@@ -62,16 +80,20 @@ pub async fn keep_reloading(mut reloader: Reloader, shared_router: Weak<SharedRo
     }
 }
 
-fn finish(builder: &Builder, topology: &mut Topology, resolve: Resolve) -> Result<(), String> {
-    let routers = match &builder.routers {
+fn finish(
+    options: &TopologyOptions,
+    topology: &mut Topology,
+    resolve: Resolve,
+) -> Result<(), String> {
+    let routers = match &options.routers {
         Some(routers) => routers.iter().map(|router| router.parse()).collect::<Result<_, _>>()?,
         None => topology.home.routers.clone(),
     };
-    topology.send_writes_through(&routers, 2 * builder.timeout, resolve);
+    topology.send_writes_through(&routers, 2 * options.timeout, resolve);
     if topology.destinations.iter().any(|server| server.address == Address::Local) {
         return Err("a client cannot reach \"local\"; give that server's address".into());
     }
-    let files = &builder.tls_files;
+    let files = &options.tls_files;
     if topology.encryption.is_used() || files.roots.is_some() || files.certificate.is_some() {
         files.check()?;
     }

@@ -12,19 +12,12 @@ use tokio::net::{TcpStream, UnixStream};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::task::AbortHandle;
 
-use super::driver::{Event, EventSender, StreamEvent};
 use super::encryption::TlsFiles;
+use super::events::{Event, EventSender, StreamEvent, StreamId};
 use crate::router::{LinkId, SharedRouter};
 use crate::topology::Address;
 
 const READ_BYTES: usize = 64 << 10;
-
-/// A link's number is used again, and its news may outlive it.
-#[derive(Clone, Copy)]
-pub struct StreamId {
-    pub link: LinkId,
-    serial: u64,
-}
 
 pub struct Streams {
     by_link: HashMap<usize, Stream>,

@@ -3,8 +3,9 @@
 use std::hash::{BuildHasher, RandomState};
 
 use super::commands::done;
+use super::error::Error;
+use super::handle::Client;
 use super::queue::{Job, check_key, invalid_key};
-use super::{Client, Error};
 use crate::base::time::unix_time;
 use crate::protocol::{Command, Exptime, StoreCommand, StoreMode, marker};
 

@@ -1,21 +1,56 @@
 //! `--dry-run`: prints the commands that the pipeline would send.
 
 use std::io::{self, Write};
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 use std::time::Duration;
 
-use super::follower::Sink;
-use super::markers::ARRIVAL;
-use super::trust::Verdict;
+use super::config::{SourceConfig, StatementKeys};
+use super::dispatch::with_source;
+use super::error::FollowError;
+use super::follower::Follower;
+use super::inspection::{InspectionLoop, TrustTracker};
+use super::journal::{Sink, Verdict, await_inspection};
+use super::keys::ARRIVAL;
+use super::preflight::check_once;
+use super::source::{CatalogOf, Source, Start};
+use super::status::PipelineStatus;
+use crate::base::warnings::Warnings;
 use crate::protocol::{Invalidation, Record};
 
+/// Prints the deletes of all that commits from now on.
+pub fn dry_run(config: &SourceConfig) -> Result<(), FollowError> {
+    with_source!(config, S => dry_run_of::<S>(config))
+}
+
+fn dry_run_of<S: Source>(config: &SourceConfig) -> Result<(), FollowError> {
+    let mut warnings = Warnings::default();
+    let trust = TrustTracker::new(check_once::<S>(config, &mut warnings)?, warnings);
+    let (sink, status) = (&Printer::default(), &PipelineStatus::default());
+    sink.has_statement_keys.store(config.statement_keys == StatementKeys::Expected, SeqCst);
+    let catalog = Arc::<CatalogOf<S>>::default();
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            InspectionLoop::<S::Inspector> { config, sink, status, catalog: &catalog, trust }.run()
+        });
+        await_inspection(sink);
+        let outcome = S::open(config, Start::Trial, Arc::clone(&catalog)).and_then(|source| {
+            let position = source.position();
+            Follower { config, sink, status, monitor: None, position }.follow(source)
+        });
+        sink.is_stopped.store(true, SeqCst);
+        outcome
+    })
+}
+
 #[derive(Default)]
-pub struct Printer {
-    pub has_statement_keys: AtomicBool,
-    pub is_inspected: AtomicBool,
+struct Printer {
+    has_statement_keys: AtomicBool,
+    is_inspected: AtomicBool,
     /// The log has failed, or nobody reads any more, as after `| head`.
-    pub is_stopped: AtomicBool,
+    is_stopped: AtomicBool,
 }
 
 impl Sink for Printer {

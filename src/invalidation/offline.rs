@@ -6,21 +6,15 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::books::{JournalReader, Next};
-use super::cursor::SendProgress;
-use super::follower::Sink;
-use super::journal::{Journal, TIME};
-use super::keys::TransactionKeys;
-use super::markers::ARRIVAL;
-use super::plan::PipelinePlan;
-use super::source::{SourceConfig, StatementKeys};
-use super::storage::{StartConditions, Storage};
-use super::template::Syntax;
+use super::config::PipelinePlan;
+use super::journal::{Journal, JournalReader, Next, SendProgress, Sink, StartConditions, Storage};
+use super::source::samples::{list_record, sample_config};
 use crate::protocol::Record;
 use crate::topology::InvalidationConfig;
 
-const TEMPLATES: [&str; 4] =
-    ["t=id:{id}", "app.t=name:{name:lower}:{id:hex}", "u={id:uuid}{name:url}", "u=all"];
+#[cfg(feature = "testing")]
+pub use super::{mysql::offline::read_binlog, postgres::offline::read_pgoutput};
+
 const JOURNAL_BYTES: u64 = 1024;
 
 /// Starts as a pipeline does, serves one lane to the journal's end, and then one more delete.
@@ -44,7 +38,7 @@ pub fn read_state(directory: &Path, replay_from: Option<u32>) -> io::Result<Vec<
         state.report();
         let (end, is_lost) = match state.next(JournalReader::Lane(0), Duration::ZERO) {
             Next::Read(segment, from) => segment
-                .read(from, |_, record| note(record, &mut deleted))
+                .read(from, |_, record| list_record(record, &mut deleted))
                 .map_or((segment.end, true), |end| (end, false)),
             Next::Overrun(end) => (end, true),
             Next::Nothing | Next::Stopped => break,
@@ -58,40 +52,4 @@ pub fn read_state(directory: &Path, replay_from: Option<u32>) -> io::Result<Vec<
     state.append(&records)?;
     serve();
     Ok(deleted)
-}
-
-pub(super) fn sample_config() -> SourceConfig {
-    SourceConfig {
-        database: "mysql://user@host/app".parse().expect("it is a URL"),
-        templates: TEMPLATES.map(|text| text.parse().expect("it is a template")).into(),
-        statement_keys: StatementKeys::Expected,
-        tick: Duration::ZERO,
-        scratch_directory: std::env::temp_dir(),
-    }
-}
-
-/// By template and field. Between them they have each kind that is spelled in several ways.
-pub(super) fn syntaxes() -> Vec<Vec<Syntax>> {
-    use Syntax::{Boolean, Bytes, Integer, Text, ZeroFilled};
-    vec![vec![Integer], vec![Boolean, ZeroFilled(3)], vec![Bytes, Text], vec![]]
-}
-
-/// Whatever a log says, a courier must be able to read what is journalled for it.
-pub(super) fn list(keys: TransactionKeys, deleted: &mut Vec<String>) {
-    let read = keys.drain(|mut records| {
-        while let Some(record) = Record::read(&mut records)? {
-            note(record, deleted)?;
-        }
-        assert!(records.is_empty());
-        Ok(())
-    });
-    read.expect("the records are whole");
-}
-
-fn note(record: Record, deleted: &mut Vec<String>) -> io::Result<()> {
-    if ![TIME, ARRIVAL].contains(&record.kind) {
-        record.debt()?;
-        deleted.push(record.bytes.escape_ascii().to_string());
-    }
-    Ok(())
 }

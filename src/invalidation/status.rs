@@ -8,8 +8,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::coverage::Coverage;
-use super::template::Template;
+use super::keys::{Coverage, Template};
 use crate::base::counts::counts;
 use crate::base::histogram::Histogram;
 use crate::base::latest::Latest;

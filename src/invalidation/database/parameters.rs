@@ -10,9 +10,10 @@ use std::time::Duration;
 use nix::unistd::{User, geteuid};
 use postgres_protocol::escape::escape_identifier;
 
-use super::Family::{Mysql, Postgres};
+use super::config::Family::{Mysql, Postgres};
+use super::config::{ChannelBinding, Database, SessionOptions, SslMode, TargetSessionAttrs};
+use super::server::Host;
 use super::url::{Parameter, Url, is_among, listed_host};
-use super::{ChannelBinding, Database, Host, SessionOptions, SslMode, TargetSessionAttrs};
 use crate::net::blocking::PATIENCE;
 use crate::net::tls::Tls;
 

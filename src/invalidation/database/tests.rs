@@ -1,5 +1,5 @@
-use super::SslMode::*;
-use super::*;
+use super::config::SslMode::*;
+use super::config::*;
 
 #[track_caller]
 fn parse(url: &str) -> Database {

@@ -4,7 +4,7 @@ use std::net::Ipv6Addr;
 
 use percent_encoding::percent_decode_str;
 
-use super::Family;
+use super::config::Family;
 
 const SHAPE: &str = "it must be mysql://USER@HOST/NAME or postgres://USER@HOST/NAME, \
     with any of @ : / ? # & in a password percent-encoded";

@@ -17,7 +17,7 @@ use rustls::{
 };
 
 use super::certificate::Certificate;
-use super::{Database, SslMode};
+use super::config::{Database, SslMode};
 use crate::net::tls::{self, Identity};
 
 const MAX_INTERMEDIATES: u8 = 6;

@@ -8,7 +8,7 @@ use super::activity::LogObservations;
 use super::cascades::Cascade;
 use super::table::{Table, TableName};
 use crate::base::latest::Latest;
-use crate::invalidation::template::Syntax;
+use crate::invalidation::keys::Syntax;
 
 #[derive(Default)]
 pub struct Catalog {

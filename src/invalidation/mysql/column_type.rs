@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 
 use super::tokens::{Token, take_parenthesized};
-use crate::invalidation::template::Syntax;
+use crate::invalidation::keys::Syntax;
 
 const INTEGERS: [&str; 5] = ["tinyint", "smallint", "mediumint", "int", "bigint"];
 /// Each with the most bytes that it holds.

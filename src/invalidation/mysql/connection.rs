@@ -14,9 +14,8 @@ use mysql_common::packets::{
 use mysql_common::proto::MySerialize;
 use mysql_common::proto::codec::PacketCodec;
 
-use crate::invalidation::database::Database;
+use crate::invalidation::database::{Database, Server, behind_pooler, too_old, version_numbers};
 use crate::invalidation::error::{FollowError, take};
-use crate::invalidation::reach::{Server, behind_pooler, too_old, version_numbers};
 use crate::net::blocking::{BlockingConnection, PATIENCE};
 
 pub const MAX_PACKET_BYTES: u32 = 1 << 30;

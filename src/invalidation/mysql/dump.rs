@@ -2,14 +2,17 @@
 
 use std::io;
 use std::sync::OnceLock;
+use std::time::Duration;
 
 use mysql_common::packets::ComBinlogDumpGtid;
 
 use super::connection::{Connection, serialized};
 use super::gtid::Gtids;
+use crate::invalidation::config::SourceConfig;
 use crate::invalidation::error::FollowError;
-use crate::invalidation::source::SourceConfig;
 
+/// MariaDB finds a GTID by reading its file from the start, and sends no heartbeat meanwhile.
+pub const SEARCH_TIMEOUT: Duration = Duration::from_secs(300);
 const COM_BINLOG_DUMP: u8 = 0x12;
 const SEND_ANNOTATIONS: u16 = 2;
 const FIRST_OFFSET: u32 = 4;

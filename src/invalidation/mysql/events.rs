@@ -9,17 +9,19 @@ use bytes::Buf;
 use uuid::Uuid;
 
 use super::catalog::Decoding;
+use super::commit::{MysqlCommitPoint, Xa};
+use super::compression::inflate;
 use super::connection::{MAX_PACKET_BYTES, counted, packed};
 use super::files::FileTracker;
 use super::gtid::{Gtid, Gtids};
 use super::rows::{RowsEventKind, TableMaps};
 use super::statement::{self, Statement};
 use super::table::{Table, TableName};
-use super::{MysqlCommitPoint, Xa, inflate};
 use crate::base::warnings::Warnings;
+use crate::invalidation::config::{SourceConfig, StatementKeys};
 use crate::invalidation::error::{FollowError, take};
-use crate::invalidation::keys::{TransactionKeys, describe};
-use crate::invalidation::source::{Commit, SourceConfig, StatementKeys};
+use crate::invalidation::keys::describe;
+use crate::invalidation::source::{Commit, TransactionKeys};
 
 const HEADER_BYTES: usize = 19;
 const CHECKSUM_BYTES: usize = 4;

@@ -1,15 +1,7 @@
 //! Where the stream is in the server's files, and what the way from one file to the next says.
 
-use serde::{Deserialize, Serialize};
-
 use crate::invalidation::error::FollowError;
-
-/// In one server's files.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Coordinates {
-    pub file: u64,
-    pub offset: u64,
-}
+use crate::invalidation::source::Coordinates;
 
 #[derive(Default)]
 pub struct FileTracker {
@@ -22,13 +14,6 @@ pub struct FileTracker {
     is_open: bool,
     /// At the checkpoint, a crash could have lost commits.
     was_volatile: bool,
-}
-
-impl Coordinates {
-    pub fn new(file_name: &str, offset: u64) -> Self {
-        let number = file_name.rsplit('.').next().and_then(|number| number.parse().ok());
-        Self { file: number.unwrap_or(0), offset }
-    }
 }
 
 impl FileTracker {

@@ -17,11 +17,10 @@ use super::settings::{Privileges, Settings};
 use super::table::{Absence, ColumnDefinition, Table, TableName};
 use super::tokens::quoted;
 use crate::base::time::uptime;
+use crate::invalidation::config::{Scope, SourceConfig};
 use crate::invalidation::error::FollowError;
-use crate::invalidation::inspection::{Inspection, Inspector, Scope};
-use crate::invalidation::keys::describe;
-use crate::invalidation::source::SourceConfig;
-use crate::invalidation::template::Template;
+use crate::invalidation::keys::{Template, describe};
+use crate::invalidation::source::{Inspection, Inspector};
 
 /// For each this many tables, their times are asked for one inspection later, up to a limit.
 const TABLES_FOR_EACH_INSPECTION: usize = 12;

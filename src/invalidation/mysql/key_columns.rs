@@ -3,7 +3,7 @@
 use super::columns::encoding_named;
 use super::settings::Settings;
 use super::table::{ColumnDefinition, Table, TableName};
-use crate::invalidation::template::{Field, Filter, Syntax};
+use crate::invalidation::keys::{Field, Filter, Syntax};
 
 /// Those that keep their rows themselves, and change them only as the log says.
 const ENGINES: [&str; 5] = ["InnoDB", "MyISAM", "Aria", "MEMORY", "ROCKSDB"];

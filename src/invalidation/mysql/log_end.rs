@@ -7,14 +7,14 @@ use std::io;
 use std::time::Instant;
 
 use super::connection::Connection;
-use super::dump::{CANNOT_SEND_LOG, new_server_id, request_log};
-use super::files::Coordinates;
+use super::dump::{CANNOT_SEND_LOG, SEARCH_TIMEOUT, new_server_id, request_log};
+use super::events;
 use super::gtid::Gtids;
-use super::snapshot::LogStatus;
-use super::{SEARCH_TIMEOUT, events, logged};
+use super::visibility::LogStatus;
 use crate::base::warnings::Warnings;
+use crate::invalidation::config::SourceConfig;
 use crate::invalidation::error::FollowError;
-use crate::invalidation::source::SourceConfig;
+use crate::invalidation::source::Coordinates;
 
 /// Also gives the place in the server's files, if that is the one to begin at.
 pub fn find(
@@ -61,4 +61,9 @@ fn await_sync(
         }
     }
     Err(io::Error::other(format!("it has not synced its log up to {end}")).into())
+}
+
+pub fn logged(connection: &mut Connection) -> Result<Gtids, FollowError> {
+    let variable = if connection.is_mariadb { "gtid_binlog_pos" } else { "gtid_executed" };
+    Gtids::parse(&connection.value(&format!("SELECT @@global.{variable}"), 0)?)
 }

@@ -10,7 +10,7 @@ use super::gtid::Gtids;
 use super::rows::TableMaps;
 use super::table::TableName;
 use crate::invalidation::error::FollowError;
-use crate::invalidation::offline::{list, sample_config, syntaxes};
+use crate::invalidation::source::samples::{list_deletes, sample_config, sample_syntaxes};
 
 /// `gtids` is a checkpoint's position. The events have checksums, until one says otherwise.
 pub fn read_binlog(gtids: &str, events: &[Vec<u8>]) -> Result<Vec<String>, FollowError> {
@@ -20,7 +20,7 @@ pub fn read_binlog(gtids: &str, events: &[Vec<u8>]) -> Result<Vec<String>, Follo
     let mut decoder =
         Decoder::new(sample_config(), (tables, FileTracker::default()), true, BTreeMap::new());
     let target = |syntaxes| TemplateDecoding { syntaxes, ..TemplateDecoding::default() };
-    let mut targets: Vec<_> = syntaxes().into_iter().map(target).collect();
+    let mut targets: Vec<_> = sample_syntaxes().into_iter().map(target).collect();
     targets[2].cascades.insert(Cascade {
         table: TableName { schema: "app".into(), table: "t".into() },
         on_delete: true,
@@ -34,7 +34,7 @@ pub fn read_binlog(gtids: &str, events: &[Vec<u8>]) -> Result<Vec<String>, Follo
         decoder.on_event(event, &mut commits)?;
         for commit in commits.drain(..) {
             commit.point.gtid.into_iter().for_each(|gtid| gtids.add(gtid));
-            list(commit.keys, &mut deleted);
+            list_deletes(commit.keys, &mut deleted);
         }
     }
     gtids.sids().map(|_| deleted)

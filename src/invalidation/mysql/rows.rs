@@ -8,14 +8,14 @@ use bytes::Buf;
 
 use super::catalog::Decoding;
 use super::columns::{self, Charsets, Column};
+use super::compression::inflate;
 use super::connection::packed;
-use super::inflate;
 use super::table::TableName;
 use crate::base::warnings::Warnings;
+use crate::invalidation::config::SourceConfig;
 use crate::invalidation::error::{FollowError, take};
-use crate::invalidation::keys::{Image, TransactionKeys};
-use crate::invalidation::source::SourceConfig;
-use crate::invalidation::template::Value;
+use crate::invalidation::keys::Value;
+use crate::invalidation::source::{Image, TransactionKeys};
 
 const MAX_REMEMBERED_MAPS: usize = 4096;
 

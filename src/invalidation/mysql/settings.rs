@@ -7,9 +7,9 @@ use std::time::Duration;
 use super::connection::Connection;
 use super::dump::may_read_log;
 use super::tokens::quoted;
+use crate::invalidation::config::{Scope, SourceConfig, StatementKeys};
 use crate::invalidation::error::FollowError;
-use crate::invalidation::inspection::{Inspection, Scope};
-use crate::invalidation::source::{SourceConfig, StatementKeys};
+use crate::invalidation::source::Inspection;
 
 const VARIABLES: &str = "SHOW GLOBAL VARIABLES WHERE Variable_name IN ('binlog_annotate_row_events',
     'binlog_format', 'binlog_row_image', 'binlog_row_metadata', 'binlog_rows_query_log_events',

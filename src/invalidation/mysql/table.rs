@@ -9,9 +9,9 @@ use super::connection::Connection;
 use super::tokens::{
     Token, quoted, split_outside_parentheses, take_keywords, take_parenthesized, tokenize,
 };
+use crate::invalidation::config::SourceConfig;
 use crate::invalidation::error::FollowError;
-use crate::invalidation::source::SourceConfig;
-use crate::invalidation::template::Template;
+use crate::invalidation::keys::Template;
 
 const NO_SUCH_TABLE: [&str; 2] = ["1049", "1146"];
 const NO_PRIVILEGE: [&str; 3] = ["1044", "1142", "1143"];

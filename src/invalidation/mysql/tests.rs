@@ -5,9 +5,9 @@ use std::io::Read;
 use flate2::Compression;
 use flate2::read::ZlibEncoder;
 
+use super::compression::inflate;
 use super::events::says_is_reached;
 use super::gtid::Gtids;
-use super::inflate;
 use super::offline::read_binlog;
 
 fn event(kind: u8, body: &[u8]) -> Vec<u8> {

@@ -9,11 +9,10 @@ use uuid::Uuid;
 
 use super::schema::{Oid, Schema};
 use crate::base::warnings::Warnings;
+use crate::invalidation::config::SourceConfig;
 use crate::invalidation::error::{FollowError, take};
-use crate::invalidation::inspection::Inspection;
-use crate::invalidation::keys::{Image, TransactionKeys};
-use crate::invalidation::source::SourceConfig;
-use crate::invalidation::template::{Filter, Syntax, Value};
+use crate::invalidation::keys::{Filter, Syntax, Value};
+use crate::invalidation::source::{Image, Inspection, TransactionKeys};
 
 const BYTEA: Oid = 17;
 const PADDED_CHARACTERS: Oid = 1042;

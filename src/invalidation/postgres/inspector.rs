@@ -12,10 +12,10 @@ use super::schema::{Column, Relation, Schema};
 use super::settings::Settings;
 use super::shape::{Shape, keeps_version_1_facts};
 use crate::base::latest::Latest;
+use crate::invalidation::config::{Scope, SourceConfig};
 use crate::invalidation::error::FollowError;
-use crate::invalidation::inspection::{Inspection, Inspector, Scope};
-use crate::invalidation::source::SourceConfig;
-use crate::invalidation::template::{Field, Syntax, Template};
+use crate::invalidation::keys::{Field, Syntax, Template};
+use crate::invalidation::source::{Inspection, Inspector};
 
 pub struct PostgresInspector {
     config: SourceConfig,

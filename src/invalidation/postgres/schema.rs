@@ -11,8 +11,8 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::connection::Connection;
+use crate::invalidation::config::SourceConfig;
 use crate::invalidation::error::FollowError;
-use crate::invalidation::source::SourceConfig;
 
 pub type Oid = u32;
 

@@ -5,8 +5,9 @@ use serde::Deserialize;
 
 use super::connection::Connection;
 use super::schema::records;
+use crate::invalidation::config::Scope;
 use crate::invalidation::error::FollowError;
-use crate::invalidation::inspection::{Inspection, Scope};
+use crate::invalidation::source::Inspection;
 
 const QUERY: &str = "
     SELECT current_setting('server_version_num')::int / 10000 AS version,

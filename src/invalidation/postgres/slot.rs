@@ -1,11 +1,11 @@
 //! Where in the log a slot can go on, and whether that is where the pipeline left off.
 
+use std::io;
 use std::time::Duration;
 
 use super::connection::Connection;
-use super::{PostgresPosition, lsn};
 use crate::invalidation::error::FollowError;
-use crate::invalidation::source::{Position, Start};
+use crate::invalidation::source::{Position, PostgresPosition, Start};
 use crate::net::blocking::PATIENCE;
 
 /// A new slot waits for every open transaction.
@@ -111,4 +111,10 @@ fn create_slot(
         .unwrap_or_default();
     stream.timeout = PATIENCE;
     lsn(&start)
+}
+
+pub fn lsn(text: &str) -> Result<u64, FollowError> {
+    let half = |text| u32::from_str_radix(text, 16).ok().map(u64::from);
+    let lsn = text.split_once('/').and_then(|(high, low)| Some(half(high)? << 32 | half(low)?));
+    lsn.ok_or_else(|| io::Error::other(format!("it gave {text:?} for a place in its log")).into())
 }

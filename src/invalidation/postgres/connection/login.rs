@@ -10,10 +10,12 @@ use postgres_protocol::authentication::sasl::{
 };
 use postgres_protocol::message::frontend;
 
-use super::Connection;
-use crate::invalidation::database::{ChannelBinding, Database, TargetSessionAttrs, end_point_hash};
+use super::messages::Connection;
+use crate::invalidation::database::{
+    ChannelBinding, Database, TargetSessionAttrs, behind_pooler, end_point_hash, too_old,
+    version_numbers,
+};
 use crate::invalidation::error::FollowError;
-use crate::invalidation::reach::{behind_pooler, too_old, version_numbers};
 use crate::net::blocking::PATIENCE;
 
 const OLDEST_VERSION: &str = "14";
@@ -45,7 +47,7 @@ const SASL_FINAL: u32 = 12;
 /// The settings that the server reports unasked.
 type Reported = HashMap<String, String>;
 
-pub fn open(
+fn open_for_target(
     database: &Database,
     target: TargetSessionAttrs,
     is_for_replication: bool,
@@ -141,6 +143,17 @@ fn cannot_bind(cause: &str) -> FollowError {
 }
 
 impl Connection {
+    pub fn open(database: &Database, is_for_replication: bool) -> Result<Self, FollowError> {
+        let open = |target| open_for_target(database, target, is_for_replication);
+        match database.session.target {
+            TargetSessionAttrs::PreferStandby => match open(TargetSessionAttrs::Standby) {
+                outcome @ (Ok(_) | Err(FollowError::Unfit(_))) => outcome,
+                Err(_) => open(TargetSessionAttrs::Any),
+            },
+            target => open(target),
+        }
+    }
+
     fn log_in(
         &mut self,
         database: &Database,

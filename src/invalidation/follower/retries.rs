@@ -1,0 +1,53 @@
+//! What the follower makes of one failure after another.
+
+use std::mem;
+use std::time::Duration;
+
+use crate::invalidation::error::FollowError;
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(20);
+const MAX_BACKOFF: Duration = Duration::from_secs(1);
+/// A failure after a try this long begins another outage.
+const HEALTHY_TIME: Duration = Duration::from_secs(10);
+const TRIES_OF_UNREADABLE: u32 = 3;
+
+#[derive(Default)]
+pub struct Retries {
+    pub backoff: Duration,
+    /// At the present position, however long each took to come.
+    unreadables: u32,
+    last_cause: String,
+}
+
+impl Retries {
+    /// Returns whether trying again at this position is of no use.
+    pub fn note(&mut self, error: &FollowError, has_moved: bool, lasted: Duration) -> bool {
+        if has_moved {
+            *self = Self::default();
+        } else if lasted > HEALTHY_TIME {
+            *self = Self { unreadables: self.unreadables, ..Self::default() };
+        }
+        self.backoff = (2 * self.backoff).clamp(FIRST_BACKOFF, MAX_BACKOFF);
+        self.unreadables += u32::from(matches!(error, FollowError::Unreadable(_)));
+        matches!(error, FollowError::Gap(_)) || self.unreadables >= TRIES_OF_UNREADABLE
+    }
+
+    pub fn is_news(&mut self, error: &FollowError) -> bool {
+        mem::replace(&mut self.last_cause, error.to_string()) != self.last_cause
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_event_that_fails_three_times_at_one_position_is_a_gap_however_slowly() {
+        for lasted in [Duration::ZERO, 2 * HEALTHY_TIME] {
+            let (mut retries, error) = (Retries::default(), FollowError::unreadable("damage"));
+            let gaps = [false, false, true, false, false]
+                .map(|has_moved| retries.note(&error, has_moved, lasted));
+            assert_eq!(gaps, [false, false, false, false, true]);
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! What the cores need to know of the keys that a database's changes can invalidate.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::pattern::Pattern;
+use super::template::{Syntax, Template};
+use crate::protocol::Invalidation;
+
+/// By template, as text, and then by field.
+pub type Syntaxes = BTreeMap<String, Vec<Syntax>>;
+
+#[derive(Default, PartialEq)]
+pub struct Coverage {
+    templates: Vec<Covered>,
+    /// Statements name keys, so a change can invalidate any.
+    has_statement_keys: bool,
+    /// A flush is due, and statements name keys.
+    suspends_all: bool,
+}
+
+#[derive(PartialEq)]
+struct Covered {
+    typical: Pattern,
+    possible: Pattern,
+    is_suspended: bool,
+}
+
+impl Coverage {
+    /// For a router that knows the templates, but follows no database.
+    pub fn of_templates(templates: &[Template]) -> Self {
+        Self::new(templates, true, &Syntaxes::new(), false, &BTreeSet::new())
+    }
+
+    /// Keys that one of `suspended` would delete must miss.
+    pub fn new(
+        templates: &[Template],
+        is_in_router: bool,
+        syntaxes: &Syntaxes,
+        has_statement_keys: bool,
+        suspended: &BTreeSet<Invalidation>,
+    ) -> Self {
+        let cover = |template: &Template| {
+            let syntaxes = syntaxes.get(&template.to_string()).map_or(&[][..], Vec::as_slice);
+            let [typical, possible] = [Pattern::of_typical_keys, Pattern::of_possible_keys]
+                .map(|new| new(template, syntaxes))
+                .map(|pattern| if is_in_router { pattern.routed(template) } else { pattern });
+            Covered {
+                typical,
+                possible,
+                is_suspended: suspended.contains(&template.extent())
+                    || suspended.contains(&Invalidation::Flush),
+            }
+        };
+        Self {
+            templates: templates.iter().map(cover).collect(),
+            has_statement_keys,
+            suspends_all: has_statement_keys && suspended.contains(&Invalidation::Flush),
+        }
+    }
+
+    pub fn template_count(&self) -> usize {
+        self.templates.len()
+    }
+
+    /// Whether the key's fills are guarded. A wrong yes could drop a write that is no fill,
+    /// and a wrong no only leaves a late fill to the repeated delete.
+    #[inline]
+    pub fn guards(&self, key: &[u8]) -> bool {
+        self.templates.iter().any(|template| template.typical.matches(key))
+    }
+
+    /// Whether some keys must miss although the pipeline is not behind.
+    pub fn suspends_any(&self) -> bool {
+        self.suspends_all || self.templates.iter().any(|template| template.is_suspended)
+    }
+
+    /// Whether the cached value may be stale.
+    pub fn must_miss(&self, key: &[u8], is_behind: bool) -> bool {
+        self.suspends_all
+            || (is_behind && self.has_statement_keys)
+            || self
+                .templates
+                .iter()
+                .any(|it| (is_behind || it.is_suspended) && it.possible.matches(key))
+    }
+
+    /// The indices of the templates that can give this key.
+    pub fn templates_of(&self, key: &[u8]) -> impl Iterator<Item = usize> {
+        (0..self.templates.len()).filter(move |&index| self.templates[index].possible.matches(key))
+    }
+
+    pub fn is_typical_of(&self, template: usize, key: &[u8]) -> bool {
+        self.templates.get(template).is_some_and(|template| template.typical.matches(key))
+    }
+}

@@ -1,0 +1,23 @@
+//! The two kinds of journal record that are not invalidations.
+
+use crate::protocol::{Record, marker};
+
+/// A record whose number is the Unix time of those that follow.
+pub const TIME: u8 = 3;
+/// The kind of a record that has a marker's key, a space and the id of a write.
+pub const ARRIVAL: u8 = 4;
+
+/// `list` is an id and then keys. Returns whether it was well formed.
+pub fn write_arrivals(list: &[u8], records: &mut Vec<u8>) -> bool {
+    let mut words = list.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
+    let Some(id) = words.next().filter(|id| marker::is_id(id)) else { return false };
+    for key in words {
+        Record {
+            kind: ARRIVAL,
+            number: 0,
+            bytes: &[marker::key_of(key).as_bytes(), b" ", id].concat(),
+        }
+        .write(records);
+    }
+    true
+}

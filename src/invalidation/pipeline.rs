@@ -1,0 +1,179 @@
+//! Starts and stops the pipeline's threads. A run lasts from one start to the next stop.
+
+use std::sync::Arc;
+use std::time::Duration;
+use std::{io, mem};
+
+use parking_lot::Mutex;
+
+use super::access::Access;
+use super::config::PipelinePlan;
+use super::dispatch::with_source;
+use super::error::FollowError;
+use super::follower::{Follower, first_position};
+use super::inspection::{InspectionLoop, TrustTracker};
+use super::journal::{
+    Checkpoint, JournalReader, LaneReport, PipelineState, Sink, StartConditions, Storage,
+};
+use super::monitor::{Monitor, log_misses, warn_of_mismatches};
+use super::preflight::{check_once, check_templates};
+use super::senders::{Purger, RunContext, Sender};
+use super::source::{CatalogOf, Position, Source};
+use super::status::PipelineStatus;
+use super::threads;
+use crate::base::warnings::Warnings;
+use crate::protocol::Invalidation;
+
+const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(200);
+
+pub struct Pipeline {
+    pub status: Arc<PipelineStatus>,
+    storage: Storage,
+    lifecycle: Mutex<Lifecycle>,
+}
+
+struct Lifecycle {
+    plan: Arc<PipelinePlan>,
+    conditions: Option<StartConditions>,
+    /// Those that the check before the start has logged.
+    warnings: Warnings,
+    state: Option<Arc<PipelineState>>,
+    /// Keys that had yet to be deleted when the last run stopped.
+    awaited: Vec<Invalidation>,
+}
+
+impl Pipeline {
+    /// The first time, it checks the database and fixes the place from which that is followed.
+    /// Later, only a fault of a new template keeps the cache from starting.
+    pub fn prepare(
+        plan: PipelinePlan,
+        storage: Storage,
+        conditions: StartConditions,
+    ) -> Result<Self, FollowError> {
+        let (config, directory) = (&plan.subject, &storage.directory);
+        let unusable = |error| FollowError::unfit(format!("cannot use {directory:?}: {error}"));
+        let checkpoint = storage.checkpoint().map_err(unusable)?;
+        storage.check_replay_from(conditions.replay_from).map_err(FollowError::unfit)?;
+        let mut warnings = Warnings::default();
+        match checkpoint {
+            // One that is damaged does not say which templates are new.
+            Some(checkpoint) if checkpoint == Checkpoint::at(Position::Lost) => {}
+            Some(Checkpoint { rules, .. }) => {
+                check_templates(config, |template| !rules.contains(&template.to_string()))?;
+            }
+            None => {
+                let inspection_state =
+                    with_source!(config, S => check_once::<S>(config, &mut warnings)?);
+                let position = with_source!(config, S => first_position::<S>(config)?);
+                tracing::info!(
+                    "{directory:?} has no checkpoint, so the log is read from {position}"
+                );
+                let checkpoint = Checkpoint { inspection_state, ..Checkpoint::at(position) };
+                checkpoint.write(directory).map_err(unusable)?;
+            }
+        }
+        let (plan, conditions) = (Arc::new(plan), Some(conditions));
+        let lifecycle =
+            Mutex::new(Lifecycle { plan, conditions, warnings, state: None, awaited: Vec::new() });
+        Ok(Self { status: Arc::default(), storage, lifecycle })
+    }
+
+    /// Any predecessor must have stopped.
+    pub fn start(&self, access: Access) -> io::Result<()> {
+        let mut lifecycle = self.lifecycle.lock();
+        let (plan, status) = (Arc::clone(&lifecycle.plan), Arc::clone(&self.status));
+        let (conditions, awaited) =
+            (lifecycle.conditions.take(), mem::take(&mut lifecycle.awaited));
+        let state =
+            self.storage.open_state(Arc::clone(&plan), conditions, awaited, Arc::clone(&status))?;
+        // Or a crash now would repeat the start-up deletes. The next checkpoint reports a failure.
+        let _ = state.save(false);
+        let state = Arc::clone(lifecycle.state.insert(Arc::new(state)));
+        let run = Arc::new(RunContext {
+            plan,
+            state,
+            status,
+            purger: Purger::new(access.clone()),
+            access,
+        });
+
+        for index in 0..run.plan.lanes.len() {
+            spawn("courier", &run, move |run| {
+                Sender::new(run, &run.plan.lanes[index], JournalReader::Lane(index)).run()
+            });
+        }
+        for (index, (lane, _)) in run.plan.repeats().enumerate() {
+            let lane = lane.clone();
+            spawn("repeats", &run, move |run| {
+                Sender::new(run, &lane, JournalReader::Repeat(index)).run()
+            });
+        }
+        spawn("checkpoints", &run, |run| write_checkpoints(&run.state));
+        spawn("lag", &run, |run| log_misses(&run.plan, &*run.state, &run.status));
+        spawn("mismatches", &run, |run| {
+            warn_of_mismatches(&run.plan.subject.templates, &*run.state, &run.status, &run.access)
+        });
+        let trust = TrustTracker::new(run.state.inspection_state(), lifecycle.warnings.clone());
+        with_source!(run.plan.subject, S => spawn_readers_of_database::<S>(&run, trust));
+        Ok(())
+    }
+
+    /// Writes a last checkpoint. Its threads end in their own time, and touch no file.
+    pub fn stop(&self) {
+        let state = self.lifecycle.lock().state.take();
+        if let Some(Err(error)) = state.as_ref().map(|state| state.save(true)) {
+            tracing::warn!(
+                "cannot write the last checkpoint, so some deletes will come twice: {error}"
+            );
+        }
+        self.lifecycle.lock().awaited.extend(state.iter().flat_map(|state| state.awaited()));
+        self.status.set_connected(false);
+    }
+
+    pub fn plan(&self) -> Arc<PipelinePlan> {
+        Arc::clone(&self.lifecycle.lock().plan)
+    }
+
+    /// For the next start.
+    pub fn set_plan(&self, plan: PipelinePlan) {
+        self.lifecycle.lock().plan = Arc::new(plan);
+    }
+
+    /// The position as text, and each lane's progress.
+    pub fn report(&self) -> Option<(String, Vec<LaneReport>)> {
+        let state = self.lifecycle.lock().state.clone()?;
+        Some((state.position().to_string(), state.report()))
+    }
+}
+
+fn spawn(
+    name: &'static str,
+    run: &Arc<RunContext>,
+    work: impl FnOnce(&RunContext) + Send + 'static,
+) {
+    let run = Arc::clone(run);
+    threads::spawn(name, move || work(&run));
+}
+
+fn spawn_readers_of_database<S: Source + 'static>(run: &Arc<RunContext>, trust: TrustTracker) {
+    let catalog = Arc::<CatalogOf<S>>::default();
+    let inspected = Arc::clone(&catalog);
+    spawn("inspector", run, move |RunContext { plan, state, status, .. }| {
+        let (config, sink) = (&plan.subject, &**state);
+        InspectionLoop::<S::Inspector> { config, sink, status, catalog: &inspected, trust }.run()
+    });
+    spawn("follower", run, move |RunContext { plan, state, status, access, .. }| {
+        let monitor = Some(Monitor::new(plan.monitor_interval, access.clone(), Arc::clone(status)));
+        let (config, sink, position) = (&plan.subject, &**state, state.position());
+        Follower { config, sink, status, monitor, position }.run::<S>(&catalog)
+    });
+}
+
+fn write_checkpoints(state: &PipelineState) {
+    let mut warnings = Warnings::default();
+    while state.sleep(CHECKPOINT_INTERVAL) {
+        if let Err(error) = state.save(false) {
+            warnings.warn(format!("cannot write a checkpoint: {error}"));
+        }
+    }
+}

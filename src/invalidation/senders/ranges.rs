@@ -1,0 +1,103 @@
+//! One courier's prefix deletes and flushes, which are costly, and can take long or be refused.
+//!
+//! A cascade can ask for the same prefix with every commit. After a burst, those are coalesced into
+//! one a second.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::purge::{Purge, PurgeState};
+use crate::invalidation::journal::SendProgress;
+use crate::protocol::Invalidation;
+
+const INTERVAL: Duration = Duration::from_secs(1);
+const BURST: u32 = 8;
+
+#[derive(Default)]
+pub struct RangeDeletes {
+    /// Those that are yet to be sent, each with its first place in the journal.
+    waiting: BTreeMap<Invalidation, u64>,
+    /// Each send moves this on by the interval, and it may be a burst ahead of the clock.
+    budget_used_until: BTreeMap<Invalidation, Duration>,
+    purges: Vec<(Invalidation, u64, Purge)>,
+}
+
+impl RangeDeletes {
+    pub fn add(&mut self, invalidation: Invalidation, offset: u64) {
+        self.waiting
+            .entry(invalidation)
+            .and_modify(|first| *first = offset.min(*first))
+            .or_insert(offset);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.waiting.is_empty() && self.purges.is_empty()
+    }
+
+    /// Those that may be sent now. They wait until [`Self::note_sent`].
+    pub fn due(&self, now: Duration) -> Vec<Invalidation> {
+        let has_budget = |invalidation: &&Invalidation| {
+            self.budget_used_until
+                .get(*invalidation)
+                .is_none_or(|&until| until < now + BURST * INTERVAL)
+        };
+        self.waiting.keys().filter(has_budget).cloned().collect()
+    }
+
+    pub fn is_purging_twice(&self, invalidation: &Invalidation) -> bool {
+        let is_running = |(own, _, purge): &&(Invalidation, u64, Purge)| {
+            own == invalidation && purge.state() == PurgeState::Running
+        };
+        self.purges.iter().filter(is_running).count() > 1
+    }
+
+    /// With a purge, the router has refused it, and the servers are asked instead.
+    pub fn note_sent(&mut self, invalidation: &Invalidation, purge: Option<Purge>, now: Duration) {
+        let until = self.budget_used_until.entry(invalidation.clone()).or_default();
+        *until = now.max(*until) + INTERVAL;
+        let Some((offset, purge)) = self.waiting.remove(invalidation).zip(purge) else { return };
+        // The oldest stays as it is, so that it ends however many follow.
+        match self.purges.iter_mut().filter(|(own, ..)| own == invalidation).nth(1) {
+            Some((_, _, latest)) => *latest = purge,
+            None => self.purges.push((invalidation.clone(), offset, purge)),
+        }
+    }
+
+    /// It goes on waiting, for an interval.
+    pub fn note_refused(&mut self, invalidation: &Invalidation, now: Duration) {
+        self.budget_used_until.insert(invalidation.clone(), now + (BURST + 1) * INTERVAL);
+    }
+
+    pub fn progress(&mut self, sent_until: u64) -> SendProgress {
+        let mut withheld: Vec<_> = self.waiting.keys().cloned().collect();
+        self.purges.retain(|(invalidation, _, purge)| {
+            let state = purge.state();
+            withheld.extend((state == PurgeState::Running).then(|| invalidation.clone()));
+            state != PurgeState::Finished
+        });
+        let offsets = self.waiting.values().chain(self.purges.iter().map(|(_, offset, _)| offset));
+        SendProgress { sent_until, unfinished_from: offsets.copied().min(), withheld }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_prefix_that_every_commit_names_is_sent_once_a_second_and_after_the_last() {
+        let (mut ranges, mut sent) = (RangeDeletes::default(), 0);
+        for millisecond in 0..12_000 {
+            let now = Duration::from_millis(millisecond);
+            if millisecond < 10_000 {
+                ranges.add(Invalidation::Flush, millisecond);
+            }
+            for invalidation in ranges.due(now) {
+                ranges.note_sent(&invalidation, None, now);
+                sent += 1;
+            }
+            assert_eq!(ranges.progress(millisecond).withheld.is_empty(), ranges.is_empty());
+        }
+        assert!(ranges.is_empty() && (10..=11 + BURST).contains(&sent), "{sent}");
+    }
+}

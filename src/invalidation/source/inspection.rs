@@ -1,0 +1,63 @@
+//! What the pipeline asks of a database besides its log: whether that log can be trusted.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::invalidation::config::{Scope, SourceConfig};
+use crate::invalidation::error::FollowError;
+use crate::invalidation::keys::Syntax;
+
+/// Looks at a server's settings and identity, and at the followed tables, on its own connection.
+pub trait Inspector: Sized {
+    /// What it shares with the thread that decodes the log.
+    type Catalog: Default + Send + Sync + 'static;
+    /// What the last inspection saw. It is kept in the checkpoint.
+    type Baseline: Default + Serialize + DeserializeOwned;
+
+    fn open(config: &SourceConfig) -> Result<Self, FollowError>;
+
+    /// Brings the catalog and the baseline up to date. It takes no lock that a migration would
+    /// keep it waiting for. After an error the baseline is thrown away, and the one before is kept.
+    fn inspect(
+        &mut self,
+        catalog: &Self::Catalog,
+        baseline: &mut Self::Baseline,
+    ) -> Result<Inspection, FollowError>;
+}
+
+#[derive(Default)]
+pub struct Inspection {
+    /// While one of these stands, the log may leave changes out. Each names its fix.
+    pub problems: Vec<Finding>,
+    /// Since the baseline, rows may have changed that the log does not show.
+    pub changes: Vec<Finding>,
+    pub warnings: Vec<String>,
+    /// By template, and then by field. Empty where they are not known.
+    pub syntaxes: Vec<Vec<Syntax>>,
+}
+
+pub struct Finding {
+    pub scope: Scope,
+    pub cause: String,
+}
+
+impl Inspection {
+    pub fn add_problem(&mut self, scope: Scope, cause: impl Into<String>) {
+        self.problems.push(Finding { scope, cause: cause.into() });
+    }
+
+    pub fn add_change(&mut self, scope: Scope, cause: impl Into<String>) {
+        self.changes.push(Finding { scope, cause: cause.into() });
+    }
+
+    /// Fails with the chosen problems, each once, in the order in which to fix them.
+    pub fn refuse_for(&self, is_chosen: impl Fn(Scope) -> bool) -> Result<(), FollowError> {
+        let mut causes = Vec::new();
+        for Finding { scope, cause } in &self.problems {
+            if is_chosen(*scope) && !causes.contains(cause) {
+                causes.push(cause.clone());
+            }
+        }
+        if causes.is_empty() { Ok(()) } else { Err(FollowError::Unfit(causes)) }
+    }
+}

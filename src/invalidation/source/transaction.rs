@@ -1,0 +1,161 @@
+//! The deletes of one transaction, as records. Past a megabyte they wait in a file.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::{self, Read, Seek, Write};
+use std::path::Path;
+
+use crate::base::warnings::Warnings;
+use crate::invalidation::config::{SourceConfig, StatementKeys};
+use crate::invalidation::keys::{Syntax, Template, Value, write_arrivals};
+use crate::protocol::{Invalidation, MAX_KEY_BYTES, Record, is_separator};
+
+const MAX_HELD_BYTES: usize = 1 << 20;
+
+#[derive(Default)]
+pub struct TransactionKeys {
+    records: Vec<u8>,
+    /// Earlier records, in pieces that each follow their length.
+    spill: Option<File>,
+    /// Each once, because a prefix delete costs a sweep.
+    key_ranges: BTreeSet<Invalidation>,
+    pub count: u64,
+    /// Those that cannot be keys, so that no cache holds them.
+    pub invalid: u64,
+    /// Any key that the log could name may be stale. The follower knows which those are.
+    pub covers_everything: bool,
+    pub covers_gap: bool,
+    pub has_statement_keys: bool,
+    /// The log has left out a statement's text, and with it any keys that it named.
+    pub lacks_statement: bool,
+}
+
+/// A row before a change and after it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Image {
+    Old,
+    New,
+}
+
+impl TransactionKeys {
+    pub fn from_records(records: Vec<u8>) -> Self {
+        Self { records, ..Self::default() }
+    }
+
+    /// `None` if they are too many, or not all known.
+    pub fn into_records(self) -> Option<Vec<u8>> {
+        let are_known = self.spill.is_none() && !self.covers_everything && !self.lacks_statement;
+        are_known.then(|| with_key_ranges(self.records, &self.key_ranges))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.records.is_empty()
+            && self.spill.is_none()
+            && self.key_ranges.is_empty()
+            && !(self.covers_everything || self.lacks_statement)
+    }
+
+    /// Roughly the memory that it takes. A descriptor counts for much.
+    pub fn weight(&self) -> usize {
+        size_of::<Self>() + self.records.len() + self.spill.as_ref().map_or(0, |_| MAX_HELD_BYTES)
+    }
+
+    pub fn key_range_count(&self) -> u64 {
+        self.key_ranges.len() as u64
+    }
+
+    pub fn add_key_range(&mut self, key_range: Invalidation) {
+        self.key_ranges.insert(key_range);
+    }
+
+    pub fn add_gap(&mut self) {
+        (self.covers_everything, self.covers_gap) = (true, true);
+    }
+
+    /// Keys between white space, as a statement's comment or message has them.
+    pub fn add_list(&mut self, list: &[u8], config: &SourceConfig, warnings: &mut Warnings) {
+        if config.statement_keys == StatementKeys::Ignored {
+            return warnings.warn("a statement names keys, which --templates-only ignores".into());
+        }
+        let earlier = self.count;
+        list.split(u8::is_ascii_whitespace).for_each(|key| self.add(key));
+        self.has_statement_keys |= self.count > earlier;
+    }
+
+    /// The id of a write, and the keys whose markers it set.
+    pub fn add_arrivals(&mut self, list: &[u8]) {
+        self.invalid += u64::from(!write_arrivals(list, &mut self.records));
+    }
+
+    /// `value` gives a field's value in an image. Returns whether the log showed enough.
+    /// If not, all keys of the template are deleted.
+    pub fn add_row<'v>(
+        &mut self,
+        (template, syntaxes): (&Template, &[Syntax]),
+        images: &[Image],
+        value: impl Fn(Image, usize) -> Value<'v>,
+        [rendered, earlier]: &mut [Vec<u8>; 2],
+    ) -> bool {
+        if template.fields.is_empty() {
+            self.add_key_range(template.extent());
+            return true;
+        }
+        earlier.clear();
+        for &image in images {
+            rendered.clear();
+            if !template.render(syntaxes, |field| value(image, field), rendered) {
+                self.add_key_range(template.extent());
+                return false;
+            }
+            if rendered != earlier {
+                rendered.split(|&byte| byte == b' ').for_each(|key| self.add(key));
+            }
+            std::mem::swap(rendered, earlier);
+        }
+        true
+    }
+
+    pub fn spill_if_large(&mut self, directory: &Path) -> io::Result<()> {
+        if self.records.len() < MAX_HELD_BYTES {
+            return Ok(());
+        }
+        let file = match &mut self.spill {
+            Some(file) => file,
+            none => none.insert(tempfile::tempfile_in(directory)?),
+        };
+        file.write_all(&self.records.len().to_ne_bytes())?;
+        file.write_all(&self.records)?;
+        self.records.clear();
+        Ok(())
+    }
+
+    /// Gives `take` whole records, a bounded amount at a time.
+    pub fn drain(self, mut take: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
+        if let Some(mut file) = self.spill {
+            let (end, mut piece) = (file.stream_position()?, Vec::new());
+            file.rewind()?;
+            while file.stream_position()? < end {
+                let mut length = [0; size_of::<usize>()];
+                file.read_exact(&mut length)?;
+                piece.resize(usize::from_ne_bytes(length), 0);
+                file.read_exact(&mut piece)?;
+                take(&piece)?;
+            }
+        }
+        take(&with_key_ranges(self.records, &self.key_ranges))
+    }
+
+    fn add(&mut self, key: &[u8]) {
+        if key.len() > MAX_KEY_BYTES || key.iter().any(|&byte| is_separator(byte)) {
+            self.invalid += 1;
+        } else if !key.is_empty() {
+            self.count += 1;
+            Record::of_key(key).write(&mut self.records);
+        }
+    }
+}
+
+fn with_key_ranges(mut records: Vec<u8>, key_ranges: &BTreeSet<Invalidation>) -> Vec<u8> {
+    records.extend(Invalidation::records(key_ranges));
+    records
+}
