@@ -14,9 +14,20 @@ pub struct Warnings(HashMap<String, Instant>);
 
 impl Warnings {
     pub fn warn(&mut self, text: String) {
-        if self.is_new(&text, Instant::now()) {
+        if self.begins(&text) {
             tracing::warn!("{text}");
         }
+    }
+
+    /// Notes that a condition holds, and returns whether it has just begun. This is for a caller
+    /// that logs the condition itself, at another level or in other words.
+    pub fn begins(&mut self, condition: &str) -> bool {
+        self.is_new(condition, Instant::now())
+    }
+
+    /// Clears only the conditions that are over.
+    pub fn retain(&mut self, still_holds: impl Fn(&str) -> bool) {
+        self.0.retain(|condition, _| still_holds(condition));
     }
 
     /// Says that the conditions are over, so that the next warning is logged at once.
@@ -44,5 +55,13 @@ mod tests {
         let logged = [0, 50, 100, 200]
             .map(|time| warnings.is_new("down", start + Duration::from_secs(time)));
         assert_eq!(logged, [true, false, false, true]);
+    }
+
+    #[test]
+    fn a_condition_that_is_over_begins_again_and_the_others_do_not() {
+        let mut warnings = Warnings::default();
+        assert_eq!(["down", "full"].map(|condition| warnings.begins(condition)), [true, true]);
+        warnings.retain(|condition| condition == "full");
+        assert_eq!(["down", "full"].map(|condition| warnings.begins(condition)), [true, false]);
     }
 }

@@ -56,8 +56,9 @@ impl Follower<'_> {
                 tracing::error!("a gap in the log of {database} after {}: {error}", self.position);
                 self.position = Position::Lost;
                 self.sink.advance(Position::Lost);
-            } else if retries.is_news(&error) {
-                tracing::warn!("cannot follow {database}, and will keep trying: {error}");
+            } else {
+                let warning = format!("cannot follow {database}, and will keep trying: {error}");
+                retries.warnings.warn(warning);
             }
             self.sink.sleep(retries.backoff);
         }

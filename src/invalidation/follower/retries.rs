@@ -1,8 +1,8 @@
 //! What the follower makes of one failure after another.
 
-use std::mem;
 use std::time::Duration;
 
+use crate::base::warnings::Warnings;
 use crate::invalidation::error::FollowError;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(20);
@@ -16,24 +16,23 @@ pub struct Retries {
     pub backoff: Duration,
     /// At the present position, however long each took to come.
     unreadables: u32,
-    last_cause: String,
+    /// The failures of the present outage that have been logged.
+    pub warnings: Warnings,
 }
 
 impl Retries {
     /// Returns whether trying again at this position is of no use.
     pub fn note(&mut self, error: &FollowError, has_moved: bool, lasted: Duration) -> bool {
         if has_moved {
-            *self = Self::default();
-        } else if lasted > HEALTHY_TIME {
-            *self = Self { unreadables: self.unreadables, ..Self::default() };
+            self.unreadables = 0;
+        }
+        if has_moved || lasted > HEALTHY_TIME {
+            self.backoff = Duration::ZERO;
+            self.warnings.clear();
         }
         self.backoff = (2 * self.backoff).clamp(FIRST_BACKOFF, MAX_BACKOFF);
         self.unreadables += u32::from(matches!(error, FollowError::Unreadable(_)));
         matches!(error, FollowError::Gap(_)) || self.unreadables >= TRIES_OF_UNREADABLE
-    }
-
-    pub fn is_news(&mut self, error: &FollowError) -> bool {
-        mem::replace(&mut self.last_cause, error.to_string()) != self.last_cause
     }
 }
 

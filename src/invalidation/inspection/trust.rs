@@ -18,7 +18,7 @@ const SUSPENDED_DELETE_INTERVAL: Duration = Duration::from_secs(5);
 pub struct TrustTracker {
     inspection_state: InspectionState,
     /// The problems that have been logged, and still stand.
-    logged: BTreeSet<String>,
+    problems: Warnings,
     warnings: Warnings,
     next_deletes_at: Duration,
 }
@@ -27,7 +27,7 @@ impl TrustTracker {
     pub fn new(inspection_state: InspectionState, warnings: Warnings) -> Self {
         Self {
             inspection_state,
-            logged: BTreeSet::new(),
+            problems: Warnings::default(),
             warnings,
             next_deletes_at: Duration::ZERO,
         }
@@ -47,7 +47,8 @@ impl TrustTracker {
     ) -> Verdict {
         inspection.warnings.into_iter().for_each(|warning| self.warnings.warn(warning));
         let problems = by_cause(&inspection.problems, rules);
-        for (&cause, rules) in problems.iter().filter(|(cause, _)| !self.logged.contains(**cause)) {
+        self.problems.retain(|cause| problems.contains_key(cause));
+        for (&cause, rules) in problems.iter().filter(|(cause, _)| self.problems.begins(cause)) {
             match &rules[..] {
                 [] => tracing::warn!("{cause}"),
                 rules => {
@@ -55,7 +56,6 @@ impl TrustTracker {
                 }
             }
         }
-        self.logged = problems.keys().map(|&cause| cause.into()).collect();
 
         let suspended: BTreeSet<_> =
             problems.values().flatten().map(|it| it.name.clone()).collect();
