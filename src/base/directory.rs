@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
-/// The mode of each file there, since keys may tell of users.
+/// The mode of each file there, since keys may reveal something of users.
 const PRIVATE: u32 = 0o600;
 
 /// An empty file, for reading and writing, in place of any that is there.
@@ -25,13 +25,14 @@ impl CacheFileId {
     }
 }
 
-/// Its file holds the lineage of those who have it.
+/// A lock on a directory. The lock file holds the [`CacheFileId`] of its holders, so that a
+/// successor can share the lock.
 pub struct DirectoryLock {
     _file: File,
 }
 
 impl DirectoryLock {
-    /// A router and a pipeline may share a directory.
+    /// There is one lock for each `role`, so a router and a pipeline may share a directory.
     pub fn take(directory: &Path, role: &str, CacheFileId(own): &CacheFileId) -> io::Result<Self> {
         let path = directory.join(role).with_extension("lock");
         let mut file =

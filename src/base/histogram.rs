@@ -7,13 +7,14 @@ const FIRST_BOUND_MICROSECONDS: u64 = 4;
 /// The last bound is about 8 seconds. One more bucket has all that is longer.
 const BOUNDS: usize = 22;
 
+/// A lock-free histogram of durations.
 #[derive(Default)]
 pub struct Histogram {
     buckets: [AtomicU64; BOUNDS + 1],
     total_microseconds: AtomicU64,
 }
 
-/// Of several histograms together.
+/// The sum of several histograms, with cumulative buckets.
 pub struct Summary {
     /// Each bound, with the count of durations up to it.
     pub buckets: Vec<(Duration, u64)>,

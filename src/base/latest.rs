@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use parking_lot::Mutex;
 
+/// The current value, with a version that tells readers when to fetch it again.
 #[derive(Default)]
 pub struct Latest<T> {
     version: AtomicU64,

@@ -92,7 +92,7 @@ pub fn unix_time() -> u32 {
     since_1970().as_secs() as u32
 }
 
-/// The same for all processes of a machine.
+/// The time since the machine started, which is the same for all its processes.
 #[cfg(feature = "server")]
 pub fn uptime() -> Duration {
     rustix::time::clock_gettime(rustix::time::ClockId::Boottime).try_into().unwrap_or_default()

@@ -8,7 +8,8 @@ const QUIET_TIME: Duration = Duration::from_secs(60);
 /// Further warnings are logged each time, within the log's own limit on its rate.
 const MAX_REMEMBERED: usize = 256;
 
-/// The warnings of one part of the program that are still current, each with the time that it last came up.
+/// The warnings of one part of the program that are still current, each with the time that it last
+/// came up.
 #[derive(Clone, Default)]
 pub struct Warnings(HashMap<String, Instant>);
 

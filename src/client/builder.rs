@@ -45,26 +45,28 @@ impl Client {
 }
 
 impl Builder {
-    /// As for [`Client::connect`].
+    /// For a list of servers, as [`Client::connect`] takes them.
     pub fn servers(servers: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self::new(TopologySource::Servers(servers.into_iter().map(Into::into).collect()))
     }
 
     /// For the routers' file. `cluster` is this process's, as `REGION/CLUSTER`, and may be empty
-    /// if there is only one. Changes to the file's pools, and to its DNS names, are noticed in 2 seconds,
-    /// and keys then move as they do in a router. A new `master` needs a new client.
+    /// if there is only one. Changes to the file's pools, and to its DNS names, are noticed in 2
+    /// seconds, and keys then move as they do in a router. A new `master` needs a new client.
     pub fn deployment(path: impl Into<PathBuf>, cluster: impl Into<String>) -> Self {
         Self::new(TopologySource::Deployment { path: path.into(), cluster: cluster.into() })
     }
 
-    /// Changes go through one of these, in place of the cluster's `routers`. With none they go
-    /// straight to the servers, and the deletes that one misses are kept only in memory.
+    /// Writes and deletes go through one of these routers, in place of the cluster's `routers`.
+    /// With none they go straight to the servers, and the deletes that a server misses are kept
+    /// only in memory.
     pub fn routers(mut self, routers: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.topology.routers = Some(routers.into_iter().map(Into::into).collect());
         self
     }
 
-    /// How long a server may take, unless its pool says. A router gets twice that. The default is 1 second.
+    /// How long a server may take, unless its pool says. A router gets twice that. The default is 1
+    /// second.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.topology.timeout = timeout.min(MAX_TIMEOUT);
         self
@@ -81,7 +83,7 @@ impl Builder {
         Self { hot_miss_timeout, ..self }
     }
 
-    /// For the servers and routers that ask for a login.
+    /// The credentials for the servers and routers that ask for a login.
     pub fn login(self, user: &str, password: &str) -> Self {
         Self { login: Some(Login::new(user.as_bytes(), password.as_bytes())), ..self }
     }
@@ -99,7 +101,8 @@ impl Builder {
         self
     }
 
-    /// PEM files to show to servers that ask. Each new connection reads them again.
+    /// The PEM files of a certificate to show to servers that ask. Each new connection reads them
+    /// again.
     pub fn tls_certificate(mut self, chain: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
         self.topology.tls_files.certificate = Some((chain.into(), key.into()));
         self
@@ -111,7 +114,8 @@ impl Builder {
         Self { fixed_window: Some(size.max(1)), ..self }
     }
 
-    /// Connections are made in the background, so a server that is down is no error.
+    /// Starts the client. Connections are made in the background, so a server that is down is no
+    /// error.
     pub async fn build(self) -> Result<Client, Error> {
         let identity = getrandom::u64().map_err(|error| Error::Config(error.to_string()))?;
         let policy = Policy {

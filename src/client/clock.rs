@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use crate::base::time::since_1970;
 
-/// Time since 1970 that never goes back.
+/// Time since 1970 that never goes back, and that converts to the deadlines of tokio's timers.
 #[derive(Clone, Copy)]
 pub struct RuntimeClock {
     started: Instant,

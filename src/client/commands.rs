@@ -19,7 +19,7 @@ impl Client {
         Ok(self.get_many(&[key]).await?.remove(0))
     }
 
-    /// In the order of the keys.
+    /// The values, in the order of the keys.
     pub async fn get_many(&self, keys: &[impl AsRef<str>]) -> Result<Vec<Option<Vec<u8>>>, Error> {
         let jobs = keys
             .iter()
@@ -37,7 +37,8 @@ impl Client {
         Ok(hit(self.0.queue.submit_one(job).await))
     }
 
-    /// To cache what a database has, use [`Self::get_or_load`], which cannot store an outdated value.
+    /// To cache what a database has, use [`Self::get_or_load`], which cannot store an outdated
+    /// value.
     pub async fn set(
         &self,
         key: &str,
@@ -88,7 +89,8 @@ impl Client {
         self.store(StoreMode::Prepend, key, value.as_ref(), Duration::MAX, None).await
     }
 
-    /// Returns whether the key was known to be present. A delete that a router has spooled gives `false`.
+    /// Returns whether the key was known to be present. A delete that a router has spooled gives
+    /// `false`.
     pub async fn delete(&self, key: &str) -> Result<bool, Error> {
         done(self.0.queue.submit_one(Job::new(Command::delete(0), key)?).await)
     }
@@ -142,7 +144,7 @@ pub fn done(result: JobResult) -> Result<bool, Error> {
     }
 }
 
-/// To memcached, 0 means for ever, and over 30 days a date.
+/// The protocol's form of a TTL. To memcached, 0 means for ever, and over 30 days means a date.
 pub fn exptime(ttl: Duration) -> Exptime {
     let (seconds, now) = (ttl.as_nanos().div_ceil(1_000_000_000), unix_time());
     match seconds {

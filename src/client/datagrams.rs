@@ -22,15 +22,17 @@ const BUFFER_BYTES: usize = 4 << 20;
 /// A reply of more datagrams than this is given up for TCP, since its end could overrun the socket.
 const MAX_DATAGRAMS: u16 = 64;
 
+/// What a datagram has done to its reply: nothing final yet, completed it, or shown it to be lost.
 pub enum Reassembly {
     None,
     Whole(LinkId, Vec<u8>),
     Lost(LinkId, Failure),
 }
 
-/// The number of a socket, and an id.
+/// The number of a socket, and a request id on it.
 type RequestKey = (u64, u16);
 
+/// The router's UDP links. Each carries one request and its reply.
 pub struct Datagrams {
     /// For IPv4 and IPv6.
     sockets: [Option<Arc<Socket>>; 2],
@@ -43,7 +45,7 @@ pub struct Datagrams {
 
 struct Exchange {
     server: SocketAddr,
-    /// Once it is sent. An old socket lasts as long as these.
+    /// Set once the request is sent. It keeps a replaced socket open for the reply.
     sent: Option<(RequestKey, Arc<Socket>)>,
 }
 

@@ -16,11 +16,12 @@ use super::streams::Streams;
 use crate::protocol::{Command, Failure, HOT_MISS_TOKEN, Reply};
 use crate::router::{Action, Outcome, Router, SharedRouter};
 
+/// Moves jobs from the queue to the router, and bytes between the router and the sockets.
 pub struct Driver {
     router: Router<Job>,
     identity: u64,
     queue: Arc<Queue>,
-    /// For room in the window.
+    /// The jobs that wait for room in the router's window.
     waiting: VecDeque<Job>,
     streams: Streams,
     datagrams: Datagrams,
@@ -48,7 +49,7 @@ impl Driver {
         }
     }
 
-    /// Until the last clone of the client is gone, and its requests are done.
+    /// Runs until the last clone of the client is gone, and its requests are done.
     pub async fn run(mut self) {
         let mut timer = Box::pin(tokio::time::sleep(Duration::ZERO));
         loop {
@@ -76,7 +77,7 @@ impl Driver {
         }
     }
 
-    /// Returns whether another would do more.
+    /// Submits, sends and completes what it can. Returns whether another step would do more.
     fn step(&mut self) -> bool {
         self.router.advance();
         while let Some(mut job) = self.waiting.pop_front_if(|_| self.router.has_room()) {
@@ -89,7 +90,8 @@ impl Driver {
                 form: job.form,
                 ..Job::unchecked(job.command, job.key.clone())
             };
-            // No sooner, or another large key could take its slot, and it would go by UDP again.
+            // A retry's size is noted only now. Any sooner, another large key could take its slot,
+            // and the retry would go by UDP again.
             if job.is_retry {
                 self.router.note_size(job.key.as_bytes(), usize::MAX);
             } else if !sent.value.is_empty() {
@@ -130,7 +132,7 @@ impl Driver {
             Action::Connect(link, address) => self.streams.open(link, address),
             Action::Exchange { link, beside, port } => match self.streams.host(beside) {
                 Some(ip) => self.datagrams.open(link, (ip, port).into()),
-                // Its server is on a unix socket.
+                // The server is on a unix socket.
                 None => self.router.on_lost(link, Failure::TooLargeForUdp),
             },
             Action::Send(link, bytes) if self.datagrams.has(link) => {
@@ -187,7 +189,7 @@ impl Driver {
                 Reply::Stored { .. } | Reply::Deleted | Reply::Touched(_)
             )),
         };
-        // If its caller has gone, this gives any lease back.
+        // If the caller has gone, dropping the result gives any lease back.
         let _ = job.reply.map(|sender| sender.send(result));
     }
 }

@@ -6,16 +6,17 @@ use std::path::PathBuf;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 
+/// The PEM files that a client was given.
 #[derive(Clone, Debug, Default)]
 pub struct TlsFiles {
     pub roots: Option<PathBuf>,
-    /// With its key.
+    /// The client's certificate chain, and its key.
     pub certificate: Option<(PathBuf, PathBuf)>,
 }
 
 #[cfg(feature = "tls")]
 impl TlsFiles {
-    /// It blocks.
+    /// Checks that the files can be used. It blocks.
     pub fn check(&self) -> Result<(), String> {
         self.read().map(drop)
     }

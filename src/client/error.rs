@@ -14,7 +14,7 @@ pub enum Error {
     /// The change may or may not have been made.
     #[error("the cache did not answer: {0}")]
     Unavailable(String),
-    /// As for a value that is too large.
+    /// The server refused the request, as it does a value that is too large.
     #[error("the cache refused: {0}")]
     Refused(String),
     /// A loader must give one value for each key.

@@ -6,13 +6,14 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use crate::router::LinkId;
 
-/// From the tasks of the sockets. The router's window bounds them.
+/// A report from a socket's task. The router's window bounds how many can wait.
 pub enum Event {
     Stream(StreamId, StreamEvent),
-    /// With the number of its socket, and its sender.
+    /// A datagram, with the number of its socket and the address of its sender.
     Datagram(u64, SocketAddr, Vec<u8>),
 }
 
+/// What has happened on a TCP or unix connection.
 pub enum StreamEvent {
     Connected(IpAddr),
     Sent(Vec<u8>),
@@ -20,9 +21,11 @@ pub enum StreamEvent {
     Ended(String),
 }
 
+/// A task's end of the channel to the driver.
 pub type EventSender = UnboundedSender<Event>;
 
-/// A link's number is used again, and its news may outlive it.
+/// Names one connection. A link's number is used again, and an event may outlive its connection, so
+/// each connection has a serial number too.
 #[derive(Clone, Copy)]
 pub struct StreamId {
     pub link: LinkId,

@@ -18,6 +18,7 @@ use super::stats::Stats;
 #[derive(Clone)]
 pub struct Client(pub(super) Arc<Inner>);
 
+/// What the clones of a client share.
 pub(super) struct Inner {
     pub queue: Arc<Queue>,
     pub single_flight: SingleFlight,

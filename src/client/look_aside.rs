@@ -14,8 +14,9 @@ use crate::protocol::{Command, marker};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(2);
 const MAX_BACKOFF: Duration = Duration::from_millis(50);
-/// A master can show a commit later than its replica does, as semi-synchronous replication makes it.
-/// So in a replica region, a value from the master may be older than a delete that has come already.
+/// A master can show a commit later than its replica does, as semi-synchronous replication makes
+/// it. So in a replica region, a value from the master may be older than a delete that has come
+/// already.
 const MAX_REMOTE_TTL: Duration = Duration::from_secs(2);
 
 /// How a loaded value is cached. A [`Duration`] converts to one.
@@ -44,12 +45,13 @@ struct Load<'a> {
 }
 
 impl Fill {
-    /// It is rounded up to seconds, and [`Duration::MAX`] is for ever.
+    /// The TTL is rounded up to seconds, and [`Duration::MAX`] is for ever.
     pub fn ttl(ttl: Duration) -> Self {
         Self { ttl, accepts_stale: false }
     }
 
-    /// While another caller is loading a key that was just deleted, take its old value and do not wait.
+    /// While another caller is loading a key that was just deleted, take its old value and do not
+    /// wait.
     pub fn accept_stale(self) -> Self {
         Self { accepts_stale: true, ..self }
     }
@@ -87,8 +89,9 @@ impl Client {
         Ok(self.get_or_load_many(&[key], fill, load_one).await?.remove(0))
     }
 
-    /// The same for many keys, in their order. The loader gets those that missed, and gives a value
-    /// for each, in its order. It is called again for keys of another source, or that others failed to load.
+    /// [`Self::get_or_load`] for many keys, whose values come in their order. The loader gets the
+    /// keys that missed, and gives a value for each, in that order. It is called again for keys of
+    /// another source, or that others failed to load.
     pub async fn get_or_load_many<Loading, E>(
         &self,
         keys: &[impl AsRef<str>],
@@ -139,7 +142,7 @@ impl Client {
                     },
                 }
             }
-            // Its own come first, or two callers could wait for each other.
+            // A caller loads its own keys first, or two callers could wait for each other.
             for (source, loads) in self.by_source(own, &keys).await {
                 let loaded =
                     load(loads.iter().map(|load| keys[load.index].into()).collect(), source)
@@ -158,7 +161,8 @@ impl Client {
         }
     }
 
-    /// The lease comes before this lookup. So a write that marks its key too late to be seen voids the lease.
+    /// Splits the loads between the replica and the master, by their markers. The lease comes
+    /// before this lookup, so a write that marks its key too late to be seen voids the lease.
     async fn by_source<'a>(
         &self,
         loads: Vec<Load<'a>>,

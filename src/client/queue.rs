@@ -13,6 +13,7 @@ use crate::protocol::{
 };
 use crate::router::QUESTION_PREFIX;
 
+/// One request, and the channel for its result.
 pub struct Job {
     pub command: Command,
     pub form: Form,
@@ -22,6 +23,7 @@ pub struct Job {
     pub is_retry: bool,
 }
 
+/// The reply to a [`Job`], in a form that owns its bytes.
 pub enum JobResult {
     Hit {
         value: Vec<u8>,
@@ -29,7 +31,7 @@ pub enum JobResult {
     },
     Miss,
     Leased(LeaseGuard),
-    /// Another has the lease. The value is empty if no stale one is kept.
+    /// Another caller has the lease. The value is empty if no stale one is kept.
     Hot {
         stale_value: Vec<u8>,
     },
@@ -38,14 +40,16 @@ pub enum JobResult {
     Failed(Error),
 }
 
-/// The right to fill a key. Dropping it gives it back, so that others need not wait for it to expire.
+/// The right to fill a key. Dropping the guard gives the lease back, so that others need not wait
+/// for it to expire.
 pub struct LeaseGuard {
     key: Box<str>,
-    /// Until it is used.
+    /// `None` once the lease has been used.
     token: Option<u64>,
     queue: Arc<Queue>,
 }
 
+/// The jobs that callers have submitted, and that the driver has yet to take.
 #[derive(Default)]
 pub struct Queue {
     state: Mutex<State>,
@@ -79,7 +83,8 @@ impl Job {
         }
     }
 
-    /// A read whose call was cancelled. A retry may still have a lease to free.
+    /// Whether this is a read whose call was cancelled. A retry is always wanted, since it may have
+    /// a lease to free.
     pub fn is_unwanted(&self) -> bool {
         let is_cancelled = self.reply.as_ref().is_some_and(oneshot::Sender::is_closed);
         is_cancelled && !self.command.is_change() && !self.is_retry
@@ -97,7 +102,8 @@ pub fn check_key(key: &str) -> Result<(), Error> {
     if key.bytes().any(is_separator) {
         return Err(invalid_key(key, "it has a space or a control character"));
     }
-    // A router would answer the first itself, and a change of the second could unmark a write.
+    // A router would answer its own questions itself, and a change of a marker could unmark a
+    // write.
     if key.as_bytes().starts_with(QUESTION_PREFIX)
         || key.starts_with(RESERVED_PREFIX)
         || marker::is_marker(key.as_bytes())
@@ -127,7 +133,8 @@ impl LeaseGuard {
 }
 
 impl Drop for LeaseGuard {
-    /// A fill that has already expired uses the token up, and unlike a delete it can harm no later value.
+    /// A fill that has already expired uses the token up, and unlike a delete it can harm no later
+    /// value.
     fn drop(&mut self) {
         if self.token.is_some() {
             let job = self.use_token(Exptime::new(-1));
@@ -138,7 +145,8 @@ impl Drop for LeaseGuard {
 }
 
 impl Queue {
-    /// The bell rings only after the caller's task has polled its other futures, so that their jobs join these.
+    /// Submits the jobs, and waits for their results. The driver is woken only after the caller's
+    /// task has polled its other futures, so that their jobs join these.
     pub async fn submit(&self, mut jobs: Vec<Job>) -> Vec<JobResult> {
         let mut receivers = Vec::with_capacity(jobs.len());
         for job in &mut jobs {
@@ -164,7 +172,7 @@ impl Queue {
         self.submit(vec![job]).await.remove(0)
     }
 
-    /// Also returns whether the client is gone.
+    /// Takes all jobs, and also returns whether the client is gone.
     pub fn take(&self) -> (Vec<Job>, bool) {
         let mut state = self.state.lock();
         (std::mem::take(&mut state.jobs), state.is_closed)
@@ -192,7 +200,7 @@ impl Queue {
     }
 }
 
-/// Rings when dropped, so that a cancelled call's jobs leave too.
+/// Wakes the driver when dropped, so that a cancelled call's jobs are sent too.
 struct NotifyOnDrop<'a>(&'a Notify);
 
 impl Drop for NotifyOnDrop<'_> {

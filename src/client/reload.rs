@@ -28,13 +28,14 @@ pub struct TopologyOptions {
     pub tls_files: TlsFiles,
 }
 
+/// Where a client's servers are listed.
 #[derive(Clone, Debug)]
 pub enum TopologySource {
     Servers(Vec<String>),
     Deployment { path: PathBuf, cluster: String },
 }
 
-/// It blocks.
+/// Compiles the first topology. It blocks, to read files and look names up.
 pub fn load(options: TopologyOptions) -> Result<(Reloader, Topology), String> {
     let (source, home) = match &options.source {
         TopologySource::Servers(servers) => {
@@ -60,7 +61,7 @@ pub fn load(options: TopologyOptions) -> Result<(Reloader, Topology), String> {
     })
 }
 
-/// Until the fleet is gone.
+/// Installs each new topology, until the client's router is gone.
 pub async fn keep_reloading(mut reloader: Reloader, shared_router: Weak<SharedRouter>) {
     loop {
         tokio::time::sleep(reloader.pause()).await;

@@ -1,4 +1,4 @@
-//! The loads that are under way in this process, so that callers can share them.
+//! Singleflight: callers in one process that miss the same key share one load.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -7,18 +7,22 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
-/// As for a lease. A loader that hangs, or waits for its own key, holds up others no longer.
+/// As long as a lease lasts. A loader that hangs, or waits for its own key, holds up others no
+/// longer than this.
 const LIFETIME: Duration = Duration::from_secs(10);
 
+/// The loads that are under way, by key.
 #[derive(Default)]
 pub struct SingleFlight(Mutex<State>);
 
 #[derive(Default)]
 struct State {
+    /// How many loads have begun. Each has its count as its number.
     begun: u64,
     by_key: HashMap<Box<str>, SharedLoad>,
 }
 
+/// A waiter's handle on another caller's load.
 #[derive(Clone)]
 pub struct SharedLoad {
     number: u64,
@@ -26,7 +30,7 @@ pub struct SharedLoad {
     value: watch::Receiver<Option<Vec<u8>>>,
 }
 
-/// Of the caller that loads. Dropping it ends the flight.
+/// The handle of the caller that loads. Dropping it ends the load, and wakes its waiters.
 pub struct Leader<'a> {
     single_flight: &'a SingleFlight,
     key: &'a str,
@@ -43,7 +47,8 @@ impl SingleFlight {
         self.0.lock().find(key)
     }
 
-    /// With a lease, whatever is under way was begun for an older one.
+    /// Begins a load for a caller that has a lease. Any load under way was begun for an older
+    /// lease, and is replaced.
     pub fn lead<'a>(&'a self, key: &'a str) -> Leader<'a> {
         self.begin(&mut self.0.lock(), key)
     }
@@ -71,7 +76,8 @@ impl State {
 }
 
 impl SharedLoad {
-    /// Waits for its end. One that began before the caller did may have missed the caller's own write.
+    /// Waits for the load, and gives its value if it came after the first `begun` loads. A load
+    /// that began before the caller did may have missed the caller's own write.
     pub async fn value_if_after(mut self, begun: u64) -> Option<Vec<u8>> {
         let value =
             timeout_at(self.expires, self.value.wait_for(Option::is_some)).await.ok()?.ok()?;

@@ -5,7 +5,7 @@
 #[non_exhaustive]
 pub struct Stats {
     pub hits: u64,
-    /// With those of the next two.
+    /// All misses, including `lost` and `failed`.
     pub misses: u64,
     /// Keys that missed because a datagram was lost, late, doubled or out of order.
     pub lost: u64,
@@ -13,6 +13,6 @@ pub struct Stats {
     pub failed: u64,
     /// Keys that were given to loaders.
     pub loads: u64,
-    /// Those of them that a marker sent to the master.
+    /// The `loads` that a marker sent to the master.
     pub marked_loads: u64,
 }

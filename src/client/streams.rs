@@ -19,6 +19,7 @@ use crate::topology::Address;
 
 const READ_BYTES: usize = 64 << 10;
 
+/// The router's open connections, by link.
 pub struct Streams {
     by_link: HashMap<usize, Stream>,
     opened: u64,

@@ -28,14 +28,14 @@ use crate::protocol::{Command, Exptime, StoreCommand, StoreMode, marker};
 pub struct Write {
     client: Client,
     keys: Vec<String>,
-    /// In a replica region.
+    /// Names the write in its markers. Only a write in a replica region has an id.
     id: Option<String>,
     is_marked: bool,
 }
 
 impl Client {
-    /// Call this before a transaction on the master that outdates these keys. In a replica region it
-    /// marks them, so that their loaders read the master until the change has arrived. It fails
+    /// Call this before a transaction on the master that outdates these keys. In a replica region
+    /// it marks them, so that their loaders read the master until the change has arrived. It fails
     /// only for a bad key; see [`Write::is_marked`].
     pub async fn begin_write(&self, keys: &[impl AsRef<str>]) -> Result<Write, Error> {
         let keys: Vec<String> = keys.iter().map(|key| key.as_ref().into()).collect();
@@ -90,8 +90,8 @@ impl Write {
         format!("SELECT {}", self.lists().map(emit).collect::<Vec<_>>().join(", "))
     }
 
-    /// Call this after the commit, and if its outcome is unknown. It deletes the keys in this cluster,
-    /// so that the next read here sees the change. The pipelines delete them everywhere.
+    /// Call this after the commit, and if its outcome is unknown. It deletes the keys in this
+    /// cluster, so that the next read here sees the change. The pipelines delete them everywhere.
     pub async fn committed(self) -> Result<(), Error> {
         self.submit(
             self.keys

@@ -9,9 +9,10 @@ use crate::topology::{Address, Topology};
 
 type Connector = dyn Fn(&Address) -> io::Result<BlockingConnection> + Send + Sync;
 /// Calls its argument with each topology in use, if the process is a router. There are several
-/// while keys move between servers.
+/// topologies while keys move between servers.
 type TopologyLender = dyn Fn(&mut dyn FnMut(&Topology)) + Send + Sync;
 
+/// The server's hooks for reaching caches, and for finding which of them hold a key.
 #[derive(Clone)]
 pub struct Access {
     /// Opens a connection that is ready for requests. `Local` is this process.
@@ -22,12 +23,13 @@ pub struct Access {
 }
 
 impl Access {
-    /// The servers that may have this key, of those that the pipeline answers for.
+    /// The servers that may have this key, of those that this pipeline invalidates.
     pub(super) fn holders_of(&self, key: &[u8]) -> Vec<Address> {
         self.in_any_topology(|topology| topology.holders_of(key, crate::base::time::unix_time()))
     }
 
-    /// The same for a prefix, which is also given as the servers know it: without a routing prefix.
+    /// The servers that may have keys with this prefix, and the prefix as they know it, which is
+    /// without any routing prefix.
     pub(super) fn holders_of_prefix<'a>(
         &self,
         prefix: &'a [u8],

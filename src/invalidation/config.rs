@@ -9,20 +9,22 @@ use super::keys::Template;
 use crate::protocol::Invalidation;
 use crate::topology::Lane;
 
+/// The settings of one run of the pipeline. A reload that changes them starts a new run.
 #[derive(Clone, PartialEq)]
 pub struct PipelinePlan {
+    /// The database to follow, and its templates.
     pub subject: SourceConfig,
     pub lanes: Vec<Lane>,
     pub is_in_router: bool,
-    /// Each delete is made again after each of these.
+    /// Each delete is made again after each of these delays.
     pub repeat_delays: Vec<Duration>,
-    /// `None` to serve however far behind.
+    /// The lag past which keys miss. `None` serves them however far behind the pipeline is.
     pub max_lag: Option<Duration>,
     pub monitor_interval: Duration,
 }
 
 impl PipelinePlan {
-    /// A marker's arrival is no delete, and is not repeated.
+    /// Each lane with each repeat delay. A lane for markers makes no deletes, so it has no repeats.
     pub(super) fn repeats(&self) -> impl Iterator<Item = (&Lane, Duration)> {
         let lanes = self.lanes.iter().filter(|lane| !lane.is_for_markers);
         lanes.flat_map(|lane| self.repeat_delays.iter().map(move |&delay| (lane, delay)))
@@ -37,7 +39,7 @@ pub struct SourceConfig {
     pub statement_keys: StatementKeys,
     /// How often an idle database is asked where its log ends.
     pub tick: Duration,
-    /// For the keys of a huge transaction.
+    /// Where the keys of a huge transaction are spilled.
     pub scratch_directory: PathBuf,
 }
 
@@ -71,7 +73,7 @@ impl SourceConfig {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum StatementKeys {
     Ignored,
-    /// They are deleted. A gap costs every key only once one has been seen.
+    /// The keys are deleted. A gap costs every key only once a statement has named one.
     Possible,
     Expected,
 }
@@ -79,20 +81,20 @@ pub enum StatementKeys {
 /// The name of the rule for keys that statements name.
 pub const STATEMENTS: &str = "statements";
 
-/// One way in which changes name keys.
+/// One way in which changes name keys: a template, or the keys that statements name.
 pub struct Rule {
     pub name: String,
     pub scope: Scope,
-    /// It covers every key that the rule can name.
+    /// One invalidation that covers every key that the rule can name.
     pub key_range: Invalidation,
 }
 
-/// The keys that a finding is about.
+/// The keys that a rule, or a finding of an inspection, is about.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Scope {
     Server,
-    /// By its index.
+    /// The keys of the template with this index.
     Template(usize),
-    /// Those that statements name.
+    /// The keys that statements name.
     Statements,
 }

@@ -1,6 +1,6 @@
 //! Picks the source for the kind of database that is followed.
 
-/// Calls a function that is generic over the source, for the subject's kind of database.
+/// Evaluates `$call` with `$source` as the type that reads the log of `$config`'s kind of database.
 macro_rules! with_source {
     ($config:expr, $source:ident => $call:expr) => {
         match $config.database.family {

@@ -45,11 +45,12 @@ fn dry_run_of<S: Source>(config: &SourceConfig) -> Result<(), FollowError> {
     })
 }
 
+/// A sink that writes each delete to standard output.
 #[derive(Default)]
 struct Printer {
     has_statement_keys: AtomicBool,
     is_inspected: AtomicBool,
-    /// The log has failed, or nobody reads any more, as after `| head`.
+    /// The log has failed, or nobody reads the output any more, as after `| head`.
     is_stopped: AtomicBool,
 }
 

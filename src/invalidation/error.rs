@@ -2,17 +2,18 @@
 
 use std::io;
 
+/// A failure to follow a database. The variant decides between a retry, a gap and a refusal.
 #[derive(Debug, thiserror::Error)]
 pub enum FollowError {
-    /// Trying again may help.
+    /// The connection has failed, and trying again may help.
     #[error("{0}")]
     Broken(#[from] io::Error),
     #[error("{message} (error {code})")]
     Refused { code: String, message: String },
-    /// Someone has to change something. Each of these says what.
+    /// The database or the settings have to be changed. Each text says how.
     #[error("{}", .0.join("\n  "))]
     Unfit(Vec<String>),
-    /// If it happens again at the same place, it is a gap.
+    /// The log cannot be decoded. If that keeps happening at one position, it counts as a gap.
     #[error("its log cannot be read: {0}")]
     Unreadable(String),
     /// Changes were made that the log no longer shows.
@@ -43,7 +44,7 @@ impl From<bytes::TryGetError> for FollowError {
     }
 }
 
-/// The next `count` bytes.
+/// Takes the next `count` bytes off the front of a message.
 pub fn take<'a>(input: &mut &'a [u8], count: usize) -> Result<&'a [u8], FollowError> {
     input.split_off(..count).ok_or_else(|| FollowError::unreadable("a message ends too soon"))
 }

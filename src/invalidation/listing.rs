@@ -6,7 +6,7 @@ use std::ops::ControlFlow;
 use crate::net::blocking::{BlockingConnection, PATIENCE};
 use crate::protocol::upstream::{LISTING_REQUEST, ListingLine};
 
-/// The error is `ResourceBusy` if it is worth asking again soon.
+/// Visits keys until `visit` breaks. The error is `ResourceBusy` if it is worth asking again soon.
 pub fn list_keys(
     mut connection: BlockingConnection,
     mut visit: impl FnMut(&[u8]) -> io::Result<ControlFlow<()>>,

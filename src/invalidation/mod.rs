@@ -7,7 +7,7 @@
 //! ```
 //!
 //! Whatever came after the last checkpoint is done again, so a delete may be made twice.
-//! Each part below imports only those listed after it.
+//! Each row of the table imports only from the rows below it.
 //!
 //! | Part | Job |
 //! |---|---|

@@ -17,7 +17,8 @@ pub use super::{mysql::offline::read_binlog, postgres::offline::read_pgoutput};
 
 const JOURNAL_BYTES: u64 = 1024;
 
-/// Starts as a pipeline does, serves one lane to the journal's end, and then one more delete.
+/// Opens a state directory as a pipeline does, reads one lane to the journal's end, and then
+/// appends and reads one more delete.
 pub fn read_state(directory: &Path, replay_from: Option<u32>) -> io::Result<Vec<String>> {
     let lanes = InvalidationConfig::default().lanes;
     let (repeat_delays, monitor_interval) = (vec![Duration::from_secs(1)], Duration::ZERO);

@@ -26,16 +26,19 @@ use crate::protocol::Invalidation;
 
 const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(200);
 
+/// The server's handle on invalidation. It lasts through any number of runs.
 pub struct Pipeline {
     pub status: Arc<PipelineStatus>,
     storage: Storage,
     lifecycle: Mutex<Lifecycle>,
 }
 
+/// The present run, and what one run leaves for the next.
 struct Lifecycle {
     plan: Arc<PipelinePlan>,
+    /// Taken by the process's first run.
     conditions: Option<StartConditions>,
-    /// Those that the check before the start has logged.
+    /// The warnings that the check before the start has already logged.
     warnings: Warnings,
     state: Option<Arc<PipelineState>>,
     /// Keys that had yet to be deleted when the last run stopped.
@@ -43,8 +46,8 @@ struct Lifecycle {
 }
 
 impl Pipeline {
-    /// The first time, it checks the database and fixes the place from which that is followed.
-    /// Later, only a fault of a new template keeps the cache from starting.
+    /// At a first start, checks the database and fixes the position from which it is followed. At a
+    /// later start, only a fault in a new template keeps the cache from starting.
     pub fn prepare(
         plan: PipelinePlan,
         storage: Storage,
@@ -56,7 +59,7 @@ impl Pipeline {
         storage.check_replay_from(conditions.replay_from).map_err(FollowError::unfit)?;
         let mut warnings = Warnings::default();
         match checkpoint {
-            // One that is damaged does not say which templates are new.
+            // A damaged checkpoint does not say which templates are new.
             Some(checkpoint) if checkpoint == Checkpoint::at(Position::Lost) => {}
             Some(Checkpoint { rules, .. }) => {
                 check_templates(config, |template| !rules.contains(&template.to_string()))?;
@@ -78,7 +81,7 @@ impl Pipeline {
         Ok(Self { status: Arc::default(), storage, lifecycle })
     }
 
-    /// Any predecessor must have stopped.
+    /// Starts a run. The previous run, of this process or of its predecessor, must have stopped.
     pub fn start(&self, access: Access) -> io::Result<()> {
         let mut lifecycle = self.lifecycle.lock();
         let (plan, status) = (Arc::clone(&lifecycle.plan), Arc::clone(&self.status));
@@ -86,7 +89,8 @@ impl Pipeline {
             (lifecycle.conditions.take(), mem::take(&mut lifecycle.awaited));
         let state =
             self.storage.open_state(Arc::clone(&plan), conditions, awaited, Arc::clone(&status))?;
-        // Or a crash now would repeat the start-up deletes. The next checkpoint reports a failure.
+        // Without a checkpoint here, a crash would repeat the start-up deletes. If this one fails,
+        // the next reports it.
         let _ = state.save(false);
         let state = Arc::clone(lifecycle.state.insert(Arc::new(state)));
         let run = Arc::new(RunContext {
@@ -118,7 +122,8 @@ impl Pipeline {
         Ok(())
     }
 
-    /// Writes a last checkpoint. Its threads end in their own time, and touch no file.
+    /// Writes a last checkpoint. The run's threads end in their own time, and touch no file
+    /// meanwhile.
     pub fn stop(&self) {
         let state = self.lifecycle.lock().state.take();
         if let Some(Err(error)) = state.as_ref().map(|state| state.save(true)) {
@@ -134,7 +139,7 @@ impl Pipeline {
         Arc::clone(&self.lifecycle.lock().plan)
     }
 
-    /// For the next start.
+    /// The plan takes effect at the next [`Self::start`].
     pub fn set_plan(&self, plan: PipelinePlan) {
         self.lifecycle.lock().plan = Arc::new(plan);
     }

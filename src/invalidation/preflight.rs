@@ -32,7 +32,7 @@ pub fn check_templates(
     })
 }
 
-/// One inspection, which logs its warnings and fails with all its problems.
+/// Inspects the database once, logs the warnings, and fails with all the problems.
 pub fn check_once<S: Source>(
     config: &SourceConfig,
     warnings: &mut Warnings,

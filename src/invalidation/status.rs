@@ -43,6 +43,7 @@ counts! {
     }
 }
 
+/// The pipeline's counters, lag and coverage, which outlast its runs.
 pub struct PipelineStatus {
     counts: [AtomicU64; PipelineCounter::ALL.len()],
     /// How long each delete's batch took.
@@ -50,14 +51,15 @@ pub struct PipelineStatus {
     is_connected: AtomicBool,
     pub coverage: Arc<Latest<Coverage>>,
     suspended_rules: AtomicUsize,
-    /// In microseconds of uptime. The deletes of all that was visible then have been sent along
-    /// this process's own lanes, and have taken effect in every cluster.
+    /// Two uptimes, in microseconds. The deletes of all that was visible at the first have been
+    /// sent along this process's own lanes. Those up to the second have taken effect in every
+    /// cluster.
     current_at: [AtomicU64; 2],
     by_template: Mutex<HashMap<String, TemplateCounts>>,
     pub(super) started_at: Duration,
 }
 
-/// Of single keys, and without their repeats.
+/// One template's deletes of single keys, without their repeats.
 #[derive(Clone, Default)]
 pub struct TemplateCounts {
     pub deletes: u64,
@@ -89,12 +91,12 @@ impl PipelineStatus {
         self.is_connected.load(Relaxed)
     }
 
-    /// Of the slowest lane. `None` until it has first caught up.
+    /// The lag of the slowest lane. `None` until that lane has first caught up.
     pub fn lag(&self) -> Option<Duration> {
         lag_since(self.current_at()[1])
     }
 
-    /// The same for what this process's clients read, leaving out keys that miss anyway.
+    /// The lag of the lanes that this process's clients read, leaving out keys that miss anyway.
     #[inline]
     pub fn own_lag(&self) -> Option<Duration> {
         lag_since(self.current_at()[0])
@@ -140,7 +142,8 @@ impl PipelineStatus {
         }
     }
 
-    /// The journal does not say where a key came from, so it counts for each template that can give it.
+    /// The journal does not say where a key came from, so a key counts for each template that can
+    /// give it.
     pub(super) fn count_by_template<'a>(
         &self,
         templates: &[Template],

@@ -1,5 +1,5 @@
-//! Starts the pipeline's threads. Without one of them the cache would go on with stale values,
-//! so the process ends with it.
+//! Starts the pipeline's threads. Without one of them the cache would go on serving stale values,
+//! so the process exits if one dies.
 
 use std::panic::{self, AssertUnwindSafe};
 use std::{process, thread};

@@ -14,19 +14,20 @@ use crate::protocol::login::Login;
 use crate::protocol::{Failure, printable};
 use crate::topology::Address;
 
-/// A peer that owes something and is silent for this long is given up.
+/// The timeout for a peer that is expected to answer.
 pub const PATIENCE: Duration = Duration::from_secs(5);
 const COALESCE_TIME: Duration = Duration::from_micros(500);
 const COALESCE_BYTES: u64 = 16 << 10;
 const READ_BYTES: usize = 128 << 10;
 const MAX_LINE_BYTES: usize = 8 << 10;
 
+/// A socket, any TLS session on it, and the input that has yet to be parsed.
 pub struct BlockingConnection {
     socket: Socket,
     tls: Option<ClientConnection>,
     pub input: BytesMut,
     buffer: Box<[u8]>,
-    /// As the socket is set.
+    /// The read timeout that the socket has now.
     timeout: Option<Duration>,
     last_read_at: Instant,
 }
@@ -52,7 +53,7 @@ impl BlockingConnection {
         Self::new(UnixStream::connect(path)?.into())
     }
 
-    /// To a cache or a router. The login is given only if that asks for one.
+    /// Connects to a cache or a router. The login is given only if the peer asks for one.
     pub fn to_server(
         address: &Address,
         tls: Option<ClientConnection>,
@@ -79,7 +80,7 @@ impl BlockingConnection {
 
     /// The error is `InvalidData` if the fault is with TLS, and not the network.
     pub fn start_tls(&mut self, mut tls: ClientConnection) -> io::Result<()> {
-        // Someone on the way could have added it, to be taken for the server's.
+        // An attacker could have injected that input, to be taken for the server's.
         if !self.input.is_empty() {
             return Err(io::Error::new(ErrorKind::InvalidData, "there is more input in the clear"));
         }
@@ -91,12 +92,12 @@ impl BlockingConnection {
         Ok(())
     }
 
-    /// Returns the first line of the reply.
+    /// Sends a request, and returns the first line of the reply.
     pub fn ask(&mut self, request: &[u8], timeout: Duration) -> io::Result<Vec<u8>> {
         self.send(request).and_then(|()| self.line(timeout))
     }
 
-    /// Without its end.
+    /// Reads a line, and returns it without its line ending.
     pub fn line(&mut self, timeout: Duration) -> io::Result<Vec<u8>> {
         let deadline = Instant::now() + timeout;
         loop {
@@ -127,14 +128,16 @@ impl BlockingConnection {
         stream.write_all(bytes).and_then(|()| stream.flush())
     }
 
-    /// Adds to `input`.
+    /// Adds to `input`, or fails if nothing comes within `timeout`.
     pub fn await_input(&mut self, timeout: Duration) -> io::Result<()> {
         if self.read(timeout)? { Ok(()) } else { Err(timed_out(timeout)) }
     }
 
-    /// The same for a stream with heartbeats, which may have nothing within `timeout`.
+    /// Adds to `input` what comes within `timeout`. This is for a stream with heartbeats, so it
+    /// fails only after [`PATIENCE`] of silence.
     pub fn poll_input(&mut self, timeout: Duration) -> io::Result<()> {
-        // A database sends each message alone, and pays for waking a reader that waits on the socket.
+        // A database sends each message alone, and waking a reader costs it time. So a short sleep
+        // lets several messages gather.
         let delay = COALESCE_TIME.saturating_sub(self.last_read_at.elapsed()).min(timeout);
         if !delay.is_zero() && rustix::io::ioctl_fionread(&self.socket)? < COALESCE_BYTES {
             std::thread::sleep(delay);

@@ -1,4 +1,4 @@
-//! The blocking side of the network, for threads that are no cores: the one resolver, the one
+//! The blocking side of the network, for threads other than the cores: the one resolver, the one
 //! reloader of a topology's file, TLS files, and a blocking connection to a server.
 
 #[cfg(feature = "server")]

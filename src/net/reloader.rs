@@ -13,25 +13,28 @@ const MIN_DNS_INTERVAL: Duration = Duration::from_millis(10);
 /// Adds what a router or a client needs to a compiled topology, or refuses it.
 type Finish = Box<dyn Fn(&mut Topology, Resolve) -> Result<(), String> + Send>;
 
+/// How often a [`Reloader`] looks at its file and its names.
 #[derive(Clone, Copy)]
 pub struct Schedule {
-    /// Otherwise the file is read again only when that is asked for.
+    /// If false, the file is read again only when that is asked for.
     pub watches_file: bool,
     pub poll_period: Duration,
     pub dns_interval: Duration,
 }
 
+/// Watches a topology's file and its DNS names. Its owner calls [`Self::poll`] in a loop.
 pub struct Reloader {
     source: Source,
     schedule: Schedule,
     compiler: Compiler,
-    /// The one in use.
+    /// The text of the topology in use.
     document: Document,
-    /// Of the file as it was last read, and as it was last seen.
+    /// The file's fingerprints when it was last read, and when it was last polled.
     read_fingerprint: Option<Fingerprint>,
     seen_fingerprint: Option<Fingerprint>,
     looked_up_at: Instant,
-    /// One is looked up at a time, so that a slow resolver does not keep signals waiting.
+    /// The names to look up. Each poll takes one, so that a slow resolver does not keep signals
+    /// waiting.
     due_names: Vec<String>,
     /// Names that change together make one new topology.
     has_new_address: bool,
@@ -71,7 +74,7 @@ impl Reloader {
         Ok((reloader, topology))
     }
 
-    /// Of the text in use.
+    /// Where the text in use came from.
     pub fn origin(&self) -> &ConfigOrigin {
         &self.document.origin
     }

@@ -7,9 +7,10 @@ use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use crate::base::warnings::Warnings;
 use crate::topology::Address;
 
+/// A cache of DNS answers, which changes only when a name is refreshed.
 #[derive(Default)]
 pub struct Resolver {
-    /// The last answer for each, with the address in use first. Empty if there has been none.
+    /// The last answer for each name, with the address in use first. Empty if there has been none.
     answers: HashMap<String, Vec<IpAddr>>,
     warnings: Warnings,
 }
@@ -36,7 +37,8 @@ impl Resolver {
         self.answers.get(host).map_or(&[], Vec::as_slice)
     }
 
-    /// Returns whether its addresses have changed. After a failure, the last ones stand.
+    /// Looks a name up again, and returns whether its addresses have changed. After a failure, the
+    /// last ones stand.
     pub fn refresh(&mut self, host: &str) -> bool {
         let known = self.answers.entry(host.into()).or_default();
         match look_up(host) {
@@ -53,7 +55,8 @@ impl Resolver {
     }
 }
 
-/// Of one family, or a server with both would be in its pool twice.
+/// The addresses of one family, IPv4 if there are any. Otherwise a server with both would be in its
+/// pool twice.
 fn look_up(host: &str) -> io::Result<Vec<IpAddr>> {
     let all: BTreeSet<_> = (host, 0).to_socket_addrs()?.map(|address| address.ip()).collect();
     let has_ipv4 = all.iter().any(IpAddr::is_ipv4);

@@ -13,18 +13,21 @@ use crate::base::time::since_1970;
 use crate::router::ConfigOrigin;
 use crate::topology::Format;
 
+/// A topology's file, or its text given inline.
 pub enum Source {
     File(PathBuf, Format),
     Inline { name: &'static str, text: Vec<u8>, format: Format },
 }
 
+/// A topology's text as it was read, with its format and its origin.
 pub struct Document {
     pub text: String,
     pub format: Format,
     pub origin: ConfigOrigin,
 }
 
-/// Differs when a file is written or replaced, or a link on the way to it is.
+/// A file's metadata, which differs when the file is written or replaced, or a link on the way to
+/// it is.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Fingerprint {
     identity: [u64; 3],
@@ -55,7 +58,7 @@ impl Source {
         }
     }
 
-    /// `None` unless it is a file that can be read again, which a pipe cannot.
+    /// `None` unless the source is a file that can be read again, which a pipe cannot.
     pub fn fingerprint(&self) -> Option<Fingerprint> {
         let Self::File(path, _) = self else { return None };
         let file = fs::metadata(path).ok().filter(fs::Metadata::is_file)?;

@@ -14,9 +14,10 @@ use crate::base::text_file;
 /// A client's chain of certificates, and its key.
 pub type Identity = (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
 
+/// The paths of the PEM files for outgoing TLS.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Tls {
-    /// In place of the system's.
+    /// The authorities to trust, in place of the system's.
     pub roots: Option<PathBuf>,
     pub certificate: Option<PathBuf>,
     pub key: Option<PathBuf>,

@@ -16,8 +16,10 @@ use x509_cert::ext::pkix::{
 };
 use x509_cert::spki::AlgorithmIdentifierOwned;
 
+/// The signature algorithms that a check accepts.
 pub type Algorithms<'a> = &'a [&'static dyn SignatureVerificationAlgorithm];
 
+/// A parsed X.509 certificate, of any version.
 pub struct Certificate(x509_cert::Certificate);
 
 impl Certificate {
@@ -49,7 +51,7 @@ impl Certificate {
         Ok(())
     }
 
-    /// Whether its key made the signature, with one of these algorithms.
+    /// Whether this certificate's key made the signature, with one of these algorithms.
     pub fn has_signed(&self, message: &[u8], signature: &[u8], algorithms: Algorithms) -> bool {
         let key = self.0.tbs_certificate().subject_public_key_info();
         let Some(key_bytes) = key.subject_public_key.as_bytes() else { return false };
@@ -73,8 +75,8 @@ impl Certificate {
         })
     }
 
-    /// Whether it is an authority that may have this many others between itself and a server.
-    /// One with a restriction that is not checked here may issue nothing.
+    /// Whether this is an authority that may have this many others between itself and a server. An
+    /// authority with a restriction that is not checked here may issue nothing.
     pub fn may_issue(&self, authorities_below: u8) -> bool {
         let signed = self.0.tbs_certificate();
         let is_unchecked = signed.extensions().into_iter().flatten().any(|extension| {

@@ -7,12 +7,13 @@ use std::time::Duration;
 use super::server::{CurrentServer, Host};
 use crate::net::tls::Tls;
 
+/// A parsed database URL: the hosts, the login, and the options of TLS and replication.
 #[derive(Clone, PartialEq)]
 pub struct Database {
     pub family: Family,
     /// In the order in which they are tried.
     pub hosts: Vec<Host>,
-    /// Used in place of the host's address.
+    /// A unix socket to use in place of the host's address.
     pub socket: Option<PathBuf>,
     pub connect_timeout: Duration,
     pub user: String,
@@ -27,13 +28,14 @@ pub struct Database {
     pub(super) current_server: CurrentServer,
 }
 
+/// The kind of database. MariaDB counts as MySQL.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Family {
     Mysql,
     Postgres,
 }
 
-/// From the weakest to the strongest.
+/// The values of `sslmode`, from the weakest to the strongest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum SslMode {
     Disable,
@@ -65,6 +67,7 @@ pub enum TargetSessionAttrs {
     PreferStandby,
 }
 
+/// The values of `channel_binding`, which ties a SCRAM login to its TLS connection.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum ChannelBinding {
     #[default]

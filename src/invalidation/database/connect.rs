@@ -84,7 +84,7 @@ impl Database {
         }
     }
 
-    /// The files are read for each connection, so that new ones are noticed.
+    /// The TLS files are read for each connection, so that renewed ones are noticed.
     pub fn start_tls(
         &self,
         server: &Server,

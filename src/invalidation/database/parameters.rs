@@ -1,7 +1,7 @@
 //! What a URL's parameters mean, in the spellings of the usual drivers.
 //!
-//! One that affects security, or which server is reached, is honoured or refused, and never ignored.
-//! No error shows a value.
+//! One that affects security, or which server is reached, is honoured or refused, and never
+//! ignored. No error shows a value.
 
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -18,7 +18,8 @@ use crate::net::blocking::PATIENCE;
 use crate::net::tls::Tls;
 
 const DEFAULT_NAME: &str = "lookaside";
-/// These tune an application's driver or pool. The pipeline has its own encoding, time zone and timeouts.
+/// Parameters that tune an application's driver or pool. The pipeline has its own encoding, time
+/// zone and timeouts.
 const IGNORED: &str = "allowmultiqueries autocommit autoreconnect binaryprefix cacheprepstmts \
     characterencoding charactersetresults charset checkouttimeout clientencoding collation \
     compress connectioncollation connectionlimit connectiontimezone connmaxage connhealthchecks \
@@ -31,7 +32,7 @@ const IGNORED: &str = "allowmultiqueries autocommit autoreconnect binaryprefix c
     sslcompression statementcachesize stringtype supa tcpkeepalive tcpusertimeout timeout timezone \
     uselibpqcompat usecompression usejdbccomplianttimezoneshift uselegacydatetimecode \
     useserverprepstmts useunicode writetimeout zerodatetimebehavior";
-/// These are taken only with a value that asks for what is done anyway.
+/// Parameters that are accepted only with a value that asks for what is done anyway.
 const FIXED: [(&str, &str); 10] = [
     ("allowpublickeyretrieval", "true"),
     ("gssencmode", "disable prefer"),
@@ -52,9 +53,9 @@ struct DatabaseBuilder<'a> {
     hosts: Vec<(String, Option<u16>)>,
     ports: Vec<Option<u16>>,
     ssl_mode: Option<SslMode>,
-    /// It counts if there is no `sslmode`.
+    /// The mode that other parameters suggest, which counts if there is no `sslmode`.
     implied_mode: Option<SslMode>,
-    /// It counts even against `sslmode`.
+    /// The mode that other parameters demand, which counts even against a weaker `sslmode`.
     least_mode: Option<SslMode>,
     /// Whether `ssl=true` goes without verifying the server.
     trusts_any_certificate: bool,
@@ -116,7 +117,7 @@ impl<'a> DatabaseBuilder<'a> {
 
     fn set_address(&mut self, key: &str, value: &str) -> Result<bool, &'static str> {
         match key {
-            // SQLAlchemy repeats it for each host.
+            // SQLAlchemy repeats the parameter for each host.
             "host" => {
                 for host in value.split(',') {
                     self.hosts.push(listed_host(host).ok_or("a name, an address or a full path")?);
@@ -171,7 +172,7 @@ impl<'a> DatabaseBuilder<'a> {
                 r#"{"rejectunauthorized":false}"# => self.demand(Require),
                 _ => return Err("true, false, or JSON with only rejectUnauthorized"),
             },
-            // It is asyncpg's name for `sslmode`.
+            // With a mode for its value, `ssl` is asyncpg's name for `sslmode`.
             ("ssl", mode) if is_true(mode).is_err() => self.ssl_mode = Some(ssl_mode(mode)?),
             ("ssl" | "usessl", flag) if is_true(flag)? => self.demand(Require),
             ("ssl" | "usessl" | "tls", _) => self.imply(Disable),
@@ -218,7 +219,8 @@ impl<'a> DatabaseBuilder<'a> {
                 }
                 *slot = value.into();
             }
-            // Prisma's is one name, in which case counts. The others are lists, as in SQL.
+            // Prisma's `schema` is one name, in which case counts. The other spellings take lists,
+            // as in SQL.
             ("schema", Postgres) => session.search_path = text.as_deref().map(escape_identifier),
             ("currentschema" | "searchpath" | "schemasearchpath", Postgres) => {
                 session.search_path = text;

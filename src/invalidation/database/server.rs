@@ -7,6 +7,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
+/// One entry in a URL's list of hosts.
 #[derive(Clone, PartialEq)]
 pub struct Host {
     /// A name, an IP address, or the absolute path of a unix socket or of its directory.
@@ -39,6 +40,7 @@ pub struct Server {
     pub address: Endpoint,
 }
 
+/// The resolved address of a host.
 pub enum Endpoint {
     Tcp(SocketAddr),
     Unix(PathBuf),
@@ -50,12 +52,13 @@ impl Server {
     }
 }
 
-/// The server of the connections that are open. A fence on one server says nothing of a stream from
-/// another, so a `Database` and its clones choose again only once all their connections are closed.
+/// The server of the connections that are open. A snapshot of one server says nothing of a stream
+/// from another, so a `Database` and its clones choose again only once all their connections are
+/// closed.
 #[derive(Clone, Default)]
 pub struct CurrentServer(pub Arc<Mutex<Weak<Server>>>);
 
-/// It is no part of what a URL means.
+/// The current server is no part of what a URL means, so it never makes two `Database`s differ.
 impl PartialEq for CurrentServer {
     fn eq(&self, _: &Self) -> bool {
         true

@@ -1,4 +1,5 @@
-//! The syntax of a database's URL. The `url` crate refuses a list of hosts, and a user with no host.
+//! The syntax of a database's URL. The `url` crate refuses a list of hosts, and a user with no
+//! host.
 
 use std::net::Ipv6Addr;
 
@@ -10,13 +11,14 @@ const SHAPE: &str = "it must be mysql://USER@HOST/NAME or postgres://USER@HOST/N
     with any of @ : / ? # & in a password percent-encoded";
 const MYSQL_SCHEMES: &str = "mysql mariadb mysql2 mysqlgis mysql-connector trilogy";
 const POSTGRES_SCHEMES: &str = "postgres postgresql postgis pgsql psql";
-/// What SQLAlchemy puts after a `+`. Other suffixes, such as `srv`, change how the server is reached.
+/// What SQLAlchemy puts after a `+`. Other suffixes, such as `srv`, change how the server is
+/// reached.
 const DRIVERS: &str = "aiomysql asyncmy asyncpg cymysql mariadbconnector mysqlconnector mysqldb \
     pg8000 psycopg psycopg2 psycopg2cffi psycopg_async pymysql";
 const PASSWORD_KEYS: [&str; 3] = ["password", "passwd", "pwd"];
 const USER_KEYS: [&str; 2] = ["user", "username"];
 
-/// Each part is decoded, and is empty if it is missing.
+/// The parts of a database URL. Each is decoded, and is empty if it is missing.
 pub struct Url {
     pub family: Family,
     /// In lower case, with its `jdbc:`.
@@ -29,6 +31,7 @@ pub struct Url {
     pub parameters: Vec<Parameter>,
 }
 
+/// One `name=value` of a URL's query.
 pub struct Parameter {
     /// The name in lower case and without `-` or `_`, since each driver spells it in its own way.
     pub key: String,

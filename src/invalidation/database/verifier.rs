@@ -24,7 +24,7 @@ const MAX_INTERMEDIATES: u8 = 6;
 
 #[derive(Debug)]
 struct Verifier {
-    /// With none, any certificate is accepted from a server that has its key.
+    /// With no roots, any certificate is accepted from a server that has its key.
     roots: Option<Roots>,
     checks_name: bool,
     algorithms: WebPkiSupportedAlgorithms,
@@ -33,12 +33,13 @@ struct Verifier {
 #[derive(Debug)]
 struct Roots {
     store: RootCertStore,
-    /// Those of `sslrootcert`. The exceptions to webpki are not made for the system's roots.
+    /// The certificates of `sslrootcert`. The exceptions to webpki are not made for the system's
+    /// roots.
     own: Vec<CertificateDer<'static>>,
 }
 
 impl Database {
-    /// Reads the files.
+    /// Reads the TLS files that the URL names.
     pub fn tls_config(&self) -> Result<Arc<ClientConfig>, String> {
         let builder = tls::builder()?;
         let provider = Arc::clone(builder.crypto_provider());
@@ -69,7 +70,7 @@ impl Database {
     }
 }
 
-/// rustls's own check that the two belong together refuses version 1.
+/// rustls's own check that a key belongs to a certificate refuses version 1.
 fn certified_key((chain, key): Identity, provider: &CryptoProvider) -> Result<CertifiedKey, Error> {
     let leaf = Certificate::parse(chain.first().ok_or(Error::NoCertificatesPresented)?);
     let Some(leaf) = leaf.ok().filter(Certificate::is_version_1) else {

@@ -13,7 +13,8 @@ use crate::invalidation::error::FollowError;
 use crate::invalidation::source::{Commit, Source};
 use crate::invalidation::status::{PipelineCounter, PipelineStatus};
 
-/// Under load this gathers commits into batches, and spares the database a query for each.
+/// The least time between two snapshots. Under load this gathers commits into batches, and spares
+/// the database a query for each.
 const SNAPSHOT_INTERVAL: Duration = Duration::from_millis(2);
 
 const FIRST_BARRIER_BACKOFF: Duration = Duration::from_micros(50);
@@ -22,11 +23,12 @@ const MAX_BARRIER_BACKOFF: Duration = Duration::from_millis(5);
 
 const BARRIER_WARNING_TIME: Duration = Duration::from_secs(2);
 
+/// Compares the waiting commits with snapshots of what the database's readers can see.
 pub struct VisibilityBarrier<S: Source> {
-    /// The last one asked for. When catching up, it covers many batches.
+    /// The latest snapshot. When the follower is catching up, one covers many batches.
     snapshot: Option<S::Snapshot>,
     asked_at: Duration,
-    /// For the first commit.
+    /// How long the first commit has waited.
     pub waited: Duration,
     is_off: bool,
 }
@@ -41,7 +43,8 @@ impl<S: Source> VisibilityBarrier<S> {
         }
     }
 
-    /// How many from the front may pass. If some wait and none may, it pauses.
+    /// How many commits, from the front, may pass. If some wait and none may pass, it sleeps
+    /// briefly.
     pub fn count_visible(
         &mut self,
         commits: &VecDeque<Commit<S::CommitPoint>>,

@@ -17,12 +17,13 @@ use crate::invalidation::source::{CatalogOf, Commit, Position, Source, Start, Tr
 use crate::invalidation::status::{PipelineCounter, PipelineStatus};
 use crate::protocol::Invalidation;
 
-/// Past this much waiting at the fence, the log is left unread.
+/// Once this many bytes of keys wait at the visibility barrier, the log is left unread.
 const MAX_WAITING_BYTES: usize = 16 << 20;
 const BATCH_BYTES: usize = 256 << 10;
 /// A commit that has waited this long is being held, as for a synchronous replica.
 const HELD_TIME: Duration = Duration::from_millis(50);
 
+/// The reader of the log, which turns commits into deletes for a [`Sink`].
 pub struct Follower<'a> {
     pub config: &'a SourceConfig,
     pub sink: &'a dyn Sink,
@@ -32,7 +33,7 @@ pub struct Follower<'a> {
 }
 
 impl Follower<'_> {
-    /// Until the sink is over. No trouble ends it.
+    /// Follows the log until the sink stops, and reconnects after any error.
     pub fn run<S: Source>(mut self, catalog: &Arc<CatalogOf<S>>) {
         let mut retries = Retries::default();
         await_inspection(self.sink);
@@ -64,6 +65,7 @@ impl Follower<'_> {
         }
     }
 
+    /// Follows one stream, until it fails or the sink stops.
     pub fn follow<S: Source>(&mut self, mut source: S) -> Result<(), FollowError> {
         let (mut commits, mut milestones) = (VecDeque::new(), Milestones::default());
         let (mut barrier, mut next_tick) = (VisibilityBarrier::<S>::new(), Duration::ZERO);
@@ -77,7 +79,8 @@ impl Follower<'_> {
                     &mut commits,
                 )?;
             }
-            // The first commit lies after all that was missed, so its fence covers that too.
+            // The first commit comes after all that was missed, so once it is visible, the missed
+            // ones are too.
             if let Some(first) = commits.front_mut().filter(|_| must_cover_gap) {
                 first.keys.add_gap();
                 must_cover_gap = false;
@@ -106,6 +109,8 @@ impl Follower<'_> {
         Ok(())
     }
 
+    /// Appends the deletes of commits that have passed the barrier, and moves the position past
+    /// them.
     fn release<S: Source>(
         &mut self,
         commits: impl Iterator<Item = Commit<S::CommitPoint>>,
@@ -161,7 +166,8 @@ impl Follower<'_> {
     }
 }
 
-/// The position of a first start. No commit before it gets deletes, so all must be visible.
+/// The position of a first start. No commit before it gets deletes, so all of those must be
+/// visible.
 pub fn first_position<S: Source>(config: &SourceConfig) -> Result<Position, FollowError> {
     let mut source = S::open(config, Start::First, Arc::default())?;
     let mut commits = VecDeque::new();
@@ -169,7 +175,8 @@ pub fn first_position<S: Source>(config: &SourceConfig) -> Result<Position, Foll
         while commits.is_empty() {
             source.read(config.tick, &mut commits)?;
         }
-        // The first commit lies after them, and the fence holds it only if it has keys.
+        // The first commit comes after any that are not yet visible, and the barrier holds a commit
+        // only if it has keys.
         commits[0].keys.covers_everything = true;
         let (mut barrier, status) = (VisibilityBarrier::<S>::new(), PipelineStatus::default());
         while barrier.count_visible(&commits, &mut source, &status)? == 0 {}

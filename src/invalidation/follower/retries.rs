@@ -1,4 +1,4 @@
-//! What the follower makes of one failure after another.
+//! How long the follower backs off after a failure, and when a failure becomes a gap.
 
 use std::time::Duration;
 
@@ -7,21 +7,22 @@ use crate::invalidation::error::FollowError;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(20);
 const MAX_BACKOFF: Duration = Duration::from_secs(1);
-/// A failure after a try this long begins another outage.
+/// A failure after a connection has lasted this long begins another outage.
 const HEALTHY_TIME: Duration = Duration::from_secs(10);
 const TRIES_OF_UNREADABLE: u32 = 3;
 
+/// The follower's failures since it last made progress.
 #[derive(Default)]
 pub struct Retries {
     pub backoff: Duration,
-    /// At the present position, however long each took to come.
+    /// How often the log was unreadable at the present position, however long each attempt took.
     unreadables: u32,
     /// The failures of the present outage that have been logged.
     pub warnings: Warnings,
 }
 
 impl Retries {
-    /// Returns whether trying again at this position is of no use.
+    /// Notes a failure, and returns whether trying again at this position is of no use.
     pub fn note(&mut self, error: &FollowError, has_moved: bool, lasted: Duration) -> bool {
         if has_moved {
             self.unreadables = 0;

@@ -13,9 +13,10 @@ use crate::invalidation::status::{PipelineCounter, PipelineStatus};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const FIRST_BACKOFF: Duration = Duration::from_millis(20);
-/// For this long, a log that flows is trusted with no inspection to vouch for it.
+/// For this long, a log that still flows is trusted with no inspection to vouch for it.
 const MAX_UNINSPECTED_TIME: Duration = Duration::from_secs(5);
 
+/// Inspects the database again and again, and gives each verdict to a [`Sink`].
 pub struct InspectionLoop<'a, I: Inspector> {
     pub config: &'a SourceConfig,
     pub sink: &'a dyn Sink,
@@ -25,7 +26,7 @@ pub struct InspectionLoop<'a, I: Inspector> {
 }
 
 impl<I: Inspector> InspectionLoop<'_, I> {
-    /// Until the sink is over.
+    /// Runs until the sink stops.
     pub fn run(mut self) {
         let (mut inspector, mut failing_since) = (None, None);
         let (mut backoff, mut warnings) = (Duration::ZERO, Warnings::default());

@@ -15,6 +15,7 @@ use crate::invalidation::source::{Finding, Inspection};
 
 const SUSPENDED_DELETE_INTERVAL: Duration = Duration::from_secs(5);
 
+/// Turns each inspection into a [`Verdict`], by comparing it with the last one.
 pub struct TrustTracker {
     inspection_state: InspectionState,
     /// The problems that have been logged, and still stand.
@@ -80,7 +81,7 @@ impl TrustTracker {
             deletes.insert(rule.key_range.clone());
         }
         for (cause, rules) in by_cause(&inspection.changes, rules) {
-            // A problem, or its fix, is a change too, and has had its own line.
+            // A problem, or its fix, is a change too, and has already been logged.
             let is_explained = |rule: &&Rule| {
                 suspended.contains(&rule.name)
                     || self.inspection_state.suspended.contains(&rule.name)
@@ -100,7 +101,8 @@ impl TrustTracker {
         }
     }
 
-    /// The verdict has been carried out. Otherwise the next inspection comes to it again.
+    /// Call this once a verdict has been applied. Otherwise the next inspection reaches that
+    /// verdict again.
     pub fn accept(&mut self, inspection_state: InspectionState) {
         self.inspection_state = inspection_state;
     }

@@ -15,19 +15,21 @@ use crate::invalidation::source::Position;
 const NAME: &str = "checkpoint";
 const MAGIC: &str = "lookaside checkpoint";
 const VERSION: u32 = 2;
-/// Its presence says that a statement has named a key. It outlasts a damaged checkpoint.
+/// A file whose presence says that a statement has named a key. It outlasts a damaged checkpoint.
 const STATEMENT_KEYS: &str = "statement-keys";
-/// Only damage could give a place so large that those after it overflow.
+/// Only damage could give an offset so large that those after it overflow.
 const MAX_OFFSET: u64 = 1 << 62;
 
+/// All that a restart needs in order to resume. It is stored as JSON, with a version and a
+/// checksum.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Checkpoint {
     pub position: Position,
     /// The journal is on disk up to here, and has all deletes up to the position.
     pub journal_end: u64,
-    /// By lane.
+    /// Each lane's offset in the journal, by the lane's name.
     pub cursors: BTreeMap<String, u64>,
-    /// The places of the lanes' repeats, by the lane and the delay.
+    /// The offsets of the lanes' repeats, by the lane and the delay.
     #[serde(default)]
     pub repeats: BTreeMap<String, u64>,
     /// When the journal last grew, in milliseconds since 1970.
@@ -36,12 +38,12 @@ pub struct Checkpoint {
     /// Which cache's items these deletes have kept up with.
     #[serde(default)]
     pub cache: u64,
-    /// The names of the rules that they were made by.
+    /// The names of the rules that made these deletes.
     #[serde(default)]
     pub rules: BTreeSet<String>,
     #[serde(default, rename = "knowledge")]
     pub inspection_state: InspectionState,
-    /// It is of version 1, which took statements to name keys unless told otherwise.
+    /// The checkpoint is of version 1, which took statements to name keys unless told otherwise.
     #[serde(skip)]
     pub presumes_statement_keys: bool,
 }
@@ -62,7 +64,7 @@ impl Checkpoint {
         }
     }
 
-    /// `None` if there is none. A damaged one has a lost position.
+    /// `None` if there is no checkpoint. A damaged one reads as [`Position::Lost`].
     pub fn read(directory: &Path) -> io::Result<Option<Self>> {
         let contents = match fs::read(directory.join(NAME)) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
@@ -81,7 +83,7 @@ impl Checkpoint {
         Ok(Some(checkpoint.filter(Self::is_plausible).unwrap_or(Self::at(Position::Lost))))
     }
 
-    /// It kept what it knew of PostgreSQL's tables in its position.
+    /// Version 1 kept what it knew of PostgreSQL's tables in its position.
     fn of_version_1(body: &str) -> serde_json::Result<Self> {
         let json: serde_json::Value = serde_json::from_str(body)?;
         let mut checkpoint = Self::deserialize(&json)?;
@@ -104,7 +106,7 @@ impl Checkpoint {
         File::open(directory)?.sync_all()
     }
 
-    /// A lane whose place is past the journal's end would skip the deletes up to there.
+    /// A lane whose offset is past the journal's end would skip the deletes up to there.
     fn is_plausible(&self) -> bool {
         self.journal_end <= MAX_OFFSET
             && self.cursors.values().chain(self.repeats.values()).all(|&at| at <= self.journal_end)
@@ -115,7 +117,7 @@ pub fn have_seen_statement_keys(directory: &Path) -> io::Result<bool> {
     directory.join(STATEMENT_KEYS).try_exists()
 }
 
-/// The next checkpoint's sync of the directory makes it last.
+/// The change becomes durable when the next checkpoint syncs the directory.
 pub fn set_statement_keys(directory: &Path, has_any: bool) -> io::Result<()> {
     let path = directory.join(STATEMENT_KEYS);
     match (has_any, path.try_exists()?) {
@@ -125,7 +127,7 @@ pub fn set_statement_keys(directory: &Path, has_any: bool) -> io::Result<()> {
     }
 }
 
-/// The version and the body.
+/// The version and the body, if the checksum is right.
 fn verified(contents: &[u8]) -> Option<(u32, &str)> {
     let text = str::from_utf8(contents).ok()?;
     let (text, checksum) = text.split_at_checked(text.len().checked_sub("01234567\n".len())?)?;
@@ -138,7 +140,7 @@ fn verified(contents: &[u8]) -> Option<(u32, &str)> {
 mod tests {
     use super::*;
 
-    /// The release that has version 1 wrote these, after a delete of the user 1 and a TRUNCATE.
+    /// The release that has version 1 wrote these samples, after a delete of user 1 and a TRUNCATE.
     #[test]
     fn a_released_directory_opens_whole() {
         for (sample, presumes_statement_keys) in

@@ -9,12 +9,12 @@ use crate::protocol::Invalidation;
 /// A repeat is late by at most one part in this many of its delay.
 const STEPS_IN_DELAY: u32 = 50;
 
-/// What a courier reports after each batch.
+/// What a sender reports after each batch.
 #[derive(Default)]
 pub struct SendProgress {
-    /// All before it has been sent.
+    /// The offset before which all deletes have been sent.
     pub sent_until: u64,
-    /// Where the oldest delete is that has yet to take effect on every server.
+    /// The offset of the oldest delete that has yet to take effect on every server.
     pub unfinished_from: Option<u64>,
     /// Prefixes and flushes that have yet to take effect on a server that can be read.
     pub withheld: Vec<Invalidation>,
@@ -25,16 +25,16 @@ impl SendProgress {
         Self { sent_until: offset, ..Self::default() }
     }
 
-    /// A restart goes on from here.
+    /// The offset from which a restart resumes.
     pub fn finished_until(&self) -> u64 {
         self.unfinished_from.unwrap_or(self.sent_until)
     }
 }
 
-/// Makes each of a lane's deletes for the first time.
+/// The progress of the sender that makes each of a lane's deletes for the first time.
 pub struct LaneCursor {
     pub name: String,
-    /// This process's own clients read what it deletes.
+    /// This process's own clients read the caches that the lane deletes from.
     pub is_own: bool,
     pub progress: SendProgress,
     pub moved_at: Duration,
@@ -42,7 +42,7 @@ pub struct LaneCursor {
     pub finished: Watermark,
 }
 
-/// The last time up to which all of a database's changes have passed some point.
+/// The latest time up to which all of the database's changes have passed some stage.
 pub struct Watermark {
     /// An uptime, or zero for never.
     pub current_at: Duration,
@@ -54,7 +54,7 @@ impl Watermark {
         Self { current_at, milestones: Milestones::default() }
     }
 
-    /// The journal up to `offset` has the deletes of all that was visible at that time.
+    /// Notes that the journal up to `offset` has the deletes of all that was visible at `time`.
     pub fn expect(&mut self, offset: u64, time: Duration) {
         self.milestones.push(offset, time);
     }
@@ -65,14 +65,15 @@ impl Watermark {
     }
 }
 
-/// Makes each of a lane's deletes again, a fixed time after it came into the journal.
+/// The progress of a sender that makes each of a lane's deletes again, a fixed time after the
+/// delete came into the journal.
 pub struct RepeatCursor {
     pub name: String,
     pub progress: SendProgress,
     delay: Duration,
-    /// All before it is due.
+    /// The offset before which all repeats are due.
     due_until: u64,
-    /// Later places, each with the uptime at which it falls due.
+    /// Later offsets, each with the uptime at which it falls due.
     steps: VecDeque<(u64, Duration)>,
 }
 
@@ -82,7 +83,8 @@ impl RepeatCursor {
         Self { name, progress, delay, due_until: offset, steps: VecDeque::new() }
     }
 
-    /// The journal grew to `end` at that time. Returns whether nothing else is waiting for its time.
+    /// Notes that the journal grew to `end` at `time`. Returns whether no earlier repeat is
+    /// waiting, so that the sender has to be woken.
     pub fn note_growth(&mut self, end: u64, time: Duration) -> bool {
         self.due_until(time);
         match self.steps.back_mut() {

@@ -1,10 +1,13 @@
-//! Measures lag with one clock: "the log ended here at that time", until that place is reached.
+//! Measures lag with one clock: it notes where the log ended at some time, and gives that time back
+//! once the position has been reached.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 const MAX_KEPT: usize = 256;
 
+/// Positions that have yet to be reached, each with the time at which it was the end. When there
+/// are too many, every other one is dropped.
 pub struct Milestones<P>(VecDeque<(P, Duration)>);
 
 impl<P> Default for Milestones<P> {
@@ -22,7 +25,7 @@ impl<P> Milestones<P> {
         self.0.push_back((position, time));
     }
 
-    /// The time of the last that has now been reached.
+    /// Drops the milestones that have been reached, and returns the time of the last of them.
     pub fn reach(&mut self, is_reached: impl Fn(&P) -> bool) -> Option<Duration> {
         std::iter::from_fn(|| self.0.pop_front_if(|(position, _)| is_reached(position)))
             .last()

@@ -1,4 +1,5 @@
-//! The fenced deletes, in order, in a bounded row of files. A place is a count of bytes since the first.
+//! The journal: the deletes of visible commits, in order, in a bounded series of files. An offset
+//! counts the bytes since the first record ever written.
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
@@ -16,6 +17,7 @@ const HEADER: &[u8; 16] = b"lookajournal\x01\0\0\0";
 const SEGMENTS: u64 = 16;
 const READ_BYTES: u64 = 128 << 10;
 
+/// One file of the journal, with the offsets that it covers. A clone can be read without a lock.
 #[derive(Clone)]
 pub struct Segment {
     pub start: u64,
@@ -23,6 +25,7 @@ pub struct Segment {
     file: Arc<File>,
 }
 
+/// The segments in a state directory, oldest first.
 pub struct Journal {
     directory: PathBuf,
     max_bytes: u64,
@@ -32,7 +35,7 @@ pub struct Journal {
 }
 
 impl Journal {
-    /// What lies past `end` never reached a checkpoint, and will be read from the database again.
+    /// Records past `end` never reached a checkpoint, and will be read from the database again.
     pub fn open(directory: &Path, end: u64, max_bytes: u64) -> io::Result<Self> {
         let mut journal = Self {
             directory: directory.into(),
@@ -105,7 +108,7 @@ impl Journal {
         Ok(())
     }
 
-    /// The end of the oldest segment, if that has to go.
+    /// The end of the oldest segment, if the journal is over its size and that segment has to go.
     pub fn excess(&self) -> Option<u64> {
         self.segments
             .get(1)
@@ -119,12 +122,12 @@ impl Journal {
             .map_or(Ok(()), |oldest| fs::remove_file(path(&self.directory, oldest.start)))
     }
 
-    /// Those with anything from `offset` on.
+    /// The segments that have any record from `offset` on.
     pub fn segments_from(&self, offset: u64) -> impl Iterator<Item = &Segment> {
         self.segments.iter().filter(move |segment| segment.end > offset)
     }
 
-    /// The place of the first record from that time on.
+    /// The offset of the first record from that time on.
     pub fn find(&self, unix_time: u32) -> io::Result<u64> {
         let is_earlier =
             |segment: &&Segment| segment.first_time().is_ok_and(|time| time < unix_time);
@@ -156,7 +159,7 @@ impl Journal {
 }
 
 impl Segment {
-    /// Visits a bounded run of records, each with its place. Returns the place after them.
+    /// Visits a bounded run of records, each with its offset. Returns the offset after them.
     pub fn read(
         &self,
         from: u64,
@@ -172,7 +175,7 @@ impl Segment {
         if offset > from { Ok(offset) } else { Err(io::Error::other("a file is cut short")) }
     }
 
-    /// Without what lies past this place, at which a record must begin.
+    /// The part of the segment before `offset`, at which a record must begin.
     pub fn up_to(&self, offset: u64) -> Self {
         Self { end: self.end.min(offset), ..self.clone() }
     }
@@ -199,7 +202,7 @@ fn path(directory: &Path, start: u64) -> PathBuf {
     directory.join(format!("{start:020}.journal"))
 }
 
-/// In order.
+/// The offsets at which the directory's segments start, in order.
 fn starts(directory: &Path) -> io::Result<Vec<u64>> {
     let mut starts = Vec::new();
     for entry in fs::read_dir(directory)? {

@@ -9,7 +9,7 @@ use crate::protocol::Invalidation;
 
 const INSPECTION_POLL_INTERVAL: Duration = Duration::from_millis(1);
 
-/// Where fenced deletes go.
+/// Takes the deletes of the commits that have passed the visibility barrier.
 pub trait Sink: Sync {
     fn append(&self, records: &[u8]) -> io::Result<()>;
 
@@ -24,19 +24,20 @@ pub trait Sink: Sync {
 
     fn note_statement_keys(&self) -> io::Result<()>;
 
-    /// Wakes early if the run ends, and returns whether it goes on.
+    /// Sleeps, or wakes early if the run stops. Returns whether the run goes on.
     fn sleep(&self, time: Duration) -> bool;
 
-    /// These keys miss until the next `note_current`, and the deletes before it are made. With no
-    /// limit on lag, they wait only for the deletes so far.
+    /// Makes these keys miss until the next `note_current`, and until the deletes before that are
+    /// made. With no limit on lag, the keys wait only for the deletes so far.
     fn suspend_until_current(&self, _extents: Vec<Invalidation>) {}
 
-    /// All deletes up to there have been appended.
+    /// Notes that all deletes up to this position have been appended.
     fn advance(&self, _position: Position) {}
 
-    /// So have those of all that readers could see at that time.
+    /// Notes that the deletes of all that readers could see at this uptime have been appended.
     fn note_current(&self, _uptime: Duration) {}
 
+    /// The position of the last checkpoint. The database may drop its log up to there.
     fn durable_position(&self) -> Position {
         Position::Lost
     }

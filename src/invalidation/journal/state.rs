@@ -21,20 +21,24 @@ use crate::invalidation::status::PipelineStatus;
 use crate::protocol::Invalidation;
 use crate::topology::{Address, Lane};
 
-/// A full journal waits for a lane that has moved within this time. Any other falls off its end.
+/// A full journal waits for a lane that has moved within this time. A lane that has not loses the
+/// oldest deletes.
 const STALL_TIMEOUT: Duration = Duration::from_secs(1);
 /// Stands for the end of the journal at the time when the follower next catches up.
 const ONCE_CURRENT: u64 = u64::MAX;
 
+/// The journal and its readers' cursors, behind one lock. The follower and the inspector write to
+/// it as a [`Sink`], and each sender calls [`Self::next`] and [`Self::acknowledge`] in turn.
 pub struct PipelineState {
     plan: Arc<PipelinePlan>,
     cache: u64,
     inner: Mutex<Inner>,
-    /// For the lanes' couriers, and for whoever waits for room in the journal.
+    /// Wakes the lanes' senders, and a writer that waits for room in the journal.
     changed: Condvar,
-    /// For those that sleep until a time, which most commits need not wake.
+    /// Wakes the threads that sleep until a time, which most commits need not disturb.
     rescheduled: Condvar,
-    /// The last one written. Locked for the writing, which the rest does not wait for.
+    /// The last checkpoint written. It has its own lock, so that no other thread waits for the
+    /// disk.
     written: Mutex<Option<Checkpoint>>,
     directory: PathBuf,
     status: Arc<PipelineStatus>,
@@ -43,7 +47,7 @@ pub struct PipelineState {
 struct Inner {
     is_stopped: bool,
     journal: Journal,
-    /// Since 1970.
+    /// When the journal last grew, as a time since 1970.
     appended_at: Duration,
     position: Position,
     durable_position: Position,
@@ -53,7 +57,7 @@ struct Inner {
     has_statement_keys: bool,
     is_inspected: bool,
     inspection_state: InspectionState,
-    /// Keys that miss until this process's own lanes have come to a place.
+    /// Key ranges that miss until this process's own lanes have reached an offset.
     awaited: BTreeMap<Invalidation, u64>,
 }
 
@@ -64,6 +68,7 @@ pub enum JournalReader {
     Repeat(usize),
 }
 
+/// One lane's backlog and lag, for `stats` and `/metrics`.
 pub struct LaneReport {
     pub name: String,
     pub backlog_bytes: u64,
@@ -72,16 +77,19 @@ pub struct LaneReport {
     pub has_unfinished: bool,
 }
 
+/// What a sender is to do next.
 pub enum Next {
     Read(Segment, u64),
-    /// The journal has lost deletes of the reader's. Once it has made up for them, it goes on from here.
+    /// The journal has dropped deletes that the reader had not sent. Once the reader has made up
+    /// for them, it resumes at this offset.
     Overrun(u64),
     Nothing,
     Stopped,
 }
 
 impl PipelineState {
-    /// A reader with no place starts where the one furthest behind is, since it may stand for that.
+    /// A reader that the checkpoint does not know starts at the earliest offset of any, since it
+    /// may be the slowest one under a new name.
     pub fn open(
         directory: &Path,
         (plan, checkpoint): (Arc<PipelinePlan>, Checkpoint),
@@ -261,7 +269,7 @@ impl PipelineState {
     }
 
     fn append_to(&self, inner: &mut MutexGuard<Inner>, records: &[u8]) -> io::Result<()> {
-        // Once it is over, the files may be another process's.
+        // Once the run has stopped, the files may be another process's.
         while let Some(end) = inner.journal.excess().filter(|_| !inner.is_stopped) {
             let is_coming = |it: &LaneCursor| {
                 it.progress.sent_until < end && uptime() < it.moved_at + STALL_TIMEOUT
@@ -333,7 +341,7 @@ impl Inner {
         own_lanes.flat_map(|lane| &lane.progress.withheld).chain(self.awaited.keys())
     }
 
-    /// Returns whether any keys need no longer miss.
+    /// Drops the awaited ranges whose deletes have been sent, and returns whether there were any.
     fn forget_arrivals(&mut self) -> bool {
         let own_lanes = self.lanes.iter().filter(|lane| lane.is_own);
         let reached =

@@ -15,8 +15,9 @@ use crate::invalidation::source::Position;
 use crate::invalidation::status::PipelineStatus;
 use crate::protocol::Invalidation;
 
+/// The state directory, and the most that its journal may hold.
 pub struct Storage {
-    /// The caller keeps other processes out of it.
+    /// The caller keeps other processes out of this directory.
     pub directory: PathBuf,
     pub journal_bytes: u64,
 }
@@ -26,8 +27,9 @@ pub struct Storage {
 pub struct StartConditions {
     /// The cache has no items and no leases. A router cannot know that of its servers.
     pub is_empty: bool,
-    /// Tells it from other caches. A router has 0.
+    /// Tells this cache from others that have used the directory. A router has 0.
     pub cache: u64,
+    /// The Unix time from which the journal is to be sent again.
     pub replay_from: Option<u32>,
 }
 
@@ -49,7 +51,7 @@ impl Storage {
         }
     }
 
-    /// The journal then ends with the start-up deletes.
+    /// Opens the checkpoint and the journal for a run, and appends the start-up deletes.
     pub fn open_state(
         &self,
         plan: Arc<PipelinePlan>,

@@ -12,7 +12,7 @@ use crate::protocol::Invalidation;
 pub struct Verdict {
     pub deletes: BTreeSet<Invalidation>,
     pub is_gap: bool,
-    /// It holds once the deletes are in the journal.
+    /// The state that holds once the deletes are in the journal.
     pub inspection_state: InspectionState,
 }
 
@@ -23,12 +23,13 @@ pub struct InspectionState {
     /// By name, the rules that had a problem at the last inspection.
     pub suspended: BTreeSet<String>,
     pub syntaxes: Syntaxes,
-    /// In the terms of the database's inspector.
+    /// What the last inspection saw, as the serialized `Inspector::Baseline`.
     pub baseline: serde_json::Value,
 }
 
 impl InspectionState {
-    /// With what an inspection has found. A table that it could not see keeps its syntaxes.
+    /// This state, updated with what an inspection has found. A table that the inspection could not
+    /// see keeps its syntaxes.
     pub fn after(
         &self,
         config: &SourceConfig,

@@ -6,13 +6,14 @@ use super::pattern::Pattern;
 use super::template::{Syntax, Template};
 use crate::protocol::Invalidation;
 
-/// By template, as text, and then by field.
+/// The syntax of each field, by the text of its template.
 pub type Syntaxes = BTreeMap<String, Vec<Syntax>>;
 
+/// Tells a core whether a database change can invalidate a key, and whether that key must miss.
 #[derive(Default, PartialEq)]
 pub struct Coverage {
     templates: Vec<Covered>,
-    /// Statements name keys, so a change can invalidate any.
+    /// Statements name keys, so a change can invalidate any key.
     has_statement_keys: bool,
     /// A flush is due, and statements name keys.
     suspends_all: bool,
@@ -31,7 +32,7 @@ impl Coverage {
         Self::new(templates, true, &Syntaxes::new(), false, &BTreeSet::new())
     }
 
-    /// Keys that one of `suspended` would delete must miss.
+    /// `suspended` has the key ranges that must miss.
     pub fn new(
         templates: &[Template],
         is_in_router: bool,

@@ -1,7 +1,7 @@
 //! Templates, which turn a changed row into keys.
 //!
-//! `template.rs` parses and renders one. `pattern.rs` goes the other way, and tells whether a key is
-//! a template's. `coverage.rs` gives the cores the patterns of all templates.
+//! `template.rs` parses and renders one. `pattern.rs` goes the other way, and tells whether a key
+//! is a template's. `coverage.rs` gives the cores the patterns of all templates.
 
 mod coverage;
 mod pattern;

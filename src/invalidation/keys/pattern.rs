@@ -6,17 +6,18 @@ use crate::protocol::MAX_KEY_BYTES;
 /// Applications name a lock or a session after the value that it goes with, as in `name:bob_lock`.
 const FOREIGN_WORDS: [&str; 3] = ["lock", "mutex", "sess"];
 
+/// A template, compiled for matching keys without allocating or backtracking.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pattern {
     prefix: Box<[u8]>,
-    /// Of a routing prefix at its start, which a key may lack.
+    /// The length of any routing prefix at the start of `prefix`, which a key may lack.
     routing_bytes: usize,
     placeholders: Vec<Placeholder>,
     /// No key with one of these after its prefix matches.
     foreign_words: Vec<&'static str>,
 }
 
-/// The place of a column's value, and the text that follows it.
+/// Where a column's value goes in a key, and the text that follows the value.
 #[derive(Clone, Debug, PartialEq)]
 struct Placeholder {
     alphabet: Alphabet,
@@ -43,7 +44,7 @@ impl Pattern {
                 (Syntax::Unknown, Filter::None) if field.column.to_lowercase().ends_with("id") => {
                     Alphabet::of(u8::is_ascii_digit, b"-")
                 }
-                // Nothing would set its keys apart from any others.
+                // Nothing would set this template's keys apart from any others.
                 _ if template.prefix.is_empty()
                     && template.fields.len() == 1
                     && field.suffix.is_empty() =>
@@ -86,7 +87,7 @@ impl Pattern {
                     Alphabet::of(u8::is_ascii_digit, b"-")
                 }
                 (_, Syntax::Decimal) => Alphabet::of(u8::is_ascii_digit, b"-.NaInfity"),
-                // Its space, and under `url` its colons, are percent-encoded.
+                // A time's space, and under `url` its colons, are percent-encoded.
                 (_, Syntax::Time) => Alphabet::of(u8::is_ascii_hexdigit, b"-+:.%infty"),
                 (_, Syntax::Uuid) => Alphabet::of(u8::is_ascii_hexdigit, b"-"),
                 _ => of_text(field, syntax),
@@ -127,7 +128,7 @@ fn contains(text: &[u8], word: &str) -> bool {
     text.windows(word.len()).any(|part| part.eq_ignore_ascii_case(word.as_bytes()))
 }
 
-/// Tracks every place at which the next slot may start, so that no key makes it backtrack.
+/// Tracks every index at which the next placeholder may start, so that no key makes it backtrack.
 fn match_several(placeholders: &[Placeholder], text: &[u8]) -> bool {
     if text.len() > MAX_KEY_BYTES {
         return false;

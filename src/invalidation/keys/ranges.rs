@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use crate::protocol::{Invalidation, printable};
 
-/// For the log.
+/// The key ranges as a phrase, such as "the keys user:*".
 pub fn describe<'a>(key_ranges: impl IntoIterator<Item = &'a Invalidation>) -> String {
     let mut names = BTreeSet::new();
     for key_range in key_ranges {

@@ -2,12 +2,13 @@
 
 use crate::protocol::{Record, marker};
 
-/// A record whose number is the Unix time of those that follow.
+/// The kind of a record whose number is the Unix time of the records that follow.
 pub const TIME: u8 = 3;
 /// The kind of a record that has a marker's key, a space and the id of a write.
 pub const ARRIVAL: u8 = 4;
 
-/// `list` is an id and then keys. Returns whether it was well formed.
+/// Writes an [`ARRIVAL`] for each key. `list` is a write's id and then its keys. Returns whether
+/// the list was well formed.
 pub fn write_arrivals(list: &[u8], records: &mut Vec<u8>) -> bool {
     let mut words = list.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
     let Some(id) = words.next().filter(|id| marker::is_id(id)) else { return false };

@@ -9,9 +9,10 @@ use uuid::Uuid;
 
 use crate::protocol::{Invalidation, MAX_KEY_BYTES, is_separator, url_encoded};
 
-/// Each can double or quadruple the keys of a row.
+/// Each field that has several spellings can double or quadruple the keys of a row.
 const MAX_FIELDS_WITH_SPELLINGS: usize = 4;
 
+/// A table, and the key to delete for each of its changed rows: a prefix and then fields.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Template {
     /// The database in MySQL, and the schema in PostgreSQL.
@@ -19,11 +20,12 @@ pub struct Template {
     pub table: String,
     pub prefix: String,
     pub fields: Vec<Field>,
-    /// It ends in `*`, and names every key with its prefix.
+    /// The template ends in `*`, and names every key with its prefix.
     pub is_wildcard: bool,
     text: String,
 }
 
+/// One `{column}` of a template.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Field {
     pub column: String,
@@ -31,10 +33,11 @@ pub struct Field {
     /// The user vouches that the application spells the value as the filter does,
     /// although the database would find the row by other spellings too.
     pub is_exact: bool,
-    /// The text that follows it.
+    /// The text that follows the field in the key.
     pub suffix: String,
 }
 
+/// How a column's value is spelled in a key, as in `{name:lower}`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Filter {
     None,
@@ -72,7 +75,7 @@ pub enum Value<'a> {
 }
 
 impl Template {
-    /// The one delete that covers all its keys.
+    /// The template's key range: the one invalidation that covers all its keys.
     pub fn extent(&self) -> Invalidation {
         let bytes = self.prefix.as_bytes().into();
         match (self.fields.is_empty() && !self.is_wildcard, self.prefix.is_empty()) {
@@ -86,7 +89,8 @@ impl Template {
         routing_bytes(&self.prefix)
     }
 
-    /// As in `/east/a/{id}`. A router could not tell its keys from others, or delete them by prefix.
+    /// True of a template such as `/east/a/{id}`. A router could not tell its keys from others, or
+    /// delete them by prefix.
     pub fn has_only_routing_prefix(&self) -> bool {
         matches!(self.prefix.splitn(4, '/').collect::<Vec<_>>()[..], ["", _, _, ""])
     }
@@ -106,7 +110,7 @@ impl Template {
             let (mut stride, mut fields_with_spellings) = (1, 0);
             for (index, field) in self.fields.iter().enumerate() {
                 let text = match value(index) {
-                    // A longer one makes the key too long, whatever its end.
+                    // A longer value makes the key too long, however the value ends.
                     Value::Text(text) => &text[..text.len().min(4 * MAX_KEY_BYTES)],
                     missing => {
                         keys.truncate(start);
@@ -257,7 +261,7 @@ fn routing_bytes(prefix: &str) -> usize {
     }
 }
 
-/// `piece` follows an opening brace.
+/// Parses the text that follows an opening brace.
 fn field(piece: &str) -> Result<Field, &'static str> {
     let (inside, suffix) = piece.split_once('}').ok_or("has a { with no }")?;
     let mut words: Vec<_> = inside.split(':').map(str::trim).collect();

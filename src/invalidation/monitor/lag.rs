@@ -7,10 +7,10 @@ use crate::invalidation::journal::Sink;
 use crate::invalidation::keys::describe;
 use crate::invalidation::status::PipelineStatus;
 
-/// An ordinary start has caught up before the first look.
+/// Long enough for an ordinary start to catch up before the first check.
 const INTERVAL: Duration = Duration::from_secs(2);
 
-/// Until the sink is over.
+/// Runs until the sink stops.
 pub fn log_misses(plan: &PipelinePlan, sink: &dyn Sink, status: &PipelineStatus) {
     let mut was_behind = false;
     while sink.sleep(INTERVAL) {

@@ -28,7 +28,7 @@ enum SearchResult {
     Match,
 }
 
-/// Until the sink is over.
+/// Runs until the sink stops.
 pub fn warn_of_mismatches(
     templates: &[Template],
     sink: &dyn Sink,

@@ -1,7 +1,7 @@
 //! Reports on the pipeline, and changes nothing.
 //!
-//! `sampler.rs` checks that deletes take effect, `mismatch.rs` that templates give the application's
-//! keys, and `lag.rs` logs when lag makes keys miss.
+//! `sampler.rs` checks that deletes take effect, `mismatch.rs` that templates give the
+//! application's keys, and `lag.rs` logs when lag makes keys miss.
 
 mod lag;
 mod mismatch;

@@ -1,8 +1,9 @@
 //! Checks that a sample of the deletes take effect, on the servers themselves.
 //!
-//! Before a sampled delete leaves, every server that may have the key is asked for its CAS
-//! value. An item with that value at a later look is the same copy, and so is older than the
-//! delete. No look passes through a router, which would hide what it owes.
+//! Before a sampled delete leaves, every server that may have the key is asked for its CAS value.
+//! Each such request is a look. An item with that value at a later look is the same copy, and so is
+//! older than the delete. No look passes through a router, which would hide the deletes in its
+//! backlog.
 
 use std::collections::HashMap;
 use std::sync::{Arc, mpsc};
@@ -30,26 +31,27 @@ pub const DEADLINES: [(u64, PipelineCounter, PipelineCounter); 3] = [
 const FIRST_LOOK_TIME: Duration = Duration::from_millis(10);
 /// A slower answer says nothing of the moment at which it was asked for.
 const LATER_LOOK_TIME: Duration = Duration::from_millis(500);
-/// Each has a thread until its copy is gone. No sample is taken while there are more.
+/// Each probe has a thread until its copy is gone. No sample is taken while there are more probes.
 const MAX_PROBES: usize = 256;
 
+/// Picks a delete now and then, and starts a probe for each server that may have its key.
 pub struct Monitor {
-    /// Zero for never.
+    /// The time between samples, or zero for none.
     interval: Duration,
     sampled_at: Option<Instant>,
     random: SmallRng,
-    /// Each watch holds it.
+    /// Each probe holds a clone, so the count of references bounds the probes.
     context: Arc<MonitorContext>,
 }
 
 struct MonitorContext {
     access: Access,
     status: Arc<PipelineStatus>,
-    /// So that a first look takes one round trip.
+    /// Connections that are kept open, so that a first look takes one round trip.
     idle: Mutex<HashMap<Address, BlockingConnection>>,
 }
 
-/// One key on one server.
+/// Watches one key on one server.
 struct Probe {
     key: Box<[u8]>,
     server: Address,
@@ -97,7 +99,7 @@ impl Monitor {
             }
         }
         drop(first_look);
-        // It ends early once every watch has dropped its sender.
+        // The wait ends early once every probe has dropped its sender.
         let _ = first_looks.recv_timeout(FIRST_LOOK_TIME);
     }
 }
@@ -116,7 +118,7 @@ impl Probe {
         for (index, (seconds, _, left)) in DEADLINES.into_iter().enumerate() {
             let time = self.began + Duration::from_secs(seconds);
             thread::sleep(time.saturating_duration_since(Instant::now()));
-            // A server that does not answer may yet come back with it.
+            // A server that does not answer may yet come back with the copy.
             if self.look(time + LATER_LOOK_TIME).is_ok_and(|found| found != Some(cas)) {
                 return DEADLINES[index..].iter().for_each(|&(_, gone, _)| status.add(gone, 1));
             }
@@ -134,7 +136,7 @@ impl Probe {
             io::Result::Ok((connection.ask(&request, LATER_LOOK_TIME)?, connection))
         };
         let kept = idle.lock().remove(&self.server);
-        // The server may have closed it since.
+        // The server may have closed the kept connection.
         let (line, connection) = match kept.map(ask) {
             Some(Ok(answered)) => answered,
             _ => ask((access.connect)(&self.server)?)?,

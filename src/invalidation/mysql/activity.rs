@@ -1,9 +1,9 @@
 //! Notices writes that the log does not show, whatever kept them out of it.
 //!
-//! InnoDB keeps the time of each table's last change. If that moves, and the log has nothing for the
-//! table around then, something was left out: by a filter, `sql_log_bin=0`, or a dump being loaded.
-//! A write that was logged as a statement may have changed any table through a trigger, a function or
-//! a view, so around one of those the log vouches for none. All times here are uptimes.
+//! InnoDB keeps the time of each table's last change. If that moves, and the log has nothing for
+//! the table around then, something was left out: by a filter, `sql_log_bin=0`, or a dump being
+//! loaded. A write that was logged as a statement may have changed any table through a trigger, a
+//! function or a view, so around one of those the log vouches for none. All times here are uptimes.
 
 use std::mem;
 use std::time::Duration;
@@ -13,19 +13,20 @@ const COMMIT_TIME: Duration = Duration::from_millis(500);
 /// The table's time is in whole seconds, so one change of it can stand for writes this much later.
 const RESOLUTION: Duration = Duration::from_secs(1);
 
-/// What the reader of the log has come across.
+/// What the reader of the log has come across, for the inspector to compare with the tables' times.
 #[derive(Default)]
 pub struct LogObservations {
-    /// By template, when it last read a change of the table.
+    /// By template, when the reader last read a change of the table.
     pub changed_at: Vec<Duration>,
     pub statement_write_at: Duration,
-    /// It has passed all that was visible then.
+    /// The reader has passed all that was visible at this time.
     pub current_at: Duration,
 }
 
 impl LogObservations {
-    /// Takes, by template, whether a change has been read since the last call. A commit that is held
-    /// at the fence has yet to change its table's time, so recent changes then stay recent.
+    /// Takes, by template, whether a change has been read since the last call. A commit that is
+    /// held at the visibility barrier has yet to change its table's time, so recent changes then
+    /// stay recent.
     pub fn note_changes(&mut self, have_changed: &mut [bool], is_commit_held: bool, now: Duration) {
         self.changed_at.resize(have_changed.len(), Duration::ZERO);
         for (time, has_changed) in self.changed_at.iter_mut().zip(have_changed) {
@@ -39,11 +40,11 @@ impl LogObservations {
 /// When a table was made and last changed, as the server writes them. The second may be empty.
 pub type Times = [String; 2];
 
-/// Of one table.
+/// The changes of one table's times that the log has yet to explain.
 pub struct Activity {
     times: Times,
     looked_at: Duration,
-    /// Oldest first. The second takes in all later ones.
+    /// At most two spans, oldest first. The second takes in all later changes.
     unexplained: Vec<Change>,
 }
 
@@ -51,7 +52,7 @@ pub struct Activity {
 struct Change {
     since: Duration,
     until: Duration,
-    /// Otherwise the table has been altered or made anew.
+    /// False if the table has been altered or made anew.
     is_write: bool,
 }
 
@@ -60,7 +61,8 @@ impl Activity {
         Self { times, looked_at: now, unexplained: Vec::new() }
     }
 
-    /// The server was asked between these two times. Returns whether the table has been altered or made anew.
+    /// Notes the times that the server gave between `asked_at` and `until`. Returns whether the
+    /// table has been altered or made anew.
     pub fn note(&mut self, times: Times, [asked_at, until]: [Duration; 2]) -> bool {
         let is_altered = times[0] != self.times[0];
         let is_write = !is_altered && !times[1].is_empty();

@@ -34,8 +34,9 @@ const HARMLESS: [&[&str]; 26] = [
     &["WITH", "VALIDATION"],
 ];
 
-/// `table` is as an inspection last saw it, which may be after the ALTER. Then that inspection has
-/// judged it. `table` is updated, so that a later ALTER is compared with this one.
+/// Whether the clauses keep every row and value. `table` is as an inspection last saw it, which may
+/// be after the ALTER, and then that inspection has judged it. `table` is updated, so that a later
+/// ALTER is compared with this one.
 pub fn keeps_values(clauses: &[Token], table: &mut Table) -> bool {
     let mut clauses = split_outside_parentheses(clauses, |token| *token == Token::Symbol(b','));
     clauses.all(|mut clause| {
@@ -57,7 +58,8 @@ pub fn keeps_values(clauses: &[Token], table: &mut Table) -> bool {
     })
 }
 
-/// From then on rows can change unseen, perhaps before an inspection knows.
+/// Whether the clauses add a cascading foreign key. From then on rows can change unlogged, perhaps
+/// before an inspection knows.
 pub fn adds_cascade(clauses: &[Token]) -> bool {
     clauses.windows(3).any(|words| {
         words[0].is("ON")
@@ -78,8 +80,8 @@ fn stays_in_innodb(clause: &[Token]) -> bool {
         || after_each.all(|rest| rest.iter().take(2).any(|token| token.names("InnoDB")))
 }
 
-/// A migration may widen a column that it has only just added. An index or a constraint passes for a
-/// column here, which does no harm: no later definition keeps the values of its type.
+/// A migration may widen a column that it has only just added. An index or a constraint passes for
+/// a column here, which does no harm: no later definition keeps the values of its type.
 fn add(definition: &[Token], table: &mut Table) {
     if let Some((name, rest)) = definition.split_first()
         && let Some(text) = name.name()

@@ -26,31 +26,34 @@ use crate::invalidation::source::{Commit, Coordinates, MysqlPosition, Position, 
 
 const PURGE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
+/// A stream of MySQL's or MariaDB's commits.
 pub struct Binlog {
     control: Connection,
     stream: Connection,
     decoder: Decoder,
     catalog: Arc<Catalog>,
     decoding: Snapshot<Decoding>,
-    /// The server's own.
+    /// The `server_id` of the server that is followed.
     source_id: u32,
-    /// Of what has been passed.
+    /// The position after the last commit that has passed the barrier.
     position: MysqlPosition,
     gtids: Gtids,
     coordinates: Coordinates,
     visibility: VisibilityTracker,
     awaits_xa: bool,
-    /// When it asked by GTID, until the first commit or heartbeat.
+    /// When the log was requested by GTID, until the first commit or heartbeat comes.
     searching_since: Option<Instant>,
     /// MySQL's `gtid_purged`, and when that was read.
     purged: (Gtids, Instant),
 }
 
+/// What readers can see: MariaDB's log up to some coordinates, or MySQL's executed GTIDs.
 pub enum MysqlSnapshot {
     Mariadb {
         visible: Coordinates,
         end: Coordinates,
-        /// `visible` moves past the commit of an XA transaction while that is still among these.
+        /// The prepared XA transactions. `visible` moves past the commit of one while it is still
+        /// listed here.
         prepared: Option<Vec<String>>,
     },
     Mysql(Gtids),

@@ -13,14 +13,15 @@ use super::table::{Action, ForeignKey, Table, TableName};
 pub struct Cascade {
     pub table: TableName,
     pub on_delete: bool,
-    /// An update counts if it changes one of these.
+    /// An update counts if it changes one of these columns.
     pub on_update_of: Vec<String>,
-    /// By field, the columns of `table` that have the child's key. `None` if some have not.
+    /// By field, the columns of `table` that hold the child's key. `None` if some field has no such
+    /// column.
     pub key_columns: Option<Vec<String>>,
 }
 
-/// Every path of foreign keys from the table up. `key_columns` are `None` if a parent's value need not
-/// be spelled as its child's. `definition` gives those tables that can be read.
+/// Every path of foreign keys from the table up. `key_columns` are `None` if a parent's value need
+/// not be spelled as its child's. `definition` gives those tables that can be read.
 pub fn reaching<'a>(
     table: &TableName,
     key_columns: Option<Vec<String>>,
@@ -39,7 +40,7 @@ pub fn reaching<'a>(
 }
 
 impl Cascade {
-    /// The changes of the parent that cause these.
+    /// The changes of the foreign key's parent that cause this cascade's changes.
     fn through(&self, foreign_key: &ForeignKey) -> Option<Self> {
         let ForeignKey { columns, parent, parent_columns, on_delete, on_update } = foreign_key;
         let place = |name: &String| columns.iter().position(|own| own.eq_ignore_ascii_case(name));

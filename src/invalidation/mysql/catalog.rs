@@ -10,6 +10,7 @@ use super::table::{Table, TableName};
 use crate::base::latest::Latest;
 use crate::invalidation::keys::Syntax;
 
+/// The state that the inspector and the decoder share.
 #[derive(Default)]
 pub struct Catalog {
     pub decoding: Latest<Decoding>,
@@ -18,10 +19,10 @@ pub struct Catalog {
     pub altered: Mutex<BTreeSet<TableName>>,
 }
 
-/// As of the last inspection.
+/// What the decoder needs to know of the tables, as of the last inspection.
 #[derive(Default, PartialEq)]
 pub struct Decoding {
-    /// With one of these, the log is not worth asking for.
+    /// While one of these problems stands, the log is not worth asking for.
     pub server_problems: Vec<String>,
     pub is_durable: bool,
     /// The followed tables, and those whose changes cascade to them.
@@ -30,6 +31,7 @@ pub struct Decoding {
     pub targets: Vec<TemplateDecoding>,
 }
 
+/// What the decoder needs to know of one template's table.
 #[derive(Default, PartialEq)]
 pub struct TemplateDecoding {
     pub syntaxes: Vec<Syntax>,
@@ -41,7 +43,7 @@ impl Decoding {
         self.targets.get(template).map_or(&[], |target| &target.syntaxes)
     }
 
-    /// Each with the index of its template.
+    /// All cascades, each with the index of its template.
     pub fn cascades(&self) -> impl Iterator<Item = (usize, &Cascade)> {
         let targets = self.targets.iter().enumerate();
         targets.flat_map(|(index, target)| target.cascades.iter().map(move |it| (index, it)))

@@ -6,7 +6,7 @@ use super::tokens::{Token, take_parenthesized};
 use crate::invalidation::keys::Syntax;
 
 const INTEGERS: [&str; 5] = ["tinyint", "smallint", "mediumint", "int", "bigint"];
-/// Each with the most bytes that it holds.
+/// The text types, each with the most bytes that it holds.
 const TEXTS: [(&str, u64); 4] = [
     ("tinytext", 255),
     ("text", 65_535),
@@ -16,6 +16,7 @@ const TEXTS: [(&str, u64); 4] = [
 const BLOBS: [&str; 4] = ["tinyblob", "blob", "mediumblob", "longblob"];
 const MAX_BYTES_IN_CHARACTER: u64 = 4;
 
+/// A parsed SQL type, such as `int unsigned` or `varchar(40)`.
 #[derive(Clone, PartialEq, Eq)]
 pub struct ColumnType {
     /// In lower case.
@@ -79,7 +80,7 @@ impl ColumnType {
         }
     }
 
-    /// `None` if a key cannot have it.
+    /// `None` if a key cannot be made from a column of this type.
     pub fn syntax(&self) -> Option<Syntax> {
         let is_text = TEXTS.iter().any(|(name, _)| *name == self.name);
         Some(match &self.name[..] {
@@ -104,7 +105,7 @@ impl ColumnType {
     }
 }
 
-/// It parses to the same.
+/// The text parses back to an equal type.
 impl Display for ColumnType {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let arguments = Vec::from_iter(self.arguments.iter().map(|it| format!("'{it}'"))).join(",");

@@ -1,4 +1,5 @@
-//! A table's columns as its map describes them: how long each value is, and what text it stands for.
+//! A table's columns as its map describes them: how long each value is, and what text it stands
+//! for.
 
 use std::collections::HashMap;
 use std::io::Write;
@@ -14,9 +15,10 @@ const BINARY_COLLATION: usize = 63;
 /// MariaDB's newer collations of UTF-8, which its list leaves out.
 const UNLISTED_UTF8: std::ops::Range<usize> = 2048..2560;
 
-/// By collation.
+/// The encoding of each collation, by its id.
 pub type Charsets = HashMap<usize, &'static Encoding>;
 
+/// A column as a table map describes it.
 pub struct Column {
     pub name: Vec<u8>,
     size: Size,
@@ -33,7 +35,8 @@ enum Size {
     Counted(usize),
 }
 
-/// By what the optional part of a map says of it, and by what a template can make of it.
+/// Column types, grouped by what a map's optional metadata says of them, and by what a template can
+/// make of them.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {
     Integer,
@@ -42,7 +45,7 @@ enum Kind {
     Decimal([usize; 2]),
     Float,
     Bits,
-    /// If it is binary, zeros up to this length are left out.
+    /// In a binary column, the log leaves out the zeros that pad a value to this length.
     Text {
         padded_bytes: usize,
     },
@@ -58,7 +61,7 @@ enum Kind {
     Other,
 }
 
-/// Those whose ASCII is not ASCII have none.
+/// `None` for a character set that is unknown, or is not compatible with ASCII.
 pub fn encoding_named(charset: &str) -> Option<&'static Encoding> {
     match charset {
         "utf8mb3" | "utf8mb4" | "ascii" => Some(UTF_8),
@@ -202,7 +205,7 @@ impl Column {
         take(row, count)
     }
 
-    /// As a SELECT would show it in UTF-8. `None` if a template cannot use it.
+    /// Writes a value as a SELECT would show it in UTF-8. `None` if a template cannot use it.
     pub fn write_text(
         &self,
         mut value: &[u8],

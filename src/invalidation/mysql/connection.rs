@@ -1,4 +1,5 @@
-//! A connection to MySQL or MariaDB. The usual drivers cannot ask MariaDB for the text of statements.
+//! A connection to MySQL or MariaDB. The usual drivers cannot ask MariaDB for the text of
+//! statements.
 
 use std::io;
 use std::sync::Arc;
@@ -28,16 +29,18 @@ const NULL: u8 = 0xfb;
 const END: u8 = 0xfe;
 const ERROR: u8 = 0xff;
 const ACCESS_DENIED: [&str; 5] = ["1045", "1130", "1698", "3118", "3159"];
-/// Those that put their name in the greeting's version.
+/// The proxies that put their name in the greeting's version.
 const PROXIES: [&str; 4] = ["MaxScale", "PlanetScale", "ProxySQL", "Vitess"];
 
+/// One row of a query's result, as text.
 pub type Row = Vec<String>;
 
+/// A logged-in connection, for queries or for the stream of the log.
 pub struct Connection {
     transport: BlockingConnection,
     server: Arc<Server>,
     codec: PacketCodec,
-    /// One that has come in part.
+    /// A packet that has arrived in part.
     packet: Vec<u8>,
     timeout: Duration,
     pub is_mariadb: bool,
@@ -72,7 +75,7 @@ impl Connection {
         })
     }
 
-    /// NULL is the empty text.
+    /// In the rows, NULL is the empty text.
     pub fn query(&mut self, statement: &str) -> Result<Vec<Row>, FollowError> {
         self.command(&[&[COM_QUERY], statement.as_bytes()].concat())?;
         let mut rows = Vec::new();
@@ -106,7 +109,7 @@ impl Connection {
             .unwrap_or_default())
     }
 
-    /// For statements that take the server long.
+    /// Runs `ask` with another timeout.
     pub fn within<T>(&mut self, timeout: Duration, ask: impl FnOnce(&mut Self) -> T) -> T {
         self.timeout = timeout;
         let answer = ask(self);
@@ -132,7 +135,7 @@ impl Connection {
         self.transport.poll_input(timeout)
     }
 
-    /// Of those that have arrived.
+    /// The next packet that has arrived whole. It does not wait for one.
     pub fn next_packet(&mut self) -> Result<Option<Vec<u8>>, FollowError> {
         if !self
             .codec

@@ -19,7 +19,7 @@ const FIRST_OFFSET: u32 = 4;
 pub const CANNOT_SEND_LOG: &str = "1236";
 const NO_PRIVILEGE: [&str; 2] = ["1227", "1045"];
 
-/// Asks for all after `gtids`. Returns whether the first events have checksums.
+/// Asks for all transactions after `gtids`. Returns whether the first events have checksums.
 pub fn request_log(
     stream: &mut Connection,
     config: &SourceConfig,
@@ -36,7 +36,7 @@ pub fn request_log(
     Ok(has_checksums)
 }
 
-/// The same, from a place in its files.
+/// Asks for the log from an offset in one file. Returns whether the first events have checksums.
 pub fn request_file(
     stream: &mut Connection,
     config: &SourceConfig,
@@ -59,8 +59,8 @@ pub fn request_file(
     Ok(has_checksums)
 }
 
-/// Only asking for the log shows the privilege, whatever role gives it. The server looks
-/// for the file only after that, so one that does not exist costs it nothing.
+/// Only asking for the log shows the privilege, whatever role gives it. The server looks for the
+/// file only after that check, so a file that does not exist costs it nothing.
 pub fn may_read_log(config: &SourceConfig) -> Result<bool, FollowError> {
     let mut stream = Connection::open(&config.database)?;
     request_file(&mut stream, config, new_server_id()?, "lookaside-privilege-check", FIRST_OFFSET)?;
@@ -80,7 +80,8 @@ fn configure_stream(stream: &mut Connection, config: &SourceConfig) -> Result<bo
     Ok(has_checksums)
 }
 
-/// MySQL gives the same code to a replica whose id another has taken.
+/// Turns a refusal to send the log into a gap. MySQL gives the same code to a replica whose id
+/// another has taken, which is no gap.
 pub fn gap_if_lost(error: FollowError) -> FollowError {
     match error {
         FollowError::Refused { code, message }
@@ -99,7 +100,7 @@ pub fn own_server_id() -> io::Result<u32> {
     new_server_id().map(|new| *ID.get_or_init(|| new))
 }
 
-/// Far from the small numbers that people give their servers.
+/// A random id, far from the small numbers that people give their servers.
 pub fn new_server_id() -> io::Result<u32> {
     Ok(getrandom::u32()? | 1 << 31)
 }

@@ -50,7 +50,7 @@ const ANNOTATION: u8 = 160;
 const MARIADB_GTID: u8 = 162;
 const GTID_LIST: u8 = 163;
 const COMPRESSED_QUERY: u8 = 165;
-/// Variables and files of statements, and the log's own bookkeeping.
+/// The events that change no row: variables and files of statements, and the log's own bookkeeping.
 const CHANGE_NOTHING: [u8; 13] = [5, 9, 11, 13, 14, 17, 28, 35, 36, 37, 161, GTID_LIST, 164];
 
 type Commits = VecDeque<Commit<MysqlCommitPoint>>;
@@ -63,7 +63,8 @@ pub fn is_heartbeat(event: &[u8]) -> bool {
     event.get(4) == Some(&HEARTBEAT)
 }
 
-/// Whether it is MariaDB's list of the log so far, and that has come to the `@slave_until_gtid`.
+/// Whether the event is MariaDB's list of the log so far, and that list has reached the
+/// `@slave_until_gtid`.
 pub fn says_is_reached(mut event: &[u8], until: &Gtids) -> Result<bool, FollowError> {
     if take(&mut event, HEADER_BYTES)?[4] != GTID_LIST {
         return Ok(false);
@@ -79,24 +80,25 @@ pub fn says_is_reached(mut event: &[u8], until: &Gtids) -> Result<bool, FollowEr
     Ok(count_and_flags & UNTIL_IS_REACHED != 0 || until.are_reached_by(&list))
 }
 
+/// Takes events one at a time, and yields a commit at the end of each transaction.
 pub struct Decoder {
     config: SourceConfig,
     pub tables: TableMaps,
     decoding: Arc<Decoding>,
     /// The catalog's tables that the log has altered since they were inspected.
     altered: BTreeMap<TableName, Table>,
-    /// These two are for the inspector.
+    /// This and `named_tables` are passed on to the inspector.
     pub has_statement_write: bool,
     pub named_tables: BTreeSet<TableName>,
     pub has_caught_up: bool,
     has_checksums: bool,
     pub files: FileTracker,
-    /// Of the transaction under way.
+    /// The GTID of the transaction under way.
     gtid: Option<Gtid>,
     keys: TransactionKeys,
     /// The text of a statement has come.
     is_annotated: bool,
-    /// It goes on past its next statement.
+    /// The transaction goes on past its next statement.
     is_open: bool,
     /// Since the last commit, an incident or a crash has kept some changes out of the log.
     has_gap: bool,
@@ -140,7 +142,8 @@ impl Decoder {
     }
 
     pub fn on_event(&mut self, mut event: &[u8], commits: &mut Commits) -> Result<(), FollowError> {
-        // It always has room for a checksum, after the byte that says whether the file has them.
+        // A format event always has room for a checksum, after the byte that says whether the file
+        // has checksums.
         if event.get(4) == Some(&FORMAT) {
             self.has_checksums = event.iter().nth_back(CHECKSUM_BYTES) == Some(&1);
             return self.files.on_format(event.try_get_u32_le()?);
@@ -189,7 +192,8 @@ impl Decoder {
             TAGGED_GTID => self.begin(Gtid::tagged(body)?, false),
             ANONYMOUS_GTID => return Err(FollowError::Gap("a transaction has no GTID".into())),
             INCIDENT => self.on_incident(commits),
-            // MariaDB has skipped to a GTID that it was asked for, so any incident so far is an old one.
+            // MariaDB has skipped to a GTID that it was asked for, so any incident so far is an old
+            // one.
             GTID_LIST if flags & IS_ARTIFICIAL != 0 => self.has_gap = false,
             ANNOTATION | ROWS_QUERY => {
                 self.is_annotated = true;
@@ -221,11 +225,11 @@ impl Decoder {
         self.tables.trim();
     }
 
-    /// Beginning again would not get past it: MariaDB gives it no GTID, and sends it to
-    /// all who begin in its file. The next commit or heartbeat carries the deletes.
+    /// Reconnecting would not get past an incident: MariaDB gives it no GTID, and sends it to all
+    /// who begin in its file. The next commit or heartbeat carries the deletes.
     fn on_incident(&mut self, commits: &mut Commits) {
         self.has_gap = true;
-        // In MySQL it is all that its transaction has.
+        // In MySQL an incident is a transaction of its own.
         if self.gtid.is_some() {
             self.finish(None, commits);
         }
@@ -261,7 +265,8 @@ impl Decoder {
         statement::lists("unmark:", statement).for_each(|list| self.keys.add_arrivals(list));
     }
 
-    /// The setting is each session's own, so no inspection can vouch for it.
+    /// Notes rows that come without their statement. Each session has its own setting for that, so
+    /// no inspection can vouch for it.
     fn check_annotation(&mut self, rows: &[u8]) {
         let is_needed = self.config.statement_keys != StatementKeys::Ignored;
         if is_needed && !self.is_annotated && self.tables.is_of_application(rows) {
@@ -352,7 +357,7 @@ impl Decoder {
         {
             changed.insert(index);
         }
-        // It may change any table through a view, a trigger or a function. Only the time of an
+        // A write may change any table through a view, a trigger or a function. Only the time of an
         // InnoDB table shows that, and only while the inspector looks on.
         let is_watched = |name| {
             self.has_caught_up
@@ -377,7 +382,7 @@ impl Decoder {
         key_ranges.into_iter().for_each(|key_range| self.keys.add_key_range(key_range));
     }
 
-    /// Its rows are logged now, and its fate later.
+    /// An XA transaction's rows are logged when it is prepared, and its commit or rollback later.
     fn on_prepare(&mut self, mut body: &[u8], commits: &mut Commits) -> Result<(), FollowError> {
         let (is_commit, format) = (body.try_get_u8()? != 0, body.try_get_u32_le()?);
         let lengths = [body.try_get_u32_le()?, body.try_get_u32_le()?];
@@ -388,7 +393,7 @@ impl Decoder {
         if !is_commit {
             let keys = mem::take(&mut self.keys);
             self.keys.has_statement_keys = keys.has_statement_keys;
-            // If they cannot be kept, its commit is that of an unknown transaction.
+            // If the keys cannot be kept, the commit will be that of an unknown transaction.
             xa = keys.into_records().map(|records| {
                 self.prepared.insert(id.clone(), records.clone());
                 Xa::Prepared(id, records)

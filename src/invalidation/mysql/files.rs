@@ -1,14 +1,15 @@
-//! Where the stream is in the server's files, and what the way from one file to the next says.
+//! Where the stream is in the server's files, and whether a change of file shows a crash.
 
 use crate::invalidation::error::FollowError;
 use crate::invalidation::source::Coordinates;
 
+/// Follows the stream's coordinates through format, rotate and stop events.
 #[derive(Default)]
 pub struct FileTracker {
     pub coordinates: Coordinates,
     /// When the file was begun. A log that is reset has files of the same names again.
     pub time: u32,
-    /// The same of the first file, as the checkpoint has it.
+    /// When the first file was begun, according to the checkpoint.
     expected_time: Option<u32>,
     /// The server has not been seen to close the file.
     is_open: bool,

@@ -10,6 +10,7 @@ use uuid::Uuid;
 
 use crate::invalidation::error::{FollowError, take};
 
+/// A global transaction id, in MariaDB's form or MySQL's.
 pub enum Gtid {
     Mariadb { domain: u32, server: u32, number: u64 },
     Mysql { source: Origin, number: u64 },
@@ -18,17 +19,17 @@ pub enum Gtid {
 /// A server's id, and a tag that is usually empty.
 type Origin = (Uuid, String);
 
-/// A set is of one kind of server, so one of these is empty.
+/// A set of GTIDs. It is of one kind of server, so one of its two maps is empty.
 #[derive(Default)]
 pub struct Gtids {
     /// MariaDB's: the last server and number in each domain.
     domains: BTreeMap<u32, (u32, u64)>,
-    /// MySQL's: in order, and apart.
+    /// MySQL's: the runs of numbers from each origin, in order and not touching.
     runs: BTreeMap<Origin, Vec<RangeInclusive<u64>>>,
 }
 
 impl Gtid {
-    /// From the body of MySQL's event for one with a tag, whose fields are numbered.
+    /// Parses the body of MySQL's event for a tagged GTID, whose fields are numbered.
     pub fn tagged(mut body: &[u8]) -> Result<Self, FollowError> {
         let (mut id, mut number, mut tag) = ([0; 16], 0, &[][..]);
         // A version, a length, and the last field that must be understood.
@@ -133,7 +134,7 @@ impl Gtids {
                 .all(|(source, runs)| runs.iter().all(|run| self.has_run(source, run)))
     }
 
-    /// Whether a list of MariaDB's has come to each of these.
+    /// Whether a GTID list of MariaDB's has reached each GTID of this set.
     pub fn are_reached_by(&self, list: &[Gtid]) -> bool {
         self.domains.iter().all(|(own_domain, (own_server, last))| {
             list.iter().any(|gtid| {
@@ -143,7 +144,7 @@ impl Gtids {
         })
     }
 
-    /// As MySQL is asked for all but these.
+    /// The set in the form in which MySQL is asked for all other transactions.
     pub fn sids(&self) -> Result<Vec<Sid<'static>>, FollowError> {
         let sid = |((id, tag), runs): (&Origin, &Vec<RangeInclusive<u64>>)| {
             let intervals =

@@ -1,8 +1,8 @@
 //! One inspection of MySQL or MariaDB.
 //!
-//! Each asks for the settings. The times of the followed tables cost more, and with many tables are
-//! asked for less often. A definition costs most, so one is read again only if the log has named its
-//! table, if that has been made anew, or when its turn comes.
+//! Each inspection asks for the settings. The times of the followed tables cost more, and with many
+//! tables are asked for less often. A definition costs most, so it is read again only if the log
+//! has named its table, if the table has been made anew, or when its turn comes.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -32,6 +32,7 @@ const SESSION: &str =
     "SET sql_mode = '', sql_quote_show_create = 1, lock_wait_timeout = 2, autocommit = 1";
 const MYSQL_SESSION: &str = "SET information_schema_stats_expiry = 0";
 
+/// The inspector's connection, and what it remembers between inspections.
 pub struct MysqlInspector {
     config: SourceConfig,
     connection: Connection,
@@ -45,9 +46,10 @@ pub struct MysqlInspector {
     inspections: usize,
 }
 
-/// By template.
+/// Each template's [`Shape`], by the template's text.
 pub type Baseline = BTreeMap<String, Shape>;
 
+/// The parts of a table's definition whose change can alter rows with no trace in the log.
 #[derive(Serialize, Deserialize)]
 pub struct Shape {
     columns: Vec<ColumnDefinition>,
@@ -148,7 +150,8 @@ impl MysqlInspector {
         self.definitions.get(name)?.as_ref().ok()
     }
 
-    /// Of the followed tables, and of all from which changes cascade to them unlogged.
+    /// Reads the definitions of the followed tables, and of all from which changes cascade to them
+    /// unlogged.
     fn read_definitions(&mut self, altered: BTreeSet<TableName>) -> Result<(), FollowError> {
         let mut old = std::mem::take(&mut self.definitions);
         let turn = (self.inspections / INSPECTIONS_FOR_TURN).checked_rem(old.len());
@@ -283,7 +286,8 @@ impl Shape {
     }
 }
 
-/// MariaDB lists a whole database unless it is asked for one table at a time, which MySQL is slow to plan.
+/// MariaDB lists a whole database unless it is asked for one table at a time, which MySQL is slow
+/// to plan.
 fn read_times(
     names: &BTreeSet<&TableName>,
     connection: &mut Connection,

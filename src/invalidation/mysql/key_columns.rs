@@ -5,10 +5,10 @@ use super::settings::Settings;
 use super::table::{ColumnDefinition, Table, TableName};
 use crate::invalidation::keys::{Field, Filter, Syntax};
 
-/// Those that keep their rows themselves, and change them only as the log says.
+/// The engines that keep their rows themselves, and change them only as the log says.
 const ENGINES: [&str; 5] = ["InnoDB", "MyISAM", "Aria", "MEMORY", "ROCKSDB"];
 
-/// A problem for every template of the table.
+/// Fails with a problem that concerns every template of the table.
 pub fn check_table(name: &TableName, table: &Table) -> Result<(), String> {
     if !ENGINES.iter().any(|engine| engine.eq_ignore_ascii_case(&table.engine)) {
         return Err(format!("{name} is in {}, whose rows can change unlogged", table.engine));

@@ -1,7 +1,7 @@
 //! Where to begin at the end of MariaDB's log.
 //!
-//! `gtid_binlog_pos` alone will not do: it has a commit that is still being synced.
-//! The stream would skip that one, and the fence would not come to it.
+//! `gtid_binlog_pos` alone will not do: it includes a commit that is still being synced. The stream
+//! would skip that commit, and the visibility barrier would never wait for it.
 
 use std::io;
 use std::time::Instant;
@@ -16,7 +16,7 @@ use crate::invalidation::config::SourceConfig;
 use crate::invalidation::error::FollowError;
 use crate::invalidation::source::Coordinates;
 
-/// Also gives the place in the server's files, if that is the one to begin at.
+/// The GTIDs at the end of the log, and the coordinates too, if the stream is to begin at those.
 pub fn find(
     control: &mut Connection,
     config: &SourceConfig,
@@ -32,16 +32,17 @@ pub fn find(
     // just been purged.
     let end = logged(control)?;
     let coordinates = match await_sync(control, config, &end) {
-        // No search by GTID gets past damage, but a request by place starts beyond it.
+        // No search by GTID gets past damage, but a request by coordinates starts beyond it.
         Err(error) if error.code() == CANNOT_SEND_LOG => Some(coordinates),
         outcome => outcome.map(|()| None)?,
     };
-    // One that has asked for the log takes no more statements.
+    // A connection that has asked for the log takes no more statements.
     *control = Connection::open(&config.database)?;
     Ok((end, coordinates))
 }
 
-/// Asks for the log from `end` until `end`. The server reads only what is synced, and lists what it has passed.
+/// Asks for the log from `end` until `end`. The server reads only what is synced, and lists what it
+/// has passed.
 fn await_sync(
     stream: &mut Connection,
     config: &SourceConfig,

@@ -4,8 +4,9 @@
 //!   `visibility.rs` finds what MariaDB's readers can see.
 //! - `events.rs` decodes the stream: row events through `rows.rs` and `columns.rs`, and statements
 //!   through `statement.rs` and `alter.rs`.
-//! - `inspector.rs` checks `settings.rs`, and each table's definition (`table.rs`, `key_columns.rs`,
-//!   `cascades.rs`) and `activity.rs`. It shares its results with the decoder in `catalog.rs`.
+//! - `inspector.rs` checks `settings.rs`, and each table's definition (`table.rs`,
+//!   `key_columns.rs`, `cascades.rs`) and `activity.rs`. It shares its results with the decoder in
+//!   `catalog.rs`.
 
 mod activity;
 mod alter;

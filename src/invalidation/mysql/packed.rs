@@ -19,7 +19,7 @@ pub fn write_datetime(value: &[u8], digits: usize, out: &mut Vec<u8>) -> Option<
     write_fraction(big_endian(fraction), digits, out)
 }
 
-/// In UTC.
+/// Writes the time in UTC.
 pub fn write_timestamp(value: &[u8], digits: usize, out: &mut Vec<u8>) -> Option<()> {
     let (seconds, fraction) = value.split_at_checked(4)?;
     let text = match big_endian(seconds) {
@@ -30,7 +30,7 @@ pub fn write_timestamp(value: &[u8], digits: usize, out: &mut Vec<u8>) -> Option
     write_fraction(big_endian(fraction), digits, out)
 }
 
-/// It is one signed number, with its fraction at the low end, offset by half its range.
+/// A TIME is one signed number, with its fraction at the low end, offset by half its range.
 pub fn write_time(value: &[u8], digits: usize, out: &mut Vec<u8>) -> Option<()> {
     let fraction_bits = 8 * value.len().checked_sub(3).filter(|&bytes| bytes <= 3)?;
     let time = big_endian(value) as i64 - (0x80_0000 << fraction_bits);
@@ -70,7 +70,7 @@ fn write_clock(clock: u64, out: &mut Vec<u8>) -> Option<()> {
     write!(out, "{:02}:{:02}:{:02}", clock >> 12, clock >> 6 & 63, clock & 63).ok()
 }
 
-/// It is stored with an even count of digits.
+/// A fraction is stored with an even count of digits.
 fn write_fraction(fraction: u64, digits: usize, out: &mut Vec<u8>) -> Option<()> {
     match digits {
         0 => Some(()),

@@ -42,15 +42,16 @@ impl RowsEventKind {
     }
 }
 
+/// A decoded table map event, and what the templates need from that table's rows.
 struct TableMap {
-    /// Each transaction repeats it.
+    /// The event's bytes. Each transaction repeats them, and an equal map is not decoded again.
     map: Vec<u8>,
-    /// Empty if they could not be read.
+    /// Empty if no template needs the columns, or they could not be read.
     columns: Vec<Column>,
     uses: Vec<TemplateUse>,
     /// By column.
     is_used: Vec<bool>,
-    /// It is one of the server's own, which no application's statement changes.
+    /// The table is one of the server's own, which no application's statement changes.
     is_system: bool,
 }
 
@@ -59,7 +60,7 @@ struct TemplateUse {
     template: usize,
     /// By field.
     key_columns: Vec<Option<usize>>,
-    /// If the table is not the template's own, but a parent of that.
+    /// Set if the table is not the template's own, but a parent of that.
     cascade: Option<CascadeUse>,
 }
 
@@ -83,6 +84,7 @@ enum CellState {
     Unusable,
 }
 
+/// The table maps seen so far, with which row events are turned into keys.
 pub struct TableMaps {
     by_id: HashMap<u64, TableMap>,
     /// By template.
@@ -121,7 +123,8 @@ impl TableMaps {
         &self.names
     }
 
-    /// A transaction under way still needs its maps.
+    /// Takes a new inspection's results. The maps are decoded again, because a transaction under
+    /// way still needs them.
     pub fn adopt(
         &mut self,
         decoding: Arc<Decoding>,
@@ -131,7 +134,7 @@ impl TableMaps {
         std::mem::take(&mut self.by_id).values().try_for_each(|it| self.on_map(&it.map, config))
     }
 
-    /// Between transactions.
+    /// Bounds the remembered maps. Call it only between transactions.
     pub fn trim(&mut self) {
         if self.by_id.len() > MAX_REMEMBERED_MAPS {
             self.by_id.clear();
@@ -203,7 +206,7 @@ impl TableMaps {
             presence[image as usize] = take(&mut body, column_count.div_ceil(8))?;
         }
         let table = match self.by_id.get(&id) {
-            // One with no rows only ends a statement, and may have no table.
+            // An event with no rows only ends a statement, and may have no table.
             _ if body.is_empty() => return Ok(()),
             Some(table) if table.uses.is_empty() => return Ok(()),
             table => table.ok_or_else(|| FollowError::unreadable("rows come with no table map"))?,
@@ -330,7 +333,7 @@ fn value_in(cells: &[Vec<Cell>; 2], image: Image, column: usize) -> Value<'_> {
     }
 }
 
-/// Flags follow it.
+/// Takes the id's six bytes, and the two bytes of flags that follow.
 fn table_id(body: &mut &[u8]) -> Result<u64, FollowError> {
     Ok(body.try_get_u64_le()? & 0xffff_ffff_ffff)
 }

@@ -19,14 +19,15 @@ const VARIABLES: &str = "SHOW GLOBAL VARIABLES WHERE Variable_name IN ('binlog_a
 const FILTERS_TIMEOUT: Duration = Duration::from_secs(2);
 const NO_PRIVILEGE: &str = "1227";
 
+/// The server's global variables that decide what its log shows.
 pub struct Settings {
     variables: BTreeMap<String, String>,
     is_mariadb: bool,
-    /// In doubt, it is one.
+    /// In doubt, the server is taken for a replica.
     is_replica: bool,
 }
 
-/// What cannot change while a connection lasts, once it is in order.
+/// What the user may do and see. Once that is in order, it cannot change while a connection lasts.
 pub struct Privileges {
     /// As a GRANT names it.
     pub account: String,
@@ -45,7 +46,7 @@ enum Filters {
 }
 
 impl Settings {
-    /// Also finds which of the variables this server has.
+    /// Also finds which of the variables this server has, for [`Self::refresh`].
     pub fn read(connection: &mut Connection) -> Result<Self, FollowError> {
         let rows = connection.query(VARIABLES)?.into_iter();
         let pairs = rows.filter_map(|row| <[String; 2]>::try_from(row).ok());
@@ -53,7 +54,7 @@ impl Settings {
         Ok(Self { variables, is_mariadb: connection.is_mariadb, is_replica: true })
     }
 
-    /// A SHOW would cost the server five times as much.
+    /// Selects the variables, because a SHOW would cost the server five times as much.
     pub fn refresh(&mut self, connection: &mut Connection) -> Result<(), FollowError> {
         let list = Vec::from_iter(self.variables.keys().map(|name| format!("@@global.{name}")));
         let row =
@@ -75,7 +76,8 @@ impl Settings {
         Ok(())
     }
 
-    /// Whether a crash leaves the log and the tables with the same commits, and all that were visible.
+    /// Whether a crash leaves the log and the tables with the same commits, and all that were
+    /// visible.
     pub fn is_durable(&self) -> bool {
         self.get("sync_binlog") == "1"
             && matches!(self.get("innodb_flush_log_at_trx_commit"), "1" | "3")
@@ -140,7 +142,7 @@ impl Settings {
             | "replicate_annotate_row_events" => {
                 format!("{in_file}, and restart the server")
             }
-            // It makes the server refuse some writes.
+            // This setting makes the server refuse some writes.
             "enforce_gtid_consistency" => format!(
                 "set it to WARN first, and once the error log shows no write that it would refuse, \
                  run SET PERSIST {line};"
@@ -216,7 +218,7 @@ impl Privileges {
 }
 
 impl Filters {
-    /// On a connection of its own, which a late answer would put out of step.
+    /// Asks on a connection of its own, because a late answer would put a connection out of step.
     fn read(config: &SourceConfig) -> Result<Self, FollowError> {
         let status = Connection::open(&config.database)?.within(FILTERS_TIMEOUT, |connection| {
             match connection.query("SHOW MASTER STATUS") {

@@ -7,7 +7,7 @@ use crate::invalidation::config::SourceConfig;
 use crate::invalidation::error::FollowError;
 use crate::invalidation::source::{MysqlPosition, Position, Start};
 
-/// The position to go on from, if the server's log can.
+/// The position to resume from, or a gap if the server's log does not reach it.
 pub fn find_position(
     start: Start,
     config: &SourceConfig,

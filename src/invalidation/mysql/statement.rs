@@ -1,4 +1,5 @@
-//! What the text of a statement says: the keys in its leading comment, and the tables that it may change.
+//! What the text of a statement says: the keys in its leading comment, and the tables that it may
+//! change.
 
 use super::alter;
 use super::table::{Table, TableName};
@@ -25,7 +26,8 @@ const WRITES: [&str; 7] = ["DELETE", "INSERT", "LOAD", "REPLACE", "SELECT", "UPD
 /// With these, an ALTER of one table moves the rows of another.
 const MOVE_ROWS: [&str; 3] = ["CONVERT", "EXCHANGE", "RENAME"];
 
-/// Only comments before the first word count, because users' values come after that.
+/// The text after `label` in each leading comment. Only comments before the first word count,
+/// because users' values come after that.
 pub fn lists<'a>(label: &'static str, mut text: &'a [u8]) -> impl Iterator<Item = &'a [u8]> {
     std::iter::from_fn(move || take_comment(&mut text)).filter_map(move |comment| {
         let (start, list) = comment.trim_ascii_start().split_at_checked(label.len())?;
@@ -44,8 +46,8 @@ impl<'a> Statement<'a> {
         Self { tokens: tokenize(text), default_schema }
     }
 
-    /// Whether it writes rows, which the log would show if its format were ROW.
-    /// Amazon RDS logs a heartbeat of its own that way.
+    /// Whether the statement writes rows, which the log would show if its format were ROW. The
+    /// heartbeat that Amazon RDS logs as a statement does not count.
     pub fn is_write(&self) -> bool {
         let heartbeat = TableName { schema: "mysql".into(), table: "rds_heartbeat2".into() };
         self.starts_with(&WRITES) && !self.names_among(self.targets_of_write(), &heartbeat)
@@ -55,7 +57,8 @@ impl<'a> Statement<'a> {
         self.names_among(&self.tokens, name) || self.drops_schema(&name.schema)
     }
 
-    /// `table` is its definition, if that is known, and is updated by an ALTER that keeps its values.
+    /// Whether the statement may change the named table's rows. `table` is that table's definition,
+    /// if it is known, and is updated by an ALTER that keeps its values.
     pub fn may_change(&self, name: &TableName, table: Option<&mut Table>) -> bool {
         match self.kind() {
             _ if self.starts_with(&NAMES_ONLY) => false,
@@ -70,7 +73,8 @@ impl<'a> Statement<'a> {
                     has_any(clauses, &MOVE_ROWS) && self.names_among(clauses, name)
                 }
             }
-            // Without these it fails if the table is there, or makes an empty one.
+            // Without REPLACE or SELECT, a CREATE fails if the table is there, or makes an empty
+            // one.
             Some(_) if self.starts_with(&["CREATE"]) => {
                 let is_end =
                     |it: &Token| *it == Token::Symbol(b'(') || it.is_any(&["AS", "SELECT", "LIKE"]);

@@ -16,32 +16,36 @@ use crate::invalidation::keys::Template;
 const NO_SUCH_TABLE: [&str; 2] = ["1049", "1146"];
 const NO_PRIVILEGE: [&str; 3] = ["1044", "1142", "1143"];
 
+/// A table's name, with its database.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct TableName {
     pub schema: String,
     pub table: String,
 }
 
+/// The parts of a table's definition that decide how its rows can change.
 #[derive(Clone, PartialEq)]
 pub struct Table {
     pub engine: String,
     pub columns: Vec<ColumnDefinition>,
-    /// Only those that change this table's rows.
+    /// Only the foreign keys that change this table's rows.
     pub foreign_keys: Vec<ForeignKey>,
 }
 
+/// A column, as `SHOW FULL COLUMNS` describes it. The checkpoint stores these.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct ColumnDefinition {
     pub name: String,
     /// Such as `varchar(40)`.
     pub type_text: String,
-    /// Empty unless it is text.
+    /// Empty unless the column is text.
     pub collation: String,
     pub is_nullable: bool,
     pub is_auto_increment: bool,
     pub is_generated: bool,
 }
 
+/// A foreign key by which a parent's change alters this table's rows.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ForeignKey {
     pub columns: Vec<String>,
@@ -51,6 +55,7 @@ pub struct ForeignKey {
     pub on_update: Action,
 }
 
+/// What a foreign key does `ON DELETE` or `ON UPDATE`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
     Nothing,

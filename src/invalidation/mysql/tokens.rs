@@ -4,13 +4,14 @@ use std::borrow::Cow;
 
 use memchr::memmem;
 
+/// One piece of an SQL statement.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Token<'a> {
     /// A keyword, a number, or a name with no quotes.
     Word(&'a [u8]),
-    /// In backticks or double quotes.
+    /// A name in backticks or double quotes.
     Name(Cow<'a, [u8]>),
-    /// As it is written.
+    /// A string in single quotes, with its escapes as they are written.
     Text(&'a [u8]),
     Symbol(u8),
 }
@@ -125,7 +126,7 @@ pub fn split_outside_parentheses<'t, 'a>(
     })
 }
 
-/// In backticks.
+/// The name in backticks, safe to put in a statement.
 pub fn quoted(name: &str) -> String {
     format!("`{}`", name.replace('`', "``"))
 }

@@ -12,13 +12,14 @@ use crate::invalidation::source::Coordinates;
 
 /// No more than this many groups are between the log and the readers.
 const GROUPS_UNDER_WAY: u64 = 2;
-/// One that waits for no replica takes far less than this.
+/// A commit that waits for no replica takes far less than this.
 const COMMIT_TIME: Duration = Duration::from_millis(20);
 
+/// The coordinates up to which MariaDB's commits are known to be visible.
 #[derive(Default)]
 pub struct VisibilityTracker {
     pub visible: Coordinates,
-    /// Of the transactions at the fence, in order.
+    /// Where the transactions at the visibility barrier end, in order.
     pub commit_ends: Vec<Coordinates>,
     doubtful: Option<Reading>,
 }
@@ -31,7 +32,8 @@ struct Reading {
 }
 
 impl VisibilityTracker {
-    /// Returns the place that the server gives, which no reader is past.
+    /// Asks the server, and updates `visible`. Returns the coordinates that the server gives, which
+    /// no reader is past.
     pub fn take(&mut self, control: &mut Connection) -> Result<Coordinates, FollowError> {
         let LogStatus { file, offset, groups } = LogStatus::ask(control)?;
         let now =
@@ -66,6 +68,7 @@ impl VisibilityTracker {
     }
 }
 
+/// MariaDB's `binlog_snapshot_*` status, and its count of group commits.
 pub struct LogStatus {
     pub file: String,
     pub offset: u64,

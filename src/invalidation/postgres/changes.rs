@@ -21,20 +21,21 @@ const UUID: Oid = 2950;
 /// What the last inspection tells the reader of the log.
 #[derive(Default, PartialEq)]
 pub struct Decoding {
-    /// With one of these, the log is not worth asking for.
+    /// While one of these problems stands, the log is not worth asking for.
     pub server_problems: Vec<String>,
-    /// By each relation under whose name a followed table's changes can come.
+    /// The templates, by each relation under whose name a followed table's changes can come.
     targets: HashMap<Oid, Vec<Arc<TemplateDecoding>>>,
-    /// By domain.
+    /// The base type of each domain.
     base_types: HashMap<Oid, Oid>,
 }
 
-/// A template, as far as the log's reader needs to know its table.
+/// What the decoder needs to know of one template's table.
 #[derive(PartialEq)]
 pub struct TemplateDecoding {
     pub template: usize,
     pub syntaxes: Vec<Syntax>,
-    /// A partition may lack them although the relation that publishes it claims them.
+    /// Whether the log has the key's old values. A partition may lack them although the relation
+    /// that publishes it claims them.
     pub has_old_values: bool,
 }
 
@@ -52,12 +53,15 @@ enum Cell<'a> {
     Text(&'a [u8]),
 }
 
+/// Decodes the messages of a transaction, and gathers its keys.
 #[derive(Default)]
 pub struct Changes {
     pub keys: TransactionKeys,
-    /// All, since an inspection may yet find that one is followed. Each has its columns by name.
+    /// Every relation that the log has described, since an inspection may yet find that one is
+    /// followed. Each has its columns by name.
     relations: HashMap<Oid, HashMap<Box<[u8]>, Column>>,
-    /// The relation that the last message described. If a change of another follows, this is its partition.
+    /// The relation that the last message described. If a change of another follows, this is its
+    /// partition.
     described: Option<Oid>,
     /// By root, its partitions whose identity lacks a column of the root's.
     narrower_partitions: HashMap<Oid, HashSet<Oid>>,
@@ -107,7 +111,7 @@ impl Decoding {
 }
 
 impl Changes {
-    /// Any but the begin and the commit.
+    /// Takes any message but a begin or a commit.
     pub fn on_message(
         &mut self,
         kind: u8,

@@ -17,11 +17,13 @@ use crate::invalidation::error::FollowError;
 use crate::invalidation::keys::{Field, Syntax, Template};
 use crate::invalidation::source::{Inspection, Inspector};
 
+/// The inspector's connection.
 pub struct PostgresInspector {
     config: SourceConfig,
     connection: Connection,
 }
 
+/// What the last inspection saw of the server and of each template's table.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Baseline {
@@ -38,7 +40,8 @@ impl Inspector for PostgresInspector {
 
     fn open(config: &SourceConfig) -> Result<Self, FollowError> {
         let mut connection = Connection::open(&config.database, false)?;
-        // Its statistics of the catalogs can be far out, and then it would read them whole.
+        // The planner's statistics of the catalogs can be far out, and then it would read them
+        // whole.
         connection.query("SET enable_seqscan = off")?;
         Ok(Self { config: config.clone(), connection })
     }
@@ -104,6 +107,7 @@ impl Inspector for PostgresInspector {
     }
 }
 
+/// Checks each template against its table.
 struct TableChecker<'a> {
     config: &'a SourceConfig,
     connection: &'a mut Connection,
@@ -139,7 +143,8 @@ impl<'a> TableChecker<'a> {
             });
         }
 
-        // One fix serves all the table's templates. A fault in one of them must not cost the others.
+        // One fix serves all the table's templates. A fault in one of them must not cost the
+        // others.
         let is_usable =
             |name: &&String| columns.iter().any(|it| it.name == **name && it.expression.is_none());
         let siblings =

@@ -18,16 +18,18 @@ const FIRST_TO_REFUSE_GENERATED: u32 = 18;
 const FULL_CAUTION: &str =
     " (from PostgreSQL 18 on, undo FULL before the table has a generated column)";
 
+/// Checks one table's publication and replica identity.
 pub struct PublicationCheck<'a> {
     pub schema: &'a Schema,
     pub version: u32,
-    /// Quoted.
+    /// The publication's name, quoted.
     pub publication: String,
     pub table: &'a Relation,
-    /// Those of all its templates.
+    /// The columns whose old values are needed.
     pub key_columns: BTreeSet<&'a String>,
 }
 
+/// The result of a [`PublicationCheck`].
 #[derive(Default)]
 pub struct Report {
     pub problem: Option<String>,
@@ -40,7 +42,8 @@ pub struct Report {
 struct Limits {
     id: Oid,
     generated: Vec<String>,
-    /// Of any publication that has it, or what it is a partition of.
+    /// The column lists of every publication that has the relation, or a table that it is a
+    /// partition of.
     column_lists: Vec<Vec<String>>,
 }
 
@@ -115,7 +118,8 @@ impl PublicationCheck<'_> {
         })
     }
 
-    /// Also the leaves that those would publish, or publish otherwise.
+    /// The statements that would publish all changes of the leaves, and the leaves that they would
+    /// affect.
     fn publishing_statements<'r>(&self, leaves: &[&'r Relation]) -> (Vec<String>, Vec<&'r Relation>)
     where
         Self: 'r,
@@ -141,7 +145,8 @@ impl PublicationCheck<'_> {
             }
             let is_unlisted = schema.publisher(leaf).is_none();
             if is_unlisted {
-                // A later partition would be published too, and has an identity only from a primary key.
+                // A later partition would be published too, and has an identity only from a primary
+                // key.
                 let is_whole = self.table.is_partitioned() && self.table.has_primary_key;
                 let name = if is_whole { &self.table.name } else { &leaf.name };
                 listing.insert(format!("{alter} ADD TABLE ONLY {name};"));
@@ -153,7 +158,7 @@ impl PublicationCheck<'_> {
         (logging.into_iter().chain(listing).collect(), affected)
     }
 
-    /// Whether it can be published as it is.
+    /// Whether the relation would still take updates and deletes if it were published as it is.
     fn takes_writes(&self, relation: &Relation, limits: &Limits) -> bool {
         if relation.has_full_identity {
             self.allows_full(limits)

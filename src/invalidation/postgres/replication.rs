@@ -1,4 +1,5 @@
-//! A replication slot as a [`Source`]. One connection streams it, and a second asks what is visible.
+//! A replication slot as a [`Source`]. One connection streams it, and a second asks what is
+//! visible.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -20,23 +21,28 @@ use crate::invalidation::source::{
 };
 
 const WAL_PAGE_BYTES: u64 = 8192;
-/// The slot is lost, the publication was missing at some point in the log, or a file of that is gone.
+/// The error codes that mean a gap: the slot is lost, the publication was missing at some point in
+/// the log, or a file of the log is gone.
 const CANNOT_SEND_LOG: [&str; 3] = ["55000", "42704", "58P01"];
 /// Classes of error that say nothing of the log: the connection, a conflict with recovery,
 /// a lack of resources, a busy object, and a shutdown or a cancel.
 const TRANSIENT_CLASSES: [&str; 5] = ["08", "40", "53", "55", "57"];
 
+/// A commit's transaction id, and the LSN of its end. A keepalive has no id.
 pub struct PostgresCommitPoint {
     transaction: Option<u32>,
     lsn: u64,
 }
 
+/// What readers can see: on a primary, the finished transactions, and on a standby, the log that
+/// has been replayed.
 pub struct PostgresSnapshot {
     lsn: u64,
     /// The first transaction that has not begun, and those under way. A standby does not list them.
     transactions: Option<(u64, Vec<u64>)>,
 }
 
+/// A stream of PostgreSQL's commits.
 pub struct ReplicationSlot {
     config: SourceConfig,
     control: Connection,
@@ -45,9 +51,9 @@ pub struct ReplicationSlot {
     sender: u32,
     changes: Changes,
     transaction: Option<u32>,
-    /// Of what has been passed.
+    /// The position after the last commit that has passed the barrier.
     position: PostgresPosition,
-    /// The last two keepalives showed the same place.
+    /// The last two keepalives showed the same LSN.
     is_idle: bool,
     catalog: Arc<Latest<Decoding>>,
     decoding: Snapshot<Decoding>,
@@ -102,7 +108,8 @@ impl Source for ReplicationSlot {
         commits: &mut VecDeque<Commit<PostgresCommitPoint>>,
     ) -> Result<(), FollowError> {
         match self.stream.poll_input(timeout) {
-            // It is silent while it decodes a huge transaction of other tables, and would start that again.
+            // The server is silent while it decodes a huge transaction of other tables, and a new
+            // stream would make it start that again.
             Err(error) if error.kind() == io::ErrorKind::TimedOut && self.has_sender()? => {}
             outcome => outcome?,
         }
@@ -176,7 +183,8 @@ impl Source for ReplicationSlot {
 }
 
 impl ReplicationSlot {
-    /// The server ends one that is cut off from us, after `wal_sender_timeout`.
+    /// Whether the server still has a process for the stream. It ends one that is cut off, after
+    /// `wal_sender_timeout`.
     fn has_sender(&mut self) -> Result<bool, FollowError> {
         let query = format!("SELECT FROM pg_replication_slots WHERE active_pid = {}", self.sender);
         Ok(!self.control.query(&query)?.is_empty())

@@ -14,23 +14,26 @@ use super::connection::Connection;
 use crate::invalidation::config::SourceConfig;
 use crate::invalidation::error::FollowError;
 
+/// The id of an object in the system catalogs.
 pub type Oid = u32;
 
-/// Those below it are built in.
+/// Objects with lower ids are built in.
 const FIRST_USER_OID: Oid = 16384;
 
+/// One consistent reading of the catalogs, for all templates.
 pub struct Schema {
     pub publication: Option<Publication>,
     /// By template.
     pub tables: Vec<Option<Oid>>,
     /// The tables, all below them, and all that they are partitions of.
     pub relations: BTreeMap<Oid, Relation>,
-    /// Of the tables.
+    /// The columns of the templates' tables.
     pub columns: BTreeMap<Oid, Vec<Column>>,
-    /// Those of the columns that are not built in, and all that those are made of.
+    /// The columns' types that are not built in, and all the types that those are made of.
     pub types: BTreeMap<Oid, Type>,
 }
 
+/// The row of `pg_publication` that the URL names.
 #[derive(Deserialize)]
 pub struct Publication {
     pub id: Oid,
@@ -40,6 +43,7 @@ pub struct Publication {
     pub is_via_root: bool,
 }
 
+/// A table or a partition, with its replica identity and its place in the publication.
 #[derive(Deserialize)]
 pub struct Relation {
     pub id: Oid,
@@ -49,28 +53,31 @@ pub struct Relation {
     pub is_logged: bool,
     pub is_partition: bool,
     pub file: Oid,
-    /// Each with the transaction that made it one.
+    /// Each parent, with the transaction that made it a parent.
     pub parents: Vec<(Oid, String)>,
     children: Vec<Oid>,
-    /// One that is not deferrable.
+    /// A deferrable primary key does not count.
     pub has_primary_key: bool,
     pub has_full_identity: bool,
     /// The columns of its replica identity's index.
     pub identity: Vec<String>,
     /// Its own entry in the publication.
     pub entry: Option<PublicationEntry>,
-    /// Its schema's, with the transaction that put it in that schema.
+    /// Its schema's entry in the publication, with the transaction that put the relation in that
+    /// schema.
     pub schema_entry: Option<String>,
 }
 
+/// A relation's row in `pg_publication_rel`.
 #[derive(Deserialize)]
 pub struct PublicationEntry {
     pub id: Oid,
     pub has_row_filter: bool,
-    /// Empty for all.
+    /// The published columns, or empty for all.
     pub columns: Vec<String>,
 }
 
+/// A column's row in `pg_attribute`.
 #[derive(Deserialize)]
 pub struct Column {
     relation: Oid,
@@ -85,11 +92,12 @@ pub struct Column {
     pub expression: Option<String>,
 }
 
+/// A type that is not built in.
 #[derive(Deserialize)]
 pub struct Type {
     id: Oid,
     pub name: String,
-    /// Of a domain.
+    /// The base type of a domain, and otherwise 0.
     base: Oid,
     /// Its base, element, range or attribute types.
     parts: Vec<Oid>,
@@ -147,7 +155,7 @@ impl Schema {
         Some(if publication.is_via_root { topmost } else { relation })
     }
 
-    /// Through any domains.
+    /// The type that is left once all domains are resolved.
     pub fn base_type(&self, id: Oid) -> Oid {
         let base = |id: &Oid| self.types.get(id).map(|it| it.base).filter(|&base| base != 0);
         std::iter::successors(Some(id), base).take(self.types.len() + 1).last().unwrap_or(id)
@@ -209,8 +217,8 @@ fn publication(
     Ok(records(connection, &query)?.pop())
 }
 
-/// The database's name may stand in the place of a schema that does not exist, as it would in MySQL.
-/// `to_regclass` would need a privilege on the schema.
+/// Each template's table. The database's name may stand for a schema that does not exist, as it
+/// would in MySQL. `to_regclass` would need a privilege on the schema.
 fn tables(
     connection: &mut Connection,
     config: &SourceConfig,

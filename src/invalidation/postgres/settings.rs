@@ -22,6 +22,7 @@ const QUERY: &str = "
         (SELECT stats_reset FROM pg_stat_archiver) AS recovered_at
     FROM pg_roles WHERE rolname = current_user";
 
+/// The server's settings, and the role's privileges, that logical replication depends on.
 #[derive(Deserialize)]
 pub struct Settings {
     pub version: u32,

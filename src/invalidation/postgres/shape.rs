@@ -12,14 +12,16 @@ const MAX_NAMED_PARTS: usize = 5;
 const TEXT: Oid = 25;
 const VARCHAR: Oid = 1043;
 
+/// The parts of a table's definition whose change can alter rows with no trace in the log. The
+/// checkpoint stores these.
 #[derive(Serialize, Deserialize)]
 pub struct Shape {
     id: Oid,
     /// Each part by name, with what must stay as it is. A new part changes no row.
     parts: BTreeMap<String, String>,
-    /// Whatever rewrites the rows gives the table a new one.
+    /// The table's file. Whatever rewrites the rows gives the table a new one.
     file: Oid,
-    /// By column.
+    /// By column, the last transaction that altered it.
     versions: BTreeMap<String, String>,
     /// Its partitions, or the tables that inherit from it.
     members: BTreeSet<Oid>,
@@ -81,7 +83,8 @@ impl Shape {
             return Ok(Some(format!("{name} has lost or changed {}", lost.join(", "))));
         }
         // VACUUM FULL rewrites a table too, but alters no column. A table that a publication
-        // does not list by name can also have been unlogged for a moment, or as a partition truncated.
+        // does not list by name can also have been unlogged for a moment, or as a partition
+        // truncated.
         let is_altered =
             old.versions.iter().any(|(it, version)| self.versions.get(it) != Some(version));
         let is_own_publisher =

@@ -1,4 +1,4 @@
-//! Where in the log a slot can go on, and whether that is where the pipeline left off.
+//! Where in the log a slot can resume, and whether that is where the pipeline left off.
 
 use std::io;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use crate::net::blocking::PATIENCE;
 /// A new slot waits for every open transaction.
 const CREATE_SLOT_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// It makes the slot, unless there is a position to go on from.
+/// The position to stream from. The slot is created unless there is a position to resume from.
 pub fn find_position(
     slot: &str,
     start: Start,
@@ -24,7 +24,7 @@ pub fn find_position(
         (Start::From(Position::Postgres(position)), Some(Some(confirmed)))
             if position.system == system =>
         {
-            // The server would silently go on from the later place.
+            // The server would silently resume from the later LSN.
             if !(confirmed..=lsn(&end)?.max(confirmed)).contains(&position.lsn) {
                 let cause =
                     format!("the slot {slot} has been moved on, or the server has gone back");
@@ -70,7 +70,7 @@ fn is_in_history(
         Err(FollowError::Refused { .. }) => return Ok(false),
         row => row?.map(|[_, history]| history).unwrap_or_default(),
     };
-    // Each line has a timeline and the place at which it ended.
+    // Each line has a timeline and the LSN at which it ended.
     let end = |line: &str| match Vec::from_iter(line.split_ascii_whitespace())[..] {
         [timeline, end, ..] if timeline.parse() == Ok(old) => lsn(end).ok(),
         _ => None,
@@ -78,7 +78,8 @@ fn is_in_history(
     Ok(history.lines().find_map(end).is_some_and(|end| position.lsn <= end))
 }
 
-/// `None` if there is no such slot, and `Some(None)` if it is lost.
+/// The LSN that the slot has confirmed. `None` if there is no such slot, and `Some(None)` if it is
+/// lost.
 fn confirmed(
     control: &mut Connection,
     slot: &str,

@@ -6,7 +6,7 @@ use crate::net::blocking::{BlockingConnection, PATIENCE};
 use crate::protocol::Reply;
 use crate::protocol::upstream::Codec;
 
-/// Sends what there is, and waits for all replies. Returns how many bytes it sent.
+/// Sends the codec's pending requests, and waits for all replies. Returns how many bytes it sent.
 pub fn exchange(
     connection: &mut BlockingConnection,
     codec: &mut Codec<usize>,

@@ -10,7 +10,8 @@ use crate::protocol::{
     Command, Delete, Exptime, Form, Reply, Request, StoreCommand, StoreMode, marker,
 };
 
-/// The append is what counts. Then it shortens or deletes each marker, unless a writer has got in between.
+/// Appends each write's arrival to its marker, which is the step that counts. Then shortens or
+/// deletes the marker, unless a writer has changed it in between.
 pub fn clear_markers(
     arrivals: &[Vec<u8>],
     connection: &mut BlockingConnection,

@@ -24,7 +24,7 @@ use crate::topology::Address;
 const RETRY_BACKOFF: Duration = Duration::from_millis(200);
 const BATCH_BYTES: usize = 32 << 10;
 
-/// Its threads end once it is dropped.
+/// The queue of prefix deletes for each server. Their threads end once this is dropped.
 pub struct Purger {
     access: Access,
     queues: Mutex<BTreeMap<Address, Arc<Mutex<Queue>>>>,
@@ -33,7 +33,7 @@ pub struct Purger {
 /// One server's work.
 #[derive(Default)]
 struct Queue {
-    /// As the pipeline names them.
+    /// The prefixes as the pipeline names them, with any routing prefix.
     prefixes: BTreeSet<Box<[u8]>>,
     /// Requests are numbered from 1.
     requested: u64,
@@ -41,12 +41,13 @@ struct Queue {
     has_thread: bool,
 }
 
-/// One request, by its number in each server's queue.
+/// A handle on one requested prefix delete, with its number in each server's queue.
 pub struct Purge {
     access: Access,
     parts: Vec<(Address, Weak<Mutex<Queue>>, u64)>,
 }
 
+/// How far a [`Purge`] has come. Its state is the greatest of its servers' states.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum PurgeState {
     Finished,
@@ -60,7 +61,8 @@ impl Purger {
         Self { access, queues: Mutex::default() }
     }
 
-    /// On the servers of these pools, or with none, on all.
+    /// Starts to delete a prefix on the servers of these pools, or on all servers if no pool is
+    /// given.
     pub fn request(&self, prefix: &[u8], pools: &[String]) -> Purge {
         let mut queues = self.queues.lock();
         let enqueue = |server: Address| {
@@ -156,7 +158,7 @@ fn purge(server: &Address, access: &Access, prefixes: &[&[u8]]) -> io::Result<()
     send_quiet_deletes(&mut connection, &batch)
 }
 
-/// The reply to a later command shows that they have been made.
+/// The reply to a later command shows that the quiet deletes have been made.
 fn send_quiet_deletes(connection: &mut BlockingConnection, deletes: &[u8]) -> io::Result<()> {
     match connection.ask(&[deletes, b"version\r\n"].concat(), PATIENCE)? {
         line if line.starts_with(b"VERSION ") => Ok(()),

@@ -1,7 +1,7 @@
-//! One courier's prefix deletes and flushes, which are costly, and can take long or be refused.
+//! One sender's prefix deletes and flushes, which are costly, and can take long or be refused.
 //!
-//! A cascade can ask for the same prefix with every commit. After a burst, those are coalesced into
-//! one a second.
+//! A cascade can ask for the same prefix with every commit. After a burst, those deletes are
+//! coalesced into one a second.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -13,11 +13,13 @@ use crate::protocol::Invalidation;
 const INTERVAL: Duration = Duration::from_secs(1);
 const BURST: u32 = 8;
 
+/// The prefix deletes and flushes that a sender has read, and that have yet to take effect.
 #[derive(Default)]
 pub struct RangeDeletes {
-    /// Those that are yet to be sent, each with its first place in the journal.
+    /// The ranges that are yet to be sent, each with its first offset in the journal.
     waiting: BTreeMap<Invalidation, u64>,
-    /// Each send moves this on by the interval, and it may be a burst ahead of the clock.
+    /// A rate limit for each range. Each send moves the time on by the interval, and the time may
+    /// be a burst ahead of the clock.
     budget_used_until: BTreeMap<Invalidation, Duration>,
     purges: Vec<(Invalidation, u64, Purge)>,
 }
@@ -34,7 +36,7 @@ impl RangeDeletes {
         self.waiting.is_empty() && self.purges.is_empty()
     }
 
-    /// Those that may be sent now. They wait until [`Self::note_sent`].
+    /// The ranges that may be sent now. They stay waiting until [`Self::note_sent`].
     pub fn due(&self, now: Duration) -> Vec<Invalidation> {
         let has_budget = |invalidation: &&Invalidation| {
             self.budget_used_until
@@ -51,19 +53,19 @@ impl RangeDeletes {
         self.purges.iter().filter(is_running).count() > 1
     }
 
-    /// With a purge, the router has refused it, and the servers are asked instead.
+    /// A `purge` means that the router has refused the range, and the servers are asked instead.
     pub fn note_sent(&mut self, invalidation: &Invalidation, purge: Option<Purge>, now: Duration) {
         let until = self.budget_used_until.entry(invalidation.clone()).or_default();
         *until = now.max(*until) + INTERVAL;
         let Some((offset, purge)) = self.waiting.remove(invalidation).zip(purge) else { return };
-        // The oldest stays as it is, so that it ends however many follow.
+        // The oldest purge is never replaced, so that it ends however many follow.
         match self.purges.iter_mut().filter(|(own, ..)| own == invalidation).nth(1) {
             Some((_, _, latest)) => *latest = purge,
             None => self.purges.push((invalidation.clone(), offset, purge)),
         }
     }
 
-    /// It goes on waiting, for an interval.
+    /// Keeps the range waiting for one more interval.
     pub fn note_refused(&mut self, invalidation: &Invalidation, now: Duration) {
         self.budget_used_until.insert(invalidation.clone(), now + (BURST + 1) * INTERVAL);
     }

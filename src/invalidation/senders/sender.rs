@@ -19,18 +19,19 @@ use crate::topology::Lane;
 
 const RETRY_BACKOFF: Duration = Duration::from_millis(100);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
-/// How often it looks whether a prefix or a flush may go, or has been purged.
+/// How often a sender checks whether a prefix or a flush may go, or has been purged.
 const RANGE_POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// What TCP fits in an Ethernet frame.
 const PACKET_BYTES: usize = 1448;
 
+/// Reads the journal for one lane or one repeat, and sends each batch until it is acknowledged.
 pub struct Sender<'a> {
     run: &'a RunContext,
     lane: &'a Lane,
     reader: JournalReader,
     /// The router to try, among the lane's.
     router_index: usize,
-    /// A tag is the index of a debt.
+    /// The connection to that router. Each request's tag is the index of its invalidation.
     link: Option<(BlockingConnection, Codec<usize>)>,
     ranges: RangeDeletes,
     warnings: Warnings,
@@ -66,7 +67,7 @@ impl<'a> Sender<'a> {
                 Next::Read(segment, from) => Some(self.read(&segment, from, &mut batch)),
             };
             let Some(end) = end else { continue };
-            // A marker that stays does no harm, and one that goes may.
+            // A marker that stays does no harm, but deleting one may.
             let loss = batch.loss.filter(|_| !self.lane.is_for_markers).map(|cause| {
                 let mut key_ranges = self.run.plan.subject.key_ranges(state.has_statement_keys());
                 key_ranges.retain(|key_range| self.is_ours(key_range));
@@ -96,7 +97,7 @@ impl<'a> Sender<'a> {
         }
     }
 
-    /// Returns the place that it has come to.
+    /// Reads a stretch of the journal into `batch`, and returns the offset after it.
     fn read(&mut self, segment: &Segment, from: u64, batch: &mut Batch) -> u64 {
         let read = segment.read(from, |offset, record| {
             match (record.kind, self.lane.is_for_markers) {
@@ -126,7 +127,8 @@ impl<'a> Sender<'a> {
         }
     }
 
-    /// The router may only have closed an idle connection, so that gets a second try.
+    /// Moves on to the lane's next router. But a router may only have closed an idle connection, so
+    /// one that had answered gets a second try.
     fn fail_over(&mut self, error: &io::Error) {
         if self.link.take().is_some_and(|(_, codec)| codec.dialect().is_some())
             && !matches!(error.kind(), io::ErrorKind::TimedOut | io::ErrorKind::ConnectionRefused)
@@ -163,7 +165,7 @@ impl<'a> Sender<'a> {
         clear_markers(arrivals, connection, codec)
     }
 
-    /// All leave in one write.
+    /// Sends the invalidations in one write, and waits for all replies.
     fn deliver(&mut self, invalidations: &[Invalidation]) -> io::Result<()> {
         if invalidations.is_empty() {
             return Ok(());

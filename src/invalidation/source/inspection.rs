@@ -9,7 +9,7 @@ use crate::invalidation::keys::Syntax;
 
 /// Looks at a server's settings and identity, and at the followed tables, on its own connection.
 pub trait Inspector: Sized {
-    /// What it shares with the thread that decodes the log.
+    /// What the inspector shares with the thread that decodes the log.
     type Catalog: Default + Send + Sync + 'static;
     /// What the last inspection saw. It is kept in the checkpoint.
     type Baseline: Default + Serialize + DeserializeOwned;
@@ -25,17 +25,19 @@ pub trait Inspector: Sized {
     ) -> Result<Inspection, FollowError>;
 }
 
+/// What one inspection has found.
 #[derive(Default)]
 pub struct Inspection {
-    /// While one of these stands, the log may leave changes out. Each names its fix.
+    /// While one of these problems stands, the log may leave changes out. Each names its fix.
     pub problems: Vec<Finding>,
-    /// Since the baseline, rows may have changed that the log does not show.
+    /// Signs that rows have changed since the baseline, with no trace in the log.
     pub changes: Vec<Finding>,
     pub warnings: Vec<String>,
-    /// By template, and then by field. Empty where they are not known.
+    /// The syntaxes by template, and then by field. Empty where they are not known.
     pub syntaxes: Vec<Vec<Syntax>>,
 }
 
+/// A problem or a change, and the keys that it concerns.
 pub struct Finding {
     pub scope: Scope,
     pub cause: String,

@@ -10,25 +10,30 @@ use super::transaction::TransactionKeys;
 use crate::invalidation::config::SourceConfig;
 use crate::invalidation::error::FollowError;
 
+/// Where in the log a [`Source`] begins.
 #[derive(Clone, Copy)]
 pub enum Start<'a> {
     From(&'a Position),
     /// Nothing has been followed before. This only finds the position.
     First,
     AfterGap,
-    /// At the end, and leaving no trace in the database.
+    /// For a dry run: at the end of the log, and leaving no trace in the database.
     Trial,
 }
 
-/// A transaction that has been read whole, or with no keys, word of how far the log has gone.
+/// A transaction that has been read whole, or a heartbeat, which only says how far the log has
+/// gone.
 pub struct Commit<M> {
     pub keys: TransactionKeys,
     pub point: M,
     pub is_transaction: bool,
 }
 
+/// What a source's inspector shares with its decoder.
 pub type CatalogOf<S> = <<S as Source>::Inspector as Inspector>::Catalog;
 
+/// A stream of one database's commits. The follower calls `read`, waits until a snapshot shows a
+/// commit to be visible, appends that commit's deletes, and then calls `advance_past`.
 pub trait Source: Sized {
     /// Where a commit is in the log.
     type CommitPoint;
@@ -36,14 +41,15 @@ pub trait Source: Sized {
     type Snapshot;
     type Inspector: Inspector;
 
-    /// Unless it is the first start, there has been an inspection with this catalog.
+    /// Unless this is the first start, an inspection must already have filled the catalog.
     fn open(
         config: &SourceConfig,
         start: Start,
         catalog: Arc<CatalogOf<Self>>,
     ) -> Result<Self, FollowError>;
 
-    /// Reads a bounded amount. There is a commit at least once in each tick, unless one is under way.
+    /// Reads a bounded amount. A commit or a heartbeat comes at least once in each tick, unless a
+    /// transaction is under way.
     fn read(
         &mut self,
         timeout: Duration,
@@ -57,7 +63,7 @@ pub trait Source: Sized {
     /// Moves the position past the next commit.
     fn advance_past(&mut self, point: Self::CommitPoint);
 
-    /// Whether the position is past all that was visible then.
+    /// Whether the position is past all that was visible in the snapshot.
     fn has_reached(&self, snapshot: &Self::Snapshot) -> bool;
 
     /// Whether a first start's position may be past commits that readers cannot see yet.
@@ -67,10 +73,10 @@ pub trait Source: Sized {
 
     fn position(&self) -> Position;
 
-    /// Once in each tick, with the position that is safe on disk, and whether the fence holds a
-    /// commit for longer than usual.
+    /// Called once in each tick, with the position that is safe on disk, and whether the visibility
+    /// barrier has held a commit for longer than usual.
     fn tick(&mut self, durable: &Position, is_commit_held: bool) -> Result<(), FollowError>;
 
-    /// All that readers could see at this uptime has been passed.
+    /// Notes that the position is past all that readers could see at this uptime.
     fn note_current(&mut self, _uptime: Duration) {}
 }

@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 
 use serde::{Deserialize, Serialize};
 
-/// All that a database logged up to here has been dealt with.
+/// How far a database's log has been turned into deletes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Position {
@@ -24,7 +24,8 @@ impl Display for Position {
     }
 }
 
-/// The server that it was reached on goes on from its place, and any other from its GTIDs.
+/// A position in a binary log. The server on which it was reached resumes from its coordinates, and
+/// any other server from its GTIDs.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct MysqlPosition {
@@ -32,9 +33,9 @@ pub struct MysqlPosition {
     pub gtids: String,
     /// The records of prepared XA transactions, in hexadecimal.
     pub prepared: BTreeMap<String, String>,
-    /// A checksum of the templates that gave those.
+    /// A checksum of the templates that gave those records.
     pub prepared_by: Option<u32>,
-    /// A server's id, and where this is in its files.
+    /// A server's id, and the coordinates in that server's files.
     #[serde(rename = "place")]
     pub coordinates: Option<(u32, Coordinates)>,
     /// When that file was begun.
@@ -49,7 +50,7 @@ impl Display for MysqlPosition {
     }
 }
 
-/// In one server's files.
+/// The number of a binary log file, and an offset in it. They mean nothing on another server.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Coordinates {
     pub file: u64,
@@ -63,9 +64,10 @@ impl Coordinates {
     }
 }
 
+/// A position in PostgreSQL's write-ahead log.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PostgresPosition {
-    /// Of the server and its standbys.
+    /// The system identifier, which a server shares with its standbys.
     pub system: String,
     /// A checkpoint of version 1 has none.
     pub timeline: Option<u32>,

@@ -21,13 +21,15 @@ pub fn sample_config() -> SourceConfig {
     }
 }
 
-/// By template and field. Between them they have each kind that is spelled in several ways.
+/// The syntaxes by template and field. Between them they have each kind that is spelled in several
+/// ways.
 pub fn sample_syntaxes() -> Vec<Vec<Syntax>> {
     use Syntax::{Boolean, Bytes, Integer, Text, ZeroFilled};
     vec![vec![Integer], vec![Boolean, ZeroFilled(3)], vec![Bytes, Text], vec![]]
 }
 
-/// Whatever a log says, a courier must be able to read what is journalled for it.
+/// Adds the keys to `deleted`. Whatever a log says, a sender must be able to read the records that
+/// it gives, so this panics if they are malformed.
 pub fn list_deletes(keys: TransactionKeys, deleted: &mut Vec<String>) {
     let read = keys.drain(|mut records| {
         while let Some(record) = Record::read(&mut records)? {

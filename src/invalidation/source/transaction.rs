@@ -12,15 +12,16 @@ use crate::protocol::{Invalidation, MAX_KEY_BYTES, Record, is_separator};
 
 const MAX_HELD_BYTES: usize = 1 << 20;
 
+/// The keys and key ranges that one transaction invalidates.
 #[derive(Default)]
 pub struct TransactionKeys {
     records: Vec<u8>,
     /// Earlier records, in pieces that each follow their length.
     spill: Option<File>,
-    /// Each once, because a prefix delete costs a sweep.
+    /// Each range is kept once, because a prefix delete costs a sweep.
     key_ranges: BTreeSet<Invalidation>,
     pub count: u64,
-    /// Those that cannot be keys, so that no cache holds them.
+    /// How many names could not be keys, so that no cache holds them.
     pub invalid: u64,
     /// Any key that the log could name may be stale. The follower knows which those are.
     pub covers_everything: bool,
@@ -30,7 +31,7 @@ pub struct TransactionKeys {
     pub lacks_statement: bool,
 }
 
-/// A row before a change and after it.
+/// Which side of a change a row is from: before it or after it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Image {
     Old,
@@ -42,7 +43,7 @@ impl TransactionKeys {
         Self { records, ..Self::default() }
     }
 
-    /// `None` if they are too many, or not all known.
+    /// `None` if the keys have spilled to a file, or are not all known.
     pub fn into_records(self) -> Option<Vec<u8>> {
         let are_known = self.spill.is_none() && !self.covers_everything && !self.lacks_statement;
         are_known.then(|| with_key_ranges(self.records, &self.key_ranges))
@@ -55,7 +56,7 @@ impl TransactionKeys {
             && !(self.covers_everything || self.lacks_statement)
     }
 
-    /// Roughly the memory that it takes. A descriptor counts for much.
+    /// Roughly the memory that the keys take. A spill file's descriptor counts for much.
     pub fn weight(&self) -> usize {
         size_of::<Self>() + self.records.len() + self.spill.as_ref().map_or(0, |_| MAX_HELD_BYTES)
     }
@@ -72,7 +73,7 @@ impl TransactionKeys {
         (self.covers_everything, self.covers_gap) = (true, true);
     }
 
-    /// Keys between white space, as a statement's comment or message has them.
+    /// Adds keys that white space separates, as a statement's comment or message has them.
     pub fn add_list(&mut self, list: &[u8], config: &SourceConfig, warnings: &mut Warnings) {
         if config.statement_keys == StatementKeys::Ignored {
             return warnings.warn("a statement names keys, which --templates-only ignores".into());
@@ -82,13 +83,13 @@ impl TransactionKeys {
         self.has_statement_keys |= self.count > earlier;
     }
 
-    /// The id of a write, and the keys whose markers it set.
+    /// `list` is the id of a write, and then the keys whose markers the write set.
     pub fn add_arrivals(&mut self, list: &[u8]) {
         self.invalid += u64::from(!write_arrivals(list, &mut self.records));
     }
 
-    /// `value` gives a field's value in an image. Returns whether the log showed enough.
-    /// If not, all keys of the template are deleted.
+    /// Adds a row's keys. `value` gives a field's value in an image. Returns whether the log showed
+    /// enough of the row. If not, all keys of the template are deleted.
     pub fn add_row<'v>(
         &mut self,
         (template, syntaxes): (&Template, &[Syntax]),

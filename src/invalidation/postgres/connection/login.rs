@@ -19,7 +19,8 @@ use crate::invalidation::error::FollowError;
 use crate::net::blocking::PATIENCE;
 
 const OLDEST_VERSION: &str = "14";
-/// Values must read the same whatever the role's settings, and the URL's `options`.
+/// Session settings that make values read the same whatever the role's settings and the URL's
+/// `options`.
 const SETTINGS: [(&str, &str); 8] = [
     ("client_encoding", "UTF8"),
     ("DateStyle", "ISO"),
@@ -29,12 +30,12 @@ const SETTINGS: [(&str, &str); 8] = [
     ("extra_float_digits", "1"),
     // Compiling a query of the catalog takes longer than running it.
     ("jit", "off"),
-    // It is what ends the wait on a stream that has been cut off.
+    // This timeout ends the wait on a stream that has been cut off.
     ("wal_sender_timeout", "60s"),
 ];
-/// Of a wrong user, password or database, a missing privilege, or wrong `options`.
+/// The error codes of a wrong user, password or database, a missing privilege, or wrong `options`.
 const CANNOT_LOG_IN: [&str; 6] = ["28000", "28P01", "3D000", "42501", "22023", SYNTAX_ERROR];
-/// Of a setting that is unknown, or that a session cannot change.
+/// The error codes of a setting that is unknown, or that a session cannot change.
 const CANNOT_SET: [&str; 2] = ["42704", "55P02"];
 const SYNTAX_ERROR: &str = "42601";
 const AUTHENTICATION_OK: u32 = 0;
@@ -54,7 +55,8 @@ fn open_for_target(
 ) -> Result<Connection, FollowError> {
     match open_with(database, target, &parameters(database, is_for_replication)) {
         Err(FollowError::Unfit(problems)) if is_about_fixed_setting(&problems) => {
-            // Before version 12 a server refuses these settings, and does not get to say its version.
+            // Before version 12 a server refuses these settings, and does not get to say its
+            // version.
             open_with(database, TargetSessionAttrs::Any, &[])?;
             Err(FollowError::Unfit(problems))
         }
@@ -90,7 +92,7 @@ fn parameters(database: &Database, is_for_replication: bool) -> Vec<(&'static st
     let session = &database.session;
     let mut settings = Vec::from(SETTINGS);
     settings.extend(session.search_path.as_deref().map(|path| ("search_path", path)));
-    // No check may keep the fence waiting behind a lock.
+    // No query may keep the visibility barrier waiting behind a lock.
     settings.extend((!is_for_replication).then_some(("lock_timeout", "50ms")));
     // A parameter overrides `options`. Neon's proxy drops most parameters, so each setting is
     // also at the end of `options`, where the last one counts.

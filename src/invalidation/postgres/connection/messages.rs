@@ -11,8 +11,10 @@ use crate::invalidation::database::Server;
 use crate::invalidation::error::{FollowError, take};
 use crate::net::blocking::BlockingConnection;
 
+/// One row of a query's result, as text.
 pub type Row = Vec<String>;
 
+/// A logged-in session, for queries or for the stream of the log.
 pub struct Connection {
     pub(super) transport: BlockingConnection,
     pub(super) server: Arc<Server>,
@@ -20,7 +22,8 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// NULL is the empty text. It also returns once a stream has started.
+    /// In the rows, NULL is the empty text. A statement that starts a stream returns once that has
+    /// started.
     pub fn query(&mut self, statement: &str) -> Result<Vec<Row>, FollowError> {
         self.send(|out| frontend::query(statement, out))?;
         let mut rows = Ok(Vec::new());
@@ -57,7 +60,7 @@ impl Connection {
         self.transport.poll_input(timeout)
     }
 
-    /// Of those that have arrived, with its type.
+    /// The type and body of the next message that has arrived whole. It does not wait for one.
     pub fn next_message(&mut self) -> Result<Option<(u8, Bytes)>, FollowError> {
         let input = &mut self.transport.input;
         let Some(&[kind, length @ ..]) = input.first_chunk::<5>() else { return Ok(None) };
