@@ -223,7 +223,7 @@ impl PipelineState {
         };
         let has_withheld_changed = lane.progress.withheld != progress.withheld;
         (lane.progress, lane.moved_at) = (progress, uptime());
-        if inner.forget_arrivals() || has_withheld_changed {
+        if inner.forget_delivered() || has_withheld_changed {
             self.publish(&inner);
         }
         self.update_lag(&mut inner);
@@ -342,7 +342,7 @@ impl Inner {
     }
 
     /// Drops the awaited ranges whose deletes have been sent, and returns whether there were any.
-    fn forget_arrivals(&mut self) -> bool {
+    fn forget_delivered(&mut self) -> bool {
         let own_lanes = self.lanes.iter().filter(|lane| lane.is_own);
         let reached =
             own_lanes.map(|lane| lane.progress.sent_until).min().unwrap_or(self.journal.end);
@@ -407,7 +407,7 @@ impl Sink for PipelineState {
         let mut inner = self.inner.lock();
         let offset = if self.plan.max_lag.is_some() { ONCE_CURRENT } else { inner.journal.end };
         inner.awaited.extend(key_ranges.into_iter().map(|key_range| (key_range, offset)));
-        inner.forget_arrivals();
+        inner.forget_delivered();
         self.publish(&inner);
     }
 
@@ -419,7 +419,7 @@ impl Sink for PipelineState {
         let mut inner = self.inner.lock();
         let end = inner.journal.end;
         inner.awaited.values_mut().for_each(|offset| *offset = end.min(*offset));
-        if inner.forget_arrivals() {
+        if inner.forget_delivered() {
             self.publish(&inner);
         }
         for lane in &mut inner.lanes {

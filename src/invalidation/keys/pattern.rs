@@ -137,13 +137,13 @@ fn match_several(placeholders: &[Placeholder], text: &[u8]) -> bool {
     starts[0] = true;
     for placeholder in placeholders {
         let (mut next_starts, mut is_in_value) = ([false; MAX_KEY_BYTES + 1], false);
-        for place in 0..=text.len() {
-            let may_end = is_in_value || (starts[place] && placeholder.may_be_empty);
-            if may_end && text[place..].starts_with(&placeholder.suffix) {
-                next_starts[place + placeholder.suffix.len()] = true;
+        for index in 0..=text.len() {
+            let may_end = is_in_value || (starts[index] && placeholder.may_be_empty);
+            if may_end && text[index..].starts_with(&placeholder.suffix) {
+                next_starts[index + placeholder.suffix.len()] = true;
             }
-            is_in_value = (is_in_value || starts[place])
-                && text.get(place).is_some_and(|&byte| placeholder.alphabet.has(byte));
+            is_in_value = (is_in_value || starts[index])
+                && text.get(index).is_some_and(|&byte| placeholder.alphabet.has(byte));
         }
         starts = next_starts;
     }

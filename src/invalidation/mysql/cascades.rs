@@ -43,15 +43,16 @@ impl Cascade {
     /// The changes of the foreign key's parent that cause this cascade's changes.
     fn through(&self, foreign_key: &ForeignKey) -> Option<Self> {
         let ForeignKey { columns, parent, parent_columns, on_delete, on_update } = foreign_key;
-        let place = |name: &String| columns.iter().position(|own| own.eq_ignore_ascii_case(name));
-        let do_updates_count = self.on_update_of.iter().any(|name| place(name).is_some());
+        let index_of =
+            |name: &String| columns.iter().position(|own| own.eq_ignore_ascii_case(name));
+        let do_updates_count = self.on_update_of.iter().any(|name| index_of(name).is_some());
         let on_delete = match on_delete {
             Action::Cascade => self.on_delete,
             Action::Set => do_updates_count,
             Action::Nothing => false,
         };
         let on_update = *on_update != Action::Nothing && do_updates_count;
-        let in_parent = |name| parent_columns.get(place(name)?).cloned();
+        let in_parent = |name| parent_columns.get(index_of(name)?).cloned();
         (on_delete || on_update).then(|| Self {
             table: parent.clone(),
             on_delete,

@@ -283,9 +283,9 @@ impl TableMap {
         let present = (0..self.columns.len()).filter(|&index| is_set(presence, index));
         let nulls = take(row, present.clone().count().div_ceil(8))?;
         cells.resize(self.columns.len().max(cells.len()), Cell::default());
-        for (place, index) in present.enumerate() {
+        for (null_bit, index) in present.enumerate() {
             let (column, cell) = (&self.columns[index], &mut cells[index]);
-            if is_set(nulls, place) {
+            if is_set(nulls, null_bit) {
                 cell.state = CellState::Null;
                 continue;
             }

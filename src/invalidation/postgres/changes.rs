@@ -136,7 +136,7 @@ impl Changes {
                 }
             }
             b'M' => {
-                let (is_transactional, _place) = (body.try_get_u8()? == 1, body.try_get_u64()?);
+                let (is_transactional, _lsn) = (body.try_get_u8()? == 1, body.try_get_u64()?);
                 let (prefix, _length) = (text(&mut body)?, body.try_get_u32()?);
                 match (prefix, is_transactional) {
                     (b"invalidate", true) => self.keys.add_list(body, config, &mut self.warnings),

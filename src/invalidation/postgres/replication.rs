@@ -177,8 +177,8 @@ impl Source for ReplicationSlot {
             Position::Postgres(durable) if durable.lsn <= self.position.lsn => durable.lsn,
             _ => 0,
         };
-        let (places, no_time) = ([lsn; 3].map(u64::to_be_bytes), [0; 8]);
-        self.stream.send_in_stream(&[b"r", places.as_flattened(), &no_time, &[1]].concat())
+        let (lsns, no_time) = ([lsn; 3].map(u64::to_be_bytes), [0; 8]);
+        self.stream.send_in_stream(&[b"r", lsns.as_flattened(), &no_time, &[1]].concat())
     }
 }
 
