@@ -6,9 +6,12 @@ use std::time::Duration;
 
 use tokio::task::spawn_blocking;
 
-use super::driver::{Clock, Driver};
+use super::clock::RuntimeClock;
+use super::driver::Driver;
 use super::encryption::TlsFiles;
-use super::{Client, Error, Inner, reload};
+use super::error::Error;
+use super::handle::{Client, Inner};
+use super::reload::{self, TopologyOptions, TopologySource};
 use crate::protocol::login::Login;
 use crate::router::{Policy, SharedRouter};
 use crate::topology::MAX_TIMEOUT;
@@ -24,46 +27,49 @@ use crate::topology::MAX_TIMEOUT;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
-    pub(super) layout: Layout,
-    pub(super) routers: Option<Vec<String>>,
-    pub(super) timeout: Duration,
+    topology: TopologyOptions,
     uses_udp: bool,
-    hot_miss_patience: Duration,
+    hot_miss_timeout: Duration,
     fixed_window: Option<usize>,
     login: Option<Result<Login, String>>,
-    /// The file's `tls`, for a list of servers.
-    pub(super) tls: Option<toml::Value>,
-    pub(super) tls_files: TlsFiles,
 }
 
-#[derive(Clone, Debug)]
-pub enum Layout {
-    Servers(Vec<String>),
-    Deployment { path: PathBuf, cluster: String },
+impl Client {
+    /// For servers given as `HOST:PORT` or `unix:PATH`. Their order decides where each key goes,
+    /// as in a pool of a router. Call it within a tokio runtime.
+    pub async fn connect(
+        servers: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Result<Self, Error> {
+        Builder::servers(servers).build().await
+    }
 }
 
 impl Builder {
-    /// As for [`Client::connect`].
+    /// For a list of servers, as [`Client::connect`] takes them.
     pub fn servers(servers: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self::new(Layout::Servers(servers.into_iter().map(Into::into).collect()))
+        Self::new(TopologySource::Servers(servers.into_iter().map(Into::into).collect()))
     }
 
     /// For the routers' file. `cluster` is this process's, as `REGION/CLUSTER`, and may be empty
-    /// if there is only one. Changes to the file's pools, and to its DNS names, are noticed in 2 seconds,
-    /// and keys then move as they do in a router. A new `master` needs a new client.
+    /// if there is only one. Changes to the file's pools, and to its DNS names, are noticed in 2
+    /// seconds, and keys then move as they do in a router. A new `master` needs a new client.
     pub fn deployment(path: impl Into<PathBuf>, cluster: impl Into<String>) -> Self {
-        Self::new(Layout::Deployment { path: path.into(), cluster: cluster.into() })
+        Self::new(TopologySource::Deployment { path: path.into(), cluster: cluster.into() })
     }
 
-    /// Changes go through one of these, in place of the cluster's `routers`. With none they go
-    /// straight to the servers, and the deletes that one misses are kept only in memory.
-    pub fn routers(self, routers: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { routers: Some(routers.into_iter().map(Into::into).collect()), ..self }
+    /// Writes and deletes go through one of these routers, in place of the cluster's `routers`.
+    /// With none they go straight to the servers, and the deletes that a server misses are kept
+    /// only in memory.
+    pub fn routers(mut self, routers: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.topology.routers = Some(routers.into_iter().map(Into::into).collect());
+        self
     }
 
-    /// How long a server may take, unless its pool says. A router gets twice that. The default is 1 second.
-    pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout: timeout.min(MAX_TIMEOUT), ..self }
+    /// How long a server may take, unless its pool says. A router gets twice that. The default is 1
+    /// second.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.topology.timeout = timeout.min(MAX_TIMEOUT);
+        self
     }
 
     /// Whether gets go by UDP to a lookaside that has `-U`, as they do by default.
@@ -73,30 +79,32 @@ impl Builder {
 
     /// How long to wait for another process that is loading a key, before loading it too.
     /// The default is 500 ms.
-    pub fn hot_miss_patience(self, hot_miss_patience: Duration) -> Self {
-        Self { hot_miss_patience, ..self }
+    pub fn hot_miss_patience(self, hot_miss_timeout: Duration) -> Self {
+        Self { hot_miss_timeout, ..self }
     }
 
-    /// For the servers and routers that ask for a login.
+    /// The credentials for the servers and routers that ask for a login.
     pub fn login(self, user: &str, password: &str) -> Self {
         Self { login: Some(Login::new(user.as_bytes(), password.as_bytes())), ..self }
     }
 
     /// Reaches a list of servers, and its routers, by TLS. Their certificates must have this name,
     /// or with none the host of each address. A deployment file has `tls` for this.
-    pub fn tls(self, name: Option<&str>) -> Self {
-        Self { tls: Some(name.map_or(true.into(), toml::Value::from)), ..self }
+    pub fn tls(mut self, name: Option<&str>) -> Self {
+        self.topology.tls = Some(name.map_or(true.into(), toml::Value::from));
+        self
     }
 
     /// A PEM file of the authorities to trust, in place of the system's.
     pub fn tls_roots(mut self, path: impl Into<PathBuf>) -> Self {
-        self.tls_files.roots = Some(path.into());
+        self.topology.tls_files.roots = Some(path.into());
         self
     }
 
-    /// PEM files to show to servers that ask. Each new connection reads them again.
+    /// The PEM files of a certificate to show to servers that ask. Each new connection reads them
+    /// again.
     pub fn tls_certificate(mut self, chain: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
-        self.tls_files.certificate = Some((chain.into(), key.into()));
+        self.topology.tls_files.certificate = Some((chain.into(), key.into()));
         self
     }
 
@@ -106,7 +114,8 @@ impl Builder {
         Self { fixed_window: Some(size.max(1)), ..self }
     }
 
-    /// Connections are made in the background, so a server that is down is no error.
+    /// Starts the client. Connections are made in the background, so a server that is down is no
+    /// error.
     pub async fn build(self) -> Result<Client, Error> {
         let identity = getrandom::u64().map_err(|error| Error::Config(error.to_string()))?;
         let policy = Policy {
@@ -125,37 +134,39 @@ impl Builder {
             is_in_client: true,
             uses_datagrams: self.uses_udp,
         };
-        let (hot_miss_patience, clock) = (self.hot_miss_patience, Clock::new());
+        let (hot_miss_timeout, clock) = (self.hot_miss_timeout, RuntimeClock::new());
         let login = self.login.clone().transpose().map_err(Error::Config)?;
-        let tls_files = self.tls_files.clone();
-        let read = spawn_blocking(move || reload::load(self));
+        let tls_files = self.topology.tls_files.clone();
+        let read = spawn_blocking(move || reload::load(self.topology));
         let (reloader, topology) =
             read.await.unwrap_or_else(|error| Err(error.to_string())).map_err(Error::Config)?;
         let (reads_replica, queue) = (topology.home.reads_replica, Arc::default());
         let shared_router =
             Arc::new(SharedRouter::new(policy, topology, reloader.origin().clone()));
         *shared_router.login.lock() = login;
-        tokio::spawn(reload::keep_up(reloader, Arc::downgrade(&shared_router)));
+        tokio::spawn(reload::keep_reloading(reloader, Arc::downgrade(&shared_router)));
         tokio::spawn(Driver::new(shared_router, tls_files, Arc::clone(&queue), clock).run());
         Ok(Client(Arc::new(Inner {
             queue,
-            flights: Default::default(),
+            single_flight: Default::default(),
             reads_replica,
-            hot_miss_patience,
+            hot_miss_timeout,
         })))
     }
 
-    fn new(layout: Layout) -> Self {
+    fn new(source: TopologySource) -> Self {
         Self {
-            layout,
-            routers: None,
-            timeout: Duration::from_secs(1),
+            topology: TopologyOptions {
+                source,
+                routers: None,
+                timeout: Duration::from_secs(1),
+                tls: None,
+                tls_files: TlsFiles::default(),
+            },
             uses_udp: true,
-            hot_miss_patience: Duration::from_millis(500),
+            hot_miss_timeout: Duration::from_millis(500),
             fixed_window: None,
             login: None,
-            tls: None,
-            tls_files: TlsFiles::default(),
         }
     }
 }

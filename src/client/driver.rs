@@ -1,69 +1,32 @@
 //! The one task that owns a client's router.
 
 use std::collections::VecDeque;
-use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
-use tokio::time::Instant;
+use tokio::sync::mpsc::{self, UnboundedReceiver};
 
-use super::Error;
-use super::datagrams::{Datagrams, Progress};
+use super::clock::RuntimeClock;
+use super::datagrams::{Datagrams, Reassembly};
 use super::encryption::TlsFiles;
-use super::queue::{Answer, Job, Lease, Queue};
-use super::streams::{Streams, Tag};
-use crate::base::time::since_1970;
+use super::error::Error;
+use super::events::{Event, StreamEvent};
+use super::queue::{Job, JobResult, LeaseGuard, Queue};
+use super::streams::Streams;
 use crate::protocol::{Command, Failure, HOT_MISS_TOKEN, Reply};
 use crate::router::{Action, Outcome, Router, SharedRouter};
 
-/// Time since 1970 that never goes back.
-#[derive(Clone, Copy)]
-pub struct Clock {
-    started: Instant,
-    unix_time: Duration,
-}
-
-/// From the tasks of the sockets. The router's window bounds them.
-pub enum Event {
-    Stream(Tag, News),
-    /// With the number of its socket, and its sender.
-    Datagram(u64, SocketAddr, Vec<u8>),
-}
-
-pub enum News {
-    Connected(IpAddr),
-    Sent(Vec<u8>),
-    Received(Vec<u8>),
-    Ended(String),
-}
-
-pub type Events = UnboundedSender<Event>;
-
+/// Moves jobs from the queue to the router, and bytes between the router and the sockets.
 pub struct Driver {
     router: Router<Job>,
     identity: u64,
     queue: Arc<Queue>,
-    /// For room in the window.
+    /// The jobs that wait for room in the router's window.
     waiting: VecDeque<Job>,
     streams: Streams,
     datagrams: Datagrams,
     events: UnboundedReceiver<Event>,
-    clock: Clock,
-}
-
-impl Clock {
-    pub fn new() -> Self {
-        Self { started: Instant::now(), unix_time: since_1970() }
-    }
-
-    pub fn now(self) -> Duration {
-        self.unix_time + self.started.elapsed()
-    }
-
-    fn instant_of(self, time: Duration) -> Instant {
-        self.started + time.saturating_sub(self.unix_time)
-    }
+    clock: RuntimeClock,
 }
 
 impl Driver {
@@ -71,7 +34,7 @@ impl Driver {
         shared_router: Arc<SharedRouter>,
         tls_files: TlsFiles,
         queue: Arc<Queue>,
-        clock: Clock,
+        clock: RuntimeClock,
     ) -> Self {
         let (sender, events) = mpsc::unbounded_channel();
         Self {
@@ -86,15 +49,15 @@ impl Driver {
         }
     }
 
-    /// Until the last clone of the client is gone, and its requests are done.
+    /// Runs until the last clone of the client is gone, and its requests are done.
     pub async fn run(mut self) {
-        let mut alarm = Box::pin(tokio::time::sleep(Duration::ZERO));
+        let mut timer = Box::pin(tokio::time::sleep(Duration::ZERO));
         loop {
             let first = tokio::select! {
                 biased;
                 event = self.events.recv() => event,
-                () = self.queue.bell.notified() => None,
-                () = &mut alarm => None,
+                () = self.queue.wakeup.notified() => None,
+                () = &mut timer => None,
             };
             self.router.begin_turn(self.clock.now());
             first.into_iter().for_each(|event| self.on_event(event));
@@ -108,13 +71,13 @@ impl Driver {
                 return;
             }
             let deadline = self.clock.instant_of(self.router.deadline());
-            if deadline != alarm.deadline() {
-                alarm.as_mut().reset(deadline);
+            if deadline != timer.deadline() {
+                timer.as_mut().reset(deadline);
             }
         }
     }
 
-    /// Returns whether another would do more.
+    /// Submits, sends and completes what it can. Returns whether another step would do more.
     fn step(&mut self) -> bool {
         self.router.advance();
         while let Some(mut job) = self.waiting.pop_front_if(|_| self.router.has_room()) {
@@ -127,7 +90,8 @@ impl Driver {
                 form: job.form,
                 ..Job::unchecked(job.command, job.key.clone())
             };
-            // No sooner, or another large key could take its slot, and it would go by UDP again.
+            // A retry's size is noted only now. Any sooner, another large key could take its slot,
+            // and the retry would go by UDP again.
             if job.is_retry {
                 self.router.note_size(job.key.as_bytes(), usize::MAX);
             } else if !sent.value.is_empty() {
@@ -140,22 +104,24 @@ impl Driver {
         }
         let outcomes = self.router.take_outcomes();
         let has_freed_room = !outcomes.is_empty();
-        outcomes.into_iter().for_each(|(job, outcome)| self.conclude(job, outcome.get()));
+        outcomes.into_iter().for_each(|(job, outcome)| self.complete(job, outcome.get()));
         has_freed_room && !self.waiting.is_empty()
     }
 
     fn on_event(&mut self, event: Event) {
         match event {
-            Event::Stream(tag, _) if !self.streams.is_open(tag) => {}
-            Event::Stream(tag, News::Connected(ip)) => self.streams.note_host(tag.link, ip),
-            Event::Stream(tag, News::Sent(buffer)) => self.router.on_sent(tag.link, buffer),
-            Event::Stream(tag, News::Received(bytes)) => self.router.on_received(tag.link, &bytes),
-            Event::Stream(tag, News::Ended(cause)) => self.router.on_ended(tag.link, &cause),
+            Event::Stream(id, _) if !self.streams.is_open(id) => {}
+            Event::Stream(id, StreamEvent::Connected(ip)) => self.streams.note_host(id.link, ip),
+            Event::Stream(id, StreamEvent::Sent(buffer)) => self.router.on_sent(id.link, buffer),
+            Event::Stream(id, StreamEvent::Received(bytes)) => {
+                self.router.on_received(id.link, &bytes)
+            }
+            Event::Stream(id, StreamEvent::Ended(cause)) => self.router.on_ended(id.link, &cause),
             Event::Datagram(socket, sender, bytes) => {
                 match self.datagrams.on_received(socket, sender, &bytes) {
-                    Progress::Whole(link, message) => self.router.on_received(link, &message),
-                    Progress::Lost(link, failure) => self.router.on_lost(link, failure),
-                    Progress::None => {}
+                    Reassembly::Whole(link, message) => self.router.on_received(link, &message),
+                    Reassembly::Lost(link, failure) => self.router.on_lost(link, failure),
+                    Reassembly::None => {}
                 }
             }
         }
@@ -166,7 +132,7 @@ impl Driver {
             Action::Connect(link, address) => self.streams.open(link, address),
             Action::Exchange { link, beside, port } => match self.streams.host(beside) {
                 Some(ip) => self.datagrams.open(link, (ip, port).into()),
-                // Its server is on a unix socket.
+                // The server is on a unix socket.
                 None => self.router.on_lost(link, Failure::TooLargeForUdp),
             },
             Action::Send(link, bytes) if self.datagrams.has(link) => {
@@ -182,7 +148,7 @@ impl Driver {
         }
     }
 
-    fn conclude(&mut self, mut job: Job, Outcome { reply, fault }: Outcome) {
+    fn complete(&mut self, mut job: Job, Outcome { reply, fault }: Outcome) {
         if reply == Reply::Failed(Failure::TooLargeForUdp) && !job.is_retry {
             return self.waiting.push_front(Job { is_retry: true, ..job });
         }
@@ -193,38 +159,38 @@ impl Driver {
             stats.failed += u64::from(fault.is_some());
         }
         let text = |line: &[u8]| String::from_utf8_lossy(line).into_owned();
-        let answer = match (reply, fault) {
-            (Reply::Error(line), Some(_)) => Answer::Failed(Error::Unavailable(text(line))),
-            (_, Some(fault)) => Answer::Failed(Error::Unavailable(format!("{fault:?}"))),
-            (Reply::Error(line), None) => Answer::Failed(Error::Refused(text(line))),
-            (Reply::Failed(failure), _) => Answer::Failed(Error::Refused(failure.line().into())),
+        let result = match (reply, fault) {
+            (Reply::Error(line), Some(_)) => JobResult::Failed(Error::Unavailable(text(line))),
+            (_, Some(fault)) => JobResult::Failed(Error::Unavailable(format!("{fault:?}"))),
+            (Reply::Error(line), None) => JobResult::Failed(Error::Refused(text(line))),
+            (Reply::Failed(failure), _) => JobResult::Failed(Error::Refused(failure.line().into())),
             (Reply::Hit(hit), _) => {
                 self.router.note_size(job.key.as_bytes(), hit.value.len());
-                Answer::Hit { value: hit.value.into(), cas: hit.cas }
+                JobResult::Hit { value: hit.value.into(), cas: hit.cas }
             }
             (Reply::LeaseMiss { token: None, stale_value, .. }, _) => {
                 // The lease was probably in the reply that was given up. Only a delete frees it.
                 if job.is_retry {
                     self.waiting.push_back(Job::unchecked(Command::delete(0), job.key.clone()));
                 }
-                Answer::Hot { stale_value: stale_value.into() }
+                JobResult::Hot { stale_value: stale_value.into() }
             }
             (Reply::LeaseMiss { token: Some(token), .. }, _) if token > HOT_MISS_TOKEN => {
-                Answer::Leased(Lease::new(
+                JobResult::Leased(LeaseGuard::new(
                     std::mem::take(&mut job.key),
                     token,
                     Arc::clone(&self.queue),
                 ))
             }
-            (Reply::Miss | Reply::LeaseMiss { .. }, _) => Answer::Miss,
-            (Reply::Number(number, _), _) => Answer::Number(number),
-            (reply, _) => Answer::Done(matches!(
+            (Reply::Miss | Reply::LeaseMiss { .. }, _) => JobResult::Miss,
+            (Reply::Number(number, _), _) => JobResult::Number(number),
+            (reply, _) => JobResult::Done(matches!(
                 reply,
                 Reply::Stored { .. } | Reply::Deleted | Reply::Touched(_)
             )),
         };
-        // If its caller has gone, this gives any lease back.
-        let _ = job.reply.map(|sender| sender.send(answer));
+        // If the caller has gone, dropping the result gives any lease back.
+        let _ = job.reply.map(|sender| sender.send(result));
     }
 }
 

@@ -5,30 +5,33 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
-use super::{Error, Stats};
+use super::error::Error;
+use super::stats::Stats;
 use crate::protocol::upstream::RESERVED_PREFIX;
 use crate::protocol::{
     Command, Exptime, Form, MAX_KEY_BYTES, Request, StoreCommand, StoreMode, is_separator, marker,
 };
 use crate::router::QUESTION_PREFIX;
 
+/// One request, and the channel for its result.
 pub struct Job {
     pub command: Command,
     pub form: Form,
     pub key: Box<str>,
     pub value: Vec<u8>,
-    pub reply: Option<oneshot::Sender<Answer>>,
+    pub reply: Option<oneshot::Sender<JobResult>>,
     pub is_retry: bool,
 }
 
-pub enum Answer {
+/// The reply to a [`Job`], in a form that owns its bytes.
+pub enum JobResult {
     Hit {
         value: Vec<u8>,
         cas: u64,
     },
     Miss,
-    Leased(Lease),
-    /// Another has the lease. The value is empty if no stale one is kept.
+    Leased(LeaseGuard),
+    /// Another caller has the lease. The value is empty if no stale one is kept.
     Hot {
         stale_value: Vec<u8>,
     },
@@ -37,18 +40,20 @@ pub enum Answer {
     Failed(Error),
 }
 
-/// The right to fill a key. Dropping it gives it back, so that others need not wait for it to expire.
-pub struct Lease {
+/// The right to fill a key. Dropping the guard gives the lease back, so that others need not wait
+/// for it to expire.
+pub struct LeaseGuard {
     key: Box<str>,
-    /// Until it is used.
+    /// `None` once the lease has been used.
     token: Option<u64>,
     queue: Arc<Queue>,
 }
 
+/// The jobs that callers have submitted, and that the driver has yet to take.
 #[derive(Default)]
 pub struct Queue {
     state: Mutex<State>,
-    pub bell: Notify,
+    pub wakeup: Notify,
     pub stats: Mutex<Stats>,
 }
 
@@ -78,7 +83,8 @@ impl Job {
         }
     }
 
-    /// A read whose call was cancelled. A retry may still have a lease to free.
+    /// Whether this is a read whose call was cancelled. A retry is always wanted, since it may have
+    /// a lease to free.
     pub fn is_unwanted(&self) -> bool {
         let is_cancelled = self.reply.as_ref().is_some_and(oneshot::Sender::is_closed);
         is_cancelled && !self.command.is_change() && !self.is_retry
@@ -96,7 +102,8 @@ pub fn check_key(key: &str) -> Result<(), Error> {
     if key.bytes().any(is_separator) {
         return Err(invalid_key(key, "it has a space or a control character"));
     }
-    // A router would answer the first itself, and a change of the second could unmark a write.
+    // A router would answer its own questions itself, and a change of a marker could unmark a
+    // write.
     if key.as_bytes().starts_with(QUESTION_PREFIX)
         || key.starts_with(RESERVED_PREFIX)
         || marker::is_marker(key.as_bytes())
@@ -110,60 +117,62 @@ pub fn invalid_key(key: &str, cause: &'static str) -> Error {
     Error::InvalidKey { key: key.chars().take(MAX_KEY_BYTES).collect(), cause }
 }
 
-impl Lease {
+impl LeaseGuard {
     pub fn new(key: Box<str>, token: u64, queue: Arc<Queue>) -> Self {
         Self { key, token: Some(token), queue }
     }
 
     pub fn fill(mut self, value: &[u8], exptime: Exptime) -> Job {
-        self.spend(exptime).with_value(value)
+        self.use_token(exptime).with_value(value)
     }
 
-    fn spend(&mut self, exptime: Exptime) -> Job {
+    fn use_token(&mut self, exptime: Exptime) -> Job {
         let store = StoreCommand::new(StoreMode::LeaseSet, 0, exptime, self.token.take());
         Job::unchecked(Command::Store(store), std::mem::take(&mut self.key))
     }
 }
 
-impl Drop for Lease {
-    /// A fill that has already expired uses the token up, and unlike a delete it can harm no later value.
+impl Drop for LeaseGuard {
+    /// A fill that has already expired uses the token up, and unlike a delete it can harm no later
+    /// value.
     fn drop(&mut self) {
         if self.token.is_some() {
-            let job = self.spend(Exptime::new(-1));
+            let job = self.use_token(Exptime::new(-1));
             self.queue.push([job]);
-            self.queue.bell.notify_one();
+            self.queue.wakeup.notify_one();
         }
     }
 }
 
 impl Queue {
-    /// The bell rings only after the caller's task has polled its other futures, so that their jobs join these.
-    pub async fn ask(&self, mut jobs: Vec<Job>) -> Vec<Answer> {
+    /// Submits the jobs, and waits for their results. The driver is woken only after the caller's
+    /// task has polled its other futures, so that their jobs join these.
+    pub async fn submit(&self, mut jobs: Vec<Job>) -> Vec<JobResult> {
         let mut receivers = Vec::with_capacity(jobs.len());
         for job in &mut jobs {
             let (sender, receiver) = oneshot::channel();
             job.reply = Some(sender);
             receivers.push(receiver);
         }
-        let mut answers = Vec::with_capacity(jobs.len());
+        let mut results = Vec::with_capacity(jobs.len());
         if !jobs.is_empty() {
             self.push(jobs);
-            let _ring = Ring(&self.bell);
+            let _notify = NotifyOnDrop(&self.wakeup);
             let_others_run().await;
         }
         for receiver in receivers {
-            answers.push(receiver.await.unwrap_or_else(|_| {
-                Answer::Failed(Error::Unavailable("the client's runtime has ended".into()))
+            results.push(receiver.await.unwrap_or_else(|_| {
+                JobResult::Failed(Error::Unavailable("the client's runtime has ended".into()))
             }));
         }
-        answers
+        results
     }
 
-    pub async fn ask_one(&self, job: Job) -> Answer {
-        self.ask(vec![job]).await.remove(0)
+    pub async fn submit_one(&self, job: Job) -> JobResult {
+        self.submit(vec![job]).await.remove(0)
     }
 
-    /// Also returns whether the client is gone.
+    /// Takes all jobs, and also returns whether the client is gone.
     pub fn take(&self) -> (Vec<Job>, bool) {
         let mut state = self.state.lock();
         (std::mem::take(&mut state.jobs), state.is_closed)
@@ -171,7 +180,7 @@ impl Queue {
 
     pub fn close(&self) {
         self.state.lock().is_closed = true;
-        self.bell.notify_one();
+        self.wakeup.notify_one();
     }
 
     pub fn is_empty(&self) -> bool {
@@ -191,10 +200,10 @@ impl Queue {
     }
 }
 
-/// Rings when dropped, so that a cancelled call's jobs leave too.
-struct Ring<'a>(&'a Notify);
+/// Wakes the driver when dropped, so that a cancelled call's jobs are sent too.
+struct NotifyOnDrop<'a>(&'a Notify);
 
-impl Drop for Ring<'_> {
+impl Drop for NotifyOnDrop<'_> {
     fn drop(&mut self) {
         self.0.notify_one();
     }

@@ -3,8 +3,9 @@
 use std::hash::{BuildHasher, RandomState};
 
 use super::commands::done;
+use super::error::Error;
+use super::handle::Client;
 use super::queue::{Job, check_key, invalid_key};
-use super::{Client, Error};
 use crate::base::time::unix_time;
 use crate::protocol::{Command, Exptime, StoreCommand, StoreMode, marker};
 
@@ -27,14 +28,14 @@ use crate::protocol::{Command, Exptime, StoreCommand, StoreMode, marker};
 pub struct Write {
     client: Client,
     keys: Vec<String>,
-    /// In a replica region.
+    /// Names the write in its markers. Only a write in a replica region has an id.
     id: Option<String>,
     is_marked: bool,
 }
 
 impl Client {
-    /// Call this before a transaction on the master that outdates these keys. In a replica region it
-    /// marks them, so that their loaders read the master until the change has arrived. It fails
+    /// Call this before a transaction on the master that outdates these keys. In a replica region
+    /// it marks them, so that their loaders read the master until the change has arrived. It fails
     /// only for a bad key; see [`Write::is_marked`].
     pub async fn begin_write(&self, keys: &[impl AsRef<str>]) -> Result<Write, Error> {
         let keys: Vec<String> = keys.iter().map(|key| key.as_ref().into()).collect();
@@ -56,9 +57,9 @@ impl Client {
         let jobs = write
             .for_markers(Command::Touch(lifetime), "")
             .chain(write.for_markers(Command::Store(append), "+"));
-        let answers = self.0.queue.ask(jobs.collect()).await;
+        let results = self.0.queue.submit(jobs.collect()).await;
         let is_marked =
-            answers.into_iter().skip(write.keys.len()).all(|answer| done(answer) == Ok(true));
+            results.into_iter().skip(write.keys.len()).all(|result| done(result) == Ok(true));
         Ok(Write { is_marked, ..write })
     }
 }
@@ -89,10 +90,10 @@ impl Write {
         format!("SELECT {}", self.lists().map(emit).collect::<Vec<_>>().join(", "))
     }
 
-    /// Call this after the commit, and if its outcome is unknown. It deletes the keys in this cluster,
-    /// so that the next read here sees the change. The pipelines delete them everywhere.
+    /// Call this after the commit, and if its outcome is unknown. It deletes the keys in this
+    /// cluster, so that the next read here sees the change. The pipelines delete them everywhere.
     pub async fn committed(self) -> Result<(), Error> {
-        self.ask(
+        self.submit(
             self.keys
                 .iter()
                 .map(|key| Job::unchecked(Command::delete(0), key[..].into()))
@@ -104,17 +105,17 @@ impl Write {
     /// Call this only if it is certain that nothing was changed. It takes the marks back.
     pub async fn rolled_back(self) -> Result<(), Error> {
         let append = Command::Store(StoreCommand::new(StoreMode::Append, 0, Exptime::NEVER, None));
-        self.ask(self.for_markers(append, "-").collect()).await
+        self.submit(self.for_markers(append, "-").collect()).await
     }
 
-    async fn ask(&self, jobs: Vec<Job>) -> Result<(), Error> {
+    async fn submit(&self, jobs: Vec<Job>) -> Result<(), Error> {
         self.client
             .0
             .queue
-            .ask(jobs)
+            .submit(jobs)
             .await
             .into_iter()
-            .try_for_each(|answer| done(answer).map(drop))
+            .try_for_each(|result| done(result).map(drop))
     }
 
     fn lists(&self) -> impl Iterator<Item = (&str, String)> {

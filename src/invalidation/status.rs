@@ -8,8 +8,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::coverage::Coverage;
-use super::template::Template;
+use super::keys::{Coverage, Template};
 use crate::base::counts::counts;
 use crate::base::histogram::Histogram;
 use crate::base::latest::Latest;
@@ -21,9 +20,9 @@ counts! {
         Transactions "pipeline_transactions" => "pipeline_transactions_total" "Transactions that were read from the log",
         Keys "pipeline_keys",
         InvalidKeys "pipeline_invalid_keys" => "pipeline_invalid_keys_total" "Keys from the log that no cache can hold",
-        Extents "pipeline_whole_templates",
+        KeyRanges "pipeline_whole_templates",
         Gaps "pipeline_gaps" => "pipeline_gaps_total" "Parts of the log that were lost",
-        FenceWaits "pipeline_fence_waits",
+        BarrierWaits "pipeline_fence_waits",
         Deletes "pipeline_deletes" => "pipeline_deletes_total" "Deletes that were delivered",
         Hits "pipeline_delete_hits" => "pipeline_delete_hits_total" "Those that found an item",
         Repeats "pipeline_repeats" => "pipeline_repeats_total" "Deletes that were made again for --delete-again",
@@ -44,6 +43,7 @@ counts! {
     }
 }
 
+/// The pipeline's counters, lag and coverage, which outlast its runs.
 pub struct PipelineStatus {
     counts: [AtomicU64; PipelineCounter::ALL.len()],
     /// How long each delete's batch took.
@@ -51,14 +51,15 @@ pub struct PipelineStatus {
     is_connected: AtomicBool,
     pub coverage: Arc<Latest<Coverage>>,
     suspended_rules: AtomicUsize,
-    /// In microseconds of uptime. The deletes of all that was visible then have been sent along
-    /// this process's own lanes, and have taken effect in every cluster.
+    /// Two uptimes, in microseconds. The deletes of all that was visible at the first have been
+    /// sent along this process's own lanes. Those up to the second have taken effect in every
+    /// cluster.
     current_at: [AtomicU64; 2],
     by_template: Mutex<HashMap<String, TemplateCounts>>,
     pub(super) started_at: Duration,
 }
 
-/// Of single keys, and without their repeats.
+/// One template's deletes of single keys, without their repeats.
 #[derive(Clone, Default)]
 pub struct TemplateCounts {
     pub deletes: u64,
@@ -90,12 +91,12 @@ impl PipelineStatus {
         self.is_connected.load(Relaxed)
     }
 
-    /// Of the slowest lane. `None` until it has first caught up.
+    /// The lag of the slowest lane. `None` until that lane has first caught up.
     pub fn lag(&self) -> Option<Duration> {
         lag_since(self.current_at()[1])
     }
 
-    /// The same for what this process's clients read, leaving out keys that miss anyway.
+    /// The lag of the lanes that this process's clients read, leaving out keys that miss anyway.
     #[inline]
     pub fn own_lag(&self) -> Option<Duration> {
         lag_since(self.current_at()[0])
@@ -141,7 +142,8 @@ impl PipelineStatus {
         }
     }
 
-    /// The journal does not say where a key came from, so it counts for each template that can give it.
+    /// The journal does not say where a key came from, so a key counts for each template that can
+    /// give it.
     pub(super) fn count_by_template<'a>(
         &self,
         templates: &[Template],
@@ -149,8 +151,8 @@ impl PipelineStatus {
     ) {
         let (coverage, mut sums) =
             (self.coverage.snapshot(), vec![(0, 0, &[][..]); templates.len()]);
-        for (debt, is_hit) in deletes {
-            let Invalidation::Key { key, .. } = debt else { continue };
+        for (invalidation, is_hit) in deletes {
+            let Invalidation::Key { key, .. } = invalidation else { continue };
             for index in coverage.templates_of(key) {
                 // After a reload, the coverage may be the next run's.
                 let Some((deletes, hits, last_key)) = sums.get_mut(index) else { continue };

@@ -1,7 +1,7 @@
 //! What a URL's parameters mean, in the spellings of the usual drivers.
 //!
-//! One that affects security, or which server is reached, is honoured or refused, and never ignored.
-//! No error shows a value.
+//! One that affects security, or which server is reached, is honoured or refused, and never
+//! ignored. No error shows a value.
 
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -10,14 +10,16 @@ use std::time::Duration;
 use nix::unistd::{User, geteuid};
 use postgres_protocol::escape::escape_identifier;
 
-use super::Family::{Mysql, Postgres};
+use super::config::Family::{Mysql, Postgres};
+use super::config::{ChannelBinding, Database, SessionOptions, SslMode, TargetSessionAttrs};
+use super::server::Host;
 use super::url::{Parameter, Url, is_among, listed_host};
-use super::{ChannelBinding, Database, Host, Session, SslMode, Target};
 use crate::net::blocking::PATIENCE;
 use crate::net::tls::Tls;
 
 const DEFAULT_NAME: &str = "lookaside";
-/// These tune an application's driver or pool. The pipeline has its own encoding, time zone and timeouts.
+/// Parameters that tune an application's driver or pool. The pipeline has its own encoding, time
+/// zone and timeouts.
 const IGNORED: &str = "allowmultiqueries autocommit autoreconnect binaryprefix cacheprepstmts \
     characterencoding charactersetresults charset checkouttimeout clientencoding collation \
     compress connectioncollation connectionlimit connectiontimezone connmaxage connhealthchecks \
@@ -30,7 +32,7 @@ const IGNORED: &str = "allowmultiqueries autocommit autoreconnect binaryprefix c
     sslcompression statementcachesize stringtype supa tcpkeepalive tcpusertimeout timeout timezone \
     uselibpqcompat usecompression usejdbccomplianttimezoneshift uselegacydatetimecode \
     useserverprepstmts useunicode writetimeout zerodatetimebehavior";
-/// These are taken only with a value that asks for what is done anyway.
+/// Parameters that are accepted only with a value that asks for what is done anyway.
 const FIXED: [(&str, &str); 10] = [
     ("allowpublickeyretrieval", "true"),
     ("gssencmode", "disable prefer"),
@@ -45,15 +47,15 @@ const FIXED: [(&str, &str); 10] = [
 ];
 
 /// A `Database`, with the parameters whose meaning depends on others.
-struct Builder<'a> {
+struct DatabaseBuilder<'a> {
     url: &'a Url,
     database: Database,
     hosts: Vec<(String, Option<u16>)>,
     ports: Vec<Option<u16>>,
     ssl_mode: Option<SslMode>,
-    /// It counts if there is no `sslmode`.
+    /// The mode that other parameters suggest, which counts if there is no `sslmode`.
     implied_mode: Option<SslMode>,
-    /// It counts even against `sslmode`.
+    /// The mode that other parameters demand, which counts even against a weaker `sslmode`.
     least_mode: Option<SslMode>,
     /// Whether `ssl=true` goes without verifying the server.
     trusts_any_certificate: bool,
@@ -65,7 +67,7 @@ impl FromStr for Database {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let url = Url::parse(text)?;
-        let mut builder = Builder::new(&url);
+        let mut builder = DatabaseBuilder::new(&url);
         for parameter @ Parameter { key, label, value } in &url.parameters {
             let is_honoured = builder
                 .set_address(key, value)
@@ -81,7 +83,7 @@ impl FromStr for Database {
 }
 
 /// Each `set_*` returns whether it knows the key. Its error says what the value must be.
-impl<'a> Builder<'a> {
+impl<'a> DatabaseBuilder<'a> {
     fn new(url: &'a Url) -> Self {
         let database = Database {
             family: url.family,
@@ -93,7 +95,7 @@ impl<'a> Builder<'a> {
             name: url.name.clone(),
             ssl_mode: SslMode::Prefer,
             tls: Tls::default(),
-            session: Session::default(),
+            session: SessionOptions::default(),
             slot: DEFAULT_NAME.into(),
             publication: DEFAULT_NAME.into(),
             server_id: None,
@@ -115,7 +117,7 @@ impl<'a> Builder<'a> {
 
     fn set_address(&mut self, key: &str, value: &str) -> Result<bool, &'static str> {
         match key {
-            // SQLAlchemy repeats it for each host.
+            // SQLAlchemy repeats the parameter for each host.
             "host" => {
                 for host in value.split(',') {
                     self.hosts.push(listed_host(host).ok_or("a name, an address or a full path")?);
@@ -170,7 +172,7 @@ impl<'a> Builder<'a> {
                 r#"{"rejectunauthorized":false}"# => self.demand(Require),
                 _ => return Err("true, false, or JSON with only rejectUnauthorized"),
             },
-            // It is asyncpg's name for `sslmode`.
+            // With a mode for its value, `ssl` is asyncpg's name for `sslmode`.
             ("ssl", mode) if is_true(mode).is_err() => self.ssl_mode = Some(ssl_mode(mode)?),
             ("ssl" | "usessl", flag) if is_true(flag)? => self.demand(Require),
             ("ssl" | "usessl" | "tls", _) => self.imply(Disable),
@@ -217,7 +219,8 @@ impl<'a> Builder<'a> {
                 }
                 *slot = value.into();
             }
-            // Prisma's is one name, in which case counts. The others are lists, as in SQL.
+            // Prisma's `schema` is one name, in which case counts. The other spellings take lists,
+            // as in SQL.
             ("schema", Postgres) => session.search_path = text.as_deref().map(escape_identifier),
             ("currentschema" | "searchpath" | "schemasearchpath", Postgres) => {
                 session.search_path = text;
@@ -328,14 +331,14 @@ fn ssl_mode(text: &str) -> Result<SslMode, &'static str> {
     })
 }
 
-fn target(text: &str) -> Result<Target, &'static str> {
+fn target(text: &str) -> Result<TargetSessionAttrs, &'static str> {
     Ok(match text {
-        "any" => Target::Any,
-        "read-write" => Target::ReadWrite,
-        "read-only" => Target::ReadOnly,
-        "primary" | "master" => Target::Primary,
-        "standby" | "secondary" | "slave" => Target::Standby,
-        "prefer-standby" | "preferSecondary" | "preferSlave" => Target::PreferStandby,
+        "any" => TargetSessionAttrs::Any,
+        "read-write" => TargetSessionAttrs::ReadWrite,
+        "read-only" => TargetSessionAttrs::ReadOnly,
+        "primary" | "master" => TargetSessionAttrs::Primary,
+        "standby" | "secondary" | "slave" => TargetSessionAttrs::Standby,
+        "prefer-standby" | "preferSecondary" | "preferSlave" => TargetSessionAttrs::PreferStandby,
         _ => return Err("any, read-write, read-only, primary, standby or prefer-standby"),
     })
 }

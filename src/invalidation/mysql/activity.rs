@@ -1,9 +1,9 @@
 //! Notices writes that the log does not show, whatever kept them out of it.
 //!
-//! InnoDB keeps the time of each table's last change. If that moves, and the log has nothing for the
-//! table around then, something was left out: by a filter, `sql_log_bin=0`, or a dump being loaded.
-//! A write that was logged as a statement may have changed any table through a trigger, a function or
-//! a view, so around one of those the log vouches for none. All times here are uptimes.
+//! InnoDB keeps the time of each table's last change. If that moves, and the log has nothing for
+//! the table around then, something was left out: by a filter, `sql_log_bin=0`, or a dump being
+//! loaded. A write that was logged as a statement may have changed any table through a trigger, a
+//! function or a view, so around one of those the log vouches for none. All times here are uptimes.
 
 use std::mem;
 use std::time::Duration;
@@ -13,19 +13,20 @@ const COMMIT_TIME: Duration = Duration::from_millis(500);
 /// The table's time is in whole seconds, so one change of it can stand for writes this much later.
 const RESOLUTION: Duration = Duration::from_secs(1);
 
-/// What the reader of the log has come across.
+/// What the reader of the log has come across, for the inspector to compare with the tables' times.
 #[derive(Default)]
-pub struct Sightings {
-    /// By template, when it last read a change of the table.
+pub struct LogObservations {
+    /// By template, when the reader last read a change of the table.
     pub changed_at: Vec<Duration>,
     pub statement_write_at: Duration,
-    /// It has passed all that was visible then.
+    /// The reader has passed all that was visible at this time.
     pub current_at: Duration,
 }
 
-impl Sightings {
-    /// Takes, by template, whether a change has been read since the last call. A commit that is held
-    /// at the fence has yet to change its table's time, so recent changes then stay recent.
+impl LogObservations {
+    /// Takes, by template, whether a change has been read since the last call. A commit that is
+    /// held at the visibility barrier has yet to change its table's time, so recent changes then
+    /// stay recent.
     pub fn note_changes(&mut self, have_changed: &mut [bool], is_commit_held: bool, now: Duration) {
         self.changed_at.resize(have_changed.len(), Duration::ZERO);
         for (time, has_changed) in self.changed_at.iter_mut().zip(have_changed) {
@@ -39,11 +40,11 @@ impl Sightings {
 /// When a table was made and last changed, as the server writes them. The second may be empty.
 pub type Times = [String; 2];
 
-/// Of one table.
+/// The changes of one table's times that the log has yet to explain.
 pub struct Activity {
     times: Times,
     looked_at: Duration,
-    /// Oldest first. The second takes in all later ones.
+    /// At most two spans, oldest first. The second takes in all later changes.
     unexplained: Vec<Change>,
 }
 
@@ -51,7 +52,7 @@ pub struct Activity {
 struct Change {
     since: Duration,
     until: Duration,
-    /// Otherwise the table has been altered or made anew.
+    /// False if the table has been altered or made anew.
     is_write: bool,
 }
 
@@ -60,7 +61,8 @@ impl Activity {
         Self { times, looked_at: now, unexplained: Vec::new() }
     }
 
-    /// The server was asked between these two times. Returns whether the table has been altered or made anew.
+    /// Notes the times that the server gave between `asked_at` and `until`. Returns whether the
+    /// table has been altered or made anew.
     pub fn note(&mut self, times: Times, [asked_at, until]: [Duration; 2]) -> bool {
         let is_altered = times[0] != self.times[0];
         let is_write = !is_altered && !times[1].is_empty();
@@ -78,15 +80,15 @@ impl Activity {
     pub fn has_unlogged_change(
         &mut self,
         template: usize,
-        sightings: &Sightings,
+        observations: &LogObservations,
         doubts_writes: bool,
     ) -> bool {
-        let changed_at = sightings.changed_at.get(template).copied().unwrap_or_default();
-        let is_read = |change: &mut Change| change.until + RESOLUTION <= sightings.current_at;
+        let changed_at = observations.changed_at.get(template).copied().unwrap_or_default();
+        let is_read = |change: &mut Change| change.until + RESOLUTION <= observations.current_at;
         let unlogged = self.unexplained.extract_if(.., is_read).filter(|change| {
             let since = change.since.saturating_sub(COMMIT_TIME);
             (changed_at < since && (doubts_writes || !change.is_write))
-                || (change.is_write && sightings.statement_write_at >= since)
+                || (change.is_write && observations.statement_write_at >= since)
         });
         unlogged.count() > 0
     }
@@ -98,17 +100,17 @@ mod tests {
 
     #[test]
     fn a_change_stays_recent_for_as_long_as_its_commit_is_held() {
-        let (at, mut sightings) = (Duration::from_millis, Sightings::default());
-        sightings.note_changes(&mut [false, true], false, at(9000));
-        sightings.note_changes(&mut [true, false], false, at(10_000));
+        let (at, mut observations) = (Duration::from_millis, LogObservations::default());
+        observations.note_changes(&mut [false, true], false, at(9000));
+        observations.note_changes(&mut [true, false], false, at(10_000));
         for tick in 1..100 {
-            sightings.note_changes(
+            observations.note_changes(
                 &mut [false; 2],
                 (3..=90).contains(&tick),
                 at(10_000 + 50 * tick),
             );
         }
-        assert_eq!(sightings.changed_at, [at(14_500), at(9000)]);
+        assert_eq!(observations.changed_at, [at(14_500), at(9000)]);
     }
 
     #[test]
@@ -120,12 +122,12 @@ mod tests {
             let mut activity = Activity::new(["made", "a"].map(String::from), at(10));
             activity.note(["made", "b"].map(String::from), [at(11); 2]);
             let verdicts = [11, 12, 13].map(|current_at| {
-                let sightings = Sightings {
+                let observations = LogObservations {
                     changed_at: vec![at(changed_at)],
                     statement_write_at: at(statement_write_at),
                     current_at: at(current_at),
                 };
-                activity.has_unlogged_change(0, &sightings, true)
+                activity.has_unlogged_change(0, &observations, true)
             });
             assert_eq!(verdicts, [false, expected, false]);
         }

@@ -9,17 +9,19 @@ use bytes::Buf;
 use uuid::Uuid;
 
 use super::catalog::Decoding;
+use super::commit::{MysqlCommitPoint, Xa};
+use super::compression::inflate;
 use super::connection::{MAX_PACKET_BYTES, counted, packed};
-use super::files::Files;
+use super::files::FileTracker;
 use super::gtid::{Gtid, Gtids};
-use super::rows::{Layout, Tables};
+use super::rows::{RowsEventKind, TableMaps};
 use super::statement::{self, Statement};
 use super::table::{Table, TableName};
-use super::{Mark, Xa, inflate};
 use crate::base::warnings::Warnings;
+use crate::invalidation::config::{SourceConfig, StatementKeys};
 use crate::invalidation::error::{FollowError, take};
-use crate::invalidation::keys::{Keys, describe};
-use crate::invalidation::source::{Commit, SourceConfig, StatementKeys};
+use crate::invalidation::keys::describe;
+use crate::invalidation::source::{Commit, TransactionKeys};
 
 const HEADER_BYTES: usize = 19;
 const CHECKSUM_BYTES: usize = 4;
@@ -48,10 +50,10 @@ const ANNOTATION: u8 = 160;
 const MARIADB_GTID: u8 = 162;
 const GTID_LIST: u8 = 163;
 const COMPRESSED_QUERY: u8 = 165;
-/// Variables and files of statements, and the log's own bookkeeping.
+/// The events that change no row: variables and files of statements, and the log's own bookkeeping.
 const CHANGE_NOTHING: [u8; 13] = [5, 9, 11, 13, 14, 17, 28, 35, 36, 37, 161, GTID_LIST, 164];
 
-type Commits = VecDeque<Commit<Mark>>;
+type Commits = VecDeque<Commit<MysqlCommitPoint>>;
 
 pub fn in_packet(packet: &[u8]) -> io::Result<&[u8]> {
     packet.strip_prefix(&[0]).ok_or_else(|| io::Error::other("it has ended its log"))
@@ -61,7 +63,8 @@ pub fn is_heartbeat(event: &[u8]) -> bool {
     event.get(4) == Some(&HEARTBEAT)
 }
 
-/// Whether it is MariaDB's list of the log so far, and that has come to the `@slave_until_gtid`.
+/// Whether the event is MariaDB's list of the log so far, and that list has reached the
+/// `@slave_until_gtid`.
 pub fn says_is_reached(mut event: &[u8], until: &Gtids) -> Result<bool, FollowError> {
     if take(&mut event, HEADER_BYTES)?[4] != GTID_LIST {
         return Ok(false);
@@ -77,24 +80,25 @@ pub fn says_is_reached(mut event: &[u8], until: &Gtids) -> Result<bool, FollowEr
     Ok(count_and_flags & UNTIL_IS_REACHED != 0 || until.are_reached_by(&list))
 }
 
+/// Takes events one at a time, and yields a commit at the end of each transaction.
 pub struct Decoder {
-    subject: SourceConfig,
-    pub tables: Tables,
+    config: SourceConfig,
+    pub tables: TableMaps,
     decoding: Arc<Decoding>,
     /// The catalog's tables that the log has altered since they were inspected.
     altered: BTreeMap<TableName, Table>,
-    /// These two are for the inspector.
+    /// This and `named_tables` are passed on to the inspector.
     pub has_statement_write: bool,
     pub named_tables: BTreeSet<TableName>,
     pub has_caught_up: bool,
     has_checksums: bool,
-    pub files: Files,
-    /// Of the transaction under way.
+    pub files: FileTracker,
+    /// The GTID of the transaction under way.
     gtid: Option<Gtid>,
-    keys: Keys,
+    keys: TransactionKeys,
     /// The text of a statement has come.
     is_annotated: bool,
-    /// It goes on past its next statement.
+    /// The transaction goes on past its next statement.
     is_open: bool,
     /// Since the last commit, an incident or a crash has kept some changes out of the log.
     has_gap: bool,
@@ -105,14 +109,14 @@ pub struct Decoder {
 
 impl Decoder {
     pub fn new(
-        subject: SourceConfig,
-        (tables, files): (Tables, Files),
+        config: SourceConfig,
+        (tables, files): (TableMaps, FileTracker),
         has_checksums: bool,
         prepared: BTreeMap<String, Vec<u8>>,
     ) -> Self {
         let (decoding, altered, keys, warnings) = Default::default();
         Self {
-            subject,
+            config,
             tables,
             decoding,
             altered,
@@ -134,11 +138,12 @@ impl Decoder {
     pub fn adopt(&mut self, decoding: Arc<Decoding>) -> Result<(), FollowError> {
         self.altered.clear();
         self.decoding = Arc::clone(&decoding);
-        self.tables.adopt(decoding, &self.subject)
+        self.tables.adopt(decoding, &self.config)
     }
 
     pub fn on_event(&mut self, mut event: &[u8], commits: &mut Commits) -> Result<(), FollowError> {
-        // It always has room for a checksum, after the byte that says whether the file has them.
+        // A format event always has room for a checksum, after the byte that says whether the file
+        // has checksums.
         if event.get(4) == Some(&FORMAT) {
             self.has_checksums = event.iter().nth_back(CHECKSUM_BYTES) == Some(&1);
             return self.files.on_format(event.try_get_u32_le()?);
@@ -187,20 +192,21 @@ impl Decoder {
             TAGGED_GTID => self.begin(Gtid::tagged(body)?, false),
             ANONYMOUS_GTID => return Err(FollowError::Gap("a transaction has no GTID".into())),
             INCIDENT => self.on_incident(commits),
-            // MariaDB has skipped to a GTID that it was asked for, so any incident so far is an old one.
+            // MariaDB has skipped to a GTID that it was asked for, so any incident so far is an old
+            // one.
             GTID_LIST if flags & IS_ARTIFICIAL != 0 => self.has_gap = false,
             ANNOTATION | ROWS_QUERY => {
                 self.is_annotated = true;
                 self.note_comments(body.get(usize::from(kind == ROWS_QUERY)..).unwrap_or_default());
             }
-            TABLE_MAP => self.tables.on_map(body, &self.subject)?,
+            TABLE_MAP => self.tables.on_map(body, &self.config)?,
             QUERY | LOAD_QUERY | COMPRESSED_QUERY => self.on_query(kind, body, commits)?,
             COMMIT => self.finish(None, commits),
             XA_PREPARE => self.on_prepare(body, commits)?,
             PAYLOAD => self.on_payload(body, commits)?,
-            _ if let Some(layout) = Layout::of(kind) => {
+            _ if let Some(event_kind) = RowsEventKind::of(kind) => {
                 self.check_annotation(body);
-                self.tables.on_rows(layout, body, &self.subject, &mut self.keys)?
+                self.tables.on_rows(event_kind, body, &self.config, &mut self.keys)?
             }
             _ if kind == HEARTBEAT
                 || CHANGE_NOTHING.contains(&kind)
@@ -211,7 +217,7 @@ impl Decoder {
                 )));
             }
         }
-        Ok(self.keys.spill_if_large(&self.subject.scratch_directory)?)
+        Ok(self.keys.spill_if_large(&self.config.scratch_directory)?)
     }
 
     fn begin(&mut self, gtid: Gtid, is_open: bool) {
@@ -219,11 +225,11 @@ impl Decoder {
         self.tables.trim();
     }
 
-    /// Beginning again would not get past it: MariaDB gives it no GTID, and sends it to
-    /// all who begin in its file. The next commit or heartbeat carries the deletes.
+    /// Reconnecting would not get past an incident: MariaDB gives it no GTID, and sends it to all
+    /// who begin in its file. The next commit or heartbeat carries the deletes.
     fn on_incident(&mut self, commits: &mut Commits) {
         self.has_gap = true;
-        // In MySQL it is all that its transaction has.
+        // In MySQL an incident is a transaction of its own.
         if self.gtid.is_some() {
             self.finish(None, commits);
         }
@@ -231,7 +237,7 @@ impl Decoder {
 
     fn finish(&mut self, xa: Option<Xa>, commits: &mut Commits) {
         if mem::take(&mut self.has_gap) {
-            let database = &self.subject.database;
+            let database = &self.config.database;
             tracing::error!(
                 "a gap in the log of {database}: it failed to log some changes, or crashed without \
                  sync_binlog=1 and innodb_flush_log_at_trx_commit=1"
@@ -239,29 +245,30 @@ impl Decoder {
             self.keys.add_gap();
             self.tables.have_changed.fill(true);
         }
-        let mark = Mark {
+        let point = MysqlCommitPoint {
             gtid: self.gtid.take(),
-            place: self.files.place,
+            coordinates: self.files.coordinates,
             file_time: self.files.time,
             xa,
         };
         commits.push_back(Commit {
             keys: mem::take(&mut self.keys),
-            is_transaction: mark.gtid.is_some(),
-            mark,
+            is_transaction: point.gtid.is_some(),
+            point,
         });
     }
 
     fn note_comments(&mut self, statement: &[u8]) {
         for list in statement::lists("invalidate:", statement) {
-            self.keys.add_list(list, &self.subject, &mut self.warnings);
+            self.keys.add_list(list, &self.config, &mut self.warnings);
         }
         statement::lists("unmark:", statement).for_each(|list| self.keys.add_arrivals(list));
     }
 
-    /// The setting is each session's own, so no inspection can vouch for it.
+    /// Notes rows that come without their statement. Each session has its own setting for that, so
+    /// no inspection can vouch for it.
     fn check_annotation(&mut self, rows: &[u8]) {
-        let is_needed = self.subject.statement_keys != StatementKeys::Ignored;
+        let is_needed = self.config.statement_keys != StatementKeys::Ignored;
         if is_needed && !self.is_annotated && self.tables.is_of_application(rows) {
             (self.keys.lacks_statement, self.is_annotated) = (true, true);
             self.warnings.warn(
@@ -296,10 +303,10 @@ impl Decoder {
             _ if text.starts_with(b"XA END") => {}
             _ if let Some(id) = xid_after(b"XA COMMIT ") => {
                 match self.prepared.remove(&id) {
-                    Some(records) => self.keys = Keys::from_records(records),
+                    Some(records) => self.keys = TransactionKeys::from_records(records),
                     None => {
                         tracing::warn!("an XA transaction commits whose keys are not known");
-                        self.keys.is_for_everything = true;
+                        self.keys.covers_everything = true;
                     }
                 }
                 self.tables.have_changed.fill(true);
@@ -350,7 +357,7 @@ impl Decoder {
         {
             changed.insert(index);
         }
-        // It may change any table through a view, a trigger or a function. Only the time of an
+        // A write may change any table through a view, a trigger or a function. Only the time of an
         // InnoDB table shows that, and only while the inspector looks on.
         let is_watched = |name| {
             self.has_caught_up
@@ -359,23 +366,23 @@ impl Decoder {
         if statement.is_write() {
             changed.extend((0..names.len()).filter(|&index| !is_watched(&names[index])));
         }
-        let extents: Vec<_> =
-            changed.iter().map(|&index| self.subject.templates[index].extent()).collect();
+        let key_ranges: Vec<_> =
+            changed.iter().map(|&index| self.config.templates[index].extent()).collect();
         if !statement.is_write() {
             self.named_tables
                 .extend(self.decoding.tables.keys().filter(|it| statement.names(it)).cloned());
-            if !extents.is_empty() {
-                let keys = describe(&extents);
+            if !key_ranges.is_empty() {
+                let keys = describe(&key_ranges);
                 let cause = format!(
                     "deleting {keys}, because a statement has emptied, renamed or altered their table"
                 );
                 self.warnings.warn(cause);
             }
         }
-        extents.into_iter().for_each(|extent| self.keys.add_extent(extent));
+        key_ranges.into_iter().for_each(|key_range| self.keys.add_key_range(key_range));
     }
 
-    /// Its rows are logged now, and its fate later.
+    /// An XA transaction's rows are logged when it is prepared, and its commit or rollback later.
     fn on_prepare(&mut self, mut body: &[u8], commits: &mut Commits) -> Result<(), FollowError> {
         let (is_commit, format) = (body.try_get_u8()? != 0, body.try_get_u32_le()?);
         let lengths = [body.try_get_u32_le()?, body.try_get_u32_le()?];
@@ -386,7 +393,7 @@ impl Decoder {
         if !is_commit {
             let keys = mem::take(&mut self.keys);
             self.keys.has_statement_keys = keys.has_statement_keys;
-            // If they cannot be kept, its commit is that of an unknown transaction.
+            // If the keys cannot be kept, the commit will be that of an unknown transaction.
             xa = keys.into_records().map(|records| {
                 self.prepared.insert(id.clone(), records.clone());
                 Xa::Prepared(id, records)

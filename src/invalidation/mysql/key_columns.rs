@@ -3,12 +3,12 @@
 use super::columns::encoding_named;
 use super::settings::Settings;
 use super::table::{ColumnDefinition, Table, TableName};
-use crate::invalidation::template::{Field, Filter, Syntax};
+use crate::invalidation::keys::{Field, Filter, Syntax};
 
-/// Those that keep their rows themselves, and change them only as the log says.
+/// The engines that keep their rows themselves, and change them only as the log says.
 const ENGINES: [&str; 5] = ["InnoDB", "MyISAM", "Aria", "MEMORY", "ROCKSDB"];
 
-/// A problem for every template of the table.
+/// Fails with a problem that concerns every template of the table.
 pub fn check_table(name: &TableName, table: &Table) -> Result<(), String> {
     if !ENGINES.iter().any(|engine| engine.eq_ignore_ascii_case(&table.engine)) {
         return Err(format!("{name} is in {}, whose rows can change unlogged", table.engine));
@@ -54,7 +54,8 @@ pub fn check_field(
         }
         Syntax::Text if *filter != Filter::Uuid && !is_compared_exactly(column) => {
             let ignores_accents = !collation.contains("_as_") && charset != "ascii";
-            field.ambiguity(ignores_accents, "give the column a collation that ends in _bin")
+            field
+                .collation_problem(ignores_accents, "give the column a collation that ends in _bin")
         }
         _ => None,
     };

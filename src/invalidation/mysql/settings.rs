@@ -7,9 +7,9 @@ use std::time::Duration;
 use super::connection::Connection;
 use super::dump::may_read_log;
 use super::tokens::quoted;
+use crate::invalidation::config::{Scope, SourceConfig, StatementKeys};
 use crate::invalidation::error::FollowError;
-use crate::invalidation::inspection::{Inspection, Scope};
-use crate::invalidation::source::{SourceConfig, StatementKeys};
+use crate::invalidation::source::Inspection;
 
 const VARIABLES: &str = "SHOW GLOBAL VARIABLES WHERE Variable_name IN ('binlog_annotate_row_events',
     'binlog_format', 'binlog_row_image', 'binlog_row_metadata', 'binlog_rows_query_log_events',
@@ -19,14 +19,15 @@ const VARIABLES: &str = "SHOW GLOBAL VARIABLES WHERE Variable_name IN ('binlog_a
 const FILTERS_TIMEOUT: Duration = Duration::from_secs(2);
 const NO_PRIVILEGE: &str = "1227";
 
+/// The server's global variables that decide what its log shows.
 pub struct Settings {
     variables: BTreeMap<String, String>,
     is_mariadb: bool,
-    /// In doubt, it is one.
+    /// In doubt, the server is taken for a replica.
     is_replica: bool,
 }
 
-/// What cannot change while a connection lasts, once it is in order.
+/// What the user may do and see. Once that is in order, it cannot change while a connection lasts.
 pub struct Privileges {
     /// As a GRANT names it.
     pub account: String,
@@ -45,7 +46,7 @@ enum Filters {
 }
 
 impl Settings {
-    /// Also finds which of the variables this server has.
+    /// Also finds which of the variables this server has, for [`Self::refresh`].
     pub fn read(connection: &mut Connection) -> Result<Self, FollowError> {
         let rows = connection.query(VARIABLES)?.into_iter();
         let pairs = rows.filter_map(|row| <[String; 2]>::try_from(row).ok());
@@ -53,7 +54,7 @@ impl Settings {
         Ok(Self { variables, is_mariadb: connection.is_mariadb, is_replica: true })
     }
 
-    /// A SHOW would cost the server five times as much.
+    /// Selects the variables, because a SHOW would cost the server five times as much.
     pub fn refresh(&mut self, connection: &mut Connection) -> Result<(), FollowError> {
         let list = Vec::from_iter(self.variables.keys().map(|name| format!("@@global.{name}")));
         let row =
@@ -75,7 +76,8 @@ impl Settings {
         Ok(())
     }
 
-    /// Whether a crash leaves the log and the tables with the same commits, and all that were visible.
+    /// Whether a crash leaves the log and the tables with the same commits, and all that were
+    /// visible.
     pub fn is_durable(&self) -> bool {
         self.get("sync_binlog") == "1"
             && matches!(self.get("innodb_flush_log_at_trx_commit"), "1" | "3")
@@ -91,7 +93,7 @@ impl Settings {
         matches!(zone, "UTC" | "Etc/UTC" | "+00:00")
     }
 
-    pub fn check(&self, subject: &SourceConfig, inspection: &mut Inspection) {
+    pub fn check(&self, config: &SourceConfig, inspection: &mut Inspection) {
         let Self { is_mariadb, is_replica, .. } = *self;
         let has_new_name = self.variables.contains_key("log_replica_updates");
         let updates = if has_new_name { "log_replica_updates" } else { "log_slave_updates" };
@@ -114,11 +116,11 @@ impl Settings {
         for problem in
             ["binlog_row_image", "binlog_row_metadata"].map(|it| self.problem(it, "FULL"))
         {
-            for index in 0..subject.templates.len() {
+            for index in 0..config.templates.len() {
                 problem.iter().for_each(|it| inspection.add_problem(Scope::Template(index), it));
             }
         }
-        let annotations: &[_] = match (subject.statement_keys, is_mariadb, is_replica) {
+        let annotations: &[_] = match (config.statement_keys, is_mariadb, is_replica) {
             (StatementKeys::Ignored, ..) => &[],
             (_, false, _) => &["binlog_rows_query_log_events"],
             (_, true, false) => &["binlog_annotate_row_events"],
@@ -140,7 +142,7 @@ impl Settings {
             | "replicate_annotate_row_events" => {
                 format!("{in_file}, and restart the server")
             }
-            // It makes the server refuse some writes.
+            // This setting makes the server refuse some writes.
             "enforce_gtid_consistency" => format!(
                 "set it to WARN first, and once the error log shows no write that it would refuse, \
                  run SET PERSIST {line};"
@@ -174,11 +176,11 @@ impl Settings {
 }
 
 impl Privileges {
-    pub fn read(connection: &mut Connection, subject: &SourceConfig) -> Result<Self, FollowError> {
+    pub fn read(connection: &mut Connection, config: &SourceConfig) -> Result<Self, FollowError> {
         let account = connection.value("SELECT CURRENT_USER()", 0)?;
         let (user, host) = account.rsplit_once('@').unwrap_or((&account, "%"));
         let account = format!("{}@{}", quoted(user), quoted(host));
-        Ok(Self { account, may_read_log: may_read_log(subject)?, filters: Filters::read(subject)? })
+        Ok(Self { account, may_read_log: may_read_log(config)?, filters: Filters::read(config)? })
     }
 
     pub fn may_have_filters(&self) -> bool {
@@ -216,9 +218,9 @@ impl Privileges {
 }
 
 impl Filters {
-    /// On a connection of its own, which a late answer would put out of step.
-    fn read(subject: &SourceConfig) -> Result<Self, FollowError> {
-        let status = Connection::open(&subject.database)?.within(FILTERS_TIMEOUT, |connection| {
+    /// Asks on a connection of its own, because a late answer would put a connection out of step.
+    fn read(config: &SourceConfig) -> Result<Self, FollowError> {
+        let status = Connection::open(&config.database)?.within(FILTERS_TIMEOUT, |connection| {
             match connection.query("SHOW MASTER STATUS") {
                 // MySQL 8.4 has renamed it.
                 Err(FollowError::Refused { code, .. }) if code != NO_PRIVILEGE => {
@@ -234,7 +236,7 @@ impl Filters {
             Err(FollowError::Broken(error)) if error.kind() == ErrorKind::TimedOut => {
                 Ok(Self::Unanswered)
             }
-            Err(trouble) => Err(trouble),
+            Err(error) => Err(error),
         }
     }
 }

@@ -5,8 +5,9 @@ use serde::Deserialize;
 
 use super::connection::Connection;
 use super::schema::records;
+use crate::invalidation::config::Scope;
 use crate::invalidation::error::FollowError;
-use crate::invalidation::inspection::{Inspection, Scope};
+use crate::invalidation::source::Inspection;
 
 const QUERY: &str = "
     SELECT current_setting('server_version_num')::int / 10000 AS version,
@@ -21,6 +22,7 @@ const QUERY: &str = "
         (SELECT stats_reset FROM pg_stat_archiver) AS recovered_at
     FROM pg_roles WHERE rolname = current_user";
 
+/// The server's settings, and the role's privileges, that logical replication depends on.
 #[derive(Deserialize)]
 pub struct Settings {
     pub version: u32,

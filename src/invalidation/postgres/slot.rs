@@ -1,30 +1,30 @@
-//! Where in the log a slot can go on, and whether that is where the pipeline left off.
+//! Where in the log a slot can resume, and whether that is where the pipeline left off.
 
+use std::io;
 use std::time::Duration;
 
 use super::connection::Connection;
-use super::{Position, lsn};
 use crate::invalidation::error::FollowError;
-use crate::invalidation::source::{self, Start};
+use crate::invalidation::source::{Position, PostgresPosition, Start};
 use crate::net::blocking::PATIENCE;
 
 /// A new slot waits for every open transaction.
-const SLOT_PATIENCE: Duration = Duration::from_secs(600);
+const CREATE_SLOT_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// It makes the slot, unless there is a position to go on from.
+/// The position to stream from. The slot is created unless there is a position to resume from.
 pub fn find_position(
     slot: &str,
     start: Start,
     control: &mut Connection,
     stream: &mut Connection,
-) -> Result<Position, FollowError> {
+) -> Result<PostgresPosition, FollowError> {
     let [system, timeline, end, _] = stream.row("IDENTIFY_SYSTEM")?.unwrap_or_default();
     let timeline = timeline.parse().ok();
     let lsn = match (start, confirmed(control, slot, start)?) {
-        (Start::From(source::Position::Postgres(position)), Some(Some(confirmed)))
+        (Start::From(Position::Postgres(position)), Some(Some(confirmed)))
             if position.system == system =>
         {
-            // The server would silently go on from the later place.
+            // The server would silently resume from the later LSN.
             if !(confirmed..=lsn(&end)?.max(confirmed)).contains(&position.lsn) {
                 let cause =
                     format!("the slot {slot} has been moved on, or the server has gone back");
@@ -53,12 +53,12 @@ pub fn find_position(
             create_slot(stream, slot, matches!(start, Start::Trial))?
         }
     };
-    Ok(Position { system, timeline, lsn })
+    Ok(PostgresPosition { system, timeline, lsn })
 }
 
 /// Whether the server's timeline left the position's only after it.
 fn is_in_history(
-    position: &Position,
+    position: &PostgresPosition,
     timeline: Option<u32>,
     stream: &mut Connection,
 ) -> Result<bool, FollowError> {
@@ -70,7 +70,7 @@ fn is_in_history(
         Err(FollowError::Refused { .. }) => return Ok(false),
         row => row?.map(|[_, history]| history).unwrap_or_default(),
     };
-    // Each line has a timeline and the place at which it ended.
+    // Each line has a timeline and the LSN at which it ended.
     let end = |line: &str| match Vec::from_iter(line.split_ascii_whitespace())[..] {
         [timeline, end, ..] if timeline.parse() == Ok(old) => lsn(end).ok(),
         _ => None,
@@ -78,7 +78,8 @@ fn is_in_history(
     Ok(history.lines().find_map(end).is_some_and(|end| position.lsn <= end))
 }
 
-/// `None` if there is no such slot, and `Some(None)` if it is lost.
+/// The LSN that the slot has confirmed. `None` if there is no such slot, and `Some(None)` if it is
+/// lost.
 fn confirmed(
     control: &mut Connection,
     slot: &str,
@@ -103,12 +104,18 @@ fn create_slot(
     is_temporary: bool,
 ) -> Result<u64, FollowError> {
     let lifetime = if is_temporary { "TEMPORARY" } else { "" };
-    stream.patience = SLOT_PATIENCE;
+    stream.timeout = CREATE_SLOT_TIMEOUT;
     let [_, start, _, _] = stream
         .row(&format!(
             "CREATE_REPLICATION_SLOT {slot} {lifetime} LOGICAL pgoutput NOEXPORT_SNAPSHOT"
         ))?
         .unwrap_or_default();
-    stream.patience = PATIENCE;
+    stream.timeout = PATIENCE;
     lsn(&start)
+}
+
+pub fn lsn(text: &str) -> Result<u64, FollowError> {
+    let half = |text| u32::from_str_radix(text, 16).ok().map(u64::from);
+    let lsn = text.split_once('/').and_then(|(high, low)| Some(half(high)? << 32 | half(low)?));
+    lsn.ok_or_else(|| io::Error::other(format!("it gave {text:?} for a place in its log")).into())
 }
