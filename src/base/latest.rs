@@ -15,15 +15,15 @@ pub struct Latest<T> {
 }
 
 /// A reader's copy of a [`Latest`].
-pub struct Snapshot<T> {
+pub struct LatestCopy<T> {
     version: u64,
     value: Arc<T>,
 }
 
 impl<T> Latest<T> {
-    pub fn snapshot(&self) -> Snapshot<T> {
+    pub fn snapshot(&self) -> LatestCopy<T> {
         let value = self.value.lock();
-        Snapshot { version: self.version.load(Acquire), value: Arc::clone(&value) }
+        LatestCopy { version: self.version.load(Acquire), value: Arc::clone(&value) }
     }
 }
 
@@ -38,7 +38,7 @@ impl<T: PartialEq> Latest<T> {
     }
 }
 
-impl<T> Snapshot<T> {
+impl<T> LatestCopy<T> {
     /// Takes the lock only if the value has been replaced, and returns whether it has.
     #[inline]
     pub fn refresh(&mut self, latest: &Latest<T>) -> bool {
@@ -54,13 +54,13 @@ impl<T> Snapshot<T> {
     }
 }
 
-impl<T> Clone for Snapshot<T> {
+impl<T> Clone for LatestCopy<T> {
     fn clone(&self) -> Self {
         Self { version: self.version, value: self.share() }
     }
 }
 
-impl<T> Deref for Snapshot<T> {
+impl<T> Deref for LatestCopy<T> {
     type Target = T;
 
     #[inline]

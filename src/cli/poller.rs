@@ -8,7 +8,7 @@ use std::{io, thread};
 use parking_lot::Mutex;
 use percent_encoding::percent_decode;
 
-use crate::net::blocking::{BlockingConnection, PATIENCE};
+use crate::net::blocking::{BlockingConnection, IO_TIMEOUT};
 use crate::protocol::escaped;
 use crate::server::BackendCredentials;
 use crate::topology::Address;
@@ -99,7 +99,7 @@ fn ask(
     wire.send(request)?;
     let mut numbers = HashMap::new();
     for _ in 0..MAX_STATS {
-        let line = wire.line(PATIENCE)?;
+        let line = wire.line(IO_TIMEOUT)?;
         match String::from_utf8_lossy(&line).splitn(3, ' ').collect::<Vec<_>>()[..] {
             ["END"] => return Ok(Ok(numbers)),
             ["STAT", name, value] => {

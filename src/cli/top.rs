@@ -10,7 +10,7 @@ use console::Term;
 
 use super::poller::Poller;
 use super::table;
-use crate::net::{Resolver, Source};
+use crate::net::{ConfigSource, Resolver};
 use crate::server::{BackendCredentials, CredentialOptions, StartError, duration};
 use crate::topology::{Address, Environment, Topology};
 
@@ -98,7 +98,7 @@ impl Top {
 impl TopOptions {
     /// Each with the name in its certificate, if it is reached by TLS.
     fn targets(&self) -> Result<Vec<(Address, Option<String>)>, String> {
-        let Some(source) = self.config.as_deref().map(Source::new) else {
+        let Some(source) = self.config.as_deref().map(ConfigSource::new) else {
             let name = |address: &Address| match (&self.tls, address) {
                 (Some(name), Address::Tcp { host, .. }) => name.clone().or(Some(host.clone())),
                 _ => None,

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::task::spawn_blocking;
 
 use super::encryption::TlsFiles;
-use crate::net::{Reloader, Schedule, Source};
+use crate::net::{ConfigSource, Reloader, Schedule};
 use crate::router::SharedRouter;
 use crate::topology::{Address, Environment, Format, Resolve, Timeouts, Topology};
 
@@ -44,14 +44,14 @@ pub fn load(options: TopologyOptions) -> Result<(Reloader, Topology), String> {
             let text =
                 format!("tls = {tls}\npool.default.servers = {}", toml::Value::from(servers));
             let format = Format::Deployment;
-            (Source::Inline { name: "the servers", text: text.into(), format }, None)
+            (ConfigSource::Inline { name: "the servers", text: text.into(), format }, None)
         }
         TopologySource::Deployment { .. } if options.tls.is_some() => {
             return Err("with a deployment file, TLS is chosen by its \"tls\"".into());
         }
         TopologySource::Deployment { path, cluster } => {
             let home = (!cluster.is_empty()).then(|| cluster.parse()).transpose()?;
-            (Source::file(path, Format::Deployment), home)
+            (ConfigSource::file(path, Format::Deployment), home)
         }
     };
     let timeouts = Timeouts { default: options.timeout, ..Timeouts::default() };
@@ -64,7 +64,7 @@ pub fn load(options: TopologyOptions) -> Result<(Reloader, Topology), String> {
 /// Installs each new topology, until the client's router is gone.
 pub async fn keep_reloading(mut reloader: Reloader, shared_router: Weak<SharedRouter>) {
     loop {
-        tokio::time::sleep(reloader.pause()).await;
+        tokio::time::sleep(reloader.poll_delay()).await;
         let Some(shared_router) = shared_router.upgrade() else { return };
         let poll = spawn_blocking(move || {
             match reloader.poll(false) {

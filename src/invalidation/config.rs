@@ -13,7 +13,7 @@ use crate::topology::Lane;
 #[derive(Clone, PartialEq)]
 pub struct PipelinePlan {
     /// The database to follow, and its templates.
-    pub subject: SourceConfig,
+    pub source: SourceConfig,
     pub lanes: Vec<Lane>,
     pub is_in_router: bool,
     /// Each delete is made again after each of these delays.
@@ -48,7 +48,7 @@ impl SourceConfig {
         let of_template = |(index, template): (usize, &Template)| Rule {
             name: template.to_string(),
             scope: Scope::Template(index),
-            key_range: template.extent(),
+            key_range: template.key_range(),
         };
         let of_statements = Rule {
             name: STATEMENTS.into(),
@@ -64,7 +64,7 @@ impl SourceConfig {
         if has_statement_keys {
             vec![Invalidation::Flush]
         } else {
-            self.templates.iter().map(Template::extent).collect()
+            self.templates.iter().map(Template::key_range).collect()
         }
     }
 }

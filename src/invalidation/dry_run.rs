@@ -59,7 +59,7 @@ impl Sink for Printer {
         let mut lines = Vec::new();
         while let Some(record) = Record::read(&mut records)? {
             let command: &[u8] =
-                match (record.kind != ARRIVAL).then(|| record.debt()).transpose()? {
+                match (record.kind != ARRIVAL).then(|| record.invalidation()).transpose()? {
                     Some(Invalidation::Flush) => b"flush_all",
                     Some(Invalidation::Prefix { .. }) => b"delete-prefix ",
                     Some(Invalidation::Key { .. }) => b"delete ",

@@ -3,7 +3,7 @@
 use std::io;
 use std::ops::ControlFlow;
 
-use crate::net::blocking::{BlockingConnection, PATIENCE};
+use crate::net::blocking::{BlockingConnection, IO_TIMEOUT};
 use crate::protocol::upstream::{LISTING_REQUEST, ListingLine};
 
 /// Visits keys until `visit` breaks. The error is `ResourceBusy` if it is worth asking again soon.
@@ -13,7 +13,7 @@ pub fn list_keys(
 ) -> io::Result<()> {
     connection.send(LISTING_REQUEST)?;
     loop {
-        let line = connection.line(PATIENCE)?;
+        let line = connection.line(IO_TIMEOUT)?;
         let kind = match ListingLine::of(&line) {
             ListingLine::Key(key) if visit(&key)?.is_break() => return Ok(()),
             ListingLine::Start | ListingLine::Key(_) => continue,

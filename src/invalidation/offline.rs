@@ -23,7 +23,7 @@ pub fn read_state(directory: &Path, replay_from: Option<u32>) -> io::Result<Vec<
     let lanes = InvalidationConfig::default().lanes;
     let (repeat_delays, monitor_interval) = (vec![Duration::from_secs(1)], Duration::ZERO);
     let plan = Arc::new(PipelinePlan {
-        subject: sample_config(),
+        source: sample_config(),
         lanes,
         is_in_router: false,
         repeat_delays,

@@ -53,7 +53,7 @@ impl Pipeline {
         storage: Storage,
         conditions: StartConditions,
     ) -> Result<Self, FollowError> {
-        let (config, directory) = (&plan.subject, &storage.directory);
+        let (config, directory) = (&plan.source, &storage.directory);
         let unusable = |error| FollowError::unfit(format!("cannot use {directory:?}: {error}"));
         let checkpoint = storage.checkpoint().map_err(unusable)?;
         storage.check_replay_from(conditions.replay_from).map_err(FollowError::unfit)?;
@@ -102,7 +102,7 @@ impl Pipeline {
         });
 
         for index in 0..run.plan.lanes.len() {
-            spawn("courier", &run, move |run| {
+            spawn("sender", &run, move |run| {
                 Sender::new(run, &run.plan.lanes[index], JournalReader::Lane(index)).run()
             });
         }
@@ -115,10 +115,10 @@ impl Pipeline {
         spawn("checkpoints", &run, |run| write_checkpoints(&run.state));
         spawn("lag", &run, |run| log_misses(&run.plan, &*run.state, &run.status));
         spawn("mismatches", &run, |run| {
-            warn_of_mismatches(&run.plan.subject.templates, &*run.state, &run.status, &run.access)
+            warn_of_mismatches(&run.plan.source.templates, &*run.state, &run.status, &run.access)
         });
         let trust = TrustTracker::new(run.state.inspection_state(), lifecycle.warnings.clone());
-        with_source!(run.plan.subject, S => spawn_readers_of_database::<S>(&run, trust));
+        with_source!(run.plan.source, S => spawn_readers_of_database::<S>(&run, trust));
         Ok(())
     }
 
@@ -164,12 +164,12 @@ fn spawn_readers_of_database<S: Source + 'static>(run: &Arc<RunContext>, trust: 
     let catalog = Arc::<CatalogOf<S>>::default();
     let inspected = Arc::clone(&catalog);
     spawn("inspector", run, move |RunContext { plan, state, status, .. }| {
-        let (config, sink) = (&plan.subject, &**state);
+        let (config, sink) = (&plan.source, &**state);
         InspectionLoop::<S::Inspector> { config, sink, status, catalog: &inspected, trust }.run()
     });
     spawn("follower", run, move |RunContext { plan, state, status, access, .. }| {
         let monitor = Some(Monitor::new(plan.monitor_interval, access.clone(), Arc::clone(status)));
-        let (config, sink, position) = (&plan.subject, &**state, state.position());
+        let (config, sink, position) = (&plan.source, &**state, state.position());
         Follower { config, sink, status, monitor, position }.run::<S>(&catalog)
     });
 }

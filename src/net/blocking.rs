@@ -15,7 +15,7 @@ use crate::protocol::{Failure, printable};
 use crate::topology::Address;
 
 /// The timeout for a peer that is expected to answer.
-pub const PATIENCE: Duration = Duration::from_secs(5);
+pub const IO_TIMEOUT: Duration = Duration::from_secs(5);
 const COALESCE_TIME: Duration = Duration::from_micros(500);
 const COALESCE_BYTES: u64 = 16 << 10;
 const READ_BYTES: usize = 128 << 10;
@@ -34,7 +34,7 @@ pub struct BlockingConnection {
 
 impl BlockingConnection {
     pub fn new(socket: Socket) -> io::Result<Self> {
-        socket.set_write_timeout(Some(PATIENCE))?;
+        socket.set_write_timeout(Some(IO_TIMEOUT))?;
         let (input, buffer) = (BytesMut::new(), vec![0; READ_BYTES].into());
         Ok(Self { socket, tls: None, input, buffer, timeout: None, last_read_at: Instant::now() })
     }
@@ -42,7 +42,7 @@ impl BlockingConnection {
     pub fn to_host(host: &str, port: u16) -> io::Result<Self> {
         let mut outcome = Err(ErrorKind::NotFound.into());
         for address in (host, port).to_socket_addrs()? {
-            outcome = outcome.or_else(|_| TcpStream::connect_timeout(&address, PATIENCE));
+            outcome = outcome.or_else(|_| TcpStream::connect_timeout(&address, IO_TIMEOUT));
         }
         let stream = outcome?;
         stream.set_nodelay(true)?;
@@ -68,9 +68,9 @@ impl BlockingConnection {
             connection.start_tls(tls)?;
         }
         if let Some(login) = login
-            && connection.ask(b"version\r\n", PATIENCE)?
+            && connection.ask(b"version\r\n", IO_TIMEOUT)?
                 == Failure::Unauthenticated.line().as_bytes()
-            && connection.ask(&login.request(), PATIENCE)? != b"STORED"
+            && connection.ask(&login.request(), IO_TIMEOUT)? != b"STORED"
         {
             let cause = format!("it refuses the login of {}", printable(login.user()));
             return Err(io::Error::new(ErrorKind::PermissionDenied, cause));
@@ -84,7 +84,7 @@ impl BlockingConnection {
         if !self.input.is_empty() {
             return Err(io::Error::new(ErrorKind::InvalidData, "there is more input in the clear"));
         }
-        self.set_timeout(PATIENCE)?;
+        self.set_timeout(IO_TIMEOUT)?;
         while tls.is_handshaking() {
             tls.complete_io(&mut self.socket)?;
         }
@@ -121,7 +121,7 @@ impl BlockingConnection {
 
     pub fn send(&mut self, bytes: &[u8]) -> io::Result<()> {
         if self.timeout == Some(Duration::ZERO) {
-            self.set_timeout(PATIENCE)?;
+            self.set_timeout(IO_TIMEOUT)?;
         }
         let Some(tls) = &mut self.tls else { return self.socket.write_all(bytes) };
         let mut stream = Stream::new(tls, &mut self.socket);
@@ -134,7 +134,7 @@ impl BlockingConnection {
     }
 
     /// Adds to `input` what comes within `timeout`. This is for a stream with heartbeats, so it
-    /// fails only after [`PATIENCE`] of silence.
+    /// fails only after [`IO_TIMEOUT`] of silence.
     pub fn poll_input(&mut self, timeout: Duration) -> io::Result<()> {
         // A database sends each message alone, and waking a reader costs it time. So a short sleep
         // lets several messages gather.
@@ -142,10 +142,10 @@ impl BlockingConnection {
         if !delay.is_zero() && rustix::io::ioctl_fionread(&self.socket)? < COALESCE_BYTES {
             std::thread::sleep(delay);
         }
-        if self.read(timeout)? || self.last_read_at.elapsed() < PATIENCE {
+        if self.read(timeout)? || self.last_read_at.elapsed() < IO_TIMEOUT {
             Ok(())
         } else {
-            Err(timed_out(PATIENCE))
+            Err(timed_out(IO_TIMEOUT))
         }
     }
 

@@ -15,4 +15,4 @@ pub mod unix;
 pub use resolver::Resolver;
 
 pub use reloader::{Reloader, Schedule};
-pub use source::Source;
+pub use source::ConfigSource;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use super::resolver::Resolver;
-use super::source::{Document, Fingerprint, Source};
+use super::source::{ConfigSource, Document, Fingerprint};
 use crate::router::ConfigOrigin;
 use crate::topology::{Address, Environment, Resolve, Topology};
 
@@ -24,7 +24,7 @@ pub struct Schedule {
 
 /// Watches a topology's file and its DNS names. Its owner calls [`Self::poll`] in a loop.
 pub struct Reloader {
-    source: Source,
+    source: ConfigSource,
     schedule: Schedule,
     compiler: Compiler,
     /// The text of the topology in use.
@@ -48,7 +48,7 @@ struct Compiler {
 
 impl Reloader {
     pub fn load(
-        source: Source,
+        source: ConfigSource,
         environment: Environment,
         schedule: Schedule,
         finish: impl Fn(&mut Topology, Resolve) -> Result<(), String> + Send + 'static,
@@ -80,7 +80,7 @@ impl Reloader {
     }
 
     /// How long until the next [`Self::poll`].
-    pub fn pause(&self) -> Duration {
+    pub fn poll_delay(&self) -> Duration {
         if self.due_names.is_empty() {
             self.schedule.poll_period.min(self.schedule.dns_interval)
         } else {
@@ -127,7 +127,7 @@ impl Reloader {
 }
 
 impl Compiler {
-    fn read(&mut self, source: &Source) -> Result<(Document, Topology), String> {
+    fn read(&mut self, source: &ConfigSource) -> Result<(Document, Topology), String> {
         let document = source.read().map_err(|error| format!("{}: {error}", source.name()))?;
         let topology = self.compile(&document)?;
         if !topology.ignored.is_empty() {

@@ -14,7 +14,7 @@ use crate::router::ConfigOrigin;
 use crate::topology::Format;
 
 /// A topology's file, or its text given inline.
-pub enum Source {
+pub enum ConfigSource {
     File(PathBuf, Format),
     Inline { name: &'static str, text: Vec<u8>, format: Format },
 }
@@ -34,7 +34,7 @@ pub struct Fingerprint {
     times: [i64; 4],
 }
 
-impl Source {
+impl ConfigSource {
     /// For the argument of `--config`.
     pub fn new(argument: &OsStr) -> Self {
         let bytes = argument.as_bytes();

@@ -109,7 +109,7 @@ impl<'a> Record<'a> {
         Ok(Some(Self { kind, number: u32::from_le_bytes(number), bytes }))
     }
 
-    pub fn debt(self) -> io::Result<Invalidation> {
+    pub fn invalidation(self) -> io::Result<Invalidation> {
         let Self { kind, number, bytes } = self;
         Ok(match (kind, bytes.len()) {
             (FLUSH, 0) => Invalidation::Flush,

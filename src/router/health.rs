@@ -143,7 +143,7 @@ impl Server {
         let mut state = self.state.lock();
         if !invalidations.is_empty() {
             state.has_unseen_writes = true;
-            self.set_down(&state, "it is owed deletes from before this process");
+            self.set_down(&state, "it has undelivered deletes from before this process");
         }
         for invalidation in
             invalidations.into_iter().filter_map(|invalidation| state.backlog.record(invalidation))

@@ -108,7 +108,7 @@ impl Spool {
         })?;
         let mut invalidations = Vec::new();
         while let Some(record) = Record::read(&mut rest)? {
-            invalidations.push(record.debt()?);
+            invalidations.push(record.invalidation()?);
         }
         // What is left is a torn record, whose delete was never acknowledged.
         let file = File::options().append(true).open(&self.path)?;

@@ -37,7 +37,7 @@ pub enum Refusal {
     BadLength,
     #[error("the shard cannot get enough memory")]
     OutOfMemory,
-    #[error("the shards must first tidy")]
+    #[error("the shards must first make room")]
     NotYet,
 }
 
@@ -110,7 +110,7 @@ impl<'m> Shard<'m> {
     ) -> Result<Summary, Refusal> {
         let mut recency = Recency::new(now);
         let summary = self.rewrite(key, change, now, |old, compose| {
-            recency = old.summary.mark;
+            recency = old.summary.recency;
             compose([old.value, &[]], State { kind: Kind::Outdated, won: false });
             Ok(())
         })?;

@@ -14,7 +14,7 @@ use super::config::Family::{Mysql, Postgres};
 use super::config::{ChannelBinding, Database, SessionOptions, SslMode, TargetSessionAttrs};
 use super::server::Host;
 use super::url::{Parameter, Url, is_among, listed_host};
-use crate::net::blocking::PATIENCE;
+use crate::net::blocking::IO_TIMEOUT;
 use crate::net::tls::Tls;
 
 const DEFAULT_NAME: &str = "lookaside";
@@ -89,7 +89,7 @@ impl<'a> DatabaseBuilder<'a> {
             family: url.family,
             hosts: Vec::new(),
             socket: None,
-            connect_timeout: PATIENCE,
+            connect_timeout: IO_TIMEOUT,
             user: url.user.clone(),
             password: url.password.clone(),
             name: url.name.clone(),
@@ -141,7 +141,7 @@ impl<'a> DatabaseBuilder<'a> {
                     Duration::from_secs(count)
                 };
                 // To the drivers 0 is no limit, but here every wait has an end.
-                self.database.connect_timeout = if count == 0 { PATIENCE } else { timeout };
+                self.database.connect_timeout = if count == 0 { IO_TIMEOUT } else { timeout };
             }
             _ => return Ok(false),
         }

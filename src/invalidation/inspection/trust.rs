@@ -144,7 +144,7 @@ mod tests {
         };
         let steps = [(0, false), (1, true), (2, true), (5, true), (6, false), (10, false)];
         let deleted = steps.map(|(seconds, has_problem)| judge(seconds, has_problem));
-        let own = &[config.templates[0].extent()][..];
+        let own = &[config.templates[0].key_range()][..];
         assert_eq!(deleted, [&[], own, &[], own, own, &[]]);
     }
 }

@@ -240,7 +240,7 @@ impl PipelineState {
             return Ok(());
         }
         inner.is_stopped = is_last;
-        let rules = self.plan.subject.rules(inner.has_statement_keys);
+        let rules = self.plan.source.rules(inner.has_statement_keys);
         let offset =
             |name: &String, progress: &SendProgress| (name.clone(), progress.finished_until());
         let checkpoint = Checkpoint {
@@ -303,7 +303,7 @@ impl PipelineState {
             return;
         }
         let (config, InspectionState { suspended, syntaxes, .. }) =
-            (&self.plan.subject, &inner.inspection_state);
+            (&self.plan.source, &inner.inspection_state);
         let rules = config.rules(inner.has_statement_keys).into_iter();
         let missing = rules
             .filter_map(|rule| suspended.contains(&rule.name).then_some(rule.key_range))

@@ -64,7 +64,7 @@ impl Storage {
         if checkpoint == Checkpoint::at(Position::Lost) {
             tracing::error!(
                 "a gap in the log of {}: the checkpoint in {directory:?} is damaged or missing",
-                plan.subject.database
+                plan.source.database
             );
         }
         let journal = Journal::open(directory, checkpoint.journal_end, *journal_bytes)?;
@@ -74,7 +74,7 @@ impl Storage {
             checkpoint.cursors.values_mut().for_each(|cursor| *cursor = offset.min(*cursor));
         }
 
-        let mode = plan.subject.statement_keys;
+        let mode = plan.source.statement_keys;
         let have_been_seen = mode != StatementKeys::Ignored
             && (checkpoint.presumes_statement_keys || have_seen_statement_keys(directory)?);
         set_statement_keys(directory, have_been_seen)?;
@@ -89,7 +89,7 @@ impl Storage {
         let cache = conditions.map_or(checkpoint.cache, |conditions| conditions.cache);
         let unfollowed = match conditions {
             Some(StartConditions { is_empty: true, .. }) => BTreeSet::new(),
-            _ => self.unfollowed(&plan.subject, has_statement_keys, cache, &checkpoint),
+            _ => self.unfollowed(&plan.source, has_statement_keys, cache, &checkpoint),
         };
         checkpoint.cache = cache;
         let state =

@@ -48,7 +48,7 @@ impl Coverage {
             Covered {
                 typical,
                 possible,
-                is_suspended: suspended.contains(&template.extent())
+                is_suspended: suspended.contains(&template.key_range())
                     || suspended.contains(&Invalidation::Flush),
             }
         };

@@ -76,7 +76,7 @@ pub enum Value<'a> {
 
 impl Template {
     /// The template's key range: the one invalidation that covers all its keys.
-    pub fn extent(&self) -> Invalidation {
+    pub fn key_range(&self) -> Invalidation {
         let bytes = self.prefix.as_bytes().into();
         match (self.fields.is_empty() && !self.is_wildcard, self.prefix.is_empty()) {
             (true, _) => Invalidation::Key { key: bytes, hold_off_seconds: 0 },

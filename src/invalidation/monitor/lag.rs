@@ -15,7 +15,7 @@ pub fn log_misses(plan: &PipelinePlan, sink: &dyn Sink, status: &PipelineStatus)
     let mut was_behind = false;
     while sink.sleep(INTERVAL) {
         let is_behind = status.is_behind(plan.max_lag);
-        let keys = || describe(&plan.subject.key_ranges(sink.has_statement_keys()));
+        let keys = || describe(&plan.source.key_ranges(sink.has_statement_keys()));
         match (was_behind, is_behind) {
             (false, true) => tracing::warn!(
                 "answering misses for {} until the pipeline has caught up (see --max-lag)",

@@ -74,7 +74,7 @@ impl Monitor {
             return;
         }
         let records = std::iter::from_fn(|| Record::read(&mut records).ok().flatten());
-        let keys = records.filter_map(|record| match record.debt() {
+        let keys = records.filter_map(|record| match record.invalidation() {
             Ok(Invalidation::Key { key, .. }) if !key.starts_with(b"/") => Some(key),
             _ => None,
         });

@@ -18,7 +18,7 @@ use super::log_end::logged;
 use super::rows::TableMaps;
 use super::start::{check_none_purged, find_position, purged};
 use super::visibility::VisibilityTracker;
-use crate::base::latest::Snapshot;
+use crate::base::latest::LatestCopy;
 use crate::base::time::uptime;
 use crate::invalidation::config::SourceConfig;
 use crate::invalidation::error::FollowError;
@@ -32,7 +32,7 @@ pub struct Binlog {
     stream: Connection,
     decoder: Decoder,
     catalog: Arc<Catalog>,
-    decoding: Snapshot<Decoding>,
+    decoding: LatestCopy<Decoding>,
     /// The `server_id` of the server that is followed.
     source_id: u32,
     /// The position after the last commit that has passed the barrier.

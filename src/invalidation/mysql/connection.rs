@@ -17,7 +17,7 @@ use mysql_common::proto::codec::PacketCodec;
 
 use crate::invalidation::database::{Database, Server, behind_pooler, too_old, version_numbers};
 use crate::invalidation::error::{FollowError, take};
-use crate::net::blocking::{BlockingConnection, PATIENCE};
+use crate::net::blocking::{BlockingConnection, IO_TIMEOUT};
 
 pub const MAX_PACKET_BYTES: u32 = 1 << 30;
 const UTF8MB4: u8 = 45;
@@ -63,7 +63,7 @@ impl Connection {
                 server,
                 codec,
                 packet: Vec::new(),
-                timeout: PATIENCE,
+                timeout: IO_TIMEOUT,
                 is_mariadb: false,
             };
             match connection.within(database.connect_timeout, |it| it.log_in(database)) {
@@ -113,7 +113,7 @@ impl Connection {
     pub fn within<T>(&mut self, timeout: Duration, ask: impl FnOnce(&mut Self) -> T) -> T {
         self.timeout = timeout;
         let answer = ask(self);
-        self.timeout = PATIENCE;
+        self.timeout = IO_TIMEOUT;
         answer
     }
 

@@ -367,7 +367,7 @@ impl Decoder {
             changed.extend((0..names.len()).filter(|&index| !is_watched(&names[index])));
         }
         let key_ranges: Vec<_> =
-            changed.iter().map(|&index| self.config.templates[index].extent()).collect();
+            changed.iter().map(|&index| self.config.templates[index].key_range()).collect();
         if !statement.is_write() {
             self.named_tables
                 .extend(self.decoding.tables.keys().filter(|it| statement.names(it)).cloned());

@@ -249,7 +249,7 @@ impl MysqlInspector {
                     "the log does not show the rows of {name} that change by a cascade from {parent} \
                      (ON DELETE CASCADE or the like), so each such change deletes {}. To delete single \
                      keys, drop the cascade, and have the application or a trigger change those rows first",
-                    describe([&template.extent()])
+                    describe([&template.key_range()])
                 )
             }));
         }

@@ -131,7 +131,7 @@ impl Changes {
                 let (count, _options) = (body.try_get_u32()?, body.try_get_u8()?);
                 for _ in 0..count {
                     for target in decoding.targets_of(body.try_get_u32()?) {
-                        self.keys.add_key_range(config.templates[target.template].extent());
+                        self.keys.add_key_range(config.templates[target.template].key_range());
                     }
                 }
             }
@@ -220,7 +220,7 @@ impl Changes {
         for target in targets {
             let template = &config.templates[target.template];
             if !target.has_old_values && images.contains(&Image::Old) {
-                self.keys.add_key_range(template.extent());
+                self.keys.add_key_range(template.key_range());
                 continue;
             }
             // `None` if it is unknown, and `Some(None)` for NULL.

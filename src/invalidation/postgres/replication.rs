@@ -13,7 +13,7 @@ use super::changes::{Changes, Decoding};
 use super::connection::Connection;
 use super::inspector::PostgresInspector;
 use super::slot::{self, lsn};
-use crate::base::latest::{Latest, Snapshot};
+use crate::base::latest::{Latest, LatestCopy};
 use crate::invalidation::config::SourceConfig;
 use crate::invalidation::error::FollowError;
 use crate::invalidation::source::{
@@ -56,7 +56,7 @@ pub struct ReplicationSlot {
     /// The last two keepalives showed the same LSN.
     is_idle: bool,
     catalog: Arc<Latest<Decoding>>,
-    decoding: Snapshot<Decoding>,
+    decoding: LatestCopy<Decoding>,
 }
 
 impl Source for ReplicationSlot {

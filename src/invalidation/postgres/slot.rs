@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::connection::Connection;
 use crate::invalidation::error::FollowError;
 use crate::invalidation::source::{Position, PostgresPosition, Start};
-use crate::net::blocking::PATIENCE;
+use crate::net::blocking::IO_TIMEOUT;
 
 /// A new slot waits for every open transaction.
 const CREATE_SLOT_TIMEOUT: Duration = Duration::from_secs(600);
@@ -110,7 +110,7 @@ fn create_slot(
             "CREATE_REPLICATION_SLOT {slot} {lifetime} LOGICAL pgoutput NOEXPORT_SNAPSHOT"
         ))?
         .unwrap_or_default();
-    stream.timeout = PATIENCE;
+    stream.timeout = IO_TIMEOUT;
     lsn(&start)
 }
 

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::net::blocking::{BlockingConnection, PATIENCE};
+use crate::net::blocking::{BlockingConnection, IO_TIMEOUT};
 use crate::protocol::Reply;
 use crate::protocol::upstream::Codec;
 
@@ -15,7 +15,7 @@ pub fn exchange(
     let output = codec.take_output(Vec::new());
     connection.send(&output)?;
     while codec.dialect().is_none() || codec.tags().next().is_some() {
-        connection.await_input(PATIENCE)?;
+        connection.await_input(IO_TIMEOUT)?;
         codec.receive(&connection.input, on_reply).map_err(io::Error::other)?;
         connection.input.clear();
     }

@@ -17,7 +17,7 @@ use crate::base::warnings::Warnings;
 use crate::invalidation::access::Access;
 use crate::invalidation::listing::list_keys;
 use crate::invalidation::threads;
-use crate::net::blocking::{BlockingConnection, PATIENCE};
+use crate::net::blocking::{BlockingConnection, IO_TIMEOUT};
 use crate::protocol::is_separator;
 use crate::topology::Address;
 
@@ -133,7 +133,7 @@ fn purge(server: &Address, access: &Access, prefixes: &[&[u8]]) -> io::Result<()
     }
     let (mut connection, mut refused) = ((access.connect)(server)?, Vec::new());
     for &prefix in prefixes {
-        if connection.ask(&[b"delete-prefix ", prefix, b"\r\n"].concat(), PATIENCE)? != b"OK" {
+        if connection.ask(&[b"delete-prefix ", prefix, b"\r\n"].concat(), IO_TIMEOUT)? != b"OK" {
             refused.push(prefix);
         }
     }
@@ -141,7 +141,7 @@ fn purge(server: &Address, access: &Access, prefixes: &[&[u8]]) -> io::Result<()
         return Ok(());
     }
     // A router would list only its own store.
-    if connection.ask(b"stats servers\r\n", PATIENCE)? != b"ERROR" {
+    if connection.ask(b"stats servers\r\n", IO_TIMEOUT)? != b"ERROR" {
         return Err(io::Error::other("it is a router, and refuses the prefix"));
     }
     let mut batch = Vec::new();
@@ -160,7 +160,7 @@ fn purge(server: &Address, access: &Access, prefixes: &[&[u8]]) -> io::Result<()
 
 /// The reply to a later command shows that the quiet deletes have been made.
 fn send_quiet_deletes(connection: &mut BlockingConnection, deletes: &[u8]) -> io::Result<()> {
-    match connection.ask(&[deletes, b"version\r\n"].concat(), PATIENCE)? {
+    match connection.ask(&[deletes, b"version\r\n"].concat(), IO_TIMEOUT)? {
         line if line.starts_with(b"VERSION ") => Ok(()),
         line => Err(io::Error::other(format!("it answers a delete with {}", line.escape_ascii()))),
     }

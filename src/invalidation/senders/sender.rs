@@ -69,7 +69,7 @@ impl<'a> Sender<'a> {
             let Some(end) = end else { continue };
             // A marker that stays does no harm, but deleting one may.
             let loss = batch.loss.filter(|_| !self.lane.is_for_markers).map(|cause| {
-                let mut key_ranges = self.run.plan.subject.key_ranges(state.has_statement_keys());
+                let mut key_ranges = self.run.plan.source.key_ranges(state.has_statement_keys());
                 key_ranges.retain(|key_range| self.is_ours(key_range));
                 key_ranges
                     .iter()
@@ -103,7 +103,7 @@ impl<'a> Sender<'a> {
             match (record.kind, self.lane.is_for_markers) {
                 (ARRIVAL, true) => batch.arrivals.push(record.bytes.to_vec()),
                 (TIME | ARRIVAL, _) | (_, true) => {}
-                _ => self.enqueue(record.debt()?, offset, &mut batch.invalidations),
+                _ => self.enqueue(record.invalidation()?, offset, &mut batch.invalidations),
             }
             Ok(())
         });
@@ -198,7 +198,7 @@ impl<'a> Sender<'a> {
         if let JournalReader::Lane(_) = self.reader {
             status.deliveries.record(sent_at.elapsed(), count);
             status.count_by_template(
-                &self.run.plan.subject.templates,
+                &self.run.plan.source.templates,
                 invalidations.iter().zip(are_hits),
             );
             status.add(PipelineCounter::Hits, hits);

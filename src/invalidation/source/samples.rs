@@ -43,7 +43,7 @@ pub fn list_deletes(keys: TransactionKeys, deleted: &mut Vec<String>) {
 
 pub fn list_record(record: Record, deleted: &mut Vec<String>) -> io::Result<()> {
     if ![TIME, ARRIVAL].contains(&record.kind) {
-        record.debt()?;
+        record.invalidation()?;
         deleted.push(record.bytes.escape_ascii().to_string());
     }
     Ok(())

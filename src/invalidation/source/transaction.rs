@@ -98,14 +98,14 @@ impl TransactionKeys {
         [rendered, earlier]: &mut [Vec<u8>; 2],
     ) -> bool {
         if template.fields.is_empty() {
-            self.add_key_range(template.extent());
+            self.add_key_range(template.key_range());
             return true;
         }
         earlier.clear();
         for &image in images {
             rendered.clear();
             if !template.render(syntaxes, |field| value(image, field), rendered) {
-                self.add_key_range(template.extent());
+                self.add_key_range(template.key_range());
                 return false;
             }
             if rendered != earlier {

@@ -121,7 +121,8 @@ impl Backends {
             }
             Step::Replaying { link, .. } if self.links[link.0].codec.tags().next().is_some() => {}
             Step::Replaying { refusal: Some(ref line), .. } => {
-                let cause = format!("it refuses the deletes or the flush that it is owed: {line}");
+                let cause =
+                    format!("it refuses the deletes or the flush that it has missed: {line}");
                 tracing::warn!("{} stays down: {cause}", server.address);
                 self.fail_probe(id, Fault::Remote, &cause);
                 self.back_off_for(id, self.policy.max_probe_delay);

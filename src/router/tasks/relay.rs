@@ -165,7 +165,7 @@ impl<T> Tasks<T> {
             return Err(Reply::Exists);
         }
         let invalidation =
-            Record::read(&mut rest).ok().flatten().and_then(|record| record.debt().ok());
+            Record::read(&mut rest).ok().flatten().and_then(|record| record.invalidation().ok());
         let invalidation = invalidation.filter(|invalidation| match invalidation {
             Invalidation::Key { .. } => true,
             Invalidation::Prefix { .. } => self.shared_router.policy.allows_prefix_deletes,

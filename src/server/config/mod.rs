@@ -11,7 +11,9 @@ mod security;
 mod settings;
 mod values;
 
-pub use commands::{AllowedCommands, CommandSettings};
+#[cfg(test)]
+pub use commands::AllowedCommands;
+pub use commands::CommandSettings;
 pub use credentials::CredentialOptions;
 pub use options::{LogFormat, Options, RestartOptions};
 pub use pipeline::{FollowOptions, MaxLag};

@@ -1,6 +1,6 @@
 //! Which keys have guarded fills and which must miss, as one core sees it during one turn.
 
-use crate::base::latest::{Latest, Snapshot};
+use crate::base::latest::{Latest, LatestCopy};
 use crate::base::sabotage::Safeguard;
 use crate::invalidation::Coverage;
 use crate::protocol::marker;
@@ -13,7 +13,7 @@ pub struct CoreKeyRules {
     prefixes: &'static [Vec<u8>],
     latest: &'static Latest<Coverage>,
     pipeline: Option<&'static PipelineHost>,
-    coverage: Snapshot<Coverage>,
+    coverage: LatestCopy<Coverage>,
     /// The pipeline is further behind than `--max-lag`.
     is_behind: bool,
     /// These two spare most requests a look at their keys.

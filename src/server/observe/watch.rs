@@ -164,10 +164,10 @@ impl Watchers {
     }
 
     pub fn evicted(&self, key: &[u8], item: &Summary, now: UnixTime) {
-        let fetched = if item.mark.was_fetched() { "yes" } else { "no" };
+        let fetched = if item.recency.was_fetched() { "yes" } else { "no" };
         let ttl =
             if item.expires == UnixTime::NEVER { -1 } else { i64::from(item.expires.0 - now.0) };
-        let (key, idle) = (url_encoded(key), item.mark.idle_seconds(now));
+        let (key, idle) = (url_encoded(key), item.recency.idle_seconds(now));
         let (class, size) = (item.class().number(), item.value_bytes);
         let event = format_args!(
             "eviction key={key} fetch={fetched} ttl={ttl} la={idle} clsid={class} size={size}"

@@ -31,7 +31,7 @@ impl Supervisor {
     /// Returns once a signal has stopped the process.
     pub fn run(mut self, signals: &Signals) -> Result<(), StartError> {
         loop {
-            let timeout = self.router.as_ref().map(|(_, reloader)| reloader.pause());
+            let timeout = self.router.as_ref().map(|(_, reloader)| reloader.poll_delay());
             match signals.wait(timeout)? {
                 Signalled::Stop => break,
                 Signalled::Reload => {

@@ -108,15 +108,15 @@ impl PipelineHost {
     /// The plan that a reloaded file gives, if that is another and the database suits it.
     pub fn replan(&self, file: &InvalidationConfig) -> Result<Option<PipelinePlan>, String> {
         let (old, plan) = (self.pipeline.plan(), self.planner.plan(file)?);
-        let checked = if plan.subject.database == old.subject.database {
+        let checked = if plan.source.database == old.source.database {
             // A template with a fault is taken, and its keys miss until that is fixed. With no
             // prefix, that would let a slip empty the cache.
-            invalidation::check_templates(&plan.subject, |template| {
-                template.extent() == Invalidation::Flush
-                    && !old.subject.templates.contains(template)
+            invalidation::check_templates(&plan.source, |template| {
+                template.key_range() == Invalidation::Flush
+                    && !old.source.templates.contains(template)
             })
         } else {
-            invalidation::check_database(&plan.subject)
+            invalidation::check_database(&plan.source)
         };
         checked.map_err(|error| cannot_follow(&plan)(error).to_string())?;
         Ok(Some(plan).filter(|plan| *plan != *old))
@@ -134,11 +134,11 @@ impl PipelineHost {
 }
 
 pub fn dry_run(plan: &PipelinePlan) -> Result<(), StartError> {
-    invalidation::dry_run(&plan.subject).map_err(cannot_follow(plan))
+    invalidation::dry_run(&plan.source).map_err(cannot_follow(plan))
 }
 
 fn cannot_follow(plan: &PipelinePlan) -> impl FnOnce(FollowError) -> StartError + use<> {
-    let database = plan.subject.database.to_string();
+    let database = plan.source.database.to_string();
     move |error| match error {
         FollowError::Unfit(_) => {
             StartError::Config(format!("cannot follow {database}:\n  {error}"))

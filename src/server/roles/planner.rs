@@ -92,7 +92,7 @@ impl Planner {
         let scratch_directory =
             options.state_dir.clone().filter(|_| !options.dry_run).unwrap_or_else(env::temp_dir);
         Ok(PipelinePlan {
-            subject: SourceConfig { database, templates, statement_keys, tick, scratch_directory },
+            source: SourceConfig { database, templates, statement_keys, tick, scratch_directory },
             lanes: file.lanes.clone(),
             is_in_router: self.is_in_router,
             repeat_delays: options.delete_again.0.clone(),

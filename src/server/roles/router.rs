@@ -16,7 +16,7 @@ use crate::base::retry::retry_while_in_use;
 use crate::base::time::boot_id;
 use crate::invalidation::Coverage;
 use crate::net::blocking::BlockingConnection;
-use crate::net::{Reloader, Source};
+use crate::net::{ConfigSource, Reloader};
 use crate::router::{ConfigOrigin, Router, RouterStats, SharedRouter, SpoolDirectory};
 use crate::server::config::{RoutingOptions, Settings};
 use crate::server::error::StartError;
@@ -66,7 +66,7 @@ impl Role {
 /// Reads and compiles `--config`. `None` if the process is a cache.
 pub fn load_topology(options: &RoutingOptions) -> Result<Option<(Reloader, Topology)>, StartError> {
     let load = |argument| {
-        let (source, schedule) = (Source::new(argument), options.schedule());
+        let (source, schedule) = (ConfigSource::new(argument), options.schedule());
         Reloader::load(source, options.environment(), schedule, |topology, resolve| {
             topology.add_peers(resolve);
             planner::check(&topology.invalidation)

@@ -86,7 +86,7 @@ pub struct Summary {
     pub value_bytes: usize,
     /// The item's size with its header and key.
     pub stored_bytes: usize,
-    pub mark: Recency,
+    pub recency: Recency,
 }
 
 impl Summary {
@@ -253,7 +253,7 @@ impl Scratch {
             cas: clients_cas.copied().map_or(stores_cas, u64::from_le_bytes),
             value_bytes: header.value_bytes(),
             stored_bytes: header.bytes(),
-            mark: recency,
+            recency,
         }
     }
 

@@ -237,7 +237,7 @@ fn with_no_limit_on_lag_a_cache_serves_while_its_database_is_down() {
 #[cfg_attr(not(feature = "testing"), ignore = "it needs --features testing")]
 fn the_process_ends_with_any_thread_of_its_pipeline() {
     let rig = Rig::new(Engine::Mariadb);
-    for thread in ["follower", "inspector", "courier", "repeats", "checkpoints"] {
+    for thread in ["follower", "inspector", "sender", "repeats", "checkpoints"] {
         let launch =
             rig.launch_with_repeats(USERS).wrapped([&format!("LOOKASIDE_SABOTAGE={thread}")[..]]);
         launch.assert_refused(70, &format!("the pipeline's {thread} thread has died"));

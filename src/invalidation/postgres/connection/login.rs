@@ -16,7 +16,7 @@ use crate::invalidation::database::{
     version_numbers,
 };
 use crate::invalidation::error::FollowError;
-use crate::net::blocking::PATIENCE;
+use crate::net::blocking::IO_TIMEOUT;
 
 const OLDEST_VERSION: &str = "14";
 /// Session settings that make values read the same whatever the role's settings and the URL's
@@ -84,7 +84,7 @@ fn open_with(
         let mut connection = Connection { transport, server, timeout: database.connect_timeout };
         let reported = connection.log_in(database, parameters).map_err(explain)?;
         check_server(&reported, target)?;
-        Ok(Connection { timeout: PATIENCE, ..connection })
+        Ok(Connection { timeout: IO_TIMEOUT, ..connection })
     })
 }
 

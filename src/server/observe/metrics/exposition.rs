@@ -93,7 +93,7 @@ fn of_pipeline(pipeline: &Pipeline, families: &mut Families) {
     add("pipeline_lane_backlog_bytes", "Its part of the journal", |it| it.backlog_bytes as f64);
     let plan = pipeline.plan();
     let mut add = |name, help, figure: fn(TemplateCounts) -> u64| {
-        let templates = plan.subject.templates.iter();
+        let templates = plan.source.templates.iter();
         families.add_by(
             "template",
             name,

@@ -28,7 +28,7 @@ pub fn add_rows(pipeline: &Pipeline, table: &mut StatTable) {
 
 pub fn report(pipeline: &Pipeline, lines: &mut Lines) {
     let (position, lanes) = pipeline.report().unwrap_or_else(|| ("none".into(), Vec::new()));
-    lines.stat("database", printable(pipeline.plan().subject.database.to_string().as_bytes()));
+    lines.stat("database", printable(pipeline.plan().source.database.to_string().as_bytes()));
     lines.stat("position", position);
     let ratio =
         |part, whole| pipeline.status.get(part) as f64 / pipeline.status.get(whole).max(1) as f64;
@@ -56,7 +56,7 @@ pub fn report(pipeline: &Pipeline, lines: &mut Lines) {
         lines.stat(format_args!("{}:backlog_bytes", lane.name), lane.backlog_bytes);
         lines.stat(format_args!("{}:lag_ms", lane.name), lane.lag.as_millis());
     }
-    for template in &pipeline.plan().subject.templates {
+    for template in &pipeline.plan().source.templates {
         let (counts, name) = (pipeline.status.template_counts(template), template.to_string());
         lines.stat(format_args!("{}:deletes", escaped(name.as_bytes())), counts.deletes);
         lines.stat(format_args!("{}:hits", escaped(name.as_bytes())), counts.hits);

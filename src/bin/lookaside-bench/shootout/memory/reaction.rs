@@ -12,7 +12,7 @@ use super::{Arena, Section, verdict};
 use crate::replay::{Access, BATCH, LookAside, Shape, Shapes};
 
 pub const SMALL_ITEMS: u32 = 2_000_000;
-const PATIENCE: Duration = Duration::from_secs(15);
+const IO_TIMEOUT: Duration = Duration::from_secs(15);
 const SHORT_TTL_SECONDS: u32 = 3;
 
 pub fn measure(arena: &Arena) -> Result<Section> {
@@ -24,7 +24,7 @@ pub fn measure(arena: &Arena) -> Result<Section> {
     );
     let shown = |times: [Option<Duration>; 2]| {
         let one = |time: Option<Duration>| {
-            time.map_or(format!("over {}", PATIENCE.as_secs()), |time| {
+            time.map_or(format!("over {}", IO_TIMEOUT.as_secs()), |time| {
                 format!("{:.1}", time.as_secs_f64())
             })
         };
@@ -85,7 +85,7 @@ fn expiry(client: &mut LookAside) -> Result<Option<Duration>> {
 
 fn time_until(mut is_done: impl FnMut() -> Result<bool>) -> Result<Option<Duration>> {
     let start = Instant::now();
-    while start.elapsed() < PATIENCE {
+    while start.elapsed() < IO_TIMEOUT {
         if is_done()? {
             return Ok(Some(start.elapsed()));
         }
