@@ -64,6 +64,9 @@ pub struct Server {
     drain_deadline: AtomicU64,
     /// In seconds since 1970. Until then, the server may lack markers that it had before a restart.
     pub lacks_markers_until: AtomicU64,
+    /// How often it has been seen to restart with no items, and how many of those a refill has made good.
+    pub empty_starts: AtomicU32,
+    pub refilled_starts: AtomicU32,
     /// The server has answered a greeting of this process.
     pub was_reached: AtomicBool,
     /// The server is this process, in the file's list of routers.
@@ -107,6 +110,8 @@ pub struct ServerReport {
     pub timeouts: u64,
     pub latency: Duration,
     pub spool_depth: usize,
+    /// It is a replica that has restarted empty, and does not have its peers' keys yet.
+    pub awaits_refill: bool,
 }
 
 impl Server {
@@ -121,6 +126,8 @@ impl Server {
             drain_deadline: u64::MAX.into(),
             down_since: u64::MAX.into(),
             lacks_markers_until: 0.into(),
+            empty_starts: 0.into(),
+            refilled_starts: 0.into(),
             was_reached: false.into(),
             is_self: false.into(),
             guards_keys: true.into(),
@@ -163,10 +170,16 @@ impl Server {
         self.guards_keys.store(greeting.guards_keys == Some(true), Relaxed);
         let earlier = self.state.lock().process.replace(greeting.process());
         if earlier.is_some_and(|earlier| earlier != greeting.process()) && !greeting.started_warm {
+            self.empty_starts.fetch_add(1, Relaxed);
             let started = now.as_secs().saturating_sub(greeting.uptime_seconds);
             self.lacks_markers_until
                 .fetch_max(started + u64::from(marker::LIFETIME_SECONDS), Relaxed);
         }
+    }
+
+    /// It means nothing unless the server is a replica.
+    pub(super) fn awaits_refill(&self) -> bool {
+        self.empty_starts.load(Relaxed) != self.refilled_starts.load(Relaxed)
     }
 
     /// Tells one run of the server from another.
@@ -177,6 +190,7 @@ impl Server {
     pub fn report(&self) -> ServerReport {
         ServerReport {
             is_up: self.health() == Health::Up,
+            awaits_refill: self.awaits_refill(),
             outages: self.outages(),
             replies: self.traffic.replies.load(Relaxed),
             timeouts: self.traffic.timeouts.load(Relaxed),

@@ -97,17 +97,16 @@ impl History {
             let layout =
                 register(topology.map_err(|error| format!("in an earlier file, {error}"))?);
             serving = serving.or(is_serving.then(|| layout.id()));
-            // After a gap, other routers may have stopped deleting there.
-            if is_source && is_takeover {
+            // After a gap other routers may have stopped deleting there, which `Checking` finds out.
+            if is_source {
                 sources.insert(0, layout.id());
             }
             kept.push(KeptLayout { layout, has_served });
         }
         let serving = serving.ok_or("the record of earlier pools is damaged")?;
-        let stage = match kept.last().map(|target| target.layout.id()) {
+        let stage = match kept.len() {
             _ if !is_takeover => Stage::Checking,
-            _ if kept.len() == 1 => Stage::Settled,
-            target if target == Some(serving) => Stage::Switching,
+            1 => Stage::Settled,
             _ => Stage::Announcing,
         };
         let (drained, is_retargeted) = (Vec::new(), kept.len() > 1);

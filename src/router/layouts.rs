@@ -108,6 +108,10 @@ impl Layouts {
         &self.kept[self.kept.len() - 1].layout
     }
 
+    pub fn is_target_serving(&self) -> bool {
+        self.serving == self.target().id()
+    }
+
     pub fn with_target(mut self, layout: Arc<Layout>) -> Self {
         let (id, is_same) = (layout.id(), layout.id() == self.target().id());
         let was_moving = self.kept.len() > 1;
@@ -124,10 +128,12 @@ impl Layouts {
             Stage::Checking if id == self.serving && self.kept.len() == 1 => {
                 self.at(Stage::Settled)
             }
-            Stage::Checking if id == self.serving => self.at(Stage::Switching),
+            Stage::Checking if id == self.serving && self.sources.is_empty() => {
+                self.at(Stage::Announcing)
+            }
             _ if is_same => self,
             Stage::Checking => self.at(Stage::Checking),
-            _ if id == self.serving => self.at(Stage::Switching),
+            // Even a rollback asks first, since others take a later stage as proof of everyone's consent.
             _ => self.at(Stage::Announcing),
         }
     }
@@ -152,10 +158,17 @@ impl Layouts {
         self.at(Stage::Switching)
     }
 
+    /// Some process has the serving layout and not its sources, which cannot be read any longer.
+    pub fn without_sources(self) -> Self {
+        let stage = self.stage;
+        Self { sources: Vec::new(), ..self }.at(stage)
+    }
+
     /// Some process has the target and not the old layout, which therefore cannot be read any longer.
     /// If this one has served by that meanwhile, its changes may have missed the target, which is purged.
     pub fn bypassed(self) -> Self {
-        let must_purge = matches!(self.stage, Stage::Announcing | Stage::Purging);
+        let must_purge = self.stage == Stage::Purging
+            || (self.stage == Stage::Announcing && !self.is_target_serving());
         let is_purged = self.is_purged && self.stage > Stage::Purging;
         let layouts = Self { sources: Vec::new(), ..self.switched(is_purged) };
         if must_purge { layouts.at(Stage::Purging) } else { layouts }

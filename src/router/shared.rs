@@ -283,7 +283,10 @@ impl ConfigSnapshot {
                     let has_moved = membership == Membership::Leaving
                         && self.topology().destinations.iter().any(|it| it.name == *name);
                     let name = if has_moved { address } else { name };
-                    ServerStatus { name, address, membership, report: server.report() }
+                    let (mut report, topology) = (server.report(), &layout.topology);
+                    report.awaits_refill = report.awaits_refill
+                        && topology.includes(&Vec::from_iter(topology.replicas()), address);
+                    ServerStatus { name, address, membership, report }
                 });
             }
         }

@@ -176,8 +176,14 @@ impl Topology {
 
     /// The servers of all replicated pools.
     pub fn replicas(&self) -> impl Iterator<Item = RouteId> {
-        let pools = self.routes.iter().filter(|route| matches!(route, Route::Replicas(_)));
-        pools.flat_map(Route::children)
+        self.replica_sets().flatten().copied()
+    }
+
+    /// The same, by pool.
+    pub fn replica_sets(&self) -> impl Iterator<Item = &[RouteId]> {
+        self.routes.iter().filter_map(|route| {
+            if let Route::Replicas(set) = route { Some(&set[..]) } else { None }
+        })
     }
 
     /// A hash of a server's pool and its place there, which does not depend on its address.

@@ -29,11 +29,9 @@ const IS_CHECKING: u64 = 1;
 /// Posts this process's notice, and answers those of others.
 pub struct LateJoiners {
     tag: MoverTag,
-    /// The target layout's servers.
-    servers: Vec<ServerRef>,
-    target: u64,
-    /// The notice of the old layouts that this process reads.
-    reads: Option<u64>,
+    target: Board,
+    /// After a second change of the pools, a process may also start with the serving layout alone.
+    serving: Option<Board>,
     /// A client's changes do not bypass anything if they go through routers.
     makes_changes: bool,
     /// How many times a server has failed to say whether it has a notice.
@@ -42,6 +40,38 @@ pub struct LateJoiners {
     answered: Option<u64>,
     /// Some process's changes do not reach the layout that this one reads.
     pub is_bypassed: bool,
+    /// Some process's changes reach the serving layout, but not its sources.
+    pub are_sources_bypassed: bool,
+}
+
+/// Where the notice for the processes that have one layout as their target stands.
+struct Board {
+    layout: u64,
+    servers: Vec<ServerRef>,
+    /// The XOR of the older layouts that this process reads.
+    notice: Option<u64>,
+}
+
+/// Each server has this many places among the outcomes.
+const SLOTS: usize = 3;
+const NOTICE: usize = 0;
+const ANSWER: usize = 1;
+const SOURCES_ANSWER: usize = 2;
+
+impl Board {
+    fn new(plan: &Arc<RoutePlan>, read: impl Iterator<Item = u64>) -> Self {
+        let layout = plan.layout.id();
+        let notice = read.filter(|&id| id != layout).reduce(|sum, id| sum ^ id);
+        Self { layout, servers: plan.shared_servers(), notice }
+    }
+
+    fn notice_key(&self) -> Vec<u8> {
+        format!("{RESERVED_PREFIX}notice:{:016x}", self.layout).into()
+    }
+
+    fn answer_key(&self, old: u64) -> Vec<u8> {
+        format!("{RESERVED_PREFIX}bypassed:{:016x}:{:016x}", self.layout, old | IS_CHECKING).into()
+    }
 }
 
 impl LateJoiners {
@@ -56,15 +86,16 @@ impl LateJoiners {
         let read = layouts.sources.iter().copied().chain([layouts.serving]);
         let late_joiners = Self {
             tag,
-            servers: targets_plan.shared_servers(),
-            target,
-            reads: read.filter(|&id| id != target).reduce(|sum, id| sum ^ id),
+            target: Board::new(targets_plan, read),
+            serving: (!layouts.is_target_serving())
+                .then(|| Board::new(plan, layouts.sources.iter().copied())),
             makes_changes: !plan.topology().writes_through_routers(),
             failures: 0,
             answered: None,
             is_bypassed: false,
+            are_sources_bypassed: false,
         };
-        if late_joiners.servers.is_empty() || !late_joiners.makes_changes {
+        if late_joiners.target.servers.is_empty() || !late_joiners.makes_changes {
             shared_router.has_looked_for_moves.store(true, Release);
         }
         late_joiners
@@ -73,18 +104,21 @@ impl LateJoiners {
     pub fn poll<T>(&self, layouts: &Layouts, tasks: &mut Tasks<T>) {
         // Unlike a get, it does not count against a server's hit rate.
         let read = Command::Arithmetic(Arithmetic::new(Direction::Increment, 0));
-        for (index, server) in self.servers.iter().enumerate() {
-            let mut send =
-                |request: Request, parent| tasks.send(server, &request, 0, Purpose::Poll, parent);
-            let [of_notice, of_answer] =
-                [0, 1].map(|it| Parent::Mover(self.tag.with_index(2 * index + it)));
-            if self.makes_changes {
-                send(Request::keyed(read, &self.notice_key()), of_notice);
-            }
-            if let Some(old) = self.reads {
-                let number = old & !IS_CHECKING | u64::from(layouts.stage == Stage::Checking);
-                send(set(&self.notice_key(), &number.to_string()), Parent::Nobody);
-                send(Request::keyed(read, &self.answer_key(old)), of_answer);
+        let parent = |index, slot| Parent::Mover(self.tag.with_index(SLOTS * index + slot));
+        let mut send = |server, request: Request, parent| {
+            tasks.send(server, &request, 0, Purpose::Poll, parent)
+        };
+        for (index, server) in self.target.servers.iter().enumerate().filter(|_| self.makes_changes)
+        {
+            send(server, Request::keyed(read, &self.target.notice_key()), parent(index, NOTICE));
+        }
+        let serving = self.serving.iter().map(|board| (board, SOURCES_ANSWER));
+        for (board, slot) in serving.chain([(&self.target, ANSWER)]) {
+            let Some(notice) = board.notice else { continue };
+            let number = notice & !IS_CHECKING | u64::from(layouts.stage == Stage::Checking);
+            for (index, server) in board.servers.iter().enumerate() {
+                send(server, set(&board.notice_key(), &number.to_string()), Parent::Nobody);
+                send(server, Request::keyed(read, &board.answer_key(notice)), parent(index, slot));
             }
         }
     }
@@ -97,31 +131,32 @@ impl LateJoiners {
         shared_router: &SharedRouter,
         tasks: &mut Tasks<T>,
     ) {
-        if index % 2 == 1 {
-            return self.is_bypassed |= matches!(outcome.reply, Reply::Number(..));
+        let is_found = matches!(outcome.reply, Reply::Number(..));
+        match index % SLOTS {
+            ANSWER => return self.is_bypassed |= is_found,
+            SOURCES_ANSWER => return self.are_sources_bypassed |= is_found,
+            _ => {}
         }
         if let Reply::Number(number, _) = outcome.reply
             && !keeps_all(layouts, number)
         {
-            let key = self.answer_key(number);
-            tasks.send(&self.servers[index / 2], &set(&key, "1"), 0, Purpose::Poll, Parent::Nobody);
+            let key = self.target.answer_key(number);
+            tasks.send(
+                &self.target.servers[index / SLOTS],
+                &set(&key, "1"),
+                0,
+                Purpose::Poll,
+                Parent::Nobody,
+            );
             if number & IS_CHECKING == 0 && self.answered.replace(number) != Some(number) {
                 shared_router.delay_changes(tasks.now + NOTICE_TIME);
             }
         }
         self.failures += usize::from(outcome.fault.is_some());
-        let has_looked = outcome.fault.is_none() || self.failures >= self.servers.len();
+        let has_looked = outcome.fault.is_none() || self.failures >= self.target.servers.len();
         if has_looked && !shared_router.has_looked_for_moves.load(Relaxed) {
             shared_router.has_looked_for_moves.store(true, Release);
         }
-    }
-
-    fn notice_key(&self) -> Vec<u8> {
-        format!("{RESERVED_PREFIX}notice:{:016x}", self.target).into()
-    }
-
-    fn answer_key(&self, old: u64) -> Vec<u8> {
-        format!("{RESERVED_PREFIX}bypassed:{:016x}:{:016x}", self.target, old | IS_CHECKING).into()
     }
 }
 

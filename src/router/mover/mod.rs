@@ -7,9 +7,11 @@
 mod late_joiners;
 mod markers;
 mod questions;
+mod refill;
 mod sweep;
 mod transfer;
 
+use super::shared::Policy;
 use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,7 +27,9 @@ use crate::protocol::Reply;
 use late_joiners::LateJoiners;
 use markers::MarkerWatch;
 use questions::Questions;
+use refill::Refill;
 use sweep::Sweeps;
+use transfer::Transfer;
 
 /// How often the mover looks at the time during a move.
 const TICK: Duration = Duration::from_millis(50);
@@ -36,6 +40,7 @@ pub struct Mover {
     layouts: Layouts,
     questions: Questions,
     sweeps: Sweeps,
+    refill: Refill,
     markers: MarkerWatch,
     late_joiners: LateJoiners,
     began_at: Duration,
@@ -64,7 +69,14 @@ impl Mover {
                 shared_router.policy.process_id,
                 now,
             ),
-            sweeps: Sweeps::new(tag(MoverPart::Sweep), layouts, plan, &shared_router.policy, now),
+            sweeps: Sweeps::new(
+                tag(MoverPart::Sweep),
+                Transfer::all(layouts, plan),
+                layouts.stage,
+                &shared_router.policy,
+                now,
+            ),
+            refill: Refill::new(plan),
             markers: MarkerWatch::new(tag(MoverPart::Markers), plan),
             late_joiners: LateJoiners::new(
                 tag(MoverPart::LateJoiners),
@@ -143,6 +155,7 @@ impl Mover {
         if self.questions.poll(tasks) {
             self.late_joiners.poll(&self.layouts, tasks);
             self.markers.poll(tasks);
+            self.begin_refill(&shared_router.policy, now);
         }
         if !self.is_paused {
             self.sweeps.advance(tasks, backends);
@@ -151,6 +164,17 @@ impl Mover {
         if self.layouts.stage != Stage::Settled {
             self.deadline = self.deadline.min(now + TICK);
             self.end_stage_if_done(shared_router, now);
+        }
+    }
+
+    /// Thousands of clients must not all list the replicas, so only routers do.
+    fn begin_refill(&mut self, policy: &Policy, now: Duration) {
+        let is_free = self.layouts.stage == Stage::Settled
+            && self.sweeps.are_done(now)
+            && !policy.is_in_client;
+        if let Some(transfers) = is_free.then(|| self.refill.next_transfers()).flatten() {
+            let tag = MoverTag { mover: self.number, kind: MoverPart::Sweep, index: 0 };
+            self.sweeps = Sweeps::new(tag, transfers, Stage::Settled, policy, now);
         }
     }
 
@@ -166,6 +190,12 @@ impl Mover {
                 );
                 shared_router.advance(epoch, Layouts::bypassed)
             }
+            _ if self.late_joiners.are_sources_bypassed => {
+                tracing::warn!(
+                    "another router or client has started with an earlier file of this move, so the keys that move will miss"
+                );
+                shared_router.advance(epoch, Layouts::without_sources)
+            }
             (Stage::Checking, ..) if now >= self.began_at + CONSENT_TIME => {
                 go_to(Stage::Announcing)
             }
@@ -176,7 +206,11 @@ impl Mover {
                 Some(Stage::Switching | Stage::Draining | Stage::Forgetting),
             ) => switch(true),
             (Stage::Announcing, true, _) | (Stage::Announcing, _, Some(Stage::Purging)) => {
-                go_to(Stage::Purging)
+                go_to(if self.layouts.is_target_serving() {
+                    Stage::Switching
+                } else {
+                    Stage::Purging
+                })
             }
             (Stage::Purging, ..) if is_swept => switch(!self.sweeps.has_given_up),
             (Stage::Switching | Stage::Draining, _, Some(Stage::Forgetting)) => {

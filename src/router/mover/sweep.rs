@@ -5,17 +5,16 @@
 //! listing cannot be paused, so one that outruns the work is made again.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::transfer::{Transfer, Treatment};
+use crate::base::warnings::Warnings;
 use crate::protocol::upstream::RESERVED_PREFIX;
 use crate::protocol::{Command, Invalidation, Reply, Request};
 use crate::router::backends::Backends;
-use crate::router::layouts::{Layouts, Stage};
+use crate::router::layouts::Stage;
 use crate::router::limits::REMINDER_INTERVAL;
 use crate::router::outcome::Outcome;
-use crate::router::plan::RoutePlan;
 use crate::router::requester::{MoverTag, SweepId};
 use crate::router::shared::Policy;
 use crate::router::tasks::{Parent, Purpose, Tasks};
@@ -27,6 +26,7 @@ const MAX_KEYS_IN_FLIGHT: usize = 64;
 /// Roughly what a queued key takes besides its bytes.
 const OVERHEAD_BYTES: usize = 48;
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
+const BLOCKED_BACKOFF: Duration = Duration::from_secs(2);
 /// A server is given up when its sweep has made no progress for this long.
 const FAILURE_TIME: Duration = Duration::from_secs(3);
 /// A server that is up but cannot be drained is read through for this long.
@@ -40,6 +40,7 @@ pub struct Sweeps {
     is_purge: bool,
     sweeps: Vec<Sweep>,
     not_done_before: Duration,
+    warnings: Warnings,
     /// Some server has not been swept.
     pub has_given_up: bool,
 }
@@ -52,6 +53,8 @@ struct Sweep {
     in_flight: usize,
     /// This listing has not dealt with every key.
     must_repeat: bool,
+    /// In this listing, a key has stayed because its new server could not take it.
+    is_blocked: bool,
     give_up_at: Option<Duration>,
 }
 
@@ -67,8 +70,8 @@ enum State {
 impl Sweeps {
     pub fn new(
         tag: MoverTag,
-        layouts: &Layouts,
-        plan: &Arc<RoutePlan>,
+        transfers: Vec<Transfer>,
+        stage: Stage,
         policy: &Policy,
         now: Duration,
     ) -> Self {
@@ -83,14 +86,16 @@ impl Sweeps {
             queued_bytes: 0,
             in_flight: 0,
             must_repeat: false,
+            is_blocked: false,
             give_up_at: None,
         };
-        let sweeps = Transfer::all(layouts, plan).into_iter().map(sweep).collect();
+        let sweeps = transfers.into_iter().map(sweep).collect();
         Self {
             tag,
-            is_purge: layouts.stage == Stage::Purging,
+            is_purge: stage == Stage::Purging,
             sweeps,
             not_done_before: now,
+            warnings: Warnings::default(),
             has_given_up: false,
         }
     }
@@ -124,6 +129,7 @@ impl Sweeps {
         sweep.in_flight -= 1;
         match (outcome.reply, outcome.fault) {
             (Reply::Deleted | Reply::NotFound | Reply::Miss, None) => sweep.give_up_at = None,
+            (Reply::Exists, None) => (sweep.give_up_at, sweep.is_blocked) = (None, true),
             _ => sweep.note_failure(now),
         }
     }
@@ -141,6 +147,12 @@ impl Sweeps {
                 }
                 State::Pending { .. } | State::Done => continue,
                 _ if sweep.state == State::Listing || sweep.in_flight > 0 => {}
+                State::Listed if sweep.is_blocked => {
+                    let address = &sweep.transfer.server.server().address;
+                    self.warnings.warn(format!("the move waits, and {address} keeps its keys, until their new servers can take them"));
+                    (sweep.state, sweep.is_blocked) =
+                        (State::Pending { until: now + BLOCKED_BACKOFF }, false);
+                }
                 State::Listed if !sweep.must_repeat => sweep.state = State::Done,
                 State::Listed if !is_late => {
                     sweep.state = State::Pending { until: now + RETRY_INTERVAL }
@@ -168,7 +180,7 @@ impl Sweeps {
         if self.is_purge {
             tracing::warn!("{address} {cause}, so it will be flushed before it gains keys");
             backends.enqueue(sweep.transfer.server.backend(), Invalidation::Flush);
-        } else if sweep.transfer.is_source && sweep.state == State::Refused {
+        } else if sweep.transfer.is_drain() && sweep.state == State::Refused {
             tracing::warn!(
                 "{address} {cause}, so only those read in {READ_THROUGH_TIME:?} are copied"
             );

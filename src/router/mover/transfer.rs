@@ -1,5 +1,6 @@
 //! What a move means for each key that a server lists.
 
+use std::slice;
 use std::sync::Arc;
 
 use crate::protocol::upstream::is_abbreviated;
@@ -15,7 +16,7 @@ pub struct Transfer {
     /// The server keeps a key that one of these puts there. A drain copies to the first.
     others: Vec<Arc<RoutePlan>>,
     /// Its keys are copied to their new homes.
-    pub is_source: bool,
+    is_source: bool,
     /// The replicas of the serving layout.
     replicas: Arc<[ServerRef]>,
 }
@@ -31,6 +32,10 @@ fn gainers(own: &Arc<RoutePlan>, other: &RoutePlan) -> Vec<ServerRef> {
     let (topology, servers) = (own.topology(), own.topology().keeping_servers());
     let gainers = topology.footprint.gainers_over(&other.topology().footprint);
     own.server_refs(gainers.filter_map(|address| servers.get(address).copied()))
+}
+
+fn replica_sets(plan: &Arc<RoutePlan>) -> impl Iterator<Item = Vec<ServerRef>> {
+    plan.topology().replica_sets().map(|set| plan.server_refs(set.iter().copied()))
 }
 
 impl Transfer {
@@ -50,9 +55,7 @@ impl Transfer {
                 Stage::Purging if has_served && layouts.serving == target => {
                     (gainers(plan, other), vec![Arc::clone(other)])
                 }
-                Stage::Draining if is_source => {
-                    (Self::drained(other, plan), vec![Arc::clone(plan)])
-                }
+                Stage::Draining if is_source => (gainers(other, plan), vec![Arc::clone(plan)]),
                 Stage::Draining if has_served => (gainers(other, plan), read()),
                 _ => continue,
             };
@@ -65,19 +68,48 @@ impl Transfer {
             };
             transfers.extend(servers.into_iter().map(transfer));
         }
+        if layouts.stage == Stage::Draining {
+            // Writes are not copied while routers may disagree on the primary, so any replica of a
+            // pool that has changed may have the only copy of some key.
+            let is_changed = |set: &[ServerRef]| {
+                let is_same = |old: Vec<ServerRef>| {
+                    old.iter().map(ServerRef::backend).eq(set.iter().map(ServerRef::backend))
+                };
+                plan.others.iter().any(|other| !replica_sets(other).any(is_same))
+            };
+            transfers.extend(Self::among_replicas(plan, is_changed));
+        }
         transfers
     }
 
-    /// The servers that lose keys, and the replicas that a new one must be filled from.
-    fn drained(old: &Arc<RoutePlan>, new: &Arc<RoutePlan>) -> Vec<ServerRef> {
-        let (mut servers, replicas) =
-            (gainers(old, new), new.server_refs(new.topology().replicas()));
-        if gainers(new, old).iter().any(|gainer| gainer.is_in(&replicas)) {
-            let mut staying = old.server_refs(old.topology().keeping_servers().into_values());
-            staying.retain(|server| server.is_in(&replicas) && !server.is_in(&servers));
-            servers.extend(staying);
+    /// Copies each replica's keys to the replicas that lack them, in the chosen pools.
+    pub fn among_replicas(
+        plan: &Arc<RoutePlan>,
+        is_chosen: impl Fn(&[ServerRef]) -> bool,
+    ) -> Vec<Self> {
+        let replicas = Arc::from(plan.server_refs(plan.topology().replicas()));
+        let mut servers = Vec::new();
+        for server in replica_sets(plan).filter(|set| is_chosen(set)).flatten() {
+            if !server.is_in(&servers) {
+                servers.push(server);
+            }
         }
-        servers
+        let transfer = |server| Self {
+            server,
+            others: vec![Arc::clone(plan)],
+            is_source: true,
+            replicas: Arc::clone(&replicas),
+        };
+        servers.into_iter().map(transfer).collect()
+    }
+
+    fn is_among_replicas(&self) -> bool {
+        Arc::ptr_eq(&self.server.plan, &self.others[0])
+    }
+
+    /// Whether the server's keys are copied to another layout.
+    pub fn is_drain(&self) -> bool {
+        self.is_source && !self.is_among_replicas()
     }
 
     /// Whether the other layouts do not have the server at all.
@@ -89,7 +121,7 @@ impl Transfer {
     pub fn treatment(&self, key: &[u8]) -> Option<Treatment> {
         // Its real key, and so its homes, are unknown.
         if is_abbreviated(key) {
-            return Some(Treatment::Delete);
+            return (!self.is_among_replicas()).then_some(Treatment::Delete);
         }
         let is_home_in = |plan: &Arc<RoutePlan>| {
             let (roots, key) = self.roots_of(plan, key);
@@ -113,9 +145,9 @@ impl Transfer {
     fn copy_of(&self, key: &[u8]) -> Option<ItemCopy> {
         let (old, new) = (&self.server.plan, &self.others[0]);
         let (old_roots, bare_key) = self.roots_of(old, key);
-        let (cluster, old_holders) = old_roots.into_iter().find_map(|(cluster, root)| {
+        let (cluster, _) = old_roots.into_iter().find(|&(_, root)| {
             let holders = old.server_refs(old.topology().holders(root, bare_key));
-            self.server.is_in(&holders).then_some((cluster, holders))
+            self.server.is_in(&holders)
         })?;
         let (new_roots, _) = self.roots_of(new, key);
         let (_, root) = new_roots.into_iter().find(|(other, _)| *other == cluster)?;
@@ -123,17 +155,17 @@ impl Transfer {
         let (primary, mut followers) =
             holders.split_first().map(|(first, rest)| (first, rest.to_vec()))?;
         // Only a replicated pool keeps its followers up to date with the primary.
-        followers.retain(|it| !it.is_in(&old_holders) && it.is_in(&self.replicas));
-        let is_primary = primary.backend() == self.server.backend();
+        followers.retain(|it| it.is_in(&self.replicas) && it.backend() != self.server.backend());
         // A follower copies only from its primary.
-        let copy = match (is_primary, followers.is_empty() && primary.is_in(&old_holders)) {
-            (_, true) => return None,
-            (true, false) => ItemCopy::new(primary.clone(), followers.pop()?),
-            (false, false) => {
-                let is_follower = self.server.is_in(&holders);
-                ItemCopy::new(self.server.clone(), primary.clone())
-                    .checking_intents(is_follower || new.is_retargeted)
-            }
+        let copy = if primary.backend() == self.server.backend() {
+            ItemCopy::if_missing(slice::from_ref(primary), followers.pop()?)
+        } else if self.server.is_in(&holders) {
+            let is_follower = self.server.is_in(&self.replicas);
+            is_follower
+                .then(|| ItemCopy::if_missing(slice::from_ref(&self.server), primary.clone()))?
+                .checking_intents(true)
+        } else {
+            ItemCopy::new(self.server.clone(), primary.clone()).checking_intents(new.is_retargeted)
         };
         Some(copy.then_to(primary, followers))
     }

@@ -5,6 +5,7 @@
 //! result of the change, or the change voids its lease.
 //! `intents.rs` covers the copies that go the other way.
 
+use crate::topology::Fault;
 use std::num::NonZeroU64;
 
 use super::intents::{intent_key, is_lowered};
@@ -31,6 +32,10 @@ pub struct ItemCopy {
     later: Vec<(ServerRef, ServerRef)>,
     /// The item is deleted there at the end.
     drained: Option<ServerRef>,
+    /// The first target could not take the item now, but may later.
+    is_blocked: bool,
+    /// The copies of `later` have begun.
+    is_spreading: bool,
     step: Step,
 }
 
@@ -39,11 +44,14 @@ enum Step {
     CheckingTarget,
     CheckingSource,
     Leasing,
-    /// The write intents are asked for first, on the same connection. One that is raised takes the
+    /// The source's write intents are read a round trip before its item. One that is raised takes the
     /// token away.
+    CheckingIntents {
+        token: Option<NonZeroU64>,
+        awaited: u8,
+    },
     Reading {
         token: Option<NonZeroU64>,
-        awaited_intents: u8,
     },
     Adding,
     Draining,
@@ -54,7 +62,16 @@ impl ItemCopy {
     pub fn new(source: ServerRef, target: ServerRef) -> Self {
         let sources = vec![source];
         let (later, drained) = Default::default();
-        Self { target, sources, checks_intents: false, later, drained, step: Step::Leasing }
+        Self {
+            target,
+            sources,
+            checks_intents: false,
+            later,
+            drained,
+            is_blocked: false,
+            is_spreading: false,
+            step: Step::Leasing,
+        }
     }
 
     /// A copy from a source that probably lacks the item. No lease is taken unless the source has
@@ -77,7 +94,7 @@ impl ItemCopy {
         Self { later: followers.into_iter().map(|it| (primary.clone(), it)).collect(), ..self }
     }
 
-    /// The outcome of the delete is the copy's.
+    /// The outcome of the delete is the copy's. If the copy is blocked, the item stays, and the outcome is `Exists`.
     pub fn draining(self, drained: Option<ServerRef>) -> Self {
         Self { drained, ..self }
     }
@@ -105,14 +122,12 @@ impl<T> Tasks<T> {
         self.take_copy_step(id, Box::new(copy), step);
     }
 
-    pub(super) fn continue_copy(
-        &mut self,
-        id: TaskId,
-        mut copy: Box<ItemCopy>,
-        slot: usize,
-        outcome: &Outcome,
-    ) {
+    pub(super) fn continue_copy(&mut self, id: TaskId, mut copy: Box<ItemCopy>, outcome: &Outcome) {
         let is_miss = outcome.reply == Reply::Miss && outcome.fault.is_none();
+        let is_for_target =
+            matches!(copy.step, Step::CheckingTarget | Step::Leasing | Step::Adding);
+        let is_unreachable = outcome.fault.is_some_and(|fault| fault != Fault::Remote);
+        copy.is_blocked |= is_for_target && is_unreachable && !copy.is_spreading;
         match (copy.step, outcome.reply) {
             (Step::CheckingTarget, _) if is_miss => {
                 self.take_copy_step(id, copy, Step::CheckingSource)
@@ -123,16 +138,23 @@ impl<T> Tasks<T> {
                 self.take_copy_step(id, copy, Step::CheckingSource);
             }
             (Step::Leasing, Reply::Number(token, _)) if token != VOID_GUARD_TOKEN => {
-                let awaited_intents = if copy.checks_intents { 2 } else { 0 };
-                let step = Step::Reading { token: NonZeroU64::new(token), awaited_intents };
+                let step = match (NonZeroU64::new(token), copy.checks_intents) {
+                    (token, true) => Step::CheckingIntents { token, awaited: 2 },
+                    (token, false) => Step::Reading { token },
+                };
                 self.take_copy_step(id, copy, step);
             }
-            (Step::Reading { token, awaited_intents: count @ 1.. }, _) => {
-                let token = token.filter(|_| slot > 0 && is_lowered(outcome));
-                copy.step = Step::Reading { token, awaited_intents: count - 1 };
-                self.tasks[id.0].state = State::Copying(copy);
+            (Step::CheckingIntents { token, awaited }, _) => {
+                let token = token.filter(|_| is_lowered(outcome));
+                if awaited > 1 {
+                    copy.step = Step::CheckingIntents { token, awaited: awaited - 1 };
+                    self.tasks[id.0].state = State::Copying(copy);
+                } else {
+                    copy.is_blocked = token.is_none();
+                    self.take_copy_step(id, copy, Step::Reading { token });
+                }
             }
-            (Step::Reading { token, .. }, Reply::Hit(hit)) => self.add_copy(id, copy, token, &hit),
+            (Step::Reading { token }, Reply::Hit(hit)) => self.add_copy(id, copy, token, &hit),
             (Step::Adding, reply) => {
                 if matches!(reply, Reply::Stored { .. }) {
                     self.answers.stats.count(RouterCounter::Copies);
@@ -150,16 +172,18 @@ impl<T> Tasks<T> {
             Step::CheckingTarget | Step::Adding => (&copy.target, Command::GET),
             Step::CheckingSource => (source, Command::GET),
             Step::Leasing => (&copy.target, Command::Guard { is_forced: true, is_for_add: false }),
+            Step::CheckingIntents { .. } => {
+                for intent in [intent_key(b""), intent_key(self.jobs[self.tasks[id.0].job.0].key())]
+                {
+                    let get = Request::keyed(Command::GET, &intent);
+                    self.send(source, &get, 0, Purpose::Internal, Parent::Task { id, slot: 0 });
+                }
+                copy.step = step;
+                return self.tasks[id.0].state = State::Copying(copy);
+            }
             Step::Reading { .. } => (source, READ_WITH_TTL),
             Step::Draining => (copy.drained.as_ref().unwrap_or(source), Command::delete(0)),
         };
-        if let Step::Reading { awaited_intents: 1.., .. } = step {
-            for intent in [intent_key(b""), intent_key(self.jobs[self.tasks[id.0].job.0].key())] {
-                let (get, parent) =
-                    (Request::keyed(Command::GET, &intent), Parent::Task { id, slot: 1 });
-                self.send(source, &get, 0, Purpose::Internal, parent);
-            }
-        }
         self.send_for(
             id,
             server_ref,
@@ -211,9 +235,12 @@ impl<T> Tasks<T> {
     }
 
     fn end_copy(&mut self, id: TaskId, mut copy: Box<ItemCopy>) {
-        if let Some((primary, follower)) = copy.later.pop() {
+        if copy.is_blocked && copy.drained.is_some() {
+            self.finish(id, &Outcome { reply: Reply::Exists, fault: None })
+        } else if let Some((primary, follower)) = copy.later.pop() {
+            copy.is_spreading = true;
             (copy.sources, copy.target, copy.checks_intents) = (vec![primary], follower, false);
-            self.take_copy_step(id, copy, Step::Leasing)
+            self.take_copy_step(id, copy, Step::CheckingTarget)
         } else if copy.drained.is_some() {
             self.take_copy_step(id, copy, Step::Draining)
         } else {

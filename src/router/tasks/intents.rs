@@ -83,15 +83,20 @@ impl<T> Tasks<T> {
         self.send(server, &set_intent(&intent), 0, Purpose::Internal, Parent::Task { id, slot: 0 });
     }
 
-    /// Call this after sending the deletes, which each connection then carries first.
-    /// Returns how many outcomes the task will get.
-    pub(super) fn lower_intents(&mut self, id: TaskId, intents: &mut Intents) -> usize {
+    /// Call this only once the deletes have been answered, since a server may apply the writes of
+    /// different keys in either order. Returns how many outcomes `parent` will get.
+    pub(super) fn lower_intents(
+        &mut self,
+        id: TaskId,
+        intents: &mut Intents,
+        parent: Parent,
+    ) -> usize {
         let (intent, count) =
             (intent_key(self.jobs[self.tasks[id.0].job.0].key()), intents.0.len());
         let lower =
             Request::keyed(Command::Arithmetic(Arithmetic::new(Direction::Decrement, 1)), &intent);
         for server in intents.0.drain(..) {
-            self.send(&server, &lower, 0, Purpose::Internal, Parent::Task { id, slot: 0 });
+            self.send(&server, &lower, 0, Purpose::Internal, parent);
         }
         count
     }

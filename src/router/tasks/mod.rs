@@ -288,7 +288,7 @@ impl<T> Tasks<T> {
             State::BulkDeleting(bulk) => self.continue_bulk_delete(id, bulk, slot, outcome),
             State::ReadingReplicas(read) => self.continue_read(id, read, outcome),
             State::WritingReplicas(write) => self.continue_write(id, write, slot, outcome),
-            State::Copying(copy) => self.continue_copy(id, copy, slot, outcome),
+            State::Copying(copy) => self.continue_copy(id, copy, outcome),
             State::Moving(moved) => self.continue_moved(id, moved, slot, outcome),
             State::Compensating(missed) => self.on_relayed(id, missed, slot, outcome.reply),
             _ => unreachable!("a leaf has no children"),

@@ -128,9 +128,11 @@ impl<T> Tasks<T> {
             (Step::Serving, true) => return self.finish(id, outcome),
             (Step::Serving, false) => {
                 self.delete_elsewhere(id, &mut moved, Step::DeletingAfter(outcome.to_boxed()));
-                moved.awaited += self.lower_intents(id, &mut moved.intents);
             }
-            (Step::DeletingAfter(outcome), _) => return self.finish(id, &outcome.get()),
+            (Step::DeletingAfter(outcome), _) => {
+                self.lower_intents(id, &mut moved.intents, Parent::Nobody);
+                return self.finish(id, &outcome.get());
+            }
         }
         self.tasks[id.0].state = State::Moving(moved);
     }

@@ -228,7 +228,7 @@ impl<T> Tasks<T> {
                     let copy = ItemCopy::if_present(write.ranked[0].clone(), follower.clone());
                     self.spawn_copy(id, copy, Parent::Nobody);
                 }
-                self.finish(id, &outcome.get())
+                self.finish_write(id, write.intents.take(), &outcome.get())
             }
         }
     }
@@ -251,12 +251,15 @@ impl<T> Tasks<T> {
             || write.deciding > 0
             || !write.ranked[0].is_up();
         let health = write.ranked[0].server().health();
-        if write.must_restore && write.deciding == 0 && health != Health::Down {
+        // A read does not wait for a primary that is coming back. It fails over.
+        let can_restore =
+            health == Health::Up || (health == Health::Resuming && command.is_change());
+        if write.must_restore && write.deciding == 0 && can_restore {
             (write.step, write.awaited) = (WriteStep::Restoring, 1);
             if let Some(mut intents) = write.intents.take() {
                 // The primary has come back meanwhile, and the intents would stop the copy that
                 // restores it.
-                write.awaited = self.lower_intents(id, &mut intents);
+                write.awaited = self.lower_intents(id, &mut intents, Parent::Task { id, slot: 0 });
                 if write.awaited == 0 {
                     return self.take_write_step(id, write);
                 }
@@ -305,13 +308,18 @@ impl<T> Tasks<T> {
                 write.awaited += 1;
             }
         }
-        write.awaited +=
-            write.intents.as_mut().map_or(0, |intents| self.lower_intents(id, intents));
         if write.awaited == 0 {
-            return self.finish(id, outcome);
+            return self.finish_write(id, write.intents, outcome);
         }
         write.step = WriteStep::Spreading(outcome.to_boxed());
         self.tasks[id.0].state = State::WritingReplicas(write);
+    }
+
+    fn finish_write(&mut self, id: TaskId, intents: Option<Intents>, outcome: &Outcome) {
+        if let Some(mut intents) = intents {
+            self.lower_intents(id, &mut intents, Parent::Nobody);
+        }
+        self.finish(id, outcome);
     }
 
     /// Whether the replica that decides is the one that every router's writes reach first.

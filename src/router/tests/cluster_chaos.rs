@@ -4,6 +4,7 @@
 //! change of the key. A reader that gets a lease fills it later, with the version that it saw. No read
 //! may give a version older than the last change that was acknowledged when it began.
 
+use crate::router::layouts::Stage;
 use std::time::Duration;
 
 use rand::RngExt;
@@ -119,6 +120,10 @@ impl Run {
     }
 
     fn change_pools_at_times(&mut self) {
+        // A router that has just started finds out what it has missed from those that have its file.
+        if (0..PROCESSES).any(|process| self.world.stage(process) == Stage::Checking) {
+            return;
+        }
         match self.world.random.random_range(0..8000) {
             0 => self.change_file(),
             1 => self.change_names(),

@@ -283,7 +283,6 @@ fn a_move_to_an_address_that_does_not_answer_waits_and_can_be_undone() {
 
 #[test]
 fn every_replica_has_every_key_once_a_move_is_over() {
-    let replicas = |hosts| format!("{}\npool.default.replicated = true", pool(hosts));
     for mut world in worlds(&pool("ab")) {
         for hosts in ["ab", "abc", "bc", "bd", "d", "da"] {
             world.reload(&replicas(hosts));
@@ -294,6 +293,108 @@ fn every_replica_has_every_key_once_a_move_is_over() {
                 };
                 assert_eq!((0..KEYS).filter(has_key).count(), KEYS, "{host} of {hosts}");
             }
+        }
+    }
+}
+
+fn replicas(hosts: &str) -> String {
+    format!("{}\npool.default.replicated = true", pool(hosts))
+}
+
+fn count_on(world: &mut World, host: &str, value: &str) -> usize {
+    (0..KEYS)
+        .filter(|key| world.value_on(host, &format!("k{key}")).as_deref() == Some(value))
+        .count()
+}
+
+#[test]
+fn writes_during_a_change_of_replicas_end_up_on_every_replica() {
+    for (before, after, last) in [("abc", "ab", "ab"), ("ab", "abc", "abc"), ("ab", "abc", "ab")] {
+        for stage in [Stage::Announcing, Stage::Switching] {
+            for mut world in worlds(&replicas(before)) {
+                world.reload(&replicas(after));
+                world.run_until(|world| world.stage(0) == stage);
+                for_all(&mut world, 0, "set KEY 0 0 3|new|");
+                world.reload(&replicas(last));
+                world.finish_moves();
+                for host in last.chars().map(String::from) {
+                    assert_eq!(
+                        count_on(&mut world, &host, "new"),
+                        KEYS,
+                        "{before} {after} {last} {stage:?}"
+                    );
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn replicas_that_restart_in_turn_lose_no_key_although_none_is_read() {
+    for mut world in worlds(&replicas("ab")) {
+        for host in ["a", "b"] {
+            world.server(host).condition = Condition::Dead;
+            world.server(host).restart_empty();
+            world.run_until(|world| !world.report(host).is_up);
+            world.revive(host);
+            assert!(world.report(host).awaits_refill);
+            world.run_until(|world| !world.report(host).awaits_refill);
+            assert_eq!(count_on(&mut world, host, "old"), KEYS);
+        }
+    }
+}
+
+#[test]
+fn an_old_server_keeps_its_keys_while_the_new_one_is_down() {
+    for mut world in worlds(&pool("ab")) {
+        world.reload(&pool("ac"));
+        world.run_until(|world| world.stage(0) == Stage::Switching);
+        world.server("c").condition = Condition::Dead;
+        world.run_for(Duration::from_secs(30));
+        assert_eq!(world.stage(0), Stage::Draining);
+        world.reload(&pool("ab"));
+        world.finish_moves();
+        assert_eq!(count(&mut world, 0, "old"), KEYS);
+    }
+}
+
+#[test]
+fn a_restart_while_keys_are_copied_loses_none() {
+    for mut world in worlds(&pool("ab")) {
+        world.reload(&pool("ac"));
+        world.run_until(|world| world.stage(0) == Stage::Switching);
+        world.run_for(Duration::from_millis(300));
+        world.restart(&pool("ac"), 1);
+        world.finish_moves();
+        assert_eq!(count(&mut world, 0, "old"), KEYS);
+    }
+}
+
+#[test]
+fn a_prefix_delete_after_a_second_change_costs_no_other_key() {
+    let [mut world, _] = worlds(&pool("ab"));
+    for hosts in ["abd", "cd"] {
+        world.reload(&pool(hosts));
+    }
+    world.run_until(|world| world.stage(0) == Stage::Switching);
+    assert_eq!(world.ask(0, "delete-prefix other:|"), "OK|");
+    world.finish_moves();
+    assert_eq!(count(&mut world, 0, "old"), KEYS);
+}
+
+#[test]
+fn a_router_that_starts_with_the_middle_file_of_two_changes_has_its_deletes_stand() {
+    for last in ["ab", "abcd"] {
+        for mut world in worlds(&pool("ab")) {
+            world.reload(&pool("abc"));
+            world.run_until(|world| world.stage(0) == Stage::Switching);
+            world.reload(&pool(last));
+            let late = world.start(&pool("abc"), POLICY);
+            for_all(&mut world, late * CORES, "delete KEY|");
+            assert_eq!(count(&mut world, 0, "old"), 0);
+            world.reload_process(late, &pool(last));
+            world.finish_moves();
+            assert_eq!(count(&mut world, 0, "old"), 0, "{last}");
         }
     }
 }

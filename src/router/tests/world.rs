@@ -54,7 +54,7 @@ pub struct Process {
     pub cut_from: Option<String>,
 }
 
-struct BlockingConnection {
+struct SimulatedLink {
     core: usize,
     /// `None` once the router has closed it. What had arrived is still acted on.
     link: Option<LinkId>,
@@ -81,7 +81,7 @@ pub struct World {
     /// A host that is not here stands for itself.
     pub dns: BTreeMap<&'static str, Vec<&'static str>>,
     servers: BTreeMap<String, Server>,
-    wires: Vec<BlockingConnection>,
+    wires: Vec<SimulatedLink>,
     /// By ticket, those that a test has submitted and that have no answer yet.
     requests: BTreeMap<usize, String>,
 }
@@ -346,7 +346,7 @@ impl World {
                 self.server(&host).connected_at.push(served_from);
                 let (link, parser, (input, output, unanswered)) =
                     (Some(link), parser(), Default::default());
-                self.wires.push(BlockingConnection {
+                self.wires.push(SimulatedLink {
                     core,
                     link,
                     host,
@@ -368,7 +368,7 @@ impl World {
     }
 
     /// Returns whether the wire is still there.
-    fn serve(&mut self, wire: &mut BlockingConnection) -> bool {
+    fn serve(&mut self, wire: &mut SimulatedLink) -> bool {
         if self.processes[wire.core / CORES].cut_from.as_ref() == Some(&wire.host) {
             return wire.link.is_some();
         }

@@ -106,8 +106,9 @@ impl TestClient {
         let (key, out) = (format!("c{}:{index}", self.number), &mut self.unsent);
         let (written, expected) = match random.random_range(0..100) {
             dice @ 0..30 => {
+                let one_in = if model.is_memory_short { 8 } else { 40 };
                 let most = [500_000, 60_000, 60_000, 60_000]
-                    .get(random.random_range(0..40))
+                    .get(random.random_range(0..one_in))
                     .unwrap_or(&100);
                 let value = Value { serial, bytes: random.random_range(8..*most) };
                 self.values[index] = Some(value);

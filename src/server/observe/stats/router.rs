@@ -75,7 +75,7 @@ pub fn report_servers(role: &RouterRole, lines: &mut Lines) {
                 "state:{} avg_latency_us:{} role:{role} move:{} spool_depth:{} replies:{} timeouts:{} outages:{}",
                 if report.is_up { "up" } else { "down" },
                 report.latency.as_micros(),
-                snapshot.stage().name(),
+                if report.awaits_refill && snapshot.stage() == Stage::Settled { "refilling" } else { snapshot.stage().name() },
                 report.spool_depth,
                 report.replies,
                 report.timeouts,
