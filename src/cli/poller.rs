@@ -15,6 +15,7 @@ use crate::topology::Address;
 
 const MAX_STATS: usize = 10_000;
 
+/// Asks one server for its stats, again and again.
 pub struct Poller {
     name: String,
     latest: Arc<Mutex<Result<Figures, String>>>,
@@ -23,6 +24,7 @@ pub struct Poller {
 /// A server's name, and its figures or why there are none. All its text is safe to show.
 pub type View = (String, Result<Figures, String>);
 
+/// What one server has reported, as rates and totals.
 #[derive(Clone, Default)]
 pub struct Figures {
     /// These two by stat. The rates are for a second.

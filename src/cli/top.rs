@@ -21,6 +21,7 @@ const HOME: &str = "\x1b[H";
 const CLEAR_LINE: &str = "\x1b[K";
 const CLEAR_BELOW: &str = "\x1b[J";
 
+/// The flags of `lookaside top`.
 #[derive(Args)]
 pub struct TopOptions {
     /// Caches or routers, as HOST:PORT or unix:PATH
@@ -51,6 +52,7 @@ pub struct TopOptions {
     credentials: CredentialOptions,
 }
 
+/// The running view of `lookaside top`.
 pub struct Top {
     pollers: Vec<Poller>,
     interval: Duration,

@@ -13,6 +13,7 @@ use super::address::Address;
     untagged,
     expecting = "tls must be true or false, unquoted, or the certificates' host name"
 )]
+/// The value of a pool's `tls`: on or off, or the name that its servers' certificates must have.
 pub enum TlsUse {
     Switch(bool),
     #[serde(deserialize_with = "host_name")]

@@ -10,6 +10,7 @@ use io_uring::types::BufRingEntry;
 /// Covers every page size of Linux.
 const PAGE_ALIGNMENT: usize = 64 << 10;
 
+/// A ring of buffers from which the kernel takes one for each receive.
 pub struct ProvidedBuffers {
     /// The ring of entries, and then the buffers.
     memory: NonNull<u8>,

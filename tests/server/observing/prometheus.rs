@@ -103,7 +103,8 @@ fn every_query_of_the_dashboard_and_the_alerts_finds_its_metrics() {
     let (prometheus, mut client) = (Prometheus::scraping(&[&cache, &router]), router.connect());
     for query in of_panels.into_iter().chain(of_alerts) {
         wait_until(&format!("{query} has a result"), || {
-            client.set("user:1", "v");
+            // The first may be dropped as the late fill of the last round's miss.
+            (0..2).for_each(|_| client.set("user:1", "v"));
             client.get("user:1");
             database.sql("UPDATE users SET visits = visits + 1");
             prometheus.answers(&query)

@@ -109,6 +109,10 @@ on! { [mariadb, mysql]
         store(&mut server.connect(), KEYS);
         server.stop();
         rig.database.sql("UPDATE users SET note = 'missed'");
+        // A file is known by its name and the second in which it was begun.
+        let second = || rig.database.sql("SELECT UNIX_TIMESTAMP()");
+        let first = second();
+        wait_until("the second is over", || second() != first);
         let is_reset = |statement| rig.database.client("", statement).output().unwrap().status.success();
         assert!(is_reset("RESET MASTER") || is_reset("RESET BINARY LOGS AND GTIDS"));
         rig.database.sql(&"UPDATE beat SET count = count + 1;".repeat(100));

@@ -107,7 +107,7 @@ on_both_drivers! {
         client.send(&"get k|".repeat(5000));
         wait_until("it has been answered in part", || observer.stat("get_hits") > 0);
         (0..200).for_each(|_| drop(observer.get("other")));
-        assert!(observer.stat("get_hits") < 500);
+        assert!(observer.stat("router_unread_bytes") < 18 << 20);
         (0..5000).for_each(|_| drop(client.read_bytes("VALUE k 0 100000".len() + 100_009)));
         assert!(router.status("VmHWM") < 150_000);
     }
