@@ -152,7 +152,7 @@ impl Driver {
         if reply == Reply::Failed(Failure::TooLargeForUdp) && !job.is_retry {
             return self.waiting.push_front(Job { is_retry: true, ..job });
         }
-        if job.command.returns_value() {
+        if job.command.is_read() {
             let (mut stats, is_hit) = (self.queue.stats.lock(), matches!(reply, Reply::Hit(_)));
             *if is_hit { &mut stats.hits } else { &mut stats.misses } += 1;
             stats.lost += u64::from(reply == Reply::Failed(Failure::DatagramLost));

@@ -97,9 +97,10 @@ impl Command {
         }
     }
 
-    /// Whether the reply can be as large as an item.
+    /// Whether it is a get, which any core may answer and a router may repeat. Its reply can be as
+    /// large as an item.
     #[inline]
-    pub fn returns_value(&self) -> bool {
+    pub fn is_read(&self) -> bool {
         matches!(self, Self::Get(_) | Self::LeaseGet)
     }
 }

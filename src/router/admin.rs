@@ -12,7 +12,7 @@ pub const QUESTION_PREFIX: &[u8] = b"__mcrouter__.";
 
 #[inline]
 pub fn question<'a>(request: &Request<'a>) -> Option<&'a [u8]> {
-    request.key.strip_prefix(QUESTION_PREFIX).filter(|_| request.command.returns_value())
+    request.key.strip_prefix(QUESTION_PREFIX).filter(|_| request.command.is_read())
 }
 
 #[cold]

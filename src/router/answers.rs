@@ -126,7 +126,7 @@ impl<T> Answers<T> {
         reply = &outcome.reply;
         if matches!(reply, Reply::Error(_) | Reply::Failed(_)) {
             // A meta command can be at fault itself, and should hear so.
-            let is_failed_read = (request.command.returns_value() || !request.command.is_change())
+            let is_failed_read = (request.command.is_read() || !request.command.is_change())
                 && (outcome.fault.is_some() || !matches!(request.form, Form::Meta { .. }));
             self.stats.count(if is_failed_read {
                 RouterCounter::FailedGets
@@ -186,7 +186,7 @@ impl<T> Answers<T> {
                 Kind::LargeHit
             }
             (Reply::Error(_) | Reply::Failed(_), Form::Text { .. })
-                if request.command.returns_value() =>
+                if request.command.is_read() =>
             {
                 Kind::ErrorOfGet
             }

@@ -64,9 +64,9 @@ pub struct Server {
     drain_deadline: AtomicU64,
     /// In seconds since 1970. Until then, the server may lack markers that it had before a restart.
     pub lacks_markers_until: AtomicU64,
-    /// How often it has been seen to restart with no items, and how many of those a refill has made good.
-    pub empty_starts: AtomicU32,
-    pub refilled_starts: AtomicU32,
+    /// It has been seen to restart with no items, and has not been given the key that asks for a refill.
+    pub has_restarted_empty: AtomicBool,
+    pub has_refill_key: AtomicBool,
     /// The server has answered a greeting of this process.
     pub was_reached: AtomicBool,
     /// The server is this process, in the file's list of routers.
@@ -126,8 +126,8 @@ impl Server {
             drain_deadline: u64::MAX.into(),
             down_since: u64::MAX.into(),
             lacks_markers_until: 0.into(),
-            empty_starts: 0.into(),
-            refilled_starts: 0.into(),
+            has_restarted_empty: false.into(),
+            has_refill_key: false.into(),
             was_reached: false.into(),
             is_self: false.into(),
             guards_keys: true.into(),
@@ -170,7 +170,7 @@ impl Server {
         self.guards_keys.store(greeting.guards_keys == Some(true), Relaxed);
         let earlier = self.state.lock().process.replace(greeting.process());
         if earlier.is_some_and(|earlier| earlier != greeting.process()) && !greeting.started_warm {
-            self.empty_starts.fetch_add(1, Relaxed);
+            self.has_restarted_empty.store(true, Relaxed);
             let started = now.as_secs().saturating_sub(greeting.uptime_seconds);
             self.lacks_markers_until
                 .fetch_max(started + u64::from(marker::LIFETIME_SECONDS), Relaxed);
@@ -179,7 +179,7 @@ impl Server {
 
     /// It means nothing unless the server is a replica.
     pub(super) fn awaits_refill(&self) -> bool {
-        self.empty_starts.load(Relaxed) != self.refilled_starts.load(Relaxed)
+        self.has_restarted_empty.load(Relaxed) || self.has_refill_key.load(Relaxed)
     }
 
     /// Tells one run of the server from another.

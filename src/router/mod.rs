@@ -347,8 +347,7 @@ impl<T> Router<T> {
 
     fn must_miss(&self, request: &Request) -> bool {
         let key = self.without_routing_prefix(request.key);
-        request.command.returns_value()
-            && self.tasks.rules.as_ref().is_some_and(|it| it.must_miss(key))
+        request.command.is_read() && self.tasks.rules.as_ref().is_some_and(|it| it.must_miss(key))
     }
 
     /// Answers a get with a miss while invalidation lags. No lease is taken, so no fill that needs

@@ -31,6 +31,13 @@ impl Outcome<'_> {
         Box::new(OwnedOutcome { reply: OwnedReply::new(&self.reply), fault: self.fault })
     }
 
+    /// Whether the request failed for lack of an answer, and not with an error of the server's own.
+    pub fn is_unanswered(&self) -> bool {
+        self.fault.is_some_and(|fault| {
+            fault != Fault::Remote || self.reply == Reply::Error(line_of(fault))
+        })
+    }
+
     /// Higher is worse.
     pub fn rank(&self) -> usize {
         match self.reply {

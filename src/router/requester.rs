@@ -45,6 +45,7 @@ pub enum MoverPart {
     Sweep,
     Markers,
     LateJoiners,
+    Refill,
 }
 
 impl MoverTag {

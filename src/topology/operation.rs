@@ -78,6 +78,7 @@ impl Operation {
             }
             Command::Arithmetic(_) => Self::Decrement,
             Command::Delete(delete) if delete.compare.is_some() => Self::Cas,
+            // A router treats any other command as a change that removes the item.
             _ => Self::Delete,
         }
     }

@@ -8,6 +8,7 @@ fn tell(server: &Server, story: &[(usize, &str, &str)]) {
     clients[0].check("flush_all|", "OK|");
     for key in (0..8).map(|number| format!("user:{number}")) {
         for (client, request, reply) in story {
+            println!("client {client}: {request}");
             clients[*client].check(&request.replace('@', &key), &reply.replace('@', &key));
         }
     }
@@ -156,6 +157,7 @@ fn a_router_holds_the_lease_whether_it_or_its_servers_have_the_flag() {
     ];
     for file in files {
         for (servers, flags) in [(&guarding, ""), (&plain, "--guard-fills user:")] {
+            println!("{file} {flags}");
             let deployment = Deployment::new(file, &servers.each_ref());
             let launch = deployment.used_by(Launch::new()).flags("--enable-flush-cmd");
             tell_stories_of_a_router(&launch.flags(flags).start());

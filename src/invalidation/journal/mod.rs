@@ -15,7 +15,9 @@ mod verdict;
 pub use checkpoint::Checkpoint;
 pub use cursor::SendProgress;
 pub use milestones::Milestones;
-pub use segments::{Journal, Segment};
+#[cfg(any(test, feature = "testing"))]
+pub use segments::Journal;
+pub use segments::Segment;
 pub use sink::{Sink, await_inspection};
 pub use state::{JournalReader, LaneReport, Next, PipelineState};
 pub use storage::{StartConditions, Storage};

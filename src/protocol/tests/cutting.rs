@@ -33,7 +33,7 @@ pub fn requests(stream: &[u8], piece_sizes: &[usize]) -> Vec<String> {
             assert!(
                 request.key.len() <= MAX_KEY_BYTES && request.value.len() < limit.bytes as usize
             );
-            assert!(!request.key.is_empty() || !request.command.returns_value());
+            assert!(!request.key.is_empty() || !request.command.is_read());
             for reply in
                 [Reply::Hit(Hit::default()), Reply::Number(0, Hit::default()), Reply::NotStored]
             {

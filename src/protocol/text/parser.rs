@@ -178,7 +178,7 @@ impl Parser {
         }
         match line::get_prefix(input) {
             Some(_) if input.len() < CHECKED_GET_BYTES => None,
-            Some((each, keys_at)) if each.command.returns_value() => {
+            Some((each, keys_at)) if each.command.is_read() => {
                 self.state = State::Keys(each);
                 Step::skip(keys_at)
             }

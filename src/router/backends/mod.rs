@@ -245,7 +245,7 @@ impl Backends {
         let Some(link) = self.ready_link(id) else { return false };
         if self.now.as_secs() < self.backends[id.0].server.lacks_markers_until.load(Relaxed)
             && marker::is_marker(request.key)
-            && request.command.returns_value()
+            && request.command.is_read()
         {
             self.failures.push_back((requester, SendFailure::Failed(Fault::Down)));
             return true;

@@ -76,7 +76,7 @@ impl Mover {
                 &shared_router.policy,
                 now,
             ),
-            refill: Refill::new(plan),
+            refill: Refill::new(tag(MoverPart::Refill), plan),
             markers: MarkerWatch::new(tag(MoverPart::Markers), plan),
             late_joiners: LateJoiners::new(
                 tag(MoverPart::LateJoiners),
@@ -149,13 +149,14 @@ impl Mover {
                     shared_router,
                     tasks,
                 ),
+                MoverPart::Refill => self.refill.on_outcome(index, outcome),
                 MoverPart::Markers => self.markers.on_outcome(index, outcome, now),
             }
         }
         if self.questions.poll(tasks) {
             self.late_joiners.poll(&self.layouts, tasks);
             self.markers.poll(tasks);
-            self.begin_refill(&shared_router.policy, now);
+            self.advance_refill(&shared_router.policy, tasks);
         }
         if !self.is_paused {
             self.sweeps.advance(tasks, backends);
@@ -168,11 +169,16 @@ impl Mover {
     }
 
     /// Thousands of clients must not all list the replicas, so only routers do.
-    fn begin_refill(&mut self, policy: &Policy, now: Duration) {
-        let is_free = self.layouts.stage == Stage::Settled
+    fn advance_refill<T>(&mut self, policy: &Policy, tasks: &mut Tasks<T>) {
+        if policy.is_in_client {
+            return;
+        }
+        self.refill.poll(tasks);
+        let now = tasks.now;
+        if self.layouts.stage == Stage::Settled
             && self.sweeps.are_done(now)
-            && !policy.is_in_client;
-        if let Some(transfers) = is_free.then(|| self.refill.next_transfers()).flatten() {
+            && let Some(transfers) = self.refill.next_transfers(self.sweeps.has_given_up, tasks)
+        {
             let tag = MoverTag { mover: self.number, kind: MoverPart::Sweep, index: 0 };
             self.sweeps = Sweeps::new(tag, transfers, Stage::Settled, policy, now);
         }

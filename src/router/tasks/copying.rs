@@ -14,7 +14,7 @@ use super::{Parent, State, Tasks};
 use crate::protocol::{
     Command, Delete, Exptime, Fetch, Hit, Reply, Request, StoreCommand, StoreMode, VOID_GUARD_TOKEN,
 };
-use crate::router::outcome::Outcome;
+use crate::router::outcome::{Outcome, line_of};
 use crate::router::plan::ServerRef;
 use crate::router::requester::TaskId;
 use crate::router::stats::RouterCounter;
@@ -34,6 +34,8 @@ pub struct ItemCopy {
     drained: Option<ServerRef>,
     /// The first target could not take the item now, but may later.
     is_blocked: bool,
+    /// Another step has got no answer.
+    fault: Option<Fault>,
     /// The copies of `later` have begun.
     is_spreading: bool,
     step: Step,
@@ -69,6 +71,7 @@ impl ItemCopy {
             later,
             drained,
             is_blocked: false,
+            fault: None,
             is_spreading: false,
             step: Step::Leasing,
         }
@@ -98,6 +101,17 @@ impl ItemCopy {
     pub fn draining(self, drained: Option<ServerRef>) -> Self {
         Self { drained, ..self }
     }
+
+    fn note_failure(&mut self, outcome: &Outcome) {
+        let Some(fault) = outcome.fault.filter(|_| outcome.is_unanswered()) else { return };
+        let is_for_target =
+            matches!(self.step, Step::CheckingTarget | Step::Leasing | Step::Adding);
+        if is_for_target && !self.is_spreading && self.drained.is_some() {
+            self.is_blocked = true;
+        } else if !is_for_target || fault != Fault::Down {
+            self.fault = Some(fault);
+        }
+    }
 }
 
 /// Whether it is a value, and not one of the states that meta commands give an item.
@@ -124,10 +138,7 @@ impl<T> Tasks<T> {
 
     pub(super) fn continue_copy(&mut self, id: TaskId, mut copy: Box<ItemCopy>, outcome: &Outcome) {
         let is_miss = outcome.reply == Reply::Miss && outcome.fault.is_none();
-        let is_for_target =
-            matches!(copy.step, Step::CheckingTarget | Step::Leasing | Step::Adding);
-        let is_unreachable = outcome.fault.is_some_and(|fault| fault != Fault::Remote);
-        copy.is_blocked |= is_for_target && is_unreachable && !copy.is_spreading;
+        copy.note_failure(outcome);
         match (copy.step, outcome.reply) {
             (Step::CheckingTarget, _) if is_miss => {
                 self.take_copy_step(id, copy, Step::CheckingSource)
@@ -237,6 +248,8 @@ impl<T> Tasks<T> {
     fn end_copy(&mut self, id: TaskId, mut copy: Box<ItemCopy>) {
         if copy.is_blocked && copy.drained.is_some() {
             self.finish(id, &Outcome { reply: Reply::Exists, fault: None })
+        } else if let Some(fault) = copy.fault {
+            self.finish(id, &Outcome { reply: Reply::Error(line_of(fault)), fault: Some(fault) })
         } else if let Some((primary, follower)) = copy.later.pop() {
             copy.is_spreading = true;
             (copy.sources, copy.target, copy.checks_intents) = (vec![primary], follower, false);

@@ -335,7 +335,15 @@ impl<T> Tasks<T> {
                 self.spawn_child(id, 0, children[0], command);
             }
             &Route::WarmUp { cold, warm, .. } => self.start_warm_up(id, cold, warm),
-            _ => self.ready.push_back(id),
+            Route::Server(_) | Route::Null | Route::Error(_) => self.ready.push_back(id),
+            // The loop has passed through these. One with no child to pick acts as a null route.
+            Route::Hash { .. }
+            | Route::ByPrefix { .. }
+            | Route::ByOperation { .. }
+            | Route::Random { .. }
+            | Route::ByTime { .. }
+            | Route::ModifyExptime { .. }
+            | Route::Shadowed { .. } => self.ready.push_back(id),
         }
     }
 

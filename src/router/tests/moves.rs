@@ -398,3 +398,34 @@ fn a_router_that_starts_with_the_middle_file_of_two_changes_has_its_deletes_stan
         }
     }
 }
+
+#[test]
+fn a_refill_outlives_a_failure_of_its_source_and_a_restart_of_its_router() {
+    for mut world in worlds(&replicas("ab")) {
+        for host in ["a", "b"] {
+            world.server(host).condition = Condition::Dead;
+        }
+        world.server("a").restart_empty();
+        world.run_until(|world| !world.report("a").is_up && !world.report("b").is_up);
+        world.server("a").condition = Condition::Well;
+        world.run_for(Duration::from_secs(20));
+        world.restart(&replicas("ab"), 1);
+        world.run_until(|world| world.report("a").awaits_refill);
+        world.revive("b");
+        world.run_until(|world| !world.report("a").awaits_refill);
+        assert_eq!(count_on(&mut world, "a", "old"), KEYS);
+    }
+}
+
+#[test]
+fn a_new_server_that_hangs_up_on_copies_costs_no_key() {
+    for mut world in worlds(&pool("a")) {
+        world.reload(&pool("b"));
+        world.run_until(|world| count_on(world, "b", "old") > 0);
+        world.server("b").condition = Condition::Dead;
+        world.run_for(Duration::from_secs(1));
+        world.revive("b");
+        world.finish_moves();
+        assert_eq!(count(&mut world, 0, "old"), KEYS);
+    }
+}

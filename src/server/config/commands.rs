@@ -35,7 +35,7 @@ pub struct AllowedCommands {
 }
 
 impl AllowedCommands {
-    pub fn forbidding(&self, command: &Command) -> Option<Failure> {
+    pub fn forbidden_by_flag(&self, command: &Command) -> Option<Failure> {
         Some(match command {
             Command::Shutdown if !self.shutdown => Failure::ShutdownDisabled,
             Command::FlushAll(_) | Command::FlushPool if !self.flush => Failure::FlushDisabled,

@@ -19,19 +19,23 @@ pub struct Caller {
     pub guard: Guard,
 }
 
-/// Where a connection stands with a key whose fills are guarded.
+/// A connection's state for a key whose fills are guarded.
+///
+/// A call carries the state from before the request. The executor returns the state to keep
+/// afterwards, or `Off` to leave it as it was.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Guard {
-    /// The key is not guarded. As an outcome: nothing has changed.
+    /// The key is not guarded.
     Off,
-    /// A miss takes a lease, and a write is no fill.
+    /// The key is guarded, and the connection has no unfilled miss of it. So a write is an ordinary
+    /// write, and a miss takes a lease.
     Ready,
-    /// It has missed, so its next set or add is a fill.
+    /// The connection has missed and holds this lease, so its next set or add is checked as a fill.
     Holding(Token),
 }
 
 impl Guard {
-    /// Its fill is dropped.
+    /// A lease that is already void, so that the fill is dropped.
     pub const VOID: Self = Self::Holding(Token(VOID_GUARD_TOKEN));
 }
 

@@ -3,10 +3,9 @@
 //! An operation that cannot finish now is *deferred*: it moves to a late batch, and its own batch goes
 //! on and returns without it. Only later operations on its key, and those on all keys, wait for it.
 
+use super::segments::Segments;
 use std::collections::VecDeque;
 use std::mem;
-
-use bytes::Bytes;
 
 use super::batch::{Batch, Entry, Op};
 use super::call::{Call, Guard, NotYet};
@@ -20,8 +19,6 @@ const WORK_PER_TURN: usize = 8 << 10;
 /// Past either of these, the next operation that cannot finish stops its batch and all behind it.
 const MAX_DEFERRED: usize = 64;
 const MAX_DEFERRED_BYTES: usize = 4 << 20;
-/// A reply this large becomes a segment.
-const SEGMENT_BYTES: usize = 256 << 10;
 
 /// What an [`Inbox`] needs of the core that owns the shard.
 pub trait ShardOwner {
@@ -51,11 +48,16 @@ pub struct Inbox {
     done: usize,
     /// Late batches of one operation each, oldest first.
     deferred: VecDeque<Box<Batch>>,
+    segments: Segments,
 }
 
 impl Inbox {
     pub fn push(&mut self, batch: Box<Batch>) {
         self.batches.push_back(batch);
+    }
+
+    pub fn shed_buffers(&self) {
+        self.segments.shed();
     }
 
     pub fn has_deferred(&self) -> bool {
@@ -79,7 +81,7 @@ impl Inbox {
                 }
                 let entry = &batch.entries[self.done];
                 let must_wait = self.deferred.iter().any(|earlier| must_follow(entry, earlier));
-                if must_wait || run(batch, self.done, owner).is_err() {
+                if must_wait || run(batch, self.done, owner, &self.segments).is_err() {
                     if !may_defer(&batch.entries[self.done], &self.deferred) {
                         return false;
                     }
@@ -101,7 +103,7 @@ impl Inbox {
         for mut late in mem::take(&mut self.deferred) {
             let must_wait =
                 self.deferred.iter().any(|earlier| must_follow(&late.entries[0], earlier));
-            if must_wait || run(&mut late, 0, owner).is_err() {
+            if must_wait || run(&mut late, 0, owner, &self.segments).is_err() {
                 self.deferred.push_back(late);
             } else {
                 post_back(late, owner, mailboxes);
@@ -131,7 +133,12 @@ fn post_back(mut batch: Box<Batch>, owner: &impl ShardOwner, mailboxes: &Mailbox
 }
 
 #[inline]
-fn run(batch: &mut Batch, index: usize, owner: &mut impl ShardOwner) -> Result<(), NotYet> {
+fn run(
+    batch: &mut Batch,
+    index: usize,
+    owner: &mut impl ShardOwner,
+    segments: &Segments,
+) -> Result<(), NotYet> {
     let entry = &mut batch.entries[index];
     let [key, value, meta_flags] = entry.parts.clone().map(|part| &batch.requests[part]);
     let (key, start) = (Key { bytes: key, hash: entry.hash }, batch.replies.len());
@@ -144,12 +151,7 @@ fn run(batch: &mut Batch, index: usize, owner: &mut impl ShardOwner) -> Result<(
         Op::Reap => owner.reap(key),
         Op::Deferred => {}
     }
-    // The large reply keeps the buffer, so the replies before it are copied, if they are few.
-    if batch.replies.len() - start >= SEGMENT_BYTES && start < SEGMENT_BYTES / 4 {
-        let earlier = batch.replies[..start].to_vec();
-        entry.segment =
-            Some(Bytes::from(mem::replace(&mut batch.replies, earlier)).slice(start..).into());
-    }
+    entry.segment = segments.split_off(&mut batch.replies, start);
     entry.reply = start..batch.replies.len();
     Ok(())
 }

@@ -10,6 +10,7 @@ mod doorbell;
 mod inbox;
 mod outboxes;
 mod queues;
+mod segments;
 
 pub use batch::{Answer, Batch, ClientId, ReplyTo, Ticket};
 pub use call::{Call, Caller, Guard, NotYet};

@@ -54,7 +54,7 @@ impl Outboxes {
         ticket: Ticket,
         Call { request, key, caller }: &Call,
     ) {
-        let weight = if request.command.returns_value() { READ_WEIGHT } else { REQUEST_WEIGHT };
+        let weight = if request.command.is_read() { READ_WEIGHT } else { REQUEST_WEIGHT };
         let op =
             Op::Execute { ticket, command: request.command, form: request.form, caller: *caller };
         let parts = [key.bytes, request.value, request.meta_flags];
@@ -130,6 +130,6 @@ impl Outboxes {
 
 fn datagram_write_slot(entry: &Entry) -> Option<usize> {
     let Op::Execute { ticket, command, .. } = &entry.op else { return None };
-    let is_datagram_write = ticket.to.is_datagram() && !command.returns_value();
+    let is_datagram_write = ticket.to.is_datagram() && !command.is_read();
     is_datagram_write.then(|| entry.hash.side_line(DATAGRAM_WRITE_SLOTS))
 }

@@ -12,6 +12,7 @@ use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
 use crate::base::time::Moment;
+use crate::protocol::upstream::RESERVED_PREFIX;
 use crate::protocol::{MAX_KEY_BYTES, Request};
 
 /// A key with a larger share of a core's samples than one in this many is sure to be found.
@@ -101,7 +102,8 @@ impl Sampler {
 
 impl Generation {
     fn add(&mut self, key: &[u8], weight: u64) {
-        if key.is_empty() {
+        // Routers poll their reserved keys, which would top the list of an idle server.
+        if key.is_empty() || key.starts_with(RESERVED_PREFIX.as_bytes()) {
             return;
         }
         self.entries.resize_with(ENTRIES, Entry::default);

@@ -47,7 +47,9 @@ impl Executor {
             Command::MemoryLimit { megabytes } => answer(self.limit_memory(megabytes)),
             Command::Shutdown => self.admin.request_stop(),
             Command::Fail(failure) => answer(Reply::Failed(failure)),
-            _ => answer(Reply::Ok),
+            Command::Noop | Command::Tune | Command::Watch(_) | Command::Quit => answer(Reply::Ok),
+            // Sessions answer the rest themselves.
+            _ => answer(Reply::Failed(Failure::UnknownCommand)),
         }
     }
 

@@ -85,7 +85,8 @@ impl Executor {
         self.work += 1 + copied_bytes / BYTES_PER_WORK;
     }
 
-    /// Call this before a run of requests. Within one, watchers cost a test of a local flag.
+    /// Copies the shared switches for `watch` and `stats detail`. Call this before a run of requests, so
+    /// that each request tests only this core's copy.
     #[inline]
     pub fn notice_observers(&mut self) {
         if self.reporter.notice_observers() {

@@ -11,8 +11,8 @@ use crate::store::{Attributes, Grant, Holders, Item, Kind, Lookup, Refusal, Stat
 /// How a read of any shard went.
 pub enum Read {
     Answered(Guard),
-    /// Answered as a miss. The owner could free the item.
-    Dead(Guard),
+    /// Answered as a miss, because the item has expired or been flushed. Its owner should free it.
+    FoundExpired(Guard),
     /// The value is about this large.
     NeedsOwner {
         value_bytes: usize,
@@ -64,7 +64,9 @@ impl Executor {
             Lookup::Miss => {
                 Read::Answered(self.reporter.answer_miss(call, fetch, None, grant, out))
             }
-            Lookup::Dead => Read::Dead(self.reporter.answer_miss(call, fetch, None, grant, out)),
+            Lookup::Dead => {
+                Read::FoundExpired(self.reporter.answer_miss(call, fetch, None, grant, out))
+            }
         }
     }
 

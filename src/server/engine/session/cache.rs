@@ -38,13 +38,13 @@ impl Dispatch for Cache {
     }
 
     #[inline(never)]
-    fn wide(
+    fn bulk_delete(
         &mut self,
         session: &mut Session<Self>,
         request: &Request,
         engine: &mut Engine,
     ) -> Result<(), Pause> {
-        match (request.command, session.forbidding(request, engine)) {
+        match (request.command, session.forbidden_by_flag(request, engine)) {
             (Command::FlushPool, _) => session.refuse(request, Failure::UnknownCommand, engine),
             (_, Some(failure)) => session.refuse(request, failure, engine),
             (_, None) => session.broadcast(request, engine),
@@ -80,7 +80,7 @@ impl Session<Cache> {
         engine: &mut Engine,
     ) -> Result<(), Pause> {
         let is_guarded = engine.executor.key_rules.guards(key.bytes) && self.may_guard;
-        let is_read = request.command.returns_value();
+        let is_read = request.command.is_read();
         if (is_read || is_guarded)
             && self.replies.blocks_key(key.hash)
             && !Safeguard::ReadYourWrites.is_off()
@@ -95,7 +95,8 @@ impl Session<Cache> {
             {
                 Guard::Holding(Token(token.get()))
             }
-            // Only a router asks, whose clients share this connection.
+            // Only a router sends this. Many clients share its connection, so a set there cannot be
+            // paired with a miss, and the router holds the leases from now on.
             Command::Guard { .. } => {
                 engine.guard_budget.misses -= self.unfilled_misses();
                 (self.may_guard, self.guards) = (false, None);
@@ -134,7 +135,7 @@ impl Session<Cache> {
         };
         match read {
             Read::Answered(guard) => self.update_guard(key.hash, guard, engine),
-            Read::Dead(guard) => {
+            Read::FoundExpired(guard) => {
                 match engine.store.shard_of(key.hash) {
                     owner if owner == engine.id => executor.reap(key),
                     owner => engine.outboxes.suggest_reaping(owner, key),

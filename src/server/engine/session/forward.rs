@@ -138,14 +138,14 @@ impl Dispatch for Forwarder {
     }
 
     #[inline(never)]
-    fn wide(
+    fn bulk_delete(
         &mut self,
         session: &mut Session<Self>,
         request: &Request,
         engine: &mut Engine,
     ) -> Result<(), Pause> {
         let may_flush = self.router.allows_flush() || session.is_pipeline;
-        match (request.command, session.forbidding(request, engine)) {
+        match (request.command, session.forbidden_by_flag(request, engine)) {
             (Command::FlushAll(_), _) if !may_flush => {
                 session.refuse(request, Failure::FlushNotRouted, engine)
             }
@@ -244,7 +244,7 @@ impl Session<Forwarder> {
         forwarder: &mut Forwarder,
         engine: &mut Engine,
     ) -> Result<(), Pause> {
-        let (is_change, is_read) = (request.command.is_change(), request.command.returns_value());
+        let (is_change, is_read) = (request.command.is_change(), request.command.is_read());
         if self.is_peer_gone && !is_change {
             return Ok(());
         }

@@ -17,7 +17,7 @@ impl<D: Dispatch> Session<D> {
         turn_end: usize,
         engine: &mut Engine,
     ) -> Result<(), Pause> {
-        if let Some(failure) = self.forbidding(request, engine) {
+        if let Some(failure) = self.forbidden_by_flag(request, engine) {
             return self.refuse(request, failure, engine);
         }
         match request.command {
@@ -40,8 +40,8 @@ impl<D: Dispatch> Session<D> {
     }
 
     /// The error for a command that a flag forbids.
-    pub(super) fn forbidding(&self, request: &Request, engine: &Engine) -> Option<Failure> {
-        engine.settings.allows.forbidding(&request.command).filter(|_| !self.is_pipeline)
+    pub(super) fn forbidden_by_flag(&self, request: &Request, engine: &Engine) -> Option<Failure> {
+        engine.settings.allows.forbidden_by_flag(&request.command).filter(|_| !self.is_pipeline)
     }
 
     /// Runs the request on every shard, and answers it once all have done it. It may

@@ -63,7 +63,7 @@ pub trait Dispatch: Sized {
     ) -> Result<(), Pause>;
 
     /// A flush or a prefix delete.
-    fn wide(
+    fn bulk_delete(
         &mut self,
         session: &mut Session<Self>,
         request: &Request,
@@ -383,7 +383,7 @@ impl<D: Dispatch> Session<D> {
             return match request.command {
                 Command::EndOfGet => dispatch.end_get(self, request, engine),
                 Command::FlushAll(_) | Command::DeletePrefix | Command::FlushPool => {
-                    dispatch.wide(self, request, engine)
+                    dispatch.bulk_delete(self, request, engine)
                 }
                 _ => self.dispatch_keyless(request, turn_end, engine),
             };

@@ -22,7 +22,8 @@ const MIN_LASTING_SECONDS: u32 = 60;
 /// The room that the table of changes keeps once it is empty.
 const IDLE_CHANGES: usize = 256;
 
-/// What to ask again, since a touch has been made already. `None` if that may have ended the item.
+/// The get to repeat for a shed reply. The first get has already made any touch, so the repeat makes
+/// none. `None` if that touch may have expired the item, so that a repeat would miss.
 fn without_touch(command: Command) -> Option<Command> {
     let Command::Get(fetch @ Fetch { touch: Some(exptime), .. }) = command else {
         return Some(command);

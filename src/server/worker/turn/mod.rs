@@ -282,6 +282,7 @@ impl<R: WorkerRole> Worker<R> {
             self.next_shedding = self.now + SHED_INTERVAL;
             self.engine.buffers.shed();
             self.engine.pending_lists.shed();
+            self.inbox.shed_buffers();
             self.role.shed_buffers();
             driver.shed_buffers();
         }
