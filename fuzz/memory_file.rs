@@ -7,7 +7,9 @@ use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
 
 use lookaside::base::time::{Moment, UnixTime};
-use lookaside::store::{Attributes, Config, HEADER_BYTES, Holders, Lookup, Refusal, SavedHeader, Store};
+use lookaside::store::{
+    Attributes, Config, HEADER_BYTES, Holders, Lookup, Refusal, SavedHeader, Store,
+};
 
 const MEMORY_BYTES: usize = 512 << 10;
 const START: UnixTime = UnixTime(1_800_000_000);
