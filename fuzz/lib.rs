@@ -3,9 +3,8 @@
 use std::path::PathBuf;
 use std::{env, fs};
 
-use lookaside::protocol::{
-    Command, Hit, ItemLimit, MAX_KEY_BYTES, Parser, Protocols, Reply, encode,
-};
+// `cutting.rs` finds it as `crate::protocol`.
+use lookaside::protocol;
 
 #[path = "../src/protocol/tests/cutting.rs"]
 mod cutting;

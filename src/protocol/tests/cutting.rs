@@ -4,11 +4,7 @@ use std::iter;
 
 use arrayvec::ArrayVec;
 
-use crate::protocol::command::Command;
-use crate::protocol::encode;
-use crate::protocol::parser::{Parser, Protocols};
-use crate::protocol::reply::{Hit, Reply};
-use crate::protocol::request::{ItemLimit, MAX_KEY_BYTES};
+use crate::protocol::{Command, Hit, ItemLimit, MAX_KEY_BYTES, Parser, Protocols, Reply, encode};
 
 /// The requests in `stream` when it arrives in pieces of these sizes, over and
 /// over. Each is checked for what the store relies on, and is answered.
