@@ -56,12 +56,12 @@ fn open(bytes: &[u8], is_gap_long: bool) -> bool {
     let Some(saved) = SavedHeader::parse(&bytes[..HEADER_BYTES.min(bytes.len())]) else {
         return false;
     };
-    if saved.check(&config(), bytes.len() as u64).is_err() {
+    let Ok(found) = saved.check(config(), bytes.len() as u64) else {
         let cold = Store::create(Config { first_cas: saved.unused_cas(), ..config() }).unwrap();
         work(&cold, 2, START.into());
         return false;
-    }
-    let store = Store::attach(&file_of(bytes), config()).unwrap();
+    };
+    let store = Store::attach(&file_of(bytes), found).unwrap();
     let now = saved.alive_at().max(saved.boot_identity().booted_at).max(START.into());
     if is_gap_long {
         store.condemn();

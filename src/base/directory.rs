@@ -1,9 +1,9 @@
 //! The directories of spools and journals. Their files are private, and two processes
 //! cannot use one, unless one is taking over from the other.
 
-use std::fs::{self, File, Metadata, TryLockError};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 /// The mode of each file there, since keys may reveal something of users.
@@ -27,8 +27,8 @@ pub fn give_to(user: Option<&nix::unistd::User>, path: &Path) -> io::Result<()> 
 pub struct CacheFileId(String);
 
 impl CacheFileId {
-    pub fn of(memory_file: &Metadata) -> Self {
-        Self(format!("{} {}\n", memory_file.dev(), memory_file.ino()))
+    pub fn new([device, inode]: [u64; 2]) -> Self {
+        Self(format!("{device} {inode}\n"))
     }
 }
 
@@ -76,9 +76,7 @@ mod tests {
     #[test]
     fn only_the_holders_successor_may_share_a_directory() {
         let directory = tempfile::tempdir().unwrap();
-        let files = [(); 2].map(|()| tempfile::tempfile().unwrap());
-        let [first, second] =
-            files.each_ref().map(|file| CacheFileId::of(&file.metadata().unwrap()));
+        let [first, second] = [[1, 2], [1, 3]].map(CacheFileId::new);
         let cache_files = [first, second, CacheFileId::default()];
         let take = |cache_file| DirectoryLock::take(directory.path(), "router", cache_file);
         let admitted = [[true, false, false], [false, true, false], [false; 3]];

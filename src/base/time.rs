@@ -1,7 +1,7 @@
 //! The system's clocks, and the two precisions of time. Items need only seconds, but leases and
 //! hold-offs are so short that a second matters.
 
-use std::ops::Add;
+use std::ops::{Add, Sub};
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
@@ -50,6 +50,14 @@ impl Add<Duration> for Moment {
     #[inline]
     fn add(self, duration: Duration) -> Self {
         Self(self.0.saturating_add(duration.as_micros() as u64))
+    }
+}
+
+impl Sub<Duration> for Moment {
+    type Output = Self;
+
+    fn sub(self, duration: Duration) -> Self {
+        Self(self.0.saturating_sub(duration.as_micros() as u64))
     }
 }
 

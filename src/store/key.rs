@@ -1,5 +1,7 @@
 //! Keys and their hash, whose bits choose a shard, a tag and a bucket.
 
+use std::ops::Range;
+
 use rapidhash::v3::{RapidSecrets, rapidhash_v3_seeded};
 use serde::{Deserialize, Serialize};
 
@@ -69,6 +71,12 @@ impl KeyHash {
     pub(super) fn bucket_bits(self) -> usize {
         BUCKET.get(self.0) as usize
     }
+}
+
+/// Shards, and the lines of a side table, each divide a range of hashes evenly. This gives the
+/// parts of a division into `to` that overlap part `index` of a division into `from`.
+pub(super) fn overlapping(index: usize, from: usize, to: usize) -> Range<usize> {
+    index * to / from..((index + 1) * to).div_ceil(from)
 }
 
 /// A key with its hash, so that it is hashed once.

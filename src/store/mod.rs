@@ -1,7 +1,7 @@
 //! The cache itself: one mapping, split into shards. It knows no protocol,
 //! does no I/O and reads no clock.
 //!
-//! Each core claims one [`Shard`], through which it alone changes that shard's
+//! A core may claim one [`Shard`], through which it alone changes that shard's
 //! keys, and holds a [`Reader`], through which it reads the keys of any shard.
 
 mod alloc;
@@ -9,6 +9,7 @@ mod consistency;
 mod format;
 mod index;
 mod key;
+mod migration;
 mod reclaim;
 mod shard;
 mod usage;
@@ -34,13 +35,17 @@ pub use format::item::{Attributes, Item, Kind, State, Summary, class_of};
 use format::layout::{HeaderField, MemoryLayout};
 pub use format::layout::{MAX_MEMORY_BYTES, MIN_SHARD_BYTES};
 use format::mapping::{HUGE_PAGE_BYTES, Mapping, Offset};
-pub use index::reader::{Lookup, PREFETCH_KEYS, Reader};
+use index::grace::GracePeriods;
+pub use index::reader::{Death, Lookup, PREFETCH_KEYS, Reader};
 pub use index::scan::{Scan, ScanPosition};
 pub use key::{Key, KeyHash, ShardId};
+pub use migration::{Migration, MigrationError};
 pub use shard::Shard;
 pub use usage::{ClassUsage, Usage};
 pub use write::{Change, End, Refusal};
 
+/// A shard has a partly filled page of each class, which is about a thirtieth of this.
+const EFFICIENT_SHARD_BYTES: usize = 16 << 20;
 const PREFAULT_DIVISOR: usize = 64;
 const MAX_PREFAULT_BYTES: usize = 16 << 20;
 
@@ -78,6 +83,11 @@ impl Default for Config {
 }
 
 impl Config {
+    /// One shard for each core, as far as each then has enough memory to use it well.
+    pub fn shards_for(memory_bytes: usize, cores: usize) -> usize {
+        cores.min(memory_bytes / EFFICIENT_SHARD_BYTES).max(1)
+    }
+
     pub fn check(&self) -> Result<(), CreateError> {
         let (memory_mb, shards) = (self.memory_bytes >> 20, self.shards);
         if self.memory_bytes > MAX_MEMORY_BYTES {
@@ -102,7 +112,7 @@ impl Config {
 /// Why a store cannot be made.
 #[derive(Debug, thiserror::Error)]
 pub enum CreateError {
-    #[error("{memory_mb} MB is too little for {shards} threads: each needs {} KB", MIN_SHARD_BYTES >> 10)]
+    #[error("{memory_mb} MB is too little for {shards} shards: each needs {} KB", MIN_SHARD_BYTES >> 10)]
     TooSmall { memory_mb: usize, shards: usize },
     #[error("the cache can be at most {} MB", MAX_MEMORY_BYTES >> 20)]
     TooLarge,
@@ -117,6 +127,7 @@ pub struct Store {
     secrets: RapidSecrets,
     config: Config,
     claimed: Box<[AtomicBool]>,
+    grace_periods: GracePeriods,
 }
 
 impl Store {
@@ -129,7 +140,8 @@ impl Store {
         Ok(Self::new(config.map(Some(file))?, config).formatted())
     }
 
-    /// The file must have passed [`SavedHeader::check`]. This changes nothing in it.
+    /// The size and the shards must be those that [`SavedHeader::check`] gave. This changes nothing
+    /// in the file.
     pub fn attach(file: &File, config: Config) -> Result<Self, CreateError> {
         let mapping = config.map(Some(file))?;
         let seed = mapping.memory().record(Offset(0)).get(HeaderField::HashSeed);
@@ -143,6 +155,7 @@ impl Store {
             secrets: RapidSecrets::seed(config.seed),
             config,
             claimed: (0..config.shards).map(|_| AtomicBool::new(false)).collect(),
+            grace_periods: GracePeriods::default(),
         }
     }
 
@@ -150,6 +163,10 @@ impl Store {
         let first_sequence = self.config.first_cas / self.config.shards as u64 + 1;
         self.format(|| self.shard_ids().for_each(|id| Shard::format(&self, id, first_sequence)));
         self
+    }
+
+    pub fn config(&self) -> Config {
+        self.config
     }
 
     pub fn shard_ids(&self) -> impl Iterator<Item = ShardId> + use<> {
@@ -217,7 +234,7 @@ impl Store {
     /// that. Shards give up the excess in [`Shard::maintain`].
     pub fn set_limit_bytes(&self, bytes: usize) -> bool {
         let layout = &self.layout;
-        // The index never shrinks.
+        // The index shrinks only after its items have gone.
         let index_pages = self.pool().limit() - self.pool().for_items();
         let least = layout.bytes_for_pages(2 * index_pages) + 2 * self.config.max_item_bytes;
         let fits = (least..=layout.memory_bytes).contains(&bytes);

@@ -12,6 +12,7 @@ use super::index::{Index, Place};
 use super::key::{Key, KeyHash, ShardId};
 use super::reclaim::ITEM_EFFORT;
 use super::reclaim::eviction::Evictor;
+use super::reclaim::index_pages::Retirement;
 use super::reclaim::maintenance::Maintenance;
 use crate::base::time::{Moment, UnixTime};
 
@@ -30,6 +31,7 @@ pub struct Shard<'m> {
     pub(super) slabs: Slabs<'m>,
     pub(super) maintenance: Maintenance,
     pub(super) evictor: Evictor,
+    pub(super) retirement: Retirement,
     /// Rises with the work of reclaiming memory, so that callers can bound it.
     pub(super) effort: usize,
     pub(super) chosen_chunks: Vec<(Offset, KeyHash)>,
@@ -60,6 +62,7 @@ impl<'m> Shard<'m> {
             slabs: Slabs::new(store, id),
             maintenance: Maintenance::default(),
             evictor: Evictor::default(),
+            retirement: Retirement::default(),
             effort: 0,
             chosen_chunks: Vec::new(),
             outgoing: Scratch::default(),
@@ -234,8 +237,12 @@ impl<'m> Shard<'m> {
     }
 
     pub(super) fn free_dead(&mut self, dead: IndexedItem<'m>) {
-        let was_item = dead.header.state().kind != Kind::Deleted;
-        self.slabs.class(dead.header.class()).add(ClassField::Reclaimed, was_item.into());
+        if dead.header.state().kind != Kind::Deleted {
+            let (class, recency) =
+                (self.slabs.class(dead.header.class()), dead.place.slot.recency());
+            class.add(ClassField::Reclaimed, 1);
+            class.add(ClassField::ReclaimedUnfetched, usize::from(!recency.was_fetched()));
+        }
         self.remove(dead);
     }
 

@@ -18,6 +18,9 @@ pub struct Usage {
     pub evictions: u64,
     /// Expired and flushed items freed.
     pub reclaimed: u64,
+    /// The part of each of those two that nobody had read.
+    pub evicted_unfetched: u64,
+    pub reclaimed_unfetched: u64,
     pub hold_off_overflows: u64,
     /// Pages emptied by moving their items.
     pub pages_moved: u64,
@@ -36,6 +39,8 @@ pub struct ClassUsage {
     /// The longest that any item had been idle, as of the crawler's last pass.
     pub longest_idle_seconds: u64,
     pub reclaimed: u64,
+    pub evicted_unfetched: u64,
+    pub reclaimed_unfetched: u64,
     pub out_of_memory: u64,
 }
 
@@ -54,6 +59,8 @@ impl Store {
             page_bytes: total(PrivateField::Pages) * PAGE_BYTES as u64,
             evictions: of_classes(ClassField::Evictions),
             reclaimed: of_classes(ClassField::Reclaimed),
+            evicted_unfetched: of_classes(ClassField::EvictedUnfetched),
+            reclaimed_unfetched: of_classes(ClassField::ReclaimedUnfetched),
             pages_moved: total(PrivateField::PagesMoved),
             hold_off_overflows: total(PrivateField::HoldOffOverflows),
         }
@@ -71,6 +78,8 @@ impl Store {
             evicted_idle_seconds: most(ClassField::EvictedIdle),
             longest_idle_seconds: most(ClassField::LongestIdle),
             reclaimed: total(ClassField::Reclaimed),
+            evicted_unfetched: total(ClassField::EvictedUnfetched),
+            reclaimed_unfetched: total(ClassField::ReclaimedUnfetched),
             out_of_memory: total(ClassField::OutOfMemory),
         }
     }

@@ -56,6 +56,9 @@ impl<'m> Shard<'m> {
         if !(1..=MAX_KEY_BYTES).contains(&key.bytes.len()) || u32::try_from(value.len()).is_err() {
             return Err(Refusal::BadLength);
         }
+        if self.awaits_pages(value.len(), now) {
+            return Err(Refusal::NotYet);
+        }
         let old = self.find_alive(key, now).map(|(entry, _)| entry);
         let sequence = self.take_sequence();
         let header = self.incoming.compose(key.bytes, [value, &[]], attributes, sequence);
@@ -129,6 +132,9 @@ impl<'m> Shard<'m> {
         edit: impl FnOnce(Item, Compose) -> Result<(), Refusal>,
     ) -> Result<Summary, Refusal> {
         let (entry, summary) = self.find_visible(key, now).ok_or(Refusal::Absent)?;
+        if self.awaits_pages(summary.value_bytes, now) {
+            return Err(Refusal::NotYet);
+        }
         let sequence = self.take_sequence();
         self.outgoing.load(self.memory, entry.place.slot.item(), entry.header);
         let (flags, expires) = (summary.flags, change.expires.unwrap_or(summary.expires));
@@ -143,7 +149,7 @@ impl<'m> Shard<'m> {
     /// Makes the composed item the key's item. A reader sees the old one or the
     /// new one, and never a gap between them.
     #[inline]
-    fn install(
+    pub(super) fn install(
         &mut self,
         key: Key,
         header: ItemHeader,

@@ -182,7 +182,7 @@ impl Settings {
     pub fn store_config(&self, seed: u64) -> store::Config {
         store::Config {
             memory_bytes: self.memory_bytes,
-            shards: self.cores,
+            shards: store::Config::shards_for(self.memory_bytes, self.cores),
             max_item_bytes: self.commands.item_limit.bytes as usize,
             seed,
             first_cas: 0,

@@ -29,6 +29,13 @@ pub struct DumpProgress {
     sizes: BTreeMap<usize, u64>,
 }
 
+impl DumpProgress {
+    /// It may then list a key twice, but leaves none out.
+    pub fn restart(&mut self) {
+        (self.position, self.sizes) = Default::default();
+    }
+}
+
 impl From<DumpProgress> for DumpCursor {
     fn from(DumpProgress { position, room, sizes }: DumpProgress) -> Self {
         Self { scan: Scan::at(position), room, sizes }

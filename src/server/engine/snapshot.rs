@@ -48,6 +48,11 @@ pub struct SessionSnapshot {
 }
 
 impl SessionSnapshot {
+    /// For a store with other shards, where the dump's position would mean other keys.
+    pub fn restart_dump(&mut self) {
+        self.dump.iter_mut().for_each(|dump| dump.restart());
+    }
+
     /// Has the connection closed once the output is sent.
     pub fn finish(&mut self) {
         *self = Self { output: mem::take(&mut self.output), is_finished: true, ..Self::default() };

@@ -4,24 +4,40 @@ use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
-use crate::base::time::{Clock, Moment, boot_id, system_time, uptime};
+use crate::base::time::{Clock, boot_id, system_time, uptime};
 use crate::server::error::StartError;
 use crate::store::{BootIdentity, SavedHeader};
 
+/// A file's clock may be this far ahead of the system's, and is then left to run on.
+const TOLERATED_CLOCK_ERROR: Duration = Duration::from_secs(2);
+
 /// Starts a clock that is behind neither the system's nor the last owner's, had that run on.
-pub fn start_clock(
-    saved: Option<&SavedHeader>,
-    file: &Metadata,
-) -> Result<(Clock, BootIdentity), StartError> {
-    let boot = boot_id().map_err(StartError::system("read the boot id"))?;
-    let uptime = uptime();
-    let owners_time = saved.map_or(Moment::default(), |saved| match saved.boot_identity() {
-        earlier if earlier.boot == boot => saved.alive_at().max(earlier.booted_at + uptime),
+pub fn start_clock(saved: &SavedHeader, here: BootIdentity) -> Clock {
+    let owners_time = match saved.boot_identity() {
+        earlier if earlier.boot == here.boot => saved.alive_at().max(earlier.booted_at + uptime()),
         _ => saved.alive_at(),
-    });
-    let clock = Clock::starting_at(system_time().max(owners_time));
-    let booted_at = Moment(clock.started().0.saturating_sub(uptime.as_micros() as u64));
-    Ok((clock, BootIdentity { boot, booted_at, inode: file.ino() ^ file.dev().rotate_left(32) }))
+    };
+    Clock::starting_at(system_time().max(owners_time))
+}
+
+/// How far it is ahead of the system's clock, if that matters. It is in whole seconds, as items'
+/// times are.
+pub fn clock_error(clock: &Clock) -> Duration {
+    let error = clock.now().since(system_time());
+    Duration::from_secs(if error > TOLERATED_CLOCK_ERROR {
+        error.as_secs_f64().round() as u64
+    } else {
+        0
+    })
+}
+
+pub fn boot_identity(clock: &Clock, file: &Metadata) -> Result<BootIdentity, StartError> {
+    Ok(BootIdentity {
+        boot: boot_id().map_err(StartError::system("read the boot id"))?,
+        booted_at: clock.now() - uptime(),
+        inode: file.ino() ^ file.dev().rotate_left(32),
+        lock_name: [file.dev(), file.ino()],
+    })
 }
 
 /// `None` if the machine has booted since, and its clock is no later than it was.

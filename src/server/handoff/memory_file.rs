@@ -6,6 +6,7 @@
 use std::fmt::Display;
 use std::fs::{File, Metadata, Permissions};
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Seek};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{self, Path, PathBuf};
 
@@ -13,7 +14,10 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl, posix_fallocate};
 use nix::sys::statfs::{HUGETLBFS_MAGIC, TMPFS_MAGIC, fstatfs};
 use nix::unistd::{self, User};
+use rustix::fs::{AtFlags, CWD};
+use tempfile::TempPath;
 
+use super::room;
 use crate::server::error::StartError;
 use crate::store::{HEADER_BYTES, SavedHeader};
 
@@ -26,6 +30,18 @@ pub enum FileLock {
     Alone = libc::F_WRLCK as isize,
     Shared = libc::F_RDLCK as isize,
     None = libc::F_UNLCK as isize,
+}
+
+/// A new memory file under a temporary name, which goes if this is dropped.
+pub struct Staged {
+    name: TempPath,
+    destination: PathBuf,
+}
+
+impl Staged {
+    pub fn put_in_place(self) -> io::Result<()> {
+        Ok(self.name.persist(self.destination)?)
+    }
 }
 
 /// The open file of `-e`.
@@ -51,6 +67,42 @@ impl MemoryFile {
             path: path.into(),
             problem: format!("cannot be opened for -e: {error}"),
         })
+    }
+
+    /// A file of zeros with no name, which can later take this one's place.
+    pub fn create_beside(&self, bytes: usize) -> Result<Self, StartError> {
+        let create = || {
+            let mut options = File::options();
+            options.read(true).write(true).mode(PRIVATE).custom_flags(libc::O_TMPFILE);
+            let file = options.open(directory_of(&self.path.canonicalize()?))?;
+            let is_tmpfs = fstatfs(&file)?.filesystem_type() == TMPFS_MAGIC;
+            match room::free_memory_bytes().filter(|&free| is_tmpfs && free < bytes as u64) {
+                Some(free) => {
+                    Err(io::Error::other(format!("only {} MB of memory is free", free >> 20)))
+                }
+                None => allocate(&file, bytes).map(|()| file),
+            }
+        };
+        let file = create().map_err(|error| {
+            self.problem(format!("has no room beside it for a copy of {} MB: {error}", bytes >> 20))
+        })?;
+        Ok(Self { file, path: self.path.clone(), is_in_memory: self.is_in_memory })
+    }
+
+    /// Gives a file from [`Self::create_beside`] a temporary name.
+    pub fn stage(&self) -> io::Result<Staged> {
+        let destination = self.path.canonicalize()?;
+        let own = format!("/proc/self/fd/{}", self.file.as_raw_fd());
+        let link =
+            |name: &Path| Ok(rustix::fs::linkat(CWD, &own, CWD, name, AtFlags::SYMLINK_FOLLOW)?);
+        let name = tempfile::Builder::new().make_in(directory_of(&destination), link)?;
+        Ok(Staged { name: name.into_temp_path(), destination })
+    }
+
+    /// Whether its path still leads to it. A resize puts another file there.
+    pub fn is_in_place(&self) -> bool {
+        let name = |metadata: Metadata| (metadata.dev(), metadata.ino());
+        self.path.metadata().map(name).ok() == self.file.metadata().map(name).ok()
     }
 
     pub fn problem(&self, problem: impl Display) -> StartError {
@@ -128,16 +180,22 @@ impl MemoryFile {
 
     /// Touching a block that the file system cannot supply would end the process.
     pub fn allocate(&self, bytes: usize) -> Result<(), StartError> {
-        let block_bytes = self.metadata()?.blksize() as usize;
-        posix_fallocate(&self.file, 0, bytes.next_multiple_of(block_bytes) as i64).map_err(
-            |errno| {
-                let (megabytes, error) = (bytes >> 20, io::Error::from(errno));
-                self.problem(format!(
-                    "cannot have the {megabytes} MB of -m on its file system: {error}"
-                ))
-            },
-        )
+        allocate(&self.file, bytes).map_err(|error| {
+            let megabytes = bytes >> 20;
+            self.problem(format!(
+                "cannot have the {megabytes} MB of -m on its file system: {error}"
+            ))
+        })
     }
+}
+
+fn allocate(file: &File, bytes: usize) -> io::Result<()> {
+    let block_bytes = file.metadata()?.blksize() as usize;
+    Ok(posix_fallocate(file, 0, bytes.next_multiple_of(block_bytes) as i64)?)
+}
+
+fn directory_of(canonical: &Path) -> &Path {
+    canonical.parent().unwrap_or(canonical)
 }
 
 /// In a shared directory, anyone could have put a link there, for root to create what it names.

@@ -3,7 +3,8 @@
 //! [`Restart::prepare`] maps the memory file, and meets any process that is using it. Once all else
 //! that can fail is done, [`Restart::start_serving`] starts the cores. From then on the
 //! [`HandoffServer`] waits for a successor or for the end. `channel.rs` has the messages, and
-//! `quiesce.rs` how the cores stop with nothing under way.
+//! `quiesce.rs` how the cores stop with nothing under way. With another `-m` or `-t`, the items are
+//! copied into a new file on the way, which `replacement.rs` has.
 
 mod channel;
 mod downtime;
@@ -11,8 +12,11 @@ mod memory_file;
 mod predecessor;
 mod process;
 mod quiesce;
+mod replacement;
 mod restart;
+mod room;
 mod server;
+mod stored;
 
 pub use process::Process;
 pub use quiesce::{ControlChannel, SavedConnections, Start, Workers};

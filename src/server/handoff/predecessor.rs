@@ -59,11 +59,13 @@ impl Predecessor {
         handoff_socket
     }
 
-    /// After an error, the mapping and the sockets are as this process found them.
+    /// Calls `while_halted` just before it takes the offer. After an error, the mapping and the
+    /// sockets are as this process found them.
     pub fn take_over(
         mut self,
         store: &Store,
         process: &dyn Process,
+        while_halted: impl FnOnce() -> io::Result<()>,
     ) -> io::Result<Vec<SavedConnections>> {
         self.channel.allow(OFFER_TIMEOUT);
         self.channel.send(&Ready {}, [])?;
@@ -76,6 +78,7 @@ impl Predecessor {
             snapshots.into_iter().zip(&mut sockets).map(|(state, socket)| (socket, state)).collect()
         };
         let connections = by_core.into_iter().map(pair_up).collect();
+        while_halted()?;
         // This process would stop as soon as it had won, and neither process would be left.
         if process.is_told_to_stop()? {
             return Err(io::Error::other("this process was told to stop"));

@@ -4,6 +4,7 @@
 //! other cores. It goes on answering mail until all cores are settled. Then it gives up its
 //! connections and is parked: it touches nothing until it is started again.
 
+use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -93,7 +94,8 @@ impl Workers {
     pub fn new(parts: &EngineParts, role: Role) -> (Self, Vec<ControlChannel>) {
         let (&EngineParts { store, mailboxes, telemetry, pipeline, .. }, halt) =
             (parts, Arc::default());
-        let (channels, of_cores) = store.shard_ids().map(|_| ControlChannel::pair(&halt)).unzip();
+        let (channels, of_cores) =
+            mailboxes.all().iter().map(|_| ControlChannel::pair(&halt)).unzip();
         (Self { store, mailboxes, telemetry, role, pipeline, channels, halt }, of_cores)
     }
 
@@ -104,14 +106,19 @@ impl Workers {
         self.resume(connections);
     }
 
-    /// The connections are by core, and the list may be shorter than that of the cores.
-    pub fn resume(&self, connections: Vec<SavedConnections>) {
-        let mut connections = connections.into_iter();
+    /// The connections are by core. If they are for another number of cores, they are dealt anew.
+    pub fn resume(&self, mut connections: Vec<SavedConnections>) {
+        let cores = self.channels.len();
+        if connections.len() != cores {
+            let all = mem::replace(&mut connections, (0..cores).map(|_| Vec::new()).collect());
+            all.into_iter()
+                .flatten()
+                .enumerate()
+                .for_each(|(at, it)| connections[at % cores].push(it));
+        }
         self.store.forget_wants();
         self.pipeline.inspect(|host| host.start());
-        self.channels
-            .iter()
-            .for_each(|channel| channel.send(connections.next().unwrap_or_default()));
+        self.channels.iter().zip(connections).for_each(|(channel, its_own)| channel.send(its_own));
     }
 
     /// Halts the cores for good, and sends what replies it can without waiting.

@@ -8,30 +8,33 @@ use std::time::Duration;
 use nix::unistd::{self, User};
 use socket2::Socket;
 
-use super::downtime;
-use super::memory_file::{FileLock, MemoryFile, PRIVATE};
+use super::memory_file::{FileLock, MemoryFile, PRIVATE, Staged};
 use super::predecessor::Predecessor;
 use super::process::{Process, own_id};
 use super::quiesce::{SavedConnections, Start, Workers};
+use super::replacement::{Copy, Replacement};
 use super::server::HandoffServer;
+use super::{downtime, stored};
 use crate::base::directory::{CacheFileId, give_to};
 use crate::base::retry::retry_while_in_use;
-use crate::base::time::Clock;
+use crate::base::time::{Clock, system_time};
 use crate::net::unix;
 use crate::server::config::RestartOptions;
 use crate::server::error::StartError;
-use crate::store::{BootIdentity, Config, Owner, SavedHeader, Store};
+use crate::store::{BootIdentity, Config, SavedHeader, Store};
 
 const WAITING_SUCCESSORS: i32 = 16;
 
 /// A mapped memory file that this process does not serve yet.
 pub struct Restart {
-    pub clock: Clock,
-    pub cache_file: CacheFileId,
     file: MemoryFile,
+    /// By which the file's times are told.
+    file_clock: Clock,
     boot_identity: BootIdentity,
     max_downtime: Duration,
     predecessor: Option<Predecessor>,
+    /// The store in `file`, if the items are to be copied, and the file that they go to.
+    copied: Option<(Store, Replacement)>,
     /// The socket to which successors connect.
     handoff_socket: Option<Socket>,
     /// Set if this process is root, and takes over from another user.
@@ -45,22 +48,46 @@ impl Restart {
     pub fn prepare(
         path: &Path,
         options: &RestartOptions,
-        config: Config,
+        (config, cores): (Config, usize),
         user: Option<&User>,
         inherited: &mut Vec<Socket>,
     ) -> Result<(Self, Store), StartError> {
+        let mut restart = Self::open(path, options, user)?;
+        let store = restart.map(config, cores, user)?;
+        let user = user.filter(|_| restart.predecessor.is_none());
+        let handoff_socket = restart.predecessor.as_mut().and_then(|it| it.take_sockets(inherited));
+        match open_handoff_socket(&restart.file, handoff_socket, user) {
+            Ok(socket) => restart.handoff_socket = Some(socket),
+            Err(error) => tracing::warn!(
+                "no process can take over, for lack of a socket beside {path:?}: {error}"
+            ),
+        }
+        Ok((restart, store))
+    }
+
+    /// The clock by which this process will serve.
+    pub fn clock(&self) -> Clock {
+        self.copied.as_ref().map_or(self.file_clock, |(_, replacement)| replacement.clock)
+    }
+
+    pub fn cache_file(&self) -> CacheFileId {
+        CacheFileId::new(self.boot_identity.lock_name)
+    }
+
+    fn open(
+        path: &Path,
+        options: &RestartOptions,
+        user: Option<&User>,
+    ) -> Result<Self, StartError> {
         let file = MemoryFile::open(path)?;
-        let mut predecessor = claim(&file, options.takeover)?;
-        let (saved, metadata) = (file.header()?, file.metadata()?);
+        let predecessor = claim(&file, options.takeover)?;
+        if !file.is_in_place() {
+            return Err(file.problem("has just been replaced by another process"));
+        }
+        let (metadata, file_clock) = (file.metadata()?, Clock::starting_at(system_time()));
         let trusted = [Some(unistd::geteuid()), user.map(|user| user.uid)];
         if predecessor.is_none() && !trusted.contains(&Some(metadata.uid().into())) {
             return Err(file.problem("belongs to another user"));
-        }
-        let (_, here) = downtime::start_clock(None, &metadata)?;
-        let flaw =
-            saved.as_ref().map(|saved| flaw(saved, &file, &config, here)).transpose()?.flatten();
-        if let (Some(flaw), Some(_)) = (&flaw, &predecessor) {
-            return Err(StartError::Takeover(file.problem(flaw).to_string()));
         }
         // Until it has won, the file stays the predecessor's. By then, only root can change that.
         let next_user =
@@ -69,50 +96,106 @@ impl Restart {
             let cause = file.problem("belongs to another user than that of -u");
             return Err(StartError::Takeover(cause.to_string()));
         }
-        let user = user.filter(|_| predecessor.is_none());
-        file.make_private(user)?;
+        Ok(Self {
+            boot_identity: downtime::boot_identity(&file_clock, &metadata)?,
+            file,
+            file_clock,
+            max_downtime: options.max_downtime,
+            predecessor,
+            copied: None,
+            handoff_socket: None,
+            next_user: next_user.cloned(),
+            is_new: false,
+        })
+    }
+
+    /// Returns the store to serve: the file's own, an empty one in its place, or one to copy it into.
+    fn map(
+        &mut self,
+        config: Config,
+        cores: usize,
+        user: Option<&User>,
+    ) -> Result<Store, StartError> {
+        let (file, saved) = (&self.file, self.file.header()?);
+        let inspect = |saved| stored::inspect(saved, file, config, self.boot_identity);
+        let verdict = saved.as_ref().map(inspect).transpose()?;
+        if let (Some(Err(flaw)), Some(_)) = (&verdict, &self.predecessor) {
+            return Err(StartError::Takeover(file.problem(flaw).to_string()));
+        }
+        file.make_private(user.filter(|_| self.predecessor.is_none()))?;
         if !file.is_in_memory {
+            let path = &file.path;
             tracing::warn!(
                 "{path:?} is not on tmpfs or hugetlbfs, so the kernel will keep writing it to disk"
             );
         }
-
         let first_cas = saved.as_ref().map_or(0, SavedHeader::unused_cas);
-        let usable = saved
-            .filter(|saved| flaw.is_none() && (predecessor.is_some() || saved.alive_at().0 > 0));
-        let store = if usable.is_some() {
-            if file.has_holes()? {
-                file.allocate(config.memory_bytes)?;
+        let flaw = match saved.zip(verdict) {
+            Some((saved, Ok(found))) if self.predecessor.is_some() || saved.alive_at().0 > 0 => {
+                let store = self.attach(&saved, found)?;
+                match self.adapt(store, config, cores, user) {
+                    Ok(store) => return Ok(store),
+                    Err(error) if self.predecessor.is_none() => Some(error),
+                    Err(error) => return Err(StartError::Takeover(error.to_string())),
+                }
             }
-            Store::attach(&file.file, config)?
-        } else {
-            file.clear(config.memory_bytes)?;
-            flaw.inspect(|flaw| tracing::warn!("starting cold: {}", file.problem(flaw)));
-            Store::create_in(&file.file, Config { first_cas, ..config })?
+            Some((_, Err(flaw))) => Some(file.problem(flaw)),
+            _ => None,
         };
-        let (clock, boot_identity) = downtime::start_clock(usable.as_ref(), &metadata)?;
-        let handoff_socket =
-            predecessor.as_mut().map(|predecessor| predecessor.take_sockets(inherited));
-        let handoff_socket = open_handoff_socket(&file, handoff_socket.flatten(), user)
-            .inspect_err(|error| {
-                tracing::warn!(
-                    "no process can take over, for lack of a socket beside {path:?}: {error}"
-                );
-            });
-        let (max_downtime, is_new) = (options.max_downtime, usable.is_none());
-        let (handoff_socket, next_user) = (handoff_socket.ok(), next_user.cloned());
-        let restart = Self {
-            clock,
-            cache_file: CacheFileId::of(&metadata),
-            file,
-            boot_identity,
-            max_downtime,
-            predecessor,
-            handoff_socket,
-            next_user,
-            is_new,
-        };
-        Ok((restart, store))
+        self.file.clear(config.memory_bytes)?;
+        flaw.inspect(|flaw| tracing::warn!("starting cold: {flaw}"));
+        self.set_clock(Clock::starting_at(system_time()))?;
+        self.is_new = true;
+        Ok(Store::create_in(&self.file.file, Config { first_cas, ..config })?)
+    }
+
+    fn attach(&mut self, saved: &SavedHeader, config: Config) -> Result<Store, StartError> {
+        if self.file.has_holes()? {
+            self.file.allocate(config.memory_bytes)?;
+        }
+        self.set_clock(downtime::start_clock(saved, self.boot_identity))?;
+        let lock_name = saved.boot_identity().lock_name;
+        if self.predecessor.is_some() && lock_name != [0; 2] {
+            self.boot_identity.lock_name = lock_name;
+        }
+        Ok(Store::attach(&self.file.file, config)?)
+    }
+
+    fn set_clock(&mut self, clock: Clock) -> Result<(), StartError> {
+        self.boot_identity = downtime::boot_identity(&clock, &self.file.metadata()?)?;
+        self.file_clock = clock;
+        Ok(())
+    }
+
+    /// Returns the file's store if it suits this process, and otherwise one to copy it into.
+    fn adapt(
+        &mut self,
+        store: Store,
+        wanted: Config,
+        cores: usize,
+        user: Option<&User>,
+    ) -> Result<Store, StartError> {
+        let (found, clock_error) = (store.config(), downtime::clock_error(&self.file_clock));
+        // Format 1 had a shard for each core, however small.
+        let fits = found.memory_bytes == wanted.memory_bytes
+            && [wanted.shards, cores].contains(&found.shards);
+        if !clock_error.is_zero() {
+            tracing::warn!("the cache's clock is {clock_error:?} ahead of the system's");
+        } else if fits {
+            return Ok(store);
+        }
+        let config = Config { seed: found.seed, ..wanted };
+        match Replacement::create(&self.file, config, (self.file_clock, clock_error), user) {
+            Ok((replacement, new_store)) => {
+                self.copied = Some((store, replacement));
+                Ok(new_store)
+            }
+            Err(error) if fits && self.predecessor.is_some() => {
+                tracing::warn!("the clock stays as it is: {error}");
+                Ok(store)
+            }
+            Err(error) => Err(error),
+        }
     }
 
     pub fn start_serving(
@@ -120,29 +203,36 @@ impl Restart {
         workers: Workers,
         process: &'static dyn Process,
     ) -> Result<&'static HandoffServer, StartError> {
-        let store = workers.store;
-        let connections = match self.predecessor.take() {
-            Some(predecessor) => {
-                let connections = self.succeed(predecessor, store, process)?;
-                if let Err(error) = process.adopt_sockets() {
-                    tracing::warn!("cannot apply -a and -b to the inherited sockets: {error}");
-                }
-                connections
+        let (store, predecessor) = (workers.store, self.predecessor.take());
+        let in_file = self.copied.as_ref().map_or(store, |(source, _)| source);
+        let begin_copy = || self.copied.as_ref().map(|(source, it)| it.begin_copy(source, store));
+        let mut copy = predecessor.as_ref().and_then(|_| begin_copy());
+        let inherited = predecessor.map(|it| self.succeed(it, in_file, copy.as_mut(), process));
+        let (start, mut connections, staged) = match inherited.transpose()?.flatten() {
+            Some((connections, staged)) => (Start::Takeover, connections, staged),
+            None => {
+                let start = self.start_alone(in_file)?;
+                let finish = |mut copy: Copy| copy.catch_up().and_then(|()| copy.finish());
+                (start, Vec::new(), copy.take().or_else(begin_copy).map(finish).transpose()?)
             }
-            None => None,
         };
-        let mut start = Start::Takeover;
-        if connections.is_none() {
-            start = if !self.is_new && self.recover_items(store)? {
-                Start::Restart
-            } else {
-                Start::Cold
-            };
-            store.set_owner(own_id());
-            self.file.lock(FileLock::Shared).map_err(self.file.failed_to("locked"))?;
-        }
-        store.record(self.boot_identity);
-        workers.start(start, connections.unwrap_or_default());
+        drop(copy);
+        store.upgrade_format();
+        store.set_owner(own_id());
+        let old_store = match self.copied.take().zip(staged) {
+            Some(((old_store, replacement), staged)) => {
+                let snapshots = connections.iter_mut().flatten().filter_map(|(_, it)| it.as_mut());
+                snapshots.for_each(|snapshot| snapshot.restart_dump());
+                Some(self.replace_file(old_store, replacement, (store, staged)))
+            }
+            None => {
+                store.record(self.boot_identity);
+                None
+            }
+        };
+        workers.start(start, connections);
+        // This frees the old file's memory, which takes too long to do while clients wait.
+        drop(old_store);
         // The cores are serving, which matters more than the rest.
         if let Some(user) = &self.next_user {
             let _ = self.file.make_private(Some(user));
@@ -156,53 +246,68 @@ impl Restart {
         &self,
         predecessor: Predecessor,
         store: &Store,
+        mut copy: Option<&mut Copy>,
         process: &dyn Process,
-    ) -> Result<Option<Vec<SavedConnections>>, StartError> {
-        let pid = predecessor.pid;
-        match predecessor.take_over(store, process) {
+    ) -> Result<Option<(Vec<SavedConnections>, Option<Staged>)>, StartError> {
+        let (pid, mut staged, mut may_go_on) = (predecessor.pid, None, true);
+        let caught_up = copy.as_deref_mut().map_or(Ok(()), Copy::catch_up);
+        caught_up.map_err(|error| StartError::Takeover(error.to_string()))?;
+        let finish_copy = || {
+            may_go_on = copy.is_none();
+            staged = copy.map(Copy::finish).transpose().map_err(io::Error::other)?;
+            Ok(())
+        };
+        let is_alone = || {
+            retry_while_in_use(|| self.file.lock(FileLock::Alone)).is_ok()
+                && self.file.is_in_place()
+        };
+        let connections = match predecessor.take_over(store, process, finish_copy) {
             Ok(connections) => {
                 let count: usize = connections.iter().map(Vec::len).sum();
                 tracing::info!("took over from process {pid}, with {count} connections");
-                Ok(Some(connections))
+                Some((connections, staged))
             }
-            Err(_) if retry_while_in_use(|| self.file.lock(FileLock::Alone)).is_ok() => {
+            Err(_) if may_go_on && is_alone() => {
                 tracing::warn!("process {pid} ended before it handed over");
-                Ok(None)
+                None
             }
-            Err(error) => Err(StartError::Takeover(error.to_string())),
+            Err(error) => return Err(StartError::Takeover(error.to_string())),
+        };
+        if let Err(error) = process.adopt_sockets() {
+            tracing::warn!("cannot apply -a and -b to the inherited sockets: {error}");
         }
+        Ok(connections)
     }
 
-    /// Returns whether all items are kept.
-    fn recover_items(&self, store: &Store) -> Result<bool, StartError> {
-        let (path, Some(saved)) = (&self.file.path, self.file.header()?) else {
-            return Err(self.file.problem("was emptied by another program"));
-        };
-        // If this process dies in what follows, the stop must not look clean.
+    fn start_alone(&self, store: &Store) -> Result<Start, StartError> {
+        let times = (self.file_clock, self.boot_identity);
+        let is_warm = !self.is_new && stored::recover(store, &self.file, times, self.max_downtime)?;
         store.set_owner(own_id());
-        let downtime = downtime::downtime(&saved, &self.clock, self.boot_identity);
-        let Some(downtime) = downtime.filter(|&downtime| downtime <= self.max_downtime) else {
-            store.condemn();
-            store.recover(self.clock.now());
-            let time = downtime.map_or("an unknown time".into(), |time| format!("{time:.1?}"));
-            let limit = self.max_downtime;
-            tracing::warn!(
-                "starting cold: {path:?} was not served for {time}, and --max-downtime is {limit:?}"
-            );
-            return Ok(false);
-        };
-        let emptied = store.recover(self.clock.now());
-        if saved.owner() != Owner::NOBODY {
-            let shards = store.shard_ids().count();
-            tracing::warn!(
-                "the last process did not stop cleanly; {emptied} of {shards} shards were in mid-write, and start empty"
+        self.file.lock(FileLock::Shared).map_err(self.file.failed_to("locked"))?;
+        Ok(if is_warm { Start::Restart } else { Start::Cold })
+    }
+
+    /// Returns the old store, and with it the old file's memory.
+    fn replace_file(
+        &mut self,
+        old_store: Store,
+        Replacement { file, boot_identity, .. }: Replacement,
+        (store, staged): (&Store, Staged),
+    ) -> Store {
+        store.record(BootIdentity { lock_name: self.boot_identity.lock_name, ..boot_identity });
+        self.file = file;
+        if let Err(error) = staged.put_in_place() {
+            // It would miss the deletes from now on.
+            old_store.condemn();
+            tracing::error!(
+                "the next start will be cold: {}",
+                self.file.failed_to("replaced")(error)
             );
         }
-        tracing::info!(
-            "attached {path:?} with {} items, after {downtime:.1?}",
-            store.usage().items
-        );
-        Ok(emptied == 0)
+        let (kept, items) = (store.usage().items, old_store.usage().items);
+        let megabytes = store.config().memory_bytes >> 20;
+        tracing::info!("copied {kept} of {items} items into a new file of {megabytes} MB");
+        old_store
     }
 }
 
@@ -230,30 +335,6 @@ fn claim(file: &MemoryFile, takes_over: bool) -> Result<Option<Predecessor>, Sta
         }
         None => file.failed_to("locked")(error),
     })
-}
-
-/// Why the file's contents cannot be trusted, if they cannot.
-fn flaw(
-    saved: &SavedHeader,
-    file: &MemoryFile,
-    config: &Config,
-    here: BootIdentity,
-) -> Result<Option<String>, StartError> {
-    let earlier = saved.boot_identity();
-    let is_same = (earlier.boot, earlier.inode) == (here.boot, here.inode);
-    Ok(Some(match saved.check(config, file.metadata()?.len()) {
-        Err(mismatch) => mismatch.to_string(),
-        Ok(()) if is_same && file.is_in_memory && file.has_holes()? => {
-            "was truncated, and has holes".into()
-        }
-        Ok(()) if !is_same && saved.owner() != Owner::NOBODY => {
-            "was copied, or the machine went down, while it was in use".into()
-        }
-        Ok(()) if earlier.boot != here.boot && !file.is_in_memory => {
-            "was last used before the machine booted, and may not all have reached the disk".into()
-        }
-        Ok(()) => return Ok(None),
-    }))
 }
 
 fn open_handoff_socket(

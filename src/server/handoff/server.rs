@@ -106,7 +106,12 @@ impl HandoffServer {
             channel.send(&Welcome { refusal: Some(cause.clone()), pid: process::id() }, [])?;
             return Err(io::Error::other(cause));
         }
-        self.control.lock().successors += 1;
+        // A successor may read the index to copy it, so no page of that may get another use.
+        let _reader = {
+            let mut control = self.control.lock();
+            control.successors += 1;
+            control.workers.store.reader()
+        };
         let welcome = Welcome { refusal: None, pid: process::id() };
         let ready = channel
             .send(&welcome, [handoff_socket].into_iter().chain(self.process.sockets()))

@@ -10,6 +10,8 @@ counts! {
     /// A new line here is a new stat, and with the part after `=>` a new metric.
     Counter {
         GetMisses "get_misses" => "get_misses_total" "Keys that were read and not found",
+        ExpiredGets "get_expired",
+        FlushedGets "get_flushed",
         GetsByOwner "get_forwarded",
         Flushes "cmd_flush" => "flushes_total" "Flushes",
         PrefixDeletes "cmd_delete_prefix" => "prefix_deletes_total" "Deletes of a prefix",
@@ -65,7 +67,10 @@ pub struct Counters {
 
 impl Default for Counters {
     fn default() -> Self {
-        Self { plain: Default::default(), by_class: array::from_fn(|_| Default::default()) }
+        Self {
+            plain: array::from_fn(|_| Default::default()),
+            by_class: array::from_fn(|_| Default::default()),
+        }
     }
 }
 

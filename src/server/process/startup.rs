@@ -95,9 +95,14 @@ impl Resources {
         config.check()?;
         let (store, clock, restart) = match &settings.restart.memory_file {
             Some(path) => {
-                let (restart, store) =
-                    Restart::prepare(path, &settings.restart, config, user, &mut inherited)?;
-                (store, restart.clock, Some(restart))
+                let (restart, store) = Restart::prepare(
+                    path,
+                    &settings.restart,
+                    (config, settings.cores),
+                    user,
+                    &mut inherited,
+                )?;
+                (store, restart.clock(), Some(restart))
             }
             None => (Store::create(config)?, Clock::starting_at(system_time()), None),
         };
@@ -124,11 +129,11 @@ impl Unprivileged {
         signals: &Signals,
     ) -> Result<Assembled, StartError> {
         let Resources { store, clock, restart, mut sockets, mut inherited } = self.0;
-        let wakers: Result<Vec<_>, _> = store.shard_ids().map(|_| Waker::new()).collect();
+        let wakers: Result<Vec<_>, _> = (0..settings.cores).map(|_| Waker::new()).collect();
         let wakers = wakers.map_err(StartError::system("make a core's waker"))?;
         let (store, mailboxes) = (leak(store), leak(Mailboxes::new(&wakers)));
 
-        let cache_file = restart.as_ref().map(|it| it.cache_file.clone()).unwrap_or_default();
+        let cache_file = restart.as_ref().map(Restart::cache_file).unwrap_or_default();
         let router = files.router.map(|files| RouterRole::new(settings, files, &cache_file));
         let (router, reloader) = router.transpose()?.unzip();
         let role = router.map_or(Role::Cache, |router| Role::Router(leak(router)));
@@ -184,7 +189,7 @@ impl Assembled {
         let &StatSources { settings, role, pipeline, .. } = self.sources;
         self.spawn_helper_threads().map_err(StartError::system("start a thread"))?;
         let (workers, channels) = Workers::new(&self.engine, role);
-        let cores = self.engine.store.shard_ids().zip(channels);
+        let cores = (0..).map(ShardId).zip(channels);
         let cores = cores.map(|(id, control)| self.core_spec(id, control));
         let launched = io::launch(cores.collect::<Result<_, _>>()?, settings.driver)?;
         self.sources.driver.get_or_init(|| launched.driver);

@@ -75,6 +75,11 @@ impl ChunkPlan {
         self.runs.iter().map(|&(_, count)| count).sum()
     }
 
+    /// The size of all its chunks.
+    pub fn bytes(&self) -> usize {
+        self.runs.iter().map(|&(class, count)| class.chunk_bytes() * count).sum()
+    }
+
     /// The class, if the item takes just one chunk.
     #[inline]
     pub fn single(&self) -> Option<Class> {

@@ -54,8 +54,8 @@ impl<'m> PagePool<'m> {
         self.limit().saturating_sub(self.header.get(HeaderField::IndexPages) as usize)
     }
 
-    pub fn count_index_page(&self) {
-        self.header.atomic(HeaderField::IndexPages).fetch_add(1, Relaxed);
+    pub fn count_index_pages(&self, change: i64) {
+        self.header.atomic(HeaderField::IndexPages).fetch_add(change as u64, Relaxed);
     }
 
     pub fn wanted(&self) -> usize {

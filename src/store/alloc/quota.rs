@@ -18,6 +18,8 @@ use crate::store::format::recovery::is_changing;
 use crate::store::key::ShardId;
 
 const RESERVE_PAGES: usize = 4;
+/// The most that an index keeps once it has no items: its first buckets, and overflow lines.
+const EMPTY_INDEX_PAGES: usize = 2;
 const TOLERATED_DIFFERENCE: f64 = 0.2;
 /// The smallest quota, as a fraction of an equal share.
 const MIN_QUOTA: f64 = 0.25;
@@ -71,7 +73,12 @@ impl<'m> Quota<'m> {
     }
 
     pub fn count_index_page(&self) {
-        self.pool.count_index_page();
+        self.pool.count_index_pages(1);
+    }
+
+    pub fn give_back_index_page(&self, page: Page) {
+        self.pool.count_index_pages(-1);
+        self.give_back(page);
     }
 
     #[inline]
@@ -88,7 +95,20 @@ impl<'m> Quota<'m> {
 
     /// Whether the shards can be made to give up that many pages.
     pub fn could_get(&self, pages: usize) -> bool {
-        pages + RESERVE_PAGES <= self.pool.for_items()
+        pages + RESERVE_PAGES + self.shards * EMPTY_INDEX_PAGES <= self.pool.limit()
+    }
+
+    /// Whether the pool lacks that many pages, and the shards are freeing them for this one.
+    #[inline]
+    pub fn awaits(&self, pages: usize) -> bool {
+        self.want() > 0
+            && self.evicts
+            && (self.pool.available() + 1..=self.want().min(self.wanted())).contains(&pages)
+    }
+
+    /// Whether any shard has a want.
+    pub fn is_any_waiting(&self) -> bool {
+        self.pool.wanted() > 0
     }
 
     #[inline]

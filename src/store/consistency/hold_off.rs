@@ -5,11 +5,13 @@
 //! too much costs a miss, and refusing too little lets a stale value in.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use crate::base::time::Moment;
+use crate::store::Store;
 use crate::store::format::bits::Bits;
 use crate::store::format::layout::PrivateField;
-use crate::store::key::Key;
+use crate::store::key::{Key, ShardId, overlapping};
 use crate::store::shard::Shard;
 
 const FINGERPRINT_BITS: u32 = 26;
@@ -20,19 +22,59 @@ const TICK_MICROSECONDS: u64 = 1 << 14;
 impl<'m> Shard<'m> {
     /// A hold-off that is already there is never shortened.
     pub fn hold_off(&mut self, key: Key, until: Moment, now: Moment) {
+        self.hold_off_in(self.hold_off_line(key), Some(fingerprint(key)), until, now);
+    }
+
+    /// Takes the hold-offs of a shard at rest, whose store has the same secret and whose clock was
+    /// `ahead`. Each goes into every line that could be its key's.
+    pub(in crate::store) fn import_hold_offs(
+        &mut self,
+        (source, id): (&Store, ShardId),
+        ahead: Duration,
+        now: Moment,
+    ) {
+        let memory = source.mapping.memory();
+        let held_until = source.layout.private(memory, id).get(PrivateField::HeldUntil);
+        if held_until < (now + ahead).seconds().0.into() {
+            return;
+        }
+        let old_lines = source.layout.hold_off_lines(memory, id);
+        let new_lines = self.store.layout.hold_off_lines(self.memory, self.id);
+        for (number, line) in old_lines.iter().enumerate() {
+            for (index, slot) in
+                line.iter().enumerate().filter(|(_, slot)| lasts(slot, now + ahead))
+            {
+                let word = slot.load(Relaxed);
+                let fingerprint = (index > 0).then(|| FINGERPRINT.get(word));
+                let until = Moment(UNTIL.get(word) * TICK_MICROSECONDS) - ahead;
+                for [whole_line, slots @ ..] in
+                    &new_lines[overlapping(number, old_lines.len(), new_lines.len())]
+                {
+                    self.hold_off_in((whole_line, slots), fingerprint, until, now);
+                }
+            }
+        }
+    }
+
+    /// With no fingerprint, it holds off the whole line.
+    fn hold_off_in(
+        &mut self,
+        (whole_line, slots): (&AtomicU64, &[AtomicU64]),
+        fingerprint: Option<u64>,
+        until: Moment,
+        now: Moment,
+    ) {
         let until = until.0.div_ceil(TICK_MICROSECONDS).min(UNTIL.max());
-        let (whole_line, slots) = self.hold_off_line(key);
-        let own = slots.iter().find(|slot| is_of(key, slot));
-        let slot = own.or_else(|| slots.iter().find(|slot| !lasts(slot, now)));
+        let slot = fingerprint.and_then(|fingerprint| {
+            let own = slots.iter().find(|slot| FINGERPRINT.get(slot.load(Relaxed)) == fingerprint);
+            own.or_else(|| slots.iter().find(|slot| !lasts(slot, now)))
+        });
         let slot = slot.unwrap_or_else(|| {
             self.private.add(PrivateField::HoldOffOverflows, 1);
             whole_line
         });
         let until = until.max(UNTIL.get(slot.load(Relaxed)));
-        slot.store(
-            FINGERPRINT.of(key.hash.fingerprint(FINGERPRINT_BITS)) | UNTIL.of(until),
-            Relaxed,
-        );
+        slot.store(FINGERPRINT.of(fingerprint.unwrap_or(0)) | UNTIL.of(until), Relaxed);
         let last = Moment(until * TICK_MICROSECONDS).seconds().0.into();
         self.private
             .set(PrivateField::HeldUntil, self.private.get(PrivateField::HeldUntil).max(last));
@@ -65,8 +107,12 @@ impl<'m> Shard<'m> {
     }
 }
 
+fn fingerprint(key: Key) -> u64 {
+    key.hash.fingerprint(FINGERPRINT_BITS)
+}
+
 fn is_of(key: Key, slot: &AtomicU64) -> bool {
-    FINGERPRINT.get(slot.load(Relaxed)) == key.hash.fingerprint(FINGERPRINT_BITS)
+    FINGERPRINT.get(slot.load(Relaxed)) == fingerprint(key)
 }
 
 fn lasts(slot: &AtomicU64, now: Moment) -> bool {

@@ -3,8 +3,10 @@
 //! Each is an entry in a small hash table that readers consult: the prefix's
 //! hash, and the shard's two clocks at that moment. Items need an entry until a
 //! sweep has freed them, and leases as long as possible. There are two tables,
-//! and the older is cleared when the newer is full.
+//! and the older is cleared when the newer is full. So one sweep serves a whole table, and each
+//! delete pays for its share of that.
 
+use std::array;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -19,6 +21,19 @@ use crate::store::write::Refusal;
 
 /// The prefix's hash, or 0; the next sequence number; and the lease clock.
 type PrefixEntry = [AtomicU64; 3];
+/// A bit for each length of prefix.
+type Lengths = [u64; 4];
+
+/// One prefix delete, apart from any table.
+#[derive(Clone, Copy)]
+pub struct PrefixDelete {
+    name: u64,
+    /// Has the prefix's length, and perhaps others.
+    lengths: Lengths,
+    /// Items with a lower sequence number are dead. It is 0 once they have been freed.
+    pub watermark: u64,
+    pub stamp: u64,
+}
 
 #[derive(Clone, Copy)]
 struct DeleteTable<'m> {
@@ -55,20 +70,38 @@ impl<'m> PrefixDeletes<'m> {
     /// A reader must ask before it validates its bucket's seqlock: an entry is cleared only after
     /// its items are unlinked.
     pub fn kill(&self, key: &[u8], sequence: u64) -> bool {
-        self.matching(key).any(|[_, watermark, _]| sequence < watermark.load(Relaxed))
+        let mut unswept = self
+            .tables
+            .iter()
+            .filter(|table| sequence < table.record.get(PrefixField::UnsweptBelow));
+        unswept.any(|&table| {
+            self.matching(table, key).any(|[_, watermark, _]| sequence < watermark.load(Relaxed))
+        })
     }
 
     /// Leases on the key up to this stamp are void.
     pub fn lease_watermark(&self, key: &[u8]) -> u64 {
-        self.matching(key).map(|[_, _, stamp]| stamp.load(Relaxed)).max().unwrap_or(0)
+        let entries = self.tables.iter().flat_map(|&table| self.matching(table, key));
+        entries.map(|[_, _, stamp]| stamp.load(Relaxed)).max().unwrap_or(0)
     }
 
-    fn matching(&self, key: &[u8]) -> impl Iterator<Item = &PrefixEntry> {
-        self.tables.iter().flat_map(move |table| {
-            table.lengths().map_while(|length| key.get(..length)).filter_map(|prefix| {
-                let name = self.name(prefix);
-                table.entry_for(name).filter(|entry| entry[0].load(Acquire) == name)
+    /// The shard must be at rest.
+    pub fn all(self) -> impl Iterator<Item = PrefixDelete> {
+        self.tables.into_iter().flat_map(|table| {
+            let lengths = array::from_fn(|word| table.lengths[word].load(Relaxed));
+            let entries =
+                table.entries.iter().map(|entry| entry.each_ref().map(|word| word.load(Relaxed)));
+            entries.filter(|&[name, ..]| name != 0).map(move |[name, watermark, stamp]| {
+                let watermark = if table.is_swept() { 0 } else { watermark };
+                PrefixDelete { name, lengths, watermark, stamp }
             })
+        })
+    }
+
+    fn matching(&self, table: DeleteTable<'m>, key: &[u8]) -> impl Iterator<Item = &PrefixEntry> {
+        table.lengths().map_while(|length| key.get(..length)).filter_map(move |prefix| {
+            let name = self.name(prefix);
+            table.entry_for(name).filter(|entry| entry[0].load(Acquire) == name)
         })
     }
 
@@ -95,7 +128,11 @@ impl<'m> DeleteTable<'m> {
     }
 
     fn has_room(self) -> bool {
-        (self.record.get(PrefixField::Count) as usize) < self.entries.len() / 2
+        (self.record.get(PrefixField::Count) as usize) < self.capacity()
+    }
+
+    fn capacity(self) -> usize {
+        self.entries.len() / 2
     }
 
     fn is_swept(self) -> bool {
@@ -103,39 +140,59 @@ impl<'m> DeleteTable<'m> {
     }
 }
 
-impl Shard<'_> {
+impl<'m> Shard<'m> {
     /// Kills all items and leases whose keys start with `prefix`, of 1 to 250
     /// bytes. If too many are waiting for the sweep, it has to be tried again.
     pub fn delete_prefix(&mut self, prefix: &[u8], now: Moment) -> Result<(), Refusal> {
-        self.changing(|shard| shard.add_prefix(prefix, now))
+        let (mut lengths, bits) = (Lengths::default(), u64::BITS as usize);
+        *lengths.get_mut(prefix.len() / bits).ok_or(Refusal::BadLength)? =
+            1 << (prefix.len() % bits);
+        self.add_prefix_delete(PrefixDelete {
+            name: self.watermarks.prefixes.name(prefix),
+            lengths,
+            watermark: self.sequence(),
+            stamp: lease::tick(self.published(), now),
+        })
     }
 
-    fn add_prefix(&mut self, prefix: &[u8], now: Moment) -> Result<(), Refusal> {
-        let prefixes = self.watermarks.prefixes;
-        let current = self.private.get(PrivateField::PrefixTable) as usize;
-        let mut table = prefixes.tables[current];
-        if !table.has_room() {
-            table = prefixes.tables[1 - current];
-            if !table.is_swept() {
-                return Err(Refusal::NotYet);
+    /// Stamps must not go back.
+    pub(in crate::store) fn add_prefix_delete(
+        &mut self,
+        delete: PrefixDelete,
+    ) -> Result<(), Refusal> {
+        self.changing(|shard| {
+            let table = shard.table_with_room()?;
+            let [name, watermark, stamp] = table.entry_for(delete.name).ok_or(Refusal::NotYet)?;
+            table.record.add(PrefixField::Count, usize::from(name.load(Relaxed) == 0));
+            watermark.fetch_max(delete.watermark, Relaxed);
+            stamp.store(delete.stamp, Relaxed);
+            name.store(delete.name, Release);
+            for (word, bits) in table.lengths.iter().zip(delete.lengths) {
+                word.fetch_or(bits, Release);
             }
-            self.clear_prefixes(table);
-            self.private.set(PrivateField::PrefixTable, 1 - current as u64);
+            table.record.atomic(PrefixField::UnsweptBelow).fetch_max(delete.watermark, Relaxed);
+            table.record.set(PrefixField::LastStamp, delete.stamp);
+            table.record.set(PrefixField::SweptAfterPass, shard.start_paced_sweep());
+            shard.owe_crawl(shard.index.table.len().div_ceil(table.capacity()));
+            Ok(())
+        })
+    }
+
+    fn table_with_room(&mut self) -> Result<DeleteTable<'m>, Refusal> {
+        let current = self.private.get(PrivateField::PrefixTable) as usize;
+        let [newer, older] = [current, 1 - current].map(|it| self.watermarks.prefixes.tables[it]);
+        if newer.has_room() {
+            return Ok(newer);
         }
-        let name = prefixes.name(prefix);
-        let bits = u64::BITS as usize;
-        let place = table.entry_for(name).zip(table.lengths.get(prefix.len() / bits));
-        let ([entry_name, watermark, stamp], lengths) = place.ok_or(Refusal::BadLength)?;
-        let lease_clock = lease::tick(self.published(), now);
-        table.record.add(PrefixField::Count, usize::from(entry_name.load(Relaxed) == 0));
-        watermark.store(self.sequence(), Relaxed);
-        stamp.store(lease_clock, Relaxed);
-        entry_name.store(name, Release);
-        lengths.fetch_or(1 << (prefix.len() % bits), Release);
-        table.record.set(PrefixField::UnsweptBelow, self.sequence());
-        table.record.set(PrefixField::LastStamp, lease_clock);
-        table.record.set(PrefixField::SweptAfterPass, self.start_sweep());
-        Ok(())
+        if !older.is_swept() {
+            self.owe_crawl(self.index.table.len() / newer.capacity() + 1);
+            return Err(Refusal::NotYet);
+        }
+        self.clear_prefixes(older);
+        self.private.set(PrivateField::PrefixTable, 1 - current as u64);
+        // The full table gets one whole pass, while the other fills.
+        newer.record.set(PrefixField::SweptAfterPass, self.restart_pass());
+        Ok(older)
     }
 
     /// Lets readers skip the tables whose items are gone.

@@ -59,15 +59,22 @@ impl<'m> Watermarks<'m> {
         (!is_killed).then(|| self.cas(sequence))
     }
 
+    /// The shards take turns in the CAS values above those of items that came from another store.
     #[inline]
     pub fn cas(&self, sequence: u64) -> u64 {
-        sequence * self.shards + self.shard
+        let first = self.published.get(PublishedField::FirstOwnSequence);
+        sequence.checked_sub(first).map_or(sequence, |own| first + own * self.shards + self.shard)
     }
 
     #[inline]
     pub fn flush_is_due(&self, now: UnixTime) -> bool {
         let at = self.published.atomic(PublishedField::FlushAt).load(Acquire);
         at != 0 && at <= now.0.into()
+    }
+
+    pub fn pending_flush(&self) -> Option<UnixTime> {
+        let at = self.published.get(PublishedField::FlushAt);
+        (at != 0).then_some(UnixTime(at as u32))
     }
 
     #[inline]

@@ -11,7 +11,7 @@ use crate::store::alloc::pool;
 use crate::store::shard::Shard;
 use crate::store::{Config, Store};
 
-pub const FORMAT_VERSION: u64 = 1;
+pub const FORMAT_VERSION: u64 = 2;
 pub const HEADER_BYTES: usize = HeaderField::WORDS * WORD_BYTES;
 const MAGIC: [u8; WORD_BYTES] = *b"lookasid";
 /// Text may start with the magic too, as this program's log does, but has no zeros after it.
@@ -37,21 +37,20 @@ pub struct BootIdentity {
     /// By the owner's clock.
     pub booted_at: Moment,
     pub inode: u64,
+    /// The device and inode that name the owner's locks on directories, or zeros for this file's own.
+    /// They outlast a copy into a new file.
+    pub lock_name: [u64; 2],
 }
 
 /// Why the contents of a file cannot be used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Mismatch {
-    #[error("has format version {0}, and this program reads version {FORMAT_VERSION}")]
+    #[error("has format version {0}, and this program reads versions 1 to {FORMAT_VERSION}")]
     Version(u64),
     #[error("is truncated")]
     Truncated,
     #[error("has a damaged or unfinished header")]
     Damaged,
-    #[error("was made with -m {0}")]
-    Memory(u64),
-    #[error("was made with -t {0}")]
-    Shards(u64),
 }
 
 /// A copy of a header, which may be cut short.
@@ -65,23 +64,24 @@ impl SavedHeader {
         is_ours.then(|| Self(bytes.into()))
     }
 
-    pub fn check(&self, config: &Config, file_bytes: u64) -> Result<(), Mismatch> {
-        let (memory_bytes, shards) =
-            (self.get(HeaderField::MemoryBytes), self.get(HeaderField::Shards));
+    /// Returns `config` with the size and the shards that the file has.
+    pub fn check(&self, config: Config, file_bytes: u64) -> Result<Config, Mismatch> {
+        let [memory_bytes, shards] =
+            [HeaderField::MemoryBytes, HeaderField::Shards].map(|field| self.get(field) as usize);
+        let config = Config { memory_bytes, shards, ..config };
         Err(match self.get(HeaderField::FormatVersion) {
             _ if self.0.len() < HEADER_BYTES => Mismatch::Truncated,
             0 => Mismatch::Damaged,
-            version if version != FORMAT_VERSION => Mismatch::Version(version),
+            version if version > FORMAT_VERSION => Mismatch::Version(version),
             _ if self.get(HeaderField::Checksum) != checksum(|field| self.get(field)) => {
                 Mismatch::Damaged
             }
-            _ if file_bytes < memory_bytes => Mismatch::Truncated,
-            _ if memory_bytes != config.memory_bytes as u64 => Mismatch::Memory(memory_bytes >> 20),
-            _ if shards != config.shards as u64 => Mismatch::Shards(shards),
-            _ if !self.has_plausible_pool(config) || !self.has_plausible_times() => {
+            _ if file_bytes < memory_bytes as u64 => Mismatch::Truncated,
+            _ if config.check().is_err() => Mismatch::Damaged,
+            _ if !self.has_plausible_pool(&config) || !self.has_plausible_times() => {
                 Mismatch::Damaged
             }
-            _ => return Ok(()),
+            _ => return Ok(config),
         })
     }
 
@@ -115,6 +115,7 @@ impl SavedHeader {
             boot: self.get(HeaderField::Boot),
             booted_at: Moment(self.get(HeaderField::BootedAt)),
             inode: self.get(HeaderField::Inode),
+            lock_name: [HeaderField::LockDevice, HeaderField::LockInode].map(|it| self.get(it)),
         }
     }
 
@@ -159,7 +160,17 @@ impl Store {
         owner.compare_exchange(from.0, to.0, AcqRel, Acquire).is_ok()
     }
 
+    /// Only the owner may call this, and must before it changes a shard.
+    ///
+    /// Each version of the format only gives a use to words that were zero, and that mean the right
+    /// thing as zero. So this is all the migration that a file needs.
+    pub fn upgrade_format(&self) {
+        self.header().atomic(HeaderField::FormatVersion).store(FORMAT_VERSION, Release);
+    }
+
     pub fn record(&self, boot_identity: BootIdentity) {
+        self.header().set(HeaderField::LockDevice, boot_identity.lock_name[0]);
+        self.header().set(HeaderField::LockInode, boot_identity.lock_name[1]);
         self.header().set(HeaderField::BootedAt, boot_identity.booted_at.0);
         self.header().atomic(HeaderField::Boot).store(boot_identity.boot, Release);
         self.header().set(HeaderField::Inode, boot_identity.inode);

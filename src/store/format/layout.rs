@@ -59,6 +59,9 @@ fields! {
         Boot,
         BootedAt,
         Inode,
+        /// The file by which the owner has named its locks on directories.
+        LockDevice,
+        LockInode,
         /// How many pages may be in use.
         PageLimit = 16,
         PagesInUse,
@@ -87,6 +90,10 @@ fields! {
         HasLeases,
         /// Leases up to this stamp have been flushed.
         LeaseWatermark,
+        /// Items with a lower sequence number came from another store, and it is their CAS value.
+        FirstOwnSequence,
+        /// The list of pages that have left the index, and that a slow reader may still be in.
+        RetiredPages,
         /// The last stamp given. Any core advances it, so it has its own lines.
         LeaseClock = 16,
     }
@@ -133,11 +140,15 @@ fields! {
         PagesWanted,
         IndexPages,
         DirectoryPages,
-        FreeOverflowBuckets,
+        /// Free overflow lines that format 1 left, which have no links back.
+        SinglyLinkedLines,
         CrawlerCursor,
         /// How many passes the crawler has ended, and after how many it may slow down.
         CrawlerPasses,
         SweepUntilPass,
+        /// The list of free overflow lines, and its length.
+        FreeLines,
+        FreeLineCount,
     }
 }
 
@@ -157,6 +168,9 @@ fields! {
         /// The longest idle time that the crawler found in its last pass, and in the one under way.
         LongestIdle,
         LongestIdleSoFar,
+        /// The part of `Evictions`, and of `Reclaimed`, that nobody had read.
+        EvictedUnfetched,
+        ReclaimedUnfetched,
     }
 }
 

@@ -43,6 +43,7 @@ impl Store {
     /// Prepares the mapping after a time in which nobody served. Returns how many shards it had to
     /// empty.
     pub fn recover(&self, now: Moment) -> usize {
+        self.upgrade_format();
         self.pool().lift_limit();
         for id in self.shard_ids() {
             // A delete may have been sent in the gap.
@@ -93,6 +94,7 @@ impl Store {
                 PublishedField::FlushAt,
                 PublishedField::HasLeases,
                 PublishedField::LeaseWatermark,
+                PublishedField::FirstOwnSequence,
                 PublishedField::LeaseClock,
             ]);
             self.layout.shard_tables(memory, id).iter().for_each(|word| word.store(0, Relaxed));

@@ -99,7 +99,7 @@ pub struct Bucket<'m> {
 
 impl<'m> Bucket<'m> {
     /// `offset` must be a line of an index page. Links only ever lead to those,
-    /// even under a race, because such pages are never put to another use.
+    /// even under a race, because such a page gets another use only after a grace period.
     #[inline]
     pub fn at(memory: Memory<'m>, offset: Offset) -> Self {
         Self { memory, offset }

@@ -1,14 +1,16 @@
 //! A shard's hash table: linear hashing over buckets of one cache line.
 //!
-//! It grows by splitting one bucket at a time, so it never pauses and never
-//! needs room for two tables. [`Table`] reads it from any core; [`Index`]
-//! changes it.
+//! It grows by splitting one bucket at a time, and shrinks by merging one, so it never pauses and
+//! never needs room for two tables. [`Table`] reads it from any core; [`Index`] changes it.
 
 mod bucket;
+mod free_lines;
+pub(super) mod grace;
 pub(super) mod reader;
 mod recency;
 pub(super) mod scan;
 pub(super) mod seqlock;
+mod shrink;
 mod table;
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
@@ -18,7 +20,8 @@ use super::alloc::class::PAGE_WORDS;
 use super::format::layout::{Page, PrivateField};
 use super::format::mapping::{LINE_WORDS, Memory, Offset, Record};
 use super::key::{KeyHash, ShardId};
-pub use bucket::{Bucket, Place, Slot};
+pub use bucket::{Bucket, MAX_LINES_READ, Place, Slot};
+use free_lines::FreeLines;
 pub use recency::{Rank, Recency};
 pub use table::Table;
 use table::{BUCKETS_PER_PAGE, bucket_number};
@@ -32,17 +35,20 @@ pub struct Index<'m> {
     pub table: Table<'m>,
     memory: Memory<'m>,
     private: Record<'m, PrivateField>,
-    /// The slots of the bucket being split, with the number of their new bucket.
+    free_lines: FreeLines<'m>,
+    /// The slots of the bucket being split or merged, with the number of their new bucket.
     moving: Vec<(Slot, usize)>,
 }
 
 impl<'m> Index<'m> {
     pub fn new(store: &'m Store, id: ShardId) -> Self {
         let memory = store.mapping.memory();
+        let private = store.layout.private(memory, id);
         Self {
             table: Table::new(store, id),
             memory,
-            private: store.layout.private(memory, id),
+            private,
+            free_lines: FreeLines { memory, private },
             moving: Vec::new(),
         }
     }
@@ -60,15 +66,11 @@ impl<'m> Index<'m> {
         self.lacks_overflow_line() || (self.is_crowded() && self.directory_is_used_up())
     }
 
-    /// The index keeps its pages for good. A reader may be about to store a slot's recency in one,
-    /// which must never land in an item.
     pub fn add_page(&mut self, page: Page) {
         self.private.add(PrivateField::IndexPages, 1);
         if self.lacks_overflow_line() {
             self.zero(page);
-            for line in 0..BUCKETS_PER_PAGE {
-                self.free_line(Bucket::at(self.memory, page.start() + line * LINE_WORDS));
-            }
+            self.lines_of(page).for_each(|line| self.free_lines.push(line));
         } else {
             self.add_to_directory(page);
         }
@@ -89,7 +91,7 @@ impl<'m> Index<'m> {
             last.set_slot(used - 1, Slot::EMPTY);
             if let (1, Some(before_last)) = (used, before_last) {
                 before_last.set_overflow(None);
-                self.free_line(last);
+                self.free_lines.push(last);
             }
         });
         self.private.subtract(PrivateField::UsedSlots, 1);
@@ -106,26 +108,31 @@ impl<'m> Index<'m> {
     pub fn split(&mut self, mut hash_of: impl FnMut(Offset) -> KeyHash) {
         let count = self.table.len();
         let old = self.table.numbered(count - (1 << count.ilog2()));
-        let mut moving = std::mem::take(&mut self.moving);
         old.all_slots().for_each(|slot| self.memory.prefetch(slot.item()));
-        moving.extend(
+        self.moving.extend(
             old.all_slots().map(|slot| (slot, bucket_number(hash_of(slot.item()), count + 1))),
         );
+        // The halves need no more overflow lines than the whole has.
+        self.redistribute(old, self.table.numbered(count), count + 1);
+    }
 
-        old.seqlock().write(|| {
-            let mut overflow = old.overflow();
-            old.clear();
+    /// Empties `from`, puts the slots in `moving` into it or into `other`, and makes the table that
+    /// many buckets long. A reader of either bucket sees all of this or none.
+    fn redistribute(&mut self, from: Bucket<'m>, other: Bucket<'m>, buckets: usize) {
+        let change = || {
+            let mut overflow = from.overflow();
+            from.clear();
             while let Some(line) = overflow {
                 overflow = line.overflow();
-                self.free_line(line);
+                self.free_lines.push(line);
             }
-            // The halves need no more overflow lines than were just freed.
-            for (slot, number) in moving.drain(..) {
+            for &(slot, number) in &self.moving {
                 self.append(self.table.numbered(number), slot);
             }
-            self.table.buckets.store(count as u64 + 1, Release);
-        });
-        self.moving = moving;
+            self.table.buckets.store(buckets as u64, Release);
+        };
+        from.seqlock().write(|| other.seqlock().write(change));
+        self.moving.clear();
     }
 
     fn append(&self, bucket: Bucket<'m>, slot: Slot) {
@@ -134,28 +141,19 @@ impl<'m> Index<'m> {
         if used < bucket::SLOTS {
             return last.set_slot(used, slot);
         }
-        let line = self.first_free_line().expect("a page was added for overflow");
-        let next = line.overflow().map(Bucket::offset);
-        self.private.set(PrivateField::FreeOverflowBuckets, Offset::stored(next));
-        line.set_overflow(None);
+        let line = self.free_lines.pop().expect("a page was added for overflow");
         line.set_slot(0, slot);
         last.set_overflow(Some(line));
     }
 
-    fn free_line(&self, line: Bucket<'m>) {
-        line.clear();
-        line.set_overflow(self.first_free_line());
-        self.private.set(PrivateField::FreeOverflowBuckets, line.offset().0 as u64);
-    }
-
-    fn first_free_line(&self) -> Option<Bucket<'m>> {
-        let offset = Offset::from_stored(self.private.get(PrivateField::FreeOverflowBuckets))?;
-        Some(Bucket::at(self.memory, offset))
+    fn lines_of(&self, page: Page) -> impl Iterator<Item = Bucket<'m>> + use<'m> {
+        let memory = self.memory;
+        (0..BUCKETS_PER_PAGE).map(move |line| Bucket::at(memory, page.start() + line * LINE_WORDS))
     }
 
     #[inline]
     fn lacks_overflow_line(&self) -> bool {
-        self.private.get(PrivateField::FreeOverflowBuckets) == 0
+        self.free_lines.len() == 0
     }
 
     fn directory_is_used_up(&self) -> bool {
@@ -166,7 +164,7 @@ impl<'m> Index<'m> {
     fn add_to_directory(&mut self, page: Page) {
         self.zero(page);
         let entry = self.private.get(PrivateField::DirectoryPages) as usize;
-        self.table.directory[entry].store(page.start().0 as u64, Relaxed);
+        self.table.directory[entry].store(page.start().0 as u64, Release);
         self.private.add(PrivateField::DirectoryPages, 1);
     }
 

@@ -5,6 +5,7 @@ use std::hint;
 use arrayvec::ArrayVec;
 
 use super::bucket::{MAX_LINES_READ, Place, Search};
+use super::grace::Presence;
 use super::table::Table;
 use crate::base::time::{Moment, UnixTime};
 use crate::store::Store;
@@ -26,10 +27,29 @@ pub enum Lookup<'a> {
     /// The item may be a deleted one, which is only a stale value.
     Found(Item<'a>, PendingHit<'a>),
     Miss,
-    /// A miss on an item that expired or was killed, which its owner can free.
-    Dead,
+    /// A miss on an item that its owner can free.
+    Dead(Death),
     /// The bucket kept changing, or the item is very large.
     AskOwner,
+}
+
+/// Why an item that is still stored no longer counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Death {
+    Expired,
+    /// By a flush or a prefix delete.
+    Flushed,
+    Deleted,
+}
+
+impl Death {
+    fn of(header: ItemHeader, now: UnixTime) -> Self {
+        match header.state().kind {
+            Kind::Deleted => Self::Deleted,
+            _ if header.expires() <= now => Self::Expired,
+            _ => Self::Flushed,
+        }
+    }
 }
 
 /// A read that may yet count as a hit.
@@ -44,10 +64,14 @@ impl PendingHit<'_> {
 }
 
 /// One core's handle for reading all shards. It never waits for a writer.
+///
+/// While it exists, no page that leaves the index is reused, unless it is [asleep](Self::sleep) or
+/// has been [woken](Self::wake) since.
 pub struct Reader<'m> {
     store: &'m Store,
     memory: Memory<'m>,
     shards: Box<[(Table<'m>, Watermarks<'m>)]>,
+    presence: Presence<'m>,
     scratch: Scratch,
 }
 
@@ -58,8 +82,20 @@ impl<'m> Reader<'m> {
             store,
             memory: store.mapping.memory(),
             shards: store.shard_ids().map(view).collect(),
+            presence: store.grace_periods.join(),
             scratch: Scratch::default(),
         }
+    }
+
+    /// Until [`Self::wake`], this thread must not get, prefetch or scan.
+    #[inline]
+    pub fn sleep(&mut self) {
+        self.presence.sleep();
+    }
+
+    #[inline]
+    pub fn wake(&mut self) {
+        self.presence.renew();
     }
 
     /// Starts loading the buckets and items of up to [`PREFETCH_KEYS`] keys.
@@ -101,11 +137,14 @@ impl<'m> Reader<'m> {
                 (copied_key == key.bytes)
                     .then(|| (header, watermarks.cas_if_alive(header, || key.bytes, now)))
             });
-            if !bucket.seqlock().validate(version) {
+            // A split or a merge may have moved the key just before the read began.
+            let has_moved = matches!(search, Search::Absent)
+                && table.bucket(key.hash).offset() != bucket.offset();
+            if has_moved || !bucket.seqlock().validate(version) {
                 continue;
             }
             match search {
-                Search::Found(_, (_, None)) => return Lookup::Dead,
+                Search::Found(_, (header, None)) => return Lookup::Dead(Death::of(header, now)),
                 Search::Found(place, (header, Some(cas))) => {
                     if header.bytes() > MAX_COPY_BYTES {
                         break;
@@ -114,8 +153,6 @@ impl<'m> Reader<'m> {
                     let item = Item { value: self.scratch.value(header), summary };
                     return Lookup::Found(item, PendingHit(place));
                 }
-                // A split may have moved the key just before the read began.
-                Search::Absent if table.bucket(key.hash).offset() != bucket.offset() => {}
                 Search::Absent => return Lookup::Miss,
                 Search::GaveUp => break,
             }
@@ -142,7 +179,7 @@ impl<'m> Reader<'m> {
         let lookup = self.get(key, now.seconds());
         let still_misses = match lookup {
             Lookup::Found(item, _) => item.summary.state.kind != Kind::Current,
-            Lookup::Miss | Lookup::Dead => true,
+            Lookup::Miss | Lookup::Dead(_) => true,
             Lookup::AskOwner => false,
         };
         if let (Grant::New(token), false) = (grant, still_misses) {

@@ -137,6 +137,16 @@ impl Recency {
         Self(TIME.replace(self.0, time) | IS_COARSE.of(1))
     }
 
+    pub(crate) fn worth(self) -> u8 {
+        self.rank() as u8
+    }
+
+    /// The same idle time, by a clock that shows `to` when this one's shows `from`.
+    pub(crate) fn moved_in_time(self, from: UnixTime, to: UnixTime) -> Self {
+        let now = u64::from(to.0) / self.unit_seconds();
+        Self(TIME.replace(self.0, now.wrapping_sub(self.idle_units(from))))
+    }
+
     #[inline]
     fn unit_seconds(self) -> u64 {
         if IS_COARSE.get(self.0) == 0 { 1 } else { COARSE_SECONDS }

@@ -1,8 +1,8 @@
 //! A walk over all items, from any core, one bucket at a time.
 //!
 //! It goes through the hashes in bit-reversed order, in which a bucket is one
-//! range and a split only cuts a range in two. So an item that is there
-//! throughout is seen exactly once, however the index grows meanwhile.
+//! range, a split cuts a range in two, and a merge joins two. So an item that is there
+//! throughout is seen exactly once, however the index changes meanwhile.
 
 use std::ops::Range;
 
@@ -50,7 +50,7 @@ impl Scan {
         match self.read_bucket(store, id, now) {
             Some(bits) => {
                 let (next, is_past_end) =
-                    self.position.reversed_hash.overflowing_add(1 << (u64::BITS - bits));
+                    (self.position.reversed_hash | u64::MAX >> bits).overflowing_add(1);
                 self.position.reversed_hash = next;
                 self.position.shard += usize::from(is_past_end);
             }
@@ -66,6 +66,11 @@ impl Scan {
         let hash = KeyHash::from_index_bits(self.position.reversed_hash.reverse_bits());
         let (bits, bucket) = (table.bits_used(hash), table.bucket(hash));
         let version = bucket.seqlock().begin_read()?;
+        // After a merge, the scan has been through the first part of the bucket's range.
+        let position = self.position.reversed_hash;
+        let was_seen = |key: &[u8]| {
+            position << bits != 0 && store.key(key).hash.bits().reverse_bits() < position
+        };
         let slots = || bucket.lines().take(MAX_LINES_READ).flat_map(|line| line.slots());
         slots().for_each(|slot| memory.prefetch(slot.item()));
         for slot in slots() {
@@ -73,11 +78,14 @@ impl Scan {
             let start = self.keys.len();
             self.keys.extend_from_slice(self.scratch.load_key(memory, slot.item(), header)?);
             let cas = watermarks.cas_if_alive(header, || &self.keys[start..], now);
-            if let Some(cas) = cas.filter(|_| header.state().kind != Kind::Deleted) {
+            let is_wanted = header.state().kind != Kind::Deleted && !was_seen(&self.keys[start..]);
+            if let Some(cas) = cas.filter(|_| is_wanted) {
                 let summary = self.scratch.summary(header, cas, slot.recency());
                 self.found.push((start..self.keys.len(), summary));
             }
         }
-        (bucket.seqlock().validate(version) && table.bits_used(hash) == bits).then_some(bits)
+        let is_same =
+            table.bits_used(hash) == bits && table.bucket(hash).offset() == bucket.offset();
+        (is_same && bucket.seqlock().validate(version)).then_some(bits)
     }
 }

@@ -15,7 +15,8 @@ const VERSION_MASK: u64 = (1 << VERSION_BITS) - 1;
 pub struct SeqLock<'a>(pub &'a AtomicU64);
 
 /// The version that a reader saw before it began.
-pub struct ReadVersion(u64);
+#[derive(Clone, Copy)]
+pub struct ReadVersion(pub u64);
 
 impl SeqLock<'_> {
     /// `None` while a write is under way.

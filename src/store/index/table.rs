@@ -1,7 +1,7 @@
 //! From a hash to its bucket.
 
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::Acquire;
 
 use super::bucket::Bucket;
 use crate::store::Store;
@@ -56,9 +56,15 @@ impl<'m> Table<'m> {
         buckets.ilog2() + u32::from(hash.bucket_bits() % round < buckets - round)
     }
 
+    /// The buckets that may hold a hash whose lowest `bits` are `number`. For the owner.
+    pub fn covering(self, number: usize, bits: u32) -> impl Iterator<Item = Bucket<'m>> {
+        let first = bucket_number(KeyHash::from_index_bits(number as u64), self.len());
+        (first..self.len()).step_by(1 << bits).map(move |number| self.numbered(number))
+    }
+
     #[inline]
     pub fn numbered(&self, number: usize) -> Bucket<'m> {
-        let page = self.directory[number / BUCKETS_PER_PAGE].load(Relaxed) as usize;
+        let page = self.directory[number / BUCKETS_PER_PAGE].load(Acquire) as usize;
         Bucket::at(self.memory, Offset(page + number % BUCKETS_PER_PAGE * LINE_WORDS))
     }
 }

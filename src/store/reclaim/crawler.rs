@@ -1,29 +1,48 @@
 //! The crawler: a cursor that goes round the index all the time.
 //!
-//! It frees dead items and keeps the times of last access from wrapping. After a flush or a prefix
-//! delete it runs at full speed, which is called a sweep.
+//! It frees dead items and keeps the times of last access from wrapping. A *sweep* is a pass that
+//! must see every item, after a flush or a prefix delete.
 
 use crate::base::time::UnixTime;
 use crate::store::alloc::class::Class;
 use crate::store::format::item::Kind;
 use crate::store::format::layout::{ClassField, PrivateField};
-use crate::store::shard::Shard;
+use crate::store::shard::{IndexedItem, Shard};
 
 /// About 300 items, or some tens of microseconds.
 const STEP_BUCKETS: usize = 64;
+/// How many buckets ahead of the cursor the items are prefetched.
+const LOOKAHEAD: usize = 4;
 
 impl Shard<'_> {
-    /// Has [`Self::maintain`] look at every item soon, and free the dead ones.
-    /// Returns how many passes will have ended by then.
-    pub fn start_sweep(&mut self) -> u64 {
+    /// Has [`Self::maintain`] look at every item at full speed, and free the dead ones.
+    pub fn start_sweep(&mut self) {
+        self.maintenance.hurries_until_pass = self.start_paced_sweep();
+    }
+
+    /// Has the crawler look at every item, at the pace of [`Self::owe_crawl`]. Returns how many
+    /// passes will have ended by then.
+    pub(in crate::store) fn start_paced_sweep(&mut self) -> u64 {
         if !self.is_sweeping() {
-            self.private.set(PrivateField::CrawlerCursor, 0);
+            self.restart_pass();
         }
         self.maintenance.is_finding_dead = true;
         let under_way = self.private.get(PrivateField::CrawlerCursor) != 0;
         let pass = self.private.get(PrivateField::CrawlerPasses) + 1 + u64::from(under_way);
         self.private.set(PrivateField::SweepUntilPass, pass);
         pass
+    }
+
+    /// Begins the current pass anew. Returns how many passes will have ended with it.
+    pub(in crate::store) fn restart_pass(&mut self) -> u64 {
+        self.private.set(PrivateField::CrawlerCursor, 0);
+        self.private.get(PrivateField::CrawlerPasses) + 1
+    }
+
+    /// Has the crawler visit so many more buckets soon, up to a whole pass.
+    pub(in crate::store) fn owe_crawl(&mut self, buckets: usize) {
+        let owed = &mut self.maintenance.buckets_to_crawl;
+        *owed = (*owed + buckets).min(self.index.table.len());
     }
 
     #[inline]
@@ -34,7 +53,8 @@ impl Shard<'_> {
 
     #[inline]
     pub(super) fn has_buckets_to_visit(&self) -> bool {
-        self.maintenance.buckets_to_crawl > 0 || self.is_sweeping()
+        self.maintenance.buckets_to_crawl > 0
+            || self.private.get(PrivateField::CrawlerPasses) < self.maintenance.hurries_until_pass
     }
 
     /// One step of a sweep, for a write that lacks memory. Dead items are spread evenly over the
@@ -51,9 +71,17 @@ impl Shard<'_> {
     pub(super) fn crawl(&mut self, now: UnixTime) {
         self.maintenance.is_finding_dead = false;
         // A split only moves items to a later bucket, so none escapes the cursor.
-        let start = self.private.get(PrivateField::CrawlerCursor) as usize;
-        let end = self.index.table.len().min(start + STEP_BUCKETS);
-        (start..end).for_each(|number| self.visit_bucket(number, now));
+        let table = self.index.table;
+        let start = table.len().min(self.private.get(PrivateField::CrawlerCursor) as usize);
+        let end = table.len().min(start + STEP_BUCKETS);
+        for number in start..end {
+            if number + LOOKAHEAD < table.len() {
+                let ahead = table.numbered(number + LOOKAHEAD);
+                ahead.slots().for_each(|slot| self.memory.prefetch(slot.item()));
+                ahead.overflow().inspect(|line| self.memory.prefetch(line.offset()));
+            }
+            self.visit_bucket(number, now);
+        }
         self.effort += end - start;
         self.maintenance.buckets_to_crawl =
             self.maintenance.buckets_to_crawl.saturating_sub(end - start);
@@ -69,27 +97,35 @@ impl Shard<'_> {
         }
     }
 
-    fn visit_bucket(&mut self, number: usize, now: UnixTime) {
+    pub(super) fn visit_bucket(&mut self, number: usize, now: UnixTime) {
         let bucket = self.index.table.numbered(number);
-        bucket.all_slots().for_each(|slot| self.memory.prefetch(slot.item()));
-        let mut kept = 0;
-        while let Some(entry) = bucket.places().nth(kept).map(|place| self.entry(place)) {
+        let overflow = bucket.lines().skip(1).flat_map(|line| line.slots());
+        overflow.for_each(|slot| self.memory.prefetch(slot.item()));
+        // A removal fills its gap with the last slot, which is then looked at in its turn.
+        let (mut kept, mut places) = (0, bucket.places());
+        while let Some(entry) = places.next().map(|place| self.entry(place)) {
             if self.is_dead(&entry, now) {
                 self.free_dead(entry);
                 self.maintenance.is_finding_dead = true;
-                continue;
+                // Where there is one, there are likely to be more.
+                self.owe_crawl(usize::from(self.is_sweeping()) * STEP_BUCKETS);
+                places = bucket.places();
+                places.by_ref().take(kept).for_each(drop);
+            } else {
+                kept += 1;
+                self.age(entry, now);
             }
-            kept += 1;
-            let recency = entry.place.slot.recency();
-            entry.place.change_recency(recency.aged(now));
-            if entry.header.state().kind != Kind::Deleted {
-                let class = self.slabs.class(entry.header.class());
-                let longest = class.get(ClassField::LongestIdleSoFar);
-                class.set(
-                    ClassField::LongestIdleSoFar,
-                    longest.max(recency.idle_seconds(now).into()),
-                );
-            }
+        }
+    }
+
+    #[inline]
+    fn age(&self, IndexedItem { place, header }: IndexedItem, now: UnixTime) {
+        let recency = place.slot.recency();
+        place.change_recency(recency.aged(now));
+        if header.state().kind != Kind::Deleted {
+            let class = self.slabs.class(header.class());
+            let longest = class.get(ClassField::LongestIdleSoFar);
+            class.set(ClassField::LongestIdleSoFar, longest.max(recency.idle_seconds(now).into()));
         }
     }
 }

@@ -1,6 +1,7 @@
 //! A shard's background work, in bounded steps: expiry, the crawler, and giving up pages.
 
 use crate::base::time::UnixTime;
+use crate::store::alloc::class::PAGE_BYTES;
 use crate::store::shard::Shard;
 
 const STEP_EXPIRY_EFFORT: usize = 512;
@@ -8,18 +9,22 @@ const STEP_DELETED: usize = 256;
 /// The longest that the crawler's pass over the whole index may take.
 const CRAWL_SECONDS: usize = 1200;
 const MIN_CRAWL_BUCKETS_PER_SECOND: usize = 1024;
+/// Well under a hundredth of a core.
+const MIN_SWEEP_BUCKETS_PER_SECOND: usize = 4096;
 
 /// What [`Shard::maintain`] has been asked to do, or has had to leave.
 #[derive(Default)]
 pub(in crate::store) struct Maintenance {
     crawled_at: Option<UnixTime>,
     pub(super) buckets_to_crawl: usize,
+    /// The crawler runs at full speed until it has ended this many passes.
+    pub(super) hurries_until_pass: u64,
     has_expired: bool,
     /// Whether the crawler's last step freed anything.
     pub(super) is_finding_dead: bool,
     /// When a write last found that it has to wait for pages.
     wanted_at: Option<UnixTime>,
-    want_is_new: bool,
+    must_wake_all: bool,
 }
 
 impl Shard<'_> {
@@ -29,14 +34,17 @@ impl Shard<'_> {
         self.has_buckets_to_visit()
             || self.maintenance.has_expired
             || self.slabs.quota.is_exceeded()
+            || self.has_index_pages_to_free()
     }
 
     pub fn maintain(&mut self, now: UnixTime) {
         self.apply_due_flush(now);
         if self.maintenance.crawled_at.replace(now) != Some(now) {
-            let buckets = self.index.table.len();
-            self.maintenance.buckets_to_crawl =
-                (buckets / CRAWL_SECONDS).max(MIN_CRAWL_BUCKETS_PER_SECOND).min(buckets);
+            let least = match self.is_sweeping() {
+                true => MIN_SWEEP_BUCKETS_PER_SECOND,
+                false => MIN_CRAWL_BUCKETS_PER_SECOND,
+            };
+            self.owe_crawl((self.index.table.len() / CRAWL_SECONDS).max(least));
             self.outgoing.trim();
             self.incoming.trim();
         }
@@ -54,14 +62,37 @@ impl Shard<'_> {
         if self.has_buckets_to_visit() {
             self.crawl(now);
         }
-        self.release_excess_pages(now);
+        if self.has_index_pages_to_free() {
+            self.free_index_pages(now);
+        }
+        if self.slabs.quota.is_exceeded() {
+            self.release_excess_pages(now);
+            if !self.slabs.quota.is_exceeded() {
+                self.note_pages_released();
+            }
+        }
     }
 
-    /// Whether a write has had to wait for pages since the last call. If so, the other shards must
-    /// be told to run their maintenance, and the write tried again soon.
+    /// Whether all owners, this one included, must be woken: to free pages for a write that waits,
+    /// or to try such a write again. It says so once.
     #[inline]
-    pub fn take_new_want(&mut self) -> bool {
-        std::mem::take(&mut self.maintenance.want_is_new)
+    pub fn take_wake_up(&mut self) -> bool {
+        std::mem::take(&mut self.maintenance.must_wake_all)
+    }
+
+    pub(super) fn note_pages_released(&mut self) {
+        self.maintenance.must_wake_all |= self.slabs.quota.is_any_waiting();
+    }
+
+    /// Whether a write of so many bytes has yet to get the pages that were asked for. It need not be
+    /// tried then, which would copy its value.
+    #[inline]
+    pub(in crate::store) fn awaits_pages(&mut self, bytes: usize, now: UnixTime) -> bool {
+        let awaits = self.slabs.quota.awaits(bytes / PAGE_BYTES);
+        if awaits {
+            self.maintenance.wanted_at = Some(now);
+        }
+        awaits
     }
 
     /// Asks the other shards for pages. Returns whether waiting for them will help.
@@ -70,7 +101,7 @@ impl Shard<'_> {
             self.slabs.quota.could_get(pages) && (self.store.config.evicts || self.is_sweeping());
         if helps {
             self.slabs.quota.set_want(pages.max(self.slabs.quota.want()));
-            (self.maintenance.wanted_at, self.maintenance.want_is_new) = (Some(now), true);
+            (self.maintenance.wanted_at, self.maintenance.must_wake_all) = (Some(now), true);
         }
         helps
     }
@@ -80,6 +111,7 @@ impl Shard<'_> {
     pub(in crate::store) fn got_pages(&mut self, pages: usize) {
         if (1..=pages).contains(&self.slabs.quota.want()) {
             self.slabs.quota.set_want(0);
+            self.maintenance.must_wake_all = true;
         }
     }
 }

@@ -5,6 +5,7 @@ mod compaction;
 mod crawler;
 pub(super) mod eviction;
 pub(super) mod expiry;
+pub(super) mod index_pages;
 pub(super) mod maintenance;
 
 use super::alloc::chunk::ChunkPlan;

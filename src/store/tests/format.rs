@@ -14,10 +14,11 @@ use crate::store::format::header::{FORMAT_VERSION, HEADER_BYTES, Mismatch, Saved
 use crate::store::format::item::Attributes;
 use crate::store::format::layout::{HeaderField, PrivateField};
 use crate::store::key::ShardId;
-use crate::store::{Config, Store};
+use crate::store::{Config, Migration, PAGE_BYTES, Store};
 
 /// What [`fill`] left under each version of the format, the first one first.
-const SAMPLES: [&[u8]; FORMAT_VERSION as usize] = [include_bytes!("format-1.xz")];
+const SAMPLES: [&[u8]; FORMAT_VERSION as usize] =
+    [include_bytes!("format-1.xz"), include_bytes!("format-2.xz")];
 const KEYS: usize = 3000;
 const FLUSH_AT: UnixTime = UnixTime(START.0 + 5000);
 
@@ -129,10 +130,28 @@ fn a_file_of_every_version_opens_whole() {
     for file in SAMPLES.map(unpacked) {
         let bytes = contents(&file);
         let header = SavedHeader::parse(&bytes[..HEADER_BYTES]).unwrap();
-        assert_eq!(header.check(&config(), bytes.len() as u64), Ok(()));
-        let store = Store::attach(&file, Config { seed: 0, ..config() }).unwrap();
+        let found = header.check(Config::default(), bytes.len() as u64).unwrap();
+        let store = Store::attach(&file, Config { max_item_bytes: 1 << 18, ..found }).unwrap();
         assert_eq!(store.recover(START.into()), 0);
+        assert_eq!(store.header().get(HeaderField::FormatVersion), FORMAT_VERSION);
         check(&store, |_| true);
+        // No page of the old index is stranded.
+        let mut cache = Cache::unclaimed(&store);
+        cache.flush(START);
+        cache.maintain();
+        assert_eq!(store.usage().page_bytes, 2 * 2 * PAGE_BYTES as u64);
+    }
+}
+
+#[test]
+fn a_file_of_every_version_is_copied_whole_to_another_size() {
+    for (file, shards) in SAMPLES.map(unpacked).iter().flat_map(|file| [(file, 1), (file, 3)]) {
+        let source = Store::attach(file, config()).unwrap();
+        let target = Store::create(Config { memory_bytes: 3 << 20, shards, ..config() }).unwrap();
+        Migration::new(&source, &target, Duration::ZERO, START.into())
+            .finish(START.into())
+            .unwrap();
+        check(&target, |_| true);
     }
 }
 
@@ -170,6 +189,6 @@ fn a_header_with_a_time_past_the_clocks_end_is_damaged() {
         Store::attach(&file, config()).unwrap().header().set(field, 1 << 60);
         let bytes = contents(&file);
         let header = SavedHeader::parse(&bytes[..HEADER_BYTES]).unwrap();
-        assert_eq!(header.check(&config(), bytes.len() as u64), Err(Mismatch::Damaged));
+        assert_eq!(header.check(config(), bytes.len() as u64).err(), Some(Mismatch::Damaged));
     }
 }

@@ -2,8 +2,10 @@ mod format;
 mod leases;
 mod limits;
 mod memory;
+mod migration;
 mod model;
 mod races;
+mod shrinking;
 
 use super::format::item::{Attributes, Kind};
 use super::index::reader::{Lookup, Reader};
@@ -36,6 +38,12 @@ struct Cache<'m> {
 impl<'m> Cache<'m> {
     fn new(store: &'m Store) -> Self {
         let shards = store.shard_ids().map(|id| store.claim(id).unwrap()).collect();
+        Self { store, shards, reader: store.reader(), now: START }
+    }
+
+    /// For a store whose shards an earlier `Cache` has claimed.
+    fn unclaimed(store: &'m Store) -> Self {
+        let shards = store.shard_ids().map(|id| Shard::new(store, id)).collect();
         Self { store, shards, reader: store.reader(), now: START }
     }
 
@@ -74,7 +82,7 @@ impl<'m> Cache<'m> {
                 visit.record_hit(self.now);
                 Some(item.value.to_vec())
             }
-            Lookup::Found(..) | Lookup::Miss | Lookup::Dead => None,
+            Lookup::Found(..) | Lookup::Miss | Lookup::Dead(_) => None,
             Lookup::AskOwner => panic!("nothing is racing"),
         }
     }
@@ -94,8 +102,10 @@ impl<'m> Cache<'m> {
     fn maintain(&mut self) {
         for shard in &mut self.shards {
             shard.maintain(self.now);
+            self.reader.wake();
             while shard.needs_maintenance() {
                 shard.maintain(self.now);
+                self.reader.wake();
             }
         }
     }

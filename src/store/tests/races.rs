@@ -7,7 +7,7 @@ use std::thread;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
-use super::{START, store};
+use super::{Cache, START, store};
 use crate::store::Store;
 use crate::store::format::item::{Attributes, Kind};
 use crate::store::index::reader::Lookup;
@@ -98,6 +98,7 @@ impl Race<'_> {
         let (mut reader, mut hits) = (self.store.reader(), 0);
         let mut random = SmallRng::seed_from_u64(seed);
         while !self.over.load(Relaxed) {
+            reader.wake();
             let number = self.pick(&mut random);
             let acknowledged = self.acknowledged[number].load(Acquire);
             match reader.get(self.store.key(&key(number)), START) {
@@ -113,7 +114,7 @@ impl Race<'_> {
                     assert!(item.value == value(number, version, self.max_words), "a torn value");
                     hits += 1;
                 }
-                Lookup::Miss | Lookup::Dead => {
+                Lookup::Miss | Lookup::Dead(_) => {
                     assert!(self.loses_keys || acknowledged == 0, "a false miss")
                 }
                 Lookup::AskOwner => {}
@@ -137,4 +138,38 @@ fn a_growing_index_never_hides_a_key() {
     let store = store(256 << 10, SHARDS);
     Race::run(&store, 400_000, 1_500_000, 100, false);
     assert!(store.usage().items > 300_000);
+}
+
+#[test]
+fn an_index_that_grows_and_shrinks_never_hides_a_key_or_harms_an_item() {
+    let (store, keys) = (&store(8 << 10, 1), 500);
+    let acknowledged = (0..keys).map(|_| AtomicU64::new(1)).collect();
+    let race = &Race { store, acknowledged, max_words: 100, loses_keys: false, over: false.into() };
+    let mut cache = Cache::new(store);
+    for number in 0..keys {
+        let (name, attributes) =
+            (key(number), Attributes { flags: number as u32, ..Default::default() });
+        cache.shards[0].set(store.key(&name), &value(number, 1, 100), attributes, START).unwrap();
+    }
+    thread::scope(|scope| {
+        let readers = [0, 1].map(|seed| scope.spawn(move || race.read(seed)));
+        let writer = scope.spawn(move || {
+            let mut shard = Shard::new(store, ShardId(0));
+            for _ in 0..20 {
+                for name in (0..30_000).map(|number| format!("brief:{number}")) {
+                    let _ =
+                        shard.set(store.key(name.as_bytes()), b"", Attributes::default(), START);
+                }
+                shard.delete_prefix(b"brief:", START.into()).unwrap();
+                shard.start_sweep();
+                while store.usage().index_bytes > 64 << 10 {
+                    shard.maintain(START);
+                }
+            }
+        });
+        cache.reader.sleep();
+        let outcome = writer.join();
+        race.over.store(true, Relaxed);
+        assert!(outcome.is_ok() && readers.into_iter().all(|it| it.join().unwrap() > 1000));
+    });
 }

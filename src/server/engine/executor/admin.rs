@@ -2,10 +2,11 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Executor;
+use super::{Executor, expires};
 use crate::protocol::{Command, Detail, Failure, Reply, encode};
 use crate::server::mailbox::Call;
 use crate::server::observe::prefix_counts;
+use crate::store::Shard;
 
 const MIN_MEMORY_LIMIT_MB: u32 = 8;
 /// Roughly what a report costs, as bytes copied.
@@ -17,11 +18,12 @@ impl Executor {
         let mut answer = |reply: Reply| encode(call.request, &reply, out);
         match call.request.command {
             Command::FlushAll(delay) => {
-                self.shard.flush(delay.map_or(now, |delay| self.expires(delay)), now);
+                let at = delay.map_or(now, |delay| expires(delay, now));
+                self.shard.iter_mut().for_each(|shard| shard.flush(at, now));
                 answer(Reply::Ok);
             }
             Command::Crawl => {
-                self.shard.start_sweep();
+                self.shard.iter_mut().for_each(Shard::start_sweep);
                 answer(Reply::Ok);
             }
             Command::Stats(group) => {

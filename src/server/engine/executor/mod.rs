@@ -1,6 +1,8 @@
 //! What each command does, whichever protocol it came in.
 
 mod admin;
+mod fetch;
+mod owner;
 mod read;
 mod report;
 mod write;
@@ -13,6 +15,7 @@ use crate::server::config::CommandSettings;
 use crate::server::mailbox::{Call, Guard, Mailboxes, NotYet, ShardOwner};
 use crate::server::observe::{Counters, Telemetry};
 use crate::store::{Key, KeyHash, Reader, Shard, ShardId, Store};
+use owner::Owner;
 pub use read::Read;
 use report::Reporter;
 pub use report::listed;
@@ -20,9 +23,10 @@ pub use report::listed;
 /// Copying this much counts for as much work as a request.
 const BYTES_PER_WORK: usize = 1024;
 
-/// Runs commands on one core: reads of any shard, and changes of its own.
+/// Runs commands on one core: reads of any shard, and changes of its own, if it has one.
 pub struct Executor {
-    pub shard: Shard<'static>,
+    /// A small cache has fewer shards than cores.
+    pub shard: Option<Shard<'static>>,
     pub reader: Reader<'static>,
     pub key_rules: CoreKeyRules,
     store: &'static Store,
@@ -41,8 +45,9 @@ impl Executor {
     /// `None` if the shard already has one.
     pub fn new(parts: EngineParts, id: ShardId, moment: Moment) -> Option<Self> {
         let EngineParts { store, settings, telemetry, mailboxes, admin, .. } = parts;
+        let has_shard = store.shard_ids().any(|shard| shard == id);
         Some(Self {
-            shard: store.claim(id)?,
+            shard: if has_shard { Some(store.claim(id)?) } else { None },
             reader: store.reader(),
             key_rules: CoreKeyRules::new(
                 &settings.guarded_prefixes,
@@ -89,9 +94,11 @@ impl Executor {
     /// that each request tests only this core's copy.
     #[inline]
     pub fn notice_observers(&mut self) {
-        if self.reporter.notice_observers() {
+        if self.reporter.notice_observers()
+            && let Some(shard) = &mut self.shard
+        {
             let watchers = &self.telemetry.watchers;
-            self.shard.eviction_watcher = self.reporter.topics.has(Topic::Evictions).then(|| {
+            shard.eviction_watcher = self.reporter.topics.has(Topic::Evictions).then(|| {
                 Box::new(move |key: &[u8], item, now| watchers.evicted(key, &item, now)) as _
             });
         }
@@ -103,32 +110,53 @@ impl Executor {
     pub fn execute(&mut self, call: &Call, out: &mut Vec<u8>) -> Result<Guard, NotYet> {
         match &call.request.command {
             Command::EndOfGet => encode(call.request, &Reply::End, out),
-            Command::Get(fetch) => return self.get(call, fetch, out),
-            Command::LeaseGet => self.lease_get(call, out),
-            Command::Guard { is_forced, .. } => self.guard(call, *is_forced, out),
-            Command::Touch(exptime) => self.touch(call, *exptime, out),
-            Command::Inspect => self.inspect(call, out),
-            Command::Store(_)
-            | Command::StoreTooLarge { .. }
-            | Command::Delete(_)
-            | Command::Arithmetic(_) => return self.write(call, out),
             Command::DeletePrefix => {
-                self.shard.delete_prefix(call.request.value, self.moment).or(Err(NotYet))?;
+                let delete =
+                    |shard: &mut Shard| shard.delete_prefix(call.request.value, self.moment);
+                self.shard.iter_mut().try_for_each(delete).or(Err(NotYet))?;
                 encode(call.request, &Reply::Ok, out);
             }
-            _ => self.administer(call, out),
+            _ => match self.as_owner().and_then(|mut owner| owner.execute(call, out)) {
+                Some(outcome) => return outcome,
+                None => self.administer(call, out),
+            },
         }
         Ok(Guard::Off)
     }
 
     #[inline]
-    fn is_past(&self, exptime: Exptime) -> bool {
-        self.expires(exptime) <= self.now()
+    fn as_owner(&mut self) -> Option<Owner<'_>> {
+        Some(Owner {
+            shard: self.shard.as_mut()?,
+            key_rules: &self.key_rules,
+            settings: self.settings,
+            counters: self.counters,
+            reporter: &self.reporter,
+            moment: self.moment,
+            work: &mut self.work,
+        })
     }
 
     #[inline]
-    fn expires(&self, exptime: Exptime) -> UnixTime {
-        UnixTime(exptime.deadline(self.now().0))
+    pub fn needs_maintenance(&self) -> bool {
+        self.shard.as_ref().is_some_and(Shard::needs_maintenance)
+    }
+
+    pub fn maintain(&mut self) {
+        self.notice_observers();
+        self.shard.iter_mut().for_each(|shard| shard.maintain(self.reporter.now));
+    }
+
+    pub fn note_alive(&self) {
+        self.shard.iter().for_each(|shard| shard.note_alive(self.moment));
+    }
+
+    /// Wakes the owners, if a write that waits for memory needs that.
+    #[inline]
+    pub fn pass_on_wake_up(&mut self) {
+        if self.shard.as_mut().is_some_and(Shard::take_wake_up) {
+            self.store.shard_ids().for_each(|owner| self.mailboxes[owner].nudge());
+        }
     }
 }
 
@@ -159,6 +187,13 @@ impl ShardOwner for Executor {
     }
 
     fn reap(&mut self, key: Key) {
-        self.shard.peek(key, self.now());
+        if let Some(shard) = &mut self.shard {
+            shard.peek(key, self.reporter.now);
+        }
     }
+}
+
+#[inline]
+fn expires(exptime: Exptime, now: UnixTime) -> UnixTime {
+    UnixTime(exptime.deadline(now.0))
 }

@@ -1,12 +1,11 @@
-//! Gets. Any core answers one that changes nothing; the owner answers the rest.
+//! Gets that change nothing, which any core answers.
 
-use super::report::listed;
-use super::{BYTES_PER_WORK, Executor};
+use super::{BYTES_PER_WORK, Executor, expires};
 use crate::base::time::UnixTime;
-use crate::protocol::{Command, Exptime, Fetch, Hit, Reply, VOID_GUARD_TOKEN, encode};
-use crate::server::mailbox::{Call, Guard, NotYet};
+use crate::protocol::{Command, Exptime, Fetch, Reply, encode};
+use crate::server::mailbox::{Call, Guard};
 use crate::server::observe::Counter;
-use crate::store::{Attributes, Grant, Holders, Item, Kind, Lookup, Refusal, State, Summary};
+use crate::store::{Death, Holders, Item, Kind, Lookup, Summary};
 
 /// How a read of any shard went.
 pub enum Read {
@@ -28,12 +27,15 @@ impl Executor {
             Command::Get(fetch) => (fetch, None),
             _ => (&Fetch::PLAIN, Some(Holders::One)),
         };
-        if fetch.touch.is_some_and(|exptime| self.is_past(exptime)) {
+        if fetch.touch.is_some_and(|exptime| expires(exptime, now) <= now) {
             return Read::NeedsOwner { value_bytes: largest };
         }
         let mut lookup = self.reader.get(call.key, now);
-        if let Lookup::Found(item, _) = &lookup {
-            self.work += item.value.len() / BYTES_PER_WORK;
+        match &lookup {
+            Lookup::Found(item, _) => self.work += item.value.len() / BYTES_PER_WORK,
+            Lookup::Dead(Death::Expired) => self.counters.count(Counter::ExpiredGets),
+            Lookup::Dead(Death::Flushed) => self.counters.count(Counter::FlushedGets),
+            _ => {}
         }
         let mut grant = None;
         if !matches!(&lookup, Lookup::Found(item, _) if is_hit(item, leases)) {
@@ -64,7 +66,7 @@ impl Executor {
             Lookup::Miss => {
                 Read::Answered(self.reporter.answer_miss(call, fetch, None, grant, out))
             }
-            Lookup::Dead => {
+            Lookup::Dead(_) => {
                 Read::FoundExpired(self.reporter.answer_miss(call, fetch, None, grant, out))
             }
         }
@@ -83,131 +85,11 @@ impl Executor {
         encode(call.request, &reply, out);
         if call.caller.guard == Guard::Off { Guard::Off } else { Guard::VOID }
     }
-
-    pub(super) fn get(
-        &mut self,
-        call: &Call,
-        fetch: &Fetch,
-        out: &mut Vec<u8>,
-    ) -> Result<Guard, NotYet> {
-        let (key, now) = (call.key, self.now());
-        self.void_if_deleting(call, fetch.touch);
-        let new_expiry = fetch.touch.map(|exptime| self.expires(exptime));
-        let Some(item) = self.shard.copy(key, now).filter(|item| is_hit(item, None)) else {
-            return self.miss(call, fetch, out);
-        };
-        let summary = item.summary;
-        let expires = new_expiry.unwrap_or(summary.expires);
-        let judged_by = if fetch.recache_sees_touch { expires } else { summary.expires };
-        let wins = wins(fetch, &summary, judged_by, now);
-        let hit = Hit { ttl: self.reporter.ttl(expires), wins, ..self.reporter.hit(item) };
-        self.reporter.answer_hit(call, fetch, &summary, hit, out);
-        if fetch.counts_as_use {
-            self.shard.record_hit(key, now);
-        }
-        self.shard.amend(
-            key,
-            State { won: summary.state.won || wins, ..summary.state },
-            expires,
-            now,
-        );
-        self.charge(summary.value_bytes);
-        Ok(Guard::Off)
-    }
-
-    fn miss(&mut self, call: &Call, fetch: &Fetch, out: &mut Vec<u8>) -> Result<Guard, NotYet> {
-        let placeholder = fetch.create.map(|exptime| {
-            let attributes = Attributes {
-                expires: self.expires(exptime),
-                state: State { kind: Kind::Placeholder, won: true },
-                cas: fetch.new_cas.map(u64::from),
-                ..Attributes::default()
-            };
-            self.shard.set(call.key, &[], attributes, self.now())
-        });
-        match placeholder {
-            Some(Err(Refusal::NotYet)) => Err(NotYet),
-            Some(Ok(summary)) => {
-                self.shard.void_leases(call.key);
-                if fetch.counts_as_use {
-                    self.shard.record_hit(call.key, self.now());
-                }
-                self.reporter.answer_with_placeholder(call, fetch, summary, out);
-                Ok(self
-                    .guard_after_miss(call)
-                    .and_then(Grant::token)
-                    .map_or(Guard::Off, Guard::Holding))
-            }
-            _ => {
-                let grant = self.guard_after_miss(call);
-                Ok(self.reporter.answer_miss(call, fetch, None, grant, out))
-            }
-        }
-    }
-
-    fn guard_after_miss(&mut self, call: &Call) -> Option<Grant> {
-        (call.caller.guard != Guard::Off)
-            .then(|| self.shard.lease(call.key, Holders::Many, self.moment))
-    }
-
-    /// Gives a router the lease that a miss on a connection of its client's own would have taken.
-    pub(super) fn guard(&mut self, call: &Call, is_forced: bool, out: &mut Vec<u8>) {
-        let key = call.key;
-        if !is_forced && !self.key_rules.guards(key.bytes) {
-            return encode(call.request, &Reply::NotFound, out);
-        }
-        let may_fill = !self.key_rules.must_miss(key.bytes);
-        let token = may_fill.then(|| self.shard.lease(key, Holders::Many, self.moment).token());
-        let token = token.flatten().map_or(VOID_GUARD_TOKEN, |token| token.0);
-        encode(call.request, &Reply::Number(token, Hit::default()), out);
-    }
-
-    pub(super) fn lease_get(&mut self, call: &Call, out: &mut Vec<u8>) {
-        let (key, now) = (call.key, self.now());
-        let hits = self.shard.peek(key, now).is_some_and(|item| item.state.kind == Kind::Current);
-        let grant = (!hits).then(|| self.shard.lease(key, Holders::One, self.moment));
-        match self.shard.copy(key, now) {
-            Some(item) if hits => {
-                let hit = self.reporter.hit(item);
-                self.reporter.answer_hit(call, &Fetch::PLAIN, &item.summary, hit, out);
-                self.shard.record_hit(key, now);
-            }
-            stale => {
-                self.reporter.answer_miss(call, &Fetch::PLAIN, stale, grant, out);
-            }
-        }
-    }
-
-    pub(super) fn touch(&mut self, call: &Call, exptime: Exptime, out: &mut Vec<u8>) {
-        self.void_if_deleting(call, Some(exptime));
-        let found = self.shard.peek(call.key, self.now());
-        self.reporter.count_fetch(call, true, found.as_ref());
-        let Some(summary) = found else {
-            return encode(call.request, &Reply::NotFound, out);
-        };
-        self.shard.record_hit(call.key, self.now());
-        self.shard.amend(call.key, summary.state, self.expires(exptime), self.now());
-        encode(call.request, &Reply::Touched(self.reporter.hit(Item { value: &[], summary })), out);
-    }
-
-    pub(super) fn inspect(&mut self, call: &Call, out: &mut Vec<u8>) {
-        let (settings, now) = (self.settings, self.now());
-        let found = self.shard.peek(call.key, now);
-        let item = found.map(|summary| listed(call.key.bytes, &summary, settings, now));
-        encode(call.request, &item.map_or(Reply::Miss, Reply::Listed), out);
-    }
-
-    /// Some clients delete by giving a time in the past.
-    fn void_if_deleting(&mut self, call: &Call, touch: Option<Exptime>) {
-        if touch.is_some_and(|exptime| self.is_past(exptime)) {
-            self.shard.void_leases(call.key);
-        }
-    }
 }
 
 /// To a lease-get, an outdated value is only a stale one.
 #[inline]
-fn is_hit(item: &Item, leases: Option<Holders>) -> bool {
+pub(super) fn is_hit(item: &Item, leases: Option<Holders>) -> bool {
     match item.summary.state.kind {
         Kind::Current => true,
         Kind::Outdated | Kind::Placeholder => leases.is_none(),
@@ -217,7 +99,7 @@ fn is_hit(item: &Item, leases: Option<Holders>) -> bool {
 
 /// Whether this client is the one to be told to refresh the item.
 #[inline]
-fn wins(fetch: &Fetch, item: &Summary, expires: UnixTime, now: UnixTime) -> bool {
+pub(super) fn wins(fetch: &Fetch, item: &Summary, expires: UnixTime, now: UnixTime) -> bool {
     let is_due =
         |recache: Exptime| recache != Exptime::NEVER && expires.0 < recache.deadline(now.0);
     fetch.can_win

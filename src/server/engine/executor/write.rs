@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Executor;
+use super::owner::Owner;
 use crate::base::sabotage::Safeguard;
 use crate::protocol::{
     Arithmetic, Command, Delete, Direction, Exptime, Failure, Hit, MAX_HOLD_OFF_SECONDS, Reply,
@@ -32,7 +32,7 @@ impl From<Refusal> for WriteFailure {
     }
 }
 
-impl Executor {
+impl Owner<'_> {
     /// Even a write that finds nothing to change voids the key's leases: its
     /// client has seen the database change, and the fill under way may not have.
     #[inline]

@@ -19,6 +19,8 @@ pub fn report_items(store: &Store, lines: &mut Lines) {
         lines.stat(name("evicted_time"), usage.evicted_idle_seconds);
         lines.count(name("outofmemory"), usage.out_of_memory);
         lines.count(name("reclaimed"), usage.reclaimed);
+        lines.count(name("expired_unfetched"), usage.reclaimed_unfetched);
+        lines.count(name("evicted_unfetched"), usage.evicted_unfetched);
     }
 }
 

@@ -108,6 +108,8 @@ fn add_store(store: &Store, table: &mut StatTable) {
         StatName::new("reclaimed").metric("expired_items_total", "Dead items that were freed"),
         usage.reclaimed,
     );
+    table.counter("expired_unfetched", usage.reclaimed_unfetched);
+    table.counter("evicted_unfetched", usage.evicted_unfetched);
     table.gauge(
         StatName::new("limit_maxbytes").metric("memory_limit_bytes", "The limit of -m"),
         store.limit_bytes(),
@@ -116,6 +118,7 @@ fn add_store(store: &Store, table: &mut StatTable) {
         StatName::new("curr_items").metric("items", "Items in this process's own store"),
         usage.items,
     );
+    table.gauge("shards", store.shard_ids().count());
     table.gauge("curr_stale_values", usage.deleted_values);
     table.gauge(
         StatName::new("bytes").metric("item_bytes", "The size of those items"),

@@ -19,7 +19,7 @@ impl<R: WorkerRole> Worker<R> {
         let executor = &mut self.engine.executor;
         executor.advance_to(self.engine.store.alive_at());
         executor.advance_to(self.clock.moment(driver.now()));
-        executor.shard.note_alive(executor.moment());
+        executor.note_alive();
         self.telemetry.heartbeat.beat(executor.moment());
 
         let sockets = mem::take(&mut self.sockets);
@@ -72,8 +72,7 @@ impl<R: WorkerRole> Worker<R> {
         let mut connections =
             self.connections.give_up(driver, self.role.dispatch(), &mut self.engine);
         connections.extend(self.latecomers.drain(..).map(|socket| (socket, None)));
-        let executor = &mut self.engine.executor;
-        executor.shard.note_alive(executor.moment());
+        self.engine.executor.note_alive();
         self.phase = Phase::Parked;
         self.control.send(connections);
     }

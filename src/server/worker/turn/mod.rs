@@ -265,10 +265,7 @@ impl<R: WorkerRole> Worker<R> {
         self.busy |= self.datagrams.advance(driver, self.role.dispatch(), engine);
         self.busy |= self.role.end_turn(driver, engine);
         engine.outboxes.post(engine.executor.moment(), self.mailboxes);
-        // A write waits for memory. The others make room, and this core's own nudge has it try again.
-        if engine.executor.shard.take_new_want() {
-            self.mailboxes.nudge_all();
-        }
+        engine.executor.pass_on_wake_up();
     }
 
     fn end_turn(&mut self, driver: &mut dyn Driver, served: bool) {
@@ -301,7 +298,9 @@ impl<R: WorkerRole> Service for Worker<R> {
         if self.is_parked() {
             self.start(driver)?;
         }
+        self.engine.executor.reader.sleep();
         self.wait(driver)?;
+        self.engine.executor.reader.wake();
         self.begin_turn(driver.now());
         let served = self.take_input(driver);
         self.advance(driver);
@@ -310,8 +309,7 @@ impl<R: WorkerRole> Service for Worker<R> {
         }
         self.end_turn(driver, served);
         let needs_maintenance = !self.is_parked()
-            && (self.engine.executor.shard.needs_maintenance()
-                || self.next_maintenance <= self.now);
+            && (self.engine.executor.needs_maintenance() || self.next_maintenance <= self.now);
         self.busy |= needs_maintenance;
         Ok(Turn { served, needs_maintenance })
     }
@@ -322,12 +320,11 @@ impl<R: WorkerRole> Service for Worker<R> {
             return;
         }
         let executor = &mut self.engine.executor;
-        executor.notice_observers();
-        executor.shard.maintain(executor.now());
+        executor.maintain();
         if self.next_maintenance <= self.now {
             self.next_maintenance = self.now + MAINTENANCE_INTERVAL;
             let moment = executor.moment();
-            executor.shard.note_alive(moment);
+            executor.note_alive();
             self.telemetry.heartbeat.beat(moment);
             self.engine.sampler.tick(moment);
             self.engine.outboxes.trim();

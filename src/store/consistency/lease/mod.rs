@@ -8,6 +8,7 @@
 //! time and never repeats. The stamp gives its age, makes its token unique,
 //! and orders it against flushes and prefix deletes.
 
+mod import;
 mod line;
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
@@ -119,17 +120,11 @@ impl<'m> Leases<'m> {
 
     pub fn accepts(self, holders: Holders, token: Token, key_watermark: u64) -> bool {
         let entries = self.line.entries();
-        let supersedes = |newer: LeaseEntry, entry: LeaseEntry| {
-            holders == Holders::One
-                && newer.name() == entry.name()
-                && newer.status() != Status::Empty
-                && self.stamp(newer) > self.stamp(entry)
-        };
         entries.iter().any(|&entry| {
             entry.is_valid()
                 && self.is_named_by(entry, holders, token)
                 && self.is_above(entry, key_watermark)
-                && !entries.iter().any(|&newer| supersedes(newer, entry))
+                && !is_superseded(self.published, entry, &entries)
         })
     }
 
@@ -169,11 +164,29 @@ impl<'m> Leases<'m> {
             > key_watermark.max(self.published.atomic(PublishedField::LeaseWatermark).load(Acquire))
     }
 
-    /// An entry keeps the low bits of its stamp, which last for 200 days.
     fn stamp(self, entry: LeaseEntry) -> u64 {
-        let clock = self.published.atomic(PublishedField::LeaseClock).load(Acquire);
-        clock.saturating_sub(clock.wrapping_sub(entry.stamp()) & ((1 << STAMP_BITS) - 1))
+        stamp(self.published, entry)
     }
+}
+
+/// Whether a lease that one client holds has been followed by another on its key.
+fn is_superseded(
+    published: Record<PublishedField>,
+    entry: LeaseEntry,
+    line: &[LeaseEntry],
+) -> bool {
+    entry.name() & 1 == Holders::One as u64
+        && line.iter().any(|&newer| {
+            newer.name() == entry.name()
+                && newer.status() != Status::Empty
+                && stamp(published, newer) > stamp(published, entry)
+        })
+}
+
+/// An entry keeps the low bits of its stamp, which last for 200 days.
+fn stamp(published: Record<PublishedField>, entry: LeaseEntry) -> u64 {
+    let clock = published.atomic(PublishedField::LeaseClock).load(Acquire);
+    clock.saturating_sub(clock.wrapping_sub(entry.stamp()) & ((1 << STAMP_BITS) - 1))
 }
 
 pub(in crate::store) fn void_up_to(published: Record<PublishedField>, stamp: u64) {

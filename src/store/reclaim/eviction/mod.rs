@@ -179,6 +179,7 @@ impl<'m> Shard<'m> {
     fn evict(&mut self, entry @ IndexedItem { place, header }: IndexedItem<'m>, now: UnixTime) {
         let (recency, class) = (place.slot.recency(), self.slabs.class(header.class()));
         class.add(ClassField::Evictions, 1);
+        class.add(ClassField::EvictedUnfetched, usize::from(!recency.was_fetched()));
         class.set(ClassField::EvictedIdle, recency.idle_seconds(now).into());
         let hash = self.hash_at(place.slot.item());
         if recency.rank().is_probationary() {

@@ -1,0 +1,67 @@
+//! Judges the cache that a memory file holds: whether it can be used, and whether it is recent.
+
+use std::time::Duration;
+
+use super::downtime;
+use super::memory_file::MemoryFile;
+use super::process::own_id;
+use crate::base::time::Clock;
+use crate::server::error::StartError;
+use crate::store::{BootIdentity, Config, Owner, SavedHeader, Store};
+
+/// `config` with the file's own size and shards, or why the file's contents cannot be trusted.
+pub fn inspect(
+    saved: &SavedHeader,
+    file: &MemoryFile,
+    config: Config,
+    here: BootIdentity,
+) -> Result<Result<Config, String>, StartError> {
+    let earlier = saved.boot_identity();
+    let is_same = (earlier.boot, earlier.inode) == (here.boot, here.inode);
+    Ok(Err(match saved.check(config, file.metadata()?.len()) {
+        Err(mismatch) => mismatch.to_string(),
+        Ok(_) if is_same && file.is_in_memory && file.has_holes()? => {
+            "was truncated, and has holes".into()
+        }
+        Ok(_) if !is_same && saved.owner() != Owner::NOBODY => {
+            "was copied, or the machine went down, while it was in use".into()
+        }
+        Ok(_) if earlier.boot != here.boot && !file.is_in_memory => {
+            "was last used before the machine booted, and may not all have reached the disk".into()
+        }
+        Ok(config) => return Ok(Ok(config)),
+    }))
+}
+
+/// Makes the file's store fit to serve, after a time with no process. Returns whether all items are kept.
+pub fn recover(
+    store: &Store,
+    file: &MemoryFile,
+    (clock, here): (Clock, BootIdentity),
+    max_downtime: Duration,
+) -> Result<bool, StartError> {
+    let (path, Some(saved)) = (&file.path, file.header()?) else {
+        return Err(file.problem("was emptied by another program"));
+    };
+    // If this process dies in what follows, the stop must not look clean.
+    store.set_owner(own_id());
+    let downtime = downtime::downtime(&saved, &clock, here);
+    let Some(downtime) = downtime.filter(|&downtime| downtime <= max_downtime) else {
+        store.condemn();
+        store.recover(clock.now());
+        let time = downtime.map_or("an unknown time".into(), |time| format!("{time:.1?}"));
+        tracing::warn!(
+            "starting cold: {path:?} was not served for {time}, and --max-downtime is {max_downtime:?}"
+        );
+        return Ok(false);
+    };
+    let emptied = store.recover(clock.now());
+    if saved.owner() != Owner::NOBODY {
+        let shards = store.shard_ids().count();
+        tracing::warn!(
+            "the last process did not stop cleanly; {emptied} of {shards} shards were in mid-write, and start empty"
+        );
+    }
+    tracing::info!("attached {path:?} with {} items, after {downtime:.1?}", store.usage().items);
+    Ok(emptied == 0)
+}
