@@ -65,6 +65,34 @@ on_both_drivers! {
                 });
             }
         });
-        assert!(server.connect().stat("bytes") > 40 << 20);
+        assert!(server.connect().stat("bytes") > 54 << 20);
+    }
+
+    fn the_largest_value_is_stored_among_tiny_ones_however_small_the_cache(launch) {
+        for (flags, megabytes) in [("-m 2 -t 16", 1), ("-m 8 -t 64 -I 4m", 4), ("-m 32 -I 16m", 16)] {
+            let server = launch.clone().flags(flags).start();
+            let sets: String = (0..megabytes * 70_000).map(|key| format!("set {key:x} 0 0 1 noreply|x|")).collect();
+            server.connect().check(&format!("{sets}mn|"), "MN|");
+            let value = &"v".repeat((megabytes << 20) - 100);
+            thread::scope(|scope| {
+                for (key, mut client) in ["a", "b", "c"].map(|key| (key, server.connect())) {
+                    scope.spawn(move || client.set(key, value));
+                }
+            });
+        }
+    }
+
+    fn stats_count_the_items_that_died_or_were_evicted_unread(launch) {
+        let server = launch.flags("-m 2 -t 1").start();
+        let mut client = server.connect();
+        client.check("set read 0 0 1|x|mg read|set unread 0 0 1|x|flush_all|", "STORED|HD|STORED|OK|");
+        wait_until("they are freed", || client.stat("reclaimed") == 2);
+        assert_eq!(client.stat("expired_unfetched"), 1);
+        // In one write, so that each get comes before the item is freed.
+        client.check("set a 0 0 1|x|touch a -1|get a|", "STORED|TOUCHED|END|");
+        client.check("set b 0 0 1|x|delete-prefix b|get b|", "STORED|OK|END|");
+        assert_eq!([client.stat("get_expired"), client.stat("get_flushed")], [1, 1]);
+        (0..300).for_each(|key| client.set(&key.to_string(), &"v".repeat(10_000)));
+        assert!(client.stat("evictions") > 50 && client.stat("evictions") == client.stat("evicted_unfetched"));
     }
 }

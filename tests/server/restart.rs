@@ -8,6 +8,7 @@ use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 
+use lookaside::base::time::unix_time;
 use nix::sys::signal::Signal;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
@@ -152,22 +153,22 @@ fn a_kill_at_rest_loses_nothing() {
 }
 
 #[test]
-fn time_moves_on_in_the_gap_and_never_back() {
+fn time_moves_on_in_the_gap_and_follows_a_clock_that_is_put_right() {
     let file = CacheFile::new();
     let launch = file.used_by(Launch::new());
     let server = launch.clone().start();
     let requests = "set brief 0 100 1|v|set lasting 0 0 1|v|flush_all 1000|";
     server.connect().check(requests, "STORED|STORED|OK|");
     server.stop();
-    for (offset, reply) in [
-        ("+500", "VALUE lasting 0 1|v|END|"),
-        ("-5000", "VALUE lasting 0 1|v|END|"),
-        ("+1500", "END|"),
-        ("+0", "END|"),
-    ] {
-        let server = with_clock(&launch, offset).start();
+    let kept = "VALUE lasting 0 1|v|END|";
+    for (offset, reply) in [(500, kept), (-2000, kept), (-1600, kept), (-1400, "END|"), (0, "END|")]
+    {
+        let server = with_clock(&launch, &format!("{offset:+}")).start();
         assert!(server.has_logged("attached"), "{:?}", server.log);
-        server.connect().check("get brief lasting|", reply);
+        let (mut client, now) = (server.connect(), i64::from(unix_time()) + offset);
+        client.check("get brief lasting|", reply);
+        assert!(now.abs_diff(client.stat("time") as i64) < 100);
+        client.check(&format!("set dated 0 {} 1|v|mg dated|", now + 100), "STORED|HD|");
         server.stop();
     }
 }
@@ -187,20 +188,18 @@ fn a_long_gap_empties_the_cache_and_keeps_hold_offs() {
 #[test]
 fn a_file_that_cannot_be_used_starts_cold_and_says_why() {
     type Damage = fn(&File) -> std::io::Result<()>;
-    let cases: [(&str, Damage, &str); 10] = [
-        ("-m 6", |_| Ok(()), "was made with -m 4"),
-        ("-t 3", |_| Ok(()), "was made with -t 2"),
-        ("", |file| file.set_len(1 << 20), "is truncated"),
-        ("", |file| file.set_len(30), "is truncated"),
-        ("", |file| file.set_len(1 << 20).and(file.set_len(4 << 20)), "has holes"),
-        ("", |file| file.write_all_at(&[99], 8), "has format version 99"),
-        ("", |file| file.write_all_at(b"seed", 40), "damaged"),
+    let cases: [(Damage, &str); 8] = [
+        (|file| file.set_len(1 << 20), "is truncated"),
+        (|file| file.set_len(30), "is truncated"),
+        (|file| file.set_len(1 << 20).and(file.set_len(4 << 20)), "has holes"),
+        (|file| file.write_all_at(&[99], 8), "has format version 99"),
+        (|file| file.write_all_at(b"seed", 40), "damaged"),
         // The pool's pages in use, pages touched, and first free page.
-        ("", |file| file.write_all_at(&[255; 8], 17 * 8), "damaged"),
-        ("", |file| file.write_all_at(&[1], 18 * 8), "damaged"),
-        ("", |file| file.write_all_at(&[255; 8], 19 * 8), "damaged"),
+        (|file| file.write_all_at(&[255; 8], 17 * 8), "damaged"),
+        (|file| file.write_all_at(&[1], 18 * 8), "damaged"),
+        (|file| file.write_all_at(&[255; 8], 19 * 8), "damaged"),
     ];
-    for (flags, damage, cause) in cases {
+    for (damage, cause) in cases {
         let file = CacheFile::new();
         let launch = file.used_by(Launch::new());
         let server = launch.clone().start();
@@ -209,7 +208,7 @@ fn a_file_that_cannot_be_used_starts_cold_and_says_why() {
         server.stop();
         damage(&File::options().write(true).open(&file.path).unwrap()).unwrap();
 
-        let server = launch.flags(flags).start();
+        let server = launch.start();
         assert!(server.has_logged("starting cold") && server.has_logged(cause), "{:?}", server.log);
         server.connect().check("get k|set k 0 0 1|w|", "END|STORED|");
         assert!(cas(&mut server.connect(), "k") > old_cas);

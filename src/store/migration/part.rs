@@ -125,6 +125,7 @@ impl<'m> Part<'m> {
         for origin in &self.origins {
             deletes.extend(Watermarks::new(self.source, origin.id).prefixes.all().map(
                 |mut delete| {
+                    // With no write in between, it may have been under way when the copy began.
                     let is_late = delete.watermark >= origin.first_sequence;
                     delete.watermark = if is_late { first_own_sequence } else { 0 };
                     delete.stamp = if self.clock_error.is_zero() { delete.stamp } else { 0 };

@@ -65,6 +65,10 @@ impl Shard<'_> {
         if self.has_index_pages_to_free() {
             self.free_index_pages(now);
         }
+        self.keep_to_quota(now);
+    }
+
+    fn keep_to_quota(&mut self, now: UnixTime) {
         if self.slabs.quota.is_exceeded() {
             self.release_excess_pages(now);
             if !self.slabs.quota.is_exceeded() {
@@ -84,13 +88,14 @@ impl Shard<'_> {
         self.maintenance.must_wake_all |= self.slabs.quota.is_any_waiting();
     }
 
-    /// Whether a write of so many bytes has yet to get the pages that were asked for. It need not be
-    /// tried then, which would copy its value.
+    /// Whether a write of so many bytes has yet to get the pages that were asked for. If so, it only does
+    /// a step of this shard's part in freeing them, since trying it would copy its value.
     #[inline]
     pub(in crate::store) fn awaits_pages(&mut self, bytes: usize, now: UnixTime) -> bool {
         let awaits = self.slabs.quota.awaits(bytes / PAGE_BYTES);
         if awaits {
             self.maintenance.wanted_at = Some(now);
+            self.keep_to_quota(now);
         }
         awaits
     }

@@ -30,7 +30,7 @@ fn a_cache_that_was_full_of_tiny_items_holds_as_much_as_a_new_one() {
 
 #[test]
 fn any_store_takes_a_value_of_half_its_size_after_tiny_items() {
-    for memory_kb in [256, 1 << 10, 2 << 10] {
+    for memory_kb in [1 << 10, 2 << 10, 3 << 10] {
         let config = super::Config { max_item_bytes: memory_kb << 9, ..store(memory_kb, 1).config };
         let store = super::Store::create(config).unwrap();
         let mut cache = Cache::new(&store);

@@ -1,6 +1,7 @@
 //! `--takeover`.
 
 mod relay;
+mod resizing;
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -118,7 +119,7 @@ on_both_drivers! {
         watcher.check("watch deletions|", "OK|");
         let lease = server.connect().ask("lease-get leased|");
 
-        let server = replace(replace(server, &launch), &launch);
+        let server = replace(replace(server, &launch), &launch.clone().flags("-m 8 -t 3"));
         for (client, (_, second, reply)) in clients.iter_mut().zip(&halves) {
             client.check(second, reply);
         }
@@ -184,8 +185,7 @@ fn a_process_that_cannot_use_the_cache_leaves_the_old_one_serving() {
     client.set("k", "v");
     let without_rings = launch.clone().deny(&[libc::SYS_io_uring_setup]);
     for (launch, cause) in [
-        (launch.clone().flags("-m 8"), "was made with -m 4"),
-        (launch.clone().flags("-t 1"), "was made with -t 2"),
+        (launch.clone().flags("-m 1000000"), "has no room beside it for a copy of 1000000 MB"),
         (without_rings.flags("--driver io_uring"), "io_uring"),
     ] {
         launch.flags("--takeover").assert_refused(71, cause);

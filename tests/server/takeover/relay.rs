@@ -56,7 +56,7 @@ impl Relay {
         (new, relay)
     }
 
-    fn collect(&mut self) {
+    pub fn collect(&mut self) {
         let mut lengths = [[0; 8]; 2];
         self.ends[0].read_exact(lengths.as_flattened_mut()).unwrap();
         let [body_bytes, count] = lengths.map(u64::from_le_bytes);
