@@ -1,7 +1,7 @@
 //! `-e`: stops, crashes, and files that cannot be used.
 
 use std::fs::{self, File, Permissions};
-use std::io::{BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::net::TcpStream;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, lchown, symlink};
 use std::process::Command;
@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 
 use lookaside::base::time::unix_time;
+use lzma_rust2::XzReader;
 use nix::sys::signal::Signal;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
@@ -257,4 +258,24 @@ fn a_tmpfs_that_is_too_small_is_an_error_at_start() {
     let directory = file.directory.path().to_str().unwrap();
     let wrapper = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, directory];
     file.used_by(Launch::new().wrapped(wrapper)).assert_refused(71, "cannot have the 4 MB of -m");
+}
+
+#[test]
+fn a_file_of_the_last_release_is_served_at_its_own_size_and_at_another() {
+    let sample: &[u8] = include_bytes!("../../src/store/tests/format-1.xz");
+    let just_after_it_was_written = format!("{:+}", 1_800_000_005 - i64::from(unix_time()));
+    for flags in ["-m 2", "-m 8"] {
+        let file = CacheFile::new();
+        io::copy(&mut XzReader::new(sample, false), &mut File::create(&file.path).unwrap()).unwrap();
+        let launch = file.used_by(Launch::new()).flags(flags);
+        let server = with_clock(&launch, &just_after_it_was_written).start();
+        let (mut client, key) = (server.connect(), |number| format!("{number:020}"));
+        for number in 0..3000 {
+            let bytes = if number % 500 == 1 { 40_000 } else { number % 200 };
+            let value: String = key(number).chars().cycle().take(bytes).collect();
+            let is_deleted = number % 10 == 0 || number / 100 == 12;
+            assert_eq!(client.get(&key(number)), (!is_deleted).then_some(value));
+        }
+        assert_eq!(fs::read(&file.path).unwrap()[8], 2);
+    }
 }

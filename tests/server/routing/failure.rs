@@ -94,9 +94,9 @@ on_both_drivers! {
         under_load(&router, |let_it_run| {
             let_it_run();
             first.signal(Signal::SIGKILL);
-            for _ in 0..3 {
+            for flags in ["-m 4", "-m 6 -t 3", "-m 4"] {
                 let_it_run();
-                successors.push(launch.clone().start());
+                successors.push(launch.clone().flags(flags).start());
                 assert!(observer.stat("router_spool_depth") > 0);
             }
             successors.push(mortal.start());

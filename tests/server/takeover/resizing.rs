@@ -1,10 +1,6 @@
 //! Another `-m` or `-t`, in a takeover and in a restart.
 
-use std::fs::{self, File};
-use std::io;
-use std::os::unix::fs::FileExt;
-
-use lzma_rust2::XzReader;
+use std::fs;
 
 use super::relay::{Relay, Step};
 use super::{replace, under_traffic};
@@ -123,28 +119,5 @@ fn a_resize_whose_predecessor_dies_has_its_last_deletes() {
     new.connect().check("get k:1 k:20|", "END|");
     if new.has_logged("; 0 of") {
         assert_eq!(new.connect().get("k:3").unwrap(), "v");
-    }
-}
-
-#[test]
-fn a_file_of_the_last_release_is_served_with_its_own_size_and_with_another() {
-    let sample: &[u8] = include_bytes!("../../../src/store/tests/format-1.xz");
-    for flags in ["-m 2", "-m 8"] {
-        let file = CacheFile::new();
-        let mut unpacked = File::create(&file.path).unwrap();
-        io::copy(&mut XzReader::new(sample, false), &mut unpacked).unwrap();
-        // It was last served just now, in this boot.
-        let other = CacheFile::new();
-        other.used_by(Launch::new()).start().stop();
-        unpacked.write_all_at(&fs::read(&other.path).unwrap()[9 * 8..12 * 8], 9 * 8).unwrap();
-
-        let server = file.used_by(Launch::new()).flags(flags).start();
-        let (mut client, key) = (server.connect(), |number| format!("{number:020}"));
-        for number in (0..3000).filter(|number| number % 5 != 2 && number % 500 != 1) {
-            let value: String = key(number).chars().cycle().take(number % 200).collect();
-            let is_deleted = number % 10 == 0 || number / 100 == 12;
-            assert_eq!(client.get(&key(number)), (!is_deleted).then_some(value));
-        }
-        assert_eq!(fs::read(&file.path).unwrap()[8], 2);
     }
 }
