@@ -4,6 +4,7 @@
 use super::Store;
 use super::alloc::slabs::Slabs;
 use super::consistency::lease::{self, Grant, Holders, Leases, Token};
+use super::consistency::prefix_filter::PrefixFilter;
 use super::consistency::watermarks::{MAX_LIVE_SPAN, Watermarks};
 use super::format::item::{Item, ItemHeader, Kind, Scratch, State, Summary};
 use super::format::layout::{ClassField, PrivateField, PublishedField};
@@ -27,6 +28,8 @@ pub struct Shard<'m> {
     pub(super) memory: Memory<'m>,
     pub(super) private: Record<'m, PrivateField>,
     pub(super) watermarks: Watermarks<'m>,
+    /// Made when it is first needed.
+    pub(super) prefix_filter: Option<PrefixFilter>,
     pub(super) index: Index<'m>,
     pub(super) slabs: Slabs<'m>,
     pub(super) maintenance: Maintenance,
@@ -58,6 +61,7 @@ impl<'m> Shard<'m> {
             memory,
             private: store.layout.private(memory, id),
             watermarks: Watermarks::new(store, id),
+            prefix_filter: None,
             index: Index::new(store, id),
             slabs: Slabs::new(store, id),
             maintenance: Maintenance::default(),
@@ -209,21 +213,26 @@ impl<'m> Shard<'m> {
         stored_hash(self.store, &mut self.outgoing, first_chunk)
     }
 
+    #[inline]
     pub(super) fn entry(&self, place: Place<'m>) -> IndexedItem<'m> {
         let header =
             ItemHeader::read(self.memory, place.slot.item()).expect("slots point into the mapping");
         IndexedItem { place, header }
     }
 
+    #[inline]
     pub(super) fn is_dead(
         &mut self,
         IndexedItem { place, header }: &IndexedItem,
         now: UnixTime,
     ) -> bool {
-        let (scratch, memory) = (&mut self.outgoing, self.memory);
-        let key =
-            move || { scratch }.load_key(memory, place.slot.item(), *header).unwrap_or_default();
-        self.watermarks.cas_if_alive(*header, key, now).is_none()
+        let Some(sequence) = self.watermarks.sequence_if_current(*header, now) else { return true };
+        let prefixes = &self.watermarks.prefixes;
+        prefixes.may_kill(sequence) && {
+            let filter = self.prefix_filter.get_or_insert_with(|| PrefixFilter::of(*prefixes));
+            let key = self.outgoing.load_key(self.memory, place.slot.item(), *header);
+            key.is_some_and(|key| filter.may_match(prefixes, key) && prefixes.kill(key, sequence))
+        }
     }
 
     pub(super) fn update_state(&mut self, entry: IndexedItem<'m>, state: State, expires: UnixTime) {

@@ -266,7 +266,8 @@ fn a_file_of_the_last_release_is_served_at_its_own_size_and_at_another() {
     let just_after_it_was_written = format!("{:+}", 1_800_000_005 - i64::from(unix_time()));
     for flags in ["-m 2", "-m 8"] {
         let file = CacheFile::new();
-        io::copy(&mut XzReader::new(sample, false), &mut File::create(&file.path).unwrap()).unwrap();
+        io::copy(&mut XzReader::new(sample, false), &mut File::create(&file.path).unwrap())
+            .unwrap();
         let launch = file.used_by(Launch::new()).flags(flags);
         let server = with_clock(&launch, &just_after_it_was_written).start();
         let (mut client, key) = (server.connect(), |number| format!("{number:020}"));

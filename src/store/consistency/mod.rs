@@ -3,6 +3,7 @@
 
 mod hold_off;
 pub(super) mod lease;
+pub(super) mod prefix_filter;
 pub(super) mod prefixes;
 mod stale;
 pub(super) mod watermarks;

@@ -22,14 +22,14 @@ use crate::store::write::Refusal;
 /// The prefix's hash, or 0; the next sequence number; and the lease clock.
 type PrefixEntry = [AtomicU64; 3];
 /// A bit for each length of prefix.
-type Lengths = [u64; 4];
+pub(super) type Lengths = [u64; 4];
 
 /// One prefix delete, apart from any table.
 #[derive(Clone, Copy)]
 pub struct PrefixDelete {
-    name: u64,
+    pub(super) name: u64,
     /// Has the prefix's length, and perhaps others.
-    lengths: Lengths,
+    pub(super) lengths: Lengths,
     /// Items with a lower sequence number are dead. It is 0 once they have been freed.
     pub watermark: u64,
     pub stamp: u64,
@@ -88,7 +88,7 @@ impl<'m> PrefixDeletes<'m> {
     /// The shard must be at rest.
     pub fn all(self) -> impl Iterator<Item = PrefixDelete> {
         self.tables.into_iter().flat_map(|table| {
-            let lengths = array::from_fn(|word| table.lengths[word].load(Relaxed));
+            let lengths = table.lengths();
             let entries =
                 table.entries.iter().map(|entry| entry.each_ref().map(|word| word.load(Relaxed)));
             entries.filter(|&[name, ..]| name != 0).map(move |[name, watermark, stamp]| {
@@ -99,26 +99,34 @@ impl<'m> PrefixDeletes<'m> {
     }
 
     fn matching(&self, table: DeleteTable<'m>, key: &[u8]) -> impl Iterator<Item = &PrefixEntry> {
-        table.lengths().map_while(|length| key.get(..length)).filter_map(move |prefix| {
-            let name = self.name(prefix);
-            table.entry_for(name).filter(|entry| entry[0].load(Acquire) == name)
-        })
+        lengths_in(table.lengths()).map_while(|length| key.get(..length)).filter_map(
+            move |prefix| {
+                let name = self.name(prefix);
+                table.entry_for(name).filter(|entry| entry[0].load(Acquire) == name)
+            },
+        )
     }
 
-    fn name(&self, prefix: &[u8]) -> u64 {
+    #[inline]
+    pub(super) fn name(&self, prefix: &[u8]) -> u64 {
         self.store.key(prefix).hash.bits().max(1)
     }
 }
 
+/// Shortest first.
+#[inline]
+pub(super) fn lengths_in(lengths: Lengths) -> impl Iterator<Item = usize> {
+    lengths.into_iter().zip((0..).step_by(u64::BITS as usize)).flat_map(|(word, base)| {
+        let nonzero = |bits: u64| Some(bits).filter(|&bits| bits != 0);
+        let rests = std::iter::successors(nonzero(word), move |&bits| nonzero(bits & (bits - 1)));
+        rests.map(move |bits| base + bits.trailing_zeros() as usize)
+    })
+}
+
 impl<'m> DeleteTable<'m> {
-    fn lengths(self) -> impl Iterator<Item = usize> {
-        self.lengths.iter().zip((0..).step_by(u64::BITS as usize)).flat_map(|(word, base)| {
-            let nonzero = |bits: u64| Some(bits).filter(|&bits| bits != 0);
-            let rests = std::iter::successors(nonzero(word.load(Relaxed)), move |&bits| {
-                nonzero(bits & (bits - 1))
-            });
-            rests.map(move |bits| base + bits.trailing_zeros() as usize)
-        })
+    #[inline]
+    fn lengths(self) -> Lengths {
+        array::from_fn(|word| self.lengths[word].load(Relaxed))
     }
 
     /// The prefix's entry, or the empty one that it would get.
@@ -173,6 +181,7 @@ impl<'m> Shard<'m> {
             table.record.atomic(PrefixField::UnsweptBelow).fetch_max(delete.watermark, Relaxed);
             table.record.set(PrefixField::LastStamp, delete.stamp);
             table.record.set(PrefixField::SweptAfterPass, shard.start_paced_sweep());
+            shard.prefix_filter.iter_mut().for_each(|filter| filter.add(delete));
             shard.owe_crawl(shard.index.table.len().div_ceil(table.capacity()));
             Ok(())
         })
@@ -201,6 +210,7 @@ impl<'m> Shard<'m> {
         for table in self.watermarks.prefixes.tables {
             if !table.is_swept() && table.record.get(PrefixField::SweptAfterPass) <= passes {
                 table.record.set(PrefixField::UnsweptBelow, 0);
+                self.prefix_filter = None;
             }
         }
     }

@@ -45,6 +45,14 @@ impl<'m> Watermarks<'m> {
         key: impl FnOnce() -> &'k [u8],
         now: UnixTime,
     ) -> Option<u64> {
+        let sequence = self.sequence_if_current(header, now)?;
+        let is_killed = self.prefixes.may_kill(sequence) && self.prefixes.kill(key(), sequence);
+        (!is_killed).then(|| self.cas(sequence))
+    }
+
+    /// The item's whole sequence number, unless it has expired or been flushed.
+    #[inline]
+    pub fn sequence_if_current(&self, header: ItemHeader, now: UnixTime) -> Option<u64> {
         // The owner applies a due flush before its next write, so while one
         // is still posted, it covers every item.
         if header.expires() <= now || self.flush_is_due(now) {
@@ -54,9 +62,7 @@ impl<'m> Watermarks<'m> {
         let unused_bits = u64::BITS - SEQUENCE_BITS;
         let distance =
             (header.short_sequence().wrapping_sub(watermark) << unused_bits) as i64 >> unused_bits;
-        let sequence = watermark + u64::try_from(distance).ok()?;
-        let is_killed = self.prefixes.may_kill(sequence) && self.prefixes.kill(key(), sequence);
-        (!is_killed).then(|| self.cas(sequence))
+        Some(watermark + u64::try_from(distance).ok()?)
     }
 
     /// The shards take turns in the CAS values above those of items that came from another store.

@@ -19,6 +19,7 @@ impl Bits {
         Self { shift, width }
     }
 
+    #[inline]
     pub const fn max(self) -> u64 {
         (1 << self.width) - 1
     }
