@@ -79,6 +79,13 @@ impl<L> Guards<L> {
         budget.misses += self.count();
     }
 
+    /// For a process whose clock may have been set back.
+    pub fn limit_times(&mut self, budget: &GuardBudget, now: Moment) {
+        for time in [&mut self.newer_until, &mut self.older_until, &mut self.in_doubt_until] {
+            *time = (now + budget.lease_lifetime).min(*time);
+        }
+    }
+
     /// Makes room for other connections, if all its leases have ended.
     pub fn shed(&mut self, budget: &mut GuardBudget, now: Moment) {
         if self.newer_until < now {

@@ -36,9 +36,18 @@ fn downtime(options: &Options, cpus: Cpus) -> Result<Section> {
     let mut section = Section::new(
         "Time out of service",
         "With `-t 2`, 20 B keys and 32 B values; medians of 3 alternating rounds. A stop lasts from SIGUSR1 to\n\
-         the exit, and a start from `exec` to the first reply. The pause is the slowest get of a busy client\n\
-         across a takeover, with 1,000 connections open. memcached has no takeover.",
-        &["Items", "Stop (ms)", "Start (ms)", "Pause (ms)", "Target"],
+         the exit, and a start from `exec` to the first reply. The pause is the slowest set and get of a busy client\n\
+         across a takeover, with 1,000 connections open. A resize is a takeover that adds a quarter to\n\
+         `-m`. memcached has neither.",
+        &[
+            "Items",
+            "Stop (ms)",
+            "Start (ms)",
+            "Pause (ms)",
+            "Resize (s)",
+            "Its pause (ms)",
+            "Target",
+        ],
     );
     servers::run_on(&cpus.divide(false).0)?;
     for (millions, memory_mb) in [(3, 512), (30, 4096)] {
@@ -58,15 +67,27 @@ fn downtime(options: &Options, cpus: Cpus) -> Result<Section> {
         let [stop, start] = [0, 1].map(|step| {
             times.each_ref().map(|rounds| median(rounds.iter().map(|round| round[step])))
         });
-        let pauses = (0..ROUNDS).map(|_| pause(&mut servers[0])).collect::<Result<Vec<_>>>()?;
-        let pause = median(pauses);
+        servers.truncate(1);
+        let server = &mut servers[0];
+        let takeovers =
+            (0..ROUNDS).map(|_| take_over(server, memory_mb)).collect::<Result<Vec<_>>>()?;
+        let sizes = [memory_mb * 5 / 4, memory_mb].into_iter().cycle().take(ROUNDS);
+        let resizes = sizes.map(|size| take_over(server, size)).collect::<Result<Vec<_>>>()?;
+        ensure!(connect(server)?.stat("curr_items")? >= f64::from(items), "a resize lost items");
+        let pause = median(takeovers.iter().map(|&[_, pause]| pause));
+        let [resize, resize_pause] = [0, 1].map(|at| median(resizes.iter().map(|it| it[at])));
         section.row(&[
             format!("{millions}M"),
             pair(stop, 0),
             pair(start, 0),
             format!("{pause:.0}"),
-            [verdict("start in 200", start[0] < 200.0), verdict("pause under 100", pause < 100.0)]
-                .join("; "),
+            format!("{:.1}", resize / 1e3),
+            format!("{resize_pause:.0}"),
+            [
+                verdict("start in 200", start[0] < 200.0),
+                verdict("pauses under 100", pause.max(resize_pause) < 100.0),
+            ]
+            .join("; "),
         ]);
     }
     Ok(section)
@@ -139,26 +160,28 @@ fn restart(server: &mut Server, items: u32) -> Result<[f64; 2]> {
     Ok([stopping, start.elapsed()].map(|time| time.as_secs_f64() * 1e3))
 }
 
-/// In milliseconds.
-fn pause(server: &mut Server) -> Result<f64> {
+/// The milliseconds that it takes, and that a client waits.
+fn take_over(server: &mut Server, memory_mb: u32) -> Result<[f64; 2]> {
     let mut clients = (0..CONNECTIONS).map(|_| connect(server)).collect::<Result<Vec<_>>>()?;
     let is_over = AtomicBool::new(false);
     let watch = |client: &mut Control| -> Result<Duration> {
         let mut slowest = Duration::ZERO;
-        while !is_over.load(Relaxed) {
-            let start = Instant::now();
-            client.send(b"get absent\r\n").and_then(|()| client.hit())?;
+        for key in (0..100_000).cycle().take_while(|_| !is_over.load(Relaxed)) {
+            let (request, start) =
+                (format!("set {key} 0 0 1 noreply\r\nx\r\nget absent\r\n"), Instant::now());
+            client.send(request.as_bytes()).and_then(|()| client.hit())?;
             slowest = slowest.max(start.elapsed());
         }
         Ok(slowest)
     };
-    let slowest = thread::scope(|scope| {
+    let times = thread::scope(|scope| {
         let watcher = scope.spawn(|| watch(&mut clients[0]));
         thread::sleep(WATCH);
-        let outcome = server.take_over();
+        let start = Instant::now();
+        let outcome = server.take_over(memory_mb).map(|()| start.elapsed());
         thread::sleep(WATCH);
         is_over.store(true, Relaxed);
-        outcome.and(watcher.join().map_err(|_| anyhow!("the client panicked"))?)
+        anyhow::Ok([outcome?, watcher.join().map_err(|_| anyhow!("the client panicked"))??])
     })?;
-    Ok(slowest.as_secs_f64() * 1e3)
+    Ok(times.map(|time| time.as_secs_f64() * 1e3))
 }

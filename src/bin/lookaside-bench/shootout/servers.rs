@@ -80,8 +80,9 @@ impl Server {
         self.wait_until_listening()
     }
 
-    pub fn take_over(&mut self) -> Result<()> {
-        let mut old = mem::replace(&mut self.child, self.command.arg("--takeover").spawn()?);
+    pub fn take_over(&mut self, memory_mb: u32) -> Result<()> {
+        self.command.args(["--takeover", "-m", &memory_mb.to_string()]);
+        let mut old = mem::replace(&mut self.child, self.command.spawn()?);
         while old.try_wait()?.is_none() {
             if self.child.try_wait()?.is_some() {
                 self.child = old;

@@ -48,6 +48,8 @@ impl<D: Dispatch> Session<D> {
         }
         let settings = engine.settings;
         self.guards = D::guards_in(&mut snapshot).take();
+        let (budget, now) = (&engine.guard_budget, engine.executor.moment());
+        self.guards.iter_mut().for_each(|guards| guards.limit_times(budget, now));
         self.parser = Parser::at(snapshot.parser, settings.protocols, settings.item_limit);
         self.input = snapshot.input;
         self.replies.tail(&mut engine.buffers).extend(snapshot.output);
