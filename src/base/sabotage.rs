@@ -13,6 +13,8 @@ pub enum Safeguard {
     Markers,
     ReplyOrder,
     ReadYourWrites,
+    /// The kernel's flag of that name. Without it, the ring sleeps as it does on older kernels.
+    NoIowait,
 }
 
 impl Safeguard {

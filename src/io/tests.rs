@@ -80,6 +80,11 @@ impl Rig {
         Self::over_tcp(Box::new(Ring::new(Waker::new().unwrap()).unwrap()), false)
     }
 
+    fn io_uring_before_6_15() -> Self {
+        crate::base::sabotage::list_on_this_thread("noiowait");
+        Self::io_uring()
+    }
+
     fn epoll() -> Self {
         Self::over_tcp(Box::new(Epoll::new(Waker::new().unwrap()).unwrap()), false)
     }
@@ -207,7 +212,7 @@ macro_rules! on_each_driver {
 
             fn check($rig: &mut Rig) $body
 
-            on_each_driver!(@tests io_uring epoll tls simulated);
+            on_each_driver!(@tests io_uring io_uring_before_6_15 epoll tls simulated);
         }
     )+};
     (@tests $($driver:ident)+) => {$(

@@ -1,12 +1,12 @@
 //! Ends a driver's wait from another thread.
 
 use std::io;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-/// An eventfd. Drivers watch it edge-triggered, so its counter never needs to be read.
+/// An eventfd. A driver that watches it edge-triggered never needs to read its counter.
 #[derive(Clone)]
 pub struct Waker(Arc<EventFd>);
 
@@ -19,6 +19,18 @@ impl Waker {
     pub fn wake(&self) {
         // It fails only when the counter is full, after 2^64 wakes.
         let _ = self.0.write(1);
+    }
+
+    /// Forgets the wakes so far.
+    pub(super) fn reset(&self) {
+        // It fails only when there have been none.
+        let _ = self.0.read();
+    }
+}
+
+impl AsFd for Waker {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 

@@ -1,6 +1,12 @@
-//! Which driver runs, and what happens when one fails.
+//! Which driver runs, how it sleeps, and what happens when one fails.
 
-use crate::harness::Launch;
+use std::fs;
+use std::time::{Duration, Instant};
+
+use crate::harness::{CacheFile, Launch, wait_until};
+
+/// Has the ring sleep as it does on a kernel without that flag.
+const OLDER_KERNEL: &str = "LOOKASIDE_SABOTAGE=noiowait";
 
 const IO_URING: [i64; 3] =
     [libc::SYS_io_uring_setup, libc::SYS_io_uring_enter, libc::SYS_io_uring_register];
@@ -41,4 +47,39 @@ fn the_process_fails_when_a_core_dies() {
     #[cfg(target_arch = "x86_64")]
     waits.push(libc::SYS_epoll_wait);
     Launch::new().flags("--driver epoll").deny(&waits).assert_refused(70, "a core cannot go on");
+}
+
+/// The tasks that sleep in iowait. A CPU's idle time counts as iowait while it has one.
+fn procs_blocked() -> usize {
+    let stat = fs::read_to_string("/proc/stat").unwrap();
+    stat.lines().find_map(|line| line.strip_prefix("procs_blocked ")?.parse().ok()).unwrap()
+}
+
+#[test]
+fn idle_cores_do_not_count_as_iowait() {
+    // The count is the whole machine's, so the cores must outnumber all else that waits.
+    const CORES: usize = 64;
+    for launch in [Launch::new(), Launch::new().wrapped([OLDER_KERNEL])] {
+        let server = launch.flags(&format!("--driver io_uring -t {CORES}")).start();
+        let mut client = server.connect();
+        client.set("k", "v");
+        let are_asleep = || server.core_status("State").iter().all(|state| state.starts_with('S'));
+        wait_until("the cores sleep, and not in iowait", || {
+            (0..5).all(|_| are_asleep() && procs_blocked() < CORES / 2)
+        });
+    }
+}
+
+#[test]
+fn on_an_older_kernel_a_request_or_another_core_ends_a_sleep_at_once() {
+    let file = CacheFile::new();
+    let launch = file.used_by(Launch::new().wrapped([OLDER_KERNEL]));
+    let launch = launch.flags("--driver io_uring --takeover");
+    let first = launch.clone().start();
+    let mut client = first.connect();
+    let _second = launch.start();
+    // A lost wake costs up to half a second, until the core's next maintenance.
+    let start = Instant::now();
+    (0..1000).for_each(|key| client.set(&format!("k{key}"), "v"));
+    assert!(start.elapsed() < Duration::from_secs(30));
 }

@@ -45,7 +45,7 @@ struct Listener {
 impl Ring {
     /// Only the calling thread can use the result, which is not `Send`.
     pub fn new(waker: Waker) -> io::Result<Self> {
-        let queue = Queue::new()?;
+        let queue = Queue::new(&waker)?;
         // SAFETY: nothing is under way yet, and later `drop` cancels everything first.
         let (streams, ports) = unsafe { (Streams::new(&queue)?, Ports::new(&queue)?) };
         let mut ring = Self {
@@ -57,7 +57,9 @@ impl Ring {
             waker,
             completions: Vec::new(),
         };
-        ring.watch_waker();
+        if !ring.queue.watches_waker() {
+            ring.watch_waker();
+        }
         Ok(ring)
     }
 
