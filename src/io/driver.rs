@@ -118,7 +118,8 @@ pub trait DatagramDriver {
     fn set_receiving_datagrams(&mut self, receiving: bool);
 
     /// A longer buffer than [`DATAGRAM_BYTES`] leaves as several datagrams of that size, up to
-    /// [`MAX_GSO_BYTES`] in all.
+    /// [`MAX_GSO_BYTES`] in all. They leave in order, and so does a longer message that is given as
+    /// full buffers and then the rest.
     fn send_datagram(&mut self, port: PortId, peer: SocketAddr, buffer: Vec<u8>);
 }
 

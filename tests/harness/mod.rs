@@ -6,6 +6,7 @@ mod cache_file;
 mod client;
 pub mod database;
 mod deployment;
+mod namespace;
 mod server;
 pub mod site;
 
@@ -19,6 +20,7 @@ pub use binary::Packet;
 pub use cache_file::CacheFile;
 pub use client::{Client, UdpClient};
 pub use deployment::{Deployment, private_address};
+pub use namespace::in_own_network;
 pub use server::{Launch, Server};
 
 /// Only a failing test waits this long.

@@ -2,7 +2,11 @@
 
 use std::process::Command;
 
-use crate::harness::{UdpClient, built, run_tool, wait_until};
+use nix::sys::socket::sockopt::RcvBufForce;
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+use socket2::{SockRef, Type};
+
+use crate::harness::{Launch, Server, UdpClient, built, in_own_network, run_tool, wait_until};
 
 on_both_drivers! {
     fn every_cores_port_answers_for_every_key(launch) {
@@ -89,4 +93,53 @@ fn a_long_reply_arrives_over_a_link_too_narrow_for_segmentation_offload() {
     let reports = serde_json::Deserializer::from_str(&report).into_iter::<serde_json::Value>();
     let have_hits = reports.map(|report| report.unwrap()["hits"].as_u64().unwrap() > 0);
     assert_eq!(Vec::from_iter(have_hits), [true; 2], "before and after a takeover");
+}
+
+#[test]
+#[ignore = "needs root; see scripts/test"]
+fn as_root_the_datagrams_of_a_reply_leave_in_order_at_any_mtu() {
+    /// What each datagram has of a reply, and how many make a GSO batch.
+    const PAYLOAD_BYTES: usize = 1392;
+    const BATCH: usize = 46;
+    let check = |driver: &str| {
+        for datagrams in [BATCH + 1, 2, BATCH, 2 * BATCH + 1, 3 * BATCH + 2] {
+            // A new server, which has yet to learn what the route can do.
+            let flags = format!("-t 1 -U -1 -l 127.0.0.1,::1 --driver {driver}");
+            let server = Launch::new().flags(&flags).start();
+            let value = "v".repeat(datagrams * PAYLOAD_BYTES - 100);
+            server.connect().set("k", &value);
+            // A full socket makes sends wait, which must keep their order too.
+            shrink_send_buffers(&server);
+            for address in server.addresses("udp") {
+                let mut client = UdpClient::new(address);
+                nix::sys::socket::setsockopt(&client.socket, RcvBufForce, &(8 << 20)).unwrap();
+                for _ in 0..2 {
+                    assert!(
+                        client.ask("get k|") == format!("VALUE k 0 {}|{value}|END|", value.len())
+                    );
+                }
+            }
+        }
+    };
+    for mtu in [1280, 1427, 1428, 1500] {
+        // The queue holds on to the datagrams, as a real link does.
+        let link = format!(
+            "ip link set lo mtu {mtu}; tc qdisc add dev lo root tbf rate 200mbit burst 70k limit 4m"
+        );
+        in_own_network(&link, || ["io_uring", "epoll"].into_iter().for_each(check));
+    }
+}
+
+/// Leaves each of the server's UDP sockets room for less than a GSO batch.
+fn shrink_send_buffers(server: &Server) {
+    let pid = Pid::from_raw(server.pid() as i32).unwrap();
+    let process = pidfd_open(pid, PidfdFlags::empty()).unwrap();
+    let descriptors = std::fs::read_dir(format!("/proc/{}/fd", server.pid())).unwrap();
+    let numbers = descriptors.flatten().filter_map(|it| it.file_name().to_str()?.parse().ok());
+    for copy in numbers.flat_map(|number| pidfd_getfd(&process, number, PidfdGetfdFlags::empty())) {
+        let socket = SockRef::from(&copy);
+        if socket.r#type().is_ok_and(|kind| kind == Type::DGRAM) {
+            socket.set_send_buffer_size(16 << 10).unwrap();
+        }
+    }
 }

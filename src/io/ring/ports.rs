@@ -1,6 +1,10 @@
 //! UDP sockets: one multishot receive each, and any number of sends.
+//!
+//! The ring keeps no order among sends that fail or wait for room. So a message has one send under
+//! way at a time, and its datagrams leave in order.
 
-use std::net::SocketAddr;
+use std::collections::HashSet;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
 use std::{io, mem};
 
@@ -10,13 +14,15 @@ use socket2::{SockAddr, Socket};
 
 use super::provided::ProvidedBuffers;
 use super::queue::{Completion, Kind, Queue};
-use crate::io::driver::{DATAGRAM_BYTES, Event, PortId};
+use crate::io::driver::{DATAGRAM_BYTES, Event, MAX_GSO_BYTES, PortId};
 
 const GROUP: u16 = 1;
 const BUFFERS: u16 = 128;
 /// The largest datagram, with the kernel's header and the peer's address.
 /// Only the part that a datagram fills becomes resident.
 const BUFFER_BYTES: usize = (64 << 10) + 3 * 64;
+/// After this many batches without GSO, it is tried again, since routes change.
+const GSO_RETRY_BATCHES: usize = 4096;
 
 /// The ring's UDP sockets.
 pub struct Ports {
@@ -30,6 +36,16 @@ pub struct Ports {
     #[expect(clippy::vec_box, reason = "the kernel holds pointers to the addresses")]
     outgoing: Vec<Box<Outgoing>>,
     free_outgoing: Vec<usize>,
+    /// The latest batch, if it is full and has not left yet. Its message may go on in the next.
+    last_full_batch: Option<usize>,
+    without_gso: PeersWithoutGso,
+}
+
+/// The peers whose route has refused a GSO batch, so that the next does not cost a failed call too.
+#[derive(Default)]
+struct PeersWithoutGso {
+    peers: HashSet<IpAddr>,
+    batches: usize,
 }
 
 struct Port {
@@ -49,8 +65,10 @@ struct Outgoing {
     port: PortId,
     peer: SockAddr,
     buffer: Vec<u8>,
-    /// How many are under way.
-    sends: usize,
+    /// How much of the buffer has been sent, or is in the send under way.
+    sent_bytes: usize,
+    /// The batch that waits for this one.
+    next: Option<usize>,
     /// While it is being sent whole, with a [`SegmentSize`].
     gso_message: Option<(libc::msghdr, libc::iovec)>,
 }
@@ -77,6 +95,8 @@ impl Ports {
             segment_size: Box::new(SegmentSize { header, bytes: DATAGRAM_BYTES as u16 }),
             outgoing: Vec::new(),
             free_outgoing: Vec::new(),
+            last_full_batch: None,
+            without_gso: PeersWithoutGso::default(),
         })
     }
 
@@ -115,7 +135,12 @@ impl Ports {
     }
 
     pub fn send(&mut self, port: PortId, peer: SocketAddr, buffer: Vec<u8>, queue: &mut Queue) {
-        let datagram = Outgoing { port, peer: peer.into(), buffer, sends: 0, gso_message: None };
+        let (peer, is_full) = (SockAddr::from(peer), buffer.len() == MAX_GSO_BYTES);
+        let previous = self.last_full_batch.filter(|&previous| {
+            self.outgoing[previous].port == port && self.outgoing[previous].peer == peer
+        });
+        let datagram =
+            Outgoing { port, peer, buffer, sent_bytes: 0, next: None, gso_message: None };
         let index = match self.free_outgoing.pop() {
             Some(index) => {
                 *self.outgoing[index] = datagram;
@@ -126,7 +151,16 @@ impl Ports {
                 self.outgoing.len() - 1
             }
         };
-        if self.outgoing[index].buffer.len() > DATAGRAM_BYTES {
+        self.last_full_batch = is_full.then_some(index);
+        match previous {
+            Some(previous) => self.outgoing[previous].next = Some(index),
+            None => self.start(index, queue),
+        }
+    }
+
+    fn start(&mut self, index: usize, queue: &mut Queue) {
+        let Outgoing { peer, buffer, .. } = &*self.outgoing[index];
+        if buffer.len() > DATAGRAM_BYTES && !self.without_gso.contains(peer) {
             self.send_whole(index, queue);
         } else {
             self.send_each(index, queue);
@@ -134,7 +168,8 @@ impl Ports {
     }
 
     fn send_whole(&mut self, index: usize, queue: &mut Queue) {
-        let Outgoing { port, peer, buffer, sends, gso_message } = &mut *self.outgoing[index];
+        let Outgoing { port, peer, buffer, sent_bytes, gso_message, .. } =
+            &mut *self.outgoing[index];
         let bytes = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
         // SAFETY: `msghdr` is plain integers and raw pointers.
         let (message, bytes) = gso_message.insert((unsafe { mem::zeroed() }, bytes));
@@ -145,20 +180,31 @@ impl Ports {
         let send = opcode::SendMsg::new(Fd(self.ports[port.0].socket.as_raw_fd()), message);
         // SAFETY: all that it points to is boxed, and is not freed or reused before the completion.
         unsafe { queue.push(Kind::SendDatagram, index, send.build()) };
-        *sends += 1;
+        *sent_bytes = buffer.len();
     }
 
+    /// Sends datagrams directly while the socket has room. The ring gets the first that must wait, or
+    /// else the last, so that there is always a completion.
     fn send_each(&mut self, index: usize, queue: &mut Queue) {
-        let Outgoing { port, peer, buffer, sends, .. } = &mut *self.outgoing[index];
+        let Outgoing { port, peer, buffer, sent_bytes, .. } = &mut *self.outgoing[index];
         let socket = &self.ports[port.0].socket;
-        for part in buffer.chunks(DATAGRAM_BYTES) {
-            let send = opcode::Send::new(Fd(socket.as_raw_fd()), part.as_ptr(), part.len() as u32)
+        let must_wait = |datagram| {
+            let sent = socket.send_to_with_flags(datagram, peer, libc::MSG_DONTWAIT);
+            sent.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+        };
+        let datagram = loop {
+            let datagram = &buffer[*sent_bytes..buffer.len().min(*sent_bytes + DATAGRAM_BYTES)];
+            *sent_bytes += datagram.len();
+            if *sent_bytes == buffer.len() || must_wait(datagram) {
+                break datagram;
+            }
+        };
+        let send =
+            opcode::Send::new(Fd(socket.as_raw_fd()), datagram.as_ptr(), datagram.len() as u32)
                 .dest_addr(peer.as_ptr().cast())
                 .dest_addr_len(peer.len());
-            // SAFETY: the box is neither freed nor reused before the last of its completions.
-            unsafe { queue.push(Kind::SendDatagram, index, send.build()) };
-            *sends += 1;
-        }
+        // SAFETY: the box is neither freed nor reused before the completion.
+        unsafe { queue.push(Kind::SendDatagram, index, send.build()) };
     }
 
     /// # Safety
@@ -193,20 +239,46 @@ impl Ports {
         queue: &mut Queue,
         on_event: &mut dyn FnMut(Event),
     ) {
-        let outgoing = &mut self.outgoing[completion.index];
-        outgoing.sends -= 1;
-        match completion.result() {
-            // The route's MTU is too small, or its device cannot do it.
-            Err(libc::EINVAL | libc::EMSGSIZE | libc::EIO)
-                if outgoing.gso_message.take().is_some() =>
-            {
-                self.send_each(completion.index, queue)
-            }
-            _ if outgoing.sends > 0 => {}
-            _ => {
-                self.free_outgoing.push(completion.index);
-                on_event(Event::DatagramSent { buffer: mem::take(&mut outgoing.buffer) });
-            }
+        let index = completion.index;
+        let outgoing = &mut self.outgoing[index];
+        // The route's MTU is too small, or its device cannot do it.
+        if let Err(libc::EINVAL | libc::EMSGSIZE | libc::EIO) = completion.result()
+            && outgoing.gso_message.take().is_some()
+        {
+            outgoing.sent_bytes = 0;
+            self.without_gso.insert(&outgoing.peer);
+        }
+        if outgoing.sent_bytes < outgoing.buffer.len() {
+            return self.send_each(index, queue);
+        }
+        on_event(Event::DatagramSent { buffer: mem::take(&mut outgoing.buffer) });
+        if let Some(next) = outgoing.next {
+            self.start(next, queue);
+        }
+        self.last_full_batch.take_if(|last| *last == index);
+        self.free_outgoing.push(index);
+    }
+}
+
+impl PeersWithoutGso {
+    fn insert(&mut self, peer: &SockAddr) {
+        self.count_batch();
+        self.peers.extend(peer.as_socket().map(|peer| peer.ip()));
+    }
+
+    fn contains(&mut self, peer: &SockAddr) -> bool {
+        let is_known = peer.as_socket().is_some_and(|peer| self.peers.contains(&peer.ip()));
+        if is_known {
+            self.count_batch();
+        }
+        is_known
+    }
+
+    /// This also bounds the set.
+    fn count_batch(&mut self) {
+        self.batches += 1;
+        if self.batches == GSO_RETRY_BATCHES {
+            *self = Self::default();
         }
     }
 }
