@@ -9,6 +9,8 @@ mod source;
 #[cfg(feature = "tls")]
 pub mod tls;
 #[cfg(feature = "server")]
+pub mod tls_failure;
+#[cfg(feature = "server")]
 pub mod unix;
 
 #[cfg(feature = "server")]

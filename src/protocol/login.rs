@@ -1,5 +1,6 @@
 //! What a client says before it is let in: memcached's token, which has the form of a `set`, or
-//! SASL PLAIN in the binary protocol. Nothing else is understood, and little is ever held.
+//! SASL PLAIN in the binary protocol. Only the binary `version` is understood besides, and little is
+//! ever held.
 
 use std::fmt;
 
@@ -35,6 +36,8 @@ pub enum Step<'a> {
         password: &'a [u8],
     },
     ListMechanisms,
+    /// Some binary clients ask for it before they log in.
+    Version,
     Refused(Failure),
     /// The stream cannot be followed any further, or the client has quit.
     Over(Option<Failure>),
@@ -90,6 +93,7 @@ pub fn next_step<'a>(input: &mut &'a [u8], protocols: Protocols) -> Option<(Step
 pub fn answer(form: Form, outcome: Result<(), Failure>, out: &mut Vec<u8>) {
     let reply = match (outcome, form) {
         (Err(failure), _) => Reply::Failed(failure),
+        (Ok(()), Form::Binary { opcode: binary::VERSION, .. }) => Reply::Version,
         (Ok(()), Form::Binary { .. }) => Reply::Ok,
         (Ok(()), _) => Reply::Stored { cas: 0, value_bytes: 0 },
     };
@@ -130,6 +134,11 @@ fn token(block: &[u8]) -> Step<'_> {
 fn binary_step<'a>(input: &mut &'a [u8]) -> Option<(Step<'a>, Form)> {
     let header = Header::read(input)?;
     let form = Form::Binary { opcode: header.opcode, opaque: header.opaque };
+    let is_bare = (header.key_bytes, header.extras_bytes, header.body_bytes) == (0, 0, 0);
+    if header.opcode == binary::VERSION && is_bare {
+        *input = &input[HEADER_BYTES..];
+        return Some((Step::Version, form));
+    }
     let is_sasl = matches!(header.opcode, binary::LIST_MECHANISMS | binary::AUTHENTICATE);
     if !is_sasl || header.extras_bytes > 0 || header.body_bytes as usize > MAX_BODY_BYTES {
         return Some((Step::Over(Some(Failure::Unauthenticated)), form));

@@ -7,18 +7,16 @@ use std::sync::Arc;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
-use rustls::crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms};
+use rustls::crypto::{self, WebPkiSupportedAlgorithms};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
-use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{
-    CertificateError, ClientConfig, DigitallySignedStruct, Error, InconsistentKeys, RootCertStore,
-    SignatureScheme,
+    CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
 };
 
 use super::certificate::Certificate;
 use super::config::{Database, SslMode};
-use crate::net::tls::{self, Identity};
+use crate::net::tls;
 
 const MAX_INTERMEDIATES: u8 = 6;
 
@@ -62,25 +60,12 @@ impl Database {
         Ok(Arc::new(match self.tls.identity()? {
             None => builder.with_no_client_auth(),
             Some(identity) => {
-                let key = certified_key(identity, &provider)
+                let key = tls::certified_key(identity)
                     .map_err(|error| format!("sslcert with sslkey: {error}"))?;
-                builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(key)))
+                builder.with_client_cert_resolver(key)
             }
         }))
     }
-}
-
-/// rustls's own check that a key belongs to a certificate refuses version 1.
-fn certified_key((chain, key): Identity, provider: &CryptoProvider) -> Result<CertifiedKey, Error> {
-    let leaf = Certificate::parse(chain.first().ok_or(Error::NoCertificatesPresented)?);
-    let Some(leaf) = leaf.ok().filter(Certificate::is_version_1) else {
-        return CertifiedKey::from_der(chain, key, provider);
-    };
-    let (key, expected) = (provider.key_provider.load_private_key(key)?, leaf.public_key()?);
-    if key.public_key().is_some_and(|public_key| public_key != expected) {
-        return Err(InconsistentKeys::KeyMismatch.into());
-    }
-    Ok(CertifiedKey::new(chain, key))
 }
 
 impl Verifier {

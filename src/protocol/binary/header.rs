@@ -3,6 +3,8 @@
 pub const HEADER_BYTES: usize = 24;
 pub const REQUEST_MAGIC: u8 = 0x80;
 pub const REPLY_MAGIC: u8 = 0x81;
+/// The one ordinary opcode that needs no login.
+pub const VERSION: u8 = 0x0b;
 /// SASL's opcodes, which are known only before a login.
 pub const LIST_MECHANISMS: u8 = 0x20;
 pub const AUTHENTICATE: u8 = 0x21;
@@ -103,7 +105,7 @@ impl Operation {
             0x0e | 0x19 => Self::Append,
             0x0f | 0x1a => Self::Prepend,
             0x0a => Self::Noop,
-            0x0b => Self::Version,
+            VERSION => Self::Version,
             0x10 => Self::Stat,
             0x1c => Self::Touch,
             _ => Self::Unknown,

@@ -6,5 +6,7 @@ mod header;
 mod parser;
 
 pub use encode::{encode, form_of_reply};
-pub use header::{AUTHENTICATE, HEADER_BYTES, Header, LIST_MECHANISMS, REQUEST_MAGIC, key_of};
+pub use header::{
+    AUTHENTICATE, HEADER_BYTES, Header, LIST_MECHANISMS, REQUEST_MAGIC, VERSION, key_of,
+};
 pub use parser::Parser;

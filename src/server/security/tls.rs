@@ -9,7 +9,7 @@ use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::PrivateKeyDer;
 use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use rustls::version::{TLS12, TLS13};
-use rustls::{CipherSuite, RootCertStore, ServerConfig, ServerConnection};
+use rustls::{CipherSuite, ServerConfig, ServerConnection};
 
 use crate::base::text_file;
 use crate::net::tls;
@@ -59,11 +59,12 @@ impl Certificates {
 
 fn load(settings: &TlsSettings) -> Result<Loaded, String> {
     let provider = Arc::new(provider(settings.ciphers.as_deref())?);
-    let (chain, key) = (tls::certificates(&settings.chain)?, private_key(settings)?);
+    let TlsSettings { chain, key, .. } = settings;
+    let certified = tls::certified_key((tls::certificates(chain)?, private_key(settings)?))
+        .map_err(|cause| format!("{chain:?} with the key {key:?}: {cause}"))?;
     let mut verifiers = vec![WebPkiClientVerifier::no_client_auth()];
     if let Some(path) = &settings.roots {
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(tls::certificates(path)?);
+        let roots = tls::authorities(path)?;
         let strict = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone());
         for builder in [strict.clone().allow_unauthenticated(), strict] {
             verifiers.push(builder.build().map_err(|error| format!("{path:?}: {error}"))?);
@@ -75,7 +76,7 @@ fn load(settings: &TlsSettings) -> Result<Loaded, String> {
         let mut config = ServerConfig::builder_with_provider(provider.clone())
             .with_protocol_versions(versions)?
             .with_client_cert_verifier(verifier)
-            .with_single_cert(chain.clone(), key.clone_key())?;
+            .with_cert_resolver(certified.clone());
         if !settings.resumes_sessions {
             config.session_storage = Arc::new(NoServerSessionStorage {});
             config.send_tls13_tickets = 0;
@@ -83,8 +84,7 @@ fn load(settings: &TlsSettings) -> Result<Loaded, String> {
         Ok(Arc::new(config))
     };
     let configs = verifiers.into_iter().map(config).collect::<Result<_, rustls::Error>>();
-    let TlsSettings { chain, key, .. } = settings;
-    let configs = configs.map_err(|error| format!("{chain:?} with the key {key:?}: {error}"))?;
+    let configs = configs.map_err(|error| format!("cannot set up TLS: {error}"))?;
     Ok(Loaded { configs, at: Instant::now() })
 }
 

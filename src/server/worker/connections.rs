@@ -9,6 +9,7 @@ use socket2::Socket;
 
 use crate::base::time::Moment;
 use crate::io::{StreamDriver, StreamId};
+use crate::net::tls_failure;
 use crate::server::config::Transport;
 use crate::server::engine::{Dispatch, Engine, Pause, Session, SessionSnapshot};
 use crate::server::handoff::SavedConnections;
@@ -179,7 +180,7 @@ impl<D: Dispatch> Connections<D> {
         in_handshake: bool,
         engine: &Engine,
     ) {
-        tracing::debug!("closing a connection: TLS failed: {error}");
+        tracing::debug!("closing a connection: TLS failed: {}", tls_failure::describe(error));
         let counter = if in_handshake { Counter::FailedHandshakes } else { Counter::TlsErrors };
         engine.counters.count(counter);
         self.on_ended(stream);

@@ -9,6 +9,7 @@ use slab::Slab;
 use socket2::{SockAddr, Socket, Type};
 
 use crate::io::{Event, Output, StreamDriver, StreamId};
+use crate::net::tls_failure;
 use crate::router::{Action, LinkId, Router};
 use crate::server::engine::{Cache, Engine, Pause, Session};
 use crate::server::mailbox::{Answer, ClientId, ReplyTo, Ticket};
@@ -54,7 +55,7 @@ impl Links {
             Event::Received { bytes, .. } => router.on_received(link, bytes),
             Event::Sent { buffer, delivered: true, .. } => router.on_sent(link, buffer),
             Event::TlsFailed { error, .. } => {
-                router.on_ended(link, &format!("TLS failed: {error}"))
+                router.on_ended(link, &format!("TLS failed: {}", tls_failure::describe(error)))
             }
             _ => router.on_ended(link, LOST),
         }

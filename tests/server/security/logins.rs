@@ -35,6 +35,20 @@ on_both_drivers! {
 }
 
 #[test]
+fn a_binary_client_may_ask_for_the_version_before_it_logs_in() {
+    let secrets = Secrets::new();
+    let server = secrets.give(Launch::new(), "-S -Y @accounts").start();
+    let version = Packet { opaque: 7, ..Packet::new(0x0b, "") };
+    let reply = Packet { value: "1.6.45".into(), ..version.clone() };
+    let [mut client, mut stranger] = [(); 2].map(|()| server.connect());
+    assert_eq!(client.exchange(&version), reply);
+    assert_eq!(client.exchange(&sasl("PLAIN", "\0ada\0secret")).status, 0);
+    assert_eq!(client.exchange(&Packet::set("k", "v")).status, 0);
+    assert_eq!(stranger.exchange(&version), reply);
+    assert_eq!(stranger.exchange(&Packet::new(Packet::GET, "k")).status, SASL_FAILURE);
+}
+
+#[test]
 fn a_token_must_be_one_accounts_user_and_password_exactly() {
     let secrets = Secrets::new();
     let server = secrets.give(Launch::new(), "-Y @accounts").start();

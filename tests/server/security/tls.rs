@@ -165,7 +165,7 @@ fn openssl_gets_the_versions_ciphers_and_sessions_that_are_asked_for() {
 fn settings_that_cannot_work_are_named() {
     let secrets = Secrets::new();
     for (options, cause) in [
-        ("ssl_key=@client.pem", "KeyMismatch"),
+        ("ssl_key=@client.pem", "the key does not belong to the first certificate"),
         ("ssl_key=@ca.pem", "no unencrypted PEM private key"),
         ("ssl_key=@absent", "No such file"),
         ("ssl_keyformat=2", "no DER private key"),
@@ -173,6 +173,74 @@ fn settings_that_cannot_work_are_named() {
         ("ssl_verify_mode=4", "from 0 to 3"),
         ("ssl_ciphers=HIGH", "is not one of"),
         ("ssl_bogus", "no such option"),
+    ] {
+        secrets.give(Launch::new(), &format!("{TLS},{options}")).assert_refused(64, cause);
+    }
+}
+
+/// Runs a shell script among the secrets.
+fn make(secrets: &Secrets, script: &str) {
+    run_tool(Command::new("sh").args(["-ec", script]).current_dir(secrets.path("")));
+}
+
+/// Replaces the authority, and has it sign `rsa.pem` and `ec.pem`, which have their keys.
+fn make_version_1_certificates(secrets: &Secrets) {
+    let script = "
+        openssl ecparam -name prime256v1 >curve
+        openssl req -x509 -newkey ec:curve -nodes -subj /CN=authority -keyout ca.key -out ca.pem
+        for kind in rsa:2048 ec:curve; do
+            openssl req -newkey $kind -nodes -subj /CN=cache.test -keyout key -out request
+            openssl x509 -req -in request -CA ca.pem -CAkey ca.key -set_serial 1 -out certificate
+            openssl x509 -in certificate -text | grep 'Version: 1'
+            cat certificate key >${kind%:*}.pem
+        done";
+    make(secrets, script);
+}
+
+#[test]
+fn a_version_1_certificate_serves_with_its_own_key_only() {
+    let secrets = Secrets::new();
+    make_version_1_certificates(&secrets);
+    for name in ["rsa", "ec"] {
+        let launch = secrets.give(Launch::new(), &format!("-Z -o ssl_chain_cert=@{name}.pem"));
+        let server = launch.clone().start();
+        for version in ["-tls1_2", "-tls1_3"] {
+            assert!(openssl(&server, &secrets, version).contains(VERSION), "{name} {version}");
+        }
+        secrets.give(launch, "-o ssl_key=@ca.key").assert_refused(64, "the key does not belong");
+    }
+}
+
+#[test]
+fn a_client_with_a_version_1_certificate_is_refused_and_the_log_says_why() {
+    let secrets = Secrets::new();
+    make_version_1_certificates(&secrets);
+    let flags = "-v -Z -o ssl_chain_cert=@ec.pem,ssl_ca_cert=@ca.pem,ssl_verify_mode=2";
+    let mut server = secrets.give(Launch::new(), flags).start();
+    let session = openssl(&server, &secrets, &format!("-cert {}", secrets.path("rsa.pem")));
+    assert!(!session.contains(VERSION));
+    server.await_line("it is not X.509 version 3");
+}
+
+#[test]
+fn certificates_and_keys_that_cannot_be_used_are_refused_in_plain_words() {
+    let secrets = Secrets::new();
+    let script = "
+        openssl req -x509 -newkey rsa:1024 -nodes -subj /CN=weak -keyout weak.key -out weak.pem
+        openssl ecparam -name secp256k1 -genkey -out curve.key
+        openssl rsa -in weak.key -traditional -aes128 -passout pass:secret -out locked.key
+        head -n 3 server.pem >cut.pem
+        sed '2s/^./!/' server.pem >smudged.pem
+        sed 2d server.pem >short.pem";
+    make(&secrets, script);
+    for (options, cause) in [
+        ("ssl_chain_cert=@weak.pem,ssl_key=@weak.key", "RSA with 2048 to 8192 bits"),
+        ("ssl_key=@curve.key", "ECDSA on P-256"),
+        ("ssl_key=@locked.key", "a section is encrypted"),
+        ("ssl_chain_cert=@cut.pem", "an END line is missing"),
+        ("ssl_chain_cert=@smudged.pem", "is not base64"),
+        ("ssl_chain_cert=@short.pem", "the first certificate is not valid X.509"),
+        ("ssl_ca_cert=@short.pem", "has no valid X.509 certificate"),
     ] {
         secrets.give(Launch::new(), &format!("{TLS},{options}")).assert_refused(64, cause);
     }

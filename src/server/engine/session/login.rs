@@ -49,7 +49,7 @@ impl<D: Dispatch> Session<D> {
                 counters.count(Counter::FailedLogins);
                 Some(Err(Failure::LoginFailed))
             }
-            Step::ListMechanisms => Some(Ok(())),
+            Step::ListMechanisms | Step::Version => Some(Ok(())),
             Step::Refused(failure) => Some(Err(failure)),
             Step::Over(failure) => {
                 self.pause = Some(Pause::Finished);
