@@ -33,7 +33,8 @@ pub use format::header::{
 pub use format::item::{Attributes, Item, Kind, State, Summary, class_of};
 use format::layout::{HeaderField, MemoryLayout};
 pub use format::layout::{MAX_MEMORY_BYTES, MIN_SHARD_BYTES};
-use format::mapping::{HUGE_PAGE_BYTES, Mapping, Offset};
+use format::mapping::{Mapping, Offset};
+use format::page_sizes::PageSizes;
 pub use index::reader::{Lookup, PREFETCH_KEYS, Reader};
 pub use index::scan::{Scan, ScanPosition};
 pub use key::{Key, KeyHash, ShardId};
@@ -43,6 +44,8 @@ pub use write::{Change, End, Refusal};
 
 const PREFAULT_DIVISOR: usize = 64;
 const MAX_PREFAULT_BYTES: usize = 16 << 20;
+/// A core's page fault may wait for one step of mapping a file.
+const MAP_AHEAD_STEP_BYTES: usize = 2 << 20;
 
 /// What is fixed when a store is made.
 #[derive(Clone, Copy, Debug)]
@@ -92,8 +95,8 @@ impl Config {
     fn map(&self, file: Option<&File>) -> Result<Mapping, CreateError> {
         self.check()?;
         let mapping = match file {
-            Some(file) => Mapping::of_file(file, self.memory_bytes),
-            None => Mapping::anonymous(self.memory_bytes),
+            Some(file) => Mapping::of_file(file, self.memory_bytes, PageSizes::of_kernel()),
+            None => Mapping::anonymous(self.memory_bytes, PageSizes::of_kernel()),
         };
         mapping.map_err(|source| CreateError::Map { memory_mb: self.memory_bytes >> 20, source })
     }
@@ -187,16 +190,17 @@ impl Store {
         self.mapping.lock()
     }
 
-    /// Makes the huge pages that will be used next resident, past `done_bytes`.
+    /// Makes the kernel pages that will be used next resident, past `done_bytes`.
     /// Returns how far that now goes, or `None` once all are in use. It looks
     /// ahead by a small part of what is in use, so a small cache stays small.
     pub fn prefault(&self, done_bytes: usize) -> Option<usize> {
         let used_bytes = self.layout.bytes_for_pages(self.pool().touched());
         let lead_bytes =
             (self.pool().touched() * PAGE_BYTES / PREFAULT_DIVISOR).min(MAX_PREFAULT_BYTES);
-        let start = done_bytes.max(used_bytes).next_multiple_of(HUGE_PAGE_BYTES);
+        let step_bytes = self.mapping.page_sizes.fault_bytes();
+        let start = done_bytes.max(used_bytes).next_multiple_of(step_bytes);
         let end = self.limit_bytes().min(used_bytes + lead_bytes);
-        (start..end).step_by(HUGE_PAGE_BYTES).for_each(|byte| self.mapping.touch(byte));
+        (start..end).step_by(step_bytes).for_each(|byte| self.mapping.touch(byte));
         (used_bytes + PAGE_BYTES < self.layout.memory_bytes)
             .then_some(done_bytes.max(used_bytes + lead_bytes))
     }
@@ -204,8 +208,8 @@ impl Store {
     /// For a mapping of a file: enters all of it in this process's page tables.
     pub fn map_ahead(&self) {
         let bytes = self.mapping.bytes();
-        for start in (0..bytes).step_by(HUGE_PAGE_BYTES) {
-            self.mapping.map_ahead(start..bytes.min(start + HUGE_PAGE_BYTES));
+        for start in (0..bytes).step_by(MAP_AHEAD_STEP_BYTES) {
+            self.mapping.map_ahead(start..bytes.min(start + MAP_AHEAD_STEP_BYTES));
         }
     }
 
@@ -228,6 +232,6 @@ impl Store {
     }
 
     fn pool(&self) -> PagePool<'_> {
-        PagePool::new(self.mapping.memory(), &self.layout)
+        PagePool::new(&self.mapping, &self.layout)
     }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use super::class::PAGE_WORDS;
 use crate::store::format::bits::Bits;
 use crate::store::format::layout::{HeaderField, MemoryLayout, Page, PageField};
-use crate::store::format::mapping::{Memory, Record};
+use crate::store::format::mapping::{Mapping, Memory, Record};
 use crate::store::index::seqlock::adopt_unlinked_memory;
 use crate::store::key::ShardId;
 
@@ -17,15 +17,17 @@ const PUSHES: Bits = TOP.then(32);
 /// resident memory grows only with use.
 #[derive(Clone, Copy)]
 pub struct PagePool<'m> {
+    mapping: &'m Mapping,
     memory: Memory<'m>,
     layout: &'m MemoryLayout,
     header: Record<'m, HeaderField>,
 }
 
 impl<'m> PagePool<'m> {
-    pub fn new(memory: Memory<'m>, layout: &'m MemoryLayout) -> Self {
+    pub fn new(mapping: &'m Mapping, layout: &'m MemoryLayout) -> Self {
+        let memory = mapping.memory();
         let header = layout.header(memory);
-        Self { memory, layout, header }
+        Self { mapping, memory, layout, header }
     }
 
     pub fn limit(&self) -> usize {
@@ -103,15 +105,16 @@ impl<'m> PagePool<'m> {
         };
         adopt_unlinked_memory();
         self.layout.page(self.memory, page).set(PageField::Holder, holder.0 as u64 + 1);
+        self.mapping.await_discard(PAGE_WORDS);
         Some(page)
     }
 
     pub fn give_back(&self, page: Page) {
-        if self.in_use() > self.limit() {
-            self.memory.discard(page.start(), PAGE_WORDS);
-        }
         let entry = self.layout.page(self.memory, page);
         entry.set(PageField::Holder, 0);
+        if self.in_use() > self.limit() {
+            self.mapping.discard(page.start(), PAGE_WORDS, |at| self.is_free(Page::containing(at)));
+        }
         let stack = self.header.atomic(HeaderField::FreePages);
         stack.update(Release, Relaxed, |old| {
             entry.set(PageField::PartialLinks, TOP.get(old));
@@ -138,6 +141,11 @@ impl<'m> PagePool<'m> {
         self.header.set(HeaderField::FreePages, TOP.of(top));
         self.header.set(HeaderField::PagesInUse, in_use);
         self.header.set(HeaderField::IndexPages, index_pages);
+    }
+
+    fn is_free(&self, page: Page) -> bool {
+        page.0 >= self.layout.first_page.0
+            && self.layout.page(self.memory, page).get(PageField::Holder) == 0
     }
 
     fn pop(&self) -> Option<Page> {

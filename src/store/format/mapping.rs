@@ -13,9 +13,12 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::{io, ptr, slice};
 
+use parking_lot::Mutex;
+
+use super::page_sizes::PageSizes;
+
 pub const WORD_BYTES: usize = 8;
 pub const LINE_WORDS: usize = 8;
-pub const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 /// From here on, a string instruction is worth the time that it takes to start.
 #[cfg(target_arch = "x86_64")]
@@ -61,6 +64,9 @@ pub struct Mapping {
     reserved_bytes: usize,
     start: *const AtomicU64,
     words: usize,
+    pub page_sizes: PageSizes,
+    /// Held while a discard covers memory that its caller does not own.
+    discarding: Mutex<()>,
 }
 
 // SAFETY: the memory belongs to no thread and is reached only through atomics.
@@ -69,20 +75,19 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    pub fn anonymous(bytes: usize) -> io::Result<Self> {
-        let mapping = Self::reserve(bytes, HUGE_PAGE_BYTES, READ_WRITE)?;
-        // It fails where huge pages are off, which only costs speed.
-        let _ = mapping.advise(0..bytes, libc::MADV_HUGEPAGE);
+    pub fn anonymous(bytes: usize, page_sizes: PageSizes) -> io::Result<Self> {
+        let mapping = Self::reserve(bytes, page_sizes.fault_bytes(), READ_WRITE, page_sizes)?;
+        mapping.choose_page_size();
         Ok(mapping)
     }
 
     /// The file's blocks must be allocated, and stay so. Otherwise an access ends the process.
-    pub fn of_file(file: &File, bytes: usize) -> io::Result<Self> {
+    pub fn of_file(file: &File, bytes: usize, page_sizes: PageSizes) -> io::Result<Self> {
         // On hugetlbfs, a block is a huge page, and only whole ones can be mapped.
         let block_bytes = file.metadata()?.blksize() as usize;
         let mapped_bytes = bytes.next_multiple_of(block_bytes);
-        let mut mapping =
-            Self::reserve(mapped_bytes, block_bytes.max(HUGE_PAGE_BYTES), libc::PROT_NONE)?;
+        let alignment = block_bytes.max(page_sizes.fault_bytes());
+        let mut mapping = Self::reserve(mapped_bytes, alignment, libc::PROT_NONE, page_sizes)?;
         mapping.words = bytes / WORD_BYTES;
         let (start, flags) = (mapping.start.cast_mut().cast(), libc::MAP_SHARED | libc::MAP_FIXED);
         // SAFETY: this replaces only a part of the new reservation, which nothing has borrowed.
@@ -91,11 +96,16 @@ impl Mapping {
         if mapped == libc::MAP_FAILED {
             return Err(io::Error::last_os_error());
         }
-        let _ = mapping.advise(0..bytes, libc::MADV_HUGEPAGE);
+        mapping.choose_page_size();
         Ok(mapping)
     }
 
-    fn reserve(bytes: usize, alignment: usize, protection: libc::c_int) -> io::Result<Self> {
+    fn reserve(
+        bytes: usize,
+        alignment: usize,
+        protection: libc::c_int,
+        page_sizes: PageSizes,
+    ) -> io::Result<Self> {
         let (reserved_bytes, flags) = (bytes + alignment, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
         // SAFETY: the kernel picks the address, so no existing memory is affected.
         let reserved =
@@ -104,7 +114,21 @@ impl Mapping {
             return Err(io::Error::last_os_error());
         }
         let start = reserved.map_addr(|address| address.next_multiple_of(alignment));
-        Ok(Self { reserved, reserved_bytes, start: start.cast(), words: bytes / WORD_BYTES })
+        Ok(Self {
+            reserved,
+            reserved_bytes,
+            start: start.cast(),
+            words: bytes / WORD_BYTES,
+            page_sizes,
+            discarding: Mutex::new(()),
+        })
+    }
+
+    fn choose_page_size(&self) {
+        let is_huge = self.page_sizes.uses_huge_pages();
+        let advice = if is_huge { libc::MADV_HUGEPAGE } else { libc::MADV_NOHUGEPAGE };
+        // It fails where huge pages are off, which only costs speed.
+        let _ = self.advise(0..self.bytes(), advice);
     }
 
     pub fn bytes(&self) -> usize {
@@ -114,7 +138,9 @@ impl Mapping {
     /// Maps a part of a file ahead of its use, as a huge page if the kernel can
     /// make one. That works even on a tmpfs that was mounted without them.
     pub fn map_ahead(&self, bytes: Range<usize>) {
-        if bytes.len() < HUGE_PAGE_BYTES || self.advise(bytes.clone(), MADV_COLLAPSE).is_err() {
+        let is_huge =
+            self.page_sizes.uses_huge_pages() && bytes.len() >= self.page_sizes.huge_bytes;
+        if !is_huge || self.advise(bytes.clone(), MADV_COLLAPSE).is_err() {
             let _ = self.advise(bytes, libc::MADV_POPULATE_READ);
         }
     }
@@ -130,6 +156,32 @@ impl Mapping {
         let word = &self.memory().0[byte / WORD_BYTES];
         // The compiler would turn a write that it knows to be idle into a load.
         word.fetch_or(std::hint::black_box(0), Relaxed);
+    }
+
+    /// Lets the kernel take back an aligned block of the caller's, which may then read as zero. If a
+    /// kernel page holds several such blocks, it goes only when `is_free` says so of them all.
+    ///
+    /// Whoever takes a free block must first make `is_free` false, and then call [`Self::await_discard`].
+    pub fn discard(&self, block: Offset, block_words: usize, is_free: impl Fn(Offset) -> bool) {
+        let bytes =
+            self.page_sizes.round_out(block.0 * WORD_BYTES..(block.0 + block_words) * WORD_BYTES);
+        let (start, count) = (Offset(bytes.start / WORD_BYTES), bytes.len() / WORD_BYTES);
+        let Some(words) = self.memory().try_words(start, count) else { return };
+        let _discarding = (count > block_words).then(|| self.discarding.lock());
+        if (0..count).step_by(block_words).all(|offset| is_free(start + offset)) {
+            // SAFETY: exactly these words are zeroed, and atomics may change at any time.
+            unsafe {
+                libc::madvise(words.as_ptr().cast_mut().cast(), bytes.len(), libc::MADV_DONTNEED)
+            };
+        }
+    }
+
+    /// Waits for any discard that still took the caller's new block for free.
+    #[inline]
+    pub fn await_discard(&self, block_words: usize) {
+        if self.page_sizes.base_bytes > block_words * WORD_BYTES {
+            drop(self.discarding.lock());
+        }
     }
 
     pub fn lock(&self) -> io::Result<()> {
@@ -199,19 +251,6 @@ impl<'m> Memory<'m> {
         unsafe {
             std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly));
         }
-    }
-
-    /// Lets the kernel take these words back. They may then read as zero.
-    pub fn discard(self, at: Offset, count: usize) {
-        let words = self.words(at, count);
-        let bytes = size_of_val(words);
-        let system_page_bytes = nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE);
-        // The kernel rounds the length up, which would zero a neighbour too.
-        if !matches!(system_page_bytes, Ok(Some(size)) if bytes.is_multiple_of(size as usize)) {
-            return;
-        }
-        // SAFETY: exactly this range is zeroed, and atomics may change at any time.
-        unsafe { libc::madvise(words.as_ptr().cast_mut().cast(), bytes, libc::MADV_DONTNEED) };
     }
 }
 

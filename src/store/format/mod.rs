@@ -8,4 +8,5 @@ pub(super) mod header;
 pub(super) mod item;
 pub(super) mod layout;
 pub(super) mod mapping;
+pub(super) mod page_sizes;
 pub(super) mod recovery;

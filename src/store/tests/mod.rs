@@ -3,6 +3,7 @@ mod leases;
 mod limits;
 mod memory;
 mod model;
+mod page_sizes;
 mod races;
 
 use super::format::item::{Attributes, Kind};
