@@ -12,10 +12,14 @@ FROM debian:bookworm-slim
 # The roots for TLS toward servers and databases.
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=build /source/target/release/lookaside /source/target/release/lookaside-bench /usr/bin/
-RUN install -d -m 700 -o 11211 -g 11211 /var/lib/lookaside /var/spool/lookaside
+# OpenShift picks a user of its own, in the group 0.
+RUN install -d -m 770 -o 11211 -g 0 /var/lib/lookaside /var/spool/lookaside
 # A number, so that Kubernetes can tell that it is not root.
 USER 11211:11211
 EXPOSE 11211 9150
-ENTRYPOINT ["lookaside"]
+# These two are not in CMD, which a chart's arguments replace. -l and --cpus override them.
+ENV LOOKASIDE_LISTEN="*"
 # Other containers would pin their cores to the same CPUs.
-CMD ["-l", "0.0.0.0", "--metrics", "0.0.0.0:9150", "--no-pin"]
+ENV LOOKASIDE_NO_PIN="1"
+ENTRYPOINT ["lookaside"]
+CMD ["--metrics", "*:9150"]

@@ -38,13 +38,15 @@ spec:
       containers:
         - name: lookaside
           image: lookaside:0.1.0
+          # The image listens on all addresses of IPv4 and IPv6, and pins no cores.
           args:
-            - --listen=0.0.0.0
-            - --metrics=0.0.0.0:9150
+            - --metrics=*:9150
             - --memory-limit=1024
             - --threads=2
             - --memory-file=/cache/items
-            - --no-pin
+            # Deletes fail while a container restarts, so its old items may be stale.
+            # They are kept only if you add --max-downtime or --follow.
+            - --cold-after-downtime
             - --log-format=json
           ports:
             - { name: memcache, containerPort: 11211 }

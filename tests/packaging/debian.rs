@@ -1,17 +1,19 @@
 //! The package is unpacked and never installed. A socket stands in for systemd.
 
+use std::fs;
+use std::net::{SocketAddr, TcpStream};
 use std::os::unix::net::UnixDatagram;
-use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use crate::harness::{CacheFile, Client, PATIENCE, built, private_address, run_tool};
+use crate::harness::{CacheFile, Client, PATIENCE, built, private_address, run_tool, wait_until};
 use crate::script;
 
 const UNIT: &str = include_str!("../../packaging/systemd/lookaside.service");
 const SETTINGS: &str = include_str!("../../packaging/systemd/default");
+const POSTINST: &str = include_str!("../../packaging/debian/postinst");
 
 fn value<'a>(file: &'a str, name: &str) -> &'a str {
     let value = file.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix('='));
@@ -60,7 +62,17 @@ fn the_package_holds_a_working_installation() {
     inside("systemd-analyze security --offline=true --threshold=20 ./a.service");
 }
 
-/// The main process, which is killed when this is dropped.
+/// The process of `ExecStart`, which is killed when this is dropped.
+struct Started(Child);
+
+impl Drop for Started {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+/// The main process after a reload, which is killed when this is dropped.
 struct Main(Pid);
 
 impl Drop for Main {
@@ -69,47 +81,109 @@ impl Drop for Main {
     }
 }
 
-/// The process that next says it is ready.
-fn await_ready(systemd: &UnixDatagram) -> Pid {
-    let mut buffer = [0; 256];
-    loop {
-        let length = systemd.recv(&mut buffer).unwrap();
-        let notice = str::from_utf8(&buffer[..length]).unwrap();
-        if notice.contains("READY=1") {
-            return Pid::from_raw(value(notice, "MAINPID").parse().unwrap());
-        }
-    }
+/// The unit's commands, with the flags that the package ships.
+struct Unit {
+    file: CacheFile,
+    address: SocketAddr,
+    systemd: UnixDatagram,
 }
 
-fn unit_command(name: &str, flags: &str, socket: &Path) -> Command {
-    let line = value(UNIT, name).replace("$FLAGS", flags);
-    let mut command = Command::new(built("lookaside"));
-    command.args(line.split(' ').skip(1)).env("NOTIFY_SOCKET", socket).stderr(Stdio::null());
-    command
+impl Unit {
+    fn new() -> Self {
+        let file = CacheFile::new();
+        let systemd = UnixDatagram::bind(file.directory.path().join("systemd")).unwrap();
+        systemd.set_read_timeout(Some(PATIENCE)).unwrap();
+        Self { file, address: private_address(), systemd }
+    }
+
+    fn command(&self, name: &str, more_flags: &str) -> Command {
+        let flags = value(SETTINGS, "FLAGS").replace("127.0.0.1", &self.address.to_string());
+        let flags = format!("{flags} -m 8 -u root -e {} {more_flags}", self.file.path.display());
+        let line = value(UNIT, name).replace("$FLAGS", &flags);
+        let mut command = Command::new(built("lookaside"));
+        command.args(line.split_whitespace().skip(1)).stderr(Stdio::null());
+        command.env("NOTIFY_SOCKET", self.file.directory.path().join("systemd"));
+        command
+    }
+
+    /// The process that next says it is ready.
+    fn await_ready(&self) -> Pid {
+        let mut buffer = [0; 256];
+        loop {
+            let length = self.systemd.recv(&mut buffer).unwrap();
+            let notice = str::from_utf8(&buffer[..length]).unwrap();
+            if notice.contains("READY=1") {
+                return Pid::from_raw(value(notice, "MAINPID").parse().unwrap());
+            }
+        }
+    }
+
+    fn start(&self, more_flags: &str) -> Started {
+        let started = Started(self.command("ExecStart", more_flags).spawn().unwrap());
+        assert_eq!(self.await_ready().as_raw() as u32, started.0.id());
+        started
+    }
+
+    fn reload(&self, more_flags: &str) -> Option<Main> {
+        let status = self.command("ExecReload", more_flags).status().unwrap();
+        status.success().then(|| Main(self.await_ready()))
+    }
+
+    /// Stores an item, and ends the process by this signal.
+    fn serve_until(&self, signal: Signal, more_flags: &str) {
+        let mut started = self.start(more_flags);
+        Client::tcp(self.address).set("greeting", "hello");
+        kill(Pid::from_raw(started.0.id() as i32), signal).unwrap();
+        started.0.wait().unwrap();
+        wait_until("a delete would be refused", || TcpStream::connect(self.address).is_err());
+    }
 }
 
 #[test]
 fn the_units_reload_keeps_items_and_connections() {
-    let (file, address) = (CacheFile::new(), private_address());
-    let socket = file.directory.path().join("systemd");
-    let systemd = UnixDatagram::bind(&socket).unwrap();
-    systemd.set_read_timeout(Some(PATIENCE)).unwrap();
-    let flags = value(SETTINGS, "FLAGS").replace("127.0.0.1", &address.to_string());
-    let flags = format!("{flags} -m 8 -u root -e {}", file.path.display());
-
-    let mut first = unit_command("ExecStart", &flags, &socket).spawn().unwrap();
-    let mut main = Main(Pid::from_raw(first.id() as i32));
-    assert_eq!(await_ready(&systemd), main.0);
-    let mut client = Client::tcp(address);
+    let unit = Unit::new();
+    let mut first = unit.start("");
+    let mut client = Client::tcp(unit.address);
     client.set("greeting", "hello");
 
-    assert!(unit_command("ExecReload", &flags, &socket).status().unwrap().success());
-    main.0 = await_ready(&systemd);
-    assert!(first.wait().unwrap().success());
+    let main = unit.reload("").unwrap();
+    assert!(first.0.wait().unwrap().success());
     assert_eq!(client.stat("pid"), main.0.as_raw() as u64);
     assert_eq!(client.get("greeting").unwrap(), "hello");
 
-    let refused = unit_command("ExecReload", &format!("{flags} -m 16"), &socket).status().unwrap();
-    assert!(!refused.success());
+    assert!(unit.reload("-Y /nonexistent").is_none());
     assert_eq!(client.stat("pid"), main.0.as_raw() as u64);
+}
+
+#[test]
+fn after_a_gap_the_unit_starts_cold_unless_the_operator_allows_downtime() {
+    for (signal, flags, expected) in [
+        (Signal::SIGKILL, "", None),
+        (Signal::SIGTERM, "", None),
+        (Signal::SIGTERM, "--max-downtime 1h", Some("hello")),
+    ] {
+        let unit = Unit::new();
+        unit.serve_until(signal, flags);
+        let _started = unit.start(flags);
+        assert_eq!(Client::tcp(unit.address).get("greeting").as_deref(), expected, "{signal}");
+    }
+}
+
+#[test]
+fn a_reload_that_finds_the_old_process_dead_starts_cold() {
+    let unit = Unit::new();
+    unit.serve_until(Signal::SIGKILL, "");
+    let _main = unit.reload("").unwrap();
+    assert_eq!(Client::tcp(unit.address).get("greeting"), None);
+}
+
+#[test]
+fn the_service_starts_again_when_its_removal_fails() {
+    let directory = tempfile::tempdir().unwrap();
+    let (script, stand_in) =
+        (directory.path().join("postinst"), "deb-systemd-invoke() { echo \"$@\"; }");
+    fs::write(&script, format!("{stand_in}\n{}", POSTINST.replace("/run/systemd/system", "/")))
+        .unwrap();
+    let run = |action| run_tool(Command::new("bash").arg(&script).arg(action));
+    assert_eq!(["abort-remove", "abort-upgrade"].map(run), ["start lookaside.service\n", ""]);
 }

@@ -1,9 +1,10 @@
-//! The Debian package, and the scripts for operators.
+//! The Debian package, the container examples, and the scripts for operators.
 
 #[macro_use]
 #[path = "../harness/mod.rs"]
 mod harness;
 
+mod container;
 mod debian;
 mod flame_graph;
 mod tune;

@@ -41,6 +41,15 @@ fn the_command_lines_of_distributions_and_charts_start_it() {
 }
 
 #[test]
+fn the_memory_limit_may_have_a_unit_that_means_megabytes() {
+    for size in ["8MB", "8mb", "8Mi", "8MiB"] {
+        let server = Launch::new().arguments(["-m", size]).start();
+        assert_eq!(server.connect().stat("limit_maxbytes"), 8 << 20);
+    }
+    Launch::new().flags("-m 8G").assert_refused(1, "a number of megabytes");
+}
+
+#[test]
 fn tuning_is_logged_and_what_would_change_capacity_or_security_is_refused() {
     let server = Launch::new().flags("-f 1.1 -o modern,hashpower=20").start();
     assert!(

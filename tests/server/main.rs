@@ -15,6 +15,7 @@ mod flags;
 mod guards;
 mod leases;
 mod limits;
+mod listening;
 mod memory;
 mod observing;
 mod pipeline;

@@ -3,6 +3,7 @@
 mod commands;
 mod cpus;
 mod credentials;
+mod defaults;
 mod extended;
 mod options;
 mod pipeline;
@@ -20,4 +21,4 @@ pub use pipeline::{FollowOptions, MaxLag};
 pub use router::RoutingOptions;
 pub use security::{ClientCheck, SecuritySettings, TlsSettings, Transport};
 pub use settings::{Settings, WorkerSettings};
-pub use values::{Port, duration};
+pub use values::{Port, duration, wildcard};

@@ -1,7 +1,6 @@
 //! The command line. Short flags and their long names are memcached's.
 
 use std::ffi::OsString;
-use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -9,11 +8,12 @@ use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches, value_parser};
 
 use super::cpus::CpuList;
 use super::credentials::CredentialOptions;
+use super::defaults;
 use super::extended::ExtendedOption;
 use super::pipeline::FollowOptions;
 use super::router::{RoutingOptions, UNSUPPORTED, WITHOUT_EFFECT};
 use super::security::SecurityOptions;
-use super::values::{Port, busy_poll, byte, duration, megabytes, mode, seconds, socket_address};
+use super::values::{Addresses, Port, busy_poll, byte, duration, megabytes, mode, seconds};
 use crate::io::DriverKind;
 
 /// The flags of a server, as they were given.
@@ -27,14 +27,14 @@ pub struct Options {
     #[arg(short = 'U', long, value_name = "PORT", allow_negative_numbers = true)]
     pub udp_port: Option<Port>,
 
-    /// Addresses to listen on, as HOST or HOST:PORT, after any notls:, btls: or mtls:; repeat it
-    /// or use commas
+    /// Addresses to listen on, as HOST or HOST:PORT, after any notls:, btls: or mtls:; the host *
+    /// is all of IPv4 and IPv6; repeat it, or use commas or semicolons. LOOKASIDE_LISTEN replaces
+    /// the default
     #[arg(
         short,
         long,
         alias = "listen-addresses",
         value_name = "ADDRESS",
-        value_delimiter = ',',
         default_value = "127.0.0.1"
     )]
     pub listen: Vec<String>,
@@ -87,7 +87,7 @@ pub struct Options {
     #[arg(long)]
     pub driver: Option<DriverKind>,
 
-    /// Do not pin cores to CPUs, as suits a shared machine
+    /// Do not pin cores to CPUs, as suits a shared machine. LOOKASIDE_NO_PIN=1 makes this the default
     #[arg(long)]
     pub no_pin: bool,
 
@@ -99,9 +99,10 @@ pub struct Options {
     #[arg(long, value_name = "TIME", value_parser = busy_poll)]
     pub busy_poll: Option<Duration>,
 
-    /// Serve /metrics for Prometheus, /health and /ready by HTTP on this address
-    #[arg(long, value_name = "HOST:PORT", value_parser = socket_address)]
-    pub metrics: Option<SocketAddr>,
+    /// Serve /metrics for Prometheus, /health and /ready by HTTP on this address; *:PORT is all of
+    /// IPv4 and IPv6
+    #[arg(long, value_name = "HOST:PORT")]
+    pub metrics: Option<Addresses>,
 
     #[command(flatten, next_help_heading = "Security")]
     pub security: SecurityOptions,
@@ -140,6 +141,10 @@ pub struct RestartOptions {
     /// Start empty after being down for longer, as deletes may have been missed; 90, 90s or 5m
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = duration)]
     pub max_downtime: Duration,
+
+    /// Make 0 the default of --max-downtime, unless this process follows a database
+    #[arg(long)]
+    pub cold_after_downtime: bool,
 }
 
 /// The flags for leases and guarded fills.
@@ -243,7 +248,9 @@ impl Options {
 
     pub fn from_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let mcrouter_flags = mcrouter_flags().filter(|name| matches.contains_id(name)).collect();
-        Ok(Self { mcrouter_flags, ..Self::from_arg_matches(matches)? })
+        let mut options = Self { mcrouter_flags, ..Self::from_arg_matches(matches)? };
+        defaults::apply(&mut options, matches)?;
+        Ok(options)
     }
 }
 

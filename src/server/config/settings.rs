@@ -43,7 +43,7 @@ pub struct Settings {
     /// The CPU of each core.
     pub pinned_cpus: Option<Vec<usize>>,
     pub driver: Option<DriverKind>,
-    pub metrics: Option<SocketAddr>,
+    pub metrics: Vec<SocketAddr>,
     pub commands: CommandSettings,
     pub worker: WorkerSettings,
     pub process: ProcessOptions,
@@ -119,12 +119,8 @@ impl Settings {
         {
             return Err("-Y with -B binary needs -S, which is how a binary client logs in".into());
         }
-        let hosts = options.listen.iter().map(|address| {
-            let host = host_of(address, None, &security);
-            host.map_err(|cause| format!("-l {address:?}: {cause}"))
-        });
         Ok(Self {
-            hosts: hosts.collect::<Result<_, _>>()?,
+            hosts: hosts(&options.listen, &security)?,
             tcp_port,
             udp_port,
             unix_socket: options.unix_socket,
@@ -170,7 +166,7 @@ impl Settings {
             pinned_cpus: chosen_cpus
                 .or_else(|| cpus::by_default(cores))
                 .filter(|_| !options.no_pin),
-            metrics: options.metrics,
+            metrics: options.metrics.map_or(Vec::new(), |addresses| addresses.0),
             driver: options.driver,
             process: options.process,
             restart: options.restart,
@@ -227,6 +223,18 @@ fn check_foreign_options(options: &Options) -> Result<(), String> {
         tracing::info!("these tuning options have no effect here: {}", ignored.join(", "));
     }
     Ok(())
+}
+
+fn hosts(
+    lists: &[String],
+    security: &SecuritySettings,
+) -> Result<Vec<(String, Transport)>, String> {
+    let addresses = lists.iter().flat_map(|list| list.split([',', ';']));
+    let hosts = addresses.filter(|address| !address.trim().is_empty()).map(|address| {
+        host_of(address, None, security).map_err(|cause| format!("-l {address:?}: {cause}"))
+    });
+    let hosts: Vec<_> = hosts.collect::<Result<_, _>>()?;
+    if hosts.is_empty() { Err("-l names no address".into()) } else { Ok(hosts) }
 }
 
 /// An address of `-l` without memcached's prefixes, and what those ask for.

@@ -1,10 +1,12 @@
 //! Parsers for the values of flags.
 
 use std::io;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::path::{self, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
+
+use socket2::{Domain, Socket, Type};
 
 const MAX_LEASE_SECONDS: f64 = 86_400.0;
 const MAX_BUSY_POLL: Duration = Duration::from_secs(3600);
@@ -14,8 +16,11 @@ pub fn absolute(text: &str) -> io::Result<PathBuf> {
     path::absolute(text)
 }
 
+/// memcached ignores what follows the digits. Other units are refused, as `1G` is 1 MB there.
 pub fn megabytes(text: &str) -> Result<u64, &'static str> {
-    let digits = text.strip_suffix(['m', 'M']).unwrap_or(text);
+    let text = text.to_ascii_lowercase();
+    let digits = ["m", "mb", "mi", "mib"].iter().find_map(|unit| text.strip_suffix(unit));
+    let digits = digits.unwrap_or(&text).trim();
     digits.parse().ok().filter(|&megabytes| megabytes > 0).ok_or("it must be a number of megabytes")
 }
 
@@ -42,8 +47,11 @@ pub fn busy_poll(text: &str) -> Result<Duration, &'static str> {
     time.ok_or("it must be a time with a unit, such as 200us, and at most 1h")
 }
 
-pub fn socket_address(text: &str) -> io::Result<SocketAddr> {
-    text.to_socket_addrs()?.next().ok_or(io::ErrorKind::NotFound.into())
+/// The addresses that the host `*` stands for: that of each family which the kernel has.
+pub fn wildcard(port: u16) -> Vec<SocketAddr> {
+    let has_ipv6 = Socket::new(Domain::IPV6, Type::STREAM, None).is_ok();
+    let ipv6 = has_ipv6.then_some((Ipv6Addr::UNSPECIFIED, port).into());
+    [(Ipv4Addr::UNSPECIFIED, port).into()].into_iter().chain(ipv6).collect()
 }
 
 pub fn duration(text: &str) -> Result<Duration, &'static str> {
@@ -51,6 +59,21 @@ pub fn duration(text: &str) -> Result<Duration, &'static str> {
     seconds
         .or(humantime::parse_duration(text).ok())
         .ok_or("it must be seconds, or a time such as 5m")
+}
+
+/// The value of `--metrics`: one address, or those of the wildcard.
+#[derive(Clone, Debug)]
+pub struct Addresses(pub Vec<SocketAddr>);
+
+impl FromStr for Addresses {
+    type Err = io::Error;
+
+    fn from_str(text: &str) -> io::Result<Self> {
+        Ok(Self(match text.strip_prefix("*:").and_then(|port| port.parse().ok()) {
+            Some(port) => wildcard(port),
+            None => vec![text.to_socket_addrs()?.next().ok_or(io::ErrorKind::NotFound)?],
+        }))
+    }
 }
 
 /// The value of `-p` or `-U`.

@@ -181,7 +181,8 @@ impl Restart {
         // If this process dies in what follows, the stop must not look clean.
         store.set_owner(own_id());
         let downtime = downtime::downtime(&saved, &self.clock, self.boot_identity);
-        let Some(downtime) = downtime.filter(|&downtime| downtime <= self.max_downtime) else {
+        // Two processes' clocks can make a short gap look like none, so a limit of 0 admits nothing.
+        let Some(downtime) = downtime.filter(|&downtime| downtime < self.max_downtime) else {
             store.condemn();
             store.recover(self.clock.now());
             let time = downtime.map_or("an unknown time".into(), |time| format!("{time:.1?}"));

@@ -13,7 +13,7 @@ use socket2::{Domain, SockAddr, Socket, Type};
 use crate::base::retry::retry_while_in_use;
 use crate::base::time::UnixTime;
 use crate::net::unix;
-use crate::server::config::{Port, Settings, Transport};
+use crate::server::config::{Port, Settings, Transport, wildcard};
 use crate::server::error::StartError;
 use crate::server::observe::{ConnectionInfo, Listening};
 use crate::server::worker::CoreSockets;
@@ -30,7 +30,7 @@ pub struct Sockets {
     pub tcp_addresses: Vec<(SocketAddr, Transport)>,
     /// For each host, by core.
     pub udp_addresses: Vec<Vec<SocketAddr>>,
-    pub metrics: Option<(Socket, SocketAddr)>,
+    pub metrics: Vec<(Socket, SocketAddr)>,
     /// As it was given, and as it is from any directory.
     unix_path: Option<(PathBuf, PathBuf)>,
 }
@@ -45,7 +45,7 @@ impl Sockets {
             ports: (0..settings.cores).map(|_| Vec::new()).collect(),
             tcp_addresses: Vec::new(),
             udp_addresses: Vec::new(),
-            metrics: None,
+            metrics: Vec::new(),
             unix_path: None,
         };
         for (address, transport) in resolve_all(&settings.hosts, settings.tcp_port)? {
@@ -65,9 +65,9 @@ impl Sockets {
             }
             sockets.udp_addresses.push(addresses);
         }
-        if let Some(address) = settings.metrics {
+        for &address in &settings.metrics {
             let obtained = obtain(address, Type::STREAM, settings, inherited);
-            sockets.metrics = Some(obtained.map_err(cannot_listen("metrics", address))?);
+            sockets.metrics.push(obtained.map_err(cannot_listen("metrics", address))?);
         }
         Ok(sockets)
     }
@@ -210,6 +210,13 @@ fn resolve_all(
 }
 
 fn resolve(host: &str, default_port: u16) -> io::Result<Vec<SocketAddr>> {
+    match host.split_once(':') {
+        None if host == "*" => return Ok(wildcard(default_port)),
+        Some(("*", port)) => {
+            return port.parse().map(wildcard).map_err(|_| io::Error::other("invalid port value"));
+        }
+        _ => {}
+    }
     let unbracketed = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
     Ok(match unbracketed.unwrap_or(host).parse::<IpAddr>() {
         Ok(ip) => vec![SocketAddr::new(ip, default_port)],

@@ -191,10 +191,10 @@ impl Assembled {
         let lifetime = self.start_cores(workers)?;
 
         // The cores are serving, perhaps a predecessor's clients, so this failure is not fatal.
-        if let Some((listener, _)) = &self.sockets.metrics
-            && let Err(error) = metrics::serve(listener, self.sources)
-        {
-            tracing::error!("cannot serve --metrics: {error}");
+        for (listener, _) in &self.sockets.metrics {
+            if let Err(error) = metrics::serve(listener, self.sources) {
+                tracing::error!("cannot serve --metrics: {error}");
+            }
         }
         pipeline.inspect(|host| host.await_catching_up());
         let pid_file = announce(settings, self.sockets, launched)?;

@@ -173,6 +173,21 @@ on_both_drivers! {
         }
         replace(server, &launch).stop();
     }
+
+    fn the_death_of_the_old_process_before_its_offer_counts_as_downtime(launch) {
+        let file = CacheFile::new();
+        let launch = launch.flags("-m 4 --cold-after-downtime -e").arguments([file.path.to_str().unwrap()]);
+        let mut server = launch.clone().start();
+        for step in [Step::Hello, Step::Welcomed, Step::Ready] {
+            server.connect().set("k", "v");
+            let (new, mut relay) = Relay::up_to(step, &file, &launch);
+            drop(server);
+            relay.deliver();
+            drop(relay);
+            server = new.started();
+            assert_eq!(server.connect().get("k"), None, "{step:?}");
+        }
+    }
 }
 
 #[test]
