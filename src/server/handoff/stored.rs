@@ -46,7 +46,8 @@ pub fn recover(
     // If this process dies in what follows, the stop must not look clean.
     store.set_owner(own_id());
     let downtime = downtime::downtime(&saved, &clock, here);
-    let Some(downtime) = downtime.filter(|&downtime| downtime <= max_downtime) else {
+    // Two processes' clocks can make a short gap look like none, so a limit of 0 admits nothing.
+    let Some(downtime) = downtime.filter(|&downtime| downtime < max_downtime) else {
         store.condemn();
         store.recover(clock.now());
         let time = downtime.map_or("an unknown time".into(), |time| format!("{time:.1?}"));

@@ -4,6 +4,7 @@ mod limits;
 mod memory;
 mod migration;
 mod model;
+mod page_sizes;
 mod races;
 mod shrinking;
 

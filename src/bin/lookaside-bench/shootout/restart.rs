@@ -161,7 +161,7 @@ fn restart(server: &mut Server, items: u32) -> Result<[f64; 2]> {
 }
 
 /// The milliseconds that it takes, and that a client waits.
-fn take_over(server: &mut Server, memory_mb: u32) -> Result<[f64; 2]> {
+fn take_over(server: &mut Server, memory_mb: usize) -> Result<[f64; 2]> {
     let mut clients = (0..CONNECTIONS).map(|_| connect(server)).collect::<Result<Vec<_>>>()?;
     let is_over = AtomicBool::new(false);
     let watch = |client: &mut Control| -> Result<Duration> {

@@ -80,7 +80,7 @@ impl Server {
         self.wait_until_listening()
     }
 
-    pub fn take_over(&mut self, memory_mb: u32) -> Result<()> {
+    pub fn take_over(&mut self, memory_mb: usize) -> Result<()> {
         self.command.args(["--takeover", "-m", &memory_mb.to_string()]);
         let mut old = mem::replace(&mut self.child, self.command.spawn()?);
         while old.try_wait()?.is_none() {
