@@ -1,19 +1,28 @@
 //! Keeps the memory allocator from holding on to freed buffers.
 
-/// Left to itself, glibc keeps freed buffers of any size that it has seen, so
-/// a burst of large values would hold memory outside `-m` for good.
+/// Left to itself, glibc keeps freed buffers of any size that it has seen, in an arena for each
+/// thread, so a burst of large values would hold memory outside `-m` for good. This has it keep about
+/// `spare_bytes` in all. Call it before the cores start.
 #[cfg(target_env = "gnu")]
 #[allow(unsafe_code)]
-pub fn return_large_buffers_to_kernel() -> std::io::Result<()> {
+pub fn limit_heap(spare_bytes: usize, threads: usize) -> std::io::Result<()> {
     use std::{thread, time::Duration};
 
     const TRIM_INTERVAL: Duration = Duration::from_secs(5);
+    /// An arena's holes are of no use to the others, and come to about this much.
+    const BYTES_PER_ARENA: usize = 1 << 20;
+    const MAX_TRIM_THRESHOLD: usize = 2 << 20;
 
-    // SAFETY: these only set two of the allocator's thresholds.
+    let arenas = (spare_bytes / BYTES_PER_ARENA).clamp(1, 2 * threads + 8);
+    // SAFETY: these only set the allocator's parameters.
     unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, arenas as i32);
         libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
         // Small, because `malloc_trim` never shortens the heap of another thread than the main one.
-        libc::mallopt(libc::M_TRIM_THRESHOLD, 128 << 10);
+        libc::mallopt(
+            libc::M_TRIM_THRESHOLD,
+            (spare_bytes / arenas).min(MAX_TRIM_THRESHOLD) as i32,
+        );
     }
     // They cover only the end of a heap, and not the holes between buffers in use.
     let trim_holes = || {
@@ -27,6 +36,6 @@ pub fn return_large_buffers_to_kernel() -> std::io::Result<()> {
 }
 
 #[cfg(not(target_env = "gnu"))]
-pub fn return_large_buffers_to_kernel() -> std::io::Result<()> {
+pub fn limit_heap(_spare_bytes: usize, _threads: usize) -> std::io::Result<()> {
     Ok(())
 }

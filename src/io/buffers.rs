@@ -1,7 +1,9 @@
 //! Reusable buffers, so that serving allocates nothing and an idle
 //! connection holds nothing.
 
-const MAX_POOLED_BYTES: usize = 8 << 20;
+pub const MAX_POOLED_BYTES: usize = 8 << 20;
+/// How many of the latest buffers are searched for one that fits.
+const SEARCH_DEPTH: usize = 16;
 /// A larger free buffer is shed even if it was taken lately, or a trickle of small requests would keep it.
 const MAX_LASTING_BYTES: usize = 256 << 10;
 
@@ -10,17 +12,34 @@ pub struct BufferPool<T = u8> {
     /// A stack, so that the buffer taken is the one most likely to be cached.
     free: Vec<Vec<T>>,
     pooled_bytes: usize,
+    max_bytes: usize,
     /// How many at the bottom have not been taken since the last shedding.
     unused: usize,
 }
 
 impl<T> Default for BufferPool<T> {
     fn default() -> Self {
-        Self { free: Vec::new(), pooled_bytes: 0, unused: 0 }
+        Self::new(MAX_POOLED_BYTES)
     }
 }
 
 impl<T> BufferPool<T> {
+    pub fn new(max_bytes: usize) -> Self {
+        Self { free: Vec::new(), pooled_bytes: 0, max_bytes, unused: 0 }
+    }
+
+    /// An empty buffer with room for `count` elements, and for at most twice as many.
+    pub fn take_fitting(&mut self, count: usize) -> Vec<T> {
+        let fits = |buffer: &Vec<T>| (count..=count.saturating_mul(2)).contains(&buffer.capacity());
+        let Some(depth) = self.free.iter().rev().take(SEARCH_DEPTH).position(fits) else {
+            // A little more, so that it also fits the next value of about this size.
+            return Vec::with_capacity(count + count / 64);
+        };
+        let top = self.free.len() - 1;
+        self.free.swap(top - depth, top);
+        self.take()
+    }
+
     /// An empty buffer.
     #[inline]
     pub fn take(&mut self) -> Vec<T> {
@@ -41,7 +60,7 @@ impl<T> BufferPool<T> {
     #[inline]
     pub fn give_back(&mut self, mut buffer: Vec<T>) {
         let bytes = room_in(&buffer);
-        if bytes > 0 && self.pooled_bytes + bytes <= MAX_POOLED_BYTES {
+        if bytes > 0 && self.pooled_bytes + bytes <= self.max_bytes {
             buffer.clear();
             self.pooled_bytes += bytes;
             self.free.push(buffer);

@@ -6,12 +6,28 @@ use std::time::{Duration, Instant};
 
 use socket2::Socket;
 
+use super::backlog::{Undelivered, Unread};
+use super::buffers::MAX_POOLED_BYTES;
 use super::output::Output;
 
 /// The size of each datagram of a longer message.
 pub const DATAGRAM_BYTES: usize = 1400;
 /// The largest batch that UDP segmentation offload (GSO) cuts up in one pass through the kernel's stack.
 pub const MAX_GSO_BYTES: usize = 46 * DATAGRAM_BYTES;
+
+/// The memory that one core's driver may use.
+#[derive(Clone, Copy, Debug)]
+pub struct DriverSizes {
+    /// About the most that one turn receives from all streams with no limit on their reads.
+    pub receive_bytes: usize,
+    /// For spare buffers.
+    pub pool_bytes: usize,
+}
+
+impl DriverSizes {
+    /// More would be no faster.
+    pub const FULL: Self = Self { receive_bytes: 8 << 20, pool_bytes: MAX_POOLED_BYTES };
+}
 
 /// A connected socket. Numbers are small, and are reused after a close.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,6 +111,15 @@ pub trait StreamDriver {
     /// After a pause, what the kernel had already handed over still arrives.
     fn set_receiving(&mut self, stream: StreamId, receiving: bool);
 
+    /// Has each turn receive at most so many bytes, and leave the rest with the kernel, which is slower.
+    /// As with a pause, what the kernel had already handed over still arrives.
+    fn limit_reads(&mut self, stream: StreamId, max_bytes: Option<usize>);
+
+    /// Also asks the kernel to make room for `wanted_bytes`. The stream must be paused.
+    fn unread(&self, stream: StreamId, wanted_bytes: usize) -> Unread;
+
+    fn undelivered(&self, stream: StreamId) -> Undelivered;
+
     /// A stream can have one send under way.
     fn send(&mut self, stream: StreamId, output: Output);
 
@@ -107,7 +132,7 @@ pub trait StreamDriver {
 
     /// Takes a halted stream from a still driver, with the bytes that it has not sent and then
     /// `last`, all as they must go on the wire. A stream in TLS can carry nothing after those.
-    fn detach(&mut self, stream: StreamId, last: &[u8]) -> (Socket, Vec<u8>);
+    fn detach(&mut self, stream: StreamId, last: Output) -> (Socket, Output);
 }
 
 /// One core's UDP ports.
@@ -152,7 +177,7 @@ pub(super) fn hang_up(socket: &Socket) {
 }
 
 /// The rest of a send that was cut short after so many bytes, and then `last`.
-pub(super) fn unsent(sending: Option<(Output, usize)>, last: &[u8]) -> Vec<u8> {
+pub(super) fn unsent(sending: Option<(Output, usize)>, last: Output) -> Output {
     let (output, sent) = sending.unwrap_or_default();
-    [&output.into_vec()[sent..], last].concat()
+    output.rest_and(sent, last)
 }

@@ -11,8 +11,10 @@ use mio::{Events, Interest, Poll, Token};
 use slab::Slab;
 use socket2::{Socket, Type};
 
+use super::backlog::{self, Undelivered, Unread};
 use super::driver::{
-    DATAGRAM_BYTES, DatagramDriver, Driver, Event, PortId, StreamDriver, StreamId, hang_up, unsent,
+    DATAGRAM_BYTES, DatagramDriver, Driver, DriverSizes, Event, PortId, StreamDriver, StreamId,
+    hang_up, unsent,
 };
 use super::output::Output;
 use super::waker::Waker;
@@ -40,6 +42,8 @@ pub struct Epoll {
     ports: Vec<Port>,
     receiving_datagrams: bool,
     read_buffer: Box<[u8]>,
+    /// Once a turn has received this much, the other streams wait for the next.
+    receive_bytes: usize,
     _waker: Waker,
 }
 
@@ -54,6 +58,7 @@ struct Stream {
     is_active: bool,
     is_halted: bool,
     receiving: bool,
+    max_read_bytes: usize,
     ended: bool,
     readable: bool,
     /// A short read proves a byte stream empty, which saves a system call.
@@ -72,7 +77,7 @@ struct Port {
 }
 
 impl Epoll {
-    pub fn new(waker: Waker) -> io::Result<Self> {
+    pub fn new(waker: Waker, sizes: DriverSizes) -> io::Result<Self> {
         let poll = Poll::new()?;
         let source = &mut SourceFd(&waker.as_raw_fd());
         poll.registry().register(source, Token(WAKER), Interest::READABLE)?;
@@ -84,7 +89,8 @@ impl Epoll {
             active: VecDeque::new(),
             ports: Vec::new(),
             receiving_datagrams: true,
-            read_buffer: vec![0; READ_BYTES].into(),
+            read_buffer: vec![0; READ_BYTES.min(sizes.receive_bytes)].into(),
+            receive_bytes: sizes.receive_bytes,
             _waker: waker,
         })
     }
@@ -135,6 +141,7 @@ impl StreamDriver for Epoll {
             is_active: false,
             is_halted: false,
             receiving: true,
+            max_read_bytes: usize::MAX,
             ended: false,
             readable: false,
             writable: true,
@@ -146,6 +153,19 @@ impl StreamDriver for Epoll {
         let stream = &mut self.streams[id.0];
         stream.receiving = receiving;
         stream.activate(id, &mut self.active);
+    }
+
+    fn limit_reads(&mut self, id: StreamId, max_bytes: Option<usize>) {
+        self.streams[id.0].max_read_bytes = max_bytes.unwrap_or(usize::MAX).max(1);
+    }
+
+    fn unread(&self, id: StreamId, wanted_bytes: usize) -> Unread {
+        backlog::unread(&self.streams[id.0].socket, wanted_bytes)
+    }
+
+    fn undelivered(&self, id: StreamId) -> Undelivered {
+        let stream = &self.streams[id.0];
+        backlog::undelivered(&stream.socket, &stream.sending)
     }
 
     fn send(&mut self, id: StreamId, output: Output) {
@@ -162,7 +182,7 @@ impl StreamDriver for Epoll {
         self.streams[id.0].is_halted = true;
     }
 
-    fn detach(&mut self, id: StreamId, last: &[u8]) -> (Socket, Vec<u8>) {
+    fn detach(&mut self, id: StreamId, last: Output) -> (Socket, Output) {
         let stream = self.remove(id);
         (stream.socket, unsent(stream.sending, last))
     }
@@ -173,6 +193,7 @@ impl DatagramDriver for Epoll {
         let id = PortId(self.ports.len());
         self.register(&socket, PORT, id.0)?;
         let socket = socket.into();
+        self.read_buffer = vec![0; READ_BYTES].into();
         self.ports.push(Port {
             socket,
             readable: false,
@@ -230,15 +251,17 @@ impl Driver for Epoll {
         for listener in &mut self.listeners {
             listener.accept(on_event);
         }
+        let mut received_bytes = 0;
         for _ in 0..self.active.len() {
-            let Some(id) = self.active.pop_front() else { break };
+            let has_room = received_bytes < self.receive_bytes;
+            let Some(id) = self.active.pop_front_if(|_| has_room) else { break };
             let stream = &mut self.streams[id.0];
             stream.is_active = false;
             if stream.is_halted {
                 continue;
             }
             stream.write(id, on_event);
-            stream.read(id, &mut self.read_buffer, on_event);
+            received_bytes += stream.read(id, &mut self.read_buffer, on_event);
             stream.activate(id, &mut self.active);
         }
         for (index, port) in self.ports.iter_mut().enumerate() {
@@ -285,14 +308,23 @@ impl Stream {
         }
     }
 
-    fn read(&mut self, stream: StreamId, buffer: &mut [u8], on_event: &mut dyn FnMut(Event)) {
+    /// Returns how many bytes it has received.
+    fn read(
+        &mut self,
+        stream: StreamId,
+        buffer: &mut [u8],
+        on_event: &mut dyn FnMut(Event),
+    ) -> usize {
         if !self.can_read() {
-            return;
+            return 0;
         }
+        let room = buffer.len().min(self.max_read_bytes);
+        let buffer = &mut buffer[..room];
         match self.socket.read(buffer) {
             Ok(count @ 1..) => {
                 self.readable = count == buffer.len() || !self.trust_short_reads;
                 on_event(Event::Received { stream, bytes: &buffer[..count] });
+                return count;
             }
             Err(error) if error.kind() == ErrorKind::WouldBlock => self.readable = false,
             Ok(0) | Err(_) => {
@@ -300,6 +332,7 @@ impl Stream {
                 on_event(Event::Ended { stream });
             }
         }
+        0
     }
 
     fn write(&mut self, stream: StreamId, on_event: &mut dyn FnMut(Event)) {

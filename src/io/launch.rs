@@ -7,7 +7,7 @@ use core_affinity::CoreId;
 use glommio::LocalExecutor;
 use nix::sys::resource::{Resource, getrlimit};
 
-use super::driver::Driver;
+use super::driver::{Driver, DriverSizes};
 use super::epoll::Epoll;
 use super::ring::Ring;
 use super::schedule::{self, Service};
@@ -41,6 +41,7 @@ pub struct CoreSpec {
     pub cpu: Option<usize>,
     pub waker: Waker,
     pub may_use_tls: bool,
+    pub sizes: DriverSizes,
     /// Runs on the core's own thread.
     pub make_service: MakeService,
 }
@@ -83,9 +84,9 @@ fn memlock_hint() -> String {
 /// A driver for the calling thread alone: io_uring if it works here.
 pub fn open_driver() -> io::Result<Box<dyn Driver>> {
     let waker = Waker::new()?;
-    Ok(match Ring::new(waker.clone()) {
+    Ok(match Ring::new(waker.clone(), DriverSizes::FULL) {
         Ok(ring) => Box::new(ring),
-        Err(_) => Box::new(Epoll::new(waker)?),
+        Err(_) => Box::new(Epoll::new(waker, DriverSizes::FULL)?),
     })
 }
 
@@ -133,7 +134,7 @@ fn run_core(
     {
         tracing::warn!("cannot pin a core to CPU {id}");
     }
-    let attempt = (forced != Some(DriverKind::Epoll)).then(|| start_ring(&spec.waker));
+    let attempt = (forced != Some(DriverKind::Epoll)).then(|| start_ring(&spec));
     let (ring, outcome) = match attempt.transpose() {
         Ok(ring) => (ring, Ok(())),
         Err(cause) => (None, Err(cause)),
@@ -157,8 +158,8 @@ fn run_core(
 }
 
 /// The ring goes first because it fails with an errno, where glommio may panic.
-fn start_ring(waker: &Waker) -> Result<(LocalExecutor, Ring), LaunchError> {
-    let ring = Ring::new(waker.clone()).map_err(LaunchError::Ring)?;
+fn start_ring(spec: &CoreSpec) -> Result<(LocalExecutor, Ring), LaunchError> {
+    let ring = Ring::new(spec.waker.clone(), spec.sizes).map_err(LaunchError::Ring)?;
     Ok((schedule::new_executor().map_err(LaunchError::Glommio)?, ring))
 }
 
@@ -168,10 +169,10 @@ fn start_service(
 ) -> io::Result<(Box<dyn Driver>, Box<dyn Service>)> {
     let mut driver: Box<dyn Driver> = match ring {
         Some(ring) => Box::new(ring),
-        None => Box::new(Epoll::new(spec.waker)?),
+        None => Box::new(Epoll::new(spec.waker, spec.sizes)?),
     };
     if spec.may_use_tls {
-        driver = Box::new(TlsDriver::over(driver));
+        driver = Box::new(TlsDriver::over(driver, spec.sizes));
     }
     let service = (spec.make_service)(&mut *driver)?;
     Ok((driver, service))

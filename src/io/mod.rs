@@ -2,6 +2,7 @@
 //! run them. Nothing here knows what the bytes mean.
 
 mod allocator;
+mod backlog;
 mod buffers;
 mod driver;
 mod epoll;
@@ -16,11 +17,12 @@ mod tests;
 mod tls;
 mod waker;
 
-pub use allocator::return_large_buffers_to_kernel;
+pub use allocator::limit_heap;
+pub use backlog::{Undelivered, Unread};
 pub use buffers::BufferPool;
 pub use driver::{
-    DATAGRAM_BYTES, DatagramDriver, Driver, Event, Input, MAX_GSO_BYTES, PortId, StreamDriver,
-    StreamId,
+    DATAGRAM_BYTES, DatagramDriver, Driver, DriverSizes, Event, Input, MAX_GSO_BYTES, PortId,
+    StreamDriver, StreamId,
 };
 pub use launch::{CoreSpec, DriverKind, LaunchError, Launched, launch, open_driver};
 pub use output::Output;

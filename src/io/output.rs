@@ -51,6 +51,26 @@ impl Output {
         &self.buffer[position..]
     }
 
+    /// The memory that it holds.
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        self.segment_bytes + self.buffer.capacity()
+    }
+
+    /// What is left after the first `sent` bytes, and then `last`. Nothing is copied.
+    pub fn rest_and(self, mut sent: usize, last: Self) -> Self {
+        let mut rest = Self::default();
+        for part in self.segments.into_iter().chain([self.buffer.into()]).chain(last.segments) {
+            let skipped = sent.min(part.len());
+            sent -= skipped;
+            if skipped < part.len() {
+                rest.push_segment(part.slice(skipped..));
+            }
+        }
+        rest.buffer = last.buffer;
+        rest
+    }
+
     /// Copies only if there are segments.
     #[inline]
     pub fn into_vec(self) -> Vec<u8> {

@@ -16,6 +16,7 @@ use rand::{RngExt, SeedableRng};
 use slab::Slab;
 use socket2::{Domain, Socket, Type};
 
+use super::backlog::{Undelivered, Unread};
 use super::driver::{
     DATAGRAM_BYTES, DatagramDriver, Driver, Event, PortId, StreamDriver, StreamId, unsent,
 };
@@ -64,6 +65,7 @@ struct Stream {
     socket: Socket,
     pipe: Rc<RefCell<Pipe>>,
     wants_input: bool,
+    max_read_bytes: usize,
     /// As with a ring, one more piece of input may come after a pause or a halt.
     is_armed: bool,
     is_halted: bool,
@@ -159,7 +161,7 @@ impl Stream {
         }
         self.is_armed = self.wants_input;
         let mut pipe = self.pipe.borrow_mut();
-        let mut bytes = vec![0; most.min(pipe.inbound.len())];
+        let mut bytes = vec![0; most.min(self.max_read_bytes).min(pipe.inbound.len())];
         pipe.inbound.read_exact(&mut bytes).unwrap();
         if !bytes.is_empty() {
             on_event(Event::Received { stream, bytes: &bytes });
@@ -197,6 +199,7 @@ impl StreamDriver for Simulated {
             pipe: Rc::clone(&self.network.0.borrow().pipes[&socket.as_raw_fd()]),
             socket,
             wants_input: true,
+            max_read_bytes: usize::MAX,
             is_armed: true,
             is_halted: false,
             has_ended: false,
@@ -208,6 +211,24 @@ impl StreamDriver for Simulated {
         let stream = &mut self.streams[id.0];
         stream.wants_input = receiving;
         stream.is_armed |= receiving;
+    }
+
+    fn limit_reads(&mut self, id: StreamId, max_bytes: Option<usize>) {
+        self.streams[id.0].max_read_bytes = max_bytes.unwrap_or(usize::MAX);
+    }
+
+    fn unread(&self, id: StreamId, _: usize) -> Unread {
+        let pipe = self.streams[id.0].pipe.borrow();
+        let bytes = pipe.inbound.len();
+        Unread { bytes, is_full: bytes == WINDOW_BYTES || pipe.is_peer_gone }
+    }
+
+    fn undelivered(&self, id: StreamId) -> Undelivered {
+        let Stream { pipe, sending, .. } = &self.streams[id.0];
+        let unsent = sending.as_ref().map_or(0, |(output, sent)| output.len() - sent);
+        let pipe = pipe.borrow();
+        let bytes = if pipe.is_peer_gone { 0 } else { pipe.outbound.len() + unsent };
+        Undelivered { bytes, room: WINDOW_BYTES.saturating_sub(bytes) }
     }
 
     fn send(&mut self, id: StreamId, output: Output) {
@@ -223,7 +244,7 @@ impl StreamDriver for Simulated {
         (stream.is_halted, stream.wants_input) = (true, false);
     }
 
-    fn detach(&mut self, id: StreamId, last: &[u8]) -> (Socket, Vec<u8>) {
+    fn detach(&mut self, id: StreamId, last: Output) -> (Socket, Output) {
         assert!(self.is_still());
         let stream = self.streams.remove(id.0);
         (stream.socket, unsent(stream.sending, last))

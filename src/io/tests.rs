@@ -10,7 +10,7 @@ use rustls::pki_types::PrivatePkcs8KeyDer;
 use rustls::{ClientConnection, RootCertStore, ServerConfig, ServerConnection, StreamOwned};
 use socket2::Socket;
 
-use super::driver::{DATAGRAM_BYTES, Driver, Event, StreamId};
+use super::driver::{DATAGRAM_BYTES, Driver, DriverSizes, Event, StreamId};
 use super::epoll::Epoll;
 use super::output::Output;
 use super::ring::Ring;
@@ -18,6 +18,7 @@ use super::simulated::Network;
 use super::tls::TlsDriver;
 use super::waker::Waker;
 
+const SIZES: DriverSizes = DriverSizes::FULL;
 const TIMEOUT: Duration = Duration::from_secs(60);
 /// More than the kernel's buffers hold, so that a send of it stays under way until the peer reads.
 const LARGE_BYTES: usize = 24 << 20;
@@ -77,16 +78,16 @@ fn tls_pair() -> (ServerConnection, ClientConnection) {
 
 impl Rig {
     fn io_uring() -> Self {
-        Self::over_tcp(Box::new(Ring::new(Waker::new().unwrap()).unwrap()), false)
+        Self::over_tcp(Box::new(Ring::new(Waker::new().unwrap(), SIZES).unwrap()), false)
     }
 
     fn epoll() -> Self {
-        Self::over_tcp(Box::new(Epoll::new(Waker::new().unwrap()).unwrap()), false)
+        Self::over_tcp(Box::new(Epoll::new(Waker::new().unwrap(), SIZES).unwrap()), false)
     }
 
     fn tls() -> Self {
-        let below = Box::new(Ring::new(Waker::new().unwrap()).unwrap());
-        Self::over_tcp(Box::new(TlsDriver::over(below)), true)
+        let below = Box::new(Ring::new(Waker::new().unwrap(), SIZES).unwrap());
+        Self::over_tcp(Box::new(TlsDriver::over(below, SIZES)), true)
     }
 
     fn simulated() -> Self {
@@ -254,6 +255,37 @@ on_each_driver! {
         assert!(rig.seen.input == whole);
     }
 
+    fn limited_reads_leave_the_rest_unread_and_lose_nothing(rig) {
+        let whole = pattern(1 << 20);
+        rig.driver.limit_reads(rig.stream, Some(1000));
+        (0..10).for_each(|_| rig.turn());
+        let mut rest = rig.write(&whole);
+        (0..20).for_each(|_| rig.turn());
+        assert!(rig.seen.input.len() <= 20_000);
+        rig.driver.set_receiving(rig.stream, false);
+        rig.run_until(|rig| rig.driver.unread(rig.stream, 30_000).bytes >= 30_000);
+        rig.driver.set_receiving(rig.stream, true);
+        let mut limits = [Some(50_000), Some(1), None].into_iter().cycle();
+        rig.run_until(|rig| {
+            rest = rig.write(rest);
+            rig.driver.limit_reads(rig.stream, limits.next().flatten());
+            rig.seen.input.len() >= whole.len()
+        });
+        assert!(rig.seen.input == whole);
+        rig.driver.limit_reads(rig.stream, Some(1000));
+        (0..10).for_each(|_| rig.turn());
+        rig.peer = None;
+        rig.run_until(|rig| rig.seen.ends == 1);
+    }
+
+    fn undelivered_bytes_fall_as_the_peer_reads(rig) {
+        rig.begin_large_send();
+        let stalled = rig.driver.undelivered(rig.stream);
+        assert!(stalled.bytes > LARGE_BYTES / 2 && stalled.room == 0);
+        rig.is_peer_reading = true;
+        rig.run_until(|rig| rig.driver.undelivered(rig.stream).bytes == 0);
+    }
+
     fn the_end_of_input_comes_once_and_after_the_input(rig) {
         rig.write_all(b"last");
         rig.turn();
@@ -286,9 +318,9 @@ on_each_driver! {
         rig.driver.set_receiving_datagrams(false);
         rig.driver.halt(rig.stream);
         rig.run_until(|rig| rig.driver.is_still());
-        let (socket, rest) = rig.driver.detach(rig.stream, b"last");
+        let (socket, rest) = rig.driver.detach(rig.stream, b"last".to_vec().into());
         let stream = rig.driver.attach(socket).unwrap();
-        rig.driver.send(stream, rest.into());
+        rig.driver.send(stream, rest);
         rig.is_peer_reading = true;
         rig.run_until(|rig| rig.peer_input.len() >= whole.len());
         assert!(rig.peer_input == whole);

@@ -8,11 +8,16 @@ use std::time::{Duration, Instant};
 use rustls::Connection;
 use socket2::Socket;
 
+use super::backlog::{Undelivered, Unread};
 use super::buffers::BufferPool;
-use super::driver::{DatagramDriver, Driver, Event, Input, PortId, StreamDriver, StreamId};
+use super::driver::{
+    DatagramDriver, Driver, DriverSizes, Event, Input, PortId, StreamDriver, StreamId,
+};
 use super::output::Output;
 
 const RECORD_BYTES: usize = 16 << 10;
+/// More than any cipher adds to a record.
+const RECORD_OVERHEAD_BYTES: usize = 64;
 
 /// A driver whose streams may be in TLS. The others pass straight to the driver below.
 pub struct TlsDriver {
@@ -31,6 +36,8 @@ struct TlsStream {
     /// The user's output, from its send until that is reported.
     plain: Option<Output>,
     sending: Sending,
+    /// At least as many bytes as rustls holds of a record that has not all arrived.
+    partial_bytes: usize,
     /// The user has been told that nothing more will be received.
     has_ended: bool,
     is_halted: bool,
@@ -53,9 +60,9 @@ impl Read for NothingYet {
 }
 
 impl TlsDriver {
-    pub fn over(below: Box<dyn Driver>) -> Self {
-        let (streams, due, closing, buffers) = Default::default();
-        Self { below, streams, due, closing, buffers }
+    pub fn over(below: Box<dyn Driver>, sizes: DriverSizes) -> Self {
+        let (streams, due, closing) = Default::default();
+        Self { below, streams, due, closing, buffers: BufferPool::new(sizes.pool_bytes) }
     }
 
     #[inline]
@@ -70,7 +77,10 @@ impl TlsDriver {
             return;
         }
         if has_plain || tls_stream.tls.wants_write() {
+            let plain_bytes = tls_stream.plain.as_ref().map_or(0, Output::len);
+            let overhead = plain_bytes.div_ceil(RECORD_BYTES) * RECORD_OVERHEAD_BYTES;
             let mut records = self.buffers.take();
+            records.reserve_exact(plain_bytes + overhead);
             for slice in tls_stream.plain.iter().filter(|_| has_plain).flat_map(Output::slices) {
                 encrypt(&mut tls_stream.tls, slice, &mut records);
             }
@@ -85,16 +95,20 @@ impl TlsStream {
     fn receive(&mut self, stream: StreamId, mut records: &[u8], on_event: &mut dyn FnMut(Event)) {
         while !records.is_empty() && !self.has_ended {
             let in_handshake = self.tls.is_handshaking();
+            let before = records.len();
             let state = self
                 .tls
                 .read_tls(&mut records)
                 .and_then(|_| self.tls.process_new_packets().map_err(io::Error::other));
+            let taken = before - records.len();
+            self.partial_bytes += taken;
             // What came before a fault is sound.
             let mut reader = self.tls.reader();
             while let Ok(bytes @ [_, ..]) = reader.fill_buf() {
                 let count = bytes.len();
                 on_event(Event::Received { stream, bytes });
                 reader.consume(count);
+                self.partial_bytes = self.partial_bytes.saturating_sub(count).min(taken);
             }
             match state {
                 Ok(state) if state.peer_has_closed() => on_event(Event::Ended { stream }),
@@ -147,6 +161,7 @@ impl StreamDriver for TlsDriver {
             tls,
             plain: None,
             sending: Sending::Nothing,
+            partial_bytes: 0,
             has_ended: false,
             is_halted: false,
         }));
@@ -156,6 +171,22 @@ impl StreamDriver for TlsDriver {
 
     fn set_receiving(&mut self, stream: StreamId, receiving: bool) {
         self.below.set_receiving(stream, receiving);
+    }
+
+    fn limit_reads(&mut self, stream: StreamId, max_bytes: Option<usize>) {
+        self.below.limit_reads(stream, max_bytes);
+    }
+
+    /// Records are a little longer than what they carry, so this may count a little too much.
+    fn unread(&self, stream: StreamId, wanted_bytes: usize) -> Unread {
+        let tls_stream = self.streams.get(stream.0).and_then(Option::as_ref);
+        let partial_bytes = tls_stream.map_or(0, |tls_stream| tls_stream.partial_bytes);
+        let below = self.below.unread(stream, wanted_bytes.saturating_sub(partial_bytes));
+        Unread { bytes: below.bytes + partial_bytes, ..below }
+    }
+
+    fn undelivered(&self, stream: StreamId) -> Undelivered {
+        self.below.undelivered(stream)
     }
 
     fn send(&mut self, stream: StreamId, output: Output) {
@@ -188,17 +219,19 @@ impl StreamDriver for TlsDriver {
         self.below.halt(stream);
     }
 
-    fn detach(&mut self, stream: StreamId, last: &[u8]) -> (Socket, Vec<u8>) {
+    fn detach(&mut self, stream: StreamId, last: Output) -> (Socket, Output) {
         let Some(mut tls_stream) = self.streams.get_mut(stream.0).and_then(Option::take) else {
             return self.below.detach(stream, last);
         };
         let waiting =
             tls_stream.plain.filter(|_| tls_stream.sending != Sending::Plain).unwrap_or_default();
         let mut records = Vec::new();
-        encrypt(&mut tls_stream.tls, &[&waiting.into_vec(), last].concat(), &mut records);
+        for slice in waiting.slices().chain(last.slices()) {
+            encrypt(&mut tls_stream.tls, slice, &mut records);
+        }
         tls_stream.tls.send_close_notify();
         encrypt(&mut tls_stream.tls, &[], &mut records);
-        self.below.detach(stream, &records)
+        self.below.detach(stream, records.into())
     }
 }
 

@@ -28,7 +28,7 @@ pub use parser::{Parser, Protocols, guess_key};
 pub use parser_state::ParserState;
 pub use reply::{Failure, Hit, Listed, OwnedReply, Reply};
 pub use request::{Form, ItemLimit, MAX_KEY_BYTES, Request, is_separator};
-pub use text::{escaped, printable, url_encoded};
+pub use text::{MAX_GET_BYTES, escaped, printable, url_encoded};
 
 /// What `version` answers. Clients parse it, and some reject any other form.
 pub const MEMCACHED_VERSION: &str = "1.6.45";

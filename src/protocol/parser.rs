@@ -54,6 +54,33 @@ impl Parser {
         })
     }
 
+    /// The whole length of the unfinished request that `input` holds, if that can be told yet.
+    pub fn request_bytes(&self, input: &[u8]) -> Option<usize> {
+        match &self.0 {
+            State::Undecided(_) => None,
+            State::Text(parser) => parser.store_bytes(input),
+            State::Binary(parser) => parser.packet_bytes(input),
+        }
+    }
+
+    /// Within a text get, how many more bytes its keys may take.
+    pub fn room_in_get(&self) -> Option<usize> {
+        if let State::Text(parser) = &self.0 { parser.room_in_get() } else { None }
+    }
+
+    /// Has the current get refused next, in place of its remaining keys.
+    pub fn refuse_get(&mut self) {
+        if let State::Text(parser) = &mut self.0 {
+            parser.refuse_get();
+        }
+    }
+
+    /// Has the unfinished get that `input` holds answered as it arrives. Returns how many bytes
+    /// that consumes.
+    pub fn stream_get(&mut self, input: &[u8]) -> Option<usize> {
+        if let State::Text(parser) = &mut self.0 { parser.stream_get(input) } else { None }
+    }
+
     /// Calls [`Self::next_request`] until that gives `None` or the window is full.
     #[inline]
     pub fn fill<'a, const SIZE: usize>(

@@ -166,6 +166,7 @@ failures! {
     BadShutdown "CLIENT_ERROR invalid shutdown mode",
     BadSlab "CLIENT_ERROR Illegal slab id",
     BadClass "BADCLASS invalid class id",
+    GetTooLong "CLIENT_ERROR get line longer than 32 MB",
     TooLarge "SERVER_ERROR object too large for cache",
     OutOfMemory "SERVER_ERROR out of memory storing object",
     ShutdownDisabled "SERVER_ERROR: shutdown not enabled",

@@ -60,7 +60,8 @@ pub fn write_number(prefix: &[u8], number: impl itoa::Integer, out: &mut Vec<u8>
 /// Ends the line, and adds the data block that it announced.
 #[inline]
 pub fn write_data(value: &[u8], out: &mut Vec<u8>) {
-    out.reserve(value.len() + 2 * LINE_END.len());
+    // With room for the end of a get, which would otherwise double a large buffer.
+    out.reserve(value.len() + 2 * LINE_END.len() + b"END\r\n".len());
     out.extend_from_slice(LINE_END);
     out.extend_from_slice(value);
     out.extend_from_slice(LINE_END);

@@ -182,6 +182,12 @@ impl<'m> Shard<'m> {
         Some((entry, cas?))
     }
 
+    #[inline]
+    pub fn trim_scratch(&mut self, max_bytes: usize) {
+        self.outgoing.trim_to(max_bytes);
+        self.incoming.trim_to(max_bytes);
+    }
+
     /// Leaves the item in `outgoing`, as far as the end of its key.
     #[inline]
     pub(super) fn find(&mut self, key: Key) -> Option<IndexedItem<'m>> {

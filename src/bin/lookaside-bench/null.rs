@@ -9,8 +9,8 @@ use std::{io, mem, thread};
 use anyhow::{Context, Result};
 use clap::Args;
 use lookaside::io::{
-    BufferPool, CoreSpec, DATAGRAM_BYTES, Driver, Event, MAX_GSO_BYTES, PortId, Service, StreamId,
-    Turn, Waker, launch,
+    BufferPool, CoreSpec, DATAGRAM_BYTES, Driver, DriverSizes, Event, MAX_GSO_BYTES, PortId,
+    Service, StreamId, Turn, Waker, launch,
 };
 use lookaside::protocol::udp::{self, Header};
 use lookaside::protocol::{Command, Failure, ItemLimit, Parser, Protocols, Reply, encode};
@@ -43,6 +43,7 @@ pub fn serve(options: &Options) -> Result<()> {
     let sizes = Sizes { least: options.value_bytes, most: options.value_bytes };
     let core = CoreSpec {
         may_use_tls: false,
+        sizes: DriverSizes::FULL,
         cpu: None,
         waker: Waker::new()?,
         make_service: Box::new(move |driver| {

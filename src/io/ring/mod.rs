@@ -18,7 +18,10 @@ use io_uring::opcode;
 use io_uring::types::Fd;
 use socket2::Socket;
 
-use super::driver::{DatagramDriver, Driver, Event, Input, PortId, StreamDriver, StreamId};
+use super::backlog::{Undelivered, Unread};
+use super::driver::{
+    DatagramDriver, Driver, DriverSizes, Event, Input, PortId, StreamDriver, StreamId,
+};
 use super::output::Output;
 use super::waker::Waker;
 use ports::Ports;
@@ -44,10 +47,12 @@ struct Listener {
 
 impl Ring {
     /// Only the calling thread can use the result, which is not `Send`.
-    pub fn new(waker: Waker) -> io::Result<Self> {
+    pub fn new(waker: Waker, sizes: DriverSizes) -> io::Result<Self> {
         let queue = Queue::new()?;
         // SAFETY: nothing is under way yet, and later `drop` cancels everything first.
-        let (streams, ports) = unsafe { (Streams::new(&queue)?, Ports::new(&queue)?) };
+        let (streams, ports) = unsafe {
+            (Streams::new(&queue, sizes.receive_bytes)?, Ports::new(&queue, sizes.receive_bytes)?)
+        };
         let mut ring = Self {
             queue,
             streams: ManuallyDrop::new(streams),
@@ -115,11 +120,23 @@ impl StreamDriver for Ring {
     }
 
     fn attach(&mut self, socket: Socket) -> io::Result<StreamId> {
-        Ok(self.streams.attach(socket, &mut self.queue))
+        Ok(self.streams.attach(socket))
     }
 
     fn set_receiving(&mut self, stream: StreamId, receiving: bool) {
         self.streams.set_receiving(stream, receiving, &mut self.queue);
+    }
+
+    fn limit_reads(&mut self, stream: StreamId, max_bytes: Option<usize>) {
+        self.streams.limit_reads(stream, max_bytes);
+    }
+
+    fn unread(&self, stream: StreamId, wanted_bytes: usize) -> Unread {
+        self.streams.unread(stream, wanted_bytes)
+    }
+
+    fn undelivered(&self, stream: StreamId) -> Undelivered {
+        self.streams.undelivered(stream)
     }
 
     fn send(&mut self, stream: StreamId, output: Output) {
@@ -134,7 +151,7 @@ impl StreamDriver for Ring {
         self.streams.halt(stream);
     }
 
-    fn detach(&mut self, stream: StreamId, last: &[u8]) -> (Socket, Vec<u8>) {
+    fn detach(&mut self, stream: StreamId, last: Output) -> (Socket, Output) {
         self.streams.detach(stream, last)
     }
 }

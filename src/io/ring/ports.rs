@@ -13,7 +13,10 @@ use super::queue::{Completion, Kind, Queue};
 use crate::io::driver::{DATAGRAM_BYTES, Event, PortId};
 
 const GROUP: u16 = 1;
-const BUFFERS: u16 = 128;
+const MIN_BUFFERS: usize = 8;
+const MAX_BUFFERS: usize = 128;
+/// What a buffer takes while its datagrams are small.
+const RESIDENT_BUFFER_BYTES: usize = 4 << 10;
 /// The largest datagram, with the kernel's header and the peer's address.
 /// Only the part that a datagram fills becomes resident.
 const BUFFER_BYTES: usize = (64 << 10) + 3 * 64;
@@ -58,7 +61,9 @@ struct Outgoing {
 impl Ports {
     /// # Safety
     /// The result must not be dropped while `queue` has operations under way.
-    pub unsafe fn new(queue: &Queue) -> io::Result<Self> {
+    pub unsafe fn new(queue: &Queue, receive_bytes: usize) -> io::Result<Self> {
+        let count =
+            1 << (receive_bytes / RESIDENT_BUFFER_BYTES).clamp(MIN_BUFFERS, MAX_BUFFERS).ilog2();
         // SAFETY: `msghdr` is plain integers and raw pointers.
         let mut message: Box<libc::msghdr> = Box::new(unsafe { mem::zeroed() });
         message.msg_namelen = size_of::<libc::sockaddr_in6>() as libc::socklen_t;
@@ -70,9 +75,7 @@ impl Ports {
             ports: Vec::new(),
             receiving: true,
             // SAFETY: passed on to the caller.
-            buffers: unsafe {
-                ProvidedBuffers::register(&queue.ring, GROUP, BUFFERS, BUFFER_BYTES)?
-            },
+            buffers: unsafe { ProvidedBuffers::register(&queue.ring, GROUP, count, BUFFER_BYTES)? },
             message,
             segment_size: Box::new(SegmentSize { header, bytes: DATAGRAM_BYTES as u16 }),
             outgoing: Vec::new(),

@@ -1,25 +1,36 @@
 //! Connected sockets: one multishot receive and at most one send each.
+//!
+//! A multishot receive takes all that there are buffers for. So a stream whose reads are limited has
+//! a poll in its place, and is read by system calls.
 
 use std::collections::VecDeque;
 use std::io;
+use std::mem::{self, MaybeUninit};
 use std::os::fd::AsRawFd;
 
 use io_uring::opcode;
 use io_uring::types::Fd;
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, recv};
 use slab::Slab;
 use socket2::Socket;
 
 use super::provided::ProvidedBuffers;
 use super::queue::{Completion, Kind, Queue};
+use crate::io::backlog::{self, Undelivered, Unread};
 use crate::io::driver::{Event, StreamId, hang_up, unsent};
 use crate::io::output::Output;
 
 const GROUP: u16 = 0;
 /// All of them together are the most that a paused stream can still receive.
-const BUFFERS: u16 = 256;
+const MAX_BUFFERS: usize = 256;
+const MIN_BUFFERS: usize = 8;
 /// A 4 KiB value fits with its command line. An odd number of cache lines
 /// keeps the starts of the buffers out of each other's cache sets.
 const BUFFER_BYTES: usize = 69 * 64;
+/// Where memory is short. Small requests from many clients need many buffers more than large ones.
+const SMALL_BUFFER_BYTES: usize = 31 * 64;
+const LIMITED_READ_BYTES: usize = 16 << 10;
 const MAX_SEND_BYTES: usize = 1 << 30;
 
 /// The ring's connected sockets.
@@ -27,7 +38,7 @@ pub struct Streams {
     /// A stream stays here, with its socket open, until its operations are over.
     streams: Slab<Stream>,
     buffers: ProvidedBuffers,
-    /// Streams whose receive stopped, usually for lack of a buffer, oldest first.
+    /// Streams that are new, or whose receive stopped, usually for lack of a buffer, oldest first.
     interrupted: VecDeque<StreamId>,
     /// Streams that may still have an operation which they no longer want, oldest first.
     cancelling: Vec<StreamId>,
@@ -37,6 +48,7 @@ struct Stream {
     socket: Socket,
     receive: Receive,
     wants_input: bool,
+    max_read_bytes: Option<usize>,
     closed: bool,
     is_halted: bool,
     sending: Option<(Output, usize)>,
@@ -46,7 +58,34 @@ struct Stream {
 
 impl Stream {
     fn is_at_rest(&self) -> bool {
-        self.receive != Receive::Armed && self.sending.is_none()
+        matches!(self.receive, Receive::Idle | Receive::Ended) && self.sending.is_none()
+    }
+
+    fn has_unwanted_receive(&self) -> bool {
+        match self.receive {
+            Receive::Armed => !self.wants_input || self.max_read_bytes.is_some(),
+            Receive::Polling => !self.wants_input,
+            Receive::Idle | Receive::Ended => false,
+        }
+    }
+
+    /// Follows a poll. Returns whether more may come.
+    #[inline(never)]
+    fn read_to_limit(&self, stream: StreamId, on_event: &mut dyn FnMut(Event)) -> bool {
+        let mut buffer = [MaybeUninit::<u8>::uninit(); LIMITED_READ_BYTES];
+        let mut left = self.max_read_bytes.filter(|_| self.wants_input).unwrap_or(0);
+        while left > 0 {
+            let room = &mut buffer[..left.min(LIMITED_READ_BYTES)];
+            match recv(&self.socket, room, RecvFlags::DONTWAIT) {
+                Ok(((bytes, spare), 1..)) => {
+                    left = if spare.is_empty() { left - bytes.len() } else { 0 };
+                    on_event(Event::Received { stream, bytes });
+                }
+                Err(Errno::AGAIN | Errno::INTR) => break,
+                _ => return false,
+            }
+        }
+        true
     }
 }
 
@@ -54,46 +93,70 @@ impl Stream {
 enum Receive {
     Idle,
     Armed,
+    Polling,
     Ended,
 }
 
 impl Streams {
     /// # Safety
     /// The result must not be dropped while `queue` has operations under way.
-    pub unsafe fn new(queue: &Queue) -> io::Result<Self> {
+    pub unsafe fn new(queue: &Queue, receive_bytes: usize) -> io::Result<Self> {
+        let is_ample = receive_bytes >= MAX_BUFFERS * BUFFER_BYTES;
+        let buffer_bytes = if is_ample { BUFFER_BYTES } else { SMALL_BUFFER_BYTES };
+        let count = 1 << (receive_bytes / buffer_bytes).clamp(MIN_BUFFERS, MAX_BUFFERS).ilog2();
         Ok(Self {
             streams: Slab::new(),
             // SAFETY: passed on to the caller.
-            buffers: unsafe {
-                ProvidedBuffers::register(&queue.ring, GROUP, BUFFERS, BUFFER_BYTES)?
-            },
+            buffers: unsafe { ProvidedBuffers::register(&queue.ring, GROUP, count, buffer_bytes)? },
             interrupted: VecDeque::new(),
             cancelling: Vec::new(),
         })
     }
 
-    pub fn attach(&mut self, socket: Socket, queue: &mut Queue) -> StreamId {
+    /// Its receive starts with the next wait, so a limit that is set before then holds from the first byte.
+    pub fn attach(&mut self, socket: Socket) -> StreamId {
         let id = StreamId(self.streams.insert(Stream {
             socket,
             receive: Receive::Idle,
             wants_input: true,
+            max_read_bytes: None,
             closed: false,
             is_halted: false,
             sending: None,
             cut_short: None,
         }));
-        self.arm(id, queue);
+        self.interrupted.push_back(id);
         id
     }
 
     pub fn set_receiving(&mut self, id: StreamId, receiving: bool, queue: &mut Queue) {
         let stream = &mut self.streams[id.0];
-        if stream.wants_input && !receiving && stream.receive == Receive::Armed {
+        if mem::replace(&mut stream.wants_input, receiving) == receiving {
+            return;
+        }
+        if stream.has_unwanted_receive() {
             queue.cancel(Kind::Receive, id.0);
             self.cancelling.push(id);
         }
-        stream.wants_input = receiving;
         self.arm(id, queue);
+    }
+
+    #[inline]
+    pub fn limit_reads(&mut self, id: StreamId, max_bytes: Option<usize>) {
+        let stream = &mut self.streams[id.0];
+        let earlier = mem::replace(&mut stream.max_read_bytes, max_bytes);
+        if earlier.is_none() && max_bytes.is_some() && stream.receive == Receive::Armed {
+            self.cancelling.push(id);
+        }
+    }
+
+    pub fn unread(&self, id: StreamId, wanted_bytes: usize) -> Unread {
+        backlog::unread(&self.streams[id.0].socket, wanted_bytes)
+    }
+
+    pub fn undelivered(&self, id: StreamId) -> Undelivered {
+        let stream = &self.streams[id.0];
+        backlog::undelivered(&stream.socket, &stream.sending)
     }
 
     #[inline]
@@ -124,7 +187,7 @@ impl Streams {
     pub fn cancel_unwanted(&mut self, queue: &mut Queue) {
         let unwanted = |id: StreamId| {
             let stream = self.streams.get(id.0);
-            let receives = stream.is_some_and(|it| !it.wants_input && it.receive == Receive::Armed);
+            let receives = stream.is_some_and(Stream::has_unwanted_receive);
             let sends =
                 stream.is_some_and(|it| (it.is_halted || it.closed) && it.sending.is_some());
             [receives.then_some(Kind::Receive), sends.then_some(Kind::Send)].into_iter().flatten()
@@ -139,17 +202,17 @@ impl Streams {
         self.streams.iter().all(|(_, stream)| !stream.is_halted || stream.is_at_rest())
     }
 
-    pub fn detach(&mut self, id: StreamId, last: &[u8]) -> (Socket, Vec<u8>) {
+    pub fn detach(&mut self, id: StreamId, last: Output) -> (Socket, Output) {
         // Otherwise the kernel could still use its buffer.
         assert!(self.streams[id.0].is_at_rest(), "the driver is still");
         let stream = self.streams.remove(id.0);
         (stream.socket, unsent(stream.cut_short, last))
     }
 
-    /// Restarts no more receives than there are buffers for, or thousands of
+    /// Restarts no more receives than there can be buffers for, or thousands of
     /// busy streams would each be retried in every turn. Returns whether any remain.
     pub fn restart_receives(&mut self, queue: &mut Queue) -> bool {
-        for _ in 0..BUFFERS {
+        for _ in 0..MAX_BUFFERS {
             let Some(id) = self.interrupted.pop_front() else {
                 return false;
             };
@@ -182,7 +245,11 @@ impl Streams {
         if !completion.is_last() {
             return;
         }
-        if let Ok(1..) | Err(libc::ENOBUFS | libc::ECANCELED) = completion.result() {
+        let goes_on = match completion.result() {
+            Ok(_) if stream.receive == Receive::Polling => stream.read_to_limit(id, on_event),
+            result => matches!(result, Ok(1..) | Err(libc::ENOBUFS | libc::ECANCELED)),
+        };
+        if goes_on {
             stream.receive = Receive::Idle;
             if stream.wants_input {
                 self.interrupted.push_back(id);
@@ -231,10 +298,16 @@ impl Streams {
             && stream.wants_input
             && stream.receive == Receive::Idle
         {
-            stream.receive = Receive::Armed;
-            let receive = opcode::RecvMulti::new(Fd(stream.socket.as_raw_fd()), GROUP);
+            let (fd, receive) = (Fd(stream.socket.as_raw_fd()), &mut stream.receive);
+            let entry = if stream.max_read_bytes.is_some() {
+                *receive = Receive::Polling;
+                opcode::PollAdd::new(fd, libc::POLLIN as u32).build()
+            } else {
+                *receive = Receive::Armed;
+                opcode::RecvMulti::new(fd, GROUP).build()
+            };
             // SAFETY: the socket stays open while its receive is armed.
-            unsafe { queue.push(Kind::Receive, id.0, receive.build()) };
+            unsafe { queue.push(Kind::Receive, id.0, entry) };
         }
     }
 

@@ -76,6 +76,11 @@ impl Parser {
         Some(request)
     }
 
+    /// The whole length of the packet at the start of `input`, once its header has arrived.
+    pub fn packet_bytes(&self, input: &[u8]) -> Option<usize> {
+        Header::read(input).map(|header| HEADER_BYTES + header.body_bytes as usize)
+    }
+
     fn lose_sync(&mut self, failure: Failure, form: Form) -> Option<Request<'static>> {
         self.is_lost = true;
         Some(Request::from(failure).in_form(form))

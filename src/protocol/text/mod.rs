@@ -9,4 +9,4 @@ mod parser;
 pub use admin::stats;
 pub use encode::encode;
 pub use listing::{escaped, printable, url_encoded};
-pub use parser::Parser;
+pub use parser::{MAX_GET_BYTES, Parser};

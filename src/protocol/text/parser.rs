@@ -15,12 +15,16 @@ const MAX_LINE_BYTES: usize = 2048;
 /// A get up to this long is checked whole before any key is looked up. A longer
 /// one is answered as it arrives, so a get of any length needs little memory.
 const CHECKED_GET_BYTES: usize = 64 << 10;
+/// The keys of a get must end within this, because a client may write them all before it reads.
+pub const MAX_GET_BYTES: usize = 32 << 20;
 
 /// The parser of one connection's text and meta requests.
 #[derive(Clone, Copy, Debug)]
 pub struct Parser {
     state: State,
     limit: ItemLimit,
+    /// How much of the current get's keys has been consumed.
+    get_bytes: u32,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -32,6 +36,10 @@ enum State {
     Skipping {
         bytes: usize,
     },
+    /// Within a get that is too long, and has yet to be refused.
+    Overlong,
+    /// Within what is left of that get.
+    SkippingLine,
     /// After an error that leaves no way to find the next request.
     Lost,
 }
@@ -54,7 +62,7 @@ impl<'a> Step<'a> {
 
 impl Parser {
     pub fn new(limit: ItemLimit) -> Self {
-        Self { state: State::LineStart, limit }
+        Self { state: State::LineStart, limit, get_bytes: 0 }
     }
 
     pub fn state(&self) -> ParserState {
@@ -65,12 +73,12 @@ impl Parser {
                 ParserState::InGet { leases: false, with_cas, touch }
             }
             State::Keys(_) => ParserState::InGet { leases: true, with_cas: false, touch: None },
-            State::Lost => ParserState::Lost,
+            State::Overlong | State::SkippingLine | State::Lost => ParserState::Lost,
         }
     }
 
     pub fn at(saved: ParserState, limit: ItemLimit) -> Self {
-        let mut parser = Self { state: State::Lost, limit };
+        let mut parser = Self { state: State::Lost, limit, get_bytes: 0 };
         match saved {
             ParserState::Text { skipping_bytes } => parser.skip(skipping_bytes),
             ParserState::InGet { leases, with_cas, touch } => {
@@ -81,6 +89,36 @@ impl Parser {
             ParserState::Start | ParserState::Binary { .. } | ParserState::Lost => {}
         }
         parser
+    }
+
+    /// The whole length of the store at the start of `input`, once its line has arrived.
+    pub fn store_bytes(&self, input: &[u8]) -> Option<usize> {
+        let State::LineStart = self.state else { return None };
+        let newline = memchr(b'\n', &input[..input.len().min(MAX_LINE_BYTES + 1)])?;
+        match line::parse(without_return(&input[..newline])) {
+            Line::Store { data_bytes, .. } => Some(newline + 1 + data_bytes + LINE_END.len()),
+            _ => None,
+        }
+    }
+
+    /// Within a get, how many more bytes its keys may take.
+    pub fn room_in_get(&self) -> Option<usize> {
+        let room = MAX_GET_BYTES.saturating_sub(self.get_bytes as usize);
+        matches!(self.state, State::Keys(_)).then_some(room)
+    }
+
+    /// Has the current get refused next, in place of its remaining keys.
+    pub fn refuse_get(&mut self) {
+        self.state = State::Overlong;
+    }
+
+    /// Has the unfinished get at the start of `input` answered as it arrives, however short it is.
+    /// Returns how many bytes that consumes.
+    pub fn stream_get(&mut self, input: &[u8]) -> Option<usize> {
+        let State::LineStart = self.state else { return None };
+        let (each, keys_at) = line::get_prefix(input).filter(|(each, _)| each.command.is_read())?;
+        (self.state, self.get_bytes) = (State::Keys(each), 0);
+        Some(keys_at)
     }
 
     #[inline]
@@ -134,6 +172,14 @@ impl Parser {
                 self.skip(bytes - skipped);
                 Step::skip(skipped)
             }
+            State::Overlong => {
+                self.state = State::SkippingLine;
+                Step::with(0, Failure::GetTooLong)
+            }
+            State::SkippingLine => {
+                let newline = memchr(b'\n', input).inspect(|_| self.state = State::LineStart);
+                Step::skip(newline.map_or(input.len(), |newline| newline + 1))
+            }
             State::Lost => Step::with(0, Command::Abandon("a key is too long")),
         }
     }
@@ -153,7 +199,7 @@ impl Parser {
                 Command::Fail(failure) => Step::with(consumed, failure),
                 _ if has_long_key(keys) => Step::with(consumed, Failure::BadFormat),
                 _ => {
-                    self.state = State::Keys(each);
+                    (self.state, self.get_bytes) = (State::Keys(each), 0);
                     self.key(each, input, keys_at)
                 }
             };
@@ -176,13 +222,12 @@ impl Parser {
         if input.len() <= MAX_LINE_BYTES {
             return None;
         }
-        match line::get_prefix(input) {
-            Some(_) if input.len() < CHECKED_GET_BYTES => None,
-            Some((each, keys_at)) if each.command.is_read() => {
-                self.state = State::Keys(each);
-                Step::skip(keys_at)
-            }
-            _ => Step::with(0, Command::Abandon("a line is too long")),
+        if input.len() < CHECKED_GET_BYTES && line::get_prefix(input).is_some() {
+            return None;
+        }
+        match self.stream_get(input) {
+            Some(keys_at) => Step::skip(keys_at),
+            None => Step::with(0, Command::Abandon("a line is too long")),
         }
     }
 
@@ -191,6 +236,12 @@ impl Parser {
     fn key<'a>(&mut self, each: EachKey, input: &'a [u8], from: usize) -> Option<Step<'a>> {
         let start = from + input[from..].iter().take_while(|&&byte| byte == b' ').count();
         let rest = &input[start..];
+        let get_bytes = self.get_bytes as usize + (start - from);
+        if get_bytes > MAX_GET_BYTES {
+            self.state = State::SkippingLine;
+            return Step::with(start, Failure::GetTooLong);
+        }
+        self.get_bytes = get_bytes as u32;
         let (key, ends_line) = match memchr2(b' ', b'\n', rest) {
             Some(end) if rest[end] == b'\n' => (without_return(&rest[..end]), Some(end)),
             Some(end) => (&rest[..end], None),
@@ -203,6 +254,7 @@ impl Parser {
                 Step::with(start + newline + 1, Command::EndOfGet)
             }
             (..=MAX_KEY_BYTES, _) => {
+                self.get_bytes += key.len() as u32;
                 let form = Form::Text { quiet: false, with_cas: each.with_cas };
                 Step::with(start + key.len(), Request::keyed(each.command, key).in_form(form))
             }

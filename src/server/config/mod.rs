@@ -1,5 +1,6 @@
 //! All flags, and the [`Settings`] that they come to. It imports nothing else of the server.
 
+mod buffers;
 mod commands;
 mod cpus;
 mod credentials;
@@ -11,6 +12,7 @@ mod security;
 mod settings;
 mod values;
 
+pub use buffers::BufferSizes;
 #[cfg(test)]
 pub use commands::AllowedCommands;
 pub use commands::CommandSettings;

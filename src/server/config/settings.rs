@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::buffers::BufferSizes;
 use super::commands::{AllowedCommands, CommandSettings};
 use super::cpus;
 use super::credentials::CredentialOptions;
@@ -177,6 +178,10 @@ impl Settings {
             router: options.router,
             pipeline: options.pipeline,
         })
+    }
+
+    pub fn buffer_sizes(&self) -> BufferSizes {
+        BufferSizes::new(self.memory_bytes, self.cores, self.router.config.is_some())
     }
 
     pub fn store_config(&self, seed: u64) -> store::Config {

@@ -1,5 +1,6 @@
 //! What the sessions of one core have in common.
 
+use super::budget::CoreBudget;
 use super::executor::Executor;
 use super::guards::GuardBudget;
 use super::parts::EngineParts;
@@ -22,7 +23,9 @@ pub struct Engine {
     pub counters: &'static Counters,
     pub executor: Executor,
     pub outboxes: Outboxes,
+    pub budget: CoreBudget,
     pub buffers: BufferPool,
+    pub input_buffers: BufferPool,
     pub pending_lists: BufferPool<PendingReply>,
     pub sampler: Sampler,
     pub guard_budget: GuardBudget,
@@ -31,7 +34,7 @@ pub struct Engine {
 impl Engine {
     /// `None` if that shard already has its engine.
     pub fn new(parts: EngineParts, id: ShardId, now: Moment) -> Option<Self> {
-        let EngineParts { store, settings, security, telemetry, mailboxes, .. } = parts;
+        let EngineParts { store, settings, security, telemetry, mailboxes, budget, .. } = parts;
         Some(Self {
             id,
             store,
@@ -40,11 +43,20 @@ impl Engine {
             watchers: &telemetry.watchers,
             counters: &telemetry[id].counters,
             executor: Executor::new(parts, id, now)?,
-            outboxes: Outboxes::new(id, mailboxes.all().len()),
-            buffers: BufferPool::default(),
-            pending_lists: BufferPool::default(),
+            outboxes: Outboxes::new(id, mailboxes.all().len(), budget.sizes.pool_bytes),
+            budget: budget.for_core(id.0),
+            buffers: BufferPool::new(budget.sizes.pool_bytes),
+            input_buffers: BufferPool::new(budget.sizes.spare_bytes),
+            pending_lists: BufferPool::new(budget.sizes.pool_bytes),
             sampler: Sampler::new(&telemetry[id].hot_keys),
             guard_budget: GuardBudget { lease_lifetime: settings.lease_lifetime, misses: 0 },
         })
+    }
+
+    /// Frees the store's copies of large items, unless there is room to keep them.
+    #[inline]
+    pub fn trim_scratch(&mut self) {
+        self.executor.reader.trim_scratch(self.budget.sizes.spare_bytes);
+        self.executor.shard.trim_scratch(self.budget.sizes.spare_bytes);
     }
 }

@@ -4,6 +4,7 @@
 //! where a request about a key goes: [`Cache`] to the store, through `executor/` or the owner's mailbox,
 //! and [`Forwarder`] to the router. [`Engine`] is what the sessions of one core have in common.
 
+mod budget;
 mod context;
 mod dump;
 mod executor;
@@ -14,8 +15,9 @@ mod replies;
 mod session;
 mod snapshot;
 
+pub use budget::{Budget, LaneKind, Permit};
 pub use context::Engine;
 pub use key_rules::CoreKeyRules;
 pub use parts::{Admin, EngineParts};
-pub use session::{Cache, Dispatch, Forwarder, Pause, Session};
+pub use session::{Cache, Dispatch, Forwarder, Need, Pause, Session};
 pub use snapshot::SessionSnapshot;

@@ -1,5 +1,6 @@
 //! What an engine is built from.
 
+use super::budget::Budget;
 use crate::base::latest::Latest;
 use crate::base::time::Moment;
 use crate::invalidation::Coverage;
@@ -22,6 +23,7 @@ pub struct EngineParts {
     pub coverage: &'static Latest<Coverage>,
     pub pipeline: Option<&'static PipelineHost>,
     pub admin: &'static dyn Admin,
+    pub budget: &'static Budget,
 }
 
 /// The commands that concern the whole process, which the engine only passes on.

@@ -94,6 +94,11 @@ impl Replies {
         Self { max_pending, ..Self::default() }
     }
 
+    /// Starts with these bytes ready.
+    pub fn restore(&mut self, ready: Output) {
+        self.ready = ready;
+    }
+
     /// Where to append the reply to the latest request.
     #[inline]
     pub fn tail(&mut self, buffers: &mut BufferPool) -> &mut Vec<u8> {

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::dump::DumpProgress;
 use super::guards::Guards;
+use crate::io::Output;
 use crate::protocol::ParserState;
 use crate::router::Leases;
 use crate::store::Token;
@@ -33,8 +34,8 @@ pub struct SessionSnapshot {
     pub(super) parser: ParserState,
     #[serde(with = "serde_bytes")]
     pub(super) input: Vec<u8>,
-    #[serde(with = "serde_bytes")]
-    pub output: Vec<u8>,
+    #[serde(with = "as_bytes")]
+    pub output: Output,
     pub(super) is_finished: bool,
     #[serde(rename = "is_unheard")]
     pub(super) is_peer_gone: bool,
@@ -47,7 +48,27 @@ pub struct SessionSnapshot {
     pub(super) watches: Option<u8>,
 }
 
+/// An output is serialized as one string of bytes.
+mod as_bytes {
+    use serde::{Deserializer, Serializer};
+
+    use crate::io::Output;
+
+    pub fn serialize<S: Serializer>(output: &Output, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(&Vec::from_iter(output.slices()).concat())
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Output, D::Error> {
+        serde_bytes::deserialize::<Vec<u8>, _>(deserializer).map(Output::from)
+    }
+}
+
 impl SessionSnapshot {
+    /// Of its unread input and its unsent replies.
+    pub fn buffered_bytes(&self) -> usize {
+        self.input.len() + self.output.len()
+    }
+
     /// Has the connection closed once the output is sent.
     pub fn finish(&mut self) {
         *self = Self { output: mem::take(&mut self.output), is_finished: true, ..Self::default() };

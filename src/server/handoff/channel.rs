@@ -11,6 +11,8 @@
 //! and closes
 //! ```
 //!
+//! Connections that hold many bytes may follow the swap, while the others are served: see `late.rs`.
+//!
 //! A message is two lengths, a body in CBOR, and descriptors in batches of one byte each.
 
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
@@ -40,6 +42,9 @@ const BATCH_BYTES: usize = rustix::cmsg_space!(ScmRights(BATCH));
 pub struct Hello {
     pub version: u32,
     pub pid: u32,
+    /// Whether it understands [`Offer::late`].
+    #[serde(default)]
+    pub takes_late: bool,
 }
 
 /// The answer to [`Hello`]. Its first descriptor is the handoff socket.
@@ -59,6 +64,16 @@ pub struct Offer {
     pub owner: u64,
     /// One for each descriptor.
     pub by_core: Vec<Vec<Option<SessionSnapshot>>>,
+    /// How many more connections come after the swap, each in a [`Late`].
+    #[serde(default)]
+    pub late: usize,
+}
+
+/// One connection that was left out of the offer.
+#[derive(Serialize, Deserialize)]
+pub struct Late {
+    pub core: usize,
+    pub snapshot: Option<SessionSnapshot>,
 }
 
 /// One end of a connection to the handoff socket, with a deadline.

@@ -7,6 +7,7 @@
 
 mod channel;
 mod downtime;
+mod late;
 mod memory_file;
 mod predecessor;
 mod process;

@@ -8,6 +8,7 @@ use std::time::Duration;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::channel::{HandoffChannel, Hello, Offer, Ready, VERSION, Welcome};
+use super::late::LateArrivals;
 use super::memory_file::MemoryFile;
 use super::process::{Process, own_id};
 use super::quiesce::SavedConnections;
@@ -42,7 +43,7 @@ impl Predecessor {
             _ => naming(error),
         })?;
         let mut channel = HandoffChannel::new(socket.into(), WELCOME_TIMEOUT);
-        channel.send(&Hello { version: VERSION, pid: std::process::id() }, [])?;
+        channel.send(&Hello { version: VERSION, pid: std::process::id(), takes_late: true }, [])?;
         match channel.receive()? {
             (Welcome { refusal: None, pid }, sockets) => Ok(Self { pid, channel, sockets }),
             (Welcome { refusal: Some(cause), .. }, _) => {
@@ -64,10 +65,10 @@ impl Predecessor {
         mut self,
         store: &Store,
         process: &dyn Process,
-    ) -> io::Result<Vec<SavedConnections>> {
+    ) -> io::Result<(Vec<SavedConnections>, LateArrivals)> {
         self.channel.allow(OFFER_TIMEOUT);
         self.channel.send(&Ready {}, [])?;
-        let (Offer { owner, by_core }, sockets) = self.channel.receive()?;
+        let (Offer { owner, by_core, late }, sockets) = self.channel.receive()?;
         if sockets.len() != by_core.iter().map(Vec::len).sum::<usize>() {
             return Err(io::Error::other("its offer is malformed"));
         }
@@ -81,7 +82,7 @@ impl Predecessor {
             return Err(io::Error::other("this process was told to stop"));
         }
         if store.change_owner(Owner(owner), own_id()) {
-            Ok(connections)
+            Ok((connections, LateArrivals { channel: self.channel, count: late }))
         } else {
             Err(io::Error::other("it gave up waiting for this process"))
         }

@@ -78,6 +78,11 @@ impl ControlChannel {
         let _ = self.sender.send(connections);
     }
 
+    /// Connections that follow the start of a core.
+    pub fn try_receive(&self) -> Option<SavedConnections> {
+        self.receiver.try_recv().ok()
+    }
+
     /// Blocks. The other end goes only when the process is about to end.
     pub fn receive(&self) -> SavedConnections {
         self.receiver.recv().unwrap_or_else(|_| {
@@ -114,12 +119,20 @@ impl Workers {
             .for_each(|channel| channel.send(connections.next().unwrap_or_default()));
     }
 
+    /// Gives more connections to the cores, which must be serving.
+    pub fn add(&self, core: usize, connections: SavedConnections) {
+        let core = core % self.channels.len();
+        self.channels[core].send(connections);
+        self.mailboxes.all()[core].nudge();
+    }
+
     /// Halts the cores for good, and sends what replies it can without waiting.
     pub fn stop(&self) {
         self.order_halt();
         for (socket, snapshot) in self.await_halt().into_iter().flatten() {
             let last_replies = snapshot.map(|snapshot| snapshot.output).unwrap_or_default();
-            let _ = socket.send_with_flags(&last_replies, libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL);
+            let _ = socket
+                .send_with_flags(&last_replies.into_vec(), libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL);
         }
     }
 

@@ -9,6 +9,7 @@ use nix::unistd::{self, User};
 use socket2::Socket;
 
 use super::downtime;
+use super::late::LateArrivals;
 use super::memory_file::{FileLock, MemoryFile, PRIVATE};
 use super::predecessor::Predecessor;
 use super::process::{Process, own_id};
@@ -142,7 +143,9 @@ impl Restart {
             self.file.lock(FileLock::Shared).map_err(self.file.failed_to("locked"))?;
         }
         store.record(self.boot_identity);
+        let (connections, late) = connections.unzip();
         workers.start(start, connections.unwrap_or_default());
+        late.into_iter().for_each(|late| late.give_to(&workers));
         // The cores are serving, which matters more than the rest.
         if let Some(user) = &self.next_user {
             let _ = self.file.make_private(Some(user));
@@ -157,13 +160,13 @@ impl Restart {
         predecessor: Predecessor,
         store: &Store,
         process: &dyn Process,
-    ) -> Result<Option<Vec<SavedConnections>>, StartError> {
+    ) -> Result<Option<(Vec<SavedConnections>, LateArrivals)>, StartError> {
         let pid = predecessor.pid;
         match predecessor.take_over(store, process) {
-            Ok(connections) => {
-                let count: usize = connections.iter().map(Vec::len).sum();
+            Ok((connections, late)) => {
+                let count = late.count + connections.iter().map(Vec::len).sum::<usize>();
                 tracing::info!("took over from process {pid}, with {count} connections");
-                Ok(Some(connections))
+                Ok(Some((connections, late)))
             }
             Err(_) if retry_while_in_use(|| self.file.lock(FileLock::Alone)).is_ok() => {
                 tracing::warn!("process {pid} ended before it handed over");

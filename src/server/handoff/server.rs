@@ -10,6 +10,7 @@ use rustix::net::sockopt::socket_peercred;
 use socket2::Socket;
 
 use super::channel::{HandoffChannel, Hello, Offer, Ready, VERSION, Welcome};
+use super::late::LateConnections;
 use super::memory_file::MemoryFile;
 use super::process::{Process, own_id};
 use super::quiesce::{SavedConnections, Workers};
@@ -98,7 +99,7 @@ impl HandoffServer {
             return Err(io::Error::other(format!("user {} may not take over", uid.as_raw())));
         }
         let mut channel = HandoffChannel::new(socket.into(), READY_TIMEOUT);
-        let (Hello { version, pid }, _) = channel.receive()?;
+        let (Hello { version, pid, takes_late }, _) = channel.receive()?;
         if version != VERSION {
             let cause = format!(
                 "the old program speaks takeover version {VERSION}, and the new one {version}"
@@ -114,7 +115,7 @@ impl HandoffServer {
         let mut control = self.control.lock();
         control.successors -= 1;
         ready?;
-        hand_over(&control.workers, &mut channel)?;
+        hand_over(&control.workers, &mut channel, takes_late)?;
         self.process.report_successor(pid);
         tracing::info!("handed over to process {pid}");
         logging::flush();
@@ -124,24 +125,31 @@ impl HandoffServer {
 }
 
 /// After an error, the cores are serving again.
-fn hand_over(workers: &Workers, channel: &mut HandoffChannel) -> io::Result<()> {
+fn hand_over(workers: &Workers, channel: &mut HandoffChannel, takes_late: bool) -> io::Result<()> {
     // The offer must differ from earlier offers, which a successor that hung may still hold.
     let (store, offered) = (workers.store, Owner(OFFER | getrandom::u64()?));
     workers.order_halt();
+    let mut saved = workers.await_halt();
+    let late = if takes_late { LateConnections::take_from(&mut saved) } else { Default::default() };
     let (sockets, by_core): (Vec<Vec<_>>, _) =
-        workers.await_halt().into_iter().map(|connections| connections.into_iter().unzip()).unzip();
+        saved.into_iter().map(|connections| connections.into_iter().unzip()).unzip();
     store.set_owner(offered);
-    let offer = Offer { owner: offered.0, by_core };
+    let offer = Offer { owner: offered.0, by_core, late: late.count() };
     channel.allow(COMMIT_TIMEOUT);
     let outcome =
         channel.send(&offer, sockets.iter().flatten()).and_then(|()| channel.read_exact(&mut [0]));
     if !store.change_owner(offered, own_id()) {
+        // The successor may close these, which must not wait for this process to exit.
+        drop(sockets);
+        late.send(channel);
         return Ok(());
     }
     let pair_up = |(sockets, snapshots): (Vec<_>, Vec<_>)| -> SavedConnections {
         sockets.into_iter().zip(snapshots).collect()
     };
-    workers.resume(sockets.into_iter().zip(offer.by_core).map(pair_up).collect());
+    let mut saved = Vec::from_iter(sockets.into_iter().zip(offer.by_core).map(pair_up));
+    late.put_back(&mut saved);
+    workers.resume(saved);
     outcome.and(Err(io::Error::other("the other process did not take the offer")))
 }
 

@@ -104,6 +104,14 @@ impl Batch {
         Box::new(Self { sender, owner, now, entries, requests, replies, weight: 0, is_late: false })
     }
 
+    /// The memory that it holds.
+    #[inline]
+    pub(super) fn capacity(&self) -> usize {
+        self.requests.capacity()
+            + self.replies.capacity()
+            + self.entries.capacity() * size_of::<Entry>()
+    }
+
     pub fn answers(&self) -> impl Iterator<Item = Answer<'_>> {
         self.entries.iter().filter_map(|entry| match entry.op {
             Op::Execute { ticket, caller, .. } => Some(Answer {

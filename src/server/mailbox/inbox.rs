@@ -40,7 +40,6 @@ pub trait ShardOwner {
 }
 
 /// The batches that one core has yet to answer.
-#[derive(Default)]
 pub struct Inbox {
     /// Bounded by the senders' credits.
     batches: VecDeque<Box<Batch>>,
@@ -52,6 +51,12 @@ pub struct Inbox {
 }
 
 impl Inbox {
+    /// It keeps the buffer of a large reply for reuse only if that is within `spare_bytes`.
+    pub fn new(spare_bytes: usize) -> Self {
+        let (batches, done, deferred) = Default::default();
+        Self { batches, done, deferred, segments: Segments::new(spare_bytes) }
+    }
+
     pub fn push(&mut self, batch: Box<Batch>) {
         self.batches.push_back(batch);
     }
@@ -200,7 +205,7 @@ mod tests {
         let (sender, owner) = (ShardId(0), ShardId(1));
         let store = Store::create(Config { memory_bytes: 4 << 20, ..Config::default() }).unwrap();
         let mailboxes = Mailboxes::new(&[Waker::new().unwrap(), Waker::new().unwrap()]);
-        let (mut outboxes, mut inbox) = (Outboxes::new(sender, 2), Inbox::default());
+        let (mut outboxes, mut inbox) = (Outboxes::new(sender, 2, 1 << 20), Inbox::new(0));
         let mut exchange = |requests: &[(&str, &str)], slow| {
             for (key, value) in requests {
                 let request = &Request {

@@ -23,6 +23,8 @@ pub struct Outboxes {
     addressed: Vec<ShardId>,
     #[expect(clippy::vec_box, reason = "batches travel as boxes")]
     spare: Vec<Box<Batch>>,
+    spare_bytes: usize,
+    max_spare_bytes: usize,
     /// Counts the unanswered writes from datagrams, by hash.
     datagram_writes: Box<[u32]>,
     /// The late batches still to come. One may be seen before the batch that announces it.
@@ -30,13 +32,16 @@ pub struct Outboxes {
 }
 
 impl Outboxes {
-    pub fn new(sender: ShardId, cores: usize) -> Self {
+    /// Its spare batches keep about `pool_bytes` in all.
+    pub fn new(sender: ShardId, cores: usize, pool_bytes: usize) -> Self {
         Self {
             sender,
             open: (0..cores).map(|_| None).collect(),
             credits: vec![CREDITS; cores].into(),
             addressed: Vec::new(),
             spare: Vec::new(),
+            spare_bytes: 0,
+            max_spare_bytes: pool_bytes,
             datagram_writes: vec![0; DATAGRAM_WRITE_SLOTS].into(),
             deferred: 0,
         }
@@ -101,7 +106,10 @@ impl Outboxes {
         batch.weight = 0;
         batch.requests.clear();
         batch.replies.clear();
-        self.spare.push(batch);
+        if self.spare_bytes + batch.capacity() <= self.max_spare_bytes {
+            self.spare_bytes += batch.capacity();
+            self.spare.push(batch);
+        }
     }
 
     /// Whether every batch has come back.
@@ -115,13 +123,15 @@ impl Outboxes {
     pub fn trim(&mut self) {
         self.spare
             .retain(|batch| batch.requests.capacity() + batch.replies.capacity() <= FULL_WEIGHT);
+        self.spare_bytes = self.spare.iter().map(|batch| batch.capacity()).sum();
     }
 
     #[inline]
     fn batch(&mut self, owner: ShardId) -> &mut Batch {
         self.open[owner.0].get_or_insert_with(|| {
             self.addressed.push(owner);
-            let mut batch = self.spare.pop().unwrap_or_else(|| Batch::new(self.sender, owner));
+            let spare = self.spare.pop().inspect(|batch| self.spare_bytes -= batch.capacity());
+            let mut batch = spare.unwrap_or_else(|| Batch::new(self.sender, owner));
             batch.owner = owner;
             batch
         })

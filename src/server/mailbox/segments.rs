@@ -11,20 +11,21 @@ const SPARE_BUFFERS: usize = 4;
 
 /// One owner's spare buffers. A segment's buffer comes back here once it is sent, because a fresh one
 /// of that size would cost a page fault for every 4 KB.
-pub struct Segments(Arc<ArrayQueue<Vec<u8>>>);
+pub struct Segments {
+    spare: Arc<ArrayQueue<Vec<u8>>>,
+    max_buffer_bytes: usize,
+}
 
 struct LentBuffer {
     buffer: Vec<u8>,
     home: Arc<ArrayQueue<Vec<u8>>>,
 }
 
-impl Default for Segments {
-    fn default() -> Self {
-        Self(Arc::new(ArrayQueue::new(SPARE_BUFFERS)))
-    }
-}
-
 impl Segments {
+    pub fn new(max_buffer_bytes: usize) -> Self {
+        Self { spare: Arc::new(ArrayQueue::new(SPARE_BUFFERS)), max_buffer_bytes }
+    }
+
     /// Takes the reply that begins at `start` off the end of `replies`, if it is large. It keeps the
     /// buffer, and the replies before it are copied to another, so those must be few.
     #[inline]
@@ -32,17 +33,18 @@ impl Segments {
         if replies.len() - start < MIN_SEGMENT_BYTES || start > MIN_SEGMENT_BYTES / 4 {
             return None;
         }
-        let buffer = mem::replace(replies, self.0.pop().unwrap_or_default());
+        let buffer = mem::replace(replies, self.spare.pop().unwrap_or_default());
         replies.extend_from_slice(&buffer[..start]);
-        Some(
-            Bytes::from_owner(LentBuffer { buffer, home: Arc::clone(&self.0) })
-                .slice(start..)
-                .into(),
-        )
+        let segment = if buffer.capacity() <= self.max_buffer_bytes {
+            Bytes::from_owner(LentBuffer { buffer, home: Arc::clone(&self.spare) })
+        } else {
+            Bytes::from(buffer)
+        };
+        Some(segment.slice(start..).into())
     }
 
     pub fn shed(&self) {
-        while self.0.pop().is_some() {}
+        while self.spare.pop().is_some() {}
     }
 }
 

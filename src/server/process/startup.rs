@@ -22,7 +22,7 @@ use crate::invalidation::{PipelinePlan, StartConditions};
 use crate::io::{self, CoreSpec, Waker};
 use crate::net::Reloader;
 use crate::server::config::Settings;
-use crate::server::engine::{Cache, EngineParts};
+use crate::server::engine::{Budget, Cache, EngineParts};
 use crate::server::error::StartError;
 use crate::server::handoff::{ControlChannel, Restart, Start, Workers};
 use crate::server::mailbox::Mailboxes;
@@ -164,6 +164,7 @@ impl Unprivileged {
             driver: OnceLock::new(),
             baseline: Default::default(),
         });
+        let budget = leak(Budget::new(settings.buffer_sizes(), settings.cores));
         let (settings, admin) = (&settings.commands, leak(ProcessAdmin(sources)));
         let engine = EngineParts {
             store,
@@ -174,6 +175,7 @@ impl Unprivileged {
             coverage,
             pipeline,
             admin,
+            budget,
         };
         Ok(Assembled { sources, engine, sockets: leak(sockets), restart, reloader })
     }
@@ -203,11 +205,11 @@ impl Assembled {
     }
 
     fn spawn_helper_threads(&self) -> std::io::Result<()> {
-        let EngineParts { security, mailboxes, .. } = self.engine;
+        let EngineParts { security, mailboxes, budget, .. } = self.engine;
         if let Some(certificates) = &security.certificates {
             security.refresher.spawn(certificates, || mailboxes.nudge_all())?;
         }
-        io::return_large_buffers_to_kernel()?;
+        io::limit_heap(budget.sizes.share_bytes, mailboxes.all().len())?;
         logging::write_in_background()
     }
 
@@ -227,6 +229,7 @@ impl Assembled {
             cpu: settings.pinned_cpus.as_ref().map(|cpus| cpus[id.0]),
             waker: self.engine.mailboxes[id].waker(),
             may_use_tls: certificates.is_some() || matches!(role, Role::Router(_)),
+            sizes: self.engine.budget.sizes.of_driver(),
             make_service: Box::new(move |_| {
                 let now = Instant::now();
                 Ok(match role {

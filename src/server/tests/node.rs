@@ -8,8 +8,8 @@ use crate::base::time::{Clock, Moment};
 use crate::io::simulated::{Network, Simulated};
 use crate::io::{Driver, Service, Waker};
 use crate::protocol::{ItemLimit, Protocols, Reply, StatsGroup};
-use crate::server::config::{AllowedCommands, CommandSettings, WorkerSettings};
-use crate::server::engine::{Admin, Cache, EngineParts};
+use crate::server::config::{AllowedCommands, BufferSizes, CommandSettings, WorkerSettings};
+use crate::server::engine::{Admin, Budget, Cache, EngineParts};
 use crate::server::handoff::{Start, Workers};
 use crate::server::mailbox::Mailboxes;
 use crate::server::observe::{Telemetry, Watchers};
@@ -85,6 +85,7 @@ pub fn engine_parts(store: Store, waker: &Waker) -> EngineParts {
         coverage: leak(Latest::default()),
         pipeline: None,
         admin: &NoAdmin,
+        budget: leak(Budget::new(BufferSizes::new(0, cores, false), cores)),
     }
 }
 

@@ -17,8 +17,7 @@ use crate::server::observe::Counter;
 const _: () = assert!(udp::HEADER_BYTES + udp::MAX_PAYLOAD_BYTES == DATAGRAM_BYTES);
 
 const MAX_REPLY_BYTES: usize = 2 << 20;
-/// Past either of these, new requests wait, and then so does the kernel's queue.
-const MAX_HELD_BYTES: usize = 4 << 20;
+/// Past this many, or a pool's worth of replies, new requests wait, and then so does the kernel's queue.
 const MAX_UNFINISHED: usize = 64;
 
 #[derive(Clone, Copy)]
@@ -45,14 +44,15 @@ pub struct Datagrams<D: Dispatch> {
     /// Framed, and not yet given to the driver.
     outgoing: Vec<(Origin, Vec<u8>)>,
     unsent_bytes: usize,
+    max_held_bytes: usize,
     /// The core finishes the requests that it has, and asks for no more.
     pub is_halting: bool,
 }
 
 impl<D: Dispatch> Datagrams<D> {
-    pub fn new() -> Self {
+    pub fn new(max_held_bytes: usize) -> Self {
         let (unfinished, waiting, outgoing) = Default::default();
-        Self { unfinished, waiting, outgoing, unsent_bytes: 0, is_halting: false }
+        Self { unfinished, waiting, outgoing, unsent_bytes: 0, max_held_bytes, is_halting: false }
     }
 
     pub fn on_received(
@@ -99,7 +99,7 @@ impl<D: Dispatch> Datagrams<D> {
         let mut busy = false;
         for index in (0..self.unfinished.capacity()).filter(|_| largest.is_some()) {
             if self.unfinished.contains(index)
-                && (self.held_bytes() < MAX_HELD_BYTES
+                && (self.held_bytes() < self.max_held_bytes
                     || (largest == Some(index) && self.unsent_bytes == 0))
             {
                 let exchange = &mut self.unfinished[index];
@@ -140,7 +140,7 @@ impl<D: Dispatch> Datagrams<D> {
     }
 
     fn has_room(&self) -> bool {
-        self.held_bytes() < MAX_HELD_BYTES && self.unfinished.len() < MAX_UNFINISHED
+        self.held_bytes() < self.max_held_bytes && self.unfinished.len() < MAX_UNFINISHED
     }
 
     fn start(&mut self, origin: Origin, payload: &[u8], dispatch: &mut D, engine: &mut Engine) {

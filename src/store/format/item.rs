@@ -310,7 +310,12 @@ impl Scratch {
 
     /// Frees the buffer if an unusually large item has grown it.
     pub fn trim(&mut self) {
-        if self.words.len() > Self::KEEP_WORDS {
+        self.trim_to(Self::KEEP_WORDS * WORD_BYTES);
+    }
+
+    #[inline]
+    pub fn trim_to(&mut self, max_bytes: usize) {
+        if self.words.len() * WORD_BYTES > max_bytes {
             self.words = Vec::new();
         }
     }

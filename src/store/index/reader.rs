@@ -49,6 +49,9 @@ pub struct Reader<'m> {
     memory: Memory<'m>,
     shards: Box<[(Table<'m>, Watermarks<'m>)]>,
     scratch: Scratch,
+    /// A larger item is not copied, and its get is left to the owner.
+    max_copy_bytes: usize,
+    skipped_bytes: Option<usize>,
 }
 
 impl<'m> Reader<'m> {
@@ -59,7 +62,25 @@ impl<'m> Reader<'m> {
             memory: store.mapping.memory(),
             shards: store.shard_ids().map(view).collect(),
             scratch: Scratch::default(),
+            max_copy_bytes: MAX_COPY_BYTES,
+            skipped_bytes: None,
         }
+    }
+
+    /// Has later gets copy no item that is larger than this.
+    #[inline]
+    pub fn limit_copies(&mut self, max_bytes: usize) {
+        (self.max_copy_bytes, self.skipped_bytes) = (max_bytes.min(MAX_COPY_BYTES), None);
+    }
+
+    /// The size of the item that was too large to copy, if one was since the limit was set.
+    pub fn skipped_bytes(&self) -> Option<usize> {
+        self.skipped_bytes
+    }
+
+    #[inline]
+    pub fn trim_scratch(&mut self, max_bytes: usize) {
+        self.scratch.trim_to(max_bytes);
     }
 
     /// Starts loading the buckets and items of up to [`PREFETCH_KEYS`] keys.
@@ -93,7 +114,7 @@ impl<'m> Reader<'m> {
             };
             let search = bucket.find(key.hash, MAX_LINES_READ, |slot| {
                 let header = ItemHeader::read(self.memory, slot.item())?;
-                let copied_key = if header.bytes() <= MAX_COPY_BYTES {
+                let copied_key = if header.bytes() <= self.max_copy_bytes {
                     self.scratch.load(self.memory, slot.item(), header)?
                 } else {
                     self.scratch.load_key(self.memory, slot.item(), header)?
@@ -107,7 +128,8 @@ impl<'m> Reader<'m> {
             match search {
                 Search::Found(_, (_, None)) => return Lookup::Dead,
                 Search::Found(place, (header, Some(cas))) => {
-                    if header.bytes() > MAX_COPY_BYTES {
+                    if header.bytes() > self.max_copy_bytes {
+                        self.skipped_bytes = Some(header.bytes());
                         break;
                     }
                     let summary = self.scratch.summary(header, cas, place.slot.recency());

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use super::output::FREE_OUTPUT_BYTES;
 use super::{Dispatch, Pause, Session};
 use crate::base::sabotage::Safeguard;
 use crate::protocol::{Command, Failure, Fetch, Form, Request, StoreCommand};
@@ -120,7 +121,21 @@ impl Session<Cache> {
 
     #[inline(always)]
     fn read(&mut self, call: &Call, engine: &mut Engine) -> Result<(), Pause> {
+        let room = self.output_claim.allowance().saturating_sub(self.output_bytes());
+        self.read_within(room.max(FREE_OUTPUT_BYTES), call, engine)
+    }
+
+    /// An item for which the session had no room.
+    #[inline(never)]
+    fn read_large(&mut self, bytes: usize, call: &Call, engine: &mut Engine) -> Result<(), Pause> {
+        self.claim_reply(bytes, engine)?;
+        self.read_within(bytes, call, engine)
+    }
+
+    #[inline(always)]
+    fn read_within(&mut self, room: usize, call: &Call, engine: &mut Engine) -> Result<(), Pause> {
         let (executor, key) = (&mut engine.executor, call.key);
+        executor.reader.limit_copies(room);
         // Each datagram is a session of its own, and should not overtake an earlier one's write.
         let read = match self.reply_to {
             _ if executor.key_rules.must_miss(key.bytes) => {
@@ -143,7 +158,10 @@ impl Session<Cache> {
                 self.update_guard(key.hash, guard, engine);
             }
             Read::NeedsOwner { value_bytes } => {
-                self.hand_to_owner(call, value_bytes, engine)?;
+                match executor.reader.skipped_bytes() {
+                    Some(bytes) if bytes > room => return self.read_large(bytes, call, engine),
+                    bytes => self.hand_to_owner(call, bytes.unwrap_or(value_bytes), engine)?,
+                }
                 engine.counters.count(Counter::GetsByOwner);
             }
         }

@@ -96,10 +96,10 @@ impl Forwarder {
 
     /// Whether a client that has used its reserve may send more.
     #[inline]
-    fn has_room(&self) -> bool {
+    fn has_room(&self, engine: &Engine) -> bool {
         self.router.has_room()
             && self.in_flight_bytes < MAX_CORE_BYTES_IN_FLIGHT
-            && total_room(self.unread_bytes) > 0
+            && total_room(self.unread_bytes, engine) > 0
     }
 }
 
@@ -168,7 +168,10 @@ impl Dispatch for Forwarder {
         }
         // The error of one key may have to take the place of the end.
         let mut end = engine.buffers.take();
-        encode(request, &Reply::End, &mut end);
+        match request.command {
+            Command::Fail(failure) => encode(request, &Reply::Failed(failure), &mut end),
+            _ => encode(request, &Reply::End, &mut end),
+        }
         let number = session.replies.reserve(Blocks::Nothing, 0, &mut engine.pending_lists);
         session.replies.complete(number, &end, Part::EndOfGet, &mut engine.buffers);
         engine.buffers.give_back(end);
@@ -251,7 +254,7 @@ impl Session<Forwarder> {
         let store = engine.store;
         let hash = || key_hash(request.key, store);
         let reply_bytes = self.state.reply_bytes.unwrap_or(forwarder.recent_reply_bytes);
-        self.admit_routed(is_change, hash, reply_bytes, forwarder)?;
+        self.admit_routed(is_change, hash, reply_bytes, forwarder, engine)?;
 
         let ticket = Ticket { to: self.state.client, number: self.replies.next_number() };
         if is_change && self.state.reads > 0 {
@@ -291,6 +294,7 @@ impl Session<Forwarder> {
         hash: impl Fn() -> KeyHash,
         reply_bytes: usize,
         forwarder: &Forwarder,
+        engine: &Engine,
     ) -> Result<(), Pause> {
         let Forwarding { value_bytes, reads, held_keys, unread, .. } = &self.state;
         if unread.has_shed() {
@@ -301,8 +305,8 @@ impl Session<Forwarder> {
         let in_flight_bytes = value_bytes + reads * reply_bytes;
         let is_within_reserve = self.replies.pending_count() < forwarder.router.reserve()
             && in_flight_bytes < RESERVED_BYTES;
-        let has_room =
-            is_within_reserve || (in_flight_bytes < MAX_BYTES_IN_FLIGHT && forwarder.has_room());
+        let has_room = is_within_reserve
+            || (in_flight_bytes < MAX_BYTES_IN_FLIGHT && forwarder.has_room(engine));
         if has_room && !could_overtake { Ok(()) } else { Err(Pause::AwaitingOwner) }
     }
 

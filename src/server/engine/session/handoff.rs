@@ -14,10 +14,10 @@ impl<D: Dispatch> Session<D> {
     /// The session must await no other core.
     pub fn into_snapshot(mut self, dispatch: &mut D, engine: &mut Engine) -> SessionSnapshot {
         dispatch.on_end(&mut self, engine);
-        let mut output =
-            self.replies.take_ready(&mut engine.buffers).unwrap_or_default().into_vec();
+        self.release_claims(engine);
+        let mut output = self.replies.take_ready(&mut engine.buffers).unwrap_or_default();
         if let Some(subscription) = &self.subscription {
-            subscription.take_lines(&mut output);
+            subscription.take_lines(&mut output.buffer);
         }
         self.input.drain(..self.input_start);
         engine.guard_budget.misses -= self.unfilled_misses();
@@ -50,7 +50,7 @@ impl<D: Dispatch> Session<D> {
         self.guards = D::guards_in(&mut snapshot).take();
         self.parser = Parser::at(snapshot.parser, settings.protocols, settings.item_limit);
         self.input = snapshot.input;
-        self.replies.tail(&mut engine.buffers).extend(snapshot.output);
+        self.replies.restore(snapshot.output);
         self.is_peer_gone = snapshot.is_peer_gone;
         engine.guard_budget.misses += self.unfilled_misses();
         self.may_guard &= !snapshot.is_shared;

@@ -3,8 +3,10 @@
 //! Give it input with [`Session::receive`] and other cores' answers with [`Session::take_answer`].
 //! Then call [`Session::resume`], and send what [`Session::take_output`] returns. A request about a key
 //! goes to the session's [`Dispatch`], in `cache.rs` or `forward.rs`. `keyless.rs` has all the others.
+//!
+//! A connection's turn ends with [`Session::settle`], which squares it with the process's budget. It may
+//! then have a [`Need`], for which its worker gets it a permit.
 
-use std::mem;
 use std::net::SocketAddr;
 
 use arrayvec::ArrayVec;
@@ -12,30 +14,32 @@ use arrayvec::ArrayVec;
 mod cache;
 mod forward;
 mod handoff;
+mod input;
 mod keyless;
 mod login;
+mod output;
 mod shedding;
 mod unread;
 
+use super::budget::{LaneKind, Permit};
 use super::context::Engine;
 use super::dump::DumpCursor;
 use super::guards::Guards;
 use super::replies::{Blocks, Part, Replies};
 use super::snapshot::{AuthState, SessionSnapshot};
 use crate::io::Output;
-use crate::protocol::{Command, MAX_KEY_BYTES, Parser, Protocols, Request};
+use crate::protocol::{Command, Failure, MAX_KEY_BYTES, Parser, Protocols, Request};
 use crate::server::mailbox::{Answer, ClientId, ReplyTo, Ticket};
 use crate::server::observe::{Counter, Subscription};
 use crate::server::security::RefreshOutcome;
 use crate::store::{Key, KeyHash, PREFETCH_KEYS, ShardId};
 pub use cache::Cache;
 pub use forward::Forwarder;
+use input::{FREE_INPUT_BYTES, InputClaim};
+use output::OutputClaim;
 
 /// A client gives way to the others after this many small requests.
 const WORK_PER_TURN: usize = 1024;
-/// A driver delivers only a little after a pause. If a paused connection holds this much more than
-/// one request can be, flow control has failed, and the connection is closed.
-const MAX_EXCESS_INPUT_BYTES: usize = 8 << 20;
 /// Stands in logs for the connection of a client that has none.
 const NO_DESCRIPTOR: i32 = -1;
 
@@ -94,7 +98,7 @@ pub trait Dispatch: Sized {
 /// Why a session has input that it is not acting on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pause {
-    /// The client has too many replies to read.
+    /// The client has too many replies to read, or the budget has no room for the next.
     OutputFull,
     /// Another core, or a server, has yet to answer.
     AwaitingOwner,
@@ -114,6 +118,21 @@ pub enum Pause {
     Finished,
 }
 
+/// What a connection has found no room for in the budget's shares.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Need {
+    /// A request of this length, of which some is still to be received.
+    Value {
+        bytes: usize,
+        missing_bytes: usize,
+    },
+    Reply {
+        bytes: usize,
+    },
+    /// The rest of a paused get.
+    LongGet,
+}
+
 /// The state of one connection, datagram or local link.
 pub struct Session<D: Dispatch> {
     reply_to: ReplyTo,
@@ -125,6 +144,8 @@ pub struct Session<D: Dispatch> {
     /// because requests run straight from the driver's buffer.
     input: Vec<u8>,
     input_start: usize,
+    input_claim: InputClaim,
+    output_claim: OutputClaim,
     replies: Replies,
     /// The bytes that were taken and have not been reported sent.
     unsent_bytes: usize,
@@ -164,6 +185,12 @@ impl<D: Dispatch> Session<D> {
             parser: Parser::new(protocols, settings.item_limit),
             input: Vec::new(),
             input_start: 0,
+            input_claim: InputClaim::default(),
+            output_claim: if reply_to.is_connection() {
+                OutputClaim::default()
+            } else {
+                OutputClaim::unlimited()
+            },
             replies: Replies::new(D::MAX_PENDING),
             unsent_bytes: 0,
             max_output_bytes,
@@ -197,24 +224,10 @@ impl<D: Dispatch> Session<D> {
         self.replies.has_pending()
     }
 
-    pub fn buffered_input_bytes(&self) -> usize {
-        self.input.len() - self.input_start
-    }
-
     /// The bytes of replies that are held, being sent, or expected from other cores.
     #[inline]
     pub fn output_bytes(&self) -> usize {
         self.replies.bytes() + self.unsent_bytes
-    }
-
-    #[inline]
-    pub fn receive(&mut self, bytes: &[u8], dispatch: &mut D, engine: &mut Engine) {
-        if !self.input.is_empty() {
-            self.buffer(bytes, engine);
-            return self.run_buffered(dispatch, engine);
-        }
-        let consumed = self.run(bytes, dispatch, engine);
-        self.buffer(&bytes[consumed..], engine);
     }
 
     pub fn take_answer(&mut self, answer: &Answer, engine: &mut Engine) {
@@ -235,6 +248,7 @@ impl<D: Dispatch> Session<D> {
             Some(_) => true,
         };
         self.work_left = WORK_PER_TURN;
+        self.output_claim.begin_turn();
         dispatch.on_resume(self, engine);
         if may_go_on {
             self.pause = None;
@@ -252,9 +266,30 @@ impl<D: Dispatch> Session<D> {
         if self.is_sending() {
             return None;
         }
-        let output = self.replies.take_ready(&mut engine.buffers)?;
-        self.unsent_bytes = output.len();
+        let mut output = self.replies.take_ready(&mut engine.buffers)?;
+        self.begin_send(&mut output, engine);
         Some(output)
+    }
+
+    /// Ends a connection's turn.
+    #[inline]
+    pub fn settle(&mut self, engine: &mut Engine) {
+        self.settle_input(engine);
+        self.settle_output(engine);
+    }
+
+    /// Meets the session's [`Need`] of that kind.
+    pub fn grant(&mut self, permit: Permit, engine: &mut Engine) {
+        match permit.kind {
+            LaneKind::Replies => self.grant_output(permit, engine),
+            _ => self.grant_input(permit, engine),
+        }
+    }
+
+    /// The lanes in which it holds a permit.
+    pub fn lanes(&self) -> impl Iterator<Item = LaneKind> {
+        let replies = self.output_claim.has_permit().then_some(LaneKind::Replies);
+        self.input_claim.lane().into_iter().chain(replies)
     }
 
     pub fn is_sending(&self) -> bool {
@@ -267,11 +302,23 @@ impl<D: Dispatch> Session<D> {
         self.is_peer_gone |= !delivered;
     }
 
+    /// Drops its unread input, and has it want no more replies, so that it can end.
+    pub fn abandon(&mut self) {
+        (self.pause, self.is_peer_gone) = (Some(Pause::Finished), true);
+        (self.input, self.input_start) = (Vec::new(), 0);
+    }
+
     /// Gives back the buffers and the budget that it has from its core.
     pub fn end(mut self, dispatch: &mut D, engine: &mut Engine) {
         dispatch.on_end(&mut self, engine);
         engine.guard_budget.misses -= self.unfilled_misses();
-        engine.buffers.give_back(self.input);
+        self.release_claims(engine);
+        engine.input_buffers.give_back(self.input);
+    }
+
+    fn release_claims(&mut self, engine: &mut Engine) {
+        self.input_claim.release(&mut engine.budget);
+        self.output_claim.release(&mut engine.budget);
     }
 
     pub fn shed_guards(&mut self, engine: &mut Engine) {
@@ -281,40 +328,6 @@ impl<D: Dispatch> Session<D> {
 
     fn unfilled_misses(&self) -> usize {
         self.guards.as_ref().map_or(0, |guards| guards.count())
-    }
-
-    #[inline]
-    fn buffer(&mut self, bytes: &[u8], engine: &mut Engine) {
-        if bytes.is_empty() || matches!(self.pause, Some(Pause::Finished | Pause::Watching)) {
-            return;
-        }
-        let max_bytes = engine.settings.item_limit.bytes as usize + MAX_EXCESS_INPUT_BYTES;
-        if self.pause.is_some()
-            && self.reply_to.is_connection()
-            && self.buffered_input_bytes() > max_bytes
-        {
-            tracing::debug!("closing a connection: its input does not stop when it is paused");
-            return (self.pause, self.input, self.input_start) =
-                (Some(Pause::Finished), Vec::new(), 0);
-        }
-        engine.buffers.ensure_allocated(&mut self.input);
-        if self.input_start > self.input.len() / 2 {
-            self.input.drain(..mem::take(&mut self.input_start));
-        }
-        self.input.extend_from_slice(bytes);
-    }
-
-    fn run_buffered(&mut self, dispatch: &mut D, engine: &mut Engine) {
-        let input = mem::take(&mut self.input);
-        self.input_start += self.run(&input[self.input_start..], dispatch, engine);
-        if self.input_start == input.len()
-            || matches!(self.pause, Some(Pause::Finished | Pause::Watching))
-        {
-            self.input_start = 0;
-            engine.buffers.give_back(input);
-        } else {
-            self.input = input;
-        }
     }
 
     /// Parses a window of requests, so that their cache misses overlap, and
@@ -381,35 +394,49 @@ impl<D: Dispatch> Session<D> {
         engine.executor.charge(0);
         if request.key.is_empty() {
             return match request.command {
-                Command::EndOfGet => dispatch.end_get(self, request, engine),
+                Command::EndOfGet | Command::Fail(Failure::GetTooLong) => {
+                    dispatch.end_get(self, request, engine)
+                }
                 Command::FlushAll(_) | Command::DeletePrefix | Command::FlushPool => {
                     dispatch.bulk_delete(self, request, engine)
                 }
                 _ => self.dispatch_keyless(request, turn_end, engine),
             };
         }
-        if request.has_encoded_key() {
-            return self.dispatch_encoded(request, dispatch, engine);
+        if request.has_encoded_key() || request.value.len() > FREE_INPUT_BYTES {
+            return self.dispatch_unusual(request, hash, dispatch, engine);
         }
         dispatch.keyed(self, request, Key { bytes: request.key, hash }, engine)
     }
 
+    /// For a request with an encoded key or a large value.
     #[inline(never)]
-    fn dispatch_encoded(
+    fn dispatch_unusual(
         &mut self,
         request: &Request,
+        hash: KeyHash,
         dispatch: &mut D,
         engine: &mut Engine,
     ) -> Result<(), Pause> {
         let mut room = [0; MAX_KEY_BYTES];
-        let request = request.decoded(&mut room);
-        dispatch.keyed(self, &request, engine.store.key(request.key), engine)
+        let (mut request, mut key) = (*request, Key { bytes: request.key, hash });
+        if request.has_encoded_key() {
+            request = request.decoded(&mut room);
+            key = engine.store.key(request.key);
+        }
+        let number = self.replies.next_number();
+        dispatch.keyed(self, &request, key, engine)?;
+        let is_forwarded = self.replies.next_number() > number;
+        if is_forwarded && request.value.len() > FREE_INPUT_BYTES && self.reply_to.is_connection() {
+            self.input_claim.note_forwarded(number, request.value.len());
+        }
+        Ok(())
     }
 
     /// Whether the session may start another request now.
     #[inline]
-    fn admit(&self, turn_end: usize, engine: &Engine) -> Result<(), Pause> {
-        if self.output_bytes() >= self.max_output_bytes {
+    fn admit(&mut self, turn_end: usize, engine: &mut Engine) -> Result<(), Pause> {
+        if self.output_bytes() >= self.max_output_bytes || !self.claim_output(0, engine) {
             Err(Pause::OutputFull)
         } else if self.replies.blocks_all() {
             Err(Pause::AwaitingOwner)

@@ -46,13 +46,16 @@ impl Session<Forwarder> {
     ) -> bool {
         let held_bytes = self.output_bytes();
         let is_next = number == self.replies.first_number() && self.is_keeping_up();
-        let unread = &mut self.state.unread;
-        let follows_shed = unread.shed.first_key_value().is_some_and(|(&first, _)| first < number);
+        let follows_shed =
+            self.state.unread.shed.first_key_value().is_some_and(|(&first, _)| first < number);
         let is_small = held_bytes + reply_bytes <= self.max_output_bytes && !follows_shed;
-        if is_small || is_next || !self.reply_to.is_connection() {
+        if !self.reply_to.is_connection()
+            || ((is_small || is_next) && self.claim_output(reply_bytes, engine))
+        {
             return false;
         }
-        let fits_total = reply_bytes <= total_room(forwarder.unread_bytes);
+        let unread = &mut self.state.unread;
+        let fits_total = reply_bytes <= total_room(forwarder.unread_bytes, engine);
         let command = without_touch(get.command);
         let is_changed = command.is_none()
             || unread.changes.get(&key_hash(get.key, engine.store)).is_some_and(|&it| it > number);
@@ -75,7 +78,7 @@ impl Session<Forwarder> {
     /// Settles the session's part of the total, and asks again for what now has room.
     #[inline]
     pub(super) fn tend_unread(&mut self, forwarder: &mut Forwarder, engine: &mut Engine) {
-        let over_bytes = self.output_bytes().saturating_sub(self.max_output_bytes);
+        let over_bytes = self.output_bytes().saturating_sub(self.output_claim.allowance());
         let unread = &mut self.state.unread;
         unread.charge(over_bytes + unread.shed.len() * SHED_GET_BYTES, forwarder.unread_bytes);
         if !unread.changes.is_empty() && !self.replies.has_pending() {
@@ -86,7 +89,7 @@ impl Session<Forwarder> {
         if self.is_peer_gone {
             self.give_up_unread(forwarder, engine);
         } else if is_waited_for && self.is_keeping_up() {
-            self.ask_again(forwarder);
+            self.ask_again(forwarder, engine);
         }
     }
 
@@ -100,9 +103,16 @@ impl Session<Forwarder> {
     }
 
     #[cold]
-    fn ask_again(&mut self, forwarder: &mut Forwarder) {
-        let room = total_room(forwarder.unread_bytes).min(MAX_CLIENT_BYTES / 4);
-        let mut room = room + self.max_output_bytes;
+    fn ask_again(&mut self, forwarder: &mut Forwarder, engine: &mut Engine) {
+        let Some((&first, get)) = self.state.unread.shed.first_key_value() else { return };
+        // The first has room kept for it, so that it is not shed again.
+        let first_bytes = get.reply_bytes;
+        if self.claim_reply(first_bytes, engine).is_err() {
+            return;
+        }
+        self.output_claim.kept_for = Some(first);
+        let mut room =
+            first_bytes + total_room(forwarder.unread_bytes, engine).min(MAX_CLIENT_BYTES / 4);
         let (forwarding, router) = (&mut self.state, &mut forwarder.router);
         while let Some((number, get)) = forwarding.unread.shed.pop_first() {
             router.submit(

@@ -5,10 +5,9 @@ use std::mem;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::protocol::{Command, Form, Request};
+use crate::server::engine::context::Engine;
 use crate::store::KeyHash;
 
-/// What all clients of the process may have unread, beyond the `max_output_bytes` of each.
-const MAX_TOTAL_BYTES: usize = 64 << 20;
 /// Past this many, the changes that have been answered are forgotten.
 const MAX_CHANGES: usize = 32_768;
 
@@ -39,10 +38,10 @@ impl ShedGet {
     }
 }
 
-/// How much more the clients of the process may have unread.
+/// How much more the clients of the process may have unread, beyond what the budget has given them.
 #[inline]
-pub fn total_room(unread_bytes: &AtomicUsize) -> usize {
-    MAX_TOTAL_BYTES.saturating_sub(unread_bytes.load(Relaxed))
+pub fn total_room(unread_bytes: &AtomicUsize, engine: &Engine) -> usize {
+    engine.budget.sizes.unread_bytes.saturating_sub(unread_bytes.load(Relaxed))
 }
 
 impl Unread {

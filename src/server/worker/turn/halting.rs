@@ -4,6 +4,7 @@ use std::{io, mem};
 
 use super::{Phase, Worker};
 use crate::io::Driver;
+use crate::server::handoff::SavedConnections;
 use crate::server::worker::connections::ConnectionOrigin;
 use crate::server::worker::role::WorkerRole;
 
@@ -26,6 +27,14 @@ impl<R: WorkerRole> Worker<R> {
         sockets.listeners.into_iter().try_for_each(|listener| driver.listen(listener))?;
         sockets.ports.into_iter().try_for_each(|port| driver.attach_port(port).map(drop))?;
         driver.set_accepting(true);
+        self.inherit(connections, driver);
+        self.role.set_halting(false);
+        (self.phase, self.datagrams.is_halting, self.busy) = (Phase::Serving, false, true);
+        Ok(())
+    }
+
+    #[cold]
+    pub(super) fn inherit(&mut self, connections: SavedConnections, driver: &mut dyn Driver) {
         for (socket, snapshot) in connections {
             match snapshot.map(Box::new).map(ConnectionOrigin::Inherited) {
                 Some(origin) => self.connections.open(
@@ -38,9 +47,6 @@ impl<R: WorkerRole> Worker<R> {
                 None => self.acceptor.on_accepted(socket),
             }
         }
-        self.role.set_halting(false);
-        (self.phase, self.datagrams.is_halting, self.busy) = (Phase::Serving, false, true);
-        Ok(())
     }
 
     #[cold]

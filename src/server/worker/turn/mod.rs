@@ -92,14 +92,15 @@ impl<R: WorkerRole> Worker<R> {
         let engine = Engine::new(parts.engine, id, clock.started());
         let engine = engine.ok_or_else(|| io::Error::other("its shard is taken"))?;
         role.set_key_rules(&engine.executor.key_rules);
+        let sizes = engine.budget.sizes;
         Ok(Self {
             phase: Phase::Parked,
             role,
             engine,
             acceptor: Acceptor::new(settings, mailboxes, telemetry, id),
-            inbox: Inbox::default(),
+            inbox: Inbox::new(sizes.spare_bytes),
             connections: Connections::new(&mailboxes[id], &telemetry[id]),
-            datagrams: Datagrams::new(),
+            datagrams: Datagrams::new(sizes.pool_bytes),
             settings,
             mailboxes,
             mailbox: &mailboxes[id],
@@ -122,11 +123,14 @@ impl<R: WorkerRole> Worker<R> {
             return driver.wait(Duration::ZERO);
         }
         let doorbell = &self.mailbox.doorbell;
-        let deadline = match self.acceptor.deadline() {
-            _ if !doorbell.may_sleep(|| self.mailbox.has_mail()) => self.now,
-            Some(deadline) if self.phase == Phase::Serving => deadline.min(self.next_maintenance),
-            _ => self.next_maintenance,
-        };
+        let deadline =
+            match self.acceptor.deadline().into_iter().chain(self.connections.deadline()).min() {
+                _ if !doorbell.may_sleep(|| self.mailbox.has_mail()) => self.now,
+                Some(deadline) if self.phase == Phase::Serving => {
+                    deadline.min(self.next_maintenance)
+                }
+                _ => self.next_maintenance,
+            };
         let timeout = self.role.timeout(self.engine.executor.moment());
         let result = driver.wait(deadline.duration_since(self.now).min(timeout));
         doorbell.awake();
@@ -229,7 +233,12 @@ impl<R: WorkerRole> Worker<R> {
         for (socket, origin) in accepted.chain(of_pipeline) {
             self.connections.open(socket, origin, driver, self.role.dispatch(), &mut self.engine);
         }
-        if self.control.is_halt_ordered() {
+        // A halt is ordered only after the last of these was sent.
+        let is_halt_ordered = self.control.is_halt_ordered();
+        while let Some(connections) = self.control.try_receive() {
+            self.inherit(connections, driver);
+        }
+        if is_halt_ordered {
             self.begin_halt(driver);
         }
     }
@@ -260,11 +269,12 @@ impl<R: WorkerRole> Worker<R> {
         engine.outboxes.post(engine.executor.moment(), self.mailboxes);
         if self.phase == Phase::Serving {
             self.acceptor.advance(driver, self.now);
-            self.busy |= self.connections.advance(driver, self.role.dispatch(), engine);
+            self.busy |= self.connections.advance(self.now, driver, self.role.dispatch(), engine);
         }
         self.busy |= self.datagrams.advance(driver, self.role.dispatch(), engine);
         self.busy |= self.role.end_turn(driver, engine);
         engine.outboxes.post(engine.executor.moment(), self.mailboxes);
+        engine.budget.end_turn(self.mailboxes);
         // A write waits for memory. The others make room, and this core's own nudge has it try again.
         if engine.executor.shard.take_new_want() {
             self.mailboxes.nudge_all();
@@ -278,9 +288,14 @@ impl<R: WorkerRole> Worker<R> {
         if let (arrivals @ 1.., true) = (mem::take(&mut self.arrivals), self.settings.times_turns) {
             self.telemetry.turns.record(driver.now() - self.now, arrivals);
         }
+        self.engine.trim_scratch();
         if self.next_shedding <= self.now {
             self.next_shedding = self.now + SHED_INTERVAL;
+            if self.phase == Phase::Serving {
+                self.busy |= self.connections.end_stalled(self.now, driver, &self.engine);
+            }
             self.engine.buffers.shed();
+            self.engine.input_buffers.shed();
             self.engine.pending_lists.shed();
             self.inbox.shed_buffers();
             self.role.shed_buffers();

@@ -1,8 +1,11 @@
 //! One core's TCP and unix connections: a session each, joined to the driver.
 
+mod admission;
+mod wait;
+
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{io, mem};
 
 use socket2::Socket;
@@ -14,10 +17,11 @@ use crate::server::engine::{Dispatch, Engine, Pause, Session, SessionSnapshot};
 use crate::server::handoff::SavedConnections;
 use crate::server::mailbox::{ClientId, ConnectionPermit, Mailbox, ReplyTo};
 use crate::server::observe::{ConnectionInfo, CoreTelemetry, Counter};
+use admission::{Admission, Waits};
 
 const MAX_OUTPUT_BYTES: usize = 256 << 10;
-/// Past this, a paused connection's input is left to TCP's flow control.
-const MAX_PAUSED_INPUT_BYTES: usize = 64 << 10;
+/// While the share for replies is used up, the most that a connection whose socket has room is lent.
+const MAX_LENT_BYTES: usize = 32 << 10;
 
 /// The connections of one core's clients.
 pub struct Connections<D: Dispatch> {
@@ -27,6 +31,7 @@ pub struct Connections<D: Dispatch> {
     due: Vec<StreamId>,
     /// Swapped with `due`, to keep both allocations.
     advancing: Vec<StreamId>,
+    admission: Admission,
     mailbox: &'static Mailbox,
     telemetry: &'static CoreTelemetry,
 }
@@ -37,6 +42,7 @@ struct Connection<D: Dispatch> {
     /// The place of `info` in the core's telemetry.
     info_key: usize,
     _permit: ConnectionPermit,
+    waits: Waits,
     last_input: Moment,
     is_due: bool,
     input_ended: bool,
@@ -54,7 +60,8 @@ pub enum ConnectionOrigin {
 
 impl<D: Dispatch> Connections<D> {
     pub fn new(mailbox: &'static Mailbox, telemetry: &'static CoreTelemetry) -> Self {
-        Self { connections: Vec::new(), due: Vec::new(), advancing: Vec::new(), mailbox, telemetry }
+        let (connections, due, advancing, admission) = Default::default();
+        Self { connections, due, advancing, admission, mailbox, telemetry }
     }
 
     pub fn open(
@@ -107,6 +114,7 @@ impl<D: Dispatch> Connections<D> {
             info_key: self.telemetry.connections.lock().insert(Arc::clone(&info)),
             info,
             _permit: permit,
+            waits: Waits::default(),
             last_input: engine.executor.moment(),
             is_due: false,
             input_ended: false,
@@ -134,11 +142,12 @@ impl<D: Dispatch> Connections<D> {
     ) -> SavedConnections {
         self.telemetry.connections.lock().clear();
         self.due.clear();
+        (self.admission, engine.budget.is_input_short) = Default::default();
         let save = |(index, connection): (usize, Option<Connection<D>>)| {
             let Connection { session, info, .. } = connection?;
             let (socket, mut snapshot);
             snapshot = session.into_snapshot(dispatch, engine);
-            (socket, snapshot.output) = driver.detach(StreamId(index), &snapshot.output);
+            (socket, snapshot.output) = driver.detach(StreamId(index), snapshot.output);
             // TLS session keys cannot be passed to the new process, so a TLS connection sends its
             // remaining replies and is closed.
             if needs_tls(&info, engine) {
@@ -163,6 +172,7 @@ impl<D: Dispatch> Connections<D> {
                 connection.info.last_active.store(engine.executor.now().0, Relaxed);
             }
             engine.counters.add(Counter::BytesRead, bytes.len());
+            connection.waits.moved_bytes += bytes.len() as u64;
             connection.session.receive(bytes, dispatch, engine);
         });
     }
@@ -207,12 +217,13 @@ impl<D: Dispatch> Connections<D> {
     pub fn end_idle(&mut self, timeout: Duration, engine: &Engine) {
         let executor = &engine.executor;
         for stream in (0..self.connections.len()).map(StreamId) {
-            let Some(Connection { session, last_input, .. }) = &self.connections[stream.0] else {
+            let Some(Connection { session, last_input, waits, .. }) = &self.connections[stream.0]
+            else {
                 continue;
             };
             let is_at_rest =
                 session.pause().is_none() && !session.awaits_owner() && !session.is_sending();
-            if is_at_rest && *last_input + timeout < executor.moment() {
+            if is_at_rest && !waits.is_queued() && *last_input + timeout < executor.moment() {
                 engine.counters.count(Counter::IdleKicks);
                 self.update(stream, |connection| connection.timed_out = true);
             }
@@ -230,22 +241,35 @@ impl<D: Dispatch> Connections<D> {
     /// reason not to sleep.
     pub fn advance(
         &mut self,
+        now: Instant,
         driver: &mut dyn StreamDriver,
         dispatch: &mut D,
         engine: &mut Engine,
     ) -> bool {
-        let mut busy = false;
+        self.admit(now, driver, engine);
+        let (mut busy, mut lendable_bytes) = (false, engine.budget.sizes.pool_bytes);
         mem::swap(&mut self.due, &mut self.advancing);
         for stream in self.advancing.drain(..) {
             let slot = &mut self.connections[stream.0];
             let Some(connection) = slot else { continue };
             let session = &mut connection.session;
+            // What the kernel takes at once is held only for this turn.
+            if session.is_short_of_output() && lendable_bytes > 0 {
+                let bytes = driver.undelivered(stream).room.min(MAX_LENT_BYTES).min(lendable_bytes);
+                session.lend_output(bytes);
+                lendable_bytes -= bytes;
+            }
+            if connection.waits.has_stalled {
+                session.abandon();
+            }
             session.resume(dispatch, engine);
             if let Some(output) = session.take_output(engine) {
                 engine.counters.add(Counter::BytesWritten, output.len());
+                connection.waits.moved_bytes += output.len() as u64;
                 driver.send(stream, output);
                 busy = true;
             }
+            session.settle(engine);
             // Every other pause ends with an event for this connection.
             connection.is_due = matches!(
                 session.pause(),
@@ -258,13 +282,12 @@ impl<D: Dispatch> Connections<D> {
                 )
             );
             busy |= session.pause() == Some(Pause::TurnUsed);
-            driver.set_receiving(
-                stream,
-                session.pause().is_none()
-                    || session.buffered_input_bytes() < MAX_PAUSED_INPUT_BYTES,
-            );
+            driver.limit_reads(stream, session.read_limit(engine));
+            driver.set_receiving(stream, session.wants_input(engine));
+            self.admission.note_needs(connection, stream, now, driver, engine);
 
             if let Some(connection) = slot.take_if(|connection| connection.is_over()) {
+                self.admission.forget(&connection.waits, stream);
                 // Its permit goes before the client can see the close, so that the client can connect again.
                 connection.end(self.telemetry, dispatch, engine);
                 driver.close(stream);
@@ -297,7 +320,8 @@ impl<D: Dispatch> Connection<D> {
             None | Some(Pause::Watching) => self.input_ended || self.timed_out,
             Some(pause) => pause == Pause::Finished,
         };
-        has_no_more && !self.session.awaits_owner() && !self.session.is_sending()
+        let is_done = has_no_more && !self.session.is_sending();
+        (is_done || self.waits.has_stalled) && !self.session.awaits_owner()
     }
 
     fn end(self, telemetry: &CoreTelemetry, dispatch: &mut D, engine: &mut Engine) {

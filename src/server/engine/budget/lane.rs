@@ -1,0 +1,143 @@
+//! A semaphore of bytes for all cores, first come first served, with no lock.
+//!
+//! Each request takes a *place*: the sum of all requests before it. Its turn comes once those, less
+//! all that has been released, leave any room. So the lane holds at most its size and one request.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+use crate::io::StreamId;
+
+const NOBODY: u64 = u64::MAX;
+
+/// Each kind has a lane of its own, so that those which can stall delay no other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LaneKind {
+    /// Values that have all arrived in the kernel.
+    WholeValues,
+    /// Values that are more than the kernel will hold.
+    PartialValues,
+    Replies,
+    /// The keys of gets whose clients do not read until they have written them all.
+    LongGets,
+}
+
+impl LaneKind {
+    pub const ALL: [Self; 4] =
+        [Self::WholeValues, Self::PartialValues, Self::Replies, Self::LongGets];
+}
+
+/// Room in a lane, which must be released.
+#[must_use]
+pub struct Permit {
+    pub kind: LaneKind,
+    pub place: u64,
+    pub bytes: usize,
+}
+
+/// The part that the cores share.
+pub struct Lane {
+    max_bytes: u64,
+    requested: AtomicU64,
+    released: AtomicU64,
+    /// For each core, the first place that it waits for.
+    first_places: Box<[AtomicU64]>,
+}
+
+/// One core's connections that wait for a lane.
+pub struct LaneQueue {
+    lane: &'static Lane,
+    kind: LaneKind,
+    core: usize,
+    /// One that is no longer wanted stays until its turn, or those before it would get in early.
+    waiting: VecDeque<(Permit, StreamId)>,
+    has_changed: bool,
+}
+
+impl Lane {
+    pub fn new(max_bytes: usize, cores: usize) -> Self {
+        let first_places = (0..cores).map(|_| NOBODY.into()).collect();
+        Self { max_bytes: max_bytes as u64, requested: 0.into(), released: 0.into(), first_places }
+    }
+
+    /// The places before this may go in.
+    fn end(&self) -> u64 {
+        self.released.load(SeqCst) + self.max_bytes
+    }
+}
+
+impl LaneQueue {
+    pub fn new(lane: &'static Lane, kind: LaneKind, core: usize) -> Self {
+        Self { lane, kind, core, waiting: VecDeque::new(), has_changed: false }
+    }
+
+    pub fn enqueue(&mut self, bytes: usize, stream: StreamId) -> u64 {
+        let place = self.lane.requested.fetch_add(bytes as u64, SeqCst);
+        self.waiting.push_back((Permit { kind: self.kind, place, bytes }, stream));
+        self.publish();
+        place
+    }
+
+    #[inline]
+    pub fn next_permit(&mut self) -> Option<(Permit, StreamId)> {
+        let next = self.waiting.pop_front_if(|(permit, _)| permit.place < self.lane.end())?;
+        self.publish();
+        Some(next)
+    }
+
+    pub fn shrink(&mut self, permit: &mut Permit, bytes: usize) {
+        let freed = permit.bytes.saturating_sub(bytes);
+        permit.bytes -= freed;
+        self.lane.released.fetch_add(freed as u64, SeqCst);
+        self.has_changed = true;
+    }
+
+    pub fn is_contended(&self) -> bool {
+        let end = self.lane.end();
+        self.lane.first_places.iter().any(|place| (end..NOBODY).contains(&place.load(SeqCst)))
+    }
+
+    /// A core that queues and a core that releases both store and then call this, so at least one of
+    /// them sees that a turn has come.
+    #[inline]
+    pub fn wake(&mut self, mut wake_core: impl FnMut(usize)) {
+        if mem::take(&mut self.has_changed) {
+            let (end, places) = (self.lane.end(), self.lane.first_places.iter().enumerate());
+            places
+                .filter(|(_, place)| place.load(SeqCst) < end)
+                .for_each(|(core, _)| wake_core(core));
+        }
+    }
+
+    fn publish(&mut self) {
+        let first = self.waiting.front().map_or(NOBODY, |(permit, _)| permit.place);
+        self.lane.first_places[self.core].store(first, SeqCst);
+        self.has_changed = true;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn requests_of_any_size_go_in_in_order_and_their_cores_are_woken() {
+        let lane = &*Box::leak(Box::new(Lane::new(100, 2)));
+        let [mut near, mut far] = [0, 1].map(|core| LaneQueue::new(lane, LaneKind::Replies, core));
+        near.enqueue(5000, StreamId(0));
+        far.enqueue(200, StreamId(1));
+        near.enqueue(1, StreamId(2));
+        let (mut first, _) = near.next_permit().unwrap();
+        assert!(far.next_permit().is_none() && near.is_contended());
+
+        near.shrink(&mut first, 0);
+        let mut woken = Vec::new();
+        near.wake(|core| woken.push(core));
+        assert!(woken == [1] && near.next_permit().is_none());
+        let (mut second, _) = far.next_permit().unwrap();
+        far.shrink(&mut second, 99);
+        assert_eq!(near.next_permit().unwrap().1, StreamId(2));
+        assert!(!near.is_contended());
+    }
+}

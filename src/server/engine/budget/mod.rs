@@ -1,0 +1,96 @@
+//! The process's budget for requests and replies in transit, which lie outside the mapping.
+//!
+//! A connection may always hold a little. For more it draws on a *share*, one for input and one for
+//! output, with no questions asked. A slow client may keep that for as long as it likes.
+//!
+//! Once a share is used up, bytes are left with the kernel, and the connection queues in a *lane* as
+//! soon as it can finish without waiting for its client: when all of its value has arrived, or when
+//! its socket has room for the reply. So clients that stall seldom hold a lane, and cannot keep others
+//! out. A lane admits a request of any size, so the largest value always has its turn.
+
+mod lane;
+mod share;
+
+use crate::io::StreamId;
+use crate::protocol::MAX_GET_BYTES;
+use crate::server::config::BufferSizes;
+use crate::server::mailbox::Mailboxes;
+use lane::{Lane, LaneQueue};
+pub use lane::{LaneKind, Permit};
+use share::{Credit, Share};
+
+/// What all cores draw on.
+pub struct Budget {
+    pub sizes: BufferSizes,
+    input: Share,
+    output: Share,
+    lanes: [Lane; LaneKind::ALL.len()],
+}
+
+/// One core's access to the [`Budget`].
+pub struct CoreBudget {
+    pub sizes: BufferSizes,
+    pub input: Credit,
+    pub output: Credit,
+    queues: [LaneQueue; LaneKind::ALL.len()],
+    /// Connections hold too much input, so each reads only what it has room for.
+    pub is_input_short: bool,
+}
+
+impl Budget {
+    pub fn new(sizes: BufferSizes, cores: usize) -> Self {
+        let lane = |kind| match kind {
+            LaneKind::LongGets => Lane::new(sizes.share_bytes.max(MAX_GET_BYTES / 2), cores),
+            _ => Lane::new(sizes.share_bytes, cores),
+        };
+        let share = || Share::new(sizes.share_bytes, cores);
+        Self { sizes, input: share(), output: share(), lanes: LaneKind::ALL.map(lane) }
+    }
+
+    pub fn for_core(&'static self, core: usize) -> CoreBudget {
+        CoreBudget {
+            sizes: self.sizes,
+            input: Credit::new(&self.input),
+            output: Credit::new(&self.output),
+            queues: LaneKind::ALL
+                .map(|kind| LaneQueue::new(&self.lanes[kind as usize], kind, core)),
+            is_input_short: false,
+        }
+    }
+}
+
+impl CoreBudget {
+    /// Returns the [`Permit::place`] that [`Self::next_permit`] will give the stream.
+    pub fn enqueue(&mut self, kind: LaneKind, bytes: usize, stream: StreamId) -> u64 {
+        // A reply leaves only as fast as the network, so no one reply may fill its lane.
+        let most = if kind == LaneKind::Replies { self.sizes.share_bytes / 2 } else { usize::MAX };
+        self.queues[kind as usize].enqueue(bytes.min(most), stream)
+    }
+
+    /// A permit whose turn has come. Release it if the stream no longer wants it.
+    #[inline]
+    pub fn next_permit(&mut self) -> Option<(Permit, StreamId)> {
+        self.queues.iter_mut().find_map(LaneQueue::next_permit)
+    }
+
+    pub fn release(&mut self, mut permit: Permit) {
+        self.shrink(&mut permit, 0);
+    }
+
+    pub fn shrink(&mut self, permit: &mut Permit, bytes: usize) {
+        self.queues[permit.kind as usize].shrink(permit, bytes);
+    }
+
+    /// Whether any connection of the process waits for this lane.
+    pub fn is_contended(&self, kind: LaneKind) -> bool {
+        self.queues[kind as usize].is_contended()
+    }
+
+    /// Returns spare credit, and wakes the cores whose turn in a lane has come.
+    #[inline]
+    pub fn end_turn(&mut self, mailboxes: &Mailboxes) {
+        self.input.return_spare();
+        self.output.return_spare();
+        self.queues.iter_mut().for_each(|queue| queue.wake(|core| mailboxes.all()[core].nudge()));
+    }
+}
