@@ -11,13 +11,14 @@ pub fn limit_heap(spare_bytes: usize, threads: usize) -> std::io::Result<()> {
     const TRIM_INTERVAL: Duration = Duration::from_secs(5);
     /// An arena's holes are of no use to the others, and come to about this much.
     const BYTES_PER_ARENA: usize = 1 << 20;
+    const MAX_MMAP_THRESHOLD: usize = 1 << 20;
     const MAX_TRIM_THRESHOLD: usize = 2 << 20;
 
     let arenas = (spare_bytes / BYTES_PER_ARENA).clamp(1, 2 * threads + 8);
     // SAFETY: these only set the allocator's parameters.
     unsafe {
         libc::mallopt(libc::M_ARENA_MAX, arenas as i32);
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, spare_bytes.min(MAX_MMAP_THRESHOLD) as i32);
         // Small, because `malloc_trim` never shortens the heap of another thread than the main one.
         libc::mallopt(
             libc::M_TRIM_THRESHOLD,

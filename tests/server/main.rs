@@ -5,6 +5,7 @@
 mod harness;
 
 mod bench;
+mod buffers;
 mod client;
 mod clients;
 mod cores;

@@ -6,7 +6,7 @@ const MIN_TOTAL_BYTES: usize = 4 << 20;
 /// A core's rings, stacks and tables come out of the total first.
 const FIXED_CORE_BYTES: usize = 256 << 10;
 /// Less would slow small requests down, and more would speed nothing up.
-const MIN_CORE_BYTES: usize = 16 << 10;
+const MIN_CORE_BYTES: usize = 8 << 10;
 const MAX_CORE_BYTES: usize = 8 << 20;
 
 /// The parts of one total.
@@ -31,9 +31,9 @@ impl BufferSizes {
             |bytes: usize| (bytes / cores.max(1)).clamp(MIN_CORE_BYTES, MAX_CORE_BYTES);
         Self {
             share_bytes: total / 8,
-            unread_bytes: (memory_bytes / 2).max(MIN_TOTAL_BYTES),
-            pool_bytes: for_each_core(total / 4),
-            // A small cache has no room to keep large values' buffers.
+            unread_bytes: (memory_bytes / 4 * 3).max(MIN_TOTAL_BYTES),
+            // A small cache needs most of its total for what is in transit.
+            pool_bytes: for_each_core((total - MIN_TOTAL_BYTES / 2) / 4),
             spare_bytes: for_each_core((total - MIN_TOTAL_BYTES * 3 / 4) / 6),
         }
     }

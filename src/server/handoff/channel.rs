@@ -185,3 +185,17 @@ impl Write for HandoffChannel {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn the_first_release_neither_takes_nor_sends_late_connections() {
+        let hello: Hello = from_value(json!({ "version": 1, "pid": 2 })).unwrap();
+        let offer: Offer = from_value(json!({ "owner": 3, "by_core": [[null]] })).unwrap();
+        assert!(!hello.takes_late && offer.late == 0);
+    }
+}

@@ -34,6 +34,28 @@ on_both_drivers! {
         assert!(client.rest() == format!("VALUE k 0 700000|{value}|END|").repeat(30));
     }
 
+    fn half_sent_values_and_unread_replies_take_little_memory(launch) {
+        let secrets = Secrets::new();
+        let server = secrets.give(launch, TLS).start();
+        let (connect, half) = (|| secrets.connect(server.addresses("tls")[0], None), "v".repeat(500_000));
+        let set = format!("set k 0 0 1000000|{half}{half}|");
+        assert_eq!(connect().ask(&set), "STORED");
+        let before_kb = server.status("VmHWM");
+        let (mut writers, mut readers) = ([(); 60].map(|()| connect()), [(); 40].map(|()| connect()));
+        for writer in &mut writers {
+            write!(writer.0.get_mut(), "set k 0 0 1000000\r\n{half}").unwrap();
+            writer.0.get_mut().flush().unwrap();
+        }
+        for reader in &mut readers {
+            assert_eq!(reader.ask(&format!("{}quit|", "get k|".repeat(6))), "VALUE k 0 1000000");
+        }
+        assert_eq!(connect().ask(&set), "STORED");
+        writers.iter_mut().for_each(|writer| assert_eq!(writer.ask(&format!("{half}|")), "STORED"));
+        readers.iter_mut().for_each(|reader| assert_eq!(reader.rest().matches("v|END|").count(), 6));
+        let grown_kb = server.status("VmHWM") - before_kb;
+        assert!(grown_kb < 24 << 10, "it grew by {grown_kb} KB");
+    }
+
     fn an_idle_connection_keeps_no_room_for_a_large_record(launch) {
         let secrets = Secrets::new();
         let server = secrets.give(launch, TLS).flags("-t 1 -m 4").start();

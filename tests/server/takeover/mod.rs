@@ -131,6 +131,28 @@ on_both_drivers! {
         assert!(watcher.line().contains("key=k"));
     }
 
+    fn connections_that_hold_much_follow_the_offer_and_outlive_a_failed_takeover(launch) {
+        let file = CacheFile::new();
+        let launch = file.used_by(launch).flags("-m 256 -I 8m");
+        let mut old = launch.clone().start();
+        let (mut client, large) = (old.connect(), "0123456789".repeat(800_000));
+        client.set("large", &large);
+        client.set("k", "v");
+        // The kernel takes only a part of each reply, and the long get is read ahead.
+        let (mut slow, mut long) = (old.connect(), old.connect());
+        slow.send("get large|get large|");
+        long.send(&format!("get large{} k|", format!(" {}", "a".repeat(250)).repeat(80_000)));
+        wait_until("both have a reply", || client.stat("get_hits") >= 2);
+
+        drop(Relay::up_to(Step::Offered, &file, &launch));
+        old.await_line("a takeover failed");
+        let _server = replace(replace(old, &launch), &launch);
+        client.check("get k|", "VALUE k 0 1|v|END|");
+        let hit = format!("VALUE large 0 8000000|{large}|");
+        slow.expect(&format!("{hit}END|{hit}END|"));
+        long.expect(&format!("{hit}VALUE k 0 1|v|END|"));
+    }
+
     fn the_old_process_goes_on_if_the_new_one_dies_or_hangs_at_any_step(launch) {
         let file = CacheFile::new();
         let launch = file.used_by(launch).flags("-U -1");

@@ -21,6 +21,8 @@ const MAX_ROUTED: usize = 16_384;
 const MAX_BYTES_IN_FLIGHT: usize = 16 << 20;
 /// The same for all clients of a core. Past it, or with a full window, each may have only its reserve.
 const MAX_CORE_BYTES_IN_FLIGHT: usize = 64 << 20;
+/// A core may have so many pools' worth in flight before large values count as their clients' input.
+const POOLS_IN_FLIGHT: usize = 4;
 const RESERVED_BYTES: usize = 256 << 10;
 /// The replies to datagrams share one bound, and each read counts as this much of it.
 const DATAGRAM_REPLY_BYTES: usize = 2 << 10;
@@ -176,6 +178,11 @@ impl Dispatch for Forwarder {
         session.replies.complete(number, &end, Part::EndOfGet, &mut engine.buffers);
         engine.buffers.give_back(end);
         Ok(())
+    }
+
+    /// A server takes far longer than a core, and a slow one should not use up the input share.
+    fn covers_forwarded_value(&self, engine: &Engine) -> bool {
+        self.in_flight_bytes < POOLS_IN_FLIGHT * engine.budget.sizes.pool_bytes
     }
 
     #[inline]

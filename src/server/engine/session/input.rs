@@ -328,7 +328,7 @@ impl<D: Dispatch> Session<D> {
         if consumed > 0 {
             claim.wanted_bytes = None;
             if claim.admitted_bytes.take().is_some() {
-                claim.permit_until = self.replies.next_number();
+                claim.permit_until = claim.forwarded.back().map_or(0, |(number, _)| number + 1);
             }
         }
         if self.input_start == input.len()

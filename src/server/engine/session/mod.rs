@@ -82,6 +82,12 @@ pub trait Dispatch: Sized {
         engine: &mut Engine,
     ) -> Result<(), Pause>;
 
+    /// Whether it has room of its own for the large value that it has just sent on. If not, the value
+    /// counts as the session's input until it is answered.
+    fn covers_forwarded_value(&self, _engine: &Engine) -> bool {
+        false
+    }
+
     /// Another core has answered one of the session's requests.
     fn on_answer(_session: &mut Session<Self>, _answer: &Answer, _engine: &mut Engine) {}
 
@@ -426,8 +432,9 @@ impl<D: Dispatch> Session<D> {
         }
         let number = self.replies.next_number();
         dispatch.keyed(self, &request, key, engine)?;
-        let is_forwarded = self.replies.next_number() > number;
-        if is_forwarded && request.value.len() > FREE_INPUT_BYTES && self.reply_to.is_connection() {
+        let is_held =
+            self.replies.next_number() > number && !dispatch.covers_forwarded_value(engine);
+        if is_held && request.value.len() > FREE_INPUT_BYTES && self.reply_to.is_connection() {
             self.input_claim.note_forwarded(number, request.value.len());
         }
         Ok(())

@@ -55,11 +55,12 @@ impl Session<Forwarder> {
             return false;
         }
         let unread = &mut self.state.unread;
-        let fits_total = reply_bytes <= total_room(forwarder.unread_bytes, engine);
         let command = without_touch(get.command);
         let is_changed = command.is_none()
             || unread.changes.get(&key_hash(get.key, engine.store)).is_some_and(|&it| it > number);
-        if fits_total
+        // Half of the total is kept for replies that cannot be fetched again.
+        let reserved_bytes = if is_changed { 0 } else { engine.budget.sizes.unread_bytes / 2 };
+        if reserved_bytes + reply_bytes <= total_room(forwarder.unread_bytes, engine)
             && (is_changed || (held_bytes + reply_bytes <= MAX_CLIENT_BYTES && !follows_shed))
         {
             unread.charge(unread.charged_bytes + reply_bytes, forwarder.unread_bytes);
@@ -111,8 +112,9 @@ impl Session<Forwarder> {
             return;
         }
         self.output_claim.kept_for = Some(first);
-        let mut room =
-            first_bytes + total_room(forwarder.unread_bytes, engine).min(MAX_CLIENT_BYTES / 4);
+        let reserved_bytes = engine.budget.sizes.unread_bytes / 2;
+        let spare_bytes = total_room(forwarder.unread_bytes, engine).saturating_sub(reserved_bytes);
+        let mut room = first_bytes + spare_bytes.min(MAX_CLIENT_BYTES / 4);
         let (forwarding, router) = (&mut self.state, &mut forwarder.router);
         while let Some((number, get)) = forwarding.unread.shed.pop_first() {
             router.submit(
