@@ -11,6 +11,8 @@
 //! and closes
 //! ```
 //!
+//! Connections that hold many bytes may follow the swap, while the others are served: see `late.rs`.
+//!
 //! A message is two lengths, a body in CBOR, and descriptors in batches of one byte each.
 
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
@@ -40,6 +42,9 @@ const BATCH_BYTES: usize = rustix::cmsg_space!(ScmRights(BATCH));
 pub struct Hello {
     pub version: u32,
     pub pid: u32,
+    /// Whether it understands [`Offer::late`].
+    #[serde(default)]
+    pub takes_late: bool,
 }
 
 /// The answer to [`Hello`]. Its first descriptor is the handoff socket.
@@ -47,11 +52,19 @@ pub struct Hello {
 pub struct Welcome {
     pub refusal: Option<String>,
     pub pid: u32,
+    /// Whether it understands [`Ready::is_behind`].
+    #[serde(default)]
+    pub can_throttle: bool,
 }
 
 /// The successor has done all else that can fail.
 #[derive(Serialize, Deserialize)]
-pub struct Ready {}
+pub struct Ready {
+    /// It is not ready after all: its copy cannot keep up with the writes, so the predecessor is to
+    /// serve more slowly until the next of these.
+    #[serde(default)]
+    pub is_behind: bool,
+}
 
 /// The predecessor's connections, and the word in the header that the successor must swap.
 #[derive(Serialize, Deserialize)]
@@ -59,6 +72,16 @@ pub struct Offer {
     pub owner: u64,
     /// One for each descriptor.
     pub by_core: Vec<Vec<Option<SessionSnapshot>>>,
+    /// How many more connections come after the swap, each in a [`Late`].
+    #[serde(default)]
+    pub late: usize,
+}
+
+/// One connection that was left out of the offer.
+#[derive(Serialize, Deserialize)]
+pub struct Late {
+    pub core: usize,
+    pub snapshot: Option<SessionSnapshot>,
 }
 
 /// One end of a connection to the handoff socket, with a deadline.
@@ -168,5 +191,19 @@ impl Write for HandoffChannel {
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn the_first_release_neither_takes_nor_sends_late_connections() {
+        let hello: Hello = from_value(json!({ "version": 1, "pid": 2 })).unwrap();
+        let offer: Offer = from_value(json!({ "owner": 3, "by_core": [[null]] })).unwrap();
+        assert!(!hello.takes_late && offer.late == 0);
     }
 }

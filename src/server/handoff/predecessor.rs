@@ -8,6 +8,7 @@ use std::time::Duration;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::channel::{HandoffChannel, Hello, Offer, Ready, VERSION, Welcome};
+use super::late::LateArrivals;
 use super::memory_file::MemoryFile;
 use super::process::{Process, own_id};
 use super::quiesce::SavedConnections;
@@ -22,6 +23,7 @@ pub struct Predecessor {
     pub pid: u32,
     channel: HandoffChannel,
     sockets: Vec<Socket>,
+    can_throttle: bool,
 }
 
 impl Predecessor {
@@ -42,9 +44,11 @@ impl Predecessor {
             _ => naming(error),
         })?;
         let mut channel = HandoffChannel::new(socket.into(), WELCOME_TIMEOUT);
-        channel.send(&Hello { version: VERSION, pid: std::process::id() }, [])?;
+        channel.send(&Hello { version: VERSION, pid: std::process::id(), takes_late: true }, [])?;
         match channel.receive()? {
-            (Welcome { refusal: None, pid }, sockets) => Ok(Self { pid, channel, sockets }),
+            (Welcome { refusal: None, pid, can_throttle }, sockets) => {
+                Ok(Self { pid, channel, sockets, can_throttle })
+            }
             (Welcome { refusal: Some(cause), .. }, _) => {
                 Err(io::Error::new(ErrorKind::PermissionDenied, cause))
             }
@@ -59,6 +63,18 @@ impl Predecessor {
         handoff_socket
     }
 
+    /// Has it serve more slowly, until the takeover ends. A failure shows in [`Self::take_over`].
+    pub fn throttle(&mut self) {
+        if self.can_throttle {
+            tracing::info!(
+                "the copy cannot keep up with the writes, so process {} slows down",
+                self.pid
+            );
+            self.channel.allow(WELCOME_TIMEOUT);
+            let _ = self.channel.send(&Ready { is_behind: true }, []);
+        }
+    }
+
     /// Calls `while_halted` just before it takes the offer. After an error, the mapping and the
     /// sockets are as this process found them.
     pub fn take_over(
@@ -66,10 +82,10 @@ impl Predecessor {
         store: &Store,
         process: &dyn Process,
         while_halted: impl FnOnce() -> io::Result<()>,
-    ) -> io::Result<Vec<SavedConnections>> {
+    ) -> io::Result<(Vec<SavedConnections>, LateArrivals)> {
         self.channel.allow(OFFER_TIMEOUT);
-        self.channel.send(&Ready {}, [])?;
-        let (Offer { owner, by_core }, sockets) = self.channel.receive()?;
+        self.channel.send(&Ready { is_behind: false }, [])?;
+        let (Offer { owner, by_core, late }, sockets) = self.channel.receive()?;
         if sockets.len() != by_core.iter().map(Vec::len).sum::<usize>() {
             return Err(io::Error::other("its offer is malformed"));
         }
@@ -84,7 +100,7 @@ impl Predecessor {
             return Err(io::Error::other("this process was told to stop"));
         }
         if store.change_owner(Owner(owner), own_id()) {
-            Ok(connections)
+            Ok((connections, LateArrivals { channel: self.channel, count: late }))
         } else {
             Err(io::Error::other("it gave up waiting for this process"))
         }

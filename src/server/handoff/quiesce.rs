@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::Duration;
 
 use socket2::Socket;
 
@@ -17,6 +18,9 @@ use crate::server::mailbox::Mailboxes;
 use crate::server::observe::Telemetry;
 use crate::server::roles::{PipelineHost, Role};
 use crate::store::Store;
+
+const THROTTLE_FACTOR: u32 = 15;
+const MAX_THROTTLE_SLEEP: Duration = Duration::from_millis(15);
 
 /// One core's connections. One that has yet to be admitted has no snapshot.
 pub type SavedConnections = Vec<(Socket, Option<SessionSnapshot>)>;
@@ -51,6 +55,17 @@ pub struct ControlChannel {
 struct Halt {
     is_ordered: AtomicBool,
     unsettled: AtomicUsize,
+    /// How many [`Throttle`]s there are.
+    throttles: AtomicUsize,
+}
+
+/// Slows the cores for as long as it exists.
+pub struct Throttle(Arc<Halt>);
+
+impl Drop for Throttle {
+    fn drop(&mut self) {
+        self.0.throttles.fetch_sub(1, Relaxed);
+    }
 }
 
 impl ControlChannel {
@@ -66,6 +81,14 @@ impl ControlChannel {
         self.halt.is_ordered.load(Acquire)
     }
 
+    /// Under a [`Throttle`], blocks for several times as long as the turn has taken.
+    #[inline]
+    pub fn obey_throttle(&self, turn_time: impl FnOnce() -> Duration) {
+        if self.halt.throttles.load(Relaxed) > 0 {
+            std::thread::sleep(MAX_THROTTLE_SLEEP.min(THROTTLE_FACTOR * turn_time()));
+        }
+    }
+
     /// Says that this core awaits nothing. Returns whether it was the last.
     pub fn settle(&self) -> bool {
         self.halt.unsettled.fetch_sub(1, AcqRel) == 1
@@ -77,6 +100,11 @@ impl ControlChannel {
 
     pub fn send(&self, connections: SavedConnections) {
         let _ = self.sender.send(connections);
+    }
+
+    /// Connections that follow the start of a core.
+    pub fn try_receive(&self) -> Option<SavedConnections> {
+        self.receiver.try_recv().ok()
     }
 
     /// Blocks. The other end goes only when the process is about to end.
@@ -121,13 +149,26 @@ impl Workers {
         self.channels.iter().zip(connections).for_each(|(channel, its_own)| channel.send(its_own));
     }
 
+    /// Gives more connections to the cores, which must be serving.
+    pub fn add(&self, core: usize, connections: SavedConnections) {
+        let core = core % self.channels.len();
+        self.channels[core].send(connections);
+        self.mailboxes.all()[core].nudge();
+    }
+
     /// Halts the cores for good, and sends what replies it can without waiting.
     pub fn stop(&self) {
         self.order_halt();
         for (socket, snapshot) in self.await_halt().into_iter().flatten() {
             let last_replies = snapshot.map(|snapshot| snapshot.output).unwrap_or_default();
-            let _ = socket.send_with_flags(&last_replies, libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL);
+            let _ = socket
+                .send_with_flags(&last_replies.into_vec(), libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL);
         }
+    }
+
+    pub fn throttle(&self) -> Throttle {
+        self.halt.throttles.fetch_add(1, Relaxed);
+        Throttle(Arc::clone(&self.halt))
     }
 
     pub fn order_halt(&self) {

@@ -2,7 +2,7 @@
 //!
 //! It has no name until the copy is whole, so a process that dies leaves nothing behind.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use nix::unistd::User;
 
@@ -12,8 +12,8 @@ use crate::base::time::Clock;
 use crate::server::error::StartError;
 use crate::store::{BootIdentity, Config, Migration, MigrationError, Store};
 
-/// After a pass this short, the next one is not worth waiting for.
-const SHORT_PASS: Duration = Duration::from_millis(5);
+/// So many take a few milliseconds, which clients can wait.
+const FEW_BUCKETS: usize = 2000;
 const MAX_PASSES: usize = 16;
 
 /// The file that will take the place of the one that `-e` names.
@@ -56,14 +56,20 @@ impl Replacement {
 }
 
 impl Copy<'_> {
-    /// Copies until little is left, while the source is being served.
-    pub fn catch_up(&mut self) -> Result<(), StartError> {
+    /// Copies until little is left, while the source is being served. Calls `throttle` once if it
+    /// changes about as fast as it is copied.
+    pub fn catch_up(&mut self, throttle: impl FnOnce()) -> Result<(), StartError> {
+        let (mut throttle, mut earlier) = (Some(throttle), usize::MAX);
         for _ in 0..MAX_PASSES {
-            let began = Instant::now();
-            let changed = self.migration.pass(self.replacement.clock.now());
-            if changed.map_err(self.failure())? == 0 || began.elapsed() < SHORT_PASS {
+            let changed =
+                self.migration.pass(self.replacement.clock.now()).map_err(self.failure())?;
+            if changed < FEW_BUCKETS && (changed == 0 || changed > earlier / 2) {
                 break;
             }
+            if changed > earlier / 2 {
+                throttle.take().into_iter().for_each(|throttle| throttle());
+            }
+            earlier = changed;
         }
         Ok(())
     }

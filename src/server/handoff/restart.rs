@@ -8,6 +8,7 @@ use std::time::Duration;
 use nix::unistd::{self, User};
 use socket2::Socket;
 
+use super::late::LateArrivals;
 use super::memory_file::{FileLock, MemoryFile, PRIVATE, Staged};
 use super::predecessor::Predecessor;
 use super::process::{Process, own_id};
@@ -20,6 +21,7 @@ use crate::base::retry::retry_while_in_use;
 use crate::base::time::{Clock, system_time};
 use crate::net::unix;
 use crate::server::config::RestartOptions;
+use crate::server::engine::SessionSnapshot;
 use crate::server::error::StartError;
 use crate::store::{BootIdentity, Config, SavedHeader, Store};
 
@@ -41,6 +43,13 @@ pub struct Restart {
     next_user: Option<User>,
     /// The file had no cache that could be kept.
     pub is_new: bool,
+}
+
+/// What a successor has once it has won.
+struct Inheritance {
+    connections: Vec<SavedConnections>,
+    late: LateArrivals,
+    staged: Option<Staged>,
 }
 
 impl Restart {
@@ -208,21 +217,28 @@ impl Restart {
         let begin_copy = || self.copied.as_ref().map(|(source, it)| it.begin_copy(source, store));
         let mut copy = predecessor.as_ref().and_then(|_| begin_copy());
         let inherited = predecessor.map(|it| self.succeed(it, in_file, copy.as_mut(), process));
-        let (start, mut connections, staged) = match inherited.transpose()?.flatten() {
-            Some((connections, staged)) => (Start::Takeover, connections, staged),
+        let (start, mut connections, late, staged) = match inherited.transpose()?.flatten() {
+            Some(Inheritance { connections, late, staged }) => {
+                (Start::Takeover, connections, Some(late), staged)
+            }
             None => {
                 let start = self.start_alone(in_file)?;
-                let finish = |mut copy: Copy| copy.catch_up().and_then(|()| copy.finish());
-                (start, Vec::new(), copy.take().or_else(begin_copy).map(finish).transpose()?)
+                let finish = |mut copy: Copy| copy.catch_up(|| {}).and_then(|()| copy.finish());
+                (start, Vec::new(), None, copy.take().or_else(begin_copy).map(finish).transpose()?)
             }
         };
         drop(copy);
         store.upgrade_format();
         store.set_owner(own_id());
+        let is_copy = staged.is_some();
+        let adapt = |snapshot: &mut SessionSnapshot| {
+            if is_copy {
+                snapshot.restart_dump();
+            }
+        };
+        connections.iter_mut().flatten().filter_map(|(_, it)| it.as_mut()).for_each(adapt);
         let old_store = match self.copied.take().zip(staged) {
             Some(((old_store, replacement), staged)) => {
-                let snapshots = connections.iter_mut().flatten().filter_map(|(_, it)| it.as_mut());
-                snapshots.for_each(|snapshot| snapshot.restart_dump());
                 Some(self.replace_file(old_store, replacement, (store, staged)))
             }
             None => {
@@ -231,6 +247,7 @@ impl Restart {
             }
         };
         workers.start(start, connections);
+        late.into_iter().for_each(|late| late.give_to(&workers, adapt));
         // This frees the old file's memory, which takes too long to do while clients wait.
         drop(old_store);
         // The cores are serving, which matters more than the rest.
@@ -244,13 +261,14 @@ impl Restart {
     /// Returns `None` if the predecessor ended first, and this process is now alone.
     fn succeed(
         &self,
-        predecessor: Predecessor,
+        mut predecessor: Predecessor,
         store: &Store,
         mut copy: Option<&mut Copy>,
         process: &dyn Process,
-    ) -> Result<Option<(Vec<SavedConnections>, Option<Staged>)>, StartError> {
+    ) -> Result<Option<Inheritance>, StartError> {
         let (pid, mut staged, mut may_go_on) = (predecessor.pid, None, true);
-        let caught_up = copy.as_deref_mut().map_or(Ok(()), Copy::catch_up);
+        let caught_up =
+            copy.as_deref_mut().map_or(Ok(()), |copy| copy.catch_up(|| predecessor.throttle()));
         caught_up.map_err(|error| StartError::Takeover(error.to_string()))?;
         let finish_copy = || {
             may_go_on = copy.is_none();
@@ -261,11 +279,11 @@ impl Restart {
             retry_while_in_use(|| self.file.lock(FileLock::Alone)).is_ok()
                 && self.file.is_in_place()
         };
-        let connections = match predecessor.take_over(store, process, finish_copy) {
-            Ok(connections) => {
-                let count: usize = connections.iter().map(Vec::len).sum();
+        let inheritance = match predecessor.take_over(store, process, finish_copy) {
+            Ok((connections, late)) => {
+                let count = late.count + connections.iter().map(Vec::len).sum::<usize>();
                 tracing::info!("took over from process {pid}, with {count} connections");
-                Some((connections, staged))
+                Some(Inheritance { connections, late, staged })
             }
             Err(_) if may_go_on && is_alone() => {
                 tracing::warn!("process {pid} ended before it handed over");
@@ -276,7 +294,7 @@ impl Restart {
         if let Err(error) = process.adopt_sockets() {
             tracing::warn!("cannot apply -a and -b to the inherited sockets: {error}");
         }
-        Ok(connections)
+        Ok(inheritance)
     }
 
     fn start_alone(&self, store: &Store) -> Result<Start, StartError> {

@@ -22,7 +22,7 @@ use crate::invalidation::{PipelinePlan, StartConditions};
 use crate::io::{self, CoreSpec, Waker};
 use crate::net::Reloader;
 use crate::server::config::Settings;
-use crate::server::engine::{Cache, EngineParts};
+use crate::server::engine::{Budget, Cache, EngineParts};
 use crate::server::error::StartError;
 use crate::server::handoff::{ControlChannel, Restart, Start, Workers};
 use crate::server::mailbox::Mailboxes;
@@ -169,6 +169,7 @@ impl Unprivileged {
             driver: OnceLock::new(),
             baseline: Default::default(),
         });
+        let budget = leak(Budget::new(settings.buffer_sizes(), settings.cores));
         let (settings, admin) = (&settings.commands, leak(ProcessAdmin(sources)));
         let engine = EngineParts {
             store,
@@ -179,6 +180,7 @@ impl Unprivileged {
             coverage,
             pipeline,
             admin,
+            budget,
         };
         Ok(Assembled { sources, engine, sockets: leak(sockets), restart, reloader })
     }
@@ -193,6 +195,7 @@ impl Assembled {
         let cores = cores.map(|(id, control)| self.core_spec(id, control));
         let launched = io::launch(cores.collect::<Result<_, _>>()?, settings.driver)?;
         self.sources.driver.get_or_init(|| launched.driver);
+        io::unmap_start_up_code();
         let lifetime = self.start_cores(workers)?;
 
         // The cores are serving, perhaps a predecessor's clients, so this failure is not fatal.
@@ -208,11 +211,11 @@ impl Assembled {
     }
 
     fn spawn_helper_threads(&self) -> std::io::Result<()> {
-        let EngineParts { security, mailboxes, .. } = self.engine;
+        let EngineParts { security, mailboxes, budget, .. } = self.engine;
         if let Some(certificates) = &security.certificates {
             security.refresher.spawn(certificates, || mailboxes.nudge_all())?;
         }
-        io::return_large_buffers_to_kernel()?;
+        io::limit_heap(budget.sizes.share_bytes, mailboxes.all().len())?;
         logging::write_in_background()
     }
 
@@ -232,6 +235,7 @@ impl Assembled {
             cpu: settings.pinned_cpus.as_ref().map(|cpus| cpus[id.0]),
             waker: self.engine.mailboxes[id].waker(),
             may_use_tls: certificates.is_some() || matches!(role, Role::Router(_)),
+            sizes: self.engine.budget.sizes.of_driver(),
             make_service: Box::new(move |_| {
                 let now = Instant::now();
                 Ok(match role {

@@ -46,17 +46,21 @@ impl Session<Forwarder> {
     ) -> bool {
         let held_bytes = self.output_bytes();
         let is_next = number == self.replies.first_number() && self.is_keeping_up();
-        let unread = &mut self.state.unread;
-        let follows_shed = unread.shed.first_key_value().is_some_and(|(&first, _)| first < number);
+        let follows_shed =
+            self.state.unread.shed.first_key_value().is_some_and(|(&first, _)| first < number);
         let is_small = held_bytes + reply_bytes <= self.max_output_bytes && !follows_shed;
-        if is_small || is_next || !self.reply_to.is_connection() {
+        if !self.reply_to.is_connection()
+            || ((is_small || is_next) && self.claim_output(reply_bytes, engine))
+        {
             return false;
         }
-        let fits_total = reply_bytes <= total_room(forwarder.unread_bytes);
+        let unread = &mut self.state.unread;
         let command = without_touch(get.command);
         let is_changed = command.is_none()
             || unread.changes.get(&key_hash(get.key, engine.store)).is_some_and(|&it| it > number);
-        if fits_total
+        // Half of the total is kept for replies that cannot be fetched again.
+        let reserved_bytes = if is_changed { 0 } else { engine.budget.sizes.unread_bytes / 2 };
+        if reserved_bytes + reply_bytes <= total_room(forwarder.unread_bytes, engine)
             && (is_changed || (held_bytes + reply_bytes <= MAX_CLIENT_BYTES && !follows_shed))
         {
             unread.charge(unread.charged_bytes + reply_bytes, forwarder.unread_bytes);
@@ -75,7 +79,7 @@ impl Session<Forwarder> {
     /// Settles the session's part of the total, and asks again for what now has room.
     #[inline]
     pub(super) fn tend_unread(&mut self, forwarder: &mut Forwarder, engine: &mut Engine) {
-        let over_bytes = self.output_bytes().saturating_sub(self.max_output_bytes);
+        let over_bytes = self.output_bytes().saturating_sub(self.output_claim.allowance());
         let unread = &mut self.state.unread;
         unread.charge(over_bytes + unread.shed.len() * SHED_GET_BYTES, forwarder.unread_bytes);
         if !unread.changes.is_empty() && !self.replies.has_pending() {
@@ -86,7 +90,7 @@ impl Session<Forwarder> {
         if self.is_peer_gone {
             self.give_up_unread(forwarder, engine);
         } else if is_waited_for && self.is_keeping_up() {
-            self.ask_again(forwarder);
+            self.ask_again(forwarder, engine);
         }
     }
 
@@ -100,9 +104,17 @@ impl Session<Forwarder> {
     }
 
     #[cold]
-    fn ask_again(&mut self, forwarder: &mut Forwarder) {
-        let room = total_room(forwarder.unread_bytes).min(MAX_CLIENT_BYTES / 4);
-        let mut room = room + self.max_output_bytes;
+    fn ask_again(&mut self, forwarder: &mut Forwarder, engine: &mut Engine) {
+        let Some((&first, get)) = self.state.unread.shed.first_key_value() else { return };
+        // The first has room kept for it, so that it is not shed again.
+        let first_bytes = get.reply_bytes;
+        if self.claim_reply(first_bytes, engine).is_err() {
+            return;
+        }
+        self.output_claim.kept_for = Some(first);
+        let reserved_bytes = engine.budget.sizes.unread_bytes / 2;
+        let spare_bytes = total_room(forwarder.unread_bytes, engine).saturating_sub(reserved_bytes);
+        let mut room = first_bytes + spare_bytes.min(MAX_CLIENT_BYTES / 4);
         let (forwarding, router) = (&mut self.state, &mut forwarder.router);
         while let Some((number, get)) = forwarding.unread.shed.pop_first() {
             router.submit(
