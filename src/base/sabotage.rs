@@ -15,6 +15,8 @@ pub enum Safeguard {
     ReadYourWrites,
     /// The kernel's flag of that name. Without it, the ring sleeps as it does on older kernels.
     NoIowait,
+    /// The check that such a kernel ends a sleep in `ppoll` at once.
+    EventfdProbe,
 }
 
 impl Safeguard {

@@ -81,7 +81,7 @@ impl Rig {
     }
 
     fn io_uring_before_6_15() -> Self {
-        crate::base::sabotage::list_on_this_thread("noiowait");
+        crate::base::sabotage::list_on_this_thread("noiowait,eventfdprobe");
         Self::io_uring()
     }
 

@@ -21,10 +21,9 @@ impl Waker {
         let _ = self.0.write(1);
     }
 
-    /// Forgets the wakes so far.
-    pub(super) fn reset(&self) {
-        // It fails only when there have been none.
-        let _ = self.0.read();
+    /// Returns whether there has been a wake since the last call.
+    pub(super) fn take_wakes(&self) -> bool {
+        self.0.read().is_ok()
     }
 }
 

@@ -5,8 +5,10 @@ use std::time::{Duration, Instant};
 
 use crate::harness::{CacheFile, Launch, wait_until};
 
-/// Has the ring sleep as it does on a kernel without that flag.
+/// Hides `IORING_ENTER_NO_IOWAIT`, as a kernel before 6.15 does.
 const OLDER_KERNEL: &str = "LOOKASIDE_SABOTAGE=noiowait";
+/// Also has the cores sleep in `ppoll`, even if this kernel is slow to wake them from it.
+const SLEEP_IN_POLL: &str = "LOOKASIDE_SABOTAGE=noiowait,eventfdprobe";
 
 const IO_URING: [i64; 3] =
     [libc::SYS_io_uring_setup, libc::SYS_io_uring_enter, libc::SYS_io_uring_register];
@@ -59,7 +61,7 @@ fn procs_blocked() -> usize {
 fn idle_cores_do_not_count_as_iowait() {
     // The count is the whole machine's, so the cores must outnumber all else that waits.
     const CORES: usize = 64;
-    for launch in [Launch::new(), Launch::new().wrapped([OLDER_KERNEL])] {
+    for launch in [Launch::new(), Launch::new().wrapped([SLEEP_IN_POLL])] {
         let server = launch.flags(&format!("--driver io_uring -t {CORES}")).start();
         let mut client = server.connect();
         client.set("k", "v");
@@ -70,16 +72,32 @@ fn idle_cores_do_not_count_as_iowait() {
     }
 }
 
-#[test]
-fn on_an_older_kernel_a_request_or_another_core_ends_a_sleep_at_once() {
+/// The time within which three quarters of the sets are answered. Half go to another core.
+fn usual_set_time(variable: &str) -> Duration {
     let file = CacheFile::new();
-    let launch = file.used_by(Launch::new().wrapped([OLDER_KERNEL]));
+    let launch = file.used_by(Launch::new().wrapped([variable]));
     let launch = launch.flags("--driver io_uring --takeover");
     let first = launch.clone().start();
     let mut client = first.connect();
     let _second = launch.start();
-    // A lost wake costs up to half a second, until the core's next maintenance.
-    let start = Instant::now();
-    (0..1000).for_each(|key| client.set(&format!("k{key}"), "v"));
-    assert!(start.elapsed() < Duration::from_secs(30));
+    let timed_set = |key| {
+        let start = Instant::now();
+        client.set(&format!("k{key}"), "v");
+        start.elapsed()
+    };
+    let mut times: Vec<_> = (0..100).map(timed_set).collect();
+    times.sort();
+    times[75]
+}
+
+#[test]
+fn a_request_or_another_core_ends_a_sleep_in_poll() {
+    // A lost wake costs half a second, until the core's next maintenance.
+    assert!(usual_set_time(SLEEP_IN_POLL) < Duration::from_millis(250));
+}
+
+#[test]
+fn no_core_sleeps_in_poll_on_a_kernel_that_is_slow_to_wake_it() {
+    // Such a kernel takes several ticks of its clock, however idle the machine is.
+    wait_until("sets are fast", || usual_set_time(OLDER_KERNEL) < Duration::from_millis(1));
 }

@@ -6,6 +6,7 @@
 mod ports;
 mod provided;
 mod queue;
+mod sleep;
 mod streams;
 
 use std::io;

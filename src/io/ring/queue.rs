@@ -2,15 +2,12 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::time::Duration;
 
-use io_uring::types::{CancelBuilder, SubmitArgs, Timespec};
-use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
-use nix::poll::{PollFd, PollFlags, ppoll};
+use io_uring::types::CancelBuilder;
+use io_uring::{IoUring, cqueue, opcode, squeue};
 
-use crate::base::sabotage::Safeguard;
+use super::sleep::Sleep;
 use crate::io::waker::Waker;
 
 /// Small, because rings count against the memlock limit. Neither is a limit on
@@ -74,8 +71,7 @@ pub struct Queue {
     pub ring: IoUring,
     backlog: VecDeque<squeue::Entry>,
     cancellations: usize,
-    /// Set where the kernel would count a sleep in the ring as iowait: see [`Self::sleep_in_poll`].
-    eventfd: Option<Waker>,
+    sleep: Sleep,
 }
 
 impl Queue {
@@ -91,18 +87,13 @@ impl Queue {
             .build(SUBMISSION_ENTRIES)?;
         // A seccomp filter may allow the setup and still deny this.
         ring.submit()?;
-        let has_no_iowait = ring.params().is_feature_no_iowait() && !Safeguard::NoIowait.is_off();
-        let eventfd = (!has_no_iowait).then(|| waker.clone());
-        if let Some(eventfd) = &eventfd {
-            ring.completion().disable_eventfd();
-            ring.submitter().register_eventfd(eventfd.as_raw_fd())?;
-        }
-        Ok(Self { ring, backlog: VecDeque::new(), cancellations: 0, eventfd })
+        let sleep = Sleep::choose(&mut ring, waker)?;
+        Ok(Self { ring, backlog: VecDeque::new(), cancellations: 0, sleep })
     }
 
     /// Whether the waker ends a wait with no operation that polls it.
     pub fn watches_waker(&self) -> bool {
-        self.eventfd.is_some()
+        matches!(self.sleep, Sleep::InPoll(_))
     }
 
     /// # Safety
@@ -138,53 +129,19 @@ impl Queue {
     }
 
     /// Submits everything, and waits for a completion. That is one system
-    /// call unless the backlog exceeds the submission queue. The wait never counts as iowait, which
-    /// would make an idle host look as if its disks were overloaded.
+    /// call unless the backlog exceeds the submission queue.
     pub fn enter(&mut self, timeout: Duration) -> io::Result<()> {
-        let result = self.submit_backlog().and_then(|()| match &self.eventfd {
-            _ if timeout.is_zero() => self.ring.submit(),
-            Some(eventfd) => Self::sleep_in_poll(&mut self.ring, eventfd, timeout),
-            None => {
-                let timeout = Timespec::from(timeout);
-                let arguments = SubmitArgs::new().timespec(&timeout);
-                let submitter = self.ring.submitter();
-                submitter.submit_with_args_and_flags(1, &arguments, EnterFlags::NO_IOWAIT)
+        let result = self.submit_backlog().and_then(|()| {
+            if timeout.is_zero() {
+                return self.ring.submit();
             }
+            self.sleep.submit_and_wait(&mut self.ring, timeout)
         });
         match result.as_ref().map_err(io::Error::raw_os_error) {
             // Out of time, interrupted, or asked to collect completions first.
             Ok(_) | Err(Some(libc::ETIME | libc::EINTR | libc::EBUSY | libc::EAGAIN)) => Ok(()),
             Err(_) => result.map(drop),
         }
-    }
-
-    /// Sleeps outside the ring, for kernels that lack `IORING_ENTER_NO_IOWAIT` (Linux 6.15). A core
-    /// that has work makes the same one system call as on the others.
-    ///
-    /// The ring's descriptor shows the deferred work that is there already, but not every kernel
-    /// wakes a poll of it for new work. All of them signal the registered eventfd. That is the waker
-    /// itself, because the kernel delays by milliseconds a signal that another eventfd has caused.
-    fn sleep_in_poll(ring: &mut IoUring, eventfd: &Waker, timeout: Duration) -> io::Result<usize> {
-        let submissions = ring.submission();
-        let has_work = !submissions.is_empty() || submissions.taskrun();
-        drop(submissions);
-        let submitted = if has_work { ring.submit()? } else { 0 };
-        if !ring.completion().is_empty() {
-            return Ok(submitted);
-        }
-        ring.completion().enable_eventfd();
-        // Either the kernel sees that the eventfd is on, or the poll sees the kernel's work.
-        fence(SeqCst);
-        // SAFETY: the ring is borrowed, and so stays open, until this function returns.
-        let ring_fd = unsafe { BorrowedFd::borrow_raw(ring.as_raw_fd()) };
-        let mut watched = [ring_fd, eventfd.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        let polled = ppoll(&mut watched, Some(timeout.into()), None);
-        let is_signalled = watched[1].any() == Some(true);
-        ring.completion().disable_eventfd();
-        if is_signalled {
-            eventfd.reset();
-        }
-        if polled? == 0 { Ok(submitted) } else { ring.submit() }
     }
 
     fn submit_backlog(&mut self) -> io::Result<()> {
