@@ -40,7 +40,7 @@ use index::grace::GracePeriods;
 pub use index::reader::{Death, Lookup, PREFETCH_KEYS, Reader};
 pub use index::scan::{Scan, ScanPosition};
 pub use key::{Key, KeyHash, ShardId};
-pub use migration::{Migration, MigrationError};
+pub use migration::Migration;
 pub use shard::Shard;
 pub use usage::{ClassUsage, Usage};
 pub use write::{Change, End, Refusal};

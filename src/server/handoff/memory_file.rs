@@ -3,10 +3,12 @@
 //! A process that has it mapped holds a read lock, which the kernel drops only
 //! when the mapping is gone. A write lock thus proves that nobody else can touch it.
 
+use std::ffi::OsString;
 use std::fmt::Display;
-use std::fs::{File, Metadata, Permissions};
+use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Seek};
 use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{self, Path, PathBuf};
 
@@ -69,12 +71,14 @@ impl MemoryFile {
         })
     }
 
-    /// A file of zeros with no name, which can later take this one's place.
-    pub fn create_beside(&self, bytes: usize) -> Result<Self, StartError> {
+    /// A file of zeros with no name, which can later take this one's place. That is done as
+    /// `user`, so the file is made as that user too.
+    pub fn create_beside(&self, bytes: usize, user: Option<&User>) -> Result<Self, StartError> {
         let create = || {
             let mut options = File::options();
             options.read(true).write(true).mode(PRIVATE).custom_flags(libc::O_TMPFILE);
-            let file = options.open(directory_of(&self.path.canonicalize()?))?;
+            let path = self.path.canonicalize()?;
+            let file = as_user(user, || options.open(directory_of(&path)))?;
             let is_tmpfs = fstatfs(&file)?.filesystem_type() == TMPFS_MAGIC;
             match room::free_memory_bytes().filter(|&free| is_tmpfs && free < bytes as u64) {
                 Some(free) => {
@@ -95,8 +99,26 @@ impl MemoryFile {
         let own = format!("/proc/self/fd/{}", self.file.as_raw_fd());
         let link =
             |name: &Path| Ok(rustix::fs::linkat(CWD, &own, CWD, name, AtFlags::SYMLINK_FOLLOW)?);
-        let name = tempfile::Builder::new().make_in(directory_of(&destination), link)?;
+        let name = tempfile::Builder::new()
+            .prefix(&staging_prefix(&destination))
+            .make_in(directory_of(&destination), link)?;
         Ok(Staged { name: name.into_temp_path(), destination })
+    }
+
+    /// Removes any staged file whose process died before it could put it in place.
+    pub fn remove_abandoned_copies(&self) -> io::Result<()> {
+        let path = self.path.canonicalize()?;
+        for entry in directory_of(&path).read_dir()?.flatten() {
+            if entry.file_name().as_bytes().starts_with(staging_prefix(&path).as_bytes()) {
+                let mut options = File::options();
+                options.read(true).write(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK);
+                let copy = Self { file: options.open(entry.path())?, path: entry.path(), ..*self };
+                if copy.lock(FileLock::Alone).is_ok() {
+                    fs::remove_file(copy.path)?;
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Whether its path still leads to it. A resize puts another file there.
@@ -192,6 +214,21 @@ impl MemoryFile {
 fn allocate(file: &File, bytes: usize) -> io::Result<()> {
     let block_bytes = file.metadata()?.blksize() as usize;
     Ok(posix_fallocate(file, 0, bytes.next_multiple_of(block_bytes) as i64)?)
+}
+
+fn staging_prefix(canonical: &Path) -> OsString {
+    canonical.with_added_extension("lookaside-copy-").file_name().unwrap_or_default().into()
+}
+
+/// Runs `act` with that user's rights to files.
+fn as_user<T>(user: Option<&User>, act: impl FnOnce() -> T) -> T {
+    let own = user.map(|user| (unistd::setfsgid(user.gid), unistd::setfsuid(user.uid)));
+    let result = act();
+    if let Some((gid, uid)) = own {
+        unistd::setfsuid(uid);
+        unistd::setfsgid(gid);
+    }
+    result
 }
 
 fn directory_of(canonical: &Path) -> &Path {

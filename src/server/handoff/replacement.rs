@@ -2,6 +2,7 @@
 //!
 //! It has no name until the copy is whole, so a process that dies leaves nothing behind.
 
+use std::io;
 use std::time::Duration;
 
 use nix::unistd::User;
@@ -10,7 +11,7 @@ use super::downtime;
 use super::memory_file::{FileLock, MemoryFile, Staged};
 use crate::base::time::Clock;
 use crate::server::error::StartError;
-use crate::store::{BootIdentity, Config, Migration, MigrationError, Store};
+use crate::store::{BootIdentity, Config, Migration, Store};
 
 /// So many take a few milliseconds, which clients can wait.
 const FEW_BUCKETS: usize = 2000;
@@ -38,7 +39,7 @@ impl Replacement {
         (old_clock, clock_error): (Clock, Duration),
         user: Option<&User>,
     ) -> Result<(Self, Store), StartError> {
-        let file = old.create_beside(config.memory_bytes)?;
+        let file = old.create_beside(config.memory_bytes, user)?;
         file.make_private(user)?;
         file.lock(FileLock::Shared).map_err(file.failed_to("locked"))?;
         let store = Store::create_in(&file.file, config)?;
@@ -80,7 +81,7 @@ impl Copy<'_> {
         self.replacement.file.stage().map_err(self.replacement.file.failed_to("replaced"))
     }
 
-    fn failure(&self) -> impl FnOnce(MigrationError) -> StartError {
-        |error| self.replacement.file.problem(format!("cannot be copied: {error}"))
+    fn failure(&self) -> impl FnOnce(io::Error) -> StartError {
+        self.replacement.file.failed_to("copied")
     }
 }

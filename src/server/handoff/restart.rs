@@ -8,6 +8,7 @@ use std::time::Duration;
 use nix::unistd::{self, User};
 use socket2::Socket;
 
+use super::downtime;
 use super::late::LateArrivals;
 use super::memory_file::{FileLock, MemoryFile, PRIVATE, Staged};
 use super::predecessor::Predecessor;
@@ -15,7 +16,7 @@ use super::process::{Process, own_id};
 use super::quiesce::{SavedConnections, Start, Workers};
 use super::replacement::{Copy, Replacement};
 use super::server::HandoffServer;
-use super::{downtime, stored};
+use super::stored::{self, Downtime};
 use crate::base::directory::{CacheFileId, give_to};
 use crate::base::retry::retry_while_in_use;
 use crate::base::time::{Clock, system_time};
@@ -138,6 +139,8 @@ impl Restart {
                 "{path:?} is not on tmpfs or hugetlbfs, so the kernel will keep writing it to disk"
             );
         }
+        // They would only take room.
+        let _ = file.remove_abandoned_copies();
         let first_cas = saved.as_ref().map_or(0, SavedHeader::unused_cas);
         let flaw = match saved.zip(verdict) {
             Some((saved, Ok(found))) if self.predecessor.is_some() || saved.alive_at().0 > 0 => {
@@ -222,9 +225,9 @@ impl Restart {
                 (Start::Takeover, connections, Some(late), staged)
             }
             None => {
-                let start = self.start_alone(in_file)?;
-                let finish = |mut copy: Copy| copy.catch_up(|| {}).and_then(|()| copy.finish());
-                (start, Vec::new(), None, copy.take().or_else(begin_copy).map(finish).transpose()?)
+                let (start, staged) =
+                    self.start_alone(in_file, || copy.take().or_else(begin_copy))?;
+                (start, Vec::new(), None, staged)
             }
         };
         drop(copy);
@@ -297,12 +300,23 @@ impl Restart {
         Ok(inheritance)
     }
 
-    fn start_alone(&self, store: &Store) -> Result<Start, StartError> {
-        let times = (self.file_clock, self.boot_identity);
-        let is_warm = !self.is_new && stored::recover(store, &self.file, times, self.max_downtime)?;
+    fn start_alone<'a>(
+        &self,
+        store: &Store,
+        copy: impl FnOnce() -> Option<Copy<'a>>,
+    ) -> Result<(Start, Option<Staged>), StartError> {
+        let (file, clock, here) = (&self.file, self.file_clock, self.boot_identity);
+        let downtime = Downtime { file, clock, here, limit: self.max_downtime };
+        let (mut is_warm, mut staged) = (!self.is_new && downtime.recover(store)?, None);
+        if let Some(mut copy) = copy() {
+            copy.catch_up(|| {})?;
+            // Nobody is served during this copy either.
+            is_warm &= store.usage().items == 0 || downtime.enforce_limit(store)?.is_some();
+            staged = Some(copy.finish()?);
+        }
         store.set_owner(own_id());
-        self.file.lock(FileLock::Shared).map_err(self.file.failed_to("locked"))?;
-        Ok(if is_warm { Start::Restart } else { Start::Cold })
+        file.lock(FileLock::Shared).map_err(file.failed_to("locked"))?;
+        Ok((if is_warm { Start::Restart } else { Start::Cold }, staged))
     }
 
     /// Returns the old store, and with it the old file's memory.

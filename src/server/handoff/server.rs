@@ -109,7 +109,7 @@ impl HandoffServer {
             return Err(io::Error::other(cause));
         }
         // A successor may read the index to copy it, so no page of that may get another use.
-        let _reader = {
+        let reader = {
             let mut control = self.control.lock();
             control.successors += 1;
             control.workers.store.reader()
@@ -117,6 +117,8 @@ impl HandoffServer {
         let ready = channel
             .send(&welcome, [handoff_socket].into_iter().chain(self.process.sockets()))
             .and_then(|()| self.await_ready(&mut channel));
+        // A write may be waiting for those pages, and the cores halt only once it is done.
+        drop(reader);
         let mut control = self.control.lock();
         control.successors -= 1;
         ready?;

@@ -33,36 +33,53 @@ pub fn inspect(
     }))
 }
 
-/// Makes the file's store fit to serve, after a time with no process. Returns whether all items are kept.
-pub fn recover(
-    store: &Store,
-    file: &MemoryFile,
-    (clock, here): (Clock, BootIdentity),
-    max_downtime: Duration,
-) -> Result<bool, StartError> {
-    let (path, Some(saved)) = (&file.path, file.header()?) else {
-        return Err(file.problem("was emptied by another program"));
-    };
-    // If this process dies in what follows, the stop must not look clean.
-    store.set_owner(own_id());
-    let downtime = downtime::downtime(&saved, &clock, here);
-    // Two processes' clocks can make a short gap look like none, so a limit of 0 admits nothing.
-    let Some(downtime) = downtime.filter(|&downtime| downtime < max_downtime) else {
+/// A file that has been without a process, and for how long that is allowed.
+pub struct Downtime<'a> {
+    pub file: &'a MemoryFile,
+    pub clock: Clock,
+    pub here: BootIdentity,
+    pub limit: Duration,
+}
+
+impl Downtime<'_> {
+    /// Makes the file's store fit to serve. Returns whether all items are kept.
+    pub fn recover(&self, store: &Store) -> Result<bool, StartError> {
+        let (path, saved) = (&self.file.path, self.header()?);
+        // If this process dies in what follows, the stop must not look clean.
+        store.set_owner(own_id());
+        let Some(downtime) = self.enforce_limit(store)? else { return Ok(false) };
+        let emptied = store.recover(self.clock.now());
+        if saved.owner() != Owner::NOBODY {
+            let shards = store.shard_ids().count();
+            tracing::warn!(
+                "the last process did not stop cleanly; {emptied} of {shards} shards were in mid-write, and start empty"
+            );
+        }
+        tracing::info!(
+            "attached {path:?} with {} items, after {downtime:.1?}",
+            store.usage().items
+        );
+        Ok(emptied == 0)
+    }
+
+    /// Returns the downtime so far, or empties the store if that is too long.
+    pub fn enforce_limit(&self, store: &Store) -> Result<Option<Duration>, StartError> {
+        let Self { file: MemoryFile { path, .. }, limit, .. } = *self;
+        let downtime = downtime::downtime(&self.header()?, &self.clock, self.here);
+        // Two processes' clocks can make a short gap look like none, so a limit of 0 admits nothing.
+        if downtime.is_some_and(|downtime| downtime < limit) {
+            return Ok(downtime);
+        }
         store.condemn();
-        store.recover(clock.now());
+        store.recover(self.clock.now());
         let time = downtime.map_or("an unknown time".into(), |time| format!("{time:.1?}"));
         tracing::warn!(
-            "starting cold: {path:?} was not served for {time}, and --max-downtime is {max_downtime:?}"
+            "starting cold: {path:?} was not served for {time}, and --max-downtime is {limit:?}"
         );
-        return Ok(false);
-    };
-    let emptied = store.recover(clock.now());
-    if saved.owner() != Owner::NOBODY {
-        let shards = store.shard_ids().count();
-        tracing::warn!(
-            "the last process did not stop cleanly; {emptied} of {shards} shards were in mid-write, and start empty"
-        );
+        Ok(None)
     }
-    tracing::info!("attached {path:?} with {} items, after {downtime:.1?}", store.usage().items);
-    Ok(emptied == 0)
+
+    fn header(&self) -> Result<SavedHeader, StartError> {
+        self.file.header()?.ok_or_else(|| self.file.problem("was emptied by another program"))
+    }
 }

@@ -11,7 +11,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::lease;
-use crate::base::time::Moment;
+use crate::base::time::{Moment, UnixTime};
 use crate::store::Store;
 use crate::store::format::layout::{PrefixField, PrivateField};
 use crate::store::format::mapping::{Field, Record};
@@ -85,7 +85,18 @@ impl<'m> PrefixDeletes<'m> {
         entries.map(|[_, _, stamp]| stamp.load(Relaxed)).max().unwrap_or(0)
     }
 
-    /// The shard must be at rest.
+    /// For the owner: says that all deletes so far are swept once so many passes have ended.
+    pub fn expect_sweep(self, passes: u64) {
+        self.tables.iter().for_each(|table| table.record.set(PrefixField::SweptAfterPass, passes));
+    }
+
+    /// Every delete up to this stamp is in [`Self::all`] from now on, unless it has been swept.
+    pub fn last_stamp(self) -> u64 {
+        let last = |table: DeleteTable| table.record.atomic(PrefixField::LastStamp).load(Acquire);
+        last(self.tables[0]).max(last(self.tables[1]))
+    }
+
+    /// While the owner writes, it may also give deletes that never were.
     pub fn all(self) -> impl Iterator<Item = PrefixDelete> {
         self.tables.into_iter().flat_map(|table| {
             let lengths = table.lengths();
@@ -179,7 +190,7 @@ impl<'m> Shard<'m> {
                 word.fetch_or(bits, Release);
             }
             table.record.atomic(PrefixField::UnsweptBelow).fetch_max(delete.watermark, Relaxed);
-            table.record.set(PrefixField::LastStamp, delete.stamp);
+            table.record.atomic(PrefixField::LastStamp).store(delete.stamp, Release);
             table.record.set(PrefixField::SweptAfterPass, shard.start_paced_sweep());
             shard.prefix_filter.iter_mut().for_each(|filter| filter.add(delete));
             shard.owe_crawl(shard.index.table.len().div_ceil(table.capacity()));
@@ -202,6 +213,12 @@ impl<'m> Shard<'m> {
         // The full table gets one whole pass, while the other fills.
         newer.record.set(PrefixField::SweptAfterPass, self.restart_pass());
         Ok(older)
+    }
+
+    /// Frees all that the prefix deletes so far have killed, in one long step, and forgets them.
+    pub(in crate::store) fn settle_prefix_deletes(&mut self, now: UnixTime) {
+        self.sweep_whole(now);
+        self.watermarks.prefixes.tables.into_iter().for_each(|table| self.clear_prefixes(table));
     }
 
     /// Lets readers skip the tables whose items are gone.

@@ -94,6 +94,8 @@ fields! {
         FirstOwnSequence,
         /// The list of pages that have left the index, and that a slow reader may still be in.
         RetiredPages,
+        /// Leases up to this stamp came from another store.
+        ImportedLeases,
         /// The last stamp given. Any core advances it, so it has its own lines.
         LeaseClock = 16,
     }

@@ -2,8 +2,8 @@
 //!
 //! The source is only read, as a get reads it, so its process need not take part. A *pass* copies
 //! each bucket whose seqlock has changed since the last pass, and removes from the target what has
-//! left that bucket. Passes get shorter, and the last runs while the source is at rest. Only then
-//! are flushes, prefix deletes, leases and hold-offs carried over, which change no bucket.
+//! left that bucket. Passes get shorter, and the last runs while the source is at rest. Flushes,
+//! prefix deletes, leases and hold-offs change no bucket, and are carried over apart.
 //!
 //! Both stores have one secret, so a key has the same hash in both.
 
@@ -22,16 +22,8 @@ use part::Part;
 /// Far more CAS values than the source can give while it is copied.
 const CAS_HEADROOM: u64 = 1 << 36;
 
-/// Why a copy cannot be finished.
-#[derive(Debug, thiserror::Error)]
-pub enum MigrationError {
-    #[error("more prefixes were deleted during the copy than the new cache can remember")]
-    TooManyPrefixDeletes,
-    #[error("cannot start a thread for the copy: {0}")]
-    Thread(#[from] io::Error),
-}
-
 /// A copy in progress. Call [`Self::pass`] until few buckets change, and then [`Self::finish`].
+/// They fail only if a thread cannot run.
 pub struct Migration<'m> {
     /// One for each shard of the target.
     parts: Vec<Part<'m>>,
@@ -48,13 +40,13 @@ impl<'m> Migration<'m> {
     }
 
     /// Returns how many buckets had changed.
-    pub fn pass(&mut self, now: Moment) -> Result<usize, MigrationError> {
+    pub fn pass(&mut self, now: Moment) -> io::Result<usize> {
         Ok(self.in_parallel(|part| part.pass(now))?.into_iter().sum())
     }
 
     /// The source must be at rest. The target is then ready to be served.
-    pub fn finish(&mut self, now: Moment) -> Result<(), MigrationError> {
-        self.in_parallel(|part| part.finish(now))?.into_iter().collect()
+    pub fn finish(&mut self, now: Moment) -> io::Result<()> {
+        self.in_parallel(|part| part.finish(now)).map(drop)
     }
 
     fn in_parallel<T: Send>(&mut self, work: impl Fn(&mut Part) -> T + Sync) -> io::Result<Vec<T>> {

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use super::MigrationError;
 use super::cutoff::{Score, cutoff};
 use super::listing::{Listed, Listing, Mark};
 use crate::base::time::{Moment, UnixTime};
@@ -36,6 +35,8 @@ struct Origin {
     flush_watermark: u64,
     /// Its sequence number when the copy began.
     first_sequence: u64,
+    /// The target has no item that a prefix delete up to this stamp has killed.
+    prefix_stamp: u64,
     /// Older items with a lower score are left out.
     cutoff: Score,
 }
@@ -72,6 +73,7 @@ impl<'m> Part<'m> {
                 .layout
                 .private(source.mapping.memory(), id)
                 .get(PrivateField::NextSequence),
+            prefix_stamp: Watermarks::new(source, id).prefixes.last_stamp(),
             cutoff: cutoff((source, id), target, (now + clock_error).seconds()),
         };
         let ids = overlapping(id.0, target.layout.shards, source.layout.shards).map(ShardId);
@@ -81,6 +83,7 @@ impl<'m> Part<'m> {
     /// Returns how many buckets had changed.
     pub fn pass(&mut self, now: Moment) -> usize {
         let mut copier = self.copier(now);
+        self.sweep_deleted_prefixes(&mut copier);
         let pass = |origin: &mut Origin| {
             if origin.notice_flush(self.source) {
                 origin.marks.clear();
@@ -90,7 +93,7 @@ impl<'m> Part<'m> {
         self.origins.iter_mut().map(pass).sum()
     }
 
-    pub fn finish(&mut self, now: Moment) -> Result<(), MigrationError> {
+    pub fn finish(&mut self, now: Moment) {
         let (source, mut copier) = (self.source, self.copier(now));
         // Clients are waiting, so a late flush also costs the few items that were written after it.
         if self.origins.iter_mut().any(|origin| origin.notice_flush(source)) {
@@ -111,30 +114,43 @@ impl<'m> Part<'m> {
         let pending =
             self.origins.iter().filter_map(|it| Watermarks::new(source, it.id).pending_flush());
         shard.watermarks.post_flush(pending.min().map(|at| set_back(at, self.clock_error)));
-        self.prefix_deletes(shard.sequence())
-            .try_for_each(|delete| shard.add_prefix_delete(delete))
-            .or(Err(MigrationError::TooManyPrefixDeletes))?;
+        for delete in self.prefix_deletes(shard.sequence()) {
+            add_prefix_delete(&mut shard, delete, now.seconds());
+        }
         shard.note_alive(now.max(source.alive_at() - self.clock_error));
-        Ok(())
     }
 
-    /// Oldest first. One from before the copy only voids leases. A later one kills every copied item
-    /// with its prefix, since those of different shards have no common order.
-    fn prefix_deletes(&self, first_own_sequence: u64) -> impl Iterator<Item = PrefixDelete> {
+    /// Leaves few for the end, when clients wait.
+    fn sweep_deleted_prefixes(&mut self, Copier { shard, now, .. }: &mut Copier) {
+        let last_stamp =
+            |origin: &Origin| Watermarks::new(self.source, origin.id).prefixes.last_stamp();
+        let stamps: Vec<_> = self.origins.iter().map(last_stamp).collect();
+        let mut late = self.prefix_deletes(shard.sequence());
+        late.retain(|delete| delete.watermark > 0);
+        for &delete in &late {
+            add_prefix_delete(shard, PrefixDelete { stamp: 0, ..delete }, *now);
+        }
+        if !late.is_empty() {
+            shard.settle_prefix_deletes(*now);
+        }
+        self.origins.iter_mut().zip(stamps).for_each(|(origin, stamp)| origin.prefix_stamp = stamp);
+    }
+
+    /// Oldest first. One whose items the target does not have only voids leases. Any other kills every
+    /// copied item with its prefix, since those of different shards have no common order.
+    fn prefix_deletes(&self, first_own_sequence: u64) -> Vec<PrefixDelete> {
         let mut deletes = Vec::new();
         for origin in &self.origins {
-            deletes.extend(Watermarks::new(self.source, origin.id).prefixes.all().map(
-                |mut delete| {
-                    // With no write in between, it may have been under way when the copy began.
-                    let is_late = delete.watermark >= origin.first_sequence;
-                    delete.watermark = if is_late { first_own_sequence } else { 0 };
-                    delete.stamp = if self.clock_error.is_zero() { delete.stamp } else { 0 };
-                    delete
-                },
-            ));
+            let prefixes = Watermarks::new(self.source, origin.id).prefixes;
+            deletes.extend(prefixes.all().map(|mut delete| {
+                let is_late = delete.watermark > 0 && delete.stamp > origin.prefix_stamp;
+                delete.watermark = if is_late { first_own_sequence } else { 0 };
+                delete.stamp = if self.clock_error.is_zero() { delete.stamp } else { 0 };
+                delete
+            }));
         }
         deletes.sort_unstable_by_key(|delete| delete.stamp);
-        deletes.into_iter()
+        deletes
     }
 
     fn copier(&self, now: Moment) -> Copier<'m> {
@@ -216,7 +232,8 @@ impl Copier<'_> {
                 continue;
             }
             let copied = missing.iter().position(|item| {
-                header.writes_before(self.sequence_for(item)) == 0
+                item.serial > self.shard.watermarks.flush_watermark()
+                    && header.writes_before(item.serial) == 0
                     && listing.key(item).bytes == self.shard.outgoing.key(header)
                     && (header.state(), header.expires())
                         == (item.summary.state, self.expiry_for(item))
@@ -261,13 +278,20 @@ impl Copier<'_> {
         });
     }
 
-    /// A very old item gets a later number, and keeps its CAS value apart.
+    /// A very old item gets a later number, and keeps its CAS value apart. That number does not
+    /// tell it from another write of its key.
     fn sequence_for(&self, item: &Listed) -> u64 {
         item.serial.max(self.shard.watermarks.flush_watermark())
     }
 
     fn expiry_for(&self, item: &Listed) -> UnixTime {
         set_back(item.summary.expires, self.clock_error)
+    }
+}
+
+fn add_prefix_delete(shard: &mut Shard, delete: PrefixDelete, now: UnixTime) {
+    while shard.add_prefix_delete(delete).is_err() {
+        shard.sweep_whole(now);
     }
 }
 

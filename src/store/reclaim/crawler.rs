@@ -33,6 +33,16 @@ impl Shard<'_> {
         pass
     }
 
+    /// A whole sweep in one step, for a shard that nobody is served from.
+    pub(in crate::store) fn sweep_whole(&mut self, now: UnixTime) {
+        let pass = self.restart_pass();
+        self.watermarks.prefixes.expect_sweep(pass);
+        self.private.set(PrivateField::SweepUntilPass, pass);
+        while self.is_sweeping() {
+            self.crawl(now);
+        }
+    }
+
     /// Begins the current pass anew. Returns how many passes will have ended with it.
     pub(in crate::store) fn restart_pass(&mut self) -> u64 {
         self.private.set(PrivateField::CrawlerCursor, 0);

@@ -84,6 +84,13 @@ impl Shard<'_> {
         std::mem::take(&mut self.maintenance.must_wake_all)
     }
 
+    /// Whether a write has asked for pages. It should be tried every few milliseconds, since not all
+    /// that frees pages ends in a wake-up.
+    #[inline]
+    pub fn has_waiting_write(&self) -> bool {
+        self.slabs.quota.want() > 0
+    }
+
     pub(super) fn note_pages_released(&mut self) {
         self.maintenance.must_wake_all |= self.slabs.quota.is_any_waiting();
     }

@@ -10,7 +10,8 @@ use rand::{RngExt, SeedableRng};
 
 use super::{Cache, START, key, store};
 use crate::base::time::{Moment, UnixTime};
-use crate::store::{Attributes, Holders, Kind, Migration, MigrationError, State, Store, Summary};
+use crate::store::format::layout::HeaderField;
+use crate::store::{Attributes, Holders, Kind, Migration, State, Store, Summary};
 
 const NOW: Moment = Moment(START.0 as u64 * 1_000_000);
 const KEYS: usize = 20_000;
@@ -99,7 +100,6 @@ fn a_flush_or_a_prefix_delete_at_any_stage_holds_in_the_copy() {
             false => {}
         };
         reach(&mut cache, 0);
-        (2000..2020).for_each(|number| cache.set(&key(number), b"").unwrap());
         let mut migration = Migration::new(&source, &target, Duration::ZERO, NOW);
         migration.pass(NOW).unwrap();
         reach(&mut cache, 1);
@@ -120,12 +120,42 @@ fn a_flush_or_a_prefix_delete_at_any_stage_holds_in_the_copy() {
 }
 
 #[test]
-fn prefix_deletes_that_the_target_cannot_remember_fail_the_copy() {
+fn more_prefix_deletes_than_the_target_can_remember_all_hold() {
     let (source, target) = (store(64 << 10, 1), store(1 << 10, 1));
-    let mut migration = Migration::new(&source, &target, Duration::ZERO, NOW);
     let mut cache = Cache::new(&source);
-    (0..300).for_each(|number| cache.delete_prefix(&key(number)));
-    assert!(matches!(migration.finish(NOW), Err(MigrationError::TooManyPrefixDeletes)));
+    (0..1000).for_each(|number| cache.set(&key(number), b"old").unwrap());
+    let mut migration = Migration::new(&source, &target, Duration::ZERO, NOW);
+    for half in [0..300, 300..600] {
+        migration.pass(NOW).unwrap();
+        half.for_each(|number| cache.delete_prefix(&key(number)));
+    }
+    migration.finish(NOW).unwrap();
+    let mut copied = Cache::new(&target);
+    (0..1000).for_each(|number| assert_eq!(copied.get(&key(number)).is_some(), number >= 600));
+}
+
+#[test]
+fn a_lease_that_was_voided_after_one_copy_is_not_revived_by_the_next() {
+    let [first, second, third] = [store(4 << 10, 1), store(32 << 10, 4), store(4 << 10, 1)];
+    let name = first.key(b"k");
+    let token = Cache::new(&first).owner(b"k").lease(name, Holders::One, NOW).token().unwrap();
+    copy(&first, &second);
+    Cache::new(&second).owner(b"k").void_leases(name);
+    copy(&second, &third);
+    assert!(!Cache::new(&third).owner(b"k").accepts(name, Holders::One, token, NOW));
+}
+
+#[test]
+fn an_overwrite_is_copied_even_in_a_shard_that_is_far_behind_the_others() {
+    let (source, target) = (store(1 << 10, 1), store(1 << 10, 1));
+    source.header().set(HeaderField::CasCeiling, 1 << 50);
+    let (mut cache, mut migration) =
+        (Cache::new(&source), Migration::new(&source, &target, Duration::ZERO, NOW));
+    cache.set(b"k", b"old").unwrap();
+    migration.pass(NOW).unwrap();
+    cache.set(b"k", b"new").unwrap();
+    migration.finish(NOW).unwrap();
+    assert_eq!(item(&mut Cache::new(&target), b"k"), item(&mut cache, b"k"));
 }
 
 #[test]

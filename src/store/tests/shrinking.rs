@@ -40,6 +40,19 @@ fn any_store_takes_a_value_of_half_its_size_after_tiny_items() {
 }
 
 #[test]
+fn eviction_goes_on_where_the_index_has_shrunk_under_it() {
+    let store = store(8 << 10, 1);
+    let mut cache = Cache::new(&store);
+    for tiny_items in [300_000, 350_000, 400_000] {
+        (0..tiny_items).for_each(|number| cache.set(&tiny_key(number), b"x").unwrap());
+        cache.flush(START);
+        cache.maintain();
+        assert!(fill_with_large_values(&mut cache, 8 << 10) > 7 << 20);
+        assert!((0..4096).filter_map(|number| cache.get(&key(number))).all(|it| it == [7; 10_000]));
+    }
+}
+
+#[test]
 fn no_page_of_the_index_is_reused_while_a_reader_may_be_in_it() {
     let store = store(8 << 10, 1);
     let (mut cache, mut slow) = (Cache::new(&store), store.reader());

@@ -1,6 +1,7 @@
 //! Another `-m` or `-t`, in a takeover and in a restart.
 
-use std::fs;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
 
 use super::relay::{Relay, Step};
 use super::{replace, under_traffic};
@@ -120,4 +121,23 @@ fn a_resize_whose_predecessor_dies_has_its_last_deletes() {
     if new.has_logged("; 0 of") {
         assert_eq!(new.connect().get("k:3").unwrap(), "v");
     }
+}
+
+#[test]
+fn a_copy_that_a_killed_process_left_is_removed() {
+    let file = CacheFile::new();
+    fs::write(file.path.with_extension("lookaside-copy-x"), "items").unwrap();
+    let _server = file.used_by(Launch::new()).start();
+    assert_nothing_is_left_beside(&file);
+}
+
+#[test]
+#[ignore = "needs root; see scripts/test"]
+fn as_root_a_user_who_cannot_replace_the_file_starts_cold() {
+    let file = CacheFile::new();
+    fs::set_permissions(file.directory.path(), Permissions::from_mode(0o755)).unwrap();
+    let launch = file.used_by(Launch::new()).flags("-u nobody");
+    launch.clone().start().stop();
+    let server = launch.flags("-m 8").start();
+    assert!(server.has_logged("starting cold") && server.has_logged("Permission denied"));
 }

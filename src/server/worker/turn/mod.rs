@@ -20,10 +20,12 @@ use crate::server::engine::{Dispatch, Engine, EngineParts};
 use crate::server::handoff::ControlChannel;
 use crate::server::mailbox::{Batch, ClientId, Inbox, Mailbox, Mailboxes, ReplyTo};
 use crate::server::observe::CoreTelemetry;
-use crate::store::{PREFETCH_KEYS, ShardId};
+use crate::store::{PREFETCH_KEYS, Shard, ShardId};
 
 /// How often a core does maintenance when its shard does not ask for it.
 const MAINTENANCE_INTERVAL: Duration = Duration::from_millis(500);
+/// The longest that a core sleeps while one of its writes waits for memory.
+const WRITE_RETRY_INTERVAL: Duration = Duration::from_millis(10);
 /// How long a pooled buffer may lie unused, at least.
 const SHED_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -131,7 +133,10 @@ impl<R: WorkerRole> Worker<R> {
                 }
                 _ => self.next_maintenance,
             };
-        let timeout = self.role.timeout(self.engine.executor.moment());
+        let mut timeout = self.role.timeout(self.engine.executor.moment());
+        if self.engine.executor.shard.as_ref().is_some_and(Shard::has_waiting_write) {
+            timeout = timeout.min(WRITE_RETRY_INTERVAL);
+        }
         let result = driver.wait(deadline.duration_since(self.now).min(timeout));
         doorbell.awake();
         result

@@ -1,6 +1,6 @@
 //! Carries leases into a store of another size, so that their tokens stay good.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::line::{LeaseEntry, LeaseLine};
 use super::{is_superseded, stamp};
@@ -14,16 +14,19 @@ impl Shard<'_> {
     /// Takes the leases that are in force in a shard at rest, whose store has the same secret.
     ///
     /// An entry does not say enough of its key to tell its new line, so it goes into each line that
-    /// could be that. In the others it matches no key.
+    /// could be that. In the others it matches no key, and no write voids it. So it must never be
+    /// imported a second time, which could bring one of those back into its key's line.
     pub(in crate::store) fn import_leases(&mut self, source: &Store, id: ShardId, now: Moment) {
         let memory = source.mapping.memory();
         let (from, to) = (source.layout.published(memory, id), self.published());
         let clock = from.get(PublishedField::LeaseClock);
         to.atomic(PublishedField::LeaseClock).fetch_max(clock, Relaxed);
+        to.atomic(PublishedField::ImportedLeases).fetch_max(clock, Relaxed);
         if from.get(PublishedField::HasLeases) == 0 {
             return;
         }
-        let watermark = from.atomic(PublishedField::LeaseWatermark).load(Acquire);
+        let watermark =
+            from.get(PublishedField::LeaseWatermark).max(from.get(PublishedField::ImportedLeases));
         let lifetime = self.store.config.lease_terms.lifetime;
         let is_in_force = |entry: LeaseEntry| {
             let given = stamp(from, entry);
