@@ -37,6 +37,7 @@ use format::mapping::{HUGE_PAGE_BYTES, Mapping, Offset};
 pub use index::reader::{Lookup, PREFETCH_KEYS, Reader};
 pub use index::scan::{Scan, ScanPosition};
 pub use key::{Key, KeyHash, ShardId};
+use reclaim::eviction::EvictionSample;
 pub use shard::Shard;
 pub use usage::{ClassUsage, Usage};
 pub use write::{Change, End, Refusal};
@@ -117,6 +118,7 @@ pub struct Store {
     secrets: RapidSecrets,
     config: Config,
     claimed: Box<[AtomicBool]>,
+    samples: Box<[EvictionSample]>,
 }
 
 impl Store {
@@ -143,6 +145,7 @@ impl Store {
             secrets: RapidSecrets::seed(config.seed),
             config,
             claimed: (0..config.shards).map(|_| AtomicBool::new(false)).collect(),
+            samples: (0..config.shards).map(|_| EvictionSample::new(&config)).collect(),
         }
     }
 

@@ -211,7 +211,7 @@ impl<'m> Shard<'m> {
                 let slot = Slot::new(
                     key.hash,
                     first,
-                    Recency::new(now).with_rank(self.rank_for_new(key.hash)),
+                    Recency::new(now).with_rank(self.admit(key.hash, header.bytes())),
                 );
                 self.index.insert(key.hash, slot);
                 self.slabs.quota.count_intake(header.bytes());

@@ -93,6 +93,16 @@ fields! {
 }
 
 fields! {
+    /// What eviction has learned of a shard's load, in the last line of its published fields. Only
+    /// the owner uses it, and a new shard's is all zero.
+    PolicyField in 8 words {
+        ProbationShare,
+        PromotionChance,
+        SizeBoosts,
+    }
+}
+
+fields! {
     /// The state that only a shard's owner writes. Statistics read it too.
     PrivateField in 32 words {
         /// Not 0 while the shard is inconsistent.
@@ -283,6 +293,10 @@ impl MemoryLayout {
     #[inline]
     pub fn published<'m>(&self, memory: Memory<'m>, id: ShardId) -> Record<'m, PublishedField> {
         memory.record(self.shard(id))
+    }
+
+    pub fn policy<'m>(&self, memory: Memory<'m>, id: ShardId) -> Record<'m, PolicyField> {
+        memory.record(self.shard(id) + (PublishedField::WORDS - PolicyField::WORDS))
     }
 
     pub fn private<'m>(&self, memory: Memory<'m>, id: ShardId) -> Record<'m, PrivateField> {

@@ -123,6 +123,12 @@ impl<'m> Reader<'m> {
         Lookup::AskOwner
     }
 
+    /// Tells eviction that a client has asked for a key that is absent.
+    #[inline]
+    pub fn record_miss(&self, hash: KeyHash) {
+        self.store.samples[self.store.shard_of(hash).0].record_miss(hash);
+    }
+
     /// After a miss: records a lease, and then looks again, because a write may
     /// have come too early to void it. There is no grant if that finds a
     /// current item, or needs the owner.

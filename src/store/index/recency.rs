@@ -19,11 +19,11 @@ const SKEW: u64 = 8;
 /// As in memcached, a hit leaves a time as recent as this alone.
 const REFRESH_SECONDS: u64 = 60;
 
-/// How far an item is from eviction. A hit raises it, and a hand lowers it. Only the owner moves an
-/// item from the first four ranks, which are probationary, to the main ones.
+/// How far an item is from eviction. The first four ranks are probationary, and count hits. In the
+/// main ones, a hit raises the rank and the hand lowers it. Only the owner promotes an item.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rank {
-    /// The item has had a whole lap of the hand to be hit.
+    /// Means the same as `New`. Only memory files of format 1 hold it.
     Due,
     New,
     HitOnce,
@@ -51,24 +51,20 @@ impl Rank {
         }
     }
 
-    /// The rank after the hand has skipped the item.
-    pub fn after_skip(self) -> Self {
+    /// A main item's rank after the hand has spared it.
+    pub fn cooled(self) -> Self {
         match self {
-            Self::Due | Self::New => Self::Due,
-            Self::HitOnce | Self::Warm => Self::Cool,
-            Self::HitTwice | Self::Hot => Self::Warm,
-            Self::Cold | Self::Cool => Self::Cold,
+            Self::Hot => Self::Warm,
+            Self::Warm => Self::Cool,
+            Self::Cool => Self::Cold,
+            rank => rank,
         }
     }
 
-    /// A rank that is high enough to outlast the next visit of the hand.
+    /// A write starts probation afresh, and lets a main item outlast the next visit of the hand.
     #[inline]
     fn renewed(self) -> Self {
-        match self {
-            Self::Due => Self::New,
-            Self::Cold => Self::Cool,
-            rank => rank,
-        }
+        if self.is_probationary() { Self::New } else { self.max(Self::Cool) }
     }
 }
 
@@ -95,10 +91,27 @@ impl Recency {
         (self.idle_units(now) * self.unit_seconds()) as u32
     }
 
+    /// Higher for an item that is more worth keeping when a cache shrinks. It is at most 5.
+    pub fn worth(self) -> u8 {
+        match self.rank() {
+            Rank::Due | Rank::New => 0,
+            Rank::Cold => 1,
+            Rank::HitOnce => 2,
+            Rank::Cool => 3,
+            Rank::HitTwice | Rank::Warm => 4,
+            Rank::Hot => 5,
+        }
+    }
+
     #[inline]
     pub(crate) fn rank(self) -> Rank {
         use Rank::{Cold, Cool, Due, HitOnce, HitTwice, Hot, New, Warm};
         [Due, New, HitOnce, HitTwice, Cold, Cool, Warm, Hot][RANK.get(self.0) as usize]
+    }
+
+    #[inline]
+    pub(crate) fn is_probationary(self) -> bool {
+        RANK.get(self.0) <= Rank::HitTwice as u64
     }
 
     #[inline]
@@ -117,7 +130,6 @@ impl Recency {
         Self(settled | TIME.of(now.0.into()))
     }
 
-    /// A write is no reason to keep a key that nobody reads, but it earns another lap.
     #[inline]
     pub(crate) fn after_write(self, now: UnixTime) -> Self {
         Self::new(now).with_rank(self.rank().renewed())

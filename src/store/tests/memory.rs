@@ -1,4 +1,4 @@
-//! What stays and what goes, and how pages move.
+//! How pages move, and what goes before a live item.
 
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
@@ -13,16 +13,20 @@ use crate::store::{Config, Store};
 
 impl Cache<'_> {
     /// Returns whether it missed.
-    fn look_aside(&mut self, number: usize, value_bytes: usize) -> bool {
+    pub(super) fn look_aside(&mut self, number: usize, value_bytes: usize) -> bool {
         let misses = self.get(&key(number)).is_none();
         if misses {
             self.set(&key(number), &vec![number as u8; value_bytes]).unwrap();
         }
+        self.maintain_if_needed();
+        misses
+    }
+
+    pub(super) fn maintain_if_needed(&mut self) {
         self.shards
             .iter_mut()
             .filter(|shard| shard.needs_maintenance())
             .for_each(|shard| shard.maintain(self.now));
-        misses
     }
 
     fn set_for(&mut self, number: usize, value_bytes: usize, ttl_seconds: u32) {
@@ -34,38 +38,13 @@ impl Cache<'_> {
             .unwrap();
     }
 
-    fn count_present(&mut self, numbers: impl Iterator<Item = usize>) -> usize {
+    pub(super) fn count_present(&mut self, numbers: impl Iterator<Item = usize>) -> usize {
         numbers.filter(|&number| self.get(&key(number)).is_some()).count()
     }
 
     fn pages_by_shard(&self) -> Vec<u64> {
         self.shards.iter().map(|shard| shard.private.get(PrivateField::Pages)).collect()
     }
-}
-
-#[test]
-fn a_scan_of_cold_keys_of_any_size_leaves_the_hot_set() {
-    for value_bytes in [32, 3000, 100_000] {
-        let store = store(8 << 10, 2);
-        let mut cache = Cache::new(&store);
-        for _ in 0..3 {
-            (0..40_000).for_each(|number| _ = cache.look_aside(number, 32));
-        }
-        let scanned = (32 << 20) / (value_bytes + 50);
-        (0..scanned).for_each(|number| _ = cache.look_aside(1_000_000 + number, value_bytes));
-        let kept = cache.count_present(0..40_000);
-        assert!(kept > 39_200, "{kept} are left by values of {value_bytes}");
-    }
-}
-
-#[test]
-fn of_keys_that_nobody_reads_the_newest_stay() {
-    let store = store(4 << 10, 2);
-    let mut cache = Cache::new(&store);
-    (0..200_000).for_each(|number| _ = cache.look_aside(number, 32));
-    assert_eq!(cache.count_present(180_000..200_000), 20_000);
-    // One key in 255 is taken for another's ghost.
-    assert!(cache.count_present(0..100_000) < 400);
 }
 
 #[test]

@@ -1,3 +1,4 @@
+mod eviction;
 mod format;
 mod leases;
 mod limits;
@@ -74,7 +75,11 @@ impl<'m> Cache<'m> {
                 visit.record_hit(self.now);
                 Some(item.value.to_vec())
             }
-            Lookup::Found(..) | Lookup::Miss | Lookup::Dead => None,
+            Lookup::Miss => {
+                self.reader.record_miss(self.store.key(key).hash);
+                None
+            }
+            Lookup::Found(..) | Lookup::Dead => None,
             Lookup::AskOwner => panic!("nothing is racing"),
         }
     }

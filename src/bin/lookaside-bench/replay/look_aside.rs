@@ -16,6 +16,8 @@ const FLUSH_BYTES: usize = 256 << 10;
 #[derive(Clone, Copy)]
 pub enum Access {
     Read(u32),
+    /// A read whose miss is not filled.
+    ReadOnly(u32),
     Write(u32),
 }
 
@@ -53,7 +55,8 @@ impl LookAside {
         let mut reads = Vec::new();
         for access in accesses {
             match access {
-                Access::Read(number) => reads.push(number),
+                Access::Read(number) => reads.push((number, true)),
+                Access::ReadOnly(number) => reads.push((number, false)),
                 Access::Write(number) => {
                     self.counts.writes += 1;
                     self.set(number)?;
@@ -71,33 +74,36 @@ impl LookAside {
         self.control.line().map(drop)
     }
 
-    fn read(&mut self, numbers: &mut Vec<u32>) -> Result<()> {
-        self.counts.reads += numbers.len() as u64;
+    /// Each read is a key's number, and whether to fill a miss.
+    fn read(&mut self, reads: &mut Vec<(u32, bool)>) -> Result<()> {
+        self.counts.reads += reads.len() as u64;
         self.unsent.extend(b"get");
-        for &number in numbers.iter() {
+        for &(number, _) in reads.iter() {
             self.unsent.push(b' ');
             self.write_key(number);
         }
         self.unsent.extend(b"\r\n");
         self.flush()?;
-        let (mut asked, mut missing) = (numbers.drain(..), Vec::new());
+        let (mut asked, mut missing) = (reads.drain(..), Vec::new());
         while let Some((key, value)) = self.control.hit()? {
             // Hits come in the order asked.
             let number = loop {
-                let number =
+                let read @ (number, _) =
                     asked.next().context("the server sent a key that was not asked for")?;
                 if key.ends_with(&Id::new(number).0) {
                     break number;
                 }
-                missing.push(number);
+                missing.push(read);
             };
             ensure!(value == self.value(number), "the server sent a wrong value");
         }
         missing.extend(asked);
-        for (index, &number) in missing.iter().enumerate() {
-            if !missing[..index].contains(&number) {
+        for (index, read @ &(number, fills)) in missing.iter().enumerate() {
+            if !missing[..index].contains(read) {
                 self.counts.misses += 1;
-                self.set(number)?;
+                if fills {
+                    self.set(number)?;
+                }
             }
         }
         Ok(())

@@ -1,6 +1,7 @@
 //! Counts the misses of a look-aside client, on a trace or a published profile.
 
 mod look_aside;
+mod recency;
 mod shapes;
 
 use std::fs::File;
@@ -17,6 +18,7 @@ use rand_distr::Zipf;
 
 use crate::progress;
 pub use look_aside::{Access, BATCH, LookAside, Misses};
+pub use recency::{Generator, Pattern};
 pub use shapes::{Shape, Shapes};
 
 const MAX_TRACE_BYTES: u64 = 4 << 30;

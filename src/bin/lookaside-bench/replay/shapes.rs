@@ -8,6 +8,8 @@ use crate::data::ID_BYTES;
 const HOUR: u32 = 3600;
 const DAY: u32 = 24 * HOUR;
 const MAX_VALUE_BYTES: f64 = 1e6;
+/// In a mixed load, the numbers of the popular keys start here.
+pub const POPULAR: u32 = 1 << 30;
 
 /// Facebook's ETC pool (Atikoglu et al. 2012): the shares of values of 0 to 14 bytes.
 const ETC_SMALL_VALUES: [f64; 15] = [
@@ -30,6 +32,8 @@ pub enum Shapes {
     Twitter52,
     Twitter29,
     Same(Shape),
+    /// The sizes of the values below [`POPULAR`], and from there on.
+    Mixed(usize, usize),
 }
 
 impl Shapes {
@@ -44,6 +48,7 @@ impl Shapes {
             Self::Twitter52 => b't',
             Self::Twitter29 => b'u',
             Self::Same(_) => b's',
+            Self::Mixed(..) => b'm',
         }
     }
 
@@ -52,6 +57,9 @@ impl Shapes {
         let mut uniform = || random.random_range(f64::EPSILON..1.0);
         match self {
             Self::Same(shape) => shape,
+            Self::Mixed(recent, popular) => {
+                Self::lasting(if number < POPULAR { recent } else { popular }).of(number)
+            }
             Self::Twitter52 => {
                 let ttl_seconds = [DAY, 14 * DAY, 12 * HOUR][choose(&[0.65, 0.27], uniform())];
                 Shape { key_bytes: 20, value_bytes: 273, ttl_seconds }

@@ -75,7 +75,7 @@ enum Part {
     Speed,
     /// Latency against offered load, and the lead under other load generators
     Load,
-    /// Capacity, misses, reaction and latency
+    /// Capacity, misses, recency, reaction and latency
     Memory,
     /// Stops, starts and takeovers with -e, in /dev/shm
     Restart,

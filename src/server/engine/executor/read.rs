@@ -62,6 +62,7 @@ impl Executor {
                 Read::Answered(self.reporter.answer_miss(call, fetch, Some(stale), grant, out))
             }
             Lookup::Miss => {
+                self.reader.record_miss(call.key.hash);
                 Read::Answered(self.reporter.answer_miss(call, fetch, None, grant, out))
             }
             Lookup::Dead => {
@@ -116,6 +117,7 @@ impl Executor {
     }
 
     fn miss(&mut self, call: &Call, fetch: &Fetch, out: &mut Vec<u8>) -> Result<Guard, NotYet> {
+        self.reader.record_miss(call.key.hash);
         let placeholder = fetch.create.map(|exptime| {
             let attributes = Attributes {
                 expires: self.expires(exptime),
@@ -183,6 +185,7 @@ impl Executor {
         let found = self.shard.peek(call.key, self.now());
         self.reporter.count_fetch(call, true, found.as_ref());
         let Some(summary) = found else {
+            self.reader.record_miss(call.key.hash);
             return encode(call.request, &Reply::NotFound, out);
         };
         self.shard.record_hit(call.key, self.now());

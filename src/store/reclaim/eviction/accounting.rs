@@ -4,8 +4,8 @@ use crate::store::format::item::{ItemHeader, Kind};
 use crate::store::format::layout::{ClassField, Page, PrivateField};
 use crate::store::format::mapping::{Field, Record};
 use crate::store::format::recovery::is_changing;
-use crate::store::index::Slot;
-use crate::store::shard::Shard;
+use crate::store::index::{Rank, Slot};
+use crate::store::shard::{IndexedItem, Shard};
 
 /// Keeps a few huge items from overflowing, or deciding, the weighted mean.
 const MAX_WEIGHT_BYTES: usize = 32 << 10;
@@ -25,18 +25,22 @@ impl Shard<'_> {
         self.count(header, slot, -1);
     }
 
-    pub(super) fn count_promotion(&self, header: ItemHeader) {
-        self.private.subtract(PrivateField::ProbationItems, 1);
-        self.private.subtract(PrivateField::ProbationBytes, header.bytes());
+    pub(super) fn promote(&mut self, IndexedItem { place, header }: IndexedItem) {
+        self.changing(|shard| {
+            place.set(place.slot.with_recency(place.slot.recency().with_rank(Rank::Cool)));
+            shard.private.subtract(PrivateField::ProbationItems, 1);
+            shard.private.subtract(PrivateField::ProbationBytes, header.bytes());
+        });
     }
 
-    /// The mean item size, by item and weighted by byte. The shard must not be empty.
-    pub(super) fn mean_sizes(&self) -> (u64, u64) {
-        let bytes = self.private.get(PrivateField::SlotBytes);
-        (
-            bytes / self.private.get(PrivateField::UsedSlots),
-            self.private.get(PrivateField::WeightedBytes) / bytes,
-        )
+    pub(super) fn mean_item_bytes(&self) -> u64 {
+        self.private.get(PrivateField::SlotBytes) / self.private.get(PrivateField::UsedSlots).max(1)
+    }
+
+    /// The part of the items' bytes that is on probation.
+    pub(super) fn probation_share(&self) -> f32 {
+        self.private.get(PrivateField::ProbationBytes) as f32
+            / self.private.get(PrivateField::SlotBytes).max(1) as f32
     }
 
     #[inline]
@@ -45,7 +49,7 @@ impl Shard<'_> {
         debug_assert!(is_changing(private));
         change(private, PrivateField::SlotBytes, sign, bytes);
         change(private, PrivateField::WeightedBytes, sign, bytes * bytes.min(MAX_WEIGHT_BYTES));
-        if slot.recency().rank().is_probationary() {
+        if slot.recency().is_probationary() {
             change(private, PrivateField::ProbationItems, sign, 1);
             change(private, PrivateField::ProbationBytes, sign, bytes);
         }

@@ -9,6 +9,12 @@ use crate::store::key::KeyHash;
 use crate::store::shard::Shard;
 
 impl Shard<'_> {
+    /// That a key is written again says nothing for it, unless a client has missed it.
+    #[inline]
+    pub(super) fn uses_ghosts(&self) -> bool {
+        !self.evictor.intake.is_mostly_unasked()
+    }
+
     pub(super) fn leave_ghost(&mut self, hash: KeyHash) {
         // Resizing loses the ghosts, so it waits until the size is far off.
         let items = self.private.get(PrivateField::UsedSlots);

@@ -1,179 +1,153 @@
-//! Which items go when memory is short: S3-FIFO without its queues.
+//! Which items go when memory is short: S3-FIFO without its queues, tuned to the load.
 //!
-//! A new item is *probationary*. If it is hit, it is promoted to *main*; if not, it is evicted, and
-//! leaves a ghost by which it skips probation next time. Main items cool until they are hit again
-//! or evicted. Probationary items keep a tenth of the memory, so a stream of cold keys displaces
-//! only its own kind.
+//! A new item is *probationary*, and such items come due in the order of their writes. One that was
+//! hit enough is then promoted to *main*. Any other is evicted, and leaves a ghost by which it skips
+//! probation next time. Main items cool until they are hit again or evicted.
+//!
+//! The [`Policy`] says how much memory probation gets, whether one hit is enough, and which sizes
+//! stay longer. The [`Tuner`] adjusts it by the misses of keys in the [`EvictionSample`].
 //!
 //! An item's rank is three bits of its slot, and two hands circle the index, one for each kind.
 //! They take no notice of size classes: compaction moves pages to wherever the survivors need them.
 
 mod accounting;
+mod clock;
 mod ghosts;
+mod intake;
+mod policy;
+mod probation;
+mod sample;
+mod tuner;
+mod yields;
 
 use crate::base::time::UnixTime;
 use crate::store::format::item::Kind;
 use crate::store::format::layout::{ClassField, PrivateField};
-use crate::store::index::{Place, Rank};
+use crate::store::index::Rank;
 use crate::store::key::KeyHash;
 use crate::store::shard::{IndexedItem, Shard};
+use intake::Intake;
+use policy::{BANDS, Band, MIN_PROBATION_SHARE, Policy};
+use probation::Batch;
+pub(in crate::store) use sample::EvictionSample;
+use sample::{Source, TICKS_PER_TURNOVER};
+use tuner::{Occupancy, Tuner};
 
-const PROBATION_PERCENT: u64 = 10;
-/// The main hand moves once for this many evictions of probationary items.
-const EVICTIONS_PER_AGEING_STEP: u64 = 16;
-/// After skipping this many items in a row, a hand takes the next rank too, and after twice as
-/// many, any. Otherwise one write might wait for a whole lap.
-const SKIP_LIMIT: usize = 256;
+/// After the main hand has passed this many items and buckets in vain, it is probation's turn.
+const MAIN_TURN_STEPS: usize = 40;
+/// After this many promotions in a row, the next item goes however often it was hit. Otherwise one
+/// write might wait while a whole hot set is promoted.
+const MAX_PROMOTIONS: usize = 256;
 /// An item is spared for this many writes to the shard, since its client may be about to read it.
 const JUST_WRITTEN: u64 = 4;
-/// A small item's chance to go is at least one in this many.
-const MAX_ODDS: u64 = 8;
-/// A small item is evicted for sure after more writes on probation than this many times the shard's
-/// items.
-const MAX_PROBATION_AGE: u64 = 3;
-/// The highest pivot, in mean item sizes. A higher one would mean looking at many items for each
-/// eviction.
-const MAX_PIVOT: u64 = 3;
-/// How many buckets ahead of a hand the victims are prefetched.
-const LOOKAHEAD: usize = 2;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Hand {
-    Probation,
-    Main,
-}
+/// Keeps a tiny shard from tuning its policy after every few evictions.
+const MIN_TICK_BYTES: u64 = 16 << 10;
 
 /// What eviction remembers between steps, and can afford to forget.
 #[derive(Default)]
 pub(in crate::store) struct Evictor {
+    /// A copy of the stored policy, from the first eviction on.
+    policy: Policy,
+    ageing_rates: [f32; BANDS],
+    probation_target: f32,
+    tuner: Box<Tuner>,
+    intake: Intake,
+    has_started: bool,
+    bytes_until_tick: u64,
+    batch: Batch,
+    /// Since the last eviction: the main items that the hand has spared, and the promotions.
     skipped: usize,
+    promotions: usize,
+    /// The items and buckets that the main hand has passed in its turn.
+    turn_steps: usize,
     just_written_spared: u64,
-    probation_evictions: u64,
-    /// Adds up the chances of the items that could have gone.
-    lottery: u64,
+    /// These add up chances, so that each comes true as often as it should.
+    promotion_lottery: f32,
+    size_lottery: f32,
+}
+
+impl Evictor {
+    fn end_search(&mut self) {
+        (self.skipped, self.turn_steps, self.promotions, self.just_written_spared) = (0, 0, 0, 0);
+    }
+}
+
+/// Adds a chance to a lottery, and returns whether it came true.
+fn draw(lottery: &mut f32, chance: f32) -> bool {
+    *lottery += chance;
+    let is_drawn = *lottery >= 1.0;
+    *lottery -= f32::from(is_drawn);
+    is_drawn
 }
 
 impl<'m> Shard<'m> {
+    /// Counts a new key, and returns its first rank.
     #[inline]
-    pub(in crate::store) fn rank_for_new(&self, hash: KeyHash) -> Rank {
-        if self.take_ghost(hash) { Rank::Cool } else { Rank::New }
+    pub(in crate::store) fn admit(&mut self, hash: KeyHash, bytes: usize) -> Rank {
+        let shard_bytes = self.private.get(PrivateField::SlotBytes);
+        self.evictor.intake.count(bytes, self.sample().includes(hash), shard_bytes);
+        if self.uses_ghosts() && self.take_ghost(hash) { Rank::Cool } else { Rank::New }
     }
 
-    /// Moves a hand over one bucket. Returns false if nothing can be evicted.
+    /// Evicts an item, or does a little of the search for one. Returns false if nothing can be
+    /// evicted.
     pub(in crate::store) fn eviction_step(&mut self, now: UnixTime) -> bool {
-        let (items, bytes) =
-            (self.private.get(PrivateField::UsedSlots), self.private.get(PrivateField::SlotBytes));
-        if items == 0 || !self.store.config.evicts {
+        if self.private.get(PrivateField::UsedSlots) == 0 || !self.store.config.evicts {
             return false;
         }
-        let probation_bytes = self.private.get(PrivateField::ProbationBytes);
+        if self.evictor.bytes_until_tick == 0 {
+            self.tick();
+        }
         // If the main items are all in use, the probationary ones make do with less.
-        let is_past_skip_limit = self.evictor.skipped >= SKIP_LIMIT;
-        let least_percent =
-            if is_past_skip_limit { PROBATION_PERCENT / 2 } else { PROBATION_PERCENT };
-        let evicted = if probation_bytes * 100 > bytes * least_percent {
-            let evicted = self.advance_hand(Hand::Probation, now);
-            // What nobody has read for a very long time goes even while probationary items are
-            // being evicted.
-            self.evictor.probation_evictions += u64::from(evicted);
-            if evicted && self.evictor.probation_evictions.is_multiple_of(EVICTIONS_PER_AGEING_STEP)
-            {
-                self.advance_hand(Hand::Main, now);
-            }
-            evicted
-        } else {
-            self.advance_hand(Hand::Main, now)
+        let target = match self.evictor.turn_steps < MAIN_TURN_STEPS {
+            true => self.evictor.probation_target,
+            false => MIN_PROBATION_SHARE / 2.0,
         };
-        if evicted {
-            self.evictor.just_written_spared = 0;
+        if self.probation_share() > target {
+            self.probation_step(now);
+        } else {
+            self.clock_step(now);
         }
         true
     }
 
-    /// Moves the hand over its next bucket. Returns whether an item was evicted.
-    fn advance_hand(&mut self, hand: Hand, now: UnixTime) -> bool {
-        let (field, ranks) = match hand {
-            Hand::Probation => {
-                (PrivateField::ProbationHand, [Rank::Due, Rank::New, Rank::HitTwice])
-            }
-            Hand::Main => (PrivateField::MainHand, [Rank::Cold, Rank::Cool, Rank::Hot]),
+    fn probation_step(&mut self, now: UnixTime) {
+        let Some(entry) = self.next_due() else { return };
+        if self.free_if_dead(entry, now) {
+            return;
+        }
+        let (rank, evictor) = (entry.place.slot.recency().rank(), &mut self.evictor);
+        evictor.turn_steps = 0;
+        let is_promoted = match rank {
+            _ if evictor.promotions >= MAX_PROMOTIONS => false,
+            Rank::HitTwice => true,
+            Rank::HitOnce => draw(&mut evictor.promotion_lottery, evictor.policy.promotion_chance),
+            _ => false,
         };
-        let (table, number) = (self.index.table, self.private.get(field) as usize);
-        self.private.set(field, ((number + 1) % table.len()) as u64);
-        let needs_item = |rank: Rank| {
-            rank == ranks[0]
-                || (hand == Hand::Probation && matches!(rank, Rank::HitOnce | Rank::HitTwice))
-        };
-        let ahead = table.numbered((number + LOOKAHEAD) % table.len()).slots();
-        ahead
-            .filter(|slot| needs_item(slot.recency().rank()))
-            .for_each(|slot| self.memory.prefetch(slot.item()));
-
-        self.effort += 1;
-        let (bucket, mut kept, mut evicted) = (table.numbered(number), 0, false);
-        // A removal fills its gap with the last slot, which is then looked at in its turn.
-        while let Some(place) = bucket.places().nth(kept) {
-            let rank = place.slot.recency().rank();
-            if rank.is_probationary() != (hand == Hand::Probation) {
-                kept += 1;
-            } else if rank <= ranks[(self.evictor.skipped / SKIP_LIMIT).min(2)]
-                && self.try_evict(place, now)
-            {
-                (evicted, self.evictor.skipped) = (true, 0);
-            } else {
-                self.skip(place);
-                self.evictor.skipped += 1;
-                kept += 1;
-            }
-        }
-        evicted
-    }
-
-    fn skip(&mut self, place: Place<'m>) {
-        let recency = place.slot.recency();
-        let slot = place.slot.with_recency(recency.with_rank(recency.rank().after_skip()));
-        if recency.rank().is_probationary() && !slot.recency().rank().is_probationary() {
-            self.count_promotion(self.entry(place).header);
-        }
-        place.set(slot);
-    }
-
-    fn try_evict(&mut self, place: Place<'m>, now: UnixTime) -> bool {
-        let entry @ IndexedItem { header, .. } = self.entry(place);
-        if header.state().kind == Kind::Deleted || self.is_dead(&entry, now) {
-            self.free_dead(entry);
-            return true;
-        }
-        self.effort += 1;
-        let (age, is_probationary) =
-            (header.writes_before(self.sequence()), place.slot.recency().rank().is_probationary());
-        // Half of the probationary items are older than this, so one of them will be found.
-        if is_probationary && age < self.private.get(PrivateField::ProbationItems) / 2 {
-            return false;
-        }
-        if age <= JUST_WRITTEN && self.evictor.just_written_spared < 4 * JUST_WRITTEN {
-            self.evictor.just_written_spared += 1;
-            return false;
-        }
-        let is_overdue =
-            is_probationary && age > MAX_PROBATION_AGE * self.private.get(PrivateField::UsedSlots);
-        let goes = is_overdue || self.loses_lottery(header.bytes() as u64);
-        if goes {
+        if is_promoted {
+            self.evictor.promotions += 1;
+            self.promote(entry);
+        } else if self.spares_as_just_written(entry) {
+            self.clock_step(now);
+        } else {
             self.evict(entry, now);
         }
-        goes
     }
 
-    /// A small item saves as many misses as a large one for less memory. So one
-    /// below the pivot, the size that the typical byte belongs to, goes only
-    /// with a chance in proportion. Where all are alike, all go.
-    fn loses_lottery(&mut self, bytes: u64) -> bool {
-        let (mean_bytes, weighted_mean_bytes) = self.mean_sizes();
-        let pivot = weighted_mean_bytes.clamp(mean_bytes, MAX_PIVOT * mean_bytes);
-        self.evictor.lottery += bytes.clamp(pivot / MAX_ODDS, pivot);
-        let loses = self.evictor.lottery >= pivot;
-        self.evictor.lottery %= pivot;
-        loses
+    fn spares_as_just_written(&mut self, entry: IndexedItem) -> bool {
+        let spares = entry.header.writes_before(self.sequence()) <= JUST_WRITTEN
+            && self.evictor.just_written_spared < 4 * JUST_WRITTEN;
+        self.evictor.just_written_spared += u64::from(spares);
+        spares
+    }
+
+    fn free_if_dead(&mut self, entry: IndexedItem<'m>, now: UnixTime) -> bool {
+        let is_dead = entry.header.state().kind == Kind::Deleted || self.is_dead(&entry, now);
+        if is_dead {
+            self.free_dead(entry);
+            self.evictor.end_search();
+        }
+        is_dead
     }
 
     fn evict(&mut self, entry @ IndexedItem { place, header }: IndexedItem<'m>, now: UnixTime) {
@@ -181,12 +155,57 @@ impl<'m> Shard<'m> {
         class.add(ClassField::Evictions, 1);
         class.set(ClassField::EvictedIdle, recency.idle_seconds(now).into());
         let hash = self.hash_at(place.slot.item());
-        if recency.rank().is_probationary() {
+        if recency.is_probationary() && self.uses_ghosts() {
             self.leave_ghost(hash);
         }
+        self.count_eviction(hash, recency.rank(), header.bytes());
         if let Some(watcher) = &mut self.eviction_watcher {
             watcher(self.outgoing.key(header), self.outgoing.summary(header, 0, recency), now);
         }
         self.remove(entry);
+    }
+
+    fn count_eviction(&mut self, hash: KeyHash, rank: Rank, bytes: usize) {
+        let source = match rank {
+            Rank::Due | Rank::New => Source::Unread,
+            Rank::HitOnce | Rank::HitTwice => Source::ReadOnce,
+            _ => Source::Main,
+        };
+        let (band, sample, evictor) = (Band::of(bytes), self.sample(), &mut self.evictor);
+        sample.record_eviction(hash, source, band);
+        evictor.tuner.count_eviction(source, band, bytes);
+        evictor.bytes_until_tick = evictor.bytes_until_tick.saturating_sub(bytes as u64);
+        evictor.end_search();
+    }
+
+    #[cold]
+    fn tick(&mut self) {
+        let (record, sample) = (self.store.layout.policy(self.memory, self.id), self.sample());
+        let occupancy = Occupancy {
+            mean_item_bytes: self.mean_item_bytes() as f32,
+            probation_share: self.probation_share(),
+        };
+        let evictor = &mut self.evictor;
+        // Not loaded any sooner, since until a takeover ends it is the old process's.
+        evictor.policy = match std::mem::replace(&mut evictor.has_started, true) {
+            true => evictor.tuner.tick(evictor.policy, sample, &occupancy),
+            false => Policy::load(record),
+        };
+        evictor.intake.tick(sample.take_misses());
+        if evictor.intake.is_of_a_new_load() {
+            evictor.policy.size_boosts = evictor.policy.size_boosts.map(|boost| boost / 4.0);
+        }
+        evictor.policy.save(record);
+        evictor.ageing_rates = evictor.policy.ageing_rates(evictor.intake.size_boosts());
+        evictor.probation_target =
+            evictor.policy.probation_share.max(evictor.intake.least_probation_share());
+        let bytes = self.private.get(PrivateField::SlotBytes);
+        evictor.bytes_until_tick = (bytes / u64::from(TICKS_PER_TURNOVER)).max(MIN_TICK_BYTES);
+        sample.start_tick(self.private.get(PrivateField::UsedSlots));
+    }
+
+    #[inline]
+    fn sample(&self) -> &'m EvictionSample {
+        &self.store.samples[self.id.0]
     }
 }

@@ -16,7 +16,8 @@ pub fn measure(arena: &Arena) -> Result<Section> {
         "Misses",
         "One look-aside client and `-t 2`, from empty, so first reads count. No cache can miss less.\n\
          Profiles run for 4M requests.\n\
-         Traces get ETC's sizes, and are listed as far as they overflow memcached.",
+         Traces get ETC's sizes, and are listed as far as they overflow memcached.\n\
+         The target for ETC and the traces is 15% fewer misses, unless first reads put that out of reach.",
         &["Workload", "`-m`", "Misses (%)", "Fewer misses", "First reads (%)", "Target"],
     );
     let mut curves = Vec::new();
@@ -52,11 +53,11 @@ pub fn measure(arena: &Arena) -> Result<Section> {
     for Curve { name, first_reads_percent, points } in &curves {
         for &(memory_mb, percents) in points {
             let fewer = 100.0 * (1.0 - percents[0] / percents[1]);
-            let target = match name.starts_with("Twitter") {
-                true => String::new(),
-                false if *first_reads_percent > 0.9 * percents[1] => "10%: out of reach".into(),
-                false => verdict("10%", fewer >= 10.0),
-            };
+            let target =
+                match name.starts_with("Twitter") || *first_reads_percent > 0.85 * percents[1] {
+                    true => verdict("1.05×", fewer >= -5.0),
+                    false => verdict("15% fewer", fewer >= 15.0),
+                };
             section.row(&[
                 name.clone(),
                 memory_mb.to_string(),
@@ -98,8 +99,8 @@ fn curve(
 fn first_reads_percent(accesses: &[Access]) -> f64 {
     let (mut seen, mut counts) = (HashSet::new(), Misses::default());
     for &access in accesses {
-        let (Access::Read(number) | Access::Write(number)) = access;
-        let (is_first, is_read) = (seen.insert(number), matches!(access, Access::Read(_)));
+        let (Access::Read(number) | Access::ReadOnly(number) | Access::Write(number)) = access;
+        let (is_first, is_read) = (seen.insert(number), !matches!(access, Access::Write(_)));
         counts.reads += u64::from(is_read);
         counts.misses += u64::from(is_read && is_first);
     }

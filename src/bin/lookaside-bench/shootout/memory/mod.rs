@@ -5,6 +5,7 @@ mod chart;
 mod latency;
 mod misses;
 mod reaction;
+mod recency;
 
 use anyhow::{Context, Result};
 
@@ -50,9 +51,10 @@ pub fn run(
     setting: &Setting,
     cpus: Cpus,
 ) -> Result<Option<(String, Option<String>)>> {
-    let measures: [(&str, Measure); 4] = [
+    let measures: [(&str, Measure); 5] = [
         ("capacity", capacity::measure),
         ("misses", misses::measure),
+        ("recency", recency::measure),
         ("reaction", reaction::measure),
         ("latency", latency::measure),
     ];
