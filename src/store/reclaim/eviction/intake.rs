@@ -76,6 +76,10 @@ impl Intake {
         });
         let median = shares.iter().position(|&share| share >= 0.5).unwrap_or(0);
         array::from_fn(|band| {
+            // What is left of an earlier load has no claim.
+            if self.bytes[band] == 0 {
+                return 0.0;
+            }
             let most = median.saturating_sub(band + 1) as f32 * BOOST_PER_BAND;
             (1.0 + SMALL_ITEMS_SHARE / shares[band]).log2().min(most).min(MAX_SIZE_BOOST)
         })

@@ -16,6 +16,7 @@ mod ghosts;
 mod intake;
 mod policy;
 mod probation;
+mod returns;
 mod sample;
 mod tuner;
 mod yields;
@@ -31,7 +32,7 @@ use policy::{BANDS, Band, MIN_PROBATION_SHARE, Policy};
 use probation::Batch;
 pub(in crate::store) use sample::EvictionSample;
 use sample::{Source, TICKS_PER_TURNOVER};
-use tuner::{Occupancy, Tuner};
+use tuner::{Observed, Tuner};
 
 /// After the main hand has passed this many items and buckets in vain, it is probation's turn.
 const MAIN_TURN_STEPS: usize = 40;
@@ -181,17 +182,18 @@ impl<'m> Shard<'m> {
     #[cold]
     fn tick(&mut self) {
         let (record, sample) = (self.store.layout.policy(self.memory, self.id), self.sample());
-        let occupancy = Occupancy {
+        let observed = Observed {
             mean_item_bytes: self.mean_item_bytes() as f32,
             probation_share: self.probation_share(),
+            sampled_misses: sample.take_misses(),
         };
         let evictor = &mut self.evictor;
         // Not loaded any sooner, since until a takeover ends it is the old process's.
         evictor.policy = match std::mem::replace(&mut evictor.has_started, true) {
-            true => evictor.tuner.tick(evictor.policy, sample, &occupancy),
+            true => evictor.tuner.tick(evictor.policy, sample, &observed),
             false => Policy::load(record),
         };
-        evictor.intake.tick(sample.take_misses());
+        evictor.intake.tick(observed.sampled_misses);
         if evictor.intake.is_of_a_new_load() {
             evictor.policy.size_boosts = evictor.policy.size_boosts.map(|boost| boost / 4.0);
         }

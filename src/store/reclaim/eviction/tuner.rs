@@ -7,6 +7,7 @@
 use std::{array, mem};
 
 use super::policy::{BANDS, Band, MEMCACHED_PROBATION_SHARE, Policy};
+use super::returns::Returns;
 use super::sample::{EvictionSample, SOURCES, Source};
 use super::yields::{Tally, fade};
 
@@ -31,10 +32,11 @@ const CHANCE_DRIFT: f32 = 0.005;
 const BOOST_STEP: f32 = 0.1;
 const BOOST_MEMORY: f32 = 0.996;
 
-/// What the tuner must know of its shard.
-pub struct Occupancy {
+/// What the tuner must know of its shard at the end of a tick.
+pub struct Observed {
     pub mean_item_bytes: f32,
     pub probation_share: f32,
+    pub sampled_misses: u32,
 }
 
 /// One shard's measurements, by source and band.
@@ -45,6 +47,7 @@ pub struct Tuner {
     /// The highest yield of all evictions together, lately. Keys that are all read after the same
     /// delay show no yield until their memory is cut too far, so this keeps it from being cut again.
     peak_yield: f32,
+    returns: Returns,
 }
 
 impl Tuner {
@@ -54,12 +57,15 @@ impl Tuner {
     }
 
     /// Ends a tick, and returns the policy for the next.
-    pub fn tick(&mut self, policy: Policy, sample: &EvictionSample, shard: &Occupancy) -> Policy {
+    pub fn tick(&mut self, policy: Policy, sample: &EvictionSample, shard: &Observed) -> Policy {
+        let mut returns = 0;
         for source in SOURCES {
             for band in Band::all() {
                 let bytes = mem::take(&mut self.evicted_bytes[source as usize][band.0]);
+                let regrets = sample.take_regrets(source, band);
+                returns += if source == Source::Unread { regrets.iter().sum() } else { 0 };
                 self.tallies[source as usize][band.0]
-                    .add_tick(bytes as f32 * sample.rate(), sample.take_regrets(source, band));
+                    .add_tick(bytes as f32 * sample.rate(), regrets);
             }
         }
         let [unread, read_once, main] = self.tallies.each_ref().map(Tally::sum);
@@ -72,7 +78,11 @@ impl Tuner {
         // A loop that would not fit even in all of the memory must not be given any.
         let flow = probation.weight() / all.weight().max(1.0);
         let reach = (1.0 - shard.probation_share) / flow.max(0.25);
-        let share = policy.probation_share;
+        // A new load starts from memcached's share, since its first regrets would come too late.
+        let share = match self.returns.tick(returns, shard.sampled_misses) {
+            true => policy.probation_share.max(MEMCACHED_PROBATION_SHARE),
+            false => policy.probation_share,
+        };
         let share_step = self.share_step(share, shard, yield_of(&probation, reach), main_yield);
         let rival_yield = main_yield.max(yield_of(&unread, reach));
         let chance_step = CHANCE_STEP * advantage(yield_of(&read_once, 1.0), rival_yield);
@@ -84,7 +94,7 @@ impl Tuner {
         next.clamped()
     }
 
-    fn share_step(&self, share: f32, shard: &Occupancy, own_yield: f32, main_yield: f32) -> f32 {
+    fn share_step(&self, share: f32, shard: &Observed, own_yield: f32, main_yield: f32) -> f32 {
         let main_is_growing = shard.probation_share > share + MAX_SHARE_LEAD / 2.0;
         let main_yield = main_yield.max(if main_is_growing { GROWING_MAIN_YIELD } else { 0.0 });
         let size = SHARE_STEP + SHARE_STEP_PER_YIELD * (own_yield - main_yield).abs();
@@ -105,7 +115,7 @@ impl Tuner {
     fn next_boosts(
         &self,
         mut boosts: [f32; BANDS],
-        shard: &Occupancy,
+        shard: &Observed,
         mean_yield: f32,
     ) -> [f32; BANDS] {
         let tallies: [Tally; BANDS] =
