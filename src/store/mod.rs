@@ -41,6 +41,7 @@ pub use index::reader::{Death, Lookup, PREFETCH_KEYS, Reader};
 pub use index::scan::{Scan, ScanPosition};
 pub use key::{Key, KeyHash, ShardId};
 pub use migration::Migration;
+use reclaim::eviction::EvictionSample;
 pub use shard::Shard;
 pub use usage::{ClassUsage, Usage};
 pub use write::{Change, End, Refusal};
@@ -131,6 +132,7 @@ pub struct Store {
     config: Config,
     claimed: Box<[AtomicBool]>,
     grace_periods: GracePeriods,
+    samples: Box<[EvictionSample]>,
 }
 
 impl Store {
@@ -159,6 +161,7 @@ impl Store {
             config,
             claimed: (0..config.shards).map(|_| AtomicBool::new(false)).collect(),
             grace_periods: GracePeriods::default(),
+            samples: (0..config.shards).map(|_| EvictionSample::new(&config)).collect(),
         }
     }
 

@@ -1,3 +1,4 @@
+mod eviction;
 mod format;
 mod leases;
 mod limits;
@@ -83,7 +84,11 @@ impl<'m> Cache<'m> {
                 visit.record_hit(self.now);
                 Some(item.value.to_vec())
             }
-            Lookup::Found(..) | Lookup::Miss | Lookup::Dead(_) => None,
+            Lookup::Miss => {
+                self.reader.record_miss(self.store.key(key).hash);
+                None
+            }
+            Lookup::Found(..) | Lookup::Dead(_) => None,
             Lookup::AskOwner => panic!("nothing is racing"),
         }
     }

@@ -40,6 +40,7 @@ impl Owner<'_> {
     }
 
     fn miss(&mut self, call: &Call, fetch: &Fetch, out: &mut Vec<u8>) -> Result<Guard, NotYet> {
+        self.reader.record_miss(call.key.hash);
         let placeholder = fetch.create.map(|exptime| {
             let attributes = Attributes {
                 expires: self.expires(exptime),
@@ -107,6 +108,7 @@ impl Owner<'_> {
         let found = self.shard.peek(call.key, self.now());
         self.reporter.count_fetch(call, true, found.as_ref());
         let Some(summary) = found else {
+            self.reader.record_miss(call.key.hash);
             return encode(call.request, &Reply::NotFound, out);
         };
         self.shard.record_hit(call.key, self.now());

@@ -128,6 +128,7 @@ impl Executor {
     fn as_owner(&mut self) -> Option<Owner<'_>> {
         Some(Owner {
             shard: self.shard.as_mut()?,
+            reader: &self.reader,
             key_rules: &self.key_rules,
             settings: self.settings,
             counters: self.counters,

@@ -8,11 +8,12 @@ use crate::server::config::CommandSettings;
 use crate::server::engine::key_rules::CoreKeyRules;
 use crate::server::mailbox::{Call, Guard, NotYet};
 use crate::server::observe::Counters;
-use crate::store::Shard;
+use crate::store::{Reader, Shard};
 
 /// Runs one command on a key of its shard. `fetch.rs` and `write.rs` have the commands.
 pub struct Owner<'a> {
     pub shard: &'a mut Shard<'static>,
+    pub reader: &'a Reader<'static>,
     pub key_rules: &'a CoreKeyRules,
     pub settings: &'static CommandSettings,
     pub counters: &'static Counters,

@@ -64,6 +64,7 @@ impl Executor {
                 Read::Answered(self.reporter.answer_miss(call, fetch, Some(stale), grant, out))
             }
             Lookup::Miss => {
+                self.reader.record_miss(call.key.hash);
                 Read::Answered(self.reporter.answer_miss(call, fetch, None, grant, out))
             }
             Lookup::Dead(_) => {
