@@ -149,10 +149,6 @@ impl Recency {
         Self(TIME.replace(self.0, time) | IS_COARSE.of(1))
     }
 
-    pub(crate) fn worth(self) -> u8 {
-        self.rank() as u8
-    }
-
     /// The same idle time, by a clock that shows `to` when this one's shows `from`.
     pub(crate) fn moved_in_time(self, from: UnixTime, to: UnixTime) -> Self {
         let now = u64::from(to.0) / self.unit_seconds();
