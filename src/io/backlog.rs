@@ -8,6 +8,9 @@ use socket2::Socket;
 
 use super::output::Output;
 
+/// Several of the largest segments.
+const MIN_LOW_WATER_MARK: usize = 256 << 10;
+
 /// The bytes that have arrived on a stream and have not been received.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Unread {
@@ -30,7 +33,8 @@ pub fn unread(socket: &Socket, wanted_bytes: usize) -> Unread {
         return Unread { bytes, is_full: false };
     }
     // TCP enlarges its buffer to the low-water mark if it can, and polls as readable if it cannot.
-    set_low_water_mark(socket, wanted_bytes);
+    // The mark is higher than what is wanted, because a buffer that is nearly full polls so too.
+    set_low_water_mark(socket, wanted_bytes.saturating_mul(2).max(MIN_LOW_WATER_MARK));
     // A peek has it tell the peer of the larger window.
     let _ =
         socket.recv_with_flags(&mut [MaybeUninit::uninit()], libc::MSG_PEEK | libc::MSG_DONTWAIT);

@@ -1,6 +1,6 @@
 //! The server: joins protocol, store, router and drivers.
 //!
-//! A get goes from `worker/turn/` through `worker/connections.rs` to `engine/session/`, which parses
+//! A get goes from `worker/turn/` through `worker/connections/` to `engine/session/`, which parses
 //! it, has `engine/executor/read.rs` read the store, and queues the reply.
 //!
 //! Each module imports only those before it in this order: `config`, `error`, `mailbox`, `security`,

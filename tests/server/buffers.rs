@@ -1,5 +1,6 @@
 //! Requests and replies in transit share one budget, and clients that stall neither exceed it nor hog it.
 
+use std::mem::MaybeUninit;
 use std::net::Shutdown;
 use std::thread;
 
@@ -67,14 +68,15 @@ on_both_drivers! {
         within_budget(launch, |server| {
             let packet = Packet::set("binary", &"v".repeat(MEGABYTE)).bytes();
             let text = format!("set text 0 0 {MEGABYTE}\r\n{}\r\n", "v".repeat(MEGABYTE));
-            let request = |number: usize| [text.as_bytes(), &packet][number % 2].split_at(MEGABYTE / 2);
+            let cuts = [MEGABYTE / 2, MEGABYTE, 100];
+            let request = |number: usize| [text.as_bytes(), &packet][number % 2].split_at(cuts[number % 3]);
             let mut clients = Vec::from_iter((0..200).map(|_| server.connect()).enumerate());
             clients.iter_mut().for_each(|(number, client)| client.send_bytes(request(*number).0));
             assert_serves_others(server);
 
-            let mut observer = server.connect();
-            clients.truncate(180);
-            wait_until("those that gave up are closed", || observer.stat("curr_connections") == 181);
+            clients.truncate(170);
+            // A cache also has its router's connections.
+            wait_until("those that gave up are closed", || server.connect().stat("curr_connections") <= 180);
             clients.iter_mut().rev().for_each(|(number, client)| client.send_bytes(request(*number).1));
             for (number, client) in &mut clients {
                 match *number % 2 {
@@ -91,7 +93,9 @@ on_both_drivers! {
             server.connect().set("big", &value);
             let mut clients = Vec::from_iter((0..100).map(|_| server.connect()));
             clients.iter_mut().for_each(|client| client.send(&"get big|".repeat(20)));
-            clients.iter().for_each(|client| drop(client.socket().peek(&mut [std::mem::MaybeUninit::uninit()]).unwrap()));
+            for client in &clients {
+                client.socket().peek(&mut [MaybeUninit::uninit()]).unwrap();
+            }
             assert_serves_others(server);
             let reply = format!("VALUE big 0 300000\r\n{value}\r\nEND\r\n");
             for client in clients.iter_mut().rev() {

@@ -77,19 +77,19 @@ on_both_drivers! {
     }
 
     fn buffers_freed_between_those_in_use_go_back_to_the_kernel(launch) {
-        let server = launch.flags("-t 1 -m 4").start();
+        let server = launch.flags("-t 1 -m 4096").start();
         let before_kb = server.status("VmRSS");
         let gained_mb = || server.status("VmRSS").saturating_sub(before_kb) >> 10;
         let mut clients: Vec<_> = (0..100).map(|_| server.connect()).collect();
-        let unfinished = format!("set k 0 0 500000|{}", "v".repeat(499_000));
+        let unfinished = format!("set k 0 0 150000|{}", "v".repeat(149_000));
         clients.iter_mut().for_each(|client| client.send(&unfinished));
-        wait_until("they are held", || gained_mb() > 40);
+        wait_until("they are held", || gained_mb() > 11);
         let _kept: Vec<_> = clients.into_iter().rev().step_by(10).collect();
-        wait_until("the others are given back", || gained_mb() < 25);
+        wait_until("the others are given back", || gained_mb() < 8);
     }
 
     fn a_trickle_of_requests_keeps_no_large_buffer(launch) {
-        let server = launch.flags("-t 1 -m 4").start();
+        let server = launch.flags("-t 1 -m 2048").start();
         let mut client = server.connect();
         let set = |bytes| format!("cas k 0 0 {bytes} 1|{}|", "v".repeat(bytes));
         // These use every receive buffer, and store nothing.

@@ -2,7 +2,7 @@
 
 use crate::io::DriverSizes;
 
-const MIN_TOTAL_BYTES: usize = 4 << 20;
+const MIN_TOTAL_BYTES: usize = 3 << 20;
 /// A core's rings, stacks and tables come out of the total first.
 const FIXED_CORE_BYTES: usize = 256 << 10;
 /// Less would slow small requests down, and more would speed nothing up.
@@ -12,7 +12,7 @@ const MAX_CORE_BYTES: usize = 8 << 20;
 /// The parts of one total.
 #[derive(Clone, Copy, Debug)]
 pub struct BufferSizes {
-    /// For the process: of each share and each lane of the engine's budget, and of free heap.
+    /// For the process: of each share and each gate of the engine's budget, and of free heap.
     pub share_bytes: usize,
     /// For the process: of replies that a router holds beyond the budget, in place of fetching them again.
     pub unread_bytes: usize,
@@ -33,7 +33,7 @@ impl BufferSizes {
             share_bytes: total / 8,
             unread_bytes: (memory_bytes / 4 * 3).max(MIN_TOTAL_BYTES),
             // A small cache needs most of its total for what is in transit.
-            pool_bytes: for_each_core((total - MIN_TOTAL_BYTES / 2) / 4),
+            pool_bytes: for_each_core((total - MIN_TOTAL_BYTES / 3) / 4),
             spare_bytes: for_each_core((total - MIN_TOTAL_BYTES * 3 / 4) / 6),
         }
     }

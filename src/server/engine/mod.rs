@@ -15,7 +15,7 @@ mod replies;
 mod session;
 mod snapshot;
 
-pub use budget::{Budget, LaneKind, Permit};
+pub use budget::{Budget, GateKind, Permit};
 pub use context::Engine;
 pub use key_rules::CoreKeyRules;
 pub use parts::{Admin, EngineParts};

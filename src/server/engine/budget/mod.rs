@@ -3,20 +3,20 @@
 //! A connection may always hold a little. For more it draws on a *share*, one for input and one for
 //! output, with no questions asked. A slow client may keep that for as long as it likes.
 //!
-//! Once a share is used up, bytes are left with the kernel, and the connection queues in a *lane* as
+//! Once a share is used up, bytes are left with the kernel, and the connection queues at a *gate* as
 //! soon as it can finish without waiting for its client: when all of its value has arrived, or when
-//! its socket has room for the reply. So clients that stall seldom hold a lane, and cannot keep others
-//! out. A lane admits a request of any size, so the largest value always has its turn.
+//! its socket has room for the reply. So clients that stall seldom hold up a gate, and cannot keep others
+//! out. A gate admits a request of any size, so the largest value always has its turn.
 
-mod lane;
+mod gate;
 mod share;
 
 use crate::io::StreamId;
 use crate::protocol::MAX_GET_BYTES;
 use crate::server::config::BufferSizes;
 use crate::server::mailbox::Mailboxes;
-use lane::{Lane, LaneQueue};
-pub use lane::{LaneKind, Permit};
+use gate::{Gate, GateQueue};
+pub use gate::{GateKind, Permit};
 use share::{Credit, Share};
 
 /// What all cores draw on.
@@ -24,7 +24,7 @@ pub struct Budget {
     pub sizes: BufferSizes,
     input: Share,
     output: Share,
-    lanes: [Lane; LaneKind::ALL.len()],
+    gates: [Gate; GateKind::ALL.len()],
 }
 
 /// One core's access to the [`Budget`].
@@ -32,19 +32,19 @@ pub struct CoreBudget {
     pub sizes: BufferSizes,
     pub input: Credit,
     pub output: Credit,
-    queues: [LaneQueue; LaneKind::ALL.len()],
+    queues: [GateQueue; GateKind::ALL.len()],
     /// Connections hold too much input, so each reads only what it has room for.
     pub is_input_short: bool,
 }
 
 impl Budget {
     pub fn new(sizes: BufferSizes, cores: usize) -> Self {
-        let lane = |kind| match kind {
-            LaneKind::LongGets => Lane::new(sizes.share_bytes.max(MAX_GET_BYTES / 2), cores),
-            _ => Lane::new(sizes.share_bytes, cores),
+        let gate = |kind| match kind {
+            GateKind::LongGets => Gate::new(sizes.share_bytes.max(MAX_GET_BYTES / 2), cores),
+            _ => Gate::new(sizes.share_bytes, cores),
         };
         let share = || Share::new(sizes.share_bytes, cores);
-        Self { sizes, input: share(), output: share(), lanes: LaneKind::ALL.map(lane) }
+        Self { sizes, input: share(), output: share(), gates: GateKind::ALL.map(gate) }
     }
 
     pub fn for_core(&'static self, core: usize) -> CoreBudget {
@@ -52,8 +52,8 @@ impl Budget {
             sizes: self.sizes,
             input: Credit::new(&self.input),
             output: Credit::new(&self.output),
-            queues: LaneKind::ALL
-                .map(|kind| LaneQueue::new(&self.lanes[kind as usize], kind, core)),
+            queues: GateKind::ALL
+                .map(|kind| GateQueue::new(&self.gates[kind as usize], kind, core)),
             is_input_short: false,
         }
     }
@@ -61,16 +61,16 @@ impl Budget {
 
 impl CoreBudget {
     /// Returns the [`Permit::place`] that [`Self::next_permit`] will give the stream.
-    pub fn enqueue(&mut self, kind: LaneKind, bytes: usize, stream: StreamId) -> u64 {
-        // A reply leaves only as fast as the network, so no one reply may fill its lane.
-        let most = if kind == LaneKind::Replies { self.sizes.share_bytes / 2 } else { usize::MAX };
+    pub fn enqueue(&mut self, kind: GateKind, bytes: usize, stream: StreamId) -> u64 {
+        // A reply leaves only as fast as the network, so no one reply may fill its gate.
+        let most = if kind == GateKind::Replies { self.sizes.share_bytes / 2 } else { usize::MAX };
         self.queues[kind as usize].enqueue(bytes.min(most), stream)
     }
 
     /// A permit whose turn has come. Release it if the stream no longer wants it.
     #[inline]
     pub fn next_permit(&mut self) -> Option<(Permit, StreamId)> {
-        self.queues.iter_mut().find_map(LaneQueue::next_permit)
+        self.queues.iter_mut().find_map(GateQueue::next_permit)
     }
 
     pub fn release(&mut self, mut permit: Permit) {
@@ -81,12 +81,12 @@ impl CoreBudget {
         self.queues[permit.kind as usize].shrink(permit, bytes);
     }
 
-    /// Whether any connection of the process waits for this lane.
-    pub fn is_contended(&self, kind: LaneKind) -> bool {
+    /// Whether any connection of the process waits at this gate.
+    pub fn is_contended(&self, kind: GateKind) -> bool {
         self.queues[kind as usize].is_contended()
     }
 
-    /// Returns spare credit, and wakes the cores whose turn in a lane has come.
+    /// Returns spare credit, and wakes the cores whose turn at a gate has come.
     #[inline]
     pub fn end_turn(&mut self, mailboxes: &Mailboxes) {
         self.input.return_spare();

@@ -7,7 +7,7 @@ use memchr::memchr;
 
 use super::{Dispatch, Need, Pause, Session};
 use crate::protocol::MAX_GET_BYTES;
-use crate::server::engine::budget::{CoreBudget, LaneKind, Permit};
+use crate::server::engine::budget::{CoreBudget, GateKind, Permit};
 use crate::server::engine::context::Engine;
 use crate::server::engine::snapshot::AuthState;
 
@@ -58,7 +58,7 @@ impl InputClaim {
         self.forwarded.push_back((number, bytes));
     }
 
-    pub fn lane(&self) -> Option<LaneKind> {
+    pub fn gate(&self) -> Option<GateKind> {
         self.permit.as_ref().map(|permit| permit.kind)
     }
 
@@ -146,10 +146,10 @@ impl<D: Dispatch> Session<D> {
     pub(super) fn grant_input(&mut self, permit: Permit, engine: &mut Engine) {
         self.input_claim.release_permit(&mut engine.budget);
         match (permit.kind, self.input_claim.wanted_bytes) {
-            (LaneKind::LongGets, _) if self.input_claim.long_get == LongGet::Waiting => {
+            (GateKind::LongGets, _) if self.input_claim.long_get == LongGet::Waiting => {
                 self.input_claim.long_get = LongGet::ReadingAhead;
             }
-            (LaneKind::WholeValues | LaneKind::PartialValues, Some(bytes)) => {
+            (GateKind::WholeValues | GateKind::PartialValues, Some(bytes)) => {
                 self.admit_value(bytes, engine)
             }
             _ => return engine.budget.release(permit),
@@ -176,7 +176,7 @@ impl<D: Dispatch> Session<D> {
             claim.forwarded = VecDeque::new();
         }
         let is_done = claim.admitted_bytes.is_none() && claim.permit_until <= first_number;
-        if is_done && claim.lane() != Some(LaneKind::LongGets) {
+        if is_done && claim.gate() != Some(GateKind::LongGets) {
             claim.release_permit(&mut engine.budget);
         }
         self.tend_long_get(&mut engine.budget);
@@ -185,7 +185,7 @@ impl<D: Dispatch> Session<D> {
 
         let claim = &mut self.input_claim;
         // Most of a long get's buffer is never touched.
-        let is_long_get = claim.lane() == Some(LaneKind::LongGets);
+        let is_long_get = claim.gate() == Some(GateKind::LongGets);
         let buffer_bytes = if is_long_get { 0 } else { self.input.capacity() };
         let covered_bytes =
             FREE_INPUT_BYTES + claim.permit.as_ref().map_or(0, |it| it.bytes + it.bytes / 64);
@@ -247,7 +247,7 @@ impl<D: Dispatch> Session<D> {
             (Some(_), LongGet::ReadingAhead) => LongGet::ReadingAhead,
             (Some(_), _) => LongGet::Waiting,
         };
-        if let Some(permit) = claim.permit.as_mut().filter(|it| it.kind == LaneKind::LongGets) {
+        if let Some(permit) = claim.permit.as_mut().filter(|it| it.kind == GateKind::LongGets) {
             match claim.long_get {
                 LongGet::ReadingAhead => {}
                 LongGet::None if self.pause.is_some() && input.len() > MAX_PAUSED_BYTES => {

@@ -21,7 +21,7 @@ mod output;
 mod shedding;
 mod unread;
 
-use super::budget::{LaneKind, Permit};
+use super::budget::{GateKind, Permit};
 use super::context::Engine;
 use super::dump::DumpCursor;
 use super::guards::Guards;
@@ -287,15 +287,15 @@ impl<D: Dispatch> Session<D> {
     /// Meets the session's [`Need`] of that kind.
     pub fn grant(&mut self, permit: Permit, engine: &mut Engine) {
         match permit.kind {
-            LaneKind::Replies => self.grant_output(permit, engine),
+            GateKind::Replies => self.grant_output(permit, engine),
             _ => self.grant_input(permit, engine),
         }
     }
 
-    /// The lanes in which it holds a permit.
-    pub fn lanes(&self) -> impl Iterator<Item = LaneKind> {
-        let replies = self.output_claim.has_permit().then_some(LaneKind::Replies);
-        self.input_claim.lane().into_iter().chain(replies)
+    /// The gates at which it holds a permit.
+    pub fn gates(&self) -> impl Iterator<Item = GateKind> {
+        let replies = self.output_claim.has_permit().then_some(GateKind::Replies);
+        self.input_claim.gate().into_iter().chain(replies)
     }
 
     pub fn is_sending(&self) -> bool {

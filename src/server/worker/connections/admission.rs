@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::wait::Wait;
 use super::{Connection, Connections};
 use crate::io::{StreamDriver, StreamId};
-use crate::server::engine::{Dispatch, Engine, LaneKind};
+use crate::server::engine::{Dispatch, Engine, GateKind};
 
 /// Each change of the limit on reads restarts every receive, so a shortage lasts at least this long.
 const MIN_SHORTAGE: Duration = Duration::from_millis(100);
@@ -118,7 +118,7 @@ impl<D: Dispatch> Connections<D> {
         }
     }
 
-    /// Has the connections closed that keep others out of a lane, and barely move. Returns whether any
+    /// Has the connections closed that keep others waiting at a gate, and barely move. Returns whether any
     /// connection is due.
     pub fn end_stalled(
         &mut self,
@@ -126,7 +126,7 @@ impl<D: Dispatch> Connections<D> {
         driver: &dyn StreamDriver,
         engine: &Engine,
     ) -> bool {
-        let contended = LaneKind::ALL.map(|lane| engine.budget.is_contended(lane));
+        let contended = GateKind::ALL.map(|gate| engine.budget.is_contended(gate));
         if !contended.contains(&true) {
             return false;
         }
@@ -137,7 +137,7 @@ impl<D: Dispatch> Connections<D> {
             // The delay is the client's only if it has replies to read, or the session wants its input.
             let awaits_client =
                 session.is_sending() || session.awaits_value() || session.is_short_of_output();
-            if !session.lanes().any(|lane| contended[lane as usize])
+            if !session.gates().any(|gate| contended[gate as usize])
                 || !awaits_client
                 || waits.is_queued()
             {

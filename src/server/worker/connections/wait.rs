@@ -1,4 +1,4 @@
-//! Decides when a connection that has found no room in the budget's shares may queue in a lane.
+//! Decides when a connection that has found no room in the budget's shares may queue at a gate.
 //!
 //! It asks the kernel at growing intervals. A poll would not do: it also reports a socket whose window
 //! has closed for a moment, and says nothing of a client that has stopped reading.
@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use crate::io::{StreamDriver, StreamId};
 use crate::protocol::MAX_GET_BYTES;
-use crate::server::engine::{Engine, LaneKind, Need, Permit};
+use crate::server::engine::{Engine, GateKind, Need, Permit};
 
 const MIN_INTERVAL: Duration = Duration::from_micros(250);
 const MAX_INTERVAL: Duration = Duration::from_millis(32);
@@ -22,8 +22,8 @@ const DRAINED_BYTES: usize = 16 << 10;
 /// One connection's wait for one [`Need`].
 pub struct Wait {
     need: Need,
-    /// Its lane, and its place there.
-    queued: Option<(LaneKind, u64)>,
+    /// Its gate, and its place there.
+    queued: Option<(GateKind, u64)>,
     next_check: Instant,
     interval: Duration,
     checks: u32,
@@ -61,12 +61,12 @@ impl Wait {
         self.queued.is_some()
     }
 
-    /// A partial value may yet become whole, and change lanes.
+    /// A partial value may yet become whole, and change gates.
     pub fn next_check(&self) -> Option<Instant> {
-        matches!(self.queued, None | Some((LaneKind::PartialValues, _))).then_some(self.next_check)
+        matches!(self.queued, None | Some((GateKind::PartialValues, _))).then_some(self.next_check)
     }
 
-    /// Queues in a lane if it is time to.
+    /// Queues at a gate if it is time to.
     pub fn check(
         &mut self,
         stream: StreamId,
@@ -77,43 +77,43 @@ impl Wait {
         if self.next_check().is_none_or(|time| now < time) {
             return;
         }
-        let (lane, bytes) = match self.need {
+        let (gate, bytes) = match self.need {
             Need::Value { bytes, missing_bytes } => {
-                (self.lane_of_value(missing_bytes, stream, driver), bytes)
+                (self.gate_of_value(missing_bytes, stream, driver), bytes)
             }
             Need::Reply { bytes } => {
                 let undelivered = driver.undelivered(stream);
                 self.is_stuck_at(undelivered.bytes);
                 let has_room = undelivered.bytes <= DRAINED_BYTES || undelivered.room >= bytes;
-                (has_room.then_some(LaneKind::Replies), bytes)
+                (has_room.then_some(GateKind::Replies), bytes)
             }
             Need::LongGet => {
                 let bytes = driver.undelivered(stream).bytes;
                 (
-                    (self.is_stuck_at(bytes) && bytes > 0).then_some(LaneKind::LongGets),
+                    (self.is_stuck_at(bytes) && bytes > 0).then_some(GateKind::LongGets),
                     MAX_GET_BYTES,
                 )
             }
         };
-        if let Some(lane) = lane.filter(|&lane| self.queued.is_none_or(|(old, _)| old != lane)) {
-            self.queued = Some((lane, engine.budget.enqueue(lane, bytes, stream)));
+        if let Some(gate) = gate.filter(|&gate| self.queued.is_none_or(|(old, _)| old != gate)) {
+            self.queued = Some((gate, engine.budget.enqueue(gate, bytes, stream)));
         }
         (self.next_check, self.checks) = (now + self.interval, self.checks.wrapping_add(1));
     }
 
-    fn lane_of_value(
+    fn gate_of_value(
         &mut self,
         missing_bytes: usize,
         stream: StreamId,
         driver: &dyn StreamDriver,
-    ) -> Option<LaneKind> {
+    ) -> Option<GateKind> {
         let is_full_check =
             self.interval < MAX_INTERVAL || self.checks.is_multiple_of(CHECKS_PER_FULL_CHECK);
         let unread = driver.unread(stream, if is_full_check { missing_bytes } else { 0 });
         if unread.bytes >= missing_bytes {
-            return Some(LaneKind::WholeValues);
+            return Some(GateKind::WholeValues);
         }
-        (self.is_stuck_at(unread.bytes) && unread.is_full).then_some(LaneKind::PartialValues)
+        (self.is_stuck_at(unread.bytes) && unread.is_full).then_some(GateKind::PartialValues)
     }
 
     /// Notes the kernel's backlog, and sets the time to the next check by whether that has changed.

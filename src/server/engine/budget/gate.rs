@@ -1,7 +1,7 @@
 //! A semaphore of bytes for all cores, first come first served, with no lock.
 //!
 //! Each request takes a *place*: the sum of all requests before it. Its turn comes once those, less
-//! all that has been released, leave any room. So the lane holds at most its size and one request.
+//! all that has been released, leave any room. So the gate holds at most its size and one request.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -11,9 +11,9 @@ use crate::io::StreamId;
 
 const NOBODY: u64 = u64::MAX;
 
-/// Each kind has a lane of its own, so that those which can stall delay no other.
+/// Each kind has a gate of its own, so that those which can stall delay no other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum LaneKind {
+pub enum GateKind {
     /// Values that have all arrived in the kernel.
     WholeValues,
     /// Values that are more than the kernel will hold.
@@ -23,21 +23,21 @@ pub enum LaneKind {
     LongGets,
 }
 
-impl LaneKind {
+impl GateKind {
     pub const ALL: [Self; 4] =
         [Self::WholeValues, Self::PartialValues, Self::Replies, Self::LongGets];
 }
 
-/// Room in a lane, which must be released.
+/// Room at a gate, which must be released.
 #[must_use]
 pub struct Permit {
-    pub kind: LaneKind,
+    pub kind: GateKind,
     pub place: u64,
     pub bytes: usize,
 }
 
 /// The part that the cores share.
-pub struct Lane {
+pub struct Gate {
     max_bytes: u64,
     requested: AtomicU64,
     released: AtomicU64,
@@ -45,17 +45,17 @@ pub struct Lane {
     first_places: Box<[AtomicU64]>,
 }
 
-/// One core's connections that wait for a lane.
-pub struct LaneQueue {
-    lane: &'static Lane,
-    kind: LaneKind,
+/// One core's connections that wait at a gate.
+pub struct GateQueue {
+    gate: &'static Gate,
+    kind: GateKind,
     core: usize,
     /// One that is no longer wanted stays until its turn, or those before it would get in early.
     waiting: VecDeque<(Permit, StreamId)>,
     has_changed: bool,
 }
 
-impl Lane {
+impl Gate {
     pub fn new(max_bytes: usize, cores: usize) -> Self {
         let first_places = (0..cores).map(|_| NOBODY.into()).collect();
         Self { max_bytes: max_bytes as u64, requested: 0.into(), released: 0.into(), first_places }
@@ -67,13 +67,13 @@ impl Lane {
     }
 }
 
-impl LaneQueue {
-    pub fn new(lane: &'static Lane, kind: LaneKind, core: usize) -> Self {
-        Self { lane, kind, core, waiting: VecDeque::new(), has_changed: false }
+impl GateQueue {
+    pub fn new(gate: &'static Gate, kind: GateKind, core: usize) -> Self {
+        Self { gate, kind, core, waiting: VecDeque::new(), has_changed: false }
     }
 
     pub fn enqueue(&mut self, bytes: usize, stream: StreamId) -> u64 {
-        let place = self.lane.requested.fetch_add(bytes as u64, SeqCst);
+        let place = self.gate.requested.fetch_add(bytes as u64, SeqCst);
         self.waiting.push_back((Permit { kind: self.kind, place, bytes }, stream));
         self.publish();
         place
@@ -81,7 +81,7 @@ impl LaneQueue {
 
     #[inline]
     pub fn next_permit(&mut self) -> Option<(Permit, StreamId)> {
-        let next = self.waiting.pop_front_if(|(permit, _)| permit.place < self.lane.end())?;
+        let next = self.waiting.pop_front_if(|(permit, _)| permit.place < self.gate.end())?;
         self.publish();
         Some(next)
     }
@@ -89,13 +89,13 @@ impl LaneQueue {
     pub fn shrink(&mut self, permit: &mut Permit, bytes: usize) {
         let freed = permit.bytes.saturating_sub(bytes);
         permit.bytes -= freed;
-        self.lane.released.fetch_add(freed as u64, SeqCst);
+        self.gate.released.fetch_add(freed as u64, SeqCst);
         self.has_changed = true;
     }
 
     pub fn is_contended(&self) -> bool {
-        let end = self.lane.end();
-        self.lane.first_places.iter().any(|place| (end..NOBODY).contains(&place.load(SeqCst)))
+        let end = self.gate.end();
+        self.gate.first_places.iter().any(|place| (end..NOBODY).contains(&place.load(SeqCst)))
     }
 
     /// A core that queues and a core that releases both store and then call this, so at least one of
@@ -103,7 +103,7 @@ impl LaneQueue {
     #[inline]
     pub fn wake(&mut self, mut wake_core: impl FnMut(usize)) {
         if mem::take(&mut self.has_changed) {
-            let (end, places) = (self.lane.end(), self.lane.first_places.iter().enumerate());
+            let (end, places) = (self.gate.end(), self.gate.first_places.iter().enumerate());
             places
                 .filter(|(_, place)| place.load(SeqCst) < end)
                 .for_each(|(core, _)| wake_core(core));
@@ -112,7 +112,7 @@ impl LaneQueue {
 
     fn publish(&mut self) {
         let first = self.waiting.front().map_or(NOBODY, |(permit, _)| permit.place);
-        self.lane.first_places[self.core].store(first, SeqCst);
+        self.gate.first_places[self.core].store(first, SeqCst);
         self.has_changed = true;
     }
 }
@@ -123,8 +123,8 @@ mod tests {
 
     #[test]
     fn requests_of_any_size_go_in_in_order_and_their_cores_are_woken() {
-        let lane = &*Box::leak(Box::new(Lane::new(100, 2)));
-        let [mut near, mut far] = [0, 1].map(|core| LaneQueue::new(lane, LaneKind::Replies, core));
+        let gate = &*Box::leak(Box::new(Gate::new(100, 2)));
+        let [mut near, mut far] = [0, 1].map(|core| GateQueue::new(gate, GateKind::Replies, core));
         near.enqueue(5000, StreamId(0));
         far.enqueue(200, StreamId(1));
         near.enqueue(1, StreamId(2));
