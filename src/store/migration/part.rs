@@ -127,8 +127,10 @@ impl<'m> Part<'m> {
         let stamps: Vec<_> = self.origins.iter().map(last_stamp).collect();
         let mut late = self.prefix_deletes(shard.sequence());
         late.retain(|delete| delete.watermark > 0);
-        for &delete in &late {
-            add_prefix_delete(shard, PrefixDelete { stamp: 0, ..delete }, *now);
+        for delete in &mut late {
+            // Leases are carried over at the end, and their stamps with them.
+            delete.stamp = 0;
+            add_prefix_delete(shard, *delete, *now);
         }
         if !late.is_empty() {
             shard.settle_prefix_deletes(*now);
