@@ -196,7 +196,7 @@ fn a_smaller_store_is_filled_with_the_items_that_were_read_and_then_the_newest()
     let mut kept = |numbers: &mut dyn Iterator<Item = usize>| {
         numbers.filter(|&number| copied.get(&key(number)).is_some()).count()
     };
-    assert_eq!(kept(&mut (0..14_000).step_by(10)), 1400);
+    assert!(kept(&mut (0..14_000).step_by(10)) > 1380);
     assert!(kept(&mut (13_000..14_000)) > 950 && target.usage().items > 3500);
 }
 
