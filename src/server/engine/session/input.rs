@@ -13,7 +13,7 @@ use crate::server::engine::snapshot::AuthState;
 
 /// A connection may hold this much with no claim, so small requests never wait for the budget.
 pub const FREE_INPUT_BYTES: usize = 4 << 10;
-/// While input is short, this is all that a connection reads of a request whose length it does not know.
+/// While input is short, a connection may always read this much in a turn.
 const SHORT_READ_BYTES: usize = 1 << 10;
 const READ_AHEAD_BYTES: usize = 256 << 10;
 /// Past this, a paused connection's input is left to TCP's flow control.
@@ -119,12 +119,15 @@ impl<D: Dispatch> Session<D> {
         }
     }
 
-    /// The most that it should receive in a turn.
+    /// The most that it should receive in a turn. Beyond any value that it has been admitted for,
+    /// the core's `connections` together get a pool's worth.
     #[inline]
-    pub fn read_limit(&self, engine: &Engine) -> Option<usize> {
-        engine.budget.is_input_short.then(|| match self.input_claim.long_get {
+    pub fn read_limit(&self, connections: usize, engine: &Engine) -> Option<usize> {
+        let budget = &engine.budget;
+        let part_bytes = || (budget.sizes.pool_bytes / connections.max(1)).max(SHORT_READ_BYTES);
+        budget.is_input_short.then(|| match self.input_claim.long_get {
             LongGet::ReadingAhead | LongGet::Discarding => READ_AHEAD_BYTES,
-            LongGet::None | LongGet::Waiting => self.missing_bytes().unwrap_or(SHORT_READ_BYTES),
+            LongGet::None | LongGet::Waiting => self.missing_bytes().unwrap_or(0) + part_bytes(),
         })
     }
 

@@ -248,6 +248,7 @@ impl<D: Dispatch> Connections<D> {
     ) -> bool {
         self.admit(now, driver, engine);
         let (mut busy, mut lendable_bytes) = (false, engine.budget.sizes.pool_bytes);
+        let count = self.mailbox.open_connections();
         mem::swap(&mut self.due, &mut self.advancing);
         for stream in self.advancing.drain(..) {
             let slot = &mut self.connections[stream.0];
@@ -282,7 +283,7 @@ impl<D: Dispatch> Connections<D> {
                 )
             );
             busy |= session.pause() == Some(Pause::TurnUsed);
-            driver.limit_reads(stream, session.read_limit(engine));
+            driver.limit_reads(stream, session.read_limit(count, engine));
             driver.set_receiving(stream, session.wants_input(engine));
             self.admission.note_needs(connection, stream, now, driver, engine);
 
