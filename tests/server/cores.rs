@@ -96,10 +96,11 @@ on_both_drivers! {
         (0..1000).for_each(|_| assert_eq!(client.ask(&set(4000)), "NOT_FOUND"));
         let before_kb = server.status("RssAnon");
         let gained_kb = || server.status("RssAnon").saturating_sub(before_kb);
-        let mut senders: Vec<_> = (0..7).map(|_| server.connect()).collect();
+        let mut senders: Vec<_> = (0..14).map(|_| server.connect()).collect();
         senders.iter_mut().for_each(|sender| sender.send(&set(500_000)[..499_000]));
-        wait_until("they are held", || gained_kb() > 3000);
+        wait_until("they are held", || gained_kb() > 6000);
         drop(senders);
-        wait_until("they are given back", || client.get("k").is_none() && gained_kb() < 400);
+        // A heap keeps about a megabyte at its end.
+        wait_until("they are given back", || client.get("k").is_none() && gained_kb() < 2000);
     }
 }

@@ -50,6 +50,7 @@ impl Session<Forwarder> {
             self.state.unread.shed.first_key_value().is_some_and(|(&first, _)| first < number);
         let is_small = held_bytes + reply_bytes <= self.max_output_bytes && !follows_shed;
         if !self.reply_to.is_connection()
+            || self.output_claim.kept_for == Some(number)
             || ((is_small || is_next) && self.claim_output(reply_bytes, engine))
         {
             return false;
