@@ -15,7 +15,7 @@ const SHARD: Bits = TAG.then(20);
 const SIDE_LINE_BITS: u32 = 26;
 const SIDE_LINE: Bits = Bits::lowest(SIDE_LINE_BITS);
 
-/// The number of a shard, and of the core that owns it.
+/// The number of a shard.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ShardId(pub usize);
 

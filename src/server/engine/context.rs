@@ -8,14 +8,14 @@ use super::replies::PendingReply;
 use crate::base::time::Moment;
 use crate::io::BufferPool;
 use crate::server::config::CommandSettings;
-use crate::server::mailbox::Outboxes;
+use crate::server::mailbox::{CoreId, Outboxes};
 use crate::server::observe::{Counters, Sampler, Watchers};
 use crate::server::security::Security;
-use crate::store::{ShardId, Store};
+use crate::store::Store;
 
 /// One core's executor, outgoing mail and pools. Each call into a session is lent it.
 pub struct Engine {
-    pub id: ShardId,
+    pub id: CoreId,
     pub store: &'static Store,
     pub settings: &'static CommandSettings,
     pub security: &'static Security,
@@ -33,7 +33,7 @@ pub struct Engine {
 
 impl Engine {
     /// `None` if that shard already has its engine.
-    pub fn new(parts: EngineParts, id: ShardId, now: Moment) -> Option<Self> {
+    pub fn new(parts: EngineParts, id: CoreId, now: Moment) -> Option<Self> {
         let EngineParts { store, settings, security, telemetry, mailboxes, budget, .. } = parts;
         Some(Self {
             id,

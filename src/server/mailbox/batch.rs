@@ -5,10 +5,11 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use super::call::{Caller, Guard};
+use super::core_id::CoreId;
 use crate::base::time::Moment;
 use crate::io::StreamId;
 use crate::protocol::{Command, Form};
-use crate::store::{KeyHash, ShardId};
+use crate::store::KeyHash;
 
 /// One of a core's clients.
 #[derive(Clone, Copy, Debug)]
@@ -73,8 +74,8 @@ pub struct Answer<'a> {
 
 /// Operations on their way to an owner, or on their way back with their replies.
 pub struct Batch {
-    pub sender: ShardId,
-    pub owner: ShardId,
+    pub sender: CoreId,
+    pub owner: CoreId,
     /// The time of the core that posted it, so that no client sees time go back.
     pub now: Moment,
     pub entries: Vec<Entry>,
@@ -99,7 +100,7 @@ impl ReplyTo {
 }
 
 impl Batch {
-    pub(super) fn new(sender: ShardId, owner: ShardId) -> Box<Self> {
+    pub(super) fn new(sender: CoreId, owner: CoreId) -> Box<Self> {
         let (now, entries, requests, replies) = Default::default();
         Box::new(Self { sender, owner, now, entries, requests, replies, weight: 0, is_late: false })
     }

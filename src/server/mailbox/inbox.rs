@@ -166,10 +166,11 @@ mod tests {
     use super::*;
     use crate::io::Waker;
     use crate::protocol::Command;
+    use crate::server::mailbox::CoreId;
     use crate::server::mailbox::batch::{ReplyTo, Ticket};
     use crate::server::mailbox::call::Caller;
     use crate::server::mailbox::outboxes::Outboxes;
-    use crate::store::{Config, ShardId, Store};
+    use crate::store::{Config, Store};
 
     /// Echoes each value, except that it cannot finish the one that is `slow`.
     struct Echo {
@@ -202,7 +203,7 @@ mod tests {
 
     #[test]
     fn an_operation_that_finishes_later_delays_only_its_key_and_those_for_all_keys() {
-        let (sender, owner) = (ShardId(0), ShardId(1));
+        let (sender, owner) = (CoreId(0), CoreId(1));
         let store = Store::create(Config { memory_bytes: 4 << 20, ..Config::default() }).unwrap();
         let mailboxes = Mailboxes::new(&[Waker::new().unwrap(), Waker::new().unwrap()]);
         let (mut outboxes, mut inbox) = (Outboxes::new(sender, 2, 1 << 20), Inbox::new(0));

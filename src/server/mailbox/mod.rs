@@ -6,6 +6,7 @@
 
 mod batch;
 mod call;
+mod core_id;
 mod doorbell;
 mod inbox;
 mod outboxes;
@@ -14,6 +15,7 @@ mod segments;
 
 pub use batch::{Answer, Batch, ClientId, ReplyTo, Ticket};
 pub use call::{Call, Caller, Guard, NotYet};
+pub use core_id::CoreId;
 pub use inbox::{Inbox, ShardOwner};
 pub use outboxes::Outboxes;
 pub use queues::{ConnectionPermit, Mailbox, Mailboxes};

@@ -2,9 +2,10 @@
 
 use super::batch::{Batch, Entry, Op, Ticket};
 use super::call::Call;
+use super::core_id::CoreId;
 use super::queues::{CREDITS, Mailboxes};
 use crate::base::time::Moment;
-use crate::store::{Key, KeyHash, ShardId};
+use crate::store::{Key, KeyHash};
 
 /// A batch takes no more once it weighs this much.
 const FULL_WEIGHT: usize = 256 << 10;
@@ -16,11 +17,11 @@ const DATAGRAM_WRITE_SLOTS: usize = 1024;
 
 /// One core's batches to the others.
 pub struct Outboxes {
-    sender: ShardId,
+    sender: CoreId,
     open: Box<[Option<Box<Batch>>]>,
     credits: Box<[usize]>,
     /// The owners with an open batch.
-    addressed: Vec<ShardId>,
+    addressed: Vec<CoreId>,
     #[expect(clippy::vec_box, reason = "batches travel as boxes")]
     spare: Vec<Box<Batch>>,
     spare_bytes: usize,
@@ -33,7 +34,7 @@ pub struct Outboxes {
 
 impl Outboxes {
     /// Its spare batches keep about `pool_bytes` in all.
-    pub fn new(sender: ShardId, cores: usize, pool_bytes: usize) -> Self {
+    pub fn new(sender: CoreId, cores: usize, pool_bytes: usize) -> Self {
         Self {
             sender,
             open: (0..cores).map(|_| None).collect(),
@@ -48,17 +49,12 @@ impl Outboxes {
     }
 
     #[inline]
-    pub fn has_room(&self, owner: ShardId) -> bool {
+    pub fn has_room(&self, owner: CoreId) -> bool {
         self.open[owner.0].as_ref().is_none_or(|batch| batch.weight < FULL_WEIGHT)
     }
 
     #[inline]
-    pub fn forward(
-        &mut self,
-        owner: ShardId,
-        ticket: Ticket,
-        Call { request, key, caller }: &Call,
-    ) {
+    pub fn forward(&mut self, owner: CoreId, ticket: Ticket, Call { request, key, caller }: &Call) {
         let weight = if request.command.is_read() { READ_WEIGHT } else { REQUEST_WEIGHT };
         let op =
             Op::Execute { ticket, command: request.command, form: request.form, caller: *caller };
@@ -74,7 +70,7 @@ impl Outboxes {
         self.datagram_writes[hash.side_line(DATAGRAM_WRITE_SLOTS)] > 0
     }
 
-    pub fn suggest_reaping(&mut self, owner: ShardId, key: Key) {
+    pub fn suggest_reaping(&mut self, owner: CoreId, key: Key) {
         if self.has_room(owner) {
             self.batch(owner).push(Op::Reap, key.hash, [key.bytes, &[], &[]], REQUEST_WEIGHT);
         }
@@ -127,7 +123,7 @@ impl Outboxes {
     }
 
     #[inline]
-    fn batch(&mut self, owner: ShardId) -> &mut Batch {
+    fn batch(&mut self, owner: CoreId) -> &mut Batch {
         self.open[owner.0].get_or_insert_with(|| {
             self.addressed.push(owner);
             let spare = self.spare.pop().inspect(|batch| self.spare_bytes -= batch.capacity());

@@ -8,9 +8,9 @@ use crossbeam::utils::CachePadded;
 use socket2::Socket;
 
 use super::batch::Batch;
+use super::core_id::CoreId;
 use super::doorbell::Doorbell;
 use crate::io::Waker;
-use crate::store::ShardId;
 
 /// How many batches one core may have out with another.
 pub const CREDITS: usize = 2;
@@ -71,11 +71,11 @@ impl Mailboxes {
     }
 }
 
-impl Index<ShardId> for Mailboxes {
+impl Index<CoreId> for Mailboxes {
     type Output = Mailbox;
 
     #[inline]
-    fn index(&self, core: ShardId) -> &Mailbox {
+    fn index(&self, core: CoreId) -> &Mailbox {
         &self.0[core.0]
     }
 }

@@ -17,7 +17,7 @@ use super::prefix_counts::PrefixCounts;
 use super::watch::Watchers;
 use crate::base::histogram::Histogram;
 use crate::base::time::Moment;
-use crate::store::ShardId;
+use crate::server::mailbox::CoreId;
 
 /// The records of all cores, and the switches for those that cost time.
 pub struct Telemetry {
@@ -62,11 +62,11 @@ impl Telemetry {
     }
 }
 
-impl Index<ShardId> for Telemetry {
+impl Index<CoreId> for Telemetry {
     type Output = CoreTelemetry;
 
     #[inline]
-    fn index(&self, core: ShardId) -> &CoreTelemetry {
+    fn index(&self, core: CoreId) -> &CoreTelemetry {
         &self.cores[core.0]
     }
 }

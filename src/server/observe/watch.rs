@@ -14,8 +14,8 @@ use parking_lot::RwLock;
 use super::connection_info::ConnectionInfo;
 use crate::base::time::UnixTime;
 use crate::protocol::{Command, Failure, Form, Reply, StoreMode, Topic, Topics, url_encoded};
-use crate::server::mailbox::{Call, Mailboxes};
-use crate::store::{Class, ShardId, Summary};
+use crate::server::mailbox::{Call, CoreId, Mailboxes};
+use crate::store::{Class, Summary};
 
 const MAX_WATCHERS: usize = 20;
 const QUEUED_LINES: usize = 2048;
@@ -33,7 +33,7 @@ pub struct Watchers {
 
 struct Watcher {
     topics: Topics,
-    core: ShardId,
+    core: CoreId,
     lines: ArrayQueue<String>,
     skipped: AtomicU64,
 }
@@ -53,7 +53,7 @@ impl Watchers {
         self.list.read().len()
     }
 
-    pub fn subscribe(&'static self, topics: Topics, core: ShardId) -> Option<Subscription> {
+    pub fn subscribe(&'static self, topics: Topics, core: CoreId) -> Option<Subscription> {
         let mut list = self.list.write();
         (list.len() < MAX_WATCHERS).then(|| {
             let lines = ArrayQueue::new(QUEUED_LINES);

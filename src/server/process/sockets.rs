@@ -15,9 +15,9 @@ use crate::base::time::UnixTime;
 use crate::net::unix;
 use crate::server::config::{Port, Settings, Transport, wildcard};
 use crate::server::error::StartError;
+use crate::server::mailbox::CoreId;
 use crate::server::observe::{ConnectionInfo, Listening};
 use crate::server::worker::CoreSockets;
-use crate::store::ShardId;
 
 /// The kernel trims this to `net.core.rmem_max` and `wmem_max`.
 const UDP_BUFFER_BYTES: usize = 4 << 20;
@@ -102,7 +102,7 @@ impl Sockets {
     }
 
     /// The first core gets the listeners, and accepts for all.
-    pub fn for_core(&self, core: ShardId) -> io::Result<CoreSockets> {
+    pub fn for_core(&self, core: CoreId) -> io::Result<CoreSockets> {
         let copy =
             |sockets: &[Socket]| sockets.iter().map(Socket::try_clone).collect::<io::Result<_>>();
         Ok(CoreSockets {

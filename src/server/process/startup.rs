@@ -25,12 +25,12 @@ use crate::server::config::Settings;
 use crate::server::engine::{Budget, Cache, EngineParts};
 use crate::server::error::StartError;
 use crate::server::handoff::{ControlChannel, Restart, Start, Workers};
-use crate::server::mailbox::Mailboxes;
+use crate::server::mailbox::{CoreId, Mailboxes};
 use crate::server::observe::{StatSources, Telemetry, Watchers, logging, metrics};
 use crate::server::roles::{PipelineHost, Planner, Role, RouterFiles, RouterRole};
 use crate::server::security::Security;
 use crate::server::worker::{RouterCore, Worker, WorkerParts};
-use crate::store::{ShardId, Store};
+use crate::store::Store;
 
 /// Serves until a signal ends the process, or a successor does.
 pub fn serve(settings: Settings) -> Result<(), StartError> {
@@ -191,7 +191,7 @@ impl Assembled {
         let &StatSources { settings, role, pipeline, .. } = self.sources;
         self.spawn_helper_threads().map_err(StartError::system("start a thread"))?;
         let (workers, channels) = Workers::new(&self.engine, role);
-        let cores = (0..).map(ShardId).zip(channels);
+        let cores = (0..).map(CoreId).zip(channels);
         let cores = cores.map(|(id, control)| self.core_spec(id, control));
         let launched = io::launch(cores.collect::<Result<_, _>>()?, settings.driver)?;
         self.sources.driver.get_or_init(|| launched.driver);
@@ -219,7 +219,7 @@ impl Assembled {
         logging::write_in_background()
     }
 
-    fn core_spec(&self, id: ShardId, control: ControlChannel) -> Result<CoreSpec, StartError> {
+    fn core_spec(&self, id: CoreId, control: ControlChannel) -> Result<CoreSpec, StartError> {
         let &StatSources { settings, role, clock, certificates, .. } = self.sources;
         let sockets =
             self.sockets.for_core(id).map_err(StartError::system("duplicate a socket"))?;

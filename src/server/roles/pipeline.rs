@@ -16,12 +16,11 @@ use crate::net::blocking::BlockingConnection;
 use crate::protocol::Invalidation;
 use crate::server::config::MaxLag;
 use crate::server::error::StartError;
-use crate::server::mailbox::Mailboxes;
-use crate::store::ShardId;
+use crate::server::mailbox::{CoreId, Mailboxes};
 use crate::topology::{Address, InvalidationConfig, Topology};
 
 /// This core serves the pipeline's connections.
-const HOST: ShardId = ShardId(0);
+const HOST: CoreId = CoreId(0);
 /// How long a start waits for the pipeline before it says that it serves.
 const START_TIMEOUT: Duration = Duration::from_secs(2);
 const START_POLL_INTERVAL: Duration = Duration::from_millis(2);

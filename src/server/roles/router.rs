@@ -20,8 +20,8 @@ use crate::net::{ConfigSource, Reloader};
 use crate::router::{ConfigOrigin, Router, RouterStats, SharedRouter, SpoolDirectory};
 use crate::server::config::{RoutingOptions, Settings};
 use crate::server::error::StartError;
+use crate::server::mailbox::CoreId;
 use crate::server::security::BackendCredentials;
-use crate::store::ShardId;
 use crate::topology::{Address, Environment, Topology};
 
 /// Whether a process answers from its own store or passes requests on.
@@ -149,7 +149,7 @@ impl RouterRole {
         })
     }
 
-    pub fn router<T>(&self, core: ShardId) -> Router<T> {
+    pub fn router<T>(&self, core: CoreId) -> Router<T> {
         Router::new(Arc::clone(&self.shared_router), Arc::clone(&self.stats[core.0]))
     }
 

@@ -11,12 +11,12 @@ use crate::protocol::{ItemLimit, Protocols, Reply, StatsGroup};
 use crate::server::config::{AllowedCommands, BufferSizes, CommandSettings, WorkerSettings};
 use crate::server::engine::{Admin, Budget, Cache, EngineParts};
 use crate::server::handoff::{Start, Workers};
-use crate::server::mailbox::Mailboxes;
+use crate::server::mailbox::{CoreId, Mailboxes};
 use crate::server::observe::{Telemetry, Watchers};
 use crate::server::roles::Role;
 use crate::server::security::Security;
 use crate::server::worker::{CoreSockets, Worker, WorkerParts};
-use crate::store::{Config, ShardId, Store};
+use crate::store::{Config, Store};
 
 pub const CORES: usize = 3;
 pub const MAX_ITEM_BYTES: usize = 600 << 10;
@@ -64,7 +64,7 @@ fn leak<T>(part: T) -> &'static T {
 }
 
 pub fn engine_parts(store: Store, waker: &Waker) -> EngineParts {
-    let cores = store.shard_ids().count();
+    let cores = CORES;
     let mailboxes = leak(Mailboxes::new(&vec![waker.clone(); cores]));
     let settings = CommandSettings {
         protocols: Protocols::Any,
@@ -93,7 +93,7 @@ impl SimulatedProcess {
     fn new(store: Store, network: &Network, clock: Clock, waker: &Waker) -> Self {
         let engine = engine_parts(store, waker);
         let (workers, channels) = Workers::new(&engine, Role::Cache);
-        let core = |(id, control): (ShardId, _)| {
+        let core = |(id, control): (CoreId, _)| {
             let listeners = Vec::from_iter((id.0 == 0).then(Network::handle));
             let (sockets, driver) =
                 (CoreSockets { listeners, ports: Vec::new() }, network.driver());
@@ -101,7 +101,7 @@ impl SimulatedProcess {
                 WorkerParts { id, engine, settings: WORKER_SETTINGS, clock, sockets, control };
             (Worker::new(parts, Cache, driver.now()).unwrap(), driver)
         };
-        Self { workers, cores: engine.store.shard_ids().zip(channels).map(core).collect() }
+        Self { workers, cores: (0..).map(CoreId).zip(channels).map(core).collect() }
     }
 
     /// A parked worker's turn blocks, so each takes its first one right after it is started.
@@ -116,7 +116,8 @@ impl Node {
     pub fn new(network: &Network, seed: u64, memory_bytes: usize) -> Self {
         let config = Config {
             memory_bytes,
-            shards: CORES,
+            // For some seeds, one core owns no shard.
+            shards: CORES - (seed % 2) as usize,
             max_item_bytes: MAX_ITEM_BYTES,
             seed,
             ..Config::default()

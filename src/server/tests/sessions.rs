@@ -3,14 +3,14 @@
 use super::node::{MAX_ITEM_BYTES, STARTED_AT, engine_parts};
 use crate::io::{StreamId, Waker};
 use crate::server::engine::{Cache, Engine, Pause, Session};
-use crate::server::mailbox::{ClientId, ReplyTo};
-use crate::store::{Config, ShardId, Store};
+use crate::server::mailbox::{ClientId, CoreId, ReplyTo};
+use crate::store::{Config, Store};
 
 const MAX_OUTPUT_BYTES: usize = 1000;
 
 fn engine() -> Engine {
     let store = Store::create(Config { memory_bytes: 4 << 20, ..Config::default() }).unwrap();
-    Engine::new(engine_parts(store, &Waker::new().unwrap()), ShardId(0), STARTED_AT).unwrap()
+    Engine::new(engine_parts(store, &Waker::new().unwrap()), CoreId(0), STARTED_AT).unwrap()
 }
 
 fn session(engine: &Engine) -> Session<Cache> {

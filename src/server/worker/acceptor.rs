@@ -11,9 +11,8 @@ use crate::base::warnings::Warnings;
 use crate::io::StreamDriver;
 use crate::protocol::Failure;
 use crate::server::config::WorkerSettings;
-use crate::server::mailbox::Mailboxes;
+use crate::server::mailbox::{CoreId, Mailboxes};
 use crate::server::observe::{Counter, Counters, Telemetry};
-use crate::store::ShardId;
 
 /// After a failure, usually for lack of descriptors. Clients wait in the backlog.
 const BACKOFF: Duration = Duration::from_millis(10);
@@ -37,7 +36,7 @@ impl Acceptor {
         settings: WorkerSettings,
         mailboxes: &'static Mailboxes,
         telemetry: &'static Telemetry,
-        core: ShardId,
+        core: CoreId,
     ) -> Self {
         let (counters, is_accepting) = (&telemetry[core].counters, &telemetry.is_accepting);
         let (next_core, backoff_until, warnings, waiting) = Default::default();

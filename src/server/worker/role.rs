@@ -9,9 +9,8 @@ use crate::base::time::Moment;
 use crate::io::{Event, StreamDriver};
 use crate::router::RoutedAnswers;
 use crate::server::engine::{Cache, CoreKeyRules, Dispatch, Engine, Forwarder};
-use crate::server::mailbox::{Answer, ClientId, Ticket};
+use crate::server::mailbox::{Answer, ClientId, CoreId, Ticket};
 use crate::server::roles::RouterRole;
-use crate::store::ShardId;
 
 /// What a worker runs besides its clients' sessions. A cache has none of these steps.
 pub trait WorkerRole {
@@ -77,7 +76,7 @@ pub struct RouterCore {
 }
 
 impl RouterCore {
-    pub fn new(role: &'static RouterRole, core: ShardId) -> Self {
+    pub fn new(role: &'static RouterRole, core: CoreId) -> Self {
         let host_id = role.shared_router.policy.host_id;
         let forwarder = Forwarder::new(role.router(core), host_id, &role.unread_bytes);
         Self { role, forwarder, links: Links::default(), answers: RoutedAnswers::default() }

@@ -12,9 +12,9 @@ use super::parts::{Admin, EngineParts};
 use crate::base::time::{Moment, UnixTime};
 use crate::protocol::{Command, Exptime, Reply, Topic, encode};
 use crate::server::config::CommandSettings;
-use crate::server::mailbox::{Call, Guard, Mailboxes, NotYet, ShardOwner};
+use crate::server::mailbox::{Call, CoreId, Guard, Mailboxes, NotYet, ShardOwner};
 use crate::server::observe::{Counters, Telemetry};
-use crate::store::{Key, KeyHash, Reader, Shard, ShardId, Store};
+use crate::store::{Key, KeyHash, Reader, Shard, Store};
 use owner::Owner;
 pub use read::Read;
 use report::Reporter;
@@ -43,11 +43,13 @@ pub struct Executor {
 
 impl Executor {
     /// `None` if the shard already has one.
-    pub fn new(parts: EngineParts, id: ShardId, moment: Moment) -> Option<Self> {
+    pub fn new(parts: EngineParts, id: CoreId, moment: Moment) -> Option<Self> {
         let EngineParts { store, settings, telemetry, mailboxes, admin, .. } = parts;
-        let has_shard = store.shard_ids().any(|shard| shard == id);
         Some(Self {
-            shard: if has_shard { Some(store.claim(id)?) } else { None },
+            shard: match id.shard(store) {
+                Some(shard) => Some(store.claim(shard)?),
+                None => None,
+            },
             reader: store.reader(),
             key_rules: CoreKeyRules::new(
                 &settings.guarded_prefixes,
@@ -156,7 +158,7 @@ impl Executor {
     #[inline]
     pub fn pass_on_wake_up(&mut self) {
         if self.shard.as_mut().is_some_and(Shard::take_wake_up) {
-            self.store.shard_ids().for_each(|owner| self.mailboxes[owner].nudge());
+            CoreId::owners(self.store).for_each(|owner| self.mailboxes[owner].nudge());
         }
     }
 }

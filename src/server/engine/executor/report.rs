@@ -7,9 +7,9 @@ use crate::protocol::{
     Command, Failure, Fetch, Hit, Listed, Reply, StoreCommand, StoreMode, Topic, Topics, encode,
 };
 use crate::server::config::CommandSettings;
-use crate::server::mailbox::{Call, Guard};
+use crate::server::mailbox::{Call, CoreId, Guard};
 use crate::server::observe::{ClassCounter, Counter, Counters, KeyUse, PrefixCounts, Telemetry};
-use crate::store::{self, Grant, Item, Kind, ShardId, Summary};
+use crate::store::{self, Grant, Item, Kind, Summary};
 
 /// Writes one core's replies, and counts them.
 pub struct Reporter {
@@ -18,7 +18,7 @@ pub struct Reporter {
     counters: &'static Counters,
     /// Only while `stats detail` is on.
     prefix_counts: Option<&'static PrefixCounts>,
-    id: ShardId,
+    id: CoreId,
     pub topics: Topics,
     pub now: UnixTime,
 }
@@ -27,7 +27,7 @@ impl Reporter {
     pub fn new(
         settings: &'static CommandSettings,
         telemetry: &'static Telemetry,
-        id: ShardId,
+        id: CoreId,
         now: UnixTime,
     ) -> Self {
         let counters = &telemetry[id].counters;

@@ -11,7 +11,9 @@ use crate::server::engine::executor::Read;
 use crate::server::engine::guards::Guards;
 use crate::server::engine::replies::Blocks;
 use crate::server::engine::snapshot::SessionSnapshot;
-use crate::server::mailbox::{Answer, Call, Caller, ClientId, Guard, NotYet, ReplyTo, ShardOwner};
+use crate::server::mailbox::{
+    Answer, Call, Caller, ClientId, CoreId, Guard, NotYet, ReplyTo, ShardOwner,
+};
 use crate::server::observe::Counter;
 use crate::store::{Key, KeyHash, Token};
 
@@ -151,7 +153,7 @@ impl Session<Cache> {
         match read {
             Read::Answered(guard) => self.update_guard(key.hash, guard, engine),
             Read::FoundExpired(guard) => {
-                match engine.store.shard_of(key.hash) {
+                match CoreId::owner_of(key.hash, engine.store) {
                     owner if owner == engine.id => executor.reap(key),
                     owner => engine.outboxes.suggest_reaping(owner, key),
                 }
@@ -176,7 +178,7 @@ impl Session<Cache> {
         engine: &mut Engine,
     ) -> Result<(), Pause> {
         let hash = call.key.hash;
-        let owner = engine.store.shard_of(hash);
+        let owner = CoreId::owner_of(hash, engine.store);
         if owner == engine.id {
             let outcome = engine.executor.execute(call, self.replies.tail(&mut engine.buffers));
             self.update_guard(hash, outcome.map_err(|NotYet| Pause::AwaitingMemory)?, engine);

@@ -5,7 +5,7 @@ use crate::protocol::{Command, Dump, Failure, Form, Reply, Request, Topics, enco
 use crate::server::engine::context::Engine;
 use crate::server::engine::dump::DumpCursor;
 use crate::server::engine::replies::Blocks;
-use crate::server::mailbox::{Call, Caller, Guard, NotYet};
+use crate::server::mailbox::{Call, Caller, CoreId, Guard, NotYet};
 use crate::server::observe::Counter;
 use crate::store::Key;
 
@@ -59,7 +59,7 @@ impl<D: Dispatch> Session<D> {
             _ => {}
         }
         let own = engine.id;
-        for owner in engine.store.shard_ids().filter(|&owner| owner != own) {
+        for owner in CoreId::owners(engine.store).filter(|&owner| owner != own) {
             let ticket = self.ticket(Blocks::Everything, 0, engine);
             engine.outboxes.forward(owner, ticket, &self.keyless(&unanswered));
         }

@@ -29,10 +29,10 @@ use super::replies::{Blocks, Part, Replies};
 use super::snapshot::{AuthState, SessionSnapshot};
 use crate::io::Output;
 use crate::protocol::{Command, Failure, MAX_KEY_BYTES, Parser, Protocols, Request};
-use crate::server::mailbox::{Answer, ClientId, ReplyTo, Ticket};
+use crate::server::mailbox::{Answer, ClientId, CoreId, ReplyTo, Ticket};
 use crate::server::observe::{Counter, Subscription};
 use crate::server::security::RefreshOutcome;
-use crate::store::{Key, KeyHash, PREFETCH_KEYS, ShardId};
+use crate::store::{Key, KeyHash, PREFETCH_KEYS};
 pub use cache::Cache;
 pub use forward::Forwarder;
 use input::{FREE_INPUT_BYTES, InputClaim};
@@ -109,7 +109,7 @@ pub enum Pause {
     /// Another core, or a server, has yet to answer.
     AwaitingOwner,
     /// The batch for this core is full.
-    OutboxFull(ShardId),
+    OutboxFull(CoreId),
     /// The shards are making room for its request.
     AwaitingMemory,
     /// Its `refresh_certs` is under way.

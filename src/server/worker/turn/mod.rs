@@ -18,9 +18,9 @@ use crate::protocol::{guess_key, udp};
 use crate::server::config::WorkerSettings;
 use crate::server::engine::{Dispatch, Engine, EngineParts};
 use crate::server::handoff::ControlChannel;
-use crate::server::mailbox::{Batch, ClientId, Inbox, Mailbox, Mailboxes, ReplyTo};
+use crate::server::mailbox::{Batch, ClientId, CoreId, Inbox, Mailbox, Mailboxes, ReplyTo};
 use crate::server::observe::CoreTelemetry;
-use crate::store::{PREFETCH_KEYS, Shard, ShardId};
+use crate::store::{PREFETCH_KEYS, Shard};
 
 /// How often a core does maintenance when its shard does not ask for it.
 const MAINTENANCE_INTERVAL: Duration = Duration::from_millis(500);
@@ -48,7 +48,7 @@ pub struct CoreSockets {
 
 /// The values from which one core's [`Worker`] is built.
 pub struct WorkerParts {
-    pub id: ShardId,
+    pub id: CoreId,
     pub engine: EngineParts,
     pub settings: WorkerSettings,
     pub clock: Clock,
@@ -310,7 +310,7 @@ impl<R: WorkerRole> Worker<R> {
     #[cfg(test)]
     pub fn congestion(&self) -> [bool; 2] {
         let is_full = |owner| !self.engine.outboxes.has_room(owner);
-        [self.engine.store.shard_ids().any(is_full), self.inbox.has_deferred()]
+        [CoreId::owners(self.engine.store).any(is_full), self.inbox.has_deferred()]
     }
 }
 
