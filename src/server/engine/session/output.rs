@@ -127,14 +127,17 @@ impl<D: Dispatch> Session<D> {
             return;
         }
         let mut bytes = (self.replies.bytes() + sending_bytes).saturating_sub(FREE_OUTPUT_BYTES);
+        // What it holds may be waiting behind the reply for which it needs its next permit.
+        let needs_another = claim.wanted_bytes.is_some() && sending_bytes == 0;
         if claim.permit.is_some()
-            && bytes > claim.bytes
             && !budget.output.try_raise(&mut claim.bytes, bytes)
+            && !needs_another
         {
             bytes = claim.bytes;
-        } else if let Some(permit) = claim.permit.take() {
-            budget.release(permit);
-        } else if !D::READS_STORE {
+        } else {
+            claim.permit.take().into_iter().for_each(|permit| budget.release(permit));
+        }
+        if !D::READS_STORE {
             // A router has an account of its own for replies that came when there was no room.
             bytes = bytes.min(claim.bytes + claim.lent_bytes);
         }
