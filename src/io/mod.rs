@@ -8,7 +8,6 @@ mod driver;
 mod epoll;
 mod launch;
 mod output;
-mod program;
 mod ring;
 mod schedule;
 #[cfg(test)]
@@ -27,6 +26,5 @@ pub use driver::{
 };
 pub use launch::{CoreSpec, DriverKind, LaunchError, Launched, launch, open_driver};
 pub use output::Output;
-pub use program::unmap_start_up_code;
 pub use schedule::{Service, Turn, run_only_when_idle};
 pub use waker::Waker;

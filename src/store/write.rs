@@ -2,7 +2,7 @@
 //! unless that was evicted to make room.
 
 use super::alloc::chunk::{self, ChunkPlan};
-use super::format::item::{Attributes, Item, ItemHeader, Kind, MAX_KEY_BYTES, State, Summary};
+use super::format::item::{Attributes, Composed, Item, Kind, MAX_KEY_BYTES, State, Summary};
 use super::format::layout::ClassField;
 use super::index::{Recency, Slot};
 use super::key::Key;
@@ -61,8 +61,8 @@ impl<'m> Shard<'m> {
         }
         let old = self.find_alive(key, now).map(|(entry, _)| entry);
         let sequence = self.take_sequence();
-        let header = self.incoming.compose(key.bytes, [value, &[]], attributes, sequence);
-        self.install(key, header, sequence, old, now)
+        let item = self.incoming.compose_around(key.bytes, value, attributes, sequence);
+        self.install(key, item, sequence, old, now)
     }
 
     /// Adds bytes to one end of a value, which may grow to `max_bytes`.
@@ -143,7 +143,7 @@ impl<'m> Shard<'m> {
             let attributes = Attributes { flags, expires, state, cas: change.cas };
             header = self.incoming.compose(key.bytes, parts, attributes, sequence);
         })?;
-        self.install(key, header, sequence, Some(entry), now)
+        self.install(key, Composed { header, body: &[] }, sequence, Some(entry), now)
     }
 
     /// Makes the composed item the key's item. A reader sees the old one or the
@@ -152,7 +152,7 @@ impl<'m> Shard<'m> {
     pub(super) fn install(
         &mut self,
         key: Key,
-        header: ItemHeader,
+        item @ Composed { header, .. }: Composed,
         sequence: u64,
         old: Option<IndexedItem<'m>>,
         now: UnixTime,
@@ -161,8 +161,8 @@ impl<'m> Shard<'m> {
         let mut result = Ok(());
         self.changing(|shard| match old {
             _ if header.expires() <= now => old.into_iter().for_each(|old| shard.remove(old)),
-            Some(old) if shard.fits_in_place(&plan, old) => shard.overwrite(header, old, now),
-            _ => result = shard.allocate_and_link(key, header, &plan, old.is_some(), now),
+            Some(old) if shard.fits_in_place(&plan, old) => shard.overwrite(item, old, now),
+            _ => result = shard.allocate_and_link(key, item, &plan, old.is_some(), now),
         });
         result.map(|()| {
             self.incoming.summary(header, self.watermarks.cas(sequence), Recency::new(now))
@@ -176,10 +176,15 @@ impl<'m> Shard<'m> {
     }
 
     #[inline]
-    fn overwrite(&mut self, header: ItemHeader, old: IndexedItem, now: UnixTime) {
+    fn overwrite(
+        &mut self,
+        item @ Composed { header, .. }: Composed,
+        old: IndexedItem,
+        now: UnixTime,
+    ) {
         let IndexedItem { place, .. } = old;
         place.bucket.seqlock().write(|| {
-            chunk::overwrite(self.memory, place.slot.item(), self.incoming.words(header));
+            chunk::overwrite(self.memory, place.slot.item(), self.incoming.words(item)[0]);
             place.set(place.slot.with_recency(place.slot.recency().after_write(now)));
         });
         self.count_out(old.header, place.slot);
@@ -189,7 +194,7 @@ impl<'m> Shard<'m> {
     fn allocate_and_link(
         &mut self,
         key: Key,
-        header: ItemHeader,
+        item @ Composed { header, .. }: Composed,
         plan: &ChunkPlan,
         replaces: bool,
         now: UnixTime,
@@ -202,7 +207,7 @@ impl<'m> Shard<'m> {
             return Err(Refusal::OutOfMemory);
         }
         self.got_pages(plan.chunks() + MAX_INDEX_GROWTH_PAGES);
-        let first = self.slabs.write(plan, self.incoming.words(header));
+        let first = self.slabs.write(plan, self.incoming.words(item));
         // Reclaiming may have moved the old item's slot, or evicted the item.
         let slot = match replaces.then(|| self.find(key)).flatten() {
             Some(IndexedItem { place, header }) => {

@@ -59,7 +59,8 @@ pub struct Options {
     #[arg(short = 'M', long)]
     pub disable_evictions: bool,
 
-    /// Cores to serve on; more than there are CPUs turns pinning off [default: the usable CPUs]
+    /// Cores to serve on; more than there are CPUs turns pinning off [default: the usable CPUs,
+    /// or fewer for a small -m]
     #[arg(short, long, alias = "num-proxies", value_name = "COUNT", value_parser = value_parser!(u16).range(1..=1024))]
     pub threads: Option<u16>,
 

@@ -23,8 +23,10 @@ const DEFAULT_PORT: u16 = 11211;
 const DEFAULT_ITEM_BYTES: usize = 1 << 20;
 /// A router leaves it to its servers to refuse a value.
 const DEFAULT_ROUTED_ITEM_BYTES: usize = 32 << 20;
-/// By default, each core has room for a page of every size class.
-const DEFAULT_MIN_SHARD_BYTES: usize = 1 << 20;
+/// A core takes about a quarter of a megabyte outside `-m`.
+const MIN_BYTES_PER_DEFAULT_CORE: usize = 1 << 20;
+/// memcached's default.
+const USUAL_CORES: usize = 4;
 
 /// Everything that the flags decide.
 pub struct Settings {
@@ -75,9 +77,10 @@ impl Settings {
         let memory_bytes = (options.memory_limit as usize).saturating_mul(1 << 20);
         let threads = options.threads.map(usize::from);
         let chosen_cpus = options.cpus.as_ref().map(|list| list.take(threads)).transpose()?;
+        let is_router = options.router.config.is_some();
         let cores = threads
             .or(chosen_cpus.as_ref().map(Vec::len))
-            .unwrap_or_else(|| cpus::usable().min(memory_bytes / DEFAULT_MIN_SHARD_BYTES));
+            .unwrap_or_else(|| default_cores(cpus::usable(), memory_bytes, is_router));
         let (mut idle_timeout, mut refuses_excess_connections) = (None, true);
         for option in &options.extended {
             match *option {
@@ -98,7 +101,6 @@ impl Settings {
             (None, None | Some(Port::Off)) => (Port::Fixed(DEFAULT_PORT), Port::Off),
             (None, Some(udp)) => (udp, udp),
         };
-        let is_router = options.router.config.is_some();
         let item_size = options.max_item_size.unwrap_or_else(|| {
             let routed =
                 if is_router { DEFAULT_ROUTED_ITEM_BYTES.min(memory_bytes / 2) } else { 0 };
@@ -194,6 +196,12 @@ impl Settings {
     }
 }
 
+/// A cache gets no more than can own a shard, so that a small one stays small on a large host.
+fn default_cores(cpus: usize, memory_bytes: usize, is_router: bool) -> usize {
+    let useful = if is_router { cpus } else { store::Config::shards_for(memory_bytes, cpus) };
+    useful.max(USUAL_CORES).min(cpus).min(memory_bytes / MIN_BYTES_PER_DEFAULT_CORE)
+}
+
 /// Refuses those that matter, and logs the rest.
 fn check_foreign_options(options: &Options) -> Result<(), String> {
     let foreign = &options.foreign;
@@ -285,5 +293,17 @@ fn item_limit(text: &str, memory_bytes: usize) -> Result<ItemLimit, String> {
         bytes if bytes > 1 << 30 => Err("-I cannot be more than 1024m".into()),
         bytes if bytes > memory_bytes / 2 => Err(format!("-I {text} is more than half of -m")),
         bytes => Ok(ItemLimit { bytes: bytes as u32 }),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::default_cores;
+
+    #[test]
+    fn a_small_cache_on_a_large_host_has_few_cores_by_default() {
+        let on_64_cpus = [2, 16, 64, 256, 4096].map(|mb| default_cores(64, mb << 20, false));
+        assert_eq!(on_64_cpus, [2, 4, 4, 16, 64]);
+        assert_eq!([default_cores(2, 64 << 20, false), default_cores(64, 64 << 20, true)], [2, 64]);
     }
 }

@@ -195,7 +195,6 @@ impl Assembled {
         let cores = cores.map(|(id, control)| self.core_spec(id, control));
         let launched = io::launch(cores.collect::<Result<_, _>>()?, settings.driver)?;
         self.sources.driver.get_or_init(|| launched.driver);
-        io::unmap_start_up_code();
         let lifetime = self.start_cores(workers)?;
 
         // The cores are serving, perhaps a predecessor's clients, so this failure is not fatal.

@@ -89,29 +89,35 @@ impl ChunkPlan {
         }
     }
 
-    /// Writes an item into chunks got from `allocate`, and returns the first.
+    /// Writes an item into chunks got from `allocate`, and returns the first. Only an item of several
+    /// chunks may come in more than one part.
     pub fn write(
         &self,
         memory: Memory,
-        item: &[Word],
+        mut parts: [&[Word]; 3],
         mut allocate: impl FnMut(Class) -> Offset,
     ) -> Offset {
         let first = allocate(self.runs[0].0);
         if self.single().is_some() {
-            overwrite(memory, first, item);
+            overwrite(memory, first, parts[0]);
             return first;
         }
         let runs = self.runs.iter();
         let mut classes = runs.flat_map(|&(class, count)| iter::repeat_n(class, count)).peekable();
-        let (mut chunk, mut rest) = (Some(first), item);
+        let mut chunk = Some(first);
         while let (Some(at), Some(class)) = (chunk, classes.next()) {
-            let piece;
-            (piece, rest) = rest.split_at(rest.len().min(class.chunk_words() - LINK_WORDS));
+            let mut words = 0;
+            for part in &mut parts {
+                let run;
+                (run, *part) =
+                    part.split_at(part.len().min(class.chunk_words() - LINK_WORDS - words));
+                overwrite(memory, at + LINK_WORDS + words, run);
+                words += run.len();
+            }
             chunk = classes.peek().map(|&next| allocate(next));
             memory.store(at, CHUNK_KIND.of(PIECE) | LINK.of(first.0 as u64));
-            let links = NEXT_PIECE.of(Offset::stored(chunk)) | PIECE_WORDS.of(piece.len() as u64);
+            let links = NEXT_PIECE.of(Offset::stored(chunk)) | PIECE_WORDS.of(words as u64);
             memory.store(at + 1, links);
-            overwrite(memory, at + LINK_WORDS, piece);
         }
         first
     }

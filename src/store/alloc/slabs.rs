@@ -65,7 +65,7 @@ impl<'m> Slabs<'m> {
         plan.chunks() <= self.quota.pages_within_reach()
     }
 
-    pub fn write(&mut self, plan: &ChunkPlan, item: &[Word]) -> Offset {
+    pub fn write(&mut self, plan: &ChunkPlan, item: [&[Word]; 3]) -> Offset {
         plan.write(self.memory, item, |class| self.allocate(class))
     }
 

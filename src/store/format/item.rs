@@ -17,7 +17,7 @@ use super::bits::Bits;
 use super::mapping::{Memory, Offset, WORD_BYTES, Word};
 use crate::base::time::UnixTime;
 use crate::store::alloc::chunk::{self, ChunkPlan};
-use crate::store::alloc::class::Class;
+use crate::store::alloc::class::{Class, PAGE_BYTES};
 use crate::store::index::Recency;
 
 pub const MAX_KEY_BYTES: usize = 250;
@@ -115,7 +115,25 @@ pub struct Item<'a> {
 #[derive(Clone, Copy)]
 pub struct ItemHeader([u64; 2]);
 
+/// An item that a [`Scratch`] has laid out, with the part of its value that is not in there.
+#[derive(Clone, Copy)]
+pub struct Composed<'v> {
+    pub header: ItemHeader,
+    pub body: &'v [Word],
+}
+
 impl ItemHeader {
+    #[inline]
+    fn new(key: &[u8], value_bytes: usize, attributes: Attributes, sequence: u64) -> Self {
+        let first = KEY_BYTES.of(key.len() as u64)
+            | SHORT_VALUE_BYTES.of(SHORT_VALUE_BYTES.max().min(value_bytes as u64))
+            | HAS_FLAGS.of(u64::from(attributes.flags != 0))
+            | HAS_CAS.of(attributes.cas.is_some().into())
+            | SEQUENCE.of(sequence);
+        Self([first, LONG_VALUE_BYTES.of(value_bytes as u64)])
+            .with(attributes.state, attributes.expires)
+    }
+
     #[inline]
     pub fn read(memory: Memory, first_chunk: Offset) -> Option<Self> {
         let words = memory.try_words(chunk::item_start(memory, first_chunk)?, 2)?;
@@ -270,20 +288,43 @@ impl Scratch {
         &mut self,
         key: &[u8],
         parts: [&[u8]; 2],
-        Attributes { flags, expires, state, cas }: Attributes,
+        attributes: Attributes,
         sequence: u64,
     ) -> ItemHeader {
-        let value_bytes = (parts[0].len() + parts[1].len()) as u64;
-        let header = ItemHeader([
-            KEY_BYTES.of(key.len() as u64)
-                | SHORT_VALUE_BYTES.of(value_bytes.min(SHORT_VALUE_BYTES.max()))
-                | HAS_FLAGS.of(u64::from(flags != 0))
-                | HAS_CAS.of(cas.is_some().into())
-                | SEQUENCE.of(sequence),
-            LONG_VALUE_BYTES.of(value_bytes),
-        ])
-        .with(state, expires);
-        let words = self.reserve(header.words());
+        let header = ItemHeader::new(key, parts[0].len() + parts[1].len(), attributes, sequence);
+        self.lay_out(header, header.words(), key, parts, attributes);
+        header
+    }
+
+    /// The same, but the *body* of a value that is longer than a page stays where it is, to be copied
+    /// only once.
+    #[inline]
+    pub fn compose_around<'v>(
+        &mut self,
+        key: &[u8],
+        value: &'v [u8],
+        attributes: Attributes,
+        sequence: u64,
+    ) -> Composed<'v> {
+        let header = ItemHeader::new(key, value.len(), attributes, sequence);
+        let to_next_word = header.value_at().next_multiple_of(WORD_BYTES) - header.value_at();
+        let (front, rest) =
+            value.split_at(if value.len() > PAGE_BYTES { to_next_word } else { value.len() });
+        let (body, back) = rest.as_chunks();
+        self.lay_out(header, header.words() - body.len(), key, [front, back], attributes);
+        Composed { header, body }
+    }
+
+    #[inline]
+    fn lay_out(
+        &mut self,
+        header: ItemHeader,
+        words: usize,
+        key: &[u8],
+        parts: [&[u8]; 2],
+        Attributes { flags, cas, .. }: Attributes,
+    ) {
+        let words = self.reserve(words);
         words[words.len() - 1] = Word::default();
         words[..2].copy_from_slice(&header.0.map(u64::to_le_bytes));
         let bytes = words.as_flattened_mut();
@@ -299,13 +340,18 @@ impl Scratch {
             bytes[at..][..part.len()].copy_from_slice(part);
             at += part.len();
         }
-        header
     }
 
-    /// The item that [`Self::compose`] laid out.
+    /// The words of the item that was last composed. If it fits one chunk, they are all in the first part.
     #[inline]
-    pub fn words(&self, header: ItemHeader) -> &[Word] {
-        &self.words[..header.words()]
+    pub fn words<'a>(&'a self, Composed { header, body }: Composed<'a>) -> [&'a [Word]; 3] {
+        let own = &self.words[..header.words() - body.len()];
+        let (front, back) = own.split_at(if body.is_empty() {
+            own.len()
+        } else {
+            header.value_at().div_ceil(WORD_BYTES)
+        });
+        [front, body, back]
     }
 
     /// Frees the buffer if an unusually large item has grown it.

@@ -260,9 +260,9 @@ impl Copier<'_> {
         };
         let (key, shard) = (listing.key(item), &mut self.shard);
         let value = listing.value(item, &mut self.scratch)?;
-        let header = shard.incoming.compose(key.bytes, [value, &[]], attributes, sequence);
+        let composed = shard.incoming.compose_around(key.bytes, value, attributes, sequence);
         let mut outcomes =
-            (0..ATTEMPTS).map(|_| shard.install(key, header, sequence, None, self.now));
+            (0..ATTEMPTS).map(|_| shard.install(key, composed, sequence, None, self.now));
         if outcomes.find(|outcome| *outcome != Err(Refusal::NotYet))?.is_ok() {
             self.restore_recency(key, item);
         }
