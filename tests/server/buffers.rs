@@ -117,6 +117,55 @@ on_both_drivers! {
         assert!(other.get("k") == Some(value) && other.get("stalled").is_none());
     }
 
+    fn clients_that_hold_a_gate_and_stall_keep_nobody_waiting_until_they_are_closed(launch) {
+        let server = launch.flags("-I 8m").start();
+        server.connect().set("big", &"v".repeat(8 * MEGABYTE));
+        let set = format!("set k 0 0 {MEGABYTE}|{}|", "v".repeat(MEGABYTE));
+        let mut stalled = [(); 6].map(|()| server.connect());
+        for client in &mut stalled {
+            client.send("mg big v|");
+            client.socket().peek(&mut [MaybeUninit::uninit()]).unwrap();
+            client.send(&set[..set.len() / 2]);
+        }
+        assert_serves_others(&server);
+        // Had the others waited for these to be closed, the replies would be cut short.
+        for client in &mut stalled {
+            assert_eq!(client.read_bytes(8 * MEGABYTE + 14).len(), 8 * MEGABYTE + 14);
+        }
+    }
+
+    fn long_gets_that_begin_with_large_values_do_not_wait_for_each_other(launch) {
+        let server = launch.start();
+        server.connect().set("big", &"v".repeat(MEGABYTE));
+        let absent = String::from_iter((0..150_000).map(|key| format!(" {}", long_key(key))));
+        let request = &format!("get{}{absent}|", " big".repeat(20));
+        thread::scope(|scope| {
+            for mut client in [(); 6].map(|()| server.connect()) {
+                scope.spawn(move || {
+                    client.send(request);
+                    client.read_bytes(20 * (MEGABYTE + "VALUE big 0 1000000\r\n\r\n".len()));
+                    client.expect("END|");
+                });
+            }
+        });
+    }
+
+    fn a_value_that_arrives_slowly_is_not_idleness(launch) {
+        let server = launch.flags("-o idle_timeout=1").start();
+        let mut client = server.connect();
+        client.send(&format!("set k 0 0 {MEGABYTE}|"));
+        let mut sent = 0;
+        for kicks in 1..=2 {
+            let _idle = server.connect();
+            wait_until("an idle client is closed", || {
+                client.send("v");
+                sent += 1;
+                server.connect().stat("idle_kicks") >= kicks
+            });
+        }
+        client.check(&format!("{}|", "v".repeat(MEGABYTE - sent)), "STORED|");
+    }
+
     fn a_long_get_that_is_written_before_any_reading_is_answered_up_to_the_limit(launch) {
         const KEYS: usize = 200_000;
         let cache = launch.clone().flags("-m 128").start();

@@ -63,13 +63,9 @@ impl Predecessor {
         handoff_socket
     }
 
-    /// Has it serve more slowly, until the takeover ends. A failure shows in [`Self::take_over`].
+    /// Has it serve more slowly for a while. A failure shows in [`Self::take_over`].
     pub fn throttle(&mut self) {
         if self.can_throttle {
-            tracing::info!(
-                "the copy cannot keep up with the writes, so process {} slows down",
-                self.pid
-            );
             self.channel.allow(WELCOME_TIMEOUT);
             let _ = self.channel.send(&Ready { is_behind: true }, []);
         }

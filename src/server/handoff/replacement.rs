@@ -57,18 +57,19 @@ impl Replacement {
 }
 
 impl Copy<'_> {
-    /// Copies until little is left, while the source is being served. Calls `throttle` once if it
-    /// changes about as fast as it is copied.
-    pub fn catch_up(&mut self, throttle: impl FnOnce()) -> Result<(), StartError> {
-        let (mut throttle, mut earlier) = (Some(throttle), usize::MAX);
+    /// Copies until little is left, while the source is being served. Once that changes about as fast
+    /// as it is copied, each pass begins with `throttle`.
+    pub fn catch_up(&mut self, mut throttle: impl FnMut()) -> Result<(), StartError> {
+        let (mut is_behind, mut earlier) = (false, usize::MAX);
         for _ in 0..MAX_PASSES {
             let changed =
                 self.migration.pass(self.replacement.clock.now()).map_err(self.failure())?;
             if changed < FEW_BUCKETS && (changed == 0 || changed > earlier / 2) {
                 break;
             }
-            if changed > earlier / 2 {
-                throttle.take().into_iter().for_each(|throttle| throttle());
+            is_behind |= changed > earlier / 2;
+            if is_behind {
+                throttle();
             }
             earlier = changed;
         }

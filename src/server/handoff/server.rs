@@ -19,6 +19,8 @@ use crate::store::Owner;
 
 /// For a successor to get ready, while the cores serve. A successor may be locking a large cache in memory.
 const READY_TIMEOUT: Duration = Duration::from_secs(600);
+/// For its next message, while the cores are slowed for it.
+const THROTTLE_TIMEOUT: Duration = Duration::from_secs(60);
 /// For a successor to take the offer, while clients wait.
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(2);
 /// After a failure to accept, usually for lack of descriptors.
@@ -133,7 +135,11 @@ impl HandoffServer {
     fn await_ready(&self, channel: &mut HandoffChannel) -> io::Result<()> {
         let mut throttle = None;
         while channel.receive::<Ready>()?.0.is_behind {
-            throttle.get_or_insert_with(|| self.control.lock().workers.throttle());
+            channel.allow(THROTTLE_TIMEOUT);
+            throttle.get_or_insert_with(|| {
+                tracing::info!("serving more slowly, until the new process's copy has caught up");
+                self.control.lock().workers.throttle()
+            });
         }
         Ok(())
     }

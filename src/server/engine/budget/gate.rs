@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::mem;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::time::{Duration, Instant};
 
 use crate::io::StreamId;
 
@@ -53,6 +54,8 @@ pub struct GateQueue {
     /// One that is no longer wanted stays until its turn, or those before it would get in early.
     waiting: VecDeque<(Permit, StreamId)>,
     has_changed: bool,
+    /// How much had been released when this core last looked, and since when that was so.
+    progress: Option<(u64, Instant)>,
 }
 
 impl Gate {
@@ -69,7 +72,7 @@ impl Gate {
 
 impl GateQueue {
     pub fn new(gate: &'static Gate, kind: GateKind, core: usize) -> Self {
-        Self { gate, kind, core, waiting: VecDeque::new(), has_changed: false }
+        Self { gate, kind, core, waiting: VecDeque::new(), has_changed: false, progress: None }
     }
 
     pub fn enqueue(&mut self, bytes: usize, stream: StreamId) -> u64 {
@@ -91,6 +94,13 @@ impl GateQueue {
         permit.bytes -= freed;
         self.gate.released.fetch_add(freed as u64, SeqCst);
         self.has_changed = true;
+    }
+
+    /// For how long this core has seen nothing released.
+    pub fn time_stuck(&mut self, now: Instant) -> Duration {
+        let released = self.gate.released.load(SeqCst);
+        self.progress.take_if(|(seen, _)| *seen != released);
+        now - self.progress.get_or_insert((released, now)).1
     }
 
     pub fn is_contended(&self) -> bool {

@@ -7,9 +7,14 @@
 //! soon as it can finish without waiting for its client: when all of its value has arrived, or when
 //! its socket has room for the reply. So clients that stall seldom hold up a gate, and cannot keep others
 //! out. A gate admits a request of any size, so the largest value always has its turn.
+//!
+//! Whatever its holders do, no gate keeps a connection waiting for long: it then gets an *overdraft*.
+//! A late answer can cost more than memory, since a router takes it for a failure.
 
 mod gate;
 mod share;
+
+use std::time::{Duration, Instant};
 
 use crate::io::StreamId;
 use crate::protocol::MAX_GET_BYTES;
@@ -33,6 +38,7 @@ pub struct CoreBudget {
     pub input: Credit,
     pub output: Credit,
     queues: [GateQueue; GateKind::ALL.len()],
+    overdrafts: Vec<(Permit, StreamId)>,
     /// Connections hold too much input, so each reads only what it has room for.
     pub is_input_short: bool,
 }
@@ -54,6 +60,7 @@ impl Budget {
             output: Credit::new(&self.output),
             queues: GateKind::ALL
                 .map(|kind| GateQueue::new(&self.gates[kind as usize], kind, core)),
+            overdrafts: Vec::new(),
             is_input_short: false,
         }
     }
@@ -67,10 +74,20 @@ impl CoreBudget {
         self.queues[kind as usize].enqueue(bytes.min(most), stream)
     }
 
+    /// Has [`Self::next_permit`] let the stream in ahead of its place, with all that it takes charged
+    /// to the share.
+    pub fn overdraw(&mut self, kind: GateKind, place: u64, stream: StreamId) {
+        self.overdrafts.push((Permit { kind, place, bytes: 0 }, stream));
+    }
+
+    pub fn time_stuck(&mut self, kind: GateKind, now: Instant) -> Duration {
+        self.queues[kind as usize].time_stuck(now)
+    }
+
     /// A permit whose turn has come. Release it if the stream no longer wants it.
     #[inline]
     pub fn next_permit(&mut self) -> Option<(Permit, StreamId)> {
-        self.queues.iter_mut().find_map(GateQueue::next_permit)
+        self.queues.iter_mut().find_map(GateQueue::next_permit).or_else(|| self.overdrafts.pop())
     }
 
     pub fn release(&mut self, mut permit: Permit) {

@@ -42,6 +42,11 @@ impl Waits {
         self.waits.iter().flatten().any(|wait| wait.is_queued())
     }
 
+    /// Whether bytes have moved in the kernel since the last call.
+    pub fn take_movement(&mut self) -> bool {
+        self.waits.iter_mut().flatten().any(|wait| std::mem::take(&mut wait.has_moved))
+    }
+
     /// Returns when to check next.
     fn check(
         &mut self,
@@ -52,9 +57,9 @@ impl Waits {
     ) -> Option<Instant> {
         let check = |wait: &mut Box<Wait>| {
             wait.check(stream, now, driver, engine);
-            wait.next_check()
+            wait.next_check
         };
-        self.waits.iter_mut().flatten().filter_map(check).min()
+        self.waits.iter_mut().flatten().map(check).min()
     }
 }
 

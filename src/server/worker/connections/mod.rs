@@ -218,10 +218,14 @@ impl<D: Dispatch> Connections<D> {
     pub fn end_idle(&mut self, timeout: Duration, engine: &Engine) {
         let executor = &engine.executor;
         for stream in (0..self.connections.len()).map(StreamId) {
-            let Some(Connection { session, last_input, waits, .. }) = &self.connections[stream.0]
+            let Some(Connection { session, last_input, waits, .. }) =
+                &mut self.connections[stream.0]
             else {
                 continue;
             };
+            if waits.take_movement() {
+                *last_input = executor.moment();
+            }
             let is_at_rest =
                 session.pause().is_none() && !session.awaits_owner() && !session.is_sending();
             if is_at_rest && !waits.is_queued() && *last_input + timeout < executor.moment() {

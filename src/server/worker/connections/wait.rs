@@ -18,17 +18,24 @@ const STUCK_INTERVAL: Duration = Duration::from_millis(2);
 const CHECKS_PER_FULL_CHECK: u32 = 16;
 /// A client with no more than this on its way, or unacknowledged, is keeping up.
 const DRAINED_BYTES: usize = 16 << 10;
+/// A connection gets an overdraft once its gate has released nothing for this long.
+const MAX_STUCK_GATE: Duration = Duration::from_millis(200);
+/// Or once it has queued for this long, unless for a long get, which no router sends without reading.
+const MAX_QUEUE_TIME: Duration = Duration::from_secs(2);
 
 /// One connection's wait for one [`Need`].
 pub struct Wait {
     need: Need,
     /// Its gate, and its place there.
     queued: Option<(GateKind, u64)>,
-    next_check: Instant,
+    queued_at: Instant,
+    pub next_check: Instant,
     interval: Duration,
     checks: u32,
     /// What the kernel held at the last check.
     backlog_bytes: Option<usize>,
+    /// Whether that has changed, which shows that the client is not idle.
+    pub has_moved: bool,
 }
 
 impl Wait {
@@ -43,10 +50,12 @@ impl Wait {
                 *slot = Some(Box::new(Self {
                     need,
                     queued,
+                    queued_at: now,
                     next_check: now,
                     interval,
                     checks: 0,
                     backlog_bytes,
+                    has_moved: false,
                 }));
             }
             (_, None) => *slot = None,
@@ -61,12 +70,7 @@ impl Wait {
         self.queued.is_some()
     }
 
-    /// A partial value may yet become whole, and change gates.
-    pub fn next_check(&self) -> Option<Instant> {
-        matches!(self.queued, None | Some((GateKind::PartialValues, _))).then_some(self.next_check)
-    }
-
-    /// Queues at a gate if it is time to.
+    /// Queues at a gate, or takes an overdraft, if it is time to.
     pub fn check(
         &mut self,
         stream: StreamId,
@@ -74,8 +78,18 @@ impl Wait {
         driver: &dyn StreamDriver,
         engine: &mut Engine,
     ) {
-        if self.next_check().is_none_or(|time| now < time) {
+        if now < self.next_check {
             return;
+        }
+        if let Some((gate, place)) = self.queued {
+            let is_late = gate != GateKind::LongGets && now - self.queued_at >= MAX_QUEUE_TIME;
+            if is_late || engine.budget.time_stuck(gate, now) >= MAX_STUCK_GATE {
+                return engine.budget.overdraw(gate, place, stream);
+            }
+            // Only a partial value may change gates, by becoming whole.
+            if gate != GateKind::PartialValues {
+                return self.next_check = now + MAX_INTERVAL;
+            }
         }
         let (gate, bytes) = match self.need {
             Need::Value { bytes, missing_bytes } => {
@@ -97,6 +111,7 @@ impl Wait {
         };
         if let Some(gate) = gate.filter(|&gate| self.queued.is_none_or(|(old, _)| old != gate)) {
             self.queued = Some((gate, engine.budget.enqueue(gate, bytes, stream)));
+            self.queued_at = now;
         }
         (self.next_check, self.checks) = (now + self.interval, self.checks.wrapping_add(1));
     }
@@ -119,6 +134,7 @@ impl Wait {
     /// Notes the kernel's backlog, and sets the time to the next check by whether that has changed.
     fn is_stuck_at(&mut self, bytes: usize) -> bool {
         let is_same = self.backlog_bytes.replace(bytes) == Some(bytes);
+        self.has_moved |= !is_same;
         let next = if is_same { MAX_INTERVAL.min(2 * self.interval) } else { MIN_INTERVAL };
         mem::replace(&mut self.interval, next) >= STUCK_INTERVAL && is_same
     }
