@@ -110,6 +110,19 @@ fn a_few_small_keys_outlast_many_large_ones() {
 }
 
 #[test]
+fn a_few_quiet_keys_outlast_a_burst_of_another_size() {
+    for (quiet_bytes, count, burst_bytes) in [(300, 2500, 10_000), (10_000, 50, 300)] {
+        let store = store(MEMORY_KB, 2);
+        let mut cache = Cache::new(&store);
+        (0..count).for_each(|number| cache.put(number, quiet_bytes));
+        let burst = 4 * (MEMORY_KB << 10) / burst_bytes;
+        (OTHERS..OTHERS + burst).for_each(|number| cache.put(number, burst_bytes));
+        let misses = (0..count).filter(|&number| cache.misses(number)).count();
+        assert!(misses <= count / 100, "{misses} of {count}");
+    }
+}
+
+#[test]
 fn unread_small_keys_of_an_earlier_load_do_not_linger() {
     let store = store(MEMORY_KB, 2);
     let mut cache = Cache::new(&store);

@@ -1,5 +1,7 @@
 //! The totals that eviction steers by, and those that `stats` shows.
 
+use super::policy::{BANDS, Band};
+use crate::store::alloc::class::Class;
 use crate::store::format::item::{ItemHeader, Kind};
 use crate::store::format::layout::{ClassField, Page, PrivateField};
 use crate::store::format::mapping::{Field, Record};
@@ -35,6 +37,17 @@ impl Shard<'_> {
 
     pub(super) fn mean_item_bytes(&self) -> u64 {
         self.private.get(PrivateField::SlotBytes) / self.private.get(PrivateField::UsedSlots).max(1)
+    }
+
+    /// The part of the items' bytes that is in each band, as near as the classes tell.
+    pub(super) fn band_shares(&self) -> [f32; BANDS] {
+        let (mut shares, total) = ([0.0; BANDS], self.private.get(PrivateField::SlotBytes).max(1));
+        for class in Class::all().map(|class| self.slabs.class(class)) {
+            let bytes = class.get(ClassField::ItemBytes);
+            let mean_bytes = bytes / class.get(ClassField::Items).max(1);
+            shares[Band::of(mean_bytes as usize).0] += bytes as f32 / total as f32;
+        }
+        shares
     }
 
     /// The part of the items' bytes that is on probation.

@@ -6,6 +6,7 @@
 use std::array;
 
 use super::policy::{BANDS, Band, MAX_SIZE_BOOST, MEMCACHED_PROBATION_SHARE};
+use super::yields::fade;
 
 /// The part of the memory that small items may take beyond their part of the intake.
 const SMALL_ITEMS_SHARE: f32 = 0.03;
@@ -17,6 +18,10 @@ const WINDOW_DIVISOR: u64 = 16;
 const USUAL_TICKS: f32 = 8.0;
 /// A rise of that share by this much is taken for another load.
 const NEW_LOAD_RISE: f32 = 0.4;
+/// Quiet bands that hold more of the memory than this are what is left of an earlier load.
+const MAX_QUIET_SHARE: f32 = 0.2;
+/// How much of their highest share is remembered at each tick. It halves in about two turnovers.
+const QUIET_PEAK_MEMORY: f32 = 0.99;
 const MOSTLY: f32 = 0.75;
 
 /// One shard's new keys.
@@ -29,6 +34,10 @@ pub struct Intake {
     sampled_misses: u32,
     unasked_share: f32,
     usual_unasked_share: f32,
+    /// The bands that would not grow even with the highest boost, and their highest recent share of
+    /// the memory.
+    is_quiet: [bool; BANDS],
+    quiet_peak: f32,
 }
 
 impl Intake {
@@ -51,6 +60,16 @@ impl Intake {
         (self.sampled_keys, self.sampled_misses) = (self.sampled_keys / 2, self.sampled_misses / 2);
     }
 
+    /// Takes the part of the memory that each band holds.
+    pub fn find_quiet_bands(&mut self, held: [f32; BANDS]) {
+        let total_bytes = self.total_bytes as f32;
+        self.is_quiet = array::from_fn(|band| {
+            self.bytes[band] as f32 * MAX_SIZE_BOOST.exp2() < held[band] * total_bytes
+        });
+        let quiet_share = (0..BANDS).filter(|&band| self.is_quiet[band]).map(|band| held[band]);
+        self.quiet_peak = fade(self.quiet_peak, QUIET_PEAK_MEMORY).max(quiet_share.sum());
+    }
+
     pub fn is_of_a_new_load(&self) -> bool {
         self.unasked_share - self.usual_unasked_share > NEW_LOAD_RISE
     }
@@ -67,7 +86,7 @@ impl Intake {
     }
 
     /// Small items that are a small part of the intake can stay much longer at little cost to the
-    /// rest. In memcached they do, because their classes keep their pages.
+    /// rest, and so can a few items of a size that no longer comes. In memcached they do, because their classes keep their pages.
     pub fn size_boosts(&self) -> [f32; BANDS] {
         let mut bytes_so_far = 0;
         let shares: [f32; BANDS] = self.bytes.map(|bytes| {
@@ -76,6 +95,9 @@ impl Intake {
         });
         let median = shares.iter().position(|&share| share >= 0.5).unwrap_or(0);
         array::from_fn(|band| {
+            if self.is_quiet[band] && self.quiet_peak <= MAX_QUIET_SHARE {
+                return MAX_SIZE_BOOST;
+            }
             // What is left of an earlier load has no claim.
             if self.bytes[band] == 0 {
                 return 0.0;

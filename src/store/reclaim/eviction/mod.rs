@@ -188,6 +188,7 @@ impl<'m> Shard<'m> {
             probation_share: self.probation_share(),
             sampled_misses: sample.take_misses(),
         };
+        self.evictor.intake.find_quiet_bands(self.band_shares());
         let evictor = &mut self.evictor;
         // Not loaded any sooner, since until a takeover ends it is the old process's.
         evictor.policy = match std::mem::replace(&mut evictor.has_started, true) {
