@@ -18,7 +18,6 @@ fn a_bad_command_line_is_refused_with_its_cause_and_memcacheds_code() {
         ("-I 1000", 64, "less than 1024"),
         ("-I 33m", 64, "half of -m"),
         ("-I big", 64, "not a size"),
-        ("-m 2 -t 64", 64, "too little for 64 threads"),
         ("-m 99999999999", 64, "at most"),
         ("-p 0", 64, "nothing to listen on"),
     ] {

@@ -109,7 +109,7 @@ on_both_drivers! {
         assert!(metadata.iter().all(|line| line.starts_with("key=key%3A") && line.contains(" exp=-1 la=")));
         client.expect("OK|");
         let gets: HashSet<_> = lines_until(&mut client, "EN").into_iter().collect();
-        assert!(server.status("VmHWM") - before_kb < 3000);
+        assert!(server.status("VmHWM") < before_kb + 3000);
         assert_eq!(metadata.len(), 99_999);
         assert!(gets == (1..100_000).map(|key| format!("mg key:{key}")).collect());
 

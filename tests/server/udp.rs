@@ -102,6 +102,8 @@ fn as_root_the_datagrams_of_a_reply_leave_in_order_at_any_mtu() {
     const PAYLOAD_BYTES: usize = 1392;
     const BATCH: usize = 46;
     let check = |driver: &str| {
+        // Loopback has a queue for each CPU, and those can overtake each other.
+        assert!(core_affinity::set_for_current(core_affinity::get_core_ids().unwrap()[0]));
         for datagrams in [BATCH + 1, 2, BATCH, 2 * BATCH + 1, 3 * BATCH + 2] {
             // A new server, which has yet to learn what the route can do.
             let flags = format!("-t 1 -U -1 -l 127.0.0.1,::1 --driver {driver}");
