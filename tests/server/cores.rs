@@ -73,7 +73,7 @@ on_both_drivers! {
             assert!(client.get(&format!("k{key}")) == Some(value));
         }
         assert!(client.stat("evictions") > 1000);
-        assert!(server.status("VmRSS") - before_kb < 20 << 10);
+        assert!(server.status("VmRSS") < before_kb + (20 << 10));
     }
 
     fn buffers_freed_between_those_in_use_go_back_to_the_kernel(launch) {

@@ -26,7 +26,7 @@ fn assert_unharmed(server: &Server, before_kb: u64) {
     for mut client in [server.connect(), server.connect()] {
         client.check("set other 0 0 1|x|get other|", "STORED|VALUE other 0 1|x|END|");
     }
-    let grown_kb = server.status("VmHWM") - before_kb;
+    let grown_kb = server.status("VmHWM").saturating_sub(before_kb);
     assert!(grown_kb < ALLOWANCE_KB, "it grew by {grown_kb} KB");
 }
 

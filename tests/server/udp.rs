@@ -72,7 +72,7 @@ on_both_drivers! {
         let deletes: String = (0..10).map(|key| format!("delete k{key} noreply|")).collect();
         (0..100).for_each(|_| client.send(&format!("{deletes}get big big|")));
         wait_until("all are answered", || observer.stat("get_hits") == 200);
-        let grown_kb = server.status("VmHWM") - before_kb;
+        let grown_kb = server.status("VmHWM").saturating_sub(before_kb);
         assert!(grown_kb < 40 << 10, "it grew by {grown_kb} KB");
     }
 }

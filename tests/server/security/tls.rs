@@ -52,7 +52,7 @@ on_both_drivers! {
         assert_eq!(connect().ask(&set), "STORED");
         writers.iter_mut().for_each(|writer| assert_eq!(writer.ask(&format!("{half}|")), "STORED"));
         readers.iter_mut().for_each(|reader| assert_eq!(reader.rest().matches("v|END|").count(), 6));
-        let grown_kb = server.status("VmHWM") - before_kb;
+        let grown_kb = server.status("VmHWM").saturating_sub(before_kb);
         assert!(grown_kb < 24 << 10, "it grew by {grown_kb} KB");
     }
 
