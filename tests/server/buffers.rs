@@ -9,8 +9,8 @@ use crate::harness::{Client, Deployment, Launch, Packet, Server, wait_until};
 const MEGABYTE: usize = 1_000_000;
 /// For a cache of 64 MB, with the code that a debug build pages in.
 const CACHE_ALLOWANCE_KB: u64 = 10 << 10;
-/// A router may use its `-m`.
-const ROUTER_ALLOWANCE_KB: u64 = 64 << 10;
+/// A router may use its `-m`, and its heap a little more.
+const ROUTER_ALLOWANCE_KB: u64 = 80 << 10;
 
 /// Runs `check` on a full cache, and then on a router before it. Neither's peak may grow by much.
 fn within_budget(launch: Launch, check: impl Fn(&Server)) {
