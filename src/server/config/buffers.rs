@@ -16,7 +16,7 @@ pub struct BufferSizes {
     pub share_bytes: usize,
     /// For the process: of replies that a router holds beyond the budget, in place of fetching them again.
     pub unread_bytes: usize,
-    /// For each core: of its receive buffers, and of its spare buffers for replies.
+    /// For each core: of its receive buffers, of its spare buffers for replies, and of its copy of an item.
     pub pool_bytes: usize,
     /// For each core: of each other kind of buffer that it keeps between turns.
     pub spare_bytes: usize,

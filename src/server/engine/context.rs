@@ -56,7 +56,7 @@ impl Engine {
     /// Frees the store's copies of large items, unless there is room to keep them.
     #[inline]
     pub fn trim_scratch(&mut self) {
-        self.executor.reader.trim_scratch(self.budget.sizes.spare_bytes);
+        self.executor.reader.trim_scratch(self.budget.sizes.pool_bytes);
         if let Some(shard) = &mut self.executor.shard {
             shard.trim_scratch(self.budget.sizes.spare_bytes);
         }
