@@ -5,6 +5,7 @@ pub mod directory;
 pub mod histogram;
 #[cfg(feature = "server")]
 pub mod latest;
+pub mod output;
 pub mod retry;
 pub mod sabotage;
 pub mod text_file;

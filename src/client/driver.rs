@@ -135,12 +135,12 @@ impl Driver {
                 // The server is on a unix socket.
                 None => self.router.on_lost(link, Failure::TooLargeForUdp),
             },
-            Action::Send(link, bytes) if self.datagrams.has(link) => {
-                if self.datagrams.send(link, &bytes).is_err() {
+            Action::Send(link, output) if self.datagrams.has(link) => {
+                if self.datagrams.send(link, &output.into_vec()).is_err() {
                     self.router.on_lost(link, Failure::DatagramLost);
                 }
             }
-            Action::Send(link, bytes) => self.streams.send(link, bytes),
+            Action::Send(link, output) => self.streams.send(link, output.into_vec()),
             Action::Close(link) => {
                 self.datagrams.close(link);
                 self.streams.close(link);

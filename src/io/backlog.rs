@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use socket2::Socket;
 
-use super::output::Output;
+use crate::base::output::Output;
 
 /// Several of the largest segments.
 const MIN_LOW_WATER_MARK: usize = 256 << 10;

@@ -1,6 +1,8 @@
 //! Reusable buffers, so that serving allocates nothing and an idle
 //! connection holds nothing.
 
+use bytes::Bytes;
+
 pub const MAX_POOLED_BYTES: usize = 8 << 20;
 /// How many of the latest buffers are searched for one that fits.
 const SEARCH_DEPTH: usize = 16;
@@ -11,6 +13,8 @@ const MAX_LASTING_BYTES: usize = 256 << 10;
 pub struct BufferPool<T = u8> {
     /// A stack, so that the buffer taken is the one most likely to be cached.
     free: Vec<Vec<T>>,
+    /// Buffers that others may still be reading.
+    shared: Vec<Bytes>,
     pooled_bytes: usize,
     max_bytes: usize,
     /// How many at the bottom have not been taken since the last shedding.
@@ -25,19 +29,7 @@ impl<T> Default for BufferPool<T> {
 
 impl<T> BufferPool<T> {
     pub fn new(max_bytes: usize) -> Self {
-        Self { free: Vec::new(), pooled_bytes: 0, max_bytes, unused: 0 }
-    }
-
-    /// An empty buffer with room for `count` elements, and for at most twice as many.
-    pub fn take_fitting(&mut self, count: usize) -> Vec<T> {
-        let fits = |buffer: &Vec<T>| (count..=count.saturating_mul(2)).contains(&buffer.capacity());
-        let Some(depth) = self.free.iter().rev().take(SEARCH_DEPTH).position(fits) else {
-            // A little more, so that it also fits the next value of about this size.
-            return Vec::with_capacity(count + count / 64);
-        };
-        let top = self.free.len() - 1;
-        self.free.swap(top - depth, top);
-        self.take()
+        Self { free: Vec::new(), shared: Vec::new(), pooled_bytes: 0, max_bytes, unused: 0 }
     }
 
     /// An empty buffer.
@@ -69,10 +61,39 @@ impl<T> BufferPool<T> {
 
     /// Frees the large ones, and those that have not been taken since the last call.
     pub fn shed(&mut self) {
+        self.shared.clear();
         self.free.drain(..self.unused);
         self.free.retain(|buffer| room_in(buffer) <= MAX_LASTING_BYTES);
         self.pooled_bytes = self.free.iter().map(room_in).sum();
         self.unused = self.free.len();
+    }
+}
+
+impl BufferPool {
+    /// An empty buffer with room for so many bytes, and for at most twice as many.
+    pub fn take_fitting(&mut self, bytes: usize) -> Vec<u8> {
+        let returned = self.shared.extract_if(.., |buffer| buffer.is_unique());
+        self.free.extend(returned.map(|mut buffer| {
+            buffer.clear();
+            Vec::from(buffer)
+        }));
+        let fits = |buffer: &Vec<u8>| (bytes..=bytes.saturating_mul(2)).contains(&buffer.capacity());
+        let Some(depth) = self.free.iter().rev().take(SEARCH_DEPTH).position(fits) else {
+            // A little more, so that it also fits the next value of about this size.
+            return Vec::with_capacity(bytes + bytes / 64);
+        };
+        let top = self.free.len() - 1;
+        self.free.swap(top - depth, top);
+        self.take()
+    }
+
+    /// Takes back a buffer that was made from a `Vec` with this much room. It is reused once nobody
+    /// else has a part of it.
+    pub fn give_back_shared(&mut self, buffer: Bytes, room: usize) {
+        if self.pooled_bytes + room <= self.max_bytes {
+            self.pooled_bytes += room;
+            self.shared.push(buffer);
+        }
     }
 }
 
@@ -85,6 +106,20 @@ fn room_in<T>(buffer: &Vec<T>) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_shared_buffer_is_reused_only_once_its_parts_are_gone() {
+        let mut pool = BufferPool::default();
+        let mut buffer = pool.take_fitting(1000);
+        buffer.resize(1000, 1);
+        let (address, room, shared) = (buffer.as_ptr(), buffer.capacity(), Bytes::from(buffer));
+        let part = shared.slice(10..20);
+        pool.give_back_shared(shared, room);
+        assert_ne!(pool.take_fitting(1000).as_ptr(), address);
+        drop(part);
+        let buffer = pool.take_fitting(1000);
+        assert_eq!((buffer.as_ptr(), buffer.len(), pool.pooled_bytes), (address, 0, 0));
+    }
 
     #[test]
     fn a_pool_sheds_only_large_buffers_and_those_that_it_has_done_without() {

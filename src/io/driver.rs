@@ -8,7 +8,7 @@ use socket2::Socket;
 
 use super::backlog::{Undelivered, Unread};
 use super::buffers::MAX_POOLED_BYTES;
-use super::output::Output;
+use crate::base::output::Output;
 
 /// The size of each datagram of a longer message.
 pub const DATAGRAM_BYTES: usize = 1400;
@@ -120,7 +120,11 @@ pub trait StreamDriver {
 
     fn undelivered(&self, stream: StreamId) -> Undelivered;
 
-    /// A stream can have one send under way.
+    /// Appends up to `max_bytes` of a large value straight from the kernel, and returns how many. Call it
+    /// only between a drain and the next wait. The driver may give none, and report them as usual.
+    fn read_into(&mut self, stream: StreamId, buffer: &mut Vec<u8>, max_bytes: usize) -> usize;
+
+    /// A stream can have one send under way. The output pins nothing once this has returned.
     fn send(&mut self, stream: StreamId, output: Output);
 
     /// Gives up any send. There are no more events for this stream.

@@ -12,11 +12,12 @@ use slab::Slab;
 use socket2::{Socket, Type};
 
 use super::backlog::{self, Undelivered, Unread};
+use super::direct::{self, LargeReads};
 use super::driver::{
     DATAGRAM_BYTES, DatagramDriver, Driver, DriverSizes, Event, PortId, StreamDriver, StreamId,
     hang_up, unsent,
 };
-use super::output::Output;
+use crate::base::output::Output;
 use super::waker::Waker;
 
 const MAX_EVENTS: usize = 1024;
@@ -58,7 +59,8 @@ struct Stream {
     is_active: bool,
     is_halted: bool,
     receiving: bool,
-    max_read_bytes: usize,
+    max_read_bytes: Option<usize>,
+    large_reads: LargeReads,
     ended: bool,
     readable: bool,
     /// A short read proves a byte stream empty, which saves a system call.
@@ -141,7 +143,8 @@ impl StreamDriver for Epoll {
             is_active: false,
             is_halted: false,
             receiving: true,
-            max_read_bytes: usize::MAX,
+            max_read_bytes: None,
+            large_reads: LargeReads::default(),
             ended: false,
             readable: false,
             writable: true,
@@ -156,7 +159,7 @@ impl StreamDriver for Epoll {
     }
 
     fn limit_reads(&mut self, id: StreamId, max_bytes: Option<usize>) {
-        self.streams[id.0].max_read_bytes = max_bytes.unwrap_or(usize::MAX).max(1);
+        self.streams[id.0].max_read_bytes = max_bytes;
     }
 
     fn unread(&self, id: StreamId, wanted_bytes: usize) -> Unread {
@@ -168,9 +171,17 @@ impl StreamDriver for Epoll {
         backlog::undelivered(&stream.socket, &stream.sending)
     }
 
+    fn read_into(&mut self, id: StreamId, buffer: &mut Vec<u8>, max_bytes: usize) -> usize {
+        let stream = &mut self.streams[id.0];
+        stream.large_reads.expect();
+        let count = direct::read_into(&stream.socket, buffer, max_bytes);
+        stream.readable &= !(stream.trust_short_reads && (1..max_bytes).contains(&count));
+        count
+    }
+
     fn send(&mut self, id: StreamId, output: Output) {
         let stream = &mut self.streams[id.0];
-        stream.sending = Some((output, 0));
+        stream.keep_sending(output, 0);
         stream.activate(id, &mut self.active);
     }
 
@@ -318,11 +329,13 @@ impl Stream {
         if !self.can_read() {
             return 0;
         }
-        let room = buffer.len().min(self.max_read_bytes);
+        let limit = self.large_reads.limit(self.max_read_bytes);
+        let room = limit.unwrap_or(usize::MAX).clamp(1, buffer.len());
         let buffer = &mut buffer[..room];
         match self.socket.read(buffer) {
             Ok(count @ 1..) => {
                 self.readable = count == buffer.len() || !self.trust_short_reads;
+                self.large_reads.count(count);
                 on_event(Event::Received { stream, bytes: &buffer[..count] });
                 return count;
             }
@@ -335,12 +348,24 @@ impl Stream {
         0
     }
 
+    fn keep_sending(&mut self, output: Output, sent: usize) {
+        let (output, _) = self.sending.insert(match output.has_segments() {
+            true => direct::send_segments(&self.socket, output, sent),
+            false => (output, sent),
+        });
+        self.writable |= output.is_empty();
+    }
+
     fn write(&mut self, stream: StreamId, on_event: &mut dyn FnMut(Event)) {
         let Some((output, sent)) = self.sending.take_if(|_| self.writable) else {
             return;
         };
-        match self.socket.send_with_flags(output.slice_at(sent), libc::MSG_NOSIGNAL) {
-            Ok(count) if sent + count < output.len() => self.sending = Some((output, sent + count)),
+        let result = match output.slice_at(sent) {
+            [] => Ok(0),
+            rest => self.socket.send_with_flags(rest, libc::MSG_NOSIGNAL),
+        };
+        match result {
+            Ok(count) if sent + count < output.len() => self.keep_sending(output, sent + count),
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
                 self.writable = false;
                 self.sending = Some((output, sent));

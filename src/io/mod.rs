@@ -4,10 +4,10 @@
 mod allocator;
 mod backlog;
 mod buffers;
+mod direct;
 mod driver;
 mod epoll;
 mod launch;
-mod output;
 mod ring;
 mod schedule;
 #[cfg(test)]
@@ -17,6 +17,7 @@ mod tests;
 mod tls;
 mod waker;
 
+pub use crate::base::output::Output;
 pub use allocator::limit_heap;
 pub use backlog::{Undelivered, Unread};
 pub use buffers::BufferPool;
@@ -25,6 +26,5 @@ pub use driver::{
     StreamDriver, StreamId,
 };
 pub use launch::{CoreSpec, DriverKind, LaunchError, Launched, launch, open_driver};
-pub use output::Output;
 pub use schedule::{Service, Turn, run_only_when_idle};
 pub use waker::Waker;

@@ -20,7 +20,7 @@ use super::backlog::{Undelivered, Unread};
 use super::driver::{
     DATAGRAM_BYTES, DatagramDriver, Driver, Event, PortId, StreamDriver, StreamId, unsent,
 };
-use super::output::Output;
+use crate::base::output::Output;
 
 /// What each direction of a connection holds before its writer has to wait.
 const WINDOW_BYTES: usize = 128 << 10;
@@ -231,7 +231,14 @@ impl StreamDriver for Simulated {
         Undelivered { bytes, room: WINDOW_BYTES.saturating_sub(bytes) }
     }
 
-    fn send(&mut self, id: StreamId, output: Output) {
+    fn read_into(&mut self, id: StreamId, buffer: &mut Vec<u8>, max_bytes: usize) -> usize {
+        let most = piece_bytes(&mut self.network.0.borrow_mut().random).min(max_bytes);
+        let inbound = &mut self.streams[id.0].pipe.borrow_mut().inbound;
+        inbound.take(most as u64).read_to_end(buffer).unwrap()
+    }
+
+    fn send(&mut self, id: StreamId, mut output: Output) {
+        output.unpin(0);
         assert!(self.streams[id.0].sending.replace((output, 0)).is_none(), "one send at a time");
     }
 

@@ -12,7 +12,7 @@ use socket2::Socket;
 
 use super::driver::{DATAGRAM_BYTES, Driver, DriverSizes, Event, StreamId};
 use super::epoll::Epoll;
-use super::output::Output;
+use crate::base::output::{Output, Segment};
 use super::ring::Ring;
 use super::simulated::Network;
 use super::tls::TlsDriver;
@@ -234,6 +234,34 @@ on_each_driver! {
         rig.driver.send(rig.stream, output);
         rig.run_until(|rig| rig.peer_input.len() >= whole.len() && !rig.seen.sends.is_empty());
         assert!(rig.peer_input == whole && rig.seen.sends == [true]);
+    }
+
+    fn a_send_to_a_peer_that_does_not_read_pins_nothing(rig) {
+        let whole = bytes::Bytes::from(pattern(LARGE_BYTES));
+        let mut output = Output::default();
+        output.insert_pinned(Segment { position: 0, bytes: whole.clone() });
+        rig.driver.send(rig.stream, output);
+        assert!(whole.is_unique());
+        rig.run_until(|rig| rig.peer_input.len() >= whole.len() && !rig.seen.sends.is_empty());
+        assert!(rig.peer_input == whole && rig.seen.sends == [true]);
+    }
+
+    fn direct_reads_keep_the_order_of_the_stream(rig) {
+        let whole = pattern(8 << 20);
+        let (mut rest, mut limits) = (&whole[..], [70_000, 1, 0, 0, 0, 0, 0, 300].into_iter().cycle());
+        rig.run_until(|rig| {
+            rest = &rest[rest.len().min(100_000) - rig.write(&rest[..rest.len().min(100_000)]).len()..];
+            if let Some(max_bytes @ 1..) = limits.next() {
+                assert!(rig.driver.read_into(rig.stream, &mut rig.seen.input, max_bytes) <= max_bytes);
+            }
+            rig.seen.input.len() >= whole.len()
+        });
+        assert!(rig.seen.input == whole);
+        rig.peer = None;
+        rig.run_until(|rig| {
+            rig.driver.read_into(rig.stream, &mut rig.seen.input, 100);
+            rig.seen.ends == 1
+        });
     }
 
     fn a_paused_stream_takes_little_more_and_loses_nothing(rig) {

@@ -13,7 +13,7 @@ use super::buffers::BufferPool;
 use super::driver::{
     DatagramDriver, Driver, DriverSizes, Event, Input, PortId, StreamDriver, StreamId,
 };
-use super::output::Output;
+use crate::base::output::Output;
 
 const RECORD_BYTES: usize = 16 << 10;
 /// More than any cipher adds to a record.
@@ -85,6 +85,7 @@ impl TlsDriver {
                 encrypt(&mut tls_stream.tls, slice, &mut records);
             }
             encrypt(&mut tls_stream.tls, &[], &mut records);
+            tls_stream.plain.iter_mut().filter(|_| has_plain).for_each(Output::clear);
             tls_stream.sending = if has_plain { Sending::Plain } else { Sending::Own };
             self.below.send(stream, records.into());
         }
@@ -189,12 +190,22 @@ impl StreamDriver for TlsDriver {
         self.below.undelivered(stream)
     }
 
+    fn read_into(&mut self, stream: StreamId, buffer: &mut Vec<u8>, max_bytes: usize) -> usize {
+        match self.tls_stream(stream) {
+            Some(_) => 0,
+            None => self.below.read_into(stream, buffer, max_bytes),
+        }
+    }
+
     fn send(&mut self, stream: StreamId, output: Output) {
         let Some(tls_stream) = self.tls_stream(stream) else {
             return self.below.send(stream, output);
         };
         tls_stream.plain = Some(output);
         self.flush(stream);
+        if let Some(TlsStream { plain: Some(plain), .. }) = self.tls_stream(stream) {
+            plain.unpin(0);
+        }
     }
 
     fn close(&mut self, stream: StreamId) {

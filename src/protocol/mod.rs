@@ -50,6 +50,28 @@ pub fn encode(request: &Request, reply: &Reply, out: &mut Vec<u8>) {
     }
 }
 
+/// The same for a hit, with no call in the commonest case.
+#[inline(always)]
+pub fn encode_hit<'a>(request: &Request, hit: impl Fn() -> Hit<'a>, out: &mut Vec<u8>) {
+    // Each arm makes the hit, so that a text reply computes only the parts that it shows.
+    match request.form {
+        Form::TEXT => text::encode_hit(request.key, false, &hit(), out),
+        _ => encode(request, &Reply::Hit(hit()), out),
+    }
+}
+
+/// The same for a hit with omitted bytes. Returns where in `out` they belong, unless the reply does
+/// not show the value.
+pub fn encode_around(request: &Request, hit: Hit, out: &mut Vec<u8>) -> Option<usize> {
+    encode(request, &Reply::Hit(hit), out);
+    let line_end_bytes = match request.form {
+        Form::Text { quiet, .. } => (!quiet).then_some(tokens::LINE_END.len())?,
+        Form::Meta { .. } => meta::shows_value(request, &hit, true).then_some(tokens::LINE_END.len())?,
+        Form::Binary { .. } => 0,
+    };
+    Some(out.len() - line_end_bytes - hit.value.len())
+}
+
 /// Replaces a run of replies by one error, in the same protocol.
 pub fn replace_by_failure(replies: &mut Vec<u8>, failure: Failure) {
     let form = binary::form_of_reply(replies).unwrap_or(Form::TEXT);

@@ -92,6 +92,8 @@ impl<'a> Reply<'a> {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Hit<'a> {
     pub value: &'a [u8],
+    /// The value has so many more bytes at its start: see [`encode_around`](super::encode_around).
+    pub omitted_bytes: usize,
     pub flags: u32,
     pub cas: u64,
     /// Seconds to live, after this request and before it.
@@ -105,6 +107,13 @@ pub struct Hit<'a> {
     pub was_won: bool,
     /// This client is to refresh it.
     pub wins: bool,
+}
+
+impl Hit<'_> {
+    #[inline]
+    pub fn value_bytes(&self) -> usize {
+        self.omitted_bytes + self.value.len()
+    }
 }
 
 /// An item as `me` and the dumps describe it.

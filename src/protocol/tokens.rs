@@ -36,6 +36,23 @@ pub fn first_word(line: &[u8]) -> (&[u8], &[u8]) {
     line.split_at(memchr::memchr(b' ', line).unwrap_or(line.len()))
 }
 
+/// Where the first space or control character is. Keys are short, so this looks at eight bytes at a
+/// time and makes no call.
+#[inline(always)]
+pub fn find_separator(bytes: &[u8]) -> Option<usize> {
+    const ONES: u64 = u64::MAX / 255;
+    let (words, rest) = bytes.as_chunks();
+    for (index, &word) in words.iter().enumerate() {
+        let word = u64::from_le_bytes(word);
+        // Only bytes after the first one that is marked can be marked wrongly.
+        let marks = word.wrapping_sub(ONES * u64::from(b' ' + 1)) & !word & (ONES << 7);
+        if marks != 0 {
+            return Some(8 * index + marks.trailing_zeros() as usize / 8);
+        }
+    }
+    rest.iter().position(|&byte| byte <= b' ').map(|position| 8 * words.len() + position)
+}
+
 #[inline]
 pub fn number<T: FromStr>(word: &[u8]) -> Option<T> {
     str::from_utf8(word).ok()?.parse().ok()
@@ -51,14 +68,19 @@ pub fn data_bytes(word: &[u8]) -> Option<usize> {
     number(word).filter(|&bytes| bytes <= MAX_DATA_BYTES)
 }
 
-#[inline]
-pub fn write_number(prefix: &[u8], number: impl itoa::Integer, out: &mut Vec<u8>) {
+#[inline(always)]
+pub fn write_number(prefix: &[u8], number: impl itoa::Integer + TryInto<u8>, out: &mut Vec<u8>) {
     out.extend_from_slice(prefix);
-    out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
+    // Most flags and many lengths are short, and a copy of a fixed length needs no call.
+    match number.try_into() {
+        Ok(digit @ ..10) => out.push(b'0' + digit),
+        Ok(small @ ..100) => out.extend_from_slice(&[b'0' + small / 10, b'0' + small % 10]),
+        _ => out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes()),
+    }
 }
 
 /// Ends the line, and adds the data block that it announced.
-#[inline]
+#[inline(always)]
 pub fn write_data(value: &[u8], out: &mut Vec<u8>) {
     // With room for the end of a get, which would otherwise double a large buffer.
     out.reserve(value.len() + 2 * LINE_END.len() + b"END\r\n".len());

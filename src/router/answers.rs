@@ -8,7 +8,8 @@ use super::limits::LASTING_BUFFER_BYTES;
 use super::outcome::{Outcome, OwnedOutcome};
 use super::shared::Policy;
 use super::stats::{RouterCounter, RouterStats};
-use crate::protocol::{Command, Failure, Form, Hit, Reply, Request, encode, marker};
+use crate::base::output::{Segment, SharedBuffer};
+use crate::protocol::{Command, Failure, Form, Hit, Reply, Request, encode, encode_around, encode_hit, marker};
 
 /// A buffer that large values have grown past this is not kept.
 const KEPT_BYTES: usize = 1 << 20;
@@ -19,12 +20,21 @@ const LARGE_HIT_BYTES: usize = 256;
 pub struct RoutedAnswer<'a, T> {
     pub ticket: T,
     pub reply: &'a [u8],
+    /// A large value that belongs in the reply.
+    pub segment: Option<Segment>,
     /// This is the error of one key of a text get. It belongs in the place of the `END`.
     pub ends_get: bool,
     pub guarded_miss: Option<Box<GuardedMiss>>,
     /// The request, if this is a large hit, which may be dropped and asked for again while its
     /// client is not reading.
     pub get: Option<Request<'a>>,
+}
+
+impl<T> RoutedAnswer<'_, T> {
+    #[inline]
+    pub fn reply_bytes(&self) -> usize {
+        self.reply.len() + self.segment.as_ref().map_or(0, |segment| segment.bytes.len())
+    }
 }
 
 /// A miss of a guarded key. The client's next `set` or `add` of the key is to be submitted with the
@@ -38,10 +48,18 @@ pub struct GuardedMiss {
 pub struct RoutedAnswers<T> {
     /// Each with the length of its reply.
     tickets: Vec<(T, usize, Kind, Option<Box<GuardedMiss>>)>,
-    /// The requests of the large hits, in order, with the lengths of their keys and their flags.
-    gets: Vec<(Command, Form, usize, usize)>,
+    large_hits: Vec<LargeHit>,
     /// The replies. That of a large hit is followed by its key and its flags.
     bytes: Vec<u8>,
+}
+
+/// The request of a large hit, and its value if that has not been copied.
+struct LargeHit {
+    command: Command,
+    form: Form,
+    key_bytes: usize,
+    flag_bytes: usize,
+    segment: Option<Segment>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -53,28 +71,29 @@ enum Kind {
 
 impl<T> Default for RoutedAnswers<T> {
     fn default() -> Self {
-        Self { tickets: Vec::new(), gets: Vec::new(), bytes: Vec::new() }
+        Self { tickets: Vec::new(), large_hits: Vec::new(), bytes: Vec::new() }
     }
 }
 
 impl<T> RoutedAnswers<T> {
     #[inline]
     pub fn drain(&mut self, mut take: impl FnMut(RoutedAnswer<T>)) {
-        let (mut rest, mut gets) = (&self.bytes[..], self.gets.drain(..));
+        let (mut rest, mut large_hits) = (&self.bytes[..], self.large_hits.drain(..));
         let mut next = |bytes| rest.split_off(..bytes).unwrap_or_default();
         for (ticket, bytes, kind, guarded_miss) in self.tickets.drain(..) {
             let reply = next(bytes);
-            let get = if kind == Kind::LargeHit { gets.next() } else { None };
-            let get = get.map(|(command, form, key_bytes, flag_bytes)| Request {
-                command,
-                form,
-                key: next(key_bytes),
-                meta_flags: next(flag_bytes),
+            let hit = if kind == Kind::LargeHit { large_hits.next() } else { None };
+            let get = hit.as_ref().map(|hit| Request {
+                command: hit.command,
+                form: hit.form,
+                key: next(hit.key_bytes),
+                meta_flags: next(hit.flag_bytes),
                 value: &[],
             });
             take(RoutedAnswer {
                 ticket,
                 reply,
+                segment: hit.and_then(|hit| hit.segment),
                 ends_get: kind == Kind::ErrorOfGet,
                 guarded_miss,
                 get,
@@ -94,6 +113,8 @@ pub struct Answers<T> {
     batch: RoutedAnswers<T>,
     /// Used in place of the batch, in a client.
     pub outcomes: Option<Vec<(T, Box<OwnedOutcome>)>>,
+    /// The buffer that is being parsed.
+    pub shared: SharedBuffer,
     hides_get_errors: bool,
     pub stats: Arc<RouterStats>,
 }
@@ -102,7 +123,7 @@ impl<T> Answers<T> {
     pub fn new(policy: &Policy, stats: Arc<RouterStats>) -> Self {
         let (outcomes, hides_get_errors) =
             (policy.is_in_client.then(Vec::new), policy.hides_get_errors);
-        Self { batch: RoutedAnswers::default(), outcomes, hides_get_errors, stats }
+        Self { batch: RoutedAnswers::default(), shared: SharedBuffer::default(), outcomes, hides_get_errors, stats }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -169,29 +190,38 @@ impl<T> Answers<T> {
         if let Some(outcomes) = &mut self.outcomes {
             return outcomes.push((ticket, Outcome { reply: *reply, fault: None }.to_boxed()));
         }
-        let RoutedAnswers { tickets, gets, bytes } = &mut self.batch;
+        let RoutedAnswers { tickets, bytes, .. } = &mut self.batch;
         let start = bytes.len();
-        encode(request, reply, bytes);
-        let reply_bytes = bytes.len() - start;
-        let kind = match (reply, request.form) {
-            (Reply::Hit(hit), _) if hit.value.len() >= LARGE_HIT_BYTES && !hit.wins => {
-                gets.push((
-                    request.command,
-                    request.form,
-                    request.key.len(),
-                    request.meta_flags.len(),
-                ));
-                bytes.extend_from_slice(request.key);
-                bytes.extend_from_slice(request.meta_flags);
-                Kind::LargeHit
+        match *reply {
+            Reply::Hit(hit) if hit.value.len() >= LARGE_HIT_BYTES && !hit.wins => {
+                return self.give_large_hit(ticket, request, hit);
             }
-            (Reply::Error(_) | Reply::Failed(_), Form::Text { .. })
-                if request.command.is_read() =>
-            {
-                Kind::ErrorOfGet
-            }
-            _ => Kind::Plain,
-        };
-        tickets.push((ticket, reply_bytes, kind, None));
+            Reply::Hit(ref hit) => encode_hit(request, || *hit, bytes),
+            _ => encode(request, reply, bytes),
+        }
+        let is_error_of_get = matches!(reply, Reply::Error(_) | Reply::Failed(_))
+            && matches!(request.form, Form::Text { .. })
+            && request.command.is_read();
+        let kind = if is_error_of_get { Kind::ErrorOfGet } else { Kind::Plain };
+        tickets.push((ticket, bytes.len() - start, kind, None));
+    }
+
+    #[inline(never)]
+    fn give_large_hit(&mut self, ticket: T, request: &Request, hit: Hit) {
+        let RoutedAnswers { tickets, large_hits, bytes } = &mut self.batch;
+        let (start, mut segment) = (bytes.len(), None);
+        if let Some(value) = self.shared.share(hit.value) {
+            let hit = Hit { value: &[], omitted_bytes: value.len(), ..hit };
+            let position = encode_around(request, hit, bytes);
+            segment = position.map(|position| Segment { position: position - start, bytes: value });
+        } else {
+            encode(request, &Reply::Hit(hit), bytes);
+        }
+        tickets.push((ticket, bytes.len() - start, Kind::LargeHit, None));
+        let Request { command, form, key, meta_flags, .. } = *request;
+        bytes.extend_from_slice(key);
+        bytes.extend_from_slice(meta_flags);
+        let (key_bytes, flag_bytes) = (key.len(), meta_flags.len());
+        large_hits.push(LargeHit { command, form, key_bytes, flag_bytes, segment });
     }
 }

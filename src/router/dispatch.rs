@@ -10,6 +10,7 @@ use super::outcome::{self, Outcome};
 use super::requester::{Requester, TaskId};
 use super::stats::RouterCounter;
 use super::tasks::{GuardAction, MissedChange, Purpose};
+use crate::base::output::SharedBuffer;
 use crate::protocol::{Command, Invalidation, Reply, Request, StoreCommand, StoreMode, marker};
 use crate::topology::{Fault, Route, ServerOptions};
 
@@ -69,6 +70,7 @@ impl<T> Router<T> {
         }
         let (plan, route) = self.tasks.route_of(task);
         let topology = plan.topology();
+        self.backends.shared = self.tasks.shared_value(task);
         match &topology[route] {
             Route::Server(index) if self.tasks.is_guarded(task) => {
                 self.dispatch_guarded(
@@ -97,6 +99,7 @@ impl<T> Router<T> {
                 self.tasks.finish(task, &Outcome { reply, fault: None });
             }
         }
+        self.backends.shared = SharedBuffer::default();
     }
 
     /// What is sent depends on the server, so the server must have answered its greeting.

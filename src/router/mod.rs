@@ -41,6 +41,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use crate::base::output::SharedBuffer;
 use crate::protocol::{Command, Failure, Fetch, Form, Reply, Request};
 use crate::topology::{Operation, Query};
 pub use admin::QUESTION_PREFIX;
@@ -235,6 +236,23 @@ impl<T> Router<T> {
             }
         });
         self.run_until_blocked();
+    }
+
+    /// Until the next call, large values that lie in this buffer are passed on without a copy.
+    #[inline]
+    pub fn share_from(&mut self, buffer: SharedBuffer) {
+        self.tasks.answers.shared = buffer;
+    }
+
+    /// The start of a reply with a large value, and the length of the whole. The host may append to it
+    /// in place of calling [`Self::on_received`]. It must then call [`Self::note_direct_read`], or if
+    /// the reply is whole, take it and give it to `on_received`.
+    pub fn large_reply(&mut self, link: LinkId) -> Option<(&mut Vec<u8>, usize)> {
+        self.backends.large_reply(link)
+    }
+
+    pub fn note_direct_read(&mut self, link: LinkId, bytes: usize) {
+        self.backends.note_direct_read(link, bytes);
     }
 
     pub fn on_sent(&mut self, link: LinkId, buffer: Vec<u8>) {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use rapidhash::v3::{RapidSecrets, rapidhash_v3_seeded};
+use rapidhash::v3::{RapidSecrets, rapidhash_v3_nano_inline, rapidhash_v3_seeded};
 use serde::{Deserialize, Serialize};
 
 use super::format::bits::Bits;
@@ -90,7 +90,24 @@ impl<'k> Key<'k> {
     #[inline]
     pub(super) fn new(bytes: &'k [u8], secrets: &RapidSecrets) -> Self {
         // Version 3 is frozen, so a stored index outlives upgrades of the crate.
-        let hash = KeyHash(rapidhash_v3_seeded(bytes, secrets));
-        Self { bytes, hash }
+        let hash = match bytes.len() {
+            // The same result, by code that is short enough to inline.
+            ..=48 => rapidhash_v3_nano_inline::<true, false>(bytes, secrets),
+            _ => rapidhash_v3_seeded(bytes, secrets),
+        };
+        Self { bytes, hash: KeyHash(hash) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_of_any_length_has_the_hash_that_stored_indexes_use() {
+        let (secrets, bytes) = (RapidSecrets::seed(7), Vec::from_iter(0..250));
+        for key in (0..=bytes.len()).map(|length| &bytes[..length]) {
+            assert_eq!(Key::new(key, &secrets).hash.0, rapidhash_v3_seeded(key, &secrets));
+        }
     }
 }

@@ -36,8 +36,11 @@ use format::layout::{HeaderField, MemoryLayout};
 pub use format::layout::{MAX_MEMORY_BYTES, MIN_SHARD_BYTES};
 use format::mapping::{Mapping, Offset};
 use format::page_sizes::PageSizes;
+pub use format::pinned::PinnedRun;
+use format::pinned::Pins;
 use index::grace::GracePeriods;
-pub use index::reader::{Death, Lookup, PREFETCH_KEYS, Reader};
+pub use index::probe::Probe;
+pub use index::reader::{Death, Lookup, PREFETCH_KEYS, PinnedItem, Probes, Reader};
 pub use index::scan::{Scan, ScanPosition};
 pub use key::{Key, KeyHash, ShardId};
 pub use migration::Migration;
@@ -132,6 +135,7 @@ pub struct Store {
     config: Config,
     claimed: Box<[AtomicBool]>,
     grace_periods: GracePeriods,
+    pins: Pins,
     samples: Box<[EvictionSample]>,
 }
 
@@ -161,6 +165,7 @@ impl Store {
             config,
             claimed: (0..config.shards).map(|_| AtomicBool::new(false)).collect(),
             grace_periods: GracePeriods::default(),
+            pins: Pins::default(),
             samples: (0..config.shards).map(|_| EvictionSample::new(&config)).collect(),
         }
     }

@@ -158,7 +158,8 @@ impl World {
                     Wire { address: address.to_string(), parser: parser(), input: Vec::new() };
                 self.wires.insert(link.0, wire);
             }
-            Action::Send(link, bytes) => {
+            Action::Send(link, output) => {
+                let bytes = output.into_vec();
                 self.wires.get_mut(&link.0).unwrap().input.extend(&bytes);
                 self.router.on_sent(link, bytes);
             }

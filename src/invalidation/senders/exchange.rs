@@ -12,7 +12,7 @@ pub fn exchange(
     codec: &mut Codec<usize>,
     on_reply: &mut dyn FnMut(usize, &Reply),
 ) -> io::Result<usize> {
-    let output = codec.take_output(Vec::new());
+    let output = codec.take_output(Vec::new()).into_vec();
     connection.send(&output)?;
     while codec.dialect().is_none() || codec.tags().next().is_some() {
         connection.await_input(IO_TIMEOUT)?;

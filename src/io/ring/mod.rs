@@ -23,7 +23,7 @@ use super::backlog::{Undelivered, Unread};
 use super::driver::{
     DatagramDriver, Driver, DriverSizes, Event, Input, PortId, StreamDriver, StreamId,
 };
-use super::output::Output;
+use crate::base::output::Output;
 use super::waker::Waker;
 use ports::Ports;
 use queue::{Completion, Kind, Queue};
@@ -140,6 +140,10 @@ impl StreamDriver for Ring {
 
     fn undelivered(&self, stream: StreamId) -> Undelivered {
         self.streams.undelivered(stream)
+    }
+
+    fn read_into(&mut self, stream: StreamId, buffer: &mut Vec<u8>, max_bytes: usize) -> usize {
+        self.streams.read_into(stream, buffer, max_bytes)
     }
 
     fn send(&mut self, stream: StreamId, output: Output) {

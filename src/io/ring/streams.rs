@@ -1,7 +1,7 @@
 //! Connected sockets: one multishot receive and at most one send each.
 //!
 //! A multishot receive takes all that there are buffers for. So a stream whose reads are limited has
-//! a poll in its place, and is read by system calls.
+//! a poll in its place, and is read by system calls. So is one that carries large values.
 
 use std::collections::VecDeque;
 use std::io;
@@ -18,8 +18,9 @@ use socket2::Socket;
 use super::provided::ProvidedBuffers;
 use super::queue::{Completion, Kind, Queue};
 use crate::io::backlog::{self, Undelivered, Unread};
+use crate::io::direct::{self, LargeReads};
 use crate::io::driver::{Event, StreamId, hang_up, unsent};
-use crate::io::output::Output;
+use crate::base::output::Output;
 
 const GROUP: u16 = 0;
 /// All of them together are the most that a paused stream can still receive.
@@ -49,6 +50,7 @@ struct Stream {
     receive: Receive,
     wants_input: bool,
     max_read_bytes: Option<usize>,
+    large_reads: LargeReads,
     closed: bool,
     is_halted: bool,
     sending: Option<(Output, usize)>,
@@ -61,9 +63,13 @@ impl Stream {
         matches!(self.receive, Receive::Idle | Receive::Ended) && self.sending.is_none()
     }
 
+    fn read_limit(&self) -> Option<usize> {
+        self.large_reads.limit(self.max_read_bytes)
+    }
+
     fn has_unwanted_receive(&self) -> bool {
         match self.receive {
-            Receive::Armed => !self.wants_input || self.max_read_bytes.is_some(),
+            Receive::Armed => !self.wants_input || self.read_limit().is_some(),
             Receive::Polling => !self.wants_input,
             Receive::Idle | Receive::Ended => false,
         }
@@ -71,14 +77,15 @@ impl Stream {
 
     /// Follows a poll. Returns whether more may come.
     #[inline(never)]
-    fn read_to_limit(&self, stream: StreamId, on_event: &mut dyn FnMut(Event)) -> bool {
+    fn read_to_limit(&mut self, stream: StreamId, on_event: &mut dyn FnMut(Event)) -> bool {
         let mut buffer = [MaybeUninit::<u8>::uninit(); LIMITED_READ_BYTES];
-        let mut left = self.max_read_bytes.filter(|_| self.wants_input).unwrap_or(0);
+        let mut left = self.read_limit().filter(|_| self.wants_input).unwrap_or(0);
         while left > 0 {
             let room = &mut buffer[..left.min(LIMITED_READ_BYTES)];
             match recv(&self.socket, room, RecvFlags::DONTWAIT) {
                 Ok(((bytes, spare), 1..)) => {
                     left = if spare.is_empty() { left - bytes.len() } else { 0 };
+                    self.large_reads.count(bytes.len());
                     on_event(Event::Received { stream, bytes });
                 }
                 Err(Errno::AGAIN | Errno::INTR) => break,
@@ -120,6 +127,7 @@ impl Streams {
             receive: Receive::Idle,
             wants_input: true,
             max_read_bytes: None,
+            large_reads: LargeReads::default(),
             closed: false,
             is_halted: false,
             sending: None,
@@ -157,6 +165,19 @@ impl Streams {
     pub fn undelivered(&self, id: StreamId) -> Undelivered {
         let stream = &self.streams[id.0];
         backlog::undelivered(&stream.socket, &stream.sending)
+    }
+
+    pub fn read_into(&mut self, id: StreamId, buffer: &mut Vec<u8>, max_bytes: usize) -> usize {
+        let stream = &mut self.streams[id.0];
+        if stream.receive == Receive::Armed && !stream.has_unwanted_receive() {
+            self.cancelling.push(id);
+        }
+        stream.large_reads.expect();
+        match stream.receive {
+            Receive::Idle | Receive::Polling => direct::read_into(&stream.socket, buffer, max_bytes),
+            // An armed receive may already hold earlier bytes.
+            Receive::Armed | Receive::Ended => 0,
+        }
     }
 
     #[inline]
@@ -298,12 +319,12 @@ impl Streams {
             && stream.wants_input
             && stream.receive == Receive::Idle
         {
-            let (fd, receive) = (Fd(stream.socket.as_raw_fd()), &mut stream.receive);
-            let entry = if stream.max_read_bytes.is_some() {
-                *receive = Receive::Polling;
+            let fd = Fd(stream.socket.as_raw_fd());
+            let entry = if stream.read_limit().is_some() {
+                stream.receive = Receive::Polling;
                 opcode::PollAdd::new(fd, libc::POLLIN as u32).build()
             } else {
-                *receive = Receive::Armed;
+                stream.receive = Receive::Armed;
                 opcode::RecvMulti::new(fd, GROUP).build()
             };
             // SAFETY: the socket stays open while its receive is armed.
@@ -314,12 +335,21 @@ impl Streams {
     #[inline]
     fn send_from(&mut self, id: StreamId, output: Output, sent: usize, queue: &mut Queue) {
         let stream = &mut self.streams[id.0];
-        let rest = stream.sending.insert((output, sent)).0.slice_at(sent);
-        let bytes = rest.len().min(MAX_SEND_BYTES) as u32;
-        let send = opcode::Send::new(Fd(stream.socket.as_raw_fd()), rest.as_ptr(), bytes);
+        let (output, sent) = stream.sending.insert(match output.has_segments() {
+            true => direct::send_segments(&stream.socket, output, sent),
+            false => (output, sent),
+        });
+        let rest = output.slice_at(*sent);
+        let send = match rest.len().min(MAX_SEND_BYTES) as u32 {
+            // All has gone already, and only the event is still to come.
+            0 => opcode::Nop::new().build(),
+            bytes => opcode::Send::new(Fd(stream.socket.as_raw_fd()), rest.as_ptr(), bytes)
+                .flags(libc::MSG_NOSIGNAL)
+                .build(),
+        };
         // SAFETY: the stream holds socket and output until the completion, and
         // the output's bytes do not move when the stream does.
-        unsafe { queue.push(Kind::Send, id.0, send.flags(libc::MSG_NOSIGNAL).build()) };
+        unsafe { queue.push(Kind::Send, id.0, send) };
     }
 
     fn release_if_done(&mut self, id: StreamId) {

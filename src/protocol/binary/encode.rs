@@ -20,9 +20,10 @@ const OUT_OF_MEMORY: Error = (0x82, "Out of memory");
 const INTERNAL_ERROR: u16 = 0x84;
 
 pub fn encode(request: &Request, opcode: u8, opaque: u32, reply: &Reply, out: &mut Vec<u8>) {
+    let omitted_bytes = if let Reply::Hit(hit) = reply { hit.omitted_bytes } else { 0 };
     let mut packet = |status, cas, [extras, key, value]: [&[u8]; 3]| {
         let (extras_bytes, key_bytes) = (extras.len() as u8, key.len() as u16);
-        let body_bytes = (extras.len() + key.len() + value.len()) as u32;
+        let body_bytes = (extras.len() + key.len() + omitted_bytes + value.len()) as u32;
         let magic = REPLY_MAGIC;
         Header { magic, opcode, key_bytes, extras_bytes, status, body_bytes, opaque, cas }
             .write(out);

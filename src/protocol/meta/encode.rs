@@ -36,29 +36,34 @@ pub fn encode(request: &Request, quiet: bool, reply: &Reply, out: &mut Vec<u8>) 
     out.extend_from_slice(LINE_END);
 }
 
+/// A get leaves the value out if its client has that version already.
 #[inline]
-fn encode_hit(request: &Request, hit: &Hit, is_get: bool, out: &mut Vec<u8>) {
-    let flags = words(request.meta_flags);
+pub fn shows_value(request: &Request, hit: &Hit, is_get: bool) -> bool {
     let (mut wants_value, mut has_value) = (false, false);
-    for word in flags.clone() {
+    for word in words(request.meta_flags) {
         wants_value |= word[0] == b'v';
         has_value |= is_get && word[0] == b'C' && number(&word[1..]) == Some(hit.cas);
     }
-    let with_value = wants_value && !has_value;
+    wants_value && !has_value
+}
+
+#[inline]
+fn encode_hit(request: &Request, hit: &Hit, is_get: bool, out: &mut Vec<u8>) {
+    let with_value = shows_value(request, hit, is_get);
     if with_value {
-        write_number(b"VA ", hit.value.len(), out);
+        write_number(b"VA ", hit.value_bytes(), out);
     } else {
         out.extend_from_slice(b"HD");
     }
     // Flags apply in order, so a `t` before a new time shows the old one.
     let mut ttl = hit.earlier_ttl;
-    for word in flags {
+    for word in words(request.meta_flags) {
         match word[0] {
             b'T' => ttl = hit.ttl,
             b'N' if hit.is_new => ttl = hit.ttl,
             b't' => write_number(b" t", ttl.map_or(-1, i64::from), out),
             b'c' => write_number(b" c", hit.cas, out),
-            b's' if is_get => write_number(b" s", hit.value.len(), out),
+            b's' if is_get => write_number(b" s", hit.value_bytes(), out),
             b'f' if is_get => write_number(b" f", hit.flags, out),
             b'l' if is_get => write_number(b" l", hit.idle_seconds, out),
             b'h' if is_get => write_number(b" h", u8::from(hit.was_fetched), out),

@@ -4,5 +4,5 @@ mod encode;
 mod flags;
 mod parse;
 
-pub use encode::encode;
+pub use encode::{encode, shows_value};
 pub use parse::parse;

@@ -20,12 +20,12 @@ pub fn encode(request: &Request, with_cas: bool, reply: &Reply, out: &mut Vec<u8
     }
 }
 
-#[inline]
-fn encode_hit(key: &[u8], with_cas: bool, hit: &Hit, out: &mut Vec<u8>) {
+#[inline(always)]
+pub fn encode_hit(key: &[u8], with_cas: bool, hit: &Hit, out: &mut Vec<u8>) {
     out.extend_from_slice(b"VALUE ");
     out.extend_from_slice(key);
     write_number(b" ", hit.flags, out);
-    write_number(b" ", hit.value.len(), out);
+    write_number(b" ", hit.value_bytes(), out);
     if with_cas {
         write_number(b" ", hit.cas, out);
     }

@@ -7,6 +7,6 @@ mod listing;
 mod parser;
 
 pub use admin::stats;
-pub use encode::encode;
+pub use encode::{encode, encode_hit};
 pub use listing::{escaped, printable, url_encoded};
 pub use parser::{MAX_GET_BYTES, Parser};

@@ -1,14 +1,14 @@
 //! Cuts a stream into lines, keys and data blocks.
 
 use arrayvec::ArrayVec;
-use memchr::{memchr, memchr2, memchr3, memrchr};
+use memchr::{memchr, memchr2, memrchr};
 
 use super::line::{self, EachKey};
 use crate::protocol::command::{Command, Fetch};
 use crate::protocol::parser_state::ParserState;
 use crate::protocol::reply::Failure;
 use crate::protocol::request::{Form, ItemLimit, MAX_KEY_BYTES, Request};
-use crate::protocol::tokens::{LINE_END, Line};
+use crate::protocol::tokens::{LINE_END, Line, find_separator};
 
 /// A longer line that is not a get ends the connection.
 const MAX_LINE_BYTES: usize = 2048;
@@ -145,7 +145,7 @@ impl Parser {
         };
         let start = window.len();
         while window.remaining_capacity() >= 2
-            && let Some(end @ 1..=MAX_KEY_BYTES) = memchr3(b' ', b'\r', b'\n', rest)
+            && let Some(end @ 1..=MAX_KEY_BYTES) = find_separator(rest)
         {
             window.push(Request::keyed(Command::GET, &rest[..end]));
             match &rest[end..] {

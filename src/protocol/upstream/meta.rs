@@ -12,7 +12,7 @@ use crate::protocol::command::{
 };
 use crate::protocol::reply::{Hit, Listed, Reply};
 use crate::protocol::request::{MAX_KEY_BYTES, Request};
-use crate::protocol::tokens::{LINE_END, is_word, number, words, write_data, write_number};
+use crate::protocol::tokens::{LINE_END, is_word, number, words, write_number};
 
 /// CAS values start at 1, and tokens at 2.
 pub const TOKEN_OFFSET: u64 = 1;
@@ -45,7 +45,7 @@ impl Line<'_> {
         self
     }
 
-    fn number(&mut self, flag: &[u8], number: Option<impl itoa::Integer>) -> &mut Self {
+    fn number(&mut self, flag: &[u8], number: Option<impl itoa::Integer + TryInto<u8>>) -> &mut Self {
         if let Some(number) = number {
             write_number(flag, number, self.0);
         }
@@ -85,7 +85,7 @@ pub fn write_look(key: &[u8], out: &mut Vec<u8>) {
     begin(b"mg ", key, None, out).text(true, b" f c t s u").text(true, LINE_END);
 }
 
-/// The request must be about a key.
+/// Writes the request's line, without its end. The request must be about a key.
 pub fn write(request: &Request, out: &mut Vec<u8>) -> Purpose {
     let (verb, length) = match request.command {
         Command::Get(_) | Command::Touch(_) => (b"mg ", None),
@@ -95,7 +95,7 @@ pub fn write(request: &Request, out: &mut Vec<u8>) -> Purpose {
         _ => (b"me ", None),
     };
     let line = &mut begin(verb, request.key, length, out);
-    let purpose = match request.command {
+    match request.command {
         Command::Get(fetch) => get(&fetch, request, line),
         Command::Store(store) => self::store(&store, request, line),
         Command::Delete(delete) => self::delete(&delete, line),
@@ -105,12 +105,7 @@ pub fn write(request: &Request, out: &mut Vec<u8>) -> Purpose {
             Purpose::Touch
         }
         _ => Purpose::Inspect,
-    };
-    match length {
-        Some(_) => write_data(request.value, out),
-        None => out.extend_from_slice(LINE_END),
     }
-    purpose
 }
 
 /// Flags apply in order, so a `t` before any new time shows the old one.

@@ -26,7 +26,8 @@ use super::command::{Command, Delete, StoreCommand, StoreMode};
 use super::login::Login;
 use super::reply::Failure;
 use super::request::{Form, Request};
-use super::tokens::is_word;
+use super::tokens::{LINE_END, is_word};
+use crate::base::output::{Output, SharedBuffer};
 use emulation::{EarlierReplies, Emulation};
 pub use greeting::{Dialect, Greeting};
 pub use listing::{LISTING_REQUEST, ListingLine};
@@ -79,7 +80,9 @@ pub struct Codec<T> {
     greeting: Greeting,
     /// Kept until the server asks for it.
     login: Option<Login>,
-    output: Vec<u8>,
+    output: Output,
+    /// The value of the next request is not copied if it lies here.
+    pub shared: SharedBuffer,
     /// The get at the end of `output`, which more keys can join.
     open_get: Option<text::OpenGet>,
     awaited: VecDeque<Awaited<T>>,
@@ -91,6 +94,8 @@ pub struct Codec<T> {
     earlier_replies: EarlierReplies,
     /// The start of a reply.
     input: Vec<u8>,
+    /// The length of that reply, once its line has told it.
+    reply_bytes: usize,
 }
 
 impl<T> Default for Codec<T> {
@@ -99,7 +104,8 @@ impl<T> Default for Codec<T> {
             dialect: None,
             greeting: Greeting::default(),
             login: None,
-            output: GREETING.into(),
+            output: GREETING.to_vec().into(),
+            shared: SharedBuffer::default(),
             open_get: None,
             awaited: VecDeque::new(),
             keys: Vec::new(),
@@ -107,6 +113,7 @@ impl<T> Default for Codec<T> {
             awaits_end: false,
             earlier_replies: EarlierReplies::default(),
             input: Vec::new(),
+            reply_bytes: 0,
         }
     }
 }
@@ -118,7 +125,7 @@ impl<T> Codec<T> {
 
     /// For a server whose dialect is known already.
     pub fn greeted(dialect: Dialect) -> Self {
-        Self { dialect: Some(dialect), output: Vec::new(), ..Self::default() }
+        Self { dialect: Some(dialect), output: Output::default(), ..Self::default() }
     }
 
     /// The greeting is complete once there is a dialect.
@@ -170,7 +177,7 @@ impl<T> Codec<T> {
     /// Asks for all keys. Each comes as `Reply::Listed`, and then `Reply::End` or an error.
     /// Nothing else may be on the connection.
     pub fn push_listing(&mut self, tag: T) {
-        self.output.extend_from_slice(LISTING_REQUEST);
+        self.output.buffer.extend_from_slice(LISTING_REQUEST);
         self.awaited.push_back(Awaited {
             shape: ReplyShape::Listing,
             tag: Some(tag),
@@ -184,15 +191,15 @@ impl<T> Codec<T> {
     }
 
     /// `spare` is an empty buffer to go on with.
-    pub fn take_output(&mut self, spare: Vec<u8>) -> Vec<u8> {
+    pub fn take_output(&mut self, spare: Vec<u8>) -> Output {
         self.open_get = None;
-        mem::replace(&mut self.output, spare)
+        mem::replace(&mut self.output, spare.into())
     }
 
     /// Gives up each buffer's empty room past `bytes`.
     pub fn shrink_to(&mut self, bytes: usize) {
         self.input.shrink_to(bytes);
-        self.output.shrink_to(bytes);
+        self.output.buffer.shrink_to(bytes);
     }
 
     /// The tags of the unanswered requests, oldest first.
@@ -261,6 +268,20 @@ impl<T> Codec<T> {
 
     fn write_meta(&mut self, request: &Request) -> ReplyShape {
         self.open_get = None;
-        ReplyShape::Meta(meta::write(request, &mut self.output))
+        let purpose = meta::write(request, &mut self.output.buffer);
+        self.end_request(request);
+        ReplyShape::Meta(purpose)
+    }
+
+    /// Ends the line, and adds any value.
+    fn end_request(&mut self, request: &Request) {
+        self.output.buffer.extend_from_slice(LINE_END);
+        if let Command::Store(_) = request.command {
+            match self.shared.share(request.value) {
+                Some(value) => self.output.push_segment(value),
+                None => self.output.buffer.extend_from_slice(request.value),
+            }
+            self.output.buffer.extend_from_slice(LINE_END);
+        }
     }
 }

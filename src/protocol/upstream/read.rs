@@ -7,6 +7,7 @@ use memchr::memchr;
 use super::listing::ListingLine;
 use super::placeholder::Placeholder;
 use super::{Awaited, Codec, GREETING, ReplyShape, UnexpectedReply, meta};
+use crate::base::output::MIN_SHARED_BYTES;
 use crate::protocol::HOT_MISS_TOKEN;
 use crate::protocol::reply::{Failure, Hit, Listed, OwnedReply, Reply};
 use crate::protocol::tokens::{LINE_END, MAX_DATA_BYTES, first_word, number, words};
@@ -17,7 +18,8 @@ const SHOWN_BYTES: usize = 80;
 const KEPT_INPUT_BYTES: usize = 1 << 20;
 
 enum Stop {
-    NeedsMore,
+    /// So many bytes at least.
+    NeedsMore(usize),
     Unexpected,
 }
 
@@ -44,6 +46,13 @@ impl<T: Copy> Codec<T> {
         Ok(())
     }
 
+    /// The start of a reply with a large value, and the length of the whole. The caller may append to
+    /// it. Once it is whole, the caller must take it, and give it to [`Self::receive`].
+    pub fn large_reply(&mut self) -> Option<(&mut Vec<u8>, usize)> {
+        let is_large = self.reply_bytes >= MIN_SHARED_BYTES && self.input.len() < self.reply_bytes;
+        is_large.then_some((&mut self.input, self.reply_bytes))
+    }
+
     /// Returns what is left.
     fn read_all<'a>(
         &mut self,
@@ -53,7 +62,10 @@ impl<T: Copy> Codec<T> {
         loop {
             match self.read_one(input, sink) {
                 Ok(rest) => input = rest,
-                Err(Stop::NeedsMore) => return Ok(input),
+                Err(Stop::NeedsMore(bytes)) => {
+                    self.reply_bytes = input.len() + bytes;
+                    return Ok(input);
+                }
                 Err(Stop::Unexpected) => {
                     let shown = &input[..input.len().min(SHOWN_BYTES)];
                     return Err(UnexpectedReply(String::from_utf8_lossy(shown).into()));
@@ -64,6 +76,9 @@ impl<T: Copy> Codec<T> {
 
     #[inline]
     fn read_one<'a>(&mut self, input: &'a [u8], sink: Sink<T>) -> Result<&'a [u8], Stop> {
+        if let Some(rest) = self.read_plain_hit(input, sink) {
+            return Ok(rest);
+        }
         let (line, mut rest) = match memchr(b'\n', input) {
             Some(end) => match input[..end].strip_suffix(b"\r") {
                 Some(line) => (line, &input[end + 1..]),
@@ -71,7 +86,7 @@ impl<T: Copy> Codec<T> {
                 None => return Err(Stop::Unexpected),
             },
             None if input.len() > MAX_LINE_BYTES => return Err(Stop::Unexpected),
-            None => return Err(Stop::NeedsMore),
+            None => return Err(Stop::NeedsMore(0)),
         };
         if self.dialect.is_none() {
             return self.read_greeting(line).map(|()| rest);
@@ -113,6 +128,23 @@ impl<T: Copy> Codec<T> {
         Ok(rest)
     }
 
+    /// A short cut for the commonest reply: a whole hit, with no CAS value, of the key that is next.
+    #[inline(always)]
+    fn read_plain_hit<'a>(&mut self, input: &'a [u8], sink: Sink<T>) -> Option<&'a [u8]> {
+        let ReplyShape::Value { key_bytes, is_last } = self.awaited.front()?.shape else {
+            return None;
+        };
+        let key = &self.keys[self.keys_start..][..key_bytes.into()];
+        let rest = input.strip_prefix(b"VALUE ").filter(|_| !self.awaits_end)?.strip_prefix(key)?;
+        let (flags, rest) = leading_number(rest.strip_prefix(b" ")?)?;
+        let (length, rest) = leading_number(rest.strip_prefix(b" ")?)?;
+        let (value, rest) = rest.strip_prefix(b"\r\n")?.split_at_checked(length as usize)?;
+        let rest = rest.strip_prefix(b"\r\n")?;
+        (self.keys_start, self.awaits_end) = (self.keys_start + key.len(), is_last);
+        self.answer(&Reply::Hit(Hit { value, flags, ..Hit::default() }), sink);
+        Some(rest)
+    }
+
     fn read_greeting(&mut self, line: &[u8]) -> Result<(), Stop> {
         let mut words = words(line);
         match [words.next(), words.next(), words.next()] {
@@ -121,8 +153,8 @@ impl<T: Copy> Codec<T> {
             [Some(b"STAT" | b"STORED"), ..] => {}
             // It is not offered sooner, since a server that wants none would store it.
             _ if line == Failure::Unauthenticated.line().as_bytes() => {
-                self.output.extend(self.login.take().ok_or(Stop::Unexpected)?.request());
-                self.output.extend(GREETING);
+                self.output.buffer.extend(self.login.take().ok_or(Stop::Unexpected)?.request());
+                self.output.buffer.extend(GREETING);
             }
             _ => return Err(Stop::Unexpected),
         }
@@ -221,6 +253,16 @@ fn hide_placeholder<'r, 'a>(reply: &'r Reply<'a>) -> &'r Reply<'a> {
     }
 }
 
+/// A number of at most nine digits, and what follows them.
+#[inline(always)]
+fn leading_number(bytes: &[u8]) -> Option<(u32, &[u8])> {
+    let (mut number, mut digits) = (0, 0);
+    while let Some(digit @ b'0'..=b'9') = bytes.get(digits).filter(|_| digits < 9) {
+        (number, digits) = (10 * number + u32::from(digit - b'0'), digits + 1);
+    }
+    (digits > 0).then(|| (number, &bytes[digits..]))
+}
+
 /// Each key of a multiget has two numbers, so they are not taken through UTF-8 and `parse`.
 #[inline]
 fn next_number<N: TryFrom<u64>>(words: &mut &[u8]) -> Result<N, Stop> {
@@ -241,7 +283,10 @@ fn take_data<'a>(bytes: usize, input: &mut &'a [u8]) -> Result<&'a [u8], Stop> {
     if bytes > MAX_DATA_BYTES {
         return Err(Stop::Unexpected);
     }
-    let (block, rest) = input.split_at_checked(bytes + LINE_END.len()).ok_or(Stop::NeedsMore)?;
+    let block_bytes = bytes + LINE_END.len();
+    let Some((block, rest)) = input.split_at_checked(block_bytes) else {
+        return Err(Stop::NeedsMore(block_bytes - input.len()));
+    };
     *input = rest;
     block.strip_suffix(LINE_END).ok_or(Stop::Unexpected)
 }

@@ -18,7 +18,7 @@ fn bytes(text: &str) -> Vec<u8> {
 
 fn greeted(greeting: &str) -> Codec<usize> {
     let mut pipeline = Codec::default();
-    assert_eq!(pipeline.take_output(Vec::new()), b"stats\r\n");
+    assert_eq!(pipeline.take_output(Vec::new()).buffer, b"stats\r\n");
     pipeline.receive(&bytes(greeting), &mut |_, _| panic!("no request was made")).unwrap();
     pipeline
 }
@@ -47,14 +47,14 @@ fn check(greeting: &str, asked: &str, sent: &str, answered: &str, told: &str) {
                 encode(request, &Reply::Failed(failure), &mut replies[index]);
             }
         }
-        let mut output = pipeline.take_output(Vec::new());
+        let mut output = pipeline.take_output(Vec::new()).buffer;
         for piece in answered.chunks(piece_bytes) {
             let sink = &mut |index: usize, reply: &Reply| {
                 encode(&requests[index], reply, &mut replies[index])
             };
             pipeline.receive(piece, sink).unwrap();
         }
-        output.extend(pipeline.take_output(Vec::new()));
+        output.extend(pipeline.take_output(Vec::new()).buffer);
         let shown = |bytes: Vec<u8>| String::from_utf8(bytes).unwrap().replace("\r\n", "|");
         assert_eq!((shown(output), shown(replies.concat())), (sent.into(), told.into()));
         assert_eq!(pipeline.tags().count(), 0);

@@ -6,7 +6,7 @@ use crate::protocol::command::{
     Arithmetic, Command, Delete, Direction, Fetch, StoreCommand, StoreMode,
 };
 use crate::protocol::request::{Form, Request};
-use crate::protocol::tokens::{LINE_END, write_data, write_number};
+use crate::protocol::tokens::{LINE_END, write_number};
 
 const MAX_KEYS_PER_GET: usize = 128;
 
@@ -35,12 +35,13 @@ impl<T> Codec<T> {
             Command::LeaseGet if is_native => Verb::LeaseGet,
             // memcached takes long lines only for the plain gets.
             Command::Get(Fetch { can_win: false, touch: Some(exptime), .. }) => {
-                write_number(b"gats ", exptime.number(), &mut self.output);
+                write_number(b"gats ", exptime.number(), &mut self.output.buffer);
                 self.open_get = None;
                 return Some(self.end_get_with(request.key));
             }
             _ => {
-                write_line(request, is_native, &mut self.output)?;
+                write_line(request, is_native, &mut self.output.buffer)?;
+                self.end_request(request);
                 self.open_get = None;
                 return Some(ReplyShape::Line);
             }
@@ -50,11 +51,11 @@ impl<T> Codec<T> {
                 if open.verb == verb && open.keys < MAX_KEYS_PER_GET =>
             {
                 (open.keys, *is_last) = (open.keys + 1, false);
-                self.output.truncate(self.output.len() - LINE_END.len());
+                self.output.buffer.truncate(self.output.buffer.len() - LINE_END.len());
             }
             _ => {
                 self.open_get = Some(OpenGet { verb, keys: 1 });
-                self.output.extend_from_slice(match verb {
+                self.output.buffer.extend_from_slice(match verb {
                     Verb::Get => b"get",
                     Verb::Gets => b"gets",
                     Verb::LeaseGet => b"lease-get",
@@ -66,15 +67,15 @@ impl<T> Codec<T> {
 
     #[inline]
     fn end_get_with(&mut self, key: &[u8]) -> ReplyShape {
-        self.output.push(b' ');
-        self.output.extend_from_slice(key);
-        self.output.extend_from_slice(LINE_END);
+        self.output.buffer.push(b' ');
+        self.output.buffer.extend_from_slice(key);
+        self.output.buffer.extend_from_slice(LINE_END);
         self.keys.extend_from_slice(key);
         ReplyShape::Value { key_bytes: key.len() as u8, is_last: true }
     }
 }
 
-/// A command that is answered in one line.
+/// The line, without its end, of a command that is answered in one line.
 fn write_line(request: &Request, is_native: bool, out: &mut Vec<u8>) -> Option<()> {
     let mut start = |verb: &[u8], word: &[u8]| {
         out.extend_from_slice(verb);
@@ -115,7 +116,6 @@ fn write_line(request: &Request, is_native: bool, out: &mut Vec<u8>) -> Option<(
         Command::DeletePrefix if is_native => start(b"delete-prefix ", request.value),
         _ => return None,
     }
-    out.extend_from_slice(LINE_END);
     Some(())
 }
 
@@ -149,6 +149,5 @@ fn write_store(
     if let Some(cas) = cas {
         write_number(b" ", cas, out);
     }
-    write_data(request.value, out);
     Some(())
 }

@@ -22,6 +22,7 @@ use super::limits::LASTING_BUFFER_BYTES;
 use super::requester::{Requester, SweepId};
 use super::shared::{ConfigSnapshot, Policy, SharedRouter};
 use super::stats::RouterStats;
+use crate::base::output::{Output, SharedBuffer};
 use crate::protocol::upstream::Codec;
 use crate::protocol::{Command, Failure, Request, StoreCommand, StoreMode, marker};
 use crate::topology::{Address, Fault, ServerOptions};
@@ -56,7 +57,7 @@ pub enum Action {
         port: u16,
     },
     /// A link has one send under way at most. It may come before the connection is made.
-    Send(LinkId, Vec<u8>),
+    Send(LinkId, Output),
     /// Whatever has not been delivered must not be delivered later.
     Close(LinkId),
 }
@@ -133,6 +134,8 @@ pub struct Backends {
     pub large_keys: LargeKeys,
     /// A request has been taken that a later one for its key could overtake.
     pub may_reorder: bool,
+    /// The value of the request that is being sent, if it need not be copied.
+    pub shared: SharedBuffer,
     /// Nothing times out before this.
     no_timeouts_before: Duration,
     policy: Policy,
@@ -154,6 +157,7 @@ impl Backends {
         Self {
             now: Duration::ZERO,
             may_reorder: false,
+            shared: SharedBuffer::default(),
             serving: Arc::clone(snapshot.layouts.target()),
             next_check: Duration::ZERO,
             failures: VecDeque::new(),
@@ -334,7 +338,7 @@ impl Backends {
                 match &mut link.role {
                     Role::Draining { has_quit } => {
                         *has_quit = true;
-                        b"quit\r\n".to_vec()
+                        b"quit\r\n".to_vec().into()
                     }
                     _ => link.codec.take_output(spare),
                 },
@@ -400,7 +404,12 @@ impl Backends {
         let value_bytes = request.value.len() as u32;
         let sent = Sent { requester, is_change, value_bytes, at: self.now, deadline };
         let codec = &mut self.links[id.0].codec;
-        match codec.push(request, sent) {
+        if self.shared.0.is_some() {
+            codec.shared = self.shared.clone();
+        }
+        let pushed = codec.push(request, sent);
+        codec.shared = SharedBuffer::default();
+        match pushed {
             Err(Failure::PrefixNeedsFlush) if may_flush => {
                 codec.push(&Command::FlushAll(None).into(), sent)?
             }

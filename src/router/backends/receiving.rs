@@ -80,6 +80,21 @@ impl Backends {
         }
     }
 
+    /// See `Codec::large_reply`.
+    pub fn large_reply(&mut self, id: LinkId) -> Option<(&mut Vec<u8>, usize)> {
+        let link = self.links.get_mut(id.0)?;
+        let is_read = !matches!(link.role, Role::Draining { .. } | Role::Closed);
+        link.codec.large_reply().filter(|_| is_read)
+    }
+
+    /// Counts bytes that the host has added to a large reply as the server's progress.
+    pub fn note_direct_read(&mut self, id: LinkId, bytes: usize) {
+        let link = &mut self.links[id.0];
+        if let Some(options) = self.backends[link.backend.0].options {
+            link.note_progress(bytes, options.timeout, self.now);
+        }
+    }
+
     /// Lists the server's keys on a connection of its own, whose failure says nothing about the
     /// server's health. `Requester::Listing` gets the replies of `Codec::push_listing`, or else a
     /// [`SendFailure`].

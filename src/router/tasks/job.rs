@@ -3,7 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
+
 use super::{Parent, Tasks};
+use crate::base::output::SharedBuffer;
 use crate::protocol::{Command, Form, Request};
 use crate::router::guard::Leases;
 use crate::router::plan::{RoutePlan, ServerRef};
@@ -45,6 +48,8 @@ pub struct Job<T> {
     pub form: Form,
     /// The key, the meta flags and the value.
     bytes: Vec<u8>,
+    /// A large value, which is then not in `bytes`.
+    shared_value: Option<Bytes>,
     flags_start: usize,
     value_start: usize,
     /// The length of the routing prefix.
@@ -66,7 +71,7 @@ impl<T> Job<T> {
             command,
             form: self.form,
             key,
-            value: &self.bytes[self.value_start..],
+            value: self.shared_value.as_deref().unwrap_or(&self.bytes[self.value_start..]),
             meta_flags,
         }
     }
@@ -111,7 +116,12 @@ impl<T> Tasks<T> {
         self.ready.push_back(task);
     }
 
-    /// The same, with the key of the task `of`.
+    #[inline]
+    pub fn shared_value(&self, id: TaskId) -> SharedBuffer {
+        SharedBuffer(self.jobs[self.tasks[id.0].job.0].shared_value.clone())
+    }
+
+    /// Sends a request straight to one server, with the key of the task `of`.
     pub(super) fn send_for(
         &mut self,
         of: TaskId,
@@ -140,8 +150,11 @@ impl<T> Tasks<T> {
         bytes.extend_from_slice(request.key);
         bytes.extend_from_slice(request.meta_flags);
         let value_start = bytes.len();
-        bytes.extend_from_slice(request.value);
-        self.held_bytes += bytes.len();
+        let shared_value = self.answers.shared.share(request.value);
+        if shared_value.is_none() {
+            bytes.extend_from_slice(request.value);
+        }
+        self.held_bytes += value_start + request.value.len();
         let serial = self.next_serial();
         JobId(self.jobs.insert(Job {
             ticket,
@@ -152,6 +165,7 @@ impl<T> Tasks<T> {
             command: request.command,
             form: request.form,
             bytes,
+            shared_value,
             flags_start: request.key.len(),
             value_start,
             prefix_bytes,
@@ -173,7 +187,7 @@ impl<T> Tasks<T> {
                 self.answer_guarded_miss(ticket, &mut job);
             }
             let mut bytes = job.bytes;
-            self.held_bytes -= bytes.len();
+            self.held_bytes -= bytes.len() + job.shared_value.map_or(0, |value| value.len());
             if bytes.capacity() <= KEPT_BUFFER_BYTES {
                 bytes.clear();
                 self.spare_buffers.push(bytes);

@@ -358,7 +358,8 @@ impl World {
                 });
             }
             (Action::Connect(..), Some(_)) => panic!("a link's number is in use"),
-            (Action::Send(_, bytes), Some(wire)) => {
+            (Action::Send(_, output), Some(wire)) => {
+                let bytes = output.into_vec();
                 wire.input.extend(&bytes);
                 self.router(core).on_sent(link, bytes);
             }

@@ -5,6 +5,7 @@ use super::executor::Executor;
 use super::guards::GuardBudget;
 use super::parts::EngineParts;
 use super::replies::PendingReply;
+use crate::base::output::SharedBuffer;
 use crate::base::time::Moment;
 use crate::io::BufferPool;
 use crate::server::config::CommandSettings;
@@ -26,6 +27,8 @@ pub struct Engine {
     pub budget: CoreBudget,
     pub buffers: BufferPool,
     pub input_buffers: BufferPool,
+    /// The input of the request that is being run, if it has a large value.
+    pub shared_input: SharedBuffer,
     pub pending_lists: BufferPool<PendingReply>,
     pub sampler: Sampler,
     pub guard_budget: GuardBudget,
@@ -47,6 +50,7 @@ impl Engine {
             budget: budget.for_core(id.0),
             buffers: BufferPool::new(budget.sizes.pool_bytes),
             input_buffers: BufferPool::new(budget.sizes.spare_bytes),
+            shared_input: SharedBuffer::default(),
             pending_lists: BufferPool::new(budget.sizes.pool_bytes),
             sampler: Sampler::new(&telemetry[id].hot_keys),
             guard_budget: GuardBudget { lease_lifetime: settings.lease_lifetime, misses: 0 },

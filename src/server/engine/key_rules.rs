@@ -61,6 +61,11 @@ impl CoreKeyRules {
         self.has_misses && self.coverage.must_miss(key, self.is_behind) && !marker::is_marker(key)
     }
 
+    #[inline]
+    pub fn has_misses(&self) -> bool {
+        self.has_misses
+    }
+
     pub fn apply_to<T>(&self, router: &mut router::Router<T>) {
         let rules = (self.guards_any || self.has_misses).then(|| Box::new(self.clone()) as _);
         router.set_key_rules(rules, self.has_misses);

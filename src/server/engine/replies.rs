@@ -5,10 +5,9 @@ use std::collections::VecDeque;
 use std::mem;
 use std::ops::Range;
 
-use bytes::Bytes;
-
+use crate::base::output::{Output, Segment};
 use crate::base::sabotage::Safeguard;
-use crate::io::{BufferPool, Output};
+use crate::io::BufferPool;
 use crate::store::KeyHash;
 
 /// Early replies are moved together once those that have left take this much more room.
@@ -62,7 +61,7 @@ pub struct PendingReply {
 enum Early {
     /// With its place in `Replies::early`.
     Copied(Range<usize>, Part),
-    Segment(Box<Bytes>),
+    Split(Box<(Vec<u8>, Segment)>),
 }
 
 /// The reorder buffer of one session.
@@ -109,6 +108,18 @@ impl Replies {
         };
         buffers.ensure_allocated(tail);
         tail
+    }
+
+    /// The same as an output that takes segments, unless a pending reply would keep it back.
+    pub fn unblocked(&mut self, buffers: &mut BufferPool) -> Option<&mut Output> {
+        buffers.ensure_allocated(&mut self.ready.buffer);
+        self.pending.is_empty().then_some(&mut self.ready)
+    }
+
+    /// Copies any pinned value that could not be sent in this turn.
+    #[inline]
+    pub fn unpin(&mut self) {
+        self.ready.unpin(0);
     }
 
     #[inline]
@@ -194,13 +205,19 @@ impl Replies {
         self.release_rest(buffers);
     }
 
-    /// The same for a reply that is sent from where it lies.
-    pub fn complete_with_segment(&mut self, number: u64, segment: Bytes, buffers: &mut BufferPool) {
-        if let Some(slot) = self.note_arrival(number, segment.len()) {
-            return self.pending[slot].reply = Some(Early::Segment(segment.into()));
+    /// The same for a reply with a part that is sent from where it lies.
+    pub fn complete_with_segment(
+        &mut self,
+        number: u64,
+        reply: &[u8],
+        segment: Segment,
+        buffers: &mut BufferPool,
+    ) {
+        if let Some(slot) = self.note_arrival(number, reply.len() + segment.bytes.len()) {
+            return self.pending[slot].reply = Some(Early::Split((reply.into(), segment).into()));
         }
-        self.ready.push_segment(segment);
-        self.release_first(&[], Part::Reply);
+        buffers.ensure_allocated(&mut self.ready.buffer);
+        self.release_first_with(reply, segment);
         self.release_rest(buffers);
     }
 
@@ -268,10 +285,7 @@ impl Replies {
                     self.spent_early_bytes += place.len();
                     self.release_first(&early[place], part);
                 }
-                Early::Segment(segment) => {
-                    self.ready.push_segment(*segment);
-                    self.release_first(&[], Part::Reply);
-                }
+                Early::Split(parts) => self.release_first_with(&parts.0, parts.1),
             }
         }
         if self.spent_early_bytes <= early.len() / 2 + MAX_SPENT_EARLY_BYTES && self.has_pending() {
@@ -287,6 +301,11 @@ impl Replies {
         }
         self.spent_early_bytes = 0;
         buffers.give_back(early);
+    }
+
+    fn release_first_with(&mut self, reply: &[u8], Segment { position, bytes }: Segment) {
+        self.ready.insert(Segment { position: self.ready.buffer.len() + position, bytes });
+        self.release_first(reply, Part::Reply);
     }
 
     #[inline]
@@ -335,7 +354,9 @@ mod tests {
             while replies.blocks_all() || (serial % 5000 % 4999 < 20 && replies.has_pending()) {
                 let (number, reply) = awaited.swap_remove(random.random_range(0..awaited.len()));
                 if random.random_bool(0.1) {
-                    replies.complete_with_segment(number, reply.into(), buffers);
+                    let (frame, bytes) = reply.split_at(reply.len() / 3);
+                    let segment = Segment { position: frame.len() / 2, bytes: bytes.to_vec().into() };
+                    replies.complete_with_segment(number, frame, segment, buffers);
                 } else {
                     replies.complete(number, &reply, Part::Reply, buffers);
                 }

@@ -56,6 +56,8 @@ pub struct Entry {
     pub hash: KeyHash,
     /// Its key, value and meta flags, in the batch's `requests`.
     pub parts: [Range<usize>; 3],
+    /// A large value, in place of the second part. The owner drops it once it has stored it.
+    pub value: Option<Box<Bytes>>,
     /// In the batch's `replies`.
     pub reply: Range<usize>,
     /// A large reply, which goes on to the socket with no further copy.
@@ -99,6 +101,12 @@ impl ReplyTo {
     }
 }
 
+impl Entry {
+    pub(super) fn value_bytes(&self) -> usize {
+        self.value.as_ref().map_or(self.parts[1].len(), |value| value.len())
+    }
+}
+
 impl Batch {
     pub(super) fn new(sender: CoreId, owner: CoreId) -> Box<Self> {
         let (now, entries, requests, replies) = Default::default();
@@ -133,21 +141,22 @@ impl Batch {
         hash: KeyHash,
         parts: [&[u8]; 3],
         weight: usize,
-    ) -> &Entry {
+    ) -> &mut Entry {
         let start = self.requests.len();
         let parts = parts.map(|bytes| {
             self.requests.extend_from_slice(bytes);
             self.requests.len() - bytes.len()..self.requests.len()
         });
         self.weight += weight + self.requests.len() - start;
-        self.entries.push_mut(Entry { op, hash, parts, reply: 0..0, segment: None })
+        self.entries.push_mut(Entry { op, hash, parts, value: None, reply: 0..0, segment: None })
     }
 
     /// Moves one operation to a late batch of its own.
     pub(super) fn defer(&mut self, index: usize) -> Box<Self> {
         let (mut late, entry) = (Self::new(self.sender, self.owner), &mut self.entries[index]);
         let parts = entry.parts.clone().map(|part| &self.requests[part]);
-        late.push(std::mem::replace(&mut entry.op, Op::Deferred), entry.hash, parts, 0);
+        let op = std::mem::replace(&mut entry.op, Op::Deferred);
+        late.push(op, entry.hash, parts, 0).value = entry.value.take();
         late.is_late = true;
         late
     }

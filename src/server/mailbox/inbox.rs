@@ -127,8 +127,8 @@ fn must_follow(entry: &Entry, earlier: &Batch) -> bool {
 }
 
 fn may_defer(entry: &Entry, deferred: &VecDeque<Box<Batch>>) -> bool {
-    let bytes =
-        deferred.iter().map(|late| late.requests.len()).sum::<usize>() + entry.parts[1].len();
+    let entries = deferred.iter().map(|late| &late.entries[0]).chain([entry]);
+    let bytes: usize = entries.map(Entry::value_bytes).sum();
     !is_for_all_keys(entry) && deferred.len() < MAX_DEFERRED && bytes <= MAX_DEFERRED_BYTES
 }
 
@@ -146,6 +146,7 @@ fn run(
 ) -> Result<(), NotYet> {
     let entry = &mut batch.entries[index];
     let [key, value, meta_flags] = entry.parts.clone().map(|part| &batch.requests[part]);
+    let value = entry.value.as_deref().map_or(value, |shared| &shared[..]);
     let (key, start) = (Key { bytes: key, hash: entry.hash }, batch.replies.len());
     match &mut entry.op {
         &mut Op::Execute { command, form, ref mut caller, .. } => {
@@ -156,6 +157,7 @@ fn run(
         Op::Reap => owner.reap(key),
         Op::Deferred => {}
     }
+    entry.value = None;
     entry.segment = segments.split_off(&mut batch.replies, start);
     entry.reply = start..batch.replies.len();
     Ok(())
@@ -215,7 +217,7 @@ mod tests {
                 };
                 let caller = Caller { descriptor: 0, guard: Guard::Off };
                 let call = Call { request, key: store.key(request.key), caller };
-                outboxes.forward(owner, Ticket { to: ReplyTo::Local(0), number: 0 }, &call);
+                outboxes.forward(owner, Ticket { to: ReplyTo::Local(0), number: 0 }, &call, None);
             }
             outboxes.post(Moment(0), &mailboxes);
             mailboxes[owner].batches().for_each(|batch| inbox.push(batch));

@@ -1,5 +1,7 @@
 //! The sending side of a core's mail: one open batch for each owner, and the credits to post it.
 
+use bytes::Bytes;
+
 use super::batch::{Batch, Entry, Op, Ticket};
 use super::call::Call;
 use super::core_id::CoreId;
@@ -20,6 +22,8 @@ pub struct Outboxes {
     sender: CoreId,
     open: Box<[Option<Box<Batch>>]>,
     credits: Box<[usize]>,
+    /// How many batches are with their owners.
+    posted: usize,
     /// The owners with an open batch.
     addressed: Vec<CoreId>,
     #[expect(clippy::vec_box, reason = "batches travel as boxes")]
@@ -39,6 +43,7 @@ impl Outboxes {
             sender,
             open: (0..cores).map(|_| None).collect(),
             credits: vec![CREDITS; cores].into(),
+            posted: 0,
             addressed: Vec::new(),
             spare: Vec::new(),
             spare_bytes: 0,
@@ -53,14 +58,17 @@ impl Outboxes {
         self.open[owner.0].as_ref().is_none_or(|batch| batch.weight < FULL_WEIGHT)
     }
 
+    /// `value` is the request's value, if that need not be copied.
     #[inline]
-    pub fn forward(&mut self, owner: CoreId, ticket: Ticket, Call { request, key, caller }: &Call) {
+    pub fn forward(&mut self, owner: CoreId, ticket: Ticket, call: &Call, value: Option<Bytes>) {
+        let Call { request, key, caller } = *call;
         let weight = if request.command.is_read() { READ_WEIGHT } else { REQUEST_WEIGHT };
-        let op =
-            Op::Execute { ticket, command: request.command, form: request.form, caller: *caller };
-        let parts = [key.bytes, request.value, request.meta_flags];
-        if let Some(slot) = datagram_write_slot(self.batch(owner).push(op, key.hash, parts, weight))
-        {
+        let op = Op::Execute { ticket, command: request.command, form: request.form, caller };
+        let (copied, shared) = request.value.split_at(if value.is_some() { 0 } else { request.value.len() });
+        let parts = [key.bytes, copied, request.meta_flags];
+        let entry = self.batch(owner).push(op, key.hash, parts, weight + shared.len());
+        entry.value = value.map(Box::new);
+        if let Some(slot) = datagram_write_slot(entry) {
             self.datagram_writes[slot] += 1;
         }
     }
@@ -83,6 +91,7 @@ impl Outboxes {
                 return true;
             };
             self.credits[owner.0] -= 1;
+            self.posted += 1;
             batch.now = now;
             mailboxes[owner].post_batch(batch);
             false
@@ -99,6 +108,7 @@ impl Outboxes {
             return self.deferred -= 1;
         }
         self.credits[batch.owner.0] += 1;
+        self.posted -= 1;
         batch.weight = 0;
         batch.requests.clear();
         batch.replies.clear();
@@ -110,9 +120,12 @@ impl Outboxes {
 
     /// Whether every batch has come back.
     pub fn are_empty(&self) -> bool {
-        self.addressed.is_empty()
-            && self.deferred == 0
-            && self.credits.iter().all(|&credits| credits == CREDITS)
+        self.addressed.is_empty() && self.deferred == 0 && self.posted == 0
+    }
+
+    #[inline]
+    pub fn await_answers(&self) -> bool {
+        self.posted > 0
     }
 
     /// Frees the room that large values left behind.

@@ -5,9 +5,11 @@ use std::mem;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use bytes::Bytes;
 use slab::Slab;
 use socket2::{SockAddr, Socket, Type};
 
+use crate::base::output::SharedBuffer;
 use crate::io::{Event, Output, StreamDriver, StreamId};
 use crate::net::tls_failure;
 use crate::router::{Action, LinkId, Router};
@@ -17,6 +19,10 @@ use crate::server::roles::RouterRole;
 use crate::topology::Address;
 
 const MAX_LOCAL_OUTPUT_BYTES: usize = 1 << 20;
+/// Enough for the line of the next reply, which tells whether that is large too.
+const READ_AHEAD_BYTES: usize = 512;
+/// For each link. Values that are sent on in the turn that reads them are still in the CPU's cache.
+const DIRECT_BYTES_PER_TURN: usize = 256 << 10;
 const LOST: &str = "the connection was refused or lost";
 
 /// The sockets and local sessions behind a router's links.
@@ -26,6 +32,8 @@ pub struct Links {
     ends: Vec<Option<End>>,
     by_stream: Vec<Option<LinkId>>,
     locals: Slab<Local>,
+    /// The links that have received something in this turn, and are within a large reply.
+    within_large_reply: Vec<(LinkId, StreamId)>,
 }
 
 #[derive(Clone, Copy)]
@@ -45,14 +53,19 @@ impl Links {
     /// Gives back an event that is not a link's.
     #[inline]
     pub fn on_event<'a>(
-        &self,
+        &mut self,
         event: Event<'a>,
         router: &mut Router<Ticket<ClientId>>,
     ) -> Option<Event<'a>> {
         let link = event.stream().and_then(|stream| *self.by_stream.get(stream.0)?);
         let Some(link) = link else { return Some(event) };
         match event {
-            Event::Received { bytes, .. } => router.on_received(link, bytes),
+            Event::Received { stream, bytes } => {
+                router.on_received(link, bytes);
+                if router.large_reply(link).is_some() && !self.within_large_reply.contains(&(link, stream)) {
+                    self.within_large_reply.push((link, stream));
+                }
+            }
             Event::Sent { buffer, delivered: true, .. } => router.on_sent(link, buffer),
             Event::TlsFailed { error, .. } => {
                 router.on_ended(link, &format!("TLS failed: {}", tls_failure::describe(error)))
@@ -60,6 +73,40 @@ impl Links {
             _ => router.on_ended(link, LOST),
         }
         None
+    }
+
+    /// Reads large replies straight into buffers of their own, from which their values are sent on.
+    pub fn read_large_replies(
+        &mut self,
+        router: &mut Router<Ticket<ClientId>>,
+        driver: &mut dyn StreamDriver,
+        engine: &mut Engine,
+    ) {
+        let pool = &mut engine.input_buffers;
+        for (link, stream) in self.within_large_reply.drain(..) {
+            let mut turn_bytes = 0;
+            while turn_bytes < DIRECT_BYTES_PER_TURN
+                && let Some((input, reply_bytes)) = router.large_reply(link)
+            {
+                let wanted_bytes = reply_bytes + READ_AHEAD_BYTES;
+                if input.capacity() < wanted_bytes {
+                    let mut buffer = pool.take_fitting(wanted_bytes);
+                    buffer.extend_from_slice(input);
+                    *input = buffer;
+                }
+                let count = driver.read_into(stream, input, wanted_bytes - input.len());
+                if input.len() < reply_bytes {
+                    router.note_direct_read(link, count);
+                    break;
+                }
+                let (room, shared) = (input.capacity(), Bytes::from(mem::take(input)));
+                router.share_from(SharedBuffer(Some(shared.clone())));
+                router.on_received(link, &shared);
+                router.share_from(SharedBuffer::default());
+                pool.give_back_shared(shared, room);
+                turn_bytes += count;
+            }
+        }
     }
 
     pub fn on_answer(&mut self, index: usize, answer: &Answer, engine: &mut Engine) {
@@ -101,9 +148,10 @@ impl Links {
                     Err(error) => router.on_ended(link, &error.to_string()),
                 }
             }
-            Action::Send(link, bytes) => match *slot(&mut self.ends, link.0) {
-                Some(End::Stream(stream)) => driver.send(stream, bytes.into()),
+            Action::Send(link, output) => match *slot(&mut self.ends, link.0) {
+                Some(End::Stream(stream)) => driver.send(stream, output),
                 Some(End::Local(index)) => {
+                    let bytes = output.into_vec();
                     self.locals[index].session.receive(&bytes, &mut Cache, engine);
                     router.on_sent(link, bytes);
                 }

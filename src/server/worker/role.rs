@@ -32,6 +32,9 @@ pub trait WorkerRole {
         Some(event)
     }
 
+    /// Follows the turn's events.
+    fn finish_input(&mut self, _driver: &mut dyn StreamDriver, _engine: &mut Engine) {}
+
     /// Another core has answered one of its local links.
     fn on_local_answer(&mut self, _link: usize, _answer: &Answer, _engine: &mut Engine) {}
 
@@ -105,6 +108,10 @@ impl WorkerRole for RouterCore {
     #[inline]
     fn intercept<'a>(&mut self, event: Event<'a>) -> Option<Event<'a>> {
         self.links.on_event(event, &mut self.forwarder.router)
+    }
+
+    fn finish_input(&mut self, driver: &mut dyn StreamDriver, engine: &mut Engine) {
+        self.links.read_large_replies(&mut self.forwarder.router, driver, engine);
     }
 
     fn on_local_answer(&mut self, link: usize, answer: &Answer, engine: &mut Engine) {

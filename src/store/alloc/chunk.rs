@@ -5,7 +5,7 @@
 //! item that spans several. A piece starts with two words of links.
 
 use std::iter;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use arrayvec::ArrayVec;
 
@@ -22,6 +22,9 @@ const LINK: Bits = CHUNK_KIND.then(Offset::BITS);
 const LINK_WORDS: usize = 2;
 const NEXT_PIECE: Bits = Bits::lowest(Offset::BITS);
 const PIECE_WORDS: Bits = NEXT_PIECE.then(16);
+
+/// How much of an item a piece holds that is a whole page. A longer item starts with such pieces.
+pub const PAGE_PIECE_WORDS: usize = PAGE_WORDS - LINK_WORDS;
 
 /// Below this size, classes are close enough that splitting saves nothing.
 const SPLIT_FROM_WORDS: usize = 128;
@@ -40,9 +43,8 @@ impl ChunkPlan {
         let mut plan = Self { runs: ArrayVec::new() };
         let (mut rest, mut links) = (words, 0);
         if words > PAGE_WORDS {
-            let per_page = PAGE_WORDS - LINK_WORDS;
-            plan.runs.push((Class::LARGEST, words / per_page));
-            (rest, links) = (words % per_page, LINK_WORDS);
+            plan.runs.push((Class::LARGEST, words / PAGE_PIECE_WORDS));
+            (rest, links) = (words % PAGE_PIECE_WORDS, LINK_WORDS);
         }
         while rest > 0 {
             let whole = Class::holding(rest + links);
@@ -139,12 +141,16 @@ pub fn item_start(memory: Memory, first: Offset) -> Option<Offset> {
 /// Fills `out` from the start of the item at `first`. A race gives `None` or
 /// garbage, in time bounded by the length of `out`.
 #[inline]
-pub fn read(memory: Memory, first: Offset, mut out: &mut [Word]) -> Option<()> {
+pub fn read(memory: Memory, first: Offset, out: &mut [Word]) -> Option<()> {
     if item_start(memory, first)? == first {
         load_words(memory.try_words(first, out.len())?, out);
         return Some(());
     }
-    let mut chunk = Some(first);
+    read_pieces(memory, Some(first), out)
+}
+
+/// The same from any piece of an item on.
+pub fn read_pieces(memory: Memory, mut chunk: Option<Offset>, mut out: &mut [Word]) -> Option<()> {
     while !out.is_empty() {
         let at = chunk?;
         let links = memory.try_words(at, LINK_WORDS)?[1].load(Relaxed);
@@ -155,6 +161,12 @@ pub fn read(memory: Memory, first: Offset, mut out: &mut [Word]) -> Option<()> {
         chunk = Offset::from_stored(NEXT_PIECE.get(links));
     }
     Some(())
+}
+
+/// The item's words in a piece that is a whole page, and the next piece.
+pub fn page_piece(memory: Memory<'_>, at: Offset) -> Option<(&[AtomicU64], Option<Offset>)> {
+    let (links, words) = memory.try_words(at, PAGE_WORDS)?.split_at(LINK_WORDS);
+    Some((words, Offset::from_stored(NEXT_PIECE.get(links[1].load(Relaxed)))))
 }
 
 /// Copies one chunk of the item at `first`, and mends the links between its pieces. Call it inside

@@ -10,8 +10,9 @@ use super::page_list::PageList;
 use super::quota::Quota;
 use crate::store::Store;
 use crate::store::format::bits::Bits;
-use crate::store::format::layout::{ClassField, MemoryLayout, Page, PageField, PrivateField};
+use crate::store::format::layout::{ClassField, MemoryLayout, Page, PageField, PrivateField, PublishedField};
 use crate::store::format::mapping::{Memory, Offset, Record, Word};
+use crate::store::format::pinned::Pins;
 use crate::store::format::recovery::is_changing;
 use crate::store::key::ShardId;
 use crate::store::reclaim::expiry::ExpiryWheel;
@@ -29,6 +30,9 @@ pub struct Slabs<'m> {
     layout: &'m MemoryLayout,
     id: ShardId,
     private: Record<'m, PrivateField>,
+    pins: &'m Pins,
+    /// The pages of items that were pinned when they were freed.
+    pinned_pages: PageList<'m>,
     pub quota: Quota<'m>,
     pub wheel: ExpiryWheel<'m>,
     /// Empty pages, held only for the length of one operation.
@@ -43,6 +47,13 @@ impl<'m> Slabs<'m> {
             layout,
             id,
             private: layout.private(memory, id),
+            pins: &store.pins,
+            pinned_pages: PageList {
+                memory,
+                layout,
+                head: layout.published(memory, id).atomic(PublishedField::PinnedPages),
+                links: PageField::PartialLinks,
+            },
             quota: Quota::new(store, id),
             wheel: ExpiryWheel::new(memory, layout, id),
             spare: Vec::new(),
@@ -69,13 +80,45 @@ impl<'m> Slabs<'m> {
         plan.write(self.memory, item, |class| self.allocate(class))
     }
 
-    /// Frees every chunk of an item that is no longer in the index.
+    /// Frees every chunk of an item that is no longer in the index. That writes only their first
+    /// words, so a reader that has pinned the item can go on.
     pub fn free(&mut self, first: Offset) {
-        let mut next = Some(first);
+        let is_pinned = chunk::is_piece(self.memory, first)
+            && self.class_of(first) == Class::LARGEST
+            && self.pins.of(first).is_pinned();
+        let (mut next, earlier_pages) = (Some(first), self.spare.len());
         while let Some(at) = next {
             next = chunk::next_piece(self.memory, at);
             self.free_chunk(at);
         }
+        if is_pinned {
+            for page in self.spare.drain(earlier_pages..) {
+                self.layout.page(self.memory, page).set(PageField::State, first.0 as u64);
+                self.pinned_pages.push_back(page);
+            }
+        }
+    }
+
+    #[inline]
+    pub fn has_pinned_pages(&self) -> bool {
+        self.pinned_pages.first().is_some()
+    }
+
+    /// The oldest of the pinned pages, if its pin has gone.
+    #[inline]
+    pub fn unpinned_page(&self) -> Option<Page> {
+        let item = |page| Offset(self.page(page).get(PageField::State) as usize);
+        self.pinned_pages.first().filter(|&page| !self.pins.of(item(page)).is_pinned())
+    }
+
+    /// Returns whether there were any.
+    pub fn free_unpinned_pages(&mut self) -> bool {
+        let earlier_pages = self.spare.len();
+        while let Some(page) = self.unpinned_page() {
+            self.pinned_pages.remove(page);
+            self.spare.push(page);
+        }
+        self.spare.len() > earlier_pages
     }
 
     #[inline]

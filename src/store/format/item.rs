@@ -14,7 +14,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::bits::Bits;
-use super::mapping::{Memory, Offset, WORD_BYTES, Word};
+use super::mapping::{LINE_WORDS, Memory, Offset, WORD_BYTES, Word, load_words};
 use crate::base::time::UnixTime;
 use crate::store::alloc::chunk::{self, ChunkPlan};
 use crate::store::alloc::class::{Class, PAGE_BYTES};
@@ -195,7 +195,7 @@ impl ItemHeader {
     }
 
     #[inline]
-    fn value_bytes(self) -> usize {
+    pub fn value_bytes(self) -> usize {
         if self.is_long() {
             LONG_VALUE_BYTES.get(self.0[1]) as usize
         } else {
@@ -219,7 +219,7 @@ impl ItemHeader {
     }
 
     #[inline]
-    fn value_at(self) -> usize {
+    pub fn value_at(self) -> usize {
         self.key_at() + KEY_BYTES.get(self.0[0]) as usize
     }
 }
@@ -256,6 +256,45 @@ impl Scratch {
     ) -> Option<&[u8]> {
         chunk::read(memory, first_chunk, self.reserve(header.words()))?;
         Some(self.key(header))
+    }
+
+    /// Copies the end of a value from these chunks, and leaves what [`Self::load_key`] has copied.
+    pub fn load_rest(
+        &mut self,
+        memory: Memory,
+        header: ItemHeader,
+        (chunk, bytes): (Option<Offset>, usize),
+    ) -> Option<()> {
+        let start = header.value_at().div_ceil(WORD_BYTES);
+        chunk::read_pieces(memory, chunk, &mut self.reserve(start + bytes.div_ceil(WORD_BYTES))[start..])
+    }
+
+    /// What [`Self::load_rest`] has copied.
+    pub fn rest(&self, header: ItemHeader, bytes: usize) -> &[u8] {
+        &self.words[header.value_at().div_ceil(WORD_BYTES)..].as_flattened()[..bytes]
+    }
+
+    /// Copies an item that takes one chunk and has this key, or else gives `None`.
+    #[inline(always)]
+    pub fn load_small(
+        &mut self,
+        memory: Memory,
+        chunk: Offset,
+        key: &[u8],
+        max_bytes: usize,
+    ) -> Option<ItemHeader> {
+        let first_words = memory.try_words(chunk, 2)?;
+        let header = ItemHeader([first_words[0].load(Relaxed), first_words[1].load(Relaxed)]);
+        // A piece of a longer item starts with a byte that is no key's length.
+        if KEY_BYTES.get(header.0[0]) != key.len() as u64 || header.bytes() > max_bytes {
+            return None;
+        }
+        match (memory.try_words(chunk, LINE_WORDS), self.words.first_chunk_mut::<LINE_WORDS>()) {
+            // A fixed number of words needs no loop.
+            (Some(line), Some(out)) if header.words() <= LINE_WORDS => load_words(line, out),
+            _ => load_words(memory.try_words(chunk, header.words())?, self.reserve(header.words())),
+        }
+        are_equal(self.key(header), key).then_some(header)
     }
 
     /// The summary of the item that was last copied or composed.
@@ -378,4 +417,15 @@ impl Scratch {
         }
         &mut self.words[..words]
     }
+}
+
+/// For keys of one length. Most are too short to be worth a call.
+#[inline(always)]
+fn are_equal(first: &[u8], second: &[u8]) -> bool {
+    let (Some(first_end), Some(second_end)) = (first.last_chunk::<8>(), second.last_chunk::<8>())
+    else {
+        return first == second;
+    };
+    let words = first.as_chunks::<8>().0.iter().zip(second.as_chunks::<8>().0);
+    first_end == second_end && words.into_iter().all(|(first, second)| first == second)
 }

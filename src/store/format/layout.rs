@@ -96,6 +96,8 @@ fields! {
         RetiredPages,
         /// Leases up to this stamp came from another store.
         ImportedLeases,
+        /// The list of pages whose item has gone, and that a reader may still be sending from.
+        PinnedPages,
         /// The last stamp given. Any core advances it, so it has its own lines.
         LeaseClock = 16,
     }
@@ -189,7 +191,7 @@ fields! {
 fields! {
     /// One page's entry in the page table.
     PageField in 5 words {
-        /// Class, chunks in use and free list.
+        /// Class, chunks in use and free list. For a pinned page, the first chunk of the item that it had.
         State,
         WheelLinks,
         /// Links among the partial pages of its class, or in the pool's stack.

@@ -9,4 +9,5 @@ pub(super) mod item;
 pub(super) mod layout;
 pub(super) mod mapping;
 pub(super) mod page_sizes;
+pub(super) mod pinned;
 pub(super) mod recovery;

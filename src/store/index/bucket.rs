@@ -66,7 +66,7 @@ pub struct Place<'m> {
     word: &'m AtomicU64,
 }
 
-impl Place<'_> {
+impl<'m> Place<'m> {
     /// Only the owner may call this. A change of anything but the recency must be inside a write of
     /// the seqlock.
     #[inline]
@@ -74,15 +74,38 @@ impl Place<'_> {
         self.word.store(slot.0, Relaxed);
     }
 
-    /// Any core may call this.
+    #[inline]
+    pub fn slot_word(&self) -> SlotWord<'m> {
+        SlotWord { slot: self.slot, word: self.word }
+    }
+
     #[inline]
     pub fn record_hit(&self, now: UnixTime) {
+        self.slot_word().record_hit(now);
+    }
+
+    #[inline]
+    pub fn change_recency(&self, recency: Recency) {
+        self.slot_word().change_recency(recency);
+    }
+}
+
+/// A slot as it was found, with the word in which any core may change its recency.
+#[derive(Clone, Copy)]
+pub struct SlotWord<'m> {
+    pub(super) slot: Slot,
+    word: &'m AtomicU64,
+}
+
+impl SlotWord<'_> {
+    #[inline(always)]
+    pub fn record_hit(self, now: UnixTime) {
         self.change_recency(self.slot.recency().after_hit(now));
     }
 
-    /// Any core may call this. If the slot has changed since it was found, the update is dropped.
-    #[inline]
-    pub fn change_recency(&self, recency: Recency) {
+    /// If the slot has changed since it was found, the update is dropped.
+    #[inline(always)]
+    fn change_recency(self, recency: Recency) {
         if recency != self.slot.recency() {
             let slot = self.slot.with_recency(recency);
             let _ = self.word.compare_exchange(self.slot.0, slot.0, Relaxed, Relaxed);
@@ -143,18 +166,19 @@ impl<'m> Bucket<'m> {
         Search::GaveUp
     }
 
-    /// Prefetches the item that this hash probably names. If there is none, it
-    /// prefetches and returns the next line.
-    #[inline]
-    pub fn prefetch_match(self, hash: KeyHash) -> Option<Self> {
-        let matches = self.matches(hash);
-        if matches == 0 {
-            return self.overflow().inspect(|line| self.memory.prefetch(line.offset));
-        }
-        let item = self.slot(matches.trailing_zeros() as usize).item();
-        self.memory.prefetch(item);
-        self.memory.prefetch(item + (LINE_WORDS - 1));
-        None
+    #[inline(always)]
+    pub fn prefetch(self) {
+        self.memory.prefetch(self.offset);
+    }
+
+    /// The first slot of this line with the hash's tag. It starts loading that item.
+    #[inline(always)]
+    pub fn prefetch_match(self, hash: KeyHash) -> Option<SlotWord<'m>> {
+        let word = self.words().get(1 + self.matches(hash).trailing_zeros() as usize)?;
+        let slot = Slot(word.load(Relaxed));
+        self.memory.prefetch(slot.item());
+        self.memory.prefetch(slot.item() + (LINE_WORDS - 1));
+        Some(SlotWord { slot, word })
     }
 
     /// A bit for each slot with the hash's tag. Which slot that is cannot be

@@ -6,6 +6,8 @@
 mod bucket;
 mod free_lines;
 pub(super) mod grace;
+pub(super) mod pin;
+pub(super) mod probe;
 pub(super) mod reader;
 mod recency;
 pub(super) mod scan;

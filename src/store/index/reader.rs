@@ -4,22 +4,25 @@ use std::hint;
 
 use arrayvec::ArrayVec;
 
-use super::bucket::{MAX_LINES_READ, Place, Search};
+use super::bucket::{MAX_LINES_READ, Search, SlotWord};
 use super::grace::Presence;
+use super::probe::Probe;
 use super::table::Table;
 use crate::base::time::{Moment, UnixTime};
 use crate::store::Store;
+use crate::store::alloc::class::PAGE_BYTES;
 use crate::store::consistency::lease::{Grant, Holders, Leases};
 use crate::store::consistency::watermarks::Watermarks;
 use crate::store::format::item::{Item, ItemHeader, Kind, Scratch};
 use crate::store::format::mapping::Memory;
+use crate::store::format::pinned::PinnedRun;
 use crate::store::key::{Key, KeyHash};
 
 pub const PREFETCH_KEYS: usize = 64;
 const ATTEMPTS: usize = 4;
 /// Pauses between attempts: about as long as a small write takes.
 const BACKOFF_SPINS: usize = 8;
-/// Larger items are left to the owner. A torn length thus costs little too.
+/// Larger items are pinned, or left to the owner. A torn length thus costs little too.
 const MAX_COPY_BYTES: usize = 1 << 20;
 
 /// The result of a read.
@@ -53,14 +56,18 @@ impl Death {
 }
 
 /// A read that may yet count as a hit.
-#[derive(Clone, Copy)]
-pub struct PendingHit<'m>(Place<'m>);
+pub type PendingHit<'m> = SlotWord<'m>;
 
-impl PendingHit<'_> {
-    #[inline]
-    pub fn record_hit(self, now: UnixTime) {
-        self.0.record_hit(now);
-    }
+/// The lookups of one window of keys.
+pub type Probes<'m> = ArrayVec<Probe<'m>, PREFETCH_KEYS>;
+
+/// A large item, most of whose value has not been copied.
+pub struct PinnedItem<'a, 'm> {
+    /// The start of the value.
+    pub runs: Vec<PinnedRun<'m>>,
+    /// Its `value` is only what follows the runs.
+    pub item: Item<'a>,
+    pub visit: PendingHit<'m>,
 }
 
 /// One core's handle for reading all shards. It never waits for a writer.
@@ -120,23 +127,68 @@ impl<'m> Reader<'m> {
     }
 
     /// Starts loading the buckets and items of up to [`PREFETCH_KEYS`] keys.
-    ///
-    /// A prefetch that misses the TLB holds its place in the CPU's reorder
-    /// buffer, so they overlap best with no other work between them.
     #[inline]
     pub fn prefetch(&self, hashes: impl Iterator<Item = KeyHash>) {
-        let first_line = |hash| (self.shard(hash).0.bucket(hash), hash);
-        let mut lines: ArrayVec<_, PREFETCH_KEYS> =
-            hashes.take(PREFETCH_KEYS).map(first_line).collect();
-        lines.iter().for_each(|(line, _)| self.memory.prefetch(line.offset()));
-        // About one item in ten is in its bucket's second line.
-        for _ in 0..2 {
-            lines.retain(|(line, hash)| {
-                let Some(next) = line.prefetch_match(*hash) else { return false };
-                *line = next;
-                true
-            });
+        self.probe(hashes, &mut Probes::new());
+    }
+
+    /// The same, and keeps what it finds in `probes`, which must be empty.
+    ///
+    /// A prefetch that misses the TLB holds its place in the CPU's reorder
+    /// buffer, so they overlap best with little other work between them.
+    #[inline(always)]
+    pub fn probe(&self, hashes: impl Iterator<Item = KeyHash>, probes: &mut Probes<'m>) {
+        for hash in hashes.take(PREFETCH_KEYS) {
+            probes.push(Probe::new(hash, self.shard(hash).0.bucket(hash)));
         }
+        // About one item in ten is in its bucket's second line.
+        let mut unfinished = 0_u64;
+        for (index, probe) in probes.iter_mut().enumerate() {
+            unfinished |= u64::from(probe.begin()) << index;
+        }
+        while unfinished != 0 {
+            probes[unfinished.trailing_zeros() as usize].search();
+            unfinished &= unfinished - 1;
+        }
+    }
+
+    /// Ends a probe that has come to a live item of one chunk, of at most `max_bytes`. In any other
+    /// case, [`Self::get`] has to be asked.
+    #[inline(always)]
+    pub fn get_probed(
+        &mut self,
+        probe: &Probe<'m>,
+        key: &[u8],
+        max_bytes: usize,
+        now: UnixTime,
+    ) -> Option<(Item<'_>, PendingHit<'m>)> {
+        let found = probe.found()?;
+        let max_bytes = max_bytes.min(PAGE_BYTES);
+        let header = self.scratch.load_small(self.memory, found.slot.item(), key, max_bytes)?;
+        let cas = self.shard(probe.hash).1.cas_if_alive(header, || key, now)?;
+        let summary = self.scratch.summary(header, cas, found.slot.recency());
+        probe.validate().then_some((Item { value: self.scratch.value(header), summary }, found))
+    }
+
+    /// Pins the key's item, if that is live, longer than a page and at most `max_bytes`. In any other
+    /// case, or after a race, [`Self::get`] has to be asked.
+    pub fn pin(&mut self, key: Key, max_bytes: usize, now: UnixTime) -> Option<PinnedItem<'_, 'm>> {
+        let (memory, (table, watermarks)) = (self.memory, *self.shard(key.hash));
+        let bucket = table.bucket(key.hash);
+        let version = bucket.seqlock().begin_read()?;
+        let search = bucket.find(key.hash, MAX_LINES_READ, |slot| {
+            let header = ItemHeader::read(memory, slot.item())?;
+            (self.scratch.load_key(memory, slot.item(), header)? == key.bytes).then_some(header)
+        });
+        let (place, header) =
+            search.found().filter(|(_, it)| (PAGE_BYTES + 1..=max_bytes).contains(&it.bytes()))?;
+        let cas = watermarks.cas_if_alive(header, || key.bytes, now)?;
+        let is_unchanged = || bucket.seqlock().validate(version);
+        let pages = self.store.pins.pin(memory, (place.slot.item(), header), is_unchanged)?;
+        self.scratch.load_rest(memory, header, (pages.rest, pages.rest_bytes))?;
+        let summary = self.scratch.summary(header, cas, place.slot.recency());
+        let item = Item { value: self.scratch.rest(header, pages.rest_bytes), summary };
+        is_unchanged().then_some(PinnedItem { runs: pages.runs, item, visit: place.slot_word() })
     }
 
     #[inline(always)]
@@ -173,7 +225,7 @@ impl<'m> Reader<'m> {
                     }
                     let summary = self.scratch.summary(header, cas, place.slot.recency());
                     let item = Item { value: self.scratch.value(header), summary };
-                    return Lookup::Found(item, PendingHit(place));
+                    return Lookup::Found(item, place.slot_word());
                 }
                 Search::Absent => return Lookup::Miss,
                 Search::GaveUp => break,

@@ -35,6 +35,7 @@ impl Shard<'_> {
             || self.maintenance.has_expired
             || self.slabs.quota.is_exceeded()
             || self.has_index_pages_to_free()
+            || self.slabs.unpinned_page().is_some()
     }
 
     pub fn maintain(&mut self, now: UnixTime) {
@@ -64,6 +65,9 @@ impl Shard<'_> {
         }
         if self.has_index_pages_to_free() {
             self.free_index_pages(now);
+        }
+        if self.slabs.has_pinned_pages() && self.changing(|shard| shard.slabs.free_unpinned_pages()) {
+            self.note_pages_released();
         }
         self.keep_to_quota(now);
     }
@@ -109,8 +113,8 @@ impl Shard<'_> {
 
     /// Asks the other shards for pages. Returns whether waiting for them will help.
     pub(in crate::store) fn want_pages(&mut self, pages: usize, now: UnixTime) -> bool {
-        let helps =
-            self.slabs.quota.could_get(pages) && (self.store.config.evicts || self.is_sweeping());
+        let helps = self.slabs.quota.could_get(pages)
+            && (self.store.config.evicts || self.is_sweeping() || self.slabs.has_pinned_pages());
         if helps {
             self.slabs.quota.set_want(pages.max(self.slabs.quota.want()));
             (self.maintenance.wanted_at, self.maintenance.must_wake_all) = (Some(now), true);

@@ -63,7 +63,8 @@ impl Shard<'_> {
     /// Returns false if nothing is left that could be freed.
     fn reclaim_step(&mut self, now: UnixTime) -> bool {
         self.effort += 1;
-        self.compaction_step()
+        self.slabs.free_unpinned_pages()
+            || self.compaction_step()
             || self.free_oldest_deleted(None)
             || self.expiry_step(now)
             || self.sweep_step(now)

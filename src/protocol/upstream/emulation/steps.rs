@@ -190,7 +190,7 @@ impl<T> Codec<T> {
 
     fn write_exact_look(&mut self, key: &[u8]) -> ReplyShape {
         self.open_get = None;
-        meta::write_look(key, &mut self.output);
+        meta::write_look(key, &mut self.output.buffer);
         ReplyShape::Look
     }
 

@@ -92,6 +92,11 @@ impl Executor {
         self.work += 1 + copied_bytes / BYTES_PER_WORK;
     }
 
+    #[inline]
+    pub fn charge_run(&mut self, requests: usize, copied_bytes: usize) {
+        self.work += requests + copied_bytes / BYTES_PER_WORK;
+    }
+
     /// Copies the shared switches for `watch` and `stats detail`. Call this before a run of requests, so
     /// that each request tests only this core's copy.
     #[inline]

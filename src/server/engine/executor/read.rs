@@ -1,11 +1,14 @@
 //! Gets that change nothing, which any core answers.
 
+use bytes::Bytes;
+
 use super::{BYTES_PER_WORK, Executor, expires};
+use crate::base::output::{Output, Segment};
 use crate::base::time::UnixTime;
-use crate::protocol::{Command, Exptime, Fetch, Reply, encode};
+use crate::protocol::{Command, Exptime, Fetch, Hit, Reply, Request, encode, encode_around, encode_hit};
 use crate::server::mailbox::{Call, Guard};
-use crate::server::observe::Counter;
-use crate::store::{Death, Holders, Item, Kind, Lookup, Summary};
+use crate::server::observe::{ClassCounter, Counter};
+use crate::store::{Death, Holders, Item, Kind, Lookup, PinnedItem, Probe, Summary};
 
 /// How a read of any shard went.
 pub enum Read {
@@ -23,10 +26,7 @@ impl Executor {
     #[inline]
     pub fn read(&mut self, call: &Call, out: &mut Vec<u8>) -> Read {
         let (now, largest) = (self.now(), self.settings.item_limit.bytes as usize);
-        let (fetch, leases) = match &call.request.command {
-            Command::Get(fetch) => (fetch, None),
-            _ => (&Fetch::PLAIN, Some(Holders::One)),
-        };
+        let (fetch, leases) = fetch_of(call);
         if fetch.touch.is_some_and(|exptime| expires(exptime, now) <= now) {
             return Read::NeedsOwner { value_bytes: largest };
         }
@@ -38,7 +38,12 @@ impl Executor {
             _ => {}
         }
         let mut grant = None;
-        if !matches!(&lookup, Lookup::Found(item, _) if is_hit(item, leases)) {
+        let is_miss = match &lookup {
+            Lookup::Found(item, _) => !is_hit(item, leases),
+            Lookup::Miss | Lookup::Dead(_) => true,
+            Lookup::AskOwner => false,
+        };
+        if is_miss {
             let guards = call.caller.guard != Guard::Off;
             if let (Some(holders), None) =
                 (leases.or(guards.then_some(Holders::Many)), fetch.create)
@@ -48,7 +53,7 @@ impl Executor {
         }
         match lookup {
             Lookup::Found(item, visit) if is_hit(&item, leases) => {
-                if fetch.touch.is_some() || wins(fetch, &item.summary, item.summary.expires, now) {
+                if changes_item(fetch, &item.summary, now) {
                     return Read::NeedsOwner { value_bytes: item.value.len() };
                 }
                 if fetch.counts_as_use {
@@ -73,6 +78,63 @@ impl Executor {
         }
     }
 
+    /// Whether [`Self::answer_small_hit`] may be called.
+    #[inline]
+    pub fn may_answer_plainly(&self) -> bool {
+        !self.reporter.are_gets_observed() && !self.key_rules.has_misses()
+    }
+
+    /// Does what [`Self::read`] would, if the probe has found a current item of at most `max_bytes`
+    /// that the get leaves as it is. Returns whether it has.
+    #[inline(always)]
+    pub fn answer_small_hit(
+        &mut self,
+        request: &Request,
+        fetch: &Fetch,
+        probe: &Probe<'static>,
+        max_bytes: usize,
+        out: &mut Vec<u8>,
+    ) -> bool {
+        let now = self.now();
+        if fetch.touch.is_some() || fetch.recache.is_some() || request.has_encoded_key() {
+            return false;
+        }
+        let found = self.reader.get_probed(probe, request.key, max_bytes, now);
+        let Some((item, visit)) = found.filter(|(it, _)| it.summary.state.kind == Kind::Current)
+        else {
+            return false;
+        };
+        if fetch.counts_as_use {
+            visit.record_hit(now);
+        }
+        self.counters.count_in(item.summary.class(), ClassCounter::GetHits);
+        encode_hit(request, || self.reporter.hit(item), out);
+        true
+    }
+
+    /// Does what [`Self::read`] would for a hit of at most `max_bytes`, and leaves most of the value in
+    /// the mapping. Returns whether it could.
+    pub fn answer_pinned_hit(&mut self, call: &Call, max_bytes: usize, out: &mut Output) -> bool {
+        let (now, (fetch, leases)) = (self.now(), fetch_of(call));
+        let is_plain_hit = |PinnedItem { item, .. }: &PinnedItem| {
+            is_hit(item, leases) && !changes_item(fetch, &item.summary, now)
+        };
+        let pinned = self.reader.pin(call.key, max_bytes, now).filter(is_plain_hit);
+        let Some(PinnedItem { runs, item, visit }) = pinned else { return false };
+        if fetch.counts_as_use {
+            visit.record_hit(now);
+        }
+        self.work += item.summary.value_bytes / BYTES_PER_WORK;
+        self.reporter.count_fetch(call, false, Some(&item.summary));
+        let omitted_bytes = item.summary.value_bytes - item.value.len();
+        let hit = Hit { omitted_bytes, ..self.reporter.hit(item) };
+        if let Some(position) = encode_around(call.request, hit, &mut out.buffer) {
+            let segment = |run| Segment { position, bytes: Bytes::from_owner(run) };
+            runs.into_iter().for_each(|run| out.insert_pinned(segment(run)));
+        }
+        true
+    }
+
     /// Answers a read of a key whose value may be stale. The item stays, for when the pipeline has caught
     /// up. No lease is taken, so a fill that needs one stores nothing.
     #[cold]
@@ -86,6 +148,20 @@ impl Executor {
         encode(call.request, &reply, out);
         if call.caller.guard == Guard::Off { Guard::Off } else { Guard::VOID }
     }
+}
+
+/// What a get or a lease-get does, and whom it asks a lease for.
+#[inline]
+fn fetch_of<'a>(call: &Call<'a>) -> (&'a Fetch, Option<Holders>) {
+    match &call.request.command {
+        Command::Get(fetch) => (fetch, None),
+        _ => (&Fetch::PLAIN, Some(Holders::One)),
+    }
+}
+
+#[inline]
+fn changes_item(fetch: &Fetch, item: &Summary, now: UnixTime) -> bool {
+    fetch.touch.is_some() || wins(fetch, item, item.expires, now)
 }
 
 /// To a lease-get, an outdated value is only a stale one.

@@ -56,10 +56,17 @@ impl Reporter {
         (expires != UnixTime::NEVER).then(|| expires.0.saturating_sub(self.now.0))
     }
 
+    /// Whether a `watch` or `stats detail` has to hear of each get.
     #[inline]
+    pub fn are_gets_observed(&self) -> bool {
+        self.prefix_counts.is_some() || self.topics.has(Topic::Fetches)
+    }
+
+    #[inline(always)]
     pub fn hit<'a>(&self, Item { value, summary }: Item<'a>) -> Hit<'a> {
         Hit {
             value,
+            omitted_bytes: 0,
             flags: summary.flags,
             cas: self.settings.shown_cas(summary.cas),
             ttl: self.ttl(summary.expires),

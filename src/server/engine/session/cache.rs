@@ -15,7 +15,7 @@ use crate::server::mailbox::{
     Answer, Call, Caller, ClientId, CoreId, Guard, NotYet, ReplyTo, ShardOwner,
 };
 use crate::server::observe::Counter;
-use crate::store::{Key, KeyHash, Token};
+use crate::store::{Key, KeyHash, PAGE_BYTES, Probe, Token};
 
 /// The [`Dispatch`] that answers from this process's store.
 pub struct Cache;
@@ -28,6 +28,22 @@ impl Dispatch for Cache {
     const READS_STORE: bool = true;
 
     fn new_state(&self, _: ClientId, _: Option<SocketAddr>) {}
+
+    #[inline(always)]
+    fn answer_run(
+        session: &mut Session<Self>,
+        requests: &[Request],
+        probes: &mut &[Probe<'static>],
+        turn_end: usize,
+        engine: &mut Engine,
+    ) -> usize {
+        match requests {
+            [Request { command: Command::Get(_), .. }, ..] => {
+                session.answer_hits(requests, probes, turn_end, engine)
+            }
+            _ => 0,
+        }
+    }
 
     #[inline(always)]
     fn keyed(
@@ -124,13 +140,21 @@ impl Session<Cache> {
     #[inline(always)]
     fn read(&mut self, call: &Call, engine: &mut Engine) -> Result<(), Pause> {
         let room = self.output_claim.allowance().saturating_sub(self.output_bytes());
-        self.read_within(room.max(FREE_OUTPUT_BYTES), call, engine)
+        self.read_within(room.clamp(FREE_OUTPUT_BYTES, PAGE_BYTES), call, engine)
     }
 
-    /// An item for which the session had no room.
+    /// An item that is longer than a page, or for which the session had no room.
     #[inline(never)]
     fn read_large(&mut self, bytes: usize, call: &Call, engine: &mut Engine) -> Result<(), Pause> {
         self.claim_reply(bytes, engine)?;
+        // A pinned reply has to leave in this turn.
+        if self.reply_to.is_connection()
+            && !self.is_sending()
+            && let Some(out) = self.replies.unblocked(&mut engine.buffers)
+            && engine.executor.answer_pinned_hit(call, bytes, out)
+        {
+            return Ok(());
+        }
         self.read_within(bytes, call, engine)
     }
 
@@ -184,7 +208,8 @@ impl Session<Cache> {
             self.update_guard(hash, outcome.map_err(|NotYet| Pause::AwaitingMemory)?, engine);
         } else if engine.outboxes.has_room(owner) {
             let ticket = self.ticket(Blocks::Key(hash), reply_bytes, engine);
-            engine.outboxes.forward(owner, ticket, call);
+            let value = engine.shared_input.share(call.request.value);
+            engine.outboxes.forward(owner, ticket, call, value);
         } else {
             return Err(Pause::OutboxFull(owner));
         }

@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicUsize;
 
 use super::unread::{Unread, total_room};
 use super::{Dispatch, Pause, Session};
+use crate::base::output::SharedBuffer;
 use crate::protocol::{Command, Failure, Form, Reply, Request, StoreCommand, encode};
 use crate::router::{Leases, Order, RoutedAnswer, Router};
 use crate::server::engine::context::Engine;
@@ -207,22 +208,27 @@ impl Session<Forwarder> {
         forwarder: &mut Forwarder,
         engine: &mut Engine,
     ) {
-        let number = answer.ticket.number;
+        let (number, reply_bytes) = (answer.ticket.number, answer.reply_bytes());
         if let Blocks::Routed(RoutedRequest { is_read: true, .. }) = self.replies.blocks_of(number)
         {
-            let faded = |earlier: usize| answer.reply.len().max(earlier - earlier / 8);
+            let faded = |earlier: usize| reply_bytes.max(earlier - earlier / 8);
             self.state.reply_bytes = Some(faded(self.state.reply_bytes.unwrap_or(0)));
             forwarder.recent_reply_bytes = faded(forwarder.recent_reply_bytes);
         }
         match &answer.get {
-            _ if self.is_peer_gone => answer.reply = &[],
-            Some(get) if self.sheds_reply(number, get, answer.reply.len(), forwarder, engine) => {
+            _ if self.is_peer_gone => (answer.reply, answer.segment) = (&[], None),
+            Some(get) if self.sheds_reply(number, get, reply_bytes, forwarder, engine) => {
                 return;
             }
             _ => {}
         }
         let part = if answer.ends_get { Part::ErrorOfGet } else { Part::Reply };
-        self.complete_routed(number, answer.reply, part, forwarder, engine);
+        self.end_routed(number, forwarder);
+        let (replies, buffers) = (&mut self.replies, &mut engine.buffers);
+        match answer.segment {
+            Some(segment) => replies.complete_with_segment(number, answer.reply, segment, buffers),
+            None => replies.complete(number, answer.reply, part, buffers),
+        }
         if let Some(miss) = answer.guarded_miss.filter(|_| self.may_guard) {
             let (guards, hash) =
                 (self.guards.get_or_insert_default(), engine.store.key(&miss.key).hash);
@@ -230,20 +236,13 @@ impl Session<Forwarder> {
         }
     }
 
+    /// Comes just before the reply is put in its place.
     #[inline]
-    pub(super) fn complete_routed(
-        &mut self,
-        number: u64,
-        reply: &[u8],
-        part: Part,
-        forwarder: &mut Forwarder,
-        engine: &mut Engine,
-    ) {
+    pub(super) fn end_routed(&mut self, number: u64, forwarder: &mut Forwarder) {
         if let Blocks::Routed(routed) = self.replies.blocks_of(number) {
             self.state.end(routed);
             forwarder.in_flight_bytes -= routed.bytes as usize;
         }
-        self.replies.complete(number, reply, part, &mut engine.buffers);
     }
 
     /// Submits a request about a key, which must be decoded, or a prefix delete or a flush.
@@ -267,12 +266,19 @@ impl Session<Forwarder> {
         if is_change && self.state.reads > 0 {
             self.state.unread.note_change(hash(), ticket.number, self.replies.first_number());
         }
+        let is_shared = engine.shared_input.0.is_some();
+        if is_shared {
+            forwarder.router.share_from(engine.shared_input.clone());
+        }
         let order = match self.take_leases_of_fill(request, forwarder, engine) {
             Some(leases) => {
                 forwarder.router.submit_fill(ticket, self.state.identity, request, leases)
             }
             None => forwarder.router.submit(ticket, self.state.identity, request),
         };
+        if is_shared {
+            forwarder.router.share_from(SharedBuffer::default());
+        }
         let mut blocks = Blocks::Everything;
         if !request.key.is_empty() {
             let blocks_key = order == Order::Unsure;

@@ -9,6 +9,7 @@ impl<D: Dispatch> Session<D> {
     /// From now on the session only collects input and answers.
     pub fn halt(&mut self) {
         self.pause.get_or_insert(Pause::Halted);
+        self.replies.unpin();
     }
 
     /// The session must await no other core.

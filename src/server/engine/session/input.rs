@@ -3,9 +3,11 @@
 use std::collections::VecDeque;
 use std::mem;
 
+use bytes::Bytes;
 use memchr::memchr;
 
 use super::{Dispatch, Need, Pause, Session};
+use crate::base::output::{MIN_SHARED_BYTES, SharedBuffer};
 use crate::protocol::MAX_GET_BYTES;
 use crate::server::engine::budget::{CoreBudget, GateKind, Permit};
 use crate::server::engine::context::Engine;
@@ -100,6 +102,31 @@ impl<D: Dispatch> Session<D> {
         }
         let consumed = self.run(bytes, dispatch, engine);
         self.buffer(&bytes[consumed..], engine);
+    }
+
+    /// Has `read` append the rest of a large value to the buffer that the value will be stored from, and
+    /// runs its request once it is whole. `read` is told how many bytes are missing.
+    #[inline]
+    pub fn receive_large_value(
+        &mut self,
+        read: impl FnOnce(&mut Vec<u8>, usize) -> usize,
+        dispatch: &mut D,
+        engine: &mut Engine,
+    ) -> usize {
+        if self.input.is_empty() || self.pause.is_some() {
+            return 0;
+        }
+        self.settle_held_input(engine);
+        let (Some(MIN_SHARED_BYTES..), Some(missing_bytes)) =
+            (self.input_claim.admitted_bytes, self.missing_bytes())
+        else {
+            return 0;
+        };
+        let count = read(&mut self.input, missing_bytes);
+        if count == missing_bytes {
+            self.run_buffered(dispatch, engine);
+        }
+        count
     }
 
     /// Whether it has room for a request that has not all arrived.
@@ -323,8 +350,13 @@ impl<D: Dispatch> Session<D> {
     }
 
     pub(super) fn run_buffered(&mut self, dispatch: &mut D, engine: &mut Engine) {
-        let input = mem::take(&mut self.input);
-        let consumed = self.run(&input[self.input_start..], dispatch, engine);
+        let is_one_large_request = self.buffered_input_bytes() >= MIN_SHARED_BYTES
+            && self.input_claim.admitted_bytes == Some(self.buffered_input_bytes());
+        let mut input = mem::take(&mut self.input);
+        let consumed = match is_one_large_request {
+            true => self.run_shared(&mut input, dispatch, engine),
+            false => self.run(&input[self.input_start..], dispatch, engine),
+        };
         self.input_start += consumed;
         let claim = &mut self.input_claim;
         claim.searched_bytes = claim.searched_bytes.saturating_sub(consumed);
@@ -334,7 +366,7 @@ impl<D: Dispatch> Session<D> {
                 claim.permit_until = claim.forwarded.back().map_or(0, |(number, _)| number + 1);
             }
         }
-        if self.input_start == input.len()
+        if self.input_start >= input.len()
             || matches!(self.pause, Some(Pause::Finished | Pause::Watching))
         {
             self.input_start = 0;
@@ -347,5 +379,21 @@ impl<D: Dispatch> Session<D> {
         } else {
             self.input = input;
         }
+    }
+
+    /// Lets the request's value go on to its owner or its server without a copy. If all of `input` is
+    /// consumed, its buffer is taken.
+    #[inline(never)]
+    fn run_shared(&mut self, input: &mut Vec<u8>, dispatch: &mut D, engine: &mut Engine) -> usize {
+        let (room, shared) = (input.capacity(), Bytes::from(mem::take(input)));
+        engine.shared_input = SharedBuffer(Some(shared.clone()));
+        let consumed = self.run(&shared[self.input_start..], dispatch, engine);
+        engine.shared_input = SharedBuffer::default();
+        if self.input_start + consumed == shared.len() {
+            engine.input_buffers.give_back_shared(shared, room);
+        } else {
+            *input = shared.into();
+        }
+        consumed
     }
 }

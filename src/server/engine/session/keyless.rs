@@ -61,7 +61,7 @@ impl<D: Dispatch> Session<D> {
         let own = engine.id;
         for owner in CoreId::owners(engine.store).filter(|&owner| owner != own) {
             let ticket = self.ticket(Blocks::Everything, 0, engine);
-            engine.outboxes.forward(owner, ticket, &self.keyless(&unanswered));
+            engine.outboxes.forward(owner, ticket, &self.keyless(&unanswered), None);
         }
         encode(request, &Reply::Ok, self.replies.tail(&mut engine.buffers));
         Ok(())

@@ -14,6 +14,7 @@ use arrayvec::ArrayVec;
 mod cache;
 mod forward;
 mod handoff;
+mod hits;
 mod input;
 mod keyless;
 mod login;
@@ -27,12 +28,12 @@ use super::dump::DumpCursor;
 use super::guards::Guards;
 use super::replies::{Blocks, Part, Replies};
 use super::snapshot::{AuthState, SessionSnapshot};
-use crate::io::Output;
+use crate::base::output::{Output, Segment};
 use crate::protocol::{Command, Failure, MAX_KEY_BYTES, Parser, Protocols, Request};
 use crate::server::mailbox::{Answer, ClientId, CoreId, ReplyTo, Ticket};
 use crate::server::observe::{Counter, Subscription};
 use crate::server::security::RefreshOutcome;
-use crate::store::{Key, KeyHash, PREFETCH_KEYS};
+use crate::store::{Key, KeyHash, PREFETCH_KEYS, Probe, Probes};
 pub use cache::Cache;
 pub use forward::Forwarder;
 use input::{FREE_INPUT_BYTES, InputClaim};
@@ -56,6 +57,19 @@ pub trait Dispatch: Sized {
     const READS_STORE: bool;
 
     fn new_state(&self, client: ClientId, peer: Option<SocketAddr>) -> Self::State;
+
+    /// Answers as many of the first requests as it has a short path for, and returns how many. It takes
+    /// one of the `probes` for each that has a key.
+    #[inline]
+    fn answer_run(
+        _session: &mut Session<Self>,
+        _requests: &[Request],
+        _probes: &mut &[Probe<'static>],
+        _turn_end: usize,
+        _engine: &mut Engine,
+    ) -> usize {
+        0
+    }
 
     /// The key is decoded, and hashed under [`Self::READS_STORE`]. After a pause, the same request comes again.
     fn keyed(
@@ -239,7 +253,10 @@ impl<D: Dispatch> Session<D> {
     pub fn take_answer(&mut self, answer: &Answer, engine: &mut Engine) {
         let (number, buffers) = (answer.ticket.number, &mut engine.buffers);
         match answer.segment {
-            Some(segment) => self.replies.complete_with_segment(number, segment.clone(), buffers),
+            Some(bytes) => {
+                let segment = Segment { position: 0, bytes: bytes.clone() };
+                self.replies.complete_with_segment(number, &[], segment, buffers)
+            }
             None => self.replies.complete(number, answer.reply, Part::Reply, buffers),
         }
         D::on_answer(self, answer, engine);
@@ -280,6 +297,7 @@ impl<D: Dispatch> Session<D> {
     /// Ends a connection's turn.
     #[inline]
     pub fn settle(&mut self, engine: &mut Engine) {
+        self.replies.unpin();
         self.settle_input(engine);
         self.settle_output(engine);
     }
@@ -350,28 +368,18 @@ impl<D: Dispatch> Session<D> {
             let window_start = (self.parser, rest);
             let mut requests = ArrayVec::<Request, PREFETCH_KEYS>::new();
             self.parser.fill(&mut requests, &mut rest);
-            let mut hashes = ArrayVec::<KeyHash, PREFETCH_KEYS>::new();
+            let mut probes = Probes::new();
             if D::READS_STORE {
                 let keyed = requests.iter().filter(|request| !request.key.is_empty());
-                hashes.extend(keyed.map(|request| store.key(request.key).hash));
-                engine.executor.reader.prefetch(hashes.iter().copied());
+                let hashes = keyed.map(|request| store.key(request.key).hash);
+                engine.executor.reader.probe(hashes, &mut probes);
             }
-
-            let mut hashes = hashes.iter().copied();
-            let mut served = &requests[..];
-            for (done, request) in requests.iter().enumerate() {
-                let hash = if request.key.is_empty() { None } else { hashes.next() };
-                if let Err(pause) =
-                    self.dispatch(request, hash.unwrap_or_default(), turn_end, dispatch, engine)
-                {
-                    self.pause = Some(pause);
-                    // Wind the parser back to the request that has to wait.
-                    (self.parser, rest) = window_start;
-                    for _ in 0..done {
-                        self.parser.next_request(&mut rest);
-                    }
-                    served = &requests[..done];
-                    break;
+            let served = self.serve(&requests, &probes, turn_end, dispatch, engine);
+            if self.pause.is_some() {
+                // Wind the parser back to the request that has to wait.
+                (self.parser, rest) = window_start;
+                for _ in served {
+                    self.parser.next_request(&mut rest);
                 }
             }
             // What a router sends to its own store has been sampled already.
@@ -384,6 +392,30 @@ impl<D: Dispatch> Session<D> {
         }
         self.work_left = turn_end.saturating_sub(engine.executor.work());
         input.len() - rest.len()
+    }
+
+    /// Returns the requests that it has finished with. If those are not all, the session is paused.
+    #[inline(always)]
+    fn serve<'w, 'a>(
+        &mut self,
+        requests: &'w [Request<'a>],
+        mut probes: &[Probe<'static>],
+        turn_end: usize,
+        dispatch: &mut D,
+        engine: &mut Engine,
+    ) -> &'w [Request<'a>] {
+        let mut done = 0;
+        loop {
+            done += D::answer_run(self, &requests[done..], &mut probes, turn_end, engine);
+            let Some(request) = requests.get(done) else { return requests };
+            let probe = if request.key.is_empty() { None } else { probes.split_off_first() };
+            let hash = probe.map(|probe| probe.hash).unwrap_or_default();
+            if let Err(pause) = self.dispatch(request, hash, turn_end, dispatch, engine) {
+                self.pause = Some(pause);
+                return &requests[..done];
+            }
+            done += 1;
+        }
     }
 
     /// Acts on one request. After a pause it can be called again with the same request.

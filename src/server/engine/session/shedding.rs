@@ -155,6 +155,7 @@ impl Session<Forwarder> {
             ),
             _ => encode(get, &Reply::Miss, &mut reply),
         }
-        self.complete_routed(number, &reply, Part::Reply, forwarder, engine);
+        self.end_routed(number, forwarder);
+        self.replies.complete(number, &reply, Part::Reply, &mut engine.buffers);
     }
 }

@@ -168,12 +168,7 @@ impl<D: Dispatch> Connections<D> {
         engine: &mut Engine,
     ) {
         self.update(stream, |connection| {
-            let moment = engine.executor.moment();
-            if mem::replace(&mut connection.last_input, moment).seconds() != engine.executor.now() {
-                connection.info.last_active.store(engine.executor.now().0, Relaxed);
-            }
-            engine.counters.add(Counter::BytesRead, bytes.len());
-            connection.waits.moved_bytes += bytes.len() as u64;
+            connection.note_input(bytes.len(), engine);
             connection.session.receive(bytes, dispatch, engine);
         });
     }
@@ -269,6 +264,11 @@ impl<D: Dispatch> Connections<D> {
                 session.abandon();
             }
             session.resume(dispatch, engine);
+            let read = |buffer: &mut _, max_bytes| driver.read_into(stream, buffer, max_bytes);
+            if let bytes @ 1.. = session.receive_large_value(read, dispatch, engine) {
+                connection.note_input(bytes, engine);
+            }
+            let session = &mut connection.session;
             if let Some(output) = session.take_output(engine) {
                 engine.counters.add(Counter::BytesWritten, output.len());
                 connection.waits.moved_bytes += output.len() as u64;
@@ -320,6 +320,16 @@ impl<D: Dispatch> Connections<D> {
 }
 
 impl<D: Dispatch> Connection<D> {
+    #[inline]
+    fn note_input(&mut self, bytes: usize, engine: &Engine) {
+        let executor = &engine.executor;
+        if mem::replace(&mut self.last_input, executor.moment()).seconds() != executor.now() {
+            self.info.last_active.store(executor.now().0, Relaxed);
+        }
+        engine.counters.add(Counter::BytesRead, bytes);
+        self.waits.moved_bytes += bytes as u64;
+    }
+
     /// A client that has shut down its sending side still gets every reply.
     fn is_over(&self) -> bool {
         let has_no_more = match self.session.pause() {

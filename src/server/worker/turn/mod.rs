@@ -1,6 +1,7 @@
 //! One core's turn: wait, act on events and mail, then send and post.
 
 mod halting;
+mod spin;
 
 use std::time::{Duration, Instant};
 use std::{io, mem};
@@ -21,6 +22,7 @@ use crate::server::handoff::ControlChannel;
 use crate::server::mailbox::{Batch, ClientId, CoreId, Inbox, Mailbox, Mailboxes, ReplyTo};
 use crate::server::observe::CoreTelemetry;
 use crate::store::{PREFETCH_KEYS, Shard};
+use spin::Spin;
 
 /// How often a core does maintenance when its shard does not ask for it.
 const MAINTENANCE_INTERVAL: Duration = Duration::from_millis(500);
@@ -82,6 +84,8 @@ pub struct Worker<R: WorkerRole> {
     busy: bool,
     /// Under `--busy-poll`, no wait sleeps before this time.
     polls_until: Instant,
+    spin: Spin,
+    has_had_batch: bool,
     /// How many pieces of clients' input this turn has had.
     arrivals: u64,
 }
@@ -116,12 +120,18 @@ impl<R: WorkerRole> Worker<R> {
             next_shedding: now + SHED_INTERVAL,
             busy: false,
             polls_until: now,
+            spin: Spin::default(),
+            has_had_batch: false,
             arrivals: 0,
         })
     }
 
     fn wait(&mut self, driver: &mut dyn Driver) -> io::Result<()> {
         if self.busy || self.now < self.polls_until {
+            return driver.wait(Duration::ZERO);
+        }
+        if self.spin.goes_on(self.now) {
+            if spin::KNOBS[2] > 0 { std::thread::yield_now(); }
             return driver.wait(Duration::ZERO);
         }
         let doorbell = &self.mailbox.doorbell;
@@ -164,6 +174,7 @@ impl<R: WorkerRole> Worker<R> {
                 self.on_event(event);
             }
         });
+        self.role.finish_input(driver, &mut self.engine);
         if self.mailbox.has_mail() {
             served = true;
             self.read_mail(driver);
@@ -220,6 +231,7 @@ impl<R: WorkerRole> Worker<R> {
     fn read_mail(&mut self, driver: &mut dyn Driver) {
         self.mailbox.clear_nudge();
         for batch in self.mailbox.batches() {
+            self.has_had_batch = true;
             if batch.owner == self.engine.id {
                 self.inbox.push(batch);
             } else {
@@ -286,6 +298,10 @@ impl<R: WorkerRole> Worker<R> {
     fn end_turn(&mut self, driver: &mut dyn Driver, served: bool) {
         if let Some(time) = self.settings.busy_poll.filter(|_| served) {
             self.polls_until = self.now + time;
+        }
+        let awaits_batch = served && self.engine.outboxes.await_answers();
+        if self.has_had_batch || awaits_batch {
+            self.spin.expect_mail(mem::take(&mut self.has_had_batch), awaits_batch, self.now);
         }
         if let (arrivals @ 1.., true) = (mem::take(&mut self.arrivals), self.settings.times_turns) {
             self.telemetry.turns.record(driver.now() - self.now, arrivals);
