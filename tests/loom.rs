@@ -8,9 +8,12 @@ mod doorbell;
 #[expect(dead_code, reason = "only what can race is used")]
 #[path = "../src/store/consistency/lease/line.rs"]
 mod line;
+#[path = "../src/store/index/pin.rs"]
+mod pin;
 #[path = "../src/store/index/seqlock.rs"]
 mod seqlock;
 
+use loom::cell::UnsafeCell;
 use loom::sync::Arc;
 use loom::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use loom::sync::atomic::{AtomicBool, AtomicU64};
@@ -18,6 +21,7 @@ use loom::thread;
 
 use doorbell::Doorbell;
 use line::{Claim, LeaseEntry, LeaseLine, Status};
+use pin::PinCount;
 use seqlock::{SeqLock, adopt_unlinked_memory};
 
 /// A bucket of one slot, which links to an item of two words or to nothing.
@@ -95,6 +99,30 @@ fn a_page_that_another_shard_reuses_is_never_served() {
         assert!(matches!(shared.0.read(), None | Some([1, 1])));
         owner.join().unwrap();
         other_shard.join().unwrap();
+    });
+}
+
+#[test]
+fn a_pinned_page_is_never_written_while_it_is_read() {
+    loom::model(|| {
+        // Loom fails any access to the page that is not ordered with the other.
+        let shared = Arc::new((Bucket::holding(1), PinCount::default(), UnsafeCell::new(())));
+        let owner = spawn(&shared, |(bucket, pins, page)| {
+            bucket.unlink();
+            // The second look is that of a later step of maintenance.
+            if !pins.is_pinned() || !pins.is_pinned() {
+                page.with_mut(drop);
+            }
+        });
+        let (bucket, pins, page) = &*shared;
+        let seqlock = SeqLock(&bucket.head);
+        if let Some(version) = seqlock.begin_read().filter(|_| bucket.linked.load(Relaxed))
+            && let Some(_pin) = pins.pin(|| seqlock.validate(version))
+        {
+            page.with(drop);
+        }
+        owner.join().unwrap();
+        assert!(!pins.is_pinned());
     });
 }
 

@@ -8,6 +8,7 @@ mod direct;
 mod driver;
 mod epoll;
 mod launch;
+mod numa;
 mod ring;
 mod schedule;
 #[cfg(test)]
@@ -26,5 +27,6 @@ pub use driver::{
     StreamDriver, StreamId,
 };
 pub use launch::{CoreSpec, DriverKind, LaunchError, Launched, launch, open_driver};
+pub use numa::Nodes;
 pub use schedule::{Service, Turn, run_only_when_idle};
 pub use waker::Waker;

@@ -210,6 +210,11 @@ impl Store {
         hash.shard(self.layout.shards)
     }
 
+    /// Has pages that are not resident yet come from the NUMA nodes of this mask in turn.
+    pub fn interleave(&self, mask: &[libc::c_ulong]) -> io::Result<()> {
+        self.mapping.interleave(mask)
+    }
+
     /// Makes all of the mapping resident, and keeps it out of swap.
     pub fn lock_in_memory(&self) -> io::Result<()> {
         self.mapping.lock()

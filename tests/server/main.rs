@@ -14,6 +14,7 @@ mod differential;
 mod drivers;
 mod flags;
 mod guards;
+mod large;
 mod leases;
 mod limits;
 mod listening;

@@ -51,11 +51,14 @@ pub fn usable() -> usize {
     thread::available_parallelism().map_or(1, NonZeroUsize::get)
 }
 
+pub fn allowed() -> Vec<usize> {
+    core_affinity::get_core_ids().into_iter().flatten().map(|cpu| cpu.id).collect()
+}
+
 /// The first of those that the process may use, if it has them to itself.
 pub fn by_default(cores: usize) -> Option<Vec<usize>> {
-    let allowed = core_affinity::get_core_ids()?;
+    let allowed = allowed();
     // Under a CPU quota, the machine's other containers would pick the same CPUs.
     let has_them_all = usable() >= allowed.len();
-    (has_them_all && cores <= allowed.len())
-        .then(|| allowed[..cores].iter().map(|cpu| cpu.id).collect())
+    (has_them_all && cores <= allowed.len()).then(|| allowed[..cores].to_vec())
 }

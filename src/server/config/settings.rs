@@ -178,6 +178,11 @@ impl Settings {
         })
     }
 
+    /// The CPUs on which the cores may run.
+    pub fn cpus(&self) -> Vec<usize> {
+        self.pinned_cpus.clone().unwrap_or_else(cpus::allowed)
+    }
+
     pub fn buffer_sizes(&self) -> BufferSizes {
         BufferSizes::new(self.memory_bytes, self.cores, self.router.config.is_some())
     }

@@ -19,7 +19,7 @@ use super::{limits, prefault, user};
 use crate::base::latest::Latest;
 use crate::base::time::{Clock, since_1970, system_time};
 use crate::invalidation::{PipelinePlan, StartConditions};
-use crate::io::{self, CoreSpec, Waker};
+use crate::io::{self, CoreSpec, Nodes, Waker};
 use crate::net::Reloader;
 use crate::server::config::Settings;
 use crate::server::engine::{Budget, Cache, EngineParts};
@@ -93,7 +93,8 @@ impl Resources {
         let seed = getrandom::u64().map_err(StartError::system("get a random seed"))?;
         let (config, mut inherited) = (settings.store_config(seed), Vec::new());
         config.check()?;
-        let (store, clock, restart) = match &settings.restart.memory_file {
+        let nodes = Nodes::to_spread_over(settings.cpus());
+        let mut open = || match &settings.restart.memory_file {
             Some(path) => {
                 let (restart, store) = Restart::prepare(
                     path,
@@ -102,10 +103,17 @@ impl Resources {
                     user,
                     &mut inherited,
                 )?;
-                (store, restart.clock(), Some(restart))
+                Ok::<_, StartError>((store, restart.clock(), Some(restart)))
             }
-            None => (Store::create(config)?, Clock::starting_at(system_time()), None),
+            None => Ok((Store::create(config)?, Clock::starting_at(system_time()), None)),
         };
+        let (store, clock, restart) = match nodes {
+            Some(nodes) => nodes.interleave_during(open),
+            None => open(),
+        }?;
+        if let Some(Err(error)) = nodes.map(|nodes| store.interleave(&nodes.0)) {
+            tracing::warn!("cannot spread the cache over NUMA nodes: {error}");
+        }
         if settings.process.lock_memory {
             let locked = store.lock_in_memory();
             locked.map_err(StartError::system("lock -m in memory for -k (see ulimit -l)"))?;

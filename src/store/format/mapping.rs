@@ -184,6 +184,16 @@ impl Mapping {
         }
     }
 
+    /// Has new pages come from the NUMA nodes of this mask in turn.
+    pub fn interleave(&self, mask: &[libc::c_ulong]) -> io::Result<()> {
+        let (policy, bits) = (libc::MPOL_INTERLEAVE, 8 * size_of_val(mask) + 1);
+        // SAFETY: a policy changes no contents. The kernel reads one bit fewer than it is told.
+        let result = unsafe {
+            libc::syscall(libc::SYS_mbind, self.start, self.bytes(), policy, mask.as_ptr(), bits, 0)
+        };
+        Ok(nix::errno::Errno::result(result).map(drop)?)
+    }
+
     pub fn lock(&self) -> io::Result<()> {
         // SAFETY: the range is this mapping, and locking changes no contents.
         let result = unsafe { libc::mlock(self.start.cast(), self.bytes()) };

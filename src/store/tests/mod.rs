@@ -6,6 +6,7 @@ mod memory;
 mod migration;
 mod model;
 mod page_sizes;
+mod pins;
 mod races;
 mod shrinking;
 

@@ -9,8 +9,8 @@ use rand::{RngExt, SeedableRng};
 
 use super::{Cache, START, store};
 use crate::store::Store;
-use crate::store::format::item::{Attributes, Kind};
-use crate::store::index::reader::Lookup;
+use crate::store::format::item::{Attributes, Item, Kind};
+use crate::store::index::reader::{Lookup, PinnedItem, Probes};
 use crate::store::key::ShardId;
 use crate::store::shard::Shard;
 use crate::store::write::Refusal;
@@ -38,12 +38,13 @@ struct Race<'m> {
     /// Whether a key that was written may be missing.
     loses_keys: bool,
     over: AtomicBool,
+    pins: AtomicU64,
 }
 
 impl Race<'_> {
     fn run(store: &Store, keys: usize, writes: u64, max_words: u64, loses_keys: bool) {
         let acknowledged = (0..keys).map(|_| AtomicU64::new(0)).collect();
-        let race = &Race { store, acknowledged, max_words, loses_keys, over: false.into() };
+        let race = &Race { store, acknowledged, max_words, loses_keys, over: false.into(), pins: 0.into() };
         thread::scope(|scope| {
             let readers: Vec<_> =
                 (0..READERS).map(|seed| scope.spawn(move || race.read(seed as u64))).collect();
@@ -54,6 +55,7 @@ impl Race<'_> {
             assert!(results.iter().all(Result::is_ok));
             let hits: u64 = readers.into_iter().map(|reader| reader.join().unwrap()).sum();
             assert!(hits > 1000, "only {hits} reads raced with the writes");
+            assert!(max_words < 4000 || race.pins.load(Relaxed) > 100, "few values were pinned");
         });
     }
 
@@ -94,6 +96,15 @@ impl Race<'_> {
         }
     }
 
+    #[track_caller]
+    fn check(&self, item: Item, number: usize, acknowledged: u64) {
+        assert_eq!(item.summary.flags, number as u32, "another key's item");
+        let version = u64::from_le_bytes(*item.value.first_chunk().unwrap());
+        let is_deleted = item.summary.state.kind == Kind::Deleted;
+        assert!(is_deleted || version >= acknowledged, "older than an acknowledged write");
+        assert!(item.value == value(number, version, self.max_words), "a torn value");
+    }
+
     fn read(&self, seed: u64) -> u64 {
         let (mut reader, mut hits) = (self.store.reader(), 0);
         let mut random = SmallRng::seed_from_u64(seed);
@@ -101,17 +112,23 @@ impl Race<'_> {
             reader.wake();
             let number = self.pick(&mut random);
             let acknowledged = self.acknowledged[number].load(Acquire);
-            match reader.get(self.store.key(&key(number)), START) {
+            let name = key(number);
+            let key = self.store.key(&name);
+            let check = |item: Item| self.check(item, number, acknowledged);
+            let mut probes = Probes::new();
+            reader.probe([key.hash].into_iter(), &mut probes);
+            reader.get_probed(&probes[0], key.bytes, usize::MAX, START).inspect(|it| check(it.0));
+            if let Some(PinnedItem { runs, item, .. }) = reader.pin(key, usize::MAX, START) {
+                // The owner gets its chance to replace the item and to reuse the pages.
+                thread::yield_now();
+                let parts = runs.iter().map(AsRef::as_ref).chain([item.value]);
+                check(Item { value: &Vec::from_iter(parts).concat(), ..item });
+                self.pins.fetch_add(1, Relaxed);
+            }
+            match reader.get(key, START) {
                 Lookup::Found(item, visit) => {
                     visit.record_hit(START);
-                    assert_eq!(item.summary.flags, number as u32, "another key's item");
-                    let version = u64::from_le_bytes(*item.value.first_chunk().unwrap());
-                    let is_deleted = item.summary.state.kind == Kind::Deleted;
-                    assert!(
-                        is_deleted || version >= acknowledged,
-                        "older than an acknowledged write"
-                    );
-                    assert!(item.value == value(number, version, self.max_words), "a torn value");
+                    check(item);
                     hits += 1;
                 }
                 Lookup::Miss | Lookup::Dead(_) => {
@@ -144,7 +161,7 @@ fn a_growing_index_never_hides_a_key() {
 fn an_index_that_grows_and_shrinks_never_hides_a_key_or_harms_an_item() {
     let (store, keys) = (&store(8 << 10, 1), 500);
     let acknowledged = (0..keys).map(|_| AtomicU64::new(1)).collect();
-    let race = &Race { store, acknowledged, max_words: 100, loses_keys: false, over: false.into() };
+    let race = &Race { store, acknowledged, max_words: 100, loses_keys: false, over: false.into(), pins: 0.into() };
     let mut cache = Cache::new(store);
     for number in 0..keys {
         let (name, attributes) =
