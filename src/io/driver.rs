@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{Shutdown, SocketAddr};
+use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use socket2::Socket;
@@ -37,6 +38,41 @@ pub struct StreamId(pub usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PortId(pub usize);
 
+/// Where a datagram came in, which is where its reply leaves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ingress {
+    Port(PortId),
+    /// By AF_XDP.
+    Queue(ReturnPath),
+}
+
+impl Ingress {
+    /// For a driver that has only sockets, and so has reported no other ingress.
+    pub(super) fn port(self) -> PortId {
+        match self {
+            Self::Port(port) => port,
+            Self::Queue(_) => unreachable!("the AF_XDP driver sends on its own queues"),
+        }
+    }
+}
+
+/// What the frame of a reply needs, besides the peer's address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ReturnPath {
+    /// Among the driver's own queues.
+    pub(super) queue: u16,
+    pub local: Endpoint,
+    /// That of the peer, or of the gateway by which its request came.
+    pub(super) peer_mac: [u8; 6],
+}
+
+/// One end of a datagram on Ethernet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Endpoint {
+    pub mac: [u8; 6],
+    pub address: SocketAddr,
+}
+
 /// What [`Driver::drain`] reports.
 pub enum Event<'a> {
     Accepted(Socket),
@@ -63,7 +99,7 @@ pub enum Event<'a> {
         delivered: bool,
     },
     Datagram {
-        port: PortId,
+        ingress: Ingress,
         peer: SocketAddr,
         bytes: &'a [u8],
     },
@@ -142,10 +178,14 @@ pub trait DatagramDriver {
     /// Applies to all ports.
     fn set_receiving_datagrams(&mut self, receiving: bool);
 
+    /// Whether AF_XDP takes datagrams ahead of the ports, if the driver has it. It starts off. Once
+    /// it is off again, what it had taken still arrives, even in a pause.
+    fn set_redirecting(&mut self, _redirecting: bool) {}
+
     /// A longer buffer than [`DATAGRAM_BYTES`] leaves as several datagrams of that size, up to
     /// [`MAX_GSO_BYTES`] in all. They leave in order, and so does a longer message that is given as
     /// full buffers and then the rest.
-    fn send_datagram(&mut self, port: PortId, peer: SocketAddr, buffer: Vec<u8>);
+    fn send_datagram(&mut self, ingress: Ingress, peer: SocketAddr, buffer: Vec<u8>);
 }
 
 /// All of one core's sockets. Most calls only queue work: [`Driver::wait`] starts it,
@@ -162,6 +202,11 @@ pub trait Driver: StreamDriver + DatagramDriver {
 
     /// Returns when there may be events, the waker has rung, or time is up.
     fn wait(&mut self, timeout: Duration) -> io::Result<()>;
+
+    /// Has a wait end whenever more input comes for this descriptor. No event reports that.
+    fn watch(&mut self, _descriptor: OwnedFd) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 
     /// Shows the input that the next [`Driver::drain`] will report, if it is at hand already.
     fn preview(&mut self, _show: &mut dyn FnMut(Input)) {}

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read};
 use std::net::{SocketAddr, UdpSocket};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::Duration;
 
 use mio::unix::SourceFd;
@@ -13,8 +13,8 @@ use socket2::{Socket, Type};
 
 use super::backlog::{self, Undelivered, Unread};
 use super::driver::{
-    DATAGRAM_BYTES, DatagramDriver, Driver, DriverSizes, Event, PortId, StreamDriver, StreamId,
-    hang_up, unsent,
+    DATAGRAM_BYTES, DatagramDriver, Driver, DriverSizes, Event, Ingress, PortId, StreamDriver,
+    StreamId, hang_up, unsent,
 };
 use super::output::Output;
 use super::waker::Waker;
@@ -45,6 +45,8 @@ pub struct Epoll {
     /// Once a turn has received this much, the other streams wait for the next.
     receive_bytes: usize,
     _waker: Waker,
+    /// Those of [`Driver::watch`].
+    watched: Vec<OwnedFd>,
 }
 
 struct Listener {
@@ -92,6 +94,7 @@ impl Epoll {
             read_buffer: vec![0; READ_BYTES.min(sizes.receive_bytes)].into(),
             receive_bytes: sizes.receive_bytes,
             _waker: waker,
+            watched: Vec::new(),
         })
     }
 
@@ -207,8 +210,8 @@ impl DatagramDriver for Epoll {
         self.receiving_datagrams = receiving;
     }
 
-    fn send_datagram(&mut self, port: PortId, peer: SocketAddr, buffer: Vec<u8>) {
-        self.ports[port.0].outgoing.push_back((peer, buffer, 0));
+    fn send_datagram(&mut self, ingress: Ingress, peer: SocketAddr, buffer: Vec<u8>) {
+        self.ports[ingress.port().0].outgoing.push_back((peer, buffer, 0));
     }
 }
 
@@ -244,6 +247,13 @@ impl Driver for Epoll {
                 _ => {}
             }
         }
+        Ok(())
+    }
+
+    fn watch(&mut self, descriptor: OwnedFd) -> io::Result<()> {
+        let source = &mut SourceFd(&descriptor.as_raw_fd());
+        self.poll.registry().register(source, Token(WAKER), Interest::READABLE)?;
+        self.watched.push(descriptor);
         Ok(())
     }
 
@@ -364,7 +374,8 @@ impl Port {
             }
             match self.socket.recv_from(buffer) {
                 Ok((count, peer)) => {
-                    on_event(Event::Datagram { port, peer, bytes: &buffer[..count] })
+                    let ingress = Ingress::Port(port);
+                    on_event(Event::Datagram { ingress, peer, bytes: &buffer[..count] })
                 }
                 Err(error) => self.readable = error.kind() != ErrorKind::WouldBlock,
             }

@@ -13,6 +13,7 @@ use super::ring::Ring;
 use super::schedule::{self, Service};
 use super::tls::TlsDriver;
 use super::waker::Waker;
+use super::xdp::{XdpDriver, XdpQueue};
 
 /// `EX_SOFTWARE`
 const EXIT_CORE_DIED: i32 = 70;
@@ -41,6 +42,7 @@ pub struct CoreSpec {
     pub cpu: Option<usize>,
     pub waker: Waker,
     pub may_use_tls: bool,
+    pub xdp_queues: Vec<XdpQueue>,
     pub sizes: DriverSizes,
     /// Runs on the core's own thread.
     pub make_service: MakeService,
@@ -171,6 +173,9 @@ fn start_service(
         Some(ring) => Box::new(ring),
         None => Box::new(Epoll::new(spec.waker, spec.sizes)?),
     };
+    if !spec.xdp_queues.is_empty() {
+        driver = Box::new(XdpDriver::over(driver, spec.xdp_queues)?);
+    }
     if spec.may_use_tls {
         driver = Box::new(TlsDriver::over(driver, spec.sizes));
     }

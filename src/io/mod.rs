@@ -16,13 +16,14 @@ pub mod simulated;
 mod tests;
 mod tls;
 mod waker;
+pub mod xdp;
 
 pub use allocator::limit_heap;
 pub use backlog::{Undelivered, Unread};
 pub use buffers::BufferPool;
 pub use driver::{
-    DATAGRAM_BYTES, DatagramDriver, Driver, DriverSizes, Event, Input, MAX_GSO_BYTES, PortId,
-    StreamDriver, StreamId,
+    DATAGRAM_BYTES, DatagramDriver, Driver, DriverSizes, Endpoint, Event, Ingress, Input,
+    MAX_GSO_BYTES, PortId, StreamDriver, StreamId,
 };
 pub use launch::{CoreSpec, DriverKind, LaunchError, Launched, launch, open_driver};
 pub use output::Output;

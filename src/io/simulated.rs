@@ -18,7 +18,7 @@ use socket2::{Domain, Socket, Type};
 
 use super::backlog::{Undelivered, Unread};
 use super::driver::{
-    DATAGRAM_BYTES, DatagramDriver, Driver, Event, PortId, StreamDriver, StreamId, unsent,
+    DATAGRAM_BYTES, DatagramDriver, Driver, Event, Ingress, PortId, StreamDriver, StreamId, unsent,
 };
 use super::output::Output;
 
@@ -261,7 +261,7 @@ impl DatagramDriver for Simulated {
         self.receives_datagrams = receiving;
     }
 
-    fn send_datagram(&mut self, _: PortId, _: SocketAddr, buffer: Vec<u8>) {
+    fn send_datagram(&mut self, _: Ingress, _: SocketAddr, buffer: Vec<u8>) {
         self.datagrams.push(buffer);
     }
 }
@@ -294,7 +294,7 @@ impl Driver for Simulated {
         if let Some((peer, bytes)) =
             state.inbound.pop_front_if(|_| self.has_port && self.receives_datagrams)
         {
-            on_event(Event::Datagram { port: PortId(0), peer, bytes: &bytes });
+            on_event(Event::Datagram { ingress: Ingress::Port(PortId(0)), peer, bytes: &bytes });
         }
         for buffer in self.datagrams.drain(..) {
             state.outbound.extend(buffer.chunks(DATAGRAM_BYTES).map(Vec::from));

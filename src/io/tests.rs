@@ -343,7 +343,7 @@ on_each_driver! {
         assert_eq!(rig.seen.datagrams, [(sender, b"ask".into())]);
 
         let message = pattern(2 * DATAGRAM_BYTES + 1);
-        rig.driver.send_datagram(port, sender, message.clone());
+        rig.driver.send_datagram(super::Ingress::Port(port), sender, message.clone());
         rig.run_until(|rig| rig.seen.sent_datagrams == 1);
         peer.set_read_timeout(Some(TIMEOUT)).unwrap();
         for expected in message.chunks(DATAGRAM_BYTES) {

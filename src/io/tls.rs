@@ -11,7 +11,7 @@ use socket2::Socket;
 use super::backlog::{Undelivered, Unread};
 use super::buffers::BufferPool;
 use super::driver::{
-    DatagramDriver, Driver, DriverSizes, Event, Input, PortId, StreamDriver, StreamId,
+    DatagramDriver, Driver, DriverSizes, Event, Ingress, Input, PortId, StreamDriver, StreamId,
 };
 use super::output::Output;
 
@@ -244,8 +244,12 @@ impl DatagramDriver for TlsDriver {
         self.below.set_receiving_datagrams(receiving);
     }
 
-    fn send_datagram(&mut self, port: PortId, peer: SocketAddr, buffer: Vec<u8>) {
-        self.below.send_datagram(port, peer, buffer);
+    fn set_redirecting(&mut self, redirecting: bool) {
+        self.below.set_redirecting(redirecting);
+    }
+
+    fn send_datagram(&mut self, ingress: Ingress, peer: SocketAddr, buffer: Vec<u8>) {
+        self.below.send_datagram(ingress, peer, buffer);
     }
 }
 

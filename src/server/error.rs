@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use crate::io::LaunchError;
+use crate::io::xdp::XdpError;
 use crate::store::CreateError;
 
 /// A failure before the server serves, which ends the process.
@@ -16,6 +17,8 @@ pub enum StartError {
     UnknownUser(String),
     #[error("cannot listen on {address}: {source}")]
     Listen { address: String, source: io::Error },
+    #[error("cannot use --xdp {interface}: {source}")]
+    Xdp { interface: String, source: XdpError },
     #[error("cannot {action}: {source}")]
     System { action: &'static str, source: io::Error },
     #[error("{path:?} {problem}")]

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
-use std::net::{SocketAddr, TcpStream, UdpSocket};
+use std::net::{IpAddr, SocketAddr, TcpStream, UdpSocket};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
@@ -128,7 +128,11 @@ pub struct UdpClient {
 
 impl UdpClient {
     pub fn new(address: SocketAddr) -> Self {
-        let socket = UdpSocket::bind((address.ip(), 0)).unwrap();
+        Self::between(address.ip(), address)
+    }
+
+    pub fn between(own: IpAddr, address: SocketAddr) -> Self {
+        let socket = UdpSocket::bind((own, 0)).unwrap();
         socket.connect(address).unwrap();
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         Self { socket, request_id: 0 }

@@ -20,7 +20,7 @@ pub use binary::Packet;
 pub use cache_file::CacheFile;
 pub use client::{Client, UdpClient};
 pub use deployment::{Deployment, private_address};
-pub use namespace::in_own_network;
+pub use namespace::{Network, in_own_network};
 pub use server::{Launch, Server};
 
 /// Only a failing test waits this long.

@@ -30,3 +30,4 @@ mod stats;
 mod takeover;
 mod text;
 mod udp;
+mod xdp;

@@ -9,7 +9,7 @@ use std::{io, mem, thread};
 use anyhow::{Context, Result};
 use clap::Args;
 use lookaside::io::{
-    BufferPool, CoreSpec, DATAGRAM_BYTES, Driver, DriverSizes, Event, MAX_GSO_BYTES, PortId,
+    BufferPool, CoreSpec, DATAGRAM_BYTES, Driver, DriverSizes, Event, Ingress, MAX_GSO_BYTES,
     Service, StreamId, Turn, Waker, launch,
 };
 use lookaside::protocol::udp::{self, Header};
@@ -43,6 +43,7 @@ pub fn serve(options: &Options) -> Result<()> {
     let sizes = Sizes { least: options.value_bytes, most: options.value_bytes };
     let core = CoreSpec {
         may_use_tls: false,
+        xdp_queues: Vec::new(),
         sizes: DriverSizes::FULL,
         cpu: None,
         waker: Waker::new()?,
@@ -66,7 +67,7 @@ struct Null {
     connections: Vec<Option<Connection>>,
     accepted: Vec<Socket>,
     touched: Vec<StreamId>,
-    datagrams: Vec<(PortId, SocketAddr, Vec<u8>)>,
+    datagrams: Vec<(Ingress, SocketAddr, Vec<u8>)>,
 }
 
 struct Connection {
@@ -95,7 +96,7 @@ impl Null {
             Event::AcceptFailed(error) => {
                 eprintln!("lookaside-bench: no longer accepting: {error}")
             }
-            Event::Datagram { port, peer, bytes } => self.on_datagram(port, peer, bytes),
+            Event::Datagram { ingress, peer, bytes } => self.on_datagram(ingress, peer, bytes),
             Event::DatagramSent { buffer } => self.buffers.give_back(buffer),
             Event::Received { stream, .. }
             | Event::Sent { stream, .. }
@@ -130,7 +131,7 @@ impl Null {
         }
     }
 
-    fn on_datagram(&mut self, port: PortId, peer: SocketAddr, bytes: &[u8]) {
+    fn on_datagram(&mut self, port: Ingress, peer: SocketAddr, bytes: &[u8]) {
         let Some((request, payload)) = Header::split(bytes) else { return };
         let mut message = self.buffers.take();
         answer(&mut Parser::new(Protocols::Text, LIMIT), payload, &self.data, &mut message);

@@ -12,7 +12,7 @@ mod streams;
 use std::io;
 use std::mem::{self, ManuallyDrop};
 use std::net::SocketAddr;
-use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 use io_uring::opcode;
@@ -21,7 +21,7 @@ use socket2::Socket;
 
 use super::backlog::{Undelivered, Unread};
 use super::driver::{
-    DatagramDriver, Driver, DriverSizes, Event, Input, PortId, StreamDriver, StreamId,
+    DatagramDriver, Driver, DriverSizes, Event, Ingress, Input, PortId, StreamDriver, StreamId,
 };
 use super::output::Output;
 use super::waker::Waker;
@@ -38,6 +38,8 @@ pub struct Ring {
     listeners: Vec<Listener>,
     accepting: bool,
     waker: Waker,
+    /// Those of [`Driver::watch`].
+    watched: Vec<OwnedFd>,
     completions: Vec<Completion>,
 }
 
@@ -61,18 +63,22 @@ impl Ring {
             listeners: Vec::new(),
             accepting: true,
             waker,
+            watched: Vec::new(),
             completions: Vec::new(),
         };
         if !ring.queue.watches_waker() {
-            ring.watch_waker();
+            ring.poll(0);
         }
         Ok(ring)
     }
 
-    fn watch_waker(&mut self) {
-        let poll = opcode::PollAdd::new(Fd(self.waker.as_raw_fd()), libc::POLLIN as u32);
-        // SAFETY: the waker lives as long as `self`.
-        unsafe { self.queue.push(Kind::Wake, 0, poll.multi(true).build()) };
+    /// Index 0 is the waker, and the watched descriptors follow it.
+    fn poll(&mut self, index: usize) {
+        let watched = index.checked_sub(1).map(|index| self.watched[index].as_raw_fd());
+        let fd = Fd(watched.unwrap_or(self.waker.as_raw_fd()));
+        let poll = opcode::PollAdd::new(fd, libc::POLLIN as u32);
+        // SAFETY: the descriptor lives as long as `self`.
+        unsafe { self.queue.push(Kind::Wake, index, poll.multi(true).build()) };
     }
 
     fn accept(&mut self, index: usize) {
@@ -168,8 +174,8 @@ impl DatagramDriver for Ring {
         self.ports.set_receiving(receiving, &mut self.queue);
     }
 
-    fn send_datagram(&mut self, port: PortId, peer: SocketAddr, buffer: Vec<u8>) {
-        self.ports.send(port, peer, buffer, &mut self.queue);
+    fn send_datagram(&mut self, ingress: Ingress, peer: SocketAddr, buffer: Vec<u8>) {
+        self.ports.send(ingress.port(), peer, buffer, &mut self.queue);
     }
 }
 
@@ -188,6 +194,12 @@ impl Driver for Ring {
         self.ports.restart_receives(&mut self.queue);
         let more_to_restart = self.streams.restart_receives(&mut self.queue);
         self.queue.enter(if more_to_restart { Duration::ZERO } else { timeout })
+    }
+
+    fn watch(&mut self, descriptor: OwnedFd) -> io::Result<()> {
+        self.watched.push(descriptor);
+        self.poll(self.watched.len());
+        Ok(())
     }
 
     fn preview(&mut self, show: &mut dyn FnMut(Input)) {
@@ -215,7 +227,7 @@ impl Driver for Ring {
                 Kind::ReceiveDatagram => self.ports.on_receive(&completion, on_event),
                 Kind::SendDatagram => self.ports.on_send(&completion, &mut self.queue, on_event),
                 Kind::Accept => self.on_accept(&completion, on_event),
-                Kind::Wake if completion.is_last() => self.watch_waker(),
+                Kind::Wake if completion.is_last() => self.poll(completion.index),
                 Kind::Wake => {}
                 Kind::Cancel => self.queue.on_cancel(),
             }

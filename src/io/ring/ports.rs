@@ -14,7 +14,7 @@ use socket2::{SockAddr, Socket};
 
 use super::provided::ProvidedBuffers;
 use super::queue::{Completion, Kind, Queue};
-use crate::io::driver::{DATAGRAM_BYTES, Event, MAX_GSO_BYTES, PortId};
+use crate::io::driver::{DATAGRAM_BYTES, Event, Ingress, MAX_GSO_BYTES, PortId};
 
 const GROUP: u16 = 1;
 const MIN_BUFFERS: usize = 8;
@@ -229,7 +229,8 @@ impl Ports {
             if let Ok(datagram) = RecvMsgOut::parse(bytes, &self.message)
                 && let Some(peer) = parse_address(datagram.name_data())
             {
-                on_event(Event::Datagram { port, peer, bytes: datagram.payload_data() });
+                let ingress = Ingress::Port(port);
+                on_event(Event::Datagram { ingress, peer, bytes: datagram.payload_data() });
             }
         };
         // SAFETY: this is the completion that reported them.

@@ -12,6 +12,7 @@ mod router;
 mod security;
 mod settings;
 mod values;
+mod xdp;
 
 pub use buffers::BufferSizes;
 #[cfg(test)]

@@ -14,6 +14,7 @@ use super::pipeline::FollowOptions;
 use super::router::{RoutingOptions, UNSUPPORTED, WITHOUT_EFFECT};
 use super::security::SecurityOptions;
 use super::values::{Addresses, Port, busy_poll, byte, duration, megabytes, mode, seconds};
+use super::xdp::XdpOptions;
 use crate::io::DriverKind;
 
 /// The flags of a server, as they were given.
@@ -107,6 +108,8 @@ pub struct Options {
 
     #[command(flatten, next_help_heading = "Security")]
     pub security: SecurityOptions,
+    #[command(flatten, next_help_heading = "Kernel bypass")]
+    pub xdp: XdpOptions,
     #[command(flatten, next_help_heading = "Restarts")]
     pub restart: RestartOptions,
     #[command(flatten, next_help_heading = "Routing")]

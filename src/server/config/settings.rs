@@ -15,6 +15,7 @@ use super::pipeline::FollowOptions;
 use super::router::{RoutingOptions, UNSUPPORTED};
 use super::security::{ClientCheck, SecuritySettings, Transport};
 use super::values::Port;
+use super::xdp::XdpOptions;
 use crate::io::DriverKind;
 use crate::protocol::{ItemLimit, Protocols};
 use crate::store::{self, LeaseTerms};
@@ -35,6 +36,7 @@ pub struct Settings {
     pub udp_port: Port,
     pub unix_socket: Option<PathBuf>,
     pub unix_mode: u32,
+    pub xdp: XdpOptions,
 
     pub memory_bytes: usize,
     pub evicts: bool,
@@ -115,6 +117,9 @@ impl Settings {
                 "-U cannot go with -Y, -S or -Z, because UDP has neither logins nor TLS".into()
             );
         }
+        if options.xdp.interface.is_some() && udp_port == Port::Off {
+            return Err("--xdp serves only UDP, so it needs -U".into());
+        }
         let protocols = protocols(&options.protocol)?;
         if protocols == Protocols::Binary
             && security.accounts_file.is_some()
@@ -128,6 +133,7 @@ impl Settings {
             udp_port,
             unix_socket: options.unix_socket,
             unix_mode: options.unix_mask,
+            xdp: options.xdp,
             memory_bytes,
             evicts: !options.disable_evictions,
             lease_terms: LeaseTerms {

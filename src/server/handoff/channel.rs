@@ -3,7 +3,7 @@
 //! ```text
 //! successor          predecessor
 //!   Hello      -->
-//!              <--   Welcome, with the listeners and UDP sockets
+//!              <--   Welcome, with the listeners, UDP sockets and any XDP link
 //!   Ready      -->   halts, and writes an offer into the header
 //!              <--   Offer, with the connections
 //! swaps the offer    at the close or the deadline, tries to swap it back

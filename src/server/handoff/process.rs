@@ -8,7 +8,7 @@ use crate::store::Owner;
 
 /// The process's sockets, its signals and its service manager.
 pub trait Process: Sync {
-    /// The listeners and UDP sockets, which a successor inherits.
+    /// The listeners, the UDP sockets and any XDP link, which a successor inherits.
     fn sockets(&self) -> Vec<&Socket>;
 
     /// Applies this process's flags to the sockets that it has inherited.

@@ -42,8 +42,9 @@ fn log_start(settings: &Settings, sockets: &Sockets, launched: Launched) {
         tracing::warn!("using epoll, which is slower, because {cause}");
     }
     settings.security.warn_of_unused_roots(&sockets.tcp_addresses);
+    let xdp = sockets.xdp.as_ref().map(|xdp| format!("; xdp: {xdp}")).unwrap_or_default();
     tracing::info!(
-        "version {} on {sockets}; cores: {} {}; memory: {} MB; driver: {}",
+        "version {} on {sockets}; cores: {} {}; memory: {} MB; driver: {}{xdp}",
         env!("CARGO_PKG_VERSION"),
         settings.cores,
         if settings.pinned_cpus.is_some() { "pinned" } else { "unpinned" },

@@ -2,6 +2,7 @@
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
+use crate::io::xdp::MAX_QUEUES;
 use crate::server::config::Settings;
 
 /// Rings, wakers and UDP sockets.
@@ -44,7 +45,9 @@ pub fn make_room_for_descriptors(settings: &Settings) {
 }
 
 fn overhead(settings: &Settings) -> usize {
-    settings.cores * DESCRIPTORS_PER_CORE + SPARE_DESCRIPTORS
+    // Each AF_XDP socket has a second descriptor, by which a driver watches it.
+    let of_xdp = if settings.xdp.interface.is_some() { 2 * MAX_QUEUES as usize } else { 0 };
+    settings.cores * DESCRIPTORS_PER_CORE + of_xdp + SPARE_DESCRIPTORS
 }
 
 fn raise_to_hard_limit(resource: Resource) {

@@ -6,12 +6,14 @@
 use std::net::{IpAddr, Shutdown, SocketAddr, ToSocketAddrs};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::{fmt, fs, io};
 
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use crate::base::retry::retry_while_in_use;
 use crate::base::time::UnixTime;
+use crate::io::xdp::Xdp;
 use crate::net::unix;
 use crate::server::config::{Port, Settings, Transport, wildcard};
 use crate::server::error::StartError;
@@ -31,6 +33,7 @@ pub struct Sockets {
     /// For each host, by core.
     pub udp_addresses: Vec<Vec<SocketAddr>>,
     pub metrics: Vec<(Socket, SocketAddr)>,
+    pub xdp: Option<Arc<Xdp>>,
     /// As it was given, and as it is from any directory.
     unix_path: Option<(PathBuf, PathBuf)>,
 }
@@ -46,6 +49,7 @@ impl Sockets {
             tcp_addresses: Vec::new(),
             udp_addresses: Vec::new(),
             metrics: Vec::new(),
+            xdp: None,
             unix_path: None,
         };
         for (address, transport) in resolve_all(&settings.hosts, settings.tcp_port)? {
@@ -68,6 +72,12 @@ impl Sockets {
         for &address in &settings.metrics {
             let obtained = obtain(address, Type::STREAM, settings, inherited);
             sockets.metrics.push(obtained.map_err(cannot_listen("metrics", address))?);
+        }
+        if let Some(interface) = &settings.xdp.interface {
+            let addresses = sockets.udp_addresses.concat();
+            let xdp = Xdp::open(interface, &addresses, &settings.xdp.allowed_senders, inherited);
+            let failure = |source| StartError::Xdp { interface: interface.clone(), source };
+            sockets.xdp = Some(Arc::new(xdp.map_err(failure)?));
         }
         Ok(sockets)
     }
@@ -120,12 +130,14 @@ impl Sockets {
                 .collect(),
             tcp_port: self.tcp_addresses.first().map_or(0, |(address, _)| address.port()),
             udp_ports: self.udp_addresses.iter().take(1).flatten().map(SocketAddr::port).collect(),
+            xdp: self.xdp.clone(),
         }
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Socket> {
         let metrics = self.metrics.iter().map(|(socket, _)| socket);
-        self.listeners.iter().chain(self.ports.iter().flatten()).chain(metrics)
+        let xdp_link = self.xdp.as_deref().map(Xdp::link);
+        self.listeners.iter().chain(self.ports.iter().flatten()).chain(metrics).chain(xdp_link)
     }
 
     /// Frees the addresses, so that any program can have them at once.

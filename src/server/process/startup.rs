@@ -4,6 +4,7 @@
 //! which the old process stops.
 
 use std::sync::OnceLock;
+use std::thread;
 use std::time::Instant;
 
 use nix::unistd::User;
@@ -19,6 +20,7 @@ use super::{limits, prefault, user};
 use crate::base::latest::Latest;
 use crate::base::time::{Clock, since_1970, system_time};
 use crate::invalidation::{PipelinePlan, StartConditions};
+use crate::io::xdp::{Xdp, XdpMode};
 use crate::io::{self, CoreSpec, Waker};
 use crate::net::Reloader;
 use crate::server::config::Settings;
@@ -53,7 +55,7 @@ struct Files {
     pipeline: Option<(Planner, PipelinePlan)>,
 }
 
-/// What may need root to get: locked memory, low ports, and files that are to be the user's.
+/// What may need root to get: locked memory, low ports, AF_XDP, and files that are to be the user's.
 struct Resources {
     store: Store,
     clock: Clock,
@@ -205,6 +207,7 @@ impl Assembled {
         }
         pipeline.inspect(|host| host.await_catching_up());
         let pid_file = announce(settings, self.sockets, launched)?;
+        self.sockets.xdp.as_deref().into_iter().for_each(take_over_xdp);
         let (security, router) = (self.engine.security, role.router().zip(self.reloader));
         Ok((Supervisor { lifetime, settings, security, router, pipeline }, pid_file))
     }
@@ -230,10 +233,12 @@ impl Assembled {
             sockets,
             control,
         };
+        let xdp_queues = self.sockets.xdp.as_ref().map(|xdp| xdp.take_queues(id.0, settings.cores));
         Ok(CoreSpec {
             cpu: settings.pinned_cpus.as_ref().map(|cpus| cpus[id.0]),
             waker: self.engine.mailboxes[id].waker(),
             may_use_tls: certificates.is_some() || matches!(role, Role::Router(_)),
+            xdp_queues: xdp_queues.unwrap_or_default(),
             sizes: self.engine.budget.sizes.of_driver(),
             make_service: Box::new(move |_| {
                 let now = Instant::now();
@@ -260,6 +265,19 @@ impl Assembled {
             prefault::spawn(store).map_err(StartError::system("start a thread"))?;
         }
         Ok(Lifetime::Ephemeral(workers, sockets))
+    }
+}
+
+/// The kernel's sockets serve until a predecessor has left the queues, and for good if this fails.
+fn take_over_xdp(xdp: &'static Xdp) {
+    let succeed = move || match xdp.succeed() {
+        Ok(()) => tracing::info!("xdp: {xdp}"),
+        Err(error) => tracing::error!("serving UDP without --xdp: {error}"),
+    };
+    if xdp.mode() == XdpMode::Waiting
+        && let Err(error) = thread::Builder::new().name("xdp".into()).spawn(succeed)
+    {
+        tracing::error!("serving UDP without --xdp: cannot start a thread: {error}");
     }
 }
 

@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 
 use slab::Slab;
 
-use crate::io::{DATAGRAM_BYTES, DatagramDriver, MAX_GSO_BYTES, Output, PortId};
+use crate::io::{DATAGRAM_BYTES, DatagramDriver, Ingress, MAX_GSO_BYTES, Output};
 use crate::protocol::udp::{self, Header};
 use crate::protocol::{Failure, replace_by_failure};
 use crate::server::engine::{Dispatch, Engine, Pause, Session};
@@ -22,7 +22,7 @@ const MAX_UNFINISHED: usize = 64;
 
 #[derive(Clone, Copy)]
 struct Origin {
-    port: PortId,
+    ingress: Ingress,
     peer: SocketAddr,
     request_id: u16,
 }
@@ -57,7 +57,7 @@ impl<D: Dispatch> Datagrams<D> {
 
     pub fn on_received(
         &mut self,
-        port: PortId,
+        ingress: Ingress,
         peer: SocketAddr,
         datagram: &[u8],
         dispatch: &mut D,
@@ -67,7 +67,7 @@ impl<D: Dispatch> Datagrams<D> {
         let Some((Header { request_id, total: 1, .. }, payload)) = Header::split(datagram) else {
             return;
         };
-        let origin = Origin { port, peer, request_id };
+        let origin = Origin { ingress, peer, request_id };
         if self.waiting.is_empty() && self.has_room() {
             self.start(origin, payload, dispatch, engine);
         } else {
@@ -120,7 +120,7 @@ impl<D: Dispatch> Datagrams<D> {
 
         busy |= !self.outgoing.is_empty();
         for (origin, datagram) in self.outgoing.drain(..) {
-            driver.send_datagram(origin.port, origin.peer, datagram);
+            driver.send_datagram(origin.ingress, origin.peer, datagram);
         }
         busy || self.unfinished.iter().any(|(_, exchange)| {
             let session = &exchange.session;

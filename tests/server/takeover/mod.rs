@@ -1,6 +1,6 @@
 //! `--takeover`.
 
-mod relay;
+pub mod relay;
 mod resizing;
 
 use std::os::unix::fs::MetadataExt;
@@ -15,7 +15,7 @@ use crate::harness::{CacheFile, Client, Ending, Launch, Packet, Server, UdpClien
 use relay::{Relay, Step};
 
 #[track_caller]
-fn replace(old: Server, launch: &Launch) -> Server {
+pub fn replace(old: Server, launch: &Launch) -> Server {
     let new = launch.clone().flags("--takeover").start();
     let (code, log) = old.exit();
     assert!(code == 0 && log.contains(&format!("handed over to process {}", new.pid())), "{log}");

@@ -11,6 +11,7 @@ use super::table::StatTable;
 use super::{pipeline, router};
 use crate::base::counts::StatName;
 use crate::base::time::UnixTime;
+use crate::io::xdp::Xdp;
 use crate::protocol::MEMCACHED_VERSION;
 use crate::server::mailbox::Mailbox;
 use crate::server::observe::counters::{ClassCounter, Counter};
@@ -25,6 +26,7 @@ impl StatSources {
         self.add_process(now, &mut table);
         self.add_connections(&mut table);
         add_counters(self.telemetry, &mut table);
+        self.listening.xdp.iter().for_each(|xdp| add_xdp(xdp, &mut table));
         match self.role {
             // A router learns from this row that the server gives leases for guarded fills.
             Role::Cache => {
@@ -93,6 +95,26 @@ fn add_counters(telemetry: &Telemetry, table: &mut StatTable) {
     table.counter("cmd_touch", of_classes(ClassCounter::TouchHits) + total(Counter::TouchMisses));
     ClassCounter::ALL.iter().for_each(|&(counter, name)| table.counter(name, of_classes(counter)));
     Counter::ALL.iter().for_each(|&(counter, name)| table.counter(name, total(counter)));
+}
+
+fn add_xdp(xdp: &Xdp, table: &mut StatTable) {
+    let frames = xdp.totals();
+    table.text("xdp_mode", xdp.mode());
+    table.counter(
+        StatName::new("xdp_received_frames")
+            .metric("xdp_received_frames_total", "Frames that were read from AF_XDP"),
+        frames.received,
+    );
+    table.counter(
+        StatName::new("xdp_sent_frames")
+            .metric("xdp_sent_frames_total", "Frames that were given to AF_XDP to send"),
+        frames.sent,
+    );
+    table.counter(
+        StatName::new("xdp_dropped_frames")
+            .metric("xdp_dropped_frames_total", "Frames that were damaged, or found no room"),
+        frames.dropped,
+    );
 }
 
 fn add_store(store: &Store, table: &mut StatTable) {

@@ -1,6 +1,6 @@
 //! The parts of the process that reports are read from.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::RwLock;
 
@@ -9,6 +9,7 @@ use crate::base::latest::Latest;
 use crate::base::time::Clock;
 use crate::invalidation::Coverage;
 use crate::io::DriverKind;
+use crate::io::xdp::Xdp;
 use crate::server::config::Settings;
 use crate::server::mailbox::Mailboxes;
 use crate::server::observe::connection_info::ConnectionInfo;
@@ -41,4 +42,5 @@ pub struct Listening {
     pub tcp_port: u16,
     /// Those of the first address, by core.
     pub udp_ports: Vec<u16>,
+    pub xdp: Option<Arc<Xdp>>,
 }

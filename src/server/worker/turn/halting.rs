@@ -26,6 +26,7 @@ impl<R: WorkerRole> Worker<R> {
         let sockets = mem::take(&mut self.sockets);
         sockets.listeners.into_iter().try_for_each(|listener| driver.listen(listener))?;
         sockets.ports.into_iter().try_for_each(|port| driver.attach_port(port).map(drop))?;
+        driver.set_redirecting(true);
         driver.set_accepting(true);
         self.inherit(connections, driver);
         self.role.set_halting(false);
@@ -52,6 +53,7 @@ impl<R: WorkerRole> Worker<R> {
     #[cold]
     pub(super) fn begin_halt(&mut self, driver: &mut dyn Driver) {
         (self.phase, self.datagrams.is_halting) = (Phase::Halting, true);
+        driver.set_redirecting(false);
         self.latecomers = self.acceptor.halt(driver);
         self.connections.halt(driver);
         self.role.set_halting(true);

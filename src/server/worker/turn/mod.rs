@@ -206,9 +206,9 @@ impl<R: WorkerRole> Worker<R> {
             Event::TlsFailed { stream, error, in_handshake } => {
                 self.connections.on_tls_failure(stream, error, in_handshake, engine)
             }
-            Event::Datagram { port, peer, bytes } => {
+            Event::Datagram { ingress, peer, bytes } => {
                 self.arrivals += 1;
-                self.datagrams.on_received(port, peer, bytes, dispatch, engine)
+                self.datagrams.on_received(ingress, peer, bytes, dispatch, engine)
             }
             Event::DatagramSent { buffer } => self.datagrams.on_sent(buffer, engine),
             Event::Accepted(socket) if self.phase != Phase::Serving => self.latecomers.push(socket),
