@@ -10,7 +10,7 @@ use rustls::pki_types::PrivatePkcs8KeyDer;
 use rustls::{ClientConnection, RootCertStore, ServerConfig, ServerConnection, StreamOwned};
 use socket2::Socket;
 
-use super::driver::{DATAGRAM_BYTES, Driver, DriverSizes, Event, StreamId};
+use super::driver::{DATAGRAM_BYTES, Driver, DriverSizes, Event, Ingress, StreamId};
 use super::epoll::Epoll;
 use super::output::Output;
 use super::ring::Ring;
@@ -343,7 +343,7 @@ on_each_driver! {
         assert_eq!(rig.seen.datagrams, [(sender, b"ask".into())]);
 
         let message = pattern(2 * DATAGRAM_BYTES + 1);
-        rig.driver.send_datagram(super::Ingress::Port(port), sender, message.clone());
+        rig.driver.send_datagram(Ingress::Port(port), sender, message.clone());
         rig.run_until(|rig| rig.seen.sent_datagrams == 1);
         peer.set_read_timeout(Some(TIMEOUT)).unwrap();
         for expected in message.chunks(DATAGRAM_BYTES) {
