@@ -42,6 +42,9 @@ pub mod io;
 #[cfg(all(feature = "server", feature = "testing"))]
 #[doc(hidden)]
 pub use invalidation::offline;
+#[cfg(feature = "server")]
+#[doc(hidden)]
+pub use net::tls::Tls;
 #[doc(hidden)]
 pub mod protocol;
 #[doc(hidden)]

@@ -27,4 +27,5 @@ pub use driver::{
 pub use launch::{CoreSpec, DriverKind, LaunchError, Launched, launch, open_driver};
 pub use output::Output;
 pub use schedule::{Service, Turn, run_only_when_idle};
+pub use tls::TlsDriver;
 pub use waker::Waker;

@@ -6,15 +6,17 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use hdrhistogram::Histogram;
-use lookaside::io::{self, BufferPool, Driver, Event, StreamId};
+use lookaside::io::{self, BufferPool, Driver, DriverSizes, Event, StreamId, TlsDriver};
 use lookaside::protocol::udp::Header;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use rand_distr::Zipf;
+use rustls::ClientConnection;
 use socket2::Socket;
 
 use crate::data::{Data, Id};
-use crate::replies::{Counts, Expected, Replies};
+use crate::replies::{Counts, Replies};
+use crate::requests::Requests;
 use crate::workload::Workload;
 
 const UDP_TIMEOUT: Duration = Duration::from_millis(250);
@@ -49,13 +51,25 @@ impl RouterStats {
     }
 }
 
-#[derive(Default)]
+/// A connected socket, with its TLS session if it has one.
+pub struct Link {
+    pub socket: Socket,
+    pub tls: Option<ClientConnection>,
+}
+
 struct Connection {
     replies: Replies,
     trip: Option<Trip>,
     is_sending: bool,
     request_id: u16,
     next_sequence: u16,
+}
+
+impl Connection {
+    fn new(workload: &Workload) -> Self {
+        let replies = Replies::new(workload.protocol);
+        Self { replies, trip: None, is_sending: false, request_id: 0, next_sequence: 0 }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -66,6 +80,7 @@ struct Trip {
 
 pub struct Client<'w> {
     workload: &'w Workload,
+    fixed_reply: bool,
     data: Data,
     random: SmallRng,
     zipf: Option<Zipf<f64>>,
@@ -78,13 +93,18 @@ pub struct Client<'w> {
 
 impl<'w> Client<'w> {
     pub fn run(
-        sockets: Vec<Socket>,
+        links: Vec<Link>,
         workload: &'w Workload,
+        fixed_reply: bool,
         duration: Duration,
     ) -> Result<RouterStats> {
         let mut driver = io::open_driver()?;
+        if workload.tls {
+            driver = Box::new(TlsDriver::over(driver, DriverSizes::FULL));
+        }
         let mut client = Self {
             workload,
+            fixed_reply,
             data: Data::new(workload.key_bytes, workload.sizes()),
             random: SmallRng::seed_from_u64(getrandom::u64()?),
             zipf: workload
@@ -92,10 +112,13 @@ impl<'w> Client<'w> {
                 .map(|exponent| Zipf::new(workload.keys.get().into(), exponent))
                 .transpose()?,
             buffers: BufferPool::default(),
-            connections: sockets.iter().map(|_| Connection::default()).collect(),
-            idle: sockets
+            connections: links.iter().map(|_| Connection::new(workload)).collect(),
+            idle: links
                 .into_iter()
-                .map(|socket| driver.attach(socket))
+                .map(|Link { socket, tls }| match tls {
+                    Some(tls) => driver.attach_tls(socket, tls.into()),
+                    None => driver.attach(socket),
+                })
                 .collect::<Result<_, _>>()?,
             stats: RouterStats::new(),
         };
@@ -154,26 +177,23 @@ impl<'w> Client<'w> {
             connection.next_sequence = 0;
             Header { request_id: connection.request_id, sequence: 0, total: 1 }.write(&mut out);
         }
-        let expected = &mut connection.replies.expected;
+        let mut requests = Requests {
+            protocol: self.workload.protocol,
+            data: &self.data,
+            fixed_reply: self.fixed_reply,
+            out: &mut out,
+            expected: &mut connection.replies.expected,
+        };
         let next_id = |random: &mut SmallRng| match &self.zipf {
             Some(zipf) => Id::new(random.sample(zipf) as u32 - 1),
             None => Id::new(random.random_range(0..self.workload.keys.get())),
         };
         for _ in 0..self.workload.pipeline.get() {
             if self.random.random::<f64>() < self.workload.set_ratio {
-                self.data.write_set(next_id(&mut self.random), &mut out);
-                expected.push_back(Expected::Stored);
-                continue;
+                requests.set(next_id(&mut self.random));
+            } else {
+                requests.get((0..self.workload.multiget.get()).map(|_| next_id(&mut self.random)));
             }
-            out.extend_from_slice(b"get");
-            for _ in 0..self.workload.multiget.get() {
-                let id = next_id(&mut self.random);
-                out.push(b' ');
-                self.data.write_key(id, &mut out);
-                expected.push_back(Expected::Value(id));
-            }
-            out.extend_from_slice(b"\r\n");
-            expected.push_back(Expected::End);
         }
         driver.send(stream, out.into());
     }
@@ -187,6 +207,7 @@ impl<'w> Client<'w> {
                 self.connections[stream.0].is_sending = false;
                 self.rest_if_done(stream);
             }
+            Event::TlsFailed { error, .. } => bail!("TLS failed: {error}"),
             _ if self.workload.udp => bail!("nothing listens on that UDP port"),
             _ => bail!("the server closed a connection"),
         }

@@ -1,4 +1,4 @@
-//! A plain connection for what surrounds a measurement.
+//! A blocking connection for what surrounds a measurement.
 
 use std::collections::HashMap;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -7,24 +7,43 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::ProgressBar;
+use rustls::StreamOwned;
 
 use crate::data::{Data, Id};
 use crate::replies::{Counts, Expected, Replies};
-use crate::workload::Workload;
+use crate::tls::Connector;
+use crate::workload::{Protocol, Workload};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const PRELOAD_BATCH_BYTES: usize = 64 << 10;
 
-pub struct Control(BufReader<TcpStream>);
+trait Stream: Read + Write + Send {}
+
+impl<T: Read + Write + Send> Stream for T {}
+
+/// It speaks the text protocol, whatever the load does.
+pub struct Control(BufReader<Box<dyn Stream>>);
+
+pub fn connect_tcp(server: &str) -> Result<TcpStream> {
+    let stream =
+        TcpStream::connect(server).with_context(|| format!("cannot connect to {server}"))?;
+    stream.set_nodelay(true)?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
+    stream.set_write_timeout(Some(TIMEOUT))?;
+    Ok(stream)
+}
 
 impl Control {
     pub fn connect(server: &str) -> Result<Self> {
-        let stream =
-            TcpStream::connect(server).with_context(|| format!("cannot connect to {server}"))?;
-        stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(TIMEOUT))?;
-        stream.set_write_timeout(Some(TIMEOUT))?;
-        Ok(Self(BufReader::new(stream)))
+        Self::connect_with(server, None)
+    }
+
+    pub fn connect_with(server: &str, tls: Option<&Connector>) -> Result<Self> {
+        let mut stream = connect_tcp(server)?;
+        Ok(Self(BufReader::new(match tls {
+            Some(tls) => Box::new(StreamOwned::new(tls.handshake(&mut stream)?, stream)),
+            None => Box::new(stream),
+        })))
     }
 
     pub fn stats(&mut self) -> Result<HashMap<String, String>> {
@@ -87,7 +106,7 @@ impl Control {
     /// Stores every key of the workload.
     pub fn preload(&mut self, workload: &Workload, progress: &ProgressBar) -> Result<()> {
         let data = Data::new(workload.key_bytes, workload.sizes());
-        let (mut replies, mut counts) = (Replies::default(), Counts::default());
+        let (mut replies, mut counts) = (Replies::new(Protocol::Text), Counts::default());
         let mut ids = (0..workload.keys.get()).map(Id::new).peekable();
         let mut batch = Vec::new();
         while ids.peek().is_some() {

@@ -8,6 +8,9 @@ pub const ID_BYTES: usize = 8;
 pub struct Id(pub [u8; ID_BYTES]);
 
 impl Id {
+    /// The key in every reply of a null server with `--fixed-reply`.
+    pub const FIXED: Self = Self([b'0'; ID_BYTES]);
+
     #[inline]
     pub fn new(number: u32) -> Self {
         let digit = |index: usize| b"0123456789abcdef"[(number >> (28 - 4 * index)) as usize & 15];
@@ -35,6 +38,10 @@ impl Data {
             sizes,
             pattern: (b'A'..=b'w').cycle().take(sizes.most as usize).collect(),
         }
+    }
+
+    pub fn key_bytes(&self) -> usize {
+        self.key_prefix.len() + ID_BYTES
     }
 
     pub fn key_prefix(&self) -> &[u8] {

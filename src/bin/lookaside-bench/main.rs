@@ -1,16 +1,20 @@
 //! A load generator for any memcached-compatible server, a null server, and
 //! the shootout that uses both.
 
+mod binary;
 mod client;
 mod control;
 mod data;
 mod load;
+mod matching;
 mod null;
 mod progress;
 mod replay;
 mod replies;
 mod report;
+mod requests;
 mod shootout;
+mod tls;
 mod workload;
 
 use std::io::{self, Write};
@@ -19,7 +23,6 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Args, Parser};
 
-use control::Control;
 use load::Target;
 use workload::Workload;
 
@@ -73,9 +76,9 @@ fn main() -> ExitCode {
 fn run(options: &Run) -> Result<()> {
     let Run { target, workload, seconds, .. } = options;
     workload.check()?;
-    if !options.no_preload {
+    if !options.no_preload && !target.fixed_reply {
         let bar = progress::bar("storing keys", workload.keys.get().into());
-        Control::connect(&target.server)?.preload(workload, &bar)?;
+        load::preload(target, workload, &bar)?;
     }
     let report =
         progress::timed("measuring", *seconds, || load::measure(target, workload, *seconds))?;

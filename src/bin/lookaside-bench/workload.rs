@@ -4,7 +4,7 @@ use std::num::{NonZeroU32, NonZeroUsize};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use clap::Parser;
+use clap::{Parser, ValueEnum};
 use serde::{Deserialize, Serialize};
 
 use crate::data::{ID_BYTES, Sizes};
@@ -12,6 +12,20 @@ use crate::data::{ID_BYTES, Sizes};
 const MAX_DATAGRAM_BYTES: usize = 65_000;
 /// All but the key and the value of the longest request.
 const REQUEST_FRAMING_BYTES: usize = 32;
+/// The most that a meta get adds to its key.
+const META_FRAMING_BYTES: usize = 11;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Deserialize, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Protocol {
+    /// get and set
+    #[default]
+    Text,
+    /// mg and ms; a multiget is quiet mg commands and an mn
+    Meta,
+    /// get and set; a multiget is getkq commands and a noop
+    Binary,
+}
 
 #[derive(Clone, Debug, Parser, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
@@ -25,6 +39,12 @@ pub struct Workload {
     /// Send requests by UDP
     #[arg(long)]
     pub udp: bool,
+    /// The commands to send
+    #[arg(long, default_value = "text")]
+    pub protocol: Protocol,
+    /// Connect by TLS
+    #[arg(long)]
+    pub tls: bool,
     /// Requests in each round trip
     #[arg(long, default_value = "1")]
     pub pipeline: NonZeroUsize,
@@ -74,13 +94,27 @@ impl Workload {
         let sizes = self.sizes();
         ensure!(sizes.least <= sizes.most, "max-value-bytes is below value-bytes");
         ensure!(sizes.most <= 1 << 30, "a value can be at most 1 GiB");
+        ensure!(!(self.udp && self.tls), "UDP cannot carry TLS");
+        ensure!(!(self.udp && self.protocol == Protocol::Binary), "the binary protocol needs TCP");
 
-        let get_bytes = self.multiget.get().saturating_mul(self.key_bytes + 1);
+        let framing_bytes = if self.protocol == Protocol::Meta { META_FRAMING_BYTES } else { 1 };
+        let get_bytes = self.multiget.get().saturating_mul(self.key_bytes + framing_bytes);
         let set_bytes = if self.set_ratio > 0.0 { self.key_bytes + sizes.most as usize } else { 0 };
         let request_bytes = get_bytes.max(set_bytes).saturating_add(REQUEST_FRAMING_BYTES);
         let fits = request_bytes.saturating_mul(self.pipeline.get()) <= MAX_DATAGRAM_BYTES;
         ensure!(fits || !self.udp, "the requests of one round trip must fit in one datagram");
         Ok(())
+    }
+
+    /// Whether a null server can answer it.
+    pub fn suits_null_server(&self) -> bool {
+        let Sizes { least, most } = self.sizes();
+        self.protocol == Protocol::Text && !self.tls && least == most
+    }
+
+    /// Whether a null server can answer it without parsing.
+    pub fn suits_fixed_reply(&self) -> bool {
+        self.suits_null_server() && self.set_ratio == 0.0
     }
 
     pub fn sizes(&self) -> Sizes {

@@ -7,9 +7,9 @@ use plotters::style::text_anchor::{HPos, Pos, VPos};
 use super::Placement;
 use super::results::Results;
 
-const WIDTH: u32 = 900;
+const WIDTH: u32 = 960;
 const ROW_HEIGHT: u32 = 26;
-const NAMES_WIDTH: u32 = 340;
+const NAMES_WIDTH: u32 = 400;
 pub const FONT: &str = "sans-serif";
 pub const BLUE: RGBColor = RGBColor(0x2b, 0x6c, 0xb0);
 pub const ORANGE: RGBColor = RGBColor(0xdd, 0x8a, 0x2e);

@@ -2,6 +2,7 @@
 //! turns, so that the machine's noise falls on them alike. Only ratios within
 //! a round mean much.
 
+mod certificate;
 mod chart;
 mod generators;
 mod host;
@@ -14,20 +15,20 @@ mod section;
 mod servers;
 mod setting;
 
-use std::fs;
-use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::num::{NonZeroU16, NonZeroUsize};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
+use std::{fs, mem};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use indicatif::ProgressBar;
 use serde::{Deserialize, Serialize};
 
-use crate::control::Control;
 use crate::report::Report;
-use crate::workload::{self, Workload};
+use crate::workload::{self, Protocol, Workload};
 use crate::{load, progress};
+use certificate::Certificate;
 use host::Host;
 use results::{Outcome, Results};
 use servers::{Contender, Cpus, Server};
@@ -46,7 +47,7 @@ pub struct Options {
     /// For the memory part: replay the files here that are named *.trace or *.trace.xz too
     #[arg(long, value_name = "DIRECTORY")]
     traces: Option<PathBuf>,
-    /// Run only loads, or measures of memory, whose name contains this, and write no files
+    /// Run only the loads, of speed or routing, or the measures of memory whose name contains this, and write no files
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     only: Option<String>,
     /// Where to write the table, the chart and every round's figures
@@ -58,6 +59,9 @@ pub struct Options {
     memcached: PathBuf,
     #[arg(long, value_name = "PROGRAM", default_value = "/usr/sbin/nutcracker")]
     twemproxy: PathBuf,
+    /// For the speed part: race this pogocache too
+    #[arg(long, value_name = "PROGRAM", conflicts_with = "remote")]
+    pogocache: Option<PathBuf>,
     /// For the load part: run this memtier_benchmark too
     #[arg(long, value_name = "PROGRAM")]
     memtier: Option<PathBuf>,
@@ -112,6 +116,8 @@ struct LoadsFile {
 pub struct Load {
     pub name: String,
     pub placement: Placement,
+    /// The server's threads in a shared placement, if not two.
+    pub threads: Option<NonZeroU16>,
     /// The least ratio over memcached that counts as a win.
     pub target: Option<f64>,
     /// The most CPU that it may take, as a multiple of the null server's.
@@ -121,12 +127,41 @@ pub struct Load {
     pub workload: Workload,
 }
 
+impl Load {
+    fn check(&self) -> Result<()> {
+        let is_shared = self.placement == Placement::Shared;
+        ensure!(is_shared || self.threads.is_none(), "threads needs the shared placement");
+        self.workload.check()
+    }
+
+    fn threads(&self) -> usize {
+        match self.placement {
+            Placement::Apart => 1,
+            Placement::Shared => self.threads.map_or(2, |threads| threads.get().into()),
+        }
+    }
+
+    /// The servers that can run it.
+    fn contenders(&self, options: &Options) -> Vec<Contender> {
+        let workload = &self.workload;
+        let mut contenders = vec![Contender::Lookaside, Contender::Memcached];
+        if options.pogocache.is_some() && workload.protocol == Protocol::Text && !workload.udp {
+            contenders.push(Contender::Pogocache);
+        }
+        // It has one thread.
+        if self.placement == Placement::Apart && workload.suits_null_server() {
+            contenders.push(Contender::Null);
+        }
+        contenders
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Placement {
     /// One server thread on one CPU and the client on another. Scored by CPU per key.
     Apart,
-    /// Two server threads and the client on the same two CPUs. Scored by throughput.
+    /// The server's threads and the client on the same two CPUs. Scored by throughput.
     Shared,
 }
 
@@ -154,7 +189,8 @@ pub fn run(options: &Options) -> Result<()> {
         (Part::Routing, "routing", routing::run),
     ];
     for (part, name, run) in tables {
-        if options.runs(part) && options.chooses(name) {
+        let has_chosen_loads = part == Part::Routing && routing::has_chosen_loads(options);
+        if options.runs(part) && (options.chooses(name) || has_chosen_loads) {
             let report = run(options, &setting, cpus)?;
             println!("{report}");
             options.write(&format!("{name}.md"), &report)?;
@@ -171,12 +207,24 @@ fn run_speed(options: &Options, setting: &Setting, cpus: Cpus) -> Result<bool> {
     let text = fs::read_to_string(&options.loads).with_context(|| format!("cannot read {path}"))?;
     let mut loads = toml::from_str::<LoadsFile>(&text).with_context(|| format!("in {path}"))?.load;
     loads.retain(|load| options.chooses(&load.name));
+    if options.host.remote.is_some() && loads.iter().any(|load| load.workload.tls) {
+        eprintln!("lookaside-bench: warning: skipping the loads in TLS, which cannot run remotely");
+        loads.retain(|load| !load.workload.tls);
+    }
     if loads.is_empty() {
         return Ok(false);
     }
     for load in &loads {
-        load.workload.check().with_context(|| format!("in load {:?}", load.name))?;
+        load.check().with_context(|| format!("in load {:?}", load.name))?;
     }
+    let needs_tls = loads.iter().any(|load| load.workload.tls);
+    // Found out now, so that it does not cost a whole run.
+    ensure!(
+        !needs_tls || options.host.ask(&options.memcached, "-h")?.contains("--enable-ssl"),
+        "a load needs TLS, but {} was built without --enable-tls",
+        options.memcached.display()
+    );
+    let certificate = needs_tls.then(Certificate::new).transpose()?;
 
     let bar = progress::bar("", (loads.len() * options.rounds.get()) as u64);
     let (rounds, seconds) = (options.rounds.get(), options.seconds.as_secs_f64());
@@ -184,9 +232,9 @@ fn run_speed(options: &Options, setting: &Setting, cpus: Cpus) -> Result<bool> {
     for load in loads {
         bar.set_message(load.name.clone());
         let name = load.name.clone();
-        results
-            .outcomes
-            .push(race(load, options, cpus, &bar).with_context(|| format!("in load {name:?}"))?);
+        let certificate = certificate.as_ref().filter(|_| load.workload.tls).map(Certificate::path);
+        let outcome = race(load, certificate, options, cpus, &bar);
+        results.outcomes.push(outcome.with_context(|| format!("in load {name:?}"))?);
     }
     drop(bar);
 
@@ -198,24 +246,33 @@ fn run_speed(options: &Options, setting: &Setting, cpus: Cpus) -> Result<bool> {
     Ok(true)
 }
 
-fn race(load: Load, options: &Options, cpus: Cpus, bar: &ProgressBar) -> Result<Outcome> {
+fn race(
+    load: Load,
+    certificate: Option<&Path>,
+    options: &Options,
+    cpus: Cpus,
+    bar: &ProgressBar,
+) -> Result<Outcome> {
     let (server_cpus, client_cpus) = cpus.divide(load.placement == Placement::Apart);
-    let workload = &load.workload;
-    let mut contenders = vec![Contender::Lookaside, Contender::Memcached];
-    // It has one thread, and values of one size.
-    if load.placement == Placement::Apart && workload.max_value_bytes.is_none() {
-        contenders.push(Contender::Null);
-    }
+    let contenders = load.contenders(options);
     // Children inherit the affinity.
     servers::run_on(&server_cpus)?;
-    let start = |&contender| Server::for_load(contender, &load, options);
+    let start = |&contender| Server::for_load(contender, &load, certificate, options);
     let servers = contenders.iter().map(start).collect::<Result<Vec<_>>>()?;
     servers::run_on(&client_cpus)?;
 
-    let reports = take_turns(&servers, workload, options, bar)?;
-    let mut reports = reports.into_iter();
-    let mut next = || reports.next().unwrap_or_default();
-    Ok(Outcome { load, lookaside: next(), memcached: next(), null: next() })
+    let mut reports = take_turns(&servers, &load.workload, options, bar)?;
+    let mut of = |contender| {
+        let index = contenders.iter().position(|&raced| raced == contender);
+        index.map(|index| mem::take(&mut reports[index])).unwrap_or_default()
+    };
+    Ok(Outcome {
+        load,
+        lookaside: of(Contender::Lookaside),
+        memcached: of(Contender::Memcached),
+        pogocache: of(Contender::Pogocache),
+        null: of(Contender::Null),
+    })
 }
 
 /// Each server's report of each round.
@@ -226,7 +283,9 @@ fn take_turns(
     bar: &ProgressBar,
 ) -> Result<Vec<Vec<Report>>> {
     for server in servers {
-        Control::connect(&server.target().server)?.preload(workload, &ProgressBar::hidden())?;
+        if server.contender != Contender::Null {
+            load::preload(&server.target(), workload, &ProgressBar::hidden())?;
+        }
         load::measure(&server.target(), workload, WARM_UP)?;
     }
     let mut reports = vec![Vec::new(); servers.len()];
@@ -236,7 +295,8 @@ fn take_turns(
             let report = measure(&servers[index], workload, options.seconds)?;
             ensure!(
                 report.misses == 0,
-                "server {index} missed keys, so the rounds are not comparable"
+                "{:?} missed keys, so the rounds are not comparable",
+                servers[index].contender
             );
             reports[index].push(report);
         }
@@ -245,11 +305,13 @@ fn take_turns(
     Ok(reports)
 }
 
-/// twemproxy has no `stats`, so its CPU time comes from the kernel.
+/// The CPU time of pogocache, and of a server with no `stats` such as twemproxy, comes from the kernel.
 fn measure(server: &Server, workload: &Workload, duration: Duration) -> Result<Report> {
     let before = server.cpu_seconds()?;
     let mut report = load::measure(&server.target(), workload, duration)?;
     let keys = report.keys_per_second * report.seconds;
-    report.server_cpu_ns_per_key.get_or_insert((server.cpu_seconds()? - before) * 1e9 / keys);
+    if report.server_cpu_ns_per_key.is_none() || server.contender == Contender::Pogocache {
+        report.server_cpu_ns_per_key = Some((server.cpu_seconds()? - before) * 1e9 / keys);
+    }
     Ok(report)
 }

@@ -30,7 +30,7 @@ pub fn run(options: &Options, setting: &Setting, cpus: Cpus) -> Result<String> {
     let servers = [start(Contender::Lookaside)?, start(Contender::Memcached)?];
     servers::run_on(&client_cpus)?;
 
-    let Setting { lookaside, memcached, machine, link } = setting;
+    let Setting { lookaside, memcached, machine, link, .. } = setting;
     let mut text = format!(
         "# {lookaside} and {memcached} at a given load\n\n\
          Written by `scripts/shootout --part load` on {machine}, {link}. Each server has one core.\n\

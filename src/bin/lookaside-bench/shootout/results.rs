@@ -9,6 +9,8 @@ use super::setting::Setting;
 use super::{Load, Placement};
 use crate::report::Report;
 
+const NOT_RUN: &str = "–";
+
 #[derive(Serialize)]
 pub struct Results {
     #[serde(flatten)]
@@ -18,18 +20,33 @@ pub struct Results {
     pub outcomes: Vec<Outcome>,
 }
 
-/// One report a round for each server.
+/// One report a round for each server that can run the load.
 #[derive(Serialize)]
 pub struct Outcome {
     pub load: Load,
     pub lookaside: Vec<Report>,
     pub memcached: Vec<Report>,
+    pub pogocache: Vec<Report>,
     pub null: Vec<Report>,
 }
 
 impl Results {
     fn placed(&self, placement: Placement) -> impl Iterator<Item = &Outcome> {
         self.outcomes.iter().filter(move |outcome| outcome.load.placement == placement)
+    }
+
+    /// The headings of the caches' columns, and the rule below them.
+    fn cache_columns(&self) -> (String, &'static str) {
+        match &self.setting.pogocache {
+            Some(version) => (format!("lookaside | memcached | {version}"), "--:|--:|--:"),
+            None => ("lookaside | memcached".into(), "--:|--:"),
+        }
+    }
+
+    fn cache_cells(&self, outcome: &Outcome, figure: fn(&Report) -> f64) -> String {
+        let pogocache = self.setting.pogocache.as_ref().map(|_| &outcome.pogocache);
+        let caches = [&outcome.lookaside, &outcome.memcached].into_iter().chain(pogocache);
+        caches.map(|reports| median(reports, 0, figure)).collect::<Vec<_>>().join(" | ")
     }
 }
 
@@ -48,7 +65,7 @@ impl Outcome {
         let rounds = self.lookaside.iter().zip(&self.null);
         let ratios = sorted(rounds.map(|(ours, null)| cpu_ns(ours) / cpu_ns(null)));
         match (ratios.get(ratios.len() / 2), self.load.null_target) {
-            (None, _) => String::new(),
+            (None, _) => NOT_RUN.into(),
             (Some(ratio), None) => format!("{ratio:.2}×"),
             (Some(&ratio), Some(most)) => {
                 format!("{ratio:.2}× ({})", verdict(&format!("{most}×"), ratio <= most))
@@ -85,13 +102,18 @@ fn sorted(values: impl Iterator<Item = f64>) -> Vec<f64> {
 
 fn median(reports: &[Report], decimals: usize, figure: impl Fn(&Report) -> f64) -> String {
     let values = sorted(reports.iter().map(figure));
-    values.get(values.len() / 2).map_or_else(String::new, |value| format!("{value:.decimals$}"))
+    values
+        .get(values.len() / 2)
+        .map_or_else(|| NOT_RUN.into(), |value| format!("{value:.decimals$}"))
 }
 
 impl fmt::Display for Results {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let Self {
-            setting: Setting { lookaside, memcached, machine, link }, rounds, seconds, ..
+            setting: Setting { lookaside, memcached, machine, link, .. },
+            rounds,
+            seconds,
+            ..
         } = self;
         writeln!(out, "# {lookaside} against {memcached}\n")?;
         writeln!(
@@ -102,23 +124,31 @@ impl fmt::Display for Results {
             out,
             "{rounds} alternating rounds of {seconds} s; the least and the greatest ratio are in brackets."
         )?;
-        writeln!(out, "Pairs are lookaside / memcached.\n")?;
+        writeln!(
+            out,
+            "Ratios are over memcached, and pairs are lookaside / memcached. A dash marks a load that a server cannot run.\n"
+        )?;
+        let (caches, rule) = self.cache_columns();
 
         writeln!(out, "## One server core, and the client elsewhere: server CPU in ns a key\n")?;
         writeln!(
             out,
-            "| Load | lookaside | memcached | null | Over null | Less CPU | Target | p99 (µs) | Core busy |"
+            "The null server copies a fixed reply for each line, and parses only the loads that have sets.\n"
         )?;
-        writeln!(out, "|---|--:|--:|--:|--:|--:|---|--:|--:|")?;
+        writeln!(
+            out,
+            "| Load | {caches} | null | Over null | Less CPU | Target | p99 (µs) | Core busy |"
+        )?;
+        writeln!(out, "|---|{rule}|--:|--:|--:|---|--:|--:|")?;
         for outcome in self.placed(Placement::Apart) {
-            let [ours, theirs, null] = [&outcome.lookaside, &outcome.memcached, &outcome.null]
-                .map(|reports| median(reports, 0, cpu_ns));
+            let (cells, null) =
+                (self.cache_cells(outcome, cpu_ns), median(&outcome.null, 0, cpu_ns));
             let busy =
                 |reports| median(reports, 2, |report| report.server_cores_busy.unwrap_or(f64::NAN));
             let (name, verdict) = (&outcome.load.name, outcome.verdict());
             writeln!(
                 out,
-                "| {name} | {ours} | {theirs} | {null} | {} | {verdict} | {} / {} |",
+                "| {name} | {cells} | {null} | {} | {verdict} | {} / {} |",
                 outcome.over_null(),
                 busy(&outcome.lookaside),
                 busy(&outcome.memcached)
@@ -127,14 +157,13 @@ impl fmt::Display for Results {
 
         writeln!(
             out,
-            "\n## Two server threads, whose cores a client on loopback shares: thousands of keys a second\n"
+            "\n## Several server threads on two CPUs, which a client on loopback shares: thousands of keys a second\n"
         )?;
-        writeln!(out, "| Load | lookaside | memcached | Throughput | Target | p99 (µs) |")?;
-        writeln!(out, "|---|--:|--:|--:|---|--:|")?;
+        writeln!(out, "| Load | {caches} | Throughput | Target | p99 (µs) |")?;
+        writeln!(out, "|---|{rule}|--:|---|--:|")?;
         for outcome in self.placed(Placement::Shared) {
-            let [ours, theirs] = [&outcome.lookaside, &outcome.memcached]
-                .map(|reports| median(reports, 0, |report| report.keys_per_second / 1e3));
-            writeln!(out, "| {} | {ours} | {theirs} | {} |", outcome.load.name, outcome.verdict())?;
+            let cells = self.cache_cells(outcome, |report| report.keys_per_second / 1e3);
+            writeln!(out, "| {} | {cells} | {} |", outcome.load.name, outcome.verdict())?;
         }
         Ok(())
     }

@@ -16,14 +16,24 @@ use crate::workload::Workload;
 
 const BACKENDS: usize = 3;
 const SIZING: Sizing = Sizing { memory_mb: 64, threads: 1, connections: 1024, udp: false };
-const LOADS: [(&str, &str, Option<f64>); 6] = [
+const LOADS: [(&str, &str, Option<f64>); 7] = [
     ("one get, 32 connections", "-c 32", Some(1.3)),
     ("one get, 128 connections", "-c 128", Some(1.3)),
     ("24-key get", "--multiget 24", Some(2.0)),
     ("32 pipelined, 10% sets", "--pipeline 32 --set-ratio 0.1", Some(2.0)),
     ("one get, 1 connection", "-c 1", None),
-    ("one get of 100 KB", "--keys 300 --value-bytes 100000", None),
+    ("one get of 100 KB", "--keys 300 --value-bytes 100000", Some(1.1)),
+    ("one set of 100 KB", "--keys 300 --value-bytes 100000 --set-ratio 1", None),
 ];
+
+pub fn has_chosen_loads(options: &Options) -> bool {
+    LOADS.iter().any(|(name, ..)| options.chooses(name))
+}
+
+/// `--only` can choose single loads, or the whole part by its name.
+fn is_whole(options: &Options) -> bool {
+    options.chooses("routing")
+}
 
 pub fn run(options: &Options, setting: &Setting, cpus: Cpus) -> Result<String> {
     let Setting { lookaside, memcached, machine, .. } = setting;
@@ -36,7 +46,7 @@ pub fn run(options: &Options, setting: &Setting, cpus: Cpus) -> Result<String> {
          twemproxy.\n{}{}{}",
         cost(Contender::Lookaside, lookaside, options, cpus)?.text,
         cost(Contender::Memcached, memcached, options, cpus)?.text,
-        latency(options, cpus)?.text,
+        if is_whole(options) { latency(options, cpus)?.text } else { String::new() },
     ))
 }
 
@@ -47,6 +57,9 @@ fn cost(backend: Contender, version: &str, options: &Options, cpus: Cpus) -> Res
         &["Load", "ns a key", "Less CPU", "Target", "Thousands of keys a second"],
     );
     for (name, flags, target) in LOADS {
+        if !is_whole(options) && !options.chooses(name) {
+            continue;
+        }
         let reports = race(backend, flags, false, options, cpus)?;
         let cpu = |report: &Report| report.server_cpu_ns_per_key.unwrap_or(f64::NAN);
         let medians = |figure: &dyn Fn(&Report) -> f64| {

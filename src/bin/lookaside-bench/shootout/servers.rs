@@ -2,6 +2,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::num::NonZeroU16;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{fs, mem, thread};
@@ -12,17 +13,20 @@ use nix::sys::signal::{Signal, kill};
 use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
 
-use super::{Load, Options, Placement};
+use super::{Load, Options};
 use crate::load::Target;
+use crate::workload::Workload;
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 /// Both servers need less than this for an item, besides a quarter more than its key and value.
 const ITEM_OVERHEAD_BYTES: usize = 128;
+const MIN_MEMORY_MB_PER_THREAD: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Contender {
     Lookaside,
     Memcached,
+    Pogocache,
     Twemproxy,
     Null,
 }
@@ -31,23 +35,68 @@ pub enum Contender {
 pub struct Server {
     child: Child,
     command: Command,
+    pub contender: Contender,
     pub address: SocketAddr,
+    certificate: Option<PathBuf>,
+    fixed_reply: bool,
 }
 
 impl Server {
-    pub fn for_load(contender: Contender, load: &Load, options: &Options) -> Result<Self> {
-        match contender {
-            Contender::Lookaside => {
-                return Self::cache(contender, Sizing::of(load), &load.lookaside_flags, options);
+    /// With a certificate, the server speaks TLS.
+    pub fn for_load(
+        contender: Contender,
+        load: &Load,
+        certificate: Option<&Path>,
+        options: &Options,
+    ) -> Result<Self> {
+        let sizing = Sizing::of(load);
+        let mut server = match (contender, &options.pogocache) {
+            (Contender::Null, _) => Self::null(&load.workload, options)?,
+            (Contender::Pogocache, Some(program)) => Self::pogocache(program, sizing, certificate)?,
+            _ => {
+                let mut flags = Vec::new();
+                if let Some(path) = certificate.map(Path::display) {
+                    flags.extend(["-Z".into(), format!("-ossl_chain_cert={path},ssl_key={path}")]);
+                }
+                if contender == Contender::Lookaside {
+                    flags.extend_from_slice(&load.lookaside_flags);
+                }
+                Self::cache(contender, sizing, &flags, options)?
             }
-            Contender::Null => {}
-            _ => return Self::cache(contender, Sizing::of(load), &[], options),
-        }
-        let (host, value_bytes) = (&options.host, load.workload.value_bytes.to_string());
+        };
+        server.certificate = certificate.map(Into::into);
+        Ok(server)
+    }
+
+    fn null(workload: &Workload, options: &Options) -> Result<Self> {
+        let Workload { key_bytes, value_bytes, multiget, .. } = workload;
+        let (host, fixed_reply) = (&options.host, workload.suits_fixed_reply());
         let address = SocketAddr::new(host.ip(), free_address()?.port());
+        let mut flags = format!("null --listen {address} --value-bytes {value_bytes}");
+        if fixed_reply {
+            flags += &format!(" --fixed-reply --key-bytes {key_bytes} --multiget {multiget}");
+        }
         let mut command = Command::new(host.bench()?);
-        command.args(["null", "--listen", &address.to_string(), "--value-bytes", &value_bytes]);
-        Self::start(contender, host.server(command, 1)?, address)
+        command.args(flags.split(' '));
+        let mut server = Self::start(Contender::Null, host.server(command, 1)?, address)?;
+        server.fixed_reply = fixed_reply;
+        Ok(server)
+    }
+
+    /// It keeps its own limit of memory, which is most of the machine's.
+    fn pogocache(program: &Path, sizing: Sizing, certificate: Option<&Path>) -> Result<Self> {
+        let (Sizing { threads, connections, .. }, address) = (sizing, free_address()?);
+        let (host, port) = (address.ip(), address.port().to_string());
+        let mut command = Command::new(program);
+        command.args(format!("-h {host} --threads {threads} --maxconns {connections}").split(' '));
+        if let Some(path) = certificate {
+            command.args(["-p", "0", "--tlsport", &port]);
+            command.arg("--tlscert").arg(path).arg("--tlskey").arg(path);
+        } else {
+            command.args(["-p", &port]);
+        }
+        command.stdin(Stdio::null()).stdout(Stdio::null());
+        Self::start(Contender::Pogocache, command, address)
     }
 
     pub fn cache(
@@ -66,7 +115,7 @@ impl Server {
         let mut command =
             Command::new(if is_ours { &options.lookaside } else { &options.memcached });
         command.args(flags.split(' ')).args(more_flags);
-        Self::start(contender, options.host.server(command, threads)?, (host, port).into())
+        Self::start(contender, options.host.server(command, threads.min(2))?, (host, port).into())
     }
 
     /// As memcached needs it to save its cache.
@@ -94,7 +143,13 @@ impl Server {
     }
 
     pub fn target(&self) -> Target {
-        Target { server: self.address.to_string(), udp_port: None, udp_ports: NonZeroU16::MIN }
+        Target {
+            server: self.address.to_string(),
+            udp_port: None,
+            udp_ports: NonZeroU16::MIN,
+            tls_ca: self.certificate.clone(),
+            fixed_reply: self.fixed_reply,
+        }
     }
 
     pub fn resident_bytes(&self) -> Result<f64> {
@@ -113,7 +168,8 @@ impl Server {
         let child = command.stderr(Stdio::piped()).spawn();
         let child =
             child.with_context(|| format!("cannot run {}", command.get_program().display()))?;
-        let mut server = Self { child, command, address };
+        let mut server =
+            Self { child, command, contender, address, certificate: None, fixed_reply: false };
         server.wait_until_listening().with_context(|| format!("{contender:?} did not start"))?;
         Ok(server)
     }
@@ -155,9 +211,11 @@ impl Sizing {
         let workload = &load.workload;
         let item_bytes =
             (workload.key_bytes + workload.sizes().most as usize) * 5 / 4 + ITEM_OVERHEAD_BYTES;
+        let (memory_mb, threads) =
+            (64 + ((2 * item_bytes * workload.keys.get() as usize) >> 20), load.threads());
         Self {
-            memory_mb: 64 + ((2 * item_bytes * workload.keys.get() as usize) >> 20),
-            threads: if load.placement == Placement::Apart { 1 } else { 2 },
+            memory_mb: memory_mb.max(MIN_MEMORY_MB_PER_THREAD * threads),
+            threads,
             connections: 1024 + 2 * workload.connections.get(),
             udp: workload.udp,
         }

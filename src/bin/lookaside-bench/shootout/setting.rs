@@ -12,6 +12,7 @@ use super::host::Host;
 pub struct Setting {
     pub lookaside: String,
     pub memcached: String,
+    pub pogocache: Option<String>,
     /// The servers'.
     pub machine: String,
     pub link: &'static str,
@@ -23,9 +24,11 @@ impl Setting {
         let (cpu_info, kernel) = (host.ask("cat", "/proc/cpuinfo")?, host.ask("uname", "-r")?);
         let model =
             cpu_info.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
+        let pogocache = options.pogocache.as_ref().map(|program| host.ask(program, "--version"));
         Ok(Self {
             lookaside: version_of(&options.lookaside, host)?,
             memcached: version_of(&options.memcached, host)?,
+            pogocache: pogocache.transpose()?.map(|text| text.trim().into()),
             machine: format!(
                 "{}, Linux {}",
                 model.map_or("an unnamed CPU", |(_, name)| name),
