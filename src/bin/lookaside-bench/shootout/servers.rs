@@ -91,7 +91,9 @@ impl Server {
         command.args(format!("-h {host} --threads {threads} --maxconns {connections}").split(' '));
         if let Some(path) = certificate {
             command.args(["-p", "0", "--tlsport", &port]);
-            command.arg("--tlscert").arg(path).arg("--tlskey").arg(path);
+            for flag in ["--tlscert", "--tlskey", "--tlscacert"] {
+                command.arg(flag).arg(path);
+            }
         } else {
             command.args(["-p", &port]);
         }
