@@ -7,6 +7,7 @@ mod harness;
 mod container;
 mod debian;
 mod flame_graph;
+mod guided;
 mod tune;
 
 use std::path::Path;
