@@ -6,15 +6,18 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use hdrhistogram::Histogram;
-use lookaside::io::{self, BufferPool, Driver, Event, StreamId};
+use lookaside::io::{self, BufferPool, Driver, DriverSizes, Event, StreamId, TlsDriver};
 use lookaside::protocol::udp::Header;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use rand_distr::Zipf;
+use rustls::ClientConnection;
 use socket2::Socket;
 
 use crate::data::{Data, Id};
-use crate::replies::{Counts, Expected, Replies};
+use crate::flows::Flows;
+use crate::replies::{Counts, Replies};
+use crate::requests::Requests;
 use crate::workload::Workload;
 
 const UDP_TIMEOUT: Duration = Duration::from_millis(250);
@@ -49,13 +52,25 @@ impl RouterStats {
     }
 }
 
-#[derive(Default)]
+/// A connected socket, with its TLS session if it has one.
+pub struct Link {
+    pub socket: Socket,
+    pub tls: Option<ClientConnection>,
+}
+
 struct Connection {
     replies: Replies,
     trip: Option<Trip>,
     is_sending: bool,
     request_id: u16,
     next_sequence: u16,
+}
+
+impl Connection {
+    fn new(workload: &Workload) -> Self {
+        let replies = Replies::new(workload.protocol);
+        Self { replies, trip: None, is_sending: false, request_id: 0, next_sequence: 0 }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -66,10 +81,13 @@ struct Trip {
 
 pub struct Client<'w> {
     workload: &'w Workload,
+    fixed_reply: bool,
     data: Data,
     random: SmallRng,
     zipf: Option<Zipf<f64>>,
     buffers: BufferPool,
+    /// Under `--xdp`.
+    flows: Option<Flows>,
     /// By stream.
     connections: Vec<Connection>,
     idle: VecDeque<StreamId>,
@@ -78,13 +96,23 @@ pub struct Client<'w> {
 
 impl<'w> Client<'w> {
     pub fn run(
-        sockets: Vec<Socket>,
+        links: Vec<Link>,
         workload: &'w Workload,
+        fixed_reply: bool,
+        xdp_interface: Option<&str>,
         duration: Duration,
     ) -> Result<RouterStats> {
-        let mut driver = io::open_driver()?;
+        let count = links.len();
+        let (flows, mut driver) = match xdp_interface {
+            Some(interface) => {
+                let sockets = links.into_iter().map(|link| link.socket).collect();
+                Flows::open(interface, sockets).map(|(flows, driver)| (Some(flows), driver))?
+            }
+            None => (None, attach(links, workload.tls)?),
+        };
         let mut client = Self {
             workload,
+            fixed_reply,
             data: Data::new(workload.key_bytes, workload.sizes()),
             random: SmallRng::seed_from_u64(getrandom::u64()?),
             zipf: workload
@@ -92,14 +120,13 @@ impl<'w> Client<'w> {
                 .map(|exponent| Zipf::new(workload.keys.get().into(), exponent))
                 .transpose()?,
             buffers: BufferPool::default(),
-            connections: sockets.iter().map(|_| Connection::default()).collect(),
-            idle: sockets
-                .into_iter()
-                .map(|socket| driver.attach(socket))
-                .collect::<Result<_, _>>()?,
+            flows,
+            connections: (0..count).map(|_| Connection::new(workload)).collect(),
+            idle: (0..count).map(StreamId).collect(),
             stats: RouterStats::new(),
         };
         client.drive(&mut *driver, duration)?;
+        client.flows.as_ref().map(Flows::check).transpose()?;
         Ok(client.stats)
     }
 
@@ -118,7 +145,7 @@ impl<'w> Client<'w> {
             {
                 let planned = if interval.is_some() { next_planned } else { now };
                 next_planned += interval.unwrap_or_default();
-                self.start_trip(stream, Trip { planned, started: now }, driver);
+                self.start_trip(stream, Trip { planned, started: now }, driver)?;
             }
             let can_start = now < end && !self.idle.is_empty();
             let deadline = if can_start { next_planned.min(next_check) } else { next_check };
@@ -144,38 +171,40 @@ impl<'w> Client<'w> {
         Ok(())
     }
 
-    fn start_trip(&mut self, stream: StreamId, trip: Trip, driver: &mut dyn Driver) {
+    fn start_trip(&mut self, stream: StreamId, trip: Trip, driver: &mut dyn Driver) -> Result<()> {
         let mut out = self.buffers.take();
         let connection = &mut self.connections[stream.0];
         connection.trip = Some(trip);
-        connection.is_sending = true;
+        // A datagram need not wait for the one before it.
+        connection.is_sending = self.flows.is_none();
         if self.workload.udp {
             connection.request_id = connection.request_id.wrapping_add(1);
             connection.next_sequence = 0;
             Header { request_id: connection.request_id, sequence: 0, total: 1 }.write(&mut out);
         }
-        let expected = &mut connection.replies.expected;
+        let mut requests = Requests {
+            protocol: self.workload.protocol,
+            data: &self.data,
+            fixed_reply: self.fixed_reply,
+            out: &mut out,
+            expected: &mut connection.replies.expected,
+        };
         let next_id = |random: &mut SmallRng| match &self.zipf {
             Some(zipf) => Id::new(random.sample(zipf) as u32 - 1),
             None => Id::new(random.random_range(0..self.workload.keys.get())),
         };
         for _ in 0..self.workload.pipeline.get() {
             if self.random.random::<f64>() < self.workload.set_ratio {
-                self.data.write_set(next_id(&mut self.random), &mut out);
-                expected.push_back(Expected::Stored);
-                continue;
+                requests.set(next_id(&mut self.random));
+            } else {
+                requests.get((0..self.workload.multiget.get()).map(|_| next_id(&mut self.random)));
             }
-            out.extend_from_slice(b"get");
-            for _ in 0..self.workload.multiget.get() {
-                let id = next_id(&mut self.random);
-                out.push(b' ');
-                self.data.write_key(id, &mut out);
-                expected.push_back(Expected::Value(id));
-            }
-            out.extend_from_slice(b"\r\n");
-            expected.push_back(Expected::End);
         }
-        driver.send(stream, out.into());
+        match &self.flows {
+            Some(flows) => flows.send(stream, out, driver)?,
+            None => driver.send(stream, out.into()),
+        }
+        Ok(())
     }
 
     #[inline]
@@ -187,6 +216,12 @@ impl<'w> Client<'w> {
                 self.connections[stream.0].is_sending = false;
                 self.rest_if_done(stream);
             }
+            Event::Datagram { ingress, bytes, .. } if let Some(flows) = &mut self.flows => {
+                let stream = flows.on_reply(ingress);
+                self.on_received(stream, bytes, now)?;
+            }
+            Event::DatagramSent { buffer } => self.buffers.give_back(buffer),
+            Event::TlsFailed { error, .. } => bail!("TLS failed: {error}"),
             _ if self.workload.udp => bail!("nothing listens on that UDP port"),
             _ => bail!("the server closed a connection"),
         }
@@ -241,4 +276,19 @@ impl<'w> Client<'w> {
             self.idle.push_back(stream);
         }
     }
+}
+
+/// A new driver numbers its streams in the order of the links.
+fn attach(links: Vec<Link>, uses_tls: bool) -> Result<Box<dyn Driver>> {
+    let mut driver = io::open_driver()?;
+    if uses_tls {
+        driver = Box::new(TlsDriver::over(driver, DriverSizes::FULL));
+    }
+    for Link { socket, tls } in links {
+        match tls {
+            Some(tls) => driver.attach_tls(socket, tls.into())?,
+            None => driver.attach(socket)?,
+        };
+    }
+    Ok(driver)
 }

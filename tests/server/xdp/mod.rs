@@ -21,6 +21,7 @@ macro_rules! as_root_on_both_drivers {
     )+};
 }
 
+mod bench;
 mod filter;
 mod lifetime;
 mod link;
