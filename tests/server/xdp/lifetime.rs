@@ -21,6 +21,7 @@ fn take_over(link: &Link, old: Server, launch: &Launch) -> Server {
     if new.has_logged("waiting") {
         new.await_line("xdp: wire, 1 queue, copy");
     }
+    await_sleep(&new);
     new
 }
 
@@ -52,7 +53,9 @@ as_root_on_both_drivers! {
                 assert_eq!(client.ask("incr count 1|"), format!("{count}|"));
             }
             assert_eq!(link.has_program(), has_xdp);
-            assert!(!has_xdp || link.frames() == [100, 100, 0]);
+            if has_xdp {
+                assert_eq!(link.frames(), [100, 100, 0], "{step}");
+            }
         }
         // The program is the successor's own.
         let server = take_over(&link, server, &with_xdp.flags("--xdp-allow 10.8.0.0/16"));

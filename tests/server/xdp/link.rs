@@ -53,8 +53,11 @@ impl Link {
         self.start(usual(launch).flags("--xdp wire"))
     }
 
+    /// The kernel serves a queue until its core has begun, which can be after the start-up line.
     pub fn start(&self, launch: Launch) -> Server {
-        self.server.enter(|| launch.start())
+        let server = self.server.enter(|| launch.start());
+        await_sleep(&server);
+        server
     }
 
     pub fn udp(&self, server: &str) -> UdpClient {
