@@ -31,3 +31,4 @@ mod stats;
 mod takeover;
 mod text;
 mod udp;
+mod xdp;
