@@ -77,7 +77,8 @@ impl BufferPool {
             buffer.clear();
             Vec::from(buffer)
         }));
-        let fits = |buffer: &Vec<u8>| (bytes..=bytes.saturating_mul(2)).contains(&buffer.capacity());
+        let fits =
+            |buffer: &Vec<u8>| (bytes..=bytes.saturating_mul(2)).contains(&buffer.capacity());
         let Some(depth) = self.free.iter().rev().take(SEARCH_DEPTH).position(fits) else {
             // A little more, so that it also fits the next value of about this size.
             return Vec::with_capacity(bytes + bytes / 64);
@@ -115,7 +116,8 @@ mod tests {
         let (address, room, shared) = (buffer.as_ptr(), buffer.capacity(), Bytes::from(buffer));
         let part = shared.slice(10..20);
         pool.give_back_shared(shared, room);
-        assert_ne!(pool.take_fitting(1000).as_ptr(), address);
+        let other = pool.take_fitting(1000);
+        assert_ne!(other.as_ptr(), address);
         drop(part);
         let buffer = pool.take_fitting(1000);
         assert_eq!((buffer.as_ptr(), buffer.len(), pool.pooled_bytes), (address, 0, 0));

@@ -17,8 +17,8 @@ use super::driver::{
     DATAGRAM_BYTES, DatagramDriver, Driver, DriverSizes, Event, Ingress, PortId, StreamDriver,
     StreamId, hang_up, unsent,
 };
-use crate::base::output::Output;
 use super::waker::Waker;
+use crate::base::output::Output;
 
 const MAX_EVENTS: usize = 1024;
 /// One read a turn for each stream, and room for any datagram.

@@ -24,8 +24,10 @@ impl Nodes {
 
     fn of_cpus(directory: &Path, cpus: impl IntoIterator<Item = usize>) -> Self {
         let (mut nodes, bits) = (Self::default(), libc::c_ulong::BITS as usize);
-        let entries = cpus.into_iter().flat_map(|cpu| fs::read_dir(directory.join(format!("cpu{cpu}"))));
-        let number = |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix("node")?.parse().ok();
+        let entries =
+            cpus.into_iter().flat_map(|cpu| fs::read_dir(directory.join(format!("cpu{cpu}"))));
+        let number =
+            |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix("node")?.parse().ok();
         for node in entries.flatten().flatten().filter_map::<usize, _>(number) {
             nodes.0.get_mut(node / bits).into_iter().for_each(|word| *word |= 1 << (node % bits));
         }
@@ -49,14 +51,17 @@ impl Nodes {
 fn thread_policy() -> nix::Result<libc::c_int> {
     let (mut policy, none) = (0, ptr::null_mut::<u8>());
     // SAFETY: the kernel writes only the one `int`.
-    Errno::result(unsafe { libc::syscall(libc::SYS_get_mempolicy, &raw mut policy, none, 0, none, 0) })?;
+    Errno::result(unsafe {
+        libc::syscall(libc::SYS_get_mempolicy, &raw mut policy, none, 0, none, 0)
+    })?;
     Ok(policy)
 }
 
 fn set_thread_policy(policy: libc::c_int, mask: &[libc::c_ulong]) -> nix::Result<()> {
     let bits = 8 * size_of_val(mask) + 1;
     // SAFETY: the kernel reads one bit fewer than it is told, which is the whole mask.
-    Errno::result(unsafe { libc::syscall(libc::SYS_set_mempolicy, policy, mask.as_ptr(), bits) }).map(drop)
+    Errno::result(unsafe { libc::syscall(libc::SYS_set_mempolicy, policy, mask.as_ptr(), bits) })
+        .map(drop)
 }
 
 #[cfg(test)]

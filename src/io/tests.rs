@@ -12,11 +12,11 @@ use socket2::Socket;
 
 use super::driver::{DATAGRAM_BYTES, Driver, DriverSizes, Event, Ingress, StreamId};
 use super::epoll::Epoll;
-use crate::base::output::{Output, Segment};
 use super::ring::Ring;
 use super::simulated::Network;
 use super::tls::TlsDriver;
 use super::waker::Waker;
+use crate::base::output::{Output, Segment};
 
 const SIZES: DriverSizes = DriverSizes::FULL;
 const TIMEOUT: Duration = Duration::from_secs(60);

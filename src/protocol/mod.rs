@@ -66,7 +66,9 @@ pub fn encode_around(request: &Request, hit: Hit, out: &mut Vec<u8>) -> Option<u
     encode(request, &Reply::Hit(hit), out);
     let line_end_bytes = match request.form {
         Form::Text { quiet, .. } => (!quiet).then_some(tokens::LINE_END.len())?,
-        Form::Meta { .. } => meta::shows_value(request, &hit, true).then_some(tokens::LINE_END.len())?,
+        Form::Meta { .. } => {
+            meta::shows_value(request, &hit, true).then_some(tokens::LINE_END.len())?
+        }
         Form::Binary { .. } => 0,
     };
     Some(out.len() - line_end_bytes - hit.value.len())

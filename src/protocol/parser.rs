@@ -89,10 +89,14 @@ impl Parser {
         input: &mut &'a [u8],
     ) {
         while !window.is_full() {
-            if let State::Text(parser) = &mut self.0
-                && parser.take_plain_get(window, input)
-            {
-                continue;
+            if let State::Text(parser) = &self.0 {
+                if parser.take_plain_get(window, input) {
+                    continue;
+                }
+                if let Some(set) = parser.take_plain_set(input) {
+                    window.push(set);
+                    continue;
+                }
             }
             let Some(request) = self.next_request(input) else { return };
             window.push(request);

@@ -53,6 +53,16 @@ pub fn find_separator(bytes: &[u8]) -> Option<usize> {
     rest.iter().position(|&byte| byte <= b' ').map(|position| 8 * words.len() + position)
 }
 
+/// A number of at most nine digits, and what follows them.
+#[inline(always)]
+pub fn leading_number(bytes: &[u8]) -> Option<(u32, &[u8])> {
+    let (mut number, mut digits) = (0, 0);
+    while let Some(digit @ b'0'..=b'9') = bytes.get(digits).filter(|_| digits < 9) {
+        (number, digits) = (10 * number + u32::from(digit - b'0'), digits + 1);
+    }
+    (digits > 0).then(|| (number, &bytes[digits..]))
+}
+
 #[inline]
 pub fn number<T: FromStr>(word: &[u8]) -> Option<T> {
     str::from_utf8(word).ok()?.parse().ok()
@@ -68,19 +78,14 @@ pub fn data_bytes(word: &[u8]) -> Option<usize> {
     number(word).filter(|&bytes| bytes <= MAX_DATA_BYTES)
 }
 
-#[inline(always)]
-pub fn write_number(prefix: &[u8], number: impl itoa::Integer + TryInto<u8>, out: &mut Vec<u8>) {
+#[inline]
+pub fn write_number(prefix: &[u8], number: impl itoa::Integer, out: &mut Vec<u8>) {
     out.extend_from_slice(prefix);
-    // Most flags and many lengths are short, and a copy of a fixed length needs no call.
-    match number.try_into() {
-        Ok(digit @ ..10) => out.push(b'0' + digit),
-        Ok(small @ ..100) => out.extend_from_slice(&[b'0' + small / 10, b'0' + small % 10]),
-        _ => out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes()),
-    }
+    out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
 }
 
 /// Ends the line, and adds the data block that it announced.
-#[inline(always)]
+#[inline]
 pub fn write_data(value: &[u8], out: &mut Vec<u8>) {
     // With room for the end of a get, which would otherwise double a large buffer.
     out.reserve(value.len() + 2 * LINE_END.len() + b"END\r\n".len());

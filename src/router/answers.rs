@@ -9,7 +9,9 @@ use super::outcome::{Outcome, OwnedOutcome};
 use super::shared::Policy;
 use super::stats::{RouterCounter, RouterStats};
 use crate::base::output::{Segment, SharedBuffer};
-use crate::protocol::{Command, Failure, Form, Hit, Reply, Request, encode, encode_around, encode_hit, marker};
+use crate::protocol::{
+    Command, Failure, Form, Hit, Reply, Request, encode, encode_around, encode_hit, marker,
+};
 
 /// A buffer that large values have grown past this is not kept.
 const KEPT_BYTES: usize = 1 << 20;
@@ -123,7 +125,13 @@ impl<T> Answers<T> {
     pub fn new(policy: &Policy, stats: Arc<RouterStats>) -> Self {
         let (outcomes, hides_get_errors) =
             (policy.is_in_client.then(Vec::new), policy.hides_get_errors);
-        Self { batch: RoutedAnswers::default(), shared: SharedBuffer::default(), outcomes, hides_get_errors, stats }
+        Self {
+            batch: RoutedAnswers::default(),
+            shared: SharedBuffer::default(),
+            outcomes,
+            hides_get_errors,
+            stats,
+        }
     }
 
     pub fn is_empty(&self) -> bool {

@@ -25,7 +25,10 @@ fn check_every_form(server: &Server) {
         client.set(&key, &value);
         let hit = format!("VALUE {key} 0 {bytes}|{value}|");
         client.check(&format!("get {key} absent {key}|"), &format!("{hit}{hit}END|"));
-        client.check(&format!("mg {key} s|mg {key} v k|"), &format!("HD s{bytes}|VA {bytes} k{key}|{value}|"));
+        client.check(
+            &format!("mg {key} s|mg {key} v k|"),
+            &format!("HD s{bytes}|VA {bytes} k{key}|{value}|"),
+        );
         client.check(&format!("lease-get {key}|gat 0 {key}|"), &format!("{hit}END|{hit}END|"));
         // One of these writes is pending on another core while the get is answered.
         let sets: String = (0..8).map(|other| format!("set other{other} 0 0 1|x|")).collect();

@@ -23,8 +23,8 @@ use super::backlog::{Undelivered, Unread};
 use super::driver::{
     DatagramDriver, Driver, DriverSizes, Event, Ingress, Input, PortId, StreamDriver, StreamId,
 };
-use crate::base::output::Output;
 use super::waker::Waker;
+use crate::base::output::Output;
 use ports::Ports;
 use queue::{Completion, Kind, Queue};
 use streams::Streams;

@@ -17,10 +17,10 @@ use socket2::Socket;
 
 use super::provided::ProvidedBuffers;
 use super::queue::{Completion, Kind, Queue};
+use crate::base::output::Output;
 use crate::io::backlog::{self, Undelivered, Unread};
 use crate::io::direct::{self, LargeReads};
 use crate::io::driver::{Event, StreamId, hang_up, unsent};
-use crate::base::output::Output;
 
 const GROUP: u16 = 0;
 /// All of them together are the most that a paused stream can still receive.
@@ -174,7 +174,9 @@ impl Streams {
         }
         stream.large_reads.expect();
         match stream.receive {
-            Receive::Idle | Receive::Polling => direct::read_into(&stream.socket, buffer, max_bytes),
+            Receive::Idle | Receive::Polling => {
+                direct::read_into(&stream.socket, buffer, max_bytes)
+            }
             // An armed receive may already hold earlier bytes.
             Receive::Armed | Receive::Ended => 0,
         }

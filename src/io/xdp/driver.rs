@@ -8,11 +8,11 @@ use socket2::Socket;
 
 use super::queue::XdpQueue;
 use super::socket::RECEIVE_CHUNKS;
+use crate::base::output::Output;
 use crate::io::backlog::{Undelivered, Unread};
 use crate::io::driver::{
     DatagramDriver, Driver, Endpoint, Event, Ingress, Input, PortId, StreamDriver, StreamId,
 };
-use crate::io::output::Output;
 
 /// From each queue.
 const FRAMES_PER_TURN: usize = 64;
@@ -83,6 +83,10 @@ impl StreamDriver for XdpDriver {
 
     fn undelivered(&self, stream: StreamId) -> Undelivered {
         self.below.undelivered(stream)
+    }
+
+    fn read_into(&mut self, stream: StreamId, buffer: &mut Vec<u8>, max_bytes: usize) -> usize {
+        self.below.read_into(stream, buffer, max_bytes)
     }
 
     fn send(&mut self, stream: StreamId, output: Output) {

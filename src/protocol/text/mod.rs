@@ -5,6 +5,7 @@ mod encode;
 mod line;
 mod listing;
 mod parser;
+mod short_hit;
 
 pub use admin::stats;
 pub use encode::{encode, encode_hit};

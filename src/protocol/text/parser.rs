@@ -4,11 +4,11 @@ use arrayvec::ArrayVec;
 use memchr::{memchr, memchr2, memrchr};
 
 use super::line::{self, EachKey};
-use crate::protocol::command::{Command, Fetch};
+use crate::protocol::command::{Command, Exptime, Fetch, StoreCommand, StoreMode};
 use crate::protocol::parser_state::ParserState;
 use crate::protocol::reply::Failure;
 use crate::protocol::request::{Form, ItemLimit, MAX_KEY_BYTES, Request};
-use crate::protocol::tokens::{LINE_END, Line, find_separator};
+use crate::protocol::tokens::{LINE_END, Line, find_separator, leading_number};
 
 /// A longer line that is not a get ends the connection.
 const MAX_LINE_BYTES: usize = 2048;
@@ -160,6 +160,26 @@ impl Parser {
         }
         window.truncate(start);
         false
+    }
+
+    /// The same for a whole `set` that expects its reply.
+    #[inline]
+    pub fn take_plain_set<'a>(&self, input: &mut &'a [u8]) -> Option<Request<'a>> {
+        let rest =
+            input.strip_prefix(b"set ").filter(|_| matches!(self.state, State::LineStart))?;
+        let (key, rest) = rest.split_at(find_separator(rest)?);
+        let (flags, rest) = leading_number(rest.strip_prefix(b" ")?)?;
+        let (time, rest) = leading_number(rest.strip_prefix(b" ")?)?;
+        let (length, rest) = leading_number(rest.strip_prefix(b" ")?)?;
+        let (value, rest) = rest.strip_prefix(LINE_END)?.split_at_checked(length as usize)?;
+        if !(1..=MAX_KEY_BYTES).contains(&key.len())
+            || length > self.limit.max_value_bytes(key, flags)
+        {
+            return None;
+        }
+        *input = rest.strip_prefix(LINE_END)?;
+        let store = StoreCommand::new(StoreMode::Set, flags, Exptime::new(time.into()), None);
+        Some(Request { value, ..Request::keyed(Command::Store(store), key) })
     }
 
     #[inline]

@@ -45,7 +45,7 @@ impl Line<'_> {
         self
     }
 
-    fn number(&mut self, flag: &[u8], number: Option<impl itoa::Integer + TryInto<u8>>) -> &mut Self {
+    fn number(&mut self, flag: &[u8], number: Option<impl itoa::Integer>) -> &mut Self {
         if let Some(number) = number {
             write_number(flag, number, self.0);
         }

@@ -10,7 +10,9 @@ use super::{Awaited, Codec, GREETING, ReplyShape, UnexpectedReply, meta};
 use crate::base::output::MIN_SHARED_BYTES;
 use crate::protocol::HOT_MISS_TOKEN;
 use crate::protocol::reply::{Failure, Hit, Listed, OwnedReply, Reply};
-use crate::protocol::tokens::{LINE_END, MAX_DATA_BYTES, first_word, number, words};
+use crate::protocol::tokens::{
+    LINE_END, MAX_DATA_BYTES, first_word, leading_number, number, words,
+};
 
 const MAX_LINE_BYTES: usize = 8 << 10;
 const SHOWN_BYTES: usize = 80;
@@ -251,16 +253,6 @@ fn hide_placeholder<'r, 'a>(reply: &'r Reply<'a>) -> &'r Reply<'a> {
         Reply::Hit(hit) if Placeholder::in_hit(hit).is_some() => &Reply::Miss,
         _ => reply,
     }
-}
-
-/// A number of at most nine digits, and what follows them.
-#[inline(always)]
-fn leading_number(bytes: &[u8]) -> Option<(u32, &[u8])> {
-    let (mut number, mut digits) = (0, 0);
-    while let Some(digit @ b'0'..=b'9') = bytes.get(digits).filter(|_| digits < 9) {
-        (number, digits) = (10 * number + u32::from(digit - b'0'), digits + 1);
-    }
-    (digits > 0).then(|| (number, &bytes[digits..]))
 }
 
 /// Each key of a multiget has two numbers, so they are not taken through UTF-8 and `parse`.

@@ -68,6 +68,8 @@ pub struct WorkerSettings {
     pub refuses_excess_connections: bool,
     pub idle_timeout: Option<Duration>,
     pub busy_poll: Option<Duration>,
+    /// How many other cores share each core's CPU.
+    pub siblings: usize,
     /// Only `/metrics` shows how long turns take, and measuring them costs a look at the clock.
     pub times_turns: bool,
 }
@@ -167,6 +169,7 @@ impl Settings {
                 refuses_excess_connections,
                 idle_timeout: idle_timeout.filter(|timeout| !timeout.is_zero()),
                 busy_poll: options.busy_poll,
+                siblings: if chosen_cpus.is_some() { 0 } else { (cores - 1) / cpus::usable() },
                 times_turns: options.metrics.is_some(),
             },
             security,

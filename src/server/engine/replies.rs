@@ -355,7 +355,8 @@ mod tests {
                 let (number, reply) = awaited.swap_remove(random.random_range(0..awaited.len()));
                 if random.random_bool(0.1) {
                     let (frame, bytes) = reply.split_at(reply.len() / 3);
-                    let segment = Segment { position: frame.len() / 2, bytes: bytes.to_vec().into() };
+                    let segment =
+                        Segment { position: frame.len() / 2, bytes: bytes.to_vec().into() };
                     replies.complete_with_segment(number, frame, segment, buffers);
                 } else {
                     replies.complete(number, &reply, Part::Reply, buffers);

@@ -64,7 +64,8 @@ impl Outboxes {
         let Call { request, key, caller } = *call;
         let weight = if request.command.is_read() { READ_WEIGHT } else { REQUEST_WEIGHT };
         let op = Op::Execute { ticket, command: request.command, form: request.form, caller };
-        let (copied, shared) = request.value.split_at(if value.is_some() { 0 } else { request.value.len() });
+        let (copied, shared) =
+            request.value.split_at(if value.is_some() { 0 } else { request.value.len() });
         let parts = [key.bytes, copied, request.meta_flags];
         let entry = self.batch(owner).push(op, key.hash, parts, weight + shared.len());
         entry.value = value.map(Box::new);

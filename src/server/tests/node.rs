@@ -27,6 +27,7 @@ const WORKER_SETTINGS: WorkerSettings = WorkerSettings {
     refuses_excess_connections: true,
     idle_timeout: None,
     busy_poll: None,
+    siblings: 0,
     times_turns: false,
 };
 

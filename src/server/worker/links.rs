@@ -62,7 +62,9 @@ impl Links {
         match event {
             Event::Received { stream, bytes } => {
                 router.on_received(link, bytes);
-                if router.large_reply(link).is_some() && !self.within_large_reply.contains(&(link, stream)) {
+                if router.large_reply(link).is_some()
+                    && !self.within_large_reply.contains(&(link, stream))
+                {
                     self.within_large_reply.push((link, stream));
                 }
             }

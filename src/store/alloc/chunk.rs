@@ -24,7 +24,7 @@ const NEXT_PIECE: Bits = Bits::lowest(Offset::BITS);
 const PIECE_WORDS: Bits = NEXT_PIECE.then(16);
 
 /// How much of an item a piece holds that is a whole page. A longer item starts with such pieces.
-pub const PAGE_PIECE_WORDS: usize = PAGE_WORDS - LINK_WORDS;
+const PAGE_PIECE_WORDS: usize = PAGE_WORDS - LINK_WORDS;
 
 /// Below this size, classes are close enough that splitting saves nothing.
 const SPLIT_FROM_WORDS: usize = 128;
@@ -163,7 +163,7 @@ pub fn read_pieces(memory: Memory, mut chunk: Option<Offset>, mut out: &mut [Wor
     Some(())
 }
 
-/// The item's words in a piece that is a whole page, and the next piece.
+/// The room for the item's words in a piece that is a whole page, and the next piece.
 pub fn page_piece(memory: Memory<'_>, at: Offset) -> Option<(&[AtomicU64], Option<Offset>)> {
     let (links, words) = memory.try_words(at, PAGE_WORDS)?.split_at(LINK_WORDS);
     Some((words, Offset::from_stored(NEXT_PIECE.get(links[1].load(Relaxed)))))

@@ -10,7 +10,9 @@ use super::page_list::PageList;
 use super::quota::Quota;
 use crate::store::Store;
 use crate::store::format::bits::Bits;
-use crate::store::format::layout::{ClassField, MemoryLayout, Page, PageField, PrivateField, PublishedField};
+use crate::store::format::layout::{
+    ClassField, MemoryLayout, Page, PageField, PrivateField, PublishedField,
+};
 use crate::store::format::mapping::{Memory, Offset, Record, Word};
 use crate::store::format::pinned::Pins;
 use crate::store::format::recovery::is_changing;

@@ -266,7 +266,11 @@ impl Scratch {
         (chunk, bytes): (Option<Offset>, usize),
     ) -> Option<()> {
         let start = header.value_at().div_ceil(WORD_BYTES);
-        chunk::read_pieces(memory, chunk, &mut self.reserve(start + bytes.div_ceil(WORD_BYTES))[start..])
+        chunk::read_pieces(
+            memory,
+            chunk,
+            &mut self.reserve(start + bytes.div_ceil(WORD_BYTES))[start..],
+        )
     }
 
     /// What [`Self::load_rest`] has copied.

@@ -1,4 +1,4 @@
-//! The part of a large value that fills whole pages, as plain bytes.
+//! The part of a large value that lies in pages of its own, as plain bytes.
 //!
 //! Those bytes are written once, before the item is linked. Such a page is never compacted, and a pin
 //! keeps it from being reused (`alloc/slabs.rs`). So nothing writes them while they are pinned.
@@ -9,8 +9,9 @@ use std::slice;
 use std::sync::Arc;
 
 use super::item::ItemHeader;
+use super::layout::Page;
 use super::mapping::{Memory, Offset, WORD_BYTES};
-use crate::store::alloc::chunk;
+use crate::store::alloc::chunk::{self, ChunkPlan};
 use crate::store::index::pin::{Pin, PinCount};
 
 /// Items share the counts, so a pin may also keep another item's pages for a moment.
@@ -43,11 +44,11 @@ impl Pins {
     /// The count of the item that starts in this chunk.
     #[inline]
     pub fn of(&self, first_chunk: Offset) -> &PinCount {
-        &self.0[super::layout::Page::containing(first_chunk).0 % COUNTS]
+        &self.0[Page::containing(first_chunk).0 % COUNTS]
     }
 
-    /// Pins an item that a reader has found, with this header, in a read of the seqlock that
-    /// `is_still_linked` validates.
+    /// Pins an item longer than a page, which a reader has found with this header in a read of the
+    /// seqlock that `is_still_linked` validates.
     pub(in crate::store) fn pin<'m>(
         &'m self,
         memory: Memory<'m>,
@@ -57,8 +58,9 @@ impl Pins {
         let pin = Arc::new(self.of(first_chunk).pin(is_still_linked)?);
         let (mut rest, mut skipped_bytes) = (Some(first_chunk), header.value_at());
         let mut rest_bytes = header.value_bytes();
-        let mut runs = Vec::with_capacity(header.words() / chunk::PAGE_PIECE_WORDS);
-        while runs.len() < header.words() / chunk::PAGE_PIECE_WORDS {
+        let (_, pages) = ChunkPlan::new(header.words()).runs()[0];
+        let mut runs = Vec::with_capacity(pages);
+        while runs.len() < pages {
             let words;
             (words, rest) = chunk::page_piece(memory, rest?)?;
             let count = (words.len() * WORD_BYTES - skipped_bytes).min(rest_bytes);

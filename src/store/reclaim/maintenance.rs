@@ -66,7 +66,8 @@ impl Shard<'_> {
         if self.has_index_pages_to_free() {
             self.free_index_pages(now);
         }
-        if self.slabs.has_pinned_pages() && self.changing(|shard| shard.slabs.free_unpinned_pages()) {
+        if self.slabs.has_pinned_pages() && self.changing(|shard| shard.slabs.free_unpinned_pages())
+        {
             self.note_pages_released();
         }
         self.keep_to_quota(now);

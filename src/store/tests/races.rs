@@ -44,7 +44,14 @@ struct Race<'m> {
 impl Race<'_> {
     fn run(store: &Store, keys: usize, writes: u64, max_words: u64, loses_keys: bool) {
         let acknowledged = (0..keys).map(|_| AtomicU64::new(0)).collect();
-        let race = &Race { store, acknowledged, max_words, loses_keys, over: false.into(), pins: 0.into() };
+        let race = &Race {
+            store,
+            acknowledged,
+            max_words,
+            loses_keys,
+            over: false.into(),
+            pins: 0.into(),
+        };
         thread::scope(|scope| {
             let readers: Vec<_> =
                 (0..READERS).map(|seed| scope.spawn(move || race.read(seed as u64))).collect();
@@ -161,7 +168,14 @@ fn a_growing_index_never_hides_a_key() {
 fn an_index_that_grows_and_shrinks_never_hides_a_key_or_harms_an_item() {
     let (store, keys) = (&store(8 << 10, 1), 500);
     let acknowledged = (0..keys).map(|_| AtomicU64::new(1)).collect();
-    let race = &Race { store, acknowledged, max_words: 100, loses_keys: false, over: false.into(), pins: 0.into() };
+    let race = &Race {
+        store,
+        acknowledged,
+        max_words: 100,
+        loses_keys: false,
+        over: false.into(),
+        pins: 0.into(),
+    };
     let mut cache = Cache::new(store);
     for number in 0..keys {
         let (name, attributes) =

@@ -5,7 +5,9 @@ use bytes::Bytes;
 use super::{BYTES_PER_WORK, Executor, expires};
 use crate::base::output::{Output, Segment};
 use crate::base::time::UnixTime;
-use crate::protocol::{Command, Exptime, Fetch, Hit, Reply, Request, encode, encode_around, encode_hit};
+use crate::protocol::{
+    Command, Exptime, Fetch, Hit, Reply, Request, encode, encode_around, encode_hit,
+};
 use crate::server::mailbox::{Call, Guard};
 use crate::server::observe::{ClassCounter, Counter};
 use crate::store::{Death, Holders, Item, Kind, Lookup, PinnedItem, Probe, Summary};

@@ -5,7 +5,7 @@
 
 use super::{Cache, Session};
 use crate::base::sabotage::Safeguard;
-use crate::protocol::{Command, Reply, Request, encode};
+use crate::protocol::{Command, Form, Request};
 use crate::server::engine::context::Engine;
 use crate::store::Probe;
 
@@ -50,7 +50,7 @@ impl Session<Cache> {
                     }
                     rest = later;
                 }
-                (Command::EndOfGet, _) => encode(request, &Reply::End, out),
+                (Command::EndOfGet, _) if request.form == Form::TEXT => out.extend(*b"END\r\n"),
                 _ => break,
             }
             done += 1;

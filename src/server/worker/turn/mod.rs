@@ -4,7 +4,7 @@ mod halting;
 mod spin;
 
 use std::time::{Duration, Instant};
-use std::{io, mem};
+use std::{io, mem, thread};
 
 use arrayvec::ArrayVec;
 use socket2::Socket;
@@ -85,7 +85,6 @@ pub struct Worker<R: WorkerRole> {
     /// Under `--busy-poll`, no wait sleeps before this time.
     polls_until: Instant,
     spin: Spin,
-    has_had_batch: bool,
     /// How many pieces of clients' input this turn has had.
     arrivals: u64,
 }
@@ -120,8 +119,7 @@ impl<R: WorkerRole> Worker<R> {
             next_shedding: now + SHED_INTERVAL,
             busy: false,
             polls_until: now,
-            spin: Spin::default(),
-            has_had_batch: false,
+            spin: Spin::new(settings.siblings, now),
             arrivals: 0,
         })
     }
@@ -131,7 +129,9 @@ impl<R: WorkerRole> Worker<R> {
             return driver.wait(Duration::ZERO);
         }
         if self.spin.goes_on(self.now) {
-            if spin::KNOBS[2] > 0 { std::thread::yield_now(); }
+            let before = driver.now();
+            thread::yield_now();
+            self.spin.note_yield(before, driver.now());
             return driver.wait(Duration::ZERO);
         }
         let doorbell = &self.mailbox.doorbell;
@@ -231,7 +231,7 @@ impl<R: WorkerRole> Worker<R> {
     fn read_mail(&mut self, driver: &mut dyn Driver) {
         self.mailbox.clear_nudge();
         for batch in self.mailbox.batches() {
-            self.has_had_batch = true;
+            self.spin.note_mail();
             if batch.owner == self.engine.id {
                 self.inbox.push(batch);
             } else {
@@ -299,9 +299,8 @@ impl<R: WorkerRole> Worker<R> {
         if let Some(time) = self.settings.busy_poll.filter(|_| served) {
             self.polls_until = self.now + time;
         }
-        let awaits_batch = served && self.engine.outboxes.await_answers();
-        if self.has_had_batch || awaits_batch {
-            self.spin.expect_mail(mem::take(&mut self.has_had_batch), awaits_batch, self.now);
+        if served && self.engine.outboxes.await_answers() {
+            self.spin.expect_mail();
         }
         if let (arrivals @ 1.., true) = (mem::take(&mut self.arrivals), self.settings.times_turns) {
             self.telemetry.turns.record(driver.now() - self.now, arrivals);
