@@ -15,7 +15,8 @@ use clap::{FromArgMatches, Subcommand};
 use crate::server::observe::logging;
 use crate::server::process::daemon;
 use crate::server::{
-    Options, Planner, RouterFiles, Security, Settings, StartError, dry_run, load_topology, serve,
+    McrouterFlags, Options, Planner, RouterFiles, Security, Settings, StartError, dry_run,
+    load_topology, serve,
 };
 use tools::Tool;
 
@@ -77,10 +78,12 @@ fn command() -> clap::Command {
 }
 
 fn parse() -> Result<(Option<Tool>, Options), clap::Error> {
-    let arguments = std::env::args_os().flat_map(separate);
-    let matches = Options::with_mcrouter_flags(command()).try_get_matches_from(arguments)?;
+    let mut arguments = std::env::args_os();
+    let program = arguments.next();
+    let (arguments, mcrouter) = McrouterFlags::translate(arguments.flat_map(separate).collect());
+    let matches = command().try_get_matches_from(program.into_iter().chain(arguments))?;
     let tool = matches.subcommand().map(|_| Tool::from_arg_matches(&matches)).transpose()?;
-    Ok((tool, Options::from_matches(&matches)?))
+    Ok((tool, Options { mcrouter, ..Options::from_matches(&matches)? }))
 }
 
 /// Helm charts pass a flag, a space and its value as one argument.

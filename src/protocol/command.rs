@@ -248,9 +248,23 @@ pub enum StatsGroup {
     Connections,
     /// The servers behind a router.
     Servers,
+    /// Those of them that have failed since their last reply.
+    SuspectServers,
+    Mcrouter(McrouterGroup),
     Pipeline,
     HotKeys,
     Reset,
+}
+
+/// A group of a router's stats that has mcrouter's names and meanings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum McrouterGroup {
+    All,
+    Counts,
+    Errors,
+    /// The stats of mcrouter's plug-ins, of which there are none here.
+    External,
+    Version,
 }
 
 /// The argument of `stats detail`, which counts by key prefix.

@@ -21,7 +21,7 @@ mod tests;
 
 pub use command::{
     Arithmetic, Command, Delete, Detail, Direction, Dump, Exptime, Fetch, Listing,
-    MAX_HOLD_OFF_SECONDS, StatsGroup, StoreCommand, StoreMode, Topic, Topics,
+    MAX_HOLD_OFF_SECONDS, McrouterGroup, StatsGroup, StoreCommand, StoreMode, Topic, Topics,
 };
 pub use invalidation::{Invalidation, Record};
 pub use parser::{Parser, Protocols, guess_key};

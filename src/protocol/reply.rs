@@ -201,5 +201,7 @@ failures! {
     DatagramLost "SERVER_ERROR a datagram was lost",
     NoRoute "SERVER_ERROR no route for this key",
     PrefixNeedsFlush "SERVER_ERROR memcached cannot delete a prefix, and the pool forbids a flush",
-    NeedsMeta "SERVER_ERROR the server is too old for meta commands",
+    NeedsMeta "SERVER_ERROR the server has no meta commands",
+    FlushUnsupported "SERVER_ERROR twemproxy has no flush_all",
+    KeysNotListed "SERVER_ERROR a router does not list items; ask each of its servers",
 }

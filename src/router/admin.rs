@@ -30,6 +30,11 @@ pub fn answer(
     if let Some(arguments) = call(b"route_handles") {
         return trace(topology, arguments, now, Topology::list_routes);
     }
+    if let Some(name) = call(b"options") {
+        let found = shared_router.options().find(|(known, _)| known.as_bytes() == name);
+        let unknown = || format!("ERROR: options: option {} not found", name.escape_ascii());
+        return found.map_or_else(unknown, |(_, value)| value);
+    }
     match question {
         b"version" => format!("lookaside {}", env!("CARGO_PKG_VERSION")),
         b"config_age" => now.saturating_sub(origin.read_at).as_secs().to_string(),
@@ -37,7 +42,7 @@ pub fn answer(
         b"config_md5_digest" => origin.md5_digest.clone(),
         b"hostid" => (policy.host_id as u32).to_string(),
         b"pools" => pools(topology).to_string(),
-        b"options" => policy.options().map(|(name, value)| format!("{name} {value}\n")).concat(),
+        b"options" => shared_router.options().map(|(name, it)| format!("{name} {it}\n")).collect(),
         _ => format!("ERROR: unknown command: {}", question.escape_ascii()),
     }
 }

@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use super::guard::Leases;
 use super::limits::LASTING_BUFFER_BYTES;
-use super::outcome::{Outcome, OwnedOutcome};
+use super::outcome::{Outcome, OwnedOutcome, line_of};
 use super::shared::Policy;
-use super::stats::{RouterCounter, RouterStats};
+use super::stats::{RouterCounter, RouterStats, Verdict};
 use crate::base::output::{Segment, SharedBuffer};
 use crate::protocol::{
     Command, Failure, Form, Hit, Reply, Request, encode, encode_around, encode_hit, marker,
 };
+use crate::topology::Fault;
 
 /// A buffer that large values have grown past this is not kept.
 const KEPT_BYTES: usize = 1 << 20;
@@ -118,6 +119,7 @@ pub struct Answers<T> {
     /// The buffer that is being parsed.
     pub shared: SharedBuffer,
     hides_get_errors: bool,
+    groups_errors: bool,
     pub stats: Arc<RouterStats>,
 }
 
@@ -130,6 +132,7 @@ impl<T> Answers<T> {
             shared: SharedBuffer::default(),
             outcomes,
             hides_get_errors,
+            groups_errors: policy.groups_errors,
             stats,
         }
     }
@@ -151,9 +154,10 @@ impl<T> Answers<T> {
         if let Some(outcomes) = &mut self.outcomes {
             return outcomes.push((ticket, outcome.to_boxed()));
         }
-        let (mut reply, unknown_marker);
+        let (mut reply, substitute);
         reply = &outcome.reply;
-        if matches!(reply, Reply::Error(_) | Reply::Failed(_)) {
+        let verdict = Verdict::of(reply);
+        if verdict == Verdict::Failure {
             // A meta command can be at fault itself, and should hear so.
             let is_failed_read = (request.command.is_read() || !request.command.is_change())
                 && (outcome.fault.is_some() || !matches!(request.form, Form::Meta { .. }));
@@ -163,10 +167,13 @@ impl<T> Answers<T> {
                 RouterCounter::FailedUpdates
             });
             if is_failed_read && marker::is_marker(request.key) {
-                unknown_marker = Reply::Hit(Hit { value: marker::UNKNOWN, ..Hit::default() });
-                reply = &unknown_marker;
+                substitute = Reply::Hit(Hit { value: marker::UNKNOWN, ..Hit::default() });
+                reply = &substitute;
             } else if is_failed_read && self.hides_get_errors {
                 reply = &Reply::Miss;
+            } else if self.groups_errors && outcome.fault.is_some() {
+                substitute = Reply::Error(line_of(Fault::Remote));
+                reply = &substitute;
             }
         }
         let reply = match (request.command, reply) {
@@ -176,7 +183,7 @@ impl<T> Answers<T> {
             }
             _ => reply,
         };
-        self.stats.count_answer(&request.command, reply);
+        self.stats.count_answer(request, verdict);
         self.give(ticket, request, reply);
     }
 
@@ -209,7 +216,7 @@ impl<T> Answers<T> {
         }
         let is_error_of_get = matches!(reply, Reply::Error(_) | Reply::Failed(_))
             && matches!(request.form, Form::Text { .. })
-            && request.command.is_read();
+            && (request.command.is_read() || request.command == Command::Inspect);
         let kind = if is_error_of_get { Kind::ErrorOfGet } else { Kind::Plain };
         tickets.push((ticket, bytes.len() - start, kind, None));
     }

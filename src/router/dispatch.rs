@@ -30,6 +30,9 @@ impl<T> Router<T> {
     }
 
     fn on_failure(&mut self, requester: Requester, failure: SendFailure) {
+        if let Some(fault) = failure.fault().filter(|_| requester.is_for_client()) {
+            self.stats.count_fault(fault);
+        }
         let task = match requester {
             Requester::Task(task) | Requester::Internal(task) | Requester::Poll(task) => task,
             Requester::Listing(sweep) => {

@@ -14,14 +14,13 @@ use parking_lot::Mutex;
 
 use super::backlog::Backlog;
 use super::spool_writer::SpoolWriter;
+use super::traffic::{Tally, Traffic, TrafficReport};
 use crate::protocol::upstream::{Dialect, Greeting};
 use crate::protocol::{Invalidation, marker};
-use crate::topology::Address;
+use crate::topology::{Address, Fault};
 
 /// The most deletes that are replayed at once.
 const BATCH: usize = 4096;
-/// Each sample of latency counts for one part in this many.
-const SMOOTHING: u64 = 16;
 
 /// Whether a server may be sent requests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,6 +56,9 @@ pub struct Server {
     health: AtomicU32,
     outages: AtomicU32,
     timeouts_in_a_row: AtomicU32,
+    /// These two are about the present outage.
+    failed_probes: AtomicU32,
+    is_unreachable: AtomicBool,
     /// Abandoned connections that carried writes, and that the server has yet to close.
     draining_links: AtomicU32,
     /// These two are in microseconds since 1970. The first is when a core noticed the present outage.
@@ -76,7 +78,7 @@ pub struct Server {
     pub guards_keys: AtomicBool,
     state: Mutex<ServerState>,
     spools: Arc<SpoolWriter>,
-    traffic: Traffic,
+    pub(super) traffic: Traffic,
 }
 
 struct ServerState {
@@ -92,19 +94,16 @@ struct ServerState {
     process: Option<u64>,
 }
 
-/// Counters on cache lines of their own, since every request reads the rest of [`Server`].
-#[derive(Default)]
-#[repr(align(128))]
-struct Traffic {
-    replies: AtomicU64,
-    timeouts: AtomicU64,
-    latency_ns: AtomicU64,
-}
-
 /// A server's health and traffic, for `stats`.
 #[derive(Clone, Copy, Debug)]
 pub struct ServerReport {
     pub is_up: bool,
+    pub was_reached: bool,
+    /// It is down, and its last failure was to take a connection.
+    pub is_unreachable: bool,
+    /// The timeouts and failed probes since its last reply. It is at least 1 while it is down.
+    pub failures_in_a_row: u32,
+    pub traffic: TrafficReport,
     pub outages: u32,
     pub replies: u64,
     pub timeouts: u64,
@@ -122,6 +121,8 @@ impl Server {
             health: (Health::Up as u32).into(),
             outages: 0.into(),
             timeouts_in_a_row: 0.into(),
+            failed_probes: 0.into(),
+            is_unreachable: false.into(),
             draining_links: 0.into(),
             drain_deadline: u64::MAX.into(),
             down_since: u64::MAX.into(),
@@ -188,13 +189,19 @@ impl Server {
     }
 
     pub fn report(&self) -> ServerReport {
+        let is_up = self.health() == Health::Up;
+        let failures = self.timeouts_in_a_row.load(Relaxed).max((!is_up).into());
         ServerReport {
-            is_up: self.health() == Health::Up,
+            is_up,
+            was_reached: self.was_reached.load(Relaxed),
+            is_unreachable: !is_up && self.is_unreachable.load(Relaxed),
+            failures_in_a_row: failures.saturating_add(self.failed_probes.load(Relaxed)),
+            traffic: self.traffic.report(),
             awaits_refill: self.awaits_refill(),
             outages: self.outages(),
-            replies: self.traffic.replies.load(Relaxed),
+            replies: self.traffic.replies(),
             timeouts: self.traffic.timeouts.load(Relaxed),
-            latency: Duration::from_nanos(self.traffic.latency_ns.load(Relaxed)),
+            latency: self.traffic.latency(),
             spool_depth: self.state.lock().backlog.depth(),
         }
     }
@@ -215,17 +222,18 @@ impl Server {
     }
 
     #[inline]
-    pub(super) fn note_replies(&self, count: u64, latency: Duration) {
+    pub(super) fn note_replies(&self, tally: &Tally, latency: Duration) {
         if self.timeouts_in_a_row.load(Relaxed) > 0 {
             self.timeouts_in_a_row.store(0, Relaxed);
         }
-        let Traffic { replies, latency_ns, .. } = &self.traffic;
-        let (sample, mean) = (latency.as_nanos() as u64, latency_ns.load(Relaxed));
-        let is_first = replies.fetch_add(count, Relaxed) == 0;
-        latency_ns.store(
-            if is_first { sample } else { mean - mean / SMOOTHING + sample / SMOOTHING },
-            Relaxed,
-        );
+        self.traffic.note_replies(tally, latency);
+    }
+
+    /// A connection for requests or for a probe has failed.
+    pub(super) fn note_fault(&self, fault: Fault, is_probe: bool) {
+        let is_unreachable = matches!(fault, Fault::ConnectError | Fault::ConnectTimeout);
+        self.is_unreachable.store(is_unreachable, Relaxed);
+        self.failed_probes.fetch_add(is_probe.into(), Relaxed);
     }
 
     pub(super) fn note_timeouts(&self, count: u32, limit: u32) {
@@ -306,6 +314,8 @@ impl Server {
         (state.has_recovery_owner, state.has_unseen_writes) = (false, false);
         self.drain_deadline.store(u64::MAX, SeqCst);
         self.timeouts_in_a_row.store(0, Relaxed);
+        self.failed_probes.store(0, Relaxed);
+        self.is_unreachable.store(false, Relaxed);
         self.health.store(Health::Up as u32, SeqCst);
         tracing::info!("{} is up", self.address);
         ReplayStep::Done

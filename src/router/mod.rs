@@ -32,6 +32,7 @@ mod spool;
 mod spool_writer;
 mod stats;
 mod tasks;
+mod traffic;
 mod window;
 
 #[cfg(test)]
@@ -60,10 +61,11 @@ pub use outcome::{Outcome, OwnedOutcome};
 use plan::RoutePlan;
 use requester::{Requester, TaskId};
 use shared::ConfigSnapshot;
-pub use shared::{ConfigOrigin, Membership, Policy, ServerStatus, SharedRouter};
+pub use shared::{ConfigOrigin, Membership, Policy, RequestLimits, ServerStatus, SharedRouter};
 pub use spool::SpoolDirectory;
-pub use stats::{RouterCounter, RouterStats};
+pub use stats::{RouterCounter, RouterStats, Verdict};
 use tasks::{MissedChange, RELAY_KEY, Tasks};
+pub use traffic::ServerResult;
 use window::{Load, Window};
 
 /// In this time, a router notices that its file has changed.
@@ -86,6 +88,7 @@ pub struct Router<T> {
     direct_gets: DirectGets<T>,
     backends: Backends,
     window: Window,
+    reserve: usize,
     /// The key rules make some gets miss.
     has_misses: bool,
     next_shedding: Duration,
@@ -110,6 +113,9 @@ impl<T> Router<T> {
                 shared_router.policy.max_window,
                 shared_router.policy.is_window_fixed,
             ),
+            reserve: RESERVED_REQUESTS
+                .min(shared_router.policy.max_window)
+                .min(shared_router.policy.limits.per_client),
             has_misses: false,
             next_shedding: Duration::ZERO,
             backends,
@@ -162,7 +168,12 @@ impl<T> Router<T> {
     /// How many requests a client may have in flight even when there is no room. So the clients of
     /// a slow server, who fill the window, do not stop the others.
     pub fn reserve(&self) -> usize {
-        self.shared_router.policy.max_window.min(RESERVED_REQUESTS)
+        self.reserve
+    }
+
+    /// How many requests a client may have in flight when there is room.
+    pub fn client_limit(&self) -> usize {
+        self.shared_router.policy.limits.per_client
     }
 
     /// Takes a request about a key, which must be decoded, or a prefix delete or a flush. `client`
@@ -291,8 +302,9 @@ impl<T> Router<T> {
             self.adopt_snapshot();
             self.run_until_blocked();
         }
-        self.window.recount(self.load());
-        self.stats.set_window(self.window.size());
+        let load = self.load();
+        self.stats.set_load(load.requests, self.window.size());
+        self.window.recount(load);
         if self.next_shedding <= self.backends.now {
             self.next_shedding = self.backends.now + SHED_INTERVAL;
             self.backends.shed_buffers();

@@ -25,6 +25,10 @@ pub struct Policy {
     pub first_probe_delay: Duration,
     pub max_probe_delay: Duration,
     pub hides_get_errors: bool,
+    /// Every failure of a server is told as a remote error.
+    pub groups_errors: bool,
+    pub connect_retries: u32,
+    pub limits: RequestLimits,
     pub allows_flush: bool,
     pub allows_prefix_deletes: bool,
     pub max_window: usize,
@@ -40,6 +44,22 @@ pub struct Policy {
     /// Answers are given as outcomes, not as bytes.
     pub is_in_client: bool,
     pub uses_datagrams: bool,
+}
+
+/// mcrouter's limits on the requests of one core.
+#[derive(Clone, Copy, Debug)]
+pub struct RequestLimits {
+    /// Past this, the client's next request is not read.
+    pub per_client: usize,
+    /// Past this, requests for the server queue.
+    pub per_server: usize,
+    /// Past this many in that queue, they fail.
+    pub queued_per_server: usize,
+}
+
+impl RequestLimits {
+    pub const NONE: Self =
+        Self { per_client: usize::MAX, per_server: usize::MAX, queued_per_server: usize::MAX };
 }
 
 impl Policy {
@@ -94,6 +114,8 @@ pub struct SharedRouter {
     pub policy: Policy,
     /// The login for the servers that ask for one.
     pub login: Mutex<Option<Login>>,
+    /// The host's settings that [`Policy::options`] lacks, by mcrouter's names.
+    pub host_options: Vec<(&'static str, String)>,
     pub spools: Arc<SpoolWriter>,
     /// Some server has said that it guards fills, so a miss of any key may need a lease.
     pub(super) has_guarding_server: AtomicBool,
@@ -121,6 +143,7 @@ impl SharedRouter {
         Self {
             policy,
             login: Mutex::default(),
+            host_options: Vec::new(),
             spools,
             has_guarding_server: false.into(),
             has_mover: false.into(),
@@ -133,6 +156,12 @@ impl SharedRouter {
             snapshot: Mutex::new(Arc::new(ConfigSnapshot { number: 0, origin, layouts })),
             servers: Mutex::new(servers),
         }
+    }
+
+    /// The settings in effect, for `__mcrouter__.options`.
+    pub fn options(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let own = self.policy.options().map(|(name, value)| (name, value.to_string()));
+        own.into_iter().chain(self.host_options.iter().cloned())
     }
 
     /// Takes on an earlier process's spools, and any move from the layouts that it used. That

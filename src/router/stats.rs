@@ -4,7 +4,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::base::counts::counts;
 use crate::base::histogram::Histogram;
-use crate::protocol::{Command, Direction, Fetch, Reply, StoreCommand, StoreMode};
+use crate::protocol::{Command, Direction, Reply, Request};
+use crate::topology::{Fault, Operation};
 
 counts! {
     /// What a router counts. The names that memcached has mean what they mean there.
@@ -42,76 +43,162 @@ counts! {
     }
 }
 
+/// What a client was told.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Verdict {
+    Hit,
+    Miss,
+    /// The item has another CAS value.
+    Mismatch,
+    /// An error, or a miss that hides one.
+    Failure,
+}
+
+const OPERATIONS: usize = Operation::ALL.len();
+const FAULTS: usize = Fault::Local as usize + 1;
+
 /// One core's counters. They share no cache line with another core's.
 #[derive(Default)]
 #[repr(align(128))]
 pub struct RouterStats {
     counts: [AtomicU64; RouterCounter::ALL.len()],
+    /// By operation and verdict. One add for each request yields memcached's stats and mcrouter's.
+    answers: [[AtomicU64; Verdict::ALL.len()]; OPERATIONS],
+    /// These two count the requests that go to servers on behalf of clients.
+    sent: [AtomicU64; OPERATIONS],
+    faults: [AtomicU64; FAULTS],
     window: AtomicU64,
+    in_flight: AtomicU64,
     /// From a request to its server's reply.
     pub latency: Histogram,
 }
 
+impl Verdict {
+    pub const ALL: [Self; 4] = [Self::Hit, Self::Miss, Self::Mismatch, Self::Failure];
+
+    #[inline]
+    pub(super) fn of(reply: &Reply) -> Self {
+        match reply {
+            Reply::Hit(_)
+            | Reply::Touched(_)
+            | Reply::Deleted
+            | Reply::Number(..)
+            | Reply::Listed(_)
+            | Reply::Stored { .. } => Self::Hit,
+            Reply::Exists => Self::Mismatch,
+            Reply::Error(_) | Reply::Failed(_) => Self::Failure,
+            _ => Self::Miss,
+        }
+    }
+}
+
 impl RouterStats {
     pub fn get(&self, count: RouterCounter) -> u64 {
-        self.counts[count as usize].load(Relaxed)
+        use Operation::*;
+        const GETS: &[Operation] = &[Get, Gets, LeaseGet];
+        const TOUCHES: &[Operation] = &[Touch, Gat, Gats];
+        const STORES: &[Operation] = &[Set, Add, Replace, Append, Prepend, Cas, LeaseSet];
+        const HITS: &[Verdict] = &[Verdict::Hit];
+        const MISSES: &[Verdict] = &[Verdict::Miss, Verdict::Mismatch, Verdict::Failure];
+        let (operations, verdicts): (&[Operation], &[Verdict]) = match count {
+            RouterCounter::Gets => (GETS, &Verdict::ALL),
+            RouterCounter::GetHits => (GETS, HITS),
+            RouterCounter::GetMisses => (GETS, MISSES),
+            RouterCounter::Sets => (STORES, &Verdict::ALL),
+            RouterCounter::Touches => (TOUCHES, &Verdict::ALL),
+            RouterCounter::TouchHits => (TOUCHES, HITS),
+            RouterCounter::TouchMisses => (TOUCHES, MISSES),
+            RouterCounter::DeleteHits => (&[Delete], HITS),
+            RouterCounter::DeleteMisses => (&[Delete], MISSES),
+            RouterCounter::IncrementHits => (&[Increment], HITS),
+            RouterCounter::IncrementMisses => (&[Increment], MISSES),
+            RouterCounter::DecrementHits => (&[Decrement], HITS),
+            RouterCounter::DecrementMisses => (&[Decrement], MISSES),
+            RouterCounter::CasHits => (&[Cas], HITS),
+            RouterCounter::CasMisses => (&[Cas], &[Verdict::Miss, Verdict::Failure]),
+            RouterCounter::CasMismatches => (&[Cas], &[Verdict::Mismatch]),
+            _ => return self.counts[count as usize].load(Relaxed),
+        };
+        self.answers(operations, verdicts)
+    }
+
+    /// How many of the clients' requests of these kinds have had these answers.
+    pub fn answers(&self, operations: &[Operation], verdicts: &[Verdict]) -> u64 {
+        let rows = operations.iter().map(|&operation| &self.answers[operation as usize]);
+        rows.flat_map(|row| verdicts.iter().map(|&it| row[it as usize].load(Relaxed))).sum()
+    }
+
+    pub fn sent(&self, operation: Operation) -> u64 {
+        self.sent[operation as usize].load(Relaxed)
+    }
+
+    pub fn faults(&self, fault: Fault) -> u64 {
+        self.faults[fault as usize].load(Relaxed)
     }
 
     pub fn window(&self) -> u64 {
         self.window.load(Relaxed)
     }
 
-    pub(super) fn set_window(&self, size: usize) {
-        self.window.store(size as u64, Relaxed);
+    pub fn in_flight(&self) -> u64 {
+        self.in_flight.load(Relaxed)
+    }
+
+    pub(super) fn set_load(&self, in_flight: usize, window: usize) {
+        self.in_flight.store(in_flight as u64, Relaxed);
+        self.window.store(window as u64, Relaxed);
     }
 
     #[inline]
     pub(super) fn count(&self, count: RouterCounter) {
-        self.counts[count as usize].store(self.get(count) + 1, Relaxed);
+        increment(&self.counts[count as usize]);
     }
 
     #[inline]
-    pub(super) fn count_answer(&self, command: &Command, reply: &Reply) {
-        let is_hit = matches!(
-            reply,
-            Reply::Hit(_)
-                | Reply::Touched(_)
-                | Reply::Deleted
-                | Reply::Number(..)
-                | Reply::Stored { .. }
-        );
-        let (total, [hits, misses]) = match command {
-            Command::Touch(_) | Command::Get(Fetch { touch: Some(_), .. }) => (
-                Some(RouterCounter::Touches),
-                [RouterCounter::TouchHits, RouterCounter::TouchMisses],
-            ),
-            Command::Get(_) | Command::LeaseGet => {
-                (Some(RouterCounter::Gets), [RouterCounter::GetHits, RouterCounter::GetMisses])
-            }
-            Command::Store(
-                StoreCommand { compare: None, .. } | StoreCommand { mode: StoreMode::LeaseSet, .. },
-            ) => {
-                return self.count(RouterCounter::Sets);
-            }
-            Command::Store(_) if *reply == Reply::Exists => {
-                (Some(RouterCounter::Sets), [RouterCounter::CasMismatches; 2])
-            }
-            Command::Store(_) => {
-                (Some(RouterCounter::Sets), [RouterCounter::CasHits, RouterCounter::CasMisses])
-            }
-            Command::Delete(_) => (None, [RouterCounter::DeleteHits, RouterCounter::DeleteMisses]),
-            Command::Arithmetic(arithmetic) if arithmetic.direction == Direction::Increment => {
-                (None, [RouterCounter::IncrementHits, RouterCounter::IncrementMisses])
-            }
-            Command::Arithmetic(_) => {
-                (None, [RouterCounter::DecrementHits, RouterCounter::DecrementMisses])
-            }
-            Command::FlushAll(_) => return self.count(RouterCounter::Flushes),
-            Command::DeletePrefix => return self.count(RouterCounter::PrefixDeletes),
-            Command::StoreTooLarge { .. } => return self.count(RouterCounter::TooLarge),
-            _ => return,
-        };
-        total.into_iter().for_each(|total| self.count(total));
-        self.count(if is_hit { hits } else { misses });
+    pub(super) fn count_answer(&self, request: &Request, verdict: Verdict) {
+        match operation_of(request) {
+            Some(operation) => increment(&self.answers[operation as usize][verdict as usize]),
+            None => match request.command {
+                Command::FlushAll(_) => self.count(RouterCounter::Flushes),
+                Command::DeletePrefix => self.count(RouterCounter::PrefixDeletes),
+                Command::StoreTooLarge { .. } => self.count(RouterCounter::TooLarge),
+                _ => {}
+            },
+        }
     }
+
+    #[inline]
+    pub(super) fn count_sent(&self, request: &Request) {
+        if let Some(operation) = operation_of(request) {
+            increment(&self.sent[operation as usize]);
+        }
+    }
+
+    pub(super) fn count_fault(&self, fault: Fault) {
+        increment(&self.faults[fault as usize]);
+    }
+}
+
+/// What a request counts as. Unlike a route, this does not take every comparison for a `cas`.
+#[inline]
+fn operation_of(request: &Request) -> Option<Operation> {
+    match request.command {
+        Command::Get(_)
+        | Command::LeaseGet
+        | Command::Inspect
+        | Command::Store(_)
+        | Command::Touch(_) => Some(Operation::of(request)),
+        Command::Delete(_) => Some(Operation::Delete),
+        Command::Arithmetic(arithmetic) => Some(match arithmetic.direction {
+            Direction::Increment => Operation::Increment,
+            Direction::Decrement => Operation::Decrement,
+        }),
+        _ => None,
+    }
+}
+
+/// Only one core writes a counter, so this needs no locked instruction.
+#[inline]
+fn increment(counter: &AtomicU64) {
+    counter.store(counter.load(Relaxed) + 1, Relaxed);
 }

@@ -19,7 +19,7 @@ mod security;
 mod tests;
 mod worker;
 
-pub use config::{CredentialOptions, Options, Settings, duration};
+pub use config::{CredentialOptions, McrouterFlags, Options, Settings, duration};
 pub use error::StartError;
 pub use process::serve;
 pub use roles::{Planner, RouterFiles, dry_run, load_topology};

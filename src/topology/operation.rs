@@ -40,6 +40,10 @@ impl Operation {
         Self::NAMES.iter().position(|&known| known == name).map(|index| Self::ALL[index])
     }
 
+    pub fn name(self) -> &'static str {
+        Self::NAMES[self as usize]
+    }
+
     /// Whatever shows a CAS value is a `gets`, and whatever compares one is a
     /// `cas`, so that a route can keep the two together.
     #[inline]

@@ -140,7 +140,7 @@ fn purge(server: &Address, access: &Access, prefixes: &[&[u8]]) -> io::Result<()
     if refused.is_empty() {
         return Ok(());
     }
-    // A router would list only its own store.
+    // A router does not list the keys of its servers.
     if connection.ask(b"stats servers\r\n", IO_TIMEOUT)? != b"ERROR" {
         return Err(io::Error::other("it is a router, and refuses the prefix"));
     }

@@ -78,7 +78,10 @@ fn error(failure: Failure) -> Error {
         | Failure::Unauthenticated
         | Failure::BadLogin
         | Failure::LoginFailed => FORBIDDEN,
-        Failure::NoRoute | Failure::NeedsMeta => (INTERNAL_ERROR, failure.line()),
+        Failure::NoRoute
+        | Failure::NeedsMeta
+        | Failure::FlushUnsupported
+        | Failure::KeysNotListed => (INTERNAL_ERROR, failure.line()),
         _ => INVALID,
     }
 }

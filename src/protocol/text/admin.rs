@@ -3,7 +3,7 @@
 use std::num::NonZeroU32;
 
 use crate::protocol::command::{
-    Command, Detail, Dump, Exptime, Listing, StatsGroup, Topic, Topics,
+    Command, Detail, Dump, Exptime, Listing, McrouterGroup, StatsGroup, Topic, Topics,
 };
 use crate::protocol::reply::Failure;
 use crate::protocol::request::Request;
@@ -46,6 +46,7 @@ pub fn parse(name: &[u8], all_arguments: &[&[u8]]) -> Request<'static> {
 }
 
 pub fn stats(arguments: &[&[u8]]) -> Result<Command, Failure> {
+    let mcrouter = |group| Command::Stats(StatsGroup::Mcrouter(group));
     Ok(match arguments {
         [] => Command::Stats(StatsGroup::General),
         [b"settings", ..] => Command::Stats(StatsGroup::Settings),
@@ -53,6 +54,12 @@ pub fn stats(arguments: &[&[u8]]) -> Result<Command, Failure> {
         [b"slabs", ..] => Command::Stats(StatsGroup::Slabs),
         [b"conns", ..] => Command::Stats(StatsGroup::Connections),
         [b"servers", ..] => Command::Stats(StatsGroup::Servers),
+        [b"suspect_servers", ..] => Command::Stats(StatsGroup::SuspectServers),
+        [b"all" | b"detailed" | b"ods", ..] => mcrouter(McrouterGroup::All),
+        [b"count", ..] => mcrouter(McrouterGroup::Counts),
+        [b"cmd-error", ..] => mcrouter(McrouterGroup::Errors),
+        [b"external", ..] => mcrouter(McrouterGroup::External),
+        [b"version", ..] => mcrouter(McrouterGroup::Version),
         [b"pipeline", ..] => Command::Stats(StatsGroup::Pipeline),
         [b"hotkeys", ..] => Command::Stats(StatsGroup::HotKeys),
         [b"reset", ..] => Command::Stats(StatsGroup::Reset),

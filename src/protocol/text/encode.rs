@@ -64,6 +64,12 @@ fn encode_other(request: &Request, reply: &Reply, out: &mut Vec<u8>) {
         Reply::Version => write_line(&["VERSION ", MEMCACHED_VERSION], out),
         Reply::Stat { name, value } => write_line(&["STAT ", name, " ", value], out),
         Reply::Detail(lines) => write_line(&[lines, "END"], out),
+        Reply::Listed(item) if request.command == Command::Inspect => {
+            out.extend_from_slice(b"META ");
+            out.extend_from_slice(request.key);
+            write_number(b" age: unknown; exptime: ", item.expires.unwrap_or(0), out);
+            write_line(&["; from: unknown; is_transient: 0"], out);
+        }
         Reply::Listed(item) => out.extend(listing::line(listing, &item).as_bytes()),
         Reply::Failed(failure) => write_line(&[failure.line()], out),
         Reply::Error(line) => out.extend([line, LINE_END].concat()),

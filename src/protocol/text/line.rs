@@ -27,7 +27,7 @@ pub fn get_prefix(text: &[u8]) -> Option<(EachKey, usize)> {
     if text.starts_with(b"get ") {
         return Some((EachKey { command: Command::GET, with_cas: false }, 4));
     }
-    if !matches!(text.first(), Some(b'g' | b'l' | b' ')) {
+    if !matches!(text.first(), Some(b'g' | b'l' | b' ')) && !text.starts_with(b"metaget") {
         return None;
     }
     let prefix = &text[..text.len().min(GET_PREFIX_BYTES)];
@@ -35,6 +35,7 @@ pub fn get_prefix(text: &[u8]) -> Option<(EachKey, usize)> {
     let command = match name {
         b"get" | b"gets" => Command::GET,
         b"lease-get" => Command::LeaseGet,
+        b"metaget" => Command::Inspect,
         b"gat" | b"gats" => {
             let time;
             (time, rest) = first_word(rest);
@@ -66,7 +67,9 @@ pub fn parse(text: &[u8]) -> Line<'_> {
         b"delete-prefix" => about_a_word(Command::DeletePrefix, arguments),
         b"flush-pool" => about_a_word(Command::FlushPool, arguments),
         b"delete" | b"incr" | b"decr" | b"touch" | b"guard" => keyed(name, arguments),
-        b"" | b"get" | b"gets" | b"gat" | b"gats" | b"lease-get" => Failure::BadFormat.into(),
+        b"" | b"get" | b"gets" | b"gat" | b"gats" | b"lease-get" | b"metaget" => {
+            Failure::BadFormat.into()
+        }
         _ if text.len() == 1 => Failure::BadFormat.into(),
         _ => admin::parse(name, arguments),
     })

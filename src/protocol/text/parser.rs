@@ -72,6 +72,8 @@ impl Parser {
             State::Keys(EachKey { command: Command::Get(Fetch { touch, .. }), with_cas }) => {
                 ParserState::InGet { leases: false, with_cas, touch }
             }
+            // The saved form has no `metaget`, so a takeover in the middle of one closes it.
+            State::Keys(EachKey { command: Command::Inspect, .. }) => ParserState::Lost,
             State::Keys(_) => ParserState::InGet { leases: true, with_cas: false, touch: None },
             State::Overlong | State::SkippingLine | State::Lost => ParserState::Lost,
         }

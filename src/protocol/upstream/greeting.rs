@@ -1,6 +1,6 @@
-//! What a server's `stats` say about it.
+//! The start of a connection: what a server is asked, and what its answer says about it.
 
-use crate::protocol::tokens::number;
+use crate::protocol::tokens::{number, words};
 
 const FIRST_WITH_META: [u32; 3] = [1, 6, 10];
 
@@ -12,6 +12,46 @@ pub enum Dialect {
     /// Has no meta commands, or their early syntax.
     #[default]
     Classic,
+    /// A proxy with the classic commands, except `gat`, which only some releases have.
+    Mcrouter,
+    /// The same without `flush_all`. It closes the connection on any command that it lacks.
+    Twemproxy,
+}
+
+impl Dialect {
+    #[inline]
+    pub fn lacks_meta(self) -> bool {
+        !matches!(self, Self::Lookaside | Self::Memcached)
+    }
+
+    /// Whether it is another program's router, which has keys that it cannot list.
+    #[inline]
+    pub fn is_proxy(self) -> bool {
+        matches!(self, Self::Mcrouter | Self::Twemproxy)
+    }
+}
+
+/// What a connection asks first.
+///
+/// twemproxy shows itself only by closing the connection on `stats`, which a dying server does
+/// too. So it takes three connections to be sure, each with the next of these.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Opening {
+    #[default]
+    Stats,
+    /// The server has closed on `stats`. A get shows that it is alive before it is asked again.
+    GetThenStats,
+    /// The server has answered a get, and then closed on `stats`.
+    Get,
+}
+
+impl Opening {
+    pub(super) fn request(self) -> &'static [u8] {
+        match self {
+            Self::Stats => b"stats\r\n",
+            Self::GetThenStats | Self::Get => b"get __lookaside__:greeting\r\n",
+        }
+    }
 }
 
 /// What a server has said of itself at the start of a connection.
@@ -38,8 +78,14 @@ impl Greeting {
         self.pid << 32 ^ self.unix_time.wrapping_sub(self.uptime_seconds)
     }
 
-    pub(super) fn note(&mut self, name: &[u8], value: &[u8]) {
+    /// `rest` is the line after the stat's name.
+    pub(super) fn note(&mut self, name: &[u8], rest: &[u8]) {
+        let value = words(rest).next().unwrap_or_default();
         match name {
+            // Its own version number would pass for that of a recent memcached.
+            b"version" if words(rest).any(|word| word == b"mcrouter") => {
+                self.dialect = Dialect::Mcrouter
+            }
             b"lookaside_version" => self.dialect = Dialect::Lookaside,
             b"version" => {
                 let parts = value.split(|byte| !byte.is_ascii_digit()).map_while(number::<u32>);

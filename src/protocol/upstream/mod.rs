@@ -22,20 +22,19 @@ mod tests;
 use std::collections::VecDeque;
 use std::mem;
 
-use super::command::{Command, Delete, StoreCommand, StoreMode};
+use super::command::{Command, Delete, Fetch, StoreCommand, StoreMode};
 use super::login::Login;
 use super::reply::Failure;
 use super::request::{Form, Request};
 use super::tokens::{LINE_END, is_word};
 use crate::base::output::{Output, SharedBuffer};
 use emulation::{EarlierReplies, Emulation};
-pub use greeting::{Dialect, Greeting};
+pub use greeting::{Dialect, Greeting, Opening};
 pub use listing::{LISTING_REQUEST, ListingLine};
 pub use meta::is_abbreviated;
 
 /// The prefix of the keys that routers keep on the servers for themselves. None has a placeholder.
 pub const RESERVED_PREFIX: &str = "__lookaside__:";
-const GREETING: &[u8] = b"stats\r\n";
 
 /// The server sent something that answers no request, so the connection is useless.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -78,6 +77,10 @@ struct Awaited<T> {
 pub struct Codec<T> {
     dialect: Option<Dialect>,
     greeting: Greeting,
+    /// What the server has yet to answer, until there is a dialect.
+    opening: Opening,
+    /// What to ask on a new connection, if the server closes this one now.
+    next_opening: Option<Opening>,
     /// Kept until the server asks for it.
     login: Option<Login>,
     output: Output,
@@ -103,8 +106,10 @@ impl<T> Default for Codec<T> {
         Self {
             dialect: None,
             greeting: Greeting::default(),
+            opening: Opening::Stats,
+            next_opening: None,
             login: None,
-            output: GREETING.to_vec().into(),
+            output: Opening::Stats.request().to_vec().into(),
             shared: SharedBuffer::default(),
             open_get: None,
             awaited: VecDeque::new(),
@@ -119,8 +124,15 @@ impl<T> Default for Codec<T> {
 }
 
 impl<T> Codec<T> {
-    pub fn with_login(login: Option<Login>) -> Self {
-        Self { login, ..Self::default() }
+    pub fn new(opening: Opening, login: Option<Login>) -> Self {
+        let next_opening = (opening == Opening::Stats).then_some(Opening::GetThenStats);
+        let output = opening.request().to_vec().into();
+        Self { opening, next_opening, login, output, ..Self::default() }
+    }
+
+    /// If the server has closed the connection, another with this opening may fare better.
+    pub fn next_opening(&self) -> Option<Opening> {
+        self.next_opening
     }
 
     /// For a server whose dialect is known already.
@@ -163,10 +175,21 @@ impl<T> Codec<T> {
         }
         let shape = match (request.command, self.dialect) {
             // The placeholder comes second, since the delete's reply tells what there was.
-            (Command::Delete(delete), Some(Dialect::Classic)) if delete.hold_off_seconds > 0 => {
+            (Command::Delete(delete), Some(dialect))
+                if delete.hold_off_seconds > 0 && dialect.lacks_meta() =>
+            {
                 let shape = self.write(&Request::keyed(Command::delete(0), request.key))?;
                 self.await_untagged(shape);
                 self.write(&emulation::hold_off(request.key, delete.hold_off_seconds))?
+            }
+            // The touch comes second, since it may expire the item.
+            (Command::Get(fetch @ Fetch { touch: Some(exptime), .. }), Some(dialect))
+                if dialect.is_proxy() =>
+            {
+                let command = Command::Get(Fetch { touch: None, ..fetch });
+                let shape = self.write(&Request { command, ..*request })?;
+                self.await_untagged(shape);
+                self.write(&Request::keyed(Command::Touch(exptime), request.key))?
             }
             _ => self.write(request)?,
         };
@@ -200,6 +223,12 @@ impl<T> Codec<T> {
     pub fn shrink_to(&mut self, bytes: usize) {
         self.input.shrink_to(bytes);
         self.output.buffer.shrink_to(bytes);
+    }
+
+    /// How many commands the server has yet to answer.
+    #[inline]
+    pub fn in_flight(&self) -> usize {
+        self.awaited.len()
     }
 
     /// The tags of the unanswered requests, oldest first.
@@ -242,7 +271,8 @@ impl<T> Codec<T> {
         }
         match request.command {
             Command::DeletePrefix => Err(Failure::PrefixNeedsFlush),
-            _ if self.dialect == Some(Dialect::Classic) => Err(Failure::NeedsMeta),
+            Command::FlushAll(_) => Err(Failure::FlushUnsupported),
+            _ if self.dialect.is_some_and(Dialect::lacks_meta) => Err(Failure::NeedsMeta),
             _ if request.key.is_empty() => Err(Failure::UnknownCommand),
             _ => Ok(self.write_meta(request)),
         }
@@ -256,8 +286,8 @@ impl<T> Codec<T> {
     #[inline]
     fn try_text(&mut self, request: &Request) -> Option<ReplyShape> {
         // Text replies lack the CAS value, which the other protocols show.
-        let suits_text = self.dialect == Some(Dialect::Classic)
-            || matches!(request.form, Form::Text { .. })
+        let suits_text = matches!(request.form, Form::Text { .. })
+            || self.dialect.is_some_and(Dialect::lacks_meta)
             || matches!(
                 request.command,
                 Command::Get(_) | Command::LeaseGet | Command::Delete(_) | Command::Guard { .. }

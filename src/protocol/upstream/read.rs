@@ -2,19 +2,20 @@
 
 use std::mem;
 
-use memchr::memchr;
+use memchr::{memchr, memmem};
 
 use super::listing::ListingLine;
 use super::placeholder::Placeholder;
-use super::{Awaited, Codec, GREETING, ReplyShape, UnexpectedReply, meta};
+use super::{Awaited, Codec, Dialect, Opening, ReplyShape, UnexpectedReply, meta};
 use crate::base::output::MIN_SHARED_BYTES;
 use crate::protocol::HOT_MISS_TOKEN;
 use crate::protocol::reply::{Failure, Hit, Listed, OwnedReply, Reply};
-use crate::protocol::tokens::{
-    LINE_END, MAX_DATA_BYTES, first_word, leading_number, number, words,
-};
+use crate::protocol::tokens::{LINE_END, MAX_DATA_BYTES, first_word, leading_number, number};
 
 const MAX_LINE_BYTES: usize = 8 << 10;
+/// mcrouter's `stats` repeat its command line, which may hold a whole configuration, newlines and all.
+const COMMAND_LINE_STAT: &[u8] = b"STAT commandargs ";
+const MAX_COMMAND_LINE_BYTES: usize = 256 << 10;
 const SHOWN_BYTES: usize = 80;
 /// A buffer that a large value has grown past this is not kept.
 const KEPT_INPUT_BYTES: usize = 1 << 20;
@@ -80,6 +81,9 @@ impl<T: Copy> Codec<T> {
     fn read_one<'a>(&mut self, input: &'a [u8], sink: Sink<T>) -> Result<&'a [u8], Stop> {
         if let Some(rest) = self.read_plain_hit(input, sink) {
             return Ok(rest);
+        }
+        if self.dialect.is_none() && input.starts_with(COMMAND_LINE_STAT) {
+            return skip_command_line(input);
         }
         let (line, mut rest) = match memchr(b'\n', input) {
             Some(end) => match input[..end].strip_suffix(b"\r") {
@@ -148,15 +152,27 @@ impl<T: Copy> Codec<T> {
     }
 
     fn read_greeting(&mut self, line: &[u8]) -> Result<(), Stop> {
-        let mut words = words(line);
-        match [words.next(), words.next(), words.next()] {
-            [Some(b"END"), ..] => self.dialect = Some(self.greeting.dialect),
-            [Some(b"STAT"), Some(name), Some(value)] => self.greeting.note(name, value),
-            [Some(b"STAT" | b"STORED"), ..] => {}
+        // A proxy gives an error if the key's server is down.
+        let answers_get = line == b"END" || line.starts_with(b"SERVER_ERROR");
+        let (kind, rest) = first_word(line);
+        self.next_opening = None;
+        match (self.opening, kind) {
+            (Opening::Stats, b"END") => self.dialect = Some(self.greeting.dialect),
+            (Opening::Stats, b"STAT") => {
+                let (name, rest) = first_word(rest);
+                self.greeting.note(name, rest);
+            }
+            (Opening::Stats, b"STORED") => {}
+            (Opening::GetThenStats, _) if answers_get => {
+                (self.opening, self.next_opening) = (Opening::Stats, Some(Opening::Get));
+                self.output.buffer.extend(Opening::Stats.request());
+            }
+            (Opening::Get, _) if answers_get => self.dialect = Some(Dialect::Twemproxy),
             // It is not offered sooner, since a server that wants none would store it.
             _ if line == Failure::Unauthenticated.line().as_bytes() => {
+                self.opening = Opening::Stats;
                 self.output.buffer.extend(self.login.take().ok_or(Stop::Unexpected)?.request());
-                self.output.buffer.extend(GREETING);
+                self.output.buffer.extend(Opening::Stats.request());
             }
             _ => return Err(Stop::Unexpected),
         }
@@ -231,9 +247,11 @@ impl<T: Copy> Codec<T> {
             (Some(tag), None) if self.earlier_replies.other.is_none() => {
                 sink(tag, hide_placeholder(reply))
             }
-            // A delete and its hold-off's placeholder, on a server without meta commands.
+            // Without meta commands: a delete and its hold-off's placeholder, or a get and a touch.
             (Some(tag), None) => match (self.earlier_replies.other.take(), reply) {
-                (Some(delete), Reply::Stored { .. }) => sink(tag, &delete.get()),
+                (Some(first), Reply::Stored { .. } | Reply::Touched(_) | Reply::NotFound) => {
+                    sink(tag, hide_placeholder(&first.get()))
+                }
                 _ => sink(tag, reply),
             },
             (Some(tag), Some(emulation)) => {
@@ -244,6 +262,15 @@ impl<T: Copy> Codec<T> {
             (None, _) if matches!(shape, ReplyShape::Look | ReplyShape::Ignored) => {}
             (None, _) => self.earlier_replies.other = Some(OwnedReply::new(reply)),
         }
+    }
+}
+
+#[cold]
+fn skip_command_line(input: &[u8]) -> Result<&[u8], Stop> {
+    match memmem::find(input, b"\r\nSTAT ") {
+        Some(end) => Ok(&input[end + LINE_END.len()..]),
+        None if input.len() > MAX_COMMAND_LINE_BYTES => Err(Stop::Unexpected),
+        None => Err(Stop::NeedsMore(0)),
     }
 }
 

@@ -62,6 +62,38 @@ fn check(greeting: &str, asked: &str, sent: &str, answered: &str, told: &str) {
 }
 
 #[test]
+fn mcrouter_gets_single_gets_and_no_gat() {
+    for version in ["41.0.0 mcrouter", "mcrouter 1.0"] {
+        check(
+            &format!(
+                "STAT version {version}|STAT commandargs {{\n{}}}|STAT pid 1|END|",
+                "x".repeat(9000)
+            ),
+            "get a b|gat 5 c|gat 5 d|",
+            "get a|get b|get c|touch c 5|get d|touch d 5|",
+            "SERVER_ERROR unavailable|VALUE b 0 0||END|VALUE c 0 1|x|END|TOUCHED|END|SERVER_ERROR timeout|",
+            "SERVER_ERROR unavailable|VALUE b 0 0||VALUE c 0 1|x|SERVER_ERROR timeout|",
+        );
+    }
+}
+
+#[test]
+fn only_a_server_that_answers_a_get_and_closes_on_stats_is_taken_for_twemproxy() {
+    let after = |opening, answered: &str| {
+        let mut codec = Codec::<usize>::new(opening, None);
+        codec.receive(&bytes(answered), &mut |_, _| panic!("no request was made")).unwrap();
+        (codec.dialect(), codec.next_opening())
+    };
+    assert_eq!(after(Opening::Stats, ""), (None, Some(Opening::GetThenStats)));
+    assert_eq!(after(Opening::Stats, "STAT pid 1|"), (None, None));
+    assert_eq!(after(Opening::GetThenStats, ""), (None, None));
+    assert_eq!(after(Opening::GetThenStats, "END|"), (None, Some(Opening::Get)));
+    let greeted = after(Opening::GetThenStats, &format!("END|{LOOKASIDE}"));
+    assert_eq!(greeted, (Some(Dialect::Lookaside), None));
+    assert_eq!(after(Opening::Get, "SERVER_ERROR down|"), (Some(Dialect::Twemproxy), None));
+}
+
+#[test]
 fn gets_are_joined_but_never_across_a_write() {
     check(
         LOOKASIDE,

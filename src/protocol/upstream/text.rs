@@ -27,7 +27,8 @@ impl<T> Codec<T> {
     /// `None` if this server has no text command for it.
     #[inline]
     pub(super) fn write_text(&mut self, request: &Request) -> Option<ReplyShape> {
-        let is_native = self.dialect == Some(Dialect::Lookaside);
+        let dialect = self.dialect.unwrap_or_default();
+        let is_native = dialect == Dialect::Lookaside;
         let with_cas = !matches!(request.form, Form::Text { with_cas: false, .. });
         let verb = match request.command {
             Command::Get(Fetch { can_win: false, touch: None, .. }) if with_cas => Verb::Gets,
@@ -40,7 +41,7 @@ impl<T> Codec<T> {
                 return Some(self.end_get_with(request.key));
             }
             _ => {
-                write_line(request, is_native, &mut self.output.buffer)?;
+                write_line(request, dialect, &mut self.output.buffer)?;
                 self.end_request(request);
                 self.open_get = None;
                 return Some(ReplyShape::Line);
@@ -54,7 +55,8 @@ impl<T> Codec<T> {
                 self.output.buffer.truncate(self.output.buffer.len() - LINE_END.len());
             }
             _ => {
-                self.open_get = Some(OpenGet { verb, keys: 1 });
+                // A proxy fails a whole multiget if one of its own servers is down.
+                self.open_get = (!dialect.is_proxy()).then_some(OpenGet { verb, keys: 1 });
                 self.output.buffer.extend_from_slice(match verb {
                     Verb::Get => b"get",
                     Verb::Gets => b"gets",
@@ -76,7 +78,8 @@ impl<T> Codec<T> {
 }
 
 /// The line, without its end, of a command that is answered in one line.
-fn write_line(request: &Request, is_native: bool, out: &mut Vec<u8>) -> Option<()> {
+fn write_line(request: &Request, dialect: Dialect, out: &mut Vec<u8>) -> Option<()> {
+    let is_native = dialect == Dialect::Lookaside;
     let mut start = |verb: &[u8], word: &[u8]| {
         out.extend_from_slice(verb);
         out.extend_from_slice(word);
@@ -110,9 +113,10 @@ fn write_line(request: &Request, is_native: bool, out: &mut Vec<u8>) -> Option<(
             start(b"guard ", request.key);
             start(if is_forced { b" always" } else { b"" }, b"");
         }
+        Command::FlushAll(_) if dialect == Dialect::Twemproxy => return None,
         Command::FlushAll(None) => start(b"flush_all", b""),
         Command::FlushAll(Some(delay)) => write_number(b"flush_all ", delay.number(), out),
-        Command::FlushPool => start(b"flush-pool ", request.value),
+        Command::FlushPool if !dialect.is_proxy() => start(b"flush-pool ", request.value),
         Command::DeletePrefix if is_native => start(b"delete-prefix ", request.value),
         _ => return None,
     }

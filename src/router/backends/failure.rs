@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use super::{BackendId, Backends, CHECK_INTERVAL, Link, LinkId, POLL_INTERVAL, Role, SendFailure};
 use crate::protocol::Invalidation;
+use crate::protocol::upstream::Opening;
 use crate::router::health::Health;
 use crate::router::requester::Requester;
+use crate::router::traffic::ServerLoad;
 use crate::topology::Fault;
 
 /// A check that is later than this shows that the core itself has stood still.
@@ -21,6 +23,12 @@ const EXTRA_TIMEOUTS_OF_A_POLL: usize = 2;
 impl Backends {
     pub fn on_ended(&mut self, id: LinkId, cause: &str) {
         let link = &self.links[id.0];
+        if let Some(opening) = link.codec.next_opening().filter(|_| link.is_connected)
+            && self.reopen(id, opening)
+        {
+            return;
+        }
+        let link = &self.links[id.0];
         // The connection's end may be a reset on the way, after which the server still acts on what
         // it has.
         if link.role == Role::Serving && link.codec.tags().any(|sent| sent.is_change) {
@@ -30,6 +38,25 @@ impl Backends {
             self.abandon(id, Fault::Remote, cause);
         }
         self.close(id);
+    }
+
+    /// Puts a new connection in the place of one that has not been greeted, and returns whether it has.
+    fn reopen(&mut self, id: LinkId, opening: Opening) -> bool {
+        let Link { backend, role, retries, is_connected, .. } = self.links[id.0];
+        let (Some(options), Role::Serving | Role::Probing | Role::Listing(_)) =
+            (self.backends[backend.0].options, role)
+        else {
+            return false;
+        };
+        self.close(id);
+        let new = self.open_with(opening, backend, role, options.connect_timeout);
+        self.links[new.0].retries = retries + u32::from(!is_connected);
+        match role {
+            Role::Serving => self.backends[backend.0].link = Some(new),
+            Role::Probing => self.backends[backend.0].recovery.probe_by(new),
+            _ => {}
+        }
+        true
     }
 
     pub fn mark_down(&mut self, id: BackendId, cause: &str) {
@@ -76,6 +103,8 @@ impl Backends {
         for id in (0..self.backends.len()).map(BackendId) {
             self.recover(id);
             self.check_waiting(id);
+            self.release_throttled(id);
+            self.publish_load(id);
         }
         has_timed_out
     }
@@ -98,6 +127,11 @@ impl Backends {
                 if deadline <= self.now =>
             {
                 let fault = if link.is_connected { Fault::Timeout } else { Fault::ConnectTimeout };
+                let may_retry = (role, fault) == (Role::Serving, Fault::ConnectTimeout)
+                    && link.retries < self.policy.connect_retries;
+                if may_retry && self.reopen(id, Opening::Stats) {
+                    return false;
+                }
                 self.abandon(id, fault, "it does not answer in time");
                 return role == Role::Serving;
             }
@@ -126,6 +160,19 @@ impl Backends {
         }
     }
 
+    fn publish_load(&mut self, id: BackendId) {
+        let backend = &mut self.backends[id.0];
+        let codec = backend.link.map(|link| &self.links[link.0].codec);
+        let load = ServerLoad {
+            connections: codec.is_some_and(|codec| codec.dialect().is_some()).into(),
+            pending: (backend.waiting.len() + backend.throttled.len()) as u64,
+            in_flight: codec.map_or(0, |codec| codec.in_flight() as u64),
+        };
+        if load != backend.load {
+            backend.server.traffic.change_load(mem::replace(&mut backend.load, load), load);
+        }
+    }
+
     /// Fails all that the link carries.
     pub(super) fn abandon(&mut self, id: LinkId, fault: Fault, cause: &str) {
         let link = &mut self.links[id.0];
@@ -141,13 +188,15 @@ impl Backends {
         }
         let backend = &mut self.backends[backend_id.0];
         let codec = mem::take(&mut link.codec);
-        let requesters =
-            codec.tags().filter_map(|sent| sent.requester).chain(backend.waiting.drain(..));
+        let unsent = backend.waiting.drain(..).chain(backend.throttled.drain(..));
+        let requesters = codec.tags().filter_map(|sent| sent.requester).chain(unsent);
         let (mut requests, mut polls) = (0, 0);
         for requester in requesters {
             *if matches!(requester, Requester::Poll(_)) { &mut polls } else { &mut requests } += 1;
             self.failures.push_back((requester, SendFailure::Failed(fault)));
         }
+        backend.server.note_fault(fault, false);
+        backend.server.traffic.note_unanswered(fault, requests);
         let has_writes = codec.tags().any(|sent| sent.is_change);
         if has_writes {
             backend.server.add_draining_link();

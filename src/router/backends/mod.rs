@@ -7,6 +7,7 @@ mod datagrams;
 mod failure;
 mod receiving;
 mod recovery;
+mod throttle;
 
 use std::collections::{HashMap, VecDeque};
 use std::mem;
@@ -22,8 +23,9 @@ use super::limits::LASTING_BUFFER_BYTES;
 use super::requester::{Requester, SweepId};
 use super::shared::{ConfigSnapshot, Policy, SharedRouter};
 use super::stats::RouterStats;
+use super::traffic::ServerLoad;
 use crate::base::output::{Output, SharedBuffer};
-use crate::protocol::upstream::Codec;
+use crate::protocol::upstream::{Codec, Opening};
 use crate::protocol::{Command, Failure, Request, StoreCommand, StoreMode, marker};
 use crate::topology::{Address, Fault, ServerOptions};
 use datagrams::{Datagrams, LargeKeys};
@@ -73,6 +75,18 @@ pub enum SendFailure {
     ErrorReply(Vec<u8>),
 }
 
+impl SendFailure {
+    /// `None` if the request has not failed yet.
+    pub fn fault(&self) -> Option<Fault> {
+        match self {
+            Self::Retry => None,
+            Self::Refused(_) => Some(Fault::Local),
+            Self::Failed(fault) => Some(*fault),
+            Self::ErrorReply(_) => Some(Fault::Remote),
+        }
+    }
+}
+
 struct Backend {
     server: Arc<Server>,
     /// `None` if the server is not in the current topology.
@@ -82,6 +96,9 @@ struct Backend {
     link: Option<LinkId>,
     /// The requests that wait for the greeting, or for the server to resume.
     waiting: VecDeque<Requester>,
+    throttled: VecDeque<Requester>,
+    /// This core's part of the server's load, as it was last published.
+    load: ServerLoad,
     recovery: Recovery,
     datagrams: Datagrams,
 }
@@ -98,6 +115,8 @@ struct Link {
     /// Nothing on it times out before this.
     busy_until: Duration,
     is_connected: bool,
+    /// How many connections in a row have timed out before this one.
+    retries: u32,
     /// `None` while a send is under way.
     spare_buffer: Option<Vec<u8>>,
     is_listed_unsent: bool,
@@ -204,6 +223,8 @@ impl Backends {
                 token_mask: server.id >> 2,
                 link: None,
                 waiting: VecDeque::new(),
+                throttled: VecDeque::new(),
+                load: ServerLoad::default(),
                 recovery: Recovery::default(),
                 datagrams: Datagrams::default(),
             });
@@ -246,7 +267,8 @@ impl Backends {
         request: &Request,
         options: &ServerOptions,
     ) -> bool {
-        let Some(link) = self.ready_link(id) else { return false };
+        let link = self.ready_link(id).filter(|&link| !self.must_throttle(link, requester));
+        let Some(link) = link else { return false };
         if self.now.as_secs() < self.backends[id.0].server.lacks_markers_until.load(Relaxed)
             && marker::is_marker(request.key)
             && request.command.is_read()
@@ -269,10 +291,11 @@ impl Backends {
         } else {
             link
         };
-        if let Err(failure) =
-            self.write(link, Some(requester), &request, options.timeout, options.flushes_for_prefix)
-        {
-            self.failures.push_back((requester, SendFailure::Refused(failure)));
+        let ServerOptions { timeout, flushes_for_prefix, .. } = *options;
+        match self.write(link, Some(requester), &request, timeout, flushes_for_prefix) {
+            Ok(()) if requester.is_for_client() => self.stats.count_sent(&request),
+            Ok(()) => {}
+            Err(failure) => self.failures.push_back((requester, SendFailure::Refused(failure))),
         }
         true
     }
@@ -362,6 +385,9 @@ impl Backends {
         }
         // The server's dialect may be unknown, and a read may fail while this waits.
         self.may_reorder = true;
+        if self.ready_link(id).is_some_and(|link| self.must_throttle(link, requester)) {
+            return self.throttle(id, requester);
+        }
         let backend = &mut self.backends[id.0];
         backend.waiting.push_back(requester);
         if health == Health::Resuming || backend.waiting.len() > 1 {
@@ -420,8 +446,18 @@ impl Backends {
     }
 
     fn open(&mut self, backend: BackendId, role: Role, timeout: Duration) -> LinkId {
+        self.open_with(Opening::Stats, backend, role, timeout)
+    }
+
+    fn open_with(
+        &mut self,
+        opening: Opening,
+        backend: BackendId,
+        role: Role,
+        timeout: Duration,
+    ) -> LinkId {
         let greeting_deadline = self.deadline(backend, timeout);
-        let codec = Codec::with_login(self.shared_router.login.lock().clone());
+        let codec = Codec::new(opening, self.shared_router.login.lock().clone());
         let id = self.add_link(backend, role, codec, greeting_deadline);
         self.actions
             .push_back(Action::Connect(id, self.backends[backend.0].server.address.clone()));
@@ -445,6 +481,7 @@ impl Backends {
             greeting_deadline,
             busy_until: Duration::ZERO,
             is_connected: false,
+            retries: 0,
             spare_buffer: Some(Vec::new()),
             is_listed_unsent: false,
         }))

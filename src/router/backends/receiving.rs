@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use super::{BackendId, Backends, LinkId, Role, SendFailure, Sent};
 use crate::protocol::upstream::{Dialect, UnexpectedReply};
-use crate::protocol::{Failure, HOT_MISS_TOKEN, Reply};
+use crate::protocol::{Failure, HOT_MISS_TOKEN, Listed, Reply};
 use crate::router::requester::{Requester, SweepId};
+use crate::router::traffic::Tally;
 use crate::topology::Fault;
 
 /// A listing that is silent for this long has failed.
@@ -23,17 +24,23 @@ impl Backends {
         if matches!(link.role, Role::Draining { .. } | Role::Closed) {
             return;
         }
-        let (backend, was_greeted) =
-            (&mut self.backends[link.backend.0], link.codec.dialect().is_some());
-        let (mut replies, mut last_sent_at, mut moved_bytes) = (0, self.now, bytes.len());
+        let (backend, known_dialect) = (&mut self.backends[link.backend.0], link.codec.dialect());
+        let was_greeted = known_dialect.is_some();
+        let (mut tally, mut last_sent_at, mut moved_bytes) =
+            (Tally::default(), self.now, bytes.len());
         let read = link.codec.receive(bytes, &mut |sent, reply| {
             if !matches!(sent.requester, Some(Requester::Poll(_) | Requester::Listing(_))) {
-                (replies, last_sent_at) = (replies + 1, sent.at);
+                tally.note(reply);
+                last_sent_at = sent.at;
                 moved_bytes += sent.value_bytes as usize;
             }
             match (sent.requester, *reply) {
                 (None, reply) => backend.recovery.note_reply(&reply),
                 (Some(requester), Reply::Error(line)) if line.starts_with(b"SERVER") => {
+                    // A proxy may have given up on a write that its own server will yet make.
+                    if sent.is_change && known_dialect.is_some_and(Dialect::is_proxy) {
+                        backend.server.set_unseen_writes(true);
+                    }
                     self.failures.push_back((requester, SendFailure::ErrorReply(line.into())));
                 }
                 (Some(requester), Reply::LeaseMiss { token: Some(token), stale_value, flags })
@@ -42,12 +49,18 @@ impl Backends {
                     let token = Some(token ^ backend.token_mask);
                     sink(requester, Reply::LeaseMiss { token, stale_value, flags });
                 }
+                // `me` tells the time to live, and `metaget` must show the time of expiry.
+                (Some(requester), Reply::Listed(item)) => {
+                    let now = self.now.as_secs() as u32;
+                    let expires = item.expires.map(|ttl| ttl.saturating_add(now));
+                    sink(requester, Reply::Listed(Listed { now, expires, ..item }));
+                }
                 (Some(requester), reply) => sink(requester, reply),
             }
         });
-        if replies > 0 {
-            backend.server.note_replies(replies, self.now - last_sent_at);
-            self.stats.latency.record(self.now - last_sent_at, replies);
+        if tally.replies > 0 {
+            backend.server.note_replies(&tally, self.now - last_sent_at);
+            self.stats.latency.record(self.now - last_sent_at, tally.replies);
         }
         let (dialect, role, backend_id) = (link.codec.dialect(), link.role, link.backend);
         match (role, backend.options) {
@@ -70,6 +83,7 @@ impl Backends {
         }
         self.list_unsent(id);
         match role {
+            Role::Serving => self.release_throttled(backend_id),
             Role::Probing => self.recover(backend_id),
             Role::Listing(_)
                 if dialect.is_some() && self.links[id.0].codec.tags().next().is_none() =>
@@ -126,6 +140,9 @@ impl Backends {
             .fetch_or(greeting.guards_keys == Some(true), Relaxed);
         match (link.role, link.backend) {
             (Role::Serving, backend) => self.release(backend),
+            (Role::Listing(sweep), _) if dialect.is_proxy() => {
+                sink(Requester::Listing(sweep), Reply::Failed(Failure::KeysNotListed));
+            }
             // A router answers for its own servers.
             (Role::Listing(sweep), _) if greeting.is_router || greeting.items == Some(0) => {
                 sink(Requester::Listing(sweep), Reply::End);

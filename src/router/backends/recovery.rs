@@ -74,6 +74,11 @@ enum Step {
 }
 
 impl Recovery {
+    /// The probe goes on by another connection.
+    pub fn probe_by(&mut self, link: LinkId) {
+        self.step = Step::Probing(link);
+    }
+
     pub fn note_reply(&mut self, reply: &Reply) {
         let Step::Replaying { refusal, .. } = &mut self.step else { return };
         match *reply {
@@ -154,6 +159,7 @@ impl Backends {
     pub(super) fn fail_probe(&mut self, id: BackendId, fault: Fault, cause: &str) {
         let Backend { server, recovery, options, .. } = &mut self.backends[id.0];
         tracing::debug!("a probe of {} failed: {cause}", server.address);
+        server.note_fault(fault, true);
         recovery.grace = GRACE;
         match (fault, options) {
             (Fault::ConnectTimeout, Some(options)) => {
@@ -184,26 +190,27 @@ impl Backends {
                 if self.serving.topology.writes_through_routers() {
                     invalidations.retain(|invalidation| *invalidation != Invalidation::Flush);
                 }
+                let mut refusal = None;
                 for invalidation in invalidations.iter().filter(|_| !Safeguard::Spool.is_off()) {
                     let may_flush =
                         matches!(invalidation, Invalidation::Prefix { may_flush: true, .. });
-                    // What this server cannot be asked, it could not have been asked at the time.
-                    if let Err(failure) = self.write(
-                        link,
-                        None,
-                        &invalidation.request(),
-                        timeout.max(MIN_REPLAY_TIMEOUT),
-                        may_flush,
-                    ) {
-                        let address = &self.backends[id.0].server.address;
-                        tracing::warn!(
-                            "a spooled delete cannot be sent to {address}: {}",
+                    let timeout = timeout.max(MIN_REPLAY_TIMEOUT);
+                    match self.write(link, None, &invalidation.request(), timeout, may_flush) {
+                        Ok(()) => {}
+                        // The flush may stand for deletes that the server could have had.
+                        Err(failure @ Failure::FlushUnsupported) => {
+                            refusal = Some(failure.line().into())
+                        }
+                        // What this server cannot be asked, it could not have been asked at the time.
+                        Err(failure) => tracing::warn!(
+                            "a spooled delete cannot be sent to {}: {}",
+                            self.backends[id.0].server.address,
                             failure.line()
-                        );
+                        ),
                     }
                 }
                 self.backends[id.0].recovery.step =
-                    Step::Replaying { link, invalidations, refusal: None };
+                    Step::Replaying { link, invalidations, refusal };
                 self.recover(id);
             }
             ReplayStep::Done => {

@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::transfer::{Transfer, Treatment};
 use crate::base::warnings::Warnings;
 use crate::protocol::upstream::RESERVED_PREFIX;
-use crate::protocol::{Command, Invalidation, Reply, Request};
+use crate::protocol::{Command, Failure, Invalidation, Reply, Request};
 use crate::router::backends::Backends;
 use crate::router::layouts::Stage;
 use crate::router::limits::REMINDER_INTERVAL;
@@ -60,10 +60,14 @@ struct Sweep {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
-    Pending { until: Duration },
+    Pending {
+        until: Duration,
+    },
     Listing,
     Listed,
     Refused,
+    /// The server is a proxy that is about to gain keys, and can be neither purged nor flushed.
+    Unpurgeable,
     Done,
 }
 
@@ -113,6 +117,9 @@ impl Sweeps {
             Reply::Exists => {
                 sweep.give_up_at = None;
                 (sweep.state, sweep.must_repeat) = (State::Listed, true);
+            }
+            Reply::Failed(Failure::KeysNotListed) if self.is_purge => {
+                sweep.state = State::Unpurgeable
             }
             _ => sweep.state = State::Refused,
         }
@@ -166,6 +173,14 @@ impl Sweeps {
     fn give_up(&mut self, index: usize, backends: &mut Backends) {
         let sweep = &mut self.sweeps[index];
         let address = &sweep.transfer.server.server().address;
+        if sweep.state == State::Unpurgeable {
+            tracing::warn!(
+                "the move waits, because {address} is a proxy, whose old copies of the keys that it \
+                 would gain cannot be found. Roll back, or empty its servers and restart all \
+                 routers without pools.json in their --async-dir"
+            );
+            return sweep.state = State::Pending { until: backends.now + REMINDER_INTERVAL };
+        }
         // The server's address may be a mistake, and the old servers still have the keys.
         if self.is_purge && sweep.state != State::Refused && sweep.transfer.is_of_new_server() {
             tracing::warn!("the move waits for {address}, which is new and does not answer");

@@ -69,8 +69,7 @@ mod tests {
         ] {
             let command =
                 Options::augment_args(clap::Command::new("lookaside").no_binary_name(true));
-            let matches =
-                Options::with_mcrouter_flags(command).get_matches_from(flags.split_whitespace());
+            let matches = command.get_matches_from(flags.split_whitespace());
             let options = Options::from_matches(&matches).unwrap();
             assert_eq!(options.restart.max_downtime.as_secs(), seconds, "{flags}");
         }

@@ -4,25 +4,26 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches, value_parser};
+use clap::{ArgAction, ArgMatches, Args, FromArgMatches, value_parser};
 
 use super::cpus::CpuList;
 use super::credentials::CredentialOptions;
 use super::defaults;
 use super::extended::ExtendedOption;
+use super::mcrouter::McrouterFlags;
 use super::pipeline::FollowOptions;
-use super::router::{RoutingOptions, UNSUPPORTED, WITHOUT_EFFECT};
+use super::router::RoutingOptions;
 use super::security::SecurityOptions;
-use super::values::{Addresses, Port, busy_poll, byte, duration, megabytes, mode, seconds};
+use super::values::{Addresses, Port, Ports, busy_poll, byte, duration, megabytes, mode, seconds};
 use super::xdp::XdpOptions;
 use crate::io::DriverKind;
 
 /// The flags of a server, as they were given.
 #[derive(Args)]
 pub struct Options {
-    /// TCP port; 0 is off and -1 picks a free one [default: 11211, or that of -U]
+    /// TCP port, or several with commas; 0 is off and -1 picks a free one [default: 11211, or that of -U]
     #[arg(short, long, value_name = "PORT", allow_negative_numbers = true)]
-    pub port: Option<Port>,
+    pub port: Option<Ports>,
 
     /// UDP port of the first core; the others count up from it; -1 picks free ones [default: off]
     #[arg(short = 'U', long, value_name = "PORT", allow_negative_numbers = true)]
@@ -65,9 +66,13 @@ pub struct Options {
     #[arg(short, long, alias = "num-proxies", value_name = "COUNT", value_parser = value_parser!(u16).range(1..=1024))]
     pub threads: Option<u16>,
 
-    /// Most connections open at once
-    #[arg(short, long, alias = "max-conns", value_name = "COUNT", default_value = "1024", value_parser = value_parser!(u32).range(1..))]
-    pub conn_limit: u32,
+    /// Most connections open at once [default: 1024; for a router, as ulimit -n allows]
+    #[arg(short, long, value_name = "COUNT", value_parser = value_parser!(u32).range(1..))]
+    pub conn_limit: Option<u32>,
+
+    /// The same, except that 0 and 1 are as many as ulimit -n allows
+    #[arg(long, value_name = "COUNT", overrides_with = "conn_limit")]
+    pub max_conns: Option<u32>,
 
     /// Most connections waiting to be accepted
     #[arg(short = 'b', long, value_name = "COUNT", default_value = "1024", value_parser = value_parser!(i32).range(0..))]
@@ -126,9 +131,8 @@ pub struct Options {
     pub process: ProcessOptions,
     #[command(flatten)]
     pub foreign: ForeignOptions,
-    /// Those of mcrouter's flags with no counterpart that were given.
     #[arg(skip)]
-    pub mcrouter_flags: Vec<&'static str>,
+    pub mcrouter: McrouterFlags,
 }
 
 /// The flags that let a cache outlive its process.
@@ -244,22 +248,11 @@ pub struct ForeignOptions {
 }
 
 impl Options {
-    /// Adds mcrouter's flags that have no counterpart, so that each can be logged or refused by name.
-    pub fn with_mcrouter_flags(command: clap::Command) -> clap::Command {
-        command
-            .args(mcrouter_flags().map(|name| Arg::new(name).long(name).num_args(0..=1).hide(true)))
-    }
-
     pub fn from_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let mcrouter_flags = mcrouter_flags().filter(|name| matches.contains_id(name)).collect();
-        let mut options = Self { mcrouter_flags, ..Self::from_arg_matches(matches)? };
+        let mut options = Self::from_arg_matches(matches)?;
         defaults::apply(&mut options, matches)?;
         Ok(options)
     }
-}
-
-fn mcrouter_flags() -> impl Iterator<Item = &'static str> {
-    WITHOUT_EFFECT.into_iter().chain(UNSUPPORTED.map(|(name, _)| name))
 }
 
 /// The values of `--log-format`.

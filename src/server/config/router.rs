@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use clap::builder::TypedValueParser;
 use clap::{Args, ValueEnum, value_parser};
+use socket2::TcpKeepalive;
 
 use super::values::{duration, megabytes};
 use crate::net::Schedule;
-use crate::router::Policy;
+use crate::router::{Policy, RequestLimits};
 use crate::topology::{Cluster, Environment, MAX_TIMEOUT, Timeouts, stable_hash};
 
 const MAX_MILLISECONDS: u64 = MAX_TIMEOUT.as_millis() as u64;
@@ -78,6 +79,38 @@ pub struct RoutingOptions {
     #[arg(long, value_name = "COUNT", default_value = "65536", value_parser = value_parser!(u32).range(1..=1_000_000))]
     max_window: u32,
 
+    /// Read no more from a client that has this many requests in flight; 0 is no limit
+    #[arg(long, value_name = "COUNT", default_value = "0")]
+    max_client_outstanding_reqs: u32,
+
+    /// With this many requests in flight from a core to a server, queue the others; 0 is no limit
+    #[arg(long, value_name = "COUNT", default_value = "0")]
+    target_max_inflight_requests: u64,
+
+    /// With this many in that queue, fail the others; 0 is no limit
+    #[arg(long, value_name = "COUNT", default_value = "100000")]
+    target_max_pending_requests: u64,
+
+    /// Connect again this many times after a connection to a server has timed out
+    #[arg(long, value_name = "COUNT", default_value = "0", value_parser = value_parser!(u32).range(..=100))]
+    connect_timeout_retries: u32,
+
+    /// Close a connection to a server after this many unanswered TCP keepalives; 0 sends none
+    #[arg(long, value_name = "COUNT", default_value = "0", value_parser = value_parser!(u32).range(..=127))]
+    keepalive_count: u32,
+
+    /// The silence before the first keepalive
+    #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = value_parser!(u64).range(1..=32_767))]
+    keepalive_idle: u64,
+
+    /// The time between keepalives
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = value_parser!(u64).range(1..=32_767))]
+    keepalive_interval: u64,
+
+    /// Answer every failure of a server with the same error, "remote error"
+    #[arg(long)]
+    group_remote_errors: bool,
+
     /// Pass flush_all on to every server
     #[arg(long)]
     enable_flush_cmd: bool,
@@ -105,26 +138,6 @@ pub enum AfterValidation {
     Exit,
     Run,
 }
-
-/// mcrouter's flags that have no counterpart, and that may be ignored.
-pub const WITHOUT_EFFECT: [&str; 8] = [
-    "stats-root",
-    "config-dump-root",
-    "debug-fifo-root",
-    "log-path",
-    "reset-inactive-connection-interval",
-    "target-max-inflight-requests",
-    "target-max-pending-requests",
-    "file-observer-sleep-before-update-ms",
-];
-
-/// Those that may not, each with what it asks for.
-pub const UNSUPPORTED: [(&str, &str); 4] = [
-    ("ssl-port", "a separate flag for the port of TLS (see -Z)"),
-    ("big-value-split-threshold", "values split into pieces"),
-    ("disable-tko-tracking", "reads from a server that has missed deletes"),
-    ("config-params", "macros"),
-];
 
 impl RoutingOptions {
     pub fn is_only_checking(&self) -> bool {
@@ -159,8 +172,53 @@ impl RoutingOptions {
         }
     }
 
+    pub fn keepalive(&self) -> Option<TcpKeepalive> {
+        let keepalive = TcpKeepalive::new()
+            .with_retries(self.keepalive_count)
+            .with_time(Duration::from_secs(self.keepalive_idle))
+            .with_interval(Duration::from_secs(self.keepalive_interval));
+        (self.keepalive_count > 0).then_some(keepalive)
+    }
+
+    /// The values that [`Policy::options`] lacks, by the names of mcrouter's variables.
+    pub fn mcrouter_options(&self) -> Vec<(&'static str, String)> {
+        let milliseconds = |time: Option<Duration>| time.unwrap_or_default().as_millis() as u64;
+        let numbers = [
+            ("asynclog_disable", self.asynclog_disable.into()),
+            ("connect_timeout_retries", self.connect_timeout_retries.into()),
+            ("cross_cluster_timeout_ms", milliseconds(self.cross_cluster_timeout_ms)),
+            ("cross_region_timeout_ms", milliseconds(self.cross_region_timeout_ms)),
+            ("disable_reload_configs", self.disable_reload_configs.into()),
+            ("file_observer_poll_period_ms", milliseconds(Some(self.file_observer_poll_period_ms))),
+            ("group_remote_errors", self.group_remote_errors.into()),
+            ("keepalive_cnt", self.keepalive_count.into()),
+            ("keepalive_idle_s", self.keepalive_idle),
+            ("keepalive_interval_s", self.keepalive_interval),
+            ("max_client_outstanding_reqs", self.max_client_outstanding_reqs.into()),
+            ("proxy_max_inflight_requests", self.max_window.into()),
+            ("send_invalid_route_to_default", self.send_invalid_route_to_default.into()),
+            ("server_timeout_ms", milliseconds(Some(self.server_timeout))),
+            ("target_max_inflight_requests", self.target_max_inflight_requests),
+            ("target_max_pending_requests", self.target_max_pending_requests),
+            ("within_cluster_timeout_ms", milliseconds(self.within_cluster_timeout_ms)),
+        ];
+        let texts = [
+            ("async_spool", self.async_dir.display().to_string()),
+            ("default_route", self.cluster.as_ref().map_or("/././".into(), Cluster::to_string)),
+        ];
+        numbers.map(|(name, number)| (name, number.to_string())).into_iter().chain(texts).collect()
+    }
+
     pub fn policy(&self, process_id: u64, cores: usize, allows_prefix_deletes: bool) -> Policy {
+        let limit = |count: u64| if count == 0 { usize::MAX } else { count as usize };
         Policy {
+            groups_errors: self.group_remote_errors,
+            connect_retries: self.connect_timeout_retries,
+            limits: RequestLimits {
+                per_client: limit(self.max_client_outstanding_reqs.into()),
+                per_server: limit(self.target_max_inflight_requests),
+                queued_per_server: limit(self.target_max_pending_requests),
+            },
             process_id,
             cores,
             allows_prefix_deletes,

@@ -1,4 +1,4 @@
-//! memcached's flags for logins and TLS, and what they come to.
+//! memcached's and mcrouter's flags for logins and TLS, and what they come to.
 
 use std::env;
 use std::net::SocketAddr;
@@ -6,8 +6,9 @@ use std::path::{self, PathBuf};
 
 use clap::Args;
 
+use super::credentials::CredentialOptions;
 use super::extended::ExtendedOption;
-use super::values::absolute;
+use super::values::{Port, Ports, absolute};
 
 /// memcached reads its SASL accounts from the file that this names.
 const SASL_FILE_VARIABLE: &str = "MEMCACHED_SASL_PWDB";
@@ -26,6 +27,26 @@ pub struct SecurityOptions {
     /// Serve by TLS, with -o ssl_chain_cert=FILE,ssl_key=FILE; SIGHUP reads them again
     #[arg(short = 'Z', long)]
     enable_ssl: bool,
+
+    /// In place of -Z: serve by TLS on these ports, and in the clear only on those of -p
+    #[arg(long, value_name = "PORTS", allow_negative_numbers = true, conflicts_with_all = ["enable_ssl", "unix_socket"])]
+    ssl_port: Option<Ports>,
+
+    /// The certificate for --ssl-port [default: --pem-cert-path]
+    #[arg(long, value_name = "FILE", value_parser = absolute)]
+    server_pem_cert_path: Option<PathBuf>,
+
+    /// Its key [default: the one in that file]
+    #[arg(long, value_name = "FILE", value_parser = absolute, requires = "server_pem_cert_path")]
+    server_pem_key_path: Option<PathBuf>,
+
+    /// The authorities that sign the certificates of its clients [default: --pem-ca-path]
+    #[arg(long, value_name = "FILE", value_parser = absolute)]
+    server_pem_ca_path: Option<PathBuf>,
+
+    /// Refuse those of its clients that have no certificate
+    #[arg(long, requires = "ssl_port")]
+    ssl_require_peer_certs: bool,
 }
 
 /// Those flags and the `-o ssl_*` options, checked.
@@ -33,6 +54,8 @@ pub struct SecuritySettings {
     pub accounts_file: Option<PathBuf>,
     pub allows_sasl: bool,
     pub tls: Option<TlsSettings>,
+    /// Of `--ssl-port`. If there are any, the other listeners are plain.
+    pub tls_ports: Vec<Port>,
 }
 
 /// How clients are served by TLS.
@@ -68,7 +91,11 @@ pub enum ClientCheck {
 }
 
 impl SecurityOptions {
-    pub fn settings(&self, extended: &[ExtendedOption]) -> Result<SecuritySettings, String> {
+    pub fn settings(
+        &self,
+        extended: &[ExtendedOption],
+        credentials: &CredentialOptions,
+    ) -> Result<SecuritySettings, String> {
         let of_sasl = env::var(SASL_FILE_VARIABLE).ok().filter(|_| self.enable_sasl);
         let accounts_file = self.auth_file.clone().or_else(|| path::absolute(of_sasl?).ok());
         if self.enable_sasl && accounts_file.is_none() {
@@ -87,15 +114,44 @@ impl SecurityOptions {
         if tls.key.as_os_str().is_empty() {
             tls.key.clone_from(&tls.chain);
         }
-        let tls = self.enable_ssl.then_some(tls);
-        Ok(SecuritySettings { accounts_file, allows_sasl: self.enable_sasl, tls })
+        let tls_ports = self.ssl_port.clone().unwrap_or_default().0;
+        let tls = if tls_ports.is_empty() {
+            self.enable_ssl.then_some(tls)
+        } else {
+            Some(self.for_ssl_port(credentials)?)
+        };
+        Ok(SecuritySettings { accounts_file, allows_sasl: self.enable_sasl, tls, tls_ports })
+    }
+
+    /// mcrouter's older releases have only the `--pem-*` flags, for both directions.
+    fn for_ssl_port(&self, credentials: &CredentialOptions) -> Result<TlsSettings, &'static str> {
+        let (chain, key) = match (&self.server_pem_cert_path, &credentials.pem_cert_path) {
+            (Some(chain), _) => (chain, &self.server_pem_key_path),
+            (None, Some(chain)) => (chain, &credentials.pem_key_path),
+            (None, None) => return Err("--ssl-port needs --server-pem-cert-path"),
+        };
+        let roots = self.server_pem_ca_path.clone().or(credentials.pem_ca_path.clone());
+        let check = match (self.ssl_require_peer_certs, &roots) {
+            (true, None) => return Err("--ssl-require-peer-certs needs --server-pem-ca-path"),
+            (true, Some(_)) => ClientCheck::Required,
+            (false, Some(_)) => ClientCheck::IfOffered,
+            (false, None) => ClientCheck::None,
+        };
+        Ok(TlsSettings {
+            chain: chain.clone(),
+            key: key.as_ref().unwrap_or(chain).clone(),
+            roots,
+            transport: Transport::Tls(check),
+            ..TlsSettings::default()
+        })
     }
 }
 
 impl SecuritySettings {
     /// For a listener with this prefix, or with none.
     pub fn transport(&self, asked: Option<Transport>) -> Result<Transport, &'static str> {
-        let transport = asked.or(self.tls.as_ref().map(|tls| tls.transport)).unwrap_or_default();
+        let usual = self.tls.as_ref().filter(|_| self.tls_ports.is_empty());
+        let transport = asked.or(usual.map(|tls| tls.transport)).unwrap_or_default();
         match (transport, &self.tls) {
             (Transport::Tls(_), None) => Err("its prefix needs -Z"),
             (Transport::Tls(check), Some(TlsSettings { roots: None, .. }))

@@ -5,6 +5,8 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use nix::sys::resource::{Resource, getrlimit};
+
 use super::buffers::BufferSizes;
 use super::commands::{AllowedCommands, CommandSettings};
 use super::cpus;
@@ -12,15 +14,18 @@ use super::credentials::CredentialOptions;
 use super::extended::ExtendedOption;
 use super::options::{Options, ProcessOptions, RestartOptions};
 use super::pipeline::FollowOptions;
-use super::router::{RoutingOptions, UNSUPPORTED};
+use super::router::RoutingOptions;
 use super::security::{ClientCheck, SecuritySettings, Transport};
-use super::values::Port;
+use super::values::{Port, Ports};
 use super::xdp::XdpOptions;
 use crate::io::DriverKind;
 use crate::protocol::{ItemLimit, Protocols};
 use crate::store::{self, LeaseTerms};
 
 const DEFAULT_PORT: u16 = 11211;
+const DEFAULT_CONNECTIONS: usize = 1024;
+/// The kernel's usual ceiling, though a container's limit may be a thousand times that.
+const MAX_DESCRIPTORS: u64 = 1 << 20;
 const DEFAULT_ITEM_BYTES: usize = 1 << 20;
 /// A router leaves it to its servers to refuse a value.
 const DEFAULT_ROUTED_ITEM_BYTES: usize = 32 << 20;
@@ -32,7 +37,7 @@ const USUAL_CORES: usize = 4;
 /// Everything that the flags decide.
 pub struct Settings {
     pub hosts: Vec<(String, Transport)>,
-    pub tcp_port: Port,
+    pub tcp_ports: Vec<Port>,
     pub udp_port: Port,
     pub unix_socket: Option<PathBuf>,
     pub unix_mode: u32,
@@ -57,12 +62,16 @@ pub struct Settings {
     pub router: RoutingOptions,
     pub credentials: CredentialOptions,
     pub pipeline: FollowOptions,
+    /// The part of the command line that is mcrouter's, and that any client may see.
+    pub mcrouter_arguments: String,
 }
 
 /// How a core admits connections and spends its idle time.
 #[derive(Clone, Copy)]
 pub struct WorkerSettings {
     pub max_connections: usize,
+    /// That number comes from the limit on descriptors, and says nothing of how many are expected.
+    pub is_limit_derived: bool,
     pub backlog: i32,
     /// Otherwise a connection past the limit waits, as under `-o no_maxconns_fast`.
     pub refuses_excess_connections: bool,
@@ -96,14 +105,21 @@ impl Settings {
             }
         }
         let (commands, leases) = (options.commands, options.leases);
-        let (tcp_port, udp_port) = match (options.port, options.udp_port) {
-            _ if options.unix_socket.is_some() => (Port::Off, Port::Off),
-            (Some(Port::Off), None | Some(Port::Off)) => {
+        let security = options.security.settings(&options.extended, &options.credentials)?;
+        let (tcp_ports, udp_port) = match (options.port, options.udp_port.unwrap_or(Port::Off)) {
+            _ if options.unix_socket.is_some() => (Vec::new(), Port::Off),
+            (tcp, udp) if !security.tls_ports.is_empty() => (tcp.unwrap_or_default().0, udp),
+            (Some(Ports(tcp)), Port::Off) if tcp.is_empty() => {
                 return Err("-p 0 leaves nothing to listen on: add -U or -s".into());
             }
-            (Some(tcp), udp) => (tcp, udp.unwrap_or(Port::Off)),
-            (None, None | Some(Port::Off)) => (Port::Fixed(DEFAULT_PORT), Port::Off),
-            (None, Some(udp)) => (udp, udp),
+            (Some(Ports(tcp)), udp) => (tcp, udp),
+            (None, Port::Off) => (vec![Port::Fixed(DEFAULT_PORT)], Port::Off),
+            (None, udp) => (vec![udp], udp),
+        };
+        let given_limit = match (options.conn_limit, options.max_conns) {
+            (Some(count), _) | (_, Some(count @ 2..)) => Some(count as usize),
+            (None, None) if !is_router => Some(DEFAULT_CONNECTIONS),
+            _ => None,
         };
         let item_size = options.max_item_size.unwrap_or_else(|| {
             let routed =
@@ -113,7 +129,6 @@ impl Settings {
         if !is_router && options.credentials.is_given() {
             return Err("--login-file and --pem-* need --config".into());
         }
-        let security = options.security.settings(&options.extended)?;
         if udp_port != Port::Off && (security.accounts_file.is_some() || security.tls.is_some()) {
             return Err(
                 "-U cannot go with -Y, -S or -Z, because UDP has neither logins nor TLS".into()
@@ -131,7 +146,7 @@ impl Settings {
         }
         Ok(Self {
             hosts: hosts(&options.listen, &security)?,
-            tcp_port,
+            tcp_ports,
             udp_port,
             unix_socket: options.unix_socket,
             unix_mode: options.unix_mask,
@@ -164,7 +179,8 @@ impl Settings {
                 prefix_delimiter: options.prefix_delimiter.unwrap_or(b':'),
             },
             worker: WorkerSettings {
-                max_connections: options.conn_limit as usize,
+                max_connections: given_limit.unwrap_or_else(connections_by_descriptors),
+                is_limit_derived: given_limit.is_none(),
                 backlog: options.listen_backlog,
                 refuses_excess_connections,
                 idle_timeout: idle_timeout.filter(|timeout| !timeout.is_zero()),
@@ -184,7 +200,39 @@ impl Settings {
             restart: options.restart,
             router: options.router,
             pipeline: options.pipeline,
+            mcrouter_arguments: options.mcrouter.shown.join(" "),
         })
+    }
+
+    /// A router's settings in effect, by the names of mcrouter's variables.
+    pub fn mcrouter_options(&self) -> Vec<(&'static str, String)> {
+        let list = |ports: &[Port]| {
+            let numbers = ports.iter().filter_map(|port| Some(port.number()?.to_string()));
+            Vec::from_iter(numbers).join(",")
+        };
+        let path =
+            |path: Option<&PathBuf>| path.map_or(String::new(), |it| it.display().to_string());
+        let tls = self.security.tls.as_ref();
+        let requires_certificates =
+            tls.is_some_and(|tls| tls.transport == Transport::Tls(ClientCheck::Required));
+        let mut options = self.router.mcrouter_options();
+        options.extend([
+            ("num_proxies", self.cores.to_string()),
+            ("max_conns", self.worker.max_connections.to_string()),
+            ("tcp_listen_backlog", self.worker.backlog.to_string()),
+            ("listen_addresses", Vec::from_iter(self.hosts.iter().map(|it| &it.0[..])).join(",")),
+            ("ports", list(&self.tcp_ports)),
+            ("ssl_ports", list(&self.security.tls_ports)),
+            ("unix_domain_sock", path(self.unix_socket.as_ref())),
+            ("pem_cert_path", path(self.credentials.pem_cert_path.as_ref())),
+            ("pem_key_path", path(self.credentials.pem_key_path.as_ref())),
+            ("pem_ca_path", path(self.credentials.pem_ca_path.as_ref())),
+            ("server_pem_cert_path", path(tls.map(|tls| &tls.chain))),
+            ("server_pem_key_path", path(tls.map(|tls| &tls.key))),
+            ("server_pem_ca_path", path(tls.and_then(|tls| tls.roots.as_ref()))),
+            ("ssl_require_peer_certs", u8::from(requires_certificates).to_string()),
+        ]);
+        options
     }
 
     /// The CPUs on which the cores may run.
@@ -216,6 +264,12 @@ fn default_cores(cpus: usize, memory_bytes: usize, is_router: bool) -> usize {
     useful.max(USUAL_CORES).min(cpus).min(memory_bytes / MIN_BYTES_PER_DEFAULT_CORE)
 }
 
+/// A quarter of the descriptors is left for the connections to servers.
+fn connections_by_descriptors() -> usize {
+    let hard = getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(_, hard)| hard.min(MAX_DESCRIPTORS));
+    DEFAULT_CONNECTIONS.max((hard - hard / 4) as usize)
+}
+
 /// Refuses those that matter, and logs the rest.
 fn check_foreign_options(options: &Options) -> Result<(), String> {
     let foreign = &options.foreign;
@@ -240,15 +294,14 @@ fn check_foreign_options(options: &Options) -> Result<(), String> {
             _ => {}
         }
     }
-    for flag in &options.mcrouter_flags {
-        match UNSUPPORTED.iter().find(|(name, _)| name == flag) {
-            Some((_, feature)) => return refuse(&format!("--{flag}"), feature),
-            None => ignored.push(format!("--{flag}")),
-        }
+    if !options.mcrouter.refusals.is_empty() {
+        return Err(options.mcrouter.refusals.join("; "));
     }
+    ignored.extend_from_slice(&options.mcrouter.ignored);
     if !ignored.is_empty() {
         tracing::info!("these tuning options have no effect here: {}", ignored.join(", "));
     }
+    options.mcrouter.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     Ok(())
 }
 

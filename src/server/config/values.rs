@@ -76,12 +76,36 @@ impl FromStr for Addresses {
     }
 }
 
-/// The value of `-p` or `-U`.
+/// The value of `-p` or `--ssl-port`, without those that are off.
+#[derive(Clone, Debug, Default)]
+pub struct Ports(pub Vec<Port>);
+
+impl FromStr for Ports {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let ports = text.split(',').map(|port| port.trim().parse());
+        ports.filter(|port| *port != Ok(Port::Off)).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+/// One port of a flag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Port {
     Off,
     Any,
     Fixed(u16),
+}
+
+impl Port {
+    /// What to bind, unless it is off.
+    pub fn number(self) -> Option<u16> {
+        match self {
+            Self::Off => None,
+            Self::Any => Some(0),
+            Self::Fixed(number) => Some(number),
+        }
+    }
 }
 
 impl FromStr for Port {

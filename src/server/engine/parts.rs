@@ -37,6 +37,9 @@ pub trait Admin: Sync {
         reply: &mut dyn FnMut(Reply),
     );
 
+    /// Whether the own store has all the items that clients can read.
+    fn has_all_items(&self) -> bool;
+
     fn set_verbosity(&self, level: u32);
 
     fn request_stop(&self);

@@ -27,6 +27,10 @@ impl Admin for ProcessAdmin {
         self.0.report(group, asker, now, reply);
     }
 
+    fn has_all_items(&self) -> bool {
+        self.0.has_all_items()
+    }
+
     fn set_verbosity(&self, level: u32) {
         logging::set_verbosity(level);
     }

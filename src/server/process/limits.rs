@@ -9,6 +9,8 @@ use crate::server::config::Settings;
 const DESCRIPTORS_PER_CORE: usize = 16;
 /// Listeners, standard streams, scrapers, and connections on their way to being refused.
 const SPARE_DESCRIPTORS: usize = 96;
+/// Room is made for so many connections at first, unless `-c` says how many to expect.
+const USUAL_CONNECTIONS: usize = 16_384;
 
 /// Falling short is no error: accepting then waits, or epoll takes over.
 pub fn raise_limits(settings: &Settings) {
@@ -39,8 +41,9 @@ pub fn raise_limits(settings: &Settings) {
 /// all CPUs, which would add up to a long pause in a takeover.
 pub fn make_room_for_descriptors(settings: &Settings) {
     let most = getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft as usize);
-    let highest =
-        (settings.worker.max_connections + overhead(settings)).min(most.saturating_sub(1));
+    let ceiling = if settings.worker.is_limit_derived { USUAL_CONNECTIONS } else { usize::MAX };
+    let connections = settings.worker.max_connections.min(ceiling);
+    let highest = (connections + overhead(settings)).min(most.saturating_sub(1));
     let _ = rustix::io::fcntl_dupfd_cloexec(std::io::stderr(), highest as i32);
 }
 

@@ -52,13 +52,13 @@ impl Sockets {
             xdp: None,
             unix_path: None,
         };
-        for (address, transport) in resolve_all(&settings.hosts, settings.tcp_port)? {
+        for (address, transport) in tcp_addresses(settings)? {
             let (socket, bound) = obtain(address, Type::STREAM, settings, inherited)
                 .map_err(cannot_listen("tcp", address))?;
             sockets.listeners.push(socket);
             sockets.tcp_addresses.push((bound, transport));
         }
-        for (first, _) in resolve_all(&settings.hosts, settings.udp_port)? {
+        for (first, _) in resolve_all(&settings.hosts, &[settings.udp_port])? {
             let mut addresses = Vec::new();
             for (core, ports) in sockets.ports.iter_mut().enumerate() {
                 let address = port_of_core(first, core)?;
@@ -201,20 +201,32 @@ fn cannot_listen(kind: &str, address: impl fmt::Display) -> impl FnOnce(io::Erro
     move |source| StartError::Listen { address: format!("{kind} {address}"), source }
 }
 
+/// Those of `-p`, and then those of `--ssl-port`, which replaces any port that `-l` gives a host.
+fn tcp_addresses(settings: &Settings) -> Result<Vec<(SocketAddr, Transport)>, StartError> {
+    let mut addresses = resolve_all(&settings.hosts, &settings.tcp_ports)?;
+    let Some(tls) = &settings.security.tls else { return Ok(addresses) };
+    for port in settings.security.tls_ports.iter().filter_map(|port| port.number()) {
+        for (mut address, _) in resolve_all(&settings.hosts, &[Port::Any])? {
+            address.set_port(port);
+            if !addresses.contains(&(address, tls.transport)) {
+                addresses.push((address, tls.transport));
+            }
+        }
+    }
+    Ok(addresses)
+}
+
 fn resolve_all(
     hosts: &[(String, Transport)],
-    port: Port,
+    ports: &[Port],
 ) -> Result<Vec<(SocketAddr, Transport)>, StartError> {
-    let port = match port {
-        Port::Off => return Ok(Vec::new()),
-        Port::Any => 0,
-        Port::Fixed(port) => port,
-    };
     let mut addresses = Vec::new();
-    for (host, transport) in hosts {
-        for address in resolve(host, port).map_err(cannot_listen("host", host))? {
-            if !addresses.contains(&(address, *transport)) {
-                addresses.push((address, *transport));
+    for port in ports.iter().filter_map(|port| port.number()) {
+        for (host, transport) in hosts {
+            for address in resolve(host, port).map_err(cannot_listen("host", host))? {
+                if !addresses.contains(&(address, *transport)) {
+                    addresses.push((address, *transport));
+                }
             }
         }
     }

@@ -66,6 +66,7 @@ impl Supervisor {
     /// Unless it `is_asked` to, it reads the file only if that has changed.
     fn reload_topology(&mut self, is_asked: bool) {
         let Some((router, reloader)) = &mut self.router else { return };
+        router.sample_rates();
         if let Some(topology) = router.poll(reloader, is_asked) {
             let replanned = self.pipeline.and_then(|host| replan(host, router, &topology));
             self.lifetime.hold(|| {

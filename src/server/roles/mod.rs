@@ -4,7 +4,9 @@
 
 mod pipeline;
 mod planner;
+mod rates;
 mod router;
+pub mod totals;
 
 pub use pipeline::{PipelineHost, dry_run};
 pub use planner::Planner;

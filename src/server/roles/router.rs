@@ -4,16 +4,19 @@ use std::path::{self, Path};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::time::Instant;
 use std::{io, thread};
 
 use parking_lot::{Mutex, RwLock};
 use rustls::ClientConnection;
+use socket2::TcpKeepalive;
 
-use super::planner;
+use super::rates::RateWindow;
+use super::{planner, totals};
 use crate::base::directory::CacheFileId;
 use crate::base::latest::Latest;
 use crate::base::retry::retry_while_in_use;
-use crate::base::time::boot_id;
+use crate::base::time::{boot_id, since_1970};
 use crate::invalidation::Coverage;
 use crate::net::blocking::BlockingConnection;
 use crate::net::{ConfigSource, Reloader};
@@ -44,6 +47,12 @@ pub struct RouterRole {
     /// By core.
     pub stats: Box<[Arc<RouterStats>]>,
     pub config_failures: AtomicU64,
+    /// In seconds since 1970.
+    pub config_failed_at: AtomicU64,
+    /// Of [`totals::read`].
+    pub rates: Mutex<RateWindow>,
+    /// For the connections to servers.
+    pub keepalive: Option<TcpKeepalive>,
     /// Of the replies that clients have not read, beyond what each may always have.
     pub unread_bytes: AtomicUsize,
     /// The keys of the file's templates. They are guarded even if another process follows the database.
@@ -103,10 +112,15 @@ impl RouterRole {
         let process_id = getrandom::u64().map_err(StartError::system("get a random number"))?;
         let policy =
             settings.router.policy(process_id, settings.cores, settings.commands.allows.flush);
+        let mut shared_router = SharedRouter::new(policy, topology, reloader.origin().clone());
+        shared_router.host_options = settings.mcrouter_options();
         let role = Self {
-            shared_router: Arc::new(SharedRouter::new(policy, topology, reloader.origin().clone())),
+            shared_router: Arc::new(shared_router),
             stats: (0..settings.cores).map(|_| Arc::default()).collect(),
             config_failures: 0.into(),
+            config_failed_at: 0.into(),
+            rates: Mutex::new(RateWindow::new(Instant::now())),
+            keepalive: settings.router.keepalive(),
             unread_bytes: 0.into(),
             coverage: Latest::default(),
             environment: settings.router.environment(),
@@ -145,8 +159,15 @@ impl RouterRole {
         reloader.poll(is_asked).unwrap_or_else(|cause| {
             tracing::error!("keeping the configuration as it is: {cause}");
             self.config_failures.fetch_add(1, Relaxed);
+            self.config_failed_at.store(since_1970().as_secs(), Relaxed);
             None
         })
+    }
+
+    /// Call this every few seconds at least.
+    pub fn sample_rates(&self) {
+        let read = || totals::read(&self.stats).into_iter().map(|(_, total)| total).collect();
+        self.rates.lock().sample(Instant::now(), read);
     }
 
     pub fn router<T>(&self, core: CoreId) -> Router<T> {
@@ -159,6 +180,12 @@ impl RouterRole {
             .statuses()
             .iter()
             .any(|server| *server.address == Address::Local)
+    }
+
+    /// Whether a listing of the own store would cover all the servers.
+    pub fn uses_only_own_store(&self) -> bool {
+        let snapshot = self.shared_router.snapshot();
+        snapshot.statuses().iter().all(|server| *server.address == Address::Local)
     }
 
     pub fn install(&self, topology: Topology, origin: ConfigOrigin) {

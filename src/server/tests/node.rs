@@ -23,6 +23,7 @@ pub const MAX_ITEM_BYTES: usize = 600 << 10;
 pub const STARTED_AT: Moment = Moment(1_800_000_000_000_000);
 const WORKER_SETTINGS: WorkerSettings = WorkerSettings {
     max_connections: 1000,
+    is_limit_derived: false,
     backlog: 0,
     refuses_excess_connections: true,
     idle_timeout: None,
@@ -53,6 +54,10 @@ struct NoAdmin;
 impl Admin for NoAdmin {
     fn report_stats(&self, _: StatsGroup, _: i32, _: Moment, reply: &mut dyn FnMut(Reply)) {
         reply(Reply::End);
+    }
+
+    fn has_all_items(&self) -> bool {
+        true
     }
 
     fn set_verbosity(&self, _: u32) {}

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use slab::Slab;
-use socket2::{SockAddr, Socket, Type};
+use socket2::{SockAddr, Socket, TcpKeepalive, Type};
 
 use crate::base::output::SharedBuffer;
 use crate::io::{Event, Output, StreamDriver, StreamId};
@@ -192,7 +192,7 @@ impl Links {
                 return Ok(End::Local(self.locals.insert(Local { session, link: Some(link) })));
             }
         };
-        let socket = start_connecting(&address)?;
+        let socket = start_connecting(&address, role.keepalive.as_ref())?;
         let stream = match tls {
             Some(tls) => driver.attach_tls(socket, tls.into())?,
             None => driver.attach(socket)?,
@@ -221,10 +221,11 @@ impl Local {
     }
 }
 
-fn start_connecting(address: &SockAddr) -> io::Result<Socket> {
+fn start_connecting(address: &SockAddr, keepalive: Option<&TcpKeepalive>) -> io::Result<Socket> {
     let socket = Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?;
     if !address.is_unix() {
         socket.set_tcp_nodelay(true)?;
+        keepalive.map_or(Ok(()), |keepalive| socket.set_tcp_keepalive(keepalive))?;
         // After a close, even by kill -9, the kernel must not go on delivering old writes.
         socket.set_linger(Some(Duration::ZERO))?;
     }

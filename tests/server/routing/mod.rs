@@ -3,11 +3,14 @@
 mod config;
 mod failure;
 mod isolation;
+mod mcrouter_flags;
+mod mcrouter_stats;
 mod moves;
 mod peers;
 mod placeholders;
 mod pools;
 mod protocols;
+mod proxies;
 
 use crate::harness::{Client, Server, wait_until};
 

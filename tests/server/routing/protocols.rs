@@ -76,7 +76,7 @@ on_both_drivers! {
             assert!(client.get("k") == Some(large));
             let reply = client.ask(&format!("set k 0 0 2000000|{}|", "x".repeat(2_000_000)));
             assert!(reply == "STORED" || (reply == "SERVER_ERROR object too large for cache" && client.get("k").is_none()));
-            assert!(client.stats("servers").values().all(|health| health.ends_with("outages:0")));
+            assert!(client.stats("servers").values().all(|health| health.contains(" outages:0 ")));
         });
     }
 

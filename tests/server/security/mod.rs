@@ -3,6 +3,7 @@
 mod backends;
 mod logins;
 mod tls;
+mod tls_port;
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};

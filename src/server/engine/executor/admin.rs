@@ -55,6 +55,11 @@ impl Executor {
         }
     }
 
+    /// Whether a dump of the store would show all the items that clients can read.
+    pub fn has_all_items(&self) -> bool {
+        self.admin.has_all_items()
+    }
+
     fn limit_memory(&self, megabytes: u32) -> Reply<'static> {
         if megabytes < MIN_MEMORY_LIMIT_MB {
             Reply::Failed(Failure::LimitTooSmall)

@@ -319,7 +319,9 @@ impl Session<Forwarder> {
         let is_within_reserve = self.replies.pending_count() < forwarder.router.reserve()
             && in_flight_bytes < RESERVED_BYTES;
         let has_room = is_within_reserve
-            || (in_flight_bytes < MAX_BYTES_IN_FLIGHT && forwarder.has_room(engine));
+            || (in_flight_bytes < MAX_BYTES_IN_FLIGHT
+                && self.replies.pending_count() < forwarder.router.client_limit()
+                && forwarder.has_room(engine));
         if has_room && !could_overtake { Ok(()) } else { Err(Pause::AwaitingOwner) }
     }
 

@@ -75,6 +75,10 @@ impl<D: Dispatch> Session<D> {
         engine: &mut Engine,
     ) -> Result<(), Pause> {
         if self.dump.is_none() {
+            // A move lists the own store through a session that reads it, and a pipeline may too.
+            if !D::READS_STORE && !self.is_pipeline && !engine.executor.has_all_items() {
+                return self.refuse(request, Failure::KeysNotListed, engine);
+            }
             let out = self.replies.tail(&mut engine.buffers);
             self.dump = Some(Box::new(DumpCursor::start(dump, request, engine.store, out)));
         }

@@ -152,6 +152,6 @@ fn add_store(store: &Store, table: &mut StatTable) {
     );
 }
 
-fn seconds(time: TimeVal) -> String {
+pub fn seconds(time: TimeVal) -> String {
     format!("{}.{:06}", time.tv_sec(), time.tv_usec())
 }

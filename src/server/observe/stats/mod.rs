@@ -5,6 +5,7 @@ mod classes;
 mod connections;
 mod general;
 mod lines;
+mod mcrouter;
 mod pipeline;
 mod router;
 mod settings;
@@ -14,7 +15,7 @@ mod table;
 use super::hot_keys;
 use crate::base::time::{Moment, UnixTime};
 use crate::protocol::{Failure, Reply, StatsGroup, escaped};
-use crate::server::roles::Role;
+use crate::server::roles::{Role, RouterRole};
 use lines::Lines;
 pub use sources::{Listening, StatSources};
 pub use table::StatValue;
@@ -38,10 +39,22 @@ impl StatSources {
         match (group, self.role, self.pipeline) {
             (StatsGroup::General | StatsGroup::Reset, ..) => lines.table(self.table(now)),
             (StatsGroup::Settings, ..) => settings::report(self, lines),
+            (StatsGroup::Items | StatsGroup::Slabs, ..) if !self.has_all_items() => {
+                return reply(Reply::Failed(Failure::KeysNotListed));
+            }
             (StatsGroup::Items, ..) => classes::report_items(self.store, lines),
             (StatsGroup::Slabs, ..) => classes::report_slabs(self.store, self.telemetry, lines),
             (StatsGroup::Connections, ..) => connections::report(self, asker, now, lines),
             (StatsGroup::Servers, Role::Router(router), _) => router::report_servers(router, lines),
+            (StatsGroup::SuspectServers, Role::Router(router), _) => {
+                router::report_suspects(router, lines)
+            }
+            (StatsGroup::Mcrouter(group), Role::Router(router), _) => {
+                mcrouter::report(group, self, router, now, lines)
+            }
+            (StatsGroup::SuspectServers | StatsGroup::Mcrouter(_), ..) => {
+                return reply(Reply::Failed(Failure::UnknownStats));
+            }
             (StatsGroup::Pipeline, _, Some(host)) => pipeline::report(&host.pipeline, lines),
             (StatsGroup::Servers | StatsGroup::Pipeline, ..) => {
                 return reply(Reply::Failed(Failure::UnknownCommand));
@@ -54,6 +67,11 @@ impl StatSources {
             }
         }
         reply(Reply::End);
+    }
+
+    /// Whether the own store has all the items that clients can read.
+    pub fn has_all_items(&self) -> bool {
+        self.role.router().is_none_or(RouterRole::uses_only_own_store)
     }
 
     fn reset(&self, now: UnixTime) {

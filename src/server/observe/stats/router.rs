@@ -1,4 +1,4 @@
-//! What a router adds to `stats` and `stats settings`, and `stats servers`.
+//! What a router adds to `stats` and `stats settings`, and its reports on each server.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -7,7 +7,7 @@ use super::table::StatTable;
 use crate::base::counts::StatName;
 use crate::base::time::UnixTime;
 use crate::protocol::printable;
-use crate::router::{Membership, RouterCounter, ServerStatus, Stage};
+use crate::router::{Membership, RouterCounter, ServerReport, ServerResult, ServerStatus, Stage};
 use crate::server::roles::RouterRole;
 
 /// The router's counts replace those of the same name, so that `stats` shows what clients ask, and not
@@ -72,7 +72,7 @@ pub fn report_servers(role: &RouterRole, lines: &mut Lines) {
         lines.stat(
             printable(name.to_string().as_bytes()),
             format_args!(
-                "state:{} avg_latency_us:{} role:{role} move:{} spool_depth:{} replies:{} timeouts:{} outages:{}",
+                "state:{} avg_latency_us:{} role:{role} move:{} spool_depth:{} replies:{} timeouts:{} outages:{} {}",
                 if report.is_up { "up" } else { "down" },
                 report.latency.as_micros(),
                 if report.awaits_refill && snapshot.stage() == Stage::Settled { "refilling" } else { snapshot.stage().name() },
@@ -80,7 +80,42 @@ pub fn report_servers(role: &RouterRole, lines: &mut Lines) {
                 report.replies,
                 report.timeouts,
                 report.outages,
+                mcrouter_fields(&report),
             ),
         );
+    }
+}
+
+/// As in mcrouter, the results follow a semicolon, and those that have not occurred are left out.
+fn mcrouter_fields(report: &ServerReport) -> String {
+    let load = report.traffic.load;
+    let tko = match (report.is_up, report.is_unreachable) {
+        (true, _) => "",
+        (false, true) => " hard_tko",
+        (false, false) => " soft_tko",
+    };
+    let results: String = (ServerResult::ALL.iter().zip(report.traffic.results))
+        .filter(|(_, count)| *count > 0)
+        .map(|((_, name), count)| format!(" {}:{count}", name.stat))
+        .collect();
+    format!(
+        "pending_reqs:{} inflight_reqs:{}{tko} up:{}{}{results}",
+        load.pending,
+        load.in_flight,
+        load.connections,
+        if results.is_empty() { "" } else { ";" },
+    )
+}
+
+pub fn report_suspects(role: &RouterRole, lines: &mut Lines) {
+    for ServerStatus { name, report, .. } in role.shared_router.snapshot().statuses() {
+        if let failures @ 1.. = report.failures_in_a_row {
+            // mcrouter's word for a server that has failed, and is still sent requests, is "down".
+            let status = if report.is_up { "down" } else { "tko" };
+            lines.stat(
+                printable(name.to_string().as_bytes()),
+                format_args!("status:{status} num_failures:{failures}"),
+            );
+        }
     }
 }

@@ -1,0 +1,54 @@
+//! The sums of all cores' counters, by mcrouter's names.
+
+use std::sync::Arc;
+
+use crate::base::histogram::Histogram;
+use crate::router::{RouterCounter, RouterStats, Verdict};
+use crate::topology::{Fault, Operation};
+
+/// The name of the total of the servers' reply times, in microseconds.
+pub const REPLY_TIME: &str = "reply_time_us";
+/// The name of the number of those replies.
+pub const REPLIES: &str = "replies";
+
+const RESULTS: [(&str, Fault); 6] = [
+    ("tko", Fault::Down),
+    ("connect_error", Fault::ConnectError),
+    ("connect_timeout", Fault::ConnectTimeout),
+    ("data_timeout", Fault::Timeout),
+    ("remote_error", Fault::Remote),
+    ("local_error", Fault::Local),
+];
+
+/// Each has the name of its rate. The order is always the same.
+pub fn read(cores: &[Arc<RouterStats>]) -> Vec<(String, u64)> {
+    let sum = |count: &dyn Fn(&RouterStats) -> u64| cores.iter().map(|core| count(core)).sum();
+    let mut totals: Vec<(String, u64)> = Vec::new();
+    for operation in Operation::ALL {
+        let name = format!("cmd_{}", operation.name().replace('-', "_"));
+        let sent = sum(&|core| core.sent(operation));
+        totals.push((name.clone(), sum(&|core| core.answers(&[operation], &Verdict::ALL))));
+        totals.extend([(format!("{name}_out"), sent), (format!("{name}_out_all"), sent)]);
+    }
+    let answers = |verdicts: &[Verdict]| sum(&|core| core.answers(&Operation::ALL, verdicts));
+    let counter = |counter| sum(&|core| core.get(counter));
+    let latency = Histogram::sum(cores.iter().map(|core| &core.latency));
+    let named = [
+        ("cmd_flushall", counter(RouterCounter::Flushes)),
+        ("request_sent", answers(&Verdict::ALL)),
+        ("request_replied", answers(&Verdict::ALL)),
+        ("request_success", answers(&[Verdict::Hit, Verdict::Miss, Verdict::Mismatch])),
+        ("request_error", answers(&[Verdict::Failure])),
+        ("failover_all", counter(RouterCounter::Failovers)),
+        ("asynclog_requests", counter(RouterCounter::Spooled)),
+        (REPLY_TIME, latency.total.as_micros() as u64),
+        (REPLIES, latency.count),
+    ];
+    totals.extend(named.map(|(name, total)| (name.into(), total)));
+    let results = RESULTS.map(|(name, fault)| (name, sum(&|core| core.faults(fault))));
+    let errors = ("error", results.iter().map(|(_, total)| total).sum());
+    for (name, total) in results.into_iter().chain([errors]) {
+        totals.extend([(format!("result_{name}"), total), (format!("result_{name}_all"), total)]);
+    }
+    totals
+}
