@@ -55,6 +55,7 @@ pub enum Verdict {
 }
 
 const OPERATIONS: usize = Operation::ALL.len();
+/// The faults that a request to a server can have end with this one.
 const FAULTS: usize = Fault::Local as usize + 1;
 
 /// One core's counters. They share no cache line with another core's.
@@ -133,7 +134,7 @@ impl RouterStats {
     }
 
     pub fn faults(&self, fault: Fault) -> u64 {
-        self.faults[fault as usize].load(Relaxed)
+        self.faults.get(fault as usize).map_or(0, |count| count.load(Relaxed))
     }
 
     pub fn window(&self) -> u64 {
@@ -175,7 +176,7 @@ impl RouterStats {
     }
 
     pub(super) fn count_fault(&self, fault: Fault) {
-        increment(&self.faults[fault as usize]);
+        self.faults.get(fault as usize).into_iter().for_each(increment);
     }
 }
 

@@ -36,12 +36,12 @@ operations! {
 }
 
 impl Operation {
-    pub fn named(name: &str) -> Option<Self> {
-        Self::NAMES.iter().position(|&known| known == name).map(|index| Self::ALL[index])
-    }
-
     pub fn name(self) -> &'static str {
         Self::NAMES[self as usize]
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::NAMES.iter().position(|&known| known == name).map(|index| Self::ALL[index])
     }
 
     /// Whatever shows a CAS value is a `gets`, and whatever compares one is a

@@ -8,7 +8,7 @@ use crate::protocol::upstream::{Dialect, UnexpectedReply};
 use crate::protocol::{Failure, HOT_MISS_TOKEN, Listed, Reply};
 use crate::router::requester::{Requester, SweepId};
 use crate::router::traffic::Tally;
-use crate::topology::Fault;
+use crate::topology::{Address, Fault};
 
 /// A listing that is silent for this long has failed.
 const LISTING_TIMEOUT: Duration = Duration::from_secs(10);
@@ -138,13 +138,15 @@ impl Backends {
         self.shared_router
             .has_guarding_server
             .fetch_or(greeting.guards_keys == Some(true), Relaxed);
+        // The own store greets with the stats of this process, but does not pass requests on.
+        let is_router = greeting.is_router && server.address != Address::Local;
         match (link.role, link.backend) {
             (Role::Serving, backend) => self.release(backend),
             (Role::Listing(sweep), _) if dialect.is_proxy() => {
                 sink(Requester::Listing(sweep), Reply::Failed(Failure::KeysNotListed));
             }
             // A router answers for its own servers.
-            (Role::Listing(sweep), _) if greeting.is_router || greeting.items == Some(0) => {
+            (Role::Listing(sweep), _) if is_router || greeting.items == Some(0) => {
                 sink(Requester::Listing(sweep), Reply::End);
             }
             (Role::Listing(sweep), _) => {

@@ -21,10 +21,10 @@ const IMPLEMENTED: &str = "\
     send-invalid-route-to-default server-timeout=5 target-max-inflight-requests=5 \
     target-max-pending-requests=5 tcp-listen-backlog=5 timeouts-until-tko=5 \
     unix-domain-sock=socket validate-config within-cluster-timeout-ms=5";
-/// These need others, or files, or end the process.
+/// These need others, or files, or macros, or end the process.
 const IMPLEMENTED_AND_TESTED_APART: &str = "\
-    config config-file config-str help pem-ca-path pem-cert-path pem-key-path server-pem-ca-path \
-    server-pem-cert-path server-pem-key-path ssl-port ssl-require-peer-certs version";
+    config config-file config-params config-str help pem-ca-path pem-cert-path pem-key-path server-pem-ca-path \
+    server-pem-cert-path server-pem-key-path service-name ssl-port ssl-require-peer-certs version";
 const IGNORED: &str = "\
     additional-ssl-service-identities=5 big-value-batch-size=5 big-value-hide-reply-flag \
     client-timeout=5 collect-rxmit-stats-every-hz=5 config-dump-root=5 constantly-reload-configs \
@@ -45,7 +45,7 @@ const IGNORED: &str = "\
     proxy-cpu-interval-s=5 reconfiguration-delay-ms=5 reconfiguration-jitter-ms=5 remote-thread \
     reqs-per-read=5 reset-inactive-connection-interval=5 retain-source-ip \
     rxmit-latency-deviation-us=5 server-load-interval-ms=5 server-ssl-service-identity=5 \
-    service-name=5 skip-sanity-checks ssl-connection-cache ssl-handshake-offload \
+    skip-sanity-checks ssl-connection-cache ssl-handshake-offload \
     ssl-service-identity-authorization-log ssl-service-identity=5 ssl-use-ktls12 \
     ssl-verify-peers stats-async-queue-length=5 stats-logging-interval=5 stats-root=5 \
     tcp-rto-min=5 tcp-zero-copy-threshold=5 test-mode tfo-queue-size=5 thread-affinity \
@@ -54,7 +54,7 @@ const IGNORED: &str = "\
     xdp-tx-truncate-bytes=5";
 const REFUSED: &str = "\
     acl-checker-enable acl-checker-enforce additional-config-params=5 allow-only-gets \
-    big-value-split-threshold=5 carbon-router-name=5 cluster-pools-timeout=5 config-params=5 \
+    big-value-split-threshold=5 carbon-router-name=5 cluster-pools-timeout=5 \
     connection-limit=5 core-multiplier=5 disable-shard-split-route disable-tko-tracking \
     enable-axonlog enable-qos enable-service-router key-client-binding-enable \
     key-client-binding-nonlookaside-enable listen-sock-fd=5 maximum-soft-tkos=5 no-network \

@@ -153,4 +153,10 @@ fn a_router_lists_items_only_if_its_own_store_has_them_all() {
     super::await_move(client);
     assert!(keys().any(|key| cache.connect().get(&key).is_some()));
     assert!(keys().all(|key| client.get(&key).is_some()));
+
+    keys().for_each(|key| client.set(&key, "new"));
+    deployment.write("pool.default.servers = ['local']", &[]);
+    wait_until("it has reloaded", || client.stat("num_servers") == 1);
+    super::await_move(client);
+    assert!(keys().all(|key| client.get(&key).as_deref() == Some("new")));
 }

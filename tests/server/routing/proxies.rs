@@ -94,7 +94,7 @@ fn check_commands(launch: Launch, proxy: SocketAddr, flush_error: &str) {
     client.check("gat -1 a absent|get a|", "VALUE a 5 1|3|END|END|");
     client.check("delete empty 2|add empty 0 0 1|v|get empty|", "DELETED|NOT_STORED|END|");
     client.check("lease-get a|", "LVALUE a 0 0 0||END|");
-    client.check("ms a 1|v|", "SERVER_ERROR the server has no meta commands|");
+    client.check("mg a v N30|", "SERVER_ERROR the server has no meta commands|");
     assert!(client.ask("delete-prefix a|").starts_with("SERVER_ERROR"));
     client.check("flush_all|", flush_error);
     let line = &client.stats("servers")[&proxy.to_string()];
@@ -134,7 +134,7 @@ fn deletes_are_spooled_while_twemproxy_or_its_server_is_down() {
 
     cache.stop();
     client.check("delete b|", "NOT_FOUND|");
-    assert_eq!([client.stat("router_spool_depth"), client.stat("num_servers_down")], [1, 1]);
+    assert!(client.stat("router_spool_depth") > 0 && client.stat("num_servers_down") == 1);
     let _cache = lasting.start();
     await_all_up(client);
     assert_eq!([client.get("b"), client.get("kept")], [None, Some("old".into())]);

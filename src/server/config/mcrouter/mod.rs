@@ -72,7 +72,9 @@ impl McrouterFlags {
                 let mut argument = OsString::from(format!("--{own}"));
                 let mut shown = format!("--{name}");
                 if let Some((value, text)) = value.as_ref().zip(text).filter(|_| !flag.is_switch) {
-                    argument.extend([OsStr::new("="), value]);
+                    // The name of the service is a constant for macros.
+                    let start = if name == "service-name" { "=service-name:" } else { "=" };
+                    argument.extend([OsStr::new(start), value]);
                     let printable = |it: char| if it.is_control() { ' ' } else { it };
                     shown.push('=');
                     shown.extend(text.chars().take(MAX_SHOWN_CHARACTERS).map(printable));
@@ -141,6 +143,7 @@ mod tests {
                 "--config=a --keepalive-count=3 --keepalive-interval=5 --keepalive-idle=9",
             ),
             ("--config a --config-file b --stats-root --thread 2", "--config=a --thread 2"),
+            ("--service-name web --config-params=", "--config-params=service-name:web"),
             ("--enable-flush-cmd=false --asynclog-disable=1", "--asynclog-disable"),
             ("--disable-miss-on-get-errors=false", "--disable-miss-on-get-errors"),
             ("--proxy-threads auto --proxy-threads 3 --listen-sock-fd -1", "--threads=3"),

@@ -16,11 +16,13 @@ const SWITCHES: &str = "\
     group-remote-errors send-invalid-route-to-default ssl-require-peer-certs";
 
 /// Each with its name here, and any value that leaves the choice to lookaside.
-const RENAMED: [(&str, &str, Option<&str>); 5] = [
+const RENAMED: [(&str, &str, Option<&str>); 7] = [
+    ("config-params", "config-params", Some("")),
     ("pid-file", "pidfile", None),
     ("proxy-max-inflight-requests", "max-window", Some("0")),
     ("proxy-threads", "threads", Some("auto")),
     ("retry-timeout", "probe-timeout-initial", None),
+    ("service-name", "config-params", Some("")),
     ("tcp-listen-backlog", "listen-backlog", None),
 ];
 
@@ -39,7 +41,7 @@ const IGNORED: &str = "\
     num-listening-sockets pool-stats-config-file post-reconfiguration-delay-ms \
     proxy-cpu-interval-s reconfiguration-delay-ms reconfiguration-jitter-ms reqs-per-read \
     reset-inactive-connection-interval rxmit-latency-deviation-us server-load-interval-ms \
-    server-ssl-service-identity service-name ssl-service-identity stats-async-queue-length \
+    server-ssl-service-identity ssl-service-identity stats-async-queue-length \
     stats-logging-interval stats-root tcp-rto-min tcp-zero-copy-threshold tfo-queue-size \
     thrift-compression-threshold tls-ticket-key-seed-path verbosity xdp-tx-truncate-bytes";
 const IGNORED_SWITCHES: &str = "\
@@ -56,12 +58,11 @@ const IGNORED_SWITCHES: &str = "\
 
 /// Ignoring one would change routing, capacity or security. Each has the value with which it asks
 /// for nothing, and what it asks for otherwise.
-const REFUSED: [(&str, &str, &str); 17] = [
-    ("additional-config-params", "", "more parameters for macros"),
+const REFUSED: [(&str, &str, &str); 16] = [
+    ("additional-config-params", "", "a second list of constants (see --config-params)"),
     ("big-value-split-threshold", "0", "values split into pieces (see -I)"),
     ("carbon-router-name", "Memcache", "a protocol other than memcached's"),
     ("cluster-pools-timeout", "0", "timeouts by pool_locality (see --within-cluster-timeout-ms)"),
-    ("config-params", "", "parameters for macros"),
     ("connection-limit", "0", "its own limit on file descriptors (see --max-conns)"),
     ("core-multiplier", "0", "a number of threads for each CPU (see --num-proxies)"),
     ("listen-sock-fd", "-1", "a listener from the parent process (see --takeover)"),
