@@ -59,8 +59,9 @@ pub fn read_into(socket: &Socket, buffer: &mut Vec<u8>, max_bytes: usize) -> usi
 /// An error is left for the driver's next send.
 pub fn send_segments(socket: &Socket, mut output: Output, mut sent: usize) -> (Output, usize) {
     while sent < output.len() {
-        let slices: ArrayVec<_, SLICES_PER_CALL> =
-            output.slices_from(sent).take(SLICES_PER_CALL).map(IoSlice::new).collect();
+        // It is filled in place, since moving it would cost as much as copying a value.
+        let mut slices = ArrayVec::<_, SLICES_PER_CALL>::new();
+        slices.extend(output.slices_from(sent).take(SLICES_PER_CALL).map(IoSlice::new));
         let flags = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
         let count = socket.send_vectored_with_flags(&slices, flags).unwrap_or(0);
         sent += count;

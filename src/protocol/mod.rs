@@ -11,6 +11,7 @@ mod parser;
 mod parser_state;
 mod reply;
 mod request;
+mod run;
 mod text;
 mod tokens;
 pub mod udp;
@@ -28,6 +29,7 @@ pub use parser::{Parser, Protocols, guess_key};
 pub use parser_state::ParserState;
 pub use reply::{Failure, Hit, Listed, OwnedReply, Reply};
 pub use request::{Form, ItemLimit, MAX_KEY_BYTES, Request, is_separator};
+pub use run::{RunEncoder, Staging};
 pub use text::{MAX_GET_BYTES, escaped, printable, url_encoded};
 
 /// What `version` answers. Clients parse it, and some reject any other form.
@@ -47,16 +49,6 @@ pub fn encode(request: &Request, reply: &Reply, out: &mut Vec<u8>) {
         Form::Text { with_cas, .. } => text::encode(request, with_cas, reply, out),
         Form::Meta { quiet, .. } => meta::encode(request, quiet, reply, out),
         Form::Binary { opcode, opaque } => binary::encode(request, opcode, opaque, reply, out),
-    }
-}
-
-/// The same for a hit, with no call in the commonest case.
-#[inline(always)]
-pub fn encode_hit<'a>(request: &Request, hit: impl Fn() -> Hit<'a>, out: &mut Vec<u8>) {
-    // Each arm makes the hit, so that a text reply computes only the parts that it shows.
-    match request.form {
-        Form::TEXT => text::encode_hit(request.key, false, &hit(), out),
-        _ => encode(request, &Reply::Hit(hit()), out),
     }
 }
 

@@ -88,7 +88,8 @@ impl Parser {
         window: &mut ArrayVec<Request<'a>, SIZE>,
         input: &mut &'a [u8],
     ) {
-        while !window.is_full() {
+        self.decide(input);
+        while !window.is_full() && (!input.is_empty() || self.is_within_request()) {
             if let State::Text(parser) = &self.0 {
                 if parser.take_plain_get(window, input) {
                     continue;
@@ -107,18 +108,25 @@ impl Parser {
     /// what is left and what has arrived since.
     #[inline]
     pub fn next_request<'a>(&mut self, input: &mut &'a [u8]) -> Option<Request<'a>> {
-        loop {
-            match &mut self.0 {
-                State::Text(parser) => return parser.next_request(input),
-                State::Binary(parser) => return parser.next_request(input),
-                &mut State::Undecided(limit) => {
-                    let is_binary = *input.first()? == binary::REQUEST_MAGIC;
-                    *self = Self::new(
-                        if is_binary { Protocols::Binary } else { Protocols::Text },
-                        limit,
-                    );
-                }
-            }
+        self.decide(input);
+        match &mut self.0 {
+            State::Text(parser) => parser.next_request(input),
+            State::Binary(parser) => parser.next_request(input),
+            State::Undecided(_) => None,
+        }
+    }
+
+    /// Otherwise it finds no request without more input.
+    #[inline]
+    fn is_within_request(&self) -> bool {
+        !matches!(&self.0, State::Text(parser) if parser.is_at_line_start())
+    }
+
+    #[inline]
+    fn decide(&mut self, input: &[u8]) {
+        if let (State::Undecided(limit), Some(&first)) = (self.0, input.first()) {
+            let is_binary = first == binary::REQUEST_MAGIC;
+            *self = Self::new(if is_binary { Protocols::Binary } else { Protocols::Text }, limit);
         }
     }
 }

@@ -9,9 +9,7 @@ use super::outcome::{Outcome, OwnedOutcome};
 use super::shared::Policy;
 use super::stats::{RouterCounter, RouterStats};
 use crate::base::output::{Segment, SharedBuffer};
-use crate::protocol::{
-    Command, Failure, Form, Hit, Reply, Request, encode, encode_around, encode_hit, marker,
-};
+use crate::protocol::{Command, Failure, Form, Hit, Reply, Request, encode, encode_around, marker};
 
 /// A buffer that large values have grown past this is not kept.
 const KEPT_BYTES: usize = 1 << 20;
@@ -204,7 +202,6 @@ impl<T> Answers<T> {
             Reply::Hit(hit) if hit.value.len() >= LARGE_HIT_BYTES && !hit.wins => {
                 return self.give_large_hit(ticket, request, hit);
             }
-            Reply::Hit(ref hit) => encode_hit(request, || *hit, bytes),
             _ => encode(request, reply, bytes),
         }
         let is_error_of_get = matches!(reply, Reply::Error(_) | Reply::Failed(_))

@@ -100,7 +100,7 @@ on_both_drivers! {
         senders.iter_mut().for_each(|sender| sender.send(&set(500_000)[..499_000]));
         wait_until("they are held", || gained_kb() > 6000);
         drop(senders);
-        // A heap keeps about a megabyte at its end.
-        wait_until("they are given back", || client.get("k").is_none() && gained_kb() < 2000);
+        // A heap keeps up to 4 MB at its end.
+        wait_until("they are given back", || client.get("k").is_none() && gained_kb() < 4600);
     }
 }

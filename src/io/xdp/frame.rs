@@ -55,7 +55,8 @@ impl<'a> Frame<'a> {
             (endpoint(6, packet.source, 0), endpoint(0, packet.destination, 2));
         let is_sound = usize::from(number(udp, 4)) == packet.datagram.len()
             && is_intact(&packet, field(udp, 6))
-            && can_be_answered(&source);
+            && can_be_answered(&source)
+            && packet.source != packet.destination;
         is_sound.then_some(Self { source, destination, payload })
     }
 

@@ -13,17 +13,18 @@ pub fn encode(request: &Request, with_cas: bool, reply: &Reply, out: &mut Vec<u8
         Reply::Hit(hit) => encode_hit(request.key, with_cas, hit, out),
         Reply::Miss => {}
         Reply::End if matches!(request.command, Command::EndOfGet) => {
-            out.extend(*b"END\r\n");
+            out.extend_from_slice(b"END\r\n");
         }
-        Reply::Stored { .. } => out.extend(*b"STORED\r\n"),
+        Reply::Stored { .. } => out.extend_from_slice(b"STORED\r\n"),
         _ => encode_other(request, reply, out),
     }
 }
 
-#[inline(always)]
-pub fn encode_hit(key: &[u8], with_cas: bool, hit: &Hit, out: &mut Vec<u8>) {
-    if !with_cas && short_hit::try_encode(key, hit, out) {
-        return;
+#[inline]
+fn encode_hit(key: &[u8], with_cas: bool, hit: &Hit, out: &mut Vec<u8>) {
+    let mut room = [0; _];
+    if !with_cas && let Some(bytes) = short_hit::write(key, hit, &mut room) {
+        return out.extend_from_slice(&room[..bytes]);
     }
     out.extend_from_slice(b"VALUE ");
     out.extend_from_slice(key);

@@ -5,9 +5,9 @@ mod encode;
 mod line;
 mod listing;
 mod parser;
-mod short_hit;
+pub(super) mod short_hit;
 
 pub use admin::stats;
-pub use encode::{encode, encode_hit};
+pub use encode::encode;
 pub use listing::{escaped, printable, url_encoded};
 pub use parser::{MAX_GET_BYTES, Parser};

@@ -107,6 +107,11 @@ impl Parser {
         matches!(self.state, State::Keys(_)).then_some(room)
     }
 
+    #[inline]
+    pub fn is_at_line_start(&self) -> bool {
+        matches!(self.state, State::LineStart)
+    }
+
     /// Has the current get refused next, in place of its remaining keys.
     pub fn refuse_get(&mut self) {
         self.state = State::Overlong;
@@ -165,8 +170,7 @@ impl Parser {
     /// The same for a whole `set` that expects its reply.
     #[inline]
     pub fn take_plain_set<'a>(&self, input: &mut &'a [u8]) -> Option<Request<'a>> {
-        let rest =
-            input.strip_prefix(b"set ").filter(|_| matches!(self.state, State::LineStart))?;
+        let rest = input.strip_prefix(b"set ").filter(|_| self.is_at_line_start())?;
         let (key, rest) = rest.split_at(find_separator(rest)?);
         let (flags, rest) = leading_number(rest.strip_prefix(b" ")?)?;
         let (time, rest) = leading_number(rest.strip_prefix(b" ")?)?;

@@ -3,18 +3,15 @@
 use crate::protocol::reply::Hit;
 
 const MAX_PART_BYTES: usize = 64;
-const ROOM_BYTES: usize = 160;
+pub const ROOM_BYTES: usize = 160;
 
-/// Returns whether the hit was short enough.
+/// Returns the length of the reply, unless the hit is too long. It shows no CAS value.
 #[inline(always)]
-pub fn try_encode(key: &[u8], hit: &Hit, out: &mut Vec<u8>) -> bool {
+pub fn write(key: &[u8], hit: &Hit, room: &mut [u8; ROOM_BYTES]) -> Option<usize> {
     let value = hit.value;
     if key.len().max(value.len()) > MAX_PART_BYTES || hit.flags >= 100 || hit.omitted_bytes > 0 {
-        return false;
+        return None;
     }
-    let start = out.len();
-    out.extend([0; ROOM_BYTES]);
-    let Some(room) = out.last_chunk_mut() else { return false };
     let mut cursor = Cursor { room, position: 0 };
     cursor.put(b"VALUE ");
     cursor.put_part(key);
@@ -23,9 +20,7 @@ pub fn try_encode(key: &[u8], hit: &Hit, out: &mut Vec<u8>) -> bool {
     cursor.put(b"\r\n");
     cursor.put_part(value);
     cursor.put(b"\r\n");
-    let end = start + cursor.position;
-    out.truncate(end);
-    true
+    Some(cursor.position)
 }
 
 struct Cursor<'a> {
@@ -83,12 +78,12 @@ mod tests {
         let letters = String::from_iter(('A'..='z').cycle().take(2 * MAX_PART_BYTES));
         for (key_bytes, value_bytes) in (1..=64).flat_map(|key| (0..=64).map(move |it| (key, it))) {
             let (key, value) = (&letters[..key_bytes], &letters[7..][..value_bytes]);
-            let (mut out, flags) = (b"before".to_vec(), (key_bytes * value_bytes % 100) as u32);
+            let (mut room, flags) = ([0; ROOM_BYTES], (key_bytes * value_bytes % 100) as u32);
             let hit = Hit { value: value.as_bytes(), flags, ..Hit::default() };
-            assert!(try_encode(key.as_bytes(), &hit, &mut out));
+            let bytes = write(key.as_bytes(), &hit, &mut room).unwrap();
             assert_eq!(
-                out,
-                format!("beforeVALUE {key} {flags} {value_bytes}\r\n{value}\r\n").as_bytes()
+                &room[..bytes],
+                format!("VALUE {key} {flags} {value_bytes}\r\n{value}\r\n").as_bytes()
             );
         }
     }

@@ -19,6 +19,9 @@ const SHOWN_BYTES: usize = 80;
 /// A buffer that a large value has grown past this is not kept.
 const KEPT_INPUT_BYTES: usize = 1 << 20;
 
+/// A longer reply gets room only as it arrives, in case its line is wrong.
+const MAX_TRUSTED_BYTES: usize = 33 << 20;
+
 enum Stop {
     /// So many bytes at least.
     NeedsMore(usize),
@@ -51,7 +54,8 @@ impl<T: Copy> Codec<T> {
     /// The start of a reply with a large value, and the length of the whole. The caller may append to
     /// it. Once it is whole, the caller must take it, and give it to [`Self::receive`].
     pub fn large_reply(&mut self) -> Option<(&mut Vec<u8>, usize)> {
-        let is_large = self.reply_bytes >= MIN_SHARED_BYTES && self.input.len() < self.reply_bytes;
+        let is_large = (MIN_SHARED_BYTES..=MAX_TRUSTED_BYTES).contains(&self.reply_bytes)
+            && self.input.len() < self.reply_bytes;
         is_large.then_some((&mut self.input, self.reply_bytes))
     }
 

@@ -8,6 +8,7 @@ use super::replies::PendingReply;
 use crate::base::output::SharedBuffer;
 use crate::base::time::Moment;
 use crate::io::BufferPool;
+use crate::protocol::Staging;
 use crate::server::config::CommandSettings;
 use crate::server::mailbox::{CoreId, Outboxes};
 use crate::server::observe::{Counters, Sampler, Watchers};
@@ -30,6 +31,7 @@ pub struct Engine {
     /// The input of the request that is being run, if it has a large value.
     pub shared_input: SharedBuffer,
     pub pending_lists: BufferPool<PendingReply>,
+    pub staging: Staging,
     pub sampler: Sampler,
     pub guard_budget: GuardBudget,
 }
@@ -52,6 +54,7 @@ impl Engine {
             input_buffers: BufferPool::new(budget.sizes.spare_bytes),
             shared_input: SharedBuffer::default(),
             pending_lists: BufferPool::new(budget.sizes.pool_bytes),
+            staging: Staging::default(),
             sampler: Sampler::new(&telemetry[id].hot_keys),
             guard_budget: GuardBudget { lease_lifetime: settings.lease_lifetime, misses: 0 },
         })

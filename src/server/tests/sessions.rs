@@ -38,6 +38,14 @@ fn a_guarded_fill_is_dropped_after_another_sessions_delete_even_across_a_snapsho
 }
 
 #[test]
+fn a_get_sees_the_use_that_an_earlier_get_of_its_window_has_made() {
+    let engine = &mut engine();
+    let session = &mut session(engine);
+    assert_eq!(ask(session, "set k 0 0 1|x|", engine), "STORED|");
+    assert_eq!(ask(session, "mg k h|mg k h|delete k|mg k h|", engine), "HD h0|HD h1|DELETED|EN|");
+}
+
+#[test]
 fn a_paused_session_whose_input_does_not_stop_is_closed() {
     let engine = &mut engine();
     let (mut session, requests) = (session(engine), "version\r\n".repeat(10_000));

@@ -26,6 +26,8 @@ const CARVED: Bits = USED.then(16);
 /// One more than the first free chunk's distance into the page, or 0.
 const FREE_LIST: Bits = CARVED.then(16);
 
+const MAX_PINNED_PAGES_PASSED: usize = 64;
+
 /// One shard's allocator of chunks.
 pub struct Slabs<'m> {
     memory: Memory<'m>,
@@ -106,7 +108,7 @@ impl<'m> Slabs<'m> {
         self.pinned_pages.first().is_some()
     }
 
-    /// The oldest of the pinned pages, if its pin has gone.
+    /// The first of the pinned pages, if its pin has gone.
     #[inline]
     pub fn unpinned_page(&self) -> Option<Page> {
         let item = |page| Offset(self.page(page).get(PageField::State) as usize);
@@ -116,9 +118,13 @@ impl<'m> Slabs<'m> {
     /// Returns whether there were any.
     pub fn free_unpinned_pages(&mut self) -> bool {
         let earlier_pages = self.spare.len();
-        while let Some(page) = self.unpinned_page() {
-            self.pinned_pages.remove(page);
-            self.spare.push(page);
+        // An item that shares its count with a busy one must not keep the others' pages back.
+        for _ in 0..if self.has_pinned_pages() { MAX_PINNED_PAGES_PASSED } else { 0 } {
+            while let Some(page) = self.unpinned_page() {
+                self.pinned_pages.remove(page);
+                self.spare.push(page);
+            }
+            self.pinned_pages.rotate();
         }
         self.spare.len() > earlier_pages
     }

@@ -14,7 +14,7 @@ use super::mapping::{Memory, Offset, WORD_BYTES};
 use crate::store::alloc::chunk::{self, ChunkPlan};
 use crate::store::index::pin::{Pin, PinCount};
 
-/// Items share the counts, so a pin may also keep another item's pages for a moment.
+/// Items share the counts, so a pin may also keep the pages of another item that has gone.
 const COUNTS: usize = 4096;
 
 /// The pins of one process's readers.

@@ -98,6 +98,12 @@ pub struct SlotWord<'m> {
 }
 
 impl SlotWord<'_> {
+    /// A hit changes a slot without its seqlock.
+    #[inline(always)]
+    pub(super) fn reloaded(self) -> Self {
+        Self { slot: Slot(self.word.load(Relaxed)), ..self }
+    }
+
     #[inline(always)]
     pub fn record_hit(self, now: UnixTime) {
         self.change_recency(self.slot.recency().after_hit(now));

@@ -162,7 +162,7 @@ impl<'m> Reader<'m> {
         max_bytes: usize,
         now: UnixTime,
     ) -> Option<(Item<'_>, PendingHit<'m>)> {
-        let found = probe.found()?;
+        let found = probe.found()?.reloaded();
         let max_bytes = max_bytes.min(PAGE_BYTES);
         let header = self.scratch.load_small(self.memory, found.slot.item(), key, max_bytes)?;
         let cas = self.shard(probe.hash).1.cas_if_alive(header, || key, now)?;

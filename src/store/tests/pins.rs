@@ -39,12 +39,15 @@ fn a_pinned_value_outlasts_its_item_and_its_pages_then_come_back() {
     cache.set(b"pinned", &value(0, 500_000)).unwrap();
     let pinned = pin(&mut cache, b"pinned").unwrap();
     cache.set(b"pinned", &value(1, 500_000)).unwrap();
+    let later = pin(&mut cache, b"pinned").unwrap();
+    cache.delete(b"pinned");
+    drop(later);
     (2..100).for_each(|number| cache.set(&key(number), &value(number, 200_000)).unwrap());
     cache.flush(START);
     cache.shards.iter_mut().for_each(|shard| shard.start_sweep());
     cache.maintain();
     assert!(whole(&pinned) == value(0, 500_000));
-    assert!(store.usage().page_bytes >= empty_bytes + 480_000);
+    assert!((480_000..600_000).contains(&(store.usage().page_bytes - empty_bytes)));
     drop(pinned);
     cache.maintain();
     assert!(store.usage().page_bytes < empty_bytes + 100_000);

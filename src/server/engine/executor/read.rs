@@ -6,7 +6,7 @@ use super::{BYTES_PER_WORK, Executor, expires};
 use crate::base::output::{Output, Segment};
 use crate::base::time::UnixTime;
 use crate::protocol::{
-    Command, Exptime, Fetch, Hit, Reply, Request, encode, encode_around, encode_hit,
+    Command, Exptime, Fetch, Hit, Reply, Request, RunEncoder, encode, encode_around,
 };
 use crate::server::mailbox::{Call, Guard};
 use crate::server::observe::{ClassCounter, Counter};
@@ -95,7 +95,7 @@ impl Executor {
         fetch: &Fetch,
         probe: &Probe<'static>,
         max_bytes: usize,
-        out: &mut Vec<u8>,
+        out: &mut RunEncoder,
     ) -> bool {
         let now = self.now();
         if fetch.touch.is_some() || fetch.recache.is_some() || request.has_encoded_key() {
@@ -110,7 +110,7 @@ impl Executor {
             visit.record_hit(now);
         }
         self.counters.count_in(item.summary.class(), ClassCounter::GetHits);
-        encode_hit(request, || self.reporter.hit(item), out);
+        out.hit(request, || self.reporter.hit(item));
         true
     }
 

@@ -5,7 +5,7 @@
 
 use super::{Cache, Session};
 use crate::base::sabotage::Safeguard;
-use crate::protocol::{Command, Form, Request};
+use crate::protocol::{Command, Request, RunEncoder};
 use crate::server::engine::context::Engine;
 use crate::store::Probe;
 
@@ -19,7 +19,7 @@ impl Session<Cache> {
         turn_end: usize,
         engine: &mut Engine,
     ) -> usize {
-        let Engine { executor, outboxes, buffers, .. } = engine;
+        let Engine { executor, outboxes, buffers, staging, .. } = engine;
         if self.is_peer_gone || self.replies.blocks_all() || !executor.may_answer_plainly() {
             return 0;
         }
@@ -39,24 +39,24 @@ impl Session<Cache> {
         }
         let allowance = self.max_output_bytes.min(self.output_claim.allowance());
         let room = allowance.saturating_sub(self.output_bytes());
-        let out = self.replies.tail(buffers);
-        let (start, mut done, mut rest) = (out.len(), 0, *probes);
+        let mut out = RunEncoder::new(staging, self.replies.tail(buffers));
+        let (mut done, mut rest) = (0, *probes);
         for request in &requests[..count] {
-            let room = room.saturating_sub(out.len() - start);
+            let room = room.saturating_sub(out.bytes());
             match (&request.command, rest) {
                 (Command::Get(fetch), [probe, later @ ..]) => {
-                    if !executor.answer_small_hit(request, fetch, probe, room, out) {
+                    if !executor.answer_small_hit(request, fetch, probe, room, &mut out) {
                         break;
                     }
                     rest = later;
                 }
-                (Command::EndOfGet, _) if request.form == Form::TEXT => out.extend(*b"END\r\n"),
+                (Command::EndOfGet, _) => out.end(request),
                 _ => break,
             }
             done += 1;
         }
         *probes = rest;
-        executor.charge_run(done, out.len() - start);
+        executor.charge_run(done, out.finish());
         done
     }
 }

@@ -15,7 +15,8 @@ const MAX_SKIPS: u32 = 256;
 /// A yield can give a busy program a whole time slice, which a sleep would have cut short. After one
 /// that long, the core does not spin for `PAUSE_FACTOR` times as long.
 const MAX_YIELD: Duration = Duration::from_micros(700);
-const MAX_YIELD_PER_SIBLING: Duration = Duration::from_micros(150);
+/// Another core on the same CPU may use a whole slice too, and that is what the yield is for.
+const MAX_YIELD_PER_SIBLING: Duration = Duration::from_millis(3);
 const PAUSE_FACTOR: u32 = 100;
 
 /// One core's spin, and how well the earlier ones have paid.
