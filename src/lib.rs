@@ -59,4 +59,4 @@ pub mod topology;
 #[cfg(feature = "server")]
 use std::sync::atomic;
 
-pub use client::{Builder, Client, Error, Fill, Source, Stats, Version, Write};
+pub use client::{Builder, Client, Dependencies, Error, Fill, Source, Stats, Version, Write};

@@ -132,7 +132,7 @@ impl Client {
 
 fn hit(result: JobResult) -> Option<(Vec<u8>, Version)> {
     match result {
-        JobResult::Hit { value, cas } => Some((value, Version(cas))),
+        JobResult::Hit { value, cas, .. } => Some((value, Version(cas))),
         _ => None,
     }
 }

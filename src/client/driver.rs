@@ -166,7 +166,7 @@ impl Driver {
             (Reply::Failed(failure), _) => JobResult::Failed(Error::Refused(failure.line().into())),
             (Reply::Hit(hit), _) => {
                 self.router.note_size(job.key.as_bytes(), hit.value.len());
-                JobResult::Hit { value: hit.value.into(), cas: hit.cas }
+                JobResult::Hit { value: hit.value.into(), flags: hit.flags, cas: hit.cas }
             }
             (Reply::LeaseMiss { token: None, stale_value, .. }, _) => {
                 // The lease was probably in the reply that was given up. Only a delete frees it.

@@ -12,8 +12,8 @@ use super::single_flight::Leader;
 use crate::base::sabotage::Safeguard;
 use crate::protocol::{Command, marker};
 
-const FIRST_BACKOFF: Duration = Duration::from_millis(2);
-const MAX_BACKOFF: Duration = Duration::from_millis(50);
+pub const FIRST_BACKOFF: Duration = Duration::from_millis(2);
+pub const MAX_BACKOFF: Duration = Duration::from_millis(50);
 /// A master can show a commit later than its replica does, as semi-synchronous replication makes
 /// it. So in a replica region, a value from the master may be older than a delete that has come
 /// already.
@@ -175,18 +175,10 @@ impl Client {
         if !self.0.reads_replica {
             return vec![(Source::Master, loads)];
         }
-        let look_up = |load: &Load| {
-            Job::unchecked(Command::GET, marker::key_of(keys[load.index].as_bytes()).into())
-        };
-        let results = self.0.queue.submit(loads.iter().map(look_up).collect()).await;
+        let loaded_keys: Vec<_> = loads.iter().map(|load| keys[load.index]).collect();
         let (mut marked, mut unmarked) = (Vec::new(), Vec::new());
-        for (load, result) in loads.into_iter().zip(results) {
-            let is_marked = match result {
-                JobResult::Miss => false,
-                JobResult::Hit { value, .. } => !marker::pending(&value).is_empty(),
-                _ => true,
-            };
-            if is_marked && !Safeguard::Markers.is_off() {
+        for (load, is_marked) in loads.into_iter().zip(self.are_marked(&loaded_keys).await) {
+            if is_marked {
                 marked.push(load)
             } else {
                 unmarked.push(load)
@@ -197,6 +189,19 @@ impl Client {
             .into_iter()
             .filter(|(_, loads)| !loads.is_empty())
             .collect()
+    }
+
+    /// For each key, whether this region's replica may lack a write of it.
+    pub(super) async fn are_marked(&self, keys: &[&str]) -> Vec<bool> {
+        let look_up =
+            |key: &&str| Job::unchecked(Command::GET, marker::key_of(key.as_bytes()).into());
+        let is_marked = |result| match result {
+            JobResult::Miss => false,
+            JobResult::Hit { value, .. } => !marker::pending(&value).is_empty(),
+            _ => true,
+        };
+        let results = self.0.queue.submit(keys.iter().map(look_up).collect()).await;
+        results.into_iter().map(|it| is_marked(it) && !Safeguard::Markers.is_off()).collect()
     }
 
     async fn fill(
@@ -212,7 +217,7 @@ impl Client {
         let jobs = loads
             .iter_mut()
             .zip(&loaded)
-            .filter_map(|(load, value)| Some(load.lease.take()?.fill(value, exptime(ttl))));
+            .filter_map(|(load, value)| Some(load.lease.take()?.fill(value, 0, exptime(ttl))));
         self.0.queue.submit(jobs.collect()).await;
         for (load, value) in loads.into_iter().zip(loaded) {
             load.leader.share(&value);

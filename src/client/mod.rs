@@ -1,6 +1,7 @@
 //! The application's library. Each client is a `crate::router` with tokio's sockets.
 //!
-//! The calls are in `commands.rs`, `look_aside.rs` and `write.rs`. Each puts jobs in `queue.rs`.
+//! The calls are in `commands.rs`, `look_aside.rs`, `tags/` and `write.rs`. Each puts jobs in
+//! `queue.rs`.
 //! One task, `driver.rs`, submits all that are ready together, and joins the router to `streams.rs`
 //! and `datagrams.rs`. Another, `reload.rs`, keeps the topology up to date.
 
@@ -19,6 +20,7 @@ mod reload;
 mod single_flight;
 mod stats;
 mod streams;
+mod tags;
 mod write;
 
 pub use builder::Builder;
@@ -27,4 +29,5 @@ pub use error::Error;
 pub use handle::Client;
 pub use look_aside::{Fill, Source};
 pub use stats::Stats;
+pub use tags::Dependencies;
 pub use write::Write;

@@ -27,6 +27,7 @@ pub struct Job {
 pub enum JobResult {
     Hit {
         value: Vec<u8>,
+        flags: u32,
         cas: u64,
     },
     Miss,
@@ -122,12 +123,12 @@ impl LeaseGuard {
         Self { key, token: Some(token), queue }
     }
 
-    pub fn fill(mut self, value: &[u8], exptime: Exptime) -> Job {
-        self.use_token(exptime).with_value(value)
+    pub fn fill(mut self, value: &[u8], flags: u32, exptime: Exptime) -> Job {
+        self.use_token(flags, exptime).with_value(value)
     }
 
-    fn use_token(&mut self, exptime: Exptime) -> Job {
-        let store = StoreCommand::new(StoreMode::LeaseSet, 0, exptime, self.token.take());
+    fn use_token(&mut self, flags: u32, exptime: Exptime) -> Job {
+        let store = StoreCommand::new(StoreMode::LeaseSet, flags, exptime, self.token.take());
         Job::unchecked(Command::Store(store), std::mem::take(&mut self.key))
     }
 }
@@ -137,7 +138,7 @@ impl Drop for LeaseGuard {
     /// value.
     fn drop(&mut self) {
         if self.token.is_some() {
-            let job = self.use_token(Exptime::new(-1));
+            let job = self.use_token(0, Exptime::new(-1));
             self.queue.push([job]);
             self.queue.wakeup.notify_one();
         }

@@ -24,6 +24,7 @@ mod pipeline;
 mod pressure;
 mod process;
 mod protocols;
+mod python;
 mod restart;
 mod routing;
 mod security;

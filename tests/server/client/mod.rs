@@ -4,6 +4,7 @@ mod commands;
 mod datagrams;
 mod look_aside;
 mod relay;
+mod tags;
 
 use std::time::Duration;
 

@@ -1,0 +1,1 @@
+"""The example's project and its only app."""

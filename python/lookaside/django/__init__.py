@@ -1,0 +1,6 @@
+"""A Django cache whose values miss once the rows that they were made from change."""
+
+from .backend import LookasideCache
+from .pages import cache_page
+
+__all__ = ["LookasideCache", "cache_page"]

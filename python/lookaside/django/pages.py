@@ -1,0 +1,59 @@
+"""Caches a view's pages on the server only."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+from asgiref.sync import iscoroutinefunction, sync_to_async
+from django.http import HttpRequest, HttpResponse
+from django.middleware.cache import CacheMiddleware
+from django.utils.cache import patch_cache_control
+
+View = TypeVar("View", bound=Callable[..., Any])
+
+
+def cache_page(
+    timeout: float, *, cache: str | None = None, key_prefix: str | None = None
+) -> Callable[[View], View]:
+    """Like Django's decorator, whose pages the backend tags with the tables that were read.
+
+    Django's also tells browsers to keep the page for the timeout, where no change can reach it.
+    This one has them ask again, and does not block the event loop of an async view.
+    """
+
+    def decorate(view: View) -> View:
+        middleware = CacheMiddleware(
+            view, page_timeout=timeout, cache_alias=cache, key_prefix=key_prefix
+        )
+
+        def fetch(request: HttpRequest) -> HttpResponse | None:
+            response = middleware.process_request(request)
+            return None if response is None else _revalidated(response)
+
+        def store(request: HttpRequest, response: Any) -> Any:
+            if not getattr(response, "is_rendered", True):
+                response.add_post_render_callback(lambda rendered: store(request, rendered))
+                return response
+            return _revalidated(middleware.process_response(request, response))
+
+        def sync_view(request: HttpRequest, *arguments: Any, **keywords: Any) -> Any:
+            if (response := fetch(request)) is not None:
+                return response
+            return store(request, view(request, *arguments, **keywords))
+
+        async def async_view(request: HttpRequest, *arguments: Any, **keywords: Any) -> Any:
+            if (response := await sync_to_async(fetch)(request)) is not None:
+                return response
+            return await sync_to_async(store)(request, await view(request, *arguments, **keywords))
+
+        return cast(View, wraps(view)(async_view if iscoroutinefunction(view) else sync_view))
+
+    return decorate
+
+
+def _revalidated(response: Any) -> Any:
+    if response.has_header("Expires"):
+        del response["Expires"]
+        del response["Age"]
+        patch_cache_control(response, max_age=0)
+    return response

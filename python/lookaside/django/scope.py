@@ -1,0 +1,134 @@
+"""What one request has read, and the misses that it has yet to fill.
+
+Outside a request, each thread or task has one scope for its whole life.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+from asgiref.sync import SyncToAsync
+
+from ..recording import Recording
+from ..server import Lease, NoLease
+from .cluster import Cluster, clusters
+
+_MAX_MISSES = 10_000
+_MAX_WINDOWS = 64
+UNSEEN_QUERIES = "queries may have run before the backend was loaded"
+
+
+@dataclass
+class Miss:
+    """A key that `get` did not find, and that a `set` may fill."""
+
+    # What has been read since.
+    recording: Recording
+    # None if no lease was asked for.
+    lease: Lease | NoLease | None
+
+
+class Scope:
+    def __init__(self, *, is_request: bool = False, is_blind: bool = False) -> None:
+        self.is_request = is_request
+        # Its request began before the backend was loaded, and may use a connection that is unseen.
+        self.is_blind = is_blind
+        self.postponed: list[Callable[[], object]] = []
+        self._whole = {cluster: Recording(cluster.server) for cluster in list(clusters.values())}
+        self._windows: deque[Recording] = deque()
+        self._misses: dict[tuple[Cluster, str], Miss] = {}
+        if is_blind:
+            self.spoil(UNSEEN_QUERIES)
+
+    def recordings(self) -> Iterator[Recording]:
+        yield from list(self._whole.values())
+        yield from list(self._windows)
+
+    def spoil(self, doubt: str) -> None:
+        for recording in self.recordings():
+            recording.spoil(doubt)
+
+    def whole(self, cluster: Cluster) -> Recording:
+        """All that has been read in this scope."""
+        if cluster not in self._whole:
+            late = Recording(cluster.server)
+            if not all(it.is_empty for it in self.recordings()):
+                late.spoil(UNSEEN_QUERIES)
+            self._whole.setdefault(cluster, late)
+        return self._whole[cluster]
+
+    def note_miss(self, cluster: Cluster, key: str, lease: Lease | NoLease | None) -> Miss:
+        """After a second miss of a key, its value may still be made from reads before that."""
+        if (miss := self._misses.get((cluster, key))) is None:
+            if len(self._misses) >= _MAX_MISSES:
+                self._misses.pop(next(iter(self._misses)), None)
+            miss = self._misses[cluster, key] = Miss(self._open_window(cluster), None)
+        miss.lease = lease or miss.lease
+        return miss
+
+    def take_miss(self, cluster: Cluster, key: str) -> Miss | None:
+        return self._misses.pop((cluster, key), None)
+
+    def release_lease(self, cluster: Cluster, key: str) -> None:
+        """Lets a second read of a key go ahead, which would wait for the first one's lease."""
+        miss = self._misses.get((cluster, key))
+        if miss is not None and isinstance(lease := miss.lease, Lease):
+            miss.lease = NoLease.FORBIDDEN
+            cluster.steps.release(lease)
+
+    def run_postponed(self) -> None:
+        actions, self.postponed = self.postponed, []
+        for action in actions:
+            action()
+
+    def close(self) -> None:
+        self.run_postponed()
+        for cluster, key in list(self._misses):
+            self.release_lease(cluster, key)
+
+    def _open_window(self, cluster: Cluster) -> Recording:
+        """Misses with no read between them share a recording, which keeps a query cheap."""
+        last = self._windows[-1] if self._windows else None
+        if last is not None and last.is_empty and last.server is cluster.server:
+            return last
+        if len(self._windows) >= _MAX_WINDOWS:
+            self._windows.popleft().spoil(f"over {_MAX_WINDOWS} loads began after it")
+        window = Recording(cluster.server)
+        self._windows.append(window)
+        return window
+
+
+_of_context: ContextVar[Scope | None] = ContextVar("lookaside.scope", default=None)
+# Under ASGI, a receiver of request_started runs in a task of its own, and cannot set a context
+# variable for the view. But Django gives each request an object by which asgiref picks its thread.
+_of_asgi_request: WeakKeyDictionary[object, Scope] = WeakKeyDictionary()
+
+
+def current() -> Scope:
+    scope, asgi_request = _of_context.get(), SyncToAsync.thread_sensitive_context.get(None)
+    if asgi_request is not None and not (scope and scope.is_request):
+        known = _of_asgi_request.get(asgi_request)
+        return known or _of_asgi_request.setdefault(asgi_request, Scope(is_blind=True))
+    if scope is None:
+        _of_context.set(scope := Scope())
+    return scope
+
+
+def begin_request() -> None:
+    _replace(Scope(is_request=True))
+
+
+def end_request() -> None:
+    _replace(Scope())
+
+
+def _replace(scope: Scope) -> None:
+    if (asgi_request := SyncToAsync.thread_sensitive_context.get(None)) is not None:
+        old, _of_asgi_request[asgi_request] = _of_asgi_request.get(asgi_request), scope
+    else:
+        old = _of_context.get()
+        _of_context.set(scope)
+    if old is not None:
+        old.close()

@@ -1,0 +1,248 @@
+"""Reads and writes items on behalf of the backend, and decides which writes are fills."""
+
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+
+from ..errors import CacheError
+from ..log import warn
+from ..look_aside import is_in_event_loop
+from ..recording import OUTDATED, Recording, record, spoil_all
+from ..server import Item, Lease, NoLease
+from ..tags import TAGGED_FLAG, Entry
+from . import scope, watcher
+from .cluster import Cluster
+from .transaction import Deferred
+
+# Django's own keys. A fragment or a page may show anything that its request has read, even before
+# the miss. Under the third, Django keeps the headers that a page varies on.
+_RENDERED = ("template.cache.", "views.decorators.cache.cache_page.")
+_PAGE_HEADERS = "views.decorators.cache.cache_header."
+
+_VARYING_PART = re.compile(r"[0-9a-f]{8,}|\d+")
+_MAX_FAMILIES = 10_000
+# The forms of the keys that this process has set after a miss. Only those are worth a lease, since
+# readers of a key that nobody fills would wait for each other in vain.
+_filled_families: set[str] = set()
+
+
+class Store:
+    """`key` is always the key in the cache, and `name` the one that the application gave."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster, self._steps = cluster, cluster.steps
+
+    def get(self, key: str, name: str) -> Item | None:
+        """After a miss, the scope remembers it for the `set` that may follow."""
+        is_fillable = name.startswith((*_RENDERED, _PAGE_HEADERS))
+        if (is_fillable or _family(key) in _filled_families) and self._may_lease():
+            found = self._get_or_lease(key)
+            if isinstance(found, Item):
+                return found
+            self._note_miss(key, found or NoLease.FORBIDDEN)
+            return None
+        return self.get_many([key]).get(key)
+
+    def get_many(self, keys: Sequence[str]) -> dict[str, Item]:
+        found = self.peek(keys)
+        for key in keys:
+            if key not in found:
+                self._note_miss(key, None)
+        return {key: entry.value for key, entry in found.items()}
+
+    def peek(self, keys: Sequence[str]) -> dict[str, Entry]:
+        """Reads with no intent to fill."""
+        # Before the read, or this could confirm deletes that come only after it.
+        sees_own_writes = self._sees_own_writes()
+        entries = self._steps.get_many(keys) if self._is_readable() else {}
+        found = {key: it for key, it in entries.items() if self._accept(key, it, sees_own_writes)}
+        for transaction in watcher.uncommitted():
+            for key in keys:
+                if (self._cluster, key) in transaction.deferred:
+                    found.pop(key, None)
+                    deferred = transaction.deferred[self._cluster, key]
+                    if deferred and (deferred.ttl is None or deferred.ttl > 0):
+                        spoil_all("it uses a value that awaits a commit")
+                        found[key] = Entry(deferred.item, {})
+        return found
+
+    def get_or_load(self, key: str, load: Callable[[], Item], ttl: float | None) -> Item:
+        if not self._may_lease():
+            return self._get_or_load_unleased(key, load, ttl)
+        found = self._get_or_lease(key)
+        if isinstance(found, Item):
+            return found
+        try:
+            with record(self._cluster.server) as recording:
+                self._doubt_if_blind(recording)
+                item = load()
+        except BaseException:
+            if found is not None:
+                self._steps.release(found)
+            raise
+        _explain(recording)
+        if found is not None and self._steps.fill(found, item, recording, ttl):
+            return item
+        # Callers that race with a value of their own, such as a random token, must agree on one.
+        winner = self.peek([key]).get(key) if recording.is_empty else None
+        return winner.value if winner else item
+
+    def set(self, key: str, name: str, item: Item, ttl: float | None) -> bool:
+        """Returns False if the cache failed. A fill that is dropped is no failure."""
+        here = scope.current()
+        miss = here.take_miss(self._cluster, key)
+        lease = miss.lease if miss else None
+        if name.startswith(_PAGE_HEADERS):
+            store = partial(self._set_fill, key, item, ttl, Recording(self._cluster.server), None)
+            # Readers wait for this key. If they saw it before the page, one would render that too.
+            here.postponed.append(store)
+            if not (here.is_request and isinstance(lease, Lease)):
+                here.run_postponed()
+        elif name.startswith(_RENDERED):
+            self._set_fill(key, item, ttl, here.whole(self._cluster), lease)
+            here.run_postponed()
+        elif miss is None:
+            return self.put(key, item, ttl)
+        else:
+            if len(_filled_families) >= _MAX_FAMILIES:
+                _filled_families.clear()
+            _filled_families.add(_family(key))
+            if miss.recording.is_empty:
+                return self.put(key, item, ttl)
+            self._set_fill(key, item, ttl, miss.recording, lease)
+        return True
+
+    def put(self, key: str, item: Item, ttl: float | None) -> bool:
+        """A `set` that is no fill."""
+        self._take_deferred(key)
+        if not (transactions := watcher.uncommitted()):
+            return self._cluster.set(key, item, ttl)
+        if transactions[0].defer(self._cluster, key, item, ttl):
+            return True
+        self._cluster.delete(key)
+        return False
+
+    def add(self, key: str, item: Item, ttl: float | None) -> bool:
+        """Unless it is a fill it takes effect at once, even in a transaction, as a lock must."""
+        here = scope.current()
+        here.release_lease(self._cluster, key)
+        miss = here.take_miss(self._cluster, key)
+        self.apply_deferred(key)
+        if miss is None or miss.recording.is_empty:
+            return self._add(key, item, ttl)
+        _explain(miss.recording)
+        with suppress(CacheError):
+            if tagged := self._steps.storable(key, item, miss.recording):
+                return self._add(key, tagged, ttl)
+        return False
+
+    def delete(self, key: str) -> bool:
+        had_deferred = self._take_deferred(key) is not None
+        return self._cluster.delete(key) or had_deferred
+
+    def clear(self) -> None:
+        for transaction in watcher.uncommitted():
+            transaction.deferred.clear()
+        self._cluster.server.flush()
+
+    def apply_deferred(self, key: str) -> None:
+        """For a command whose result depends on the stored item."""
+        if deferred := self._take_deferred(key):
+            self._cluster.set(key, deferred.item, deferred.ttl)
+
+    def _take_deferred(self, key: str) -> Deferred | None:
+        taken = [it.deferred.pop((self._cluster, key), None) for it in watcher.uncommitted()]
+        return next(filter(None, taken), None)
+
+    def _is_readable(self) -> bool:
+        try:
+            self._cluster.deliver_deletes()
+        except CacheError:
+            return False
+        return True
+
+    def _sees_own_writes(self) -> bool:
+        return not watcher.uncommitted() and self._cluster.is_caught_up()
+
+    def _may_lease(self) -> bool:
+        return self._sees_own_writes() and self._is_readable()
+
+    def _get_or_lease(self, key: str) -> Item | Lease | None:
+        scope.current().release_lease(self._cluster, key)
+        found = self._steps.get_or_lease(key)
+        if not isinstance(found, Entry):
+            return found
+        return found.value if self._accept(key, found, sees_own_writes=True) else None
+
+    def _get_or_load_unleased(self, key: str, load: Callable[[], Item], ttl: float | None) -> Item:
+        if entry := self.peek([key]).get(key):
+            return entry.value
+        with record(self._cluster.server) as recording:
+            item = load()
+        if recording.is_empty and watcher.uncommitted():
+            self.put(key, item, ttl)
+        elif recording.is_empty:
+            self._add(key, item, ttl)
+        return item
+
+    def _accept(self, key: str, entry: Entry, sees_own_writes: bool) -> bool:
+        """Whether a hit may be used. If so, the values being made from it get its tags."""
+        templates = None if entry.generations else self._cluster.templates()
+        is_named = not entry.generations and (templates is None or templates.may_name(key))
+        if (entry.generations or is_named) and not sees_own_writes:
+            return False
+        if is_named:
+            spoil_all("it uses a value that a template may delete, and that has no tags")
+        self._steps.pass_on(entry)
+        return True
+
+    def _note_miss(self, key: str, lease: Lease | NoLease | None) -> None:
+        self._doubt_if_blind(scope.current().note_miss(self._cluster, key, lease).recording)
+
+    def _doubt_if_blind(self, recording: Recording) -> None:
+        """The thread of an event loop cannot look for the connections of its request."""
+        if scope.current().is_blind and is_in_event_loop():
+            recording.spoil(scope.UNSEEN_QUERIES)
+
+    def _set_fill(
+        self,
+        key: str,
+        item: Item,
+        ttl: float | None,
+        recording: Recording,
+        lease: Lease | NoLease | None,
+    ) -> None:
+        _explain(recording)
+        server = self._cluster.server
+        if isinstance(lease, Lease) and self._steps.fill(lease, item, recording, ttl):
+            return
+        with suppress(CacheError):
+            if lease is None and (tagged := self._steps.storable(key, item, recording)):
+                server.set(key, tagged, ttl)
+            # The dropped fill may have been an update, which an item with no tags would outlive.
+            elif any(not it.flags & TAGGED_FLAG for it in server.get_many([key]).values()):
+                server.delete(key)
+
+    def _add(self, key: str, item: Item, ttl: float | None) -> bool:
+        server = self._cluster.server
+        try:
+            self._cluster.deliver_deletes()
+            if server.add(key, item, ttl):
+                return True
+            # To the application, an item whose tag was deleted is absent.
+            old = server.get_version(key)
+            if old is None or self._steps.current({key: old.item}):
+                return False
+            return server.compare_and_set(key, old.cas, item, ttl)
+        except CacheError:
+            return False
+
+
+def _family(key: str) -> str:
+    return _VARYING_PART.sub("0", key)
+
+
+def _explain(recording: Recording) -> None:
+    if recording.doubt not in (None, OUTDATED):
+        warn(f"a value is not cached, because {recording.doubt}")

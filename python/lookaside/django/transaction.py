@@ -1,0 +1,83 @@
+"""What the open transaction of one database connection means for the cache."""
+
+import time
+from dataclasses import dataclass
+
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from ..server import Item
+from .cluster import Cluster, clusters
+
+_MAX_DEFERRED = 10_000
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """A `set` that waits for the commit, since its value may be made from uncommitted rows."""
+
+    item: Item
+    # By the monotonic clock. None is never.
+    expires: float | None
+
+    @property
+    def ttl(self) -> float | None:
+        return None if self.expires is None else self.expires - time.monotonic()
+
+
+class Transaction:
+    def __init__(self, connection: BaseDatabaseWrapper) -> None:
+        self._connection = connection
+        self.has_written = False
+        # A BEGIN statement has opened it, which Django does not know of.
+        self.is_raw = False
+        # Whether each statement sees all earlier commits. None until that has been looked up.
+        self.reads_committed: bool | None = None
+        # None stands for a delete.
+        self.deferred: dict[tuple[Cluster, str], Deferred | None] = {}
+
+    @property
+    def is_open(self) -> bool:
+        connection = self._connection
+        is_begun = connection.in_atomic_block or not connection.autocommit or self.is_raw
+        return is_begun and connection.connection is not None
+
+    def defer(self, cluster: Cluster, key: str, item: Item, ttl: float | None) -> bool:
+        """Returns whether there was room."""
+        if len(self.deferred) >= _MAX_DEFERRED and (cluster, key) not in self.deferred:
+            return False
+        self.deferred[cluster, key] = Deferred(
+            item, None if ttl is None else time.monotonic() + ttl
+        )
+        return True
+
+    def doubt_deferred(self) -> None:
+        """Some of the writes may be undone, so neither the new values nor the old can be kept."""
+        self.deferred = dict.fromkeys(self.deferred)
+
+    def has_fresh_snapshot(self) -> bool:
+        """Whether the next statement sees all commits so far, as a tag's generation needs."""
+        connection = self._connection
+        if connection.vendor == "mysql":
+            level = getattr(connection, "isolation_level", None)
+            if not self.is_open:
+                return level != "read uncommitted"
+            return level == "read committed" and self.reads_committed is not False
+        if not self.is_open:
+            return True
+        if self.reads_committed is None and connection.vendor == "postgresql":
+            # Django only assumes a level, which the server's own settings can change.
+            with connection.wrap_database_errors, connection.connection.cursor() as cursor:
+                cursor.execute("SHOW transaction_isolation")
+                self.reads_committed = cursor.fetchone()[0] == "read committed"
+        return bool(self.reads_committed)
+
+    def publish(self) -> None:
+        """Call it after the commit."""
+        for cluster in list(clusters.values()) if self.has_written else ():
+            if self._connection.alias in cluster.options.databases:
+                cluster.committed()
+        for (cluster, key), deferred in self.deferred.items():
+            if deferred is None:
+                cluster.delete(key)
+            else:
+                cluster.set(key, deferred.item, deferred.ttl)
