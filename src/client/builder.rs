@@ -12,6 +12,7 @@ use super::encryption::TlsFiles;
 use super::error::Error;
 use super::handle::{Client, Inner};
 use super::reload::{self, TopologyOptions, TopologySource};
+use crate::net::catch_up::RemoteCatchUp;
 use crate::protocol::login::Login;
 use crate::router::{Policy, SharedRouter};
 use crate::topology::MAX_TIMEOUT;
@@ -148,10 +149,12 @@ impl Builder {
             Arc::new(SharedRouter::new(policy, topology, reloader.origin().clone()));
         *shared_router.login.lock() = login;
         tokio::spawn(reload::keep_reloading(reloader, Arc::downgrade(&shared_router)));
+        let remote_catch_up = RemoteCatchUp::new(Arc::clone(&shared_router), tls_files.clone());
         tokio::spawn(Driver::new(shared_router, tls_files, Arc::clone(&queue), clock).run());
         Ok(Client(Arc::new(Inner {
             queue,
             single_flight: Default::default(),
+            remote_catch_up,
             reads_replica,
             hot_miss_timeout,
         })))

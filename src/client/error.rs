@@ -17,6 +17,9 @@ pub enum Error {
     /// The server refused the request, as it does a value that is too large.
     #[error("the cache refused: {0}")]
     Refused(String),
+    /// [`Client::catch_up`](crate::Client::catch_up) has run out of time.
+    #[error("the cache has not caught up with the database in time")]
+    Behind,
     /// A loader must give one value for each key.
     #[error("the loader gave {values} values for {keys} keys")]
     #[non_exhaustive]

@@ -4,9 +4,11 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::encryption::TlsFiles;
 use super::queue::Queue;
 use super::single_flight::SingleFlight;
 use super::stats::Stats;
+use crate::net::catch_up::RemoteCatchUp;
 
 /// A connection to a cache of any number of servers. Clones share it.
 ///
@@ -22,6 +24,7 @@ pub struct Client(pub(super) Arc<Inner>);
 pub(super) struct Inner {
     pub queue: Arc<Queue>,
     pub single_flight: SingleFlight,
+    pub remote_catch_up: RemoteCatchUp<TlsFiles>,
     pub reads_replica: bool,
     pub hot_miss_timeout: Duration,
 }

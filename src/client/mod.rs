@@ -3,8 +3,10 @@
 //! The calls are in `commands.rs`, `look_aside.rs` and `write.rs`. Each puts jobs in `queue.rs`.
 //! One task, `driver.rs`, submits all that are ready together, and joins the router to `streams.rs`
 //! and `datagrams.rs`. Another, `reload.rs`, keeps the topology up to date.
+//! Only `catch_up.rs` has connections of its own.
 
 mod builder;
+mod catch_up;
 mod clock;
 mod commands;
 mod datagrams;

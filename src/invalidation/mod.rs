@@ -20,10 +20,12 @@
 //! | `journal/` | The deletes on disk, the checkpoint, and the state that the threads share |
 //! | `source/` | What the pipeline needs of any database |
 //! | `config.rs`, `status.rs`, `access.rs` | The server's settings, view, and connections to caches |
+//! | `catch_up.rs` | The tickets of the callers who wait for their commits' deletes |
 //! | `keys/` | Templates, and the keys that they cover |
 //! | `database/` | URLs, hosts and TLS |
 
 mod access;
+mod catch_up;
 mod config;
 mod database;
 mod dispatch;

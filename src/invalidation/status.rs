@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::catch_up::CatchUpProgress;
 use super::keys::{Coverage, Template};
 use crate::base::counts::counts;
 use crate::base::histogram::Histogram;
@@ -30,6 +31,7 @@ counts! {
         Packets "pipeline_packets",
         Refusals "pipeline_refusals" => "pipeline_refusals_total" "Deletes that a router refused",
         Overruns "pipeline_overruns" => "pipeline_overruns_total" "Times that a lane lost deletes off the end of the journal",
+        CatchUpQueries "pipeline_catch_up_queries" => "pipeline_catch_up_queries_total" "Times that the database was asked where its log ends, for catch_up",
         Samples "monitor_samples" => "monitor_samples_total" "Deletes that the monitor picked",
         Looks "monitor_looks" => "monitor_looks_total" "First looks at a server",
         Unanswered "monitor_unanswered" => "monitor_unanswered_total" "First looks that got no answer",
@@ -50,6 +52,7 @@ pub struct PipelineStatus {
     pub deliveries: Histogram,
     is_connected: AtomicBool,
     pub coverage: Arc<Latest<Coverage>>,
+    pub catch_ups: CatchUpProgress,
     suspended_rules: AtomicUsize,
     /// Two uptimes, in microseconds. The deletes of all that was visible at the first have been
     /// sent along this process's own lanes. Those up to the second have taken effect in every
@@ -74,6 +77,7 @@ impl Default for PipelineStatus {
             deliveries: Histogram::default(),
             is_connected: false.into(),
             coverage: Arc::default(),
+            catch_ups: CatchUpProgress::default(),
             suspended_rules: 0.into(),
             current_at: Default::default(),
             by_template: Mutex::default(),

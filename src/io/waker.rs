@@ -1,4 +1,4 @@
-//! Ends a driver's wait from another thread.
+//! Ends a driver's wait, or a blocking connection's, from another thread.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
@@ -22,7 +22,7 @@ impl Waker {
     }
 
     /// Returns whether there has been a wake since the last call.
-    pub(super) fn take_wakes(&self) -> bool {
+    pub fn take_wakes(&self) -> bool {
         self.0.read().is_ok()
     }
 }

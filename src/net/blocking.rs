@@ -2,14 +2,18 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{TcpStream, ToSocketAddrs};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, ppoll};
 use rustls::{ClientConnection, Stream};
 use socket2::Socket;
 
+use crate::io::Waker;
 use crate::protocol::login::Login;
 use crate::protocol::{Failure, printable};
 use crate::topology::Address;
@@ -30,13 +34,16 @@ pub struct BlockingConnection {
     /// The read timeout that the socket has now.
     timeout: Option<Duration>,
     last_read_at: Instant,
+    /// Lets another thread end a wait in [`Self::poll_input`].
+    pub interrupt: Option<Waker>,
 }
 
 impl BlockingConnection {
     pub fn new(socket: Socket) -> io::Result<Self> {
         socket.set_write_timeout(Some(IO_TIMEOUT))?;
         let (input, buffer) = (BytesMut::new(), vec![0; READ_BYTES].into());
-        Ok(Self { socket, tls: None, input, buffer, timeout: None, last_read_at: Instant::now() })
+        let last_read_at = Instant::now();
+        Ok(Self { socket, tls: None, input, buffer, timeout: None, last_read_at, interrupt: None })
     }
 
     pub fn to_host(host: &str, port: u16) -> io::Result<Self> {
@@ -142,11 +149,30 @@ impl BlockingConnection {
         if !delay.is_zero() && rustix::io::ioctl_fionread(&self.socket)? < COALESCE_BYTES {
             std::thread::sleep(delay);
         }
+        let timeout = self.await_input_or_interrupt(timeout)?;
         if self.read(timeout)? || self.last_read_at.elapsed() < IO_TIMEOUT {
             Ok(())
         } else {
             Err(timed_out(IO_TIMEOUT))
         }
+    }
+
+    /// Does the waiting if it can be interrupted. Returns how long the read may still wait.
+    fn await_input_or_interrupt(&self, timeout: Duration) -> io::Result<Duration> {
+        let has_decrypted_input = self.tls.as_ref().is_some_and(|tls| !tls.wants_read());
+        let Some(waker) = self.interrupt.as_ref().filter(|_| !timeout.is_zero()) else {
+            return Ok(timeout);
+        };
+        if !has_decrypted_input {
+            let mut awaited =
+                [waker.as_fd(), self.socket.as_fd()].map(|it| PollFd::new(it, PollFlags::POLLIN));
+            match ppoll(&mut awaited, Some(timeout.into()), None) {
+                Ok(_) if awaited[0].any() == Some(true) => drop(waker.take_wakes()),
+                Ok(_) | Err(Errno::EINTR) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(Duration::ZERO)
     }
 
     fn read(&mut self, timeout: Duration) -> io::Result<bool> {

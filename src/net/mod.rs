@@ -1,8 +1,9 @@
-//! The blocking side of the network, for threads other than the cores: the one resolver, the one
-//! reloader of a topology's file, TLS files, and a blocking connection to a server.
+//! The network, for threads other than the cores: the one resolver, the one reloader of a
+//! topology's file, TLS files, a blocking connection to a server, and those for `catch_up`.
 
 #[cfg(feature = "server")]
 pub mod blocking;
+pub mod catch_up;
 mod reloader;
 mod resolver;
 mod source;

@@ -4,6 +4,7 @@ use std::num::{NonZeroU32, NonZeroU64};
 
 use serde::{Deserialize, Serialize};
 
+use super::catch_up::CatchUp;
 use super::reply::Failure;
 
 /// A longer hold-off is cut to this.
@@ -41,6 +42,7 @@ pub enum Command {
     DeletePrefix,
     /// For a router. The pool's name is the request's value.
     FlushPool,
+    CatchUp(CatchUp),
     /// Free all expired items soon.
     Crawl,
     Stats(StatsGroup),

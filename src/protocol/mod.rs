@@ -2,6 +2,7 @@
 //! protocols share one [`Request`] and one [`Reply`]. Nothing here knows the store.
 
 mod binary;
+mod catch_up;
 mod command;
 mod invalidation;
 pub mod login;
@@ -20,6 +21,7 @@ pub mod upstream;
 #[cfg(test)]
 mod tests;
 
+pub use catch_up::{CatchUp, CatchUpOutcome, CatchUpScope};
 pub use command::{
     Arithmetic, Command, Delete, Detail, Direction, Dump, Exptime, Fetch, Listing,
     MAX_HOLD_OFF_SECONDS, McrouterGroup, StatsGroup, StoreCommand, StoreMode, Topic, Topics,

@@ -1,11 +1,12 @@
 //! What a file says to the pipeline.
 
 use std::collections::BTreeSet;
+use std::mem;
 
 use super::Topology;
 use super::address::Address;
 use super::operation::Operation;
-use super::route::{Query, RouteId};
+use super::route::{Failover, Query, ReplyPolicy, Route, RouteId};
 
 /// The file's settings for the invalidation pipeline. It is not `Debug`, since the database's URL
 /// may have a password.
@@ -71,6 +72,46 @@ impl Topology {
             destinations.retain(|&index| members.contains(&self.destinations[index].address));
         }
         (self.addresses(destinations), rest)
+    }
+
+    /// The destinations that this cluster reads, in groups that have different prefixes of keys.
+    /// A pool's gutter and shadows are left out.
+    pub fn servers_by_family(&self) -> Vec<Vec<usize>> {
+        let (mut seen, mut unvisited) = (vec![false; self.routes.len()], vec![self.roots.home]);
+        let mut families = Vec::new();
+        while let Some(route) = unvisited.pop() {
+            match &self[route] {
+                _ if mem::replace(&mut seen[route.0], true) => {}
+                Route::ByPrefix(table) => unvisited.extend(table.covering(b"")),
+                Route::ByOperation(policies) => unvisited
+                    .extend([Operation::Get, Operation::LeaseGet].map(|it| policies[it as usize])),
+                Route::ModifyExptime { target, .. } | Route::Shadowed { normal: target, .. } => {
+                    unvisited.push(*target)
+                }
+                Route::Failover(Failover { children, max_ttl_seconds: Some(_), .. }) => {
+                    unvisited.extend(children.first())
+                }
+                _ => families.push(self.destinations_below(&[route], b"")),
+            }
+        }
+        families
+    }
+
+    /// The routers of the region's other clusters, any of which may run the pipeline.
+    pub fn routers_of_other_clusters(&self) -> BTreeSet<Address> {
+        let listed = self.invalidation.lanes.iter().flat_map(|lane| &lane.routers);
+        listed
+            .filter(|&it| *it != Address::Local && !self.home.routers.contains(it))
+            .cloned()
+            .collect()
+    }
+
+    /// Whether a delete may be answered before every server has made it.
+    pub fn has_asynchronous_routes(&self) -> bool {
+        let awaits_all = [ReplyPolicy::Worst, ReplyPolicy::First, ReplyPolicy::Foremost];
+        self.routes.iter().any(
+            |route| matches!(route, Route::All { reply_policy, .. } if !awaits_all.contains(reply_policy)),
+        )
     }
 
     fn region_roots(&self) -> Vec<RouteId> {

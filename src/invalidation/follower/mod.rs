@@ -1,9 +1,10 @@
 //! The thread that reads the database's log, and appends each commit's deletes to the journal.
 //!
 //! `reader.rs` is its loop, `barrier.rs` its wait for a commit to be visible, and `retries.rs` its
-//! backoff after a failure.
+//! backoff after a failure. `catch_up.rs` finds the end of the log for callers who wait for it.
 
 mod barrier;
+mod catch_up;
 mod reader;
 mod retries;
 

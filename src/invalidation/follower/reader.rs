@@ -6,6 +6,7 @@ use std::time::Duration;
 use std::{io, mem};
 
 use super::barrier::VisibilityBarrier;
+use super::catch_up::CatchUpTracker;
 use super::retries::Retries;
 use crate::base::time::uptime;
 use crate::invalidation::config::SourceConfig;
@@ -70,14 +71,13 @@ impl Follower<'_> {
         let (mut commits, mut milestones) = (VecDeque::new(), Milestones::default());
         let (mut barrier, mut next_tick) = (VisibilityBarrier::<S>::new(), Duration::ZERO);
         let (mut must_cover_gap, mut has_passed_any) = (self.position == Position::Lost, false);
+        let mut catch_ups = CatchUpTracker::new(&mut source, self.status);
         while !self.sink.is_stopped() {
             if commits.iter().map(|commit: &Commit<_>| commit.keys.weight()).sum::<usize>()
                 < MAX_WAITING_BYTES
             {
-                source.read(
-                    if commits.is_empty() { self.config.tick } else { Duration::ZERO },
-                    &mut commits,
-                )?;
+                let timeout = if commits.is_empty() { self.config.tick } else { Duration::ZERO };
+                source.read(catch_ups.timeout(timeout), &mut commits)?;
             }
             // The first commit comes after all that was missed, so once it is visible, the missed
             // ones are too.
@@ -105,6 +105,7 @@ impl Follower<'_> {
                 self.sink.note_current(time);
                 source.note_current(time);
             }
+            catch_ups.advance(&mut source, self.sink, has_passed_any)?;
         }
         Ok(())
     }

@@ -36,26 +36,31 @@ pub struct LaneCursor {
     pub name: String,
     /// This process's own clients read the caches that the lane deletes from.
     pub is_own: bool,
+    pub is_for_markers: bool,
     pub progress: SendProgress,
     pub moved_at: Duration,
     pub sent: Watermark,
     pub finished: Watermark,
+    /// The same as `finished`, for the tickets of `catch_up`.
+    pub confirmed: Watermark<u64>,
+    /// A `catch_up` waits for the deletes up to this offset, so they are not to be paced.
+    pub hurries_until: Option<u64>,
 }
 
 /// The latest time up to which all of the database's changes have passed some stage.
-pub struct Watermark {
-    /// An uptime, or zero for never.
-    pub current_at: Duration,
-    milestones: Milestones<u64>,
+pub struct Watermark<T = Duration> {
+    /// An uptime or a ticket, or zero for never.
+    pub current_at: T,
+    milestones: Milestones<u64, T>,
 }
 
-impl Watermark {
-    pub fn since(current_at: Duration) -> Self {
+impl<T: Copy> Watermark<T> {
+    pub fn since(current_at: T) -> Self {
         Self { current_at, milestones: Milestones::default() }
     }
 
     /// Notes that the journal up to `offset` has the deletes of all that was visible at `time`.
-    pub fn expect(&mut self, offset: u64, time: Duration) {
+    pub fn expect(&mut self, offset: u64, time: T) {
         self.milestones.push(offset, time);
     }
 

@@ -37,6 +37,9 @@ pub trait Sink: Sync {
     /// Notes that the deletes of all that readers could see at this uptime have been appended.
     fn note_current(&self, _uptime: Duration) {}
 
+    /// Notes that the deletes of all commits before this ticket of `catch_up` have been appended.
+    fn note_caught_up(&self, _ticket: u64) {}
+
     /// The position of the last checkpoint. The database may drop its log up to there.
     fn durable_position(&self) -> Position {
         Position::Lost

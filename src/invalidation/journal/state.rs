@@ -102,12 +102,15 @@ impl PipelineState {
         let of_lane = |lane: &Lane| LaneCursor {
             name: lane.name.clone(),
             is_own: lane.routers.contains(&Address::Local) && !lane.is_for_markers,
+            is_for_markers: lane.is_for_markers,
             progress: SendProgress::at(
                 checkpoint.cursors.get(&lane.name).copied().unwrap_or(earliest),
             ),
             moved_at: uptime(),
             sent: Watermark::since(sent_at),
             finished: Watermark::since(finished_at),
+            confirmed: Watermark::since(0),
+            hurries_until: None,
         };
         let earliest = checkpoint.repeats.values().copied().fold(earliest, u64::min);
         let appended_at = Duration::from_millis(checkpoint.appended_at_ms);
@@ -190,7 +193,10 @@ impl PipelineState {
         let (from, until) = match reader {
             JournalReader::Lane(index) => {
                 let from = inner.lanes[index].progress.sent_until;
-                let is_idle = |inner: &mut Inner| !inner.is_stopped && from == inner.journal.end;
+                let is_idle = |inner: &mut Inner| {
+                    let is_hurried = inner.lanes[index].hurries_until.is_some();
+                    !inner.is_stopped && !is_hurried && from == inner.journal.end
+                };
                 if is_idle(&mut inner) {
                     self.changed.wait_while_for(&mut inner, is_idle, timeout);
                     inner.lanes[index].moved_at = uptime();
@@ -215,6 +221,15 @@ impl PipelineState {
         }
     }
 
+    /// Whether a `catch_up` waits for the sender's batch, which ends at this offset.
+    pub fn take_hurry(&self, reader: JournalReader, end: u64) -> bool {
+        let JournalReader::Lane(index) = reader else { return false };
+        let hurries_until = &mut self.inner.lock().lanes[index].hurries_until;
+        let is_hurried = hurries_until.is_some();
+        hurries_until.take_if(|offset| *offset <= end);
+        is_hurried
+    }
+
     pub fn acknowledge(&self, reader: JournalReader, progress: SendProgress) {
         let mut inner = self.inner.lock();
         let lane = match reader {
@@ -227,6 +242,7 @@ impl PipelineState {
             self.publish(&inner);
         }
         self.update_lag(&mut inner);
+        self.confirm_catch_ups(&mut inner);
         if inner.journal.excess().is_some() {
             self.changed.notify_all();
         }
@@ -318,6 +334,22 @@ impl PipelineState {
         );
         self.status.coverage.publish(coverage);
         self.status.set_suspended_rules(suspended.len());
+    }
+
+    fn confirm_catch_ups(&self, inner: &mut Inner) {
+        for lane in &mut inner.lanes {
+            lane.confirmed.reach(lane.progress.finished_until());
+        }
+        let least = |is_chosen: fn(&&LaneCursor) -> bool| {
+            inner
+                .lanes
+                .iter()
+                .filter(is_chosen)
+                .map(|it| it.confirmed.current_at)
+                .min()
+                .unwrap_or(0)
+        };
+        self.status.catch_ups.confirm([least(|it| it.is_own), least(|it| !it.is_for_markers)]);
     }
 
     fn update_lag(&self, inner: &mut Inner) {
@@ -427,6 +459,23 @@ impl Sink for PipelineState {
             lane.finished.expect(end, uptime);
         }
         self.update_lag(&mut inner);
+    }
+
+    fn note_caught_up(&self, ticket: u64) {
+        let mut inner = self.inner.lock();
+        // The journal has refused deletes since the stop.
+        if inner.is_stopped {
+            return;
+        }
+        let end = inner.journal.end;
+        for lane in &mut inner.lanes {
+            lane.confirmed.expect(end, ticket);
+            if lane.progress.finished_until() < end {
+                lane.hurries_until = Some(end);
+                self.changed.notify_all();
+            }
+        }
+        self.confirm_catch_ups(&mut inner);
     }
 
     fn durable_position(&self) -> Position {

@@ -15,6 +15,7 @@ use super::files::FileTracker;
 use super::gtid::Gtids;
 use super::inspector::MysqlInspector;
 use super::log_end::logged;
+use super::role::ReplicaCheck;
 use super::rows::TableMaps;
 use super::start::{check_none_purged, find_position, purged};
 use super::visibility::VisibilityTracker;
@@ -23,6 +24,7 @@ use crate::base::time::uptime;
 use crate::invalidation::config::SourceConfig;
 use crate::invalidation::error::FollowError;
 use crate::invalidation::source::{Commit, Coordinates, MysqlPosition, Position, Source, Start};
+use crate::io::Waker;
 
 const PURGE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -40,6 +42,7 @@ pub struct Binlog {
     gtids: Gtids,
     coordinates: Coordinates,
     visibility: VisibilityTracker,
+    replica_check: ReplicaCheck,
     awaits_xa: bool,
     /// When the log was requested by GTID, until the first commit or heartbeat comes.
     searching_since: Option<Instant>,
@@ -127,6 +130,7 @@ impl Source for Binlog {
             gtids,
             coordinates: Coordinates::default(),
             visibility: VisibilityTracker::default(),
+            replica_check: ReplicaCheck::default(),
             awaits_xa: false,
             searching_since: coordinates.is_none().then(Instant::now),
             purged: (Gtids::default(), Instant::now()),
@@ -166,6 +170,16 @@ impl Source for Binlog {
         let prepared =
             prepared.map(|rows| rows.into_iter().filter_map(|mut row| row.pop()).collect());
         Ok(MysqlSnapshot::Mariadb { visible: self.visibility.visible, end, prepared })
+    }
+
+    /// A commit is in the snapshot before it returns to its client.
+    fn find_end(&mut self) -> Result<Option<MysqlSnapshot>, FollowError> {
+        let is_replica = self.replica_check.is_replica(&mut self.control)?;
+        (!is_replica).then(|| self.take_snapshot()).transpose()
+    }
+
+    fn interrupt_by(&mut self, waker: Waker) {
+        self.stream.transport.interrupt = Some(waker);
     }
 
     fn is_visible(point: &MysqlCommitPoint, snapshot: &MysqlSnapshot) -> bool {

@@ -37,7 +37,7 @@ pub type Row = Vec<String>;
 
 /// A logged-in connection, for queries or for the stream of the log.
 pub struct Connection {
-    transport: BlockingConnection,
+    pub transport: BlockingConnection,
     server: Arc<Server>,
     codec: PacketCodec,
     /// A packet that has arrived in part.

@@ -1,7 +1,7 @@
 //! The binary log of MySQL or MariaDB, read as a replica reads it.
 //!
 //! - `binlog.rs` is the source. `start.rs`, `log_end.rs` and `dump.rs` open its stream, and
-//!   `visibility.rs` finds what MariaDB's readers can see.
+//!   `visibility.rs` finds what MariaDB's readers can see. `role.rs` tells a replica.
 //! - `events.rs` decodes the stream: row events through `rows.rs` and `columns.rs`, and statements
 //!   through `statement.rs` and `alter.rs`.
 //! - `inspector.rs` checks `settings.rs`, and each table's definition (`table.rs`,
@@ -29,6 +29,7 @@ mod log_end;
 #[cfg_attr(not(feature = "testing"), allow(dead_code))]
 pub mod offline;
 mod packed;
+mod role;
 mod rows;
 mod settings;
 mod start;

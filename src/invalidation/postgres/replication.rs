@@ -12,13 +12,16 @@ use postgres_protocol::escape::escape_identifier;
 use super::changes::{Changes, Decoding};
 use super::connection::Connection;
 use super::inspector::PostgresInspector;
+use super::log_end;
 use super::slot::{self, lsn};
 use crate::base::latest::{Latest, LatestCopy};
+use crate::base::warnings::Warnings;
 use crate::invalidation::config::SourceConfig;
 use crate::invalidation::error::FollowError;
 use crate::invalidation::source::{
     Commit, Position, PostgresPosition, Source, Start, TransactionKeys,
 };
+use crate::io::Waker;
 
 const WAL_PAGE_BYTES: u64 = 8192;
 /// The error codes that mean a gap: the slot is lost, the publication was missing at some point in
@@ -55,6 +58,7 @@ pub struct ReplicationSlot {
     position: PostgresPosition,
     /// The last two keepalives showed the same LSN.
     is_idle: bool,
+    warnings: Warnings,
     catalog: Arc<Latest<Decoding>>,
     decoding: LatestCopy<Decoding>,
 }
@@ -97,6 +101,7 @@ impl Source for ReplicationSlot {
             transaction: None,
             position,
             is_idle: false,
+            warnings: Warnings::default(),
             decoding: catalog.snapshot(),
             catalog,
         })
@@ -145,6 +150,16 @@ impl Source for ReplicationSlot {
         let mut ids = snapshot.split([':', ',']).skip(1).filter_map(|id| id.parse().ok());
         let transactions = (is_standby != "t").then(|| (ids.next().unwrap_or(0), ids.collect()));
         Ok(PostgresSnapshot { lsn: lsn(&end)?, transactions })
+    }
+
+    /// The LSN is never at the end of a page, so `has_reached` makes no allowance for it.
+    fn find_end(&mut self) -> Result<Option<PostgresSnapshot>, FollowError> {
+        let end = log_end::find(&mut self.control, &mut self.warnings)?;
+        Ok(end.map(|lsn| PostgresSnapshot { lsn, transactions: None }))
+    }
+
+    fn interrupt_by(&mut self, waker: Waker) {
+        self.stream.transport.interrupt = Some(waker);
     }
 
     fn is_visible(point: &PostgresCommitPoint, snapshot: &PostgresSnapshot) -> bool {

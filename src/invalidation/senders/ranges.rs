@@ -1,7 +1,7 @@
 //! One sender's prefix deletes and flushes, which are costly, and can take long or be refused.
 //!
 //! A cascade can ask for the same prefix with every commit. After a burst, those deletes are
-//! coalesced into one a second.
+//! coalesced into one a second, unless a `catch_up` is waiting for them.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -37,13 +37,13 @@ impl RangeDeletes {
     }
 
     /// The ranges that may be sent now. They stay waiting until [`Self::note_sent`].
-    pub fn due(&self, now: Duration) -> Vec<Invalidation> {
+    pub fn due(&self, now: Duration, is_hurried: bool) -> Vec<Invalidation> {
         let has_budget = |invalidation: &&Invalidation| {
             self.budget_used_until
                 .get(*invalidation)
                 .is_none_or(|&until| until < now + BURST * INTERVAL)
         };
-        self.waiting.keys().filter(has_budget).cloned().collect()
+        self.waiting.keys().filter(|it| is_hurried || has_budget(it)).cloned().collect()
     }
 
     pub fn is_purging_twice(&self, invalidation: &Invalidation) -> bool {
@@ -56,7 +56,7 @@ impl RangeDeletes {
     /// A `purge` means that the router has refused the range, and the servers are asked instead.
     pub fn note_sent(&mut self, invalidation: &Invalidation, purge: Option<Purge>, now: Duration) {
         let until = self.budget_used_until.entry(invalidation.clone()).or_default();
-        *until = now.max(*until) + INTERVAL;
+        *until = (*until).clamp(now, now + BURST * INTERVAL) + INTERVAL;
         let Some((offset, purge)) = self.waiting.remove(invalidation).zip(purge) else { return };
         // The oldest purge is never replaced, so that it ends however many follow.
         match self.purges.iter_mut().filter(|(own, ..)| own == invalidation).nth(1) {
@@ -94,7 +94,7 @@ mod tests {
             if millisecond < 10_000 {
                 ranges.add(Invalidation::Flush, millisecond);
             }
-            for invalidation in ranges.due(now) {
+            for invalidation in ranges.due(now, false) {
                 ranges.note_sent(&invalidation, None, now);
                 sent += 1;
             }

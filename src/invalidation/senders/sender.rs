@@ -76,7 +76,8 @@ impl<'a> Sender<'a> {
                     .for_each(|it| self.enqueue(it.clone(), end - 1, &mut batch.invalidations));
                 format!("deleting {} in {}, because {cause}", describe(&key_ranges), self.lane.name)
             });
-            batch.invalidations.extend(self.ranges.due(uptime()));
+            let is_hurried = state.take_hurry(self.reader, end);
+            batch.invalidations.extend(self.ranges.due(uptime(), is_hurried));
             let delivered = self.deliver(&batch.invalidations);
             if let Err(error) = delivered.and_then(|()| self.deliver_arrivals(&batch.arrivals)) {
                 self.fail_over(&error);

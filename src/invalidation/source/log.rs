@@ -9,6 +9,7 @@ use super::position::Position;
 use super::transaction::TransactionKeys;
 use crate::invalidation::config::SourceConfig;
 use crate::invalidation::error::FollowError;
+use crate::io::Waker;
 
 /// Where in the log a [`Source`] begins.
 #[derive(Clone, Copy)]
@@ -57,6 +58,13 @@ pub trait Source: Sized {
     ) -> Result<(), FollowError>;
 
     fn take_snapshot(&mut self) -> Result<Self::Snapshot, FollowError>;
+
+    /// A snapshot for `has_reached` that has every commit which has returned to its client. `None`
+    /// if the server is a replica, and so cannot know of them all.
+    fn find_end(&mut self) -> Result<Option<Self::Snapshot>, FollowError>;
+
+    /// From now on, a wake ends the wait in `read`.
+    fn interrupt_by(&mut self, waker: Waker);
 
     fn is_visible(point: &Self::CommitPoint, snapshot: &Self::Snapshot) -> bool;
 

@@ -2,6 +2,7 @@
 
 use std::num::NonZeroU32;
 
+use crate::protocol::catch_up::CatchUp;
 use crate::protocol::command::{
     Command, Detail, Dump, Exptime, Listing, McrouterGroup, StatsGroup, Topic, Topics,
 };
@@ -18,6 +19,12 @@ pub fn parse(name: &[u8], all_arguments: &[&[u8]]) -> Request<'static> {
         (b"quit", _) => return Command::Quit.into(),
         (b"stats", _) => return stats(all_arguments).unwrap_or_else(Command::Fail).into(),
         (b"watch", _) => return watch(all_arguments).unwrap_or_else(Command::Fail).into(),
+        // It has no `noreply`, since only its reply says whether the wait has succeeded.
+        (b"catch_up", _) => {
+            return CatchUp::parse(all_arguments)
+                .map_or_else(Command::Fail, Command::CatchUp)
+                .into();
+        }
         (b"flush_all", []) => Ok(Command::FlushAll(None)),
         (b"flush_all", [delay, ..]) => number(delay)
             .map(|delay: i64| Command::FlushAll((delay > 0).then(|| Exptime::new(delay))))

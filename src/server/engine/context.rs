@@ -3,7 +3,7 @@
 use super::budget::CoreBudget;
 use super::executor::Executor;
 use super::guards::GuardBudget;
-use super::parts::EngineParts;
+use super::parts::{Admin, EngineParts};
 use super::replies::PendingReply;
 use crate::base::output::SharedBuffer;
 use crate::base::time::Moment;
@@ -23,6 +23,7 @@ pub struct Engine {
     pub security: &'static Security,
     pub watchers: &'static Watchers,
     pub counters: &'static Counters,
+    pub admin: &'static dyn Admin,
     pub executor: Executor,
     pub outboxes: Outboxes,
     pub budget: CoreBudget,
@@ -34,6 +35,8 @@ pub struct Engine {
     pub staging: Staging,
     pub sampler: Sampler,
     pub guard_budget: GuardBudget,
+    /// The earliest deadline of the sessions that have waited in `catch_up` during this turn.
+    pub wake_at: Option<Moment>,
 }
 
 impl Engine {
@@ -47,6 +50,7 @@ impl Engine {
             security,
             watchers: &telemetry.watchers,
             counters: &telemetry[id].counters,
+            admin: parts.admin,
             executor: Executor::new(parts, id, now)?,
             outboxes: Outboxes::new(id, mailboxes.all().len(), budget.sizes.pool_bytes),
             budget: budget.for_core(id.0),
@@ -57,6 +61,7 @@ impl Engine {
             staging: Staging::default(),
             sampler: Sampler::new(&telemetry[id].hot_keys),
             guard_budget: GuardBudget { lease_lifetime: settings.lease_lifetime, misses: 0 },
+            wake_at: None,
         })
     }
 

@@ -4,7 +4,7 @@ use super::budget::Budget;
 use crate::base::latest::Latest;
 use crate::base::time::Moment;
 use crate::invalidation::Coverage;
-use crate::protocol::{Reply, StatsGroup};
+use crate::protocol::{CatchUp, CatchUpOutcome, CatchUpScope, Reply, StatsGroup};
 use crate::server::config::CommandSettings;
 use crate::server::mailbox::Mailboxes;
 use crate::server::observe::Telemetry;
@@ -43,4 +43,13 @@ pub trait Admin: Sync {
     fn set_verbosity(&self, level: u32);
 
     fn request_stop(&self);
+
+    /// Returns the ticket of a `catch_up` that has just arrived.
+    fn begin_catch_up(&self, catch_up: CatchUp) -> u64;
+
+    /// `None` while the ticket is open.
+    fn poll_catch_up(&self, ticket: u64, scope: CatchUpScope) -> Option<CatchUpOutcome>;
+
+    /// Changes whenever a ticket may have got its answer. Every core then takes a turn.
+    fn catch_up_version(&self) -> u64;
 }

@@ -7,14 +7,15 @@ use socket2::Socket;
 use super::sockets::Sockets;
 use super::{daemon, signals};
 use crate::base::time::Moment;
-use crate::protocol::{Reply, StatsGroup};
+use crate::protocol::{CatchUp, CatchUpOutcome, CatchUpScope, Reply, StatsGroup};
 use crate::server::config::Settings;
 use crate::server::engine::Admin;
 use crate::server::handoff::Process;
 use crate::server::observe::{StatSources, logging};
+use crate::server::roles::CatchUps;
 
 /// Answers the commands that concern the whole process.
-pub struct ProcessAdmin(pub &'static StatSources);
+pub struct ProcessAdmin(pub &'static StatSources, pub &'static CatchUps);
 
 impl Admin for ProcessAdmin {
     fn report_stats(
@@ -37,6 +38,18 @@ impl Admin for ProcessAdmin {
 
     fn request_stop(&self) {
         signals::request_stop();
+    }
+
+    fn begin_catch_up(&self, catch_up: CatchUp) -> u64 {
+        self.1.begin(catch_up)
+    }
+
+    fn poll_catch_up(&self, ticket: u64, scope: CatchUpScope) -> Option<CatchUpOutcome> {
+        self.1.poll(ticket, scope)
+    }
+
+    fn catch_up_version(&self) -> u64 {
+        self.1.version()
     }
 }
 

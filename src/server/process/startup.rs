@@ -29,7 +29,9 @@ use crate::server::error::StartError;
 use crate::server::handoff::{ControlChannel, Restart, Start, Workers};
 use crate::server::mailbox::{CoreId, Mailboxes};
 use crate::server::observe::{StatSources, Telemetry, Watchers, logging, metrics};
-use crate::server::roles::{PipelineHost, Planner, Role, RouterFiles, RouterRole};
+use crate::server::roles::{
+    CatchUps, PipelineHost, Planner, ProgressSignal, Role, RouterFiles, RouterRole,
+};
 use crate::server::security::Security;
 use crate::server::worker::{RouterCore, Worker, WorkerParts};
 use crate::store::Store;
@@ -148,12 +150,15 @@ impl Unprivileged {
         let (router, reloader) = router.transpose()?.unzip();
         let role = router.map_or(Role::Cache, |router| Role::Router(leak(router)));
         let conditions = start_conditions(role, store, restart.as_ref());
+        let progress = leak(ProgressSignal::new(mailboxes));
         let follow = |(planner, plan)| {
             signals.let_stop(|| {
-                PipelineHost::new(planner, plan, conditions, &cache_file, role, mailboxes)
+                PipelineHost::new(planner, plan, conditions, &cache_file, role, mailboxes, progress)
             })
         };
         let pipeline = files.pipeline.map(follow).transpose()?.map(leak);
+        let catch_ups = leak(CatchUps::new(role, pipeline, progress));
+        catch_ups.spawn().map_err(StartError::system("start a thread"))?;
         sockets.bind_unix(settings, &mut inherited)?;
 
         let security =
@@ -180,7 +185,7 @@ impl Unprivileged {
             baseline: Default::default(),
         });
         let budget = leak(Budget::new(settings.buffer_sizes(), settings.cores));
-        let (settings, admin) = (&settings.commands, leak(ProcessAdmin(sources)));
+        let (settings, admin) = (&settings.commands, leak(ProcessAdmin(sources, catch_ups)));
         let engine = EngineParts {
             store,
             settings,

@@ -2,12 +2,14 @@
 //!
 //! Each role joins a library, `crate::router` or `crate::invalidation`, to files, threads and flags.
 
+mod catch_up;
 mod pipeline;
 mod planner;
 mod rates;
 mod router;
 pub mod totals;
 
+pub use catch_up::{CatchUps, ProgressSignal};
 pub use pipeline::{PipelineHost, dry_run};
 pub use planner::Planner;
 pub use router::{Role, RouterFiles, RouterRole, load_topology};

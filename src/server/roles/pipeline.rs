@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{process, thread};
 
+use super::catch_up::ProgressSignal;
 use super::planner::Planner;
 use super::router::Role;
 use crate::base::directory::{CacheFileId, DirectoryLock};
@@ -12,6 +13,7 @@ use crate::base::retry::retry_while_in_use;
 use crate::invalidation::{
     self, Access, FollowError, Pipeline, PipelinePlan, StartConditions, Storage,
 };
+use crate::io::Waker;
 use crate::net::blocking::BlockingConnection;
 use crate::protocol::Invalidation;
 use crate::server::config::MaxLag;
@@ -45,6 +47,7 @@ impl PipelineHost {
         cache_file: &CacheFileId,
         role: Role,
         mailboxes: &'static Mailboxes,
+        progress: &'static ProgressSignal,
     ) -> Result<Self, StartError> {
         let options = &planner.options;
         let Some(directory) = options.state_dir.clone() else {
@@ -58,14 +61,10 @@ impl PipelineHost {
             Storage { directory, journal_bytes: options.journal_limit.saturating_mul(1 << 20) };
         let unfit = cannot_follow(&plan);
         let conditions = StartConditions { replay_from: options.replay_from, ..conditions };
-        Ok(Self {
-            pipeline: Pipeline::prepare(plan, storage, conditions).map_err(unfit)?,
-            max_lag: options.lag_limit(),
-            planner,
-            role,
-            mailboxes,
-            _lock: lock,
-        })
+        let pipeline = Pipeline::prepare(plan, storage, conditions).map_err(unfit)?;
+        let waker = Waker::new().map_err(StartError::system("make the pipeline's waker"))?;
+        pipeline.status.catch_ups.connect(waker, || progress.raise());
+        Ok(Self { pipeline, max_lag: options.lag_limit(), planner, role, mailboxes, _lock: lock })
     }
 
     pub fn start(&self) {

@@ -3,12 +3,12 @@
 use std::path::{self, Path};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::Instant;
 use std::{io, thread};
 
 use parking_lot::{Mutex, RwLock};
-use rustls::ClientConnection;
+use rustls::{ClientConfig, ClientConnection};
 use socket2::TcpKeepalive;
 
 use super::rates::RateWindow;
@@ -57,6 +57,8 @@ pub struct RouterRole {
     pub unread_bytes: AtomicUsize,
     /// The keys of the file's templates. They are guarded even if another process follows the database.
     pub coverage: Latest<Coverage>,
+    /// A delete may be answered before every server has made it.
+    pub has_asynchronous_routes: AtomicBool,
     credentials: RwLock<BackendCredentials>,
     environment: Environment,
     /// Until the cores first start.
@@ -123,12 +125,13 @@ impl RouterRole {
             keepalive: settings.router.keepalive(),
             unread_bytes: 0.into(),
             coverage: Latest::default(),
+            has_asynchronous_routes: false.into(),
             environment: settings.router.environment(),
             credentials: RwLock::new(credentials.clone()),
             unread_spools: Mutex::new(spools.transpose()?),
         };
         role.set_credentials(credentials);
-        role.cover_templates();
+        role.note_topology();
         let spools = Arc::clone(&role.shared_router.spools);
         let write = move || {
             loop {
@@ -190,11 +193,14 @@ impl RouterRole {
 
     pub fn install(&self, topology: Topology, origin: ConfigOrigin) {
         self.shared_router.install(topology, origin);
-        self.cover_templates();
+        self.note_topology();
     }
 
-    fn cover_templates(&self) {
-        let templates = planner::templates(&self.shared_router.snapshot().topology().invalidation);
+    /// Works out what the cores need to know of a new topology besides its routes.
+    fn note_topology(&self) {
+        let snapshot = self.shared_router.snapshot();
+        self.has_asynchronous_routes.store(snapshot.topology().has_asynchronous_routes(), Relaxed);
+        let templates = planner::templates(&snapshot.topology().invalidation);
         self.coverage.publish(Coverage::of_templates(&templates.unwrap_or_default()));
     }
 
@@ -208,6 +214,10 @@ impl RouterRole {
     pub fn connect(&self, address: &Address) -> io::Result<BlockingConnection> {
         let login = self.shared_router.login.lock().clone();
         BlockingConnection::to_server(address, self.begin_tls(address)?, login.as_ref())
+    }
+
+    pub fn tls_config(&self) -> Arc<ClientConfig> {
+        Arc::clone(&self.credentials.read().tls)
     }
 
     pub fn begin_tls(&self, address: &Address) -> io::Result<Option<ClientConnection>> {

@@ -14,7 +14,7 @@ use crate::server::config::CredentialOptions;
 #[derive(Clone)]
 pub struct BackendCredentials {
     pub login: Option<Login>,
-    tls: Arc<ClientConfig>,
+    pub tls: Arc<ClientConfig>,
 }
 
 impl BackendCredentials {

@@ -7,7 +7,9 @@ use crate::base::latest::Latest;
 use crate::base::time::{Clock, Moment};
 use crate::io::simulated::{Network, Simulated};
 use crate::io::{Driver, Service, Waker};
-use crate::protocol::{ItemLimit, Protocols, Reply, StatsGroup};
+use crate::protocol::{
+    CatchUp, CatchUpOutcome, CatchUpScope, Failure, ItemLimit, Protocols, Reply, StatsGroup,
+};
 use crate::server::config::{AllowedCommands, BufferSizes, CommandSettings, WorkerSettings};
 use crate::server::engine::{Admin, Budget, Cache, EngineParts};
 use crate::server::handoff::{Start, Workers};
@@ -63,6 +65,18 @@ impl Admin for NoAdmin {
     fn set_verbosity(&self, _: u32) {}
 
     fn request_stop(&self) {}
+
+    fn begin_catch_up(&self, _: CatchUp) -> u64 {
+        0
+    }
+
+    fn poll_catch_up(&self, _: u64, _: CatchUpScope) -> Option<CatchUpOutcome> {
+        Some(Err(Failure::NotFollowing))
+    }
+
+    fn catch_up_version(&self) -> u64 {
+        0
+    }
 }
 
 fn leak<T>(part: T) -> &'static T {

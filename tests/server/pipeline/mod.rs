@@ -34,6 +34,7 @@ macro_rules! on {
 
 mod binlog;
 mod catalog;
+mod catch_up;
 mod clusters;
 mod connect;
 mod defaults;

@@ -12,9 +12,9 @@ use crate::harness::{
     CacheFile, Deployment, Launch, PATIENCE, Server, built, private_address, run_tool, wait_until,
 };
 
-const GUARDED: &str =
+pub const GUARDED: &str =
     "-Y @accounts -Z -o ssl_chain_cert=@server.pem,ssl_ca_cert=@ca.pem,ssl_verify_mode=2";
-const PASS: &str = "--login-file @accounts --pem-ca-path @ca.pem --pem-cert-path @client.pem";
+pub const PASS: &str = "--login-file @accounts --pem-ca-path @ca.pem --pem-cert-path @client.pem";
 
 on_both_drivers! {
     fn a_router_reaches_each_pool_as_its_file_says(launch) {

@@ -1,6 +1,7 @@
 //! Logins and TLS.
 
 mod backends;
+mod catch_up;
 mod logins;
 mod tls;
 mod tls_port;

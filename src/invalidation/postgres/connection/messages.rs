@@ -16,7 +16,7 @@ pub type Row = Vec<String>;
 
 /// A logged-in session, for queries or for the stream of the log.
 pub struct Connection {
-    pub(super) transport: BlockingConnection,
+    pub transport: BlockingConnection,
     pub(super) server: Arc<Server>,
     pub timeout: Duration,
 }

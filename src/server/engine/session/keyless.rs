@@ -30,6 +30,7 @@ impl<D: Dispatch> Session<D> {
             Command::Dump(dump) => self.run_dump(request, dump, turn_end, engine),
             Command::Watch(topics) => self.watch(request, topics, engine),
             Command::RefreshCertificates => self.refresh_certificates(request, engine),
+            Command::CatchUp(catch_up) => self.catch_up(request, catch_up, engine),
             Command::Quit => self.answer_here(request, engine).and(Err(Pause::Finished)),
             Command::Abandon(reason) => {
                 tracing::debug!("closing a connection: {reason}");

@@ -12,6 +12,7 @@ use std::net::SocketAddr;
 use arrayvec::ArrayVec;
 
 mod cache;
+mod catch_up;
 mod forward;
 mod handoff;
 mod hits;
@@ -35,6 +36,7 @@ use crate::server::observe::{Counter, Subscription};
 use crate::server::security::RefreshOutcome;
 use crate::store::{Key, KeyHash, PREFETCH_KEYS, Probe, Probes};
 pub use cache::Cache;
+use catch_up::CatchUpWait;
 pub use forward::Forwarder;
 use input::{FREE_INPUT_BYTES, InputClaim};
 use output::OutputClaim;
@@ -128,6 +130,8 @@ pub enum Pause {
     AwaitingMemory,
     /// Its `refresh_certs` is under way.
     AwaitingCertificates,
+    /// Its `catch_up` is under way.
+    CatchingUp,
     /// It has done its share of this turn.
     TurnUsed,
     /// Its core is about to hand its connections over.
@@ -183,6 +187,8 @@ pub struct Session<D: Dispatch> {
     dump: Option<Box<DumpCursor>>,
     /// The outcome of the `refresh_certs` that is next in the input.
     refresh: Option<RefreshOutcome>,
+    /// The wait of the `catch_up` that is next in the input.
+    catch_up: Option<Box<CatchUpWait>>,
     subscription: Option<Subscription>,
 }
 
@@ -222,6 +228,7 @@ impl<D: Dispatch> Session<D> {
             guards: None,
             dump: None,
             refresh: None,
+            catch_up: None,
             subscription: None,
         }
     }
@@ -268,6 +275,9 @@ impl<D: Dispatch> Session<D> {
         let may_go_on = match self.pause {
             None | Some(Pause::Finished | Pause::Watching | Pause::Halted) => false,
             Some(Pause::OutboxFull(owner)) => engine.outboxes.has_room(owner),
+            Some(Pause::CatchingUp) if let Some(wait) = &mut self.catch_up => {
+                self.is_peer_gone || wait.poll(engine).is_some()
+            }
             Some(_) => true,
         };
         self.work_left = WORK_PER_TURN;

@@ -284,6 +284,7 @@ impl<D: Dispatch> Connections<D> {
                         | Pause::OutboxFull(_)
                         | Pause::AwaitingMemory
                         | Pause::AwaitingCertificates
+                        | Pause::CatchingUp
                         | Pause::Watching
                 )
             );

@@ -125,6 +125,7 @@ impl<R: WorkerRole> Worker<R> {
     }
 
     fn wait(&mut self, driver: &mut dyn Driver) -> io::Result<()> {
+        let wake_at = self.engine.wake_at.take();
         if self.busy || self.now < self.polls_until {
             return driver.wait(Duration::ZERO);
         }
@@ -146,6 +147,9 @@ impl<R: WorkerRole> Worker<R> {
         let mut timeout = self.role.timeout(self.engine.executor.moment());
         if self.engine.executor.shard.as_ref().is_some_and(Shard::has_waiting_write) {
             timeout = timeout.min(WRITE_RETRY_INTERVAL);
+        }
+        if let Some(wake_at) = wake_at {
+            timeout = timeout.min(wake_at.since(self.engine.executor.moment()));
         }
         let result = driver.wait(deadline.duration_since(self.now).min(timeout));
         doorbell.awake();
