@@ -196,7 +196,7 @@ impl Database {
                 "CHANGE MASTER TO master_host='{host}', master_port={port}, master_user='cache', master_password='{PASSWORD}', master_use_gtid=slave_pos, master_connect_retry=1"
             ),
             _ => format!(
-                "CHANGE REPLICATION SOURCE TO source_host='{host}', source_port={port}, source_user='cache', source_password='{PASSWORD}', source_auto_position=1, get_source_public_key=1"
+                "CHANGE REPLICATION SOURCE TO source_host='{host}', source_port={port}, source_user='cache', source_password='{PASSWORD}', source_auto_position=1, source_ssl=0, get_source_public_key=1"
             ),
         };
         run_tool(&mut replica.client("", &format!("{attach}; START REPLICA")));
