@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::field::Syntax;
 use super::pattern::Pattern;
-use super::template::{Syntax, Template};
+use super::ranges::covers;
+use super::template::Template;
 use crate::protocol::Invalidation;
 
 /// The syntax of each field, by the text of its template.
@@ -17,6 +19,9 @@ pub struct Coverage {
     has_statement_keys: bool,
     /// A flush is due, and statements name keys.
     suspends_all: bool,
+    /// The prefixes of single rows or tables whose keys must miss. They are in order, and none
+    /// starts with another.
+    suspended_prefixes: Vec<Box<[u8]>>,
 }
 
 #[derive(PartialEq)]
@@ -56,6 +61,7 @@ impl Coverage {
             templates: templates.iter().map(cover).collect(),
             has_statement_keys,
             suspends_all: has_statement_keys && suspended.contains(&Invalidation::Flush),
+            suspended_prefixes: narrow_prefixes(templates, is_in_router, suspended),
         }
     }
 
@@ -72,13 +78,16 @@ impl Coverage {
 
     /// Whether some keys must miss although the pipeline is not behind.
     pub fn suspends_any(&self) -> bool {
-        self.suspends_all || self.templates.iter().any(|template| template.is_suspended)
+        self.suspends_all
+            || !self.suspended_prefixes.is_empty()
+            || self.templates.iter().any(|template| template.is_suspended)
     }
 
     /// Whether the cached value may be stale.
     pub fn must_miss(&self, key: &[u8], is_behind: bool) -> bool {
         self.suspends_all
             || (is_behind && self.has_statement_keys)
+            || self.has_suspended_prefix(key)
             || self
                 .templates
                 .iter()
@@ -93,4 +102,35 @@ impl Coverage {
     pub fn is_typical_of(&self, template: usize, key: &[u8]) -> bool {
         self.templates.get(template).is_some_and(|template| template.typical.matches(key))
     }
+
+    fn has_suspended_prefix(&self, key: &[u8]) -> bool {
+        let count = self.suspended_prefixes.partition_point(|prefix| **prefix <= *key);
+        self.suspended_prefixes[..count].last().is_some_and(|prefix| key.starts_with(prefix))
+    }
+}
+
+/// The ranges that are only a part of a template's keys. A router's keys may lack the template's
+/// routing prefix, so it gets each range in both forms.
+fn narrow_prefixes(
+    templates: &[Template],
+    is_in_router: bool,
+    suspended: &BTreeSet<Invalidation>,
+) -> Vec<Box<[u8]>> {
+    let (wide, mut prefixes) =
+        (Vec::from_iter(templates.iter().map(Template::key_range)), Vec::new());
+    for narrow in suspended {
+        let (Invalidation::Prefix { prefix, .. } | Invalidation::Key { key: prefix, .. }) = narrow
+        else {
+            continue;
+        };
+        for (template, wide) in templates.iter().zip(&wide) {
+            if wide != narrow && covers(wide, narrow) && template.has_narrow_ranges() {
+                let routing_bytes = if is_in_router { template.routing_bytes() } else { 0 };
+                prefixes.extend([prefix.clone(), prefix[routing_bytes..].into()]);
+            }
+        }
+    }
+    prefixes.sort();
+    prefixes.dedup_by(|later, earlier| later.starts_with(earlier));
+    prefixes
 }

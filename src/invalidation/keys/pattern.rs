@@ -1,8 +1,13 @@
 //! Whether a key is one of a template's.
 
-use super::template::{Field, Filter, Syntax, Template};
+use super::field::{Field, Syntax};
+use super::filter::{Filter, Filtered, write_escaped};
+use super::format::Part;
+use super::template::Template;
 use crate::protocol::MAX_KEY_BYTES;
 
+/// Rails, or its client library, shortens a key to at least this length.
+const SHORTENED_KEY_BYTES: usize = 240;
 /// Applications name a lock or a session after the value that it goes with, as in `name:bob_lock`.
 const FOREIGN_WORDS: [&str; 3] = ["lock", "mutex", "sess"];
 
@@ -15,13 +20,17 @@ pub struct Pattern {
     placeholders: Vec<Placeholder>,
     /// No key with one of these after its prefix matches.
     foreign_words: Vec<&'static str>,
+    /// A very long key may have lost its end, so its prefix is enough.
+    is_shortened: bool,
 }
 
-/// Where a column's value goes in a key, and the text that follows the value.
+/// Where a value or a hash goes in a key, and the text that follows the value.
 #[derive(Clone, Debug, PartialEq)]
 struct Placeholder {
     alphabet: Alphabet,
     may_be_empty: bool,
+    /// Only a hash has a fixed length.
+    length: Option<usize>,
     suffix: Box<[u8]>,
 }
 
@@ -31,33 +40,29 @@ struct Alphabet([bool; 256]);
 impl Pattern {
     /// Matches every key that the template can give. `syntaxes` are by field.
     pub fn of_possible_keys(template: &Template, syntaxes: &[Syntax]) -> Self {
-        Self::new(template, syntaxes, |_, _| Alphabet::ALL)
+        Self::new(template, syntaxes, true, |_, _| Alphabet::ALL)
     }
 
     /// Leaves out keys that look like another family's, such as `email:bob:lock` for
     /// `email:{email}`, although a text column could give them.
     pub fn of_typical_keys(template: &Template, syntaxes: &[Syntax]) -> Self {
-        let delimiter = template.prefix.bytes().last().filter(u8::is_ascii_punctuation);
-        let mut pattern = Self::new(template, syntaxes, |field, syntax| {
-            // A router that does not follow has no column's type to go by.
-            match (syntax, field.filter) {
-                (Syntax::Unknown, Filter::None) if field.column.to_lowercase().ends_with("id") => {
+        let key = &template.key;
+        let delimiter = key.prefix().bytes().last().filter(u8::is_ascii_punctuation);
+        let mut pattern = Self::new(template, syntaxes, false, |field, syntax| {
+            let is_id = |field: &Field| {
+                field.first_filter().is_none() && field.column.to_lowercase().ends_with("id")
+            };
+            match field {
+                // A router that does not follow has no column's type to go by.
+                Some(field) if syntax == Syntax::Unknown && is_id(field) => {
                     Alphabet::of(u8::is_ascii_digit, b"-")
                 }
                 // Nothing would set this template's keys apart from any others.
-                _ if template.prefix.is_empty()
-                    && template.fields.len() == 1
-                    && field.suffix.is_empty() =>
-                {
-                    Alphabet::of(|_| false, b"")
-                }
+                _ if key.parts.len() == 1 => Alphabet::of(|_| false, b""),
+                None => Alphabet::of(u8::is_ascii_alphanumeric, b"_"),
                 _ => Alphabet::of(|&byte| byte != b':' && Some(byte) != delimiter, b""),
             }
         });
-        pattern
-            .placeholders
-            .iter_mut()
-            .for_each(|placeholder| placeholder.may_be_empty = template.is_wildcard);
         let is_foreign = |word: &&str| {
             pattern.placeholders.iter().any(|placeholder| placeholder.admits(word.as_bytes()))
                 && !pattern
@@ -74,35 +79,44 @@ impl Pattern {
         Self { routing_bytes: template.routing_bytes(), ..self }
     }
 
+    /// `of_text` gives the alphabet of a field of free text, or with no field, of a table's name.
     fn new(
         template: &Template,
         syntaxes: &[Syntax],
-        of_text: impl Fn(&Field, Syntax) -> Alphabet,
+        may_text_be_empty: bool,
+        of_text: impl Fn(Option<&Field>, Syntax) -> Alphabet,
     ) -> Self {
-        let placeholder = |(index, field): (usize, &Field)| {
-            let syntax = syntaxes.get(index).copied().unwrap_or_default();
-            let alphabet = match (field.filter, syntax) {
-                (Filter::Hex, _) => Alphabet::of(u8::is_ascii_hexdigit, b""),
-                (_, Syntax::Integer | Syntax::ZeroFilled(_)) => {
-                    Alphabet::of(u8::is_ascii_digit, b"-")
+        let (key, mut placeholders) = (&template.key, Vec::<Placeholder>::new());
+        for part in &key.parts {
+            let placeholder = match part {
+                Part::Text(text) => {
+                    placeholders
+                        .last_mut()
+                        .into_iter()
+                        .for_each(|it| it.suffix = text.as_bytes().into());
+                    continue;
                 }
-                (_, Syntax::Decimal) => Alphabet::of(u8::is_ascii_digit, b"-.NaInfity"),
-                // A time's space, and under `url` its colons, are percent-encoded.
-                (_, Syntax::Time) => Alphabet::of(u8::is_ascii_hexdigit, b"-+:.%infty"),
-                (_, Syntax::Uuid) => Alphabet::of(u8::is_ascii_hexdigit, b"-"),
-                _ => of_text(field, syntax),
+                Part::Field(index) => {
+                    let syntax = syntaxes.get(*index).copied().unwrap_or_default();
+                    let field = &key.fields[*index];
+                    let text = Placeholder::new(of_text(Some(field), syntax), may_text_be_empty);
+                    Placeholder::of_field(field, syntax, text)
+                }
+                Part::Table(_) => Placeholder::new(of_text(None, Syntax::Text), may_text_be_empty),
+                Part::Hash(algorithm, _) => Placeholder {
+                    length: Some(algorithm.hash(b"").len()),
+                    ..Placeholder::new(Alphabet::of(u8::is_ascii_digit, b"abcdef"), false)
+                },
             };
-            let may_be_empty = matches!(syntax, Syntax::Unknown | Syntax::Bytes | Syntax::Text);
-            Placeholder { alphabet, may_be_empty, suffix: field.suffix.as_bytes().into() }
-        };
-        let anything =
-            Placeholder { alphabet: Alphabet::ALL, may_be_empty: true, suffix: Box::default() };
-        let placeholders = template.fields.iter().enumerate().map(placeholder);
+            placeholders.push(placeholder);
+        }
+        placeholders.extend(key.is_prefix.then(|| Placeholder::new(Alphabet::ALL, true)));
         Self {
-            prefix: template.prefix.as_bytes().into(),
+            prefix: key.prefix().as_bytes().into(),
             routing_bytes: 0,
             foreign_words: Vec::new(),
-            placeholders: placeholders.chain(template.is_wildcard.then_some(anything)).collect(),
+            is_shortened: key.is_shortened(),
+            placeholders,
         }
     }
 
@@ -114,6 +128,7 @@ impl Pattern {
             return false;
         };
         let fits = match &self.placeholders[..] {
+            _ if self.is_shortened && key.len() >= SHORTENED_KEY_BYTES => true,
             [] => rest.is_empty(),
             [placeholder] => rest
                 .strip_suffix(&*placeholder.suffix)
@@ -138,7 +153,12 @@ fn match_several(placeholders: &[Placeholder], text: &[u8]) -> bool {
     for placeholder in placeholders {
         let (mut next_starts, mut is_in_value) = ([false; MAX_KEY_BYTES + 1], false);
         for index in 0..=text.len() {
-            let may_end = is_in_value || (starts[index] && placeholder.may_be_empty);
+            let may_end = match placeholder.length {
+                Some(length) => index
+                    .checked_sub(length)
+                    .is_some_and(|start| starts[start] && placeholder.admits(&text[start..index])),
+                None => is_in_value || (starts[index] && placeholder.may_be_empty),
+            };
             if may_end && text[index..].starts_with(&placeholder.suffix) {
                 next_starts[index + placeholder.suffix.len()] = true;
             }
@@ -151,9 +171,61 @@ fn match_several(placeholders: &[Placeholder], text: &[u8]) -> bool {
 }
 
 impl Placeholder {
+    fn new(alphabet: Alphabet, may_be_empty: bool) -> Self {
+        Self { alphabet, may_be_empty, length: None, suffix: Box::default() }
+    }
+
+    /// `text` is the placeholder for free text.
+    fn of_field(field: &Field, syntax: Syntax, text: Self) -> Self {
+        let digits = |others| Self::new(Alphabet::of(u8::is_ascii_digit, others), false);
+        let hex = |others| Self::new(Alphabet::of(u8::is_ascii_hexdigit, others), false);
+        let mut placeholder = match syntax {
+            Syntax::Integer | Syntax::ZeroFilled(_) => digits(b"-"),
+            Syntax::Decimal => digits(b"-.NaInfity"),
+            // A time's space is percent-encoded.
+            Syntax::Time => hex(b"-+:.%infty"),
+            Syntax::Uuid => hex(b"-"),
+            Syntax::Unknown | Syntax::Boolean | Syntax::Bytes | Syntax::Text => text,
+        };
+        let is_time = syntax == Syntax::Time
+            || field.filters.iter().any(|filter| matches!(filter, Filter::Date(_)));
+        for filter in &field.filters {
+            let Self { alphabet, may_be_empty, .. } = placeholder;
+            placeholder = match filter {
+                Filter::Hex => Self { may_be_empty, ..hex(b"") },
+                Filter::Length => digits(b""),
+                Filter::Date(format) => {
+                    let example = format.apply("2000-01-01").unwrap_or_default();
+                    digits(b"").or(example.as_bytes())
+                }
+                Filter::Lower | Filter::Upper => {
+                    let in_any_case = |byte: &u8| {
+                        alphabet.has(byte.to_ascii_lowercase())
+                            || alphabet.has(byte.to_ascii_uppercase())
+                    };
+                    Self::new(Alphabet::of(in_any_case, b""), may_be_empty)
+                }
+                Filter::Url | Filter::Rails if is_time => placeholder.or(b"%0123456789ABCDEF"),
+                _ => placeholder,
+            };
+        }
+        match Filter::chain(&field.filters, None) {
+            Filtered::Text(default) => placeholder.or(&default),
+            Filtered::Null | Filtered::Unknown => placeholder,
+        }
+    }
+
+    /// Also admits this value, as it is written in a key.
+    fn or(self, value: &[u8]) -> Self {
+        let mut escaped = Vec::new();
+        write_escaped(value, &mut escaped);
+        let alphabet = Alphabet::of(|&byte| self.alphabet.has(byte), &escaped);
+        Self::new(alphabet, self.may_be_empty || value.is_empty())
+    }
+
     #[inline]
     fn admits(&self, value: &[u8]) -> bool {
-        (self.may_be_empty || !value.is_empty())
+        self.length.map_or(self.may_be_empty || !value.is_empty(), |it| it == value.len())
             && value.iter().all(|&byte| self.alphabet.has(byte))
     }
 }
@@ -190,6 +262,18 @@ mod tests {
             ("{name}", &[Text], "", "bob", ""),
             ("all", &[], "all", "", "all:lock"),
             ("page:*", &[], "page: page:a:b", "", "pages"),
+            ("s:{id}:*", &[Integer], "s:1: s:1:a:b", "s:1:lock", "s:1 s:a:b s::a"),
+            ("{md5({a})}", &[Text], "0cc175b9c0f1b6a831c399e269772661", "", "0cc175b9 bob"),
+            (
+                "f.{md5({a})}.{b}",
+                &[Text, Integer],
+                "f.0cc175b9c0f1b6a831c399e269772661.1",
+                "",
+                "f.0c.1",
+            ),
+            ("c:{id:default(None)}", &[Integer], "c:1 c:None", "", "c: c:lock"),
+            ("c:{id:default()}", &[Integer], "c:1 c:", "", "c:x"),
+            ("d:{at:date(%Y/%m %H:h)}", &[Time], "d:2026/01%2010:h", "", "d:lock"),
         ] {
             let template = format!("t={key}").parse().unwrap();
             let patterns = [Pattern::of_typical_keys, Pattern::of_possible_keys]

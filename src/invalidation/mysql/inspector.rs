@@ -12,7 +12,7 @@ use super::activity::{Activity, LogObservations, Times};
 use super::cascades::{self, Cascade};
 use super::catalog::{Catalog, Decoding, TemplateDecoding};
 use super::connection::Connection;
-use super::key_columns::{check_field, check_table, is_compared_exactly};
+use super::key_columns::{check_field, check_table, find_column, is_compared_exactly};
 use super::settings::{Privileges, Settings};
 use super::table::{Absence, ColumnDefinition, Table, TableName};
 use super::tokens::quoted;
@@ -233,13 +233,14 @@ impl MysqlInspector {
     ) -> Result<TemplateDecoding, String> {
         let (table, settings) = (self.readable(name)?, &self.settings);
         check_table(name, table)?;
+        template.watched.iter().try_for_each(|column| find_column(column, table).map(drop))?;
         let syntaxes =
-            template.fields.iter().map(|field| check_field(field, (name, table), settings));
+            template.fields().iter().map(|field| check_field(field, (name, table), settings));
         let syntaxes = syntaxes.collect::<Result<_, _>>()?;
         if settings.logs_cascades() {
             return Ok(TemplateDecoding { syntaxes, cascades: BTreeSet::new() });
         }
-        let columns = template.fields.iter().map(|field| table.column(field.column.as_bytes()));
+        let columns = template.fields().iter().map(|field| table.column(field.column.as_bytes()));
         let key_columns =
             columns.map(|it| it.filter(|it| is_compared_exactly(it)).map(|it| it.name.clone()));
         let cascades = cascades::reaching(name, key_columns.collect(), |name| self.table(name));

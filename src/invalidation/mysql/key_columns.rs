@@ -18,16 +18,20 @@ pub fn check_table(name: &TableName, table: &Table) -> Result<(), String> {
     old_fraction.map_or(Ok(()), |column| Err(old_format(name, column)))
 }
 
+pub fn find_column<'a>(wanted: &str, table: &'a Table) -> Result<&'a ColumnDefinition, String> {
+    table.column(wanted.as_bytes()).ok_or_else(|| {
+        let names: Vec<_> = table.columns.iter().map(|column| &column.name).collect();
+        format!("there is no column {wanted:?}, only {names:?}")
+    })
+}
+
 pub fn check_field(
     field: &Field,
     (name, table): (&TableName, &Table),
     settings: &Settings,
 ) -> Result<Syntax, String> {
-    let Field { column: wanted, filter, .. } = field;
-    let Some(column) = table.column(wanted.as_bytes()) else {
-        let names: Vec<_> = table.columns.iter().map(|column| &column.name).collect();
-        return Err(format!("there is no column {wanted:?}, only {names:?}"));
-    };
+    let (wanted, filter) = (&field.column, field.first_filter());
+    let column = find_column(wanted, table)?;
     let (ColumnDefinition { type_text, collation, .. }, column_type) =
         (column, column.column_type());
     let Some(syntax) = column_type.syntax().filter(|_| !type_text.contains("COMPRESSED")) else {
@@ -46,13 +50,13 @@ pub fn check_field(
                  zone: write {{{wanted}:exact}} if the application's sessions are in UTC"
             ))
         }
-        Syntax::Uuid if !matches!(filter, Filter::Uuid | Filter::Hex) => {
+        Syntax::Uuid if !matches!(filter, Some(Filter::Uuid | Filter::Hex)) => {
             Some(format!("the log has a UUID as bytes, so write {{{wanted}:uuid}}"))
         }
         Syntax::Text if encoding_named(charset).is_none() => {
             Some(format!("{wanted} is in {charset}, which is not supported"))
         }
-        Syntax::Text if *filter != Filter::Uuid && !is_compared_exactly(column) => {
+        Syntax::Text if filter != Some(&Filter::Uuid) && !is_compared_exactly(column) => {
             let ignores_accents = !collation.contains("_as_") && charset != "ascii";
             field
                 .collation_problem(ignores_accents, "give the column a collation that ends in _bin")

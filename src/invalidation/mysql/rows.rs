@@ -60,6 +60,8 @@ struct TemplateUse {
     template: usize,
     /// By field.
     key_columns: Vec<Option<usize>>,
+    /// The columns to which the template is limited. Empty if every update counts.
+    watched: Vec<Option<usize>>,
     /// Set if the table is not the template's own, but a parent of that.
     cascade: Option<CascadeUse>,
 }
@@ -73,6 +75,8 @@ struct CascadeUse {
 struct Cell {
     state: CellState,
     text: Vec<u8>,
+    /// Where the value's bytes are, counted back from the end of the event's rows.
+    place: [usize; 2],
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -81,6 +85,7 @@ enum CellState {
     Absent,
     Null,
     Text,
+    /// It has a value, but no key needs that as text, or none can use it.
     Unusable,
 }
 
@@ -160,13 +165,15 @@ impl TableMaps {
             columns::parse(rest, self.is_mariadb).unwrap_or_default()
         };
         let mut is_used = vec![false; columns.len()];
-        let mut find = |name: &String| {
-            let index = columns.iter().position(|it| it.name.eq_ignore_ascii_case(name.as_bytes()));
-            index.inspect(|&index| is_used[index] = true)
+        let index_of = |name: &String| {
+            columns.iter().position(|it| it.name.eq_ignore_ascii_case(name.as_bytes()))
         };
+        let mut find = |name: &String| index_of(name).inspect(|&index| is_used[index] = true);
         let mut uses = Vec::new();
         for (template, cascade) in wanted {
-            let fields = &config.templates[template].fields;
+            let fields = config.templates[template].fields();
+            let watched = config.templates[template].watched.iter().filter(|_| cascade.is_none());
+            let watched = watched.map(index_of).collect();
             let key_columns = match cascade.map(|cascade| &cascade.key_columns) {
                 None => fields.iter().map(|field| find(&field.column)).collect(),
                 Some(Some(names)) => names.iter().map(&mut find).collect(),
@@ -176,7 +183,7 @@ impl TableMaps {
                 on_delete: cascade.on_delete,
                 on_update_of: cascade.on_update_of.iter().map(&mut find).collect(),
             });
-            uses.push(TemplateUse { template, key_columns, cascade });
+            uses.push(TemplateUse { template, key_columns, watched, cascade });
         }
         let is_system = schema == b"mysql";
         self.by_id.insert(id, TableMap { map: map.into(), columns, uses, is_used, is_system });
@@ -233,12 +240,23 @@ impl TableMaps {
             let is_read = column_count == table.columns.len()
                 && event_kind.images.iter().all(&mut read)
                 && rest.len() < before;
-            for TemplateUse { template: index, key_columns, cascade } in &table.uses {
+            for TemplateUse { template: index, key_columns, watched, cascade } in &table.uses {
                 let cells = Some(&self.cells).filter(|_| is_read);
                 if cascade.as_ref().is_some_and(|it| !it.is_triggered(event_kind.images, cells)) {
                     continue;
                 }
                 self.have_changed[*index] = true;
+                let is_unchanged = |column: &Option<usize>| {
+                    cells.zip(*column).is_some_and(|([old, new], column)| {
+                        // A partial update of JSON logs only the difference.
+                        !(event_kind.has_partial_json && table.columns[column].is_json())
+                            && old[column].is_same(&new[column], &rows)
+                    })
+                };
+                let is_update = event_kind.images.len() == 2;
+                if is_update && !watched.is_empty() && watched.iter().all(is_unchanged) {
+                    continue;
+                }
                 let value = |image, field: usize| match cells.zip(key_columns[field]) {
                     Some((cells, column)) => value_in(cells, image, column),
                     None => Value::Unknown,
@@ -290,6 +308,7 @@ impl TableMap {
                 continue;
             }
             let value = column.take_value(row)?;
+            (cell.state, cell.place) = (CellState::Unusable, [row.len() + value.len(), row.len()]);
             if self.is_used[index] {
                 cell.text.clear();
                 cell.state = column
@@ -298,6 +317,19 @@ impl TableMap {
             }
         }
         Ok(())
+    }
+}
+
+impl Cell {
+    /// Whether the log shows both values, and they have the same bytes in `rows`.
+    fn is_same(&self, other: &Self, rows: &[u8]) -> bool {
+        let bytes =
+            |Self { place: [start, end], .. }: &Self| &rows[rows.len() - start..rows.len() - end];
+        match (self.state, other.state) {
+            (CellState::Absent, _) | (_, CellState::Absent) => false,
+            (CellState::Null, _) | (_, CellState::Null) => self.state == other.state,
+            _ => bytes(self) == bytes(other),
+        }
     }
 }
 

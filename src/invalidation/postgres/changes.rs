@@ -11,7 +11,7 @@ use super::schema::{Oid, Schema};
 use crate::base::warnings::Warnings;
 use crate::invalidation::config::SourceConfig;
 use crate::invalidation::error::{FollowError, take};
-use crate::invalidation::keys::{Filter, Syntax, Value};
+use crate::invalidation::keys::{Field, Filter, Syntax, Value};
 use crate::invalidation::source::{Image, Inspection, TransactionKeys};
 
 const BYTEA: Oid = 17;
@@ -99,15 +99,19 @@ impl Decoding {
         self.targets.get(&relation).map_or(&[], Vec::as_slice)
     }
 
-    /// `None` if the text is not of that type.
-    fn value<'a>(&self, text: &'a [u8], type_id: Oid, filter: Filter) -> Option<Cow<'a, [u8]>> {
-        Some(match (self.base_types.get(&type_id).unwrap_or(&type_id), filter) {
-            (&BYTEA, _) => hex::decode(text.get(2..)?).ok()?.into(),
-            (&PADDED_CHARACTERS, _) => text.trim_ascii_end().into(),
-            (&UUID, Filter::Hex) => Uuid::try_parse_ascii(text).ok()?.as_bytes().to_vec().into(),
-            _ => text.into(),
-        })
+    fn base_type(&self, id: Oid) -> Oid {
+        self.base_types.get(&id).copied().unwrap_or(id)
     }
+}
+
+/// The value that a field takes from a column's text. `None` if the text is not of that type.
+pub fn value_of<'a>(text: &'a [u8], base_type: Oid, field: &Field) -> Option<Cow<'a, [u8]>> {
+    Some(match (base_type, field.first_filter()) {
+        (BYTEA, _) => hex::decode(text.get(2..)?).ok()?.into(),
+        (PADDED_CHARACTERS, _) => text.trim_ascii_end().into(),
+        (UUID, Some(Filter::Hex)) => Uuid::try_parse_ascii(text).ok()?.as_bytes().to_vec().into(),
+        _ => text.into(),
+    })
 }
 
 impl Changes {
@@ -217,15 +221,30 @@ impl Changes {
             !matches!(old.get(column.index), Some(Cell::Text(_)))
                 && self.narrower_partitions.get(&id).is_some_and(|it| it.iter().any(lacks))
         };
+        let is_unchanged = |name: &String| {
+            let Some(&column) = columns.and_then(|it| it.get(name.as_bytes())) else {
+                return false;
+            };
+            !may_be_left_out(name.as_bytes(), column)
+                && match (cell(Image::Old, column), cell(Image::New, column)) {
+                    (Cell::Null, Cell::Null) => true,
+                    (Cell::Text(old), Cell::Text(new)) => old == new,
+                    _ => false,
+                }
+        };
         for target in targets {
             let template = &config.templates[target.template];
             if !target.has_old_values && images.contains(&Image::Old) {
                 self.keys.add_key_range(template.key_range());
                 continue;
             }
+            let (watched, is_update) = (&template.watched, images.len() == 2);
+            if is_update && !watched.is_empty() && watched.iter().all(is_unchanged) {
+                continue;
+            }
             // `None` if it is unknown, and `Some(None)` for NULL.
             let values = [Image::Old, Image::New].map(|image| -> Vec<_> {
-                let values = template.fields.iter().map(|field| {
+                let values = template.fields().iter().map(|field| {
                     let column = *columns?.get(field.column.as_bytes())?;
                     match cell(image, column) {
                         _ if image == Image::Old
@@ -236,7 +255,7 @@ impl Changes {
                         Cell::Unchanged => None,
                         Cell::Null => Some(None),
                         Cell::Text(text) => {
-                            decoding.value(text, column.type_id, field.filter).map(Some)
+                            value_of(text, decoding.base_type(column.type_id), field).map(Some)
                         }
                     }
                 });

@@ -129,13 +129,15 @@ impl<'a> TableChecker<'a> {
         let (config, schema, scope) = (self.config, self.schema, Scope::Template(index));
         let (template, columns) = (&config.templates[index], self.columns(table));
         let mut syntaxes = Vec::new();
-        for field in &template.fields {
+        for field in template.fields() {
             match self.check_field(field, columns) {
                 Ok(syntax) => syntaxes.push(syntax),
                 Err(cause) => inspection.add_problem(scope, format!("{template}: {cause}")),
             }
         }
-        if syntaxes.len() < template.fields.len() {
+        let unknown = template.watched.iter().find_map(|name| find_column(name, columns).err());
+        unknown.iter().for_each(|it| inspection.add_problem(scope, format!("{template}: {it}")));
+        if syntaxes.len() < template.fields().len() || unknown.is_some() {
             return Ok(TemplateDecoding {
                 template: index,
                 syntaxes: Vec::new(),
@@ -178,6 +180,15 @@ impl<'a> TableChecker<'a> {
                 table.name
             ));
         }
+        let watched = template.watched.iter().collect();
+        let lacks_watched = |member: &&Relation| !member.identifies(&watched);
+        if !template.watched.is_empty() && schema.members(table).iter().any(lacks_watched) {
+            inspection.warnings.push(format!(
+                "every update of {} counts for {template}, because the log has the old values only \
+                 of the columns in the table's REPLICA IDENTITY",
+                table.name
+            ));
+        }
         Ok(TemplateDecoding { template: index, syntaxes, has_old_values: !report.lacks_old_values })
     }
 
@@ -187,10 +198,7 @@ impl<'a> TableChecker<'a> {
 
     fn check_field(&self, field: &Field, columns: &[Column]) -> Result<Syntax, String> {
         let name = &field.column;
-        let Some(column) = columns.iter().find(|column| column.name == *name) else {
-            let names: Vec<_> = columns.iter().map(|column| &column.name).collect();
-            return Err(format!("there is no column {name:?}, only {names:?}"));
-        };
+        let column = find_column(name, columns)?;
         let base_type = self.schema.base_type(column.type_id);
         let is_citext = self.schema.types.get(&base_type).is_some_and(|it| it.name == "citext");
         let syntax = syntax_of(base_type);
@@ -208,6 +216,13 @@ impl<'a> TableChecker<'a> {
     }
 }
 
+fn find_column<'a>(name: &str, columns: &'a [Column]) -> Result<&'a Column, String> {
+    columns.iter().find(|column| column.name == name).ok_or_else(|| {
+        let names: Vec<_> = columns.iter().map(|column| &column.name).collect();
+        format!("there is no column {name:?}, only {names:?}")
+    })
+}
+
 fn key_columns(template: &Template) -> impl Iterator<Item = &String> {
-    template.fields.iter().map(|field| &field.column)
+    template.fields().iter().map(|field| &field.column)
 }

@@ -12,6 +12,8 @@ use crate::protocol::Invalidation;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const BURST: u32 = 8;
+/// Rows can give any number of prefixes, and those can come faster than they take effect.
+const MAX_UNFINISHED: usize = 1024;
 
 /// The prefix deletes and flushes that a sender has read, and that have yet to take effect.
 #[derive(Default)]
@@ -21,6 +23,7 @@ pub struct RangeDeletes {
     /// A rate limit for each range. Each send moves the time on by the interval, and the time may
     /// be a burst ahead of the clock.
     budget_used_until: BTreeMap<Invalidation, Duration>,
+    trim_at: Duration,
     purges: Vec<(Invalidation, u64, Purge)>,
 }
 
@@ -34,6 +37,19 @@ impl RangeDeletes {
 
     pub fn is_empty(&self) -> bool {
         self.waiting.is_empty() && self.purges.is_empty()
+    }
+
+    /// Whether a row's prefix should give way to its template's.
+    pub fn is_full(&self) -> bool {
+        self.waiting.len() + self.purges.len() >= MAX_UNFINISHED
+    }
+
+    /// Forgets the rate limits that no longer hold anything back.
+    fn trim(&mut self, now: Duration) {
+        if self.trim_at <= now {
+            self.budget_used_until.retain(|_, until| *until > now);
+            self.trim_at = now + INTERVAL;
+        }
     }
 
     /// The ranges that may be sent now. They stay waiting until [`Self::note_sent`].
@@ -55,6 +71,7 @@ impl RangeDeletes {
 
     /// A `purge` means that the router has refused the range, and the servers are asked instead.
     pub fn note_sent(&mut self, invalidation: &Invalidation, purge: Option<Purge>, now: Duration) {
+        self.trim(now);
         let until = self.budget_used_until.entry(invalidation.clone()).or_default();
         *until = now.max(*until) + INTERVAL;
         let Some((offset, purge)) = self.waiting.remove(invalidation).zip(purge) else { return };

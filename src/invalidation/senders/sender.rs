@@ -10,7 +10,7 @@ use super::ranges::RangeDeletes;
 use crate::base::time::uptime;
 use crate::base::warnings::Warnings;
 use crate::invalidation::journal::{JournalReader, Next, Segment, Sink};
-use crate::invalidation::keys::{ARRIVAL, TIME, describe};
+use crate::invalidation::keys::{ARRIVAL, TIME, describe, widened};
 use crate::invalidation::status::PipelineCounter;
 use crate::net::blocking::BlockingConnection;
 use crate::protocol::upstream::Codec;
@@ -115,6 +115,9 @@ impl<'a> Sender<'a> {
         match invalidation {
             _ if !self.is_ours(&invalidation) => {}
             Invalidation::Key { .. } => keys.push(invalidation),
+            _ if self.ranges.is_full() => {
+                self.ranges.add(widened(invalidation, &self.run.plan.source.templates), offset)
+            }
             _ => self.ranges.add(invalidation, offset),
         }
     }

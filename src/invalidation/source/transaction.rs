@@ -7,10 +7,12 @@ use std::path::Path;
 
 use crate::base::warnings::Warnings;
 use crate::invalidation::config::{SourceConfig, StatementKeys};
-use crate::invalidation::keys::{Syntax, Template, Value, write_arrivals};
+use crate::invalidation::keys::{KeyFormat, Syntax, Template, Value, covers, write_arrivals};
 use crate::protocol::{Invalidation, MAX_KEY_BYTES, Record, is_separator};
 
 const MAX_HELD_BYTES: usize = 1 << 20;
+/// Past this many key ranges, a row's prefix is widened to its template's.
+const MAX_ROW_PREFIXES: usize = 256;
 
 /// The keys and key ranges that one transaction invalidates.
 #[derive(Default)]
@@ -58,7 +60,10 @@ impl TransactionKeys {
 
     /// Roughly the memory that the keys take. A spill file's descriptor counts for much.
     pub fn weight(&self) -> usize {
-        size_of::<Self>() + self.records.len() + self.spill.as_ref().map_or(0, |_| MAX_HELD_BYTES)
+        size_of::<Self>()
+            + self.records.len()
+            + self.key_ranges.len() * MAX_KEY_BYTES
+            + self.spill.as_ref().map_or(0, |_| MAX_HELD_BYTES)
     }
 
     pub fn key_range_count(&self) -> u64 {
@@ -97,23 +102,35 @@ impl TransactionKeys {
         value: impl Fn(Image, usize) -> Value<'v>,
         [rendered, earlier]: &mut [Vec<u8>; 2],
     ) -> bool {
-        if template.fields.is_empty() {
-            self.add_key_range(template.key_range());
+        let key = &template.key;
+        if key.is_constant() {
+            self.add_key_range(key.key_range());
             return true;
         }
         earlier.clear();
         for &image in images {
             rendered.clear();
-            if !template.render(syntaxes, |field| value(image, field), rendered) {
-                self.add_key_range(template.key_range());
+            if !key.render(syntaxes, |field| value(image, field), rendered) {
+                self.add_key_range(key.key_range());
                 return false;
             }
             if rendered != earlier {
-                rendered.split(|&byte| byte == b' ').for_each(|key| self.add(key));
+                self.add_rendered(key, rendered);
             }
             std::mem::swap(rendered, earlier);
         }
         true
+    }
+
+    /// Adds the keys or prefixes that `format` has rendered.
+    pub fn add_rendered(&mut self, format: &KeyFormat, rendered: &[u8]) {
+        let Some(rendered) = rendered.strip_suffix(b" ") else { return };
+        for key in rendered.split(|&byte| byte == b' ') {
+            match format.as_range(key) {
+                Some(key_range) => self.add_narrow_range(key_range, format.key_range()),
+                None => self.add(key),
+            }
+        }
     }
 
     pub fn spill_if_large(&mut self, directory: &Path) -> io::Result<()> {
@@ -144,6 +161,17 @@ impl TransactionKeys {
             }
         }
         take(&with_key_ranges(self.records, &self.key_ranges))
+    }
+
+    fn add_narrow_range(&mut self, narrow: Invalidation, wide: Invalidation) {
+        if self.key_ranges.contains(&wide) || self.key_ranges.contains(&narrow) {
+            return;
+        }
+        if self.key_ranges.len() < MAX_ROW_PREFIXES {
+            return self.add_key_range(narrow);
+        }
+        self.key_ranges.retain(|key_range| !covers(&wide, key_range));
+        self.add_key_range(wide);
     }
 
     fn add(&mut self, key: &[u8]) {

@@ -46,6 +46,7 @@ mod races;
 mod regions;
 mod relay;
 mod start;
+mod templates;
 mod unlogged;
 
 use tempfile::TempDir;
