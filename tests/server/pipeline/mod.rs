@@ -47,6 +47,7 @@ mod races;
 mod regions;
 mod relay;
 mod start;
+mod templates;
 mod unlogged;
 
 use tempfile::TempDir;
