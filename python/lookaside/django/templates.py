@@ -1,5 +1,6 @@
 """Which tags the cache's templates delete, and so which tags a query can be given."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -10,6 +11,8 @@ from .tables import Table
 
 # A query for more rows than this gets its table's tag.
 _MAX_ROW_TAGS = 32
+# [DATABASE:][QUALIFIER.]TABLE=KEY:deletes
+_TEMPLATE_STAT = re.compile(r"(?:(\w+):)?(?:([^=]*)\.)?([^=.]*)=(.*):deletes", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Database:
 
 @dataclass(frozen=True)
 class _Template:
+    database: Database | None
     # A database, or in PostgreSQL a schema.
     qualifier: str
     table: str
@@ -32,17 +36,17 @@ class Templates:
     """What one answer to `stats pipeline` says."""
 
     def __init__(self, stats: Sequence[tuple[str, str]]) -> None:
-        self._followed = {
-            Database("mysql" if url.startswith("mysql:") else "postgresql", url.rpartition("/")[2])
-            for name, url in stats
-            if name == "database"
-        }
-        self._templates = []
-        for name, _ in stats:
-            source, equals, key = unquote(name.removesuffix(":deletes")).partition("=")
-            if equals and name.endswith(":deletes"):
-                qualifier, _, table = source.rpartition(".")
-                self._templates.append(_Template(qualifier, table, key))
+        # By the name that its templates start with, which for one database may be empty.
+        self._followed: dict[str, Database] = {}
+        for name, url in stats:
+            if found := re.fullmatch(r"database(?::(\w+):url)?", name):
+                vendor = "mysql" if url.startswith("mysql:") else "postgresql"
+                self._followed[found[1] or ""] = Database(vendor, url.rpartition("/")[2])
+        self._templates = [
+            _Template(self._followed.get(found[1] or ""), found[2] or "", found[3], found[4])
+            for name, _ in stats
+            if (found := _TEMPLATE_STAT.fullmatch(unquote(name)))
+        ]
         self._prefixes = tuple({it.key.partition("{")[0].rstrip("*") for it in self._templates})
         self._verdicts: dict[tuple[Database, str, str | None], bool] = {}
 
@@ -76,8 +80,9 @@ class Templates:
     def _finds_template(self, database: Database, table: Table, column: str | None) -> bool:
         # A template for some columns only, or with a lookup, matches neither the table nor the key.
         qualifiers = ("", "public" if database.vendor == "postgresql" else database.name)
-        return database in self._followed and any(
-            it.qualifier in qualifiers
+        return any(
+            it.database == database
+            and it.qualifier in qualifiers
             and (fnmatchcase(table.name, it.table) if table.is_managed else table.name == it.table)
             and it.key.replace("{@table}", table.name) == table.key_template(column)
             for it in self._templates

@@ -70,7 +70,7 @@ async fn a_value_whose_tags_are_in_doubt_is_loaded_and_not_stored() {
     let server = Launch::new().start();
     let client = client_of(&server).await;
     client.set("tag:junk", "no generation", HOUR).await.unwrap();
-    server.connect().ask("delete tag:held 600");
+    server.connect().ask("delete tag:held 600\r\n");
     let many: Vec<_> = (0..257).map(|number| format!("tag:{number}")).collect();
     for tags in [vec!["tag:junk"], vec!["tag:held"], many.iter().map(String::as_str).collect()] {
         assert_eq!(read(&client, "k", &tags, "1").await, "1");
