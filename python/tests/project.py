@@ -91,7 +91,7 @@ def request():
     try:
         yield
     finally:
-        scope.end_request()
+        scope.begin_again()
 
 
 def closing(call):

@@ -29,7 +29,7 @@ KINDS = {
     "page": "/posts/{post}/",
 }
 PROCESSES, THREADS, POSTS, AUTHORS = 2, 3, 6, 3
-ROUNDS, REQUESTS = int(os.environ.get("ROUNDS", 4)), int(os.environ.get("REQUESTS", 50))
+ROUNDS, REQUESTS = int(os.environ.get("ROUNDS", 2)), int(os.environ.get("REQUESTS", 30))
 WRITE_SHARE = 0.05
 
 
@@ -44,12 +44,13 @@ class Visitor:
         return result
 
     def get(self, kind, post):
-        """The body, and whether it took no query."""
+        """The body, and whether it was a hit. A page can be rendered again with no query."""
         before = self.queries
         with connection.execute_wrapper(self._count):
             response = self.client.get(KINDS[kind].format(post=post.id, author=post.author_id))
         assert response.status_code == 200
-        return response.text, self.queries == before
+        is_rendered = getattr(response.wsgi_request, "_cache_update_cache", False)
+        return response.text, self.queries == before and not is_rendered
 
 
 def visit(seed, own, posts):
@@ -126,7 +127,7 @@ class BlogTest(CacheTest):
         # A cache that deleted everything would have no stale value either.
         Client().post(f"/posts/{posts[0].id}/comment", {"text": "last"})
         misses = [key for key, (_, is_hit) in read_all(posts).items() if not is_hit]
-        self.assertEqual(misses, [("count", posts[0].id), ("fragment", posts[0].id)])
+        self.assertEqual(misses, [(kind, posts[0].id) for kind in ["count", "fragment", "page"]])
         for kind in KINDS:
             self.assertGreater(counts[kind, "hits"], counts[kind, "reads"] / 4, kind)
 

@@ -1,6 +1,6 @@
 """What one request has read, and the misses that it has yet to fill.
 
-Outside a request, each thread or task has one scope for its whole life.
+Outside a request, each thread or task has one scope until it clears the cache.
 """
 
 from collections import deque
@@ -120,7 +120,8 @@ def begin_request() -> None:
     _replace(Scope(is_request=True))
 
 
-def end_request() -> None:
+def begin_again() -> None:
+    """Begins a scope that is no request's."""
     _replace(Scope())
 
 

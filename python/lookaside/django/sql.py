@@ -101,6 +101,9 @@ def classify(sql: object) -> Statement:
         # MariaDB's SET STATEMENT runs another statement.
         case "SET" if re.search(r"\bSTATEMENT\b", sql, _FLAGS) is None:
             return Statement(Kind.REDIRECTION if _REDIRECTION.search(sql) else Kind.SETTING)
+        # SQLite's, which Django runs between tests.
+        case "PRAGMA":
+            return Statement(Kind.SETTING)
         case "USE":
             return Statement(Kind.REDIRECTION)
         case "SHOW":

@@ -35,6 +35,7 @@ class Store:
 
     def get(self, key: str, name: str) -> Item | None:
         """After a miss, the scope remembers it for the `set` that may follow."""
+        scope.current().run_postponed()
         is_fillable = name.startswith((*_RENDERED, _PAGE_HEADERS))
         if (is_fillable or _family(key) in _filled_families) and self._may_lease():
             found = self._get_or_lease(key)
@@ -145,6 +146,9 @@ class Store:
         for transaction in watcher.uncommitted():
             transaction.deferred.clear()
         self._cluster.server.flush()
+        # Tests clear the cache, and nothing else would part one test's reads from the next one's.
+        if not scope.current().is_request:
+            scope.begin_again()
 
     def apply_deferred(self, key: str) -> None:
         """For a command whose result depends on the stored item."""

@@ -174,4 +174,4 @@ def _on_request_started(**_: object) -> None:
 
 
 def _on_request_finished(**_: object) -> None:
-    scope.end_request()
+    scope.begin_again()
