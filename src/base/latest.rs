@@ -25,6 +25,13 @@ impl<T> Latest<T> {
         let value = self.value.lock();
         LatestCopy { version: self.version.load(Acquire), value: Arc::clone(&value) }
     }
+
+    /// Publishes a value that cannot be compared.
+    pub fn replace(&self, new: T) {
+        let mut value = self.value.lock();
+        *value = Arc::new(new);
+        self.version.fetch_add(1, Release);
+    }
 }
 
 impl<T: PartialEq> Latest<T> {

@@ -48,7 +48,7 @@ fn run(tool: Option<Tool>, options: Options) -> Result<ExitCode, StartError> {
         check_config(&settings(options)?)?;
     } else if options.pipeline.dry_run {
         let (_, topology) = load_topology(&options.router)?.unzip();
-        dry_run(&Planner::with_first_plan(&options.pipeline, topology.as_ref())?.1)?;
+        dry_run(Planner::with_first_plans(&options.pipeline, topology.as_ref())?.1)?;
     } else if options.process.daemon && !daemon::is_daemon() {
         return daemon::spawn().map_err(StartError::system("start the daemon"));
     } else {

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::database::Database;
 use super::keys::Template;
+use super::name::DatabaseName;
 use crate::protocol::Invalidation;
 use crate::topology::Lane;
 
@@ -34,6 +35,7 @@ impl PipelinePlan {
 /// What is followed, and how its changes name keys.
 #[derive(Clone, PartialEq)]
 pub struct SourceConfig {
+    pub name: DatabaseName,
     pub database: Database,
     pub templates: Vec<Template>,
     pub statement_keys: StatementKeys,

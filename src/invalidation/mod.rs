@@ -11,6 +11,7 @@
 //!
 //! | Part | Job |
 //! |---|---|
+//! | `pipelines.rs` | One pipeline for each followed database |
 //! | `pipeline.rs`, `dry_run.rs`, `preflight.rs` | The entry points: run, print, or only check |
 //! | `mysql/`, `postgres/` | Implement `source/`; `dispatch.rs` picks one |
 //! | `follower/` | Reads the log, and holds each commit until readers can see it |
@@ -21,6 +22,7 @@
 //! | `source/` | What the pipeline needs of any database |
 //! | `config.rs`, `status.rs`, `access.rs` | The server's settings, view, and connections to caches |
 //! | `catch_up.rs` | The tickets of the callers who wait for their commits' deletes |
+//! | `name.rs` | The databases' names, and which of them a template belongs to |
 //! | `keys/` | Templates, and the keys that they cover |
 //! | `database/` | URLs, hosts and TLS |
 
@@ -38,10 +40,12 @@ mod keys;
 mod listing;
 mod monitor;
 mod mysql;
+mod name;
 #[cfg(any(test, feature = "testing"))]
 #[cfg_attr(not(feature = "testing"), allow(dead_code))]
 pub mod offline;
 mod pipeline;
+mod pipelines;
 mod postgres;
 mod preflight;
 mod senders;
@@ -57,6 +61,8 @@ pub use error::FollowError;
 pub use journal::{LaneReport, StartConditions, Storage};
 pub use keys::{Coverage, Template};
 pub use monitor::DEADLINES;
+pub use name::{DatabaseName, DatabaseTemplate};
 pub use pipeline::Pipeline;
+pub use pipelines::{PipelineList, Pipelines};
 pub use preflight::{check_database, check_templates};
-pub use status::{PipelineCounter, TemplateCounts};
+pub use status::{PipelineCounter, PipelineStatus, TemplateCounts};

@@ -26,7 +26,7 @@ use crate::protocol::Invalidation;
 
 const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(200);
 
-/// The server's handle on invalidation. It lasts through any number of runs.
+/// One database's pipeline. It lasts through any number of runs.
 pub struct Pipeline {
     pub status: Arc<PipelineStatus>,
     storage: Storage,
@@ -46,13 +46,22 @@ struct Lifecycle {
 }
 
 impl Pipeline {
-    /// At a first start, checks the database and fixes the position from which it is followed. At a
-    /// later start, only a fault in a new template keeps the cache from starting.
-    pub fn prepare(
+    pub(super) fn new(
         plan: PipelinePlan,
         storage: Storage,
-        conditions: StartConditions,
-    ) -> Result<Self, FollowError> {
+        conditions: Option<StartConditions>,
+        status: PipelineStatus,
+    ) -> Self {
+        let (plan, (warnings, state, awaited)) = (Arc::new(plan), Default::default());
+        let lifecycle = Mutex::new(Lifecycle { plan, conditions, warnings, state, awaited });
+        Self { status: Arc::new(status), storage, lifecycle }
+    }
+
+    /// At a first start, checks the database and fixes the position from which it is followed. At a
+    /// later start, only a fault in a new template keeps the cache from starting.
+    pub fn prepare(&self) -> Result<(), FollowError> {
+        let (plan, storage) = (self.plan(), &self.storage);
+        let conditions = self.lifecycle.lock().conditions.unwrap_or_default();
         let (config, directory) = (&plan.source, &storage.directory);
         let unusable = |error| FollowError::unfit(format!("cannot use {directory:?}: {error}"));
         let checkpoint = storage.checkpoint().map_err(unusable)?;
@@ -75,14 +84,12 @@ impl Pipeline {
                 checkpoint.write(directory).map_err(unusable)?;
             }
         }
-        let (plan, conditions) = (Arc::new(plan), Some(conditions));
-        let lifecycle =
-            Mutex::new(Lifecycle { plan, conditions, warnings, state: None, awaited: Vec::new() });
-        Ok(Self { status: Arc::default(), storage, lifecycle })
+        self.lifecycle.lock().warnings = warnings;
+        Ok(())
     }
 
     /// Starts a run. The previous run, of this process or of its predecessor, must have stopped.
-    pub fn start(&self, access: Access) -> io::Result<()> {
+    pub(super) fn start(&self, access: Access) -> io::Result<()> {
         let mut lifecycle = self.lifecycle.lock();
         let (plan, status) = (Arc::clone(&lifecycle.plan), Arc::clone(&self.status));
         let (conditions, awaited) =
@@ -135,6 +142,10 @@ impl Pipeline {
         self.status.set_connected(false);
     }
 
+    pub(super) fn is_running(&self) -> bool {
+        self.lifecycle.lock().state.is_some()
+    }
+
     pub fn plan(&self) -> Arc<PipelinePlan> {
         Arc::clone(&self.lifecycle.lock().plan)
     }
@@ -144,10 +155,15 @@ impl Pipeline {
         self.lifecycle.lock().plan = Arc::new(plan);
     }
 
-    /// The position as text, and each lane's progress.
-    pub fn report(&self) -> Option<(String, Vec<LaneReport>)> {
+    /// As text. `None` between runs.
+    pub fn position(&self) -> Option<String> {
         let state = self.lifecycle.lock().state.clone()?;
-        Some((state.position().to_string(), state.report()))
+        Some(state.position().to_string())
+    }
+
+    pub fn lanes(&self) -> Vec<LaneReport> {
+        let state = self.lifecycle.lock().state.clone();
+        state.map(|state| state.report()).unwrap_or_default()
     }
 }
 

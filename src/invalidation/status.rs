@@ -45,11 +45,19 @@ counts! {
     }
 }
 
-/// The pipeline's counters, lag and coverage, which outlast its runs.
+/// The counts of all pipelines of a process together, with those that a reload has removed.
+#[derive(Clone, Default)]
+pub struct PipelineTotals {
+    counts: Arc<[AtomicU64; PipelineCounter::ALL.len()]>,
+    /// How long each delete's batch took.
+    pub deliveries: Arc<Histogram>,
+}
+
+/// One pipeline's counters, lag and coverage, which outlast its runs.
 pub struct PipelineStatus {
     counts: [AtomicU64; PipelineCounter::ALL.len()],
-    /// How long each delete's batch took.
-    pub deliveries: Histogram,
+    totals: Arc<[AtomicU64; PipelineCounter::ALL.len()]>,
+    pub(super) deliveries: Arc<Histogram>,
     is_connected: AtomicBool,
     pub coverage: Arc<Latest<Coverage>>,
     pub catch_ups: CatchUpProgress,
@@ -70,11 +78,24 @@ pub struct TemplateCounts {
     pub(super) last_key: Vec<u8>,
 }
 
+impl PipelineTotals {
+    pub fn get(&self, count: PipelineCounter) -> u64 {
+        self.counts[count as usize].load(Relaxed)
+    }
+}
+
 impl Default for PipelineStatus {
     fn default() -> Self {
+        Self::new(&PipelineTotals::default())
+    }
+}
+
+impl PipelineStatus {
+    pub(super) fn new(totals: &PipelineTotals) -> Self {
         Self {
             counts: Default::default(),
-            deliveries: Histogram::default(),
+            totals: Arc::clone(&totals.counts),
+            deliveries: Arc::clone(&totals.deliveries),
             is_connected: false.into(),
             coverage: Arc::default(),
             catch_ups: CatchUpProgress::default(),
@@ -84,9 +105,7 @@ impl Default for PipelineStatus {
             started_at: uptime(),
         }
     }
-}
 
-impl PipelineStatus {
     pub fn get(&self, count: PipelineCounter) -> u64 {
         self.counts[count as usize].load(Relaxed)
     }
@@ -119,12 +138,14 @@ impl PipelineStatus {
         self.by_template.lock().get(&template.to_string()).cloned().unwrap_or_default()
     }
 
-    pub fn age(&self) -> Duration {
-        uptime() - self.started_at
+    /// The lag, or the pipeline's age if it has never caught up.
+    pub fn lag_or_age(&self) -> Duration {
+        self.lag().unwrap_or_else(|| uptime() - self.started_at)
     }
 
     pub(super) fn add(&self, count: PipelineCounter, amount: u64) {
         self.counts[count as usize].fetch_add(amount, Relaxed);
+        self.totals[count as usize].fetch_add(amount, Relaxed);
     }
 
     pub(super) fn set_connected(&self, is_connected: bool) {

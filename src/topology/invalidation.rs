@@ -1,6 +1,6 @@
 //! What a file says to the pipeline.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
 use super::Topology;
@@ -12,6 +12,8 @@ use super::route::{Failover, Query, ReplyPolicy, Route, RouteId};
 /// may have a password.
 pub struct InvalidationConfig {
     pub database: Option<String>,
+    /// The URLs of further databases, by name.
+    pub named_databases: BTreeMap<String, String>,
     pub templates: Vec<String>,
     pub is_templates_only: bool,
     pub has_statement_keys: bool,
@@ -38,6 +40,7 @@ impl Default for InvalidationConfig {
     fn default() -> Self {
         Self {
             database: None,
+            named_databases: BTreeMap::new(),
             templates: Vec::new(),
             is_templates_only: false,
             has_statement_keys: false,

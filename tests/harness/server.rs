@@ -40,6 +40,13 @@ impl Launch {
         self
     }
 
+    /// Follows this database in place of the first that it was given.
+    pub fn following(mut self, url: &str) -> Self {
+        let flag = self.arguments.iter().position(|argument| argument == "--follow").unwrap();
+        self.arguments[flag + 1] = url.into();
+        self
+    }
+
     pub fn at(self, address: SocketAddr) -> Self {
         self.flags(&format!("-l {address}"))
     }

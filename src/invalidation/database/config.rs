@@ -76,6 +76,21 @@ pub enum ChannelBinding {
     Require,
 }
 
+impl Database {
+    /// The parameter by which a stream of this database would shut out one of the other.
+    pub fn conflict_with(&self, other: &Self) -> Option<&'static str> {
+        let is_same_server =
+            (self.family, &self.hosts, &self.socket) == (other.family, &other.hosts, &other.socket);
+        let conflict = match self.family {
+            Family::Postgres => (self.slot == other.slot).then_some("slot"),
+            Family::Mysql => {
+                self.server_id.filter(|&id| other.server_id == Some(id)).map(|_| "server_id")
+            }
+        };
+        conflict.filter(|_| is_same_server)
+    }
+}
+
 impl Display for Database {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let scheme = if self.family == Family::Mysql { "mysql" } else { "postgres" };

@@ -66,8 +66,19 @@ impl FromStr for Database {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        Self::parse(text, None)
+    }
+}
+
+impl Database {
+    /// All databases of a server share the names of its slots, so the user's `name` for this one
+    /// goes into the default slot.
+    pub fn parse(text: &str, name: Option<&str>) -> Result<Self, String> {
         let url = Url::parse(text)?;
         let mut builder = DatabaseBuilder::new(&url);
+        if let Some(name) = name {
+            builder.database.slot = format!("{DEFAULT_NAME}_{name}");
+        }
         for parameter @ Parameter { key, label, value } in &url.parameters {
             let is_honoured = builder
                 .set_address(key, value)

@@ -1,7 +1,9 @@
 //! The state directory at the start of a run: what it says, and what the cache may have missed.
 
 use std::collections::BTreeSet;
+use std::fs::{self, DirBuilder};
 use std::io;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
@@ -11,9 +13,13 @@ use super::segments::Journal;
 use super::state::PipelineState;
 use crate::invalidation::config::{PipelinePlan, SourceConfig, StatementKeys};
 use crate::invalidation::keys::describe;
+use crate::invalidation::name::DatabaseName;
 use crate::invalidation::source::Position;
 use crate::invalidation::status::PipelineStatus;
 use crate::protocol::Invalidation;
+
+/// In the state directory, this has a directory for each database that has been given a name.
+const NAMED_DATABASES: &str = "databases";
 
 /// The state directory, and the most that its journal may hold.
 pub struct Storage {
@@ -34,6 +40,22 @@ pub struct StartConditions {
 }
 
 impl Storage {
+    /// Makes that database's directory within this one, which is the default database's.
+    pub fn of_database(&self, name: &DatabaseName) -> io::Result<Self> {
+        let directory = self.directory_of(name);
+        DirBuilder::new().recursive(true).mode(0o700).create(&directory)?;
+        Ok(Self { directory, journal_bytes: self.journal_bytes })
+    }
+
+    /// The directories with a checkpoint that none of these databases has.
+    pub fn unused_directories(&self, names: &[DatabaseName]) -> Vec<PathBuf> {
+        let entries = fs::read_dir(self.directory.join(NAMED_DATABASES)).into_iter().flatten();
+        let all = entries.flatten().map(|entry| entry.path()).chain([self.directory.clone()]);
+        all.filter(|directory| names.iter().all(|name| self.directory_of(name) != *directory))
+            .filter(|directory| matches!(Checkpoint::read(directory), Ok(Some(_))))
+            .collect()
+    }
+
     /// `None` for a first start. A journal with no checkpoint has lost it, which is a gap.
     pub fn checkpoint(&self) -> io::Result<Option<Checkpoint>> {
         let lost = Journal::exists(&self.directory)?.then(|| Checkpoint::at(Position::Lost));
@@ -60,8 +82,11 @@ impl Storage {
         status: Arc<PipelineStatus>,
     ) -> io::Result<PipelineState> {
         let Self { directory, journal_bytes } = self;
-        let mut checkpoint = Checkpoint::read(directory)?.unwrap_or(Checkpoint::at(Position::Lost));
-        if checkpoint == Checkpoint::at(Position::Lost) {
+        // A database that a reload has added has none, and begins as after a gap.
+        let found = self.checkpoint()?;
+        let mut checkpoint = found.clone().unwrap_or(Checkpoint::at(Position::Lost));
+        if checkpoint == Checkpoint::at(Position::Lost) && (found.is_some() || conditions.is_some())
+        {
             tracing::error!(
                 "a gap in the log of {}: the checkpoint in {directory:?} is damaged or missing",
                 plan.source.database
@@ -96,6 +121,13 @@ impl Storage {
             PipelineState::open(directory, (plan, checkpoint), journal, has_statement_keys, status);
         state.begin(unfollowed, awaited)?;
         Ok(state)
+    }
+
+    fn directory_of(&self, name: &DatabaseName) -> PathBuf {
+        match name.given() {
+            Some(name) => self.directory.join(NAMED_DATABASES).join(name),
+            None => self.directory.clone(),
+        }
     }
 
     /// The deletes for the changes that the cache may have missed before it had this checkpoint.

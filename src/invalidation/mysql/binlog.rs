@@ -87,7 +87,7 @@ impl Source for Binlog {
         // The URL's id may be that of a process which is still following.
         let is_brief = matches!(start, Start::First | Start::Trial);
         let replica_id = config.database.server_id.filter(|_| !is_brief);
-        let replica_id = replica_id.map_or_else(own_server_id, Ok)?;
+        let replica_id = replica_id.map_or_else(|| own_server_id(config), Ok)?;
         let mut stream = Connection::open(&config.database)?;
         // Asked by GTID, a server skips to the last file that it can, past any incident or crash.
         // A request cannot name an offset of more than 32 bits.

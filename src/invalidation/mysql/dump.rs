@@ -94,10 +94,12 @@ pub fn gap_if_lost(error: FollowError) -> FollowError {
 }
 
 /// A server lets only one replica with an id read its log. So a new stream ends any that
-/// this process has left behind, and no id is saved, since files get copied.
-pub fn own_server_id() -> io::Result<u32> {
+/// this process has left behind, and no id is saved, since files get copied. Each followed
+/// database has its own id, because two of them may be on one server.
+pub fn own_server_id(config: &SourceConfig) -> io::Result<u32> {
     static ID: OnceLock<u32> = OnceLock::new();
-    new_server_id().map(|new| *ID.get_or_init(|| new))
+    let of_name = crc32fast::hash(config.name.to_string().as_bytes()) >> 1;
+    new_server_id().map(|new| ID.get_or_init(|| new) ^ of_name)
 }
 
 /// A random id, far from the small numbers that people give their servers.

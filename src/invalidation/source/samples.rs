@@ -13,6 +13,7 @@ const TEMPLATES: [&str; 4] =
 
 pub fn sample_config() -> SourceConfig {
     SourceConfig {
+        name: Default::default(),
         database: "mysql://user@host/app".parse().expect("it is a URL"),
         templates: TEMPLATES.map(|text| text.parse().expect("it is a template")).into(),
         statement_keys: StatementKeys::Expected,

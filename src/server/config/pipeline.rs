@@ -1,13 +1,14 @@
 //! The pipeline's flags.
 
 use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use clap::Args;
 
 use super::values::{duration, megabytes};
-use crate::invalidation::Template;
+use crate::invalidation::DatabaseTemplate;
 
 const MIN_MAX_LAG: Duration = Duration::from_millis(20);
 const DEFAULT_MAX_LAG: Duration = Duration::from_secs(30);
@@ -30,17 +31,17 @@ pub struct Delays(pub Vec<Duration>);
 /// no error shows a password.
 #[derive(Clone, Args)]
 pub struct FollowOptions {
-    /// Delete keys as this database commits: mysql://USER@HOST/NAME or postgres://USER@HOST/NAME
+    /// Delete keys as this database commits: mysql://USER@HOST/NAME or postgres://USER@HOST/NAME; for several, name them, as in shop=URL
     #[arg(long, value_name = "URL")]
-    pub follow: Option<String>,
+    pub follow: Vec<String>,
 
     /// Where to keep the checkpoint and the journal; with --config, this turns the pipeline on
     #[arg(long, value_name = "DIRECTORY")]
     pub state_dir: Option<PathBuf>,
 
-    /// The key that a changed row gives, such as 'app.users=user:{id}'; repeat it for several
+    /// The key that a changed row gives, such as 'app.users=user:{id}', or 'shop:orders=order:{id}' in a named database; repeat it for several
     #[arg(long, value_name = "TABLE=KEY")]
-    pub invalidate: Vec<Template>,
+    pub invalidate: Vec<DatabaseTemplate>,
 
     /// Statements name keys, so a gap or lag costs every key, not only those of the templates
     #[arg(long, conflicts_with = "templates_only")]
@@ -50,9 +51,9 @@ pub struct FollowOptions {
     #[arg(long)]
     pub templates_only: bool,
 
-    /// The database's password [default: that in LOOKASIDE_DATABASE_PASSWORD or in the URL]
+    /// The database's password, or as shop=FILE a named one's [default: that in LOOKASIDE_DATABASE_PASSWORD or in the URL]
     #[arg(long, value_name = "FILE")]
-    pub password_file: Option<PathBuf>,
+    pub password_file: Vec<OsString>,
 
     /// Answer misses while further behind the database than this, or off [default: 30s]
     #[arg(long, value_name = "TIME", value_parser = max_lag)]
@@ -81,7 +82,7 @@ pub struct FollowOptions {
 
 impl FollowOptions {
     pub fn is_wanted(&self) -> bool {
-        self.follow.is_some()
+        !self.follow.is_empty()
             || self.state_dir.is_some()
             || !self.invalidate.is_empty()
             || self.max_lag.is_some()

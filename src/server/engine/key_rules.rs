@@ -1,8 +1,11 @@
 //! Which keys have guarded fills and which must miss, as one core sees it during one turn.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use crate::base::latest::{Latest, LatestCopy};
 use crate::base::sabotage::Safeguard;
-use crate::invalidation::Coverage;
+use crate::invalidation::{Coverage, PipelineList, PipelineStatus};
 use crate::protocol::marker;
 use crate::router;
 use crate::server::roles::PipelineHost;
@@ -13,12 +16,37 @@ pub struct CoreKeyRules {
     prefixes: &'static [Vec<u8>],
     latest: &'static Latest<Coverage>,
     pipeline: Option<&'static PipelineHost>,
+    /// The templates that no pipeline of this process follows.
     coverage: LatestCopy<Coverage>,
-    /// The pipeline is further behind than `--max-lag`.
-    is_behind: bool,
+    /// The list that `databases` was made from.
+    pipelines: Option<LatestCopy<PipelineList>>,
+    databases: Vec<DatabaseRules>,
     /// These two spare most requests a look at their keys.
     guards_any: bool,
     has_misses: bool,
+}
+
+/// One followed database's part of the rules.
+#[derive(Clone)]
+struct DatabaseRules {
+    status: Arc<PipelineStatus>,
+    coverage: LatestCopy<Coverage>,
+    /// Its pipeline is further behind than `--max-lag`.
+    is_behind: bool,
+}
+
+impl DatabaseRules {
+    fn new(status: &Arc<PipelineStatus>, max_lag: Option<Duration>) -> Self {
+        // The pipeline suspends keys before it says that it has caught up, so they are read after.
+        let is_behind = status.is_behind(max_lag);
+        Self { status: Arc::clone(status), coverage: status.coverage.snapshot(), is_behind }
+    }
+
+    #[inline]
+    fn is_outdated(&mut self, max_lag: Option<Duration>) -> bool {
+        self.status.is_behind(max_lag) != self.is_behind
+            || self.coverage.refresh(&self.status.coverage)
+    }
 }
 
 impl CoreKeyRules {
@@ -27,20 +55,27 @@ impl CoreKeyRules {
         latest: &'static Latest<Coverage>,
         pipeline: Option<&'static PipelineHost>,
     ) -> Self {
-        // The pipeline suspends keys before it says that it has caught up, so they are read after.
-        let is_behind = pipeline.is_some_and(PipelineHost::is_behind);
-        let coverage = latest.snapshot();
-        let guards_any =
-            (!prefixes.is_empty() || coverage.template_count() > 0) && !Safeguard::Guard.is_off();
-        let has_misses = is_behind || coverage.suspends_any();
-        Self { prefixes, latest, pipeline, coverage, is_behind, guards_any, has_misses }
+        let (coverage, pipelines) = (latest.snapshot(), pipeline.map(|host| host.pipelines.all()));
+        let (all, max_lag) =
+            (pipelines.iter().flat_map(|it| it.iter()), pipeline.and_then(|it| it.max_lag));
+        let databases = Vec::from_iter(all.map(|it| DatabaseRules::new(&it.status, max_lag)));
+        let has_templates = coverage.template_count() > 0
+            || databases.iter().any(|it| it.coverage.template_count() > 0);
+        let guards_any = (!prefixes.is_empty() || has_templates) && !Safeguard::Guard.is_off();
+        let has_misses = databases.iter().any(|it| it.is_behind || it.coverage.suspends_any());
+        Self { prefixes, latest, pipeline, coverage, pipelines, databases, guards_any, has_misses }
     }
 
     /// Returns whether they have changed.
     #[inline]
     pub fn refresh(&mut self) -> bool {
-        let has_changed = self.pipeline.is_some_and(PipelineHost::is_behind) != self.is_behind
-            || self.coverage.refresh(self.latest);
+        let has_changed = match self.pipeline.zip(self.pipelines.as_mut()) {
+            Some((host, pipelines)) => {
+                pipelines.refresh(&host.pipelines.list)
+                    || self.databases.iter_mut().any(|it| it.is_outdated(host.max_lag))
+            }
+            None => self.coverage.refresh(self.latest),
+        };
         if has_changed {
             *self = Self::new(self.prefixes, self.latest, self.pipeline);
         }
@@ -51,14 +86,16 @@ impl CoreKeyRules {
     pub fn guards(&self, key: &[u8]) -> bool {
         self.guards_any
             && (self.prefixes.iter().any(|prefix| key.starts_with(prefix))
-                || self.coverage.guards(key))
+                || self.coverages().any(|coverage| coverage.guards(key)))
     }
 
     /// Whether the key's value may be stale, because the pipeline lags or distrusts its table.
     /// A marker is exempt, since a miss would send its readers to a replica that lags.
     #[inline]
     pub fn must_miss(&self, key: &[u8]) -> bool {
-        self.has_misses && self.coverage.must_miss(key, self.is_behind) && !marker::is_marker(key)
+        self.has_misses
+            && self.databases.iter().any(|it| it.coverage.must_miss(key, it.is_behind))
+            && !marker::is_marker(key)
     }
 
     #[inline]
@@ -69,6 +106,12 @@ impl CoreKeyRules {
     pub fn apply_to<T>(&self, router: &mut router::Router<T>) {
         let rules = (self.guards_any || self.has_misses).then(|| Box::new(self.clone()) as _);
         router.set_key_rules(rules, self.has_misses);
+    }
+
+    /// Between them, these have all templates.
+    #[inline]
+    fn coverages(&self) -> impl Iterator<Item = &Coverage> {
+        self.databases.iter().map(|database| &*database.coverage).chain([&*self.coverage])
     }
 }
 

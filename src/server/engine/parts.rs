@@ -20,6 +20,7 @@ pub struct EngineParts {
     pub mailboxes: &'static Mailboxes,
     pub telemetry: &'static Telemetry,
     pub security: &'static Security,
+    /// The templates of a router that follows no database. Each pipeline has its own.
     pub coverage: &'static Latest<Coverage>,
     pub pipeline: Option<&'static PipelineHost>,
     pub admin: &'static dyn Admin,

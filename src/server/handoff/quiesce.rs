@@ -172,7 +172,7 @@ impl Workers {
     }
 
     pub fn order_halt(&self) {
-        self.pipeline.inspect(|host| host.pipeline.stop());
+        self.pipeline.inspect(|host| host.pipelines.stop());
         self.halt.unsettled.store(self.channels.len(), Release);
         self.halt.is_ordered.store(true, Release);
         self.mailboxes.nudge_all();

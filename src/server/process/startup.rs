@@ -54,7 +54,7 @@ pub fn serve(settings: Settings) -> Result<(), StartError> {
 struct Files {
     router: Option<RouterFiles>,
     security: Security,
-    pipeline: Option<(Planner, PipelinePlan)>,
+    pipeline: Option<(Planner, Vec<PipelinePlan>)>,
 }
 
 /// What may need root to get: locked memory, low ports, AF_XDP, and files that are to be the user's.
@@ -84,7 +84,7 @@ impl Files {
         let (router, security) =
             (RouterFiles::read(settings)?, Security::read(&settings.security)?);
         let topology = router.as_ref().map(|files| &files.topology);
-        let plan = || Planner::with_first_plan(&settings.pipeline, topology);
+        let plan = || Planner::with_first_plans(&settings.pipeline, topology);
         let pipeline = settings.pipeline.is_wanted().then(plan).transpose()?;
         Ok(Self { router, security, pipeline })
     }
@@ -151,9 +151,17 @@ impl Unprivileged {
         let role = router.map_or(Role::Cache, |router| Role::Router(leak(router)));
         let conditions = start_conditions(role, store, restart.as_ref());
         let progress = leak(ProgressSignal::new(mailboxes));
-        let follow = |(planner, plan)| {
+        let follow = |(planner, plans)| {
             signals.let_stop(|| {
-                PipelineHost::new(planner, plan, conditions, &cache_file, role, mailboxes, progress)
+                PipelineHost::new(
+                    planner,
+                    plans,
+                    conditions,
+                    &cache_file,
+                    role,
+                    mailboxes,
+                    progress,
+                )
             })
         };
         let pipeline = files.pipeline.map(follow).transpose()?.map(leak);
@@ -166,9 +174,8 @@ impl Unprivileged {
         let watchers = Watchers::new(mailboxes, since_1970);
         let telemetry = leak(Telemetry::new(settings.cores, watchers, settings.counts_detail));
         let coverage = match (pipeline, role) {
-            (Some(host), _) => &host.pipeline.status.coverage,
             (None, Role::Router(router)) => &router.coverage,
-            (None, Role::Cache) => leak(Latest::default()),
+            _ => leak(Latest::default()),
         };
         let sources = leak(StatSources {
             settings,

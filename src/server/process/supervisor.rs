@@ -2,12 +2,11 @@
 
 use super::signals::{Signalled, Signals};
 use super::sockets::Sockets;
-use crate::invalidation::PipelinePlan;
 use crate::net::Reloader;
 use crate::server::config::Settings;
 use crate::server::error::StartError;
 use crate::server::handoff::{HandoffServer, Workers};
-use crate::server::roles::{PipelineHost, RouterRole};
+use crate::server::roles::{PipelineHost, Replan, RouterRole};
 use crate::server::security::{BackendCredentials, Security};
 use crate::topology::Topology;
 
@@ -68,12 +67,17 @@ impl Supervisor {
         let Some((router, reloader)) = &mut self.router else { return };
         router.sample_rates();
         if let Some(topology) = router.poll(reloader, is_asked) {
-            let replanned = self.pipeline.and_then(|host| replan(host, router, &topology));
+            let replanned = self.pipeline.and_then(|host| replan(host, &topology));
+            let must_reconnect = topology
+                .encryption
+                .outdates(&router.shared_router.snapshot().topology().encryption);
             self.lifetime.hold(|| {
                 router.install(topology, reloader.origin().clone());
-                if let Some((host, plan)) = replanned {
-                    host.pipeline.stop();
-                    plan.into_iter().for_each(|plan| host.pipeline.set_plan(plan));
+                if let Some(host) = self.pipeline {
+                    if must_reconnect {
+                        host.pipelines.stop();
+                    }
+                    replanned.into_iter().for_each(|replanned| host.adopt(replanned));
                     host.start();
                 }
             });
@@ -95,19 +99,11 @@ impl Lifetime {
     }
 }
 
-/// `Some` if the pipeline must start again for the new topology, with its plan if that has changed.
-fn replan<'a>(
-    host: &'a PipelineHost,
-    router: &RouterRole,
-    topology: &Topology,
-) -> Option<(&'a PipelineHost, Option<PipelinePlan>)> {
-    let must_reconnect =
-        topology.encryption.outdates(&router.shared_router.snapshot().topology().encryption);
-    let plan = host.replan(&topology.invalidation).unwrap_or_else(|cause| {
+fn replan(host: &PipelineHost, topology: &Topology) -> Option<Replan> {
+    let log = |cause: &String| {
         tracing::error!(
             "keeping the pipeline as it is, until a SIGHUP after this is fixed: {cause}"
-        );
-        None
-    });
-    (plan.is_some() || must_reconnect).then_some((host, plan))
+        )
+    };
+    host.replan(&topology.invalidation).inspect_err(log).ok()
 }

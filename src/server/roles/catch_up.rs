@@ -1,4 +1,4 @@
-//! Decides each `catch_up` for the cores: by this process's pipeline, or in a router that has
+//! Decides each `catch_up` for the cores: by this process's pipelines, or in a router that has
 //! none, by a thread that asks other routers and the servers.
 
 use std::sync::Arc;
@@ -92,7 +92,7 @@ impl CatchUps {
     pub fn poll(&self, ticket: u64, scope: CatchUpScope) -> Option<CatchUpOutcome> {
         match self.pipeline {
             Some(host) => {
-                let outcome = host.pipeline.status.catch_ups.poll(ticket, scope)?;
+                let outcome = host.pipelines.poll_catch_up(ticket, scope)?;
                 Some(outcome.and_then(|()| self.check_deletes_suffice(host)))
             }
             None if !self.asks_others(scope) => Some(Err(Failure::NotFollowing)),
@@ -112,9 +112,7 @@ impl CatchUps {
     fn check_deletes_suffice(&self, host: &PipelineHost) -> CatchUpOutcome {
         match self.role {
             // A suspended key misses in a cache, but other routers and clients read past a router.
-            Role::Router(_) if host.pipeline.status.suspended_rules() > 0 => {
-                Err(Failure::LogIncomplete)
-            }
+            Role::Router(_) if host.pipelines.suspended_rules() > 0 => Err(Failure::LogIncomplete),
             Role::Router(router) if router.has_asynchronous_routes.load(Relaxed) => {
                 Err(Failure::AsynchronousRoute)
             }

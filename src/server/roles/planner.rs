@@ -1,67 +1,87 @@
 //! What to follow and where to send it, from the flags and the deployment file together.
 
 use std::collections::HashSet;
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
 use std::time::Duration;
 use std::{env, path};
 
-use crate::base::text_file;
-use crate::invalidation::{Database, PipelinePlan, SourceConfig, StatementKeys, Template};
+use super::databases::{self, Passwords};
+use crate::invalidation::{
+    Database, DatabaseName, DatabaseTemplate, PipelinePlan, SourceConfig, StatementKeys, Template,
+};
 use crate::server::config::FollowOptions;
 use crate::server::error::StartError;
 use crate::topology::{InvalidationConfig, Topology};
 
-const PASSWORD_VARIABLE: &str = "LOOKASIDE_DATABASE_PASSWORD";
 const MAX_TICK: Duration = Duration::from_millis(100);
 /// So that an idle database never seems too far ahead.
 const TICKS_IN_MAX_LAG: u32 = 4;
 
-/// Makes the pipeline's plan, at the start and after each reload. It reads the password while the
-/// process may still be root, and is in the directory where it started.
+/// Makes a plan for each database's pipeline, at the start and after each reload. It reads the
+/// passwords while the process may still be root, and is in the directory where it started.
 pub struct Planner {
     pub options: FollowOptions,
     is_in_router: bool,
-    password: Option<Vec<u8>>,
+    passwords: Passwords,
 }
 
 impl Planner {
     fn new(options: &FollowOptions, is_in_router: bool) -> Result<Self, StartError> {
-        let mut password = env::var_os(PASSWORD_VARIABLE).map(OsString::into_vec);
-        if let Some(path) = &options.password_file {
-            let text = text_file::read(path).map_err(|error| {
-                StartError::Config(format!("cannot read --password-file {path:?}: {error}"))
-            })?;
-            password = Some(text.lines().next().unwrap_or_default().trim_end().into());
-        }
+        let passwords = Passwords::read(&options.password_file)?;
         let state_dir = options
             .state_dir
             .as_ref()
             .map(path::absolute)
             .transpose()
             .map_err(StartError::system("find --state-dir"))?;
-        Ok(Self { options: FollowOptions { state_dir, ..options.clone() }, is_in_router, password })
+        Ok(Self {
+            options: FollowOptions { state_dir, ..options.clone() },
+            is_in_router,
+            passwords,
+        })
     }
 
-    /// With the plan for the start. `topology` is `None` in a cache.
-    pub fn with_first_plan(
+    /// With the plans for the start. `topology` is `None` in a cache.
+    pub fn with_first_plans(
         options: &FollowOptions,
         topology: Option<&Topology>,
-    ) -> Result<(Self, PipelinePlan), StartError> {
+    ) -> Result<(Self, Vec<PipelinePlan>), StartError> {
         let (planner, no_file) =
             (Self::new(options, topology.is_some())?, InvalidationConfig::default());
-        let plan = planner.plan(topology.map_or(&no_file, |topology| &topology.invalidation));
-        Ok((planner, plan.map_err(StartError::Usage)?))
+        let plans = planner.plans(topology.map_or(&no_file, |topology| &topology.invalidation));
+        Ok((planner, plans.map_err(StartError::Usage)?))
     }
 
-    pub fn plan(&self, file: &InvalidationConfig) -> Result<PipelinePlan, String> {
+    /// In the order of the databases' names.
+    pub fn plans(&self, file: &InvalidationConfig) -> Result<Vec<PipelinePlan>, String> {
+        let databases = databases::choose(&self.options.follow, file, &self.passwords)?;
+        let templates = [database_templates(file)?, self.options.invalidate.clone()].concat();
+        if let Some(stray) = templates.iter().find(|it| !databases.contains_key(&it.database)) {
+            let prefixes = Vec::from_iter(databases.keys().map(|name| format!("{name}:")));
+            return Err(format!(
+                "{} belongs to no followed database: start it with {}",
+                stray.database.qualify(&stray.template),
+                prefixes.join(" or ")
+            ));
+        }
+        let plan = |(name, database): (DatabaseName, Database)| {
+            let own = templates.iter().filter(|it| it.database == name);
+            let own = own.map(|it| it.template.clone()).collect();
+            self.plan(name.clone(), database, own, file).map_err(|cause| match name.given() {
+                Some(name) => format!("the database {name}: {cause}"),
+                None => cause,
+            })
+        };
+        databases.into_iter().map(plan).collect()
+    }
+
+    fn plan(
+        &self,
+        name: DatabaseName,
+        database: Database,
+        mut templates: Vec<Template>,
+        file: &InvalidationConfig,
+    ) -> Result<PipelinePlan, String> {
         let options = &self.options;
-        let url = options.follow.as_ref().or(file.database.as_ref());
-        let mut database = database(url.ok_or(
-            "the pipeline needs --follow URL, or a database for this region in --config",
-        )?)?;
-        database.password = self.password.clone().or(database.password);
-        let mut templates = [templates(file)?, options.invalidate.clone()].concat();
         let mut seen = HashSet::new();
         templates.retain(|template| seen.insert(template.to_string()));
         if let Some(template) = templates
@@ -92,7 +112,14 @@ impl Planner {
         let scratch_directory =
             options.state_dir.clone().filter(|_| !options.dry_run).unwrap_or_else(env::temp_dir);
         Ok(PipelinePlan {
-            source: SourceConfig { database, templates, statement_keys, tick, scratch_directory },
+            source: SourceConfig {
+                name,
+                database,
+                templates,
+                statement_keys,
+                tick,
+                scratch_directory,
+            },
             lanes: file.lanes.clone(),
             is_in_router: self.is_in_router,
             repeat_delays: options.delete_again.0.clone(),
@@ -104,14 +131,15 @@ impl Planner {
 
 /// What a file can get wrong, whether or not this process runs its pipeline.
 pub fn check(file: &InvalidationConfig) -> Result<(), String> {
-    file.database.as_deref().map(database).transpose().and(templates(file)).map(drop)
+    databases::of_file(file).and(templates(file)).map(drop)
 }
 
-fn database(url: &str) -> Result<Database, String> {
-    url.trim().parse().map_err(|cause| format!("the database's URL: {cause}"))
-}
-
+/// Those of all the file's databases.
 pub fn templates(file: &InvalidationConfig) -> Result<Vec<Template>, String> {
+    Ok(database_templates(file)?.into_iter().map(|it| it.template).collect())
+}
+
+fn database_templates(file: &InvalidationConfig) -> Result<Vec<DatabaseTemplate>, String> {
     file.templates
         .iter()
         .map(|text| text.parse().map_err(|cause| format!("invalidate: {cause}")))

@@ -13,8 +13,10 @@ impl File {
         &self,
         home: Option<&Cluster>,
     ) -> Result<InvalidationConfig, ConfigError> {
-        for (region, section) in
-            self.region.iter().filter(|(_, section)| section.database.is_some())
+        for (region, section) in self
+            .region
+            .iter()
+            .filter(|(_, section)| section.database.is_some() || !section.databases.is_empty())
         {
             let lacking = section.cluster.iter().find(|(_, cluster)| cluster.routers.is_empty());
             if let Some((name, _)) = lacking.filter(|_| section.cluster.len() > 1) {
@@ -29,8 +31,10 @@ impl File {
             .invalidate
             .iter()
             .flat_map(|(table, keys)| keys.iter().map(move |key| format!("{table}={key}")));
+        let region = home.and_then(|home| self.region.get(&home.region));
         Ok(InvalidationConfig {
-            database: home.and_then(|home| self.region.get(&home.region)?.database.clone()),
+            database: region.and_then(|region| region.database.clone()),
+            named_databases: region.map(|region| region.databases.clone()).unwrap_or_default(),
             templates: templates.collect(),
             is_templates_only: self.templates_only,
             has_statement_keys: self.statement_keys,

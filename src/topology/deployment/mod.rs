@@ -32,7 +32,7 @@ struct File {
     tls: Option<TlsUse>,
     #[serde(default)]
     families: BTreeMap<String, String>,
-    /// By table.
+    /// By table, which may start with a database's name and a colon.
     #[serde(default)]
     invalidate: BTreeMap<String, Vec<String>>,
     #[serde(default)]
@@ -49,6 +49,8 @@ struct File {
 #[serde(default, deny_unknown_fields)]
 struct RegionSection {
     database: Option<String>,
+    /// URLs, by name.
+    databases: BTreeMap<String, String>,
     /// The name of a pool.
     markers: Option<String>,
     pool: Pools,

@@ -113,7 +113,7 @@ on! { [mariadb, mysql]
         rig.database.sql("DELETE FROM users WHERE id = 2");
         wait_until("the replica has it", || replica.sql("SELECT count(*) FROM users") == "0");
         let url = format!("{}?server_id=77", replica.url());
-        let mut server = rig.launch(USERS).arguments(["--follow", &url]).start();
+        let mut server = rig.launch(USERS).following(&url).start();
         rig.settle(&mut server.connect());
         assert_eq!(survivors(&mut server.connect(), "user:1 user:2 other"), "user:1 other");
 
@@ -128,7 +128,7 @@ on! { [mariadb, mysql]
         let rig = Rig::new(engine);
         let relay = Relay::to(rig.database.address);
         let url = format!("{}?sslmode=disable", rig.database.url_at(relay.address));
-        let mut server = rig.launch(USERS).flags("--templates-only").arguments(["--follow", &url]).start();
+        let mut server = rig.launch(USERS).flags("--templates-only").following(&url).start();
         let mut client = server.connect();
         store(&mut client, "email:unlucky other");
         relay.set(Mode::Damaging(b"unlucky"));
@@ -249,7 +249,7 @@ fn a_server_that_falls_silent_before_its_first_event_is_noticed() {
     let mut rig = Rig::new(Engine::Mariadb);
     let relay = Relay::to(rig.database.address);
     let url = format!("{}?sslmode=disable", rig.database.url_at(relay.address));
-    let mut server = rig.launch(USERS).arguments(["--follow", &url]).start();
+    let mut server = rig.launch(USERS).following(&url).start();
     rig.settle(&mut server.connect());
     let first_event = b"\x04\0\0\0\0\0\0\0bin.";
     relay.set(Mode::SlowAt(first_event));

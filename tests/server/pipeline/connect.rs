@@ -100,7 +100,7 @@ fn the_first_host_that_answers_and_fits_is_followed() {
     assert_follows(&url(&[down, primary], "prefer-standby"));
     dry_run(&url(&[down, primary], "standby")).assert_refused(69, "it is a primary");
     let url = url(&[down, standby.address, primary], "read-write");
-    let server = rig.launch(USERS).arguments(["--follow", &url]).start();
+    let server = rig.launch(USERS).following(&url).start();
     rig.check(&server, "DELETE FROM users WHERE id = 1", "user:1", "user:2");
 }
 

@@ -132,7 +132,7 @@ on! { [mariadb, postgres]
         for is_router in [false, true] {
             let rig = Rig::new(engine);
             let (relay, deployment) = (Relay::to(rig.database.address), Deployment::new("pool.default.servers = ['local']", &[]));
-            let launch = rig.launch(USERS).arguments(["--follow", &rig.database.url_at(relay.address)]);
+            let launch = rig.launch(USERS).following(&rig.database.url_at(relay.address));
             let launch = if is_router { deployment.used_by(launch) } else { launch };
             let (server, keys) = (launch.clone().start(), "user:1 user:2 user:1:lock session:1");
             let mut client = server.connect();

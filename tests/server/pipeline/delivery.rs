@@ -26,7 +26,7 @@ on! { [mariadb, mysql, postgres]
     fn no_delete_is_lost_to_a_kill_a_restart_a_rotation_or_a_takeover(engine) {
         let mut rig = Rig::new(engine);
         let relay = Relay::to(rig.database.address);
-        let launch = rig.launch(USERS).arguments(["--follow", &format!("{}?sslmode=disable", rig.database.url_at(relay.address))]);
+        let launch = rig.launch(USERS).following(&format!("{}?sslmode=disable", rig.database.url_at(relay.address)));
         let server = launch.clone().start();
         let keys = "user:10 user:20009 user:1 user:2";
         store(&mut server.connect(), keys);
@@ -56,7 +56,7 @@ on! { [mariadb, mysql, postgres]
     fn a_server_that_works_through_its_log_in_silence_is_waited_for(engine) {
         let rig = Rig::new(engine);
         let relay = Relay::to(rig.database.address);
-        let launch = rig.launch(USERS).arguments(["--follow", &format!("{}?sslmode=disable", rig.database.url_at(relay.address))]);
+        let launch = rig.launch(USERS).following(&format!("{}?sslmode=disable", rig.database.url_at(relay.address)));
         let server = launch.clone().start();
         store(&mut server.connect(), "email:slowly other");
         server.stop();
@@ -123,7 +123,7 @@ on! { [mariadb, mysql, postgres]
     fn a_cache_that_is_too_far_behind_answers_misses_until_it_has_caught_up(engine) {
         let rig = Rig::new(engine);
         let relay = Relay::to(rig.database.address);
-        let launch = rig.launch(USERS).flags("--templates-only --max-lag 300ms").arguments(["--follow", &rig.database.url_at(relay.address)]);
+        let launch = rig.launch(USERS).flags("--templates-only --max-lag 300ms").following(&rig.database.url_at(relay.address));
         let mut server = launch.clone().start();
         let mut client = server.connect();
         store(&mut client, KEYS);
@@ -253,7 +253,7 @@ fn a_successor_neither_shares_another_caches_directory_nor_trusts_its_lag() {
     other.stop();
     let relay = Relay::to(rig.database.address);
     relay.set(Mode::Silent);
-    let successor = launch.arguments(["--follow", &rig.database.url_at(relay.address)]).start();
+    let successor = launch.following(&rig.database.url_at(relay.address)).start();
     wait_until("it has deleted both prefixes", || client.stat("cmd_delete_prefix") == 2);
     assert!(successor.has_logged("does not show that this cache has followed"));
     client.check("set user:1 0 0 1|v|get user:1|", "STORED|END|");

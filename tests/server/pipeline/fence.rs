@@ -184,7 +184,7 @@ on! { [mariadb, mysql, new_postgres]
     fn a_replica_gives_deletes_only_as_it_applies_them(engine) {
         let rig = Rig::new(engine);
         let replica = rig.database.replica();
-        let mut server = rig.launch(USERS).arguments(["--follow", &replica.url()]).spawn();
+        let mut server = rig.launch(USERS).following(&replica.url()).spawn();
         let [pause, resume] = if engine.is_postgres() {
             server.await_line("making the slot");
             let is_made = "SELECT count(confirmed_flush_lsn) FROM pg_replication_slots";

@@ -46,6 +46,7 @@ mod postgres;
 mod races;
 mod regions;
 mod relay;
+mod several;
 mod start;
 mod unlogged;
 

@@ -39,14 +39,15 @@ on! { [mariadb, mysql, postgres, new_postgres]
         assert!(refusal("--invalidate absent=k:{id}").contains("there is no table"));
         assert!(refusal("--invalidate users=k:{mail}").contains("there is no column \"mail\", only [\"id\", \"email\""));
         assert!(refusal("--invalidate us`e'r\"s;--=k:{id}").contains("there is no table"));
-        assert!(refusal(&format!("--follow {}", rig.database.url().replace("s3", "bad"))).contains("cache"));
-        assert_eq!(rig.launch("").arguments(["--follow", &rig.database.url_at(private_address())]).fail().0, 69);
+        let (code, log) = rig.launch("").following(&rig.database.url().replace("s3", "bad")).fail();
+        assert!(code == 78 && log.contains("cache") && !log.contains("cret"), "{log}");
+        assert_eq!(rig.launch("").following(&rig.database.url_at(private_address())).fail().0, 69);
 
         rig.database.sql("CREATE TABLE posts (id int PRIMARY KEY, author int, FOREIGN KEY (author) REFERENCES users (id) ON DELETE CASCADE)");
         let file = rig.state.path().join("password");
         fs::write(&file, format!("\u{feff}{PASSWORD}\r\n")).unwrap();
         let url = rig.database.url().replace(&format!(":{PASSWORD}"), "");
-        let launch = rig.launch("--invalidate posts=post:{id}").arguments(["--follow", &url]);
+        let launch = rig.launch("--invalidate posts=post:{id}").following(&url);
         let server = launch.clone().arguments(["--password-file", file.to_str().unwrap()]).start();
         let logs_cascades = engine.is_postgres() || rig.database.sql("SHOW VARIABLES LIKE 'innodb_native_foreign_keys'").ends_with("OFF");
         assert_eq!(server.has_logged("ON DELETE CASCADE"), !logs_cascades);
@@ -75,7 +76,7 @@ on! { [mariadb, mysql, postgres, new_postgres]
             rig.database.sql("ALTER USER cache REQUIRE SSL");
             rig.database.restart_with(&format!("ssl-cert={certificate} ssl-key={key}"));
         }
-        let launch = |url: String, query: &str| rig.launch(USERS).arguments(["--follow", &format!("{url}?{query}")]);
+        let launch = |url: String, query: &str| rig.launch(USERS).following(&format!("{url}?{query}"));
         let (url, checked) = (rig.database.url(), format!("sslmode=verify-full&sslrootcert={certificate}"));
         assert_eq!(launch(url.clone(), "sslmode=disable").fail().0, 78);
         assert!(launch(url.clone(), &format!("sslmode=verify-ca&sslrootcert={stranger}")).fail().1.contains("invalid peer certificate"));

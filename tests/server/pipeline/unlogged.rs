@@ -73,7 +73,7 @@ on! { [mariadb, mysql]
         rig.database.sql("CREATE USER blind IDENTIFIED BY 's3cret'; GRANT REPLICATION SLAVE ON *.* TO blind; GRANT SELECT ON app.* TO blind");
         rig.database.restart_with("binlog-do-db=elsewhere");
         rig.launch(USERS).assert_refused(78, "binlog_do_db or binlog_ignore_db keeps changes out");
-        let server = rig.launch(USERS).arguments(["--follow", &rig.database.url().replace("cache:", "blind:")]).start();
+        let server = rig.launch(USERS).following(&rig.database.url().replace("cache:", "blind:")).start();
         assert!(server.has_logged("GRANT REPLICATION CLIENT ON *.* TO `blind`@`%`;"));
         rig.await_unlogged(&server, "UPDATE users SET note = uuid()");
     }

@@ -3,7 +3,9 @@
 use std::fmt::{Display, Write};
 
 use crate::base::histogram::{Histogram, Summary};
-use crate::invalidation::{DEADLINES, LaneReport, Pipeline, TemplateCounts};
+use crate::invalidation::{
+    DEADLINES, LaneReport, PipelineCounter, PipelineStatus, Pipelines, TemplateCounts,
+};
 use crate::router::ServerReport;
 use crate::server::mailbox::{Mailbox, Mailboxes};
 use crate::server::observe::counters::Counter;
@@ -28,7 +30,7 @@ pub fn text(sources: &StatSources) -> String {
     }
     of_cores(&sources.telemetry.cores, sources.mailboxes, &mut families);
     sources.role.router().inspect(|role| of_router(role, &mut families));
-    sources.pipeline.inspect(|host| of_pipeline(&host.pipeline, &mut families));
+    sources.pipeline.inspect(|host| of_pipelines(&host.pipelines, &mut families));
     families.0
 }
 
@@ -82,33 +84,46 @@ fn of_router(role: &RouterRole, families: &mut Families) {
     );
 }
 
-fn of_pipeline(pipeline: &Pipeline, families: &mut Families) {
-    let (status, (_, lanes)) = (&pipeline.status, pipeline.report().unwrap_or_default());
-    let lag = status.lag().unwrap_or_else(|| status.age()).as_secs_f64();
+fn of_pipelines(pipelines: &Pipelines, families: &mut Families) {
+    let (totals, lanes, lag) =
+        (&pipelines.totals, pipelines.lanes(), pipelines.lag().as_secs_f64());
     families.add("pipeline_lag_seconds", "How far the slowest lane is behind the database", lag);
     let mut add = |name, help, figure: fn(&LaneReport) -> f64| {
         families.add_by("lane", name, help, lanes.iter().map(|lane| (&lane.name, figure(lane))));
     };
     add("pipeline_lane_lag_seconds", "How far the lane is behind", |it| it.lag.as_secs_f64());
     add("pipeline_lane_backlog_bytes", "Its part of the journal", |it| it.backlog_bytes as f64);
-    let plan = pipeline.plan();
+    let all = pipelines.all();
+    let all = Vec::from_iter(all.iter().map(|pipeline| (pipeline.plan(), &*pipeline.status)));
+    let mut add = |name, help, figure: fn(&PipelineStatus) -> f64| {
+        let databases = all.iter().map(|(plan, status)| (&plan.source.name, figure(status)));
+        families.add_by("database", name, help, databases);
+    };
+    add("pipeline_database_connected", "1 while the database is followed", |it| {
+        u8::from(it.is_connected()).into()
+    });
+    add("pipeline_database_lag_seconds", "How far its slowest lane is behind it", |it| {
+        it.lag_or_age().as_secs_f64()
+    });
+    add("pipeline_database_gaps_total", "Parts of its log that were lost", |it| {
+        it.get(PipelineCounter::Gaps) as f64
+    });
     let mut add = |name, help, figure: fn(TemplateCounts) -> u64| {
-        let templates = plan.source.templates.iter();
-        families.add_by(
-            "template",
-            name,
-            help,
-            templates.map(|it| (it, figure(status.template_counts(it)) as f64)),
-        );
+        let templates = all.iter().flat_map(|(plan, status)| {
+            let of_template =
+                move |it| (plan.source.name.qualify(it), figure(status.template_counts(it)) as f64);
+            plan.source.templates.iter().map(of_template)
+        });
+        families.add_by("template", name, help, templates);
     };
     add("pipeline_template_deletes_total", "Deletes of the template's keys", |it| it.deletes);
     add("pipeline_template_hits_total", "Those that found an item", |it| it.hits);
     families.add_histogram(
         "pipeline_delivery_duration_seconds",
         "From sending a delete until its batch is acknowledged",
-        Histogram::sum([&status.deliveries].into_iter()),
+        Histogram::sum([&*totals.deliveries].into_iter()),
     );
-    let after = |seconds, count| (format!("{seconds}s"), status.get(count) as f64);
+    let after = |seconds, count| (format!("{seconds}s"), totals.get(count) as f64);
     families.add_by(
         "after",
         "monitor_gone_copies_total",

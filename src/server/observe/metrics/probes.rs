@@ -37,12 +37,15 @@ pub fn readiness(sources: &StatSources) -> Verdict {
 }
 
 pub fn pipeline_readiness(host: Option<&PipelineHost>) -> Verdict {
-    let host @ PipelineHost { pipeline, .. } = host.ok_or("it runs no pipeline")?;
-    let (status, (_, lanes)) = (&pipeline.status, pipeline.report().unwrap_or_default());
-    unless(!status.is_connected(), "it is not connected to the database")?;
-    unless(status.lag().is_none(), "it has not caught up since it started")?;
+    let host @ PipelineHost { pipelines, .. } = host.ok_or("it runs no pipeline")?;
+    unless(pipelines.any(|it| !it.is_connected()), "it is not connected to the database")?;
+    unless(pipelines.any(|it| it.lag().is_none()), "it has not caught up since it started")?;
     unless(host.is_behind(), "it is further behind the database than --max-lag")?;
-    unless(status.suspended_rules() > 0, "the log may leave changes out; see the process's log")?;
+    unless(
+        pipelines.suspended_rules() > 0,
+        "the log may leave changes out; see the process's log",
+    )?;
+    let lanes = Vec::from_iter(pipelines.all().iter().flat_map(|pipeline| pipeline.lanes()));
     let is_stuck = lanes.iter().any(|lane| lane.has_unfinished && lane.lag > MAX_UNFINISHED_TIME);
     unless(is_stuck, "a prefix delete or a flush has not taken effect")
 }

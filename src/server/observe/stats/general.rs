@@ -30,7 +30,8 @@ impl StatSources {
         match self.role {
             // A router learns from this row that the server gives leases for guarded fills.
             Role::Cache => {
-                let templates = self.coverage.snapshot().template_count();
+                let templates = self.coverage.snapshot().template_count()
+                    + self.pipeline.map_or(0, |host| host.pipelines.template_count());
                 table.gauge(
                     "guarded_families",
                     self.settings.commands.guarded_prefixes.len() + templates,
@@ -38,7 +39,7 @@ impl StatSources {
             }
             Role::Router(role) => router::add_rows(role, now, &mut table),
         }
-        self.pipeline.inspect(|host| pipeline::add_rows(&host.pipeline, &mut table));
+        self.pipeline.inspect(|host| pipeline::add_rows(&host.pipelines, &mut table));
         add_store(self.store, &mut table);
         table
     }

@@ -55,7 +55,7 @@ impl StatSources {
             (StatsGroup::SuspectServers | StatsGroup::Mcrouter(_), ..) => {
                 return reply(Reply::Failed(Failure::UnknownStats));
             }
-            (StatsGroup::Pipeline, _, Some(host)) => pipeline::report(&host.pipeline, lines),
+            (StatsGroup::Pipeline, _, Some(host)) => pipeline::report(&host.pipelines, lines),
             (StatsGroup::Servers | StatsGroup::Pipeline, ..) => {
                 return reply(Reply::Failed(Failure::UnknownCommand));
             }
