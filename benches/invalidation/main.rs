@@ -3,6 +3,7 @@
 mod costs;
 #[path = "../../tests/harness/mod.rs"]
 mod harness;
+mod own_writes;
 
 use std::fmt::Write as _;
 use std::io::Write;
@@ -43,6 +44,7 @@ CPUs, and the database does not sync its disk. Each figure is the median of 5 ro
 
 fn main() {
     let (mut report, mut inspections) = (METHOD.to_owned(), costs::INSPECTION.to_owned());
+    let mut own_writes = own_writes::OWN_WRITES.to_owned();
     let mysql = env::var_os("DATABASES").map(|_| ("MySQL", Engine::Mysql));
     for (name, engine) in
         [Some(("MariaDB", Engine::Mariadb)), mysql, Some(("PostgreSQL", Engine::Postgres))]
@@ -72,7 +74,11 @@ fn main() {
         );
         let _ =
             writeln!(inspections, "| {name} {version} | {:.1}% |", costs::inspection(&database));
+        let (launch, _state) = follower(&database);
+        let cells = own_writes::row(&database, &launch.start());
+        let _ = writeln!(own_writes, "| {name} {version} | {cells} |");
     }
+    report += &own_writes;
     report += costs::REPEATS;
     costs::repeats(&mut report);
     report += &inspections;
