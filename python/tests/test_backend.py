@@ -1,8 +1,11 @@
 from project import CacheTest, await_following, closing, request, sql, templates
 
 # isort: split
+from unittest import mock
+
 from django.core.cache import InvalidCacheKey, cache
 from django.core.exceptions import ImproperlyConfigured
+from django.db import connection
 from django.db.models import Count
 
 from blog.models import Author, Comment, Post
@@ -131,6 +134,17 @@ class BackendTest(CacheTest):
         self.assertEqual(
             self.survivors({"authors": Author.objects.count}, self.bob.delete), "authors"
         )
+
+    def test_the_templates_of_another_database_do_not_count(self):
+        flags = self.follow("3")
+        flags[1] = f"blog={flags[1]}"
+        server = Process(self.addCleanup, *flags, "--invalidate=blog:blog_post=tag:blog_post")
+        await_following(server)
+        self.use(server)
+        self.assertEqual(self.survivors({"row": self.title}, self.other.delete), "")
+        with mock.patch.dict(connection.settings_dict, NAME="test_app"):
+            cache.get_or_set("row", self.title)
+        self.assertNotIn("row", cache)
 
     def test_a_cache_that_follows_nothing_keeps_only_what_is_not_from_the_database(self):
         self.use(Process(self.addCleanup))

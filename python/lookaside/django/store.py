@@ -76,7 +76,6 @@ class Store:
             return found
         try:
             with record(self._cluster.server) as recording:
-                self._doubt_if_blind(recording)
                 item = load()
         except BaseException:
             if found is not None:
@@ -202,12 +201,11 @@ class Store:
         return True
 
     def _note_miss(self, key: str, lease: Lease | NoLease | None) -> None:
-        self._doubt_if_blind(scope.current().note_miss(self._cluster, key, lease).recording)
-
-    def _doubt_if_blind(self, recording: Recording) -> None:
-        """The thread of an event loop cannot look for the connections of its request."""
-        if scope.current().is_blind and is_in_event_loop():
-            recording.spoil(scope.UNSEEN_QUERIES)
+        here = scope.current()
+        miss = here.note_miss(self._cluster, key, lease)
+        # The thread of an event loop cannot look for the connections of its request.
+        if here.is_blind and is_in_event_loop():
+            miss.recording.spoil(scope.UNSEEN_QUERIES)
 
     def _set_fill(
         self,
