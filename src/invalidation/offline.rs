@@ -8,6 +8,8 @@ use std::time::Duration;
 
 use super::config::PipelinePlan;
 use super::journal::{Journal, JournalReader, Next, SendProgress, Sink, StartConditions, Storage};
+#[cfg(feature = "testing")]
+pub use super::source::samples::read_template;
 use super::source::samples::{list_record, sample_config};
 use crate::protocol::Record;
 use crate::topology::InvalidationConfig;

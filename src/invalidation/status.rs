@@ -21,6 +21,8 @@ counts! {
         Keys "pipeline_keys",
         InvalidKeys "pipeline_invalid_keys" => "pipeline_invalid_keys_total" "Keys from the log that no cache can hold",
         KeyRanges "pipeline_whole_templates",
+        Lookups "pipeline_lookups" => "pipeline_lookups_total" "Statements that were sent for the templates' lookups",
+        LookupFallbacks "pipeline_lookup_fallbacks" => "pipeline_lookup_fallbacks_total" "Times that a lookup failed or overflowed, and its template's prefix was deleted",
         Gaps "pipeline_gaps" => "pipeline_gaps_total" "Parts of the log that were lost",
         BarrierWaits "pipeline_fence_waits",
         Deletes "pipeline_deletes" => "pipeline_deletes_total" "Deletes that were delivered",

@@ -6,6 +6,7 @@ use std::time::Duration;
 use std::{io, mem};
 
 use super::barrier::VisibilityBarrier;
+use super::lookups::Lookups;
 use super::retries::Retries;
 use crate::base::time::uptime;
 use crate::invalidation::config::SourceConfig;
@@ -13,7 +14,9 @@ use crate::invalidation::error::FollowError;
 use crate::invalidation::journal::{Milestones, Sink, await_inspection};
 use crate::invalidation::keys::describe;
 use crate::invalidation::monitor::Monitor;
-use crate::invalidation::source::{CatalogOf, Commit, Position, Source, Start, TransactionKeys};
+use crate::invalidation::source::{
+    CatalogOf, Commit, PendingLookups, Position, Source, Start, TransactionKeys,
+};
 use crate::invalidation::status::{PipelineCounter, PipelineStatus};
 use crate::protocol::Invalidation;
 
@@ -70,6 +73,7 @@ impl Follower<'_> {
         let (mut commits, mut milestones) = (VecDeque::new(), Milestones::default());
         let (mut barrier, mut next_tick) = (VisibilityBarrier::<S>::new(), Duration::ZERO);
         let (mut must_cover_gap, mut has_passed_any) = (self.position == Position::Lost, false);
+        let mut lookups = Lookups::new();
         while !self.sink.is_stopped() {
             if commits.iter().map(|commit: &Commit<_>| commit.keys.weight()).sum::<usize>()
                 < MAX_WAITING_BYTES
@@ -93,15 +97,15 @@ impl Follower<'_> {
             }
             let visible = barrier.count_visible(&commits, &mut source, self.status)?;
             if visible > 0 {
-                self.release(commits.drain(..visible), &mut source)?;
+                self.release(commits.drain(..visible), &mut source, &mut lookups)?;
                 if !mem::replace(&mut has_passed_any, true) {
                     self.status.set_connected(true);
                     tracing::info!("following {} from {}", self.config.database, self.position);
                 }
             }
-            if let Some(time) =
-                milestones.reach(|snapshot| has_passed_any && source.has_reached(snapshot))
-            {
+            let reached =
+                milestones.reach(|snapshot| has_passed_any && source.has_reached(snapshot));
+            if let Some(time) = lookups.confirm(reached, &mut source)? {
                 self.sink.note_current(time);
                 source.note_current(time);
             }
@@ -115,31 +119,36 @@ impl Follower<'_> {
         &mut self,
         commits: impl Iterator<Item = Commit<S::CommitPoint>>,
         source: &mut S,
+        lookups: &mut Lookups<S>,
     ) -> io::Result<()> {
-        let mut batch = Vec::new();
+        let (mut batch, mut pending) = (Vec::new(), PendingLookups::default());
         for Commit { mut keys, point, is_transaction } in commits {
             self.resolve(&mut keys)?;
             self.status.add(PipelineCounter::Transactions, is_transaction.into());
-            self.status.add(PipelineCounter::Keys, keys.count);
-            self.status.add(PipelineCounter::InvalidKeys, keys.invalid);
-            self.status.add(PipelineCounter::KeyRanges, keys.key_range_count());
-            self.status.add(PipelineCounter::Gaps, keys.covers_gap.into());
-            keys.drain(|records| {
-                batch.extend_from_slice(records);
-                if batch.len() >= BATCH_BYTES {
-                    self.append(&mem::take(&mut batch))
-                } else {
-                    Ok(())
-                }
-            })?;
+            pending.append(mem::take(&mut keys.lookups));
+            self.add_to_batch(keys, &mut batch)?;
             source.advance_past(point);
         }
-        if !batch.is_empty() {
-            self.append(&batch)?;
+        // The keys that are known do not wait for a lookup.
+        self.append(&mem::take(&mut batch))?;
+        for lookup in pending.0 {
+            self.add_to_batch(lookups.run(lookup, self.config, self.status), &mut batch)?;
+            self.append(&mem::take(&mut batch))?;
         }
         self.position = source.position();
         self.sink.advance(self.position.clone());
         Ok(())
+    }
+
+    fn add_to_batch(&mut self, keys: TransactionKeys, batch: &mut Vec<u8>) -> io::Result<()> {
+        self.status.add(PipelineCounter::Keys, keys.count);
+        self.status.add(PipelineCounter::InvalidKeys, keys.invalid);
+        self.status.add(PipelineCounter::KeyRanges, keys.key_range_count());
+        self.status.add(PipelineCounter::Gaps, keys.covers_gap.into());
+        keys.drain(|records| {
+            batch.extend_from_slice(records);
+            if batch.len() >= BATCH_BYTES { self.append(&mem::take(batch)) } else { Ok(()) }
+        })
     }
 
     /// Turns what the log has failed to say into the deletes that make up for it.
@@ -161,6 +170,9 @@ impl Follower<'_> {
     }
 
     fn append(&mut self, records: &[u8]) -> io::Result<()> {
+        if records.is_empty() {
+            return Ok(());
+        }
         self.monitor.iter_mut().for_each(|monitor| monitor.sample(records));
         self.sink.append(records)
     }

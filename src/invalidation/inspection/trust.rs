@@ -86,10 +86,14 @@ impl TrustTracker {
                 suspended.contains(&rule.name)
                     || self.inspection_state.suspended.contains(&rule.name)
             };
+            let changes = inspection.changes.iter().filter(|change| change.cause == cause);
+            let narrow: Option<Vec<_>> = changes.map(|change| change.key_range.clone()).collect();
+            let key_ranges =
+                narrow.unwrap_or_else(|| rules.iter().map(|it| it.key_range.clone()).collect());
             if !rules.iter().all(is_explained) {
-                self.warnings.warn(format!("deleting {}, because {cause}", keys_of(&rules)));
+                self.warnings.warn(format!("deleting {}, because {cause}", describe(&key_ranges)));
             }
-            deletes.extend(rules.iter().map(|rule| rule.key_range.clone()));
+            deletes.extend(key_ranges);
         }
 
         let is_gap = inspection.changes.iter().any(|change| change.scope == Scope::Server);
@@ -111,7 +115,7 @@ impl TrustTracker {
 /// Each cause once, with the rules that it concerns.
 fn by_cause<'a>(findings: &'a [Finding], rules: &'a [Rule]) -> BTreeMap<&'a str, Vec<&'a Rule>> {
     let mut causes = BTreeMap::<_, Vec<_>>::new();
-    for Finding { scope, cause } in findings {
+    for Finding { scope, cause, .. } in findings {
         let concerned = rules.iter().filter(|rule| [Scope::Server, rule.scope].contains(scope));
         causes.entry(&cause[..]).or_default().extend(concerned);
     }

@@ -91,6 +91,27 @@ impl KeyFormat {
         range_of(&prefix[..prefix.len().min(MAX_KEY_BYTES)])
     }
 
+    /// Whether, for some values of its own fields, it names each key that `other` can.
+    pub(super) fn may_give_keys_of(&self, other: &Self) -> bool {
+        let (own, wanted) = (self.outline(&self.parts), other.outline(&other.parts));
+        if self.is_prefix { wanted.starts_with(&own) } else { !other.is_prefix && wanted == own }
+    }
+
+    /// The parts as text, without the names of their columns.
+    fn outline(&self, parts: &[Part]) -> String {
+        let of_part = |part: &Part| match part {
+            Part::Text(text) => text.clone(),
+            Part::Field(index) => {
+                let filters = self.fields[*index].filters.iter();
+                let filters = filters.filter(|filter| !matches!(filter, Filter::Default(_)));
+                format!("{{{:?}}}", Vec::from_iter(filters))
+            }
+            Part::Table(filters) => format!("{{@{filters:?}}}"),
+            Part::Hash(algorithm, inner) => format!("{{{algorithm:?}({})}}", self.outline(inner)),
+        };
+        parts.iter().map(of_part).collect()
+    }
+
     /// Whether the application shortens a key that is too long, and so still caches under it.
     pub(super) fn is_shortened(&self) -> bool {
         self.fields.iter().any(|field| field.filters.contains(&Filter::Rails))

@@ -137,10 +137,25 @@ fn a_rows_prefix_widens_to_the_nearest_templates() {
 }
 
 #[test]
+fn a_wildcard_matches_tables_and_narrows_its_prefix_for_each() {
+    let template: Template = "a*b*bc=k:{@table}:{id}".parse().unwrap();
+    let matches = ["abbc", "a_b_bc", "ABBC", "abc", "xabbc", "abbcx"]
+        .map(|name| [false, true].map(|ignores_case| template.matches_table(name, ignores_case)));
+    assert_eq!(matches, [[true; 2], [true; 2], [false, true], [false; 2], [false; 2], [false; 2]]);
+    let ranges = [template.key_range(), template.for_table("a b").without_columns().key_range()];
+    assert_eq!(ranges, ["k:", "k:a%20b:"].map(prefix));
+    let coverage = Coverage::of_templates(&["*=tag_{@table}".parse().unwrap()]);
+    assert_eq!([&b"tag_blog_post"[..], b"tag_a:1"].map(|key| coverage.guards(key)), [true, false]);
+}
+
+#[test]
 fn a_malformed_template_is_refused() {
     let texts = "t|=k|t=|.t=k|t=k{|t=k}|t=k{}|t=a b{c}|t={c:title}|t={c:exact:url}|t=a*b|t=*{c}|t=a**\
         |t()=k|t(a,)=k|(a)=k|t={md5({c})|t={md4({c})}|t={md5(})}|t={c:date(%B)}|t={c:date(%)}\
-        |t={c:default}|t={@table:date}|t={c:hex:hex:hex:hex:hex}|t={md5({md5({md5({md5({md5()})})})})}";
+        |t={c:default}|t={@table:date}|t={c:hex:hex:hex:hex:hex}|t={md5({md5({md5({md5({md5()})})})})}\
+        |a*.t=k|t=k{c} FROM|t=k{c} FROM DELETE FROM t|t=k FROM SELECT 1|t*=k{c} FROM SELECT c\
+        |t=k{c} FROM SELECT c; SELECT 1|t=k{c} FROM SELECT c) x|t=k{c} FROM SELECT '{c}'\
+        |t=k{c} FROM SELECT {c:hex}|t=k{c} FROM SELECT $1|t=k{c} FROM SELECT c -- x|t=k{c} FROM SELECT 'c";
     for text in texts.split('|') {
         assert!(text.parse::<Template>().is_err(), "{text}");
     }

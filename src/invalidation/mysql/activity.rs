@@ -5,35 +5,40 @@
 //! loaded. A write that was logged as a statement may have changed any table through a trigger, a
 //! function or a view, so around one of those the log vouches for none. All times here are uptimes.
 
-use std::mem;
+use std::collections::BTreeMap;
 use std::time::Duration;
+
+use super::table::TableName;
 
 /// A commit is read from the log at most this long before it changes the table's time.
 const COMMIT_TIME: Duration = Duration::from_millis(500);
 /// The table's time is in whole seconds, so one change of it can stand for writes this much later.
 const RESOLUTION: Duration = Duration::from_secs(1);
+/// The tables of a wildcard come and go, so a change is remembered only for this long.
+const MEMORY: Duration = Duration::from_secs(3600);
 
 /// What the reader of the log has come across, for the inspector to compare with the tables' times.
 #[derive(Default)]
 pub struct LogObservations {
-    /// By template, when the reader last read a change of the table.
-    pub changed_at: Vec<Duration>,
+    /// When the reader last read a change of each table.
+    pub changed_at: BTreeMap<TableName, Duration>,
     pub statement_write_at: Duration,
     /// The reader has passed all that was visible at this time.
     pub current_at: Duration,
 }
 
 impl LogObservations {
-    /// Takes, by template, whether a change has been read since the last call. A commit that is
-    /// held at the visibility barrier has yet to change its table's time, so recent changes then
-    /// stay recent.
-    pub fn note_changes(&mut self, have_changed: &mut [bool], is_commit_held: bool, now: Duration) {
-        self.changed_at.resize(have_changed.len(), Duration::ZERO);
-        for (time, has_changed) in self.changed_at.iter_mut().zip(have_changed) {
-            if mem::take(has_changed) || (is_commit_held && now < *time + COMMIT_TIME) {
+    /// Takes the tables of which a change has been read since the last call. A commit that is held
+    /// at the visibility barrier has yet to change its table's time, so recent changes then stay
+    /// recent.
+    pub fn note_changes(&mut self, changed: Vec<TableName>, is_commit_held: bool, now: Duration) {
+        self.changed_at.retain(|_, time| {
+            if is_commit_held && now < *time + COMMIT_TIME {
                 *time = now;
             }
-        }
+            now < *time + MEMORY
+        });
+        self.changed_at.extend(changed.into_iter().map(|table| (table, now)));
     }
 }
 
@@ -79,11 +84,11 @@ impl Activity {
     /// needs no explanation unless one was logged as a statement.
     pub fn has_unlogged_change(
         &mut self,
-        template: usize,
+        table: &TableName,
         observations: &LogObservations,
         doubts_writes: bool,
     ) -> bool {
-        let changed_at = observations.changed_at.get(template).copied().unwrap_or_default();
+        let changed_at = observations.changed_at.get(table).copied().unwrap_or_default();
         let is_read = |change: &mut Change| change.until + RESOLUTION <= observations.current_at;
         let unlogged = self.unexplained.extract_if(.., is_read).filter(|change| {
             let since = change.since.saturating_sub(COMMIT_TIME);
@@ -98,19 +103,19 @@ impl Activity {
 mod tests {
     use super::*;
 
+    fn table(name: &str) -> TableName {
+        TableName { schema: "app".into(), table: name.into() }
+    }
+
     #[test]
     fn a_change_stays_recent_for_as_long_as_its_commit_is_held() {
         let (at, mut observations) = (Duration::from_millis, LogObservations::default());
-        observations.note_changes(&mut [false, true], false, at(9000));
-        observations.note_changes(&mut [true, false], false, at(10_000));
+        observations.note_changes(vec![table("b")], false, at(9000));
+        observations.note_changes(vec![table("a")], false, at(10_000));
         for tick in 1..100 {
-            observations.note_changes(
-                &mut [false; 2],
-                (3..=90).contains(&tick),
-                at(10_000 + 50 * tick),
-            );
+            observations.note_changes(Vec::new(), (3..=90).contains(&tick), at(10_000 + 50 * tick));
         }
-        assert_eq!(observations.changed_at, [at(14_500), at(9000)]);
+        assert_eq!(Vec::from_iter(observations.changed_at.into_values()), [at(14_500), at(9000)]);
     }
 
     #[test]
@@ -123,11 +128,11 @@ mod tests {
             activity.note(["made", "b"].map(String::from), [at(11); 2]);
             let verdicts = [11, 12, 13].map(|current_at| {
                 let observations = LogObservations {
-                    changed_at: vec![at(changed_at)],
+                    changed_at: [(table("a"), at(changed_at))].into(),
                     statement_write_at: at(statement_write_at),
                     current_at: at(current_at),
                 };
-                activity.has_unlogged_change(0, &observations, true)
+                activity.has_unlogged_change(&table("a"), &observations, true)
             });
             assert_eq!(verdicts, [false, expected, false]);
         }

@@ -15,6 +15,7 @@ use super::files::FileTracker;
 use super::gtid::Gtids;
 use super::inspector::MysqlInspector;
 use super::log_end::logged;
+use super::lookup::MysqlLookups;
 use super::rows::TableMaps;
 use super::start::{check_none_purged, find_position, purged};
 use super::visibility::VisibilityTracker;
@@ -63,6 +64,7 @@ impl Source for Binlog {
     type CommitPoint = MysqlCommitPoint;
     type Snapshot = MysqlSnapshot;
     type Inspector = MysqlInspector;
+    type LookupConnection = MysqlLookups;
 
     fn open(
         config: &SourceConfig,
@@ -111,7 +113,7 @@ impl Source for Binlog {
             .prepared
             .iter()
             .filter_map(|(id, records)| Some((id.clone(), hex::decode(records).ok()?)));
-        let tables = TableMaps::new(config, charsets.collect(), control.is_mariadb);
+        let tables = TableMaps::new(charsets.collect(), control.is_mariadb);
         let files = FileTracker::new(coordinates.and(position.file_time), position.is_volatile);
         let mut decoder =
             Decoder::new(config.clone(), (tables, files), has_checksums, prepared.collect());
@@ -245,7 +247,7 @@ impl Binlog {
     fn report_observations(&mut self, is_commit_held: bool) {
         let (mut observations, now) = (self.catalog.observations.lock(), uptime());
         let decoder = &mut self.decoder;
-        observations.note_changes(&mut decoder.tables.have_changed, is_commit_held, now);
+        observations.note_changes(decoder.tables.take_changed(), is_commit_held, now);
         if mem::take(&mut decoder.has_statement_write) {
             observations.statement_write_at = now;
         }

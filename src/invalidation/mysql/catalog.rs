@@ -1,6 +1,7 @@
 //! What the inspector and the reader of the log tell each other.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 
@@ -8,7 +9,7 @@ use super::activity::LogObservations;
 use super::cascades::Cascade;
 use super::table::{Table, TableName};
 use crate::base::latest::Latest;
-use crate::invalidation::keys::Syntax;
+use crate::invalidation::keys::{Syntax, Template};
 
 /// The state that the inspector and the decoder share.
 #[derive(Default)]
@@ -27,25 +28,24 @@ pub struct Decoding {
     pub is_durable: bool,
     /// The followed tables, and those whose changes cascade to them.
     pub tables: BTreeMap<TableName, Table>,
-    /// By template.
-    pub targets: Vec<TemplateDecoding>,
+    pub targets: Vec<Arc<Target>>,
 }
 
-/// What the decoder needs to know of one template's table.
-#[derive(Default, PartialEq)]
-pub struct TemplateDecoding {
+/// One table of one template, and what the decoder needs to know of it.
+#[derive(PartialEq)]
+pub struct Target {
+    /// The index of the template.
+    pub index: usize,
+    pub name: TableName,
+    /// The template for this table, even if it was written with a wildcard.
+    pub template: Template,
     pub syntaxes: Vec<Syntax>,
     pub cascades: BTreeSet<Cascade>,
 }
 
-impl Decoding {
-    pub fn syntaxes(&self, template: usize) -> &[Syntax] {
-        self.targets.get(template).map_or(&[], |target| &target.syntaxes)
-    }
-
-    /// All cascades, each with the index of its template.
-    pub fn cascades(&self) -> impl Iterator<Item = (usize, &Cascade)> {
-        let targets = self.targets.iter().enumerate();
-        targets.flat_map(|(index, target)| target.cascades.iter().map(move |it| (index, it)))
+impl Target {
+    /// For a table whose definition is not known.
+    pub fn new(index: usize, name: TableName, template: Template) -> Self {
+        Self { index, name, template, syntaxes: Vec::new(), cascades: BTreeSet::new() }
     }
 }

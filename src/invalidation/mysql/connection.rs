@@ -82,7 +82,6 @@ impl Connection {
         if self.receive()?.first() == Some(&OK) {
             return Ok(rows);
         }
-        let is_end = |packet: &[u8]| packet.first() == Some(&END) && packet.len() < 9;
         while !is_end(&self.receive()?) {}
         loop {
             let packet = self.receive()?;
@@ -289,6 +288,11 @@ impl Context for &AuthContext<'_> {
     fn server_key_pem(&self) -> Option<&[u8]> {
         None
     }
+}
+
+/// Whether the packet ends a list of columns or rows.
+pub fn is_end(packet: &[u8]) -> bool {
+    packet.first() == Some(&END) && packet.len() < 9
 }
 
 pub fn serialized(packet: &impl MySerialize) -> Vec<u8> {

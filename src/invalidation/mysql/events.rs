@@ -137,8 +137,8 @@ impl Decoder {
 
     pub fn adopt(&mut self, decoding: Arc<Decoding>) -> Result<(), FollowError> {
         self.altered.clear();
-        self.decoding = Arc::clone(&decoding);
-        self.tables.adopt(decoding, &self.config)
+        self.decoding = decoding;
+        self.tables.adopt(&self.decoding, &self.config)
     }
 
     pub fn on_event(&mut self, mut event: &[u8], commits: &mut Commits) -> Result<(), FollowError> {
@@ -339,24 +339,24 @@ impl Decoder {
                     .into(),
             );
         }
-        let (mut changed, names) = (BTreeSet::new(), self.tables.names().to_vec());
-        for name in BTreeSet::from_iter(names.iter().filter(|name| statement.names(name))) {
+        let (mut changed, targets) = (BTreeSet::new(), &self.tables.targets);
+        let names = Vec::from_iter(targets.iter().map(|target| &target.name));
+        for name in BTreeSet::from_iter(names.iter().copied().filter(|name| statement.names(name)))
+        {
             if let (false, Some(table)) =
                 (self.altered.contains_key(name), self.decoding.tables.get(name))
             {
                 self.altered.insert(name.clone(), table.clone());
             }
             let may_change = statement.may_change(name, self.altered.get_mut(name));
-            for index in (0..names.len()).filter(|&index| names[index] == *name) {
+            for index in (0..names.len()).filter(|&index| names[index] == name) {
                 self.tables.have_changed[index] = true;
                 changed.extend(may_change.then_some(index));
             }
         }
-        for (index, _) in
-            self.decoding.cascades().filter(|it| statement.may_cascade_from(&it.1.table))
-        {
-            changed.insert(index);
-        }
+        changed.extend((0..targets.len()).filter(|&index| {
+            targets[index].cascades.iter().any(|it| statement.may_cascade_from(&it.table))
+        }));
         // A write may change any table through a view, a trigger or a function. Only the time of an
         // InnoDB table shows that, and only while the inspector looks on.
         let is_watched = |name| {
@@ -364,10 +364,10 @@ impl Decoder {
                 && self.decoding.tables.get(name).is_some_and(|it| it.engine == "InnoDB")
         };
         if statement.is_write() {
-            changed.extend((0..names.len()).filter(|&index| !is_watched(&names[index])));
+            changed.extend((0..names.len()).filter(|&index| !is_watched(names[index])));
         }
         let key_ranges: Vec<_> =
-            changed.iter().map(|&index| self.config.templates[index].key_range()).collect();
+            changed.iter().map(|&index| targets[index].template.key_range()).collect();
         if !statement.is_write() {
             self.named_tables
                 .extend(self.decoding.tables.keys().filter(|it| statement.names(it)).cloned());

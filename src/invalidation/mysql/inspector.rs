@@ -5,22 +5,26 @@
 //! has named its table, if the table has been made anew, or when its turn comes.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::activity::{Activity, LogObservations, Times};
-use super::cascades::{self, Cascade};
-use super::catalog::{Catalog, Decoding, TemplateDecoding};
+use super::cascades::Cascade;
+use super::catalog::{Catalog, Decoding, Target};
 use super::connection::Connection;
-use super::key_columns::{check_field, check_table, find_column, is_compared_exactly};
+use super::lookup::MysqlLookups;
 use super::settings::{Privileges, Settings};
 use super::table::{Absence, ColumnDefinition, Table, TableName};
+use super::targets::TableChecker;
 use super::tokens::quoted;
+use super::wildcards::{list_tables, probe};
 use crate::base::time::uptime;
 use crate::invalidation::config::{Scope, SourceConfig};
 use crate::invalidation::error::FollowError;
-use crate::invalidation::keys::{Template, describe};
-use crate::invalidation::source::{Inspection, Inspector};
+use crate::invalidation::source::{
+    Inspection, Inspector, LookupChecker, common_syntaxes, note_made_and_dropped, shape_name,
+};
 
 /// For each this many tables, their times are asked for one inspection later, up to a limit.
 const TABLES_FOR_EACH_INSPECTION: usize = 12;
@@ -39,14 +43,14 @@ pub struct MysqlInspector {
     privileges: Privileges,
     settings: Settings,
     /// By template.
-    names: Vec<TableName>,
+    names: Vec<Vec<TableName>>,
     definitions: BTreeMap<TableName, Result<Table, Absence>>,
-    /// By template.
-    activities: BTreeMap<usize, Activity>,
+    activities: BTreeMap<TableName, Activity>,
+    lookups: LookupChecker<MysqlLookups>,
     inspections: usize,
 }
 
-/// Each template's [`Shape`], by the template's text.
+/// The [`Shape`] of each table of each template, by its `shape_name`.
 pub type Baseline = BTreeMap<String, Shape>;
 
 /// The parts of a table's definition whose change can alter rows with no trace in the log.
@@ -69,7 +73,8 @@ impl Inspector for MysqlInspector {
         Ok(Self {
             privileges: Privileges::read(&mut connection, config)?,
             settings: Settings::read(&mut connection)?,
-            names: config.templates.iter().map(|it| TableName::of(it, config)).collect(),
+            names: Vec::new(),
+            lookups: LookupChecker::default(),
             config: config.clone(),
             connection,
             definitions: BTreeMap::new(),
@@ -96,46 +101,28 @@ impl Inspector for MysqlInspector {
         let of_server = inspection.problems.iter().filter(|it| it.scope == Scope::Server);
         let server_problems = of_server.map(|problem| problem.cause.clone()).collect();
 
+        self.names = list_tables(&self.config, &mut self.connection)?;
         self.read_definitions(std::mem::take(&mut *catalog.altered.lock()))?;
-        let inspections_for_times = self.names.len().div_ceil(TABLES_FOR_EACH_INSPECTION);
+        let table_count = self.names.iter().flatten().count();
+        let inspections_for_times = table_count.div_ceil(TABLES_FOR_EACH_INSPECTION);
         if (self.inspections - 1)
             .is_multiple_of(inspections_for_times.clamp(1, MAX_INSPECTIONS_FOR_TIMES))
         {
             self.note_times(catalog)?;
         }
-        self.look_for_unlogged_changes(&catalog.observations.lock(), &mut inspection);
-        let (mut targets, mut shapes) = (Vec::new(), Baseline::new());
+        let Self { config, settings, definitions, privileges, .. } = &*self;
+        let checker = TableChecker { config, settings, account: &privileges.account, definitions };
+        let mut targets = Vec::new();
         for (index, template) in self.config.templates.iter().enumerate() {
-            let (scope, name) = (Scope::Template(index), &self.names[index]);
-            let target = self.target(template, name, &mut inspection.warnings);
-            let target = target.unwrap_or_else(|cause| {
-                inspection.add_problem(scope, format!("{template}: {cause}"));
-                TemplateDecoding::default()
-            });
-            // A parent that is missing has no rows. One that is hidden may have parents of its own.
-            let is_hidden =
-                |it: &&Cascade| self.definitions.get(&it.table) == Some(&Err(Absence::Forbidden));
-            for Cascade { table: parent, .. } in target.cascades.iter().filter(is_hidden) {
-                let fix = self.grant(parent);
-                inspection.add_problem(
-                    scope,
-                    format!("changes of {parent} cascade, and cannot be traced: {fix}"),
-                );
-            }
-            if let Some(table) = self.table(name) {
-                let shape =
-                    Shape { columns: table.columns.clone(), cascades: target.cascades.clone() };
-                let change =
-                    baseline.get(&template.to_string()).and_then(|old| shape.change_since(old));
-                change
-                    .into_iter()
-                    .for_each(|it| inspection.add_change(scope, format!("{name} {it}")));
-                shapes.insert(template.to_string(), shape);
-            }
-            inspection.syntaxes.push(target.syntaxes.clone());
-            targets.push(target);
+            let own = checker.targets(index, &self.names[index], &mut inspection);
+            inspection.syntaxes.push(common_syntaxes(template, own.iter().map(|it| &it.syntaxes)));
+            targets.extend(own.into_iter().map(Arc::new));
         }
-        *baseline = shapes;
+        let followed = targets.iter().map(|target| (target.index, checker.followed(target)));
+        inspection.check_dependents(followed.collect());
+        self.look_for_unlogged_changes(&targets, &catalog.observations.lock(), &mut inspection);
+        *baseline = self.compare_shapes(&targets, baseline, &mut inspection);
+        self.lookups.check(&self.config, &mut inspection);
         let tables = self.definitions.iter();
         let tables =
             tables.filter_map(|(name, table)| Some((name.clone(), table.clone().ok()?))).collect();
@@ -166,8 +153,10 @@ impl MysqlInspector {
                 && !table.as_ref().is_ok_and(has_altered_parent)
         });
 
-        let mut unvisited: Vec<_> =
-            self.names.iter().filter(|it| !it.schema.is_empty()).cloned().collect();
+        let wildcards = self.config.templates.iter().filter(|it| it.is_wildcard());
+        let probes = wildcards.map(|it| probe(&TableName::of(it, &self.config).schema));
+        let names = self.names.iter().flatten().cloned().chain(probes);
+        let mut unvisited = Vec::from_iter(names.filter(|it| !it.schema.is_empty()));
         while let Some(name) = unvisited.pop() {
             if self.definitions.contains_key(&name) {
                 continue;
@@ -188,16 +177,18 @@ impl MysqlInspector {
     fn note_times(&mut self, catalog: &Catalog) -> Result<(), FollowError> {
         let is_innodb =
             |name: &&TableName| self.table(name).is_some_and(|it| it.engine == "InnoDB");
-        let (names, asked_at) = (self.names.iter().filter(is_innodb).collect(), uptime());
+        let all = BTreeSet::from_iter(self.names.iter().flatten());
+        let (names, asked_at) = (all.iter().copied().filter(is_innodb).collect(), uptime());
         let found = read_times(&names, &mut self.connection)?;
-        for (index, name) in self.names.iter().enumerate() {
+        self.activities.retain(|name, _| all.contains(name));
+        for name in all {
             let is_own =
                 |(own, _): &&(TableName, _)| name.is(own.schema.as_bytes(), own.table.as_bytes());
             let times = found.iter().find(|it| it.0 == *name).or_else(|| found.iter().find(is_own));
             let times = times.map(|(_, times)| times.clone()).unwrap_or_default();
             let activity = self
                 .activities
-                .entry(index)
+                .entry(name.clone())
                 .or_insert_with(|| Activity::new(times.clone(), asked_at));
             if activity.note(times, [asked_at, uptime()]) {
                 catalog.altered.lock().insert(name.clone());
@@ -208,69 +199,44 @@ impl MysqlInspector {
 
     fn look_for_unlogged_changes(
         &mut self,
+        targets: &[Arc<Target>],
         observations: &LogObservations,
         inspection: &mut Inspection,
     ) {
         // MySQL also moves the time for a row that it has tried to insert, and found a duplicate.
         let doubts_writes = self.connection.is_mariadb || self.privileges.may_have_filters();
-        for (&index, activity) in &mut self.activities {
-            if activity.has_unlogged_change(index, observations, doubts_writes) {
+        for (name, activity) in &mut self.activities {
+            if activity.has_unlogged_change(name, observations, doubts_writes) {
                 let cause = format!(
-                    "{} has changed, and the log does not show how. That comes of sql_log_bin=0, \
-                     binlog_do_db, binlog_ignore_db, or a session whose binlog_format is not ROW",
-                    self.names[index]
+                    "{name} has changed, and the log does not show how. That comes of sql_log_bin=0, \
+                     binlog_do_db, binlog_ignore_db, or a session whose binlog_format is not ROW"
                 );
-                inspection.add_change(Scope::Template(index), cause);
+                for target in targets.iter().filter(|target| target.name == *name) {
+                    inspection.add_table_change(target.index, &target.template, cause.clone());
+                }
             }
         }
     }
 
-    fn target(
+    /// Adds the changes since the baseline, and returns the next baseline.
+    fn compare_shapes(
         &self,
-        template: &Template,
-        name: &TableName,
-        warnings: &mut Vec<String>,
-    ) -> Result<TemplateDecoding, String> {
-        let (table, settings) = (self.readable(name)?, &self.settings);
-        check_table(name, table)?;
-        template.watched.iter().try_for_each(|column| find_column(column, table).map(drop))?;
-        let syntaxes =
-            template.fields().iter().map(|field| check_field(field, (name, table), settings));
-        let syntaxes = syntaxes.collect::<Result<_, _>>()?;
-        if settings.logs_cascades() {
-            return Ok(TemplateDecoding { syntaxes, cascades: BTreeSet::new() });
-        }
-        let columns = template.fields().iter().map(|field| table.column(field.column.as_bytes()));
-        let key_columns =
-            columns.map(|it| it.filter(|it| is_compared_exactly(it)).map(|it| it.name.clone()));
-        let cascades = cascades::reaching(name, key_columns.collect(), |name| self.table(name));
-        for Cascade { table: parent, key_columns, .. } in &cascades {
-            warnings.extend(key_columns.is_none().then(|| {
-                format!(
-                    "the log does not show the rows of {name} that change by a cascade from {parent} \
-                     (ON DELETE CASCADE or the like), so each such change deletes {}. To delete single \
-                     keys, drop the cascade, and have the application or a trigger change those rows first",
-                    describe([&template.key_range()])
-                )
-            }));
-        }
-        Ok(TemplateDecoding { syntaxes, cascades })
-    }
-
-    fn readable(&self, name: &TableName) -> Result<&Table, String> {
-        match self.definitions.get(name) {
-            Some(Ok(table)) => Ok(table),
-            Some(Err(Absence::Missing)) => Err(format!("there is no table {name}")),
-            Some(Err(Absence::View)) => Err(format!("{name} is a view; name the table behind it")),
-            Some(Err(Absence::Forbidden)) => {
-                Err(format!("if there is such a table, {}", self.grant(name)))
+        targets: &[Arc<Target>],
+        baseline: &Baseline,
+        inspection: &mut Inspection,
+    ) -> Baseline {
+        let mut shapes = Baseline::new();
+        for Target { index, name, template, cascades, .. } in targets.iter().map(Arc::as_ref) {
+            let Some(table) = self.table(name) else { continue };
+            let shape = Shape { columns: table.columns.clone(), cascades: cascades.clone() };
+            let key = shape_name(&self.config.templates[*index], &name.to_string(), &name.table);
+            if let Some(change) = baseline.get(&key).and_then(|old| shape.change_since(old)) {
+                inspection.add_table_change(*index, template, format!("{name} {change}"));
             }
-            None => Err("name its database, in the URL or before the table".into()),
+            shapes.insert(key, shape);
         }
-    }
-
-    fn grant(&self, name: &TableName) -> String {
-        format!("run GRANT SELECT ON {name} TO {};", self.privileges.account)
+        note_made_and_dropped(&self.config.templates, [baseline, &shapes], inspection);
+        shapes
     }
 }
 

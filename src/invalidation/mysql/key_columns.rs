@@ -25,8 +25,9 @@ pub fn find_column<'a>(wanted: &str, table: &'a Table) -> Result<&'a ColumnDefin
     })
 }
 
+/// A lookup's parameter goes back to the database, and so need not be spelled as in a key.
 pub fn check_field(
-    field: &Field,
+    (field, is_parameter): (&Field, bool),
     (name, table): (&TableName, &Table),
     settings: &Settings,
 ) -> Result<Syntax, String> {
@@ -50,7 +51,7 @@ pub fn check_field(
                  zone: write {{{wanted}:exact}} if the application's sessions are in UTC"
             ))
         }
-        Syntax::Uuid if !matches!(filter, Some(Filter::Uuid | Filter::Hex)) => {
+        Syntax::Uuid if !is_parameter && !matches!(filter, Some(Filter::Uuid | Filter::Hex)) => {
             Some(format!("the log has a UUID as bytes, so write {{{wanted}:uuid}}"))
         }
         Syntax::Text if encoding_named(charset).is_none() => {

@@ -4,9 +4,10 @@
 //!   `visibility.rs` finds what MariaDB's readers can see.
 //! - `events.rs` decodes the stream: row events through `rows.rs` and `columns.rs`, and statements
 //!   through `statement.rs` and `alter.rs`.
-//! - `inspector.rs` checks `settings.rs`, and each table's definition (`table.rs`,
-//!   `key_columns.rs`, `cascades.rs`) and `activity.rs`. It shares its results with the decoder in
-//!   `catalog.rs`.
+//! - `inspector.rs` checks `settings.rs`, and lists the tables through `wildcards.rs`. It checks
+//!   each one's definition (`targets.rs`, `table.rs`, `key_columns.rs`, `cascades.rs`) and
+//!   `activity.rs`, and shares its results with the decoder in `catalog.rs`.
+//! - `lookup.rs` runs the templates' queries.
 
 mod activity;
 mod alter;
@@ -25,6 +26,7 @@ mod gtid;
 mod inspector;
 mod key_columns;
 mod log_end;
+mod lookup;
 #[cfg(any(test, feature = "testing"))]
 #[cfg_attr(not(feature = "testing"), allow(dead_code))]
 pub mod offline;
@@ -34,9 +36,11 @@ mod settings;
 mod start;
 mod statement;
 mod table;
+mod targets;
 #[cfg(test)]
 mod tests;
 mod tokens;
 mod visibility;
+mod wildcards;
 
 pub use binlog::Binlog;

@@ -1,12 +1,13 @@
 //! From table maps and row events to keys. Only the columns that templates name are decoded.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
+use std::mem;
 use std::sync::Arc;
 
 use bytes::Buf;
 
-use super::catalog::Decoding;
+use super::catalog::{Decoding, Target};
 use super::columns::{self, Charsets, Column};
 use super::compression::inflate;
 use super::connection::packed;
@@ -57,7 +58,8 @@ struct TableMap {
 
 /// How a table's rows give one template's keys. A column is `None` if the map lacks it.
 struct TemplateUse {
-    template: usize,
+    /// An index in `TableMaps::targets`.
+    target: usize,
     /// By field.
     key_columns: Vec<Option<usize>>,
     /// The columns to which the template is limited. Empty if every update counts.
@@ -92,10 +94,10 @@ enum CellState {
 /// The table maps seen so far, with which row events are turned into keys.
 pub struct TableMaps {
     by_id: HashMap<u64, TableMap>,
-    /// By template.
-    names: Vec<TableName>,
-    decoding: Arc<Decoding>,
-    /// By template, whether the log has shown a change since the inspector was last told.
+    /// The inspector's, and then those of a wildcard that only the log has shown so far.
+    pub targets: Vec<Arc<Target>>,
+    inspected_count: usize,
+    /// By target, whether the log has shown a change since the inspector was last told.
     pub have_changed: Vec<bool>,
     charsets: Charsets,
     is_mariadb: bool,
@@ -106,15 +108,13 @@ pub struct TableMaps {
 }
 
 impl TableMaps {
-    pub fn new(config: &SourceConfig, charsets: Charsets, is_mariadb: bool) -> Self {
-        let (by_id, decoding, cells, rendered, warnings) = Default::default();
-        let names: Vec<_> = config.templates.iter().map(|it| TableName::of(it, config)).collect();
-        // Whatever came before this reader is accounted for, by its start or by a gap.
-        let have_changed = vec![true; names.len()];
+    pub fn new(charsets: Charsets, is_mariadb: bool) -> Self {
+        let (by_id, targets, inspected_count, have_changed, cells, rendered, warnings) =
+            Default::default();
         Self {
             by_id,
-            names,
-            decoding,
+            targets,
+            inspected_count,
             have_changed,
             charsets,
             is_mariadb,
@@ -124,25 +124,48 @@ impl TableMaps {
         }
     }
 
-    pub fn names(&self) -> &[TableName] {
-        &self.names
+    /// The tables of which the log has shown a change since the last call.
+    pub fn take_changed(&mut self) -> Vec<TableName> {
+        let flags = self.have_changed.iter_mut().map(mem::take);
+        let changed = self.targets.iter().zip(flags).filter(|(_, has_changed)| *has_changed);
+        changed.map(|(target, _)| target.name.clone()).collect()
     }
 
     /// Takes a new inspection's results. The maps are decoded again, because a transaction under
     /// way still needs them.
-    pub fn adopt(
-        &mut self,
-        decoding: Arc<Decoding>,
-        config: &SourceConfig,
-    ) -> Result<(), FollowError> {
-        self.decoding = decoding;
-        std::mem::take(&mut self.by_id).values().try_for_each(|it| self.on_map(&it.map, config))
+    pub fn adopt(&mut self, decoding: &Decoding, config: &SourceConfig) -> Result<(), FollowError> {
+        // Whatever came before this reader is accounted for, by its start or by a gap.
+        let is_first = self.targets.is_empty();
+        let changed = BTreeSet::from_iter(self.take_changed());
+        (self.targets, self.inspected_count) = (decoding.targets.clone(), decoding.targets.len());
+        self.have_changed =
+            self.targets.iter().map(|it| is_first || changed.contains(&it.name)).collect();
+        mem::take(&mut self.by_id).values().try_for_each(|it| self.on_map(&it.map, config))
     }
 
     /// Bounds the remembered maps. Call it only between transactions.
     pub fn trim(&mut self) {
-        if self.by_id.len() > MAX_REMEMBERED_MAPS {
+        if self.by_id.len().max(self.targets.len() - self.inspected_count) > MAX_REMEMBERED_MAPS {
             self.by_id.clear();
+            self.targets.truncate(self.inspected_count);
+            self.have_changed.truncate(self.inspected_count);
+        }
+    }
+
+    /// Follows a table at once if a wildcard matches it, although no inspection has seen it.
+    fn add_targets(&mut self, schema: &[u8], table: &[u8], config: &SourceConfig) {
+        let table_text = String::from_utf8_lossy(table);
+        for (index, template) in config.templates.iter().enumerate() {
+            let name =
+                TableName { table: table_text.to_string(), ..TableName::of(template, config) };
+            if template.matches_table(&table_text, true)
+                && name.is(schema, table)
+                && !self.targets.iter().any(|it| it.index == index && it.name.is(schema, table))
+            {
+                let target = Target::new(index, name, template.for_table(&table_text));
+                self.targets.push(Arc::new(target));
+                self.have_changed.push(false);
+            }
         }
     }
 
@@ -153,12 +176,13 @@ impl TableMaps {
             return Ok(());
         }
         let (schema, name) = (terminated(&mut rest)?, terminated(&mut rest)?);
-        let own = (0..self.names.len()).filter(|&index| self.names[index].is(schema, name));
-        let cascades = self.decoding.cascades().filter(|(_, it)| it.table.is(schema, name));
-        let wanted: Vec<_> = own
-            .map(|index| (index, None))
-            .chain(cascades.map(|(index, it)| (index, Some(it))))
-            .collect();
+        self.add_targets(schema, name, config);
+        let mut wanted = Vec::new();
+        for (index, target) in self.targets.iter().enumerate() {
+            wanted.extend(target.name.is(schema, name).then_some((index, None)));
+            let cascades = target.cascades.iter().filter(|it| it.table.is(schema, name));
+            wanted.extend(cascades.map(|cascade| (index, Some(cascade))));
+        }
         let columns = if wanted.is_empty() {
             Vec::new()
         } else {
@@ -170,9 +194,10 @@ impl TableMaps {
         };
         let mut find = |name: &String| index_of(name).inspect(|&index| is_used[index] = true);
         let mut uses = Vec::new();
-        for (template, cascade) in wanted {
-            let fields = config.templates[template].fields();
-            let watched = config.templates[template].watched.iter().filter(|_| cascade.is_none());
+        for (target, cascade) in wanted {
+            let template = &self.targets[target].template;
+            let fields = template.fields();
+            let watched = template.watched.iter().filter(|_| cascade.is_none());
             let watched = watched.map(index_of).collect();
             let key_columns = match cascade.map(|cascade| &cascade.key_columns) {
                 None => fields.iter().map(|field| find(&field.column)).collect(),
@@ -183,7 +208,7 @@ impl TableMaps {
                 on_delete: cascade.on_delete,
                 on_update_of: cascade.on_update_of.iter().map(&mut find).collect(),
             });
-            uses.push(TemplateUse { template, key_columns, watched, cascade });
+            uses.push(TemplateUse { target, key_columns, watched, cascade });
         }
         let is_system = schema == b"mysql";
         self.by_id.insert(id, TableMap { map: map.into(), columns, uses, is_used, is_system });
@@ -240,12 +265,12 @@ impl TableMaps {
             let is_read = column_count == table.columns.len()
                 && event_kind.images.iter().all(&mut read)
                 && rest.len() < before;
-            for TemplateUse { template: index, key_columns, watched, cascade } in &table.uses {
+            for TemplateUse { target, key_columns, watched, cascade } in &table.uses {
                 let cells = Some(&self.cells).filter(|_| is_read);
                 if cascade.as_ref().is_some_and(|it| !it.is_triggered(event_kind.images, cells)) {
                     continue;
                 }
-                self.have_changed[*index] = true;
+                self.have_changed[*target] = true;
                 let is_unchanged = |column: &Option<usize>| {
                     cells.zip(*column).is_some_and(|([old, new], column)| {
                         // A partial update of JSON logs only the difference.
@@ -261,10 +286,9 @@ impl TableMaps {
                     Some((cells, column)) => value_in(cells, image, column),
                     None => Value::Unknown,
                 };
-                let (template, syntaxes) =
-                    (&config.templates[*index], self.decoding.syntaxes(*index));
+                let Target { index, template, syntaxes, .. } = &*self.targets[*target];
                 let is_exact = keys.add_row(
-                    (template, syntaxes),
+                    (*index, template, syntaxes),
                     event_kind.images,
                     value,
                     &mut self.rendered,

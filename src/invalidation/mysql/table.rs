@@ -13,8 +13,8 @@ use crate::invalidation::config::SourceConfig;
 use crate::invalidation::error::FollowError;
 use crate::invalidation::keys::Template;
 
-const NO_SUCH_TABLE: [&str; 2] = ["1049", "1146"];
-const NO_PRIVILEGE: [&str; 3] = ["1044", "1142", "1143"];
+pub const NO_SUCH_TABLE: [&str; 2] = ["1049", "1146"];
+pub const NO_PRIVILEGE: [&str; 3] = ["1044", "1142", "1143"];
 
 /// A table's name, with its database.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -11,7 +11,7 @@ use super::schema::{Oid, Schema};
 use crate::base::warnings::Warnings;
 use crate::invalidation::config::SourceConfig;
 use crate::invalidation::error::{FollowError, take};
-use crate::invalidation::keys::{Field, Filter, Syntax, Value};
+use crate::invalidation::keys::{Field, Filter, Syntax, Template, Value};
 use crate::invalidation::source::{Image, Inspection, TransactionKeys};
 
 const BYTEA: Oid = 17;
@@ -25,14 +25,19 @@ pub struct Decoding {
     pub server_problems: Vec<String>,
     /// The templates, by each relation under whose name a followed table's changes can come.
     targets: HashMap<Oid, Vec<Arc<TemplateDecoding>>>,
+    /// The index of each template with a wildcard, and the schemas in which it looks.
+    pub wildcards: Vec<(usize, Vec<String>)>,
     /// The base type of each domain.
     base_types: HashMap<Oid, Oid>,
 }
 
-/// What the decoder needs to know of one template's table.
+/// What the decoder needs to know of one table of one template.
 #[derive(PartialEq)]
 pub struct TemplateDecoding {
-    pub template: usize,
+    /// The index of the template.
+    pub index: usize,
+    /// The template for this table, even if it was written with a wildcard.
+    pub template: Template,
     pub syntaxes: Vec<Syntax>,
     /// Whether the log has the key's old values. A partition may lack them although the relation
     /// that publishes it claims them.
@@ -60,6 +65,8 @@ pub struct Changes {
     /// Every relation that the log has described, since an inspection may yet find that one is
     /// followed. Each has its columns by name.
     relations: HashMap<Oid, HashMap<Box<[u8]>, Column>>,
+    /// The schema and the name of each of those.
+    names: HashMap<Oid, [String; 2]>,
     /// The relation that the last message described. If a change of another follows, this is its
     /// partition.
     described: Option<Oid>,
@@ -83,9 +90,11 @@ pub fn syntax_of(base_type: Oid) -> Syntax {
 
 impl Decoding {
     pub fn new(schema: &Schema, of_server: &Inspection) -> Self {
+        let schemas = schema.matches.iter().map(|matches| matches.schemas.clone()).enumerate();
         Self {
             server_problems: of_server.problems.iter().map(|it| it.cause.clone()).collect(),
             targets: HashMap::new(),
+            wildcards: schemas.filter(|(_, schemas)| !schemas.is_empty()).collect(),
             base_types: schema.types.keys().map(|&id| (id, schema.base_type(id))).collect(),
         }
     }
@@ -134,8 +143,10 @@ impl Changes {
             b'T' => {
                 let (count, _options) = (body.try_get_u32()?, body.try_get_u8()?);
                 for _ in 0..count {
-                    for target in decoding.targets_of(body.try_get_u32()?) {
-                        self.keys.add_key_range(config.templates[target.template].key_range());
+                    let id = body.try_get_u32()?;
+                    self.cover_new_table(id, config, decoding);
+                    for target in decoding.targets_of(id) {
+                        self.keys.add_key_range(target.template.key_range());
                     }
                 }
             }
@@ -164,7 +175,7 @@ impl Changes {
     }
 
     fn on_relation(&mut self, mut body: &[u8]) -> Result<(), FollowError> {
-        let (id, _schema, _name) = (body.try_get_u32()?, text(&mut body)?, text(&mut body)?);
+        let (id, schema, name) = (body.try_get_u32()?, text(&mut body)?, text(&mut body)?);
         let (_identity, mut columns) = (body.try_get_u8()?, HashMap::new());
         for index in 0..body.try_get_u16()?.into() {
             let (is_identity, name) = (body.try_get_u8()? == 1, text(&mut body)?);
@@ -172,6 +183,7 @@ impl Changes {
             columns.insert(name.into(), Column { index, type_id, is_identity });
         }
         self.relations.insert(id, columns);
+        self.names.insert(id, [schema, name].map(|text| String::from_utf8_lossy(text).into()));
         self.described = Some(id);
         Ok(())
     }
@@ -188,6 +200,20 @@ impl Changes {
         }
     }
 
+    /// Deletes the key range of a table that a wildcard matches, if no inspection has seen it yet.
+    fn cover_new_table(&mut self, id: Oid, config: &SourceConfig, decoding: &Decoding) {
+        for (index, schemas) in &decoding.wildcards {
+            let template = &config.templates[*index];
+            if !decoding.targets_of(id).iter().any(|target| target.index == *index)
+                && let Some([schema, table]) = self.names.get(&id)
+                && schemas.contains(schema)
+                && template.matches_table(table, false)
+            {
+                self.keys.add_key_range(template.for_table(table).key_range());
+            }
+        }
+    }
+
     fn on_row(
         &mut self,
         images: &[Image],
@@ -196,6 +222,7 @@ impl Changes {
         decoding: &Decoding,
     ) -> Result<(), FollowError> {
         let id = body.try_get_u32()?;
+        self.cover_new_table(id, config, decoding);
         let targets @ [_, ..] = decoding.targets_of(id) else { return Ok(()) };
         let (columns, mut old, mut new) = (self.relations.get(&id), Vec::new(), Vec::new());
         while !body.is_empty() {
@@ -233,7 +260,7 @@ impl Changes {
                 }
         };
         for target in targets {
-            let template = &config.templates[target.template];
+            let template = &target.template;
             if !target.has_old_values && images.contains(&Image::Old) {
                 self.keys.add_key_range(template.key_range());
                 continue;
@@ -266,7 +293,12 @@ impl Changes {
                 Some(None) => Value::Null,
                 None => Value::Unknown,
             };
-            if !self.keys.add_row((template, &target.syntaxes), images, value, &mut self.rendered) {
+            if !self.keys.add_row(
+                (target.index, template, &target.syntaxes),
+                images,
+                value,
+                &mut self.rendered,
+            ) {
                 self.warnings.warn(format!(
                     "the log does not show the columns of {template}, so each change deletes all its keys; \
                      the table or its REPLICA IDENTITY may have been altered"
@@ -289,7 +321,8 @@ fn tuple<'a>(input: &mut &'a [u8]) -> Result<Vec<Cell<'a>>, FollowError> {
     (0..input.try_get_u16()?).map(|_| cell(input)).collect()
 }
 
-fn text<'a>(input: &mut &'a [u8]) -> Result<&'a [u8], FollowError> {
+/// Takes a text that ends in a zero byte.
+pub fn text<'a>(input: &mut &'a [u8]) -> Result<&'a [u8], FollowError> {
     let length = memchr::memchr(0, input).unwrap_or(input.len());
     Ok(&take(input, length + 1)?[..length])
 }

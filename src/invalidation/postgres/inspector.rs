@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::changes::{Decoding, TemplateDecoding, syntax_of};
 use super::connection::Connection;
+use super::lookup::PostgresLookups;
 use super::publishing::PublicationCheck;
 use super::schema::{Column, Relation, Schema};
 use super::settings::Settings;
@@ -14,13 +15,16 @@ use super::shape::{Shape, keeps_version_1_facts};
 use crate::base::latest::Latest;
 use crate::invalidation::config::{Scope, SourceConfig};
 use crate::invalidation::error::FollowError;
-use crate::invalidation::keys::{Field, Syntax, Template};
-use crate::invalidation::source::{Inspection, Inspector};
+use crate::invalidation::keys::{Field, FollowedTable, Syntax, Template};
+use crate::invalidation::source::{
+    Inspection, Inspector, LookupChecker, bind, common_syntaxes, note_made_and_dropped, shape_name,
+};
 
 /// The inspector's connection.
 pub struct PostgresInspector {
     config: SourceConfig,
     connection: Connection,
+    lookups: LookupChecker<PostgresLookups>,
 }
 
 /// What the last inspection saw of the server and of each template's table.
@@ -28,7 +32,7 @@ pub struct PostgresInspector {
 #[serde(default)]
 pub struct Baseline {
     recovered_at: Option<String>,
-    /// By template.
+    /// By `shape_name`.
     shapes: BTreeMap<String, Shape>,
     #[serde(skip_serializing)]
     version_1_facts: BTreeMap<String, BTreeSet<String>>,
@@ -43,7 +47,7 @@ impl Inspector for PostgresInspector {
         // The planner's statistics of the catalogs can be far out, and then it would read them
         // whole.
         connection.query("SET enable_seqscan = off")?;
-        Ok(Self { config: config.clone(), connection })
+        Ok(Self { config: config.clone(), connection, lookups: LookupChecker::default() })
     }
 
     fn inspect(
@@ -51,7 +55,7 @@ impl Inspector for PostgresInspector {
         catalog: &Latest<Decoding>,
         baseline: &mut Baseline,
     ) -> Result<Inspection, FollowError> {
-        let Self { config, connection } = self;
+        let Self { config, connection, lookups } = self;
         connection.query("BEGIN ISOLATION LEVEL REPEATABLE READ")?;
         let settings = Settings::read(connection)?;
         let schema = Schema::read(connection, config, settings.version)?;
@@ -71,21 +75,19 @@ impl Inspector for PostgresInspector {
             inspection.add_change(Scope::Server, cause);
         }
         let mut decoding = Decoding::new(&schema, &inspection);
-        let mut shapes = BTreeMap::new();
-        let mut checker =
-            TableChecker { config, connection, schema: &schema, version: settings.version };
-        for (index, template) in config.templates.iter().enumerate() {
-            let (scope, name) = (Scope::Template(index), template.to_string());
-            let Some(table) = checker.of(index) else {
-                let table = name.split('=').next().unwrap_or_default();
-                let cause = format!(
-                    "{template}: there is no table {table} that this user's search_path leads to"
-                );
-                inspection.add_problem(scope, cause);
-                inspection.syntaxes.push(Vec::new());
-                continue;
-            };
-            let target = checker.check(index, table, &mut inspection)?;
+        let tables = bound_tables(config, &schema, &mut inspection);
+        let (mut shapes, mut syntaxes) =
+            (BTreeMap::new(), vec![Vec::new(); config.templates.len()]);
+        let mut checker = TableChecker {
+            config,
+            connection,
+            schema: &schema,
+            tables: &tables,
+            version: settings.version,
+        };
+        for bound @ &BoundTable { index, ref template, table } in &tables {
+            let name = shape_name(&config.templates[index], &table.name, &table.table);
+            let target = checker.check(bound, &mut inspection)?;
             let shape = Shape::of(table, &schema, target.has_old_values);
             let change = match (baseline.shapes.get(&name), baseline.version_1_facts.get(&name)) {
                 (Some(old), _) => shape.change_since(old, (table, &schema), checker.connection)?,
@@ -94,64 +96,115 @@ impl Inspector for PostgresInspector {
                 }
                 _ => None,
             };
-            change.into_iter().for_each(|change| inspection.add_change(scope, change));
+            change.into_iter().for_each(|it| inspection.add_table_change(index, template, it));
             shapes.insert(name, shape);
-            inspection.syntaxes.push(target.syntaxes.clone());
+            syntaxes[index].push(target.syntaxes.clone());
             let relations =
                 schema.members(table).into_iter().chain(schema.with_ancestors(table).skip(1));
             decoding.add(relations.map(|relation| relation.id), target);
         }
+        let by_template = config.templates.iter().zip(&syntaxes);
+        inspection.syntaxes =
+            by_template.map(|(it, all)| common_syntaxes(it, all.iter())).collect();
+        note_made_and_dropped(&config.templates, [&baseline.shapes, &shapes], &mut inspection);
+        inspection
+            .check_dependents(tables.iter().map(|it| (it.index, it.followed(&schema))).collect());
+        lookups.check(config, &mut inspection);
         *baseline = Baseline { recovered_at: settings.recovered_at, shapes, ..Baseline::default() };
         catalog.publish(decoding);
         Ok(inspection)
     }
 }
 
-/// Checks each template against its table.
+/// One table of the template with this index, and the template for that table.
+struct BoundTable<'a> {
+    index: usize,
+    template: Template,
+    table: &'a Relation,
+}
+
+impl BoundTable<'_> {
+    fn followed<'a>(&'a self, schema: &'a Schema) -> FollowedTable<'a> {
+        let Self { template, table, .. } = self;
+        let columns = schema.columns_of(table).iter().map(|column| &column.name[..]).collect();
+        FollowedTable { template, schema: &table.schema, is_visible: table.is_visible, columns }
+    }
+}
+
+fn bound_tables<'a>(
+    config: &SourceConfig,
+    schema: &'a Schema,
+    inspection: &mut Inspection,
+) -> Vec<BoundTable<'a>> {
+    let mut all = Vec::new();
+    for (index, (template, matches)) in config.templates.iter().zip(&schema.matches).enumerate() {
+        let tables =
+            Vec::from_iter(matches.tables.iter().filter_map(|id| schema.relations.get(id)));
+        if tables.is_empty() && matches.schemas.is_empty() {
+            let schema = template.schema.as_ref().map_or(String::new(), |it| format!("{it}."));
+            let cause = format!(
+                "{template}: there is no table {schema}{} that this user's search_path leads to",
+                template.table
+            );
+            inspection.add_problem(Scope::Template(index), cause);
+            continue;
+        }
+        let names = Vec::from_iter(tables.iter().map(|it| &it.table[..]));
+        let has_column =
+            |table: usize, name: &str| find_column(name, schema.columns_of(tables[table])).is_ok();
+        let bound =
+            bind((index, template), &names, has_column, inspection).into_iter().zip(&tables);
+        all.extend(bound.map(|(template, table)| BoundTable { index, template, table }));
+    }
+    all
+}
+
+/// Checks each template against its tables.
 struct TableChecker<'a> {
     config: &'a SourceConfig,
     connection: &'a mut Connection,
     schema: &'a Schema,
+    tables: &'a [BoundTable<'a>],
     version: u32,
 }
 
 impl<'a> TableChecker<'a> {
-    fn of(&self, template: usize) -> Option<&'a Relation> {
-        self.schema.relations.get(self.schema.tables.get(template)?.as_ref()?)
-    }
-
     fn check(
         &mut self,
-        index: usize,
-        table: &'a Relation,
+        &BoundTable { index, ref template, table }: &'a BoundTable,
         inspection: &mut Inspection,
     ) -> Result<TemplateDecoding, FollowError> {
         let (config, schema, scope) = (self.config, self.schema, Scope::Template(index));
-        let (template, columns) = (&config.templates[index], self.columns(table));
+        let columns = schema.columns_of(table);
+        let place = match config.templates[index].is_wildcard() {
+            true => format!("{template}, for {}", table.name),
+            false => template.to_string(),
+        };
+        let target = |syntaxes, has_old_values| TemplateDecoding {
+            index,
+            template: template.clone(),
+            syntaxes,
+            has_old_values,
+        };
         let mut syntaxes = Vec::new();
         for field in template.fields() {
             match self.check_field(field, columns) {
                 Ok(syntax) => syntaxes.push(syntax),
-                Err(cause) => inspection.add_problem(scope, format!("{template}: {cause}")),
+                Err(cause) => inspection.add_problem(scope, format!("{place}: {cause}")),
             }
         }
         let unknown = template.watched.iter().find_map(|name| find_column(name, columns).err());
-        unknown.iter().for_each(|it| inspection.add_problem(scope, format!("{template}: {it}")));
+        unknown.iter().for_each(|it| inspection.add_problem(scope, format!("{place}: {it}")));
         if syntaxes.len() < template.fields().len() || unknown.is_some() {
-            return Ok(TemplateDecoding {
-                template: index,
-                syntaxes: Vec::new(),
-                has_old_values: false,
-            });
+            return Ok(target(Vec::new(), false));
         }
 
         // One fix serves all the table's templates. A fault in one of them must not cost the
         // others.
         let is_usable =
             |name: &&String| columns.iter().any(|it| it.name == **name && it.expression.is_none());
-        let siblings =
-            (0..config.templates.len()).filter(|&it| schema.tables[it] == Some(table.id));
-        let all = siblings.flat_map(|it| key_columns(&config.templates[it])).filter(is_usable);
+        let siblings = self.tables.iter().filter(|it| it.table.id == table.id);
+        let all = siblings.flat_map(|it| key_columns(&it.template)).filter(is_usable);
         let mut publishing = PublicationCheck {
             schema,
             version: self.version,
@@ -189,11 +242,7 @@ impl<'a> TableChecker<'a> {
                 table.name
             ));
         }
-        Ok(TemplateDecoding { template: index, syntaxes, has_old_values: !report.lacks_old_values })
-    }
-
-    fn columns(&self, table: &Relation) -> &'a [Column] {
-        self.schema.columns.get(&table.id).map_or(&[], Vec::as_slice)
+        Ok(target(syntaxes, !report.lacks_old_values))
     }
 
     fn check_field(&self, field: &Field, columns: &[Column]) -> Result<Syntax, String> {

@@ -10,9 +10,13 @@ use crate::invalidation::source::samples::{list_deletes, sample_config, sample_s
 pub fn read_pgoutput(messages: &[&[u8]]) -> Result<Vec<String>, FollowError> {
     let (config, mut changes, mut deleted) = (sample_config(), Changes::default(), Vec::new());
     let mut decoding = Decoding::default();
-    for (template, syntaxes) in sample_syntaxes().into_iter().enumerate() {
-        decoding
-            .add([1].into_iter(), TemplateDecoding { template, syntaxes, has_old_values: true });
+    for (index, syntaxes) in sample_syntaxes().into_iter().enumerate() {
+        let template = config.templates[index].for_table("t");
+        if config.templates[index].is_wildcard() {
+            decoding.wildcards.push((index, vec!["app".into()]));
+        }
+        let target = TemplateDecoding { index, template, syntaxes, has_old_values: true };
+        decoding.add([1].into_iter(), target);
     }
     for mut message in messages.iter().copied() {
         changes.on_message(message.try_get_u8()?, message, &config, &decoding)?;

@@ -12,6 +12,7 @@ use postgres_protocol::escape::escape_identifier;
 use super::changes::{Changes, Decoding};
 use super::connection::Connection;
 use super::inspector::PostgresInspector;
+use super::lookup::{PostgresLookups, is_transient};
 use super::slot::{self, lsn};
 use crate::base::latest::{Latest, LatestCopy};
 use crate::invalidation::config::SourceConfig;
@@ -24,9 +25,6 @@ const WAL_PAGE_BYTES: u64 = 8192;
 /// The error codes that mean a gap: the slot is lost, the publication was missing at some point in
 /// the log, or a file of the log is gone.
 const CANNOT_SEND_LOG: [&str; 3] = ["55000", "42704", "58P01"];
-/// Classes of error that say nothing of the log: the connection, a conflict with recovery,
-/// a lack of resources, a busy object, and a shutdown or a cancel.
-const TRANSIENT_CLASSES: [&str; 5] = ["08", "40", "53", "55", "57"];
 
 /// A commit's transaction id, and the LSN of its end. A keepalive has no id.
 pub struct PostgresCommitPoint {
@@ -63,6 +61,7 @@ impl Source for ReplicationSlot {
     type CommitPoint = PostgresCommitPoint;
     type Snapshot = PostgresSnapshot;
     type Inspector = PostgresInspector;
+    type LookupConnection = PostgresLookups;
 
     fn open(
         config: &SourceConfig,
@@ -224,7 +223,7 @@ fn gap_if_lost(error: FollowError) -> FollowError {
 /// In the stream, an error may come back with the same row for ever: its text is invalid,
 /// say, or a publication's filter fails on it.
 fn classify_stream_error(error: FollowError) -> FollowError {
-    let is_transient = TRANSIENT_CLASSES.iter().any(|class| error.code().starts_with(class));
+    let is_transient = is_transient(error.code());
     match gap_if_lost(error) {
         error @ FollowError::Refused { .. } if !is_transient => FollowError::unreadable(error),
         other => other,

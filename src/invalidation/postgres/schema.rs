@@ -11,6 +11,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::connection::Connection;
+use super::tables::{self, Matches};
 use crate::invalidation::config::SourceConfig;
 use crate::invalidation::error::FollowError;
 
@@ -24,7 +25,7 @@ const FIRST_USER_OID: Oid = 16384;
 pub struct Schema {
     pub publication: Option<Publication>,
     /// By template.
-    pub tables: Vec<Option<Oid>>,
+    pub matches: Vec<Matches>,
     /// The tables, all below them, and all that they are partitions of.
     pub relations: BTreeMap<Oid, Relation>,
     /// The columns of the templates' tables.
@@ -49,6 +50,10 @@ pub struct Relation {
     pub id: Oid,
     /// Qualified and quoted.
     pub name: String,
+    pub schema: String,
+    pub table: String,
+    /// The search path leads to it.
+    pub is_visible: bool,
     pub kind: char,
     pub is_logged: bool,
     pub is_partition: bool,
@@ -112,15 +117,20 @@ impl Schema {
         version: u32,
     ) -> Result<Self, FollowError> {
         let publication = publication(connection, &config.database.publication)?;
-        let tables = tables(connection, config)?;
+        let matches = tables::find(connection, config)?;
+        let tables = BTreeSet::from_iter(matches.iter().flat_map(|it| &it.tables).copied());
         let publication_id = publication.as_ref().map_or(0, |publication| publication.id);
         let relations =
             relatives(&tables, |ids| relations(connection, ids, publication_id, version))?;
-        let all_columns = columns(connection, &oid_array(tables.iter().flatten()))?;
+        let all_columns = columns(connection, &oid_array(&tables))?;
         let types = types(connection, all_columns.iter().map(|column| column.type_id))?;
         let mut columns = BTreeMap::<_, Vec<_>>::new();
         all_columns.into_iter().for_each(|it| columns.entry(it.relation).or_default().push(it));
-        Ok(Self { publication, tables, relations, columns, types })
+        Ok(Self { publication, matches, relations, columns, types })
+    }
+
+    pub fn columns_of(&self, table: &Relation) -> &[Column] {
+        self.columns.get(&table.id).map_or(&[], Vec::as_slice)
     }
 
     /// The table itself, and then its partitions or the tables that inherit from it.
@@ -217,37 +227,13 @@ fn publication(
     Ok(records(connection, &query)?.pop())
 }
 
-/// Each template's table. The database's name may stand for a schema that does not exist, as it
-/// would in MySQL. `to_regclass` would need a privilege on the schema.
-fn tables(
-    connection: &mut Connection,
-    config: &SourceConfig,
-) -> Result<Vec<Option<Oid>>, FollowError> {
-    let (mut schemas, mut names) = (Vec::new(), Vec::new());
-    for template in &config.templates {
-        schemas.push(template.schema.as_deref().map_or("NULL".into(), escape_literal));
-        names.push(escape_literal(&template.table));
-    }
-    let rows = connection.rows(&format!(
-        "SELECT (SELECT oid FROM pg_class WHERE relname = table_name AND relkind IN ('r', 'p') AND CASE
-                WHEN schema_name IS NULL OR (schema_id IS NULL AND schema_name = current_database())
-                THEN pg_table_is_visible(oid) ELSE relnamespace = schema_id END)
-        FROM unnest(ARRAY[{}]::name[], ARRAY[{}]::name[]) WITH ORDINALITY wanted(schema_name, table_name, place)
-            LEFT JOIN LATERAL (SELECT oid FROM pg_namespace WHERE nspname = schema_name LIMIT 1) n(schema_id) ON true
-        ORDER BY place",
-        schemas.join(","),
-        names.join(","),
-    ))?;
-    Ok(rows.iter().map(|[id]| id.parse().ok()).collect())
-}
-
 /// One query for each level up or down. The server would plan a recursive one for 80,000 rows.
 fn relatives(
-    tables: &[Option<Oid>],
+    tables: &BTreeSet<Oid>,
     mut read: impl FnMut(&str) -> Result<Vec<Relation>, FollowError>,
 ) -> Result<BTreeMap<Oid, Relation>, FollowError> {
     let mut found = BTreeMap::<Oid, Relation>::new();
-    let mut below: BTreeSet<_> = tables.iter().flatten().copied().collect();
+    let mut below = tables.clone();
     let mut above = below.clone();
     loop {
         let wanted = Vec::from_iter(below.union(&above).filter(|id| !found.contains_key(id)));
@@ -282,6 +268,8 @@ fn relations(
     };
     let query = format!(
         "SELECT c.oid::int8 AS id, format('%s.%I', relnamespace::regnamespace, relname) AS name, relkind AS kind,
+            (SELECT nspname FROM pg_namespace WHERE oid = relnamespace) AS schema, relname AS table,
+            coalesce(pg_table_is_visible(c.oid), false) AS is_visible,
             relpersistence = 'p' AS is_logged, relispartition AS is_partition, relfilenode::int8 AS file,
             ARRAY(SELECT json_build_array(inhparent::int8, i.xmin) FROM pg_inherits i WHERE inhrelid = c.oid) AS parents,
             ARRAY(SELECT inhrelid::int8 FROM pg_inherits WHERE inhparent = c.oid ORDER BY 1) AS children,

@@ -5,7 +5,8 @@ use serde::de::DeserializeOwned;
 
 use crate::invalidation::config::{Scope, SourceConfig};
 use crate::invalidation::error::FollowError;
-use crate::invalidation::keys::Syntax;
+use crate::invalidation::keys::{FollowedTable, Syntax, Template, incomplete_lookups};
+use crate::protocol::Invalidation;
 
 /// Looks at a server's settings and identity, and at the followed tables, on its own connection.
 pub trait Inspector: Sized {
@@ -41,21 +42,38 @@ pub struct Inspection {
 pub struct Finding {
     pub scope: Scope,
     pub cause: String,
+    /// Set if a change concerns only these of the scope's keys.
+    pub key_range: Option<Invalidation>,
 }
 
 impl Inspection {
     pub fn add_problem(&mut self, scope: Scope, cause: impl Into<String>) {
-        self.problems.push(Finding { scope, cause: cause.into() });
+        self.problems.push(Finding { scope, cause: cause.into(), key_range: None });
     }
 
     pub fn add_change(&mut self, scope: Scope, cause: impl Into<String>) {
-        self.changes.push(Finding { scope, cause: cause.into() });
+        self.changes.push(Finding { scope, cause: cause.into(), key_range: None });
+    }
+
+    /// Adds a change of one table. `bound` is the template of this index, for that table.
+    pub fn add_table_change(&mut self, template: usize, bound: &Template, cause: String) {
+        let (scope, key_range) = (Scope::Template(template), Some(bound.key_range()));
+        self.changes.push(Finding { scope, cause, key_range });
+    }
+
+    /// Adds a problem for each lookup that could miss a row. Each table comes with the index of
+    /// its template.
+    pub fn check_dependents(&mut self, (indices, tables): (Vec<usize>, Vec<FollowedTable>)) {
+        for (table, cause) in incomplete_lookups(&tables) {
+            let template = tables[table].template;
+            self.add_problem(Scope::Template(indices[table]), format!("{template}: {cause}"));
+        }
     }
 
     /// Fails with the chosen problems, each once, in the order in which to fix them.
     pub fn refuse_for(&self, is_chosen: impl Fn(Scope) -> bool) -> Result<(), FollowError> {
         let mut causes = Vec::new();
-        for Finding { scope, cause } in &self.problems {
+        for Finding { scope, cause, .. } in &self.problems {
             if is_chosen(*scope) && !causes.contains(cause) {
                 causes.push(cause.clone());
             }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::inspection::Inspector;
+use super::lookup::LookupConnection;
 use super::position::Position;
 use super::transaction::TransactionKeys;
 use crate::invalidation::config::SourceConfig;
@@ -40,6 +41,7 @@ pub trait Source: Sized {
     /// What the database's readers could see at some moment.
     type Snapshot;
     type Inspector: Inspector;
+    type LookupConnection: LookupConnection;
 
     /// Unless this is the first start, an inspection must already have filled the catalog.
     fn open(

@@ -3,13 +3,22 @@
 use std::io;
 use std::time::Duration;
 
-use super::transaction::TransactionKeys;
+use super::transaction::{Image, TransactionKeys};
 use crate::invalidation::config::{SourceConfig, StatementKeys};
-use crate::invalidation::keys::{ARRIVAL, Syntax, TIME};
-use crate::protocol::Record;
+use crate::invalidation::keys::{
+    ARRIVAL, Coverage, FollowedTable, Syntax, TIME, Template, Value, covers, incomplete_lookups,
+};
+use crate::protocol::{Invalidation, Record};
 
-const TEMPLATES: [&str; 4] =
-    ["t=id:{id}", "app.t=name:{name:lower}:{id:hex}", "u={id:uuid}{name:url}", "u=all"];
+const TEMPLATES: [&str; 7] = [
+    "t=id:{id}",
+    "app.t=name:{name:lower}:{id:hex}",
+    "u={id:uuid}{name:url}",
+    "u=all",
+    "*t(name)={@table}:{md5({name:date(%s)})}",
+    "t=p:{name:rails:default()}:*",
+    "t=q:{id} FROM SELECT id FROM t WHERE name = {name} OR id = {id}",
+];
 
 pub fn sample_config() -> SourceConfig {
     SourceConfig {
@@ -24,8 +33,41 @@ pub fn sample_config() -> SourceConfig {
 /// The syntaxes by template and field. Between them they have each kind that is spelled in several
 /// ways.
 pub fn sample_syntaxes() -> Vec<Vec<Syntax>> {
-    use Syntax::{Boolean, Bytes, Integer, Text, ZeroFilled};
-    vec![vec![Integer], vec![Boolean, ZeroFilled(3)], vec![Bytes, Text], vec![]]
+    use Syntax::{Boolean, Bytes, Integer, Text, Time, ZeroFilled};
+    let plain = [vec![Integer], vec![Boolean, ZeroFilled(3)], vec![Bytes, Text], vec![]];
+    plain.into_iter().chain([vec![Time], vec![Text], vec![Bytes, Integer]]).collect()
+}
+
+/// What an inserted row of the table `t` deletes, if the text is a template. `values` are by
+/// field, and the others are NULL. It panics unless the template's text means the same again, and
+/// lag and a gap cover each key.
+pub fn read_template(text: &str, values: &[&[u8]]) -> Option<Vec<String>> {
+    let template: Template = text.parse().ok()?;
+    let again: Template = template.to_string().parse().expect("its own text is a template");
+    assert_eq!((&again.key, again.to_string()), (&template.key, template.to_string()));
+    template.matches_table("t", true);
+    let (bound, columns) = (template.for_table("t"), vec!["id"]);
+    incomplete_lookups(&[FollowedTable {
+        template: &bound,
+        schema: "app",
+        is_visible: true,
+        columns,
+    }]);
+
+    let (mut keys, mut deleted) = (TransactionKeys::default(), Vec::new());
+    let value = |_, field| values.get(field).copied().map_or(Value::Null, Value::Text);
+    keys.add_row((0, &bound, &[]), &[Image::New], value, &mut Default::default());
+    let (records, wide) = (keys.into_records()?, template.key_range());
+    let (mut records, coverage) = (&records[..], Coverage::of_templates(&[template]));
+    while let Some(record) = Record::read(&mut records).expect("the records are whole") {
+        let invalidation = record.invalidation().expect("it is an invalidation");
+        assert!(covers(&wide, &invalidation));
+        if let Invalidation::Key { key, .. } = &invalidation {
+            assert!(coverage.must_miss(key, true), "{}", key.escape_ascii());
+        }
+        deleted.push(record.bytes.escape_ascii().to_string());
+    }
+    Some(deleted)
 }
 
 /// Adds the keys to `deleted`. Whatever a log says, a sender must be able to read the records that

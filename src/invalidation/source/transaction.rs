@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::path::Path;
 
+use super::lookup::{Parameter, PendingLookups};
 use crate::base::warnings::Warnings;
 use crate::invalidation::config::{SourceConfig, StatementKeys};
 use crate::invalidation::keys::{KeyFormat, Syntax, Template, Value, covers, write_arrivals};
@@ -22,6 +23,8 @@ pub struct TransactionKeys {
     spill: Option<File>,
     /// Each range is kept once, because a prefix delete costs a sweep.
     key_ranges: BTreeSet<Invalidation>,
+    /// The follower makes these once the commit is visible.
+    pub lookups: PendingLookups,
     pub count: u64,
     /// How many names could not be keys, so that no cache holds them.
     pub invalid: u64,
@@ -45,8 +48,10 @@ impl TransactionKeys {
         Self { records, ..Self::default() }
     }
 
-    /// `None` if the keys have spilled to a file, or are not all known.
-    pub fn into_records(self) -> Option<Vec<u8>> {
+    /// `None` if the keys have spilled to a file, or are not all known. Records cannot hold a
+    /// lookup, so each becomes its template's key range.
+    pub fn into_records(mut self) -> Option<Vec<u8>> {
+        self.key_ranges.extend(self.lookups.0.into_values().map(|lookup| lookup.key_range));
         let are_known = self.spill.is_none() && !self.covers_everything && !self.lacks_statement;
         are_known.then(|| with_key_ranges(self.records, &self.key_ranges))
     }
@@ -55,6 +60,7 @@ impl TransactionKeys {
         self.records.is_empty()
             && self.spill.is_none()
             && self.key_ranges.is_empty()
+            && self.lookups.0.is_empty()
             && !(self.covers_everything || self.lacks_statement)
     }
 
@@ -63,6 +69,7 @@ impl TransactionKeys {
         size_of::<Self>()
             + self.records.len()
             + self.key_ranges.len() * MAX_KEY_BYTES
+            + self.lookups.weight()
             + self.spill.as_ref().map_or(0, |_| MAX_HELD_BYTES)
     }
 
@@ -97,7 +104,7 @@ impl TransactionKeys {
     /// enough of the row. If not, all keys of the template are deleted.
     pub fn add_row<'v>(
         &mut self,
-        (template, syntaxes): (&Template, &[Syntax]),
+        (index, template, syntaxes): (usize, &Template, &[Syntax]),
         images: &[Image],
         value: impl Fn(Image, usize) -> Value<'v>,
         [rendered, earlier]: &mut [Vec<u8>; 2],
@@ -106,6 +113,11 @@ impl TransactionKeys {
         if key.is_constant() {
             self.add_key_range(key.key_range());
             return true;
+        }
+        if template.query.is_some() {
+            return images.iter().all(|&image| {
+                self.add_lookup((index, template, syntaxes), |field| value(image, field))
+            });
         }
         earlier.clear();
         for &image in images {
@@ -161,6 +173,22 @@ impl TransactionKeys {
             }
         }
         take(&with_key_ranges(self.records, &self.key_ranges))
+    }
+
+    fn add_lookup<'v>(
+        &mut self,
+        (index, template, syntaxes): (usize, &Template, &[Syntax]),
+        value: impl Fn(usize) -> Value<'v>,
+    ) -> bool {
+        let parameter =
+            |field| Parameter::new(value(field), syntaxes.get(field).copied().unwrap_or_default());
+        let binding: Option<Vec<_>> = (0..template.fields().len()).map(parameter).collect();
+        let is_known = binding.is_some();
+        match binding {
+            Some(_) => self.lookups.add(index, &template.key_range(), binding),
+            None => self.add_key_range(template.key_range()),
+        }
+        is_known
     }
 
     fn add_narrow_range(&mut self, narrow: Invalidation, wide: Invalidation) {

@@ -5,7 +5,7 @@ use super::{Database, Engine, Rig, USERS};
 use crate::harness::{CacheFile, wait_until};
 
 /// Statements that have commits wait for a replica that is not there, and go on.
-fn hold_and_release(engine: Engine) -> [&'static str; 2] {
+pub fn hold_and_release(engine: Engine) -> [&'static str; 2] {
     match engine {
         Engine::Mariadb => [
             "SET GLOBAL max_binlog_size = 4096, GLOBAL rpl_semi_sync_master_wait_point = AFTER_SYNC, \

@@ -40,6 +40,7 @@ mod defaults;
 mod delivery;
 mod fence;
 mod keys;
+mod lookups;
 mod migrations;
 mod postgres;
 mod races;
@@ -48,6 +49,7 @@ mod relay;
 mod start;
 mod templates;
 mod unlogged;
+mod wildcards;
 
 use tempfile::TempDir;
 

@@ -4,11 +4,14 @@ use super::{Rig, store, survivors};
 use crate::harness::database::Engine;
 use crate::harness::{Deployment, Launch, Server, wait_until};
 
-/// Django's `{% cache 500 sidebar user.id %}` for the users 1 and 2, from its own function.
+/// Django's `{% cache 500 sidebar user.id %}` for the users 1 and 2, up to version 6.0.
 const FRAGMENTS: [&str; 2] = [
     ":1:template.cache.sidebar.3afcdbfeb6ecfbdd0ba628696e3cc163",
     ":1:template.cache.sidebar.247730f9d0d2eaad265a470e32aa0cdf",
 ];
+
+/// The first of those from version 6.1 on.
+const NEW_FRAGMENT: &str = ":1:template.cache.sidebar.6709aa7b0015b3f2257cda58f6ae8ed0";
 
 pub fn invalidating(launch: Launch, templates: &[&str]) -> Launch {
     launch.arguments(templates.iter().flat_map(|template| ["--invalidate", template]))
@@ -21,6 +24,7 @@ on! { [mariadb, mysql, postgres]
         rig.database.sql(&format!("ALTER TABLE users ADD seen {time}"));
         let templates = [
             "users=:1:template.cache.sidebar.{md5({id}:)}",
+            "users=:1:template.cache.sidebar.{md5({id:length}:{id},)}",
             "users=by/{email:lower:rails:default(nobody)}",
             "users=users/{id}-{seen:date(%Y%m%d%H%M%S%f)}",
             "users=search:{id}:*",
@@ -28,7 +32,7 @@ on! { [mariadb, mysql, postgres]
         invalidating(rig.launch(""), &["users=d:{id:date}"]).assert_refused(78, "id is neither a date nor a timestamp");
         let server = invalidating(rig.launch(""), &templates).start();
         let check = |statements: &str, deleted: &str, kept: &str| rig.check(&server, statements, deleted, kept);
-        check("UPDATE users SET email = 'É %' WHERE id = 1", &format!("{} by/a by/%C3%A9%20%25", FRAGMENTS[0]), FRAGMENTS[1]);
+        check("UPDATE users SET email = 'É %' WHERE id = 1", &format!("{} {NEW_FRAGMENT} by/a by/%C3%A9%20%25", FRAGMENTS[0]), FRAGMENTS[1]);
         check("UPDATE users SET email = NULL WHERE id = 1", "by/nobody search:1: search:1:a:b", "by/b search:10:a search:2:a");
         let zone = if engine.is_postgres() { "+00" } else { "" };
         check(&format!("UPDATE users SET seen = '2026-01-02 03:04:05.06{zone}' WHERE id = 2"), "users/2-20260102030405060000", "users/2-");

@@ -79,7 +79,7 @@ impl Connection {
         Err(FollowError::Refused { code: field(b"C"), message: field(b"M") })
     }
 
-    pub(super) fn receive(&mut self) -> Result<(u8, Bytes), FollowError> {
+    pub fn receive(&mut self) -> Result<(u8, Bytes), FollowError> {
         loop {
             match self.next_message()? {
                 Some(message) => return Ok(message),
@@ -88,7 +88,7 @@ impl Connection {
         }
     }
 
-    pub(super) fn send(
+    pub fn send(
         &mut self,
         write: impl FnOnce(&mut BytesMut) -> io::Result<()>,
     ) -> Result<(), FollowError> {
