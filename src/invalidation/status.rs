@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::catch_up::CatchUpProgress;
 use super::keys::{Coverage, Template};
 use crate::base::counts::counts;
 use crate::base::histogram::Histogram;
@@ -32,6 +33,7 @@ counts! {
         Packets "pipeline_packets",
         Refusals "pipeline_refusals" => "pipeline_refusals_total" "Deletes that a router refused",
         Overruns "pipeline_overruns" => "pipeline_overruns_total" "Times that a lane lost deletes off the end of the journal",
+        CatchUpQueries "pipeline_catch_up_queries" => "pipeline_catch_up_queries_total" "Times that the database was asked where its log ends, for catch_up",
         Samples "monitor_samples" => "monitor_samples_total" "Deletes that the monitor picked",
         Looks "monitor_looks" => "monitor_looks_total" "First looks at a server",
         Unanswered "monitor_unanswered" => "monitor_unanswered_total" "First looks that got no answer",
@@ -45,13 +47,22 @@ counts! {
     }
 }
 
-/// The pipeline's counters, lag and coverage, which outlast its runs.
+/// The counts of all pipelines of a process together, with those that a reload has removed.
+#[derive(Clone, Default)]
+pub struct PipelineTotals {
+    counts: Arc<[AtomicU64; PipelineCounter::ALL.len()]>,
+    /// How long each delete's batch took.
+    pub deliveries: Arc<Histogram>,
+}
+
+/// One pipeline's counters, lag and coverage, which outlast its runs.
 pub struct PipelineStatus {
     counts: [AtomicU64; PipelineCounter::ALL.len()],
-    /// How long each delete's batch took.
-    pub deliveries: Histogram,
+    totals: Arc<[AtomicU64; PipelineCounter::ALL.len()]>,
+    pub(super) deliveries: Arc<Histogram>,
     is_connected: AtomicBool,
     pub coverage: Arc<Latest<Coverage>>,
+    pub catch_ups: CatchUpProgress,
     suspended_rules: AtomicUsize,
     /// Two uptimes, in microseconds. The deletes of all that was visible at the first have been
     /// sent along this process's own lanes. Those up to the second have taken effect in every
@@ -69,22 +80,34 @@ pub struct TemplateCounts {
     pub(super) last_key: Vec<u8>,
 }
 
+impl PipelineTotals {
+    pub fn get(&self, count: PipelineCounter) -> u64 {
+        self.counts[count as usize].load(Relaxed)
+    }
+}
+
 impl Default for PipelineStatus {
     fn default() -> Self {
+        Self::new(&PipelineTotals::default())
+    }
+}
+
+impl PipelineStatus {
+    pub(super) fn new(totals: &PipelineTotals) -> Self {
         Self {
             counts: Default::default(),
-            deliveries: Histogram::default(),
+            totals: Arc::clone(&totals.counts),
+            deliveries: Arc::clone(&totals.deliveries),
             is_connected: false.into(),
             coverage: Arc::default(),
+            catch_ups: CatchUpProgress::default(),
             suspended_rules: 0.into(),
             current_at: Default::default(),
             by_template: Mutex::default(),
             started_at: uptime(),
         }
     }
-}
 
-impl PipelineStatus {
     pub fn get(&self, count: PipelineCounter) -> u64 {
         self.counts[count as usize].load(Relaxed)
     }
@@ -117,12 +140,14 @@ impl PipelineStatus {
         self.by_template.lock().get(&template.to_string()).cloned().unwrap_or_default()
     }
 
-    pub fn age(&self) -> Duration {
-        uptime() - self.started_at
+    /// The lag, or the pipeline's age if it has never caught up.
+    pub fn lag_or_age(&self) -> Duration {
+        self.lag().unwrap_or_else(|| uptime() - self.started_at)
     }
 
     pub(super) fn add(&self, count: PipelineCounter, amount: u64) {
         self.counts[count as usize].fetch_add(amount, Relaxed);
+        self.totals[count as usize].fetch_add(amount, Relaxed);
     }
 
     pub(super) fn set_connected(&self, is_connected: bool) {

@@ -9,7 +9,6 @@ use crate::base::time::uptime;
 use crate::base::warnings::Warnings;
 use crate::invalidation::config::SourceConfig;
 use crate::invalidation::error::FollowError;
-use crate::invalidation::journal::Milestones;
 use crate::invalidation::keys::{KeyFormat, Query, Value, describe};
 use crate::invalidation::source::{
     Binding, Found, LOOKUP_TIMEOUT, LookupConnection, PendingLookup, Source, TransactionKeys,
@@ -29,10 +28,8 @@ pub struct Lookups<S: Source> {
     connection: Option<S::LookupConnection>,
     /// By template, the uptime before which it is not tried again.
     retry_at: BTreeMap<usize, Duration>,
-    /// A query has run since the last call of [`Self::confirm`] with a time.
-    has_run: bool,
-    unconfirmed: Milestones<S::Snapshot>,
-    unconfirmed_until: Option<Duration>,
+    /// How many statements have been sent.
+    pub statements: u64,
     warnings: Warnings,
 }
 
@@ -44,15 +41,8 @@ enum Fallback {
 
 impl<S: Source> Lookups<S> {
     pub fn new() -> Self {
-        let (retry_at, unconfirmed, warnings) = Default::default();
-        Self {
-            connection: None,
-            retry_at,
-            has_run: false,
-            unconfirmed,
-            unconfirmed_until: None,
-            warnings,
-        }
+        let (retry_at, warnings) = Default::default();
+        Self { connection: None, retry_at, statements: 0, warnings }
     }
 
     /// The keys of one template's dependent rows.
@@ -82,26 +72,6 @@ impl<S: Source> Lookups<S> {
         let mut keys = TransactionKeys::default();
         keys.add_key_range(key_range);
         keys
-    }
-
-    /// Takes any uptime whose visible commits have now been released, and gives one whose deletes
-    /// are complete. A later commit may have hidden a row from a lookup, and only that commit's own
-    /// deletes make up for it. So the log must also have been read past all that the lookups saw.
-    pub fn confirm(
-        &mut self,
-        reached: Option<Duration>,
-        source: &mut S,
-    ) -> Result<Option<Duration>, FollowError> {
-        if let Some(time) = reached {
-            if !std::mem::take(&mut self.has_run) && self.unconfirmed_until.is_none() {
-                return Ok(reached);
-            }
-            self.unconfirmed.push(source.take_snapshot()?, time);
-            self.unconfirmed_until = reached;
-        }
-        let confirmed = self.unconfirmed.reach(|snapshot| source.has_reached(snapshot));
-        self.unconfirmed_until.take_if(|until| Some(*until) == confirmed);
-        Ok(confirmed)
     }
 
     fn find(
@@ -144,7 +114,7 @@ impl<S: Source> Lookups<S> {
         let (kept, began) = (self.connection.take(), uptime());
         let was_kept = kept.is_some();
         let mut connection = kept.map_or_else(|| S::LookupConnection::open(config), Ok)?;
-        self.has_run = true;
+        self.statements += 1;
         match connection.run(lookup, bindings, limit) {
             // The server may have closed the connection while it was idle.
             Err(_) if was_kept && uptime() - began < LOOKUP_TIMEOUT / 2 => {

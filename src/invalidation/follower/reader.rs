@@ -6,6 +6,8 @@ use std::time::Duration;
 use std::{io, mem};
 
 use super::barrier::VisibilityBarrier;
+use super::catch_up::CatchUpTracker;
+use super::confirmation::Confirmations;
 use super::lookups::Lookups;
 use super::retries::Retries;
 use crate::base::time::uptime;
@@ -73,15 +75,14 @@ impl Follower<'_> {
         let (mut commits, mut milestones) = (VecDeque::new(), Milestones::default());
         let (mut barrier, mut next_tick) = (VisibilityBarrier::<S>::new(), Duration::ZERO);
         let (mut must_cover_gap, mut has_passed_any) = (self.position == Position::Lost, false);
-        let mut lookups = Lookups::new();
+        let (mut lookups, mut confirmations) = (Lookups::new(), Confirmations::new());
+        let mut catch_ups = CatchUpTracker::new(&mut source, self.status);
         while !self.sink.is_stopped() {
             if commits.iter().map(|commit: &Commit<_>| commit.keys.weight()).sum::<usize>()
                 < MAX_WAITING_BYTES
             {
-                source.read(
-                    if commits.is_empty() { self.config.tick } else { Duration::ZERO },
-                    &mut commits,
-                )?;
+                let timeout = if commits.is_empty() { self.config.tick } else { Duration::ZERO };
+                source.read(catch_ups.timeout(timeout), &mut commits)?;
             }
             // The first commit comes after all that was missed, so once it is visible, the missed
             // ones are too.
@@ -105,10 +106,12 @@ impl Follower<'_> {
             }
             let reached =
                 milestones.reach(|snapshot| has_passed_any && source.has_reached(snapshot));
-            if let Some(time) = lookups.confirm(reached, &mut source)? {
+            let reached = (reached, lookups.statements);
+            if let Some(time) = confirmations.confirm(reached, &mut source, S::take_snapshot)? {
                 self.sink.note_current(time);
                 source.note_current(time);
             }
+            catch_ups.advance(&mut source, self.sink, has_passed_any, lookups.statements)?;
         }
         Ok(())
     }

@@ -22,6 +22,7 @@ const TEMPLATES: [&str; 7] = [
 
 pub fn sample_config() -> SourceConfig {
     SourceConfig {
+        name: Default::default(),
         database: "mysql://user@host/app".parse().expect("it is a URL"),
         templates: TEMPLATES.map(|text| text.parse().expect("it is a template")).into(),
         statement_keys: StatementKeys::Expected,
@@ -89,4 +90,61 @@ pub fn list_record(record: Record, deleted: &mut Vec<String>) -> io::Result<()> 
         deleted.push(record.bytes.escape_ascii().to_string());
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::sample::select;
+
+    const TABLES: &[&str] = &["t=", "*=", "t(a)=", "*t*(a,b)="];
+    const PIECES: &[&str] = &[
+        "k",
+        ":",
+        "/",
+        "/*/*/",
+        "*",
+        "é",
+        " ",
+        "{",
+        "}",
+        "{{",
+        "}}",
+        "{a}",
+        "{id}",
+        "{@table}",
+        "{@table:hex}",
+        "{md5(",
+        "{sha1(",
+        ")}",
+        "{md5({a})}",
+        "{a:rails}",
+        "{a:length:hex}",
+        "{a:date(%s/ %f):url}",
+        "{a:date:rails:lower}",
+        "{a:default(É ):upper}",
+        "{a:uuid}",
+        "{a:default():hex:upper}",
+        " FROM SELECT ",
+        " FROM ",
+        " t ",
+        ",",
+        "(",
+        ")",
+        "'",
+        " WITH ",
+    ];
+    const VALUES: &[&[u8]] =
+        &[b"", b"7", b"a b\n", b"\xff%", b"2026-01-02 03:04:05", &[b'x'; 16], &[b'x'; 300]];
+
+    proptest::proptest! {
+        #[test]
+        fn lag_and_gaps_cover_every_key_of_any_template(
+            table in select(TABLES),
+            pieces in vec(select(PIECES), 1..7),
+            values in vec(select(VALUES), 0..4),
+        ) {
+            super::read_template(&(table.to_owned() + &pieces.concat()), &values);
+        }
+    }
 }

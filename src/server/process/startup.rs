@@ -29,7 +29,9 @@ use crate::server::error::StartError;
 use crate::server::handoff::{ControlChannel, Restart, Start, Workers};
 use crate::server::mailbox::{CoreId, Mailboxes};
 use crate::server::observe::{StatSources, Telemetry, Watchers, logging, metrics};
-use crate::server::roles::{PipelineHost, Planner, Role, RouterFiles, RouterRole};
+use crate::server::roles::{
+    CatchUps, PipelineHost, Planner, ProgressSignal, Role, RouterFiles, RouterRole,
+};
 use crate::server::security::Security;
 use crate::server::worker::{RouterCore, Worker, WorkerParts};
 use crate::store::Store;
@@ -52,7 +54,7 @@ pub fn serve(settings: Settings) -> Result<(), StartError> {
 struct Files {
     router: Option<RouterFiles>,
     security: Security,
-    pipeline: Option<(Planner, PipelinePlan)>,
+    pipeline: Option<(Planner, Vec<PipelinePlan>)>,
 }
 
 /// What may need root to get: locked memory, low ports, AF_XDP, and files that are to be the user's.
@@ -82,7 +84,7 @@ impl Files {
         let (router, security) =
             (RouterFiles::read(settings)?, Security::read(&settings.security)?);
         let topology = router.as_ref().map(|files| &files.topology);
-        let plan = || Planner::with_first_plan(&settings.pipeline, topology);
+        let plan = || Planner::with_first_plans(&settings.pipeline, topology);
         let pipeline = settings.pipeline.is_wanted().then(plan).transpose()?;
         Ok(Self { router, security, pipeline })
     }
@@ -148,12 +150,23 @@ impl Unprivileged {
         let (router, reloader) = router.transpose()?.unzip();
         let role = router.map_or(Role::Cache, |router| Role::Router(leak(router)));
         let conditions = start_conditions(role, store, restart.as_ref());
-        let follow = |(planner, plan)| {
+        let progress = leak(ProgressSignal::new(mailboxes));
+        let follow = |(planner, plans)| {
             signals.let_stop(|| {
-                PipelineHost::new(planner, plan, conditions, &cache_file, role, mailboxes)
+                PipelineHost::new(
+                    planner,
+                    plans,
+                    conditions,
+                    &cache_file,
+                    role,
+                    mailboxes,
+                    progress,
+                )
             })
         };
         let pipeline = files.pipeline.map(follow).transpose()?.map(leak);
+        let catch_ups = leak(CatchUps::new(role, pipeline, progress));
+        catch_ups.spawn().map_err(StartError::system("start a thread"))?;
         sockets.bind_unix(settings, &mut inherited)?;
 
         let security =
@@ -161,9 +174,8 @@ impl Unprivileged {
         let watchers = Watchers::new(mailboxes, since_1970);
         let telemetry = leak(Telemetry::new(settings.cores, watchers, settings.counts_detail));
         let coverage = match (pipeline, role) {
-            (Some(host), _) => &host.pipeline.status.coverage,
             (None, Role::Router(router)) => &router.coverage,
-            (None, Role::Cache) => leak(Latest::default()),
+            _ => leak(Latest::default()),
         };
         let sources = leak(StatSources {
             settings,
@@ -180,7 +192,7 @@ impl Unprivileged {
             baseline: Default::default(),
         });
         let budget = leak(Budget::new(settings.buffer_sizes(), settings.cores));
-        let (settings, admin) = (&settings.commands, leak(ProcessAdmin(sources)));
+        let (settings, admin) = (&settings.commands, leak(ProcessAdmin(sources, catch_ups)));
         let engine = EngineParts {
             store,
             settings,

@@ -58,6 +58,14 @@ on! { [mariadb, mysql, postgres]
             rig.database.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'cache' AND query LIKE '%AS found%'");
         }
         check("DELETE FROM users WHERE id = 2", "page:3", "page:1");
+        store(&mut client, "page:1 page:3");
+        rig.database.sql("UPDATE posts SET author = 1 WHERE id = 3");
+        client.check("catch_up 60000|", "OK|");
+        store(&mut client, "page:3");
+        rig.database.sql("UPDATE users SET note = 'w' WHERE id = 1");
+        client.check("catch_up 60000|", "OK|");
+        assert_eq!(survivors(&mut client, "page:1 page:3"), "page:1");
+
         let statements = client.stat("pipeline_lookups");
         check(&rig.many_users(150), "", "page:1");
         assert_eq!(client.stat("pipeline_lookups") - statements, 4, "two statements for each template");

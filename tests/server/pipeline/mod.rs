@@ -34,6 +34,7 @@ macro_rules! on {
 
 mod binlog;
 mod catalog;
+mod catch_up;
 mod clusters;
 mod connect;
 mod defaults;
@@ -46,6 +47,7 @@ mod postgres;
 mod races;
 mod regions;
 mod relay;
+mod several;
 mod start;
 mod templates;
 mod unlogged;
