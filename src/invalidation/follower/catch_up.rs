@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::confirmation::Confirmations;
 use crate::base::time::uptime;
 use crate::invalidation::error::FollowError;
 use crate::invalidation::journal::{Milestones, Sink};
@@ -18,6 +19,7 @@ pub struct CatchUpTracker<'a, S: Source> {
     asked: u64,
     asked_at: Duration,
     ends: Milestones<S::Snapshot, u64>,
+    confirmations: Confirmations<S, u64>,
 }
 
 impl<'a, S: Source> CatchUpTracker<'a, S> {
@@ -25,7 +27,13 @@ impl<'a, S: Source> CatchUpTracker<'a, S> {
     pub fn new(source: &mut S, status: &'a PipelineStatus) -> Self {
         status.catch_ups.waker().inspect(|&waker| source.interrupt_by(waker.clone()));
         let asked = status.catch_ups.settled();
-        Self { status, asked, asked_at: Duration::ZERO, ends: Milestones::default() }
+        Self {
+            status,
+            asked,
+            asked_at: Duration::ZERO,
+            ends: Milestones::default(),
+            confirmations: Confirmations::new(),
+        }
     }
 
     /// How long the follower may wait for the log, if otherwise it would wait for a `tick`.
@@ -40,6 +48,7 @@ impl<'a, S: Source> CatchUpTracker<'a, S> {
         source: &mut S,
         sink: &dyn Sink,
         has_passed_any: bool,
+        lookup_statements: u64,
     ) -> Result<(), FollowError> {
         let ticket = self.status.catch_ups.requested();
         if ticket > self.asked && self.delay().is_zero() {
@@ -50,7 +59,12 @@ impl<'a, S: Source> CatchUpTracker<'a, S> {
                 None => self.status.catch_ups.refuse(ticket),
             }
         }
-        if let Some(ticket) = self.ends.reach(|end| has_passed_any && source.has_reached(end)) {
+        let reached = self.ends.reach(|end| has_passed_any && source.has_reached(end));
+        let find_end =
+            |source: &mut S| source.find_end()?.map_or_else(|| source.take_snapshot(), Ok);
+        if let Some(ticket) =
+            self.confirmations.confirm((reached, lookup_statements), source, find_end)?
+        {
             sink.note_caught_up(ticket);
         }
         Ok(())

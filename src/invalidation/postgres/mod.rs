@@ -4,11 +4,14 @@
 //!   `log_end.rs` finds how far `catch_up` has to read.
 //! - `inspector.rs` checks `settings.rs` and reads `schema.rs`. `publishing.rs` decides whether the
 //!   log has a table's changes, and `shape.rs` whether the table has changed unlogged.
+//!   `tables.rs` finds the tables.
+//! - `lookup.rs` runs the templates' queries.
 
 mod changes;
 mod connection;
 mod inspector;
 mod log_end;
+mod lookup;
 #[cfg(any(test, feature = "testing"))]
 #[cfg_attr(not(feature = "testing"), allow(dead_code))]
 pub mod offline;
@@ -18,5 +21,6 @@ mod schema;
 mod settings;
 mod shape;
 mod slot;
+mod tables;
 
 pub use replication::ReplicationSlot;

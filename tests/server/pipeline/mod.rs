@@ -41,6 +41,7 @@ mod defaults;
 mod delivery;
 mod fence;
 mod keys;
+mod lookups;
 mod migrations;
 mod postgres;
 mod races;
@@ -50,6 +51,7 @@ mod several;
 mod start;
 mod templates;
 mod unlogged;
+mod wildcards;
 
 use tempfile::TempDir;
 
