@@ -178,11 +178,7 @@ impl Client {
         let loaded_keys: Vec<_> = loads.iter().map(|load| keys[load.index]).collect();
         let (mut marked, mut unmarked) = (Vec::new(), Vec::new());
         for (load, is_marked) in loads.into_iter().zip(self.are_marked(&loaded_keys).await) {
-            if is_marked {
-                marked.push(load)
-            } else {
-                unmarked.push(load)
-            }
+            if is_marked { marked.push(load) } else { unmarked.push(load) }
         }
         self.0.queue.stats.lock().marked_loads += marked.len() as u64;
         [(Source::Replica, unmarked), (Source::Master, marked)]

@@ -34,7 +34,8 @@ impl Client {
                 }
             }
             let jobs = drafts.iter().map(|(tag, generation)| add(tag, generation)).collect();
-            for ((tag, generation), result) in drafts.into_iter().zip(self.0.queue.submit(jobs).await)
+            for ((tag, generation), result) in
+                drafts.into_iter().zip(self.0.queue.submit(jobs).await)
             {
                 match result {
                     JobResult::Done(true) => drop(generations.insert(tag.into(), generation)),
