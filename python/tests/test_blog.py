@@ -14,10 +14,10 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
 from django.core.cache import cache
-from django.db import connection, connections
+from django.db import connection, connections, transaction
 from django.test import Client, override_settings
 
-from blog.models import Author, Post
+from blog.models import Author, Comment, Post
 from support import Process, at_once
 
 KINDS = {
@@ -34,13 +34,13 @@ WRITE_SHARE = 0.05
 
 
 class Visitor:
-    def __init__(self, delay=0.0):
-        self.client, self.delay, self.queries = Client(), delay, 0
+    def __init__(self, after_query=lambda: None):
+        self.client, self.after_query, self.queries = Client(), after_query, 0
 
     def _count(self, execute, *arguments):
         self.queries += 1
         result = execute(*arguments)
-        time.sleep(self.delay)
+        self.after_query()
         return result
 
     def get(self, kind, post):
@@ -53,15 +53,20 @@ class Visitor:
         return response.text, self.queries == before and not is_rendered
 
 
-def visit(seed, own, posts):
+def change(post):
+    """Outdates every kind of value that shows this post."""
+    with transaction.atomic():
+        comment = Comment.objects.create(post=post, text="")
+        Post.objects.filter(id=post.id).update(title=f"comment {comment.id}")
+
+
+def visit(seed, own, posts, last_kind):
     """One thread's requests. No other thread retitles its own post."""
     # The delay between a query and its fill lets writers in.
-    dice, visitor, counts = random.Random(seed), Visitor(delay=0.005), Counter()
+    dice, visitor, counts = random.Random(seed), Visitor(lambda: time.sleep(0.005)), Counter()
     for number in range(REQUESTS):
         text, post = f"{seed}.{number}", dice.choice(posts)
-        # Only a late write can leave a stale value for the check, so one thread in two ends on one.
-        is_last_write = number == REQUESTS - 5 and dice.random() < 0.5
-        if dice.random() >= WRITE_SHARE and not is_last_write:
+        if dice.random() >= WRITE_SHARE:
             kind = dice.choice(list(KINDS))
             counts[kind, "hits"] += visitor.get(kind, post)[1]
             counts[kind, "reads"] += 1
@@ -78,13 +83,16 @@ def visit(seed, own, posts):
             rename = "UPDATE blog_author SET name = %s WHERE id = %s"
             connection.ensure_connection()
             connection.connection.execute(rename, [text, post.author_id])
+    # A later write would hide a stale fill, so the last read is one that a write overtakes.
+    change(own)
+    Visitor(lambda: at_once(1, closing(lambda _: change(own)))).get(last_kind, own)
     return counts
 
 
 def work(number, process, posts):
     def run(thread):
         index = process * THREADS + thread
-        return visit(f"{number}.{index}", posts[index], posts)
+        return visit(f"{number}.{index}", posts[index], posts, list(KINDS)[index])
 
     return sum(at_once(THREADS, closing(run)), Counter())
 

@@ -1,7 +1,7 @@
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use futures_util::future::join_all;
-use lookaside::{Builder, Client, Error};
+use lookaside::{Builder, Client, Error, Source};
 
 use super::{HOUR, client_of, patient};
 use crate::harness::{Deployment, Launch, Server, private_address, run_tool};
@@ -82,6 +82,29 @@ async fn a_value_whose_tags_are_in_doubt_is_loaded_and_not_stored() {
     assert!(matches!(refusal, Err(Error::InvalidKey { .. })));
     let absent = patient(Builder::servers([private_address().to_string()])).await;
     assert_eq!(read(&absent, "k", &["tag:a"], "1").await, "1");
+}
+
+#[tokio::test]
+async fn in_a_replica_region_a_marked_tag_is_loaded_from_the_master_and_not_stored() {
+    let servers = [Launch::new().start(), Launch::new().flags("-M").start()];
+    let text = r#"
+        master = "east"
+        region.east.cluster.a.pool.default.servers = ["127.0.0.1:1"]
+        [region.west]
+        markers = "markers"
+        pool.markers.servers = ["$1"]
+        cluster.a.pool.default.servers = ["$0"]"#;
+    let text = text.replace("127.0.0.1:1", &private_address().to_string());
+    let deployment = Deployment::new(&text, &[&servers[0], &servers[1]]);
+    let client = patient(Builder::deployment(&deployment.file, "west/a")).await;
+    let load = |source: Source, _| async move { Ok::<_, Error>(format!("{source:?}").into()) };
+    let source = async || client.get_or_load_tagged("k", &["tag:a"], HOUR, load).await.unwrap();
+
+    let write = client.begin_write(&["tag:a"]).await.unwrap();
+    assert_eq!(source().await, b"Master");
+    write.rolled_back().await.unwrap();
+    assert_eq!(source().await, b"Replica");
+    assert_eq!(read(&client, "k", &["tag:a"], "unused").await, "Replica");
 }
 
 #[tokio::test]
