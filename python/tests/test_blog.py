@@ -149,6 +149,7 @@ class BlogTest(CacheTest):
         await_following(router)
         self.use(router)
         self.check("through a router, to lookaside and memcached", router)
+        self.assertTrue(all(server.stat("get_hits") > 100 for server in servers))
 
     def test_the_check_fails_for_every_kind_without_invalidation(self):
         server = Process(self.addCleanup)

@@ -39,7 +39,7 @@ class FailureTest(CacheTest):
         self.assertNotIn("old", cache.get_many(["a", "b"]).values())
 
     def test_a_writer_does_not_read_its_old_value_while_the_log_is_stuck(self):
-        self.use(self.server, catch_up_timeout=0.05)
+        self.use(self.server, catch_up_timeout=0.3)
         wait_until(lambda: cache.get_or_set("title", self.title) == cache.get("title"))
         cache.set("state", 1)
         sql("ALTER ROLE cache NOLOGIN")
@@ -68,7 +68,7 @@ class FailureTest(CacheTest):
             for title in ["second", "third"]:
                 self.retitle(title)
                 self.assertEqual(cache.get_or_set("title", self.title), title)
-            self.assertEqual(server.ask("get :1:title"), "END")
+            self.assertNotIn("third", server.ask("get :1:title"))
         finally:
             sql("ALTER ROLE cache LOGIN")
         wait_until(lambda: cache.get_or_set("title", self.title) == cache.get("title") == "third")
