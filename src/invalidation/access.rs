@@ -26,30 +26,24 @@ impl Access {
     /// The servers that may have this key, of those that this pipeline invalidates.
     pub(super) fn holders_of(&self, key: &[u8]) -> Vec<Address> {
         self.in_any_topology(|topology| topology.holders_of(key, crate::base::time::unix_time()))
+            .unwrap_or_else(|| vec![Address::Local])
     }
 
-    /// The servers that may have keys with this prefix, and the prefix as they know it, which is
-    /// without any routing prefix.
-    pub(super) fn holders_of_prefix<'a>(
+    /// The servers that may have keys with this prefix, each with the prefix as it knows it, which
+    /// is without any routing prefix.
+    pub(super) fn holders_of_prefix(
         &self,
-        prefix: &'a [u8],
+        prefix: &[u8],
         pools: &[String],
-    ) -> (Vec<Address>, &'a [u8]) {
-        let mut bare_prefix = prefix;
-        let servers = self.in_any_topology(|topology| {
-            let servers;
-            (servers, bare_prefix) = topology.holders_of_prefix(prefix, pools);
-            servers
-        });
-        (servers, bare_prefix)
+    ) -> Vec<(Address, Vec<u8>)> {
+        let holders = self.in_any_topology(|topology| topology.holders_of_prefix(prefix, pools));
+        holders.unwrap_or_else(|| vec![(Address::Local, prefix.into())])
     }
 
-    fn in_any_topology(
-        &self,
-        mut servers_of: impl FnMut(&Topology) -> Vec<Address>,
-    ) -> Vec<Address> {
+    /// `None` in a process that is no router.
+    fn in_any_topology<T: Ord>(&self, mut find: impl FnMut(&Topology) -> Vec<T>) -> Option<Vec<T>> {
         let mut found: Option<BTreeSet<_>> = None;
-        (self.with_topology)(&mut |it| found.get_or_insert_default().extend(servers_of(it)));
-        found.map_or(vec![Address::Local], Vec::from_iter)
+        (self.with_topology)(&mut |it| found.get_or_insert_default().extend(find(it)));
+        found.map(Vec::from_iter)
     }
 }

@@ -133,6 +133,7 @@ impl Compiler {
         if !topology.ignored.is_empty() {
             tracing::info!("these settings have no effect here: {}", topology.ignored.join(", "));
         }
+        topology.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         Ok((document, topology))
     }
 

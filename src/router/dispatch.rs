@@ -89,9 +89,8 @@ impl<T> Router<T> {
                     options,
                 );
             }
-            Route::Error(line) => {
-                let outcome =
-                    Outcome { reply: Reply::Error(line.as_bytes()), fault: Some(Fault::Local) };
+            Route::Error { line, fault } => {
+                let outcome = Outcome { reply: Reply::Error(line.as_bytes()), fault: *fault };
                 self.tasks.finish(task, &outcome);
             }
             _ => {

@@ -72,6 +72,7 @@ pub fn line_of(fault: Fault) -> &'static [u8] {
         Fault::ConnectTimeout => b"SERVER_ERROR connection timeout",
         Fault::Timeout => b"SERVER_ERROR timeout",
         Fault::Remote => b"SERVER_ERROR remote error",
+        Fault::Busy => b"SERVER_ERROR 307 busy",
         Fault::Local => b"SERVER_ERROR local error",
     }
 }

@@ -8,7 +8,7 @@ use super::encryption::{Encryption, TlsUse};
 use super::operation::Operation;
 use super::placement::Placement;
 use super::roots::{Cluster, Roots, UnknownPrefix};
-use super::route::{ReplyPolicy, Route, RouteId};
+use super::route::{Fault, ReplyPolicy, Route, RouteId};
 use super::{ConfigError, Destination, Environment, Pool, Resolve, ServerOptions, Topology};
 
 /// The most servers that one request may reach. Shared handles could make it any number.
@@ -23,6 +23,7 @@ const SERVER_BYTES: usize = 256;
 pub struct TreeBuilder<'a> {
     pub environment: &'a Environment,
     pub ignored: Vec<String>,
+    pub warnings: Vec<String>,
     pub encryption: Encryption,
     resolve: Resolve<'a>,
     routes: Vec<Route>,
@@ -51,6 +52,7 @@ impl<'a> TreeBuilder<'a> {
         Self {
             environment,
             ignored,
+            warnings: Vec::new(),
             encryption,
             resolve,
             routes,
@@ -77,32 +79,49 @@ impl<'a> TreeBuilder<'a> {
     }
 
     pub fn error(&mut self, message: &str) -> RouteId {
-        self.add(Route::Error(format!("SERVER_ERROR {}", message.replace(char::is_control, " "))))
+        self.error_with(message, Some(Fault::Local))
     }
 
-    /// The timeout of a pool that sets none, and lies where these say, if they do.
-    pub fn timeout(
+    pub fn error_with(&mut self, message: &str, fault: Option<Fault>) -> RouteId {
+        let line = format!("SERVER_ERROR {}", message.replace(char::is_control, " "));
+        self.add(Route::Error { line, fault })
+    }
+
+    /// Whether the route is a server, or a pool, that is sent routing prefixes, as a router is.
+    pub fn keeps_routing_prefix(&self, route: RouteId) -> bool {
+        match &self.routes[route.0] {
+            Route::Server(index) => self.destinations[*index].options.keeps_routing_prefix,
+            Route::Hash { children, .. } => matches!(
+                self.routes[children[0].0],
+                Route::Server(index) if self.destinations[index].options.keeps_routing_prefix
+            ),
+            _ => false,
+        }
+    }
+
+    /// The timeout that a flag gives to a pool which lies there.
+    pub fn timeout_by_distance(
         &self,
         home: Option<&Cluster>,
         region: Option<&str>,
         cluster: Option<&str>,
-    ) -> Duration {
+    ) -> Option<Duration> {
         let timeouts = &self.environment.timeouts;
-        let by_distance = match (home, region, cluster) {
+        match (home, region, cluster) {
             (None, ..) | (_, None, _) => None,
             (Some(home), Some(region), _) if home.region != region => timeouts.cross_region,
             (Some(home), _, Some(cluster)) if home.name == cluster => timeouts.within_cluster,
             _ => timeouts.cross_cluster,
-        };
-        by_distance.unwrap_or(timeouts.default)
+        }
     }
 
-    pub fn pool(
+    /// `tls_of` is given each server's place in the pool.
+    pub fn pool<'t>(
         &mut self,
         name: &str,
         membership: PoolMembers,
         options: ServerOptions,
-        tls: Option<&TlsUse>,
+        tls_of: impl Fn(usize) -> Option<&'t TlsUse>,
     ) -> Result<PoolServers, ConfigError> {
         let (addresses, dns) = match membership {
             PoolMembers::Listed(addresses) => (addresses, None),
@@ -114,9 +133,9 @@ impl<'a> TreeBuilder<'a> {
         };
         self.spend(addresses.len(), SERVER_BYTES)?;
         let start = self.destinations.len();
-        for name in &addresses {
+        for (index, name) in addresses.iter().enumerate() {
             let destination = Destination::new(name, options, self.resolve);
-            self.encryption.add(&destination.address, dns.as_ref().unwrap_or(name), tls);
+            self.encryption.add(&destination.address, dns.as_ref().unwrap_or(name), tls_of(index));
             self.destinations.push(destination);
         }
         let (destinations, is_dns) = (start..self.destinations.len(), dns.is_some());
@@ -170,13 +189,14 @@ impl<'a> TreeBuilder<'a> {
         } else {
             unknown
         };
-        let Self { routes, pools, destinations, ignored, encryption, .. } = self;
+        let Self { routes, pools, destinations, ignored, warnings, encryption, .. } = self;
         Ok(Topology {
             routes,
             roots: Roots { home: home_route, clusters, unknown },
             pools,
             destinations,
             ignored,
+            warnings,
             encryption,
             invalidation: Default::default(),
             home: Default::default(),

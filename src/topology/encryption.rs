@@ -7,6 +7,9 @@ use serde::{Deserialize, Deserializer};
 
 use super::address::Address;
 
+/// The longest name that DNS allows.
+const MAX_NAME_BYTES: usize = 253;
+
 /// The `tls` setting of a pool or a file.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(
@@ -68,6 +71,11 @@ impl Encryption {
 }
 
 impl TlsUse {
+    /// `None` unless it is a host name.
+    pub fn named(name: &str) -> Option<Self> {
+        is_host_name(name).then(|| Self::Named(name.into()))
+    }
+
     fn name_for<'a>(&'a self, address: &'a Address) -> Option<&'a str> {
         match (self, address) {
             (Self::Switch(true), Address::Tcp { host: name, .. })
@@ -79,7 +87,12 @@ impl TlsUse {
 
 fn host_name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
     let name = String::deserialize(deserializer)?;
+    if is_host_name(&name) { Ok(name) } else { Err(D::Error::custom("it is no host name")) }
+}
+
+fn is_host_name(name: &str) -> bool {
     let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte);
-    let is_fit = name.bytes().all(is_allowed) && !["", "true", "false"].contains(&&name[..]);
-    if is_fit { Ok(name) } else { Err(D::Error::custom("it is no host name")) }
+    name.len() <= MAX_NAME_BYTES
+        && name.bytes().all(is_allowed)
+        && !["", "true", "false"].contains(&name)
 }

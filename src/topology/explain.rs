@@ -4,6 +4,7 @@ use std::fmt::Write;
 
 use super::Topology;
 use super::operation::Operation;
+use super::rewriting::FullKey;
 use super::route::{Query, Route, RouteId, ranked};
 
 impl Topology {
@@ -51,6 +52,18 @@ impl Topology {
             {
                 vec![*cold]
             }
+            (_, Route::Rewriting { rewrite, target, if_invalid }) => {
+                let new = rewrite.apply(&FullKey::new(query.key, 0));
+                let child = if new.is_valid() { *target } else { *if_invalid };
+                return self.walk(child, &Query { key: new.key(), ..*query }, depth + 1, visit);
+            }
+            (_, Route::Failover(failover))
+                if !failover.by_least_failures
+                    && (failover.are_alike
+                        || matches!(query.operation, Operation::Get | Operation::Gets)) =>
+            {
+                failover.children.iter().copied().take(failover.max_children).collect()
+            }
             (_, Route::Replicas(replicas)) => ranked(replicas, query.key).collect(),
             _ => route.children(),
         };
@@ -65,13 +78,16 @@ impl Topology {
                 format!("host|pool={pool}|ap={}", self.destinations[*index].name)
             }
             Route::Null => "null".into(),
-            Route::Error(line) => format!("error|{line}"),
+            Route::Error { line, .. } => format!("error|{line}"),
             Route::Hash { placement, .. } => format!("hash|{}", placement.name()),
             Route::ByPrefix(_) => "prefix-selector".into(),
             Route::ByOperation(_) => "operation-selector".into(),
             Route::Random(_) => "random".into(),
             Route::ByTime { .. } => "migrate".into(),
             Route::ModifyExptime { exptime, .. } => format!("modify-exptime|{}", exptime.number()),
+            Route::Rewriting { .. } => "modify-key".into(),
+            Route::RateLimited { .. } => "rate-limit".into(),
+            Route::SlowWarmUp { .. } => "slow-warmup".into(),
             Route::Shadowed { .. } => "shadow".into(),
             Route::All { reply_policy, .. } => format!("all|{reply_policy:?}").to_lowercase(),
             Route::Failover(failover) => match failover.max_ttl_seconds {

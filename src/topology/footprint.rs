@@ -21,6 +21,8 @@ pub struct Footprint {
     shares: BTreeMap<Address, KeyShare>,
     /// The children of all consistent hashes. One more child takes keys, and gives none to the others.
     hash_members: BTreeSet<u64>,
+    /// The routes that rewrite keys. Two with the same id get the same keys, and rewrite them alike.
+    pub(super) rewrites: Vec<(u64, RouteId)>,
 }
 
 /// Hashes of all the ways from the roots to a route.
@@ -77,6 +79,11 @@ impl Footprint {
                         let branch = whole ^ stable_hash(prefix);
                         give(&mut shares, child, share.below(branch, branch));
                     }
+                }
+                Route::Rewriting { rewrite, target, .. } => {
+                    let share = share.below(rewrite.digest(), rewrite.digest());
+                    footprint.rewrites.push((share.exact, RouteId(index)));
+                    give(&mut shares, *target, share);
                 }
                 // Their order moves no key, but it chooses the primaries.
                 Route::Replicas(replicas) => {
@@ -148,7 +155,15 @@ impl Topology {
     }
 
     /// One route to each home of the key below these roots. The first is the one that decides its value.
+    /// Homes that have the key under another name are left to [`Self::rewritten_homes`].
     pub fn homes(&self, roots: &[RouteId], key: &[u8]) -> Vec<RouteId> {
+        let mut homes = self.key_holders(roots, key);
+        homes.retain(|&home| self.destination_of(home).is_some());
+        homes
+    }
+
+    /// The key's homes, and the routes that rewrite it on the way to others.
+    pub(super) fn key_holders(&self, roots: &[RouteId], key: &[u8]) -> Vec<RouteId> {
         let query = Query { key, operation: Operation::Get, unix_time: 0, serial: 0 };
         let (mut homes, mut unvisited) = (Vec::new(), Vec::from_iter(roots.iter().rev().copied()));
         let mut seen = Vec::new();
@@ -161,7 +176,7 @@ impl Topology {
                 Route::Server(index) if self.destinations[*index].options.is_router => {}
                 Route::Server(index)
                     if self.includes(&homes, &self.destinations[*index].address) => {}
-                Route::Server(_) => homes.push(id),
+                Route::Server(_) | Route::Rewriting { .. } => homes.push(id),
                 route @ (Route::Hash { .. } | Route::ByPrefix(_)) => {
                     unvisited.extend(route.select(&query))
                 }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::Topology;
 use super::address::Address;
 use super::operation::Operation;
+use super::rewriting::FullKey;
 use super::route::{Query, RouteId};
 
 /// The file's settings for the invalidation pipeline. It is not `Debug`, since the database's URL
@@ -53,24 +54,24 @@ impl Topology {
         self.addresses(self.reached(&self.region_roots(), &query))
     }
 
-    /// The same for a prefix, which is also given as the servers know it: without a routing prefix.
+    /// The same for a prefix, which is also given as each server knows it: without a routing prefix.
     /// With any `pools`, only their servers count.
-    pub fn holders_of_prefix<'a>(
-        &self,
-        prefix: &'a [u8],
-        pools: &[String],
-    ) -> (Vec<Address>, &'a [u8]) {
-        let (roots, rest) = match self.targets(prefix) {
-            (0, _) => (self.region_roots(), prefix),
-            (bytes, targets) => (targets.routes().to_vec(), &prefix[bytes..]),
+    pub fn holders_of_prefix(&self, prefix: &[u8], pools: &[String]) -> Vec<(Address, Vec<u8>)> {
+        let (prefix_bytes, roots) = match self.targets(prefix) {
+            (0, _) => (0, self.region_roots()),
+            (bytes, targets) => (bytes, targets.routes().to_vec()),
         };
-        let mut destinations = self.destinations_below(&roots, rest);
-        if !pools.is_empty() && rest == prefix {
+        let stored = self.stored_prefixes(&roots, FullKey::new(prefix, prefix_bytes)).into_iter();
+        let holder = |(route, prefix): (RouteId, FullKey)| {
+            Some((self.address_of(route)?.clone(), prefix.key().to_vec()))
+        };
+        let mut holders = BTreeSet::from_iter(stored.filter_map(holder));
+        if !pools.is_empty() && prefix_bytes == 0 {
             let chosen = || self.pools.iter().filter(|pool| pools.contains(&pool.name));
             let members = self.addresses(chosen().flat_map(|it| it.destinations.clone()).collect());
-            destinations.retain(|&index| members.contains(&self.destinations[index].address));
+            holders.retain(|(address, _)| members.contains(address));
         }
-        (self.addresses(destinations), rest)
+        holders.into_iter().collect()
     }
 
     fn region_roots(&self) -> Vec<RouteId> {

@@ -14,8 +14,10 @@ mod mcrouter;
 mod operation;
 mod placement;
 mod recipe;
+mod rewriting;
 mod roots;
 mod route;
+mod throttle;
 
 #[cfg(test)]
 mod tests;
@@ -33,10 +35,12 @@ pub use home::Home;
 pub use invalidation::{InvalidationConfig, Lane};
 pub use operation::Operation;
 pub use recipe::Recipe;
+pub use rewriting::FullKey;
 pub use roots::{Cluster, Targets};
 pub use route::{
     Failover, FailoverLimit, Fault, Query, ReplyPolicy, Route, RouteId, nth_child, ranked,
 };
+pub use throttle::{RateLimit, SlowWarmUp};
 
 /// The longest that a file, a flag or a client may let a server take.
 pub const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
@@ -49,6 +53,8 @@ pub struct Topology {
     pub destinations: Vec<Destination>,
     /// The settings in the file that mean nothing here.
     pub ignored: Vec<String>,
+    /// What the file may not have meant, each with its place.
+    pub warnings: Vec<String>,
     pub encryption: Encryption,
     pub invalidation: InvalidationConfig,
     pub home: Home,
@@ -283,11 +289,22 @@ impl Topology {
 
     /// One route to each server below `roots` that may hold keys with this prefix.
     pub fn servers_below(&self, roots: &[RouteId], prefix: &[u8]) -> Vec<RouteId> {
+        self.servers_until(roots, prefix, |_| false)
+    }
+
+    /// The same, without what lies below a route for which `stops` is true.
+    fn servers_until(
+        &self,
+        roots: &[RouteId],
+        prefix: &[u8],
+        mut stops: impl FnMut(&Route) -> bool,
+    ) -> Vec<RouteId> {
         let (mut seen, mut unvisited) = (vec![false; self.routes.len()], roots.to_vec());
         let mut servers = Vec::new();
         while let Some(route) = unvisited.pop() {
             match &self[route] {
                 _ if std::mem::replace(&mut seen[route.0], true) => {}
+                other if stops(other) => {}
                 Route::Server(index) => servers.push((&self.destinations[*index], route)),
                 Route::ByPrefix(table) => unvisited.extend(table.covering(prefix)),
                 other => unvisited.extend(other.children()),

@@ -36,6 +36,10 @@ operations! {
 }
 
 impl Operation {
+    pub fn name(self) -> &'static str {
+        Self::NAMES[self as usize]
+    }
+
     pub fn named(name: &str) -> Option<Self> {
         Self::NAMES.iter().position(|&known| known == name).map(|index| Self::ALL[index])
     }

@@ -5,7 +5,9 @@ use std::ops::RangeInclusive;
 
 use super::hash::{mix, stable_hash};
 use super::operation::Operation;
-use super::placement::{Placement, key_fraction};
+use super::placement::{Placement, key_fraction, key_hash};
+use super::rewriting::Rewrite;
+use super::throttle::{RateLimit, SlowWarmUp};
 use crate::protocol::Exptime;
 
 /// A route's index in its topology. A child's is always lower than its parent's.
@@ -20,7 +22,10 @@ pub enum Route {
     /// Has nothing and stores nothing.
     Null,
     /// Answers with this line.
-    Error(String),
+    Error {
+        line: String,
+        fault: Option<Fault>,
+    },
 
     Hash {
         placement: Placement,
@@ -29,7 +34,8 @@ pub enum Route {
     ByPrefix(PrefixTable),
     ByOperation(Box<[RouteId; Operation::ALL.len()]>),
     Random(Vec<RouteId>),
-    /// Before `start`, in each of two intervals, and after them.
+    /// Before `start`, until the key's own time in the second interval, for the rest of that, and
+    /// afterwards.
     ByTime {
         start: u32,
         interval: u32,
@@ -40,6 +46,23 @@ pub enum Route {
         target: RouteId,
         exptime: Exptime,
         only_shortens: bool,
+    },
+    Rewriting {
+        rewrite: Box<Rewrite>,
+        target: RouteId,
+        /// The error for a key that comes out empty or too long.
+        if_invalid: RouteId,
+    },
+    RateLimited {
+        target: RouteId,
+        gets: Option<RateLimit>,
+        sets: Option<RateLimit>,
+    },
+    /// `spare` takes a part of the reads while `server` is cold.
+    SlowWarmUp {
+        server: RouteId,
+        spare: RouteId,
+        settings: SlowWarmUp,
     },
     /// Each shadow gets a copy of the requests for its part of the keys.
     Shadowed {
@@ -102,6 +125,13 @@ pub struct Failover {
     pub are_alike: bool,
     pub children: Vec<RouteId>,
     pub by_client: bool,
+    /// The children after the first are ordered by how often in a row they have failed.
+    pub by_least_failures: bool,
+    /// A request tries this many children at most. A change still deletes its key in the others.
+    pub max_children: usize,
+    /// A request stops at this many faults, apart from `uncounted` ones and unreachable servers.
+    pub max_errors: usize,
+    pub uncounted: Vec<Fault>,
     /// The faults that lead to the next child, for gets, for updates and for deletes.
     pub triggers: [Vec<Fault>; 3],
     /// For what goes to any child but the first. This makes those a gutter.
@@ -115,6 +145,10 @@ impl Failover {
         Self {
             children,
             by_client: false,
+            by_least_failures: false,
+            max_children: usize::MAX,
+            max_errors: usize::MAX,
+            uncounted: Vec::new(),
             are_alike: false,
             triggers,
             max_ttl_seconds: None,
@@ -153,17 +187,25 @@ pub enum Fault {
     Remote,
     /// The route is an error.
     Local,
+    /// The route is an error that poses as a server which sheds load.
+    Busy,
 }
 
 impl Fault {
-    const ALL: [Self; 6] = [
+    pub(super) const ALL: [Self; 7] = [
         Self::Down,
         Self::ConnectError,
         Self::ConnectTimeout,
         Self::Timeout,
         Self::Remote,
         Self::Local,
+        Self::Busy,
     ];
+
+    /// Whether there is no connection to the server, so that a failover doubles no load.
+    pub fn is_unreachable(self) -> bool {
+        matches!(self, Self::Down | Self::ConnectError | Self::ConnectTimeout)
+    }
 }
 
 /// All of a request that a route's choice may depend on.
@@ -192,21 +234,14 @@ impl Route {
                 let dice = mix(mix(query.serial) ^ children[0].0 as u64);
                 children[(dice % children.len() as u64) as usize]
             }
-            Self::ByTime { start, interval, phases } => {
-                let intervals =
-                    |elapsed: u32| elapsed.checked_div(*interval).map_or(2, |count| count.min(2));
-                phases[query
-                    .unix_time
-                    .checked_sub(*start)
-                    .map_or(0, |elapsed| 1 + intervals(elapsed)) as usize]
-            }
+            Self::ByTime { start, interval, phases } => phases[phase(*start, *interval, query)],
             _ => return None,
         })
     }
 
     pub fn children(&self) -> Vec<RouteId> {
         match self {
-            Self::Server(_) | Self::Null | Self::Error(_) => Vec::new(),
+            Self::Server(_) | Self::Null | Self::Error { .. } => Vec::new(),
             Self::Hash { children, .. }
             | Self::Random(children)
             | Self::Replicas(children)
@@ -216,7 +251,10 @@ impl Route {
             Self::ByPrefix(table) => table.covering(b"").collect(),
             Self::ByOperation(policies) => policies.to_vec(),
             Self::ByTime { phases, .. } => phases.to_vec(),
-            Self::ModifyExptime { target, .. } => vec![*target],
+            Self::ModifyExptime { target, .. }
+            | Self::Rewriting { target, .. }
+            | Self::RateLimited { target, .. } => vec![*target],
+            Self::SlowWarmUp { server, spare, .. } => vec![*server, *spare],
             Self::Shadowed { normal, shadows } => {
                 [*normal].into_iter().chain(shadows.iter().map(|shadow| shadow.target)).collect()
             }
@@ -234,6 +272,17 @@ impl Route {
                 | Self::Random(_)
                 | Self::ByTime { .. }
         )
+    }
+}
+
+/// The phase of a migration that a key is in. Keys switch one by one, so that the new side's
+/// misses are spread over an interval.
+fn phase(start: u32, interval: u32, query: &Query) -> usize {
+    let Some(elapsed) = query.unix_time.checked_sub(start) else { return 0 };
+    match elapsed.checked_sub(interval) {
+        None => 1,
+        Some(late) if late >= interval => 3,
+        Some(late) => 1 + usize::from(late >= key_hash(query.key) % interval),
     }
 }
 

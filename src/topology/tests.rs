@@ -94,22 +94,6 @@ fn mcrouters_handles_reach_the_servers_that_they_do_there() {
     let misses = json(r#""MissFailoverRoute|Pool|ab""#);
     check(&misses, "", &[("get k", "a b"), ("set k", "a"), ("delete k", "a b")]);
     check(&json(r#""HashRoute|Pool|ab""#), "", &[("get a", "b"), ("get key1", "a")]);
-    let shadowed = |range| {
-        json(&format!(
-            r#"{{"type": "PoolRoute", "pool": "a", "shadows": [{{"target": "PoolRoute|b", "key_fraction_range": {range}}}]}}"#
-        ))
-    };
-    check(&shadowed("[0, 1]"), "", &[("get k", "a b")]);
-    check(&shadowed("[0, 0]"), "", &[("get k", "a")]);
-}
-
-#[test]
-fn a_migration_deletes_on_both_sides_around_its_switch() {
-    let route = r#"{"type": "MigrateRoute", "from": "PoolRoute|a", "to": "PoolRoute|b", "start_time": 100, "interval": 10}"#;
-    let topology = compile(&json(route), "").unwrap();
-    let over_time = |request| [99, 100, 110, 120].map(|time| hosts(&topology, request, time));
-    assert_eq!(over_time("get k"), ["a", "a", "b", "b"]);
-    assert_eq!(over_time("delete k"), ["a", "a b", "a b", "b"]);
 }
 
 #[test]
@@ -129,7 +113,10 @@ fn an_error_names_the_place_and_the_cause() {
         (r#"{"macros": {}, "route": "@m"}"#.into(), ["macros", "not supported"]),
         (json(r#""PoolRoute|c""#), ["route", "no pool \"c\""]),
         (json(r#"{"type": "KeySplitRoute"}"#), ["route", "KeySplitRoute"]),
-        (json(r#"{"type": "PoolRoute", "pool": "a", "rates": {}}"#), ["route", "rates"]),
+        (
+            json(r#"{"type": "PoolRoute", "pool": "a", "shard_splits": {"1": 2}}"#),
+            ["route", "shard_splits"],
+        ),
         (r#"{"named_handles": {"x": "AllSyncRoute|x"}, "route": "x"}"#.into(), ["x", "circle"]),
     ] {
         let error = compile(&text, "").err().unwrap().to_string();
@@ -172,7 +159,10 @@ fn a_short_file_cannot_ask_for_much_memory() {
             "route": {{"type": "RandomRoute", "children": [{children}]}}}}"#
         )
     };
-    let shadows = times(1000, r#"{"target": "NullRoute"}"#);
+    let shadows = times(
+        1000,
+        r#"{"target": "NullRoute", "index_range": [0, 20000], "key_fraction_range": [0, 1]}"#,
+    );
     let heirs = named(60, &|at| format!(r#", "p{at}": {{"inherit": "a"}}"#)).concat();
     let clusters = named(200, &|at| format!("[region.r.cluster.c{at}]\n")).concat();
     for text in [

@@ -77,7 +77,8 @@ impl Purger {
             }
             (server, Arc::downgrade(shared), queue.requested)
         };
-        let (servers, _) = self.access.holders_of_prefix(prefix, pools);
+        let holders = self.access.holders_of_prefix(prefix, pools);
+        let servers = BTreeSet::from_iter(holders.into_iter().map(|(server, _)| server));
         Purge { access: self.access.clone(), parts: servers.into_iter().map(enqueue).collect() }
     }
 }
@@ -106,8 +107,8 @@ fn work(server: &Address, access: &Access, queue: &Weak<Mutex<Queue>>) {
             (mem::take(&mut queue.prefixes), queue.requested)
         };
         // A reload may have taken the server away.
-        let holders = prefixes.iter().map(|prefix| access.holders_of_prefix(prefix, &[]));
-        let own: Vec<_> = holders.filter(|it| it.0.contains(server)).map(|it| it.1).collect();
+        let holders = prefixes.iter().flat_map(|prefix| access.holders_of_prefix(prefix, &[]));
+        let own: Vec<_> = holders.filter(|it| it.0 == *server).map(|it| it.1).collect();
         let outcome = purge(server, access, &own);
         let mut queue = shared.lock();
         let Err(error) = outcome else {
@@ -127,13 +128,14 @@ fn work(server: &Address, access: &Access, queue: &Weak<Mutex<Queue>>) {
     }
 }
 
-fn purge(server: &Address, access: &Access, prefixes: &[&[u8]]) -> io::Result<()> {
+fn purge(server: &Address, access: &Access, prefixes: &[Vec<u8>]) -> io::Result<()> {
     if prefixes.is_empty() {
         return Ok(());
     }
     let (mut connection, mut refused) = ((access.connect)(server)?, Vec::new());
-    for &prefix in prefixes {
-        if connection.ask(&[b"delete-prefix ", prefix, b"\r\n"].concat(), IO_TIMEOUT)? != b"OK" {
+    for prefix in prefixes {
+        if connection.ask(&[b"delete-prefix ", &prefix[..], b"\r\n"].concat(), IO_TIMEOUT)? != b"OK"
+        {
             refused.push(prefix);
         }
     }

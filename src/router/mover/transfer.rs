@@ -123,11 +123,21 @@ impl Transfer {
         if is_abbreviated(key) {
             return (!self.is_among_replicas()).then_some(Treatment::Delete);
         }
+        // The client's key is unknown, so it is kept only where the same route goes on storing it.
+        let address = &self.server.server().address;
+        let is_kept = |id| {
+            self.others
+                .iter()
+                .any(|it| it.topology().rewrites_storing(key, address).any(|it| it == id))
+        };
+        if !self.server.plan.topology().rewrites_storing(key, address).all(is_kept) {
+            return Some(Treatment::Delete);
+        }
         let is_home_in = |plan: &Arc<RoutePlan>| {
             let (roots, key) = self.roots_of(plan, key);
             let roots = Vec::from_iter(roots.into_iter().map(|(_, root)| root));
             let topology = plan.topology();
-            topology.includes(&topology.homes(&roots, key), &self.server.server().address)
+            topology.includes(&topology.homes(&roots, key), address)
         };
         if !is_home_in(&self.server.plan) {
             return None;

@@ -16,14 +16,15 @@ use crate::router::limits::HOLD_OFF_SECONDS;
 use crate::router::outcome::{self, Outcome, OwnedOutcome};
 use crate::router::plan::{RoutePlan, ServerRef};
 use crate::router::requester::TaskId;
-use crate::topology::{RouteId, Topology};
+use crate::topology::{FullKey, RouteId, Topology};
 
 /// The slot of the write intents, whose outcomes do not count.
 const INTENT_SLOT: usize = 1;
 
 /// A flush or a prefix delete, and the rounds that it has left.
 pub struct BulkDelete {
-    servers: Vec<ServerRef>,
+    /// Each with the prefix that the keys have there.
+    servers: Vec<(ServerRef, FullKey)>,
     /// The servers that need write intents, as replicas do. The intents are set first, and again
     /// after each flush.
     replicas: Vec<ServerRef>,
@@ -34,15 +35,17 @@ pub struct BulkDelete {
     worst: Option<Box<OwnedOutcome>>,
 }
 
-fn servers_for(topology: &Topology, request: &Request) -> Vec<RouteId> {
-    match request.command {
+fn servers_for(topology: &Topology, request: &Request) -> Vec<(RouteId, FullKey)> {
+    let servers = match request.command {
         Command::FlushPool => topology.servers_of_pool(request.value).unwrap_or_default(),
         Command::DeletePrefix => {
             let (prefix_bytes, targets) = topology.targets(request.value);
-            topology.servers_below(targets.routes(), &request.value[prefix_bytes..])
+            let prefix = FullKey::new(request.value, prefix_bytes);
+            return topology.stored_prefixes(targets.routes(), prefix);
         }
         _ => topology.servers_below(&topology.all_roots(), b""),
-    }
+    };
+    servers.into_iter().map(|server| (server, FullKey::default())).collect()
 }
 
 impl<T> Tasks<T> {
@@ -50,16 +53,23 @@ impl<T> Tasks<T> {
     pub(super) fn start_bulk_delete(&mut self, job: JobId) {
         let plan = Arc::clone(&self.jobs[job.0].plan);
         let request = self.jobs[job.0].request(self.jobs[job.0].command);
-        let (mut servers, mut replicas) = (Vec::new(), Vec::new());
+        let (mut servers, mut replicas) = (Vec::<(ServerRef, FullKey)>::new(), Vec::new());
         for plan in plan.all() {
-            let mut server_refs = plan.server_refs(servers_for(plan.topology(), &request));
-            server_refs.retain(|server_ref| !server_ref.is_in(&servers));
-            servers.extend(server_refs);
+            let earlier = servers.len();
+            for (route, prefix) in servers_for(plan.topology(), &request) {
+                let Some(server) = plan.server_refs([route]).pop() else { continue };
+                let is_same =
+                    |it: &(ServerRef, _)| it.0.backend() == server.backend() && it.1 == prefix;
+                if !servers[..earlier].iter().any(is_same) {
+                    servers.push((server, prefix));
+                }
+            }
             replicas.extend(plan.server_refs(plan.topology().replicas()));
         }
-        replicas.retain(|replica| replica.is_in(&servers));
+        let reached = Vec::from_iter(servers.iter().map(|(server, _)| server.clone()));
+        replicas.retain(|replica| replica.is_in(&reached));
         if plan.is_retargeted {
-            replicas.clone_from(&servers);
+            replicas = reached;
         }
         let is_pool = request.command == Command::FlushPool;
         let has_pool =
@@ -67,6 +77,11 @@ impl<T> Tasks<T> {
         let is_unknown = is_pool && !plan.all().any(has_pool);
         let command = if is_pool { Command::FlushAll(None) } else { request.command };
         let id = self.add_task(job, RouteId(0), command, Parent::Client);
+        // A rewrite may leave nothing of the prefix, and only a flush may delete every key.
+        if command == Command::DeletePrefix && servers.iter().any(|it| it.1.key().is_empty()) {
+            let reply = Reply::Error(b"SERVER_ERROR the modified prefix is empty");
+            return self.finish(id, &Outcome { reply, fault: None });
+        }
         if servers.is_empty() {
             let reply = if is_unknown {
                 Reply::Failed(Failure::NoSuchPool)
@@ -137,17 +152,10 @@ impl<T> Tasks<T> {
     }
 
     fn send_round(&mut self, id: TaskId, mut bulk: Box<BulkDelete>) {
-        let (command, job) = (self.tasks[id.0].command, &self.jobs[self.tasks[id.0].job.0]);
-        let (prefix, prefix_bytes) = (job.request(command).value.to_vec(), job.prefix_bytes);
-        let request = Request { value: &prefix, ..command.into() };
-        for server in &bulk.servers {
-            self.send(
-                server,
-                &request,
-                prefix_bytes,
-                Purpose::Client,
-                Parent::Task { id, slot: 0 },
-            );
+        let (command, parent) = (self.tasks[id.0].command, Parent::Task { id, slot: 0 });
+        for (server, prefix) in &bulk.servers {
+            let request = Request { value: &prefix.bytes, ..command.into() };
+            self.send(server, &request, prefix.prefix_bytes, Purpose::Client, parent);
         }
         (bulk.awaited, bulk.rounds_left) = (bulk.servers.len(), bulk.rounds_left - 1);
         if bulk.rounds_left > 0 {

@@ -3,7 +3,7 @@
 use std::mem;
 
 use super::{Parent, State, Task, Tasks};
-use crate::protocol::Command;
+use crate::protocol::{Command, Delete};
 use crate::router::outcome::{Outcome, OwnedOutcome};
 use crate::router::requester::TaskId;
 use crate::topology::{ReplyPolicy, RouteId};
@@ -42,7 +42,11 @@ impl Gathering {
             ReplyPolicy::Foremost | ReplyPolicy::First | ReplyPolicy::Unheard => (false, earliness),
             ReplyPolicy::Initial => (slot == 0, 0),
             ReplyPolicy::Fastest => (outcome.fault.is_none(), 0),
-            ReplyPolicy::Majority => (u32::from(*votes) > self.children / 2, u32::from(*votes)),
+            // Of two equally common outcomes, the worse wins.
+            ReplyPolicy::Majority => (
+                u32::from(*votes) > self.children / 2,
+                u32::from(*votes) * Outcome::RANKS as u32 + outcome.rank() as u32,
+            ),
         };
         if !decides && self.best_outcome.as_ref().is_none_or(|(best, _)| score > *best) {
             self.best_outcome = Some((score, outcome.to_boxed()));
@@ -86,10 +90,33 @@ impl<T> Tasks<T> {
         let hold_off_seconds = self.hold_off_seconds(id);
         self.tasks[id.0].state =
             State::Gathering(Gathering::new(ReplyPolicy::First, 1 + others.len()));
+        self.is_deleting_copies = true;
         for (slot, &route) in (1..).zip(others) {
             self.spawn_child(id, slot, route, Command::delete(hold_off_seconds));
         }
+        self.is_deleting_copies = false;
         self.gather(id, 0, outcome);
+    }
+
+    /// Starts a leaf's change, of which its job may have others. Two children can lead to one
+    /// server, where the delete of an outdated copy would remove the item that was just written.
+    pub(super) fn start_one_of_changes(&mut self, id: TaskId, destination: usize) {
+        let Task { job, command, parent, .. } = self.tasks[id.0];
+        let job = &mut self.jobs[job.0];
+        let item_on = |index: usize| {
+            let server = &job.plan.topology().destinations[index];
+            (server.id, server.options.keeps_routing_prefix && job.prefix_bytes > 0)
+        };
+        if !matches!(command, Command::Delete(Delete { compare: None, .. })) {
+            job.changed.push(destination);
+        } else if self.is_deleting_copies
+            && job.changed.iter().any(|&changed| item_on(changed) == item_on(destination))
+            && let Parent::Task { id: above, .. } = parent
+        {
+            // A task that is dispatched at any route but a server acts as a null route.
+            self.tasks[id.0].route = self.tasks[above.0].route;
+        }
+        self.ready.push_back(id);
     }
 
     pub(super) fn gather(&mut self, id: TaskId, slot: usize, outcome: &Outcome) {

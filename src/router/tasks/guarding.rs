@@ -13,6 +13,7 @@ use crate::router::outcome::Outcome;
 use crate::router::plan::RoutePlan;
 use crate::router::requester::TaskId;
 use crate::router::stats::RouterCounter;
+use crate::topology::stable_hash;
 
 /// What a leaf is to do about a lease, or with a fill.
 pub enum GuardAction {
@@ -179,7 +180,11 @@ impl<T> Tasks<T> {
 
     fn note_lease(&mut self, id: TaskId, token: Option<u64>) {
         let server = self.server_of(id);
-        if let Some(leases) = &mut self.jobs[self.tasks[id.0].job.0].leases {
+        let mut job = self.tasks[id.0].job;
+        while let Some(origin) = self.jobs[job.0].origin {
+            job = origin;
+        }
+        if let Some(leases) = &mut self.jobs[job.0].leases {
             leases.tokens.reserve_exact(1);
             leases.tokens.push((server, token.and_then(NonZeroU64::new)));
         }
@@ -193,9 +198,12 @@ impl<T> Tasks<T> {
         lease.map_or(Some(VOID_GUARD_TOKEN), |&(_, token)| token.map(u64::from))
     }
 
+    /// What a lease is filed under. Rewritten keys may give one request several on one server.
     fn server_of(&self, id: TaskId) -> u64 {
         let Task { job, route, .. } = self.tasks[id.0];
-        let layout = &self.jobs[job.0].plan.layout;
-        layout.topology.destination_of(route).map_or(0, |index| layout.servers[index].id)
+        let job = &self.jobs[job.0];
+        let layout = &job.plan.layout;
+        let server = layout.topology.destination_of(route).map_or(0, |it| layout.servers[it].id);
+        server ^ job.origin.map_or(0, |_| stable_hash(job.key()))
     }
 }

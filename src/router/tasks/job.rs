@@ -61,6 +61,10 @@ pub struct Job<T> {
     pub is_warming_up: bool,
     /// The leases that a miss has taken so far, or that a fill comes with.
     pub leases: Option<Box<Leases>>,
+    /// The job whose key has been rewritten to give this one. It lasts until this one ends.
+    pub origin: Option<JobId>,
+    /// The destinations that routes with several children have sent the job's change to.
+    pub changed: Vec<usize>,
 }
 
 impl<T> Job<T> {
@@ -173,6 +177,8 @@ impl<T> Tasks<T> {
             takes_steps: false,
             is_warming_up: false,
             leases: None,
+            origin: None,
+            changed: Vec::new(),
         }))
     }
 
@@ -191,6 +197,9 @@ impl<T> Tasks<T> {
             if bytes.capacity() <= KEPT_BUFFER_BYTES {
                 bytes.clear();
                 self.spare_buffers.push(bytes);
+            }
+            if let Some(origin) = job.origin {
+                self.release(origin);
             }
         }
     }

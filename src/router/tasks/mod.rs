@@ -16,6 +16,8 @@ mod job;
 mod moving;
 mod relay;
 mod replicas;
+mod rewriting;
+mod throttling;
 mod warm_up;
 
 use std::collections::VecDeque;
@@ -74,7 +76,11 @@ enum State {
     /// A leaf that deletes in place of such a fill, or after it.
     Dropping,
     Gathering(gather::Gathering),
-    FailingOver,
+    FailingOver(failover::Attempts),
+    /// The task waits for the job that has its rewritten key.
+    Rewriting,
+    /// The task waits for a server whose hit rate is measured.
+    Measuring,
     /// Holds the first miss.
     SeekingHit(Option<Box<OwnedOutcome>>),
     WarmingUp(warm_up::Step),
@@ -104,7 +110,10 @@ pub struct Tasks<T> {
     spare_buffers: Vec<Vec<u8>>,
     held_bytes: usize,
     serial: u64,
-    failover_budgets: failover::Budgets,
+    failover_history: failover::History,
+    throttles: throttling::Throttles,
+    /// The deletes that are being spawned only remove copies which a change has outdated.
+    is_deleting_copies: bool,
     /// The bulk deletes that wait for another round, each with its time.
     later_rounds: VecDeque<(Duration, TaskId)>,
     /// The jobs that wait until more is known about a move.
@@ -127,7 +136,9 @@ impl<T> Tasks<T> {
             spare_buffers: Vec::new(),
             held_bytes: 0,
             serial: 0,
-            failover_budgets: failover::Budgets::default(),
+            failover_history: failover::History::default(),
+            throttles: throttling::Throttles::default(),
+            is_deleting_copies: false,
             later_rounds: VecDeque::new(),
             waiting_jobs: Vec::new(),
             waiting_writes: Vec::new(),
@@ -275,7 +286,9 @@ impl<T> Tasks<T> {
     fn on_child(&mut self, id: TaskId, slot: usize, outcome: &Outcome) {
         match self.tasks[id.0].state {
             State::Gathering(_) => return self.gather(id, slot, outcome),
-            State::FailingOver => return self.fail_over(id, slot, outcome),
+            State::FailingOver(_) => return self.fail_over(id, slot, outcome),
+            State::Rewriting => return self.finish(id, outcome),
+            State::Measuring => return self.finish_measured(id, outcome),
             State::SeekingHit(_) => return self.seek_hit(id, slot, outcome),
             State::WarmingUp(step) => return self.warm_up(id, step, outcome),
             State::Relaying { is_same_server } => {
@@ -335,7 +348,15 @@ impl<T> Tasks<T> {
                 self.spawn_child(id, 0, children[0], command);
             }
             &Route::WarmUp { cold, warm, .. } => self.start_warm_up(id, cold, warm),
-            Route::Server(_) | Route::Null | Route::Error(_) => self.ready.push_back(id),
+            Route::Rewriting { .. } => self.start_rewriting(id),
+            &Route::RateLimited { target, gets, sets } => self.limit_rate(id, target, gets, sets),
+            Route::SlowWarmUp { server, spare, settings } => {
+                self.start_slow_warm_up(id, *server, *spare, settings)
+            }
+            &Route::Server(destination) if parent != Parent::Client && command.is_change() => {
+                self.start_one_of_changes(id, destination)
+            }
+            Route::Server(_) | Route::Null | Route::Error { .. } => self.ready.push_back(id),
             // The loop has passed through these. One with no child to pick acts as a null route.
             Route::Hash { .. }
             | Route::ByPrefix { .. }
@@ -349,6 +370,13 @@ impl<T> Tasks<T> {
 
     fn spawn_child(&mut self, id: TaskId, slot: usize, route: RouteId, command: Command) {
         self.spawn(self.tasks[id.0].job, route, command, Parent::Task { id, slot });
+    }
+
+    /// Ends the task, and lets `route` answer in its place.
+    fn leave_to(&mut self, id: TaskId, route: RouteId) {
+        let Task { job, command, parent, .. } = self.tasks.remove(id.0);
+        self.spawn(job, route, command, parent);
+        self.release(job);
     }
 
     /// Starts the job at the root of each cluster that the key's routing prefix names.

@@ -12,16 +12,18 @@ use super::intents::Intents;
 use super::job::{Job, JobId, Purpose};
 use super::replicas::depends_on_item;
 use super::{Parent, State, Task, Tasks};
-use crate::protocol::Command;
+use crate::protocol::{Command, Request};
 use crate::router::outcome::{Outcome, OwnedOutcome};
 use crate::router::plan::{RoutePlan, ServerRef};
 use crate::router::requester::TaskId;
-use crate::topology::{Operation, RouteId};
+use crate::topology::{FullKey, Operation, RouteId};
 
 /// A request for a key that is moving, and how far it has come.
 pub struct MovedKey {
     /// The key's homes in other layouts, but not in the serving one. Empty for a read.
     elsewhere: Vec<ServerRef>,
+    /// The same for the homes that have it under another name. Those items are never copied.
+    rewritten: Vec<(ServerRef, FullKey)>,
     intents: Intents,
     step: Step,
     awaited: usize,
@@ -42,6 +44,30 @@ fn homes(plan: &Arc<RoutePlan>, key: &[u8]) -> Vec<ServerRef> {
     plan.server_refs(plan.topology().homes(targets.routes(), &key[prefix_bytes..]))
 }
 
+fn rewritten_homes(plan: &Arc<RoutePlan>, key: &[u8]) -> Vec<(ServerRef, FullKey)> {
+    let (prefix_bytes, targets) = plan.topology().targets(key);
+    let homes = plan.topology().rewritten_homes(targets.routes(), FullKey::new(key, prefix_bytes));
+    let with_ref = |(route, key)| Some((plan.server_refs([route]).pop()?, key));
+    homes.into_iter().filter_map(with_ref).collect()
+}
+
+/// The key's rewritten homes in the other layouts that the serving one lacks, and whether the
+/// layouts differ in how many they have.
+fn rewritten_elsewhere(plan: &Arc<RoutePlan>, key: &[u8]) -> (Vec<(ServerRef, FullKey)>, bool) {
+    let (mut homes, mut differs) = (rewritten_homes(plan, key), false);
+    let own = homes.len();
+    for other in &plan.others {
+        let others = rewritten_homes(other, key);
+        differs |= others.len() != own;
+        for (server, key) in others {
+            if !homes.iter().any(|home| home.0.backend() == server.backend() && home.1 == key) {
+                homes.push((server, key));
+            }
+        }
+    }
+    (homes.split_off(own), differs)
+}
+
 impl<T> Tasks<T> {
     /// Returns whether it has taken the job. If not, the move does not concern it.
     #[cold]
@@ -55,7 +81,8 @@ impl<T> Tasks<T> {
         if !is_direct && plan.topology().writes_through_routers() {
             return false;
         }
-        let (own, mut elsewhere, mut differs) = (homes(&plan, request.key), Vec::new(), false);
+        let (own, mut elsewhere) = (homes(&plan, request.key), Vec::new());
+        let (mut rewritten, mut differs) = rewritten_elsewhere(&plan, request.key);
         for other in &plan.others {
             let mut server_refs = homes(other, request.key);
             differs |= server_refs.len() != own.len();
@@ -68,21 +95,25 @@ impl<T> Tasks<T> {
         sources.retain(|source| !source.is_in(&own) && depends_on_item(command));
         let is_too_early =
             self.now < plan.switches_until && command.is_change() && depends_on_item(command);
-        if (plan.is_in_doubt || is_too_early) && (differs || !elsewhere.is_empty()) {
+        if (plan.is_in_doubt || is_too_early)
+            && (differs || !elsewhere.is_empty() || !rewritten.is_empty())
+        {
             self.keep_waiting(id, command);
             return true;
         }
         if !command.is_change() || operation == Operation::LeaseSet {
             elsewhere.clear();
+            rewritten.clear();
         }
         let target = own.into_iter().next().filter(|_| !sources.is_empty());
-        if target.is_none() && elsewhere.is_empty() {
+        if target.is_none() && elsewhere.is_empty() && rewritten.is_empty() {
             return false;
         }
         self.jobs[id.0].takes_steps = true;
         let task = self.add_task(id, RouteId(0), command, Parent::Client);
         let moved = Box::new(MovedKey {
             elsewhere,
+            rewritten,
             intents: Intents::default(),
             step: Step::Copying,
             awaited: 1,
@@ -111,9 +142,11 @@ impl<T> Tasks<T> {
             moved.intents.note(&moved.elsewhere[slot], outcome);
         }
         let parent = Parent::Task { id, slot: 0 };
-        match (&moved.step, moved.elsewhere.is_empty()) {
+        let needs_intents =
+            !moved.elsewhere.is_empty() && self.jobs[self.tasks[id.0].job.0].plan.is_retargeted;
+        match (&moved.step, moved.elsewhere.is_empty() && moved.rewritten.is_empty()) {
             _ if moved.awaited > 0 => {}
-            (Step::Copying, false) if self.jobs[self.tasks[id.0].job.0].plan.is_retargeted => {
+            (Step::Copying, _) if needs_intents => {
                 self.raise_intents(id, &moved.elsewhere);
                 (moved.step, moved.awaited) = (Step::RaisingIntents, moved.elsewhere.len());
             }
@@ -190,6 +223,11 @@ impl<T> Tasks<T> {
                 Parent::Task { id, slot: 0 },
             );
         }
-        (moved.step, moved.awaited) = (step, moved.elsewhere.len());
+        for (server, key) in &moved.rewritten {
+            let (request, parent) =
+                (Request::keyed(delete, &key.bytes), Parent::Task { id, slot: 0 });
+            self.send(server, &request, key.prefix_bytes, Purpose::Client, parent);
+        }
+        (moved.step, moved.awaited) = (step, moved.elsewhere.len() + moved.rewritten.len());
     }
 }

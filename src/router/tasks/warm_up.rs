@@ -3,6 +3,7 @@
 //! A miss is read from the warm side and added to the cold, which then answers.
 //! A change deletes on the warm side first. So a value that it outdates was read
 //! before it reached the cold side, where its hold-off, or its item, refuses the add.
+//! For the same reason the warm side may answer by itself when the cold side fails.
 
 use std::time::Duration;
 
@@ -16,7 +17,7 @@ use crate::router::limits::HOLD_OFF_SECONDS;
 use crate::router::outcome::Outcome;
 use crate::router::requester::TaskId;
 use crate::router::stats::RouterCounter;
-use crate::topology::{Route, RouteId};
+use crate::topology::{Operation, Route, RouteId};
 
 /// A slower copy might arrive after the hold-off that should have refused it.
 const MAX_COPY_TIME: Duration = Duration::from_secs(1);
@@ -25,8 +26,13 @@ const MAX_COPY_TIME: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy)]
 pub enum Step {
     ReadingCold,
-    ReadingWarm { since: Duration },
+    ReadingWarm {
+        since: Duration,
+    },
     Adding,
+    /// The cold side has failed, so the warm side is read for the client.
+    Bypassing,
+    Inspecting,
     DeletingWarm,
 }
 
@@ -50,8 +56,8 @@ impl<T> Tasks<T> {
                 self.take_step(id, Step::ReadingCold, cold, command)
             }
             Command::Store(StoreCommand { mode: StoreMode::LeaseSet, .. })
-            | Command::Guard { .. }
-            | Command::Inspect => self.leave_to(id, cold),
+            | Command::Guard { .. } => self.leave_to(id, cold),
+            Command::Inspect => self.take_step(id, Step::Inspecting, cold, Command::Inspect),
             command @ Command::Touch(_) if !self.may_remove(command) => self.leave_to(id, cold),
             _ => self.take_step(id, Step::DeletingWarm, warm, Command::delete(0)),
         }
@@ -62,8 +68,28 @@ impl<T> Tasks<T> {
         let Route::WarmUp { cold, warm, exptime } = plan.topology()[route] else {
             unreachable!("the task is at a warm-up");
         };
+        let Task { job, command, .. } = self.tasks[id.0];
+        // A CAS value or a touch would be the wrong side's.
+        let may_bypass = matches!(
+            self.jobs[job.0].query(command, self.now).operation,
+            Operation::Get | Operation::LeaseGet
+        );
         let command = &mut self.tasks[id.0].command;
         match (step, outcome.reply) {
+            (Step::ReadingCold | Step::Adding, reply)
+                if may_bypass
+                    && (outcome.fault.is_some()
+                        || matches!((step, reply), (Step::Adding, Reply::Failed(_)))) =>
+            {
+                let read = if claims_a_miss(*command) { Command::GET } else { *command };
+                self.take_step(id, Step::Bypassing, warm, read);
+            }
+            (Step::Bypassing | Step::Inspecting, Reply::Hit(_) | Reply::Listed(_)) => {
+                self.finish(id, outcome)
+            }
+            (Step::Bypassing, _) if claims_a_miss(*command) => self.leave_to(id, cold),
+            (Step::Bypassing, _) => self.finish(id, outcome),
+            (Step::Inspecting, _) => self.leave_to(id, warm),
             (Step::DeletingWarm, _) => {
                 if let Command::Delete(Delete { compare: None, hold_off_seconds, .. }) = *command {
                     *command = Command::delete(hold_off_seconds.max(HOLD_OFF_SECONDS));
@@ -138,13 +164,6 @@ impl<T> Tasks<T> {
         (self.jobs[job.0].is_warming_up, self.jobs[job.0].purpose) = (true, Purpose::WarmUpCopy);
         self.tasks[id.0].state = State::WarmingUp(Step::Adding);
         self.spawn(job, cold, add, Parent::Task { id, slot: 0 });
-    }
-
-    /// Ends the task, and lets `route` answer in its place.
-    fn leave_to(&mut self, id: TaskId, route: RouteId) {
-        let Task { job, command, parent, .. } = self.tasks.remove(id.0);
-        self.spawn(job, route, command, parent);
-        self.release(job);
     }
 }
 

@@ -3,8 +3,10 @@
 mod chaos;
 mod cluster_chaos;
 mod failure;
+mod handles;
 mod moves;
 mod replicas;
+mod rewriting;
 mod routes;
 mod server;
 mod several;

@@ -184,7 +184,10 @@ impl Compiler<'_, '_> {
         let membership = section.check(may_be_local).map_err(|cause| at_pool(cause.into()))?;
         let timeout = match &section.timeout {
             Some(timeout) => *timeout.0,
-            None => self.builder.timeout(self.home.as_ref(), scope.region, scope.cluster),
+            None => self
+                .builder
+                .timeout_by_distance(self.home.as_ref(), scope.region, scope.cluster)
+                .unwrap_or(self.builder.environment.timeouts.default),
         };
         let flushes_for_prefix = section.flush_for_prefix;
         let options = ServerOptions {
@@ -203,7 +206,7 @@ impl Compiler<'_, '_> {
             ));
         }
         let tls = section.tls.as_ref().or(self.file.tls.as_ref());
-        let servers = self.builder.pool(&full_name, membership, options, tls)?;
+        let servers = self.builder.pool(&full_name, membership, options, |_| tls)?;
         let route = if section.replicated {
             self.builder.branch(servers.routes, Route::Replicas)
         } else {

@@ -1,17 +1,14 @@
 //! Route handles: an object with a `type`, a name, or the short form `Type|argument`.
 
+use std::ptr;
+
 use super::Compiler;
+use super::modifiers::exptime;
 use super::node::{Node, Result};
-use super::pools::placement_spec;
-use crate::protocol::Exptime;
-use crate::topology::ConfigError;
-use crate::topology::operation::Operation;
-use crate::topology::placement::PlacementSpec;
-use crate::topology::route::{PrefixTable, ReplyPolicy, Route, RouteId};
+use crate::topology::route::{Failover, ReplyPolicy, Route, RouteId};
 
 const MAX_NESTING: usize = 64;
 const MAX_CHILDREN: usize = 100_000;
-const DEFAULT_MIGRATION_SECONDS: u32 = 3600;
 
 impl<'j> Compiler<'j, '_> {
     pub(super) fn route(&mut self, node: &Node<'j>) -> Result<RouteId> {
@@ -68,76 +65,99 @@ impl<'j> Compiler<'j, '_> {
             Some(("Pool", name)) => return Ok(self.pool_named(name, place)?.servers.routes),
             Some(("PoolRoute", name)) => {
                 let pool = self.pool_named(name, place)?;
-                self.hash_pool(pool, PlacementSpec::default(), place)?
+                self.hash_pool(pool, None, place)?
             }
             Some(("ErrorRoute", message)) => self.builder.error(message),
+            Some(("NullRoute" | "DevNullRoute", _)) => self.builder.add(Route::Null),
             Some((kind, argument)) => {
                 let children = self.nested(place, |this| this.short_form(argument, place))?;
-                self.over_children(kind, children, place)?
+                match (kind, &children[..]) {
+                    ("OperationSelectorRoute" | "PrefixPolicyRoute", &[only]) => only,
+                    _ => self.over_children(kind, children, place)?,
+                }
             }
-            None if text == "NullRoute" => self.builder.add(Route::Null),
-            None if text == "ErrorRoute" => self.builder.error("local error"),
-            None => return Err(place.error(format!("there is no handle named {text:?}"))),
+            None => match text {
+                "" => return Ok(Vec::new()),
+                "NullRoute" | "DevNullRoute" => self.builder.add(Route::Null),
+                "ErrorRoute" => self.builder.error("local error"),
+                _ => return Err(place.error(format!("there is no handle named {text:?}"))),
+            },
         }])
     }
 
+    /// The first handle with a name stands for all others with that name.
     fn object(&mut self, node: &Node<'j>) -> Result<Vec<RouteId>> {
-        let allow = |fields: &[&str]| node.allow(&[&["type", "name"], fields].concat());
-        let route = match node.require("type")?.text()? {
+        let Some(name) = node.optional("name", Node::text)? else { return self.typed(node) };
+        let first = self.handle_definitions.entry(name).or_insert_with(|| node.clone()).value;
+        let is_first = ptr::eq(first, node.value);
+        // A pool and the handle around it may have one name.
+        if !is_first && node.get("type").is_some_and(|kind| kind.value == "Pool") {
+            return self.typed(node);
+        }
+        if !is_first && first != node.value {
+            self.warn(node, &format!("an earlier handle named {name:?} is used in its place"));
+        }
+        if !is_first || self.handles.contains_key(name) {
+            return self.short_form(name, node);
+        }
+        let routes = self.typed(node)?;
+        self.builder.spend(routes.len(), size_of::<RouteId>())?;
+        self.handles.insert(name, routes.clone());
+        Ok(routes)
+    }
+
+    /// Makes the names of the handles in `node` known, before anything uses them.
+    pub(super) fn define_names_in(&mut self, node: &Node<'j>) {
+        if let Some(name) = node.get("name").and_then(|name| name.value.as_str())
+            && node.get("type").is_some()
+        {
+            self.handle_definitions.entry(name).or_insert_with(|| node.clone());
+        }
+        let fields = || node.entries().unwrap_or_default().into_iter().map(|(_, field)| field);
+        for inner in node.items().unwrap_or_else(|_| fields().collect()) {
+            if inner.value.is_object() || inner.value.is_array() {
+                self.define_names_in(&inner);
+            }
+        }
+    }
+
+    fn typed(&mut self, node: &Node<'j>) -> Result<Vec<RouteId>> {
+        Ok(vec![match node.require("type")?.text()? {
             "Pool" => return Ok(self.pool(node)?.servers.routes),
+            "ShadowRoute" => return self.shadow_route(node),
             "PoolRoute" => self.pool_route(node)?,
-            "NullRoute" => allow(&[]).map(|()| self.builder.add(Route::Null))?,
-            "ErrorRoute" => {
-                allow(&["response"])?;
-                self.builder.error(node.optional("response", Node::text)?.unwrap_or("local error"))
+            "NullRoute" | "DevNullRoute" => {
+                self.check_handle(node, &[])?;
+                self.builder.add(Route::Null)
             }
-            "PrefixSelectorRoute" => {
-                allow(&["policies", "wildcard"]).and_then(|()| self.by_prefix(node))?
-            }
-            "OperationSelectorRoute" | "PrefixPolicyRoute" => {
-                allow(&["default_policy", "operation_policies"])
-                    .and_then(|()| self.by_operation(node))?
-            }
-            "ModifyExptimeRoute" => {
-                allow(&["target", "exptime", "action"]).and_then(|()| self.modify_exptime(node))?
-            }
-            "MigrateRoute" => allow(&["from", "to", "start_time", "interval"])
-                .and_then(|()| self.migrate(node))?,
-            "WarmUpRoute" => {
-                allow(&["cold", "warm", "exptime"])?;
-                let (cold, warm) =
-                    (self.route(&node.require("cold")?)?, self.route(&node.require("warm")?)?);
-                self.builder.add(Route::WarmUp {
-                    cold,
-                    warm,
-                    exptime: node.optional("exptime", exptime)?,
-                })
-            }
+            "ErrorRoute" => self.error_route(node)?,
+            "PrefixSelectorRoute" => self.by_prefix(node)?,
+            "OperationSelectorRoute" | "PrefixPolicyRoute" => self.by_operation(node)?,
+            "MigrateRoute" => self.migrate(node)?,
+            "ModifyExptimeRoute" => self.modify_exptime(node)?,
+            "ModifyKeyRoute" => self.modify_key(node)?,
+            "WarmUpRoute" => self.warm_up(node)?,
             "FailoverWithExptimeRoute" => self.gutter(node)?,
             kind => {
                 let children = node.optional("children", |children| self.routes(children))?;
-                let route = self.over_children(kind, children.unwrap_or_default(), node)?;
-                // Only now, so that a type that is not supported is refused as that.
-                node.require("children").and(Ok(route))?
+                if children.is_none() {
+                    self.warn(node, "it has no children");
+                }
+                self.over_children(kind, children.unwrap_or_default(), node)?
             }
-        };
-        if let Some(name) = node.optional("name", Node::text)? {
-            self.handles.entry(name).or_insert_with(|| vec![route]);
-        }
-        Ok(vec![route])
+        }])
     }
 
     /// `node` has the other fields, unless it is a short form.
     fn over_children(
         &mut self,
         kind: &str,
-        children: Vec<RouteId>,
+        mut children: Vec<RouteId>,
         node: &Node<'j>,
     ) -> Result<RouteId> {
-        let allow = |fields: &[&str]| match node.value.is_object() {
-            true => node.allow(&[&["type", "name", "children"], fields].concat()),
-            false => Ok(()),
-        };
+        if children.is_empty() && kind != "HashRoute" {
+            children.push(self.builder.add(Route::Null));
+        }
         let reply_policy = match kind {
             "AllSyncRoute" => ReplyPolicy::Worst,
             "AllAsyncRoute" => ReplyPolicy::Unheard,
@@ -145,92 +165,29 @@ impl<'j> Compiler<'j, '_> {
             "AllFastestRoute" => ReplyPolicy::Fastest,
             "AllMajorityRoute" => ReplyPolicy::Majority,
             "RandomRoute" => {
-                return allow(&[]).map(|()| self.builder.branch(children, Route::Random));
+                self.check_handle(node, &["children"])?;
+                return Ok(self.builder.branch(children, Route::Random));
             }
             "MissFailoverRoute" => {
-                return allow(&["return_best_on_error"]).map(|()| self.until_hit(children));
+                self.check_handle(node, &["children", "return_best_on_error"])?;
+                return Ok(self.until_hit(children));
             }
-            "HashRoute" => {
-                allow(&["hash_func", "salt", "weights"])?;
-                return self.hash_children(children, placement_spec(node)?, node);
-            }
-            "FailoverRoute" => return self.failover(children, None, node, &["children"]),
-            "LatestRoute" => return self.latest(children, node),
-            _ => return Err(unsupported(kind, node)),
+            "HashRoute" => return self.hash_route(children, node),
+            "FailoverRoute" => return self.failover(Failover::new(children), node, &["children"]),
+            "LatestRoute" => return self.latest(children, node.get("weights"), node),
+            "HostIdRoute" => return self.host_id(children, node),
+            "LoadBalancerRoute" => return self.load_balancer(children, node),
+            _ => return Err(node.error(format!("the type {kind:?} is not supported"))),
         };
-        allow(&[]).map(|()| self.builder.all(children, reply_policy))
+        self.check_handle(node, &["children"])?;
+        Ok(self.builder.all(children, reply_policy))
     }
 
-    fn by_prefix(&mut self, node: &Node<'j>) -> Result<RouteId> {
-        let mut entries = Vec::new();
-        for (prefix, policy) in node.optional("policies", Node::entries)?.unwrap_or_default() {
-            entries.push((prefix.into(), self.route(&policy)?));
-        }
-        let wildcard = node.optional("wildcard", |wildcard| self.route(wildcard))?;
-        let wildcard = wildcard.unwrap_or_else(|| self.builder.error("no route for this key"));
-        Ok(self.builder.add(Route::ByPrefix(PrefixTable::new(entries, wildcard))))
+    fn warm_up(&mut self, node: &Node<'j>) -> Result<RouteId> {
+        self.check_handle(node, &["cold", "warm", "exptime"])?;
+        let (warm, cold) =
+            (self.route(&node.require("warm")?)?, self.route(&node.require("cold")?)?);
+        let exptime = node.optional("exptime", exptime)?;
+        Ok(self.builder.add(Route::WarmUp { cold, warm, exptime }))
     }
-
-    fn by_operation(&mut self, node: &Node<'j>) -> Result<RouteId> {
-        let default = node.optional("default_policy", |policy| self.route(policy))?;
-        let default = default.unwrap_or_else(|| self.builder.add(Route::Null));
-        let mut policies = Operation::ALL.map(|_| default);
-        for (name, policy) in
-            node.optional("operation_policies", Node::entries)?.unwrap_or_default()
-        {
-            let operation =
-                Operation::named(name).ok_or_else(|| policy.error("there is no such operation"))?;
-            policies[operation as usize] = self.route(&policy)?;
-        }
-        Ok(self.builder.add(Route::ByOperation(Box::new(policies))))
-    }
-
-    fn modify_exptime(&mut self, node: &Node<'j>) -> Result<RouteId> {
-        let only_shortens = match node.optional("action", Node::text)? {
-            None | Some("set") => false,
-            Some("min") => true,
-            Some(_) => return Err(node.error("its action must be \"set\" or \"min\"")),
-        };
-        let (target, exptime) =
-            (self.route(&node.require("target")?)?, exptime(&node.require("exptime")?)?);
-        Ok(self.builder.add(Route::ModifyExptime { target, exptime, only_shortens }))
-    }
-
-    /// Deletes go to both sides for an interval before the switch, and for one after it.
-    fn migrate(&mut self, node: &Node<'j>) -> Result<RouteId> {
-        let (from, to) = (self.route(&node.require("from")?)?, self.route(&node.require("to")?)?);
-        let start = node.require("start_time")?.unsigned()?;
-        let interval =
-            node.optional("interval", Node::unsigned)?.unwrap_or(DEFAULT_MIGRATION_SECONDS);
-        let both = self.builder.all(vec![from, to], ReplyPolicy::Worst);
-        let [leaving, arriving] = [from, to].map(|side| {
-            self.builder
-                .by_operation(|operation| if operation == Operation::Delete { both } else { side })
-        });
-        Ok(self.builder.add(Route::ByTime {
-            start,
-            interval,
-            phases: [from, leaving, arriving, to],
-        }))
-    }
-
-    /// mcrouter stops a delete at the first hit, which leaves the key to be read from the next child.
-    fn until_hit(&mut self, children: Vec<RouteId>) -> RouteId {
-        let reads = self.builder.branch(children.clone(), Route::UntilHit);
-        let first = children.first().copied().unwrap_or(reads);
-        let deletes = self.builder.all(children, ReplyPolicy::Foremost);
-        self.builder.by_operation(|operation| match operation {
-            Operation::Delete => deletes,
-            _ if operation.is_read() => reads,
-            _ => first,
-        })
-    }
-}
-
-fn exptime(node: &Node) -> Result<Exptime> {
-    node.integer(i32::MIN.into()..=i32::MAX.into()).map(Exptime::new)
-}
-
-fn unsupported(kind: &str, node: &Node) -> ConfigError {
-    node.error(format!("the type {kind:?} is not supported"))
 }

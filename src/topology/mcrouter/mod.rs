@@ -1,9 +1,20 @@
 //! mcrouter's JSON, with its comments and trailing commas.
 
 mod failover;
+mod fields;
 mod handles;
+mod hashing;
+mod modifiers;
 mod node;
 mod pools;
+mod selectors;
+mod servers;
+mod shadows;
+mod spreading;
+mod throttles;
+
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashMap;
 
@@ -21,7 +32,7 @@ struct Compiler<'j, 'b> {
     builder: TreeBuilder<'b>,
     home: Cluster,
     pool_definitions: HashMap<&'j str, Node<'j>>,
-    pools: HashMap<&'j str, pools::CompiledPool>,
+    pools: HashMap<&'j str, pools::CompiledPool<'j>>,
     handle_definitions: HashMap<&'j str, Node<'j>>,
     handles: HashMap<&'j str, Vec<RouteId>>,
     /// How deep the handle in the making lies. Names can form a circle.
@@ -39,17 +50,18 @@ pub fn compile(text: &str, environment: &Environment, resolve: Resolve) -> Resul
         return Err(macros
             .error("macros are not supported; expand them with mcrouter's preprocessed_config"));
     }
-    top.allow(&["pools", "route", "routes", "named_handles"])?;
     let default_home = || Cluster { region: DEFAULT_HOME.into(), name: DEFAULT_HOME.into() };
     let mut compiler = Compiler {
         builder: TreeBuilder::new(environment, resolve),
         home: environment.home.clone().unwrap_or_else(default_home),
         pool_definitions: definitions(top.get("pools"))?.into_iter().collect(),
         pools: HashMap::new(),
-        handle_definitions: definitions(top.get("named_handles"))?.into_iter().collect(),
+        handle_definitions: HashMap::new(),
         handles: HashMap::new(),
         depth: 0,
     };
+    compiler.check_fields(&top, &["pools", "route", "routes", "named_handles"])?;
+    top.optional("named_handles", |section| compiler.define_handles(section))?;
     let roots = compiler.roots(&top)?;
     let home = roots.iter().find(|(cluster, _)| *cluster == compiler.home);
     let may_choose = environment.is_only_checking && environment.home.is_none();
@@ -75,13 +87,24 @@ fn definitions(section: Option<Node<'_>>) -> Result<Vec<(&str, Node<'_>)>> {
 }
 
 impl<'j> Compiler<'j, '_> {
+    fn define_handles(&mut self, section: &Node<'j>) -> Result<()> {
+        for (name, handle) in definitions(Some(section.clone()))? {
+            self.handle_definitions.entry(name).or_insert_with(|| handle.clone());
+            // mcrouter builds all of a list at once, so any handle inside it can be used by name.
+            if section.value.is_array() {
+                self.define_names_in(&handle);
+            }
+        }
+        Ok(())
+    }
+
     fn roots(&mut self, top: &Node<'j>) -> Result<Vec<(Cluster, RouteId)>> {
         let mut aliased = Vec::new();
         match (top.get("route"), top.get("routes")) {
             (Some(route), None) => return Ok(vec![(self.home.clone(), self.route(&route)?)]),
             (None, Some(list)) if list.value.is_array() => {
                 for entry in list.items()? {
-                    entry.allow(&["aliases", "route"])?;
+                    self.check_fields(&entry, &["aliases", "route"])?;
                     let route = self.route(&entry.require("route")?)?;
                     for alias in entry.require("aliases")?.items()? {
                         aliased.push((alias.text()?, route, alias));
@@ -98,10 +121,13 @@ impl<'j> Compiler<'j, '_> {
         let mut roots: Vec<(Cluster, RouteId)> = Vec::new();
         for (alias, route, place) in aliased {
             let cluster = alias.parse().map_err(|cause: String| place.error(cause))?;
-            if roots.iter().any(|(other, _)| *other == cluster) {
-                return Err(place.error(format!("{alias:?} has two routes")));
+            match roots.iter_mut().find(|(other, _)| *other == cluster) {
+                Some((_, earlier)) => {
+                    *earlier = route;
+                    self.warn(&place, &format!("it replaces an earlier route for {alias:?}"));
+                }
+                None => roots.push((cluster, route)),
             }
-            roots.push((cluster, route));
         }
         Ok(roots)
     }

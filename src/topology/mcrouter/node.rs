@@ -44,11 +44,10 @@ impl<'j> Node<'j> {
         self.get(field).as_ref().map(read).transpose()
     }
 
-    /// Refuses any other field, since ignoring one could send keys elsewhere.
-    pub fn allow(&self, fields: &[&str]) -> Result<()> {
-        match self.entries()?.into_iter().find(|(field, _)| !fields.contains(field)) {
-            Some((field, node)) => Err(node.error(format!("{field:?} is not supported here"))),
-            None => Ok(()),
+    pub fn require_either(&self, first: &str, second: &str) -> Result<()> {
+        match self.get(first).or_else(|| self.get(second)) {
+            Some(_) => Ok(()),
+            None => Err(self.error(format!("it needs {first:?} or {second:?}"))),
         }
     }
 
@@ -68,7 +67,7 @@ impl<'j> Node<'j> {
     }
 
     pub fn text(&self) -> Result<&'j str> {
-        self.value.as_str().filter(|text| !is_macro(text)).ok_or_else(|| self.mismatch("a string"))
+        self.value.as_str().ok_or_else(|| self.mismatch("a string"))
     }
 
     pub fn switch(&self) -> Result<bool> {
@@ -80,6 +79,16 @@ impl<'j> Node<'j> {
             .as_f64()
             .filter(|&number| number >= 0.0)
             .ok_or_else(|| self.mismatch("a number, 0 or more"))
+    }
+
+    pub fn positive(&self) -> Result<f64> {
+        let number = self.value.as_f64().filter(|&number| number > 0.0);
+        number.ok_or_else(|| self.mismatch("a number above 0"))
+    }
+
+    pub fn fraction(&self) -> Result<f64> {
+        let number = self.value.as_f64().filter(|number| (0.0..=1.0).contains(number));
+        number.ok_or_else(|| self.mismatch("a number from 0 to 1"))
     }
 
     pub fn integer(&self, range: RangeInclusive<i64>) -> Result<i64> {
@@ -104,12 +113,7 @@ impl<'j> Node<'j> {
     }
 
     fn mismatch(&self, expected: &str) -> ConfigError {
-        match self.value.as_str() {
-            Some(text) if is_macro(text) => {
-                self.error(format!("macros such as {text:?} are not supported"))
-            }
-            _ => self.error(format!("it must be {expected}")),
-        }
+        self.error(format!("it must be {expected}"))
     }
 
     fn field(&self, field: &str, value: &'j Value) -> Self {
@@ -120,8 +124,4 @@ impl<'j> Node<'j> {
         }
         Self { value, path }
     }
-}
-
-fn is_macro(text: &str) -> bool {
-    (text.starts_with('@') && text.contains('(')) || text.matches('%').count() >= 2
 }

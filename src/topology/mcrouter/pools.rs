@@ -1,14 +1,13 @@
-//! Pools, and the handles that hash over them.
+//! Pools: their servers, and how those are reached.
 
 use std::time::Duration;
 
 use super::Compiler;
 use super::node::{Node, Result};
-use crate::topology::address::Address;
+use super::servers::{self, ListedServer};
 use crate::topology::builder::{PoolMembers, PoolServers};
 use crate::topology::encryption::TlsUse;
-use crate::topology::placement::PlacementSpec;
-use crate::topology::route::{Route, RouteId, Shadow};
+use crate::topology::route::RouteId;
 use crate::topology::{MAX_TIMEOUT, ServerOptions};
 
 const POOL_FIELDS: &[&str] = &[
@@ -17,7 +16,10 @@ const POOL_FIELDS: &[&str] = &[
     "inherit",
     "servers",
     "dns",
+    "port_override",
     "weights",
+    "tags",
+    "error_on_empty",
     "server_timeout",
     "connect_timeout",
     "protocol",
@@ -27,22 +29,48 @@ const POOL_FIELDS: &[&str] = &[
     "cluster",
     "use_ssl",
     "security_mech",
-    "tko_tracker",
-    "qos",
+    "tls_name",
 ];
 const MAX_INHERITANCE: usize = 16;
 const MAX_TIMEOUT_MS: i64 = MAX_TIMEOUT.as_millis() as i64;
 
 /// A pool whose servers have been added to the tree.
 #[derive(Clone)]
-pub struct CompiledPool {
+pub struct CompiledPool<'j> {
     pub servers: PoolServers,
-    weights: Option<Vec<f64>>,
+    pub definition: Definition<'j>,
+}
+
+/// A pool's own fields, and then those of each pool that it inherits from.
+#[derive(Clone, Default)]
+pub struct Definition<'j>(Vec<Node<'j>>);
+
+impl<'j> Definition<'j> {
+    pub fn get(&self, field: &str) -> Option<Node<'j>> {
+        self.0.iter().find_map(|node| node.get(field))
+    }
+
+    pub fn optional<T>(
+        &self,
+        field: &str,
+        read: impl FnOnce(&Node<'j>) -> Result<T>,
+    ) -> Result<Option<T>> {
+        self.get(field).as_ref().map(read).transpose()
+    }
+
+    fn switch(&self, field: &str) -> Result<bool> {
+        Ok(self.optional(field, Node::switch)?.unwrap_or(false))
+    }
+
+    fn time(&self, field: &str) -> Result<Option<Duration>> {
+        let milliseconds = self.optional(field, |node| node.integer(1..=MAX_TIMEOUT_MS))?;
+        Ok(milliseconds.map(|count| Duration::from_millis(count as u64)))
+    }
 }
 
 impl<'j> Compiler<'j, '_> {
     /// `node` is a pool's name, or a pool.
-    pub(super) fn pool(&mut self, node: &Node<'j>) -> Result<CompiledPool> {
+    pub(super) fn pool(&mut self, node: &Node<'j>) -> Result<CompiledPool<'j>> {
         if !node.value.is_object() {
             return self.pool_named(node.text()?, node);
         }
@@ -51,154 +79,99 @@ impl<'j> Compiler<'j, '_> {
         self.pool_named(name, node)
     }
 
-    pub(super) fn pool_named(&mut self, name: &'j str, user: &Node) -> Result<CompiledPool> {
+    pub(super) fn pool_named(&mut self, name: &'j str, user: &Node) -> Result<CompiledPool<'j>> {
         if let Some(pool) = self.pools.get(name) {
-            let weights = pool.weights.as_ref().map_or(0, Vec::len);
-            self.builder.spend(pool.servers.routes.len() + weights, size_of::<RouteId>())?;
+            self.builder.spend(pool.servers.routes.len(), size_of::<RouteId>())?;
             return Ok(pool.clone());
         }
-        let chain = self.inheritance_chain(name, user)?;
-        let get = |field| chain.iter().find_map(|node| node.get(field));
-        let text = |field| get(field).map(|node| node.text()).transpose();
-        let switch = |field| get(field).map_or(Ok(false), |node| node.switch());
-        let time = |field| get(field).map(|node| node.integer(1..=MAX_TIMEOUT_MS)).transpose();
-        let address =
-            |node: &Node| node.text()?.parse::<Address>().map_err(|cause| node.error(cause));
-
-        for (field, known) in [("protocol", &["ascii"][..]), ("security_mech", &["plain", "tls"])] {
-            if let Some((node, _)) =
-                get(field).zip(text(field)?).filter(|(_, name)| !known.contains(name))
-            {
-                return Err(node.error(format!("only \"{}\" is supported", known.join("\" or \""))));
-            }
-        }
-        let tls = TlsUse::Switch(switch("use_ssl")? || text("security_mech")? == Some("tls"));
-        self.builder
-            .ignored
-            .extend(["tko_tracker", "qos"].into_iter().filter_map(get).map(|node| node.path));
-        let membership = match (get("servers"), get("dns")) {
-            (Some(servers), None) => PoolMembers::Listed(servers.list_of(address)?),
-            (None, Some(dns)) => PoolMembers::Dns(address(&dns)?),
-            _ => return Err(chain[0].error("it needs either \"servers\" or \"dns\"")),
-        };
-        let milliseconds = |count: i64| Duration::from_millis(count as u64);
-        let default = self.builder.timeout(Some(&self.home), text("region")?, text("cluster")?);
-        let timeout = time("server_timeout")?.map_or(default, milliseconds);
-        let options = ServerOptions {
-            timeout,
-            connect_timeout: time("connect_timeout")?.map_or(timeout, milliseconds),
-            keeps_routing_prefix: switch("keep_routing_prefix")?,
-            is_router: false,
-            flushes_for_prefix: switch("flush_for_prefix")?,
-        };
-        let weights = get("weights").map(|node| node.list_of(Node::number)).transpose()?;
-        self.builder.spend(weights.as_ref().map_or(0, Vec::len), size_of::<f64>())?;
-        let pool = CompiledPool {
-            servers: self.builder.pool(name, membership, options, Some(&tls))?,
-            weights,
-        };
+        let definition = self.definition(name, user)?;
+        let pool = CompiledPool { servers: self.add_servers(name, &definition)?, definition };
         self.pools.insert(name, pool.clone());
         Ok(pool)
     }
 
-    /// A pool's definition, and those that it inherits from.
-    fn inheritance_chain(&self, name: &str, user: &Node) -> Result<Vec<Node<'j>>> {
+    fn definition(&mut self, name: &str, user: &Node) -> Result<Definition<'j>> {
         let (mut chain, mut next) = (Vec::new(), Some(name));
         while let Some(name) = next {
-            let node = self
-                .pool_definitions
-                .get(name)
-                .ok_or_else(|| user.error(format!("there is no pool {name:?}")))?;
+            let node = self.pool_definitions.get(name).cloned();
+            let node = node.ok_or_else(|| user.error(format!("there is no pool {name:?}")))?;
             if chain.len() == MAX_INHERITANCE {
                 return Err(node
                     .error(format!("pools inherit in a circle, or over {MAX_INHERITANCE} deep")));
             }
-            node.allow(POOL_FIELDS)?;
+            self.check_fields(&node, POOL_FIELDS)?;
             next = node.optional("inherit", Node::text)?;
-            chain.push(node.clone());
+            chain.push(node);
         }
-        Ok(chain)
+        Ok(Definition(chain))
     }
 
-    pub(super) fn pool_route(&mut self, node: &Node<'j>) -> Result<RouteId> {
-        node.allow(&["type", "name", "pool", "hash", "shadows", "asynclog", "max_outstanding"])?;
-        // Every delete is spooled, and the window bounds what is outstanding.
-        let ignored =
-            ["asynclog", "max_outstanding"].into_iter().filter_map(|field| node.get(field));
-        self.builder.ignored.extend(ignored.map(|node| node.path));
-        let mut pool = self.pool(&node.require("pool")?)?;
-        if let Some(shadows) = node.get("shadows") {
-            self.add_shadows(&mut pool.servers.routes, &shadows)?;
-        }
-        let spec = match node.get("hash") {
-            Some(hash) if hash.value.is_object() => {
-                hash.allow(&["hash_func", "salt", "weights"])?;
-                placement_spec(&hash)?
-            }
-            _ => PlacementSpec {
-                function: node.optional("hash", Node::text)?,
-                ..PlacementSpec::default()
-            },
+    fn add_servers(&mut self, name: &str, pool: &Definition<'j>) -> Result<PoolServers> {
+        pool.optional("protocol", |node| servers::check_protocol(node.text()?, node))?;
+        let port = pool.optional("port_override", |port| port.integer(1..=u16::MAX.into()))?;
+        let (entries, is_dns) = match (pool.get("servers"), pool.get("dns")) {
+            (Some(servers), None) => (servers.items()?, false),
+            (None, Some(dns)) => (vec![dns], true),
+            _ => return Err(pool.0[0].error("it needs either \"servers\" or \"dns\"")),
         };
-        self.hash_pool(pool, spec, node)
-    }
-
-    pub(super) fn hash_pool(
-        &mut self,
-        pool: CompiledPool,
-        mut spec: PlacementSpec,
-        place: &Node,
-    ) -> Result<RouteId> {
-        let PoolServers { routes, addresses, is_dns } = pool.servers;
-        spec.weights = spec.weights.or(pool.weights);
-        self.builder.spend(routes.len(), spec.bytes_per_server())?;
-        let placement =
-            spec.place(routes.len(), &addresses, is_dns).map_err(|cause| place.error(cause))?;
-        Ok(self.builder.hash(placement, routes))
-    }
-
-    pub(super) fn hash_children(
-        &mut self,
-        routes: Vec<RouteId>,
-        spec: PlacementSpec,
-        place: &Node,
-    ) -> Result<RouteId> {
-        let servers = PoolServers { routes, addresses: Vec::new(), is_dns: false };
-        self.hash_pool(CompiledPool { servers, weights: None }, spec, place)
-    }
-
-    fn add_shadows(&mut self, servers: &mut [RouteId], list: &Node<'j>) -> Result<()> {
-        let mut all = Vec::new();
-        for node in list.items()? {
-            node.allow(&["target", "index_range", "key_fraction_range"])?;
-            let indices = node.optional("index_range", |range| range.pair(Node::unsigned))?;
-            let fractions =
-                node.optional("key_fraction_range", |range| range.pair(Node::number))?;
-            let target = self.route(&node.require("target")?)?;
-            all.push((indices.unwrap_or(0..=u32::MAX), fractions.unwrap_or(0.0..=1.0), target));
-        }
-        self.builder.spend(servers.len(), size_of::<Route>() + all.len() * size_of::<Shadow>())?;
-        for (index, server) in (0..).zip(servers) {
-            let own = all.iter().filter(|(indices, ..)| indices.contains(&index));
-            let shadows: Vec<_> = own
-                .map(|(_, fractions, target)| Shadow {
-                    target: *target,
-                    key_fractions: fractions.clone(),
-                })
-                .collect();
-            if !shadows.is_empty() {
-                *server = self.builder.add(Route::Shadowed { normal: *server, shadows });
+        // A route handle may stand in a server's place.
+        let (mut listed, mut handles) = (Vec::new(), Vec::new());
+        for entry in &entries {
+            if entry.value.is_object() && !is_dns {
+                handles.push(Some(self.route(entry)?));
+            } else {
+                handles.push(None);
+                listed.push(servers::server(entry, port)?);
             }
         }
-        Ok(())
+        let tls = tls_uses(pool, &listed)?;
+        let mut addresses = Vec::from_iter(listed.into_iter().map(|server| server.address));
+        let members = match addresses.pop_if(|_| is_dns) {
+            Some(name) => PoolMembers::Dns(name),
+            None => PoolMembers::Listed(addresses),
+        };
+        let options = self.server_options(pool)?;
+        let tls_of = |index| tls.get(if is_dns { 0 } else { index });
+        let mut servers = self.builder.pool(name, members, options, tls_of)?;
+        if !is_dns {
+            let mut own = servers.routes.into_iter();
+            servers.routes =
+                handles.into_iter().filter_map(|it| it.or_else(|| own.next())).collect();
+        }
+        Ok(servers)
+    }
+
+    /// A flag's timeout for the pool's distance wins over the pool's own, as in mcrouter.
+    fn server_options(&self, pool: &Definition) -> Result<ServerOptions> {
+        let place = pool.optional("region", Node::text)?.zip(pool.optional("cluster", Node::text)?);
+        let by_distance = place.and_then(|(region, cluster)| {
+            self.builder.timeout_by_distance(Some(&self.home), Some(region), Some(cluster))
+        });
+        let own = pool.time("server_timeout")?.unwrap_or(self.builder.environment.timeouts.default);
+        Ok(ServerOptions {
+            timeout: by_distance.unwrap_or(own),
+            connect_timeout: pool.time("connect_timeout")?.unwrap_or(own),
+            keeps_routing_prefix: pool.switch("keep_routing_prefix")?,
+            is_router: false,
+            flushes_for_prefix: pool.switch("flush_for_prefix")?,
+        })
     }
 }
 
-pub fn placement_spec<'j>(node: &Node<'j>) -> Result<PlacementSpec<'j>> {
-    Ok(PlacementSpec {
-        function: node.optional("hash_func", Node::text)?,
-        salt: node.optional("salt", Node::text)?,
-        weights: node.optional("weights", |weights| weights.list_of(Node::number))?,
-        ..PlacementSpec::default()
-    })
+/// For each server. Its address wins over `security_mech`, and that over `use_ssl`.
+fn tls_uses(pool: &Definition, listed: &[ListedServer]) -> Result<Vec<TlsUse>> {
+    let mechanism = pool.optional("security_mech", |node| servers::is_tls(node.text()?, node))?;
+    let default = mechanism.unwrap_or(pool.switch("use_ssl")?);
+    let uses_tls = |server: &ListedServer| server.uses_tls.unwrap_or(default);
+    let named = pool.optional("tls_name", |node| {
+        if !default && !listed.iter().any(uses_tls) {
+            return Err(node.error("no server of this pool uses TLS; give it use_ssl"));
+        }
+        TlsUse::named(node.text()?).ok_or_else(|| node.error("it must be a host name"))
+    })?;
+    let tls_use = |server| match &named {
+        Some(named) if uses_tls(server) => named.clone(),
+        _ => TlsUse::Switch(uses_tls(server)),
+    };
+    Ok(listed.iter().map(tls_use).collect())
 }

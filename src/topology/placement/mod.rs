@@ -163,7 +163,12 @@ impl Placement {
 
 /// Where the key lies from 0 to 1, as mcrouter's shadows see it.
 pub fn key_fraction(key: &[u8]) -> f64 {
-    f64::from(spooky::hash(routing_key(key), 0)) / f64::from(u32::MAX)
+    f64::from(key_hash(key)) / f64::from(u32::MAX)
+}
+
+/// The hash by which mcrouter picks keys for shadows, and staggers a migration.
+pub fn key_hash(key: &[u8]) -> u32 {
+    spooky::hash(routing_key(key), 0)
 }
 
 #[inline]

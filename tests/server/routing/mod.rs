@@ -2,6 +2,7 @@
 
 mod config;
 mod failure;
+mod handles;
 mod isolation;
 mod moves;
 mod peers;

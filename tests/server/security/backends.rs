@@ -25,6 +25,9 @@ on_both_drivers! {
             format!("tls = true\nfamilies.'p:' = 'p'\npool.default.servers = ['{address}']\npool.p = {{ servers = ['$0'], tls = false }}"),
             format!(r#"{{"pools": {{"s": {{"servers": ["{address}"], "use_ssl": true}}, "p": {{"servers": ["$0"]}}}},
                 "route": {{"type": "PrefixSelectorRoute", "policies": {{"p:": "PoolRoute|p"}}, "wildcard": "PoolRoute|s"}}}}"#),
+            format!(r#"{{"pools": {{"s": {{"servers": ["{address}:ascii:ssl"], "tls_name": "{NAME}"}},
+                           "p": {{"servers": ["$0:ascii:plain"], "security_mech": "ssl"}}}},
+                "route": {{"type": "PrefixSelectorRoute", "policies": {{"p:": "PoolRoute|p"}}, "wildcard": "PoolRoute|s"}}}}"#),
         ] {
             let deployment = Deployment::new(&file, &[&plain]);
             let router = secrets.give(deployment.used_by(launch.clone()), PASS).start();
@@ -34,7 +37,7 @@ on_both_drivers! {
                 assert!(client.get(key).unwrap() == value);
             }
         }
-        assert_eq!(plain.connect().stat("cmd_set"), 2, "it was sent no login");
+        assert_eq!(plain.connect().stat("cmd_set"), 3, "it was sent no login");
     }
 }
 
