@@ -46,7 +46,7 @@ fn run(tool: Option<Tool>, options: Options) -> Result<ExitCode, StartError> {
     } else if options.router.is_only_checking() {
         check_config(&settings(options)?)?;
     } else if options.pipeline.dry_run {
-        let (_, topology) = load_topology(&options.router)?.unzip();
+        let (_, topology) = load_topology(&options.router, 1)?.unzip();
         dry_run(&Planner::with_first_plan(&options.pipeline, topology.as_ref())?.1)?;
     } else if options.process.daemon && !daemon::is_daemon() {
         return daemon::spawn().map_err(StartError::system("start the daemon"));

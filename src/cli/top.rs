@@ -108,9 +108,9 @@ impl TopOptions {
             return Ok(self.servers.iter().map(|it| (it.clone(), name(it))).collect());
         };
         let in_file = |cause: &dyn ToString| format!("{}: {}", source.name(), cause.to_string());
-        let document = source.read().map_err(|error| in_file(&error))?;
         let (any_cluster, mut names) =
             (Environment { is_only_checking: true, ..Environment::default() }, Resolver::default());
+        let document = source.read(&any_cluster, ".".as_ref()).0?;
         let members = &mut |name: &Address| names.resolve(name);
         let Topology { pools, destinations, encryption, .. } =
             Topology::compile(&document.text, document.format, &any_cluster, members)

@@ -3,6 +3,8 @@
 
 #[cfg(feature = "server")]
 pub mod blocking;
+mod fingerprint;
+mod imports;
 mod reloader;
 mod resolver;
 mod source;

@@ -1,10 +1,13 @@
-//! Compiles a topology again whenever its file or one of its names has changed.
+//! Compiles a topology again whenever its file, a file that it imports or one of its names has changed.
 
 use std::collections::BTreeSet;
+use std::env;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use super::fingerprint::Fingerprints;
 use super::resolver::Resolver;
-use super::source::{ConfigSource, Document, Fingerprint};
+use super::source::{ConfigSource, Document};
 use crate::router::ConfigOrigin;
 use crate::topology::{Address, Environment, Resolve, Topology};
 
@@ -22,16 +25,16 @@ pub struct Schedule {
     pub dns_interval: Duration,
 }
 
-/// Watches a topology's file and its DNS names. Its owner calls [`Self::poll`] in a loop.
+/// Watches a topology's files and its DNS names. Its owner calls [`Self::poll`] in a loop.
 pub struct Reloader {
     source: ConfigSource,
     schedule: Schedule,
     compiler: Compiler,
     /// The text of the topology in use.
     document: Document,
-    /// The file's fingerprints when it was last read, and when it was last polled.
-    read_fingerprint: Option<Fingerprint>,
-    seen_fingerprint: Option<Fingerprint>,
+    /// The files when they were last read, and when they were last polled.
+    read_fingerprints: Fingerprints,
+    seen_fingerprints: Fingerprints,
     looked_up_at: Instant,
     /// The names to look up. Each poll takes one, so that a slow resolver does not keep signals
     /// waiting.
@@ -42,6 +45,8 @@ pub struct Reloader {
 
 struct Compiler {
     environment: Environment,
+    /// As it was at the start, since a daemon leaves it.
+    working_directory: PathBuf,
     finish: Finish,
     resolver: Resolver,
 }
@@ -53,10 +58,14 @@ impl Reloader {
         schedule: Schedule,
         finish: impl Fn(&mut Topology, Resolve) -> Result<(), String> + Send + 'static,
     ) -> Result<(Self, Topology), String> {
-        let mut compiler =
-            Compiler { environment, finish: Box::new(finish), resolver: Resolver::default() };
-        let fingerprint = source.fingerprint();
-        let (document, topology) = compiler.read(&source)?;
+        let mut compiler = Compiler {
+            environment,
+            working_directory: env::current_dir().unwrap_or_default(),
+            finish: Box::new(finish),
+            resolver: Resolver::default(),
+        };
+        let (outcome, fingerprints) = compiler.read(&source);
+        let (document, topology) = outcome?;
         let reloader = Self {
             source,
             schedule: Schedule {
@@ -65,8 +74,8 @@ impl Reloader {
             },
             compiler,
             document,
-            read_fingerprint: fingerprint,
-            seen_fingerprint: fingerprint,
+            read_fingerprints: fingerprints.clone(),
+            seen_fingerprints: fingerprints,
             looked_up_at: Instant::now(),
             due_names: Vec::new(),
             has_new_address: false,
@@ -90,20 +99,23 @@ impl Reloader {
 
     /// Returns a topology to install, if there is a new one. After an error, the last one stands.
     pub fn poll(&mut self, is_asked: bool) -> Result<Option<Topology>, String> {
-        let fingerprint = self.source.fingerprint();
+        let fingerprints = self.read_fingerprints.retake();
         // A file that is still being written is left alone.
-        let is_stable = std::mem::replace(&mut self.seen_fingerprint, fingerprint) == fingerprint;
+        let is_stable = self.seen_fingerprints == fingerprints;
         let has_changed =
-            self.schedule.watches_file && is_stable && fingerprint != self.read_fingerprint;
+            self.schedule.watches_file && is_stable && fingerprints != self.read_fingerprints;
+        self.seen_fingerprints = fingerprints;
         if !is_asked && !has_changed {
             return self.refresh_a_name();
         }
-        self.read_fingerprint = fingerprint;
-        if fingerprint.is_none() {
+        if !self.source.is_worth_rereading(&self.seen_fingerprints) {
+            self.read_fingerprints = self.seen_fingerprints.clone();
             return Err(format!("{} is not a file that can be read again", self.source.name()));
         }
-        let (document, topology) = self.compiler.read(&self.source)?;
-        if !is_asked && document.text == self.document.text {
+        let (outcome, fingerprints) = self.compiler.read(&self.source);
+        self.read_fingerprints = fingerprints;
+        let (document, topology) = outcome?;
+        if !is_asked && document.is_same_as(&self.document) {
             return Ok(None);
         }
         self.document = document;
@@ -127,13 +139,22 @@ impl Reloader {
 }
 
 impl Compiler {
-    fn read(&mut self, source: &ConfigSource) -> Result<(Document, Topology), String> {
-        let document = source.read().map_err(|error| format!("{}: {error}", source.name()))?;
-        let topology = self.compile(&document)?;
-        if !topology.ignored.is_empty() {
-            tracing::info!("these settings have no effect here: {}", topology.ignored.join(", "));
-        }
-        Ok((document, topology))
+    fn read(
+        &mut self,
+        source: &ConfigSource,
+    ) -> (Result<(Document, Topology), String>, Fingerprints) {
+        let (document, fingerprints) = source.read(&self.environment, &self.working_directory);
+        let outcome = document.and_then(|document| {
+            let topology = self.compile(&document)?;
+            if !topology.ignored.is_empty() {
+                tracing::info!(
+                    "these settings have no effect here: {}",
+                    topology.ignored.join(", ")
+                );
+            }
+            Ok((document, topology))
+        });
+        (outcome, fingerprints)
     }
 
     /// A check looks nothing up, because it may run where the names mean nothing.

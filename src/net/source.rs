@@ -1,17 +1,19 @@
 //! Where the text of a topology comes from.
 
+use std::error::Error;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::{self, Path, PathBuf};
-use std::{fs, io};
+use std::sync::Arc;
 
 use md5::{Digest, Md5};
 
+use super::fingerprint::Fingerprints;
+use super::imports::Importer;
 use crate::base::text_file;
 use crate::base::time::since_1970;
-use crate::router::ConfigOrigin;
-use crate::topology::Format;
+use crate::router::{ConfigOrigin, ConfigSources, MAX_SHOWN_BYTES};
+use crate::topology::{Environment, Format, expand_macros, indented_json};
 
 /// A topology's file, or its text given inline.
 pub enum ConfigSource {
@@ -19,19 +21,20 @@ pub enum ConfigSource {
     Inline { name: &'static str, text: Vec<u8>, format: Format },
 }
 
-/// A topology's text as it was read, with its format and its origin.
+/// A topology's text with its macros expanded, its format and its origin.
 pub struct Document {
     pub text: String,
     pub format: Format,
     pub origin: ConfigOrigin,
 }
 
-/// A file's metadata, which differs when the file is written or replaced, or a link on the way to
-/// it is.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Fingerprint {
-    identity: [u64; 3],
-    times: [i64; 4],
+impl Document {
+    /// Whether both were made from the same bytes, with the same result.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        self.text == other.text
+            && self.origin.md5_digest == other.origin.md5_digest
+            && self.origin.sources.imports == other.origin.sources.imports
+    }
 }
 
 impl ConfigSource {
@@ -58,24 +61,49 @@ impl ConfigSource {
         }
     }
 
-    /// `None` unless the source is a file that can be read again, which a pipe cannot.
-    pub fn fingerprint(&self) -> Option<Fingerprint> {
-        let Self::File(path, _) = self else { return None };
-        let file = fs::metadata(path).ok().filter(fs::Metadata::is_file)?;
-        Some(Fingerprint {
-            identity: [file.dev(), file.ino(), file.len()],
-            times: [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()],
-        })
+    /// A pipe cannot be read again, and inline text gives nothing new unless it imports files.
+    pub fn is_worth_rereading(&self, fingerprints: &Fingerprints) -> bool {
+        match self {
+            Self::File(path, _) => path.is_file(),
+            Self::Inline { .. } => *fingerprints != Fingerprints::default(),
+        }
     }
 
-    pub fn read(&self) -> io::Result<Document> {
+    /// Also gives the files that it tried to read, since a change to any of them may mend an error.
+    pub fn read(
+        &self,
+        environment: &Environment,
+        working_directory: &Path,
+    ) -> (Result<Document, String>, Fingerprints) {
+        let (mut fingerprints, mut directory) = (Fingerprints::default(), working_directory);
+        if let Self::File(path, _) = self {
+            fingerprints.add(path);
+            directory = path.parent().unwrap_or(directory);
+        }
+        let importer = Importer::new(directory, working_directory, &mut fingerprints);
+        let document = self.document(environment, importer);
+        (document.map_err(|error| format!("{}: {error}", self.name())), fingerprints)
+    }
+
+    fn document(
+        &self,
+        environment: &Environment,
+        mut importer: Importer,
+    ) -> Result<Document, Box<dyn Error>> {
         let (bytes, format) = match self {
             Self::File(path, format) => (text_file::read_bytes(path)?, *format),
             Self::Inline { text, format, .. } => (text.clone(), *format),
         };
-        let text = text_file::decode(&bytes)?.into();
+        let (mut text, mut sources) = (text_file::decode(&bytes)?.to_owned(), Arc::default());
+        if format == Format::Mcrouter {
+            let inline_json = matches!(self, Self::Inline { .. }).then(|| text.clone());
+            text = expand_macros(&text, environment, &mut importer)?;
+            let preprocessed_json = indented_json(&text, MAX_SHOWN_BYTES);
+            let imports = importer.md5_digests;
+            sources = Arc::new(ConfigSources { inline_json, preprocessed_json, imports });
+        }
         let md5_digest = hex::encode(Md5::digest(&bytes));
-        let origin = ConfigOrigin { file: self.name(), md5_digest, read_at: since_1970() };
+        let origin = ConfigOrigin { file: self.name(), md5_digest, read_at: since_1970(), sources };
         Ok(Document { text, format, origin })
     }
 }

@@ -45,6 +45,7 @@ use crate::base::output::SharedBuffer;
 use crate::protocol::{Command, Failure, Fetch, Form, Reply, Request};
 use crate::topology::{Operation, Query};
 pub use admin::QUESTION_PREFIX;
+pub use admin::{ConfigSources, MAX_SHOWN_BYTES};
 use answers::Answers;
 pub use answers::{GuardedMiss, RoutedAnswer, RoutedAnswers};
 pub use backends::{Action, LinkId};

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::admin::ConfigSources;
 use super::guard::ChangeCounts;
 use super::health::{Server, ServerReport};
 use super::history::{History, HistoryFile};
@@ -63,6 +64,7 @@ pub struct ConfigOrigin {
     pub file: String,
     pub md5_digest: String,
     pub read_at: Duration,
+    pub sources: Arc<ConfigSources>,
 }
 
 /// What the cores route by. Each reload makes another, and so does each stage of a move.

@@ -119,6 +119,7 @@ impl Placement {
     fn seat(&self, index: usize) -> Option<u64> {
         match self {
             Self::Ch3 { salt } => Some(stable_hash(salt) ^ index as u64),
+            Self::Jump(_) => Some(self.digest(0) ^ index as u64),
             Self::Rendezvous(seeds) => Some(seeds[index]),
             _ => None,
         }

@@ -6,9 +6,14 @@ const MURMUR_FACTOR: u64 = 0xc6a4_a793_5bd1_e995;
 /// MurmurHash64A, with mcrouter's seed.
 #[inline]
 pub fn stable_hash(bytes: &[u8]) -> u64 {
+    murmur_64(bytes, MURMUR_SEED)
+}
+
+#[inline]
+pub fn murmur_64(bytes: &[u8], seed: u64) -> u64 {
     let fold = |word: u64| word ^ word >> 47;
     let (words, tail) = bytes.as_chunks();
-    let mut hash = MURMUR_SEED ^ (bytes.len() as u64).wrapping_mul(MURMUR_FACTOR);
+    let mut hash = seed ^ (bytes.len() as u64).wrapping_mul(MURMUR_FACTOR);
     for &bytes in words {
         let stirred =
             fold(u64::from_le_bytes(bytes).wrapping_mul(MURMUR_FACTOR)).wrapping_mul(MURMUR_FACTOR);

@@ -31,6 +31,7 @@ pub use footprint::Footprint;
 pub use hash::stable_hash;
 pub use home::Home;
 pub use invalidation::{InvalidationConfig, Lane};
+pub use mcrouter::macros::{MacroHost, expand_macros, indented_json};
 pub use operation::Operation;
 pub use recipe::Recipe;
 pub use roots::{Cluster, Targets};
@@ -123,6 +124,10 @@ pub struct Environment {
     pub timeouts: Timeouts,
     /// Spreads the hosts over replicas.
     pub host_id: u64,
+    /// Constants for macros, from `--config-params`.
+    pub constants: Vec<(String, String)>,
+    /// The number of cores, which macros know as `%num-proxies%`.
+    pub cores: usize,
 }
 
 /// The timeouts of the pools that set none, by their distance from home.

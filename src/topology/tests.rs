@@ -126,7 +126,6 @@ fn an_error_names_the_place_and_the_cause() {
         (pool("[region.r.cluster]\na.warm_from = 'a'"), ["a.warm_from", "not another"]),
         (REGIONS.into(), ["--cluster", "east/a"]),
         ("{\n\"route\": }".into(), ["line 2", "expected value"]),
-        (r#"{"macros": {}, "route": "@m"}"#.into(), ["macros", "not supported"]),
         (json(r#""PoolRoute|c""#), ["route", "no pool \"c\""]),
         (json(r#"{"type": "KeySplitRoute"}"#), ["route", "KeySplitRoute"]),
         (json(r#"{"type": "PoolRoute", "pool": "a", "rates": {}}"#), ["route", "rates"]),

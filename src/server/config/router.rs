@@ -22,6 +22,10 @@ pub struct RoutingOptions {
     #[arg(long, value_name = "FILE", aliases = ["config-file", "config-str"])]
     pub config: Option<OsString>,
 
+    /// Constants for the macros in mcrouter's JSON
+    #[arg(long, value_name = "NAME:VALUE,...", value_delimiter = ',', value_parser = constant)]
+    config_params: Vec<(String, String)>,
+
     /// Check --config and exit
     #[arg(long, value_name = "THEN", num_args = 0..=1, require_equals = true, default_missing_value = "exit", hide_possible_values = true)]
     pub validate_config: Option<AfterValidation>,
@@ -119,11 +123,10 @@ pub const WITHOUT_EFFECT: [&str; 8] = [
 ];
 
 /// Those that may not, each with what it asks for.
-pub const UNSUPPORTED: [(&str, &str); 4] = [
+pub const UNSUPPORTED: [(&str, &str); 3] = [
     ("ssl-port", "a separate flag for the port of TLS (see -Z)"),
     ("big-value-split-threshold", "values split into pieces"),
     ("disable-tko-tracking", "reads from a server that has missed deletes"),
-    ("config-params", "macros"),
 ];
 
 impl RoutingOptions {
@@ -148,6 +151,8 @@ impl RoutingOptions {
                 cross_region: unless_zero(self.cross_region_timeout_ms),
             },
             host_id: host_id(),
+            constants: self.config_params.clone(),
+            ..Environment::default()
         }
     }
 
@@ -185,4 +190,9 @@ fn host_id() -> u64 {
 
 fn milliseconds(least: u64) -> impl TypedValueParser<Value = Duration> {
     value_parser!(u64).range(least..=MAX_MILLISECONDS).map(Duration::from_millis)
+}
+
+fn constant(pair: &str) -> Result<(String, String), &'static str> {
+    let pair = pair.split_once(':').filter(|(name, _)| !name.is_empty());
+    pair.map(|(name, value)| (name.into(), value.into())).ok_or("it must be NAME:VALUE")
 }

@@ -64,10 +64,14 @@ impl Role {
 }
 
 /// Reads and compiles `--config`. `None` if the process is a cache.
-pub fn load_topology(options: &RoutingOptions) -> Result<Option<(Reloader, Topology)>, StartError> {
+pub fn load_topology(
+    options: &RoutingOptions,
+    cores: usize,
+) -> Result<Option<(Reloader, Topology)>, StartError> {
     let load = |argument| {
         let (source, schedule) = (ConfigSource::new(argument), options.schedule());
-        Reloader::load(source, options.environment(), schedule, |topology, resolve| {
+        let environment = Environment { cores, ..options.environment() };
+        Reloader::load(source, environment, schedule, |topology, resolve| {
             topology.add_peers(resolve);
             planner::check(&topology.invalidation)
         })
@@ -78,7 +82,9 @@ pub fn load_topology(options: &RoutingOptions) -> Result<Option<(Reloader, Topol
 impl RouterFiles {
     /// `None` if the process is a cache.
     pub fn read(settings: &Settings) -> Result<Option<Self>, StartError> {
-        let Some((reloader, topology)) = load_topology(&settings.router)? else { return Ok(None) };
+        let Some((reloader, topology)) = load_topology(&settings.router, settings.cores)? else {
+            return Ok(None);
+        };
         let credentials =
             BackendCredentials::read(&settings.credentials).map_err(StartError::Usage)?;
         Ok(Some(Self { reloader, topology, credentials }))

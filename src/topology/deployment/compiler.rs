@@ -212,6 +212,7 @@ impl Compiler<'_, '_> {
                 salt: section.salt.as_deref(),
                 weights: section.weights.clone(),
                 names: section.names.clone(),
+                tags: None,
                 hash_tag: section.hash_tag.as_deref(),
             };
             self.builder.spend(servers.routes.len(), spec.bytes_per_server())?;

@@ -2,6 +2,7 @@
 
 mod failover;
 mod handles;
+pub mod macros;
 mod node;
 mod pools;
 
@@ -28,17 +29,18 @@ struct Compiler<'j, 'b> {
     depth: usize,
 }
 
-pub fn compile(text: &str, environment: &Environment, resolve: Resolve) -> Result<Topology> {
-    let value: Value = serde_json_lenient::from_str(text).map_err(|error| {
+fn parse(text: &str) -> Result<Value> {
+    serde_json_lenient::from_str(text).map_err(|error| {
         let message = error.to_string();
         let cause = message.rsplit_once(" at line ").map_or(&message[..], |(cause, _)| cause);
         ConfigError::new(format!("line {}, column {}", error.line(), error.column()), cause)
-    })?;
+    })
+}
+
+/// `text` has had its macros expanded.
+pub fn compile(text: &str, environment: &Environment, resolve: Resolve) -> Result<Topology> {
+    let value = parse(text)?;
     let top = Node::top(&value);
-    if let Some(macros) = top.get("macros") {
-        return Err(macros
-            .error("macros are not supported; expand them with mcrouter's preprocessed_config"));
-    }
     top.allow(&["pools", "route", "routes", "named_handles"])?;
     let default_home = || Cluster { region: DEFAULT_HOME.into(), name: DEFAULT_HOME.into() };
     let mut compiler = Compiler {

@@ -68,7 +68,7 @@ impl<'j> Node<'j> {
     }
 
     pub fn text(&self) -> Result<&'j str> {
-        self.value.as_str().filter(|text| !is_macro(text)).ok_or_else(|| self.mismatch("a string"))
+        self.value.as_str().ok_or_else(|| self.mismatch("a string"))
     }
 
     pub fn switch(&self) -> Result<bool> {
@@ -104,12 +104,7 @@ impl<'j> Node<'j> {
     }
 
     fn mismatch(&self, expected: &str) -> ConfigError {
-        match self.value.as_str() {
-            Some(text) if is_macro(text) => {
-                self.error(format!("macros such as {text:?} are not supported"))
-            }
-            _ => self.error(format!("it must be {expected}")),
-        }
+        self.error(format!("it must be {expected}"))
     }
 
     fn field(&self, field: &str, value: &'j Value) -> Self {
@@ -120,8 +115,4 @@ impl<'j> Node<'j> {
         }
         Self { value, path }
     }
-}
-
-fn is_macro(text: &str) -> bool {
-    (text.starts_with('@') && text.contains('(')) || text.matches('%').count() >= 2
 }

@@ -18,6 +18,7 @@ const POOL_FIELDS: &[&str] = &[
     "servers",
     "dns",
     "weights",
+    "tags",
     "server_timeout",
     "connect_timeout",
     "protocol",
@@ -38,6 +39,7 @@ const MAX_TIMEOUT_MS: i64 = MAX_TIMEOUT.as_millis() as i64;
 pub struct CompiledPool {
     pub servers: PoolServers,
     weights: Option<Vec<f64>>,
+    tags: Option<Vec<String>>,
 }
 
 impl<'j> Compiler<'j, '_> {
@@ -96,6 +98,7 @@ impl<'j> Compiler<'j, '_> {
         let pool = CompiledPool {
             servers: self.builder.pool(name, membership, options, Some(&tls))?,
             weights,
+            tags: get("tags").as_ref().map(texts).transpose()?,
         };
         self.pools.insert(name, pool.clone());
         Ok(pool)
@@ -132,7 +135,7 @@ impl<'j> Compiler<'j, '_> {
         }
         let spec = match node.get("hash") {
             Some(hash) if hash.value.is_object() => {
-                hash.allow(&["hash_func", "salt", "weights"])?;
+                hash.allow(&["hash_func", "salt", "weights", "tags", "names", "hash_tag"])?;
                 placement_spec(&hash)?
             }
             _ => PlacementSpec {
@@ -151,6 +154,7 @@ impl<'j> Compiler<'j, '_> {
     ) -> Result<RouteId> {
         let PoolServers { routes, addresses, is_dns } = pool.servers;
         spec.weights = spec.weights.or(pool.weights);
+        spec.tags = spec.tags.or(pool.tags);
         self.builder.spend(routes.len(), spec.bytes_per_server())?;
         let placement =
             spec.place(routes.len(), &addresses, is_dns).map_err(|cause| place.error(cause))?;
@@ -164,7 +168,7 @@ impl<'j> Compiler<'j, '_> {
         place: &Node,
     ) -> Result<RouteId> {
         let servers = PoolServers { routes, addresses: Vec::new(), is_dns: false };
-        self.hash_pool(CompiledPool { servers, weights: None }, spec, place)
+        self.hash_pool(CompiledPool { servers, weights: None, tags: None }, spec, place)
     }
 
     fn add_shadows(&mut self, servers: &mut [RouteId], list: &Node<'j>) -> Result<()> {
@@ -199,6 +203,12 @@ pub fn placement_spec<'j>(node: &Node<'j>) -> Result<PlacementSpec<'j>> {
         function: node.optional("hash_func", Node::text)?,
         salt: node.optional("salt", Node::text)?,
         weights: node.optional("weights", |weights| weights.list_of(Node::number))?,
-        ..PlacementSpec::default()
+        tags: node.optional("tags", texts)?,
+        names: node.optional("names", texts)?,
+        hash_tag: node.optional("hash_tag", Node::text)?,
     })
+}
+
+fn texts(list: &Node) -> Result<Vec<String>> {
+    list.list_of(|item| item.text().map(String::from))
 }

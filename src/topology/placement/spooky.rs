@@ -1,4 +1,4 @@
-//! The low 32 bits of Bob Jenkins' SpookyHash V2, which is in the public domain.
+//! Bob Jenkins' SpookyHash V2, which is in the public domain.
 
 use crate::topology::hash::word;
 
@@ -7,7 +7,11 @@ const LONG_BYTES: usize = 192;
 const BLOCK_BYTES: usize = 96;
 
 pub fn hash(bytes: &[u8], seed: u64) -> u32 {
-    (if bytes.len() < LONG_BYTES { short(bytes, seed) } else { long(bytes, seed) }) as u32
+    hash_64(bytes, seed) as u32
+}
+
+pub fn hash_64(bytes: &[u8], seed: u64) -> u64 {
+    if bytes.len() < LONG_BYTES { short(bytes, seed) } else { long(bytes, seed) }
 }
 
 /// Words whose indices wrap around.

@@ -1,6 +1,9 @@
-//! The expected values are those in the test suites of mcrouter, twemproxy and libmemcached.
+//! Unless a test says otherwise, the expected values are those in the test suites of mcrouter,
+//! twemproxy and libmemcached.
 
+use super::key_hash::KeyHash;
 use super::*;
+use crate::topology::Address;
 
 fn weighted(weights: &[f64]) -> Placement {
     PlacementSpec { weights: Some(weights.to_vec()), ..PlacementSpec::default() }
@@ -97,5 +100,115 @@ fn a_dns_pool_is_even_and_a_loss_moves_only_the_keys_of_that_member() {
     for key in (0..10_000).map(|key| key.to_string().into_bytes()) {
         let owner = &all[before.pick(&key, 5)];
         assert!(*owner == lost || *owner == fewer[after.pick(&key, 4)]);
+    }
+}
+
+fn tagged(function: &str, count: usize, weights: Option<&[f64]>) -> Placement {
+    let tags = Some((0..count).map(|number| format!("xxx.{number}.yy")).collect());
+    let (function, weights) = (Some(function), weights.map(Vec::from));
+    let spec = PlacementSpec { function, tags, weights, ..PlacementSpec::default() };
+    spec.place(count, &[], false).unwrap()
+}
+
+fn named(function: &str, count: usize) -> Result<Placement, String> {
+    let spec = PlacementSpec { function: Some(function), ..PlacementSpec::default() };
+    spec.place(count, &addresses(count), false)
+}
+
+#[test]
+fn rendezvous_with_tags_places_keys_as_mcrouter_does() {
+    let spread = |placement: Placement| {
+        let mut counts = [0; 10];
+        (0..10_000)
+            .for_each(|key| counts[placement.pick(format!("mykey:{key}").as_bytes(), 10)] += 1);
+        counts
+    };
+    let large = tagged("Rendezvous", 343, None);
+    let keys = ["sample", "", "mykey", "mykey|#|is not hashed"];
+    assert_eq!(keys.map(|key| large.pick(key.as_bytes(), 343)), [45, 291, 132, 132]);
+    assert_eq!(
+        spread(tagged("mcrouter-rendezvous", 10, None)),
+        [947, 1026, 1028, 981, 1016, 970, 1013, 939, 1023, 1057]
+    );
+    let weights = [1.0, 1.0, 1.0, 1.0, 1.0, 0.5, 0.5, 0.5, 0.5, 0.5];
+    assert_eq!(
+        spread(tagged("WeightedRendezvous", 10, Some(&weights))),
+        [1381, 1299, 1283, 1359, 1296, 667, 669, 665, 672, 709]
+    );
+}
+
+#[test]
+fn const_shard_obeys_a_number_in_the_key_and_is_otherwise_ch3() {
+    let placement = named("ConstShard", 1000).unwrap();
+    assert_eq!(
+        ["a:7:b", ":007:", "a:999:1:b"].map(|key| placement.pick(key.as_bytes(), 1000)),
+        [7, 7, 999]
+    );
+    for key in ["a:1000:b", "a:7", "a::b", "a:+7:b", "a:x7:b", "a:99999999999999999999:b"] {
+        assert_eq!(placement.pick(key.as_bytes(), 1000), ch3::pick(key.as_bytes(), 1000), "{key}");
+    }
+}
+
+#[test]
+fn surplus_ch3_weights_are_not_read() {
+    let spec =
+        |weights: &[f64]| PlacementSpec { weights: Some(weights.into()), ..Default::default() };
+    let placement = spec(&[1.0, 1.0, 0.7, 5.0]).place(3, &[], false).unwrap();
+    assert_eq!(counts(&placement, 3, 1000), [341, 371, 288]);
+    assert!(spec(&[1.0, 5.0]).place(2, &[], false).unwrap_err().contains("outside 0 to 1"));
+}
+
+#[test]
+fn a_hash_that_cannot_work_is_refused_with_the_reason() {
+    for (function, cause) in [
+        ("jump", "memcached-proxy"),
+        ("twemproxy-sha1", "hsieh"),
+        ("twemproxy-modula-md5", "twemproxy[-HASH][-modula]"),
+        ("mcrouter-rendezvous", "a tag or name for each of 3"),
+        ("WeightedRendezvous", "a tag or name"),
+        ("wch3", "needs weights"),
+    ] {
+        assert!(named(function, 3).unwrap_err().contains(cause), "{function}");
+    }
+    for function in ["twemproxy-modula", "memcached-proxy", "ConstShard"] {
+        let spec = PlacementSpec { function: Some(function), ..PlacementSpec::default() };
+        assert!(spec.place(3, &addresses(3), true).unwrap_err().contains("DNS"), "{function}");
+    }
+}
+
+/// Recorded from the proxy of memcached 1.6.45, with routelib's `route_direct` to one pool.
+#[test]
+fn jump_places_keys_as_memcacheds_proxy_does() {
+    let key = |n: usize| format!("{n}{{{}}}é{}", "t".repeat(n % 3), "x".repeat(n % 240));
+    for (count, salt, hash_tag, first, sum) in [
+        (2, None, None, [0, 0, 0, 0, 0, 1], 3_038_256_615),
+        (3, None, None, [0, 2, 0, 0, 2, 1], 1_365_384_437),
+        (37, None, None, [36, 32, 9, 36, 10, 15], 2_533_100_946),
+        (37, Some("salt"), None, [18, 35, 10, 22, 11, 8], 1_024_944_797),
+        (37, None, Some("{}"), [0, 4, 34, 0, 4, 34], 3_279_034_948),
+    ] {
+        let function = Some("memcached-proxy");
+        let spec = PlacementSpec { function, salt, hash_tag, ..PlacementSpec::default() };
+        let jump = spec.place(count, &[], false).unwrap();
+        let picks = Vec::from_iter((0..2000).map(|n| jump.pick(key(n).as_bytes(), count) as u32));
+        assert_eq!(picks[..6], first);
+        assert_eq!(
+            picks.iter().fold(0, |sum: u32, &it| sum.wrapping_mul(31).wrapping_add(it)),
+            sum
+        );
+    }
+}
+
+#[test]
+fn the_text_that_layout_ids_are_made_from_stays_as_it_is() {
+    let text = |function| format!("{:?}", named(function, 1).unwrap());
+    assert_eq!(text("ch3"), "Ch3 { salt: [] }");
+    assert_eq!(text("crc32"), "Crc32 { salt: [] }");
+    for (function, end) in
+        [("twemproxy", "Fnv"), ("libmemcached", "Md5"), ("libmemcached-consistent", "OneAtATime")]
+    {
+        let text = text(function);
+        assert!(text.starts_with("Ketama(Ring { points: [(") && text.contains(")], arcs: [0, "));
+        assert!(text.ends_with(&format!("], key_hash: {end}, tag: None }})")), "{function}");
     }
 }

@@ -2,12 +2,15 @@
 
 mod config;
 mod failure;
+mod hashes;
 mod isolation;
+mod macros;
 mod moves;
 mod peers;
 mod placeholders;
 mod pools;
 mod protocols;
+mod twemproxy;
 
 use crate::harness::{Client, Server, wait_until};
 

@@ -1,34 +1,24 @@
 //! A migration keeps its hits: what other software has placed, a router finds.
 
-use std::fs;
-use std::net::TcpStream;
-use std::process::{Child, Command};
+use std::process::Command;
 
-use crate::harness::{Client, Deployment, Launch, Server, private_address, run_tool, wait_until};
+use super::twemproxy::Twemproxy;
+use crate::harness::{Deployment, Launch, Server, run_tool};
 
 const KEYS: usize = 1000;
-
-struct Twemproxy(Child);
-
-impl Drop for Twemproxy {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
-}
 
 fn key(number: usize) -> String {
     format!("user:{{{}}}:é{number}", number / 2)
 }
 
 #[track_caller]
-fn check(settings: &str, place: impl FnOnce(&[Server; 3], &Deployment)) {
+fn check(settings: &str, place: impl FnOnce(&[Server; 3])) {
     let servers = [(); 3].map(|()| Launch::new().flags("-t 1").start());
     let deployment = Deployment::new(
         &format!("[pool.default]\nservers = ['$0', '$1', '$2']\n{settings}"),
         &servers.each_ref(),
     );
-    place(&servers, &deployment);
+    place(&servers);
     assert!(servers.iter().all(|server| server.connect().stat("curr_items") > 50));
     let router = deployment.used_by(Launch::new()).start();
     let mut client = router.connect();
@@ -50,29 +40,12 @@ fn keys_are_where_twemproxy_puts_them() {
             ["1 x", "1 y", "1 z"],
         ),
     ] {
-        check(settings, |servers, deployment| {
-            let (address, stats, file) =
-                (private_address(), private_address(), deployment.directory.path().join("yml"));
-            let entry =
-                |(server, suffix): (&Server, _)| format!("    - {}:{suffix}\n", server.address());
-            let entries: String = servers.iter().zip(suffixes).map(entry).collect();
-            fs::write(&file, format!("pool:\n  listen: {address}\n  distribution: ketama\n  {theirs}\n  servers:\n{entries}")).unwrap();
-            let mut command = Command::new("/usr/sbin/nutcracker");
-            command
-                .args([
-                    "-v",
-                    "0",
-                    "-a",
-                    &stats.ip().to_string(),
-                    "-s",
-                    &stats.port().to_string(),
-                    "-c",
-                ])
-                .arg(file);
-            let _twemproxy =
-                Twemproxy(command.spawn().expect("nutcracker, which scripts/test installs"));
-            wait_until("it listens", || TcpStream::connect(address).is_ok());
-            let mut client = Client::tcp(address);
+        check(settings, |servers| {
+            let entry = |(server, suffix): (&Server, _)| format!("{}:{suffix}", server.address());
+            let entries = Vec::from_iter(servers.iter().zip(suffixes).map(entry));
+            let pool = format!("distribution: ketama\n  {theirs}");
+            let twemproxy = Twemproxy::start(&[pool], &entries);
+            let mut client = twemproxy.connect(0);
             (0..KEYS).for_each(|number| client.set(&key(number), "v"));
         });
     }
@@ -84,7 +57,7 @@ fn keys_are_where_libmemcached_puts_them() {
         ("hash = 'libmemcached'\nweights = [1, 2, 3]", "compatible"),
         ("hash = 'libmemcached-consistent'", "consistent"),
     ] {
-        check(settings, |servers, _| {
+        check(settings, |servers| {
             let ports = servers.iter().map(|server| server.address().port().to_string());
             let mut php = Command::new("php");
             php.args([
