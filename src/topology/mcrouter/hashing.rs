@@ -7,6 +7,9 @@ use crate::topology::builder::PoolServers;
 use crate::topology::placement::PlacementSpec;
 use crate::topology::route::{Route, RouteId};
 
+const HASH_FIELDS: &[&str] =
+    &["children", "hash_func", "salt", "weights", "tags", "names", "hash_tag", "error_on_empty"];
+
 impl<'j> Compiler<'j, '_> {
     pub(super) fn pool_route(&mut self, node: &Node<'j>) -> Result<RouteId> {
         self.check_handle(node, &["pool", "hash", "slow_warmup", "shadows", "rates"])?;
@@ -50,10 +53,7 @@ impl<'j> Compiler<'j, '_> {
         match (function, hash) {
             (Some("Latest"), Some(hash)) => return self.latest(routes, get("weights"), hash),
             (Some("LoadBalancer"), Some(hash)) => return self.load_balancer(routes, hash),
-            (_, Some(hash)) => self.check_handle(
-                hash,
-                &["children", "hash_func", "salt", "weights", "tags", "error_on_empty"],
-            )?,
+            (_, Some(hash)) => self.check_handle(hash, HASH_FIELDS)?,
             (_, None) => {}
         }
         let mut weights = get("weights");
@@ -66,12 +66,20 @@ impl<'j> Compiler<'j, '_> {
             function,
             salt: own("salt").map(|salt| salt.text()).transpose()?,
             weights: weights.map(|list| self.weights(&list, routes.len())).transpose()?,
-            ..PlacementSpec::default()
+            names: own("names").map(|list| self.texts(&list)).transpose()?,
+            tags: get("tags").map(|list| self.texts(&list)).transpose()?,
+            hash_tag: own("hash_tag").map(|tag| tag.text()).transpose()?,
         };
         self.builder.spend(routes.len(), spec.bytes_per_server())?;
         let placement =
             spec.place(routes.len(), &addresses, is_dns).map_err(|cause| place.error(cause))?;
         Ok(self.builder.hash(placement, routes))
+    }
+
+    fn texts(&mut self, list: &Node) -> Result<Vec<String>> {
+        let texts = list.list_of(|item| item.text().map(String::from))?;
+        self.builder.spend(1, texts.iter().map(|text| size_of::<Node>() + text.len()).sum())?;
+        Ok(texts)
     }
 
     /// Weights past the last child are not read.

@@ -3,12 +3,15 @@
 mod config;
 mod failure;
 mod handles;
+mod hashes;
 mod isolation;
+mod macros;
 mod moves;
 mod peers;
 mod placeholders;
 mod pools;
 mod protocols;
+mod twemproxy;
 
 use crate::harness::{Client, Server, wait_until};
 
