@@ -13,17 +13,18 @@ pub fn encode(request: &Request, with_cas: bool, reply: &Reply, out: &mut Vec<u8
         Reply::Hit(hit) => encode_hit(request.key, with_cas, hit, out),
         Reply::Miss => {}
         Reply::End if matches!(request.command, Command::EndOfGet) => {
-            out.extend(*b"END\r\n");
+            out.extend_from_slice(b"END\r\n");
         }
-        Reply::Stored { .. } => out.extend(*b"STORED\r\n"),
+        Reply::Stored { .. } => out.extend_from_slice(b"STORED\r\n"),
         _ => encode_other(request, reply, out),
     }
 }
 
-#[inline(always)]
-pub fn encode_hit(key: &[u8], with_cas: bool, hit: &Hit, out: &mut Vec<u8>) {
-    if !with_cas && short_hit::try_encode(key, hit, out) {
-        return;
+#[inline]
+fn encode_hit(key: &[u8], with_cas: bool, hit: &Hit, out: &mut Vec<u8>) {
+    let mut room = [0; _];
+    if !with_cas && let Some(bytes) = short_hit::write(key, hit, &mut room) {
+        return out.extend_from_slice(&room[..bytes]);
     }
     out.extend_from_slice(b"VALUE ");
     out.extend_from_slice(key);
@@ -64,6 +65,12 @@ fn encode_other(request: &Request, reply: &Reply, out: &mut Vec<u8>) {
         Reply::Version => write_line(&["VERSION ", MEMCACHED_VERSION], out),
         Reply::Stat { name, value } => write_line(&["STAT ", name, " ", value], out),
         Reply::Detail(lines) => write_line(&[lines, "END"], out),
+        Reply::Listed(item) if request.command == Command::Inspect => {
+            out.extend_from_slice(b"META ");
+            out.extend_from_slice(request.key);
+            write_number(b" age: unknown; exptime: ", item.expires.unwrap_or(0), out);
+            write_line(&["; from: unknown; is_transient: 0"], out);
+        }
         Reply::Listed(item) => out.extend(listing::line(listing, &item).as_bytes()),
         Reply::Failed(failure) => write_line(&[failure.line()], out),
         Reply::Error(line) => out.extend([line, LINE_END].concat()),

@@ -72,6 +72,8 @@ impl Parser {
             State::Keys(EachKey { command: Command::Get(Fetch { touch, .. }), with_cas }) => {
                 ParserState::InGet { leases: false, with_cas, touch }
             }
+            // The saved form has no `metaget`, so a takeover in the middle of one closes it.
+            State::Keys(EachKey { command: Command::Inspect, .. }) => ParserState::Lost,
             State::Keys(_) => ParserState::InGet { leases: true, with_cas: false, touch: None },
             State::Overlong | State::SkippingLine | State::Lost => ParserState::Lost,
         }
@@ -105,6 +107,11 @@ impl Parser {
     pub fn room_in_get(&self) -> Option<usize> {
         let room = MAX_GET_BYTES.saturating_sub(self.get_bytes as usize);
         matches!(self.state, State::Keys(_)).then_some(room)
+    }
+
+    #[inline]
+    pub fn is_at_line_start(&self) -> bool {
+        matches!(self.state, State::LineStart)
     }
 
     /// Has the current get refused next, in place of its remaining keys.
@@ -165,8 +172,7 @@ impl Parser {
     /// The same for a whole `set` that expects its reply.
     #[inline]
     pub fn take_plain_set<'a>(&self, input: &mut &'a [u8]) -> Option<Request<'a>> {
-        let rest =
-            input.strip_prefix(b"set ").filter(|_| matches!(self.state, State::LineStart))?;
+        let rest = input.strip_prefix(b"set ").filter(|_| self.is_at_line_start())?;
         let (key, rest) = rest.split_at(find_separator(rest)?);
         let (flags, rest) = leading_number(rest.strip_prefix(b" ")?)?;
         let (time, rest) = leading_number(rest.strip_prefix(b" ")?)?;

@@ -6,11 +6,14 @@ mod handles;
 mod hashes;
 mod isolation;
 mod macros;
+mod mcrouter_flags;
+mod mcrouter_stats;
 mod moves;
 mod peers;
 mod placeholders;
 mod pools;
 mod protocols;
+mod proxies;
 mod twemproxy;
 
 use crate::harness::{Client, Server, wait_until};
