@@ -31,7 +31,8 @@ impl<T> Router<T> {
 
     fn on_failure(&mut self, requester: Requester, failure: SendFailure) {
         if let Some(fault) = failure.fault().filter(|_| requester.is_for_client()) {
-            self.stats.count_fault(fault);
+            let is_extra = matches!(requester, Requester::Task(task) if self.tasks.is_extra(task));
+            self.stats.count_fault(fault, is_extra);
         }
         let task = match requester {
             Requester::Task(task) | Requester::Internal(task) | Requester::Poll(task) => task,
@@ -88,6 +89,7 @@ impl<T> Router<T> {
                 self.backends.send(
                     plan.backends[*index],
                     self.tasks.requester_of(task),
+                    self.tasks.is_extra(task),
                     &request,
                     options,
                 );
@@ -127,6 +129,7 @@ impl<T> Router<T> {
             self.backends.send(
                 backend,
                 Requester::Task(task),
+                self.tasks.is_extra(task),
                 &Request { command, ..request },
                 options,
             );

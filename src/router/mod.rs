@@ -64,7 +64,7 @@ use requester::{Requester, TaskId};
 use shared::ConfigSnapshot;
 pub use shared::{ConfigOrigin, Membership, Policy, RequestLimits, ServerStatus, SharedRouter};
 pub use spool::SpoolDirectory;
-pub use stats::{RouterCounter, RouterStats, Verdict};
+pub use stats::{RouterCounter, RouterStats, ServerRequests, Verdict};
 use tasks::{MissedChange, RELAY_KEY, Tasks};
 pub use traffic::ServerResult;
 use window::{Load, Window};

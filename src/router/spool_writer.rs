@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::mem;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use parking_lot::{Condvar, Mutex};
 
@@ -21,6 +21,7 @@ pub struct SpoolWriter {
     queue: Mutex<Queue>,
     has_work: Condvar,
     written: AtomicU64,
+    failures: AtomicU64,
     /// Held during all writing.
     files: Mutex<Option<Files>>,
 }
@@ -64,6 +65,11 @@ impl SpoolWriter {
         self.written.load(Acquire) >= number
     }
 
+    /// How many deletes could not be written.
+    pub fn failures(&self) -> u64 {
+        self.failures.load(Relaxed)
+    }
+
     /// Blocks until there is something to write.
     pub fn await_work(&self) {
         self.has_work.wait_while(&mut self.queue.lock(), |queue| queue.writes.is_empty());
@@ -77,7 +83,10 @@ impl SpoolWriter {
         drop(queue);
         for (server, invalidation) in writes {
             match invalidation {
-                Some(invalidation) => drop(files.spool(&server).append(&invalidation)),
+                Some(invalidation) => {
+                    let is_on_disk = files.spool(&server).append(&invalidation);
+                    self.failures.fetch_add((!is_on_disk).into(), Relaxed);
+                }
                 None => files.spool(&server).remove(),
             }
         }

@@ -1,5 +1,6 @@
 //! What one core's router has done. Only that core counts; any may read.
 
+use std::iter::Sum;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::base::counts::counts;
@@ -40,6 +41,7 @@ counts! {
         Copies "router_copies" => "router_copies_total" "Items that were copied to a replica, or to a key's new server",
         WarmUpCopies "router_warm_up_copies" => "router_warm_up_copies_total" "Items that were copied from a warm cluster",
         WarmUpRefusals "router_warm_up_refusals",
+        DevNullRequests "dev_null_requests",
     }
 }
 
@@ -52,6 +54,14 @@ pub enum Verdict {
     Mismatch,
     /// An error, or a miss that hides one.
     Failure,
+}
+
+/// A count of requests for servers.
+#[derive(Clone, Copy, Default)]
+pub struct ServerRequests {
+    pub all: u64,
+    /// Without failovers and shadow requests.
+    pub normal: u64,
 }
 
 const OPERATIONS: usize = Operation::ALL.len();
@@ -68,6 +78,9 @@ pub struct RouterStats {
     /// These two count the requests that go to servers on behalf of clients.
     sent: [AtomicU64; OPERATIONS],
     faults: [AtomicU64; FAULTS],
+    /// Of those, the extra ones: failovers and shadow requests.
+    extra_sent: [AtomicU64; OPERATIONS],
+    extra_faults: [AtomicU64; FAULTS],
     window: AtomicU64,
     in_flight: AtomicU64,
     /// From a request to its server's reply.
@@ -90,6 +103,22 @@ impl Verdict {
             Reply::Error(_) | Reply::Failed(_) => Self::Failure,
             _ => Self::Miss,
         }
+    }
+}
+
+impl ServerRequests {
+    fn read(all: &[AtomicU64], extra: &[AtomicU64], index: usize) -> Self {
+        let read = |counts: &[AtomicU64]| counts.get(index).map_or(0, |it| it.load(Relaxed));
+        let (extra, all) = (read(extra), read(all));
+        Self { all, normal: all.saturating_sub(extra) }
+    }
+}
+
+impl Sum for ServerRequests {
+    fn sum<I: Iterator<Item = Self>>(counts: I) -> Self {
+        let add =
+            |sum: Self, it: Self| Self { all: sum.all + it.all, normal: sum.normal + it.normal };
+        counts.fold(Self::default(), add)
     }
 }
 
@@ -129,12 +158,12 @@ impl RouterStats {
         rows.flat_map(|row| verdicts.iter().map(|&it| row[it as usize].load(Relaxed))).sum()
     }
 
-    pub fn sent(&self, operation: Operation) -> u64 {
-        self.sent[operation as usize].load(Relaxed)
+    pub fn sent(&self, operation: Operation) -> ServerRequests {
+        ServerRequests::read(&self.sent, &self.extra_sent, operation as usize)
     }
 
-    pub fn faults(&self, fault: Fault) -> u64 {
-        self.faults.get(fault as usize).map_or(0, |count| count.load(Relaxed))
+    pub fn faults(&self, fault: Fault) -> ServerRequests {
+        ServerRequests::read(&self.faults, &self.extra_faults, fault as usize)
     }
 
     pub fn window(&self) -> u64 {
@@ -175,8 +204,16 @@ impl RouterStats {
         }
     }
 
-    pub(super) fn count_fault(&self, fault: Fault) {
-        self.faults.get(fault as usize).into_iter().for_each(increment);
+    /// For a request that [`Self::count_sent`] has counted.
+    pub(super) fn count_extra_sent(&self, request: &Request) {
+        if let Some(operation) = operation_of(request) {
+            increment(&self.extra_sent[operation as usize]);
+        }
+    }
+
+    pub(super) fn count_fault(&self, fault: Fault, is_extra: bool) {
+        let extra = self.extra_faults.get(fault as usize).filter(|_| is_extra);
+        self.faults.get(fault as usize).into_iter().chain(extra).for_each(increment);
     }
 }
 

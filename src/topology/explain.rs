@@ -78,6 +78,7 @@ impl Topology {
                 format!("host|pool={pool}|ap={}", self.destinations[*index].name)
             }
             Route::Null => "null".into(),
+            Route::DevNull => "devnull".into(),
             Route::Error { line, .. } => format!("error|{line}"),
             Route::Hash { placement, .. } => format!("hash|{}", placement.name()),
             Route::ByPrefix(_) => "prefix-selector".into(),

@@ -21,6 +21,8 @@ pub enum Route {
     Server(usize),
     /// Has nothing and stores nothing.
     Null,
+    /// The same, and its requests are counted.
+    DevNull,
     /// Answers with this line.
     Error {
         line: String,
@@ -241,7 +243,7 @@ impl Route {
 
     pub fn children(&self) -> Vec<RouteId> {
         match self {
-            Self::Server(_) | Self::Null | Self::Error { .. } => Vec::new(),
+            Self::Server(_) | Self::Null | Self::DevNull | Self::Error { .. } => Vec::new(),
             Self::Hash { children, .. }
             | Self::Random(children)
             | Self::Replicas(children)

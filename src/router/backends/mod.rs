@@ -245,16 +245,21 @@ impl Backends {
     }
 
     /// The task gets a reply through [`Self::on_received`], or else a [`SendFailure`].
+    /// `is_extra` is for the stats, which count failovers and shadow requests apart.
     #[inline]
     pub fn send(
         &mut self,
         id: BackendId,
         requester: Requester,
+        is_extra: bool,
         request: &Request,
         options: &ServerOptions,
     ) {
+        let failures = self.failures.len();
         if !self.try_send(id, requester, request, options) {
             self.hold(id, requester, request.command.is_change(), options);
+        } else if is_extra && requester.is_for_client() && self.failures.len() == failures {
+            self.stats.count_extra_sent(request);
         }
     }
 

@@ -62,12 +62,12 @@ impl<T> Tasks<T> {
         children: &[RouteId],
         reply_policy: ReplyPolicy,
     ) {
-        let Task { job, command, .. } = self.tasks[id.0];
+        let Task { job, command, is_extra, .. } = self.tasks[id.0];
         for (slot, &child) in children.iter().enumerate() {
-            let parent = if reply_policy == ReplyPolicy::Unheard {
-                Parent::Nobody
-            } else {
-                Parent::Task { id, slot }
+            let parent = match reply_policy {
+                ReplyPolicy::Unheard if is_extra => Parent::Shadow,
+                ReplyPolicy::Unheard => Parent::Nobody,
+                _ => Parent::Task { id, slot },
             };
             self.spawn(job, child, command, parent);
         }

@@ -34,6 +34,7 @@ use super::outcome::{Outcome, OwnedOutcome};
 use super::plan::RoutePlan;
 use super::requester::{MoverTag, Requester, TaskId};
 use super::shared::SharedRouter;
+use super::stats::RouterCounter;
 use super::window::Load;
 use crate::protocol::{Command, Failure, Reply, Request};
 use crate::topology::{Fault, ReplyPolicy, Route, RouteId, Targets};
@@ -49,6 +50,8 @@ struct Task {
     /// The job's command, as the routes above have changed it.
     command: Command,
     parent: Parent,
+    /// It is a failover's later attempt or a shadow's copy, or lies below one.
+    is_extra: bool,
     state: State,
 }
 
@@ -63,6 +66,8 @@ pub enum Parent {
         slot: usize,
     },
     Nobody,
+    /// Nobody either, and the task is an extra one.
+    Shadow,
 }
 
 #[derive(Default)]
@@ -79,7 +84,7 @@ enum State {
     FailingOver(failover::Attempts),
     /// The task waits for the job that has its rewritten key.
     Rewriting,
-    /// The task waits for a server whose hit rate is measured.
+    /// The task waits for a server whose hit rate is measured, or for its spare.
     Measuring,
     /// Holds the first miss.
     SeekingHit(Option<Box<OwnedOutcome>>),
@@ -232,6 +237,11 @@ impl<T> Tasks<T> {
     }
 
     #[inline]
+    pub fn is_extra(&self, id: TaskId) -> bool {
+        self.tasks[id.0].is_extra
+    }
+
+    #[inline]
     pub fn requester_of(&self, id: TaskId) -> Requester {
         match self.purpose_of(id) {
             Purpose::Internal | Purpose::Intent => Requester::Internal(id),
@@ -279,7 +289,7 @@ impl<T> Tasks<T> {
             }
             Parent::Task { id, slot } => self.on_child(id, slot, outcome),
             Parent::Mover(tag) => self.mover_outcomes.push((tag, outcome.to_boxed())),
-            Parent::Nobody => {}
+            Parent::Nobody | Parent::Shadow => {}
         }
     }
 
@@ -288,7 +298,7 @@ impl<T> Tasks<T> {
             State::Gathering(_) => return self.gather(id, slot, outcome),
             State::FailingOver(_) => return self.fail_over(id, slot, outcome),
             State::Rewriting => return self.finish(id, outcome),
-            State::Measuring => return self.finish_measured(id, outcome),
+            State::Measuring => return self.finish_measured(id, slot, outcome),
             State::SeekingHit(_) => return self.seek_hit(id, slot, outcome),
             State::WarmingUp(step) => return self.warm_up(id, step, outcome),
             State::Relaying { is_same_server } => {
@@ -330,7 +340,7 @@ impl<T> Tasks<T> {
                     };
                     for shadow in shadows {
                         if shadow.covers(self.jobs[job.0].query(command, self.now).key) {
-                            self.spawn(job, shadow.target, command, Parent::Nobody);
+                            self.spawn(job, shadow.target, command, Parent::Shadow);
                         }
                     }
                     *normal
@@ -355,6 +365,10 @@ impl<T> Tasks<T> {
             }
             &Route::Server(destination) if parent != Parent::Client && command.is_change() => {
                 self.start_one_of_changes(id, destination)
+            }
+            Route::DevNull => {
+                self.answers.stats.count(RouterCounter::DevNullRequests);
+                self.ready.push_back(id)
             }
             Route::Server(_) | Route::Null | Route::Error { .. } => self.ready.push_back(id),
             // The loop has passed through these. One with no child to pick acts as a null route.
@@ -396,6 +410,18 @@ impl<T> Tasks<T> {
     #[inline]
     fn add_task(&mut self, job: JobId, route: RouteId, command: Command, parent: Parent) -> TaskId {
         self.jobs[job.0].tasks += 1;
-        TaskId(self.tasks.insert(Task { job, route, command, parent, state: State::Leaf }))
+        let is_extra = match parent {
+            Parent::Task { id, slot } => {
+                let Task { is_extra, state, .. } = &self.tasks[id.0];
+                let fails_over = matches!(
+                    state,
+                    State::FailingOver(_) | State::SeekingHit(_) | State::Measuring
+                );
+                *is_extra || (fails_over && slot > 0)
+            }
+            _ => parent == Parent::Shadow,
+        };
+        let task = Task { job, route, command, parent, is_extra, state: State::Leaf };
+        TaskId(self.tasks.insert(task))
     }
 }

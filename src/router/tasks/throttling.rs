@@ -90,18 +90,22 @@ impl<T> Tasks<T> {
         settings: &SlowWarmUp,
     ) {
         let Task { job, route, command, .. } = self.tasks[id.0];
+        self.tasks[id.0].state = State::Measuring;
         if command.is_read() && !command.is_change() {
             let share = self.throttles.hit_rates.entry(route.0).or_default().share(settings);
             let dice = stable_hash(&self.jobs[job.0].serial.to_le_bytes());
             if dice as f64 / u64::MAX as f64 > share {
-                return self.leave_to(id, spare);
+                return self.spawn_child(id, 1, spare, command);
             }
         }
-        self.tasks[id.0].state = State::Measuring;
         self.spawn_child(id, 0, server, command);
     }
 
-    pub(super) fn finish_measured(&mut self, id: TaskId, outcome: &Outcome) {
+    pub(super) fn finish_measured(&mut self, id: TaskId, slot: usize, outcome: &Outcome) {
+        let is_from_spare = slot > 0;
+        if is_from_spare {
+            return self.finish(id, outcome);
+        }
         let (plan, route) = self.route_of(id);
         let Route::SlowWarmUp { spare, .. } = plan.topology()[route] else {
             unreachable!("the task is at a slow warm-up");

@@ -172,7 +172,12 @@ impl RouterRole {
 
     /// Call this every few seconds at least.
     pub fn sample_rates(&self) {
-        let read = || totals::read(&self.stats).into_iter().map(|(_, total)| total).collect();
+        let read = || {
+            totals::read(&self.stats, &self.shared_router)
+                .into_iter()
+                .map(|(_, total)| total)
+                .collect()
+        };
         self.rates.lock().sample(Instant::now(), read);
     }
 

@@ -68,7 +68,8 @@ impl<'j> Compiler<'j, '_> {
                 self.hash_pool(pool, None, place)?
             }
             Some(("ErrorRoute", message)) => self.builder.error(message),
-            Some(("NullRoute" | "DevNullRoute", _)) => self.builder.add(Route::Null),
+            Some(("NullRoute", _)) => self.builder.add(Route::Null),
+            Some(("DevNullRoute", _)) => self.builder.add(Route::DevNull),
             Some((kind, argument)) => {
                 let children = self.nested(place, |this| this.short_form(argument, place))?;
                 match (kind, &children[..]) {
@@ -78,7 +79,8 @@ impl<'j> Compiler<'j, '_> {
             }
             None => match text {
                 "" => return Ok(Vec::new()),
-                "NullRoute" | "DevNullRoute" => self.builder.add(Route::Null),
+                "NullRoute" => self.builder.add(Route::Null),
+                "DevNullRoute" => self.builder.add(Route::DevNull),
                 "ErrorRoute" => self.builder.error("local error"),
                 _ => return Err(place.error(format!("there is no handle named {text:?}"))),
             },
@@ -126,9 +128,9 @@ impl<'j> Compiler<'j, '_> {
             "Pool" => return Ok(self.pool(node)?.servers.routes),
             "ShadowRoute" => return self.shadow_route(node),
             "PoolRoute" => self.pool_route(node)?,
-            "NullRoute" | "DevNullRoute" => {
+            kind @ ("NullRoute" | "DevNullRoute") => {
                 self.check_handle(node, &[])?;
-                self.builder.add(Route::Null)
+                self.builder.add(if kind == "NullRoute" { Route::Null } else { Route::DevNull })
             }
             "ErrorRoute" => self.error_route(node)?,
             "PrefixSelectorRoute" => self.by_prefix(node)?,

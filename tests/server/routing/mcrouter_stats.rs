@@ -85,6 +85,36 @@ fn stats_all_counts_what_clients_ask_and_what_servers_are_sent() {
 }
 
 #[test]
+fn failovers_and_shadow_requests_count_only_under_names_with_all() {
+    let (cache, dead) = (Launch::new().start(), Launch::new().at(private_address()).start());
+    let deployment = Deployment::new(
+        r#"{ "pools": { "live": { "servers": ["$0"] }, "dead": { "servers": ["$1"] } },
+             "route": { "type": "PrefixSelectorRoute", "wildcard": "DevNullRoute", "policies": {
+                 "f": { "type": "FailoverRoute",
+                     "children": ["PoolRoute|dead", "PoolRoute|dead", "PoolRoute|live"] },
+                 "s": { "type": "PoolRoute", "pool": "live", "shadows": [{
+                     "target": "AllAsyncRoute|PoolRoute|live",
+                     "index_range": [0, 1], "key_fraction_range": [0, 1] }] } } } }"#,
+        &[&cache, &dead],
+    );
+    drop(dead);
+    let router = deployment.used_by(Launch::new()).start();
+    let client = &mut router.connect();
+    client.check("get f|get s|get other|get another|", "END|END|END|END|");
+
+    let all = numbers(client, "all");
+    for (name, count) in [
+        ("cmd_get_out_count", 1),
+        ("cmd_get_out_all_count", 3),
+        ("result_error_count", 1),
+        ("result_error_all_count", 2),
+        ("dev_null_requests", 2),
+    ] {
+        assert_eq!(all[name], f64::from(count), "{name}");
+    }
+}
+
+#[test]
 fn servers_that_fail_are_suspect_until_they_are_back() {
     let launch = Launch::new().at(private_address());
     let server = launch.clone().start();
@@ -107,7 +137,9 @@ fn servers_that_fail_are_suspect_until_they_are_back() {
     for name in ["result_tko_count", "result_error_all_count", "request_error_count"] {
         assert_eq!(after[name], before[name] + 1.0, "{name}");
     }
-    for name in ["num_servers_down", "num_suspect_servers", "asynclog_requests"] {
+    for name in
+        ["num_servers_down", "num_suspect_servers", "asynclog_requests", "asynclog_spool_success"]
+    {
         assert_eq!(after[name], 1.0, "{name}");
     }
 

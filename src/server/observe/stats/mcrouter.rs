@@ -14,7 +14,7 @@ use super::lines::Lines;
 use super::sources::StatSources;
 use crate::base::time::UnixTime;
 use crate::protocol::McrouterGroup;
-use crate::router::{Membership, ServerReport};
+use crate::router::{Membership, RouterCounter, ServerReport};
 use crate::server::roles::RouterRole;
 use crate::server::roles::totals::{self, REPLIES, REPLY_TIME};
 
@@ -45,7 +45,9 @@ fn report_process(sources: &StatSources, now: UnixTime, lines: &mut Lines) {
     let start = sources.clock.started().seconds().0;
     lines.stat("version", VERSION);
     lines.stat("commandargs", &sources.settings.mcrouter_arguments);
-    lines.stat("pid", std::process::id());
+    for name in ["pid", "child_pid"] {
+        lines.stat(name, std::process::id());
+    }
     lines.stat("parent_pid", getppid());
     lines.stat("time", now.0);
     lines.stat("start_time", start);
@@ -95,10 +97,13 @@ fn report_servers(role: &RouterRole, lines: &mut Lines) {
     lines.stat("destination_pending_reqs", pending);
     lines.stat("destination_inflight_reqs", loads().map(|load| load.in_flight).sum::<u64>());
     lines.stat("proxy_reqs_processing", role.stats.iter().map(|it| it.in_flight()).sum::<u64>());
+    let dropped = role.stats.iter().map(|it| it.get(RouterCounter::DevNullRequests));
+    lines.stat("dev_null_requests", dropped.sum::<u64>());
 }
 
 fn report_requests(role: &RouterRole, is_wanted: fn(&str) -> bool, lines: &mut Lines) {
-    let (names, counts): (Vec<_>, Vec<_>) = totals::read(&role.stats).into_iter().unzip();
+    let (names, counts): (Vec<_>, Vec<_>) =
+        totals::read(&role.stats, &role.shared_router).into_iter().unzip();
     let rates = role.rates.lock().rates(Instant::now(), &counts);
     let mut stat = |name: &str, value: String| {
         if is_wanted(name) {
@@ -116,7 +121,9 @@ fn report_requests(role: &RouterRole, is_wanted: fn(&str) -> bool, lines: &mut L
                 replies = rate;
                 continue;
             }
-            "asynclog_requests" => (format!("{name}_rate"), name.clone()),
+            "asynclog_requests" | "asynclog_spool_success" => {
+                (format!("{name}_rate"), name.clone())
+            }
             _ => (name.clone(), format!("{name}_count")),
         };
         stat(&rate_name, format!("{rate:.3}"));
