@@ -130,6 +130,11 @@ impl<T> Codec<T> {
         Self { opening, next_opening, login, output, ..Self::default() }
     }
 
+    /// For a server that knows the command `guard`, though its `stats` do not say so.
+    pub fn assume_leases(&mut self) {
+        self.greeting.guards_keys = Some(false);
+    }
+
     /// If the server has closed the connection, another with this opening may fare better.
     pub fn next_opening(&self) -> Option<Opening> {
         self.next_opening

@@ -462,10 +462,14 @@ impl Backends {
         timeout: Duration,
     ) -> LinkId {
         let greeting_deadline = self.deadline(backend, timeout);
-        let codec = Codec::new(opening, self.shared_router.login.lock().clone());
+        let mut codec = Codec::new(opening, self.shared_router.login.lock().clone());
+        let address = self.backends[backend.0].server.address.clone();
+        // The own store greets with a router's stats, and no key is copied to it without a lease.
+        if address == Address::Local {
+            codec.assume_leases();
+        }
         let id = self.add_link(backend, role, codec, greeting_deadline);
-        self.actions
-            .push_back(Action::Connect(id, self.backends[backend.0].server.address.clone()));
+        self.actions.push_back(Action::Connect(id, address));
         self.list_unsent(id);
         id
     }

@@ -7,7 +7,7 @@ use super::node::{Node, Result};
 use super::servers::{self, ListedServer};
 use crate::topology::builder::{PoolMembers, PoolServers};
 use crate::topology::encryption::TlsUse;
-use crate::topology::route::RouteId;
+use crate::topology::route::{Fault, RouteId};
 use crate::topology::{MAX_TIMEOUT, ServerOptions};
 
 const POOL_FIELDS: &[&str] = &[
@@ -119,6 +119,11 @@ impl<'j> Compiler<'j, '_> {
         for entry in &entries {
             if entry.value.is_object() && !is_dns {
                 handles.push(Some(self.route(entry)?));
+            } else if !is_dns && port.is_none() && servers::has_port_0(entry) {
+                // It keeps its place in the list, so the other servers keep their keys.
+                self.warn(entry, "nothing listens on port 0, so its keys will fail");
+                let fault = Some(Fault::ConnectError);
+                handles.push(Some(self.builder.error_with("connection error", fault)));
             } else {
                 handles.push(None);
                 listed.push(servers::server(entry, port)?);

@@ -31,6 +31,12 @@ pub fn server(node: &Node, port_override: Option<i64>) -> Result<ListedServer> {
     Ok(ListedServer { address, uses_tls })
 }
 
+/// mcrouter takes such an address for a server that never answers.
+pub fn has_port_0(node: &Node) -> bool {
+    let address = node.value.as_str().map(|text| split(text.trim(), None).0);
+    address.is_some_and(|address| address.ends_with(":0") && !address.starts_with("unix:"))
+}
+
 /// The address in this crate's syntax, and the words that follow it.
 fn split(text: &str, port_override: Option<i64>) -> (String, &str) {
     if let Some(rest) = text.strip_prefix("unix:") {

@@ -189,6 +189,14 @@ fn a_pool_inherits_fields_and_may_have_a_handle_for_a_server() {
 }
 
 #[test]
+fn a_server_on_port_0_holds_its_place_and_gets_no_request() {
+    let placed = |second: &str| with_pool(json!({"servers": ["a:1", second, "c:1"]}), json!({}));
+    let expected = Vec::from_iter(spread(&placed("b:1")).iter().map(|it| it.replace('b', "")));
+    assert_eq!(spread(&placed("b:0:ascii")), expected);
+    assert!(compile(&placed("b:0")).warnings[0].contains("servers[1]: nothing listens"));
+}
+
+#[test]
 fn the_first_handle_with_a_name_stands_for_the_others() {
     let named = |name, pool| json!({"type": "PoolRoute", "name": name, "pool": pool});
     let children = json!([named("n", "x"), named("n", "y"), "n", "inner", named("listed", "y")]);

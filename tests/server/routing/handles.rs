@@ -31,7 +31,7 @@ fn a_two_level_cache_hits_when_its_local_memcached_is_dead_or_refuses_the_value(
 fn a_socket_may_have_mcrouters_suffix_and_unread_fields_are_logged() {
     let directory = tempfile::TempDir::new().unwrap();
     let socket = directory.path().join("socket").display().to_string();
-    let _server = Launch::bare().arguments(["-s", &socket]).start();
+    let _server = Launch::new().arguments(["-s", &socket]).start();
     let servers = [format!("unix:{socket}:ascii:plain"), "127.0.0.1:1".into()];
     let deployment = deployment(servers, json!({"type": "PoolRoute", "pool": "a", "owner": "ada"}));
     let mut router = deployment.used_by(Launch::new()).start();

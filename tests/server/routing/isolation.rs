@@ -92,6 +92,9 @@ fn a_standard_error_that_nobody_reads_stops_no_core() {
 #[test]
 fn a_server_with_too_few_connections_is_down_with_a_message_that_names_the_flag() {
     let server = Server::memcached_at(private_address(), &["-c", "40", "-t", "1"]);
+    // The connection that saw it start would otherwise free a place for the router.
+    let mut watcher = server.connect();
+    wait_until("it has one connection", || watcher.stat("curr_connections") == 1);
     let mut hogs = Vec::from_iter((0..40).map(|_| TcpStream::connect(server.address()).unwrap()));
     hogs.iter_mut().for_each(|hog| drop(hog.write_all(b"mn\r\n")));
     let deployment = Deployment::of_one_pool(&[&server]);

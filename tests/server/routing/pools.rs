@@ -98,7 +98,8 @@ fn mcrouters_flags_and_json_work_as_they_are() {
     let json = format!(
         r#"{{ "pools": {{ "A": {{ "servers": ["{}:ascii:plain"] }}, "B": {{ "servers": ["{}"] }}, }}, // two
             "route": {{ "type": "ModifyExptimeRoute", "exptime": 100, "action": "min", "target":
-                {{ "type": "PoolRoute", "pool": "A", "shadows": [{{ "target": "PoolRoute|B" }}] }} }} }}"#,
+                {{ "type": "PoolRoute", "pool": "A", "shadows": [
+                    {{ "target": "PoolRoute|B", "index_range": [0, 1], "key_fraction_range": [0, 1] }}] }} }} }}"#,
         servers[0].address(),
         servers[1].address(),
     );
