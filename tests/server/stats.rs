@@ -76,7 +76,7 @@ on_both_drivers! {
 
     fn so_do_a_routers(launch) {
         let deployment = Deployment::new("pool.default.servers = ['local']", &[]);
-        check_exporters_rules(&deployment.used_by(launch).start());
+        check_exporters_rules(&deployment.used_by(launch).flags("-c 1024").start());
     }
 
     fn the_classes_add_up_to_the_totals(launch) {
