@@ -60,7 +60,9 @@ fn one_core_probes_four_or_five_times_a_second() {
     world.server("a").condition = Condition::Dead;
     world.get(0, "k");
     world.run_for(Duration::from_secs(20));
-    assert!((80..=103).contains(&world.server("a").connected_at.len()));
+    // It closes on the greeting, as twemproxy does, so each probe tries a second connection.
+    let probes = world.server("a").connected_at.len() / 2;
+    assert!((80..=103).contains(&probes), "{probes}");
 }
 
 #[test]
