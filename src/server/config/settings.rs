@@ -120,7 +120,7 @@ impl Settings {
             );
         }
         if options.xdp.interface.is_some() && udp_port == Port::Off {
-            return Err("--xdp serves only UDP, so it needs -U".into());
+            return Err("--xdp serves only UDP, so it needs -U and cannot go with -s".into());
         }
         let protocols = protocols(&options.protocol)?;
         if protocols == Protocols::Binary
