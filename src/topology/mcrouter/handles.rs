@@ -70,6 +70,9 @@ impl<'j> Compiler<'j, '_> {
             Some(("ErrorRoute", message)) => self.builder.error(message),
             Some(("NullRoute", _)) => self.builder.add(Route::Null),
             Some(("DevNullRoute", _)) => self.builder.add(Route::DevNull),
+            Some((kind, _)) if !kind.ends_with("Route") => {
+                return Err(place.error(format!("the type {kind:?} is not supported")));
+            }
             Some((kind, argument)) => {
                 let children = self.nested(place, |this| this.short_form(argument, place))?;
                 match (kind, &children[..]) {
@@ -142,7 +145,7 @@ impl<'j> Compiler<'j, '_> {
             "FailoverWithExptimeRoute" => self.gutter(node)?,
             kind => {
                 let children = node.optional("children", |children| self.routes(children))?;
-                if children.is_none() {
+                if children.as_ref().is_none_or(Vec::is_empty) {
                     self.warn(node, "it has no children");
                 }
                 self.over_children(kind, children.unwrap_or_default(), node)?

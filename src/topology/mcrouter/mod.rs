@@ -67,6 +67,9 @@ pub fn compile(text: &str, environment: &Environment, resolve: Resolve) -> Resul
     let roots = compiler.roots(&top)?;
     let home = roots.iter().find(|(cluster, _)| *cluster == compiler.home);
     let may_choose = environment.is_only_checking && environment.home.is_none();
+    if may_choose && home.is_none() {
+        compiler.warn(&top, "a router with this file needs one of its aliases as --route-prefix");
+    }
     let Some(&(_, home_route)) = home.or(roots.first().filter(|_| may_choose)) else {
         let cause =
             format!("none has the alias {}, which is this router's --route-prefix", compiler.home);

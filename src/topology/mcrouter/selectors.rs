@@ -45,14 +45,17 @@ impl<'j> Compiler<'j, '_> {
         Ok(self.builder.by_operation(|operation| policies[operation as usize].unwrap_or(default)))
     }
 
-    /// Deletes go to both sides for two intervals. Each key switches at its own time in the second.
+    /// Each key switches at its own time in the second interval. A change always deletes its key on
+    /// the idle side, which is read again if the migration is postponed or undone.
     pub(super) fn migrate(&mut self, node: &Node<'j>) -> Result<RouteId> {
-        self.check_handle(node, &["from", "to", "start_time", "interval"])?;
+        self.check_handle(node, &["from", "to", "start_time", "interval", "same_cache"])?;
         let (from, to) = (self.route(&node.require("from")?)?, self.route(&node.require("to")?)?);
         let start = node.require("start_time")?.unsigned()?;
         let interval =
             node.optional("interval", Node::unsigned)?.unwrap_or(DEFAULT_MIGRATION_SECONDS);
         let both = self.builder.all(vec![from, to], ReplyPolicy::Worst);
+        let are_alike = self.are_alike(&[from, to], node)?;
+        let [from, to] = [0, 1].map(|side| self.only(vec![from, to], side, are_alike));
         let [leaving, arriving] = [from, to].map(|side| {
             self.builder
                 .by_operation(|operation| if operation == Operation::Delete { both } else { side })

@@ -23,6 +23,9 @@ impl<'j> Compiler<'j, '_> {
             let target = self.route(&node.require("target")?)?;
             match indices.zip(fractions) {
                 // An index range leaves out its end.
+                Some((indices, _)) if indices.start() == indices.end() => {
+                    self.warn(&node, "it shadows nothing, since index_range leaves out its end")
+                }
                 Some((indices, fractions)) => {
                     all.push((*indices.start()..*indices.end(), fractions, target))
                 }

@@ -117,7 +117,12 @@ impl<'j> Compiler<'j, '_> {
     }
 
     /// Sends every request to one child, and never fails over.
-    fn only(&mut self, mut children: Vec<RouteId>, index: usize, are_alike: bool) -> RouteId {
+    pub(super) fn only(
+        &mut self,
+        mut children: Vec<RouteId>,
+        index: usize,
+        are_alike: bool,
+    ) -> RouteId {
         children.rotate_left(index);
         self.builder.branch(children, |children| {
             Route::Failover(Failover { are_alike, max_children: 1, ..Failover::new(children) })

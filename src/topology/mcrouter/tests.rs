@@ -61,8 +61,8 @@ fn a_migration_moves_each_key_at_its_own_time_and_deletes_on_both_sides() {
         let switch = 150 + key_hash(key.as_bytes()) % 50;
         let at =
             |operation, times: [u32; 4]| times.map(|it| hosts_at(&topology, operation, &key, it));
-        assert_eq!(at("set", [99, switch - 1, switch, 200]), ["x", "x", "y", "y"]);
-        assert_eq!(at("delete", [99, 100, 199, 200]), ["x", "xy", "xy", "y"]);
+        assert_eq!(at("get", [99, switch - 1, switch, 200]), ["x", "x", "y", "y"]);
+        assert_eq!(at("delete", [99, 100, 199, 200]), ["xy", "xy", "xy", "yx"]);
     }
 }
 
