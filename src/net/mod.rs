@@ -4,6 +4,8 @@
 #[cfg(feature = "server")]
 pub mod blocking;
 pub mod catch_up;
+mod fingerprint;
+mod imports;
 mod reloader;
 mod resolver;
 mod source;

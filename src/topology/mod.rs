@@ -14,8 +14,10 @@ mod mcrouter;
 mod operation;
 mod placement;
 mod recipe;
+mod rewriting;
 mod roots;
 mod route;
+mod throttle;
 
 #[cfg(test)]
 mod tests;
@@ -31,12 +33,15 @@ pub use footprint::Footprint;
 pub use hash::stable_hash;
 pub use home::Home;
 pub use invalidation::{InvalidationConfig, Lane};
+pub use mcrouter::macros::{MacroHost, expand_macros, indented_json};
 pub use operation::Operation;
 pub use recipe::Recipe;
+pub use rewriting::FullKey;
 pub use roots::{Cluster, Targets};
 pub use route::{
     Failover, FailoverLimit, Fault, Query, ReplyPolicy, Route, RouteId, nth_child, ranked,
 };
+pub use throttle::{RateLimit, SlowWarmUp};
 
 /// The longest that a file, a flag or a client may let a server take.
 pub const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
@@ -49,6 +54,8 @@ pub struct Topology {
     pub destinations: Vec<Destination>,
     /// The settings in the file that mean nothing here.
     pub ignored: Vec<String>,
+    /// What the file may not have meant, each with its place.
+    pub warnings: Vec<String>,
     pub encryption: Encryption,
     pub invalidation: InvalidationConfig,
     pub home: Home,
@@ -123,6 +130,10 @@ pub struct Environment {
     pub timeouts: Timeouts,
     /// Spreads the hosts over replicas.
     pub host_id: u64,
+    /// Constants for macros, from `--config-params`.
+    pub constants: Vec<(String, String)>,
+    /// The number of cores, which macros know as `%num-proxies%`.
+    pub cores: usize,
 }
 
 /// The timeouts of the pools that set none, by their distance from home.
@@ -283,11 +294,22 @@ impl Topology {
 
     /// One route to each server below `roots` that may hold keys with this prefix.
     pub fn servers_below(&self, roots: &[RouteId], prefix: &[u8]) -> Vec<RouteId> {
+        self.servers_until(roots, prefix, |_| false)
+    }
+
+    /// The same, without what lies below a route for which `stops` is true.
+    fn servers_until(
+        &self,
+        roots: &[RouteId],
+        prefix: &[u8],
+        mut stops: impl FnMut(&Route) -> bool,
+    ) -> Vec<RouteId> {
         let (mut seen, mut unvisited) = (vec![false; self.routes.len()], roots.to_vec());
         let mut servers = Vec::new();
         while let Some(route) = unvisited.pop() {
             match &self[route] {
                 _ if std::mem::replace(&mut seen[route.0], true) => {}
+                other if stops(other) => {}
                 Route::Server(index) => servers.push((&self.destinations[*index], route)),
                 Route::ByPrefix(table) => unvisited.extend(table.covering(prefix)),
                 other => unvisited.extend(other.children()),

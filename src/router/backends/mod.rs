@@ -245,16 +245,21 @@ impl Backends {
     }
 
     /// The task gets a reply through [`Self::on_received`], or else a [`SendFailure`].
+    /// `is_extra` is for the stats, which count failovers and shadow requests apart.
     #[inline]
     pub fn send(
         &mut self,
         id: BackendId,
         requester: Requester,
+        is_extra: bool,
         request: &Request,
         options: &ServerOptions,
     ) {
+        let failures = self.failures.len();
         if !self.try_send(id, requester, request, options) {
             self.hold(id, requester, request.command.is_change(), options);
+        } else if is_extra && requester.is_for_client() && self.failures.len() == failures {
+            self.stats.count_extra_sent(request);
         }
     }
 
@@ -457,10 +462,14 @@ impl Backends {
         timeout: Duration,
     ) -> LinkId {
         let greeting_deadline = self.deadline(backend, timeout);
-        let codec = Codec::new(opening, self.shared_router.login.lock().clone());
+        let mut codec = Codec::new(opening, self.shared_router.login.lock().clone());
+        let address = self.backends[backend.0].server.address.clone();
+        // The own store greets with a router's stats, and no key is copied to it without a lease.
+        if address == Address::Local {
+            codec.assume_leases();
+        }
         let id = self.add_link(backend, role, codec, greeting_deadline);
-        self.actions
-            .push_back(Action::Connect(id, self.backends[backend.0].server.address.clone()));
+        self.actions.push_back(Action::Connect(id, address));
         self.list_unsent(id);
         id
     }

@@ -2,7 +2,10 @@
 
 mod config;
 mod failure;
+mod handles;
+mod hashes;
 mod isolation;
+mod macros;
 mod mcrouter_flags;
 mod mcrouter_stats;
 mod moves;
@@ -11,6 +14,7 @@ mod placeholders;
 mod pools;
 mod protocols;
 mod proxies;
+mod twemproxy;
 
 use crate::harness::{Client, Server, wait_until};
 
