@@ -73,9 +73,10 @@ impl BufferPool {
     /// An empty buffer with room for so many bytes, and for at most twice as many.
     pub fn take_fitting(&mut self, bytes: usize) -> Vec<u8> {
         let returned = self.shared.extract_if(.., |buffer| buffer.is_unique());
-        self.free.extend(returned.map(|mut buffer| {
+        // Clearing the `Bytes` would free its memory.
+        self.free.extend(returned.map(Vec::from).map(|mut buffer| {
             buffer.clear();
-            Vec::from(buffer)
+            buffer
         }));
         let fits =
             |buffer: &Vec<u8>| (bytes..=bytes.saturating_mul(2)).contains(&buffer.capacity());
