@@ -1,9 +1,12 @@
 //! The command line: a subcommand, a check that serves nothing, or the server.
 
+mod connection;
+mod keys;
 mod poller;
 mod table;
 mod tools;
 mod top;
+mod why;
 
 use clap::Args;
 use std::ffi::{OsStr, OsString};
@@ -28,7 +31,11 @@ pub fn main() -> ExitCode {
         Ok(parsed) => parsed,
         Err(error) => {
             let _ = error.print();
-            return ExitCode::from(u8::from(error.use_stderr()));
+            return match error.use_stderr() {
+                // For these, 1 says that the key is not there.
+                true if is_about_a_key() => StartError::Usage(String::new()).exit_code(),
+                is_error => ExitCode::from(u8::from(is_error)),
+            };
         }
     };
     logging::start(options.process.verbose.into(), options.process.log_format);
@@ -43,7 +50,7 @@ pub fn main() -> ExitCode {
 fn run(tool: Option<Tool>, options: Options) -> Result<ExitCode, StartError> {
     let settings = |options| Settings::new(options).map_err(StartError::Usage);
     if let Some(tool) = tool {
-        tool.run(command())?;
+        return tool.run(command());
     } else if options.router.is_only_checking() {
         check_config(&settings(options)?)?;
     } else if options.pipeline.dry_run {
@@ -55,6 +62,11 @@ fn run(tool: Option<Tool>, options: Options) -> Result<ExitCode, StartError> {
         serve(settings(options)?)?;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn is_about_a_key() -> bool {
+    let first = std::env::args_os().nth(1).unwrap_or_default();
+    first.to_str().is_some_and(keys::KeyTool::has_subcommand)
 }
 
 fn check_config(settings: &Settings) -> Result<(), StartError> {

@@ -31,6 +31,10 @@ pub struct Figures {
     pub levels: HashMap<String, f64>,
     pub rates: HashMap<String, f64>,
     pub hot_keys: HashMap<String, f64>,
+    pub families: HashMap<String, Figures>,
+    /// How many of `curve_reads` would miss, by sizes such as `0.5x`.
+    pub curve_misses: HashMap<String, f64>,
+    pub curve_reads: f64,
 }
 
 impl Poller {
@@ -67,47 +71,80 @@ fn follow(
     interval: Duration,
     slot: &Mutex<Result<Figures, String>>,
 ) -> io::Error {
-    let (mut earlier, mut earlier_at) = (HashMap::new(), Instant::now());
+    let (mut earlier, mut earlier_at) = (Figures::default(), Instant::now());
     loop {
         let now = Instant::now();
-        let (levels, hot_keys) = match ask_both(&mut wire) {
-            Ok(answers) => answers,
+        let mut figures = match ask_all(&mut wire) {
+            Ok(figures) => figures,
             Err(error) => return error,
         };
-        let rate = |(name, level): (&String, &f64)| {
-            let rise: f64 = level - earlier.get(name)?;
-            Some((name.clone(), rise.max(0.0) / (now - earlier_at).as_secs_f64()))
-        };
-        let rates = levels.iter().filter_map(rate).collect();
-        (earlier, earlier_at) = (levels.clone(), now);
-        *slot.lock() = Ok(Figures { levels, rates, hot_keys });
+        figures.set_rates(&earlier, now - earlier_at);
+        (earlier, earlier_at) = (figures.clone(), now);
+        *slot.lock() = Ok(figures);
         thread::sleep(interval.saturating_sub(now.elapsed()));
     }
 }
 
-/// memcached has no hot keys, and `-X` hides them.
-fn ask_both(
-    wire: &mut BlockingConnection,
-) -> io::Result<(HashMap<String, f64>, HashMap<String, f64>)> {
-    let levels = ask(wire, b"stats\r\n")?.map_err(io::Error::other)?;
-    Ok((levels, ask(wire, b"stats hotkeys\r\n")?.unwrap_or_default()))
+impl Figures {
+    fn set_rates(&mut self, earlier: &Self, elapsed: Duration) {
+        let rate = |(name, level): (&String, &f64)| {
+            let rise: f64 = level - earlier.levels.get(name)?;
+            Some((name.clone(), rise.max(0.0) / elapsed.as_secs_f64()))
+        };
+        self.rates = self.levels.iter().filter_map(rate).collect();
+        for (name, family) in &mut self.families {
+            earlier.families.get(name).inspect(|earlier| family.set_rates(earlier, elapsed));
+        }
+    }
 }
 
-/// The stats that are numbers, or else the server's refusal.
+/// Only lookaside has more than plain `stats`, and `-X` hides the rest.
+fn ask_all(wire: &mut BlockingConnection) -> io::Result<Figures> {
+    let levels = numbers(ask(wire, b"stats\r\n")?.map_err(io::Error::other)?);
+    let mut group = |request| io::Result::Ok(ask(wire, request)?.unwrap_or_default());
+    let hot_keys = numbers(group(b"stats hotkeys\r\n")?);
+    let family = |(name, value): (String, String)| {
+        let fields = value.split(' ').filter_map(|field| field.split_once(':'));
+        let levels =
+            fields.filter_map(|(name, it)| Some((name.into(), it.parse().ok()?))).collect();
+        (name, Figures { levels, ..Figures::default() })
+    };
+    let families = group(b"stats families\r\n")?.into_iter().map(family).collect();
+    let curve = numbers(group(b"stats mrc\r\n")?);
+    let reads = curve.get("reads").copied().unwrap_or(0.0);
+    let of_size = |(name, ratio): (&String, &f64)| {
+        Some((name.strip_prefix("miss_ratio_")?.to_owned(), ratio * reads))
+    };
+    let curve_misses = curve.iter().filter_map(of_size).collect();
+    Ok(Figures {
+        levels,
+        hot_keys,
+        families,
+        curve_misses,
+        curve_reads: reads,
+        ..Figures::default()
+    })
+}
+
+fn numbers(stats: Vec<(String, String)>) -> HashMap<String, f64> {
+    stats.into_iter().filter_map(|(name, value)| Some((name, value.parse().ok()?))).collect()
+}
+
+/// The stats' names and values, or else the server's refusal.
 fn ask(
     wire: &mut BlockingConnection,
     request: &[u8],
-) -> io::Result<Result<HashMap<String, f64>, String>> {
+) -> io::Result<Result<Vec<(String, String)>, String>> {
     wire.send(request)?;
-    let mut numbers = HashMap::new();
+    let mut stats = Vec::new();
     for _ in 0..MAX_STATS {
         let line = wire.line(IO_TIMEOUT)?;
         match String::from_utf8_lossy(&line).splitn(3, ' ').collect::<Vec<_>>()[..] {
-            ["END"] => return Ok(Ok(numbers)),
+            ["END"] => return Ok(Ok(stats)),
             ["STAT", name, value] => {
                 // A server that is not ours may have escaped nothing.
                 let name: Vec<_> = percent_decode(name.as_bytes()).collect();
-                numbers.extend(value.parse().ok().map(|it| (escaped(&name).to_string(), it)));
+                stats.push((escaped(&name).to_string(), value.into()));
             }
             ["STAT", _] => {}
             ref words => return Ok(Err(words.join(" "))),

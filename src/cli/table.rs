@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use super::poller::{Figures, View};
 
 const HOT_KEYS: usize = 10;
+const FAMILIES: usize = 8;
 const CELL_WIDTH: usize = 6;
 
 type Column = (&'static str, fn(&Figures) -> String);
@@ -19,6 +20,14 @@ const COLUMNS: [Column; 9] = [
     ("MEMORY", |it| share(it.level("bytes") + it.level("hash_bytes"), it.level("limit_maxbytes"))),
     ("CONNS", |it| short(it.level("curr_connections"))),
     ("CPU", |it| share(it.rate("rusage_user") + it.rate("rusage_system"), it.level("threads"))),
+];
+
+const FAMILY_COLUMNS: [Column; 5] = [
+    ("BYTES", |it| short(it.level("bytes"))),
+    ("ITEMS", |it| short(it.level("items"))),
+    ("GET/S", |it| short(it.rate("hits") + it.rate("misses"))),
+    ("HITS", |it| share(it.rate("hits"), it.rate("hits") + it.rate("misses"))),
+    ("EVIC/S", |it| short(it.rate("evictions"))),
 ];
 
 /// For a router or a pipeline, which have these stats.
@@ -41,7 +50,9 @@ pub fn lines(views: &[View], max_lines: usize) -> Vec<String> {
     if views.len() > 1 {
         below.push(row("total", COLUMNS.map(|(_, cell)| cell(&total))));
     }
-    below.extend(hot_key_lines(total.hot_keys, HOT_KEYS.min(max_lines / 3)));
+    below.extend(curve_lines(&total));
+    below.extend(family_lines(&total.families, FAMILIES.min(max_lines / 6)));
+    below.extend(hot_key_lines(total.hot_keys, HOT_KEYS.min(max_lines / 6)));
 
     let (mut views, room) = (Vec::from_iter(views), max_lines.saturating_sub(below.len() + 1));
     if views.len() > room {
@@ -55,6 +66,32 @@ pub fn lines(views: &[View], max_lines: usize) -> Vec<String> {
     });
     let heading = row("SERVER", COLUMNS.map(|(name, _)| name.into()));
     [heading].into_iter().chain(servers).chain(below).collect()
+}
+
+fn curve_lines(total: &Figures) -> Vec<String> {
+    let factor = |size: &str| size.trim_end_matches('x').parse().unwrap_or(f64::MAX);
+    let mut points = Vec::from_iter(&total.curve_misses);
+    points.sort_by(|first, second| factor(first.0).total_cmp(&factor(second.0)));
+    let point = |(size, misses): &(&String, &f64)| {
+        format!("  {size} {}", share(**misses, total.curve_reads))
+    };
+    let line = format!("MISSES BY MEMORY{}", String::from_iter(points.iter().map(point)));
+    [String::new(), line].into_iter().filter(|_| !points.is_empty()).collect()
+}
+
+/// Those that take the most memory.
+fn family_lines(families: &HashMap<String, Figures>, count: usize) -> Vec<String> {
+    let row = |name: &str, cells: [String; FAMILY_COLUMNS.len()]| {
+        cells.map(|cell| format!("{cell:>CELL_WIDTH$} ")).concat() + name
+    };
+    let mut families = Vec::from_iter(families);
+    families.sort_by(|(first_name, first), (second_name, second)| {
+        second.level("bytes").total_cmp(&first.level("bytes")).then(first_name.cmp(second_name))
+    });
+    let rows =
+        families.iter().map(|(name, it)| row(name, FAMILY_COLUMNS.map(|(_, cell)| cell(it))));
+    let heading = [String::new(), row("FAMILY", FAMILY_COLUMNS.map(|(name, _)| name.into()))];
+    heading.into_iter().filter(|_| !families.is_empty()).chain(rows.take(count)).collect()
 }
 
 fn hot_key_lines(rates: HashMap<String, f64>, count: usize) -> Vec<String> {
@@ -80,10 +117,15 @@ impl Figures {
     }
 
     fn add(&mut self, other: &Self) {
-        let sums = [&mut self.levels, &mut self.rates, &mut self.hot_keys];
-        for (sum, part) in sums.into_iter().zip([&other.levels, &other.rates, &other.hot_keys]) {
+        let sums = [&mut self.levels, &mut self.rates, &mut self.hot_keys, &mut self.curve_misses];
+        let parts = [&other.levels, &other.rates, &other.hot_keys, &other.curve_misses];
+        for (sum, part) in sums.into_iter().zip(parts) {
             part.iter().for_each(|(name, number)| *sum.entry(name.clone()).or_default() += number);
         }
+        for (name, family) in &other.families {
+            self.families.entry(name.clone()).or_default().add(family);
+        }
+        self.curve_reads += other.curve_reads;
     }
 }
 

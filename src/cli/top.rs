@@ -8,6 +8,7 @@ use std::time::Duration;
 use clap::Args;
 use console::Term;
 
+use super::connection::tls_name;
 use super::poller::Poller;
 use super::table;
 use crate::net::{ConfigSource, Resolver};
@@ -101,11 +102,11 @@ impl TopOptions {
     /// Each with the name in its certificate, if it is reached by TLS.
     fn targets(&self) -> Result<Vec<(Address, Option<String>)>, String> {
         let Some(source) = self.config.as_deref().map(ConfigSource::new) else {
-            let name = |address: &Address| match (&self.tls, address) {
-                (Some(name), Address::Tcp { host, .. }) => name.clone().or(Some(host.clone())),
-                _ => None,
-            };
-            return Ok(self.servers.iter().map(|it| (it.clone(), name(it))).collect());
+            return Ok(self
+                .servers
+                .iter()
+                .map(|it| (it.clone(), tls_name(&self.tls, it)))
+                .collect());
         };
         let in_file = |cause: &dyn ToString| format!("{}: {}", source.name(), cause.to_string());
         let document = source.read().map_err(|error| in_file(&error))?;

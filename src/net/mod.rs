@@ -3,6 +3,8 @@
 
 #[cfg(feature = "server")]
 pub mod blocking;
+#[cfg(feature = "server")]
+pub mod exchange;
 mod reloader;
 mod resolver;
 mod source;

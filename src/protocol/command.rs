@@ -35,6 +35,8 @@ pub enum Command {
     Touch(Exptime),
     /// Describe an item without using it.
     Inspect,
+    /// The same, or else tell what became of the item.
+    Explain,
     /// At once, or at this time.
     FlushAll(Option<Exptime>),
     /// The prefix is the request's value.
@@ -77,7 +79,7 @@ impl Command {
     pub fn is_change(&self) -> bool {
         match self {
             Self::Get(fetch) => fetch.touch.is_some(),
-            Self::LeaseGet | Self::Guard { .. } | Self::Inspect => false,
+            Self::LeaseGet | Self::Guard { .. } | Self::Inspect | Self::Explain => false,
             _ => true,
         }
     }
@@ -253,6 +255,9 @@ pub enum StatsGroup {
     Mcrouter(McrouterGroup),
     Pipeline,
     HotKeys,
+    Families,
+    /// The miss-ratio curve.
+    Curve,
     Reset,
 }
 

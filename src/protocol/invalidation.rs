@@ -5,6 +5,7 @@
 use std::io;
 
 use super::command::Command;
+use super::origin::BY_ROUTER;
 use super::request::{MAX_KEY_BYTES, Request};
 
 const FLUSH: u8 = 0;
@@ -40,8 +41,9 @@ impl Invalidation {
         }
     }
 
+    /// Its origin is a router that makes up for a missed change.
     pub fn request(&self) -> Request<'_> {
-        match self {
+        let request = match self {
             Self::Flush => Command::FlushAll(None).into(),
             Self::Prefix { prefix, .. } => {
                 Request { value: prefix, ..Command::DeletePrefix.into() }
@@ -49,7 +51,8 @@ impl Invalidation {
             Self::Key { key, hold_off_seconds } => {
                 Request::keyed(Command::delete(*hold_off_seconds), key)
             }
-        }
+        };
+        Request { meta_flags: BY_ROUTER, ..request }
     }
 
     pub fn records<'a>(invalidations: impl IntoIterator<Item = &'a Self>) -> Vec<u8> {

@@ -3,10 +3,12 @@
 
 mod binary;
 mod command;
+mod explanation;
 mod invalidation;
 pub mod login;
 pub mod marker;
 mod meta;
+mod origin;
 mod parser;
 mod parser_state;
 mod reply;
@@ -24,7 +26,9 @@ pub use command::{
     Arithmetic, Command, Delete, Detail, Direction, Dump, Exptime, Fetch, Listing,
     MAX_HOLD_OFF_SECONDS, McrouterGroup, StatsGroup, StoreCommand, StoreMode, Topic, Topics,
 };
+pub use explanation::{Explanation, Finding, KeyRemoval, KeyState, RemovalCause, StoredItem};
 pub use invalidation::{Invalidation, Record};
+pub use origin::{Origin, OriginKind};
 pub use parser::{Parser, Protocols, guess_key};
 pub use parser_state::ParserState;
 pub use reply::{Failure, Hit, Listed, OwnedReply, Reply};

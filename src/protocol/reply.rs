@@ -34,6 +34,8 @@ pub enum Reply<'a> {
     /// The whole of `stats detail dump`.
     Detail(&'a str),
     Listed(Listed<'a>),
+    /// An [`Explanation`](super::Explanation), as JSON.
+    Explained(&'a [u8]),
     Failed(Failure),
     /// The line of an error that came from behind a router, or from the way there.
     Error(&'a [u8]),
@@ -70,6 +72,7 @@ impl<'a> Reply<'a> {
                 (Reply::LeaseMiss { token, stale_value: new, flags }, stale_value)
             }
             Self::Listed(item) => (Reply::Listed(Listed { key: new, ..item }), item.key),
+            Self::Explained(json) => (Reply::Explained(new), json),
             Self::Error(line) => (Reply::Error(new), line),
             Self::Stored { cas, value_bytes } => (Reply::Stored { cas, value_bytes }, &[]),
             Self::Failed(failure) => (Reply::Failed(failure), &[]),
@@ -187,6 +190,9 @@ failures! {
     MetadumpDisabled "ERROR metadump not allowed",
     KeyDumpDisabled "ERROR key dump not allowed",
     HotKeysDisabled "CLIENT_ERROR stats hotkeys not allowed",
+    FamiliesDisabled "CLIENT_ERROR stats families not allowed",
+    CurveDisabled "CLIENT_ERROR stats mrc not allowed",
+    WhyDisabled "CLIENT_ERROR why not allowed",
     Unauthenticated "CLIENT_ERROR unauthenticated",
     LoginFailed "CLIENT_ERROR authentication failure",
     LoginTooLong "CLIENT_ERROR auth token too long",

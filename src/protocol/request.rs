@@ -21,7 +21,8 @@ pub struct Request<'a> {
     /// Empty unless the command is about one key.
     pub key: &'a [u8],
     pub value: &'a [u8],
-    /// The flags of a meta request. They say what its reply shows, and in which order.
+    /// The flags of a meta request. They say what its reply shows, and in which order. A text
+    /// delete has its [`Origin`](super::Origin) here.
     pub meta_flags: &'a [u8],
 }
 

@@ -155,7 +155,7 @@ impl<T> Answers<T> {
         let (mut reply, substitute);
         reply = &outcome.reply;
         let verdict = Verdict::of(reply);
-        if verdict == Verdict::Failure {
+        if verdict == Verdict::Failure && request.command != Command::Explain {
             // A meta command can be at fault itself, and should hear so.
             let is_failed_read = (request.command.is_read() || !request.command.is_change())
                 && (outcome.fault.is_some() || !matches!(request.form, Form::Meta { .. }));

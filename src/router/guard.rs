@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::protocol::Explanation;
 use crate::topology::stable_hash;
 
 /// A change of another key with the same counter drops a fill too.
@@ -22,6 +23,9 @@ pub trait KeyRules: Send {
     fn guards(&self, key: &[u8]) -> bool;
 
     fn must_miss(&self, key: &[u8]) -> bool;
+
+    /// The part of `why` that needs no server.
+    fn explain(&self, key: &[u8]) -> Explanation;
 }
 
 /// The leases that one miss has taken. With none, the fill is dropped everywhere.

@@ -40,6 +40,13 @@ impl KeyHash {
         Bits::lowest(Self::INDEX_BITS).get(self.0)
     }
 
+    /// Keys with a low lot are in the miss-ratio curve's sample. It takes no arithmetic, because
+    /// every get compares it.
+    #[inline(always)]
+    pub(super) fn lot(self) -> u32 {
+        self.0 as u32
+    }
+
     /// Which line of a side table is the key's. The fingerprint uses other bits.
     #[inline]
     pub fn side_line(self, lines: usize) -> usize {

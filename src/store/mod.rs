@@ -6,7 +6,9 @@
 
 mod alloc;
 mod consistency;
+mod curve;
 mod format;
+mod history;
 mod index;
 mod key;
 mod migration;
@@ -28,6 +30,7 @@ use rapidhash::v3::RapidSecrets;
 pub use alloc::class::{CLASS_COUNT, Class, PAGE_BYTES};
 use alloc::pool::PagePool;
 pub use consistency::lease::{Grant, Holders, LeaseTerms, Token};
+pub use curve::{Curve, CurveFeed, MissCurve, ReadTotals};
 pub use format::header::{
     BootIdentity, FORMAT_VERSION, HEADER_BYTES, Mismatch, Owner, SavedHeader,
 };
@@ -38,6 +41,7 @@ use format::mapping::{Mapping, Offset};
 use format::page_sizes::PageSizes;
 pub use format::pinned::PinnedRun;
 use format::pinned::Pins;
+pub use history::{Cause, Fate, Removal, Source};
 use index::grace::GracePeriods;
 pub use index::probe::Probe;
 pub use index::reader::{Death, Lookup, PREFETCH_KEYS, PinnedItem, Probes, Reader};
@@ -62,6 +66,8 @@ pub struct Config {
     /// The size of the mapping: items, index and bookkeeping.
     pub memory_bytes: usize,
     pub shards: usize,
+    /// How many shards a larger cache could have, for the miss-ratio curve.
+    pub cores: usize,
     /// The largest item expected.
     pub max_item_bytes: usize,
     /// The secret that keys the hash.
@@ -79,6 +85,7 @@ impl Default for Config {
         Self {
             memory_bytes: 64 << 20,
             shards: 1,
+            cores: 1,
             max_item_bytes: 1 << 20,
             seed: 0,
             first_cas: 0,
@@ -137,6 +144,7 @@ pub struct Store {
     grace_periods: GracePeriods,
     pins: Pins,
     samples: Box<[EvictionSample]>,
+    curve: MissCurve,
 }
 
 impl Store {
@@ -167,6 +175,7 @@ impl Store {
             grace_periods: GracePeriods::default(),
             pins: Pins::default(),
             samples: (0..config.shards).map(|_| EvictionSample::new(&config)).collect(),
+            curve: MissCurve::new(&config),
         }
     }
 
@@ -194,6 +203,10 @@ impl Store {
     /// file share it.
     pub fn identity(&self) -> u64 {
         self.key(b"").hash.rehash(&self.secrets)
+    }
+
+    pub fn curve(&self) -> &MissCurve {
+        &self.curve
     }
 
     pub fn reader(&self) -> Reader<'_> {

@@ -9,6 +9,7 @@ use super::consistency::watermarks::{MAX_LIVE_SPAN, Watermarks};
 use super::format::item::{Item, ItemHeader, Kind, Scratch, State, Summary};
 use super::format::layout::{ClassField, PrivateField, PublishedField};
 use super::format::mapping::{Memory, Offset, Record};
+use super::history::{Removals, Source, Timeline};
 use super::index::{Index, Place};
 use super::key::{Key, KeyHash, ShardId};
 use super::reclaim::ITEM_EFFORT;
@@ -35,6 +36,8 @@ pub struct Shard<'m> {
     pub(super) maintenance: Maintenance,
     pub(super) evictor: Evictor,
     pub(super) retirement: Retirement,
+    pub(super) removals: Removals,
+    pub(super) timeline: Timeline,
     /// Rises with the work of reclaiming memory, so that callers can bound it.
     pub(super) effort: usize,
     pub(super) chosen_chunks: Vec<(Offset, KeyHash)>,
@@ -67,6 +70,8 @@ impl<'m> Shard<'m> {
             maintenance: Maintenance::default(),
             evictor: Evictor::default(),
             retirement: Retirement::default(),
+            removals: Removals::new(&store.config),
+            timeline: Timeline::default(),
             effort: 0,
             chosen_chunks: Vec::new(),
             outgoing: Scratch::default(),
@@ -121,11 +126,13 @@ impl<'m> Shard<'m> {
     }
 
     /// At time `at`, kills all that was stored or leased before. Replaces a pending flush.
-    pub fn flush(&mut self, at: UnixTime, now: UnixTime) {
+    pub fn flush(&mut self, at: UnixTime, source: Source, now: UnixTime) {
         self.apply_due_flush(now);
         if at <= now {
+            self.removals.add_range(&[], self.sequence(), source, now);
             self.flush_now();
         } else {
+            self.removals.expect_flush(source);
             self.watermarks.post_flush(Some(at));
         }
     }
@@ -133,6 +140,8 @@ impl<'m> Shard<'m> {
     #[inline]
     pub(super) fn apply_due_flush(&mut self, now: UnixTime) {
         if self.watermarks.flush_is_due(now) {
+            let at = self.watermarks.pending_flush().unwrap_or(now);
+            self.removals.add_delayed_flush(self.sequence(), at);
             self.flush_now();
         }
     }
@@ -155,8 +164,9 @@ impl<'m> Shard<'m> {
     }
 
     #[inline]
-    pub(super) fn take_sequence(&mut self) -> u64 {
+    pub(super) fn take_sequence(&mut self, now: UnixTime) -> u64 {
         let sequence = self.sequence();
+        self.timeline.note_write(sequence, now);
         self.private.add(PrivateField::NextSequence, 1);
         if sequence - self.watermarks.flush_watermark() > MAX_LIVE_SPAN {
             self.watermarks.raise_flush_watermark(sequence - MAX_LIVE_SPAN / 2);
@@ -184,7 +194,7 @@ impl<'m> Shard<'m> {
         let entry = self.find(key)?;
         let cas = self.watermarks.cas_if_alive(entry.header, || key.bytes, now);
         if cas.is_none() {
-            self.free_dead(entry);
+            self.free_dead(entry, now);
         }
         Some((entry, cas?))
     }
@@ -251,8 +261,9 @@ impl<'m> Shard<'m> {
         });
     }
 
-    pub(super) fn free_dead(&mut self, dead: IndexedItem<'m>) {
+    pub(super) fn free_dead(&mut self, dead: IndexedItem<'m>, now: UnixTime) {
         if dead.header.state().kind != Kind::Deleted {
+            self.note_death(&dead, now);
             let (class, recency) =
                 (self.slabs.class(dead.header.class()), dead.place.slot.recency());
             class.add(ClassField::Reclaimed, 1);

@@ -4,6 +4,7 @@
 use super::alloc::chunk::{self, ChunkPlan};
 use super::format::item::{Attributes, Composed, Item, Kind, MAX_KEY_BYTES, State, Summary};
 use super::format::layout::ClassField;
+use super::history::{Cause, Source};
 use super::index::{Recency, Slot};
 use super::key::Key;
 use super::shard::{IndexedItem, Shard};
@@ -60,7 +61,7 @@ impl<'m> Shard<'m> {
             return Err(Refusal::NotYet);
         }
         let old = self.find_alive(key, now).map(|(entry, _)| entry);
-        let sequence = self.take_sequence();
+        let sequence = self.take_sequence(now);
         let item = self.incoming.compose_around(key.bytes, value, attributes, sequence);
         self.install(key, item, sequence, old, now)
     }
@@ -135,7 +136,7 @@ impl<'m> Shard<'m> {
         if self.awaits_pages(summary.value_bytes, now) {
             return Err(Refusal::NotYet);
         }
-        let sequence = self.take_sequence();
+        let sequence = self.take_sequence(now);
         self.outgoing.load(self.memory, entry.place.slot.item(), entry.header);
         let (flags, expires) = (summary.flags, change.expires.unwrap_or(summary.expires));
         let mut header = entry.header;
@@ -160,7 +161,10 @@ impl<'m> Shard<'m> {
         let plan = ChunkPlan::new(header.words());
         let mut result = Ok(());
         self.changing(|shard| match old {
-            _ if header.expires() <= now => old.into_iter().for_each(|old| shard.remove(old)),
+            _ if header.expires() <= now => {
+                old.into_iter().for_each(|old| shard.remove(old));
+                shard.note_removal(key, Cause::Expired, Source::UNKNOWN, now);
+            }
             Some(old) if shard.fits_in_place(&plan, old) => shard.overwrite(item, old, now),
             _ => result = shard.allocate_and_link(key, item, &plan, old.is_some(), now),
         });

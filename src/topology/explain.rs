@@ -9,18 +9,20 @@ use super::route::{Query, Route, RouteId, ranked};
 impl Topology {
     /// The destinations that a request would be sent to. A failover shows its spares too.
     pub fn reached(&self, roots: &[RouteId], query: &Query) -> Vec<usize> {
-        let mut destinations = Vec::new();
-        for root in self.descend_all(roots, query) {
-            self.walk(root, query, 0, &mut |route, _| {
-                if let Route::Server(index) = route {
-                    destinations.push(*index);
-                }
-            });
-        }
-        destinations
+        let routes = self.reached_routes(roots, query).into_iter();
+        routes.filter_map(|route| self.destination_of(route)).collect()
     }
 
-    /// Their addresses, a line each.
+    /// All routes on the way to them, and their own.
+    pub fn reached_routes(&self, roots: &[RouteId], query: &Query) -> Vec<RouteId> {
+        let mut routes = Vec::new();
+        for root in self.descend_all(roots, query) {
+            self.walk(root, query, 0, &mut |route, _| routes.push(route));
+        }
+        routes
+    }
+
+    /// The destinations' addresses, a line each.
     pub fn list_servers(&self, roots: &[RouteId], query: &Query) -> String {
         let address = |index: usize| self.destinations[index].name.to_string();
         self.reached(roots, query).into_iter().map(address).collect::<Vec<_>>().join("\r\n")
@@ -31,15 +33,21 @@ impl Topology {
         let mut text = String::new();
         for &root in roots {
             self.walk(root, query, 0, &mut |route, depth| {
-                let _ = writeln!(text, "{:depth$}{}", "", self.describe(route));
+                let _ = writeln!(text, "{:depth$}{}", "", self.describe(&self[route]));
             });
         }
         text
     }
 
-    fn walk(&self, id: RouteId, query: &Query, depth: usize, visit: &mut dyn FnMut(&Route, usize)) {
+    fn walk(
+        &self,
+        id: RouteId,
+        query: &Query,
+        depth: usize,
+        visit: &mut dyn FnMut(RouteId, usize),
+    ) {
         let route = &self[id];
-        visit(route, depth);
+        visit(id, depth);
         let children = match (route.select(query), route) {
             (Some(child), _) => vec![child],
             (_, Route::Shadowed { normal, shadows }) => {

@@ -63,6 +63,8 @@ impl Operation {
             }
             Command::LeaseGet => Self::LeaseGet,
             Command::Inspect => Self::Inspect,
+            // It is about what a get would find.
+            Command::Explain => Self::Get,
             // It goes where its fill will.
             Command::Guard { is_for_add: true, .. } => Self::Add,
             Command::Guard { .. } => Self::Set,

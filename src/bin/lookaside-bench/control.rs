@@ -47,7 +47,13 @@ impl Control {
     }
 
     pub fn stats(&mut self) -> Result<HashMap<String, String>> {
-        self.0.get_mut().write_all(b"stats\r\n")?;
+        self.stats_of("")
+    }
+
+    pub fn stats_of(&mut self, group: &str) -> Result<HashMap<String, String>> {
+        self.0
+            .get_mut()
+            .write_all(format!("{}\r\n", ["stats", group].join(" ").trim_end()).as_bytes())?;
         let mut stats = HashMap::new();
         for line in self.0.by_ref().lines() {
             let line = line.context("no reply to stats")?;

@@ -21,6 +21,7 @@ pub struct Coverage {
 
 #[derive(PartialEq)]
 struct Covered {
+    template: Template,
     typical: Pattern,
     possible: Pattern,
     is_suspended: bool,
@@ -46,6 +47,7 @@ impl Coverage {
                 .map(|new| new(template, syntaxes))
                 .map(|pattern| if is_in_router { pattern.routed(template) } else { pattern });
             Covered {
+                template: template.clone(),
                 typical,
                 possible,
                 is_suspended: suspended.contains(&template.key_range())
@@ -88,6 +90,11 @@ impl Coverage {
     /// The indices of the templates that can give this key.
     pub fn templates_of(&self, key: &[u8]) -> impl Iterator<Item = usize> {
         (0..self.templates.len()).filter(move |&index| self.templates[index].possible.matches(key))
+    }
+
+    /// Those templates themselves.
+    pub fn naming(&self, key: &[u8]) -> impl Iterator<Item = &Template> {
+        self.templates_of(key).map(|index| &self.templates[index].template)
     }
 
     pub fn is_typical_of(&self, template: usize, key: &[u8]) -> bool {

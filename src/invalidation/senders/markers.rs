@@ -2,9 +2,9 @@
 
 use std::io::{self, ErrorKind};
 
-use super::exchange::exchange;
 use crate::base::time::unix_time;
 use crate::net::blocking::BlockingConnection;
+use crate::net::exchange::exchange;
 use crate::protocol::upstream::Codec;
 use crate::protocol::{
     Command, Delete, Exptime, Form, Reply, Request, StoreCommand, StoreMode, marker,

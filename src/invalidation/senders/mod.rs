@@ -3,10 +3,11 @@
 //!
 //! `sender.rs` is the loop. `ranges.rs` paces prefix deletes and flushes, `purge.rs` carries out
 //! the prefix deletes that a router refuses, and `markers.rs` clears the markers of writes.
+//! `origins.rs` says for each delete which table's change it is for.
 
 mod context;
-mod exchange;
 mod markers;
+mod origins;
 mod purge;
 mod ranges;
 mod sender;

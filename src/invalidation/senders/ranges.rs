@@ -16,8 +16,9 @@ const BURST: u32 = 8;
 /// The prefix deletes and flushes that a sender has read, and that have yet to take effect.
 #[derive(Default)]
 pub struct RangeDeletes {
-    /// The ranges that are yet to be sent, each with its first offset in the journal.
-    waiting: BTreeMap<Invalidation, u64>,
+    /// The ranges that are yet to be sent, each with its first offset in the journal, and the time
+    /// of the record there.
+    waiting: BTreeMap<Invalidation, (u64, Option<u32>)>,
     /// A rate limit for each range. Each send moves the time on by the interval, and the time may
     /// be a burst ahead of the clock.
     budget_used_until: BTreeMap<Invalidation, Duration>,
@@ -25,11 +26,16 @@ pub struct RangeDeletes {
 }
 
 impl RangeDeletes {
-    pub fn add(&mut self, invalidation: Invalidation, offset: u64) {
+    pub fn add(&mut self, invalidation: Invalidation, offset: u64, read_at: Option<u32>) {
         self.waiting
             .entry(invalidation)
-            .and_modify(|first| *first = offset.min(*first))
-            .or_insert(offset);
+            .and_modify(|first| *first = (offset, read_at).min(*first))
+            .or_insert((offset, read_at));
+    }
+
+    /// When a waiting range first came into the journal.
+    pub fn read_at(&self, invalidation: &Invalidation) -> Option<u32> {
+        self.waiting.get(invalidation)?.1
     }
 
     pub fn is_empty(&self) -> bool {
@@ -57,7 +63,9 @@ impl RangeDeletes {
     pub fn note_sent(&mut self, invalidation: &Invalidation, purge: Option<Purge>, now: Duration) {
         let until = self.budget_used_until.entry(invalidation.clone()).or_default();
         *until = now.max(*until) + INTERVAL;
-        let Some((offset, purge)) = self.waiting.remove(invalidation).zip(purge) else { return };
+        let Some(((offset, _), purge)) = self.waiting.remove(invalidation).zip(purge) else {
+            return;
+        };
         // The oldest purge is never replaced, so that it ends however many follow.
         match self.purges.iter_mut().filter(|(own, ..)| own == invalidation).nth(1) {
             Some((_, _, latest)) => *latest = purge,
@@ -77,7 +85,11 @@ impl RangeDeletes {
             withheld.extend((state == PurgeState::Running).then(|| invalidation.clone()));
             state != PurgeState::Finished
         });
-        let offsets = self.waiting.values().chain(self.purges.iter().map(|(_, offset, _)| offset));
+        let offsets = self
+            .waiting
+            .values()
+            .map(|(offset, _)| offset)
+            .chain(self.purges.iter().map(|(_, offset, _)| offset));
         SendProgress { sent_until, unfinished_from: offsets.copied().min(), withheld }
     }
 }
@@ -92,7 +104,7 @@ mod tests {
         for millisecond in 0..12_000 {
             let now = Duration::from_millis(millisecond);
             if millisecond < 10_000 {
-                ranges.add(Invalidation::Flush, millisecond);
+                ranges.add(Invalidation::Flush, millisecond, None);
             }
             for invalidation in ranges.due(now) {
                 ranges.note_sent(&invalidation, None, now);

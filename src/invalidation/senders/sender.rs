@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use super::context::RunContext;
-use super::exchange::exchange;
 use super::markers::clear_markers;
+use super::origins::Origins;
 use super::ranges::RangeDeletes;
 use crate::base::time::uptime;
 use crate::base::warnings::Warnings;
@@ -13,6 +13,7 @@ use crate::invalidation::journal::{JournalReader, Next, Segment, Sink};
 use crate::invalidation::keys::{ARRIVAL, TIME, describe};
 use crate::invalidation::status::PipelineCounter;
 use crate::net::blocking::BlockingConnection;
+use crate::net::exchange::exchange;
 use crate::protocol::upstream::Codec;
 use crate::protocol::{Command, Invalidation, Reply, Request};
 use crate::topology::Lane;
@@ -34,13 +35,20 @@ pub struct Sender<'a> {
     /// The connection to that router. Each request's tag is the index of its invalidation.
     link: Option<(BlockingConnection, Codec<usize>)>,
     ranges: RangeDeletes,
+    /// The journal's time where the last acknowledged batch ends. A restart does not know it.
+    read_at: Option<u32>,
     warnings: Warnings,
 }
 
 /// What a stretch of the journal has for one lane, besides prefixes and flushes.
 #[derive(Default)]
 struct Batch {
+    /// The keys, and then any ranges that are due.
     invalidations: Vec<Invalidation>,
+    /// When each key came into the journal.
+    key_times: Vec<Option<u32>>,
+    /// The journal's time, as far as the stretch has been read.
+    read_at: Option<u32>,
     arrivals: Vec<Vec<u8>>,
     /// Why the stretch cannot be read.
     loss: Option<String>,
@@ -49,13 +57,13 @@ struct Batch {
 impl<'a> Sender<'a> {
     pub fn new(run: &'a RunContext, lane: &'a Lane, reader: JournalReader) -> Self {
         let (ranges, warnings) = Default::default();
-        Self { run, lane, reader, router_index: 0, link: None, ranges, warnings }
+        Self { run, lane, reader, router_index: 0, link: None, ranges, read_at: None, warnings }
     }
 
     pub fn run(mut self) {
         let (state, mut sent_until) = (&self.run.state, None);
         loop {
-            let mut batch = Batch::default();
+            let mut batch = Batch { read_at: self.read_at, ..Batch::default() };
             let timeout = if self.ranges.is_empty() { IDLE_TIMEOUT } else { RANGE_POLL_INTERVAL };
             let end = match state.next(self.reader, timeout) {
                 Next::Stopped => return,
@@ -67,17 +75,18 @@ impl<'a> Sender<'a> {
                 Next::Read(segment, from) => Some(self.read(&segment, from, &mut batch)),
             };
             let Some(end) = end else { continue };
+            if batch.loss.is_some() {
+                batch.read_at = None;
+            }
             // A marker that stays does no harm, but deleting one may.
-            let loss = batch.loss.filter(|_| !self.lane.is_for_markers).map(|cause| {
+            let loss = batch.loss.take().filter(|_| !self.lane.is_for_markers).map(|cause| {
                 let mut key_ranges = self.run.plan.source.key_ranges(state.has_statement_keys());
                 key_ranges.retain(|key_range| self.is_ours(key_range));
-                key_ranges
-                    .iter()
-                    .for_each(|it| self.enqueue(it.clone(), end - 1, &mut batch.invalidations));
+                key_ranges.iter().for_each(|it| self.enqueue(it.clone(), end - 1, &mut batch));
                 format!("deleting {} in {}, because {cause}", describe(&key_ranges), self.lane.name)
             });
             batch.invalidations.extend(self.ranges.due(uptime()));
-            let delivered = self.deliver(&batch.invalidations);
+            let delivered = self.deliver(&batch);
             if let Err(error) = delivered.and_then(|()| self.deliver_arrivals(&batch.arrivals)) {
                 self.fail_over(&error);
                 continue;
@@ -92,7 +101,7 @@ impl<'a> Sender<'a> {
                 }
                 (None, _) => {}
             }
-            sent_until = Some(end);
+            (sent_until, self.read_at) = (Some(end), batch.read_at);
             state.acknowledge(self.reader, self.ranges.progress(end));
         }
     }
@@ -102,8 +111,9 @@ impl<'a> Sender<'a> {
         let read = segment.read(from, |offset, record| {
             match (record.kind, self.lane.is_for_markers) {
                 (ARRIVAL, true) => batch.arrivals.push(record.bytes.to_vec()),
-                (TIME | ARRIVAL, _) | (_, true) => {}
-                _ => self.enqueue(record.invalidation()?, offset, &mut batch.invalidations),
+                (TIME, _) => batch.read_at = Some(record.number),
+                (ARRIVAL, _) | (_, true) => {}
+                _ => self.enqueue(record.invalidation()?, offset, batch),
             }
             Ok(())
         });
@@ -111,11 +121,14 @@ impl<'a> Sender<'a> {
         read.unwrap_or(segment.end)
     }
 
-    fn enqueue(&mut self, invalidation: Invalidation, offset: u64, keys: &mut Vec<Invalidation>) {
+    fn enqueue(&mut self, invalidation: Invalidation, offset: u64, batch: &mut Batch) {
         match invalidation {
             _ if !self.is_ours(&invalidation) => {}
-            Invalidation::Key { .. } => keys.push(invalidation),
-            _ => self.ranges.add(invalidation, offset),
+            Invalidation::Key { .. } => {
+                batch.invalidations.push(invalidation);
+                batch.key_times.push(batch.read_at);
+            }
+            _ => self.ranges.add(invalidation, offset, batch.read_at),
         }
     }
 
@@ -166,13 +179,23 @@ impl<'a> Sender<'a> {
     }
 
     /// Sends the invalidations in one write, and waits for all replies.
-    fn deliver(&mut self, invalidations: &[Invalidation]) -> io::Result<()> {
+    fn deliver(&mut self, Batch { invalidations, key_times, .. }: &Batch) -> io::Result<()> {
         if invalidations.is_empty() {
             return Ok(());
         }
+        let range_times = invalidations[key_times.len()..].iter().map(|it| self.ranges.read_at(it));
+        let times = Vec::from_iter(key_times.iter().copied().chain(range_times));
+        let origins = Origins {
+            templates: &self.run.plan.source.templates,
+            coverage: &self.run.status.coverage.snapshot(),
+            has_statement_keys: self.run.state.has_statement_keys(),
+            is_repeat: matches!(self.reader, JournalReader::Repeat(_)),
+        };
         let (lane, (connection, codec)) = (self.lane, self.greeted_link()?);
         for (index, invalidation) in invalidations.iter().enumerate() {
+            let origin = origins.word(invalidation, times[index]);
             let mut push = |request: Request| {
+                let request = Request { meta_flags: origin.as_bytes(), ..request };
                 codec.push(&request, index).map_err(|failure| io::Error::other(failure.line()))
             };
             match (invalidation, &lane.pools[..]) {

@@ -14,6 +14,7 @@ pub fn encode(request: &Request, quiet: bool, reply: &Reply, out: &mut Vec<u8>) 
         Reply::Miss | Reply::Stored { .. } | Reply::Deleted | Reply::Number(..) if quiet => return,
         Reply::Number(_, ref hit) => return encode_hit(request, hit, false, out),
         Reply::Listed(ref item) => return encode_listed(request, item, out),
+        Reply::Explained(json) => return out.extend([b"WHY ", json, LINE_END].concat()),
         Reply::Failed(failure) => return write_line(&[failure.line()], out),
         Reply::Error(line) => return out.extend([line, LINE_END].concat()),
         Reply::Stored { cas, value_bytes } => ("HD", cas, value_bytes),

@@ -62,6 +62,8 @@ pub fn stats(arguments: &[&[u8]]) -> Result<Command, Failure> {
         [b"version", ..] => mcrouter(McrouterGroup::Version),
         [b"pipeline", ..] => Command::Stats(StatsGroup::Pipeline),
         [b"hotkeys", ..] => Command::Stats(StatsGroup::HotKeys),
+        [b"families", ..] => Command::Stats(StatsGroup::Families),
+        [b"mrc", ..] => Command::Stats(StatsGroup::Curve),
         [b"reset", ..] => Command::Stats(StatsGroup::Reset),
         [b"sizes", ..] => dump(Listing::Sizes, b"all")?,
         [b"detail", b"on", ..] => Command::Detail(Detail::On),

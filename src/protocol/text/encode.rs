@@ -72,6 +72,7 @@ fn encode_other(request: &Request, reply: &Reply, out: &mut Vec<u8>) {
             write_line(&["; from: unknown; is_transient: 0"], out);
         }
         Reply::Listed(item) => out.extend(listing::line(listing, &item).as_bytes()),
+        Reply::Explained(json) => out.extend([b"WHY ", json, LINE_END].concat()),
         Reply::Failed(failure) => write_line(&[failure.line()], out),
         Reply::Error(line) => out.extend([line, LINE_END].concat()),
     }

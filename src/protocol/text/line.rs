@@ -5,8 +5,9 @@ use arrayvec::ArrayVec;
 use super::admin;
 use crate::protocol::command::{Arithmetic, Command, Direction, Fetch, StoreCommand, StoreMode};
 use crate::protocol::meta;
+use crate::protocol::origin::Origin;
 use crate::protocol::reply::Failure;
-use crate::protocol::request::{MAX_KEY_BYTES, Request};
+use crate::protocol::request::{Form, MAX_KEY_BYTES, Request};
 use crate::protocol::tokens::{Line, data_bytes, exptime, first_word, number, split_quiet, words};
 
 /// A get's name and time must lie this near the start of its line.
@@ -64,15 +65,50 @@ pub fn parse(text: &[u8]) -> Line<'_> {
         b"prepend" => return store(StoreMode::Prepend, false, arguments),
         b"cas" => return store(StoreMode::Set, true, arguments),
         b"lease-set" => return lease_set(arguments),
-        b"delete-prefix" => about_a_word(Command::DeletePrefix, arguments),
-        b"flush-pool" => about_a_word(Command::FlushPool, arguments),
-        b"delete" | b"incr" | b"decr" | b"touch" | b"guard" => keyed(name, arguments),
+        b"delete" => with_origin(arguments, 1, |arguments| keyed(name, arguments)),
+        b"delete-prefix" => with_origin(arguments, 1, |it| about_a_word(Command::DeletePrefix, it)),
+        b"flush-pool" => with_origin(arguments, 1, |it| about_a_word(Command::FlushPool, it)),
+        b"flush_all" => with_origin(arguments, 0, |arguments| admin::parse(name, arguments)),
+        b"incr" | b"decr" | b"touch" | b"guard" => keyed(name, arguments),
+        b"why" => why(arguments),
         b"" | b"get" | b"gets" | b"gat" | b"gats" | b"lease-get" | b"metaget" => {
             Failure::BadFormat.into()
         }
         _ if text.len() == 1 => Failure::BadFormat.into(),
         _ => admin::parse(name, arguments),
     })
+}
+
+/// Takes an [`Origin`] off the end of the arguments, of which the first `required` are never one.
+#[inline]
+fn with_origin<'a>(
+    arguments: &[&'a [u8]],
+    required: usize,
+    parse: impl FnOnce(&[&'a [u8]]) -> Request<'a>,
+) -> Request<'a> {
+    match arguments {
+        [rest @ .., word] if rest.len() >= required && Origin::parse(word).is_some() => {
+            Request { meta_flags: word, ..parse(rest) }
+        }
+        _ => parse(arguments),
+    }
+}
+
+/// As in a meta command, a `b` says that the key is in base64.
+fn why<'a>(arguments: &[&'a [u8]]) -> Request<'a> {
+    match arguments {
+        [key, ..] if key.len() > MAX_KEY_BYTES => Failure::BadFormat.into(),
+        [key] => Request::keyed(Command::Explain, key),
+        [key, b"b"] => {
+            let form = Form::Meta { quiet: false, base64: true };
+            let request = Request::keyed(Command::Explain, key).in_form(form);
+            match request.decoded(&mut [0; MAX_KEY_BYTES]).command {
+                Command::Fail(failure) => failure.into(),
+                _ => request,
+            }
+        }
+        _ => Failure::BadFormat.into(),
+    }
 }
 
 /// It is `cas` with the token moved to the front.

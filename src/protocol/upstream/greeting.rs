@@ -68,6 +68,8 @@ pub struct Greeting {
     pub uptime_seconds: u64,
     /// The server began with the items of the process before it.
     pub started_warm: bool,
+    /// It knows `why`, and takes the origin of a delete.
+    pub(super) explains: bool,
     pid: u64,
     unix_time: u64,
 }
@@ -97,6 +99,7 @@ impl Greeting {
                 self.udp_ports = value.split(|&byte| byte == b',').filter_map(number).collect();
             }
             b"guarded_families" => self.guards_keys = Some(value != b"0"),
+            b"explains" => self.explains = true,
             b"num_servers" => self.is_router = true,
             b"curr_items" => self.items = number(value),
             b"pid" => self.pid = number(value).unwrap_or(0),

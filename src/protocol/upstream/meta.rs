@@ -27,11 +27,15 @@ const KEPT_KEY_BYTES: usize = MAX_ENCODABLE_BYTES - ABBREVIATION.len() - 32;
 pub enum Purpose {
     Get,
     Touch,
-    Store { value_bytes: u32 },
+    Store {
+        value_bytes: u32,
+    },
     LeaseSet,
     Delete,
     Arithmetic,
     Inspect,
+    /// Not a meta command, but it writes its key as they do.
+    Explain,
 }
 
 /// A command line in the making.
@@ -66,6 +70,11 @@ pub fn is_abbreviated(key: &[u8]) -> bool {
     key.len() == MAX_ENCODABLE_BYTES && key[KEPT_KEY_BYTES..].starts_with(ABBREVIATION)
 }
 
+/// Whether a server gets the key as it is, and not abbreviated.
+pub fn is_sent_whole(key: &[u8]) -> bool {
+    is_word(key) || key.len() <= MAX_ENCODABLE_BYTES
+}
+
 fn encoded(key: &[u8]) -> String {
     if key.len() <= MAX_ENCODABLE_BYTES {
         return BASE64.encode(key);
@@ -83,6 +92,10 @@ fn begin<'a>(verb: &[u8], key: &[u8], length: Option<usize>, out: &'a mut Vec<u8
 
 pub fn write_look(key: &[u8], out: &mut Vec<u8>) {
     begin(b"mg ", key, None, out).text(true, b" f c t s u").text(true, LINE_END);
+}
+
+pub fn write_why(key: &[u8], out: &mut Vec<u8>) {
+    begin(b"why ", key, None, out).text(true, LINE_END);
 }
 
 /// Writes the request's line, without its end. The request must be about a key.
@@ -182,9 +195,12 @@ fn arithmetic(arithmetic: &Arithmetic, request: &Request, line: &mut Line) -> Pu
 pub fn reply<'a>(
     purpose: Purpose,
     code: &[u8],
-    flags: &[u8],
+    flags: &'a [u8],
     value: &'a [u8],
 ) -> Option<Reply<'a>> {
+    if let Purpose::Explain = purpose {
+        return (code == b"WHY").then(|| Reply::Explained(flags.trim_ascii_start()));
+    }
     if let (Purpose::Inspect, b"ME") = (purpose, code) {
         return Some(Reply::Listed(listed(flags)));
     }

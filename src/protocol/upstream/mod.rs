@@ -31,7 +31,7 @@ use crate::base::output::{Output, SharedBuffer};
 use emulation::{EarlierReplies, Emulation};
 pub use greeting::{Dialect, Greeting, Opening};
 pub use listing::{LISTING_REQUEST, ListingLine};
-pub use meta::is_abbreviated;
+pub use meta::{is_abbreviated, is_sent_whole};
 
 /// The prefix of the keys that routers keep on the servers for themselves. None has a placeholder.
 pub const RESERVED_PREFIX: &str = "__lookaside__:";
@@ -57,6 +57,8 @@ enum ReplyShape {
         is_last: bool,
     },
     Line,
+    /// The same, for a delete that names its origin.
+    LineAfterOrigin,
     Meta(meta::Purpose),
     Look,
     /// One line, which nobody waits for.
@@ -169,6 +171,9 @@ impl<T> Codec<T> {
     /// The key must be decoded. After an error, nothing has been written.
     #[inline(always)]
     pub fn push(&mut self, request: &Request, tag: T) -> Result<(), Failure> {
+        if matches!(request.command, Command::Explain) {
+            return self.push_why(request.key, tag);
+        }
         if self.emulates(request) {
             self.emulate(request, tag);
             return Ok(());
@@ -193,6 +198,20 @@ impl<T> Codec<T> {
             }
             _ => self.write(request)?,
         };
+        self.awaited.push_back(Awaited { shape, tag: Some(tag), emulation: None });
+        Ok(())
+    }
+
+    /// A server without `why` is asked what `me` can tell.
+    #[cold]
+    #[inline(never)]
+    fn push_why(&mut self, key: &[u8], tag: T) -> Result<(), Failure> {
+        if !self.greeting.explains {
+            return self.push(&Request::keyed(Command::Inspect, key), tag);
+        }
+        self.open_get = None;
+        meta::write_why(key, &mut self.output.buffer);
+        let shape = ReplyShape::Meta(meta::Purpose::Explain);
         self.awaited.push_back(Awaited { shape, tag: Some(tag), emulation: None });
         Ok(())
     }

@@ -112,7 +112,9 @@ impl<T: Copy> Codec<T> {
             ReplyShape::Value { key_bytes, is_last } => {
                 return self.read_value(key_bytes.into(), is_last, [input, line, rest], sink);
             }
-            ReplyShape::Line => plain_line(line),
+            // An older release has taken the connection over. A new one will send it no origin.
+            ReplyShape::LineAfterOrigin if is_syntax_error(line) => return Err(Stop::Unexpected),
+            ReplyShape::Line | ReplyShape::LineAfterOrigin => plain_line(line),
             ReplyShape::Ignored => Some(Reply::Ok),
             ReplyShape::Look => {
                 let (code, flags) = first_word(line);
@@ -312,6 +314,12 @@ fn take_data<'a>(bytes: usize, input: &mut &'a [u8]) -> Result<&'a [u8], Stop> {
     };
     *input = rest;
     block.strip_suffix(LINE_END).ok_or(Stop::Unexpected)
+}
+
+fn is_syntax_error(line: &[u8]) -> bool {
+    [Failure::BadFormat, Failure::BadDelete, Failure::BadExptime]
+        .iter()
+        .any(|failure| failure.line().as_bytes() == line)
 }
 
 fn plain_line(line: &[u8]) -> Option<Reply<'_>> {

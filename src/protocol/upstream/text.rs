@@ -5,6 +5,7 @@ use super::{Codec, ReplyShape};
 use crate::protocol::command::{
     Arithmetic, Command, Delete, Direction, Fetch, StoreCommand, StoreMode,
 };
+use crate::protocol::origin::Origin;
 use crate::protocol::request::{Form, Request};
 use crate::protocol::tokens::{LINE_END, write_number};
 
@@ -42,9 +43,18 @@ impl<T> Codec<T> {
             }
             _ => {
                 write_line(request, dialect, &mut self.output.buffer)?;
+                let names_origin = self.greeting.explains && has_origin(request);
+                if names_origin {
+                    self.output.buffer.push(b' ');
+                    self.output.buffer.extend_from_slice(request.meta_flags);
+                }
                 self.end_request(request);
                 self.open_get = None;
-                return Some(ReplyShape::Line);
+                return Some(if names_origin {
+                    ReplyShape::LineAfterOrigin
+                } else {
+                    ReplyShape::Line
+                });
             }
         };
         match (&mut self.open_get, self.awaited.back_mut().map(|awaited| &mut awaited.shape)) {
@@ -75,6 +85,14 @@ impl<T> Codec<T> {
         self.keys.extend_from_slice(key);
         ReplyShape::Value { key_bytes: key.len() as u8, is_last: true }
     }
+}
+
+/// A router's other steps for a delete have its flags too.
+#[inline]
+fn has_origin(request: &Request) -> bool {
+    use Command::{Delete, DeletePrefix, FlushAll, FlushPool};
+    matches!(request.command, Delete(_) | DeletePrefix | FlushAll(_) | FlushPool)
+        && Origin::of(request).is_some()
 }
 
 /// The line, without its end, of a command that is answered in one line.

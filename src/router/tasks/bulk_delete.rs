@@ -139,7 +139,8 @@ impl<T> Tasks<T> {
     fn send_round(&mut self, id: TaskId, mut bulk: Box<BulkDelete>) {
         let (command, job) = (self.tasks[id.0].command, &self.jobs[self.tasks[id.0].job.0]);
         let (prefix, prefix_bytes) = (job.request(command).value.to_vec(), job.prefix_bytes);
-        let request = Request { value: &prefix, ..command.into() };
+        let origin = job.request(command).meta_flags.to_vec();
+        let request = Request { value: &prefix, meta_flags: &origin, ..command.into() };
         for server in &bulk.servers {
             self.send(
                 server,

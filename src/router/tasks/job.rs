@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::{Parent, Tasks};
 use crate::base::output::SharedBuffer;
-use crate::protocol::{Command, Form, Request};
+use crate::protocol::{Command, Form, Origin, Request};
 use crate::router::guard::Leases;
 use crate::router::plan::{RoutePlan, ServerRef};
 use crate::router::requester::TaskId;
@@ -133,7 +133,9 @@ impl<T> Tasks<T> {
     ) {
         let job = &self.jobs[self.tasks[of.0].job.0];
         let (key, prefix_bytes) = (job.request(command).key.to_vec(), job.prefix_bytes);
-        let request = Request { value, ..Request::keyed(command, &key) };
+        let of_job = job.request(job.command);
+        let origin = Origin::of(&of_job).map_or(Vec::new(), |_| of_job.meta_flags.to_vec());
+        let request = Request { value, meta_flags: &origin, ..Request::keyed(command, &key) };
         self.send(server, &request, prefix_bytes, purpose, parent);
     }
 

@@ -8,6 +8,7 @@
 
 mod bulk_delete;
 mod copying;
+mod explaining;
 mod failover;
 mod gather;
 mod guarding;
@@ -79,6 +80,7 @@ enum State {
     SeekingHit(Option<Box<OwnedOutcome>>),
     WarmingUp(warm_up::Step),
     BulkDeleting(Box<bulk_delete::BulkDelete>),
+    Explaining(Box<explaining::Explaining>),
     ReadingReplicas(Box<replicas::ReplicaRead>),
     WritingReplicas(Box<replicas::ReplicaWrite>),
     Copying(Box<copying::ItemCopy>),
@@ -208,6 +210,7 @@ impl<T> Tasks<T> {
                 self.keep_waiting(id, command)
             }
             _ if self.would_overtake(job) => self.keep_waiting(id, command),
+            _ if matches!(command, Command::Explain) => self.start_explaining(id),
             _ if job.key().is_empty() => self.start_bulk_delete(id),
             _ if job.plan.is_moving() && self.start_moved(id, command) => {}
             Targets::One(root) => self.spawn(id, root, command, Parent::Client),
@@ -286,6 +289,7 @@ impl<T> Tasks<T> {
         // Each of these puts its state back, unless it finishes.
         match mem::take(&mut self.tasks[id.0].state) {
             State::BulkDeleting(bulk) => self.continue_bulk_delete(id, bulk, slot, outcome),
+            State::Explaining(it) => self.continue_explaining(id, it, slot, outcome),
             State::ReadingReplicas(read) => self.continue_read(id, read, outcome),
             State::WritingReplicas(write) => self.continue_write(id, write, slot, outcome),
             State::Copying(copy) => self.continue_copy(id, copy, outcome),

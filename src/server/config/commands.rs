@@ -42,6 +42,9 @@ impl AllowedCommands {
             Command::DeletePrefix if !self.flush => Failure::DeletePrefixDisabled,
             Command::Watch(_) if !self.watch => Failure::WatchDisabled,
             Command::Stats(StatsGroup::HotKeys) if !self.dumps => Failure::HotKeysDisabled,
+            Command::Stats(StatsGroup::Families) if !self.dumps => Failure::FamiliesDisabled,
+            Command::Stats(StatsGroup::Curve) if !self.dumps => Failure::CurveDisabled,
+            Command::Explain if !self.dumps => Failure::WhyDisabled,
             Command::Detail(_) if !self.dumps => Failure::DetailDisabled,
             Command::Dump(Dump { listing, .. }) if !self.dumps => match listing {
                 Listing::Sizes => return None,

@@ -111,6 +111,10 @@ pub struct Options {
     #[arg(long, value_name = "HOST:PORT")]
     pub metrics: Option<Addresses>,
 
+    /// Show key families in /metrics; their names are made of the text of keys
+    #[arg(long, requires = "metrics")]
+    pub metrics_families: bool,
+
     #[command(flatten, next_help_heading = "Security")]
     pub security: SecurityOptions,
     #[command(flatten, next_help_heading = "Kernel bypass")]
@@ -187,7 +191,7 @@ pub struct CommandOptions {
     #[arg(short = 'F', long)]
     pub disable_flush_all: bool,
 
-    /// Refuse the commands that list keys
+    /// Refuse the commands that list keys, and why, stats families and stats mrc
     #[arg(short = 'X', long)]
     pub disable_dumping: bool,
 

@@ -54,6 +54,7 @@ pub struct Settings {
     pub pinned_cpus: Option<Vec<usize>>,
     pub driver: Option<DriverKind>,
     pub metrics: Vec<SocketAddr>,
+    pub has_family_metrics: bool,
     pub commands: CommandSettings,
     pub worker: WorkerSettings,
     pub process: ProcessOptions,
@@ -195,6 +196,7 @@ impl Settings {
                 .or_else(|| cpus::by_default(cores))
                 .filter(|_| !options.no_pin),
             metrics: options.metrics.map_or(Vec::new(), |addresses| addresses.0),
+            has_family_metrics: options.metrics_families,
             driver: options.driver,
             process: options.process,
             restart: options.restart,
@@ -248,6 +250,7 @@ impl Settings {
         store::Config {
             memory_bytes: self.memory_bytes,
             shards: store::Config::shards_for(self.memory_bytes, self.cores),
+            cores: self.cores,
             max_item_bytes: self.commands.item_limit.bytes as usize,
             seed,
             first_cas: 0,

@@ -3,7 +3,7 @@
 use crate::base::latest::{Latest, LatestCopy};
 use crate::base::sabotage::Safeguard;
 use crate::invalidation::Coverage;
-use crate::protocol::marker;
+use crate::protocol::{Explanation, marker};
 use crate::router;
 use crate::server::roles::PipelineHost;
 
@@ -66,6 +66,15 @@ impl CoreKeyRules {
         self.has_misses
     }
 
+    /// The part of `why` that does not depend on what is stored.
+    pub fn explain(&self, key: &[u8]) -> Explanation {
+        Explanation {
+            templates: self.coverage.naming(key).map(ToString::to_string).collect(),
+            must_miss: self.must_miss(key),
+            ..Explanation::default()
+        }
+    }
+
     pub fn apply_to<T>(&self, router: &mut router::Router<T>) {
         let rules = (self.guards_any || self.has_misses).then(|| Box::new(self.clone()) as _);
         router.set_key_rules(rules, self.has_misses);
@@ -79,5 +88,9 @@ impl router::KeyRules for CoreKeyRules {
 
     fn must_miss(&self, key: &[u8]) -> bool {
         self.must_miss(key)
+    }
+
+    fn explain(&self, key: &[u8]) -> Explanation {
+        self.explain(key)
     }
 }

@@ -1,9 +1,10 @@
-//! What the server shows of itself: `stats`, `/metrics`, `watch`, hot keys and the log.
+//! What the server shows of itself: `stats`, `/metrics`, `watch`, hot keys, key families and the log.
 //!
 //! The cores write into [`Telemetry`]. `stats/table.rs` makes one table of it, for `stats` and `/metrics` alike.
 
 mod connection_info;
 mod counters;
+mod families;
 mod hot_keys;
 pub mod logging;
 pub mod metrics;
@@ -14,6 +15,7 @@ mod watch;
 
 pub use connection_info::ConnectionInfo;
 pub use counters::{ClassCounter, Counter, Counters};
+pub use families::{Census, FamilySampler, Figure};
 pub use hot_keys::Sampler;
 pub use prefix_counts::{KeyUse, PrefixCounts};
 pub use stats::{Listening, StatSources};

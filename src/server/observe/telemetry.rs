@@ -11,18 +11,21 @@ use rustix::time::{ClockId, clock_gettime};
 use slab::Slab;
 
 use super::connection_info::ConnectionInfo;
-use super::counters::Counters;
+use super::counters::{ClassCounter, Counter, Counters};
+use super::families::FamilyTable;
 use super::hot_keys::HotKeys;
 use super::prefix_counts::PrefixCounts;
 use super::watch::Watchers;
 use crate::base::histogram::Histogram;
 use crate::base::time::Moment;
 use crate::server::mailbox::CoreId;
+use crate::store::{Class, ReadTotals};
 
 /// The records of all cores, and the switches for those that cost time.
 pub struct Telemetry {
     pub cores: Box<[CoreTelemetry]>,
     pub watchers: Watchers,
+    pub families: CachePadded<Mutex<FamilyTable>>,
     /// Whether `stats detail` is on.
     pub counts_detail: AtomicBool,
     pub is_accepting: AtomicBool,
@@ -55,10 +58,26 @@ impl Telemetry {
         Self {
             cores: (0..cores).map(|_| CoreTelemetry::default()).collect(),
             watchers,
+            families: Default::default(),
             counts_detail: counts_detail.into(),
             is_accepting: true.into(),
             has_started_warm: false.into(),
         }
+    }
+
+    /// The gets and touches that this process's store has answered.
+    pub fn read_totals(&self) -> ReadTotals {
+        let mut totals = ReadTotals::default();
+        for CoreTelemetry { counters, .. } in &self.cores {
+            let misses = counters.get(Counter::GetMisses) + counters.get(Counter::TouchMisses);
+            let hits = Class::all().map(|class| {
+                counters.get_in(class, ClassCounter::GetHits)
+                    + counters.get_in(class, ClassCounter::TouchHits)
+            });
+            totals.reads += hits.sum::<u64>() + misses;
+            totals.misses += misses;
+        }
+        totals
     }
 }
 

@@ -13,7 +13,9 @@ use parking_lot::RwLock;
 
 use super::connection_info::ConnectionInfo;
 use crate::base::time::UnixTime;
-use crate::protocol::{Command, Failure, Form, Reply, StoreMode, Topic, Topics, url_encoded};
+use crate::protocol::{
+    Command, Failure, Form, Origin, Reply, StoreMode, Topic, Topics, url_encoded,
+};
 use crate::server::mailbox::{Call, CoreId, Mailboxes};
 use crate::store::{Class, Summary};
 
@@ -159,7 +161,20 @@ impl Watchers {
         let command = if matches!(call.request.form, Form::Meta { .. }) { "md" } else { "delete" };
         let (key, class, size) =
             (url_encoded(call.key.bytes), item.class().number(), item.value_bytes);
-        let event = format_args!("deleted key={key} cmd={command} clsid={class} size={size}");
+        let source = source_of(call);
+        let event =
+            format_args!("deleted key={key} cmd={command} clsid={class} size={size} {source}");
+        self.publish(Topic::Deletions, event);
+    }
+
+    /// A prefix delete or a flush. Its items get no lines of their own.
+    #[cold]
+    pub fn deleted_range(&self, call: &Call) {
+        let (prefix, source) = (url_encoded(call.request.value), source_of(call));
+        let event = match call.request.command {
+            Command::DeletePrefix => format_args!("deleted_prefix prefix={prefix} {source}"),
+            _ => format_args!("flushed {source}"),
+        };
         self.publish(Topic::Deletions, event);
     }
 
@@ -192,5 +207,17 @@ impl Watchers {
             "{kind} rip={host} rport={port} transport={transport}{reason} cfd={descriptor}"
         );
         self.publish(Topic::Connections, event);
+    }
+}
+
+/// The fields that say who asked for a delete.
+fn source_of(call: &Call) -> String {
+    let descriptor = call.caller.descriptor;
+    match Origin::of(call.request) {
+        None => format!("cfd={descriptor} by=client"),
+        Some(Origin { label, unix_time: None }) => format!("cfd={descriptor} by={label}"),
+        Some(Origin { label, unix_time: Some(time) }) => {
+            format!("cfd={descriptor} by={label} read_at={time}")
+        }
     }
 }

@@ -15,6 +15,7 @@ use crate::base::time::{Moment, UnixTime};
 use crate::store::Store;
 use crate::store::format::layout::{PrefixField, PrivateField};
 use crate::store::format::mapping::{Field, Record};
+use crate::store::history::Source;
 use crate::store::key::ShardId;
 use crate::store::shard::Shard;
 use crate::store::write::Refusal;
@@ -162,7 +163,12 @@ impl<'m> DeleteTable<'m> {
 impl<'m> Shard<'m> {
     /// Kills all items and leases whose keys start with `prefix`, of 1 to 250
     /// bytes. If too many are waiting for the sweep, it has to be tried again.
-    pub fn delete_prefix(&mut self, prefix: &[u8], now: Moment) -> Result<(), Refusal> {
+    pub fn delete_prefix(
+        &mut self,
+        prefix: &[u8],
+        source: Source,
+        now: Moment,
+    ) -> Result<(), Refusal> {
         let (mut lengths, bits) = (Lengths::default(), u64::BITS as usize);
         *lengths.get_mut(prefix.len() / bits).ok_or(Refusal::BadLength)? =
             1 << (prefix.len() % bits);
@@ -171,7 +177,9 @@ impl<'m> Shard<'m> {
             lengths,
             watermark: self.sequence(),
             stamp: lease::tick(self.published(), now),
-        })
+        })?;
+        self.removals.add_range(prefix, self.sequence(), source, now.seconds());
+        Ok(())
     }
 
     /// Stamps must not go back.

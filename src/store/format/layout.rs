@@ -258,7 +258,7 @@ pub const WHEEL_SECONDS: usize = 256;
 
 const SIDE_TABLES: usize = 4;
 /// Each side table takes this fraction of the memory.
-const SIDE_TABLE_DIVISOR: usize = 256;
+pub const SIDE_TABLE_DIVISOR: usize = 256;
 const MIN_SIDE_TABLE_WORDS: usize = 256;
 /// A table of prefix deletes is cleared in one step, so it must be small.
 const MAX_PREFIX_TABLE_WORDS: usize = 16 << 10;

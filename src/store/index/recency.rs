@@ -41,7 +41,7 @@ impl Rank {
     }
 
     #[inline]
-    fn hit(self) -> Self {
+    pub fn hit(self) -> Self {
         match self {
             Self::Due | Self::New => Self::HitOnce,
             Self::HitOnce | Self::HitTwice => Self::HitTwice,
@@ -63,7 +63,7 @@ impl Rank {
 
     /// A write starts probation afresh, and lets a main item outlast the next visit of the hand.
     #[inline]
-    fn renewed(self) -> Self {
+    pub fn renewed(self) -> Self {
         if self.is_probationary() { Self::New } else { self.max(Self::Cool) }
     }
 }

@@ -37,6 +37,12 @@ impl Scan {
         Self { position, ..Self::default() }
     }
 
+    /// The part of all hashes that it has been through.
+    pub fn progress(&self, store: &Store) -> f64 {
+        let within_shard = self.position.reversed_hash as f64 / u64::MAX as f64;
+        (self.position.shard as f64 + within_shard) / store.config.shards as f64
+    }
+
     /// The keys and summaries of the next bucket's items, or `None` at the end.
     /// A bucket that is being written gives nothing, and is tried again.
     pub fn step(

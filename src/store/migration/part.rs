@@ -10,6 +10,7 @@ use crate::store::consistency::prefixes::PrefixDelete;
 use crate::store::consistency::watermarks::{MAX_LIVE_SPAN, Watermarks};
 use crate::store::format::item::{Attributes, Scratch};
 use crate::store::format::layout::{PrivateField, PublishedField};
+use crate::store::history::Source;
 use crate::store::index::Table;
 use crate::store::key::{Key, ShardId, overlapping};
 use crate::store::shard::Shard;
@@ -97,7 +98,7 @@ impl<'m> Part<'m> {
         let (source, mut copier) = (self.source, self.copier(now));
         // Clients are waiting, so a late flush also costs the few items that were written after it.
         if self.origins.iter_mut().any(|origin| origin.notice_flush(source)) {
-            copier.shard.flush(copier.now, copier.now);
+            copier.shard.flush(copier.now, Source::UNKNOWN, copier.now);
         } else {
             for origin in &mut self.origins {
                 copier.copy_changes(origin);

@@ -42,7 +42,7 @@ impl Shard<'_> {
         &mut self,
         page: Page,
         mut is_chosen: impl FnMut(&Self, Offset, Offset) -> bool,
-        act: fn(&mut Self, Offset, Offset, KeyHash),
+        act: impl Fn(&mut Self, Offset, Offset, KeyHash),
     ) {
         let mut chosen = mem::take(&mut self.chosen_chunks);
         for at in self.slabs.chunks(page) {

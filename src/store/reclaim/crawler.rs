@@ -115,7 +115,7 @@ impl Shard<'_> {
         let (mut kept, mut places) = (0, bucket.places());
         while let Some(entry) = places.next().map(|place| self.entry(place)) {
             if self.is_dead(&entry, now) {
-                self.free_dead(entry);
+                self.free_dead(entry, now);
                 self.maintenance.is_finding_dead = true;
                 // Where there is one, there are likely to be more.
                 self.owe_crawl(usize::from(self.is_sweeping()) * STEP_BUCKETS);

@@ -130,7 +130,7 @@ impl Shard<'_> {
         };
         self.for_chunks_of(page, has_expired, |shard, _, first, hash| {
             let entry = shard.locate(first, hash);
-            shard.free_dead(entry);
+            shard.free_dead(entry, now);
         });
         // If the page is empty and gone, that is never.
         self.slabs.wheel.schedule(page, earliest);

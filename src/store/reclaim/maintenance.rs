@@ -39,6 +39,7 @@ impl Shard<'_> {
     }
 
     pub fn maintain(&mut self, now: UnixTime) {
+        self.removals.begin(now);
         self.apply_due_flush(now);
         if self.maintenance.crawled_at.replace(now) != Some(now) {
             let least = match self.is_sweeping() {

@@ -7,7 +7,7 @@ use crate::base::time::{Moment, UnixTime};
 use crate::store::consistency::lease::{Grant, Holders, LeaseTerms, Token};
 use crate::store::key::ShardId;
 use crate::store::shard::Shard;
-use crate::store::{Config, Store};
+use crate::store::{Config, Source, Store};
 
 fn store(interval_seconds: u64) -> Store {
     let interval = Duration::from_secs(interval_seconds);
@@ -75,7 +75,7 @@ fn tokens_never_repeat_and_fit_no_other_key_or_store() {
 fn a_flush_voids_tokens_at_its_deadline() {
     let store = store(0);
     let mut leases = Leases::new(&store);
-    leases.1.flush(UnixTime(START.0 + 2), START);
+    leases.1.flush(UnixTime(START.0 + 2), Source::UNKNOWN, START);
     let before = leases.take("k", 1000).unwrap();
     assert!(leases.accepts("k", before, 1999));
     let after = leases.take("k", 2000).unwrap();
@@ -87,7 +87,7 @@ fn a_prefix_delete_voids_its_own_leases_for_good_and_spares_others() {
     let store = store(0);
     let mut leases = Leases::new(&store);
     let [doomed, other] = ["user:1", "feed:1"].map(|key| leases.take(key, 0).unwrap());
-    leases.1.delete_prefix(b"user:", at(1)).unwrap();
+    leases.1.delete_prefix(b"user:", Source::UNKNOWN, at(1)).unwrap();
     let later = leases.take("user:2", 1).unwrap();
     for second in 0..30 {
         (0..20).for_each(|_| leases.1.maintain(UnixTime(START.0 + second)));
@@ -96,7 +96,7 @@ fn a_prefix_delete_voids_its_own_leases_for_good_and_spares_others() {
         assert!(leases.accepts("feed:1", other, now));
     }
     for number in 0..1000u32 {
-        while leases.1.delete_prefix(&number.to_be_bytes(), at(30_000)).is_err() {
+        while leases.1.delete_prefix(&number.to_be_bytes(), Source::UNKNOWN, at(30_000)).is_err() {
             leases.1.maintain(UnixTime(START.0 + 30));
         }
     }
@@ -109,7 +109,7 @@ fn the_strict_interval_holds_across_deletes_and_flushes() {
     let mut leases = Leases::new(&store);
     leases.take("k", 0).unwrap();
     leases.void("k");
-    leases.1.flush(START, START);
+    leases.1.flush(START, Source::UNKNOWN, START);
     assert_eq!(leases.take("k", 2999), None);
     assert!(leases.take("k", 3001).is_some());
 }

@@ -14,7 +14,7 @@ use super::format::item::{Attributes, Kind};
 use super::index::reader::{Lookup, Reader};
 use super::shard::Shard;
 use super::write::Refusal;
-use super::{Config, Store};
+use super::{Config, Source, Store};
 use crate::base::time::UnixTime;
 
 const START: UnixTime = UnixTime(1_800_000_000);
@@ -96,14 +96,14 @@ impl<'m> Cache<'m> {
 
     fn delete_prefix(&mut self, prefix: &[u8]) {
         for shard in &mut self.shards {
-            while shard.delete_prefix(prefix, self.now.into()).is_err() {
+            while shard.delete_prefix(prefix, Source::UNKNOWN, self.now.into()).is_err() {
                 shard.maintain(self.now);
             }
         }
     }
 
     fn flush(&mut self, at: UnixTime) {
-        self.shards.iter_mut().for_each(|shard| shard.flush(at, self.now));
+        self.shards.iter_mut().for_each(|shard| shard.flush(at, Source::UNKNOWN, self.now));
     }
 
     fn maintain(&mut self) {

@@ -8,12 +8,12 @@ use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
 use super::{Cache, START, store};
-use crate::store::Store;
 use crate::store::format::item::{Attributes, Item, Kind};
 use crate::store::index::reader::{Lookup, PinnedItem, Probes};
 use crate::store::key::ShardId;
 use crate::store::shard::Shard;
 use crate::store::write::Refusal;
+use crate::store::{Source, Store};
 
 const SHARDS: usize = 4;
 const READERS: usize = 4;
@@ -84,7 +84,7 @@ impl Race<'_> {
             }
             if self.loses_keys && random.random_ratio(1, 10) {
                 if !random.random_ratio(1, 20)
-                    || shard.delete_prefix(key.bytes, START.into()).is_err()
+                    || shard.delete_prefix(key.bytes, Source::UNKNOWN, START.into()).is_err()
                 {
                     shard.delete(key, START);
                 }
@@ -191,7 +191,7 @@ fn an_index_that_grows_and_shrinks_never_hides_a_key_or_harms_an_item() {
                     let _ =
                         shard.set(store.key(name.as_bytes()), b"", Attributes::default(), START);
                 }
-                shard.delete_prefix(b"brief:", START.into()).unwrap();
+                shard.delete_prefix(b"brief:", Source::UNKNOWN, START.into()).unwrap();
                 shard.start_sweep();
                 while store.usage().index_bytes > 64 << 10 {
                     shard.maintain(START);

@@ -2,8 +2,9 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::why::source_of;
 use super::{Executor, expires};
-use crate::protocol::{Command, Detail, Failure, Reply, encode};
+use crate::protocol::{Command, Detail, Failure, Reply, Topic, encode};
 use crate::server::mailbox::Call;
 use crate::server::observe::prefix_counts;
 use crate::store::Shard;
@@ -19,7 +20,8 @@ impl Executor {
         match call.request.command {
             Command::FlushAll(delay) => {
                 let at = delay.map_or(now, |delay| expires(delay, now));
-                self.shard.iter_mut().for_each(|shard| shard.flush(at, now));
+                let source = source_of(call.request);
+                self.shard.iter_mut().for_each(|shard| shard.flush(at, source, now));
                 answer(Reply::Ok);
             }
             Command::Crawl => {
@@ -52,6 +54,16 @@ impl Executor {
             Command::Noop | Command::Tune | Command::Watch(_) | Command::Quit => answer(Reply::Ok),
             // Sessions answer the rest themselves.
             _ => answer(Reply::Failed(Failure::UnknownCommand)),
+        }
+    }
+
+    /// Tells the watchers and the curve of a flush or a prefix delete, once for all shards.
+    pub fn report_range_delete(&self, call: &Call) {
+        if let Command::FlushAll(delay) = call.request.command {
+            self.reporter.curve.note_flush(delay.map_or(self.now(), |it| expires(it, self.now())));
+        }
+        if self.reporter.topics.has(Topic::Deletions) {
+            self.telemetry.watchers.deleted_range(call);
         }
     }
 

@@ -15,7 +15,7 @@ impl Owner<'_> {
         out: &mut Vec<u8>,
     ) -> Result<Guard, NotYet> {
         let (key, now) = (call.key, self.now());
-        self.void_if_deleting(call, fetch.touch);
+        self.note_touch(call, fetch.touch);
         let new_expiry = fetch.touch.map(|exptime| self.expires(exptime));
         let Some(item) = self.shard.copy(key, now).filter(|item| is_hit(item, None)) else {
             return self.miss(call, fetch, out);
@@ -104,7 +104,7 @@ impl Owner<'_> {
     }
 
     pub(super) fn touch(&mut self, call: &Call, exptime: Exptime, out: &mut Vec<u8>) {
-        self.void_if_deleting(call, Some(exptime));
+        self.note_touch(call, Some(exptime));
         let found = self.shard.peek(call.key, self.now());
         self.reporter.count_fetch(call, true, found.as_ref());
         let Some(summary) = found else {
@@ -123,9 +123,11 @@ impl Owner<'_> {
         encode(call.request, &item.map_or(Reply::Miss, Reply::Listed), out);
     }
 
-    /// Some clients delete by giving a time in the past.
-    fn void_if_deleting(&mut self, call: &Call, touch: Option<Exptime>) {
-        if touch.is_some_and(|exptime| self.is_past(exptime)) {
+    fn note_touch(&mut self, call: &Call, touch: Option<Exptime>) {
+        let Some(exptime) = touch else { return };
+        self.reporter.curve.note_touch(call.key.hash, self.expires(exptime));
+        // Some clients delete by giving a time in the past.
+        if self.is_past(exptime) {
             self.shard.void_leases(call.key);
         }
     }

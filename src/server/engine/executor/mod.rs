@@ -5,7 +5,10 @@ mod fetch;
 mod owner;
 mod read;
 mod report;
+mod why;
 mod write;
+
+use std::mem;
 
 use super::key_rules::CoreKeyRules;
 use super::parts::{Admin, EngineParts};
@@ -13,7 +16,7 @@ use crate::base::time::{Moment, UnixTime};
 use crate::protocol::{Command, Exptime, Reply, Topic, encode};
 use crate::server::config::CommandSettings;
 use crate::server::mailbox::{Call, CoreId, Guard, Mailboxes, NotYet, ShardOwner};
-use crate::server::observe::{Counters, Telemetry};
+use crate::server::observe::{Census, Counters, FamilySampler, Figure, Telemetry};
 use crate::store::{Key, KeyHash, Reader, Shard, Store};
 use owner::Owner;
 pub use read::Read;
@@ -37,6 +40,7 @@ pub struct Executor {
     admin: &'static dyn Admin,
     reporter: Reporter,
     moment: Moment,
+    curve_ticked_at: UnixTime,
     /// Rises by one for each request, and by more for those that copy much.
     work: usize,
 }
@@ -45,7 +49,7 @@ impl Executor {
     /// `None` if the shard already has one.
     pub fn new(parts: EngineParts, id: CoreId, moment: Moment) -> Option<Self> {
         let EngineParts { store, settings, telemetry, mailboxes, admin, .. } = parts;
-        Some(Self {
+        let mut executor = Self {
             shard: match id.shard(store) {
                 Some(shard) => Some(store.claim(shard)?),
                 None => None,
@@ -62,10 +66,13 @@ impl Executor {
             telemetry,
             mailboxes,
             admin,
-            reporter: Reporter::new(settings, telemetry, id, moment.seconds()),
+            reporter: Reporter::new(settings, telemetry, store, id, moment),
             moment,
+            curve_ticked_at: UnixTime(0),
             work: 0,
-        })
+        };
+        executor.watch_evictions();
+        Some(executor)
     }
 
     #[inline]
@@ -79,7 +86,7 @@ impl Executor {
 
     pub fn advance_to(&mut self, moment: Moment) {
         self.moment = self.moment.max(moment);
-        self.reporter.now = self.moment.seconds();
+        (self.reporter.now, self.reporter.curve.now) = (self.moment.seconds(), self.moment);
     }
 
     #[inline]
@@ -101,14 +108,25 @@ impl Executor {
     /// that each request tests only this core's copy.
     #[inline]
     pub fn notice_observers(&mut self) {
-        if self.reporter.notice_observers()
-            && let Some(shard) = &mut self.shard
-        {
-            let watchers = &self.telemetry.watchers;
-            shard.eviction_watcher = self.reporter.topics.has(Topic::Evictions).then(|| {
-                Box::new(move |key: &[u8], item, now| watchers.evicted(key, &item, now)) as _
-            });
+        if self.reporter.notice_observers() {
+            self.watch_evictions();
         }
+    }
+
+    #[cold]
+    fn watch_evictions(&mut self) {
+        let Some(shard) = &mut self.shard else { return };
+        let watchers =
+            self.reporter.topics.has(Topic::Evictions).then_some(&self.telemetry.watchers);
+        let families = FamilySampler::new(&self.telemetry.families, Figure::Evictions);
+        shard.eviction_watcher = Some(Box::new(move |key, item, now| {
+            families.pass_one(key, now);
+            watchers.inspect(|watchers| watchers.evicted(key, &item, now));
+        }));
+    }
+
+    pub fn start_census(&self) -> Census {
+        Census::new(self.telemetry.families.lock().clone())
     }
 
     /// Runs any command whose key, if it has one, belongs to this core. A command about
@@ -118,8 +136,8 @@ impl Executor {
         match &call.request.command {
             Command::EndOfGet => encode(call.request, &Reply::End, out),
             Command::DeletePrefix => {
-                let delete =
-                    |shard: &mut Shard| shard.delete_prefix(call.request.value, self.moment);
+                let (prefix, source) = (call.request.value, why::source_of(call.request));
+                let delete = |shard: &mut Shard| shard.delete_prefix(prefix, source, self.moment);
                 self.shard.iter_mut().try_for_each(delete).or(Err(NotYet))?;
                 encode(call.request, &Reply::Ok, out);
             }
@@ -153,6 +171,11 @@ impl Executor {
     pub fn maintain(&mut self) {
         self.notice_observers();
         self.shard.iter_mut().for_each(|shard| shard.maintain(self.reporter.now));
+        let curve = self.store.curve();
+        curve.play(self.moment);
+        if mem::replace(&mut self.curve_ticked_at, self.reporter.now) != self.reporter.now {
+            curve.tick(self.store.limit_bytes(), || self.telemetry.read_totals(), self.moment);
+        }
     }
 
     pub fn note_alive(&self) {

@@ -10,7 +10,7 @@ use crate::server::mailbox::{Call, Guard, NotYet};
 use crate::server::observe::Counters;
 use crate::store::{Reader, Shard};
 
-/// Runs one command on a key of its shard. `fetch.rs` and `write.rs` have the commands.
+/// Runs one command on a key of its shard. `fetch.rs`, `write.rs` and `why.rs` have the commands.
 pub struct Owner<'a> {
     pub shard: &'a mut Shard<'static>,
     pub reader: &'a Reader<'static>,
@@ -32,6 +32,7 @@ impl Owner<'_> {
             Command::Guard { is_forced, .. } => self.guard(call, *is_forced, out),
             Command::Touch(exptime) => self.touch(call, *exptime, out),
             Command::Inspect => self.inspect(call, out),
+            Command::Explain => self.explain(call, out),
             Command::Store(_)
             | Command::StoreTooLarge { .. }
             | Command::Delete(_)

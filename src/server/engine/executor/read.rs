@@ -110,8 +110,15 @@ impl Executor {
             visit.record_hit(now);
         }
         self.counters.count_in(item.summary.class(), ClassCounter::GetHits);
+        self.reporter.curve.note_hit(probe.hash, &item.summary);
         out.hit(request, || self.reporter.hit(item));
         true
+    }
+
+    /// Must follow a run of small hits, which may have the ends of gets among them.
+    #[inline]
+    pub fn count_small_hits(&self, requests: &[Request]) {
+        self.reporter.family_hits.pass(requests, |request| request.key, self.now());
     }
 
     /// Does what [`Self::read`] would for a hit of at most `max_bytes`, and leaves most of the value in
@@ -141,7 +148,7 @@ impl Executor {
     /// up. No lease is taken, so a fill that needs one stores nothing.
     #[cold]
     pub fn miss_for_lag(&mut self, call: &Call, out: &mut Vec<u8>) -> Guard {
-        self.reporter.count_fetch(call, false, None);
+        self.reporter.count_fetch_at_any_size(call, false, None);
         self.counters.count(Counter::LagMisses);
         let reply = match call.request.command {
             Command::LeaseGet => Reply::LeaseMiss { token: Some(0), stale_value: &[], flags: 0 },

@@ -2,14 +2,16 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::base::time::UnixTime;
+use crate::base::time::{Moment, UnixTime};
 use crate::protocol::{
     Command, Failure, Fetch, Hit, Listed, Reply, StoreCommand, StoreMode, Topic, Topics, encode,
 };
 use crate::server::config::CommandSettings;
 use crate::server::mailbox::{Call, CoreId, Guard};
-use crate::server::observe::{ClassCounter, Counter, Counters, KeyUse, PrefixCounts, Telemetry};
-use crate::store::{self, Grant, Item, Kind, Summary};
+use crate::server::observe::{
+    ClassCounter, Counter, Counters, FamilySampler, Figure, KeyUse, PrefixCounts, Telemetry,
+};
+use crate::store::{self, CurveFeed, Grant, Item, Kind, Store, Summary};
 
 /// Writes one core's replies, and counts them.
 pub struct Reporter {
@@ -19,6 +21,9 @@ pub struct Reporter {
     /// Only while `stats detail` is on.
     prefix_counts: Option<&'static PrefixCounts>,
     id: CoreId,
+    pub curve: CurveFeed<'static>,
+    pub family_hits: FamilySampler,
+    family_misses: FamilySampler,
     pub topics: Topics,
     pub now: UnixTime,
 }
@@ -27,8 +32,9 @@ impl Reporter {
     pub fn new(
         settings: &'static CommandSettings,
         telemetry: &'static Telemetry,
+        store: &'static Store,
         id: CoreId,
-        now: UnixTime,
+        moment: Moment,
     ) -> Self {
         let counters = &telemetry[id].counters;
         Self {
@@ -37,8 +43,11 @@ impl Reporter {
             counters,
             prefix_counts: None,
             id,
+            curve: CurveFeed::new(store.curve(), moment),
+            family_hits: FamilySampler::new(&telemetry.families, Figure::Hits),
+            family_misses: FamilySampler::new(&telemetry.families, Figure::Misses),
             topics: Topics::default(),
-            now,
+            now: moment.seconds(),
         }
     }
 
@@ -46,6 +55,7 @@ impl Reporter {
     #[inline]
     pub fn notice_observers(&mut self) -> bool {
         let telemetry = self.telemetry;
+        self.curve.refresh();
         self.prefix_counts =
             telemetry.counts_detail.load(Relaxed).then(|| &telemetry[self.id].prefix_counts);
         std::mem::replace(&mut self.topics, telemetry.watchers.topics()) != self.topics
@@ -138,6 +148,18 @@ impl Reporter {
 
     #[inline]
     pub fn count_fetch(&self, call: &Call, touches: bool, item: Option<&Summary>) {
+        match item {
+            Some(item) => self.curve.note_hit(call.key.hash, item),
+            None => self.curve.note_miss(call.key.hash),
+        }
+        self.count_fetch_at_any_size(call, touches, item);
+    }
+
+    /// The same for a read whose outcome does not depend on the size of the cache.
+    #[inline]
+    pub fn count_fetch_at_any_size(&self, call: &Call, touches: bool, item: Option<&Summary>) {
+        let families = if item.is_some() { &self.family_hits } else { &self.family_misses };
+        families.pass_one(call.key.bytes, self.now);
         match (item, touches) {
             (Some(item), false) => self.counters.count_in(item.class(), ClassCounter::GetHits),
             (Some(item), true) => self.counters.count_in(item.class(), ClassCounter::TouchHits),
@@ -164,6 +186,7 @@ impl Reporter {
         let is_cas =
             store.compare.is_some() && matches!(store.mode, StoreMode::Set | StoreMode::Replace);
         self.counters.count_in(class, ClassCounter::Sets);
+        item.inspect(|item| self.curve.note_write(call.key.hash, item));
         self.counters.add(Counter::ItemsStored, item.iter().len());
         match reply {
             Reply::Stored { .. } if is_cas => self.counters.count_in(class, ClassCounter::CasHits),

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::owner::Owner;
+use super::why::source_of;
 use crate::base::sabotage::Safeguard;
 use crate::protocol::{
     Arithmetic, Command, Delete, Direction, Exptime, Failure, Hit, MAX_HOLD_OFF_SECONDS, Reply,
@@ -10,7 +11,9 @@ use crate::protocol::{
 };
 use crate::server::mailbox::{Call, Guard, NotYet};
 use crate::server::observe::{ClassCounter, Counter};
-use crate::store::{Attributes, Change, End, Holders, Item, Kind, Refusal, State, Summary, Token};
+use crate::store::{
+    Attributes, Cause, Change, End, Holders, Item, Kind, Refusal, Source, State, Summary, Token,
+};
 
 /// A longer value is not copied to see whether it starts with a number.
 const MAX_NUMBER_BYTES: usize = 1024;
@@ -73,7 +76,7 @@ impl Owner<'_> {
             }
             (command, _) => {
                 if matches!(command, Command::StoreTooLarge { outdates: true }) {
-                    self.shard.delete(key, self.now());
+                    self.remove(call, Cause::FailedSet, Source::UNKNOWN);
                 }
                 self.reporter.answer_too_large(call, out);
                 true
@@ -111,7 +114,7 @@ impl Owner<'_> {
         if store.mode == StoreMode::Set {
             // It may have been a real update, which the old value must not outlive.
             self.shard.void_sole_lease(call.key);
-            self.shard.delete(call.key, self.now());
+            self.remove(call, Cause::DroppedFill, Source::UNKNOWN);
             reply = Reply::Stored { cas: 0, value_bytes: call.request.value.len() };
         }
         self.reporter.answer_store(call, store, &reply, None, out);
@@ -142,7 +145,7 @@ impl Owner<'_> {
                 // A marker has other writers' marks, which a failed append does not outdate.
                 let outdates = store.outdates && !marker::is_marker(call.key.bytes);
                 if outdates && reply == Reply::Failed(Failure::OutOfMemory) {
-                    self.shard.delete(call.key, self.now());
+                    self.remove(call, Cause::FailedSet, Source::UNKNOWN);
                 }
                 self.reporter.answer_store(call, store, &reply, None, out);
                 Ok(false)
@@ -213,7 +216,10 @@ impl Owner<'_> {
         let (key, now) = (call.key, self.now());
         let old = self.shard.peek(key, now);
         let reply = match old {
-            None => Reply::NotFound,
+            None => {
+                self.reporter.curve.note_delete(key.hash);
+                Reply::NotFound
+            }
             Some(old) if delete.compare.is_some_and(|cas| !self.has_cas(&old, cas)) => {
                 Reply::Exists
             }
@@ -221,7 +227,9 @@ impl Owner<'_> {
                 match self.keep_in_place_of_deleting(call, delete, &old) {
                     Some(Ok(_)) => self.charge(old.value_bytes),
                     Some(Err(Refusal::NotYet)) => return Err(NotYet),
-                    Some(Err(_)) | None => drop(self.shard.delete(key, now)),
+                    Some(Err(_)) | None => {
+                        self.remove(call, Cause::Deleted, source_of(call.request))
+                    }
                 }
                 Reply::Deleted
             }
@@ -233,6 +241,14 @@ impl Owner<'_> {
         }
         self.reporter.answer_delete(call, &reply, old.filter(|_| reply == Reply::Deleted), out);
         Ok(())
+    }
+
+    /// Deletes the key's item, and records why. A set that fails is on record even if it has found
+    /// none, since its client takes the key for stored.
+    fn remove(&mut self, call: &Call, cause: Cause, source: Source) {
+        self.shard.delete(call.key, self.now());
+        self.shard.note_removal(call.key, cause, source, self.now());
+        self.reporter.curve.note_delete(call.key.hash);
     }
 
     /// The meta protocol's ways to delete a value and keep its item.

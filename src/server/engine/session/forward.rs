@@ -136,6 +136,9 @@ impl Dispatch for Forwarder {
             Command::Guard { .. } | Command::Store(StoreCommand { guard: Some(_), .. }) => {
                 session.refuse(request, Failure::UnknownCommand, engine)
             }
+            Command::Explain if let Some(failure) = session.forbidden_by_flag(request, engine) => {
+                session.refuse(request, failure, engine)
+            }
             _ => session.forward(request, self, engine),
         }
     }

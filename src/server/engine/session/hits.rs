@@ -57,6 +57,7 @@ impl Session<Cache> {
         }
         *probes = rest;
         executor.charge_run(done, out.finish());
+        executor.count_small_hits(&requests[..done]);
         done
     }
 }

@@ -1,7 +1,7 @@
 //! The requests that name no key. Most are answered here, and some go to all cores.
 
 use super::{Dispatch, Pause, Session};
-use crate::protocol::{Command, Dump, Failure, Form, Reply, Request, Topics, encode};
+use crate::protocol::{Command, Dump, Failure, Form, Reply, Request, StatsGroup, Topics, encode};
 use crate::server::engine::context::Engine;
 use crate::server::engine::dump::DumpCursor;
 use crate::server::engine::replies::Blocks;
@@ -28,6 +28,7 @@ impl<D: Dispatch> Session<D> {
             // The others report on earlier writes, or end the session.
             _ if self.replies.has_pending() => Err(Pause::AwaitingOwner),
             Command::Dump(dump) => self.run_dump(request, dump, turn_end, engine),
+            Command::Stats(StatsGroup::Families) => self.run_census(request, turn_end, engine),
             Command::Watch(topics) => self.watch(request, topics, engine),
             Command::RefreshCertificates => self.refresh_certificates(request, engine),
             Command::Quit => self.answer_here(request, engine).and(Err(Pause::Finished)),
@@ -53,10 +54,14 @@ impl<D: Dispatch> Session<D> {
     ) -> Result<(), Pause> {
         let unanswered = request.in_form(Form::UNANSWERED);
         self.answer_here(&unanswered, engine)?;
-        match request.command {
-            Command::FlushAll(_) => engine.counters.count(Counter::Flushes),
-            Command::DeletePrefix => engine.counters.count(Counter::PrefixDeletes),
-            _ => {}
+        let range_deletes = match request.command {
+            Command::FlushAll(_) => Some(Counter::Flushes),
+            Command::DeletePrefix => Some(Counter::PrefixDeletes),
+            _ => None,
+        };
+        if let Some(counter) = range_deletes {
+            engine.counters.count(counter);
+            engine.executor.report_range_delete(&self.keyless(request));
         }
         let own = engine.id;
         for owner in CoreId::owners(engine.store).filter(|&owner| owner != own) {

@@ -12,6 +12,7 @@ use std::net::SocketAddr;
 use arrayvec::ArrayVec;
 
 mod cache;
+mod census;
 mod forward;
 mod handoff;
 mod hits;
@@ -31,7 +32,7 @@ use super::snapshot::{AuthState, SessionSnapshot};
 use crate::base::output::{Output, Segment};
 use crate::protocol::{Command, Failure, MAX_KEY_BYTES, Parser, Protocols, Request};
 use crate::server::mailbox::{Answer, ClientId, CoreId, ReplyTo, Ticket};
-use crate::server::observe::{Counter, Subscription};
+use crate::server::observe::{Census, Counter, Subscription};
 use crate::server::security::RefreshOutcome;
 use crate::store::{Key, KeyHash, PREFETCH_KEYS, Probe, Probes};
 pub use cache::Cache;
@@ -181,6 +182,8 @@ pub struct Session<D: Dispatch> {
     guards: Option<Box<Guards<D::Lease>>>,
     /// The progress of the dump that is next in the input.
     dump: Option<Box<DumpCursor>>,
+    /// The same for a `stats families`.
+    census: Option<Box<Census>>,
     /// The outcome of the `refresh_certs` that is next in the input.
     refresh: Option<RefreshOutcome>,
     subscription: Option<Subscription>,
@@ -221,6 +224,7 @@ impl<D: Dispatch> Session<D> {
             may_guard: reply_to.is_connection(),
             guards: None,
             dump: None,
+            census: None,
             refresh: None,
             subscription: None,
         }

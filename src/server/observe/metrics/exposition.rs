@@ -7,6 +7,7 @@ use crate::invalidation::{DEADLINES, LaneReport, Pipeline, TemplateCounts};
 use crate::router::ServerReport;
 use crate::server::mailbox::{Mailbox, Mailboxes};
 use crate::server::observe::counters::Counter;
+use crate::server::observe::families::{Census, Figure};
 use crate::server::observe::stats::{StatSources, StatValue};
 use crate::server::observe::telemetry::CoreTelemetry;
 use crate::server::roles::RouterRole;
@@ -27,6 +28,12 @@ pub fn text(sources: &StatSources) -> String {
         }
     }
     of_cores(&sources.telemetry.cores, sources.mailboxes, &mut families);
+    if sources.has_all_items() {
+        of_curve(sources, &mut families);
+        if sources.settings.has_family_metrics {
+            of_key_families(sources, &mut families);
+        }
+    }
     sources.role.router().inspect(|role| of_router(role, &mut families));
     sources.pipeline.inspect(|host| of_pipeline(&host.pipeline, &mut families));
     families.0
@@ -59,6 +66,36 @@ fn of_cores(cores: &[CoreTelemetry], mailboxes: &Mailboxes, families: &mut Famil
         "From a core's waking with a client's input until it has acted on it",
         Histogram::sum(cores.iter().map(|core| &*core.turns)),
     );
+}
+
+fn of_curve(sources: &StatSources, families: &mut Families) {
+    let curve = sources.store.curve().report(sources.telemetry.read_totals(), sources.clock.now());
+    families.add_by(
+        "size",
+        "estimated_miss_ratio",
+        "The part of the recent reads that would miss at this multiple of -m",
+        curve.points.iter().filter_map(|it| Some((format!("{}x", it.factor), it.miss_ratio?))),
+    );
+}
+
+fn of_key_families(sources: &StatSources, families: &mut Families) {
+    let (store, now) = (sources.store, sources.clock.now().seconds());
+    let mut census = Census::new(sources.telemetry.families.lock().clone());
+    // The index keeps its pages for as long as there is a reader.
+    let reader = store.reader();
+    while census.step(store, now) {}
+    drop(reader);
+    let rows = census.finish(store);
+    for (figure, name, help) in [
+        (Figure::Items, "family_items", "Items of the key family, estimated"),
+        (Figure::Bytes, "family_bytes", "The size of those items"),
+        (Figure::Hits, "family_hits_total", "Its reads that found an item, estimated"),
+        (Figure::Misses, "family_misses_total", "Its reads that found none, estimated"),
+        (Figure::Evictions, "family_evictions_total", "Its items that were evicted, estimated"),
+    ] {
+        let numbers = rows.iter().map(|(family, figures)| (family, figures[figure as usize]));
+        families.add_by("family", name, help, numbers);
+    }
 }
 
 fn of_router(role: &RouterRole, families: &mut Families) {

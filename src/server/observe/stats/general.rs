@@ -52,6 +52,8 @@ impl StatSources {
         table.gauge("time", now.0);
         table.text("version", MEMCACHED_VERSION);
         table.text("lookaside_version", env!("CARGO_PKG_VERSION"));
+        // A router learns from this row that the server takes `why`, and the origin of a delete.
+        table.gauge("explains", 1);
         table.gauge("started_warm", self.telemetry.has_started_warm.load(Relaxed));
         table.gauge("pointer_size", usize::BITS);
         if let Ok(usage) = getrusage(UsageWho::RUSAGE_SELF) {

@@ -3,6 +3,7 @@
 
 mod classes;
 mod connections;
+mod curve;
 mod general;
 mod lines;
 mod mcrouter;
@@ -32,6 +33,7 @@ impl StatSources {
         let now = moment.seconds();
         if group == StatsGroup::Reset {
             self.reset(now);
+            self.store.curve().reset(self.telemetry.read_totals(), moment);
             return reply(Reply::Reset);
         }
         let baseline = self.baseline.read();
@@ -39,11 +41,17 @@ impl StatSources {
         match (group, self.role, self.pipeline) {
             (StatsGroup::General | StatsGroup::Reset, ..) => lines.table(self.table(now)),
             (StatsGroup::Settings, ..) => settings::report(self, lines),
-            (StatsGroup::Items | StatsGroup::Slabs, ..) if !self.has_all_items() => {
+            (StatsGroup::Items | StatsGroup::Slabs | StatsGroup::Curve, ..)
+                if !self.has_all_items() =>
+            {
                 return reply(Reply::Failed(Failure::KeysNotListed));
             }
             (StatsGroup::Items, ..) => classes::report_items(self.store, lines),
             (StatsGroup::Slabs, ..) => classes::report_slabs(self.store, self.telemetry, lines),
+            (StatsGroup::Curve, ..) => curve::report(
+                &self.store.curve().report(self.telemetry.read_totals(), moment),
+                lines,
+            ),
             (StatsGroup::Connections, ..) => connections::report(self, asker, now, lines),
             (StatsGroup::Servers, Role::Router(router), _) => router::report_servers(router, lines),
             (StatsGroup::SuspectServers, Role::Router(router), _) => {
@@ -56,7 +64,8 @@ impl StatSources {
                 return reply(Reply::Failed(Failure::UnknownStats));
             }
             (StatsGroup::Pipeline, _, Some(host)) => pipeline::report(&host.pipeline, lines),
-            (StatsGroup::Servers | StatsGroup::Pipeline, ..) => {
+            // A session answers `stats families` itself, a step at a time.
+            (StatsGroup::Servers | StatsGroup::Pipeline | StatsGroup::Families, ..) => {
                 return reply(Reply::Failed(Failure::UnknownCommand));
             }
             (StatsGroup::HotKeys, ..) => {

@@ -35,10 +35,6 @@ impl Shard<'_> {
         });
     }
 
-    pub(super) fn mean_item_bytes(&self) -> u64 {
-        self.private.get(PrivateField::SlotBytes) / self.private.get(PrivateField::UsedSlots).max(1)
-    }
-
     /// The part of the items' bytes that is in each band, as near as the classes tell.
     pub(super) fn band_shares(&self) -> [f32; BANDS] {
         let (mut shares, total) = ([0.0; BANDS], self.private.get(PrivateField::SlotBytes).max(1));

@@ -1,15 +1,10 @@
 //! The hand that cools the main items, and evicts the cold ones.
 
-use super::draw;
-use super::policy::Band;
 use crate::base::time::UnixTime;
 use crate::store::format::layout::PrivateField;
 use crate::store::index::{Place, Rank};
 use crate::store::shard::Shard;
 
-/// After skipping this many items in a row, the hand takes the next rank too, and after twice as
-/// many, any. Otherwise one write might wait for a whole lap.
-const SKIP_LIMIT: usize = 256;
 /// How many buckets ahead of the hand the victims are prefetched.
 const LOOKAHEAD: usize = 2;
 
@@ -38,11 +33,7 @@ impl<'m> Shard<'m> {
     /// Returns whether the item was removed.
     fn visit_main(&mut self, place: Place<'m>, now: UnixTime) -> bool {
         let recency = place.slot.recency();
-        let highest =
-            [Rank::Cold, Rank::Cool, Rank::Hot][(self.evictor.skipped / SKIP_LIMIT).min(2)];
-        self.evictor.skipped += 1;
-        self.evictor.turn_steps += 1;
-        if recency.rank() > highest {
+        if self.evictor.only_cools(recency.rank()) {
             place.set(place.slot.with_recency(recency.with_rank(recency.rank().cooled())));
             return false;
         }
@@ -51,9 +42,8 @@ impl<'m> Shard<'m> {
         if self.free_if_dead(entry, now) {
             return true;
         }
-        let rate = self.evictor.ageing_rates[Band::of(entry.header.bytes()).0];
-        let goes = !self.spares_as_just_written(entry)
-            && draw(&mut self.evictor.size_lottery, rate.min(1.0));
+        let goes =
+            !self.spares_as_just_written(entry) && self.evictor.evicts_cold(entry.header.bytes());
         if goes {
             self.evict(entry, now);
         }

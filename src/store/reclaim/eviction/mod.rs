@@ -5,15 +5,17 @@
 //! probation next time. Main items cool until they are hit again or evicted.
 //!
 //! The [`Policy`] says how much memory probation gets, whether one hit is enough, and which sizes
-//! stay longer. The [`Tuner`] adjusts it by the misses of keys in the [`EvictionSample`].
+//! stay longer. The [`Tuner`](tuner::Tuner) adjusts it by the misses of keys in the [`EvictionSample`].
 //!
 //! An item's rank is three bits of its slot, and two hands circle the index, one for each kind.
 //! They take no notice of size classes: compaction moves pages to wherever the survivors need them.
 
 mod accounting;
 mod clock;
+mod evictor;
 mod ghosts;
 mod intake;
+mod miniature;
 mod policy;
 mod probation;
 mod returns;
@@ -24,62 +26,18 @@ mod yields;
 use crate::base::time::UnixTime;
 use crate::store::format::item::Kind;
 use crate::store::format::layout::{ClassField, PrivateField};
+use crate::store::history::{Cause, Removal, Source};
 use crate::store::index::Rank;
 use crate::store::key::KeyHash;
 use crate::store::shard::{IndexedItem, Shard};
-use intake::Intake;
-use policy::{BANDS, Band, MIN_PROBATION_SHARE, Policy};
-use probation::Batch;
+pub(in crate::store) use evictor::Evictor;
+use evictor::Held;
+pub(in crate::store) use miniature::{Miniature, SampledItem};
+use policy::Policy;
 pub(in crate::store) use sample::EvictionSample;
-use sample::{Source, TICKS_PER_TURNOVER};
-use tuner::{Observed, Tuner};
 
-/// After the main hand has passed this many items and buckets in vain, it is probation's turn.
-const MAIN_TURN_STEPS: usize = 40;
-/// After this many promotions in a row, the next item goes however often it was hit. Otherwise one
-/// write might wait while a whole hot set is promoted.
-const MAX_PROMOTIONS: usize = 256;
 /// An item is spared for this many writes to the shard, since its client may be about to read it.
 const JUST_WRITTEN: u64 = 4;
-/// Keeps a tiny shard from tuning its policy after every few evictions.
-const MIN_TICK_BYTES: u64 = 16 << 10;
-
-/// What eviction remembers between steps, and can afford to forget.
-#[derive(Default)]
-pub(in crate::store) struct Evictor {
-    /// A copy of the stored policy, from the first eviction on.
-    policy: Policy,
-    ageing_rates: [f32; BANDS],
-    probation_target: f32,
-    tuner: Box<Tuner>,
-    intake: Intake,
-    has_started: bool,
-    bytes_until_tick: u64,
-    batch: Batch,
-    /// Since the last eviction: the main items that the hand has spared, and the promotions.
-    skipped: usize,
-    promotions: usize,
-    /// The items and buckets that the main hand has passed in its turn.
-    turn_steps: usize,
-    just_written_spared: u64,
-    /// These add up chances, so that each comes true as often as it should.
-    promotion_lottery: f32,
-    size_lottery: f32,
-}
-
-impl Evictor {
-    fn end_search(&mut self) {
-        (self.skipped, self.turn_steps, self.promotions, self.just_written_spared) = (0, 0, 0, 0);
-    }
-}
-
-/// Adds a chance to a lottery, and returns whether it came true.
-fn draw(lottery: &mut f32, chance: f32) -> bool {
-    *lottery += chance;
-    let is_drawn = *lottery >= 1.0;
-    *lottery -= f32::from(is_drawn);
-    is_drawn
-}
 
 impl<'m> Shard<'m> {
     /// Counts a new key, and returns its first rank.
@@ -99,12 +57,7 @@ impl<'m> Shard<'m> {
         if self.evictor.bytes_until_tick == 0 {
             self.tick();
         }
-        // If the main items are all in use, the probationary ones make do with less.
-        let target = match self.evictor.turn_steps < MAIN_TURN_STEPS {
-            true => self.evictor.probation_target,
-            false => MIN_PROBATION_SHARE / 2.0,
-        };
-        if self.probation_share() > target {
+        if self.evictor.is_probations_turn(self.probation_share()) {
             self.probation_step(now);
         } else {
             self.clock_step(now);
@@ -117,16 +70,7 @@ impl<'m> Shard<'m> {
         if self.free_if_dead(entry, now) {
             return;
         }
-        let (rank, evictor) = (entry.place.slot.recency().rank(), &mut self.evictor);
-        evictor.turn_steps = 0;
-        let is_promoted = match rank {
-            _ if evictor.promotions >= MAX_PROMOTIONS => false,
-            Rank::HitTwice => true,
-            Rank::HitOnce => draw(&mut evictor.promotion_lottery, evictor.policy.promotion_chance),
-            _ => false,
-        };
-        if is_promoted {
-            self.evictor.promotions += 1;
+        if self.evictor.promotes(entry.place.slot.recency().rank()) {
             self.promote(entry);
         } else if self.spares_as_just_written(entry) {
             self.clock_step(now);
@@ -145,7 +89,7 @@ impl<'m> Shard<'m> {
     fn free_if_dead(&mut self, entry: IndexedItem<'m>, now: UnixTime) -> bool {
         let is_dead = entry.header.state().kind == Kind::Deleted || self.is_dead(&entry, now);
         if is_dead {
-            self.free_dead(entry);
+            self.free_dead(entry, now);
             self.evictor.end_search();
         }
         is_dead
@@ -160,52 +104,27 @@ impl<'m> Shard<'m> {
         if recency.is_probationary() && self.uses_ghosts() {
             self.leave_ghost(hash);
         }
-        self.count_eviction(hash, recency.rank(), header.bytes());
+        self.evictor.count_eviction(self.sample(), hash, recency.rank(), header.bytes());
+        let cause = Cause::Evicted { was_fetched: recency.was_fetched() };
+        self.removals.add(hash, Removal { cause, at: now, source: Source::UNKNOWN }, now);
         if let Some(watcher) = &mut self.eviction_watcher {
             watcher(self.outgoing.key(header), self.outgoing.summary(header, 0, recency), now);
         }
         self.remove(entry);
     }
 
-    fn count_eviction(&mut self, hash: KeyHash, rank: Rank, bytes: usize) {
-        let source = match rank {
-            Rank::Due | Rank::New => Source::Unread,
-            Rank::HitOnce | Rank::HitTwice => Source::ReadOnce,
-            _ => Source::Main,
-        };
-        let (band, sample, evictor) = (Band::of(bytes), self.sample(), &mut self.evictor);
-        sample.record_eviction(hash, source, band);
-        evictor.tuner.count_eviction(source, band, bytes);
-        evictor.bytes_until_tick = evictor.bytes_until_tick.saturating_sub(bytes as u64);
-        evictor.end_search();
-    }
-
     #[cold]
     fn tick(&mut self) {
-        let (record, sample) = (self.store.layout.policy(self.memory, self.id), self.sample());
-        let observed = Observed {
-            mean_item_bytes: self.mean_item_bytes() as f32,
+        let record = self.store.layout.policy(self.memory, self.id);
+        let held = Held {
+            items: self.private.get(PrivateField::UsedSlots),
+            bytes: self.private.get(PrivateField::SlotBytes),
             probation_share: self.probation_share(),
-            sampled_misses: sample.take_misses(),
+            band_shares: self.band_shares(),
         };
-        self.evictor.intake.find_quiet_bands(self.band_shares());
-        let evictor = &mut self.evictor;
         // Not loaded any sooner, since until a takeover ends it is the old process's.
-        evictor.policy = match std::mem::replace(&mut evictor.has_started, true) {
-            true => evictor.tuner.tick(evictor.policy, sample, &observed),
-            false => Policy::load(record),
-        };
-        evictor.intake.tick(observed.sampled_misses);
-        if evictor.intake.is_of_a_new_load() {
-            evictor.policy.size_boosts = evictor.policy.size_boosts.map(|boost| boost / 4.0);
-        }
-        evictor.policy.save(record);
-        evictor.ageing_rates = evictor.policy.ageing_rates(evictor.intake.size_boosts());
-        evictor.probation_target =
-            evictor.policy.probation_share.max(evictor.intake.least_probation_share());
-        let bytes = self.private.get(PrivateField::SlotBytes);
-        evictor.bytes_until_tick = (bytes / u64::from(TICKS_PER_TURNOVER)).max(MIN_TICK_BYTES);
-        sample.start_tick(self.private.get(PrivateField::UsedSlots));
+        self.evictor.tick(Policy::load(record), self.sample(), &held);
+        self.evictor.policy.save(record);
     }
 
     #[inline]

@@ -60,7 +60,10 @@ pub struct EvictionSample {
 
 impl EvictionSample {
     pub fn new(config: &Config) -> Self {
-        let entries = config.memory_bytes / config.shards / SHARD_BYTES_PER_ENTRY;
+        Self::with_entries(config.memory_bytes / config.shards / SHARD_BYTES_PER_ENTRY)
+    }
+
+    pub(super) fn with_entries(entries: usize) -> Self {
         Self {
             lots: AtomicU32::new(0),
             tick: AtomicU32::new(0),

@@ -35,19 +35,8 @@ pub fn measure(arena: &Arena) -> Result<Section> {
             sizes,
         )?);
     }
-    if let Some(directory) = &arena.options.traces {
-        let entries = fs::read_dir(directory)
-            .with_context(|| format!("cannot list {}", directory.display()))?;
-        let mut paths = entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
-        paths.sort();
-        for path in paths {
-            let name = path.file_name().unwrap_or_default().to_string_lossy();
-            if let Some((name, "" | ".xz")) = name.split_once(".trace") {
-                let accesses: Vec<_> =
-                    replay::read_trace(&path)?.into_iter().map(Access::Read).collect();
-                curves.push(curve(arena, name, Shapes::Etc, &accesses, &[24, 32, 48, 64, 128])?);
-            }
-        }
+    for (name, accesses) in traces(arena)? {
+        curves.push(curve(arena, &name, Shapes::Etc, &accesses, &[24, 32, 48, 64, 128])?);
     }
     curves.retain(|curve| !curve.points.is_empty());
     for Curve { name, first_reads_percent, points } in &curves {
@@ -70,6 +59,24 @@ pub fn measure(arena: &Arena) -> Result<Section> {
     }
     section.chart = Some(chart::draw(&curves)?);
     Ok(section)
+}
+
+/// Each trace of `--traces`, with its name.
+pub fn traces(arena: &Arena) -> Result<Vec<(String, Vec<Access>)>> {
+    let Some(directory) = &arena.options.traces else { return Ok(Vec::new()) };
+    let entries =
+        fs::read_dir(directory).with_context(|| format!("cannot list {}", directory.display()))?;
+    let mut paths = entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    paths.sort();
+    let mut traces = Vec::new();
+    for path in paths {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        if let Some((name, "" | ".xz")) = name.split_once(".trace") {
+            let accesses = replay::read_trace(&path)?.into_iter().map(Access::Read);
+            traces.push((name.to_owned(), accesses.collect()));
+        }
+    }
+    Ok(traces)
 }
 
 fn curve(

@@ -2,6 +2,7 @@
 
 mod capacity;
 mod chart;
+mod curve;
 mod latency;
 mod misses;
 mod reaction;
@@ -51,9 +52,10 @@ pub fn run(
     setting: &Setting,
     cpus: Cpus,
 ) -> Result<Option<(String, Option<String>)>> {
-    let measures: [(&str, Measure); 5] = [
+    let measures: [(&str, Measure); 6] = [
         ("capacity", capacity::measure),
         ("misses", misses::measure),
+        ("curve", curve::measure),
         ("recency", recency::measure),
         ("reaction", reaction::measure),
         ("latency", latency::measure),

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::net::blocking::{BlockingConnection, IO_TIMEOUT};
+use super::blocking::{BlockingConnection, IO_TIMEOUT};
 use crate::protocol::Reply;
 use crate::protocol::upstream::Codec;
 
@@ -12,12 +12,19 @@ pub fn exchange(
     codec: &mut Codec<usize>,
     on_reply: &mut dyn FnMut(usize, &Reply),
 ) -> io::Result<usize> {
-    let output = codec.take_output(Vec::new()).into_vec();
-    connection.send(&output)?;
-    while codec.dialect().is_none() || codec.tags().next().is_some() {
+    let mut sent_bytes = 0;
+    loop {
+        // For memcached, a reply may lead to another step of the same request.
+        let output = codec.take_output(Vec::new()).into_vec();
+        if !output.is_empty() {
+            connection.send(&output)?;
+            sent_bytes += output.len();
+        }
+        if codec.dialect().is_some() && codec.tags().next().is_none() {
+            return Ok(sent_bytes);
+        }
         connection.await_input(IO_TIMEOUT)?;
         codec.receive(&connection.input, on_reply).map_err(io::Error::other)?;
         connection.input.clear();
     }
-    Ok(output.len())
 }

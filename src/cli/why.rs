@@ -1,0 +1,142 @@
+//! The text of `lookaside why`. It says only what the servers know, and says so where they do not.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use crate::protocol::{
+    Explanation, Finding, KeyRemoval, KeyState, Origin, OriginKind, RemovalCause, StoredItem,
+    escaped,
+};
+
+pub fn text(key: &[u8], explanation: &Explanation) -> String {
+    let (key, mut lines) = (escaped(key).to_string(), Vec::new());
+    for Finding { server, now, state } in &explanation.findings {
+        let server = server.as_deref().unwrap_or("the server");
+        let (heading, details) = match state {
+            KeyState::Stored(item) => (format!("{key} is on {server}"), of_item(item, *now)),
+            KeyState::Gone(removal) => {
+                (format!("{key} is not on {server}"), vec![("cause", of_removal(removal, *now))])
+            }
+            KeyState::Unknown { records_from, covered_by } => {
+                (format!("{key} is not on {server}"), of_unknown(*records_from, covered_by, *now))
+            }
+            KeyState::Unanswered { error } => {
+                (format!("{key} may be on {server}"), vec![("no answer", error.clone())])
+            }
+        };
+        lines.push(heading);
+        lines.extend(details.into_iter().map(|(name, text)| format!("  {name:10} {text}")));
+    }
+    if explanation.findings.is_empty() {
+        lines.push(format!("{key} is routed to no server"));
+    }
+    if explanation.must_miss {
+        lines.push(
+            "Gets of it miss for now, because invalidation is behind or distrusts its table".into(),
+        );
+    }
+    lines.push(match explanation.templates.is_empty() {
+        true => "No template that is known here can name it".into(),
+        false => "Templates that can name it".into(),
+    });
+    lines.extend(explanation.templates.iter().map(|template| format!("  {template}")));
+    lines.extend(explanation.is_cut_short.then(|| "Some servers or templates are left out".into()));
+    // All of it has come from a server, and may go to a terminal.
+    lines.iter().map(|line| line.replace(char::is_control, "?") + "\n").collect()
+}
+
+fn of_item(item: &StoredItem, now: u32) -> Vec<(&'static str, String)> {
+    let stored = format!("{} bytes with its key and header", item.stored_bytes);
+    let ago = |time: u32| span(now.saturating_sub(time));
+    let age = match (item.written_from, item.written_until) {
+        (Some(from), Some(until)) if from == until => {
+            format!("{}, written at {}", ago(from), date(from))
+        }
+        (Some(from), Some(until)) => format!("between {} and {}", ago(until), ago(from)),
+        (_, Some(until)) => format!("at least {}: it was written before a restart", ago(until)),
+        _ => "not known".into(),
+    };
+    let idle = span(item.idle_seconds);
+    let mut details = vec![
+        ("size", item.value_bytes.map_or(stored.clone(), |it| format!("{it} bytes, or {stored}"))),
+        ("age", age),
+        ("ttl", item.expires.map_or("none".into(), |time| span(time.saturating_sub(now)))),
+        ("last read", if item.was_fetched { format!("about {idle} ago") } else { "never".into() }),
+    ];
+    details.extend(item.is_outdated.then(|| ("state", "marked as stale".into())));
+    details.extend(item.is_placeholder.then(|| ("state", "a placeholder for a fill".into())));
+    details
+}
+
+fn of_unknown(
+    records_from: Option<u32>,
+    covered_by: &Option<KeyRemoval>,
+    now: u32,
+) -> Vec<(&'static str, String)> {
+    let cause = match records_from {
+        Some(time) => {
+            format!("not known: it was never stored here, or went by {}", when(time, now))
+        }
+        None => "not known: this server keeps no record".into(),
+    };
+    let note = |removal| ("note", format!("any item that it had was {}", of_removal(removal, now)));
+    [("cause", cause)].into_iter().chain(covered_by.as_ref().map(note)).collect()
+}
+
+fn of_removal(removal: &KeyRemoval, now: u32) -> String {
+    let (at, by) = (when(removal.at, now), of_source(removal));
+    match removal.cause {
+        RemovalCause::Expired => format!("expired at {at}"),
+        RemovalCause::Evicted => format!("evicted at {at}"),
+        RemovalCause::EvictedUnread => format!("evicted at {at}, without ever being read"),
+        RemovalCause::Deleted => format!("deleted at {at} {by}"),
+        RemovalCause::PrefixDeleted => {
+            let prefix = removal.prefix.as_deref().unwrap_or_default();
+            format!("deleted with the prefix {prefix} at {at} {by}")
+        }
+        RemovalCause::Flushed => format!("flushed at {at} {by}"),
+        RemovalCause::Swept => {
+            format!("removed by {at}, by a flush or a prefix delete that is no longer on record")
+        }
+        RemovalCause::FailedSet => {
+            format!("a set failed at {at}, for the size of its value or for lack of memory")
+        }
+        RemovalCause::DroppedFill => {
+            format!("a fill was dropped at {at}, because the key may have changed since its miss")
+        }
+    }
+}
+
+fn of_source(removal: &KeyRemoval) -> String {
+    let Some(label) = &removal.by else { return "by someone who is not on record".into() };
+    let origin = Origin { label, unix_time: removal.read_at };
+    let mut candidates = Vec::from_iter(origin.tables().iter().map(|table| format!("to {table}")));
+    if origin.may_be_statement() {
+        candidates.push("whose statement named the key".into());
+    }
+    let which =
+        if candidates.is_empty() { String::new() } else { format!(" {}", candidates.join(" or ")) };
+    let read = origin.unix_time.map(|time| format!(", read from the log at {}", date(time)));
+    let read = read.unwrap_or_default();
+    match origin.kind() {
+        Some(OriginKind::Commit) => format!("by a commit{which}{read}"),
+        Some(OriginKind::Repeat) => format!("by --delete-again, after a commit{which}{read}"),
+        Some(OriginKind::Pipeline) => {
+            format!("by invalidation, for a change{which} or a gap in the log{read}")
+        }
+        Some(OriginKind::Router) => "by a router, for a change that the server had missed".into(),
+        None if label == KeyRemoval::BY_CLIENT => "by a client".into(),
+        None => format!("by a client that calls itself {label}"),
+    }
+}
+
+fn when(time: u32, now: u32) -> String {
+    format!("{} ({} ago)", date(time), span(now.saturating_sub(time)))
+}
+
+fn date(time: u32) -> String {
+    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(time.into())).to_string()
+}
+
+fn span(seconds: u32) -> String {
+    humantime::format_duration(Duration::from_secs(seconds.into())).to_string()
+}
