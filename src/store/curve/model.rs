@@ -48,8 +48,11 @@ impl Model {
         let bytes = ((real_bytes as f64 * self.factor) as usize).max(MIN_SHARD_BYTES);
         let shards = Config::shards_for(bytes, cores);
         let pages = MemoryLayout::new(bytes, shards).pages_within(bytes) as f64;
-        // On average, each class of each shard has half a page of free chunks.
-        let unused_pages = shards as f64 * (f64::from(classes) / 2.0 + SPARE_PAGES);
+        // On average, each class of each shard has half a page of free chunks. In a cache with only
+        // one page for each class, it is three quarters.
+        let classes = f64::from(classes.max(1));
+        let free_part = 0.5 + (2.0 - pages / classes).clamp(0.0, 1.0) / 4.0;
+        let unused_pages = shards as f64 * (classes * free_part + SPARE_PAGES);
         self.room_bytes = (pages - unused_pages).max(1.0) * PAGE_BYTES as f64;
         self.set_limit(self.limit);
     }

@@ -1,5 +1,7 @@
+mod curve;
 mod eviction;
 mod format;
+mod history;
 mod leases;
 mod limits;
 mod memory;

@@ -1,6 +1,8 @@
-//! Metrics, probes, hot keys, `top` and logs.
+//! Metrics, probes, hot keys, key families, the curve, `why`, `top` and logs.
 
+mod families;
 mod hot_keys;
+pub mod keys;
 mod logs;
 mod metrics;
 mod prometheus;

@@ -69,7 +69,8 @@ fn each_alert_is_silent_until_its_trouble_comes() {
 
 #[test]
 fn every_query_of_the_dashboard_and_the_alerts_finds_its_metrics() {
-    let (database, cache) = (Database::new(Engine::Mariadb), Launch::new().flags(METRICS).start());
+    let database = Database::new(Engine::Mariadb);
+    let cache = Launch::new().flags(METRICS).flags("--metrics-families").start();
     database.sql(
         "CREATE TABLE users (id int PRIMARY KEY, visits int); INSERT INTO users VALUES (1, 0)",
     );

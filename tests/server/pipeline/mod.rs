@@ -47,6 +47,7 @@ mod regions;
 mod relay;
 mod start;
 mod unlogged;
+mod why;
 
 use tempfile::TempDir;
 

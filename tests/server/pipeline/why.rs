@@ -1,0 +1,57 @@
+//! `why` and `watch` name the table whose commit has deleted a key.
+
+use std::time::UNIX_EPOCH;
+
+use super::{Engine, Rig, USERS, store};
+use crate::harness::{Deployment, Launch, wait_until};
+use crate::observing::keys::{assert_says, why};
+
+#[test]
+fn a_commit_is_the_cause_in_a_following_cache_and_behind_a_following_router() {
+    let now = || UNIX_EPOCH.elapsed().unwrap().as_secs();
+    let (rig, behind) = (Rig::new(Engine::Mariadb), Launch::new().start());
+    let deployment = Deployment::of_one_pool(&[&behind]);
+    let flags = format!("{USERS} --invalidate users=page:*");
+    let cache = rig.launch(&flags).start();
+    let state = deployment.directory.path().join("state");
+    let router = deployment
+        .used_by(Launch::new())
+        .flags(&format!("--follow {} --state-dir {}", rig.database.url(), state.display()))
+        .flags(&format!("{flags} --invalidate beat=beat --delete-again 200ms"))
+        .start();
+    for (front, holder) in [(&cache, &cache), (&router, &behind)] {
+        let (mut client, mut watcher) = (front.connect(), holder.connect());
+        rig.settle(&mut client);
+        // Repeats of the start's deletes and of earlier commits may still come.
+        wait_until("a commit's own delete has come first", || {
+            store(&mut client, "user:1");
+            rig.database.sql("UPDATE users SET note = concat(note, 'x') WHERE id = 1");
+            rig.settle(&mut client);
+            why(front, "user:1").contains("by a commit to app.users, read from the log at 2")
+        });
+        assert_says(front, "user:1", &[&holder.address().to_string(), "  app.users=user:{id}"]);
+        assert_says(holder, "user:1", &["by a commit to app.users"]);
+
+        store(&mut client, "user:2 page:1");
+        watcher.check("watch deletions|", "OK|");
+        let before = now();
+        rig.database.sql("UPDATE users SET note = concat(note, 'x') WHERE id = 2");
+        let mut lines = std::iter::repeat_with(|| watcher.line());
+        let line = lines.find(|line| line.contains("key=user%3A2 ")).unwrap();
+        let (_, time) = line.split_once(":app.users read_at=").unwrap();
+        assert!(line.contains("by=repeat") || (before..=now()).contains(&time.parse().unwrap()));
+        wait_until("the prefix has gone", || {
+            why(front, "page:1").contains("by invalidation, for a change to users or a gap")
+        });
+    }
+    wait_until("a repeat has deleted a late fill", || {
+        rig.database.sql("UPDATE users SET note = concat(note, 'x') WHERE id = 1");
+        rig.settle(&mut router.connect());
+        store(&mut behind.connect(), "user:1");
+        let deadline = now() + 2;
+        wait_until("the repeat is due", || {
+            behind.connect().get("user:1").is_none() || now() > deadline
+        });
+        why(&router, "user:1").contains("by --delete-again, after a commit to app.users")
+    });
+}
