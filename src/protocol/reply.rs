@@ -208,6 +208,7 @@ failures! {
     NoRoute "SERVER_ERROR no route for this key",
     PrefixNeedsFlush "SERVER_ERROR memcached cannot delete a prefix, and the pool forbids a flush",
     NeedsMeta "SERVER_ERROR the server has no meta commands",
+    KeyNotDescribed "SERVER_ERROR memcached cannot describe a key that needs base64",
     FlushUnsupported "SERVER_ERROR twemproxy has no flush_all",
     KeysNotListed "SERVER_ERROR a router does not list items; ask each of its servers",
 }

@@ -206,6 +206,10 @@ impl<T> Codec<T> {
     #[cold]
     #[inline(never)]
     fn push_why(&mut self, key: &[u8], tag: T) -> Result<(), Failure> {
+        // Its `me` misses such a key even if it is there, and `mg` could change the item.
+        if self.dialect == Some(Dialect::Memcached) && !is_word(key) {
+            return Err(Failure::KeyNotDescribed);
+        }
         if !self.greeting.explains {
             return self.push(&Request::keyed(Command::Inspect, key), tag);
         }

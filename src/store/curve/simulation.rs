@@ -18,8 +18,8 @@ const PERIOD: Duration = Duration::from_secs(600);
 
 /// The work that all cores together may do. A unit is one lookup in a miniature, so this is under a
 /// hundredth of one core. If the requests for sampled keys take more, fewer keys are sampled.
-const WORK_PER_SECOND: f64 = 400_000.0;
-const MAX_SAVED_WORK: f64 = 5.0 * WORK_PER_SECOND;
+const WORK_PER_SECOND: f64 = 300_000.0;
+const MAX_SAVED_WORK: f64 = 4.0 * WORK_PER_SECOND;
 /// What a smaller sample gets, to show whether it is small enough.
 const TRIAL_WORK: f64 = WORK_PER_SECOND / 4.0;
 /// The work of passing an event through the queue.

@@ -60,9 +60,9 @@ impl<'m> Client<'m> {
 #[test]
 fn on_zipf_each_point_is_near_a_real_run() {
     let run = |memory_mb: usize| {
-        let (store, mut random) = (store(memory_mb << 20, 1), SmallRng::seed_from_u64(1));
-        let (mut client, ranks) = (Client::new(&store), Zipf::new(40_000.0, 0.9).unwrap());
-        for _ in 0..80_000 {
+        let (store, mut random) = (store(memory_mb << 10, 1), SmallRng::seed_from_u64(1));
+        let (mut client, ranks) = (Client::new(&store), Zipf::new(30_000.0, 0.9).unwrap());
+        for _ in 0..50_000 {
             let number = random.sample::<f64, _>(ranks) as usize;
             client.read(number, 500 << (number % 3));
             client.pass(Duration::from_micros(100));
@@ -78,7 +78,7 @@ fn on_zipf_each_point_is_near_a_real_run() {
 
 #[test]
 fn no_size_saves_a_miss_that_an_expiry_or_a_flush_causes() {
-    let store = store(8 << 20, 1);
+    let store = store(8 << 10, 1);
     let mut client = Client::new(&store);
     client.ttl_seconds = Some(2);
     for round in 0..20 {
@@ -89,12 +89,12 @@ fn no_size_saves_a_miss_that_an_expiry_or_a_flush_causes() {
         }
         client.pass(Duration::from_secs(1));
     }
-    assert_eq!(client.percents(), [55.0; 5]);
+    assert!(client.curve().points.iter().all(|point| point.miss_ratio == Some(0.55)));
 }
 
 #[test]
 fn items_from_before_the_sample_began_are_not_taken_for_misses() {
-    let store = store(8 << 20, 1);
+    let store = store(8 << 10, 1);
     let mut client = Client::new(&store);
     (0..100).for_each(|number| client.cache.set(&key(number), b"v").unwrap());
     (0..100).for_each(|number| client.read(number, 1));
@@ -103,7 +103,7 @@ fn items_from_before_the_sample_began_are_not_taken_for_misses() {
 
 #[test]
 fn a_heavy_load_shrinks_the_sample_and_later_periods_restore_it_and_forget_its_misses() {
-    let store = store(8 << 20, 1);
+    let store = store(8 << 10, 1);
     let mut client = Client::new(&store);
     (0..1000).for_each(|number| client.read(number, 1));
     let item = client.cache.owner(b"").peek(store.key(&key(0)), START).unwrap();

@@ -29,7 +29,7 @@ impl Cache<'_> {
 #[test]
 fn the_cause_is_whatever_came_first_whether_or_not_the_item_has_been_freed() {
     for is_freed in [false, true] {
-        let store = store(4 << 20, 2);
+        let store = store(4 << 10, 2);
         let mut cache = Cache::new(&store);
         for (key, seconds) in [("a:early", 1), ("a:late", 5), ("b:early", 3), ("b:late", 9)] {
             cache.set_until(key.as_bytes(), after(seconds));
@@ -53,7 +53,7 @@ fn the_cause_is_whatever_came_first_whether_or_not_the_item_has_been_freed() {
 
 #[test]
 fn an_old_record_never_stands_for_a_later_removal_and_a_lost_one_is_admitted() {
-    let store = store(2 << 20, 1);
+    let store = store(2 << 10, 1);
     let mut cache = Cache::new(&store);
     let hashed = store.key(b"k");
     cache.set(b"k", b"v").unwrap();
@@ -76,7 +76,7 @@ fn an_old_record_never_stands_for_a_later_removal_and_a_lost_one_is_admitted() {
 
 #[test]
 fn asking_does_not_count_as_a_use_and_tells_when_the_item_was_written() {
-    let store = store(2 << 20, 1);
+    let store = store(2 << 10, 1);
     let mut cache = Cache::new(&store);
     for number in 0..3 {
         cache.now = after(10 * number as u32);

@@ -48,12 +48,16 @@ fn any_bytes_go_in_and_come_out_of_a_cache_a_router_or_memcached() {
             let on_key = |verb, input| run(&address, &[verb, "--escaped", key], input);
             assert_eq!(on_key("set", &value), (0, vec![], String::new()));
             assert!(on_key("get", b"") == (0, value.clone(), String::new()), "{key}");
-            assert_eq!([on_key("why", b"").0, on_key("delete", b"").0], [0, 0]);
+            // memcached cannot be asked about the other keys, which must not pass for a miss.
+            let may_refuse = key != "plain" && server.pid() != cache.pid();
+            let why_is =
+                |code| [code, if may_refuse { 69 } else { code }].contains(&on_key("why", b"").0);
+            assert!(why_is(0) && on_key("delete", b"").0 == 0, "{key}");
             for verb in ["get", "delete"] {
                 let (code, output, log) = on_key(verb, b"");
                 assert!(code == 1 && output.is_empty() && log.contains("not found"), "{log}");
             }
-            assert_eq!(on_key("why", b"").0, 1);
+            assert!(why_is(1), "{key}");
         }
     }
     assert_eq!(tool(&cache, &["set", "a b", "text", "--ttl", "1h", "--flags", "7"]).0, 0);

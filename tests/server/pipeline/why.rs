@@ -17,7 +17,7 @@ fn a_commit_is_the_cause_in_a_following_cache_and_behind_a_following_router() {
     let router = deployment
         .used_by(Launch::new())
         .flags(&format!("--follow {} --state-dir {}", rig.database.url(), state.display()))
-        .flags(&format!("{flags} --invalidate beat=beat --delete-again 200ms"))
+        .flags(&format!("{flags} --invalidate beat=beat --delete-again 1s"))
         .start();
     for (front, holder) in [(&cache, &cache), (&router, &behind)] {
         let (mut client, mut watcher) = (front.connect(), holder.connect());
@@ -44,14 +44,16 @@ fn a_commit_is_the_cause_in_a_following_cache_and_behind_a_following_router() {
             why(front, "page:1").contains("by invalidation, for a change to users or a gap")
         });
     }
+    let (mut late_filler, mut updated_at) = (behind.connect(), 0);
     wait_until("a repeat has deleted a late fill", || {
-        rig.database.sql("UPDATE users SET note = concat(note, 'x') WHERE id = 1");
-        rig.settle(&mut router.connect());
-        store(&mut behind.connect(), "user:1");
-        let deadline = now() + 2;
-        wait_until("the repeat is due", || {
-            behind.connect().get("user:1").is_none() || now() > deadline
-        });
-        why(&router, "user:1").contains("by --delete-again, after a commit to app.users")
+        if now() > updated_at + 2 {
+            rig.database.sql("UPDATE users SET note = concat(note, 'x') WHERE id = 1");
+            updated_at = now();
+        }
+        let text = why(&behind, "user:1");
+        if text.contains("is not on") {
+            late_filler.set("user:1", "v");
+        }
+        text.contains("by --delete-again, after a commit to app.users")
     });
 }

@@ -82,7 +82,7 @@ enum Part {
     Speed,
     /// Latency against offered load, and the lead under other load generators
     Load,
-    /// Capacity, misses, recency, reaction and latency
+    /// Capacity, misses, the miss-ratio curve, recency, reaction and latency
     Memory,
     /// Stops, starts and takeovers with -e, in /dev/shm
     Restart,
