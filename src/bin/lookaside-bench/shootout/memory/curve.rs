@@ -32,7 +32,7 @@ pub fn measure(arena: &Arena) -> Result<Section> {
         add_rows(arena, name, (shapes, &accesses), &sizes, &mut section)?;
     }
     for (name, accesses) in traces(arena)? {
-        add_rows(arena, &name, (Shapes::Etc, &accesses), &[4, 8], &mut section)?;
+        add_rows(arena, &name, (Shapes::Etc, &accesses), &[8, 16], &mut section)?;
     }
     Ok(section)
 }
@@ -65,9 +65,7 @@ fn add_rows(
 
 fn run(arena: &Arena, memory_mb: usize, (shapes, accesses): (Shapes, &[Access])) -> Result<Run> {
     let sizing = Sizing { memory_mb, threads: 2, connections: 1024, udp: false };
-    // The default is too large for the smallest cache.
-    let flags = ["-I".into(), "256k".into()];
-    let server = Server::cache(Contender::Lookaside, sizing, &flags, arena.options)?;
+    let server = Server::cache(Contender::Lookaside, sizing, &[], arena.options)?;
     let mut client = LookAside::connect(&server.address.to_string(), shapes)?;
     client.run(accesses.iter().copied())?;
     let stats = client.control.stats_of("mrc")?;
