@@ -29,17 +29,24 @@ impl Origins<'_> {
             Invalidation::Flush => false,
         });
         let mut tables: Vec<_> = whole.map(table_of).collect();
-        let kind = match (tables.is_empty(), self.is_repeat) {
-            (false, _) => OriginKind::Pipeline,
-            (true, true) => OriginKind::Repeat,
-            (true, false) => OriginKind::Commit,
-        };
-        if is_key || tables.is_empty() {
+        let is_whole = !tables.is_empty();
+        if is_key || !is_whole {
             tables.extend(self.coverage.naming(subject).map(table_of));
         }
         tables.sort();
         tables.dedup();
-        kind.word(&tables, is_key && self.has_statement_keys, read_at)
+        let may_be_statement = is_key && self.has_statement_keys;
+        // They do the same to one table's part of a wildcard, and to a template that a reload has
+        // removed.
+        let is_commit = !is_whole
+            && !tables.iter().any(|table| table.contains('*'))
+            && (may_be_statement || !tables.is_empty());
+        let kind = match (is_commit, self.is_repeat) {
+            (false, _) => OriginKind::Pipeline,
+            (true, true) => OriginKind::Repeat,
+            (true, false) => OriginKind::Commit,
+        };
+        kind.word(&tables, may_be_statement, read_at)
     }
 }
 
@@ -71,6 +78,7 @@ mod tests {
         assert_eq!(origins.word(&key("page:1"), None), "by=commit:likes,posts");
         assert_eq!(origins.word(&key("count"), None), "by=pipeline:posts");
         assert_eq!(origins.word(&templates[0].key_range(), None), "by=pipeline:app.users");
+        assert_eq!(origins.word(&key("other"), None), "by=pipeline");
         assert_eq!(origins.word(&Invalidation::Flush, None), "by=pipeline");
         let origins = Origins { has_statement_keys: true, is_repeat: true, ..origins };
         assert_eq!(origins.word(&key("user:1"), None), "by=repeat:app.users,(statement)");

@@ -172,7 +172,9 @@ impl Miniature {
 
     fn remove_where(&mut self, goes: impl Fn(&Entry) -> bool) {
         let ids = self.entries.iter().filter(|(_, entry)| goes(entry)).map(|(&id, _)| id);
-        Vec::from_iter(ids).into_iter().for_each(|id| drop(self.take(id)));
+        for id in Vec::from_iter(ids) {
+            self.take(id);
+        }
     }
 
     fn put(&mut self, id: Id, entry: Entry) {
