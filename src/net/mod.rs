@@ -4,6 +4,8 @@
 #[cfg(feature = "server")]
 pub mod blocking;
 pub mod catch_up;
+#[cfg(feature = "server")]
+pub mod exchange;
 mod fingerprint;
 mod imports;
 mod reloader;

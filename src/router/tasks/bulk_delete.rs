@@ -153,8 +153,9 @@ impl<T> Tasks<T> {
 
     fn send_round(&mut self, id: TaskId, mut bulk: Box<BulkDelete>) {
         let (command, parent) = (self.tasks[id.0].command, Parent::Task { id, slot: 0 });
+        let origin = self.jobs[self.tasks[id.0].job.0].request(command).meta_flags.to_vec();
         for (server, prefix) in &bulk.servers {
-            let request = Request { value: &prefix.bytes, ..command.into() };
+            let request = Request { value: &prefix.bytes, meta_flags: &origin, ..command.into() };
             self.send(server, &request, prefix.prefix_bytes, Purpose::Client, parent);
         }
         (bulk.awaited, bulk.rounds_left) = (bulk.servers.len(), bulk.rounds_left - 1);

@@ -51,6 +51,7 @@ mod several;
 mod start;
 mod templates;
 mod unlogged;
+mod why;
 mod wildcards;
 
 use tempfile::TempDir;
