@@ -14,6 +14,8 @@ use super::{ConfigError, Destination, Environment, Pool, Resolve, ServerOptions,
 /// The most servers that one request may reach. Shared handles could make it any number.
 const MAX_FAN_OUT: usize = 10_000;
 const MAX_DEPTH: usize = 200;
+/// A move deletes a key under every name that it may have, whichever child a request picks.
+const MAX_REWRITES: usize = 10_000;
 /// A short file can use a long list any number of times.
 const MAX_BYTES: usize = 256 << 20;
 /// Roughly what a server takes, with its route and the copies of its address.
@@ -181,6 +183,7 @@ impl<'a> TreeBuilder<'a> {
         unknown: UnknownPrefix,
     ) -> Result<Topology, ConfigError> {
         self.check_size()?;
+        self.check_rewrites()?;
         clusters.sort_by_key(|(cluster, _)| {
             home.map(|home| (home.region != cluster.region, home.name != cluster.name))
         });
@@ -222,6 +225,25 @@ impl<'a> TreeBuilder<'a> {
                 return Err(ConfigError::new("the routes", cause));
             }
             sizes.push((fan_out, depth));
+        }
+        Ok(())
+    }
+
+    fn check_rewrites(&self) -> Result<(), ConfigError> {
+        let mut counts: Vec<usize> = Vec::new();
+        for route in &self.routes {
+            let children = BTreeSet::from_iter(route.children().iter().map(|child| child.0));
+            let below = children.into_iter().map(|child| counts[child]);
+            let count = match route {
+                Route::Hash { .. } | Route::ByPrefix(_) => below.max().unwrap_or(0),
+                Route::Rewriting { .. } => 1 + below.sum::<usize>(),
+                _ => below.sum(),
+            };
+            if count > MAX_REWRITES {
+                let cause = format!("a key may be modified in {MAX_REWRITES} ways at most");
+                return Err(ConfigError::new("the routes", cause));
+            }
+            counts.push(count);
         }
         Ok(())
     }

@@ -11,7 +11,7 @@ use super::hash::{mix, stable_hash};
 use super::operation::Operation;
 use super::placement::Placement;
 use super::roots::Cluster;
-use super::route::{Query, Route, RouteId, ranked};
+use super::route::{Query, Route, RouteId, phase, ranked};
 
 /// A summary of the keys that each server keeps. It ignores timeouts and the like.
 #[derive(Default)]
@@ -157,15 +157,24 @@ impl Topology {
 
     /// One route to each home of the key below these roots. The first is the one that decides its value.
     /// Homes that have the key under another name are left to [`Self::rewritten_homes`].
-    pub fn homes(&self, roots: &[RouteId], key: &[u8]) -> Vec<RouteId> {
-        let mut homes = self.key_holders(roots, key);
+    ///
+    /// With a time, a migration counts only with the side that the key is then read from. The other
+    /// side misses changes, so its copy may be old.
+    pub fn homes(&self, roots: &[RouteId], key: &[u8], unix_time: Option<u32>) -> Vec<RouteId> {
+        let mut homes = self.key_holders(roots, key, unix_time);
         homes.retain(|&home| self.destination_of(home).is_some());
         homes
     }
 
     /// The key's homes, and the routes that rewrite it on the way to others.
-    pub(super) fn key_holders(&self, roots: &[RouteId], key: &[u8]) -> Vec<RouteId> {
-        let query = Query { key, operation: Operation::Get, unix_time: 0, serial: 0 };
+    pub(super) fn key_holders(
+        &self,
+        roots: &[RouteId],
+        key: &[u8],
+        unix_time: Option<u32>,
+    ) -> Vec<RouteId> {
+        let query =
+            Query { key, operation: Operation::Get, unix_time: unix_time.unwrap_or(0), serial: 0 };
         let (mut homes, mut unvisited) = (Vec::new(), Vec::from_iter(roots.iter().rev().copied()));
         let mut seen = Vec::new();
         while let Some(id) = unvisited.pop() {
@@ -181,6 +190,11 @@ impl Topology {
                 route @ (Route::Hash { .. } | Route::ByPrefix(_)) => {
                     unvisited.extend(route.select(&query))
                 }
+                &Route::ByTime { start, interval, phases: [from, .., to] }
+                    if unix_time.is_some() =>
+                {
+                    unvisited.push(if phase(start, interval, &query) < 2 { from } else { to })
+                }
                 Route::Replicas(replicas) => unvisited.extend(ranked(replicas, key).rev()),
                 route => unvisited.extend(key_holding_children(route).into_iter().rev()),
             }
@@ -189,8 +203,8 @@ impl Topology {
     }
 
     /// The homes that should have the key's value while all is well: the first, and the others in its pool.
-    pub fn holders(&self, root: RouteId, key: &[u8]) -> Vec<RouteId> {
-        let mut homes = self.homes(&[root], key);
+    pub fn holders(&self, root: RouteId, key: &[u8], unix_time: u32) -> Vec<RouteId> {
+        let mut homes = self.homes(&[root], key, Some(unix_time));
         let pool = |route| {
             self.destination_of(route)
                 .map(|it| self.pools.partition_point(|pool| pool.destinations.end <= it))

@@ -118,18 +118,23 @@ impl Topology {
     }
 
     /// The homes that lie below a rewrite, each with the key that it has there.
-    pub fn rewritten_homes(&self, roots: &[RouteId], key: FullKey) -> Vec<(RouteId, FullKey)> {
+    pub fn rewritten_homes(
+        &self,
+        roots: &[RouteId],
+        key: FullKey,
+        unix_time: u32,
+    ) -> Vec<(RouteId, FullKey)> {
         let mut found = Vec::new();
         if self.footprint.rewrites.is_empty() {
             return found;
         }
-        let mut unvisited = vec![(self.key_holders(roots, key.key()), key)];
+        let mut unvisited = vec![(self.key_holders(roots, key.key(), Some(unix_time)), key)];
         while let Some((holders, key)) = unvisited.pop() {
             for holder in holders {
                 let Route::Rewriting { rewrite, target, .. } = &self[holder] else { continue };
                 let key = rewrite.apply(&key);
                 if key.is_valid() {
-                    let below = self.key_holders(&[*target], key.key());
+                    let below = self.key_holders(&[*target], key.key(), Some(unix_time));
                     let servers = below.iter().filter(|&&it| self.destination_of(it).is_some());
                     found.extend(servers.map(|&server| (server, key.clone())));
                     unvisited.push((below, key));
@@ -140,14 +145,20 @@ impl Topology {
     }
 
     /// The rewrites that may have put this key on the server, by their ids in the footprint.
-    pub fn rewrites_storing(&self, key: &[u8], server: &Address) -> impl Iterator<Item = u64> {
+    /// The time is as for [`Self::homes`].
+    pub fn rewrites_storing(
+        &self,
+        key: &[u8],
+        server: &Address,
+        unix_time: Option<u32>,
+    ) -> impl Iterator<Item = u64> {
         // The server has the key's routing prefix only if its pool keeps that.
         let bare_key = key.strip_prefix(b"/").and_then(|it| it.splitn(3, |&b| b == b'/').nth(2));
         let stores = move |route: RouteId, key: &[u8]| match &self[route] {
             Route::Rewriting { rewrite, target, .. } => {
                 key.starts_with(&rewrite.prefix)
                     && key.ends_with(&rewrite.suffix)
-                    && self.includes(&self.homes(&[*target], key), server)
+                    && self.includes(&self.homes(&[*target], key, unix_time), server)
             }
             _ => false,
         };

@@ -279,7 +279,7 @@ impl Route {
 
 /// The phase of a migration that a key is in. Keys switch one by one, so that the new side's
 /// misses are spread over an interval.
-fn phase(start: u32, interval: u32, query: &Query) -> usize {
+pub(super) fn phase(start: u32, interval: u32, query: &Query) -> usize {
     let Some(elapsed) = query.unix_time.checked_sub(start) else { return 0 };
     match elapsed.checked_sub(interval) {
         None => 1,

@@ -115,7 +115,7 @@ impl Mover {
     }
 
     pub fn on_listed(&mut self, sweep: SweepId, reply: Reply, now: Duration) {
-        self.sweeps.on_listed(sweep, reply);
+        self.sweeps.on_listed(sweep, reply, now);
         self.deadline = now;
     }
 

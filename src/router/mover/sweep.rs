@@ -108,10 +108,10 @@ impl Sweeps {
         self.not_done_before <= now && self.sweeps.iter().all(|sweep| sweep.state == State::Done)
     }
 
-    pub fn on_listed(&mut self, id: SweepId, reply: Reply) {
+    pub fn on_listed(&mut self, id: SweepId, reply: Reply, now: Duration) {
         let sweep = &mut self.sweeps[id.0];
         match reply {
-            Reply::Listed(item) => sweep.enqueue(item.key),
+            Reply::Listed(item) => sweep.enqueue(item.key, now),
             Reply::End => sweep.state = State::Listed,
             // The server's one crawler serves another listing, which will end.
             Reply::Exists => {
@@ -206,8 +206,10 @@ impl Sweeps {
 }
 
 impl Sweep {
-    fn enqueue(&mut self, key: &[u8]) {
-        if key.starts_with(RESERVED_PREFIX.as_bytes()) || self.transfer.treatment(key).is_none() {
+    fn enqueue(&mut self, key: &[u8], now: Duration) {
+        if key.starts_with(RESERVED_PREFIX.as_bytes())
+            || self.transfer.treatment(key, now).is_none()
+        {
             return;
         }
         if self.queued_bytes >= MAX_QUEUED_BYTES {
@@ -226,7 +228,7 @@ impl Sweep {
         while let Some(key) = self.queue.pop_front_if(|_| self.in_flight < MAX_KEYS_IN_FLIGHT) {
             self.queued_bytes -= key.len() + OVERHEAD_BYTES;
             self.in_flight += 1;
-            match self.transfer.treatment(&key) {
+            match self.transfer.treatment(&key, tasks.now) {
                 Some(Treatment::Copy(copy)) => tasks.start_copy(&key, 0, copy, parent),
                 _ => {
                     let delete = Request::keyed(Command::delete(0), &key);

@@ -2,6 +2,7 @@
 
 use std::slice;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::protocol::upstream::is_abbreviated;
 use crate::router::layouts::{Layouts, Stage};
@@ -118,32 +119,34 @@ impl Transfer {
     }
 
     /// `None` if the move does not concern the key.
-    pub fn treatment(&self, key: &[u8]) -> Option<Treatment> {
+    pub fn treatment(&self, key: &[u8], now: Duration) -> Option<Treatment> {
         // Its real key, and so its homes, are unknown.
         if is_abbreviated(key) {
             return (!self.is_among_replicas()).then_some(Treatment::Delete);
         }
+        // Either side of a migration may have a copy, but only the side in use keeps it up to date.
+        let now = now.as_secs() as u32;
         // The client's key is unknown, so it is kept only where the same route goes on storing it.
         let address = &self.server.server().address;
         let is_kept = |id| {
-            self.others
-                .iter()
-                .any(|it| it.topology().rewrites_storing(key, address).any(|it| it == id))
+            self.others.iter().any(|it| {
+                it.topology().rewrites_storing(key, address, Some(now)).any(|it| it == id)
+            })
         };
-        if !self.server.plan.topology().rewrites_storing(key, address).all(is_kept) {
+        if !self.server.plan.topology().rewrites_storing(key, address, None).all(is_kept) {
             return Some(Treatment::Delete);
         }
-        let is_home_in = |plan: &Arc<RoutePlan>| {
+        let is_home_in = |plan: &Arc<RoutePlan>, time| {
             let (roots, key) = self.roots_of(plan, key);
             let roots = Vec::from_iter(roots.into_iter().map(|(_, root)| root));
             let topology = plan.topology();
-            topology.includes(&topology.homes(&roots, key), address)
+            topology.includes(&topology.homes(&roots, key, time), address)
         };
-        if !is_home_in(&self.server.plan) {
+        if !is_home_in(&self.server.plan, None) {
             return None;
         }
-        let is_lost = !self.others.iter().any(is_home_in);
-        match self.is_source.then(|| self.copy_of(key)).flatten() {
+        let is_lost = !self.others.iter().any(|other| is_home_in(other, Some(now)));
+        match self.is_source.then(|| self.copy_of(key, now)).flatten() {
             Some(copy) => {
                 Some(Treatment::Copy(copy.draining(is_lost.then(|| self.server.clone()))))
             }
@@ -152,16 +155,16 @@ impl Transfer {
     }
 
     /// The copy to the key's new homes, in the cluster for which this server has its value.
-    fn copy_of(&self, key: &[u8]) -> Option<ItemCopy> {
+    fn copy_of(&self, key: &[u8], now: u32) -> Option<ItemCopy> {
         let (old, new) = (&self.server.plan, &self.others[0]);
         let (old_roots, bare_key) = self.roots_of(old, key);
         let (cluster, _) = old_roots.into_iter().find(|&(_, root)| {
-            let holders = old.server_refs(old.topology().holders(root, bare_key));
+            let holders = old.server_refs(old.topology().holders(root, bare_key, now));
             self.server.is_in(&holders)
         })?;
         let (new_roots, _) = self.roots_of(new, key);
         let (_, root) = new_roots.into_iter().find(|(other, _)| *other == cluster)?;
-        let holders = new.server_refs(new.topology().holders(root, bare_key));
+        let holders = new.server_refs(new.topology().holders(root, bare_key, now));
         let (primary, mut followers) =
             holders.split_first().map(|(first, rest)| (first, rest.to_vec()))?;
         // Only a replicated pool keeps its followers up to date with the primary.

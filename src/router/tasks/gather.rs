@@ -3,7 +3,7 @@
 use std::mem;
 
 use super::{Parent, State, Task, Tasks};
-use crate::protocol::{Command, Delete};
+use crate::protocol::{Command, Delete, StoreCommand, StoreMode};
 use crate::router::outcome::{Outcome, OwnedOutcome};
 use crate::router::requester::TaskId;
 use crate::topology::{ReplyPolicy, RouteId};
@@ -102,13 +102,19 @@ impl<T> Tasks<T> {
     /// server, where the delete of an outdated copy would remove the item that was just written.
     pub(super) fn start_one_of_changes(&mut self, id: TaskId, destination: usize) {
         let Task { job, command, parent, .. } = self.tasks[id.0];
+        // A shadow may refuse a `cas` or an `add` that the client sees succeed, and keep its old item.
+        let is_plain_set = matches!(
+            command,
+            Command::Store(StoreCommand { mode: StoreMode::Set, compare: None, .. })
+        );
+        let is_item_current = is_plain_set || self.is_heard(parent);
         let job = &mut self.jobs[job.0];
         let item_on = |index: usize| {
             let server = &job.plan.topology().destinations[index];
             (server.id, server.options.keeps_routing_prefix && job.prefix_bytes > 0)
         };
         if !matches!(command, Command::Delete(Delete { compare: None, .. })) {
-            job.changed.push(destination);
+            job.changed.extend(is_item_current.then_some(destination));
         } else if self.is_deleting_copies
             && job.changed.iter().any(|&changed| item_on(changed) == item_on(destination))
             && let Parent::Task { id: above, .. } = parent
@@ -117,6 +123,14 @@ impl<T> Tasks<T> {
             self.tasks[id.0].route = self.tasks[above.0].route;
         }
         self.ready.push_back(id);
+    }
+
+    /// Whether an outcome that goes to `parent` may reach the client.
+    fn is_heard(&self, mut parent: Parent) -> bool {
+        while let Parent::Task { id, .. } = parent {
+            parent = self.tasks[id.0].parent;
+        }
+        parent == Parent::Client
     }
 
     pub(super) fn gather(&mut self, id: TaskId, slot: usize, outcome: &Outcome) {

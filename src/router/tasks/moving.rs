@@ -39,25 +39,30 @@ enum Step {
     DeletingAfter(Box<OwnedOutcome>),
 }
 
-fn homes(plan: &Arc<RoutePlan>, key: &[u8]) -> Vec<ServerRef> {
+fn homes(plan: &Arc<RoutePlan>, key: &[u8], now: u32) -> Vec<ServerRef> {
     let (prefix_bytes, targets) = plan.topology().targets(key);
-    plan.server_refs(plan.topology().homes(targets.routes(), &key[prefix_bytes..]))
+    plan.server_refs(plan.topology().homes(targets.routes(), &key[prefix_bytes..], Some(now)))
 }
 
-fn rewritten_homes(plan: &Arc<RoutePlan>, key: &[u8]) -> Vec<(ServerRef, FullKey)> {
+fn rewritten_homes(plan: &Arc<RoutePlan>, key: &[u8], now: u32) -> Vec<(ServerRef, FullKey)> {
     let (prefix_bytes, targets) = plan.topology().targets(key);
-    let homes = plan.topology().rewritten_homes(targets.routes(), FullKey::new(key, prefix_bytes));
+    let homes =
+        plan.topology().rewritten_homes(targets.routes(), FullKey::new(key, prefix_bytes), now);
     let with_ref = |(route, key)| Some((plan.server_refs([route]).pop()?, key));
     homes.into_iter().filter_map(with_ref).collect()
 }
 
 /// The key's rewritten homes in the other layouts that the serving one lacks, and whether the
 /// layouts differ in how many they have.
-fn rewritten_elsewhere(plan: &Arc<RoutePlan>, key: &[u8]) -> (Vec<(ServerRef, FullKey)>, bool) {
-    let (mut homes, mut differs) = (rewritten_homes(plan, key), false);
+fn rewritten_elsewhere(
+    plan: &Arc<RoutePlan>,
+    key: &[u8],
+    now: u32,
+) -> (Vec<(ServerRef, FullKey)>, bool) {
+    let (mut homes, mut differs) = (rewritten_homes(plan, key, now), false);
     let own = homes.len();
     for other in &plan.others {
-        let others = rewritten_homes(other, key);
+        let others = rewritten_homes(other, key, now);
         differs |= others.len() != own;
         for (server, key) in others {
             if !homes.iter().any(|home| home.0.backend() == server.backend() && home.1 == key) {
@@ -81,16 +86,17 @@ impl<T> Tasks<T> {
         if !is_direct && plan.topology().writes_through_routers() {
             return false;
         }
-        let (own, mut elsewhere) = (homes(&plan, request.key), Vec::new());
-        let (mut rewritten, mut differs) = rewritten_elsewhere(&plan, request.key);
+        let now = self.now.as_secs() as u32;
+        let (own, mut elsewhere) = (homes(&plan, request.key, now), Vec::new());
+        let (mut rewritten, mut differs) = rewritten_elsewhere(&plan, request.key, now);
         for other in &plan.others {
-            let mut server_refs = homes(other, request.key);
+            let mut server_refs = homes(other, request.key, now);
             differs |= server_refs.len() != own.len();
             server_refs
                 .retain(|server_ref| !server_ref.is_in(&own) && !server_ref.is_in(&elsewhere));
             elsewhere.extend(server_refs);
         }
-        let first_home = |source| homes(source, request.key).into_iter().next();
+        let first_home = |source| homes(source, request.key, now).into_iter().next();
         let mut sources = Vec::from_iter(plan.sources.iter().filter_map(first_home));
         sources.retain(|source| !source.is_in(&own) && depends_on_item(command));
         let is_too_early =
@@ -173,8 +179,8 @@ impl<T> Tasks<T> {
     /// Whether other routers may serve by a layout that has another first home for the task's key.
     pub(super) fn is_primary_disputed(&self, id: TaskId) -> bool {
         let job = &self.jobs[self.tasks[id.0].job.0];
-        let primary =
-            |plan| homes(plan, job.request(Command::GET).key).first().map(ServerRef::backend);
+        let (key, now) = (job.request(Command::GET).key, self.now.as_secs() as u32);
+        let primary = |plan| homes(plan, key, now).first().map(ServerRef::backend);
         !job.plan.is_served_by_all
             && job.plan.others.iter().any(|other| primary(other) != primary(&job.plan))
     }

@@ -40,7 +40,8 @@ impl<T> Tasks<T> {
     pub(super) fn start_warm_up(&mut self, id: TaskId, cold: RouteId, warm: RouteId) {
         let job = &mut self.jobs[self.tasks[id.0].job.0];
         let topology = job.plan.topology();
-        let [cold_homes, warm_homes] = [cold, warm].map(|side| topology.homes(&[side], job.key()));
+        let [cold_homes, warm_homes] =
+            [cold, warm].map(|side| topology.homes(&[side], job.key(), None));
         // Both sides have the one item, which a delete on the warm side would take from the cold.
         if let Some(address) = warm_homes.first().and_then(|&home| topology.address_of(home))
             && topology.includes(&cold_homes, address)

@@ -145,6 +145,22 @@ fn a_failover_within_one_pool_keeps_what_it_has_just_stored() {
 }
 
 #[test]
+fn a_spare_that_is_also_a_shadow_keeps_a_set_but_no_item_that_it_has_refused_to_change() {
+    let shadow =
+        json!({"target": "PoolRoute|b", "index_range": [0, 1], "key_fraction_range": [0, 1]});
+    let first = json!({"type": "PoolRoute", "pool": "a", "shadows": [shadow]});
+    let mut world = start(json!({"type": "FailoverRoute", "children": [first, "PoolRoute|b"]}));
+    world.ask(0, "set k 0 0 3|old|");
+    world.tick();
+    assert_eq!(world.value_on("b", "k").as_deref(), Some("old"));
+    // The two items now have different CAS values.
+    world.server("a").items.get_mut(&b"k"[..]).unwrap().cas = 77;
+    assert_eq!(world.ask(0, "cas k 0 0 3 77|new|"), "STORED|");
+    world.server("a").condition = Condition::Dead;
+    assert_eq!(world.get(0, "k"), None);
+}
+
+#[test]
 fn a_change_leaves_no_old_value_in_a_child_that_another_host_or_request_reads() {
     for route in [
         json!({"type": "HostIdRoute"}),

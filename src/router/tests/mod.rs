@@ -4,6 +4,7 @@ mod chaos;
 mod cluster_chaos;
 mod failure;
 mod handles;
+mod migrations;
 mod moves;
 mod replicas;
 mod rewriting;

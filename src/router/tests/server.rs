@@ -24,7 +24,7 @@ pub struct Item {
     /// The second of its end.
     pub end: u32,
     flags: u32,
-    cas: u64,
+    pub cas: u64,
 }
 
 #[derive(Default)]

@@ -60,7 +60,10 @@ impl<'j> Compiler<'j, '_> {
         let is_unweighted =
             matches!(function, Some("Ch3" | "Crc32")) || (function.is_none() && !is_dns);
         if let Some(unused) = weights.take_if(|_| is_unweighted) {
-            self.ignore(&unused);
+            self.warn(
+                &unused,
+                "this hash ignores weights; to use them, set hash_func to \"WeightedCh3\"",
+            );
         }
         let spec = PlacementSpec {
             function,

@@ -292,7 +292,7 @@ fn a_rewrite_changes_keys_as_mcrouter_does_and_a_prefix_covers_what_its_keys_bec
             let prefix_bytes = topology.targets(old.as_bytes()).0;
             let start = |end| FullKey::new(&old.as_bytes()[..end], prefix_bytes);
             assert_eq!(
-                topology.rewritten_homes(&roots, start(old.len()))[0].1.bytes,
+                topology.rewritten_homes(&roots, start(old.len()), 0)[0].1.bytes,
                 new.as_bytes()
             );
             for end in prefix_bytes + 1..=old.len() {
@@ -342,6 +342,7 @@ fn a_likely_mistake_gets_a_warning() {
         (file(policies), "no default_policy, so gets, gat"),
         (file(json!({"type": "AllSyncRoute"})), "no children"),
         (with_pool(json!({"weights": [1]}), json!({})), "1 weights for 4 servers"),
+        (with_pool(json!({}), json!({"hash": {"weights": [1]}})), "\"WeightedCh3\""),
         (routers, "same_cache"),
     ] {
         let warnings = compile(&file).warnings;
@@ -383,4 +384,19 @@ fn what_would_work_differently_is_refused_with_its_place() {
         let error = compile_in(&file, &Environment::default()).err().unwrap();
         assert!(error.contains(part), "{error}");
     }
+}
+
+#[test]
+fn a_file_that_would_give_one_key_too_many_names_is_refused() {
+    let mut file = file(json!("14"));
+    file["named_handles"] = json!({"0": "PoolRoute|x"});
+    for level in 1..=14 {
+        let target = (level - 1).to_string();
+        let children = ["a", "b"]
+            .map(|it| json!({"type": "ModifyKeyRoute", "set_key_suffix": it, "target": target}));
+        file["named_handles"][level.to_string()] =
+            json!({"type": "RandomRoute", "children": children});
+    }
+    let error = compile_in(&file, &Environment::default()).err().unwrap();
+    assert!(error.contains("modified in"), "{error}");
 }
