@@ -159,7 +159,7 @@ impl Topology {
     /// Homes that have the key under another name are left to [`Self::rewritten_homes`].
     ///
     /// With a time, a migration counts only with the side that the key is then read from. The other
-    /// side misses changes, so its copy may be old.
+    /// side may have an old copy, from before the route was loaded.
     pub fn homes(&self, roots: &[RouteId], key: &[u8], unix_time: Option<u32>) -> Vec<RouteId> {
         let mut homes = self.key_holders(roots, key, unix_time);
         homes.retain(|&home| self.destination_of(home).is_some());
@@ -190,7 +190,7 @@ impl Topology {
                 route @ (Route::Hash { .. } | Route::ByPrefix(_)) => {
                     unvisited.extend(route.select(&query))
                 }
-                &Route::ByTime { start, interval, phases: [from, .., to] }
+                &Route::ByTime { start, interval, sides: [from, to], .. }
                     if unix_time.is_some() =>
                 {
                     unvisited.push(if phase(start, interval, &query) < 2 { from } else { to })

@@ -42,6 +42,8 @@ pub enum Route {
         start: u32,
         interval: u32,
         phases: [RouteId; 4],
+        /// What a key is read from in the first two phases, and in the last two.
+        sides: [RouteId; 2],
     },
 
     ModifyExptime {
@@ -236,7 +238,7 @@ impl Route {
                 let dice = mix(mix(query.serial) ^ children[0].0 as u64);
                 children[(dice % children.len() as u64) as usize]
             }
-            Self::ByTime { start, interval, phases } => phases[phase(*start, *interval, query)],
+            Self::ByTime { start, interval, phases, .. } => phases[phase(*start, *interval, query)],
             _ => return None,
         })
     }

@@ -183,22 +183,6 @@ fn a_change_leaves_no_old_value_in_a_child_that_another_host_or_request_reads() 
 }
 
 #[test]
-fn a_migration_that_is_undone_or_postponed_brings_no_value_back() {
-    let migration = |start_time: u32| json!({"type": "MigrateRoute", "from": "PoolRoute|a", "to": "PoolRoute|b", "start_time": start_time});
-    for afterwards in [json!("PoolRoute|a"), json!("PoolRoute|b"), migration(u32::MAX)] {
-        let mut world = start(migration(0));
-        ["deleted", "replaced"].into_iter().for_each(|key| world.server("a").put(key, "old"));
-        world.ask(0, "delete deleted|");
-        assert_eq!(world.ask(0, "set replaced 0 0 3|new|"), "STORED|");
-        assert_eq!(world.value_on("b", "replaced").as_deref(), Some("new"));
-        world.reload(&config(&afterwards));
-        world.finish_moves();
-        assert_eq!(world.get(0, "deleted"), None, "{afterwards}");
-        assert_ne!(world.get(0, "replaced").as_deref(), Some("old"), "{afterwards}");
-    }
-}
-
-#[test]
 fn a_host_id_route_does_not_fail_over() {
     let mut world = start(json!("HostIdRoute|Pool|abc"));
     world.server("a").condition = Condition::Dead;

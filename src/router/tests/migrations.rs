@@ -41,6 +41,17 @@ fn removing_a_migration_keeps_the_values_in_use_and_brings_no_old_one_back() {
 }
 
 #[test]
+fn postponing_a_finished_migration_brings_no_old_value_back() {
+    let mut world = World::new(&config(&migration(LONG_AGO)));
+    ["set", "deleted"].into_iter().for_each(|key| world.server("a").put(key, "old"));
+    world.ask(0, "delete deleted|");
+    assert_eq!(world.ask(0, "set set 0 0 3|new|"), "STORED|");
+    world.reload(&config(&migration(FAR_AHEAD)));
+    world.finish_moves();
+    assert_eq!(values(&mut world), [None, None, None]);
+}
+
+#[test]
 fn undoing_a_migration_of_modified_keys_brings_no_old_value_back() {
     let modified = |target| {
         config(&json!({"type": "ModifyKeyRoute", "ensure_key_prefix": "v:", "target": target}))

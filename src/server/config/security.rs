@@ -115,6 +115,9 @@ impl SecurityOptions {
             tls.key.clone_from(&tls.chain);
         }
         let tls_ports = self.ssl_port.clone().unwrap_or_default().0;
+        if self.ssl_require_peer_certs && tls_ports.is_empty() {
+            return Err("--ssl-require-peer-certs needs an --ssl-port other than 0".into());
+        }
         let tls = if tls_ports.is_empty() {
             self.enable_ssl.then_some(tls)
         } else {

@@ -54,13 +54,14 @@ impl<'j> Compiler<'j, '_> {
         let interval =
             node.optional("interval", Node::unsigned)?.unwrap_or(DEFAULT_MIGRATION_SECONDS);
         let both = self.builder.all(vec![from, to], ReplyPolicy::Worst);
-        let are_alike = self.are_alike(&[from, to], node)?;
-        let [from, to] = [0, 1].map(|side| self.only(vec![from, to], side, are_alike));
+        let sides = [from, to];
+        let are_alike = self.are_alike(&sides, node)?;
+        let [from, to] = [0, 1].map(|side| self.only(sides.to_vec(), side, are_alike));
         let [leaving, arriving] = [from, to].map(|side| {
             self.builder
                 .by_operation(|operation| if operation == Operation::Delete { both } else { side })
         });
         let phases = [from, leaving, arriving, to];
-        Ok(self.builder.add(Route::ByTime { start, interval, phases }))
+        Ok(self.builder.add(Route::ByTime { start, interval, phases, sides }))
     }
 }

@@ -36,5 +36,6 @@ fn clients_can_be_made_to_show_a_certificate() {
     assert_ne!(secrets.connect(address, None).ask("get k|"), "END");
 
     launch.assert_refused(64, "needs --server-pem-ca-path");
+    Launch::new().flags("--ssl-port 0 --ssl-require-peer-certs").assert_refused(64, "other than 0");
     Launch::new().flags("--ssl-port -1").assert_refused(64, "needs --server-pem-cert-path");
 }
