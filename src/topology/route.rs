@@ -42,6 +42,8 @@ pub enum Route {
         start: u32,
         interval: u32,
         phases: [RouteId; 4],
+        /// What a key is read from in the first two phases, and in the last two.
+        sides: [RouteId; 2],
     },
 
     ModifyExptime {
@@ -236,7 +238,7 @@ impl Route {
                 let dice = mix(mix(query.serial) ^ children[0].0 as u64);
                 children[(dice % children.len() as u64) as usize]
             }
-            Self::ByTime { start, interval, phases } => phases[phase(*start, *interval, query)],
+            Self::ByTime { start, interval, phases, .. } => phases[phase(*start, *interval, query)],
             _ => return None,
         })
     }
@@ -279,7 +281,7 @@ impl Route {
 
 /// The phase of a migration that a key is in. Keys switch one by one, so that the new side's
 /// misses are spread over an interval.
-fn phase(start: u32, interval: u32, query: &Query) -> usize {
+pub(super) fn phase(start: u32, interval: u32, query: &Query) -> usize {
     let Some(elapsed) = query.unix_time.checked_sub(start) else { return 0 };
     match elapsed.checked_sub(interval) {
         None => 1,
