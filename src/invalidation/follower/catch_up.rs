@@ -19,12 +19,13 @@ pub struct CatchUpTracker<'a, S: Source> {
     asked: u64,
     asked_at: Duration,
     ends: Milestones<S::Snapshot, u64>,
-    confirmations: Confirmations<S, u64>,
+    confirmations: Confirmations<S::Snapshot, u64>,
 }
 
 impl<'a, S: Source> CatchUpTracker<'a, S> {
-    /// From now on, a new caller ends the source's wait for its log.
-    pub fn new(source: &mut S, status: &'a PipelineStatus) -> Self {
+    /// From now on, a new caller ends the source's wait for its log. `rounds` is for the
+    /// [`Confirmations`].
+    pub fn new(source: &mut S, status: &'a PipelineStatus, rounds: usize) -> Self {
         status.catch_ups.waker().inspect(|&waker| source.interrupt_by(waker.clone()));
         let asked = status.catch_ups.settled();
         Self {
@@ -32,7 +33,7 @@ impl<'a, S: Source> CatchUpTracker<'a, S> {
             asked,
             asked_at: Duration::ZERO,
             ends: Milestones::default(),
-            confirmations: Confirmations::new(),
+            confirmations: Confirmations::new(rounds),
         }
     }
 
@@ -62,8 +63,9 @@ impl<'a, S: Source> CatchUpTracker<'a, S> {
         let reached = self.ends.reach(|end| has_passed_any && source.has_reached(end));
         let find_end =
             |source: &mut S| source.find_end()?.map_or_else(|| source.take_snapshot(), Ok);
+        let reached = (reached, lookup_statements);
         if let Some(ticket) =
-            self.confirmations.confirm((reached, lookup_statements), source, find_end)?
+            self.confirmations.confirm(reached, source, find_end, S::has_reached)?
         {
             sink.note_caught_up(ticket);
         }

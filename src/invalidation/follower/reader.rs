@@ -14,7 +14,7 @@ use crate::base::time::uptime;
 use crate::invalidation::config::SourceConfig;
 use crate::invalidation::error::FollowError;
 use crate::invalidation::journal::{Milestones, Sink, await_inspection};
-use crate::invalidation::keys::describe;
+use crate::invalidation::keys::{describe, longest_chain};
 use crate::invalidation::monitor::Monitor;
 use crate::invalidation::source::{
     CatalogOf, Commit, PendingLookups, Position, Source, Start, TransactionKeys,
@@ -75,8 +75,9 @@ impl Follower<'_> {
         let (mut commits, mut milestones) = (VecDeque::new(), Milestones::default());
         let (mut barrier, mut next_tick) = (VisibilityBarrier::<S>::new(), Duration::ZERO);
         let (mut must_cover_gap, mut has_passed_any) = (self.position == Position::Lost, false);
-        let (mut lookups, mut confirmations) = (Lookups::new(), Confirmations::new());
-        let mut catch_ups = CatchUpTracker::new(&mut source, self.status);
+        let rounds = longest_chain(&self.config.templates);
+        let (mut lookups, mut confirmations) = (Lookups::new(), Confirmations::new(rounds));
+        let mut catch_ups = CatchUpTracker::new(&mut source, self.status, rounds);
         while !self.sink.is_stopped() {
             if commits.iter().map(|commit: &Commit<_>| commit.keys.weight()).sum::<usize>()
                 < MAX_WAITING_BYTES
@@ -107,7 +108,9 @@ impl Follower<'_> {
             let reached =
                 milestones.reach(|snapshot| has_passed_any && source.has_reached(snapshot));
             let reached = (reached, lookups.statements);
-            if let Some(time) = confirmations.confirm(reached, &mut source, S::take_snapshot)? {
+            if let Some(time) =
+                confirmations.confirm(reached, &mut source, S::take_snapshot, S::has_reached)?
+            {
                 self.sink.note_current(time);
                 source.note_current(time);
             }

@@ -8,6 +8,9 @@
 use super::query::Query;
 use super::template::Template;
 
+/// A lookup that reads its own table can depend on itself without end.
+const MAX_CHAIN: usize = 8;
+
 /// A template, with what an inspection has found out about its table.
 pub struct FollowedTable<'a> {
     /// For this one table, even if it was written with a wildcard.
@@ -31,6 +34,25 @@ pub fn incomplete_lookups(tables: &[FollowedTable]) -> Vec<(usize, String)> {
         }
         problems.iter().for_each(|(index, problem)| are_complete[*index] = problem.is_none());
     }
+}
+
+/// The most lookups in a row of which each may have to make up for a row that the one before missed.
+pub fn longest_chain(templates: &[Template]) -> usize {
+    let depends_on = |own: &Template, other: &Template| {
+        let mut tables = own.query.iter().flat_map(|query| &query.tables);
+        tables.any(|(_, table)| other.matches_table(table, true))
+            && other.key.may_give_keys_of(&own.key)
+    };
+    // The lookups with which a chain of more than `length` begins.
+    let mut heads = Vec::from_iter(templates.iter().filter(|it| it.query.is_some()));
+    for length in 0..MAX_CHAIN {
+        if heads.is_empty() {
+            return length;
+        }
+        let tails = heads.clone();
+        heads.retain(|head| tails.iter().any(|tail| depends_on(head, tail)));
+    }
+    MAX_CHAIN
 }
 
 impl FollowedTable<'_> {
@@ -74,6 +96,21 @@ impl FollowedTable<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_chain_has_the_lookups_that_make_up_for_each_other() {
+        let (posts, authors) = ("posts=p:{id}", "authors=p:{id} FROM SELECT id FROM posts");
+        for (texts, expected) in [
+            (&[posts][..], 0),
+            (&[posts, authors, "tags=p:{id} FROM SELECT id FROM posts"], 1),
+            (&[posts, authors, "countries=c:{id} FROM SELECT id FROM authors"], 1),
+            (&[posts, authors, "countries=p:{id} FROM SELECT id FROM posts, app.Authors"], 2),
+            (&[posts, "posts=p:{id} FROM SELECT id FROM posts"], MAX_CHAIN),
+        ] {
+            let templates = Vec::from_iter(texts.iter().map(|text| text.parse().unwrap()));
+            assert_eq!(longest_chain(&templates), expected, "{texts:?}");
+        }
+    }
 
     #[test]
     fn each_table_of_a_lookup_needs_a_template_that_misses_nothing() {

@@ -22,7 +22,7 @@ mod template;
 mod tests;
 
 pub use coverage::{Coverage, Syntaxes};
-pub use dependents::{FollowedTable, incomplete_lookups};
+pub use dependents::{FollowedTable, incomplete_lookups, longest_chain};
 pub use field::{Field, Syntax, Value};
 pub use filter::Filter;
 pub use format::KeyFormat;
