@@ -23,10 +23,11 @@ pub struct Access {
 }
 
 impl Access {
-    /// The servers that may have this key, of those that this pipeline invalidates.
-    pub(super) fn holders_of(&self, key: &[u8]) -> Vec<Address> {
+    /// The servers that may have this key, of those that this pipeline invalidates. Each comes with
+    /// the key as it is stored there.
+    pub(super) fn holders_of(&self, key: &[u8]) -> Vec<(Address, Vec<u8>)> {
         self.in_any_topology(|topology| topology.holders_of(key, crate::base::time::unix_time()))
-            .unwrap_or_else(|| vec![Address::Local])
+            .unwrap_or_else(|| vec![(Address::Local, key.into())])
     }
 
     /// The servers that may have keys with this prefix, each with the prefix as it knows it, which

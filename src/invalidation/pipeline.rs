@@ -16,6 +16,7 @@ use super::journal::{
     Checkpoint, JournalReader, LaneReport, PipelineState, Sink, StartConditions, Storage,
 };
 use super::monitor::{Monitor, log_misses, warn_of_mismatches};
+use super::name::DatabaseName;
 use super::preflight::{check_once, check_templates};
 use super::senders::{Purger, RunContext, Sender};
 use super::source::{CatalogOf, Position, Source};
@@ -28,6 +29,8 @@ const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(200);
 
 /// One database's pipeline. It lasts through any number of runs.
 pub struct Pipeline {
+    /// The plan has it too, but a core must not wait for the plan's lock.
+    pub name: DatabaseName,
     pub status: Arc<PipelineStatus>,
     storage: Storage,
     lifecycle: Mutex<Lifecycle>,
@@ -52,9 +55,10 @@ impl Pipeline {
         conditions: Option<StartConditions>,
         status: PipelineStatus,
     ) -> Self {
+        let name = plan.source.name.clone();
         let (plan, (warnings, state, awaited)) = (Arc::new(plan), Default::default());
         let lifecycle = Mutex::new(Lifecycle { plan, conditions, warnings, state, awaited });
-        Self { status: Arc::new(status), storage, lifecycle }
+        Self { name, status: Arc::new(status), storage, lifecycle }
     }
 
     /// At a first start, checks the database and fixes the position from which it is followed. At a

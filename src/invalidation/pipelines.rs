@@ -58,7 +58,7 @@ impl Pipelines {
         }
         let is_kept = |old: &&Arc<Pipeline>| list.iter().any(|new| Arc::ptr_eq(old, new));
         self.all().iter().filter(|old| !is_kept(old)).for_each(|old| old.stop());
-        let names = Vec::from_iter(list.iter().map(|pipeline| pipeline.plan().source.name.clone()));
+        let names = Vec::from_iter(list.iter().map(|pipeline| pipeline.name.clone()));
         for directory in self.storage.unused_directories(&names) {
             tracing::warn!(
                 "{directory:?} has the checkpoint of a database that is not followed now, so its \

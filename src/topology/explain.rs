@@ -10,17 +10,25 @@ use super::route::{Query, Route, RouteId, ranked};
 impl Topology {
     /// The destinations that a request would be sent to. A failover shows its spares too.
     pub fn reached(&self, roots: &[RouteId], query: &Query) -> Vec<usize> {
-        let routes = self.reached_routes(roots, query).into_iter();
-        routes.filter_map(|route| self.destination_of(route)).collect()
+        let servers = self.reached_servers(roots, &FullKey::new(query.key, 0), query).into_iter();
+        servers.filter_map(|(route, _)| self.destination_of(route)).collect()
     }
 
-    /// All routes on the way to them, and their own.
-    pub fn reached_routes(&self, roots: &[RouteId], query: &Query) -> Vec<RouteId> {
-        let mut routes = Vec::new();
+    /// Their routes, each with the key as any rewrites leave it. `key` is the query's, with its
+    /// routing prefix.
+    pub fn reached_servers(
+        &self,
+        roots: &[RouteId],
+        key: &FullKey,
+        query: &Query,
+    ) -> Vec<(RouteId, FullKey)> {
+        let mut servers = Vec::new();
         for root in self.descend_all(roots, query) {
-            self.walk(root, query, 0, &mut |route, _| routes.push(route));
+            self.walk(root, key, query, 0, &mut |route, key, _| {
+                servers.extend(self.destination_of(route).map(|_| (route, key.clone())));
+            });
         }
-        routes
+        servers
     }
 
     /// The destinations' addresses, a line each.
@@ -31,9 +39,9 @@ impl Topology {
 
     /// The routes that it would pass, each indented below its parent.
     pub fn list_routes(&self, roots: &[RouteId], query: &Query) -> String {
-        let mut text = String::new();
+        let (mut text, key) = (String::new(), FullKey::new(query.key, 0));
         for &root in roots {
-            self.walk(root, query, 0, &mut |route, depth| {
+            self.walk(root, &key, query, 0, &mut |route, _, depth| {
                 let _ = writeln!(text, "{:depth$}{}", "", self.describe(&self[route]));
             });
         }
@@ -43,12 +51,13 @@ impl Topology {
     fn walk(
         &self,
         id: RouteId,
+        key: &FullKey,
         query: &Query,
         depth: usize,
-        visit: &mut dyn FnMut(RouteId, usize),
+        visit: &mut dyn FnMut(RouteId, &FullKey, usize),
     ) {
         let route = &self[id];
-        visit(id, depth);
+        visit(id, key, depth);
         let children = match (route.select(query), route) {
             (Some(child), _) => vec![child],
             (_, Route::Shadowed { normal, shadows }) => {
@@ -61,9 +70,10 @@ impl Topology {
                 vec![*cold]
             }
             (_, Route::Rewriting { rewrite, target, if_invalid }) => {
-                let new = rewrite.apply(&FullKey::new(query.key, 0));
+                let new = rewrite.apply(key);
                 let child = if new.is_valid() { *target } else { *if_invalid };
-                return self.walk(child, &Query { key: new.key(), ..*query }, depth + 1, visit);
+                let query = Query { key: new.key(), ..*query };
+                return self.walk(child, &new, &query, depth + 1, visit);
             }
             (_, Route::Failover(failover))
                 if !failover.by_least_failures
@@ -75,7 +85,7 @@ impl Topology {
             (_, Route::Replicas(replicas)) => ranked(replicas, query.key).collect(),
             _ => route.children(),
         };
-        children.into_iter().for_each(|child| self.walk(child, query, depth + 1, visit));
+        children.into_iter().for_each(|child| self.walk(child, key, query, depth + 1, visit));
     }
 
     fn describe(&self, route: &Route) -> String {

@@ -52,13 +52,20 @@ impl Default for InvalidationConfig {
 }
 
 impl Topology {
-    /// The servers that the pipeline's delete of this key should reach, gutters too.
-    pub fn holders_of(&self, key: &[u8], unix_time: u32) -> Vec<Address> {
+    /// The servers that the pipeline's delete of this key should reach, gutters too. Each comes
+    /// with the key as it is stored there.
+    pub fn holders_of(&self, key: &[u8], unix_time: u32) -> Vec<(Address, Vec<u8>)> {
         let query = Query { key, operation: Operation::Delete, unix_time, serial: 0 };
-        self.addresses(self.reached(&self.region_roots(), &query))
+        let holder = |(route, key): (RouteId, FullKey)| {
+            let server = &self.destinations[self.destination_of(route)?];
+            let stored = if server.options.keeps_routing_prefix { &key.bytes } else { key.key() };
+            Some((server.address.clone(), stored.to_vec()))
+        };
+        let servers = self.reached_servers(&self.region_roots(), &FullKey::new(key, 0), &query);
+        BTreeSet::from_iter(servers.into_iter().filter_map(holder)).into_iter().collect()
     }
 
-    /// The same for a prefix, which is also given as each server knows it: without a routing prefix.
+    /// The same for a prefix, which is given without any routing prefix.
     /// With any `pools`, only their servers count.
     pub fn holders_of_prefix(&self, prefix: &[u8], pools: &[String]) -> Vec<(Address, Vec<u8>)> {
         let (prefix_bytes, roots) = match self.targets(prefix) {
@@ -87,11 +94,14 @@ impl Topology {
             match &self[route] {
                 _ if mem::replace(&mut seen[route.0], true) => {}
                 Route::ByPrefix(table) => unvisited.extend(table.covering(b"")),
-                Route::ByOperation(policies) => unvisited
-                    .extend([Operation::Get, Operation::LeaseGet].map(|it| policies[it as usize])),
-                Route::ModifyExptime { target, .. } | Route::Shadowed { normal: target, .. } => {
-                    unvisited.push(*target)
+                Route::ByOperation(policies) => {
+                    let reads = Operation::ALL.into_iter().filter(|it| it.is_read());
+                    unvisited.extend(reads.map(|it| policies[it as usize]))
                 }
+                Route::ModifyExptime { target, .. }
+                | Route::Rewriting { target, .. }
+                | Route::RateLimited { target, .. }
+                | Route::Shadowed { normal: target, .. } => unvisited.push(*target),
                 Route::Failover(Failover { children, max_ttl_seconds: Some(_), .. }) => {
                     unvisited.extend(children.first())
                 }

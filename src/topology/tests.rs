@@ -46,6 +46,22 @@ fn hosts(topology: &Topology, request: &str, unix_time: u32) -> String {
     topology.list_servers(targets.routes(), &query).replace(":1", "").replace("\r\n", " ")
 }
 
+#[test]
+fn catch_up_asks_the_servers_of_every_read_and_no_gutter() {
+    let by_operation = r#"{"type": "OperationSelectorRoute", "default_policy": "PoolRoute|a",
+        "operation_policies": {"gets": "PoolRoute|b"}}"#;
+    let rewritten = r#"{"type": "ModifyKeyRoute", "ensure_key_prefix": "v2:", "target":
+        {"type": "FailoverWithExptimeRoute", "normal": "PoolRoute|a", "failover": "PoolRoute|b"}}"#;
+    for (route, expected) in [(by_operation, "a:1 b:1"), (rewritten, "a:1")] {
+        let topology = compile(&json(route), "").unwrap();
+        let servers = topology.servers_by_family().concat().into_iter();
+        let mut names =
+            Vec::from_iter(servers.map(|it| topology.destinations[it].name.to_string()));
+        names.sort();
+        assert_eq!(names.join(" "), expected);
+    }
+}
+
 #[track_caller]
 fn check(text: &str, home: &str, cases: &[(&str, &str)]) {
     let topology = compile(text, home).unwrap();

@@ -26,6 +26,8 @@ enum SearchResult {
     Similar(Vec<u8>),
     /// The cache has keys of the template.
     Match,
+    /// No server has the keys as the application spells them.
+    Unknown,
 }
 
 /// Runs until the sink stops.
@@ -50,7 +52,7 @@ pub fn warn_of_mismatches(
                 SearchResult::Nothing if deletes >= MIN_DELETES_WITHOUT_EXAMPLE => {
                     Some("the cache seems to have no such key".into())
                 }
-                SearchResult::Nothing | SearchResult::Match => None,
+                SearchResult::Nothing | SearchResult::Match | SearchResult::Unknown => None,
             };
             *next_search = evidence.map_or(deletes.saturating_mul(BACKOFF), |evidence| {
                 tracing::warn!(
@@ -72,7 +74,9 @@ fn search(
 ) -> SearchResult {
     let (coverage, mut result) = (status.coverage.snapshot(), SearchResult::Nothing);
     let (mut listed, essence) = (0, letters_and_digits(deleted));
-    let Some(server) = access.holders_of(deleted).into_iter().next() else { return result };
+    // A server whose keys a route has rewritten would make a good template look wrong.
+    let holder = access.holders_of(deleted).into_iter().find(|(_, stored)| stored == deleted);
+    let Some((server, _)) = holder else { return SearchResult::Unknown };
     let visit = |key: &[u8]| {
         listed += 1;
         if coverage.is_typical_of(template, key) {

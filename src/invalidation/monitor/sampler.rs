@@ -88,7 +88,7 @@ impl Monitor {
             (&*self.context, *self.sampled_at.insert(Instant::now()));
         status.add(PipelineCounter::Samples, 1);
         let (first_look, first_looks) = mpsc::channel::<()>();
-        for server in access.holders_of(key) {
+        for (server, key) in access.holders_of(key) {
             let watch =
                 Probe { key: key.into(), server, began, context: Arc::clone(&self.context) };
             status.add(PipelineCounter::Looks, 1);

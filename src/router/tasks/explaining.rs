@@ -8,7 +8,7 @@ use crate::protocol::{Command, Explanation, Reply, Request};
 use crate::router::outcome::Outcome;
 use crate::router::plan::ServerRef;
 use crate::router::requester::TaskId;
-use crate::topology::RouteId;
+use crate::topology::{FullKey, RouteId};
 
 const MAX_SERVERS: usize = 16;
 
@@ -24,14 +24,18 @@ impl<T> Tasks<T> {
     #[cold]
     pub(super) fn start_explaining(&mut self, id: JobId) {
         let job = &self.jobs[id.0];
-        let (key, prefix_bytes) = (job.request(Command::Explain).key.to_vec(), job.prefix_bytes);
-        let (query, mut servers) = (job.query(Command::Explain, self.now), Vec::<ServerRef>::new());
+        let key = FullKey::new(job.request(Command::Explain).key, job.prefix_bytes);
+        let query = job.query(Command::Explain, self.now);
+        let mut servers = Vec::<(ServerRef, FullKey)>::new();
         for plan in job.plan.all() {
-            let (_, targets) = plan.topology().targets(&key);
-            for server in plan.server_refs(plan.topology().reached_routes(targets.routes(), &query))
-            {
-                if !server.is_in(&servers) {
-                    servers.push(server);
+            let (_, targets) = plan.topology().targets(&key.bytes);
+            for (route, key) in plan.topology().reached_servers(targets.routes(), &key, &query) {
+                let Some(server) = plan.server_refs([route]).pop() else { continue };
+                let is_same = |(other, other_key): &(ServerRef, FullKey)| {
+                    other.backend() == server.backend() && *other_key == key
+                };
+                if !servers.iter().any(is_same) {
+                    servers.push((server, key));
                 }
             }
         }
@@ -40,9 +44,11 @@ impl<T> Tasks<T> {
         servers.truncate(MAX_SERVERS);
 
         let id = self.add_task(id, RouteId(0), Command::Explain, Parent::Client);
-        let (request, mut answers) = (Request::keyed(Command::Explain, &key), Vec::new());
-        for (slot, server) in servers.iter().enumerate() {
-            self.send(server, &request, prefix_bytes, Purpose::Internal, Parent::Task { id, slot });
+        let mut answers = Vec::new();
+        for (slot, (server, FullKey { bytes, prefix_bytes })) in servers.iter().enumerate() {
+            let (request, parent) =
+                (Request::keyed(Command::Explain, bytes), Parent::Task { id, slot });
+            self.send(server, &request, *prefix_bytes, Purpose::Internal, parent);
             let name = &server.plan.topology().destinations[server.destination].name;
             answers.push((name.to_string(), None));
         }

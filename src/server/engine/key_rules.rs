@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::base::latest::{Latest, LatestCopy};
 use crate::base::sabotage::Safeguard;
-use crate::invalidation::{Coverage, PipelineList, PipelineStatus};
+use crate::invalidation::{Coverage, DatabaseName, Pipeline, PipelineList, PipelineStatus};
 use crate::protocol::{Explanation, marker};
 use crate::router;
 use crate::server::roles::PipelineHost;
@@ -29,6 +29,7 @@ pub struct CoreKeyRules {
 /// One followed database's part of the rules.
 #[derive(Clone)]
 struct DatabaseRules {
+    name: DatabaseName,
     status: Arc<PipelineStatus>,
     coverage: LatestCopy<Coverage>,
     /// Its pipeline is further behind than `--max-lag`.
@@ -36,10 +37,11 @@ struct DatabaseRules {
 }
 
 impl DatabaseRules {
-    fn new(status: &Arc<PipelineStatus>, max_lag: Option<Duration>) -> Self {
+    fn new(Pipeline { name, status, .. }: &Pipeline, max_lag: Option<Duration>) -> Self {
         // The pipeline suspends keys before it says that it has caught up, so they are read after.
         let is_behind = status.is_behind(max_lag);
-        Self { status: Arc::clone(status), coverage: status.coverage.snapshot(), is_behind }
+        let coverage = status.coverage.snapshot();
+        Self { name: name.clone(), status: Arc::clone(status), coverage, is_behind }
     }
 
     #[inline]
@@ -58,7 +60,7 @@ impl CoreKeyRules {
         let (coverage, pipelines) = (latest.snapshot(), pipeline.map(|host| host.pipelines.all()));
         let (all, max_lag) =
             (pipelines.iter().flat_map(|it| it.iter()), pipeline.and_then(|it| it.max_lag));
-        let databases = Vec::from_iter(all.map(|it| DatabaseRules::new(&it.status, max_lag)));
+        let databases = Vec::from_iter(all.map(|it| DatabaseRules::new(it, max_lag)));
         let has_templates = coverage.template_count() > 0
             || databases.iter().any(|it| it.coverage.template_count() > 0);
         let guards_any = (!prefixes.is_empty() || has_templates) && !Safeguard::Guard.is_off();
@@ -105,9 +107,11 @@ impl CoreKeyRules {
 
     /// The part of `why` that does not depend on what is stored.
     pub fn explain(&self, key: &[u8]) -> Explanation {
-        let templates = self.coverages().flat_map(|coverage| coverage.naming(key));
+        let followed = self.databases.iter().flat_map(|database| {
+            database.coverage.naming(key).map(|template| database.name.qualify(template))
+        });
         Explanation {
-            templates: templates.map(ToString::to_string).collect(),
+            templates: followed.chain(self.coverage.naming(key).map(ToString::to_string)).collect(),
             must_miss: self.must_miss(key),
             ..Explanation::default()
         }

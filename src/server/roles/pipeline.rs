@@ -117,8 +117,7 @@ impl PipelineHost {
         let running = self.pipelines.all();
         let replan = |plan: PipelinePlan| {
             let unfit = cannot_follow(&plan);
-            let outcome = match running.iter().find(|it| it.plan().source.name == plan.source.name)
-            {
+            let outcome = match running.iter().find(|it| it.name == plan.source.name) {
                 Some(pipeline) => check_change(&pipeline.plan(), &plan).map(|()| {
                     (Arc::clone(pipeline), Some(plan).filter(|plan| *plan != *pipeline.plan()))
                 }),

@@ -5,6 +5,7 @@ use std::fs;
 use super::relay::{Mode, Relay};
 use super::{Engine, PASSWORD, Rig, store, survivors};
 use crate::harness::{Client, Deployment, Launch, wait_until};
+use crate::observing::keys::assert_says;
 
 const KEYS: &str = "user:1 user:2 buyer:1 buyer:2 other";
 
@@ -57,6 +58,7 @@ fn databases_come_and_go_and_each_costs_only_its_own_keys() {
     assert!(stats["database:shop:url"].starts_with("postgres://"), "{stats:?}");
     assert_eq!(stats["shop:users=buyer:{id}:hits"], "1", "{stats:?}");
     assert_eq!((client.stat("pipeline_keys"), client.stat("guarded_families")), (2, 2));
+    assert_says(&server, "buyer:2", &["  shop:users=buyer:{id}"]);
 
     // While it is not followed it changes, and on its return it resumes.
     store(&mut client, KEYS);

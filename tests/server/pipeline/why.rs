@@ -2,7 +2,7 @@
 
 use std::time::UNIX_EPOCH;
 
-use super::{Engine, Rig, USERS, store};
+use super::{Engine, Rig, USERS, store, survivors};
 use crate::harness::{Deployment, Launch, wait_until};
 use crate::observing::keys::{assert_says, why};
 
@@ -56,4 +56,24 @@ fn a_commit_is_the_cause_in_a_following_cache_and_behind_a_following_router() {
         }
         text.contains("by --delete-again, after a commit to app.users")
     });
+}
+
+#[test]
+fn why_and_the_monitor_find_a_key_that_a_route_has_rewritten() {
+    let (rig, behind) = (Rig::new(Engine::Mariadb), Launch::new().start());
+    let file = r#"{"pools": {"p": {"servers": ["$0"]}}, "route":
+        {"type": "ModifyKeyRoute", "ensure_key_prefix": "v2:", "target": "PoolRoute|p"}}"#;
+    let deployment = Deployment::new(file, &[&behind]);
+    let router = deployment.used_by(rig.launch(USERS)).flags("--monitor-interval 1ms").start();
+    let mut client = router.connect();
+    client.check("catch_up 60000|", "OK|");
+    // The monitor may sample the key of the email, or its first look may be too slow.
+    wait_until("the monitor finds a copy", || {
+        store(&mut client, "user:1");
+        rig.database.sql("UPDATE users SET note = concat(note, 'x') WHERE id = 1");
+        client.check("catch_up 60000|", "OK|");
+        assert_eq!(survivors(&mut behind.connect(), "v2:user:1"), "");
+        client.stat("monitor_copies") > 0
+    });
+    assert_says(&router, "user:1", &["by a commit to app.users", "  app.users=user:{id}"]);
 }
