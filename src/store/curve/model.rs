@@ -9,7 +9,7 @@ use crate::store::Config;
 use crate::store::alloc::class::PAGE_BYTES;
 use crate::store::format::layout::{MIN_SHARD_BYTES, MemoryLayout};
 use crate::store::key::KeyHash;
-use crate::store::reclaim::eviction::Miniature;
+use crate::store::reclaim::eviction::{Miniature, SampledItem};
 
 /// Past this, fewer keys are sampled. Twice as many would need a hash table of twice the size.
 const MAX_ITEMS: usize = 3500;
@@ -102,6 +102,11 @@ impl Model {
                 self.apply_misses(hash, 1);
                 None
             }
+            // If the item stayed, its expiry would cost the next event a pass over all items.
+            Event::Write(SampledItem { expires, .. }) | Event::Touch(expires) if expires <= now => {
+                self.miniature.delete(hash);
+                None
+            }
             Event::Write(item) => Some(item),
             Event::Touch(expires) => {
                 self.miniature.touch(hash, expires);
@@ -122,5 +127,23 @@ impl Model {
             self.set_limit(self.limit - self.limit / 8);
         }
         WRITE_WORK
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_write_or_touch_with_a_past_time_removes_the_item_at_once() {
+        let (mut model, hash, now) = (Model::new(2.0), KeyHash::default(), UnixTime(10));
+        model.resize(64 << 20, 1, 1);
+        let write = |expires| Event::Write(SampledItem { bytes: 64, expires });
+        for event in [write(now), Event::Touch(UnixTime(1))] {
+            model.apply(hash, write(UnixTime::NEVER), now);
+            assert_eq!(model.miniature.items(), 1);
+            model.apply(hash, event, now);
+            assert_eq!(model.miniature.items(), 0);
+        }
     }
 }
