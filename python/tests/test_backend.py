@@ -96,6 +96,18 @@ class BackendTest(CacheTest):
                 titles = at_once(20, closing(lambda _, call=call: read(call)))
                 self.assertEqual((titles, loads), ([title] * 20, [title]))
 
+    def test_a_set_after_a_hit_is_an_update_despite_an_earlier_miss(self):
+        self.assertIsNone(cache.get("runs"))
+        self.retitle("second")
+        at_once(1, lambda _: cache.set("runs", 1))
+        cache.set("runs", cache.get("runs") + 1)
+        self.assertEqual(cache.get("runs"), 2)
+
+    def test_a_counter_gets_its_first_value_while_another_reader_has_the_lease(self):
+        self.use(self.server, lease_wait=0)
+        self.assertIn("LVALUE", self.server.ask("lease-get :1:visits"))
+        self.assertEqual([cache.get_or_set("visits", 0), cache.incr("visits")], [0, 1])
+
     def test_a_key_that_nobody_fills_takes_no_lease(self):
         before = self.server.stat("leases_given")
         self.assertEqual(at_once(4, lambda _: cache.get("maintenance", False)), [False] * 4)

@@ -13,6 +13,7 @@ from django.core.cache import cache
 from django.core.handlers.asgi import ASGIHandler
 from django.db import connections
 from django.http import HttpResponse
+from django.middleware.csrf import get_token
 from django.template import engines
 from django.template.response import TemplateResponse
 from django.test import Client, override_settings
@@ -80,6 +81,12 @@ async def async_get_and_set(request, pk):
     return HttpResponse(title)
 
 
+def greeting(request):
+    if "name" in request.GET:
+        request.session["name"] = request.GET["name"]
+    return HttpResponse(loaded(request.session.get("name", "stranger")))
+
+
 VIEWS = {
     "page": cache_page(600)(plain),
     "lazy_page": cache_page(600)(lazy),
@@ -92,6 +99,10 @@ VIEWS = {
     "async_get_and_set": async_get_and_set,
 }
 urlpatterns = [path(f"{name}/<int:pk>", view) for name, view in (VIEWS | {"plain": plain}).items()]
+urlpatterns += [
+    path("greeting", cache_page(600)(greeting)),
+    path("form", cache_page(600)(lambda request: HttpResponse(get_token(request)))),
+]
 
 
 async def asgi_get(url):
@@ -162,6 +173,23 @@ class RequestTest(CacheTest):
             self.assertEqual(
                 (headers["Cache-Control"], headers.get("Expires")), ("max-age=0", None)
             )
+
+    @override_settings(
+        MIDDLEWARE=[
+            "django.contrib.sessions.middleware.SessionMiddleware",
+            "django.middleware.csrf.CsrfViewMiddleware",
+        ],
+        SESSION_ENGINE="django.contrib.sessions.backends.cache",
+    )
+    def test_a_page_of_one_visitor_is_not_served_to_another(self):
+        visitors = {name: Client() for name in ["Ada", "Bob", "stranger"]}
+        for name in ["Ada", "Bob"]:
+            visitors[name].get("/greeting", {"name": name})
+        loads.clear()
+        for name, visitor in [*visitors.items()] * 2:
+            self.assertEqual(visitor.get("/greeting").text, name)
+        self.assertEqual(loads, list(visitors))
+        self.assertNotEqual(Client().get("/form").text, Client().get("/form").text)
 
     def test_a_request_gives_its_unused_leases_back(self):
         before = self.server.stat("lease_hot_misses")

@@ -25,6 +25,7 @@ class SqlTest(TestCase):
         self.check(
             {
                 "SELECT 1": "",
+                "SELECT x * 100. FROM a": "a",
                 '/* a */ select * from A, "B" x, `c` AS y;': "a B c",
                 "SELECT * FROM a LEFT JOIN b ON (a.x = b.order), c ORDER BY 1, 2": "a b c",
                 "SELECT (SELECT MAX(x) FROM b) FROM a WHERE EXISTS(SELECT 1 FROM c)": "b a c",

@@ -1,7 +1,8 @@
-from project import CacheTest, closing, sql
+from project import IS_POSTGRES, CacheTest, closing, sql
 
 # isort: split
 from contextlib import suppress
+from unittest import skipUnless
 
 from django.core.cache import cache
 from django.db import connections, transaction
@@ -69,15 +70,17 @@ class TransactionTest(CacheTest):
         cache.set_many({"undone": "old", "deleted": "old"})
         with transaction.atomic():
             self.retitle("second")
+            cache.set("earlier", 1)
             with suppress(InterruptedError), transaction.atomic():
-                cache.set("undone", "new")
+                with transaction.atomic():
+                    cache.set("undone", "new")
                 raise InterruptedError
             cache.set_many({"kept": 1, "deleted": 1, "counter": 1})
             self.assertTrue(cache.delete("deleted") and cache.add("lock", 1))
             self.assertEqual(cache.incr("counter"), 2)
             self.assertEqual([seen_by_others("lock"), seen_by_others("kept")], [1, None])
-        found = cache.get_many(["undone", "deleted", "kept", "counter"])
-        self.assertEqual(found, {"kept": 1, "counter": 2})
+        found = cache.get_many(["undone", "deleted", "earlier", "kept", "counter"])
+        self.assertEqual(found, {"earlier": 1, "kept": 1, "counter": 2})
 
     def test_a_read_from_an_old_snapshot_is_not_cached(self):
         self.use(self.server, databases=["default", "snapshots"])
@@ -99,3 +102,10 @@ class TransactionTest(CacheTest):
         connections["default"].close()
         self.cached_title()
         self.assertIn("title", cache)
+
+    @skipUnless(IS_POSTGRES, "only PostgreSQL has a search path")
+    def test_a_function_can_change_the_search_path_too(self):
+        self.addCleanup(connections["default"].close)
+        sql("SELECT set_config('search_path', 'tenant, public', false)")
+        self.cached_title()
+        self.assertNotIn("title", cache)

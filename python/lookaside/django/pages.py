@@ -5,9 +5,10 @@ from functools import wraps
 from typing import Any, TypeVar, cast
 
 from asgiref.sync import iscoroutinefunction, sync_to_async
+from django.contrib.messages import get_messages
 from django.http import HttpRequest, HttpResponse
 from django.middleware.cache import CacheMiddleware
-from django.utils.cache import patch_cache_control
+from django.utils.cache import patch_cache_control, patch_vary_headers
 
 View = TypeVar("View", bound=Callable[..., Any])
 
@@ -18,7 +19,8 @@ def cache_page(
     """Like Django's decorator, whose pages the backend tags with the tables that were read.
 
     Django's also tells browsers to keep the page for the timeout, where no change can reach it.
-    This one has them ask again, and does not block the event loop of an async view.
+    This one has them ask again, and does not block the event loop of an async view. It also keeps
+    one visitor's page from the others, which Django's middleware arranges too late for a decorator.
     """
 
     def decorate(view: View) -> View:
@@ -34,6 +36,10 @@ def cache_page(
             if not getattr(response, "is_rendered", True):
                 response.add_post_render_callback(lambda rendered: store(request, rendered))
                 return response
+            if _will_set_cookie(request):
+                return response
+            if _has_read_cookie(request):
+                patch_vary_headers(response, ["Cookie"])
             return _revalidated(middleware.process_response(request, response))
 
         def sync_view(request: HttpRequest, *arguments: Any, **keywords: Any) -> Any:
@@ -49,6 +55,18 @@ def cache_page(
         return cast(View, wraps(view)(async_view if iscoroutinefunction(view) else sync_view))
 
     return decorate
+
+
+def _will_set_cookie(request: HttpRequest) -> bool:
+    """Whether the page has a CSRF token, or has changed the session."""
+    is_modified = getattr(getattr(request, "session", None), "modified", False)
+    return bool(is_modified or request.META.get("CSRF_COOKIE_NEEDS_UPDATE"))
+
+
+def _has_read_cookie(request: HttpRequest) -> bool:
+    """Whether the page may show the session, the user or their messages."""
+    is_accessed = getattr(getattr(request, "session", None), "accessed", False)
+    return bool(is_accessed or getattr(get_messages(request), "used", False))
 
 
 def _revalidated(response: Any) -> Any:

@@ -47,8 +47,10 @@ class Statement:
     # None if the tables are not known.
     reads: tuple[Read, ...] | None = None
     parameter_count: int = 0
-    # The table that a plain INSERT, UPDATE or DELETE names.
+    # The table that a plain INSERT, UPDATE or DELETE names, or the name of a savepoint.
     target: str | None = None
+    # A write that may also be a REDIRECTION.
+    may_redirect: bool = False
 
 
 class _Token(NamedTuple):
@@ -66,17 +68,19 @@ class _NotUnderstood(Exception):
 
 _FLAGS = re.IGNORECASE | re.DOTALL
 # MySQL runs a comment that starts with ! or M!, and only PostgreSQL nests comments.
-_COMMENT = r"/\*(?!!|M!)(?:[^*/]|\*(?!/)|/(?!\*))*+\*/"
-_START = re.compile(rf"(?:\s|\(|{_COMMENT})*+(\w+)", _FLAGS)
+# No quantifier is possessive, since Python before 3.11.5 gets those wrong around a lookahead.
+_COMMENT = r"/\*(?!!|M!)(?:[^*/]|\*(?!/)|/(?!\*))*\*/"
+_START = re.compile(rf"(?:\s|\(|{_COMMENT})*(\w+)", _FLAGS)
 _TARGET = re.compile(r'\s*(?:INSERT INTO|UPDATE|DELETE FROM) ["`](\w+)["`](?: |$)', _FLAGS)
 _REDIRECTION = re.compile(r"search_path|\bSCHEMA\b|SERIALIZABLE|REPEATABLE|UNCOMMITTED", _FLAGS)
-_SECOND_STATEMENT = re.compile(r";\s*+(?!SET\b).", _FLAGS)
+_SECOND_STATEMENT = re.compile(r";\s*(?!SET\b)\S", _FLAGS)
+_SAVEPOINT = re.compile(r'(?:ROLLBACK TO )?SAVEPOINT ["`]?(\w+)["`]?', _FLAGS)
 _TOKEN = re.compile(
     rf"""(?P<space>\s+|{_COMMENT}|;\s*$)
     |(?P<word>[^\W\d]\w*)
     |(?P<name>"[^"]*"(?!")|`[^`]*`(?!`))
     |(?P<parameter>%s)
-    |(?P<literal>'[^']*'|\d+(?:\.\d+)?(?!\w)|%\(\w+\)s)
+    |(?P<literal>'[^']*'|\d+(?:\.\d*)?(?!\w)|%\(\w+\)s)
     |(?P<symbol>(?!--|/\*)(?:%%|\#>|[-+*/%<>=!~^&|?@:.,()\[\]]))""",
     re.VERBOSE,
 )
@@ -85,6 +89,14 @@ _NOTHING = _Token("", "")
 
 
 def classify(sql: object) -> Statement:
+    statement = _classify(sql)
+    # As by set_config(), or by a SET among other statements.
+    if statement == Statement(Kind.WRITE) and "search_path" in str(sql).lower():
+        return Statement(Kind.WRITE, may_redirect=True)
+    return statement
+
+
+def _classify(sql: object) -> Statement:
     if not isinstance(sql, str) or not (start := _START.match(sql)):
         return Statement(Kind.WRITE)
     word = start[1].upper()
@@ -109,15 +121,22 @@ def classify(sql: object) -> Statement:
         case "SHOW":
             return Statement(Kind.READ)
         case "SAVEPOINT" | "RELEASE":
-            return Statement(Kind.SAVEPOINT)
+            return Statement(Kind.SAVEPOINT, target=_savepoint(sql))
         case "ROLLBACK":
             is_partial = re.search(r"\bTO\b", sql, _FLAGS)
-            return Statement(Kind.ROLLBACK_TO_SAVEPOINT if is_partial else Kind.ROLLBACK)
+            kind = Kind.ROLLBACK_TO_SAVEPOINT if is_partial else Kind.ROLLBACK
+            return Statement(kind, target=_savepoint(sql))
         case "BEGIN" | "START" if re.search(r"\bATOMIC\b", sql, _FLAGS) is None:
             return Statement(Kind.BEGIN)
         case "COMMIT" | "END":
             return Statement(Kind.COMMIT)
     return Statement(Kind.WRITE)
+
+
+def _savepoint(sql: str) -> str | None:
+    """The name of the savepoint that is set or rolled back to, if the form is Django's."""
+    found = _SAVEPOINT.fullmatch(sql)
+    return found[1].lower() if found else None
 
 
 @lru_cache(maxsize=2048)

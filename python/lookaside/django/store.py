@@ -84,6 +84,9 @@ class Store:
         _explain(recording)
         if found is not None and self._steps.fill(found, item, recording, ttl):
             return item
+        # The lease may be that of a `get` that never fills, and a counter needs its first value.
+        if found is None and recording.is_empty and not self._is_named(key):
+            self._add(key, item, ttl)
         # Callers that race with a value of their own, such as a random token, must agree on one.
         winner = self.peek([key]).get(key) if recording.is_empty else None
         return winner.value if winner else item
@@ -191,14 +194,23 @@ class Store:
 
     def _accept(self, key: str, entry: Entry, sees_own_writes: bool) -> bool:
         """Whether a hit may be used. If so, the values being made from it get its tags."""
-        templates = None if entry.generations else self._cluster.templates()
-        is_named = not entry.generations and (templates is None or templates.may_name(key))
+        is_named = not entry.generations and self._is_named(key)
         if (entry.generations or is_named) and not sees_own_writes:
             return False
         if is_named:
             spoil_all("it uses a value that a template may delete, and that has no tags")
+        elif not entry.generations:
+            # Another has set the key since any miss here, so the next `set` is an update.
+            here = scope.current()
+            here.release_lease(self._cluster, key)
+            here.take_miss(self._cluster, key)
         self._steps.pass_on(entry)
         return True
+
+    def _is_named(self, key: str) -> bool:
+        """Whether a template may delete the key."""
+        templates = self._cluster.templates()
+        return templates is None or templates.may_name(key)
 
     def _note_miss(self, key: str, lease: Lease | NoLease | None) -> None:
         here = scope.current()

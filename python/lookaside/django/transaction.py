@@ -9,6 +9,7 @@ from ..server import Item
 from .cluster import Cluster, clusters
 
 _MAX_DEFERRED = 10_000
+_MAX_SAVEPOINTS = 10_000
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class Deferred:
     item: Item
     # By the monotonic clock. None is never.
     expires: float | None
+    # How many savepoints were known when it was made.
+    savepoints: int
 
     @property
     def ttl(self) -> float | None:
@@ -34,6 +37,8 @@ class Transaction:
         self.reads_committed: bool | None = None
         # None stands for a delete.
         self.deferred: dict[tuple[Cluster, str], Deferred | None] = {}
+        # For each name, how many savepoints were known before its first use.
+        self._savepoints: dict[str | None, int] = {}
 
     @property
     def is_open(self) -> bool:
@@ -45,14 +50,24 @@ class Transaction:
         """Returns whether there was room."""
         if len(self.deferred) >= _MAX_DEFERRED and (cluster, key) not in self.deferred:
             return False
-        self.deferred[cluster, key] = Deferred(
-            item, None if ttl is None else time.monotonic() + ttl
-        )
+        expires = None if ttl is None else time.monotonic() + ttl
+        self.deferred[cluster, key] = Deferred(item, expires, len(self._savepoints))
         return True
 
-    def doubt_deferred(self) -> None:
-        """Some of the writes may be undone, so neither the new values nor the old can be kept."""
-        self.deferred = dict.fromkeys(self.deferred)
+    def note_savepoint(self, name: str) -> None:
+        if len(self._savepoints) < _MAX_SAVEPOINTS:
+            self._savepoints.setdefault(name, len(self._savepoints))
+
+    def doubt_deferred(self, since: str | None = None) -> None:
+        """Some of the writes may be undone, so neither the new values nor the old can be kept.
+
+        The sets from before the savepoint `since` stay, if that is known.
+        """
+        earlier = self._savepoints.get(since, -1)
+        self.deferred = {
+            key: it if it and it.savepoints <= earlier else None
+            for key, it in self.deferred.items()
+        }
 
     def has_fresh_snapshot(self) -> bool:
         """Whether the next statement sees all commits so far, as a tag's generation needs."""

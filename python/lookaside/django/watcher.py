@@ -62,6 +62,7 @@ class _Watcher:
                 self._record_read(statement, parameters)
             case Kind.WRITE:
                 self.transaction.has_written = True
+                self._is_redirected |= statement.may_redirect
                 for cluster, recordings in _recordings_by_cluster():
                     if not (statement.target and cluster.options.ignores(statement.target)):
                         for it in recordings:
@@ -73,8 +74,10 @@ class _Watcher:
                 self._is_redirected = True
             case Kind.BEGIN:
                 self.transaction.is_raw, self.transaction.reads_committed = True, False
+            case Kind.SAVEPOINT if statement.target:
+                self.transaction.note_savepoint(statement.target)
             case Kind.ROLLBACK_TO_SAVEPOINT:
-                self.transaction.doubt_deferred()
+                self.transaction.doubt_deferred(since=statement.target)
 
     def _record_read(self, statement: Statement, parameters: object) -> None:
         if statement.reads == () or not (by_cluster := _recordings_by_cluster()):
