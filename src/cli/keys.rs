@@ -12,12 +12,11 @@ use clap::{Args, Subcommand};
 use percent_encoding::percent_decode;
 
 use super::connection::ServerOptions;
-use super::why;
+use super::{tags, why};
 use crate::base::time::unix_time;
 use crate::protocol::upstream::is_sent_whole;
 use crate::protocol::{
-    Command, Explanation, Exptime, KeyState, MAX_KEY_BYTES, Reply, Request, StoreCommand,
-    StoreMode, escaped,
+    Command, Exptime, KeyState, MAX_KEY_BYTES, Reply, Request, StoreCommand, StoreMode, escaped,
 };
 use crate::server::{StartError, duration};
 
@@ -48,7 +47,7 @@ pub enum KeyTool {
     Why {
         #[command(flatten)]
         key: KeyOptions,
-        /// Print the server's JSON
+        /// Print the server's JSON, and the value's tags
         #[arg(long)]
         json: bool,
     },
@@ -137,16 +136,18 @@ fn delete(options: &KeyOptions) -> Result<bool, StartError> {
 
 fn why(options: &KeyOptions, as_json: bool) -> Result<bool, StartError> {
     let (key, server) = (options.key()?, &options.server);
-    let reply = server.ask(&Request::keyed(Command::Explain, &key))?;
-    let mut explanation = Explanation::default();
-    explanation.merge(Explanation::of_reply(&reply.get(), unix_time()), &server.server.to_string());
+    let explanation = tags::explain(server, &key)?;
+    let tags = tags::check(server, &key, &explanation).unwrap_or_else(|error| {
+        tracing::warn!("any tags of the value could not be checked: {error}");
+        Vec::new()
+    });
     let states = || explanation.findings.iter().map(|finding| &finding.state);
     let is_there = states().any(|state| matches!(state, KeyState::Stored(_)));
     let is_unanswered = states().next().is_some()
         && states().all(|state| matches!(state, KeyState::Unanswered { .. }));
     let text = match as_json {
-        true => serde_json::to_string(&explanation).unwrap_or_default() + "\n",
-        false => why::text(&key, &explanation),
+        true => why::json(&explanation, &tags),
+        false => why::text(&key, &explanation, &tags),
     };
     print(text.as_bytes())?;
     if is_unanswered {

@@ -4,6 +4,7 @@ mod connection;
 mod keys;
 mod poller;
 mod table;
+mod tags;
 mod tools;
 mod top;
 mod why;

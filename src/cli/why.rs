@@ -2,12 +2,25 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
+use serde::Serialize;
+
+use super::tags::Tag;
 use crate::protocol::{
     Explanation, Finding, KeyRemoval, KeyState, Origin, OriginKind, RemovalCause, StoredItem,
     escaped,
 };
 
-pub fn text(key: &[u8], explanation: &Explanation) -> String {
+pub fn json(explanation: &Explanation, tags: &[Tag]) -> String {
+    #[derive(Serialize)]
+    struct Output<'a> {
+        #[serde(flatten)]
+        explanation: &'a Explanation,
+        tags: &'a [Tag],
+    }
+    serde_json::to_string(&Output { explanation, tags }).unwrap_or_default() + "\n"
+}
+
+pub fn text(key: &[u8], explanation: &Explanation, tags: &[Tag]) -> String {
     let (key, mut lines) = (escaped(key).to_string(), Vec::new());
     for Finding { server, now, state } in &explanation.findings {
         let server = server.as_deref().unwrap_or("the server");
@@ -34,6 +47,13 @@ pub fn text(key: &[u8], explanation: &Explanation) -> String {
             "Gets of it miss for now, because invalidation is behind or distrusts its table".into(),
         );
     }
+    if !tags.is_empty() {
+        lines.push(match tags.iter().all(|tag| tag.is_current) {
+            true => "Its tags are current".into(),
+            false => "Readers that check its tags miss it".into(),
+        });
+        lines.extend(tags.iter().map(|tag| format!("  {} {}", tag.name, of_tag(tag))));
+    }
     lines.push(match explanation.templates.is_empty() {
         true => "No template that is known here can name it".into(),
         false => "Templates that can name it".into(),
@@ -44,8 +64,29 @@ pub fn text(key: &[u8], explanation: &Explanation) -> String {
     lines.iter().map(|line| line.replace(char::is_control, "?") + "\n").collect()
 }
 
+fn of_tag(tag: &Tag) -> String {
+    let Some(explanation) = &tag.explanation else { return "is current".into() };
+    if explanation.must_miss {
+        return "misses for now, because invalidation is behind or distrusts its table".into();
+    }
+    let cause = explanation.findings.first().map(|Finding { now, state, .. }| match state {
+        KeyState::Stored(item) => {
+            let at = item.written_until.map(|time| format!(" by {}", when(time, *now)));
+            format!(
+                "it went and was made anew{}, so the cause is not known",
+                at.unwrap_or_default()
+            )
+        }
+        KeyState::Gone(removal) => of_removal(removal, *now),
+        KeyState::Unknown { covered_by: Some(removal), .. } => of_removal(removal, *now),
+        KeyState::Unknown { .. } => "it is absent, and no record says why".into(),
+        KeyState::Unanswered { error } => format!("its server gives no answer: {error}"),
+    });
+    format!("is outdated: {}", cause.as_deref().unwrap_or("it is routed to no server"))
+}
+
 fn of_item(item: &StoredItem, now: u32) -> Vec<(&'static str, String)> {
-    let stored = format!("{} bytes with its key and header", item.stored_bytes);
+    let stored = format!("{} with its key and header", bytes(item.stored_bytes));
     let ago = |time: u32| span(now.saturating_sub(time));
     let age = match (item.written_from, item.written_until) {
         (Some(from), Some(until)) if from == until => {
@@ -57,7 +98,10 @@ fn of_item(item: &StoredItem, now: u32) -> Vec<(&'static str, String)> {
     };
     let idle = span(item.idle_seconds);
     let mut details = vec![
-        ("size", item.value_bytes.map_or(stored.clone(), |it| format!("{it} bytes, or {stored}"))),
+        (
+            "size",
+            item.value_bytes.map_or(stored.clone(), |it| format!("{}, or {stored}", bytes(it))),
+        ),
         ("age", age),
         ("ttl", item.expires.map_or("none".into(), |time| span(time.saturating_sub(now)))),
         ("last read", if item.was_fetched { format!("about {idle} ago") } else { "never".into() }),
@@ -137,6 +181,17 @@ fn date(time: u32) -> String {
     humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(time.into())).to_string()
 }
 
+fn bytes(count: usize) -> String {
+    format!("{count} {}", if count == 1 { "byte" } else { "bytes" })
+}
+
+/// Its largest unit is the day, since months and years differ in length.
 fn span(seconds: u32) -> String {
-    humantime::format_duration(Duration::from_secs(seconds.into())).to_string()
+    const DAY: u32 = 24 * 3600;
+    let rest = humantime::format_duration(Duration::from_secs((seconds % DAY).into()));
+    match (seconds / DAY, seconds % DAY) {
+        (0, _) => rest.to_string(),
+        (days, 0) => format!("{days}d"),
+        (days, _) => format!("{days}d {rest}"),
+    }
 }

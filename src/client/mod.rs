@@ -32,4 +32,5 @@ pub use handle::Client;
 pub use look_aside::{Fill, Source};
 pub use stats::Stats;
 pub use tags::Dependencies;
+pub(crate) use tags::format as tag_format;
 pub use write::Write;

@@ -54,6 +54,7 @@ pub enum KeyState {
 #[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StoredItem {
     pub value_bytes: Option<usize>,
+    pub flags: Option<u32>,
     pub stored_bytes: usize,
     /// `None` is never.
     pub expires: Option<u32>,

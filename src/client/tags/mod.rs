@@ -1,7 +1,7 @@
 //! Values that miss once any of their tags is deleted. `docs/tags.md` has the format and the steps.
 
 mod dependencies;
-mod format;
+pub(crate) mod format;
 mod generations;
 mod look_aside;
 

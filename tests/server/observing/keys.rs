@@ -136,6 +136,33 @@ fn why_tells_each_cause_and_admits_when_it_knows_none() {
 }
 
 #[test]
+fn why_names_the_tags_of_a_value_and_tells_why_each_outdated_one_went() {
+    let cache = Launch::new().start();
+    let deployment = Deployment::of_one_pool(&[&cache]);
+    let router = deployment.used_by(Launch::new()).start();
+    let (mut client, old, new) = (cache.connect(), "a".repeat(32), "b".repeat(32));
+    let value = format!("tag:a {old} tag:b {old} tag:c {old}\nvalue");
+    assert_eq!(tool(&cache, &["set", "k", &value, "--flags", "1073741824"]).0, 0);
+    for tag in ["tag:a", "tag:b", "tag:c"] {
+        client.set(tag, &old);
+    }
+    assert_says(&cache, "k", &["Its tags are current"]);
+    client.check("delete tag:b by=commit:users|", "DELETED|");
+    client.set("tag:c", &new);
+    for server in [&cache, &router] {
+        let causes = ["tag:b is outdated: deleted at", "commit to users", "tag:c is outdated: it"];
+        assert_says(server, "k", &causes);
+        assert_says(server, "k", &["miss it", "tag:a is current", "read  never"]);
+        assert_says(server, "tag:a", &["read  never"]);
+    }
+    let json = String::from_utf8(tool(&cache, &["why", "k", "--json"]).1).unwrap();
+    assert!(json.contains(r#"{"name":"tag:b","is_current":false,"#), "{json}");
+
+    assert_eq!(tool(&cache, &["set", "small", "v", "--ttl", "1000h"]).0, 0);
+    assert_says(&cache, "small", &["1 byte, or", "ttl        41d 1"]);
+}
+
+#[test]
 fn through_a_router_each_server_of_the_key_is_named_with_what_it_knows() {
     let (first, second, gutter) =
         (Launch::new().start(), Launch::new().start(), Server::memcached());

@@ -31,6 +31,7 @@ impl Owner<'_> {
         let state = match self.shard.fate(call.key, now) {
             Fate::Stored(item, written) => KeyState::Stored(StoredItem {
                 value_bytes: Some(item.value_bytes),
+                flags: Some(item.flags),
                 stored_bytes: item.stored_bytes,
                 expires: (item.expires != UnixTime::NEVER).then_some(item.expires.0),
                 written_from: written.from.map(|time| time.0),
