@@ -1,13 +1,14 @@
 """Pooled connections to one address, and what happens when they fail."""
 
+import os
 import socket
 import time
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 from urllib.parse import urlsplit
 
-from meta_memcache.connection.pool import ConnectionPool
-from meta_memcache.errors import MemcacheServerError
 from meta_memcache_socket import MemcacheSocket
 
 from .errors import Unavailable
@@ -19,6 +20,17 @@ _DEFAULT_PORT = 11211
 _MAX_IDLE = 32
 _BUFFER_BYTES = 128 * 1024
 _RECONNECT_SECONDS = 0.5
+
+
+class _Connection:
+    def __init__(self, stream: socket.socket) -> None:
+        self.stream = stream
+        self.meta = MemcacheSocket(stream, _BUFFER_BYTES)
+        # After a fork, the child must not use its parent's connections.
+        self.pid = os.getpid()
+
+    def __del__(self) -> None:
+        self.stream.close()
 
 
 class Connections:
@@ -33,53 +45,55 @@ class Connections:
         self._target = _parse_address(address)
         self._timeout = timeout
         self._paused_until = 0.0
-        self._pool = self._new_pool()
+        self._no_connect_until = 0.0
+        self._idle: deque[_Connection] = deque(maxlen=_MAX_IDLE)
 
-    def run(
-        self,
-        exchange: Callable[[MemcacheSocket], T],
-        *,
-        repeatable: bool,
-        is_complete: Callable[[T], bool] = lambda _: True,
-    ) -> T:
-        """Runs the exchange on one connection, which is kept only if the reply is complete.
+    def run(self, exchange: Callable[[MemcacheSocket], T], *, repeatable: bool) -> T:
+        """Runs the exchange on one connection, which is closed if the exchange raises.
 
         A restart of the server breaks the idle connections, so a `repeatable` exchange that finds
         its connection broken is repeated on a new one.
         """
-        self._check_pause()
-        pool, is_reusable = self._pool, False
-        try:
-            connection = pool.pop_connection()
-        except MemcacheServerError as error:
-            raise self._fail(error.__cause__ or error) from None
+        return self._run(lambda connection: exchange(connection.meta), repeatable)
+
+    def run_on_socket(self, exchange: Callable[[socket.socket], T], *, repeatable: bool) -> T:
+        """Like `run`, for a reply that the client library cannot read."""
+        return self._run(lambda connection: exchange(connection.stream), repeatable)
+
+    def _run(self, exchange: Callable[[_Connection], T], repeatable: bool) -> T:
+        if time.monotonic() < self._paused_until:
+            raise self._just_failed()
+        connection = self._take()
         try:
             result = exchange(connection)
-            is_reusable = is_complete(result)
-            return result
-        except OSError as error:
-            self._pool, self.epoch = self._new_pool(), object()
+        except BaseException as error:
+            connection.stream.close()
+            if not isinstance(error, OSError):
+                raise
+            self._idle.clear()
+            self.epoch = object()
             if not repeatable or isinstance(error, TimeoutError):
                 raise self._fail(error) from error
-        finally:
-            if is_reusable:
-                pool.release_connection(connection, error=False)
-            else:
-                connection.close()
-        return self.run(exchange, repeatable=False, is_complete=is_complete)
+        else:
+            self._idle.append(connection)
+            return result
+        return self._run(exchange, repeatable=False)
 
-    def run_apart(self, exchange: Callable[[socket.socket], T]) -> T:
-        """Runs an exchange that the client library cannot read, on a socket of its own."""
-        self._check_pause()
+    def _take(self) -> _Connection:
+        with suppress(IndexError):
+            while (connection := self._idle.pop()).pid != os.getpid():
+                pass
+            return connection
+        if time.monotonic() < self._no_connect_until:
+            raise self._just_failed()
         try:
-            with self._connect() as stream:
-                return exchange(stream)
+            return _Connection(self._connect())
         except OSError as error:
-            raise self._fail(error) from error
+            self._no_connect_until = time.monotonic() + _RECONNECT_SECONDS
+            raise self._fail(error) from None
 
-    def _check_pause(self) -> None:
-        if time.monotonic() < self._paused_until:
-            raise Unavailable(f"the cache at {self.address} has just failed to answer")
+    def _just_failed(self) -> Unavailable:
+        return Unavailable(f"the cache at {self.address} has just failed to answer")
 
     def _fail(self, cause: BaseException) -> Unavailable:
         self.epoch = object()
@@ -89,16 +103,6 @@ class Connections:
         message = f"the cache at {self.address} did not answer: {cause}"
         warn(message)
         return Unavailable(message)
-
-    def _new_pool(self) -> ConnectionPool:
-        return ConnectionPool(
-            self.address,
-            self._connect,
-            initial_pool_size=0,
-            max_pool_size=_MAX_IDLE,
-            mark_down_period_s=_RECONNECT_SECONDS,
-            read_buffer_size=_BUFFER_BYTES,
-        )
 
     def _connect(self) -> socket.socket:
         if isinstance(self._target, tuple):

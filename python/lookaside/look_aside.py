@@ -19,16 +19,19 @@ _CLAIM_SECONDS = 2
 # An `add` can lose to another reader's, or be dropped by the fill guard after a delete.
 _GENERATION_ATTEMPTS = 3
 _MAX_UNFILLED = 10_000
+# No lease is shorter, so a quicker load has lost its lease to a change of the key.
+_SLOW_LOAD_SECONDS = 1
 
 
 class LookAside:
     """Any thread may use it, and so may a child process after a fork."""
 
-    def __init__(self, server: Server, lease_wait: float) -> None:
+    def __init__(self, server: Server, lease_wait: float, held_flag: int = 0) -> None:
+        """An item with `held_flag` in its flags is not deleted for being outdated."""
         if not lease_wait >= 0:
             raise ValueError(f"the wait for a lease must be 0 s or more, not {lease_wait!r}")
         self.server = server
-        self._lease_wait = lease_wait
+        self._lease_wait, self._held_flag = lease_wait, held_flag
         # Keys whose last load stored nothing. Readers that waited for those would load in turn.
         self._unfilled: set[str] = set()
 
@@ -88,7 +91,13 @@ class LookAside:
         try:
             if item := self.storable(lease.key, value, recording):
                 self._unfilled.discard(lease.key)
-                return self.server.fill(lease, item, ttl)
+                is_stored = self.server.fill(lease, item, ttl)
+                if not is_stored and time.monotonic() - lease.taken_at >= _SLOW_LOAD_SECONDS:
+                    warn(
+                        "a slow load has lost its lease, and is not cached. Unless its key was "
+                        "changed meanwhile, raise the cache's --lease-seconds"
+                    )
+                return is_stored
         except Refused as error:
             warn(str(error))
         except CacheError:
@@ -115,6 +124,8 @@ class LookAside:
             entry = self.current(items).get(key)
             if entry is not None and all(tag in entry.generations for tag in required):
                 return entry
+            if items[key].flags & self._held_flag:
+                return NoLease.FORBIDDEN
             # If every reader deleted the outdated item, each would void the last one's lease.
             if not self.server.add(tags.claim_key(key, items[key]), Item(b""), _CLAIM_SECONDS):
                 return NoLease.TAKEN

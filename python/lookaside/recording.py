@@ -63,6 +63,11 @@ def open_recordings() -> list[Recording]:
     return [recording for recording in (*_loaders.get(), *others) if recording.doubt is None]
 
 
+def open_loaders() -> tuple[Recording, ...]:
+    """Those that `record` has opened in the calling thread or task."""
+    return _loaders.get()
+
+
 def spoil_all(doubt: str) -> None:
     for recording in open_recordings():
         recording.spoil(doubt)

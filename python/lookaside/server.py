@@ -4,21 +4,22 @@ import math
 import socket
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from itertools import islice
-from typing import Literal
+from typing import BinaryIO, Literal
 
 from meta_memcache_socket import MemcacheSocket, Value
 
 from .connections import Connections
-from .errors import Refused
+from .errors import Refused, Unconfirmed
 from .keys import encode_key
 
 # A server stops reading while its replies go unread, so requests are sent a batch at a time.
 _BATCH_KEYS = 100
 _MAX_STATS = 100_000
 _MAX_LINE_BYTES = 64 * 1024
+_MAX_VALUE_BYTES = 1 << 30
 _MAX_RELATIVE_SECONDS = 30 * 24 * 3600
 _MAX_DATE = 2**31 - 1
 _LEASE_SECONDS = 10
@@ -50,6 +51,7 @@ class Lease:
     token: int
     # memcached has no leases. There the token is the CAS value of an empty item.
     is_placeholder: bool = False
+    taken_at: float = field(default_factory=time.monotonic)
 
 
 class NoLease(Enum):
@@ -112,7 +114,18 @@ class Server:
         self._ask(_storage(b"set", key, item, ttl), repeatable=True)
 
     def add(self, key: str, item: Item, ttl: float | None) -> bool:
-        return self._ask(_storage(b"add", key, item, ttl), repeatable=True) == b"STORED"
+        command, attempts = _storage(b"add", key, item, ttl), 0
+
+        def exchange(connection: MemcacheSocket) -> bool:
+            nonlocal attempts
+            attempts += 1
+            return _ask(connection, command) == b"STORED"
+
+        is_stored = self._connections.run(exchange, repeatable=True)
+        # The first attempt may have stored the very item that refused the second.
+        if not is_stored and attempts > 1:
+            raise Unconfirmed(f"the connection to {self.address} broke during an add of {key}")
+        return is_stored
 
     def compare_and_set(self, key: str, cas: int, item: Item, ttl: float | None) -> bool:
         return self._ask(_storage(b"cas", key, item, ttl, cas), repeatable=False) == b"STORED"
@@ -131,19 +144,29 @@ class Server:
         return int(reply) if reply.strip().isdigit() else None
 
     def flush(self) -> None:
-        self._ask(b"flush_all\r\n", repeatable=True)
+        try:
+            self._ask(b"flush_all\r\n", repeatable=True)
+        except Refused as error:
+            if "Command disabled" not in str(error):
+                raise
+            raise Refused(f"{error}. A router needs --enable-flush-cmd for that") from None
 
     def lease(self, key: str) -> Lease | NoLease:
         """For a key that has just missed."""
         if not self._gives_leases():
             return self._placeholder(key)
         command = b"lease-get %b\r\n" % encode_key(key)
-        reply = self._connections.run(
-            lambda connection: connection.raw_cmd(command, multi_line=True),
-            repeatable=True,
-            is_complete=_has_whole_value,
-        )
-        match reply.partition(b"\r\n")[0].split(b" "):
+
+        # The library would wait for an END after an error, and stop at an END inside a value.
+        def exchange(stream: socket.socket) -> list[bytes]:
+            stream.sendall(command)
+            with stream.makefile("rb") as replies:
+                words = _read_line(replies).split()
+                if words[:1] in ([b"VALUE"], [b"LVALUE"]):
+                    _skip_value(replies, words[-1])
+            return words
+
+        match self._connections.run_on_socket(exchange, repeatable=True):
             case [b"VALUE", *_]:
                 return NoLease.PRESENT
             case [b"LVALUE", _, token, _, _] if token.isdigit() and int(token) > 0:
@@ -170,19 +193,17 @@ class Server:
 
         def exchange(stream: socket.socket) -> list[tuple[str, str]]:
             stream.sendall(f"stats {group}".strip().encode() + b"\r\n")
-            stats = []
+            stats: list[tuple[str, str]] = []
             with stream.makefile("rb") as replies:
                 for _ in range(_MAX_STATS):
-                    line = replies.readline(_MAX_LINE_BYTES).decode(errors="replace")
-                    if not line.endswith("\n"):
-                        raise ConnectionError("the reply to stats was cut short")
+                    line = _read_line(replies).decode(errors="replace")
                     if not line.startswith("STAT "):
-                        break
+                        return stats
                     name, _, value = line.removeprefix("STAT ").rstrip().partition(" ")
                     stats.append((name, value))
-            return stats
+            raise ConnectionError("the reply to stats has no end")
 
-        return self._connections.run_apart(exchange)
+        return self._connections.run_on_socket(exchange, repeatable=True)
 
     def _ask(self, command: bytes, *, repeatable: bool) -> bytes:
         return self._connections.run(lambda it: _ask(it, command), repeatable=repeatable)
@@ -236,10 +257,18 @@ def _item(value: Value) -> Item:
     return Item(value.value, value.flags.client_flag or 0)
 
 
-def _has_whole_value(reply: bytes) -> bool:
-    """The library stops at the first END, even inside a value."""
-    line, _, rest = reply.partition(b"\r\n")
-    return line.endswith(b" %d" % (len(rest) - 2))
+def _read_line(replies: BinaryIO) -> bytes:
+    if not (line := replies.readline(_MAX_LINE_BYTES)).endswith(b"\n"):
+        raise ConnectionError("a reply was cut short")
+    return line
+
+
+def _skip_value(replies: BinaryIO, length: bytes) -> None:
+    """Reads a value, and the END after it."""
+    if not length.isdigit() or len(length) > 10 or int(length) > _MAX_VALUE_BYTES:
+        raise ConnectionError("a reply has a value of no valid length")
+    if not replies.read(int(length) + 7).endswith(b"\r\nEND\r\n"):
+        raise ConnectionError("a reply was cut short")
 
 
 def _storage(name: bytes, key: str, item: Item, ttl: float | None, cas: int | None = None) -> bytes:

@@ -94,6 +94,9 @@ def request():
         scope.begin_again()
 
 
+next_request = scope.begin_request
+
+
 def closing(call):
     """For a thread, which would leave its connection open."""
 
@@ -141,5 +144,14 @@ class CacheTest(TestCase):
     def title(self):
         return type(self.post).objects.get(id=self.post.id).title
 
-    def retitle(self, title):
+    def update_title(self, title):
         type(self.post).objects.filter(id=self.post.id).update(title=title)
+
+    def retitle(self, title):
+        """The next request then begins, which has not read the old title."""
+        self.update_title(title)
+        next_request()
+
+    def is_title_cached(self, title):
+        next_request()
+        return cache.get_or_set("title", self.title) == cache.get("title") == title

@@ -1,4 +1,4 @@
-from project import CacheTest, await_following, closing, request, sql, templates
+from project import CacheTest, await_following, closing, next_request, request, sql, templates
 
 # isort: split
 from unittest import mock
@@ -17,9 +17,11 @@ class BackendTest(CacheTest):
     def survivors(self, loaders, change):
         """The values that are still cached after the change."""
         for key, load in loaders.items():
+            next_request()
             cache.get_or_set(key, load)
         self.assertEqual(cache.get_many(loaders).keys(), loaders.keys())
         change()
+        next_request()
         return " ".join(key for key in loaders if key in cache)
 
     def test_a_change_removes_just_the_values_that_read_its_rows(self):
@@ -27,7 +29,7 @@ class BackendTest(CacheTest):
         loaders = {
             "row": self.title,
             "rows": lambda: Post.objects.in_bulk([post.id, other.id]),
-            "list": lambda: Post.objects.filter(author=self.ada),
+            "list": lambda: Post.objects.filter(author_id=self.ada.id),
             "all": Post.objects.count,
             "count": lambda: post.comment_set.count(),
             "join": lambda: Post.objects.select_related("author").get(id=post.id),
@@ -54,12 +56,13 @@ class BackendTest(CacheTest):
         self.assertNotIn("k", cache)
         # The second round has a lease, since the first has shown that the key gets filled.
         for store in [cache.set, cache.set, cache.add]:
+            next_request()
             self.assertIsNone(cache.get("k"))
             store("k", overtaken())
             self.assertNotIn("k", cache)
 
     def test_a_set_or_add_after_a_miss_gets_the_tags_of_the_queries_between(self):
-        for number, store in enumerate([cache.set, cache.add, cache.set]):
+        for number, store in enumerate([cache.set, cache.set, cache.add]):
             self.assertIsNone(cache.get("k"))
             store("k", title := self.title())
             self.assertEqual(cache.get("k"), title)
@@ -121,6 +124,7 @@ class BackendTest(CacheTest):
             (lambda: sql("WITH a AS (SELECT 1) SELECT * FROM a"), "not understood"),
             (lambda: Post.objects.using("snapshots").count(), "the database 'snapshots'"),
         ]:
+            next_request()
             with self.assertLogs("lookaside", "DEBUG") as logs:
                 cache.get_or_set("outer", lambda load=load: cache.get_or_set("inner", load))
             self.assertIn(doubt, logs.output[-1])
@@ -140,6 +144,7 @@ class BackendTest(CacheTest):
         self.assertEqual(self.survivors({"row": self.title}, self.other.delete), "")
         cache.set("a:1", "a template deletes this, and no tag tells of that")
         cache.get_or_set("page", lambda: cache.get("a:1"))
+        next_request()
         cache.get_or_set("authors", Author.objects.count)
         self.assertEqual(list(cache.get_many(["a:1", "page", "authors"])), ["a:1"])
         self.use(server, ignored_tables=["*_author"])
@@ -169,12 +174,13 @@ class BackendTest(CacheTest):
         self.assertEqual([cache.incr("count", 5), cache.incr_version("count")], [7, 2])
         self.assertEqual(cache.get("count", version=2), 7)
         self.other.delete()
+        next_request()
         self.assertRaises(ValueError, cache.incr, "count", version=2)
         self.assertFalse(cache.touch("count", version=2))
         self.assertEqual([cache.add("count", it, version=2) for it in (1, 2)], [True, False])
 
     def test_values_come_back_as_they_were(self):
-        values = [None, True, -1, 2**70, 1.5, "é\ud800", b"\n", {"a": [1]}, self.post]
+        values = [None, True, -1, 2**70, 1.5, "é\ud800", b"\n", {"a": [1]}, Post.objects.first()]
         cache.set_many(dict(enumerate(values)), timeout=40 * 24 * 3600)
         self.assertEqual([cache.get(key, "absent") for key in range(len(values))], values)
         self.assertEqual(cache.set_many({0: bytes(2 << 20), 1: ""}, timeout=0), [0])

@@ -1,9 +1,13 @@
 from project import CacheTest, await_following, sql, templates
 
 # isort: split
+from tempfile import NamedTemporaryFile
+
+from django.contrib.sessions.backends.cache import SessionStore
 from django.core.cache import cache
 from django.test import Client
 
+from lookaside import Refused, Unavailable
 from support import Process, wait_until
 
 
@@ -23,7 +27,21 @@ class FailureTest(CacheTest):
         )
         self.assertRaises(ValueError, cache.incr, "k")
         server.start(*flags)
-        wait_until(lambda: cache.get_or_set("title", self.title) == cache.get("title") == "second")
+        wait_until(lambda: self.is_title_cached("second"))
+
+    def test_a_new_session_fails_at_once_while_the_cache_is_down_and_one_line_is_logged(self):
+        self.use(server := Process(self.addCleanup))
+        server.kill()
+        with self.assertLogs() as logs:
+            for _ in range(3):
+                self.assertRaises(Unavailable, SessionStore().create)
+        self.assertEqual([(it.name, it.exc_info) for it in logs.records], [("lookaside", None)])
+
+    def test_a_router_that_refuses_to_clear_is_told_of_its_flag(self):
+        config = self.enterContext(NamedTemporaryFile("w", suffix=".toml"))
+        print(f"pool.default.servers = ['{self.server.address}']", file=config, flush=True)
+        self.use(Process(self.addCleanup, "--config", config.name, "--async-dir=spools"))
+        self.assertRaisesRegex(Refused, "--enable-flush-cmd", cache.clear)
 
     def test_changes_that_a_frozen_cache_missed_are_made_before_it_is_read_again(self):
         self.use(self.server, timeout=0.2)
@@ -40,7 +58,7 @@ class FailureTest(CacheTest):
 
     def test_a_writer_does_not_read_its_old_value_while_the_log_is_stuck(self):
         self.use(self.server, catch_up_timeout=0.3)
-        wait_until(lambda: cache.get_or_set("title", self.title) == cache.get("title"))
+        wait_until(lambda: self.is_title_cached("first"))
         cache.set("state", 1)
         sql("ALTER ROLE cache NOLOGIN")
         try:
@@ -53,14 +71,14 @@ class FailureTest(CacheTest):
             )
         finally:
             sql("ALTER ROLE cache LOGIN")
-        wait_until(lambda: cache.get_or_set("title", self.title) == cache.get("title") == "second")
+        wait_until(lambda: self.is_title_cached("second"))
 
     def test_nothing_from_the_database_is_served_or_stored_while_the_cache_lags(self):
         flags = [*self.follow("3"), *templates().split(), "--max-lag=2s"]
         server = Process(self.addCleanup, *flags)
         await_following(server)
         self.use(server, read_own_writes=False)
-        wait_until(lambda: cache.get_or_set("title", self.title) == cache.get("title"))
+        wait_until(lambda: self.is_title_cached("first"))
         sql("ALTER ROLE cache NOLOGIN")
         try:
             sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'cache'")
@@ -71,4 +89,4 @@ class FailureTest(CacheTest):
             self.assertNotIn("third", server.ask("get :1:title"))
         finally:
             sql("ALTER ROLE cache LOGIN")
-        wait_until(lambda: cache.get_or_set("title", self.title) == cache.get("title") == "third")
+        wait_until(lambda: self.is_title_cached("third"))

@@ -1,4 +1,4 @@
-from project import IS_POSTGRES, CacheTest, closing, sql
+from project import IS_POSTGRES, CacheTest, closing, next_request, sql
 
 # isort: split
 from contextlib import suppress
@@ -91,6 +91,7 @@ class TransactionTest(CacheTest):
             at_once(1, closing(lambda _: self.retitle("second")))
             self.assertEqual(cache.get_or_set("title", titles.get), ("first",))
         self.assertNotIn("title", cache)
+        next_request()
         cache.get_or_set("title", titles.get)
         self.assertEqual(cache.get("title"), ("second",))
 
@@ -100,6 +101,7 @@ class TransactionTest(CacheTest):
         self.cached_title()
         self.assertNotIn("title", cache)
         connections["default"].close()
+        next_request()
         self.cached_title()
         self.assertIn("title", cache)
 

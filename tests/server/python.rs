@@ -43,17 +43,18 @@ fn the_client_works_as_installed_from_its_wheel() {
         assert!(site.join("lookaside").join(file).exists(), "{file}");
     }
     let path = format!("{}:python/tests", site.display());
-    unittest(python().env("PYTHONPATH", path), "test_client test_sql");
+    unittest(python().env("PYTHONPATH", path), "test_client test_server test_sql");
 }
 
 #[test]
 fn the_django_backend_works_on_postgres() {
-    unittest_on(Engine::Postgres, "test_backend test_transactions test_requests test_failures");
+    let modules = "test_backend test_origins test_transactions test_requests test_failures";
+    unittest_on(Engine::Postgres, modules);
 }
 
 #[test]
 fn the_django_backend_works_on_mariadb() {
-    unittest_on(Engine::Mariadb, "test_backend test_transactions");
+    unittest_on(Engine::Mariadb, "test_backend test_origins test_transactions");
 }
 
 #[test]

@@ -2,5 +2,6 @@
 
 from .backend import LookasideCache
 from .pages import cache_page
+from .scope import job
 
-__all__ = ["LookasideCache", "cache_page"]
+__all__ = ["LookasideCache", "cache_page", "job"]

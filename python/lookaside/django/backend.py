@@ -24,6 +24,8 @@ from .store import Store
 
 _ABSENT = object()
 _INCREMENT_ATTEMPTS = 100
+# A default of 0, or an empty one of these, is what a count or a history starts from.
+_STARTS = (int, float, list, dict, set)
 
 
 def _in_thread(name: str) -> Any:
@@ -54,7 +56,8 @@ class LookasideCache(BaseCache):
 
     def get(self, key: Any, default: Any = None, version: int | None = None) -> Any:
         made = self.make_and_validate_key(key, version)
-        return self._value(made, self._store.get(made, str(key)), default)
+        has_start = type(default) in _STARTS and not default
+        return self._value(made, self._store.get(made, str(key), has_start=has_start), default)
 
     def get_many(self, keys: Iterable[Any], version: int | None = None) -> dict[Any, Any]:
         names = {self.make_and_validate_key(key, version): key for key in keys}
@@ -63,23 +66,23 @@ class LookasideCache(BaseCache):
         return {key: value for key, value in values.items() if value is not _ABSENT}
 
     def has_key(self, key: Any, version: int | None = None) -> bool:
-        return bool(self._store.peek([self.make_and_validate_key(key, version)]))
+        return self._store.has(self.make_and_validate_key(key, version), str(key))
 
     def get_or_set(
         self, key: Any, default: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None
     ) -> Any:
         made, loaded = self.make_and_validate_key(key, version), []
 
-        def load() -> Item:
+        def load() -> serializer.Dumped:
             value = default() if callable(default) else default
             # A QuerySet runs its query only now, and that must be recorded too.
-            item = serializer.dumps(value)
-            loaded.append((item, value))
-            return item
+            dumped = serializer.dumps(value)
+            loaded.append((dumped.item, value))
+            return dumped
 
         # An item that cannot be read is deleted, so the second round loads.
         for _ in range(2):
-            item = self._store.get_or_load(made, load, self._ttl(timeout))
+            item = self._store.get_or_load(made, str(key), default, load, self._ttl(timeout))
             if loaded and loaded[0][0] is item:
                 break
             if (value := self._value(made, item, _ABSENT)) is not _ABSENT:
@@ -107,7 +110,7 @@ class LookasideCache(BaseCache):
         self, key: Any, value: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None
     ) -> bool:
         made = self.make_and_validate_key(key, version)
-        return self._store.add(made, serializer.dumps(value), self._ttl(timeout))
+        return self._store.add(made, str(key), serializer.dumps(value), self._ttl(timeout))
 
     def touch(self, key: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> bool:
         made = self.make_and_validate_key(key, version)
@@ -130,6 +133,11 @@ class LookasideCache(BaseCache):
                 number = self._cluster.server.increment(made, delta)
             except Refused:
                 number = self._increment_in_client(made, delta)
+        # A fill can be dropped or outdated at once, but its caller counts on finding it.
+        here = scope.current()
+        if (filled := here.tagged.get((self._cluster, made))) is not None:
+            number = filled + delta if number is None else number
+            here.note_tagged(self._cluster, made, number if here.is_request else None)
         if number is None:
             raise ValueError(f"Key '{key}' not found")
         return number
@@ -176,10 +184,19 @@ class LookasideCache(BaseCache):
         server = self._cluster.server
         for _ in range(_INCREMENT_ATTEMPTS):
             old = server.get_version(key)
-            if not old or not (entry := self._cluster.steps.current({key: old.item}).get(key)):
+            if old is None:
+                return None
+            # What was added and is now incremented is a counter, which no change may reset.
+            if is_counter := old.item.flags & serializer.HELD_FLAG:
+                entry = tags.decode(old.item)
+                scope.current().tagged.pop((self._cluster, key), None)
+            else:
+                entry = self._cluster.steps.current({key: old.item}).get(key)
+            if entry is None:
                 return None
             number: int = serializer.loads(entry.value) + delta
-            item = tags.encode(tags.Entry(serializer.dumps(number), entry.generations))
+            generations = {} if is_counter else entry.generations
+            item = tags.encode(tags.Entry(serializer.dumps(number).item, generations))
             if server.compare_and_set(key, old.cas, item, old.ttl):
                 return number
         return None

@@ -9,6 +9,7 @@ from ..log import warn
 from ..look_aside import LookAside
 from ..server import Item, Server
 from .options import Options
+from .serializer import HELD_FLAG
 from .templates import AssumedTemplates, Templates
 
 _TEMPLATES_SECONDS = 5.0
@@ -24,7 +25,7 @@ class Cluster:
         self.options = options
         try:
             self.server = Server(options.address, options.timeout, options.catch_up_timeout)
-            self.steps = LookAside(self.server, options.lease_wait)
+            self.steps = LookAside(self.server, options.lease_wait, HELD_FLAG)
         except ValueError as error:
             raise ImproperlyConfigured(f"The lookaside cache cannot be used: {error}.") from None
         self._templates: tuple[Templates, object, float] | None = None

@@ -20,6 +20,7 @@ class Options:
     assume_templates: bool = False
     databases: tuple[str, ...] = ("default",)
     ignored_tables: tuple[str, ...] = ()
+    plain_keys: tuple[str, ...] = ()
 
     @classmethod
     def parse(cls, location: str | Sequence[str], options: Mapping[str, Any]) -> "Options":
@@ -39,6 +40,9 @@ class Options:
 
     def ignores(self, table: str) -> bool:
         return any(fnmatchcase(table, pattern) for pattern in self.ignored_tables)
+
+    def is_plain(self, name: str) -> bool:
+        return any(fnmatchcase(name, pattern) for pattern in self.plain_keys)
 
 
 def _checked(name: str, value: object, default: object) -> object:

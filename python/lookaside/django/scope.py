@@ -1,10 +1,11 @@
 """What one request has read, and the misses that it has yet to fill.
 
-Outside a request, each thread or task has one scope until it clears the cache.
+Outside a request, each thread or task has one scope until it clears the cache or begins a job.
 """
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
@@ -18,6 +19,7 @@ from .cluster import Cluster, clusters
 _MAX_MISSES = 10_000
 _MAX_WINDOWS = 64
 UNSEEN_QUERIES = "queries may have run before the backend was loaded"
+WRITES = "it runs a write, or a query that is not understood"
 
 
 @dataclass
@@ -28,6 +30,8 @@ class Miss:
     recording: Recording
     # None if no lease was asked for.
     lease: Lease | NoLease | None
+    # The `get` had a default such as 0 or [], as one does that goes on to count.
+    has_start: bool = False
 
 
 class Scope:
@@ -36,6 +40,10 @@ class Scope:
         # Its request began before the backend was loaded, and may use a connection that is unseen.
         self.is_blind = is_blind
         self.postponed: list[Callable[[], object]] = []
+        # The caches to which a write of this scope matters.
+        self.written: set[Cluster] = set()
+        # Keys that were read or filled with tags, each with the number that it was filled with.
+        self.tagged: dict[tuple[Cluster, str], int | None] = {}
         self._whole = {cluster: Recording(cluster.server) for cluster in list(clusters.values())}
         self._windows: deque[Recording] = deque()
         self._misses: dict[tuple[Cluster, str], Miss] = {}
@@ -67,6 +75,11 @@ class Scope:
             miss = self._misses[cluster, key] = Miss(self._open_window(cluster), None)
         miss.lease = lease or miss.lease
         return miss
+
+    def note_tagged(self, cluster: Cluster, key: str, number: int | None = None) -> None:
+        if len(self.tagged) >= _MAX_MISSES and (cluster, key) not in self.tagged:
+            self.tagged.pop(next(iter(self.tagged)), None)
+        self.tagged[cluster, key] = number
 
     def take_miss(self, cluster: Cluster, key: str) -> Miss | None:
         return self._misses.pop((cluster, key), None)
@@ -118,6 +131,27 @@ def current() -> Scope:
 
 def begin_request() -> None:
     _replace(Scope(is_request=True))
+
+
+@contextmanager
+def job() -> Iterator[None]:
+    """Outside a request, marks work that uses nothing that was read before it.
+
+    Its values then depend only on what it reads. It is also a decorator.
+    """
+    if current().is_request:
+        yield
+        return
+    outer, inner = current(), Scope(is_request=True)
+    token = _of_context.set(inner)
+    try:
+        yield
+    finally:
+        _of_context.reset(token)
+        inner.close()
+        # What the job has read may outlive it.
+        if not all(it.is_empty for it in inner.recordings()):
+            outer.spoil("it is loaded after a job, and outside any")
 
 
 def begin_again() -> None:

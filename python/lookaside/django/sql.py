@@ -51,6 +51,8 @@ class Statement:
     target: str | None = None
     # A write that may also be a REDIRECTION.
     may_redirect: bool = False
+    # The columns that a write with a target returns. None if they are not known.
+    returned: tuple[str, ...] | None = None
 
 
 class _Token(NamedTuple):
@@ -72,6 +74,8 @@ _FLAGS = re.IGNORECASE | re.DOTALL
 _COMMENT = r"/\*(?!!|M!)(?:[^*/]|\*(?!/)|/(?!\*))*\*/"
 _START = re.compile(rf"(?:\s|\(|{_COMMENT})*(\w+)", _FLAGS)
 _TARGET = re.compile(r'\s*(?:INSERT INTO|UPDATE|DELETE FROM) ["`](\w+)["`](?: |$)', _FLAGS)
+_RETURNING = re.compile(r"\bRETURNING\b|;", _FLAGS)
+_ONE_COLUMN = re.compile(r'RETURNING ["`]\w+["`]\.["`](\w+)["`]', _FLAGS)
 _REDIRECTION = re.compile(r"search_path|\bSCHEMA\b|SERIALIZABLE|REPEATABLE|UNCOMMITTED", _FLAGS)
 _SECOND_STATEMENT = re.compile(r";\s*(?!SET\b)\S", _FLAGS)
 _SAVEPOINT = re.compile(r'(?:ROLLBACK TO )?SAVEPOINT ["`]?(\w+)["`]?', _FLAGS)
@@ -104,7 +108,7 @@ def _classify(sql: object) -> Statement:
         is_short = len(sql) <= _MAX_REMEMBERED_CHARACTERS
         return _parse_select(sql) if is_short else _parse_select.__wrapped__(sql)
     if target := _TARGET.match(sql):
-        return Statement(Kind.WRITE, target=target[1])
+        return Statement(Kind.WRITE, target=target[1], returned=_returned(sql))
     if _SECOND_STATEMENT.search(sql):
         return Statement(Kind.WRITE)
     match word:
@@ -131,6 +135,13 @@ def _classify(sql: object) -> Statement:
         case "COMMIT" | "END":
             return Statement(Kind.COMMIT)
     return Statement(Kind.WRITE)
+
+
+def _returned(sql: str) -> tuple[str, ...] | None:
+    if not (start := _RETURNING.search(sql)):
+        return ()
+    column = _ONE_COLUMN.fullmatch(sql, start.start())
+    return (column[1],) if column else None
 
 
 def _savepoint(sql: str) -> str | None:

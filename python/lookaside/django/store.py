@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from ..errors import CacheError
-from ..log import warn
+from ..errors import CacheError, Unconfirmed
 from ..look_aside import is_in_event_loop
-from ..recording import OUTDATED, Recording, record, spoil_all
+from ..recording import Recording, record, spoil_all
 from ..server import Item, Lease, NoLease
 from ..tags import TAGGED_FLAG, Entry
-from . import scope, watcher
+from . import fills, scope, watcher
 from .cluster import Cluster
+from .serializer import HELD_FLAG, Dumped
 from .transaction import Deferred
 
 # Django's own keys. A fragment or a page may show anything that its request has read, even before
@@ -33,17 +33,20 @@ class Store:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster, self._steps = cluster, cluster.steps
 
-    def get(self, key: str, name: str) -> Item | None:
+    def get(self, key: str, name: str, *, has_start: bool) -> Item | None:
         """After a miss, the scope remembers it for the `set` that may follow."""
         scope.current().run_postponed()
         is_fillable = name.startswith((*_RENDERED, _PAGE_HEADERS))
+        lease: Lease | NoLease | None = None
         if (is_fillable or _family(key) in _filled_families) and self._may_lease():
             found = self._get_or_lease(key)
             if isinstance(found, Item):
                 return found
-            self._note_miss(key, found or NoLease.FORBIDDEN)
-            return None
-        return self.get_many([key]).get(key)
+            lease = found or NoLease.FORBIDDEN
+        elif entry := self.peek([key]).get(key):
+            return entry.value
+        self._note_miss(key, lease).has_start = has_start
+        return None
 
     def get_many(self, keys: Sequence[str]) -> dict[str, Item]:
         found = self.peek(keys)
@@ -51,6 +54,10 @@ class Store:
             if key not in found:
                 self._note_miss(key, None)
         return {key: entry.value for key, entry in found.items()}
+
+    def has(self, key: str, name: str) -> bool:
+        # Django asks whether a new session's key is free, and does not fill it.
+        return bool(self.peek([key]) if name.startswith(fills.SESSIONS) else self.get_many([key]))
 
     def peek(self, keys: Sequence[str]) -> dict[str, Entry]:
         """Reads with no intent to fill."""
@@ -68,32 +75,49 @@ class Store:
                         found[key] = Entry(deferred.item, {})
         return found
 
-    def get_or_load(self, key: str, load: Callable[[], Item], ttl: float | None) -> Item:
-        if not self._may_lease():
-            return self._get_or_load_unleased(key, load, ttl)
-        found = self._get_or_lease(key)
+    def get_or_load(
+        self, key: str, name: str, default: object, load: Callable[[], Dumped], ttl: float | None
+    ) -> Item:
+        """`load` makes its value from `default`, which the application gave."""
+        may_lease = self._may_lease()
+        if may_lease:
+            found = self._get_or_lease(key)
+        else:
+            found = entry.value if (entry := self.peek([key]).get(key)) else None
         if isinstance(found, Item):
             return found
         try:
-            with record(self._cluster.server) as recording:
-                item = load()
+            with record(self._cluster.server) as own:
+                value = load()
+            recording = Recording(self._cluster.server)
+            if not self._cluster.options.is_plain(name):
+                recording = fills.of_load(self._cluster, name, value, own, default)
         except BaseException:
             if found is not None:
                 self._steps.release(found)
             raise
-        _explain(recording)
+        item = value.item
+        if not recording.is_empty:
+            fills.explain(recording)
+            self._note_present(key, is_tagged=True)
+            scope.current().note_tagged(self._cluster, key, value.number)
         if found is not None and self._steps.fill(found, item, recording, ttl):
             return item
+        if not recording.is_empty:
+            return item
+        if watcher.uncommitted():
+            self.put(key, item, ttl)
         # The lease may be that of a `get` that never fills, and a counter needs its first value.
-        if found is None and recording.is_empty and not self._is_named(key):
-            self._add(key, item, ttl)
+        elif found is None and not (may_lease and self._is_named(key)):
+            with suppress(CacheError):
+                self._add(key, item, ttl)
         # Callers that race with a value of their own, such as a random token, must agree on one.
-        winner = self.peek([key]).get(key) if recording.is_empty else None
+        winner = self.peek([key]).get(key)
         return winner.value if winner else item
 
-    def set(self, key: str, name: str, item: Item, ttl: float | None) -> bool:
+    def set(self, key: str, name: str, value: Dumped, ttl: float | None) -> bool:
         """Returns False if the cache failed. A fill that is dropped is no failure."""
-        here = scope.current()
+        here, item = scope.current(), value.item
         miss = here.take_miss(self._cluster, key)
         lease = miss.lease if miss else None
         if name.startswith(_PAGE_HEADERS):
@@ -102,45 +126,65 @@ class Store:
             here.postponed.append(store)
             if not (here.is_request and isinstance(lease, Lease)):
                 here.run_postponed()
-        elif name.startswith(_RENDERED):
-            self._set_fill(key, item, ttl, here.whole(self._cluster), lease)
+            return True
+        if name.startswith(_RENDERED):
+            self._set_fill(key, item, ttl, fills.of_page(self._cluster), lease)
             here.run_postponed()
-        elif miss is None:
-            return self.put(key, item, ttl)
-        else:
+            return True
+        if miss is not None:
             if len(_filled_families) >= _MAX_FAMILIES:
                 _filled_families.clear()
             _filled_families.add(_family(key))
-            if miss.recording.is_empty:
-                return self.put(key, item, ttl)
-            self._set_fill(key, item, ttl, miss.recording, lease)
+        recording = fills.of_write(self._cluster, key, name, value, miss)
+        if recording.is_empty:
+            return self.put(key, item, ttl)
+        here.note_tagged(self._cluster, key, value.number)
+        self._take_deferred(key)
+        # A number that no query has made since its miss may be the start of a counter.
+        may_count = value.number is not None and miss and miss.recording.is_empty
+        if may_count and not self._is_named(key):
+            fills.explain(recording)
+            return self._cluster.set(key, fills.held(item, recording), ttl)
+        if watcher.uncommitted():
+            if isinstance(lease, Lease):
+                self._steps.release(lease)
+            return self.put(key, item, ttl, is_private=True)
+        if miss is None:
+            return self._replace(key, item, ttl, recording)
+        self._set_fill(key, item, ttl, recording, lease)
         return True
 
-    def put(self, key: str, item: Item, ttl: float | None) -> bool:
+    def put(self, key: str, item: Item, ttl: float | None, *, is_private: bool = False) -> bool:
         """A `set` that is no fill."""
         self._take_deferred(key)
         if not (transactions := watcher.uncommitted()):
             return self._cluster.set(key, item, ttl)
-        if transactions[0].defer(self._cluster, key, item, ttl):
+        if transactions[0].defer(self._cluster, key, item, ttl, is_private=is_private):
             return True
         self._cluster.delete(key)
         return False
 
-    def add(self, key: str, item: Item, ttl: float | None) -> bool:
-        """Unless it is a fill it takes effect at once, even in a transaction, as a lock must."""
-        here = scope.current()
+    def add(self, key: str, name: str, value: Dumped, ttl: float | None) -> bool:
+        """It takes effect at once and whatever its tags, even in a transaction, as a lock must."""
+        here, item = scope.current(), value.item
         here.release_lease(self._cluster, key)
         miss = here.take_miss(self._cluster, key)
         self.apply_deferred(key)
-        if miss is None or miss.recording.is_empty:
+        recording = fills.of_write(self._cluster, key, name, value, miss)
+        if not recording.is_empty:
+            fills.explain(recording)
+            here.note_tagged(self._cluster, key)
+            item = fills.held(item, recording)
+        try:
             return self._add(key, item, ttl)
-        _explain(miss.recording)
-        with suppress(CacheError):
-            if tagged := self._steps.storable(key, item, miss.recording):
-                return self._add(key, tagged, ttl)
-        return False
+        except CacheError as error:
+            # Django takes False for a session key that is in use, and tries 10,000 others.
+            if isinstance(error, Unconfirmed) or name.startswith(fills.SESSIONS):
+                raise
+            return False
 
     def delete(self, key: str) -> bool:
+        self._forget_number(key)
         had_deferred = self._take_deferred(key) is not None
         return self._cluster.delete(key) or had_deferred
 
@@ -148,6 +192,7 @@ class Store:
         for transaction in watcher.uncommitted():
             transaction.deferred.clear()
         self._cluster.server.flush()
+        scope.current().tagged.clear()
         # Tests clear the cache, and nothing else would part one test's reads from the next one's.
         if not scope.current().is_request:
             scope.begin_again()
@@ -155,7 +200,14 @@ class Store:
     def apply_deferred(self, key: str) -> None:
         """For a command whose result depends on the stored item."""
         if deferred := self._take_deferred(key):
-            self._cluster.set(key, deferred.item, deferred.ttl)
+            if deferred.is_private:
+                self._cluster.delete(key)
+            else:
+                self._cluster.set(key, deferred.item, deferred.ttl)
+
+    def _forget_number(self, key: str) -> None:
+        if (self._cluster, key) in (here := scope.current()).tagged:
+            here.note_tagged(self._cluster, key)
 
     def _take_deferred(self, key: str) -> Deferred | None:
         taken = [it.deferred.pop((self._cluster, key), None) for it in watcher.uncommitted()]
@@ -181,17 +233,6 @@ class Store:
             return found
         return found.value if self._accept(key, found, sees_own_writes=True) else None
 
-    def _get_or_load_unleased(self, key: str, load: Callable[[], Item], ttl: float | None) -> Item:
-        if entry := self.peek([key]).get(key):
-            return entry.value
-        with record(self._cluster.server) as recording:
-            item = load()
-        if recording.is_empty and watcher.uncommitted():
-            self.put(key, item, ttl)
-        elif recording.is_empty:
-            self._add(key, item, ttl)
-        return item
-
     def _accept(self, key: str, entry: Entry, sees_own_writes: bool) -> bool:
         """Whether a hit may be used. If so, the values being made from it get its tags."""
         is_named = not entry.generations and self._is_named(key)
@@ -199,25 +240,43 @@ class Store:
             return False
         if is_named:
             spoil_all("it uses a value that a template may delete, and that has no tags")
-        elif not entry.generations:
-            # Another has set the key since any miss here, so the next `set` is an update.
-            here = scope.current()
-            here.release_lease(self._cluster, key)
-            here.take_miss(self._cluster, key)
+        else:
+            self._note_present(key, is_tagged=bool(entry.generations))
         self._steps.pass_on(entry)
         return True
+
+    def _note_present(self, key: str, *, is_tagged: bool) -> None:
+        """The key has been set since any miss here, so the next `set` is an update."""
+        here = scope.current()
+        here.release_lease(self._cluster, key)
+        here.take_miss(self._cluster, key)
+        if not is_tagged:
+            here.tagged.pop((self._cluster, key), None)
+        elif (self._cluster, key) not in here.tagged:
+            here.note_tagged(self._cluster, key)
 
     def _is_named(self, key: str) -> bool:
         """Whether a template may delete the key."""
         templates = self._cluster.templates()
         return templates is None or templates.may_name(key)
 
-    def _note_miss(self, key: str, lease: Lease | NoLease | None) -> None:
+    def _note_miss(self, key: str, lease: Lease | NoLease | None) -> scope.Miss:
+        self._forget_number(key)
         here = scope.current()
         miss = here.note_miss(self._cluster, key, lease)
         # The thread of an event loop cannot look for the connections of its request.
         if here.is_blind and is_in_event_loop():
             miss.recording.spoil(scope.UNSEEN_QUERIES)
+        return miss
+
+    def _replace(self, key: str, item: Item, ttl: float | None, recording: Recording) -> bool:
+        """A `set` with tags that follows no miss. The old value goes even if it is dropped."""
+        fills.explain(recording)
+        with suppress(CacheError):
+            if tagged := self._steps.storable(key, item, recording):
+                return self._cluster.set(key, tagged, ttl)
+        self._cluster.delete(key)
+        return True
 
     def _set_fill(
         self,
@@ -227,36 +286,31 @@ class Store:
         recording: Recording,
         lease: Lease | NoLease | None,
     ) -> None:
-        _explain(recording)
+        fills.explain(recording)
         server = self._cluster.server
         if isinstance(lease, Lease) and self._steps.fill(lease, item, recording, ttl):
             return
         with suppress(CacheError):
             if lease is None and (tagged := self._steps.storable(key, item, recording)):
                 server.set(key, tagged, ttl)
-            # The dropped fill may have been an update, which an item with no tags would outlive.
-            elif any(not it.flags & TAGGED_FLAG for it in server.get_many([key]).values()):
+            # The dropped fill may have been an update, which such an item would outlive.
+            elif (old := server.get_many([key]).get(key)) and (
+                old.flags & HELD_FLAG or not old.flags & TAGGED_FLAG
+            ):
                 server.delete(key)
 
     def _add(self, key: str, item: Item, ttl: float | None) -> bool:
+        """Raises CacheError."""
         server = self._cluster.server
-        try:
-            self._cluster.deliver_deletes()
-            if server.add(key, item, ttl):
-                return True
-            # To the application, an item whose tag was deleted is absent.
-            old = server.get_version(key)
-            if old is None or self._steps.current({key: old.item}):
-                return False
-            return server.compare_and_set(key, old.cas, item, ttl)
-        except CacheError:
+        self._cluster.deliver_deletes()
+        if server.add(key, item, ttl):
+            return True
+        # To the application, a fill whose tag was deleted is absent.
+        old = server.get_version(key)
+        if old is None or old.item.flags & HELD_FLAG or self._steps.current({key: old.item}):
             return False
+        return server.compare_and_set(key, old.cas, item, ttl)
 
 
 def _family(key: str) -> str:
     return _VARYING_PART.sub("0", key)
-
-
-def _explain(recording: Recording) -> None:
-    if recording.doubt not in (None, OUTDATED):
-        warn(f"a value is not cached, because {recording.doubt}")

@@ -21,6 +21,8 @@ class Deferred:
     expires: float | None
     # How many savepoints were known when it was made.
     savepoints: int
+    # It is made of rows, so it lasts only until the next write, and the commit deletes its key.
+    is_private: bool
 
     @property
     def ttl(self) -> float | None:
@@ -30,7 +32,7 @@ class Deferred:
 class Transaction:
     def __init__(self, connection: BaseDatabaseWrapper) -> None:
         self._connection = connection
-        self.has_written = False
+        self.has_written = self._has_private = False
         # A BEGIN statement has opened it, which Django does not know of.
         self.is_raw = False
         # Whether each statement sees all earlier commits. None until that has been looked up.
@@ -46,13 +48,24 @@ class Transaction:
         is_begun = connection.in_atomic_block or not connection.autocommit or self.is_raw
         return is_begun and connection.connection is not None
 
-    def defer(self, cluster: Cluster, key: str, item: Item, ttl: float | None) -> bool:
+    def defer(
+        self, cluster: Cluster, key: str, item: Item, ttl: float | None, *, is_private: bool
+    ) -> bool:
         """Returns whether there was room."""
         if len(self.deferred) >= _MAX_DEFERRED and (cluster, key) not in self.deferred:
             return False
         expires = None if ttl is None else time.monotonic() + ttl
-        self.deferred[cluster, key] = Deferred(item, expires, len(self._savepoints))
+        self.deferred[cluster, key] = Deferred(item, expires, len(self._savepoints), is_private)
+        self._has_private |= is_private
         return True
+
+    def note_write(self) -> None:
+        self.has_written = True
+        if self._has_private:
+            self._has_private = False
+            self.deferred = {
+                key: None if it and it.is_private else it for key, it in self.deferred.items()
+            }
 
     def note_savepoint(self, name: str) -> None:
         if len(self._savepoints) < _MAX_SAVEPOINTS:
@@ -92,7 +105,7 @@ class Transaction:
             if self._connection.alias in cluster.options.databases:
                 cluster.committed()
         for (cluster, key), deferred in self.deferred.items():
-            if deferred is None:
+            if deferred is None or deferred.is_private:
                 cluster.delete(key)
             else:
                 cluster.set(key, deferred.item, deferred.ttl)

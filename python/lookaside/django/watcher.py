@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from django.apps import apps
 from django.core.signals import request_finished, request_started
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -13,6 +14,7 @@ from . import scope
 from .cluster import Cluster, clusters
 from .queries import tag_query
 from .sql import Kind, Statement, classify
+from .tables import tables
 from .transaction import Transaction
 
 
@@ -61,12 +63,9 @@ class _Watcher:
             case Kind.READ:
                 self._record_read(statement, parameters)
             case Kind.WRITE:
-                self.transaction.has_written = True
+                self.transaction.note_write()
                 self._is_redirected |= statement.may_redirect
-                for cluster, recordings in _recordings_by_cluster():
-                    if not (statement.target and cluster.options.ignores(statement.target)):
-                        for it in recordings:
-                            it.spoil("it runs a write, or a query that is not understood")
+                self._record_write(statement)
             case Kind.SET_TRANSACTION if self._connection.vendor == "postgresql":
                 self.transaction.reads_committed = None
             # In MySQL, SET TRANSACTION is for the next transaction.
@@ -78,6 +77,19 @@ class _Watcher:
                 self.transaction.note_savepoint(statement.target)
             case Kind.ROLLBACK_TO_SAVEPOINT:
                 self.transaction.doubt_deferred(since=statement.target)
+
+    def _record_write(self, statement: Statement) -> None:
+        target, here = statement.target, scope.current()
+        table = tables(self._connection.vendor).get(target) if target and apps.ready else None
+        returns_data = statement.returned not in [(), (table and table.primary_key,)]
+        for cluster, recordings in _recordings_by_cluster():
+            if target and cluster.options.ignores(target):
+                continue
+            # A hit would skip the write of a page or a loader, which one between two calls is not.
+            here.written.add(cluster)
+            for it in recordings:
+                if returns_data or it in recording.open_loaders():
+                    it.spoil(scope.WRITES)
 
     def _record_read(self, statement: Statement, parameters: object) -> None:
         if statement.reads == () or not (by_cluster := _recordings_by_cluster()):
