@@ -1,10 +1,11 @@
 //! A router's file and spools, in a directory of their own.
 
 use std::fs;
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
+use socket2::{Domain, Socket, Type};
 use tempfile::TempDir;
 
 use super::{Launch, Server};
@@ -57,5 +58,14 @@ pub fn private_address() -> SocketAddr {
     let (process, serial) =
         (std::process::id() % (1 << 11), USED.fetch_add(1, Relaxed) % (1 << 12));
     let ip = Ipv4Addr::from(127 << 24 | 1 << 23 | process << 12 | serial);
-    TcpListener::bind(SocketAddr::from((ip, 0))).unwrap().local_addr().unwrap()
+    free_address(ip)
+}
+
+pub fn free_address(ip: impl Into<IpAddr>) -> SocketAddr {
+    // The probe must not listen, since a child that another thread is starting keeps it open for a
+    // moment.
+    let probe = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+    probe.set_reuse_address(true).unwrap();
+    probe.bind(&SocketAddr::new(ip.into(), 0).into()).unwrap();
+    probe.local_addr().unwrap().as_socket().unwrap()
 }

@@ -19,7 +19,7 @@ use std::{env, thread};
 pub use binary::Packet;
 pub use cache_file::CacheFile;
 pub use client::{Client, UdpClient};
-pub use deployment::{Deployment, private_address};
+pub use deployment::{Deployment, free_address, private_address};
 pub use namespace::{Network, in_own_network};
 pub use server::{Launch, Server};
 

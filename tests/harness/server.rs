@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpStream};
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
@@ -11,7 +11,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
-use super::{Client, PATIENCE, built, wait_until};
+use super::{Client, PATIENCE, built, free_address, wait_until};
 
 #[derive(Clone)]
 pub struct Launch {
@@ -134,8 +134,7 @@ pub struct Server {
 impl Server {
     /// The one that `MEMCACHED` names, or else the one on the `PATH`.
     pub fn memcached() -> Self {
-        let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-        Self::memcached_at(address, &[])
+        Self::memcached_at(free_address([127, 0, 0, 1]), &[])
     }
 
     pub fn memcached_at(address: SocketAddr, flags: &[&str]) -> Self {

@@ -1,12 +1,12 @@
 //! The load generator.
 
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpStream};
 use std::path::Path;
 use std::process::{Child, Command, Output};
 
 use serde_json::Value;
 
-use crate::harness::{Launch, Server, private_address, run_tool, wait_until};
+use crate::harness::{Launch, Server, free_address, private_address, run_tool, wait_until};
 
 fn bench(server: &Server, flags: &str) -> Command {
     bench_at(server.address(), flags)
@@ -78,7 +78,7 @@ fn it_speaks_tls_only_to_a_server_that_it_trusts() {
     let directory = tempfile::tempdir().unwrap();
     let path = certificate(directory.path());
     let flags = ["-Z", "-o", &format!("ssl_chain_cert={path},ssl_key={path}")];
-    let free = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let free = free_address([127, 0, 0, 1]);
     let _memcached = Server::memcached_at(free, &flags);
     let lookaside = Launch::new().arguments(flags).start();
     for address in [free, lookaside.addresses("tls")[0]] {

@@ -2,13 +2,15 @@
 
 use std::collections::HashSet;
 use std::fs;
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpStream};
 
 use nix::sys::signal::Signal;
 use socket2::{Domain, Socket, Type};
 
 use super::health;
-use crate::harness::{Client, Deployment, Launch, Server, private_address, wait_until};
+use crate::harness::{
+    Client, Deployment, Launch, Server, free_address, private_address, wait_until,
+};
 
 /// These lists have every long flag of mcrouter. One that takes a value is followed by a sample.
 const IMPLEMENTED: &str = "\
@@ -135,9 +137,8 @@ fn a_command_line_with_mcrouters_short_flags_has_their_meanings() {
     let cache = Launch::new().start();
     let deployment = Deployment::new(ONE_POOL, &[&cache]);
     let (first, spools) = (private_address(), deployment.directory.path().join("spools"));
-    let taken = TcpListener::bind(first).unwrap();
-    let second = TcpListener::bind((first.ip(), 0)).unwrap().local_addr().unwrap();
-    drop(taken);
+    let second =
+        std::iter::repeat_with(|| free_address(first.ip())).find(|it| *it != first).unwrap();
     let ports = format!("{},{}", first.port(), second.port());
     let router = Launch::bare()
         .flags(&format!("-u root -l {} -p {ports} -t 20000 -R /a/b/ -r 70 -v 2", first.ip()))
