@@ -1,6 +1,7 @@
 """Pooled connections to one address, and what happens when they fail."""
 
 import os
+import select
 import socket
 import time
 from collections import deque
@@ -29,6 +30,12 @@ class _Connection:
         # After a fork, the child must not use its parent's connections.
         self.pid = os.getpid()
 
+    def is_dropped(self) -> bool:
+        """Between exchanges, the only thing to read is that the server has closed it."""
+        poller = select.poll()
+        poller.register(self.stream, select.POLLIN)
+        return bool(poller.poll(0))
+
     def __del__(self) -> None:
         self.stream.close()
 
@@ -51,8 +58,8 @@ class Connections:
     def run(self, exchange: Callable[[MemcacheSocket], T], *, repeatable: bool) -> T:
         """Runs the exchange on one connection, which is closed if the exchange raises.
 
-        A restart of the server breaks the idle connections, so a `repeatable` exchange that finds
-        its connection broken is repeated on a new one.
+        A connection can break unnoticed while it is idle, so a `repeatable` exchange that finds its
+        connection broken is repeated on a new one.
         """
         return self._run(lambda connection: exchange(connection.meta), repeatable)
 
@@ -81,8 +88,9 @@ class Connections:
 
     def _take(self) -> _Connection:
         with suppress(IndexError):
-            while (connection := self._idle.pop()).pid != os.getpid():
-                pass
+            # A command sent on a closed connection cannot be told from one that took effect.
+            while (connection := self._idle.pop()).pid != os.getpid() or connection.is_dropped():
+                self.epoch = object()
             return connection
         if time.monotonic() < self._no_connect_until:
             raise self._just_failed()

@@ -37,6 +37,16 @@ class FailureTest(CacheTest):
                 self.assertRaises(Unavailable, SessionStore().create)
         self.assertEqual([(it.name, it.exc_info) for it in logs.records], [("lookaside", None)])
 
+    def test_counters_and_locks_work_at_once_after_a_restart_has_closed_the_idle_connections(self):
+        self.use(server := Process(self.addCleanup))
+        for call, result in [(cache.incr, 7), (cache.add, False)]:
+            with self.subTest(call.__name__):
+                cache.set("k", 0)
+                server.kill()
+                server.start()
+                server.ask("set :1:k 2 0 1\r\n5")
+                self.assertEqual(call("k", 2), result)
+
     def test_a_router_that_refuses_to_clear_is_told_of_its_flag(self):
         config = self.enterContext(NamedTemporaryFile("w", suffix=".toml"))
         print(f"pool.default.servers = ['{self.server.address}']", file=config, flush=True)

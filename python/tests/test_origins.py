@@ -4,6 +4,7 @@ from project import CacheTest, closing, next_request, sql
 
 # isort: split
 from contextlib import suppress
+from functools import wraps
 
 from django.contrib.sessions.backends.cache import SessionStore
 from django.core.cache import cache
@@ -114,6 +115,42 @@ class OriginTest(CacheTest):
                 self.retitle(key + holder)
             self.assertEqual(taken, [True, False])
             self.assertTrue(cache.delete(key) and cache.add(key, "C"))
+
+    def test_touch_renews_a_lock_whatever_was_read(self):
+        for key, read in [("lock:1", self.title), ("lock:2", read_in_doubt)]:
+            cache.get(key)
+            read()
+            cache.add(key, "A", 600)
+            self.retitle(key)
+            self.assertTrue(cache.touch(key, None))
+            self.assertEqual(self.server.ask(f"mg :1:{key} t"), "HD t-1")
+
+    def test_touch_does_not_save_a_value_that_its_transaction_has_replaced(self):
+        cache.set("post", "old")
+        with transaction.atomic():
+            self.update_title("second")
+            cache.set("post", self.read())
+            self.update_title("third")
+            cache.touch("post")
+        self.assertNotIn("post", cache)
+
+    def test_a_loader_depends_on_a_variable_that_only_seems_to_be_harmless(self):
+        def in_wrapper():
+            title = self.title()
+            wrapper = wraps(read_in_doubt)(lambda: title)
+            cache.get_or_set("v1.5:k", lambda: wrapper())
+
+        def in_version():
+            length = len(self.title())
+            cache.get_or_set("v1.5:k", lambda: length + Comment.objects.count())
+
+        for store, title in [(in_wrapper, "fifth"), (in_version, "second")]:
+            with self.subTest(store.__name__):
+                store()
+                self.assertIn("v1.5:k", cache)
+                self.retitle(title)
+                self.assertIsNone(cache.get("v1.5:k"))
+            cache.delete("v1.5:k")
 
     def test_a_counter_counts_across_writes_and_earlier_reads(self):
         for number in range(4):

@@ -9,6 +9,7 @@ import subprocess
 import sys
 
 from django.conf import settings
+from django.contrib.messages import get_messages, info
 from django.core.cache import cache
 from django.core.handlers.asgi import ASGIHandler
 from django.db import connections
@@ -87,6 +88,14 @@ def greeting(request):
     return HttpResponse(loaded(request.session.get("name", "stranger")))
 
 
+def notices(request):
+    if "add" in request.GET:
+        info(request, "saved")
+        return HttpResponse()
+    text = "{% if messages %}{% for it in messages %}{{ it }}{% endfor %}{% endif %}"
+    return HttpResponse(template(text).render({"messages": get_messages(request)}))
+
+
 VIEWS = {
     "page": cache_page(600)(plain),
     "lazy_page": cache_page(600)(lazy),
@@ -101,6 +110,7 @@ VIEWS = {
 urlpatterns = [path(f"{name}/<int:pk>", view) for name, view in (VIEWS | {"plain": plain}).items()]
 urlpatterns += [
     path("greeting", cache_page(600)(greeting)),
+    path("notices", cache_page(600)(notices)),
     path("form", cache_page(600)(lambda request: HttpResponse(get_token(request)))),
 ]
 
@@ -190,6 +200,24 @@ class RequestTest(CacheTest):
             self.assertEqual(visitor.get("/greeting").text, name)
         self.assertEqual(loads, list(visitors))
         self.assertNotEqual(Client().get("/form").text, Client().get("/form").text)
+
+    @override_settings(
+        MIDDLEWARE=[
+            "django.contrib.sessions.middleware.SessionMiddleware",
+            "django.contrib.messages.middleware.MessageMiddleware",
+        ],
+        SESSION_ENGINE="django.contrib.sessions.backends.cache",
+    )
+    def test_a_message_is_shown_once_and_only_to_its_visitor(self):
+        for storage in ["fallback.FallbackStorage", "session.SessionStorage"]:
+            name = "django.contrib.messages.storage." + storage
+            with self.subTest(storage), override_settings(MESSAGE_STORAGE=name):
+                cache.clear()
+                for visitor in [Client(), Client()]:
+                    self.assertEqual(visitor.get("/notices").text, "")
+                    visitor.get("/notices?add")
+                    pages = [it.get("/notices").text for it in [Client(), visitor, visitor]]
+                    self.assertEqual(pages, ["", "saved", ""])
 
     def test_a_request_gives_its_unused_leases_back(self):
         before = self.server.stat("lease_hot_misses")

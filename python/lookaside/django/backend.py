@@ -113,12 +113,7 @@ class LookasideCache(BaseCache):
         return self._store.add(made, str(key), serializer.dumps(value), self._ttl(timeout))
 
     def touch(self, key: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> bool:
-        made = self.make_and_validate_key(key, version)
-        self._store.apply_deferred(made)
-        with suppress(CacheError):
-            if self._store.peek([made]):
-                return self._cluster.server.touch(made, self._ttl(timeout))
-        return False
+        return self._store.touch(self.make_and_validate_key(key, version), self._ttl(timeout))
 
     def delete(self, key: Any, version: int | None = None) -> bool:
         return self._store.delete(self.make_and_validate_key(key, version))

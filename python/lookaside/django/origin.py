@@ -1,6 +1,5 @@
 """Tells what a value may be made of, from the rows that it holds and from what its loader uses."""
 
-import re
 from collections.abc import Iterator, Sequence
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from uuid import UUID
@@ -39,12 +38,13 @@ def is_self_contained(load: object, name: str, *, has_queried: bool) -> bool:
     if not isinstance(load, FunctionType):
         return False
     # With no query to take it as an argument, a variable is in the key only by chance.
-    words = re.split(r"[:/.]", name) if has_queried else []
+    words = name.split(":") if has_queried else []
     functions = [load]
     for function in functions:
         for value in _variables(function):
             if type(value) is FunctionType:
-                if "<locals>" in value.__qualname__ and value not in functions:
+                # functools.wraps changes the function's own name, but not that of its code.
+                if "<locals>" in value.__code__.co_qualname and value not in functions:
                     functions.append(value)
             elif type(value) in (int, str, UUID) and str(value) in words:
                 words.remove(str(value))

@@ -58,7 +58,10 @@ def cache_page(
 
 
 def _will_set_cookie(request: HttpRequest) -> bool:
-    """Whether the page has a CSRF token, or has changed the session."""
+    """Whether the page has a CSRF token, has changed the session, or shows or adds a message."""
+    messages = get_messages(request)
+    if getattr(messages, "added_new", False) or (_has_read_messages(request) and messages):
+        return True
     is_modified = getattr(getattr(request, "session", None), "modified", False)
     return bool(is_modified or request.META.get("CSRF_COOKIE_NEEDS_UPDATE"))
 
@@ -66,7 +69,13 @@ def _will_set_cookie(request: HttpRequest) -> bool:
 def _has_read_cookie(request: HttpRequest) -> bool:
     """Whether the page may show the session, the user or their messages."""
     is_accessed = getattr(getattr(request, "session", None), "accessed", False)
-    return bool(is_accessed or getattr(get_messages(request), "used", False))
+    return is_accessed or _has_read_messages(request)
+
+
+def _has_read_messages(request: HttpRequest) -> bool:
+    """`{% if messages %}` loads them, but does not mark them as used."""
+    messages = get_messages(request)
+    return getattr(messages, "used", False) or hasattr(messages, "_loaded_data")
 
 
 def _revalidated(response: Any) -> Any:

@@ -183,6 +183,13 @@ class Store:
                 raise
             return False
 
+    def touch(self, key: str, ttl: float | None) -> bool:
+        self.apply_deferred(key)
+        with suppress(CacheError):
+            if self.peek([key]) or self._is_held(key):
+                return self._cluster.server.touch(key, ttl)
+        return False
+
     def delete(self, key: str) -> bool:
         self._forget_number(key)
         had_deferred = self._take_deferred(key) is not None
@@ -199,8 +206,9 @@ class Store:
 
     def apply_deferred(self, key: str) -> None:
         """For a command whose result depends on the stored item."""
-        if deferred := self._take_deferred(key):
-            if deferred.is_private:
+        if any((self._cluster, key) in it.deferred for it in watcher.uncommitted()):
+            deferred = self._take_deferred(key)
+            if deferred is None or deferred.is_private:
                 self._cluster.delete(key)
             else:
                 self._cluster.set(key, deferred.item, deferred.ttl)
@@ -212,6 +220,12 @@ class Store:
     def _take_deferred(self, key: str) -> Deferred | None:
         taken = [it.deferred.pop((self._cluster, key), None) for it in watcher.uncommitted()]
         return next(filter(None, taken), None)
+
+    def _is_held(self, key: str) -> bool:
+        """Whether it may be a lock, which outlasts its tags. Raises CacheError."""
+        self._cluster.deliver_deletes()
+        item = self._cluster.server.get_many([key]).get(key)
+        return item is not None and bool(item.flags & HELD_FLAG)
 
     def _is_readable(self) -> bool:
         try:
