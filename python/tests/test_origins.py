@@ -102,6 +102,20 @@ class OriginTest(CacheTest):
         self.retitle("second")
         self.assertIn(f"post:{self.other.id}", cache)
 
+    def test_a_variable_that_is_in_the_key_by_chance_is_not_trusted(self):
+        def fill(number, length):
+            key = f"length:{number}"
+            cache.get_or_set(key, lambda: Comment.objects.filter(id=length).count() + length)
+
+        # The first match, and any after a mismatch.
+        for title, number in [("a", 1), ("abc", 2), ("abcd", 4)]:
+            self.retitle(title)
+            next_request()
+            fill(number, len(self.read().title))
+            self.assertIn(f"length:{number}", cache)
+            self.retitle("changed")
+            self.assertNotIn(f"length:{number}", cache)
+
     def test_a_lock_has_one_holder_whatever_was_read(self):
         # Such keys then take leases, whose readers delete what is outdated.
         cache.get("lock:0")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from uuid import UUID
+from weakref import WeakKeyDictionary, WeakSet
 
 from django.db import connections
 from django.db.models import Manager, Model
@@ -13,6 +14,10 @@ from .serializer import Rows
 from .tables import tables
 
 _MAX_FUNCTIONS = 20
+
+# The variables of each loader's first call, and the loaders that have had one outside their key.
+_first_variables: WeakKeyDictionary[CodeType, list[str]] = WeakKeyDictionary()
+_unspelled: WeakSet[CodeType] = WeakSet()
 
 
 def require_tags(rows: Sequence[Rows], recording: Recording, options: Options) -> None:
@@ -39,7 +44,7 @@ def is_self_contained(load: object, name: str, *, has_queried: bool) -> bool:
         return False
     # With no query to take it as an argument, a variable is in the key only by chance.
     words = name.split(":") if has_queried else []
-    functions = [load]
+    functions, spelled = [load], []
     for function in functions:
         for value in _variables(function):
             if type(value) is FunctionType:
@@ -48,11 +53,20 @@ def is_self_contained(load: object, name: str, *, has_queried: bool) -> bool:
                     functions.append(value)
             elif type(value) in (int, str, UUID) and str(value) in words:
                 words.remove(str(value))
+                spelled.append(str(value))
             elif not issubclass(type(value), type | ModuleType | BuiltinFunctionType):
+                if has_queried:
+                    _unspelled.add(load.__code__)
                 return False
         if len(functions) > _MAX_FUNCTIONS:
             return False
-    return True
+    return _varies_with_key(load.__code__, spelled)
+
+
+def _varies_with_key(code: CodeType, spelled: list[str]) -> bool:
+    """One call proves nothing, since post 1 may well be by author 1."""
+    first = _first_variables.setdefault(code, spelled)
+    return not spelled or (code not in _unspelled and spelled != first)
 
 
 def _has_tag(row: Rows, name: str, recording: Recording) -> bool:
