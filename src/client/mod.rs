@@ -32,5 +32,6 @@ pub use handle::Client;
 pub use look_aside::{Fill, Source};
 pub use stats::Stats;
 pub use tags::Dependencies;
+#[cfg(feature = "server")]
 pub(crate) use tags::format as tag_format;
 pub use write::Write;
