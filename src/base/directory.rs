@@ -30,6 +30,10 @@ impl CacheFileId {
     pub fn new([device, inode]: [u64; 2]) -> Self {
         Self(format!("{device} {inode}\n"))
     }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        self.0.as_bytes()
+    }
 }
 
 /// A lock on a directory. The lock file holds the [`CacheFileId`] of its holders, so that a
@@ -40,7 +44,8 @@ pub struct DirectoryLock {
 
 impl DirectoryLock {
     /// There is one lock for each `role`, so a router and a pipeline may share a directory.
-    pub fn take(directory: &Path, role: &str, CacheFileId(own): &CacheFileId) -> io::Result<Self> {
+    pub fn take(directory: &Path, role: &str, holder: &CacheFileId) -> io::Result<Self> {
+        let own = holder.as_bytes();
         let path = directory.join(role).with_extension("lock");
         let mut file =
             File::options().read(true).append(true).create(true).mode(PRIVATE).open(&path)?;
@@ -48,11 +53,11 @@ impl DirectoryLock {
         if is_alone {
             file.set_len(0)?;
             // A full disk must not stop a start. It only has a takeover refused.
-            let _ = file.write_all(own.as_bytes());
+            let _ = file.write_all(own);
         }
         // Once the lock is shared, nobody can rewrite the file.
         if is_granted(file.try_lock_shared())?
-            && (is_alone || (!own.is_empty() && fs::read(path)? == own.as_bytes()))
+            && (is_alone || (!own.is_empty() && fs::read(path)? == own))
         {
             Ok(Self { _file: file })
         } else {
@@ -61,7 +66,7 @@ impl DirectoryLock {
     }
 }
 
-fn is_granted(outcome: Result<(), TryLockError>) -> io::Result<bool> {
+pub fn is_granted(outcome: Result<(), TryLockError>) -> io::Result<bool> {
     match outcome {
         Ok(()) => Ok(true),
         Err(TryLockError::WouldBlock) => Ok(false),

@@ -10,4 +10,6 @@ pub mod retry;
 pub mod sabotage;
 pub mod text_file;
 pub mod time;
+#[cfg(feature = "server")]
+pub mod transfer;
 pub mod warnings;

@@ -87,6 +87,13 @@ fn of_tag(tag: &Tag) -> String {
 
 fn of_item(item: &StoredItem, now: u32) -> Vec<(&'static str, String)> {
     let stored = format!("{} with its key and header", bytes(item.stored_bytes));
+    let size = match item.value_bytes.map(bytes) {
+        Some(value) if item.is_on_flash => {
+            format!("{value} on flash, and {} in memory", bytes(item.stored_bytes))
+        }
+        Some(value) => format!("{value}, or {stored}"),
+        None => stored,
+    };
     let ago = |time: u32| span(now.saturating_sub(time));
     let age = match (item.written_from, item.written_until) {
         (Some(from), Some(until)) if from == until => {
@@ -98,10 +105,7 @@ fn of_item(item: &StoredItem, now: u32) -> Vec<(&'static str, String)> {
     };
     let idle = span(item.idle_seconds);
     let mut details = vec![
-        (
-            "size",
-            item.value_bytes.map_or(stored.clone(), |it| format!("{}, or {stored}", bytes(it))),
-        ),
+        ("size", size),
         ("age", age),
         ("ttl", item.expires.map_or("none".into(), |time| span(time.saturating_sub(now)))),
         ("last read", if item.was_fetched { format!("about {idle} ago") } else { "never".into() }),
@@ -144,6 +148,7 @@ fn of_removal(removal: &KeyRemoval, now: u32) -> String {
         RemovalCause::FailedSet => {
             format!("a set failed at {at}, for the size of its value or for lack of memory")
         }
+        RemovalCause::Unreadable => format!("lost at {at}, when it could not be read from flash"),
         RemovalCause::DroppedFill => {
             format!("a fill was dropped at {at}, because the key may have changed since its miss")
         }

@@ -1,5 +1,6 @@
-//! What a core asks of its sockets, whichever driver serves them. `tests.rs` holds every driver to it.
+//! What a core asks of its sockets and files, whichever driver serves them. `tests.rs` holds every driver to it.
 
+use std::fs::File;
 use std::io;
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::OwnedFd;
@@ -10,6 +11,7 @@ use socket2::Socket;
 use super::backlog::{Undelivered, Unread};
 use super::buffers::MAX_POOLED_BYTES;
 use crate::base::output::Output;
+use crate::base::transfer::Transfer;
 
 /// The size of each datagram of a longer message.
 pub const DATAGRAM_BYTES: usize = 1400;
@@ -107,6 +109,11 @@ pub enum Event<'a> {
     DatagramSent {
         buffer: Vec<u8>,
     },
+    /// A transfer that was cut short has failed.
+    Transferred {
+        transfer: Transfer,
+        outcome: io::Result<()>,
+    },
 }
 
 impl Event<'_> {
@@ -192,7 +199,7 @@ pub trait DatagramDriver {
     fn send_datagram(&mut self, ingress: Ingress, peer: SocketAddr, buffer: Vec<u8>);
 }
 
-/// All of one core's sockets. Most calls only queue work: [`Driver::wait`] starts it,
+/// All of one core's I/O. Most calls only queue work: [`Driver::wait`] starts it,
 /// and [`Driver::drain`] reports what came of it.
 pub trait Driver: StreamDriver + DatagramDriver {
     /// A simulated driver keeps virtual time.
@@ -211,6 +218,9 @@ pub trait Driver: StreamDriver + DatagramDriver {
     fn watch(&mut self, _descriptor: OwnedFd) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
     }
+
+    /// Reads or writes a file without blocking. [`Driver::is_still`] does not wait for it.
+    fn transfer(&mut self, file: &'static File, transfer: Transfer);
 
     /// Shows the input that the next [`Driver::drain`] will report, if it is at hand already.
     fn preview(&mut self, _show: &mut dyn FnMut(Input)) {}

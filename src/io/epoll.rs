@@ -1,6 +1,7 @@
 //! The fallback driver: edge-triggered epoll and non-blocking calls.
 
 use std::collections::VecDeque;
+use std::fs::File;
 use std::io::{self, ErrorKind, Read};
 use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -17,8 +18,10 @@ use super::driver::{
     DATAGRAM_BYTES, DatagramDriver, Driver, DriverSizes, Event, Ingress, PortId, StreamDriver,
     StreamId, hang_up, unsent,
 };
+use super::file_threads::FileThreads;
 use super::waker::Waker;
 use crate::base::output::Output;
+use crate::base::transfer::Transfer;
 
 const MAX_EVENTS: usize = 1024;
 /// One read a turn for each stream, and room for any datagram.
@@ -45,7 +48,8 @@ pub struct Epoll {
     read_buffer: Box<[u8]>,
     /// Once a turn has received this much, the other streams wait for the next.
     receive_bytes: usize,
-    _waker: Waker,
+    /// It keeps the waker open.
+    files: FileThreads,
     /// Those of [`Driver::watch`].
     watched: Vec<OwnedFd>,
 }
@@ -95,7 +99,7 @@ impl Epoll {
             receiving_datagrams: true,
             read_buffer: vec![0; READ_BYTES.min(sizes.receive_bytes)].into(),
             receive_bytes: sizes.receive_bytes,
-            _waker: waker,
+            files: FileThreads::new(waker),
             watched: Vec::new(),
         })
     }
@@ -268,7 +272,12 @@ impl Driver for Epoll {
         Ok(())
     }
 
+    fn transfer(&mut self, file: &'static File, transfer: Transfer) {
+        self.files.start(file, transfer);
+    }
+
     fn drain(&mut self, on_event: &mut dyn FnMut(Event)) {
+        self.files.drain(on_event);
         for listener in &mut self.listeners {
             listener.accept(on_event);
         }

@@ -7,12 +7,15 @@ mod buffers;
 mod direct;
 mod driver;
 mod epoll;
+mod file_threads;
 mod launch;
 mod numa;
 mod ring;
 mod schedule;
 #[cfg(test)]
 pub mod simulated;
+#[cfg(test)]
+pub mod simulated_disk;
 #[cfg(test)]
 mod tests;
 mod tls;

@@ -5,6 +5,7 @@
 
 use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
+use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, RawFd};
@@ -20,7 +21,9 @@ use super::backlog::{Undelivered, Unread};
 use super::driver::{
     DATAGRAM_BYTES, DatagramDriver, Driver, Event, Ingress, PortId, StreamDriver, StreamId, unsent,
 };
+use super::simulated_disk::SimulatedDisk;
 use crate::base::output::Output;
+use crate::base::transfer::Transfer;
 
 /// What each direction of a connection holds before its writer has to wait.
 const WINDOW_BYTES: usize = 128 << 10;
@@ -52,6 +55,7 @@ pub struct Peer(Rc<RefCell<Pipe>>);
 
 /// One core's driver on a [`Network`].
 pub struct Simulated {
+    pub disk: SimulatedDisk,
     network: Network,
     streams: Slab<Stream>,
     is_listening: bool,
@@ -87,6 +91,7 @@ impl Network {
 
     pub fn driver(&self) -> Simulated {
         Simulated {
+            disk: SimulatedDisk::default(),
             network: self.clone(),
             streams: Slab::new(),
             is_listening: false,
@@ -288,8 +293,14 @@ impl Driver for Simulated {
         Ok(())
     }
 
+    fn transfer(&mut self, file: &'static File, transfer: Transfer) {
+        let state = &mut *self.network.0.borrow_mut();
+        self.disk.start((file, transfer), state.now, &mut state.random);
+    }
+
     fn drain(&mut self, on_event: &mut dyn FnMut(Event)) {
         let state = &mut *self.network.0.borrow_mut();
+        self.disk.drain(state.now, &mut state.random, on_event);
         if let Some(socket) = state.backlog.pop_front_if(|_| self.is_listening && self.is_accepting)
         {
             on_event(Event::Accepted(socket));

@@ -1,5 +1,6 @@
 //! TLS, as a layer over either driver. Its user sends and receives plain bytes.
 
+use std::fs::File;
 use std::io::{self, BufRead, Read, Write};
 use std::mem;
 use std::net::SocketAddr;
@@ -14,6 +15,7 @@ use super::driver::{
     DatagramDriver, Driver, DriverSizes, Event, Ingress, Input, PortId, StreamDriver, StreamId,
 };
 use crate::base::output::Output;
+use crate::base::transfer::Transfer;
 
 const RECORD_BYTES: usize = 16 << 10;
 /// More than any cipher adds to a record.
@@ -275,6 +277,10 @@ impl Driver for TlsDriver {
 
     fn wait(&mut self, timeout: Duration) -> io::Result<()> {
         self.below.wait(if self.closing.is_empty() { timeout } else { Duration::ZERO })
+    }
+
+    fn transfer(&mut self, file: &'static File, transfer: Transfer) {
+        self.below.transfer(file, transfer);
     }
 
     fn preview(&mut self, show: &mut dyn FnMut(Input)) {

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::catch_up::CatchUp;
 use super::reply::Failure;
+use super::tokens::number;
 
 /// A longer hold-off is cut to this.
 pub const MAX_HOLD_OFF_SECONDS: u32 = 3600;
@@ -59,6 +60,7 @@ pub enum Command {
     },
     /// A well-formed knob of memcached's internals, which has no counterpart.
     Tune,
+    TuneFlash(FlashSetting),
     /// Read the certificates again.
     RefreshCertificates,
     Shutdown,
@@ -106,6 +108,32 @@ impl Command {
     #[inline]
     pub fn is_read(&self) -> bool {
         matches!(self, Self::Get(_) | Self::LeaseGet)
+    }
+}
+
+/// A setting of the flash tier, from `-o ext_NAME=VALUE` or the command `extstore NAME VALUE`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FlashSetting {
+    ItemSize(u32),
+    ItemAge(u32),
+    RecacheRate(u32),
+    MaxFrag { percent: u8 },
+}
+
+impl FlashSetting {
+    /// `None` for another name. The error says what the value should be.
+    pub fn parse(name: &[u8], value: &[u8]) -> Option<Result<Self, &'static str>> {
+        let whole = || number(value).ok_or("it needs a whole number");
+        Some(match name {
+            b"item_size" => whole().map(Self::ItemSize),
+            b"item_age" => whole().map(Self::ItemAge),
+            b"recache_rate" => whole().map(Self::RecacheRate),
+            b"max_frag" => number(value)
+                .filter(|share| (0.0..=1.0).contains(share))
+                .map(|share: f64| Self::MaxFrag { percent: (100.0 * share).round() as u8 })
+                .ok_or("it needs a number from 0 to 1"),
+            _ => return None,
+        })
     }
 }
 
@@ -260,6 +288,7 @@ pub enum StatsGroup {
     Families,
     /// The miss-ratio curve.
     Curve,
+    Flash,
     Reset,
 }
 

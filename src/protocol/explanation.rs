@@ -65,6 +65,7 @@ pub struct StoredItem {
     pub was_fetched: bool,
     pub is_outdated: bool,
     pub is_placeholder: bool,
+    pub is_on_flash: bool,
 }
 
 /// The end of an item.
@@ -101,6 +102,8 @@ pub enum RemovalCause {
     FailedSet,
     /// A guarded fill came after a change of the key.
     DroppedFill,
+    /// Its value on flash was damaged, or could not be read.
+    Unreadable,
 }
 
 impl Explanation {

@@ -25,7 +25,7 @@ mod tests;
 
 pub use catch_up::{CatchUp, CatchUpOutcome, CatchUpScope};
 pub use command::{
-    Arithmetic, Command, Delete, Detail, Direction, Dump, Exptime, Fetch, Listing,
+    Arithmetic, Command, Delete, Detail, Direction, Dump, Exptime, Fetch, FlashSetting, Listing,
     MAX_HOLD_OFF_SECONDS, McrouterGroup, StatsGroup, StoreCommand, StoreMode, Topic, Topics,
 };
 pub use explanation::{Explanation, Finding, KeyRemoval, KeyState, RemovalCause, StoredItem};
@@ -70,6 +70,12 @@ pub fn encode_around(request: &Request, hit: Hit, out: &mut Vec<u8>) -> Option<u
         Form::Binary { .. } => 0,
     };
     Some(out.len() - line_end_bytes - hit.value.len())
+}
+
+/// Whether a hit's reply to this get could have the value in it.
+pub fn may_show_value(request: &Request) -> bool {
+    !matches!(request.form, Form::Meta { .. })
+        || tokens::words(request.meta_flags).any(|word| word[0] == b'v')
 }
 
 /// Replaces a run of replies by one error, in the same protocol.

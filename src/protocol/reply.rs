@@ -217,5 +217,6 @@ failures! {
     NeedsMeta "SERVER_ERROR the server has no meta commands",
     KeyNotDescribed "SERVER_ERROR memcached cannot describe a key that needs base64",
     FlushUnsupported "SERVER_ERROR twemproxy has no flush_all",
+    CurveWithFlash "SERVER_ERROR a cache with flash has no miss-ratio curve",
     KeysNotListed "SERVER_ERROR a router does not list items; ask each of its servers",
 }

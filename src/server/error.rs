@@ -23,6 +23,8 @@ pub enum StartError {
     System { action: &'static str, source: io::Error },
     #[error("{path:?} {problem}")]
     MemoryFile { path: PathBuf, problem: String },
+    #[error("cannot use {path:?} for ext_path: {source}")]
+    FlashFile { path: PathBuf, source: io::Error },
     #[error("{0}")]
     Config(String),
     #[error("{0}")]
@@ -49,9 +51,8 @@ impl StartError {
     /// memcached's codes, which are those of `sysexits.h`.
     pub fn exit_code(&self) -> ExitCode {
         ExitCode::from(match self {
-            Self::Usage(_) | Self::Store(CreateError::TooSmall { .. } | CreateError::TooLarge) => {
-                64
-            }
+            Self::Store(CreateError::Map { .. }) => 71,
+            Self::Usage(_) | Self::Store(_) => 64,
             Self::UnknownUser(_) => 67,
             Self::Unavailable(_) => 69,
             Self::Config(_) => 78,

@@ -7,6 +7,7 @@
 mod alloc;
 mod consistency;
 mod curve;
+mod flash;
 mod format;
 mod history;
 mod index;
@@ -31,13 +32,16 @@ pub use alloc::class::{CLASS_COUNT, Class, PAGE_BYTES};
 use alloc::pool::PagePool;
 pub use consistency::lease::{Grant, Holders, LeaseTerms, Token};
 pub use curve::{Curve, CurveFeed, MissCurve, ReadTotals};
+use flash::Flash;
+pub use flash::{FlashCount, FlashTuning, Geometry};
+pub use format::extents::FlashShape;
 pub use format::header::{
     BootIdentity, FORMAT_VERSION, HEADER_BYTES, Mismatch, Owner, SavedHeader,
 };
 pub use format::item::{Attributes, Item, Kind, State, Summary, class_of};
-use format::layout::{HeaderField, MemoryLayout};
+use format::layout::{ExtentField, HeaderField, MemoryLayout};
 pub use format::layout::{MAX_MEMORY_BYTES, MIN_SHARD_BYTES};
-use format::mapping::{Mapping, Offset};
+use format::mapping::{Field, Mapping, Offset, WORD_BYTES};
 use format::page_sizes::PageSizes;
 pub use format::pinned::PinnedRun;
 use format::pinned::Pins;
@@ -55,6 +59,11 @@ pub use write::{Change, End, Refusal};
 
 /// A shard has a partly filled page of each class, which is about a thirtieth of this.
 const EFFICIENT_SHARD_BYTES: usize = 16 << 20;
+/// One is filled while another is emptied.
+const MIN_SHARD_EXTENTS: usize = 2;
+/// The table of extents may take this fraction of the memory.
+const EXTENT_TABLE_DIVISOR: usize = 8;
+const EXTENT_ENTRY_BYTES: usize = ExtentField::WORDS * WORD_BYTES;
 const PREFAULT_DIVISOR: usize = 64;
 const MAX_PREFAULT_BYTES: usize = 16 << 20;
 /// A core's page fault may wait for one step of mapping a file.
@@ -78,6 +87,7 @@ pub struct Config {
     pub evicts: bool,
     pub lease_terms: LeaseTerms,
     pub keep_deleted_seconds: u32,
+    pub flash: FlashShape,
 }
 
 impl Default for Config {
@@ -92,6 +102,7 @@ impl Default for Config {
             evicts: true,
             lease_terms: LeaseTerms { lifetime: Duration::from_secs(10), interval: Duration::ZERO },
             keep_deleted_seconds: 10,
+            flash: FlashShape::default(),
         }
     }
 }
@@ -103,14 +114,23 @@ impl Config {
     }
 
     pub fn check(&self) -> Result<(), CreateError> {
-        let (memory_mb, shards) = (self.memory_bytes >> 20, self.shards);
+        let (memory_mb, shards, extents) =
+            (self.memory_bytes >> 20, self.shards, self.flash.extents);
         if self.memory_bytes > MAX_MEMORY_BYTES {
             Err(CreateError::TooLarge)
         } else if shards == 0 || self.memory_bytes / shards < MIN_SHARD_BYTES {
             Err(CreateError::TooSmall { memory_mb, shards })
+        } else if self.flash != FlashShape::default() && extents < MIN_SHARD_EXTENTS * shards {
+            Err(CreateError::TooLittleFlash { extents, shards })
+        } else if extents > self.memory_bytes / EXTENT_TABLE_DIVISOR / EXTENT_ENTRY_BYTES {
+            Err(CreateError::TooMuchFlash { memory_mb })
         } else {
             Ok(())
         }
+    }
+
+    fn layout(&self) -> MemoryLayout {
+        MemoryLayout::new(self.memory_bytes, self.shards, self.flash.extents)
     }
 
     fn map(&self, file: Option<&File>) -> Result<Mapping, CreateError> {
@@ -130,6 +150,12 @@ pub enum CreateError {
     TooSmall { memory_mb: usize, shards: usize },
     #[error("the cache can be at most {} MB", MAX_MEMORY_BYTES >> 20)]
     TooLarge,
+    #[error(
+        "ext_path is too small: it has room for {extents} extents, and each of {shards} shards needs {MIN_SHARD_EXTENTS}"
+    )]
+    TooLittleFlash { extents: usize, shards: usize },
+    #[error("{memory_mb} MB is too little to keep track of so large an ext_path")]
+    TooMuchFlash { memory_mb: usize },
     #[error("cannot map {memory_mb} MB of memory: {source}")]
     Map { memory_mb: usize, source: io::Error },
 }
@@ -145,6 +171,7 @@ pub struct Store {
     pins: Pins,
     samples: Box<[EvictionSample]>,
     curve: MissCurve,
+    flash: Flash,
 }
 
 impl Store {
@@ -157,7 +184,7 @@ impl Store {
         Ok(Self::new(config.map(Some(file))?, config).formatted())
     }
 
-    /// The size and the shards must be those that [`SavedHeader::check`] gave. This changes nothing
+    /// The size, the shards and the flash must be those that [`SavedHeader::check`] gave. This changes nothing
     /// in the file.
     pub fn attach(file: &File, config: Config) -> Result<Self, CreateError> {
         let mapping = config.map(Some(file))?;
@@ -168,7 +195,7 @@ impl Store {
     fn new(mapping: Mapping, config: Config) -> Self {
         Self {
             mapping,
-            layout: MemoryLayout::new(config.memory_bytes, config.shards),
+            layout: config.layout(),
             secrets: RapidSecrets::seed(config.seed),
             config,
             claimed: (0..config.shards).map(|_| AtomicBool::new(false)).collect(),
@@ -176,6 +203,7 @@ impl Store {
             pins: Pins::default(),
             samples: (0..config.shards).map(|_| EvictionSample::new(&config)).collect(),
             curve: MissCurve::new(&config),
+            flash: Flash::new(&config),
         }
     }
 

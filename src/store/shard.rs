@@ -1,16 +1,17 @@
 //! One shard as its owner sees it: finding, removing and flushing. Its other jobs are in
-//! `write.rs`, `reclaim/` and `consistency/`.
+//! `write.rs`, `reclaim/`, `consistency/` and `flash/`.
 
 use super::Store;
 use super::alloc::slabs::Slabs;
 use super::consistency::lease::{self, Grant, Holders, Leases, Token};
 use super::consistency::prefix_filter::PrefixFilter;
 use super::consistency::watermarks::{MAX_LIVE_SPAN, Watermarks};
+use super::flash::FlashTier;
 use super::format::item::{Item, ItemHeader, Kind, Scratch, State, Summary};
 use super::format::layout::{ClassField, PrivateField, PublishedField};
 use super::format::mapping::{Memory, Offset, Record};
 use super::history::{Removals, Source, Timeline};
-use super::index::{Index, Place};
+use super::index::{Index, Place, Slot};
 use super::key::{Key, KeyHash, ShardId};
 use super::reclaim::ITEM_EFFORT;
 use super::reclaim::eviction::Evictor;
@@ -35,6 +36,7 @@ pub struct Shard<'m> {
     pub(super) slabs: Slabs<'m>,
     pub(super) maintenance: Maintenance,
     pub(super) evictor: Evictor,
+    pub(super) flash: Box<FlashTier<'m>>,
     pub(super) retirement: Retirement,
     pub(super) removals: Removals,
     pub(super) timeline: Timeline,
@@ -69,6 +71,7 @@ impl<'m> Shard<'m> {
             slabs: Slabs::new(store, id),
             maintenance: Maintenance::default(),
             evictor: Evictor::default(),
+            flash: Box::new(FlashTier::new(store, id)),
             retirement: Retirement::default(),
             removals: Removals::new(&store.config),
             timeline: Timeline::default(),
@@ -97,12 +100,13 @@ impl<'m> Shard<'m> {
         self.find_visible(key, now).map(|(_, summary)| summary)
     }
 
-    /// A copy of the item, even a deleted one. Does not count as a hit.
+    /// A copy of the item, even a deleted one. Does not count as a hit. A value on flash is absent
+    /// unless it has been [fetched](Self::fetch_value).
     pub fn copy(&mut self, key: Key, now: UnixTime) -> Option<Item<'_>> {
-        let (IndexedItem { place, header }, cas) = self.find_alive(key, now)?;
-        self.outgoing.load(self.memory, place.slot.item(), header)?;
-        let summary = self.outgoing.summary(header, cas, place.slot.recency());
-        Some(Item { value: self.outgoing.value(header), summary })
+        let (entry, cas) = self.find_alive(key, now)?;
+        let summary = self.outgoing.summary(entry.header, cas, entry.place.slot.recency());
+        let value = value_of((key, entry), self.memory, &mut self.outgoing, &self.flash)?;
+        Some(Item { value, summary })
     }
 
     pub fn record_hit(&mut self, key: Key, now: UnixTime) {
@@ -193,6 +197,7 @@ impl<'m> Shard<'m> {
         self.apply_due_flush(now);
         let entry = self.find(key)?;
         let cas = self.watermarks.cas_if_alive(entry.header, || key.bytes, now);
+        let cas = cas.filter(|_| !self.has_lost_value(&entry));
         if cas.is_none() {
             self.free_dead(entry, now);
         }
@@ -218,10 +223,14 @@ impl<'m> Shard<'m> {
 
     /// The entry of the item that starts in this chunk.
     pub(super) fn locate(&self, first_chunk: Offset, hash: KeyHash) -> IndexedItem<'m> {
+        self.try_locate(first_chunk, hash).expect("every stored item is in the index")
+    }
+
+    pub(super) fn try_locate(&self, first_chunk: Offset, hash: KeyHash) -> Option<IndexedItem<'m>> {
         let bucket = self.index.table.bucket(hash);
         let search =
             bucket.find(hash, usize::MAX, |slot| (slot.item() == first_chunk).then_some(()));
-        self.entry(search.found().expect("every stored item is in the index").0)
+        search.found().map(|(place, ())| self.entry(place))
     }
 
     /// Leaves the item in `outgoing`, as far as the end of its key.
@@ -237,11 +246,19 @@ impl<'m> Shard<'m> {
     }
 
     #[inline]
+    pub(super) fn has_lost_value(&self, IndexedItem { place, header }: &IndexedItem) -> bool {
+        self.store.extents().has_lost(*header, place.slot.item())
+    }
+
+    #[inline]
     pub(super) fn is_dead(
         &mut self,
-        IndexedItem { place, header }: &IndexedItem,
+        entry @ IndexedItem { place, header }: &IndexedItem,
         now: UnixTime,
     ) -> bool {
+        if self.has_lost_value(entry) {
+            return true;
+        }
         let Some(sequence) = self.watermarks.sequence_if_current(*header, now) else { return true };
         let prefixes = &self.watermarks.prefixes;
         prefixes.may_kill(sequence) && {
@@ -263,6 +280,10 @@ impl<'m> Shard<'m> {
 
     pub(super) fn free_dead(&mut self, dead: IndexedItem<'m>, now: UnixTime) {
         if dead.header.state().kind != Kind::Deleted {
+            if self.has_lost_value(&dead) && dead.header.expires() > now {
+                self.note_eviction(dead, now);
+                return self.remove(dead);
+            }
             self.note_death(&dead, now);
             let (class, recency) =
                 (self.slabs.class(dead.header.class()), dead.place.slot.recency());
@@ -275,10 +296,18 @@ impl<'m> Shard<'m> {
     pub(super) fn remove(&mut self, entry: IndexedItem<'m>) {
         self.changing(|shard| {
             shard.index.remove(entry.place);
-            shard.slabs.free(entry.place.slot.item());
             shard.count_out(entry.header, entry.place.slot);
+            shard.slabs.free(entry.place.slot.item());
         });
         self.effort += ITEM_EFFORT;
+    }
+
+    /// Frees an item once its slot leads to another, which has yet to be counted in.
+    #[inline]
+    pub(super) fn replace_slot(&mut self, IndexedItem { place, header }: IndexedItem, slot: Slot) {
+        place.bucket.seqlock().write(|| place.set(slot));
+        self.count_out(header, place.slot);
+        self.slabs.free(place.slot.item());
     }
 }
 
@@ -317,6 +346,20 @@ impl Shard<'_> {
     pub fn mark_filled(&mut self, key: Key) {
         Leases::of(self.store, key.hash).mark_filled();
     }
+}
+
+/// An item's value: a copy in `scratch`, or what has been fetched from flash.
+pub(super) fn value_of<'a>(
+    (key, IndexedItem { place, header }): (Key, IndexedItem),
+    memory: Memory,
+    scratch: &'a mut Scratch,
+    flash: &'a FlashTier,
+) -> Option<&'a [u8]> {
+    if header.is_stub() {
+        return flash.fetched_value(key.hash, header.read_pointer(memory, place.slot.item())?);
+    }
+    scratch.load(memory, place.slot.item(), header)?;
+    Some(scratch.value(header))
 }
 
 /// The hash of the key of an item that its owner knows to be there.

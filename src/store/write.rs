@@ -2,12 +2,14 @@
 //! unless that was evicted to make room.
 
 use super::alloc::chunk::{self, ChunkPlan};
-use super::format::item::{Attributes, Composed, Item, Kind, MAX_KEY_BYTES, State, Summary};
+use super::format::item::{
+    Attributes, Composed, Item, Kind, MAX_KEY_BYTES, MAX_VALUE_BYTES, State, Summary,
+};
 use super::format::layout::ClassField;
 use super::history::{Cause, Source};
 use super::index::{Recency, Slot};
 use super::key::Key;
-use super::shard::{IndexedItem, Shard};
+use super::shard::{IndexedItem, Shard, value_of};
 use crate::base::time::UnixTime;
 
 /// One for buckets, and one for overflow lines.
@@ -38,7 +40,7 @@ pub enum Refusal {
     BadLength,
     #[error("the shard cannot get enough memory")]
     OutOfMemory,
-    #[error("the shards must first make room")]
+    #[error("the shards must first make room, or read the value from flash")]
     NotYet,
 }
 
@@ -54,7 +56,7 @@ impl<'m> Shard<'m> {
         attributes: Attributes,
         now: UnixTime,
     ) -> Result<Summary, Refusal> {
-        if !(1..=MAX_KEY_BYTES).contains(&key.bytes.len()) || u32::try_from(value.len()).is_err() {
+        if !(1..=MAX_KEY_BYTES).contains(&key.bytes.len()) || value.len() > MAX_VALUE_BYTES {
             return Err(Refusal::BadLength);
         }
         if self.awaits_pages(value.len(), now) {
@@ -76,7 +78,7 @@ impl<'m> Shard<'m> {
         now: UnixTime,
     ) -> Result<Summary, Refusal> {
         self.rewrite(key, change, now, |old, compose| {
-            if old.value.len() + bytes.len() > max_bytes as usize {
+            if old.value.len() + bytes.len() > MAX_VALUE_BYTES.min(max_bytes as usize) {
                 return Err(Refusal::BadLength);
             }
             let parts = match end {
@@ -137,10 +139,10 @@ impl<'m> Shard<'m> {
             return Err(Refusal::NotYet);
         }
         let sequence = self.take_sequence(now);
-        self.outgoing.load(self.memory, entry.place.slot.item(), entry.header);
+        let value = value_of((key, entry), self.memory, &mut self.outgoing, &self.flash);
         let (flags, expires) = (summary.flags, change.expires.unwrap_or(summary.expires));
         let mut header = entry.header;
-        edit(Item { value: self.outgoing.value(entry.header), summary }, &mut |parts, state| {
+        edit(Item { value: value.ok_or(Refusal::Absent)?, summary }, &mut |parts, state| {
             let attributes = Attributes { flags, expires, state, cas: change.cas };
             header = self.incoming.compose(key.bytes, parts, attributes, sequence);
         })?;
@@ -187,11 +189,11 @@ impl<'m> Shard<'m> {
         now: UnixTime,
     ) {
         let IndexedItem { place, .. } = old;
+        self.count_out(old.header, place.slot);
         place.bucket.seqlock().write(|| {
             chunk::overwrite(self.memory, place.slot.item(), self.incoming.words(item)[0]);
             place.set(place.slot.with_recency(place.slot.recency().after_write(now)));
         });
-        self.count_out(old.header, place.slot);
         self.count_in(header, place.slot);
     }
 
@@ -214,12 +216,10 @@ impl<'m> Shard<'m> {
         let first = self.slabs.write(plan, self.incoming.words(item));
         // Reclaiming may have moved the old item's slot, or evicted the item.
         let slot = match replaces.then(|| self.find(key)).flatten() {
-            Some(IndexedItem { place, header }) => {
+            Some(old @ IndexedItem { place, .. }) => {
                 let slot =
                     place.slot.with_item(first).with_recency(place.slot.recency().after_write(now));
-                place.bucket.seqlock().write(|| place.set(slot));
-                self.slabs.free(place.slot.item());
-                self.count_out(header, place.slot);
+                self.replace_slot(old, slot);
                 slot
             }
             None => {

@@ -3,12 +3,14 @@
 
 #![allow(unsafe_code)]
 
+mod files;
 mod ports;
 mod provided;
 mod queue;
 mod sleep;
 mod streams;
 
+use std::fs::File;
 use std::io;
 use std::mem::{self, ManuallyDrop};
 use std::net::SocketAddr;
@@ -25,6 +27,8 @@ use super::driver::{
 };
 use super::waker::Waker;
 use crate::base::output::Output;
+use crate::base::transfer::Transfer;
+use files::Files;
 use ports::Ports;
 use queue::{Completion, Kind, Queue};
 use streams::Streams;
@@ -35,6 +39,7 @@ pub struct Ring {
     /// These two hold memory that the kernel uses: see `drop`.
     streams: ManuallyDrop<Streams>,
     ports: ManuallyDrop<Ports>,
+    files: Files,
     listeners: Vec<Listener>,
     accepting: bool,
     waker: Waker,
@@ -60,6 +65,7 @@ impl Ring {
             queue,
             streams: ManuallyDrop::new(streams),
             ports: ManuallyDrop::new(ports),
+            files: Files::default(),
             listeners: Vec::new(),
             accepting: true,
             waker,
@@ -206,6 +212,10 @@ impl Driver for Ring {
         Ok(())
     }
 
+    fn transfer(&mut self, file: &'static File, transfer: Transfer) {
+        self.files.start(file, transfer, &mut self.queue);
+    }
+
     fn preview(&mut self, show: &mut dyn FnMut(Input)) {
         self.queue.collect(&mut self.completions);
         for completion in &self.completions {
@@ -230,6 +240,7 @@ impl Driver for Ring {
                 Kind::Send => self.streams.on_send(&completion, &mut self.queue, on_event),
                 Kind::ReceiveDatagram => self.ports.on_receive(&completion, on_event),
                 Kind::SendDatagram => self.ports.on_send(&completion, &mut self.queue, on_event),
+                Kind::Transfer => self.files.on_completion(&completion, on_event),
                 Kind::Accept => self.on_accept(&completion, on_event),
                 Kind::Wake if completion.is_last() => self.poll(completion.index),
                 Kind::Wake => {}

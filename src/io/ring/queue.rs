@@ -25,9 +25,10 @@ pub enum Kind {
     Accept,
     Wake,
     Cancel,
+    Transfer,
 }
 
-const KINDS: [Kind; 7] = [
+const KINDS: [Kind; 8] = [
     Kind::Receive,
     Kind::Send,
     Kind::ReceiveDatagram,
@@ -35,13 +36,14 @@ const KINDS: [Kind; 7] = [
     Kind::Accept,
     Kind::Wake,
     Kind::Cancel,
+    Kind::Transfer,
 ];
 const KIND_BITS: u32 = 8;
 
 /// One result of an operation.
 pub struct Completion {
     pub kind: Kind,
-    /// Which stream, port, datagram or listener.
+    /// Which stream, port, datagram, listener or transfer.
     pub index: usize,
     result: i32,
     flags: u32,

@@ -1,5 +1,6 @@
 //! AF_XDP, as a layer over either driver. Its user sees datagrams, wherever they came in.
 
+use std::fs::File;
 use std::io;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
@@ -9,6 +10,7 @@ use socket2::Socket;
 use super::queue::XdpQueue;
 use super::socket::RECEIVE_CHUNKS;
 use crate::base::output::Output;
+use crate::base::transfer::Transfer;
 use crate::io::backlog::{Undelivered, Unread};
 use crate::io::driver::{
     DatagramDriver, Driver, Endpoint, Event, Ingress, Input, PortId, StreamDriver, StreamId,
@@ -152,6 +154,10 @@ impl Driver for XdpDriver {
         // No event tells a halting core that the card has taken its last frames.
         let has_settled = !was_still && self.are_queues_still();
         self.below.wait(if has_input || has_settled { Duration::ZERO } else { timeout })
+    }
+
+    fn transfer(&mut self, file: &'static File, transfer: Transfer) {
+        self.below.transfer(file, transfer);
     }
 
     fn preview(&mut self, show: &mut dyn FnMut(Input)) {

@@ -81,6 +81,7 @@ fn error(failure: Failure) -> Error {
         Failure::NoRoute
         | Failure::NeedsMeta
         | Failure::FlushUnsupported
+        | Failure::CurveWithFlash
         | Failure::KeysNotListed => (INTERNAL_ERROR, failure.line()),
         _ => INVALID,
     }

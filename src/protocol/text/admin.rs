@@ -4,7 +4,7 @@ use std::num::NonZeroU32;
 
 use crate::protocol::catch_up::CatchUp;
 use crate::protocol::command::{
-    Command, Detail, Dump, Exptime, Listing, McrouterGroup, StatsGroup, Topic, Topics,
+    Command, Detail, Dump, Exptime, FlashSetting, Listing, McrouterGroup, StatsGroup, Topic, Topics,
 };
 use crate::protocol::reply::Failure;
 use crate::protocol::request::Request;
@@ -42,7 +42,10 @@ pub fn parse(name: &[u8], all_arguments: &[&[u8]]) -> Request<'static> {
         (b"lru_crawler", [b"crawl", list]) => classes(list).map(|_| Command::Crawl),
         (b"lru_crawler", [b"metadump", list]) => dump(Listing::Metadata, list),
         (b"lru_crawler", [b"mgdump", list]) => dump(Listing::Gets, list),
-        (b"slabs" | b"lru" | b"lru_crawler", _) => tuning(name, arguments),
+        (b"extstore", [name, value]) if let Some(setting) = FlashSetting::parse(name, value) => {
+            setting.map(Command::TuneFlash).or(Err(Failure::UnknownCommand))
+        }
+        (b"slabs" | b"lru" | b"lru_crawler" | b"extstore", _) => tuning(name, arguments),
         // A browser was pointed here. Its body must not be run as commands.
         (_, [.., last]) if last.starts_with(b"HTTP/") => {
             Ok(Command::Abandon("the client speaks HTTP"))
@@ -71,6 +74,7 @@ pub fn stats(arguments: &[&[u8]]) -> Result<Command, Failure> {
         [b"hotkeys", ..] => Command::Stats(StatsGroup::HotKeys),
         [b"families", ..] => Command::Stats(StatsGroup::Families),
         [b"mrc", ..] => Command::Stats(StatsGroup::Curve),
+        [b"extstore", ..] => Command::Stats(StatsGroup::Flash),
         [b"reset", ..] => Command::Stats(StatsGroup::Reset),
         [b"sizes", ..] => dump(Listing::Sizes, b"all")?,
         [b"detail", b"on", ..] => Command::Detail(Detail::On),
@@ -123,6 +127,11 @@ fn tuning(name: &[u8], arguments: &[&[u8]]) -> Result<Command, Failure> {
         (b"slabs", [b"automove", b"ratio" | b"freeratio" | b"window", value])
         | (b"slabs", [b"automove", value])
         | (b"lru", [b"temp_ttl", value])
+        | (
+            b"extstore",
+            [b"low_ttl" | b"compact_under" | b"drop_under" | b"drop_unread" | b"max_sleep", value],
+        )
+        | (b"extstore", [b"free_memchunks", _, value])
         | (b"lru_crawler", [b"sleep" | b"tocrawl", value]) => &[value],
         (b"slabs", [b"reassign", source, target]) => &[source, target],
         (b"lru", [b"tune", values @ ..]) if values.len() == 4 => values,

@@ -3,8 +3,13 @@
 use std::str::FromStr;
 use std::time::Duration;
 
+use super::flash::FlashPath;
+use crate::protocol::FlashSetting;
+
 /// They tune internals that have no counterpart, or ask for what is always so.
 const WITHOUT_EFFECT: &str = "\
+    ext_compact_under ext_drop_under ext_drop_unread ext_io_depth ext_low_ttl ext_max_sleep \
+    ext_page_size ext_threads ext_wbuf_size \
     hash_algorithm hashpower hot_lru_pct hot_max_factor inline_ascii_resp lru_crawler \
     lru_crawler_sleep lru_crawler_tocrawl lru_maintainer modern no_chunked_items \
     no_drop_privileges no_hashexpand no_inline_ascii_resp no_lru_crawler no_lru_maintainer \
@@ -15,17 +20,16 @@ const WITHOUT_EFFECT: &str = "\
     track_sizes warm_lru_pct warm_max_factor watcher_logbuf_size worker_logbuf_size";
 
 /// By the start of their names. Ignoring one would change capacity, routing or security.
-const UNSUPPORTED: [(&str, &str); 3] = [
-    ("ext_", "storage on disk"),
-    ("proxy_", "memcached's proxy"),
-    ("drop_privileges", "a system call filter"),
-];
+const UNSUPPORTED: [(&str, &str); 2] =
+    [("proxy_", "memcached's proxy"), ("drop_privileges", "a system call filter")];
 
 /// One of the comma-separated options of `-o`.
 #[derive(Clone, Debug)]
 pub enum ExtendedOption {
     IdleTimeout(Duration),
     RefuseExcessConnections(bool),
+    FlashPath(FlashPath),
+    Flash(FlashSetting),
     /// `security.rs` reads these.
     Tls {
         name: String,
@@ -53,6 +57,13 @@ impl FromStr for ExtendedOption {
                 .parse::<u32>()
                 .map(|seconds| Self::IdleTimeout(Duration::from_secs(seconds.into())))
                 .or(Err("it needs a whole number of seconds")),
+            "ext_path" => FlashPath::parse(value).map(Self::FlashPath),
+            _ if let Some(setting) = name.strip_prefix("ext_")
+                && let Some(setting) =
+                    FlashSetting::parse(setting.as_bytes(), value.as_bytes()) =>
+            {
+                setting.map(Self::Flash)
+            }
             "" => Ok(Self::Nothing),
             "maxconns_fast" => Ok(Self::RefuseExcessConnections(true)),
             "no_maxconns_fast" => Ok(Self::RefuseExcessConnections(false)),

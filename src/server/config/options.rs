@@ -86,7 +86,7 @@ pub struct Options {
     #[arg(short = 'D', value_name = "CHARACTER", value_parser = byte)]
     pub prefix_delimiter: Option<u8>,
 
-    /// idle_timeout=SECONDS, no_maxconns_fast, ssl_*, and memcached's tuning options, which have no effect
+    /// ext_path=FILE:SIZE and ext_* for flash, idle_timeout=SECONDS, no_maxconns_fast, ssl_*, and memcached's tuning options, which have no effect
     #[arg(short = 'o', long, value_name = "OPTIONS", value_delimiter = ',')]
     pub extended: Vec<ExtendedOption>,
 

@@ -12,6 +12,7 @@ use super::commands::{AllowedCommands, CommandSettings};
 use super::cpus;
 use super::credentials::CredentialOptions;
 use super::extended::ExtendedOption;
+use super::flash::{FlashPath, FlashSettings};
 use super::options::{Options, ProcessOptions, RestartOptions};
 use super::pipeline::FollowOptions;
 use super::router::RoutingOptions;
@@ -44,6 +45,7 @@ pub struct Settings {
     pub xdp: XdpOptions,
 
     pub memory_bytes: usize,
+    pub flash: FlashSettings,
     pub evicts: bool,
     pub lease_terms: LeaseTerms,
     pub keep_deleted_seconds: u32,
@@ -145,6 +147,7 @@ impl Settings {
         {
             return Err("-Y with -B binary needs -S, which is how a binary client logs in".into());
         }
+        let item_limit = item_limit(&item_size, memory_bytes)?;
         Ok(Self {
             hosts: hosts(&options.listen, &security)?,
             tcp_ports,
@@ -153,6 +156,7 @@ impl Settings {
             unix_mode: options.unix_mask,
             xdp: options.xdp,
             memory_bytes,
+            flash: FlashSettings::new(&options.extended, item_limit.bytes as usize)?,
             evicts: !options.disable_evictions,
             lease_terms: LeaseTerms {
                 lifetime: leases.lease_seconds,
@@ -162,7 +166,7 @@ impl Settings {
             counts_detail: options.prefix_delimiter.is_some(),
             commands: CommandSettings {
                 protocols,
-                item_limit: item_limit(&item_size, memory_bytes)?,
+                item_limit,
                 uses_cas: !commands.disable_cas,
                 allows: AllowedCommands {
                     shutdown: commands.enable_shutdown,
@@ -246,7 +250,8 @@ impl Settings {
         BufferSizes::new(self.memory_bytes, self.cores, self.router.config.is_some())
     }
 
-    pub fn store_config(&self, seed: u64) -> store::Config {
+    /// `flash_ids` are those of the flash files.
+    pub fn store_config(&self, seed: u64, flash_ids: impl Iterator<Item = u64>) -> store::Config {
         store::Config {
             memory_bytes: self.memory_bytes,
             shards: store::Config::shards_for(self.memory_bytes, self.cores),
@@ -257,6 +262,7 @@ impl Settings {
             evicts: self.evicts,
             lease_terms: self.lease_terms,
             keep_deleted_seconds: self.keep_deleted_seconds,
+            flash: self.flash.geometry.shape(flash_ids),
         }
     }
 }
@@ -294,6 +300,9 @@ fn check_foreign_options(options: &Options) -> Result<(), String> {
                 return refuse(&format!("-o {name}"), feature);
             }
             ExtendedOption::WithoutEffect(name) => ignored.push(format!("-o {name}")),
+            ExtendedOption::FlashPath(FlashPath { bucket: Some(bucket), .. }) => {
+                ignored.push(format!("the :{bucket} of -o ext_path"));
+            }
             _ => {}
         }
     }

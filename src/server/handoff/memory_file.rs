@@ -236,7 +236,7 @@ fn directory_of(canonical: &Path) -> &Path {
 }
 
 /// In a shared directory, anyone could have put a link there, for root to create what it names.
-fn open_or_create(path: &Path) -> io::Result<File> {
+pub fn open_or_create(path: &Path) -> io::Result<File> {
     let mut options = File::options();
     options.read(true).write(true).create(true).truncate(false).mode(PRIVATE);
     match options.clone().custom_flags(libc::O_NOFOLLOW).open(path) {

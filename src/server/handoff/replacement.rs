@@ -1,4 +1,4 @@
-//! A new memory file for another `-m` or `-t`, or for a corrected clock, and the copy into it.
+//! A new memory file for another `-m`, `-t` or flash, or for a corrected clock, and the copy into it.
 //!
 //! It has no name until the copy is whole, so a process that dies leaves nothing behind.
 

@@ -190,6 +190,7 @@ impl Restart {
         let (found, clock_error) = (store.config(), downtime::clock_error(&self.file_clock));
         // Format 1 had a shard for each core, however small.
         let fits = found.memory_bytes == wanted.memory_bytes
+            && found.flash == wanted.flash
             && [wanted.shards, cores].contains(&found.shards);
         if !clock_error.is_zero() {
             tracing::warn!("the cache's clock is {clock_error:?} ahead of the system's");

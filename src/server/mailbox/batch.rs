@@ -6,6 +6,7 @@ use bytes::Bytes;
 
 use super::call::{Caller, Guard};
 use super::core_id::CoreId;
+use crate::base::output::Segment;
 use crate::base::time::Moment;
 use crate::io::StreamId;
 use crate::protocol::{Command, Form};
@@ -60,16 +61,16 @@ pub struct Entry {
     pub value: Option<Box<Bytes>>,
     /// In the batch's `replies`.
     pub reply: Range<usize>,
-    /// A large reply, which goes on to the socket with no further copy.
-    pub segment: Option<Box<Bytes>>,
+    /// A large part of the reply, which goes on to the socket with no further copy.
+    pub segment: Option<Box<Segment>>,
 }
 
 /// What the owner has made of one request.
 pub struct Answer<'a> {
     pub ticket: Ticket,
     pub reply: &'a [u8],
-    /// In place of `reply`.
-    pub segment: Option<&'a Bytes>,
+    /// It belongs within `reply`.
+    pub segment: Option<&'a Segment>,
     pub hash: KeyHash,
     pub guard: Guard,
 }
@@ -86,7 +87,9 @@ pub struct Batch {
     /// Stands for its bytes and its work, and tells the sender when it is full.
     pub(super) weight: usize,
     /// The owner has made it for one deferred operation, so it took no credit.
-    pub(super) is_late: bool,
+    pub is_late: bool,
+    /// It is on its way back. A core also posts to itself, so the two numbers do not tell.
+    pub is_answered: bool,
 }
 
 impl ReplyTo {
@@ -109,8 +112,18 @@ impl Entry {
 
 impl Batch {
     pub(super) fn new(sender: CoreId, owner: CoreId) -> Box<Self> {
-        let (now, entries, requests, replies) = Default::default();
-        Box::new(Self { sender, owner, now, entries, requests, replies, weight: 0, is_late: false })
+        let (now, entries, requests, replies, weight, is_late, is_answered) = Default::default();
+        Box::new(Self {
+            sender,
+            owner,
+            now,
+            entries,
+            requests,
+            replies,
+            weight,
+            is_late,
+            is_answered,
+        })
     }
 
     /// The memory that it holds.

@@ -39,5 +39,6 @@ impl Guard {
     pub const VOID: Self = Self::Holding(Token(VOID_GUARD_TOKEN));
 }
 
-/// The call cannot finish now, and has had no effect. The shards must first make room for it.
+/// The call cannot finish now, and has had no effect. The shards must first make room for it, or its
+/// value must be read from flash.
 pub struct NotYet;

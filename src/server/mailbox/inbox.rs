@@ -5,11 +5,11 @@
 
 use super::segments::Segments;
 use std::collections::VecDeque;
-use std::mem;
 
 use super::batch::{Batch, Entry, Op};
 use super::call::{Call, Guard, NotYet};
 use super::queues::Mailboxes;
+use crate::base::output::Segment;
 use crate::base::time::Moment;
 use crate::protocol::Request;
 use crate::store::{Key, KeyHash, PREFETCH_KEYS};
@@ -17,7 +17,7 @@ use crate::store::{Key, KeyHash, PREFETCH_KEYS};
 /// The work of one turn. It is several times a session's, since batches speak for many clients.
 const WORK_PER_TURN: usize = 8 << 10;
 /// Past either of these, the next operation that cannot finish stops its batch and all behind it.
-const MAX_DEFERRED: usize = 64;
+const MAX_DEFERRED: usize = 256;
 const MAX_DEFERRED_BYTES: usize = 4 << 20;
 
 /// What an [`Inbox`] needs of the core that owns the shard.
@@ -32,8 +32,17 @@ pub trait ShardOwner {
 
     fn prefetch(&self, hashes: impl Iterator<Item = KeyHash>);
 
-    /// Appends the reply to `out`. After [`NotYet`], the same call is made again in a later turn.
-    fn execute(&mut self, call: &Call, out: &mut Vec<u8>) -> Result<Guard, NotYet>;
+    /// Appends the reply to `out`, but for any part that it puts in `segment`. After [`NotYet`], the
+    /// same call is made again in a later turn.
+    fn execute(
+        &mut self,
+        call: &Call,
+        out: &mut Vec<u8>,
+        segment: &mut Option<Segment>,
+    ) -> Result<Guard, NotYet>;
+
+    /// Whether the key's value is being read from flash, so that its deferred operations cannot finish.
+    fn is_fetching(&self, hash: KeyHash) -> bool;
 
     /// Frees the key's item if that is dead.
     fn reap(&mut self, key: Key);
@@ -45,9 +54,18 @@ pub struct Inbox {
     batches: VecDeque<Box<Batch>>,
     /// How many entries of the first batch have been run.
     done: usize,
-    /// Late batches of one operation each, oldest first.
-    deferred: VecDeque<Box<Batch>>,
+    deferred: Deferred,
     segments: Segments,
+}
+
+/// The operations that could not finish.
+#[derive(Default)]
+struct Deferred {
+    /// Late batches of one operation each, oldest first.
+    batches: VecDeque<Box<Batch>>,
+    /// Their keys, in the same order. Every other operation searches them.
+    hashes: VecDeque<KeyHash>,
+    value_bytes: usize,
 }
 
 impl Inbox {
@@ -66,7 +84,7 @@ impl Inbox {
     }
 
     pub fn has_deferred(&self) -> bool {
-        !self.deferred.is_empty()
+        !self.deferred.batches.is_empty()
     }
 
     /// Posts each batch back once it is answered. Returns whether more could be done at once.
@@ -84,13 +102,12 @@ impl Inbox {
                 if self.done.is_multiple_of(PREFETCH_KEYS) {
                     owner.prefetch(batch.entries[self.done..].iter().map(|entry| entry.hash));
                 }
-                let entry = &batch.entries[self.done];
-                let must_wait = self.deferred.iter().any(|earlier| must_follow(entry, earlier));
+                let must_wait = self.deferred.blocks(&batch.entries[self.done]);
                 if must_wait || run(batch, self.done, owner, &self.segments).is_err() {
-                    if !may_defer(&batch.entries[self.done], &self.deferred) {
+                    if !self.deferred.has_room_for(&batch.entries[self.done]) {
                         return false;
                     }
-                    self.deferred.push_back(batch.defer(self.done));
+                    self.deferred.push(batch.defer(self.done));
                 }
                 self.done += 1;
             }
@@ -103,13 +120,14 @@ impl Inbox {
         false
     }
 
-    #[cold]
     fn retry_deferred(&mut self, owner: &mut impl ShardOwner, mailboxes: &Mailboxes) {
-        for mut late in mem::take(&mut self.deferred) {
-            let must_wait =
-                self.deferred.iter().any(|earlier| must_follow(&late.entries[0], earlier));
+        // Those that stay go to the back, so each is compared only with the earlier ones.
+        for unseen in (0..self.deferred.batches.len()).rev() {
+            let Some((hash, mut late)) = self.deferred.pop() else { break };
+            let must_wait = owner.is_fetching(hash)
+                || self.deferred.hashes.range(unseen..).any(|&earlier| earlier == hash);
             if must_wait || run(&mut late, 0, owner, &self.segments).is_err() {
-                self.deferred.push_back(late);
+                self.deferred.push(late);
             } else {
                 post_back(late, owner, mailboxes);
             }
@@ -117,23 +135,39 @@ impl Inbox {
     }
 }
 
+impl Deferred {
+    #[inline]
+    fn blocks(&self, entry: &Entry) -> bool {
+        !self.hashes.is_empty()
+            && matches!(entry.op, Op::Execute { .. })
+            && (is_for_all_keys(entry) || self.hashes.contains(&entry.hash))
+    }
+
+    fn has_room_for(&self, entry: &Entry) -> bool {
+        !is_for_all_keys(entry)
+            && self.batches.len() < MAX_DEFERRED
+            && self.value_bytes + entry.value_bytes() <= MAX_DEFERRED_BYTES
+    }
+
+    fn push(&mut self, late: Box<Batch>) {
+        self.value_bytes += late.entries[0].value_bytes();
+        self.hashes.push_back(late.entries[0].hash);
+        self.batches.push_back(late);
+    }
+
+    fn pop(&mut self) -> Option<(KeyHash, Box<Batch>)> {
+        let (hash, late) = self.hashes.pop_front().zip(self.batches.pop_front())?;
+        self.value_bytes -= late.entries[0].value_bytes();
+        Some((hash, late))
+    }
+}
+
 fn is_for_all_keys(entry: &Entry) -> bool {
     entry.parts[0].is_empty()
 }
 
-fn must_follow(entry: &Entry, earlier: &Batch) -> bool {
-    let is_execution = matches!(entry.op, Op::Execute { .. });
-    is_execution && (is_for_all_keys(entry) || entry.hash == earlier.entries[0].hash)
-}
-
-fn may_defer(entry: &Entry, deferred: &VecDeque<Box<Batch>>) -> bool {
-    let entries = deferred.iter().map(|late| &late.entries[0]).chain([entry]);
-    let bytes: usize = entries.map(Entry::value_bytes).sum();
-    !is_for_all_keys(entry) && deferred.len() < MAX_DEFERRED && bytes <= MAX_DEFERRED_BYTES
-}
-
 fn post_back(mut batch: Box<Batch>, owner: &impl ShardOwner, mailboxes: &Mailboxes) {
-    batch.now = owner.moment();
+    (batch.now, batch.is_answered) = (owner.moment(), true);
     mailboxes[batch.sender].post_batch(batch);
 }
 
@@ -148,17 +182,21 @@ fn run(
     let [key, value, meta_flags] = entry.parts.clone().map(|part| &batch.requests[part]);
     let value = entry.value.as_deref().map_or(value, |shared| &shared[..]);
     let (key, start) = (Key { bytes: key, hash: entry.hash }, batch.replies.len());
+    let mut segment = None;
     match &mut entry.op {
         &mut Op::Execute { command, form, ref mut caller, .. } => {
             let request = &Request { command, form, key: key.bytes, value, meta_flags };
-            caller.guard =
-                owner.execute(&Call { request, key, caller: *caller }, &mut batch.replies)?;
+            let call = &Call { request, key, caller: *caller };
+            caller.guard = owner.execute(call, &mut batch.replies, &mut segment)?;
         }
         Op::Reap => owner.reap(key),
         Op::Deferred => {}
     }
     entry.value = None;
-    entry.segment = segments.split_off(&mut batch.replies, start);
+    let within_reply = |it: Segment| Segment { position: it.position - start, ..it };
+    let segment =
+        segment.map(within_reply).or_else(|| segments.split_off(&mut batch.replies, start));
+    entry.segment = segment.map(Box::new);
     entry.reply = start..batch.replies.len();
     Ok(())
 }
@@ -192,7 +230,16 @@ mod tests {
 
         fn prefetch(&self, _: impl Iterator<Item = KeyHash>) {}
 
-        fn execute(&mut self, call: &Call, out: &mut Vec<u8>) -> Result<Guard, NotYet> {
+        fn is_fetching(&self, _: KeyHash) -> bool {
+            false
+        }
+
+        fn execute(
+            &mut self,
+            call: &Call,
+            out: &mut Vec<u8>,
+            _: &mut Option<Segment>,
+        ) -> Result<Guard, NotYet> {
             if call.request.value == self.slow {
                 return Err(NotYet);
             }

@@ -110,7 +110,7 @@ impl Outboxes {
         }
         self.credits[batch.owner.0] += 1;
         self.posted -= 1;
-        batch.weight = 0;
+        (batch.weight, batch.is_answered) = (0, false);
         batch.requests.clear();
         batch.replies.clear();
         if self.spare_bytes + batch.capacity() <= self.max_spare_bytes {

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use crossbeam::queue::ArrayQueue;
 
+use crate::base::output::Segment;
+
 const MIN_SEGMENT_BYTES: usize = 256 << 10;
 const SPARE_BUFFERS: usize = 4;
 
@@ -29,7 +31,7 @@ impl Segments {
     /// Takes the reply that begins at `start` off the end of `replies`, if it is large. It keeps the
     /// buffer, and the replies before it are copied to another, so those must be few.
     #[inline]
-    pub fn split_off(&self, replies: &mut Vec<u8>, start: usize) -> Option<Box<Bytes>> {
+    pub fn split_off(&self, replies: &mut Vec<u8>, start: usize) -> Option<Segment> {
         if replies.len() - start < MIN_SEGMENT_BYTES || start > MIN_SEGMENT_BYTES / 4 {
             return None;
         }
@@ -40,7 +42,7 @@ impl Segments {
         } else {
             Bytes::from(buffer)
         };
-        Some(segment.slice(start..).into())
+        Some(Segment { position: 0, bytes: segment.slice(start..) })
     }
 
     pub fn shed(&self) {

@@ -43,8 +43,12 @@ fn log_start(settings: &Settings, sockets: &Sockets, launched: Launched) {
     }
     settings.security.warn_of_unused_roots(&sockets.tcp_addresses);
     let xdp = sockets.xdp.as_ref().map(|xdp| format!("; xdp: {xdp}")).unwrap_or_default();
+    let flash = match settings.flash.files.iter().map(|file| file.bytes >> 20).sum::<u64>() {
+        0 => String::new(),
+        megabytes => format!("; flash: {megabytes} MB"),
+    };
     tracing::info!(
-        "version {} on {sockets}; cores: {} {}; memory: {} MB; driver: {}{xdp}",
+        "version {} on {sockets}; cores: {} {}; memory: {} MB{flash}; driver: {}{xdp}",
         env!("CARGO_PKG_VERSION"),
         settings.cores,
         if settings.pinned_cpus.is_some() { "pinned" } else { "unpinned" },

@@ -4,8 +4,8 @@
 //! which the old process stops.
 
 use std::sync::OnceLock;
-use std::thread;
 use std::time::Instant;
+use std::{iter, thread};
 
 use nix::unistd::User;
 use socket2::Socket;
@@ -26,7 +26,7 @@ use crate::net::Reloader;
 use crate::server::config::Settings;
 use crate::server::engine::{Budget, Cache, EngineParts};
 use crate::server::error::StartError;
-use crate::server::handoff::{ControlChannel, Restart, Start, Workers};
+use crate::server::handoff::{ControlChannel, FlashFile, Restart, Start, Workers};
 use crate::server::mailbox::{CoreId, Mailboxes};
 use crate::server::observe::{StatSources, Telemetry, Watchers, logging, metrics};
 use crate::server::roles::{
@@ -60,6 +60,7 @@ struct Files {
 /// What may need root to get: locked memory, low ports, AF_XDP, and files that are to be the user's.
 struct Resources {
     store: Store,
+    flash_files: Vec<FlashFile>,
     clock: Clock,
     restart: Option<Restart>,
     sockets: Sockets,
@@ -74,6 +75,7 @@ struct Unprivileged(Resources);
 struct Assembled {
     sources: &'static StatSources,
     engine: EngineParts,
+    flash_files: &'static [FlashFile],
     sockets: &'static Sockets,
     restart: Option<Restart>,
     reloader: Option<Reloader>,
@@ -95,8 +97,11 @@ impl Resources {
         limits::raise_limits(settings);
         limits::make_room_for_descriptors(settings);
         let seed = getrandom::u64().map_err(StartError::system("get a random seed"))?;
-        let (config, mut inherited) = (settings.store_config(seed), Vec::new());
-        config.check()?;
+        // No file is made for settings that cannot work.
+        settings.store_config(seed, iter::empty()).check()?;
+        let flash_files = FlashFile::open_all(&settings.flash.files, user)?;
+        let config = settings.store_config(seed, flash_files.iter().map(|file| file.id));
+        let mut inherited = Vec::new();
         let nodes = Nodes::to_spread_over(settings.cpus());
         let mut open = || match &settings.restart.memory_file {
             Some(path) => {
@@ -111,10 +116,13 @@ impl Resources {
             }
             None => Ok((Store::create(config)?, Clock::starting_at(system_time()), None)),
         };
-        let (store, clock, restart) = match nodes {
+        let (mut store, clock, restart) = match nodes {
             Some(nodes) => nodes.interleave_during(open),
             None => open(),
         }?;
+        let cache_file = restart.as_ref().map(Restart::cache_file).unwrap_or_default();
+        flash_files.iter().try_for_each(|file| file.claim(&cache_file, user))?;
+        store.use_flash(settings.flash.geometry.clone(), settings.flash.tuning);
         if let Some(Err(error)) = nodes.map(|nodes| store.interleave(&nodes.0)) {
             tracing::warn!("cannot spread the cache over NUMA nodes: {error}");
         }
@@ -124,7 +132,7 @@ impl Resources {
         }
         let sockets = Sockets::bind_network(settings, &mut inherited)?;
         user::make_directories(settings, user)?;
-        Ok(Self { store, clock, restart, sockets, inherited })
+        Ok(Self { store, flash_files, clock, restart, sockets, inherited })
     }
 
     fn drop_root(self, user: Option<User>) -> Result<Unprivileged, StartError> {
@@ -140,7 +148,7 @@ impl Unprivileged {
         files: Files,
         signals: &Signals,
     ) -> Result<Assembled, StartError> {
-        let Resources { store, clock, restart, mut sockets, mut inherited } = self.0;
+        let Resources { store, flash_files, clock, restart, mut sockets, mut inherited } = self.0;
         let wakers: Result<Vec<_>, _> = (0..settings.cores).map(|_| Waker::new()).collect();
         let wakers = wakers.map_err(StartError::system("make a core's waker"))?;
         let (store, mailboxes) = (leak(store), leak(Mailboxes::new(&wakers)));
@@ -204,7 +212,8 @@ impl Unprivileged {
             admin,
             budget,
         };
-        Ok(Assembled { sources, engine, sockets: leak(sockets), restart, reloader })
+        let (flash_files, sockets) = (flash_files.leak(), leak(sockets));
+        Ok(Assembled { sources, engine, flash_files, sockets, restart, reloader })
     }
 }
 
@@ -225,6 +234,7 @@ impl Assembled {
                 tracing::error!("cannot serve --metrics: {error}");
             }
         }
+        self.flash_files.iter().for_each(FlashFile::trim);
         pipeline.inspect(|host| host.await_catching_up());
         let pid_file = announce(settings, self.sockets, launched)?;
         self.sockets.xdp.as_deref().into_iter().for_each(take_over_xdp);
@@ -251,6 +261,7 @@ impl Assembled {
             settings: settings.worker,
             clock,
             sockets,
+            flash_files: self.flash_files,
             control,
         };
         let xdp_queues = self.sockets.xdp.as_ref().map(|xdp| xdp.take_queues(id.0, settings.cores));

@@ -117,8 +117,15 @@ impl SimulatedProcess {
             let listeners = Vec::from_iter((id.0 == 0).then(Network::handle));
             let (sockets, driver) =
                 (CoreSockets { listeners, ports: Vec::new() }, network.driver());
-            let parts =
-                WorkerParts { id, engine, settings: WORKER_SETTINGS, clock, sockets, control };
+            let parts = WorkerParts {
+                id,
+                engine,
+                settings: WORKER_SETTINGS,
+                clock,
+                sockets,
+                flash_files: &[],
+                control,
+            };
             (Worker::new(parts, Cache, driver.now()).unwrap(), driver)
         };
         Self { workers, cores: (0..).map(CoreId).zip(channels).map(core).collect() }

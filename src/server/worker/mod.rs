@@ -6,6 +6,7 @@
 mod acceptor;
 mod connections;
 mod datagrams;
+mod flash;
 mod links;
 mod role;
 mod turn;

@@ -21,17 +21,23 @@ pub struct PagePool<'m> {
     memory: Memory<'m>,
     layout: &'m MemoryLayout,
     header: Record<'m, HeaderField>,
+    /// So many pages are beyond the limit, as this handle sees it.
+    withheld: usize,
 }
 
 impl<'m> PagePool<'m> {
     pub fn new(mapping: &'m Mapping, layout: &'m MemoryLayout) -> Self {
         let memory = mapping.memory();
         let header = layout.header(memory);
-        Self { mapping, memory, layout, header }
+        Self { mapping, memory, layout, header, withheld: 0 }
+    }
+
+    pub fn withholding(self, pages: usize) -> Self {
+        Self { withheld: pages, ..self }
     }
 
     pub fn limit(&self) -> usize {
-        self.header.get(HeaderField::PageLimit) as usize
+        (self.header.get(HeaderField::PageLimit) as usize).saturating_sub(self.withheld)
     }
 
     pub fn lift_limit(&self) {
@@ -112,7 +118,7 @@ impl<'m> PagePool<'m> {
     pub fn give_back(&self, page: Page) {
         let entry = self.layout.page(self.memory, page);
         entry.set(PageField::Holder, 0);
-        if self.in_use() > self.limit() {
+        if self.in_use() > self.limit() + self.withheld {
             self.mapping.discard(page.start(), PAGE_WORDS, |at| self.is_free(Page::containing(at)));
         }
         let stack = self.header.atomic(HeaderField::FreePages);

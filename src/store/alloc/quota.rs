@@ -18,6 +18,8 @@ use crate::store::format::recovery::is_changing;
 use crate::store::key::ShardId;
 
 const RESERVE_PAGES: usize = 4;
+/// With flash, for each shard. Only stubs may take them, since memory is full when those need a page.
+const STUB_RESERVE_PAGES: usize = 4;
 /// The most that an index keeps once it has no items: its first buckets, and overflow lines.
 const EMPTY_INDEX_PAGES: usize = 2;
 const TOLERATED_DIFFERENCE: f64 = 0.2;
@@ -39,8 +41,9 @@ pub struct Quota<'m> {
 
 impl<'m> Quota<'m> {
     pub fn new(store: &'m Store, id: ShardId) -> Self {
+        let for_stubs = if store.has_flash() { STUB_RESERVE_PAGES } else { 0 };
         Self {
-            pool: store.pool(),
+            pool: store.pool().withholding(for_stubs * store.layout.shards),
             id,
             private: store.layout.private(store.mapping.memory(), id),
             shards: store.layout.shards,
@@ -63,8 +66,16 @@ impl<'m> Quota<'m> {
         } else {
             self.kept_free()
         };
+        self.take(self.pool, keep_free)
+    }
+
+    pub fn draw_for_stubs(&self) -> Option<Page> {
+        self.take(self.pool.withholding(0), 0)
+    }
+
+    fn take(&self, pool: PagePool, keep_free: usize) -> Option<Page> {
         debug_assert!(is_changing(self.private));
-        self.pool.take(self.id, keep_free).inspect(|_| self.private.add(PrivateField::Pages, 1))
+        pool.take(self.id, keep_free).inspect(|_| self.private.add(PrivateField::Pages, 1))
     }
 
     pub fn give_back(&self, page: Page) {
@@ -86,6 +97,14 @@ impl<'m> Quota<'m> {
         self.pool.in_use() + self.kept_free() > self.pool.limit()
             && self.evicts
             && self.item_pages() > self.pages_due()
+    }
+
+    /// Whether this shard has to free more than is leaving already, for the pool to have so many pages
+    /// to spare for each shard.
+    pub fn lacks_headroom(&self, pages: usize, leaving_bytes: usize) -> bool {
+        let staying = self.item_pages().saturating_sub(leaving_bytes / PAGE_BYTES);
+        self.pool.available() < self.kept_free() + pages * self.shards
+            && (self.want() > 0 || staying + pages > self.pages_due())
     }
 
     /// What evicting everything would give.

@@ -26,6 +26,9 @@ const CARVED: Bits = USED.then(16);
 /// One more than the first free chunk's distance into the page, or 0.
 const FREE_LIST: Bits = CARVED.then(16);
 
+/// In a pinned page, the first chunk of the item that it had.
+const PINNED_ITEM: Bits = USED.then(Offset::BITS);
+
 const MAX_PINNED_PAGES_PASSED: usize = 64;
 
 /// One shard's allocator of chunks.
@@ -97,7 +100,8 @@ impl<'m> Slabs<'m> {
         }
         if is_pinned {
             for page in self.spare.drain(earlier_pages..) {
-                self.layout.page(self.memory, page).set(PageField::State, first.0 as u64);
+                let state = PINNED_ITEM.of(first.0 as u64);
+                self.layout.page(self.memory, page).set(PageField::State, state);
                 self.pinned_pages.push_back(page);
             }
         }
@@ -111,7 +115,7 @@ impl<'m> Slabs<'m> {
     /// The first of the pinned pages, if its pin has gone.
     #[inline]
     pub fn unpinned_page(&self) -> Option<Page> {
-        let item = |page| Offset(self.page(page).get(PageField::State) as usize);
+        let item = |page| Offset(PINNED_ITEM.get(self.page(page).get(PageField::State)) as usize);
         self.pinned_pages.first().filter(|&page| !self.pins.of(item(page)).is_pinned())
     }
 
@@ -132,6 +136,13 @@ impl<'m> Slabs<'m> {
     #[inline]
     pub fn class_of(&self, chunk: Offset) -> Class {
         Class::from_index(CLASS.get(self.page(Page::containing(chunk)).get(PageField::State)))
+    }
+
+    /// The class of any page of the mapping, if it has chunks of this shard's.
+    pub fn own_class(&self, page: Page) -> Option<Class> {
+        let is_own = self.page(page).get(PageField::Holder) == self.id.0 as u64 + 1;
+        let state = is_own.then(|| self.page(page).get(PageField::State))?;
+        (USED.get(state) > 0).then(|| Class::from_index(CLASS.get(state)))
     }
 
     pub fn allocate(&mut self, class: Class) -> Offset {
@@ -213,6 +224,10 @@ impl<'m> Slabs<'m> {
     /// Draws even from the reserve, for a shard that has nothing left to evict.
     pub fn draw_reserved_page(&mut self) -> bool {
         self.quota.draw(true).map(|page| self.spare.push(page)).is_some()
+    }
+
+    pub fn draw_stub_page(&mut self) -> bool {
+        self.quota.draw_for_stubs().map(|page| self.spare.push(page)).is_some()
     }
 
     pub fn take_page_for_index(&mut self) -> Option<Page> {

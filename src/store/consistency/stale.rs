@@ -42,6 +42,10 @@ impl<'m> Shard<'m> {
         found.map(|(_, summary)| summary)
     }
 
+    pub fn is_deleted(&mut self, key: Key) -> bool {
+        self.find(key).is_some_and(|entry| entry.header.state().kind == Kind::Deleted)
+    }
+
     /// Frees the oldest deleted value, unless it is still of use at `keep_at`. Returns whether the
     /// list got shorter.
     #[inline]

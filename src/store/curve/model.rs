@@ -47,7 +47,7 @@ impl Model {
     pub fn resize(&mut self, real_bytes: usize, classes: u32, cores: usize) {
         let bytes = ((real_bytes as f64 * self.factor) as usize).max(MIN_SHARD_BYTES);
         let shards = Config::shards_for(bytes, cores);
-        let pages = MemoryLayout::new(bytes, shards).pages_within(bytes) as f64;
+        let pages = MemoryLayout::new(bytes, shards, 0).pages_within(bytes) as f64;
         // On average, each class of each shard has half a page of free chunks. In a cache with only
         // one page for each class, it is three quarters.
         let classes = f64::from(classes.max(1));

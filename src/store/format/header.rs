@@ -4,7 +4,8 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use rapidhash::v3::rapidhash_v3;
 
-use super::layout::{HeaderField, MemoryLayout};
+use super::extents::FlashShape;
+use super::layout::HeaderField;
 use super::mapping::{Field, Record, WORD_BYTES};
 use crate::base::time::{Moment, UnixTime};
 use crate::store::alloc::pool;
@@ -64,11 +65,15 @@ impl SavedHeader {
         is_ours.then(|| Self(bytes.into()))
     }
 
-    /// Returns `config` with the size and the shards that the file has.
+    /// Returns `config` with the size, the shards and the flash that the file has.
     pub fn check(&self, config: Config, file_bytes: u64) -> Result<Config, Mismatch> {
         let [memory_bytes, shards] =
             [HeaderField::MemoryBytes, HeaderField::Shards].map(|field| self.get(field) as usize);
-        let config = Config { memory_bytes, shards, ..config };
+        let flash = FlashShape {
+            identity: self.get(HeaderField::FlashIdentity),
+            extents: self.get(HeaderField::FlashExtents) as usize,
+        };
+        let config = Config { memory_bytes, shards, flash, ..config };
         Err(match self.get(HeaderField::FormatVersion) {
             _ if self.0.len() < HEADER_BYTES => Mismatch::Truncated,
             0 => Mismatch::Damaged,
@@ -87,7 +92,7 @@ impl SavedHeader {
 
     /// The pool's counts change all the time, so the checksum cannot cover them.
     fn has_plausible_pool(&self, config: &Config) -> bool {
-        let layout = MemoryLayout::new(config.memory_bytes, config.shards);
+        let layout = config.layout();
         pool::is_plausible(&layout, |field| self.get(field), self.owner() == Owner::NOBODY)
     }
 
@@ -126,7 +131,10 @@ impl SavedHeader {
 
 fn checksum(get: impl Fn(HeaderField) -> u64) -> u64 {
     let fields = [HeaderField::MemoryBytes, HeaderField::Shards, HeaderField::HashSeed];
-    rapidhash_v3(fields.map(|field| get(field).to_le_bytes()).as_flattened())
+    // Version 1 has no flash, and its checksum leaves the zeros out.
+    let flash = [HeaderField::FlashIdentity, HeaderField::FlashExtents].map(&get);
+    let words = fields.map(&get).into_iter().chain(flash.into_iter().filter(|&word| word != 0));
+    rapidhash_v3(&Vec::from_iter(words.flat_map(u64::to_le_bytes)))
 }
 
 impl Store {
@@ -144,6 +152,8 @@ impl Store {
         header.set(HeaderField::MemoryBytes, self.layout.memory_bytes as u64);
         header.set(HeaderField::Shards, self.layout.shards as u64);
         header.set(HeaderField::HashSeed, self.config.seed);
+        header.set(HeaderField::FlashIdentity, self.config.flash.identity);
+        header.set(HeaderField::FlashExtents, self.config.flash.extents as u64);
         self.pool().lift_limit();
         format_shards();
         header.atomic(HeaderField::Checksum).store(checksum(|field| header.get(field)), Release);

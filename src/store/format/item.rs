@@ -3,18 +3,21 @@
 //! ```text
 //! 8 bytes  key length, short value length, state bits, sequence number
 //! 4 bytes  expiry time
-//! 4 bytes  value length, if it is not short
+//! 4 bytes  value length and two bits for flash, if the value is not short or has been on flash
 //! 4 bytes  client flags, if they are not zero
 //! 8 bytes  CAS value, if the client chose one
+//! 12 bytes the pointer to a copy of the value on flash, if it has one
 //!          key, value, and padding to a whole word
 //! ```
 //!
-//! A 20-byte key with a 32-byte value thus fills one cache line.
+//! A 20-byte key with a 32-byte value thus fills one cache line. A *stub* leaves the value out, and
+//! has only the pointer.
 
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::bits::Bits;
 use super::mapping::{LINE_WORDS, Memory, Offset, WORD_BYTES, Word, load_words};
+use super::pointer::{POINTER_BYTES, Pointer};
 use crate::base::time::UnixTime;
 use crate::store::alloc::chunk::{self, ChunkPlan};
 use crate::store::alloc::class::{Class, PAGE_BYTES};
@@ -33,7 +36,13 @@ const WON: Bits = KIND.then(1);
 const SEQUENCE: Bits = WON.then(SEQUENCE_BITS);
 
 const EXPIRES: Bits = Bits::lowest(32);
-const LONG_VALUE_BYTES: Bits = EXPIRES.then(32);
+const LONG_VALUE_BYTES: Bits = EXPIRES.then(30);
+const IS_STUB: Bits = LONG_VALUE_BYTES.then(1);
+const HAS_POINTER: Bits = IS_STUB.then(1);
+
+pub const MAX_VALUE_BYTES: usize = LONG_VALUE_BYTES.max() as usize;
+/// With every optional field.
+const MAX_HEADER_WORDS: usize = 5;
 
 const FIXED_BYTES: usize = 12;
 const OPTIONAL_FIELD_BYTES: usize = 4;
@@ -84,8 +93,10 @@ pub struct Summary {
     pub state: State,
     pub cas: u64,
     pub value_bytes: usize,
-    /// The item's size with its header and key.
+    /// The item's size in memory, with its header and key.
     pub stored_bytes: usize,
+    /// The value is not in memory.
+    pub is_on_flash: bool,
     pub recency: Recency,
 }
 
@@ -115,6 +126,13 @@ pub struct Item<'a> {
 #[derive(Clone, Copy)]
 pub struct ItemHeader([u64; 2]);
 
+/// What an item with a pointer keeps of its value.
+#[derive(Clone, Copy)]
+pub enum Kept<'v> {
+    Value(&'v [u8]),
+    Length(usize),
+}
+
 /// An item that a [`Scratch`] has laid out, with the part of its value that is not in there.
 #[derive(Clone, Copy)]
 pub struct Composed<'v> {
@@ -134,10 +152,23 @@ impl ItemHeader {
             .with(attributes.state, attributes.expires)
     }
 
+    fn with_pointer(self, value_bytes: usize, is_stub: bool) -> Self {
+        let long = LONG_VALUE_BYTES.of(value_bytes as u64) | IS_STUB.of(is_stub.into());
+        let second = EXPIRES.of(self.expires().0.into()) | long | HAS_POINTER.of(1);
+        Self([SHORT_VALUE_BYTES.replace(self.0[0], SHORT_VALUE_BYTES.max()), second])
+    }
+
     #[inline]
     pub fn read(memory: Memory, first_chunk: Offset) -> Option<Self> {
         let words = memory.try_words(chunk::item_start(memory, first_chunk)?, 2)?;
         Some(Self([words[0].load(Relaxed), words[1].load(Relaxed)]))
+    }
+
+    pub fn read_pointer(self, memory: Memory, first_chunk: Offset) -> Option<Pointer> {
+        let mut words = [Word::default(); MAX_HEADER_WORDS];
+        let words = &mut words[..self.has_pointer().then(|| self.key_at().div_ceil(WORD_BYTES))?];
+        chunk::read(memory, first_chunk, words)?;
+        words.as_flattened()[self.pointer_at()..].first_chunk().copied().map(Pointer::from_bytes)
     }
 
     /// Call it inside a write of the seqlock of the item's bucket.
@@ -181,7 +212,7 @@ impl ItemHeader {
 
     #[inline]
     pub fn words(self) -> usize {
-        (self.value_at() + self.value_bytes()).div_ceil(WORD_BYTES)
+        (self.value_at() + self.kept_bytes()).div_ceil(WORD_BYTES)
     }
 
     #[inline]
@@ -204,6 +235,27 @@ impl ItemHeader {
     }
 
     #[inline]
+    pub fn key_bytes(self) -> usize {
+        KEY_BYTES.get(self.0[0]) as usize
+    }
+
+    #[inline]
+    pub fn is_stub(self) -> bool {
+        self.is_long() && IS_STUB.get(self.0[1]) != 0
+    }
+
+    #[inline]
+    fn has_pointer(self) -> bool {
+        self.is_long() && HAS_POINTER.get(self.0[1]) != 0
+    }
+
+    /// How much of the value is in memory.
+    #[inline]
+    fn kept_bytes(self) -> usize {
+        if self.is_stub() { 0 } else { self.value_bytes() }
+    }
+
+    #[inline]
     fn flags_at(self) -> usize {
         FIXED_BYTES + usize::from(self.is_long()) * OPTIONAL_FIELD_BYTES
     }
@@ -214,13 +266,18 @@ impl ItemHeader {
     }
 
     #[inline]
-    fn key_at(self) -> usize {
+    fn pointer_at(self) -> usize {
         self.cas_at() + HAS_CAS.get(self.0[0]) as usize * size_of::<u64>()
     }
 
     #[inline]
+    fn key_at(self) -> usize {
+        self.pointer_at() + usize::from(self.has_pointer()) * POINTER_BYTES
+    }
+
+    #[inline]
     pub fn value_at(self) -> usize {
-        self.key_at() + KEY_BYTES.get(self.0[0]) as usize
+        self.key_at() + self.key_bytes()
     }
 }
 
@@ -278,7 +335,7 @@ impl Scratch {
         &self.words[header.value_at().div_ceil(WORD_BYTES)..].as_flattened()[..bytes]
     }
 
-    /// Copies an item that takes one chunk and has this key, or else gives `None`.
+    /// Copies an item that takes one chunk and has this key and its value, or else gives `None`.
     #[inline(always)]
     pub fn load_small(
         &mut self,
@@ -290,7 +347,7 @@ impl Scratch {
         let first_words = memory.try_words(chunk, 2)?;
         let header = ItemHeader([first_words[0].load(Relaxed), first_words[1].load(Relaxed)]);
         // A piece of a longer item starts with a byte that is no key's length.
-        if KEY_BYTES.get(header.0[0]) != key.len() as u64 || header.bytes() > max_bytes {
+        if header.key_bytes() != key.len() || header.bytes() > max_bytes || header.is_stub() {
             return None;
         }
         match (memory.try_words(chunk, LINE_WORDS), self.words.first_chunk_mut::<LINE_WORDS>()) {
@@ -304,28 +361,40 @@ impl Scratch {
     /// The summary of the item that was last copied or composed.
     #[inline]
     pub fn summary(&self, header: ItemHeader, stores_cas: u64, recency: Recency) -> Summary {
+        let Attributes { flags, expires, state, cas } = self.attributes(header);
+        Summary {
+            flags,
+            expires,
+            state,
+            cas: cas.unwrap_or(stores_cas),
+            value_bytes: header.value_bytes(),
+            stored_bytes: header.bytes(),
+            is_on_flash: header.is_stub(),
+            recency,
+        }
+    }
+
+    #[inline]
+    pub fn attributes(&self, header: ItemHeader) -> Attributes {
         let bytes = self.words.as_flattened();
         let flags = bytes[header.flags_at()..header.cas_at()].first_chunk();
-        let clients_cas = bytes[header.cas_at()..header.key_at()].first_chunk();
-        Summary {
+        let clients_cas = bytes[header.cas_at()..header.pointer_at()].first_chunk();
+        Attributes {
             flags: flags.copied().map_or(0, u32::from_le_bytes),
             expires: header.expires(),
             state: header.state(),
-            cas: clients_cas.copied().map_or(stores_cas, u64::from_le_bytes),
-            value_bytes: header.value_bytes(),
-            stored_bytes: header.bytes(),
-            recency,
+            cas: clients_cas.copied().map(u64::from_le_bytes),
         }
     }
 
     /// The value of the item that [`Self::load`] copied.
     #[inline]
     pub fn value(&self, header: ItemHeader) -> &[u8] {
-        &self.words.as_flattened()[header.value_at()..][..header.value_bytes()]
+        &self.words.as_flattened()[header.value_at()..][..header.kept_bytes()]
     }
 
     /// Lays out a new item whose value is the two `parts` joined. The key must
-    /// be 1 to 250 bytes long, and the value under 4 GiB.
+    /// be 1 to 250 bytes long, and the value at most [`MAX_VALUE_BYTES`].
     #[inline]
     pub fn compose(
         &mut self,
@@ -350,6 +419,35 @@ impl Scratch {
         sequence: u64,
     ) -> Composed<'v> {
         let header = ItemHeader::new(key, value.len(), attributes, sequence);
+        self.lay_out_around(header, key, value, attributes)
+    }
+
+    /// The same for an item whose value has a copy on flash.
+    pub fn compose_with_pointer<'v>(
+        &mut self,
+        key: &[u8],
+        (kept, pointer): (Kept<'v>, Pointer),
+        attributes: Attributes,
+        sequence: u64,
+    ) -> Composed<'v> {
+        let plain = ItemHeader::new(key, 0, attributes, sequence);
+        let (header, value) = match kept {
+            Kept::Value(value) => (plain.with_pointer(value.len(), false), value),
+            Kept::Length(bytes) => (plain.with_pointer(bytes, true), &[][..]),
+        };
+        let composed = self.lay_out_around(header, key, value, attributes);
+        pointer.write(&mut self.words.as_flattened_mut()[header.pointer_at()..header.key_at()]);
+        composed
+    }
+
+    #[inline]
+    fn lay_out_around<'v>(
+        &mut self,
+        header: ItemHeader,
+        key: &[u8],
+        value: &'v [u8],
+        attributes: Attributes,
+    ) -> Composed<'v> {
         let to_next_word = header.value_at().next_multiple_of(WORD_BYTES) - header.value_at();
         let (front, rest) =
             value.split_at(if value.len() > PAGE_BYTES { to_next_word } else { value.len() });
@@ -376,7 +474,7 @@ impl Scratch {
                 .copy_from_slice(&flags.to_le_bytes());
         }
         if let Some(cas) = cas {
-            bytes[header.cas_at()..header.key_at()].copy_from_slice(&cas.to_le_bytes());
+            bytes[header.cas_at()..header.pointer_at()].copy_from_slice(&cas.to_le_bytes());
         }
         let mut at = header.key_at();
         for part in [key, parts[0], parts[1]] {

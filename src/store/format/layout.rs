@@ -1,7 +1,7 @@
 //! Where everything lies in the mapping.
 //!
 //! ```text
-//! header | shard 0 | shard 1 | ... | side tables | page table | page | page | ...
+//! header | shard 0 | shard 1 | ... | side tables | page table | extents | page | page | ...
 //!
 //! shard:       published, private, classes, wheel, index directory, prefix deletes
 //! side tables: leases, hold-offs, deleted values, ghosts
@@ -13,6 +13,7 @@
 use std::sync::atomic::AtomicU64;
 
 use super::mapping::{Field, LINE_WORDS, Memory, Offset, Record, WORD_BYTES};
+use super::pointer::ExtentId;
 use crate::store::alloc::class::{CLASS_COUNT, Class, PAGE_BYTES, PAGE_WORDS};
 use crate::store::key::ShardId;
 
@@ -49,7 +50,7 @@ fields! {
         MemoryBytes,
         Shards,
         HashSeed,
-        /// Covers the three fields before it, and is written last.
+        /// Covers the three fields before it and those of flash, and is written last.
         Checksum,
         /// The process that serves, or an offer to another, or 0 after a clean stop.
         Owner = 8,
@@ -75,6 +76,9 @@ fields! {
         PagesWanted,
         /// How many pages' worth of items all shards have ever taken in.
         Intake,
+        /// The [`FlashShape`](super::extents::FlashShape).
+        FlashIdentity,
+        FlashExtents,
     }
 }
 
@@ -191,7 +195,7 @@ fields! {
 fields! {
     /// One page's entry in the page table.
     PageField in 5 words {
-        /// Class, chunks in use and free list. For a pinned page, the first chunk of the item that it had.
+        /// Class, chunks in use and free list. A pinned page has no chunk in use, and names its item.
         State,
         WheelLinks,
         /// Links among the partial pages of its class, or in the pool's stack.
@@ -200,6 +204,20 @@ fields! {
         Due,
         /// One more than the number of the shard that has drawn it, or 0.
         Holder,
+    }
+}
+
+fields! {
+    /// One extent of the flash files.
+    ExtentField in 5 words {
+        Generation,
+        /// Counts the extents that its shard has opened. 0 if it is free.
+        Serial,
+        /// How far writes have been started.
+        FilledBytes,
+        /// The records that items point to.
+        LiveBytes,
+        LiveItems,
     }
 }
 
@@ -236,11 +254,12 @@ impl Page {
     }
 }
 
-/// The offsets of the mapping's parts, which follow from its size and the number of shards.
+/// The offsets of the mapping's parts, which follow from its size and the numbers of shards and extents.
 #[derive(Clone, Copy)]
 pub struct MemoryLayout {
     pub memory_bytes: usize,
     pub shards: usize,
+    pub extents: usize,
     /// The first page that is not bookkeeping.
     pub first_page: Page,
     directory_words: usize,
@@ -249,6 +268,7 @@ pub struct MemoryLayout {
     shard_words: usize,
     side_tables: Offset,
     page_table: Offset,
+    extent_table: Offset,
 }
 
 const CLASSES_AT: usize = PublishedField::WORDS + PrivateField::WORDS;
@@ -267,7 +287,7 @@ const MAX_PREFIX_TABLE_WORDS: usize = 16 << 10;
 pub type Lines<'m> = &'m [[AtomicU64; LINE_WORDS]];
 
 impl MemoryLayout {
-    pub fn new(memory_bytes: usize, shards: usize) -> Self {
+    pub fn new(memory_bytes: usize, shards: usize, extents: usize) -> Self {
         let pages = memory_bytes / PAGE_BYTES;
         // Even the smallest items leave under half of a shard to its index, so
         // this serves a shard of twice the mean size.
@@ -281,10 +301,13 @@ impl MemoryLayout {
         let shard_words = DIRECTORY_AT + directory_words + 2 * prefix_table_words;
         let side_tables = Offset(HeaderField::WORDS + shards * shard_words);
         let page_table = side_tables + SIDE_TABLES * shards * side_table_words;
-        let end = page_table + pages * PageField::WORDS;
+        let extent_table = page_table + pages * PageField::WORDS;
+        let end = extent_table + extents * ExtentField::WORDS;
         Self {
             memory_bytes,
             shards,
+            extents,
+            extent_table,
             first_page: Page(end.0.div_ceil(PAGE_WORDS)),
             directory_words,
             prefix_table_words,
@@ -378,6 +401,10 @@ impl MemoryLayout {
     #[inline]
     pub fn page<'m>(&self, memory: Memory<'m>, page: Page) -> Record<'m, PageField> {
         memory.record(self.page_table + page.0 * PageField::WORDS)
+    }
+
+    pub fn extent<'m>(&self, memory: Memory<'m>, id: ExtentId) -> Record<'m, ExtentField> {
+        memory.record(self.extent_table + id.0 * ExtentField::WORDS)
     }
 
     #[inline]

@@ -4,10 +4,12 @@
 //! stores needs a new [`header::FORMAT_VERSION`].
 
 pub(super) mod bits;
+pub(super) mod extents;
 pub(super) mod header;
 pub(super) mod item;
 pub(super) mod layout;
 pub(super) mod mapping;
 pub(super) mod page_sizes;
 pub(super) mod pinned;
+pub(super) mod pointer;
 pub(super) mod recovery;

@@ -9,6 +9,7 @@
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::compiler_fence;
 
+use super::extents::Extent;
 use super::layout::{HeaderField, Page, PageField, PrivateField, PublishedField};
 use super::mapping::Record;
 use crate::base::time::Moment;
@@ -98,6 +99,7 @@ impl Store {
                 PublishedField::LeaseClock,
             ]);
             self.layout.shard_tables(memory, id).iter().for_each(|word| word.store(0, Relaxed));
+            self.extents().of_shard(id).for_each(Extent::free);
         }
         let index_pages = self.shard_ids().map(|id| self.private(id).get(PrivateField::IndexPages));
         let is_whole: Vec<_> = self.shard_ids().map(|id| !is_changing(self.private(id))).collect();

@@ -36,6 +36,8 @@ pub enum Cause {
     Swept,
     FailedSet,
     DroppedFill,
+    /// Its value on flash was damaged, or could not be read.
+    Unreadable,
 }
 
 /// Who asked for a delete. The store only keeps it.

@@ -32,6 +32,8 @@ pub enum Lookup<'a> {
     Miss,
     /// A miss on an item that its owner can free.
     Dead(Death),
+    /// Only its owner reads a value from flash. This is the value's size.
+    OnFlash(usize),
     /// The bucket kept changing, or the item is very large.
     AskOwner,
 }
@@ -218,6 +220,9 @@ impl<'m> Reader<'m> {
             }
             match search {
                 Search::Found(_, (header, None)) => return Lookup::Dead(Death::of(header, now)),
+                Search::Found(_, (header, _)) if header.is_stub() => {
+                    return Lookup::OnFlash(header.value_bytes());
+                }
                 Search::Found(place, (header, Some(cas))) => {
                     if header.bytes() > self.max_copy_bytes {
                         self.skipped_bytes = Some(header.bytes());
@@ -260,7 +265,7 @@ impl<'m> Reader<'m> {
         let still_misses = match lookup {
             Lookup::Found(item, _) => item.summary.state.kind != Kind::Current,
             Lookup::Miss | Lookup::Dead(_) => true,
-            Lookup::AskOwner => false,
+            Lookup::OnFlash(_) | Lookup::AskOwner => false,
         };
         if let (Grant::New(token), false) = (grant, still_misses) {
             leases.withdraw(token);

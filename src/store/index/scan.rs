@@ -84,7 +84,9 @@ impl Scan {
             let start = self.keys.len();
             self.keys.extend_from_slice(self.scratch.load_key(memory, slot.item(), header)?);
             let cas = watermarks.cas_if_alive(header, || &self.keys[start..], now);
-            let is_wanted = header.state().kind != Kind::Deleted && !was_seen(&self.keys[start..]);
+            let is_wanted = header.state().kind != Kind::Deleted
+                && !store.extents().has_lost(header, slot.item())
+                && !was_seen(&self.keys[start..]);
             if let Some(cas) = cas.filter(|_| is_wanted) {
                 let summary = self.scratch.summary(header, cas, slot.recency());
                 self.found.push((start..self.keys.len(), summary));

@@ -7,6 +7,7 @@ use crate::store::Store;
 use crate::store::consistency::watermarks::Watermarks;
 use crate::store::format::item::{ItemHeader, Kind, Scratch, Summary};
 use crate::store::format::mapping::{LINE_WORDS, Offset};
+use crate::store::format::pointer::Pointer;
 use crate::store::index::seqlock::{ReadVersion, VERSION_BITS};
 use crate::store::index::{Bucket, MAX_LINES_READ, Table};
 use crate::store::key::{Key, KeyHash, ShardId};
@@ -32,6 +33,8 @@ pub struct Listed {
     first_chunk: Offset,
     pub header: ItemHeader,
     pub summary: Summary,
+    /// Unless it is void.
+    pub pointer: Option<Pointer>,
     /// The store's own CAS value, which tells this write from any other.
     pub serial: u64,
 }
@@ -75,6 +78,7 @@ impl<'m> Listing<'m> {
                     first_chunk: slot.item(),
                     header,
                     summary: scratch.summary(header, serial, slot.recency()),
+                    pointer: source.extents().pointer_of(header, slot.item()),
                     serial,
                 });
             }

@@ -5,7 +5,8 @@
 //! left that bucket. Passes get shorter, and the last runs while the source is at rest. Flushes,
 //! prefix deletes, leases and hold-offs change no bucket, and are carried over apart.
 //!
-//! Both stores have one secret, so a key has the same hash in both.
+//! Both stores have one secret, so a key has the same hash in both. Values on flash stay where they
+//! are if both have the same flash, and are otherwise left out.
 
 mod cutoff;
 mod listing;
@@ -25,6 +26,8 @@ const CAS_HEADROOM: u64 = 1 << 36;
 /// A copy in progress. Call [`Self::pass`] until few buckets change, and then [`Self::finish`].
 /// They fail only if a thread cannot run.
 pub struct Migration<'m> {
+    source: &'m Store,
+    target: &'m Store,
     /// One for each shard of the target.
     parts: Vec<Part<'m>>,
 }
@@ -36,7 +39,7 @@ impl<'m> Migration<'m> {
         assert_eq!(source.config.seed, target.config.seed);
         let first_own = source.header().get(HeaderField::CasCeiling) % (1 << 62) + CAS_HEADROOM;
         let part = |id| Part::new(source, (target, id), first_own, clock_error, now);
-        Self { parts: target.shard_ids().map(part).collect() }
+        Self { source, target, parts: target.shard_ids().map(part).collect() }
     }
 
     /// Returns how many buckets had changed.
@@ -50,6 +53,9 @@ impl<'m> Migration<'m> {
     }
 
     fn in_parallel<T: Send>(&mut self, work: impl Fn(&mut Part) -> T + Sync) -> io::Result<Vec<T>> {
+        if self.source.config.flash == self.target.config.flash {
+            self.target.extents().copy_from(self.source.extents());
+        }
         thread::scope(|scope| {
             let spawn = |part| {
                 thread::Builder::new().name("copy".into()).spawn_scoped(scope, || work(part))

@@ -8,7 +8,7 @@ use crate::base::time::{Moment, UnixTime};
 use crate::store::Store;
 use crate::store::consistency::prefixes::PrefixDelete;
 use crate::store::consistency::watermarks::{MAX_LIVE_SPAN, Watermarks};
-use crate::store::format::item::{Attributes, Scratch};
+use crate::store::format::item::{Attributes, Kept, Scratch};
 use crate::store::format::layout::{PrivateField, PublishedField};
 use crate::store::history::Source;
 use crate::store::index::Table;
@@ -203,8 +203,13 @@ impl Copier<'_> {
     /// Leaves the target with no item of the bucket's range that the bucket did not have when it was
     /// read. Returns `None` if it could not be read, or if some of its items are missing.
     fn copy_bucket(&mut self, origin: &Origin, number: usize) -> Option<()> {
-        let listing =
+        let mut listing =
             Listing::read((self.source, origin.id), number, &mut self.scratch, self.source_now)?;
+        let is_same_flash = self.source.config.flash == self.shard.store.config.flash;
+        listing.items.retain_mut(|item| {
+            item.pointer.take_if(|_| !is_same_flash);
+            item.pointer.is_some() || !item.header.is_stub()
+        });
         let first_new_serial = Watermarks::new(self.source, origin.id).cas(origin.first_sequence);
         let mut missing: Vec<_> = listing.items.iter().collect();
         self.remove_outdated(&listing, (origin.id, number), &mut missing);
@@ -240,6 +245,8 @@ impl Copier<'_> {
                     && listing.key(item).bytes == self.shard.outgoing.key(header)
                     && (header.state(), header.expires())
                         == (item.summary.state, self.expiry_for(item))
+                    && header.is_stub() == item.header.is_stub()
+                    && header.read_pointer(self.shard.memory, place.slot.item()) == item.pointer
             });
             match copied {
                 Some(index) => drop(missing.swap_remove(index)),
@@ -261,7 +268,21 @@ impl Copier<'_> {
         };
         let (key, shard) = (listing.key(item), &mut self.shard);
         let value = listing.value(item, &mut self.scratch)?;
-        let composed = shard.incoming.compose_around(key.bytes, value, attributes, sequence);
+        let kept = match summary.is_on_flash {
+            true => Kept::Length(summary.value_bytes),
+            false => Kept::Value(value),
+        };
+        let composed = match item.pointer {
+            // Its extent has been freed and filled again since the pass began.
+            Some(pointer) if !shard.store.extents().holds(pointer) => return None,
+            Some(pointer) => shard.incoming.compose_with_pointer(
+                key.bytes,
+                (kept, pointer),
+                attributes,
+                sequence,
+            ),
+            None => shard.incoming.compose_around(key.bytes, value, attributes, sequence),
+        };
         let mut outcomes =
             (0..ATTEMPTS).map(|_| shard.install(key, composed, sequence, None, self.now));
         if outcomes.find(|outcome| *outcome != Err(Refusal::NotYet))?.is_ok() {

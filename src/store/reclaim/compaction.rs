@@ -14,7 +14,7 @@ use crate::store::key::KeyHash;
 use crate::store::shard::Shard;
 
 impl Shard<'_> {
-    pub(super) fn compaction_step(&mut self) -> bool {
+    pub(in crate::store) fn compaction_step(&mut self) -> bool {
         let Some(page) = self.slabs.page_to_empty() else { return false };
         self.for_chunks_of(page, |_, _, _| true, Self::move_chunk);
         true
@@ -36,15 +36,32 @@ impl Shard<'_> {
         self.effort += ITEM_EFFORT + pieces_walked;
     }
 
-    /// Calls `act` with each chosen chunk, its item's first chunk and its hash,
-    /// after starting to load all their buckets.
+    /// Calls `act` with each chosen chunk, its item's first chunk and its hash.
     pub(in crate::store) fn for_chunks_of(
         &mut self,
         page: Page,
-        mut is_chosen: impl FnMut(&Self, Offset, Offset) -> bool,
+        is_chosen: impl FnMut(&Self, Offset, Offset) -> bool,
         act: impl Fn(&mut Self, Offset, Offset, KeyHash),
     ) {
+        let mut chosen = self.choose_chunks(page, is_chosen);
+        for (at, hash) in chosen.drain(..) {
+            // Acting on one piece may have moved its item's first.
+            if let Some(first) = chunk::first_of(self.memory, at) {
+                act(self, at, first, hash);
+            }
+        }
+        self.chosen_chunks = chosen;
+    }
+
+    /// The chosen chunks with their items' hashes, whose buckets it starts to load. Put the list
+    /// back in `chosen_chunks` afterwards.
+    pub(in crate::store) fn choose_chunks(
+        &mut self,
+        page: Page,
+        mut is_chosen: impl FnMut(&Self, Offset, Offset) -> bool,
+    ) -> Vec<(Offset, KeyHash)> {
         let mut chosen = mem::take(&mut self.chosen_chunks);
+        chosen.clear();
         for at in self.slabs.chunks(page) {
             if let Some(first) =
                 chunk::first_of(self.memory, at).filter(|&first| is_chosen(self, at, first))
@@ -55,12 +72,6 @@ impl Shard<'_> {
         chosen
             .iter()
             .for_each(|&(_, hash)| self.memory.prefetch(self.index.table.bucket(hash).offset()));
-        for (at, hash) in chosen.drain(..) {
-            // Acting on one piece may have moved its item's first.
-            if let Some(first) = chunk::first_of(self.memory, at) {
-                act(self, at, first, hash);
-            }
-        }
-        self.chosen_chunks = chosen;
+        chosen
     }
 }

@@ -1,4 +1,4 @@
-//! A shard's background work, in bounded steps: expiry, the crawler, and giving up pages.
+//! A shard's background work, in bounded steps: expiry, the crawler, flash, and giving up pages.
 
 use crate::base::time::UnixTime;
 use crate::store::alloc::class::PAGE_BYTES;
@@ -33,7 +33,8 @@ impl Shard<'_> {
     pub fn needs_maintenance(&self) -> bool {
         self.has_buckets_to_visit()
             || self.maintenance.has_expired
-            || self.slabs.quota.is_exceeded()
+            || (self.slabs.quota.is_exceeded() && !self.awaits_flash())
+            || self.has_flash_work()
             || self.has_index_pages_to_free()
             || self.slabs.unpinned_page().is_some()
     }
@@ -71,6 +72,9 @@ impl Shard<'_> {
         {
             self.note_pages_released();
         }
+        if self.has_flash_work() {
+            self.flash_step(now);
+        }
         self.keep_to_quota(now);
     }
 
@@ -97,7 +101,7 @@ impl Shard<'_> {
         self.slabs.quota.want() > 0
     }
 
-    pub(super) fn note_pages_released(&mut self) {
+    pub(in crate::store) fn note_pages_released(&mut self) {
         self.maintenance.must_wake_all |= self.slabs.quota.is_any_waiting();
     }
 
@@ -115,11 +119,17 @@ impl Shard<'_> {
 
     /// Asks the other shards for pages. Returns whether waiting for them will help.
     pub(in crate::store) fn want_pages(&mut self, pages: usize, now: UnixTime) -> bool {
+        let awaits_flash = self.awaits_flash();
         let helps = self.slabs.quota.could_get(pages)
-            && (self.store.config.evicts || self.is_sweeping() || self.slabs.has_pinned_pages());
+            && (self.store.config.evicts
+                || awaits_flash
+                || self.is_sweeping()
+                || self.slabs.has_pinned_pages());
         if helps {
+            // Waking all for each new try would keep them spinning for as long as the disk takes.
+            self.maintenance.must_wake_all |= !awaits_flash || pages > self.slabs.quota.want();
             self.slabs.quota.set_want(pages.max(self.slabs.quota.want()));
-            (self.maintenance.wanted_at, self.maintenance.must_wake_all) = (Some(now), true);
+            self.maintenance.wanted_at = Some(now);
         }
         helps
     }

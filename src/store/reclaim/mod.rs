@@ -1,5 +1,5 @@
 //! Frees memory for a write, by the cheapest means first: compaction, then stale values, expired
-//! items and flushed items, and only then eviction.
+//! items and flushed items, and only then eviction. With flash, it waits for demotion instead.
 
 mod compaction;
 mod crawler;
@@ -63,11 +63,15 @@ impl Shard<'_> {
     /// Returns false if nothing is left that could be freed.
     fn reclaim_step(&mut self, now: UnixTime) -> bool {
         self.effort += 1;
+        self.free_without_evicting(now) || (!self.awaits_flash() && self.eviction_step(now))
+    }
+
+    #[inline]
+    pub(in crate::store) fn free_without_evicting(&mut self, now: UnixTime) -> bool {
         self.slabs.free_unpinned_pages()
             || self.compaction_step()
             || self.free_oldest_deleted(None)
             || self.expiry_step(now)
             || self.sweep_step(now)
-            || self.eviction_step(now)
     }
 }

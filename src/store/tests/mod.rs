@@ -92,6 +92,7 @@ impl<'m> Cache<'m> {
                 None
             }
             Lookup::Found(..) | Lookup::Dead(_) => None,
+            Lookup::OnFlash(_) => panic!("there is no flash"),
             Lookup::AskOwner => panic!("nothing is racing"),
         }
     }

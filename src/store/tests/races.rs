@@ -141,7 +141,7 @@ impl Race<'_> {
                 Lookup::Miss | Lookup::Dead(_) => {
                     assert!(self.loses_keys || acknowledged == 0, "a false miss")
                 }
-                Lookup::AskOwner => {}
+                Lookup::OnFlash(_) | Lookup::AskOwner => {}
             }
         }
         hits

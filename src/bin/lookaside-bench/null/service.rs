@@ -54,6 +54,7 @@ impl Null {
             }
             Event::Datagram { ingress, peer, bytes } => self.on_datagram(ingress, peer, bytes),
             Event::DatagramSent { buffer } => self.buffers.give_back(buffer),
+            Event::Transferred { .. } => {}
             Event::Received { stream, .. }
             | Event::Sent { stream, .. }
             | Event::TlsFailed { stream, .. }

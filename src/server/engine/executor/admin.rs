@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::why::source_of;
 use super::{Executor, expires};
 use crate::protocol::{Command, Detail, Failure, Reply, Topic, encode};
+use crate::server::config::tune_flash;
 use crate::server::mailbox::Call;
 use crate::server::observe::prefix_counts;
 use crate::store::Shard;
@@ -49,6 +50,11 @@ impl Executor {
                 answer(Reply::Ok);
             }
             Command::MemoryLimit { megabytes } => answer(self.limit_memory(megabytes)),
+            Command::TuneFlash(setting) => {
+                self.store.flash_tuning().change(|tuning| tune_flash(tuning, setting));
+                self.mailboxes.nudge_all();
+                answer(Reply::Ok);
+            }
             Command::Shutdown => self.admin.request_stop(),
             Command::Fail(failure) => answer(Reply::Failed(failure)),
             Command::Noop | Command::Tune | Command::Watch(_) | Command::Quit => answer(Reply::Ok),

@@ -1,9 +1,14 @@
 //! The gets that only a key's owner can answer, and the other commands that look at an item.
 
+use bytes::Bytes;
+
 use super::owner::Owner;
 use super::read::{is_hit, wins};
 use super::report::listed;
-use crate::protocol::{Exptime, Fetch, Hit, Reply, VOID_GUARD_TOKEN, encode};
+use crate::base::output::{MIN_SHARED_BYTES, Segment};
+use crate::protocol::{
+    Exptime, Fetch, Hit, Reply, VOID_GUARD_TOKEN, encode, encode_around, may_show_value,
+};
 use crate::server::mailbox::{Call, Guard, NotYet};
 use crate::store::{Attributes, Grant, Holders, Item, Kind, Refusal, State};
 
@@ -12,20 +17,30 @@ impl Owner<'_> {
         &mut self,
         call: &Call,
         fetch: &Fetch,
+        from_flash: Option<Bytes>,
         out: &mut Vec<u8>,
     ) -> Result<Guard, NotYet> {
         let (key, now) = (call.key, self.now());
         self.note_touch(call, fetch.touch);
         let new_expiry = fetch.touch.map(|exptime| self.expires(exptime));
-        let Some(item) = self.shard.copy(key, now).filter(|item| is_hit(item, None)) else {
+        let shared = from_flash.filter(|value| value.len() >= MIN_SHARED_BYTES);
+        let found = match shared.is_none() && may_show_value(call.request) {
+            true => self.shard.copy(key, now),
+            false => self.shard.peek(key, now).map(|summary| Item { value: &[], summary }),
+        };
+        let Some(item) = found.filter(|item| is_hit(item, None)) else {
             return self.miss(call, fetch, out);
         };
         let summary = item.summary;
         let expires = new_expiry.unwrap_or(summary.expires);
         let judged_by = if fetch.recache_sees_touch { expires } else { summary.expires };
         let wins = wins(fetch, &summary, judged_by, now);
-        let hit = Hit { ttl: self.reporter.ttl(expires), wins, ..self.reporter.hit(item) };
-        self.reporter.answer_hit(call, fetch, &summary, hit, out);
+        let (ttl, omitted_bytes) =
+            (self.reporter.ttl(expires), summary.value_bytes - item.value.len());
+        let hit = Hit { ttl, wins, omitted_bytes, ..self.reporter.hit(item) };
+        self.reporter.count_fetch(call, fetch.touch.is_some(), Some(&summary));
+        let position = encode_around(call.request, hit, out);
+        *self.segment = position.zip(shared).map(|(position, bytes)| Segment { position, bytes });
         if fetch.counts_as_use {
             self.shard.record_hit(key, now);
         }

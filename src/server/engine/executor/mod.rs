@@ -12,6 +12,7 @@ use std::mem;
 
 use super::key_rules::CoreKeyRules;
 use super::parts::{Admin, EngineParts};
+use crate::base::output::Segment;
 use crate::base::time::{Moment, UnixTime};
 use crate::protocol::{Command, Exptime, Reply, Topic, encode};
 use crate::server::config::CommandSettings;
@@ -130,9 +131,30 @@ impl Executor {
     }
 
     /// Runs any command whose key, if it has one, belongs to this core. A command about
-    /// the whole cache acts on this core's shard.
+    /// the whole cache acts on this core's shard. It must not [need flash](Self::needs_flash).
     #[inline]
     pub fn execute(&mut self, call: &Call, out: &mut Vec<u8>) -> Result<Guard, NotYet> {
+        self.run(call, out, &mut None)
+    }
+
+    #[inline]
+    pub fn shard_with_flash(&mut self) -> Option<&mut Shard<'static>> {
+        self.shard.as_mut().filter(|_| self.store.has_flash())
+    }
+
+    /// Whether the call, for a key of this core's, may have to wait for its value.
+    pub fn needs_flash(&mut self, call: &Call) -> bool {
+        self.as_owner(&mut None)
+            .is_some_and(|mut owner| owner.needs_value(call) && owner.shard.is_on_flash(call.key))
+    }
+
+    #[inline]
+    fn run(
+        &mut self,
+        call: &Call,
+        out: &mut Vec<u8>,
+        segment: &mut Option<Segment>,
+    ) -> Result<Guard, NotYet> {
         match &call.request.command {
             Command::EndOfGet => encode(call.request, &Reply::End, out),
             Command::DeletePrefix => {
@@ -141,7 +163,7 @@ impl Executor {
                 self.shard.iter_mut().try_for_each(delete).or(Err(NotYet))?;
                 encode(call.request, &Reply::Ok, out);
             }
-            _ => match self.as_owner().and_then(|mut owner| owner.execute(call, out)) {
+            _ => match self.as_owner(segment).and_then(|mut owner| owner.execute(call, out)) {
                 Some(outcome) => return outcome,
                 None => self.administer(call, out),
             },
@@ -150,7 +172,7 @@ impl Executor {
     }
 
     #[inline]
-    fn as_owner(&mut self) -> Option<Owner<'_>> {
+    fn as_owner<'a>(&'a mut self, segment: &'a mut Option<Segment>) -> Option<Owner<'a>> {
         Some(Owner {
             shard: self.shard.as_mut()?,
             reader: &self.reader,
@@ -160,6 +182,8 @@ impl Executor {
             reporter: &self.reporter,
             moment: self.moment,
             work: &mut self.work,
+            has_flash: self.store.has_flash(),
+            segment,
         })
     }
 
@@ -213,8 +237,17 @@ impl ShardOwner for Executor {
     }
 
     #[inline]
-    fn execute(&mut self, call: &Call, out: &mut Vec<u8>) -> Result<Guard, NotYet> {
-        self.execute(call, out)
+    fn execute(
+        &mut self,
+        call: &Call,
+        out: &mut Vec<u8>,
+        segment: &mut Option<Segment>,
+    ) -> Result<Guard, NotYet> {
+        self.run(call, out, segment)
+    }
+
+    fn is_fetching(&self, hash: KeyHash) -> bool {
+        self.shard.as_ref().is_some_and(|shard| shard.is_fetching(hash))
     }
 
     fn reap(&mut self, key: Key) {

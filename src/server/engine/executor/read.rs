@@ -6,7 +6,7 @@ use super::{BYTES_PER_WORK, Executor, expires};
 use crate::base::output::{Output, Segment};
 use crate::base::time::UnixTime;
 use crate::protocol::{
-    Command, Exptime, Fetch, Hit, Reply, Request, RunEncoder, encode, encode_around,
+    Command, Exptime, Fetch, Hit, Reply, Request, RunEncoder, encode, encode_around, may_show_value,
 };
 use crate::server::mailbox::{Call, Guard};
 use crate::server::observe::{ClassCounter, Counter};
@@ -19,6 +19,10 @@ pub enum Read {
     FoundExpired(Guard),
     /// The value is about this large.
     NeedsOwner {
+        value_bytes: usize,
+    },
+    /// Only its owner can read the value. The reply has so many bytes of it.
+    OnFlash {
         value_bytes: usize,
     },
 }
@@ -43,7 +47,7 @@ impl Executor {
         let is_miss = match &lookup {
             Lookup::Found(item, _) => !is_hit(item, leases),
             Lookup::Miss | Lookup::Dead(_) => true,
-            Lookup::AskOwner => false,
+            Lookup::OnFlash(_) | Lookup::AskOwner => false,
         };
         if is_miss {
             let guards = call.caller.guard != Guard::Off;
@@ -64,6 +68,9 @@ impl Executor {
                 let hit = self.reporter.hit(item);
                 self.reporter.answer_hit(call, fetch, &item.summary, hit, out);
                 Read::Answered(Guard::Off)
+            }
+            Lookup::OnFlash(bytes) => {
+                Read::OnFlash { value_bytes: if may_show_value(call.request) { bytes } else { 0 } }
             }
             Lookup::AskOwner => Read::NeedsOwner { value_bytes: largest },
             _ if fetch.create.is_some() => Read::NeedsOwner { value_bytes: 0 },

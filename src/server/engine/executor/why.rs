@@ -40,6 +40,7 @@ impl Owner<'_> {
                 was_fetched: item.recency.was_fetched(),
                 is_outdated: item.state.kind == Kind::Outdated,
                 is_placeholder: item.state.kind == Kind::Placeholder,
+                is_on_flash: item.is_on_flash,
             }),
             Fate::Removed(removal) => KeyState::Gone(described(removal, key)),
             Fate::Unknown { records_from, covered_by } => KeyState::Unknown {
@@ -70,6 +71,7 @@ fn described(Removal { cause, at, source }: Removal, key: &[u8]) -> KeyRemoval {
             Cause::Swept => RemovalCause::Swept,
             Cause::FailedSet => RemovalCause::FailedSet,
             Cause::DroppedFill => RemovalCause::DroppedFill,
+            Cause::Unreadable => RemovalCause::Unreadable,
         },
         at: at.0,
         prefix: prefix.map(|prefix| escaped(prefix).to_string()),

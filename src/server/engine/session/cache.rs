@@ -183,6 +183,10 @@ impl Session<Cache> {
                 }
                 self.update_guard(key.hash, guard, engine);
             }
+            Read::OnFlash { value_bytes } => {
+                self.claim_reply(value_bytes, engine)?;
+                self.hand_to_owner(call, value_bytes, engine)?;
+            }
             Read::NeedsOwner { value_bytes } => {
                 match executor.reader.skipped_bytes() {
                     Some(bytes) if bytes > room => return self.read_large(bytes, call, engine),
@@ -203,7 +207,7 @@ impl Session<Cache> {
     ) -> Result<(), Pause> {
         let hash = call.key.hash;
         let owner = CoreId::owner_of(hash, engine.store);
-        if owner == engine.id {
+        if owner == engine.id && !(engine.store.has_flash() && self.may_await_flash(call, engine)) {
             let outcome = engine.executor.execute(call, self.replies.tail(&mut engine.buffers));
             self.update_guard(hash, outcome.map_err(|NotYet| Pause::AwaitingMemory)?, engine);
         } else if engine.outboxes.has_room(owner) {
@@ -214,6 +218,15 @@ impl Session<Cache> {
             return Err(Pause::OutboxFull(owner));
         }
         Ok(())
+    }
+
+    /// Such a call goes by mail even to this core, whose inbox can defer it and keep its key's order.
+    #[inline(never)]
+    fn may_await_flash(&self, call: &Call, engine: &mut Engine) -> bool {
+        let hash = call.key.hash;
+        self.replies.blocks_key(hash)
+            || (self.reply_to.is_datagram() && engine.outboxes.may_carry_datagram_write(hash))
+            || engine.executor.needs_flash(call)
     }
 
     fn guard_of(&self, hash: KeyHash, engine: &Engine) -> Guard {

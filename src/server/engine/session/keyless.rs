@@ -53,6 +53,10 @@ impl<D: Dispatch> Session<D> {
         request: &Request,
         engine: &mut Engine,
     ) -> Result<(), Pause> {
+        // This core's own shard would not wait for a command whose value is being read from flash.
+        if engine.store.has_flash() && self.replies.blocks_keys() {
+            return Err(Pause::AwaitingOwner);
+        }
         let unanswered = request.in_form(Form::UNANSWERED);
         self.answer_here(&unanswered, engine)?;
         let range_deletes = match request.command {

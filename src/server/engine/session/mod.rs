@@ -30,7 +30,7 @@ use super::dump::DumpCursor;
 use super::guards::Guards;
 use super::replies::{Blocks, Part, Replies};
 use super::snapshot::{AuthState, SessionSnapshot};
-use crate::base::output::{Output, Segment};
+use crate::base::output::Output;
 use crate::protocol::{Command, Failure, MAX_KEY_BYTES, Parser, Protocols, Request};
 use crate::server::mailbox::{Answer, ClientId, CoreId, ReplyTo, Ticket};
 use crate::server::observe::{Census, Counter, Subscription};
@@ -264,9 +264,8 @@ impl<D: Dispatch> Session<D> {
     pub fn take_answer(&mut self, answer: &Answer, engine: &mut Engine) {
         let (number, buffers) = (answer.ticket.number, &mut engine.buffers);
         match answer.segment {
-            Some(bytes) => {
-                let segment = Segment { position: 0, bytes: bytes.clone() };
-                self.replies.complete_with_segment(number, &[], segment, buffers)
+            Some(segment) => {
+                self.replies.complete_with_segment(number, answer.reply, segment.clone(), buffers)
             }
             None => self.replies.complete(number, answer.reply, Part::Reply, buffers),
         }

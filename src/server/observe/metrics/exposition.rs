@@ -31,7 +31,9 @@ pub fn text(sources: &StatSources) -> String {
     }
     of_cores(&sources.telemetry.cores, sources.mailboxes, &mut families);
     if sources.has_all_items() {
-        of_curve(sources, &mut families);
+        if !sources.store.has_flash() {
+            of_curve(sources, &mut families);
+        }
         if sources.settings.has_family_metrics {
             of_key_families(sources, &mut families);
         }

@@ -8,7 +8,7 @@ use nix::sys::time::TimeVal;
 use super::classes::class_total;
 use super::sources::{Listening, StatSources};
 use super::table::StatTable;
-use super::{pipeline, router};
+use super::{flash, pipeline, router};
 use crate::base::counts::StatName;
 use crate::base::time::UnixTime;
 use crate::io::xdp::Xdp;
@@ -41,6 +41,9 @@ impl StatSources {
         }
         self.pipeline.inspect(|host| pipeline::add_rows(&host.pipelines, &mut table));
         add_store(self.store, &mut table);
+        if self.store.has_flash() {
+            flash::add_rows(self.store, &mut table);
+        }
         table
     }
 

@@ -4,6 +4,7 @@
 mod classes;
 mod connections;
 mod curve;
+mod flash;
 mod general;
 mod lines;
 mod mcrouter;
@@ -48,6 +49,11 @@ impl StatSources {
             }
             (StatsGroup::Items, ..) => classes::report_items(self.store, lines),
             (StatsGroup::Slabs, ..) => classes::report_slabs(self.store, self.telemetry, lines),
+            (StatsGroup::Flash, ..) => flash::report_extents(self.store, lines),
+            // The simulations know only of memory.
+            (StatsGroup::Curve, ..) if self.store.has_flash() => {
+                return reply(Reply::Failed(Failure::CurveWithFlash));
+            }
             (StatsGroup::Curve, ..) => curve::report(
                 &self.store.curve().report(self.telemetry.read_totals(), moment),
                 lines,

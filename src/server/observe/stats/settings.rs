@@ -68,6 +68,9 @@ pub fn report(sources: &StatSources, lines: &mut Lines) {
     lines.stat("lease_interval_seconds", settings.lease_terms.interval.as_secs_f64());
     lines.stat("stale_seconds", settings.keep_deleted_seconds);
     lines.stat("guarded_prefixes", commands.guarded_prefixes.len());
+    if sources.store.has_flash() {
+        super::flash::report_settings(sources.store, lines);
+    }
     sources.role.router().inspect(|role| super::router::report_settings(role, lines));
 }
 

@@ -12,13 +12,14 @@ use socket2::Socket;
 use super::acceptor::Acceptor;
 use super::connections::{ConnectionOrigin, Connections};
 use super::datagrams::Datagrams;
+use super::flash::FlashFiles;
 use super::role::WorkerRole;
 use crate::base::time::Clock;
 use crate::io::{Driver, Event, Input, Service, Turn};
 use crate::protocol::{guess_key, udp};
 use crate::server::config::WorkerSettings;
 use crate::server::engine::{Dispatch, Engine, EngineParts};
-use crate::server::handoff::ControlChannel;
+use crate::server::handoff::{ControlChannel, FlashFile};
 use crate::server::mailbox::{Batch, ClientId, CoreId, Inbox, Mailbox, Mailboxes, ReplyTo};
 use crate::server::observe::CoreTelemetry;
 use crate::store::{PREFETCH_KEYS, Shard};
@@ -55,6 +56,7 @@ pub struct WorkerParts {
     pub settings: WorkerSettings,
     pub clock: Clock,
     pub sockets: CoreSockets,
+    pub flash_files: &'static [FlashFile],
     pub control: ControlChannel,
 }
 
@@ -67,6 +69,7 @@ pub struct Worker<R: WorkerRole> {
     inbox: Inbox,
     connections: Connections<R::Dispatch>,
     datagrams: Datagrams<R::Dispatch>,
+    flash_files: FlashFiles,
     settings: WorkerSettings,
     mailboxes: &'static Mailboxes,
     mailbox: &'static Mailbox,
@@ -106,6 +109,7 @@ impl<R: WorkerRole> Worker<R> {
             inbox: Inbox::new(sizes.spare_bytes),
             connections: Connections::new(&mailboxes[id], &telemetry[id]),
             datagrams: Datagrams::new(sizes.pool_bytes),
+            flash_files: FlashFiles::new(parts.flash_files),
             settings,
             mailboxes,
             mailbox: &mailboxes[id],
@@ -163,7 +167,9 @@ impl<R: WorkerRole> Worker<R> {
         if executor.key_rules.refresh() {
             self.role.set_key_rules(&executor.key_rules);
         }
-        self.role.begin_turn(executor.moment());
+        let moment = executor.moment();
+        executor.shard_with_flash().into_iter().for_each(|shard| shard.tick_flash(moment));
+        self.role.begin_turn(moment);
     }
 
     /// Returns whether there was any event or mail.
@@ -226,6 +232,12 @@ impl<R: WorkerRole> Worker<R> {
                 self.datagrams.on_received(ingress, peer, bytes, dispatch, engine)
             }
             Event::DatagramSent { buffer } => self.datagrams.on_sent(buffer, engine),
+            Event::Transferred { transfer, outcome } => {
+                self.spin.note_disk(self.now);
+                if let Some(shard) = engine.executor.shard_with_flash() {
+                    self.flash_files.on_transferred(transfer, outcome, shard);
+                }
+            }
             Event::Accepted(socket) if self.phase != Phase::Serving => self.latecomers.push(socket),
             Event::Accepted(socket) => self.acceptor.on_accepted(socket),
             Event::AcceptFailed(error) => self.acceptor.on_failure(&error, self.now),
@@ -234,14 +246,7 @@ impl<R: WorkerRole> Worker<R> {
 
     fn read_mail(&mut self, driver: &mut dyn Driver) {
         self.mailbox.clear_nudge();
-        for batch in self.mailbox.batches() {
-            self.spin.note_mail();
-            if batch.owner == self.engine.id {
-                self.inbox.push(batch);
-            } else {
-                self.take_answers(batch);
-            }
-        }
+        self.read_batches();
         if self.phase != Phase::Serving {
             return self.turn_back_connections();
         }
@@ -264,6 +269,34 @@ impl<R: WorkerRole> Worker<R> {
         }
     }
 
+    /// Returns whether any has come for the inbox.
+    fn read_batches(&mut self) -> bool {
+        let mut has_work = false;
+        for batch in self.mailbox.batches() {
+            if batch.is_late && self.engine.store.has_flash() {
+                self.spin.note_disk(self.now);
+            } else if batch.sender != batch.owner {
+                self.spin.note_mail();
+            }
+            if batch.is_answered {
+                self.take_answers(batch);
+            } else {
+                self.inbox.push(batch);
+                has_work = true;
+            }
+        }
+        has_work
+    }
+
+    /// With flash, a core posts to itself too. Neither that mail nor its answers wait for another turn.
+    fn advance_inbox_with_flash(&mut self) -> bool {
+        self.engine.outboxes.post(self.engine.executor.moment(), self.mailboxes);
+        self.read_batches();
+        let has_more = self.inbox.advance(&mut self.engine.executor, self.mailboxes);
+        self.engine.executor.shard.iter_mut().for_each(Shard::release_values);
+        self.read_batches() || has_more
+    }
+
     fn take_answers(&mut self, batch: Box<Batch>) {
         let engine = &mut self.engine;
         engine.executor.advance_to(batch.now);
@@ -283,8 +316,11 @@ impl<R: WorkerRole> Worker<R> {
 
     /// Runs other cores' batches, resumes the sessions, and sends all that is ready.
     fn advance(&mut self, driver: &mut dyn Driver) {
+        self.busy = match self.engine.store.has_flash() {
+            true => self.advance_inbox_with_flash(),
+            false => self.inbox.advance(&mut self.engine.executor, self.mailboxes),
+        };
         let engine = &mut self.engine;
-        self.busy = self.inbox.advance(&mut engine.executor, self.mailboxes);
         self.role.hand_out_answers(&mut self.connections, &mut self.datagrams, engine);
         // Posting first gives the freed room to clients that have been waiting for it.
         engine.outboxes.post(engine.executor.moment(), self.mailboxes);
@@ -297,6 +333,9 @@ impl<R: WorkerRole> Worker<R> {
         engine.outboxes.post(engine.executor.moment(), self.mailboxes);
         engine.budget.end_turn(self.mailboxes);
         engine.executor.pass_on_wake_up();
+        if let Some(shard) = engine.executor.shard_with_flash() {
+            self.flash_files.start_transfers(shard, driver);
+        }
     }
 
     fn end_turn(&mut self, driver: &mut dyn Driver, served: bool) {

@@ -18,6 +18,8 @@ const MAX_YIELD: Duration = Duration::from_micros(700);
 /// Another core on the same CPU may use a whole slice too, and that is what the yield is for.
 const MAX_YIELD_PER_SIBLING: Duration = Duration::from_millis(3);
 const PAUSE_FACTOR: u32 = 100;
+/// While answers come from flash, mail is too slow to spin for.
+const DISK_PAUSE: Duration = Duration::from_millis(2);
 
 /// One core's spin, and how well the earlier ones have paid.
 pub struct Spin {
@@ -61,6 +63,10 @@ impl Spin {
         if let State::Off = self.state {
             self.state = State::Due;
         }
+    }
+
+    pub fn note_disk(&mut self, now: Instant) {
+        (self.state, self.paused_until) = (State::Off, self.paused_until.max(now + DISK_PAUSE));
     }
 
     /// Whether to yield and look again, in place of a sleep.

@@ -22,12 +22,13 @@ impl Shard<'_> {
         }
     }
 
+    /// Must come before the item's chunks are freed or overwritten.
     #[inline]
     pub(in crate::store) fn count_out(&self, header: ItemHeader, slot: Slot) {
         self.count(header, slot, -1);
     }
 
-    pub(super) fn promote(&mut self, IndexedItem { place, header }: IndexedItem) {
+    pub(in crate::store) fn promote(&mut self, IndexedItem { place, header }: IndexedItem) {
         self.changing(|shard| {
             place.set(place.slot.with_recency(place.slot.recency().with_rank(Rank::Cool)));
             shard.private.subtract(PrivateField::ProbationItems, 1);
@@ -68,6 +69,9 @@ impl Shard<'_> {
         let class = self.slabs.class(header.class());
         change(class, ClassField::Items, sign, 1);
         change(class, ClassField::ItemBytes, sign, bytes);
+        if self.store.has_flash() {
+            self.count_for_flash(header, slot, sign);
+        }
     }
 }
 

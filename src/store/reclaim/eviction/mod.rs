@@ -95,22 +95,34 @@ impl<'m> Shard<'m> {
         is_dead
     }
 
-    fn evict(&mut self, entry @ IndexedItem { place, header }: IndexedItem<'m>, now: UnixTime) {
+    pub(in crate::store) fn evict(&mut self, entry: IndexedItem<'m>, now: UnixTime) {
+        let IndexedItem { place, header } = entry;
         let (recency, class) = (place.slot.recency(), self.slabs.class(header.class()));
         class.add(ClassField::Evictions, 1);
         class.add(ClassField::EvictedUnfetched, usize::from(!recency.was_fetched()));
         class.set(ClassField::EvictedIdle, recency.idle_seconds(now).into());
-        let hash = self.hash_at(place.slot.item());
+        let hash = self.note_eviction(entry, now);
         if recency.is_probationary() && self.uses_ghosts() {
             self.leave_ghost(hash);
         }
         self.evictor.count_eviction(self.sample(), hash, recency.rank(), header.bytes());
+        self.remove(entry);
+    }
+
+    /// Tells `why` and any watcher of an eviction from memory or from flash. Returns the key's hash.
+    #[inline]
+    pub(in crate::store) fn note_eviction(
+        &mut self,
+        IndexedItem { place, header }: IndexedItem,
+        now: UnixTime,
+    ) -> KeyHash {
+        let (hash, recency) = (self.hash_at(place.slot.item()), place.slot.recency());
         let cause = Cause::Evicted { was_fetched: recency.was_fetched() };
         self.removals.add(hash, Removal { cause, at: now, source: Source::UNKNOWN }, now);
         if let Some(watcher) = &mut self.eviction_watcher {
             watcher(self.outgoing.key(header), self.outgoing.summary(header, 0, recency), now);
         }
-        self.remove(entry);
+        hash
     }
 
     #[cold]
