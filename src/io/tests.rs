@@ -17,6 +17,7 @@ use super::simulated::Network;
 use super::tls::TlsDriver;
 use super::waker::Waker;
 use crate::base::output::{Output, Segment};
+use crate::base::transfer::{BLOCK_BYTES, BlockBuffer, Direction, Transfer};
 
 const SIZES: DriverSizes = DriverSizes::FULL;
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -50,6 +51,8 @@ struct Seen {
     sends: Vec<bool>,
     datagrams: Vec<(SocketAddr, Vec<u8>)>,
     sent_datagrams: usize,
+    /// With whether each has succeeded.
+    transfers: Vec<(Transfer, bool)>,
 }
 
 fn pattern(bytes: usize) -> Vec<u8> {
@@ -163,6 +166,9 @@ impl Rig {
             Event::Sent { delivered, .. } => seen.sends.push(delivered),
             Event::Datagram { peer, bytes, .. } => seen.datagrams.push((peer, bytes.into())),
             Event::DatagramSent { .. } => seen.sent_datagrams += 1,
+            Event::Transferred { transfer, outcome } => {
+                seen.transfers.push((transfer, outcome.is_ok()))
+            }
         });
         let Some(peer) = &mut self.peer else { return };
         let _ = peer.flush();
@@ -357,6 +363,24 @@ on_each_driver! {
         rig.is_peer_reading = true;
         rig.run_until(|rig| rig.peer_input.len() >= whole.len());
         assert!(rig.peer_input == whole);
+    }
+
+    fn a_file_is_written_and_read_and_a_short_read_fails(rig) {
+        let (file, whole) = (&*Box::leak(tempfile::tempfile().unwrap().into()), pattern(2 * BLOCK_BYTES));
+        let mut transfer = |direction, offset| {
+            let mut buffer = BlockBuffer::with_capacity(whole.len());
+            if direction == Direction::Write {
+                buffer.copy_from_slice(&whole);
+            }
+            rig.driver.transfer(file, Transfer { id: 7, direction, file: 0, offset, buffer });
+            rig.network.iter().for_each(|network| network.pass(Duration::from_secs(1)));
+            rig.run_until(|rig| !rig.seen.transfers.is_empty());
+            let (transfer, has_succeeded) = rig.seen.transfers.remove(0);
+            has_succeeded.then(|| (transfer.id, transfer.buffer.to_vec()))
+        };
+        assert!(transfer(Direction::Write, 4096).is_some());
+        assert!(transfer(Direction::Read, 4096) == Some((7, whole.clone())));
+        assert!(transfer(Direction::Read, 8192).is_none());
     }
 
     fn a_long_message_leaves_as_datagrams_of_one_size(rig) {

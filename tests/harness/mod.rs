@@ -6,6 +6,7 @@ mod cache_file;
 mod client;
 pub mod database;
 mod deployment;
+mod flash_file;
 mod namespace;
 mod server;
 pub mod site;
@@ -20,6 +21,7 @@ pub use binary::Packet;
 pub use cache_file::CacheFile;
 pub use client::{Client, UdpClient};
 pub use deployment::{Deployment, free_address, private_address};
+pub use flash_file::FlashFile;
 pub use namespace::{Network, in_own_network};
 pub use server::{Launch, Server};
 

@@ -9,7 +9,7 @@ use rand::rngs::SmallRng;
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{RngExt, SeedableRng};
 
-use crate::harness::{Client, Deployment, Launch, Packet, Server};
+use crate::harness::{Client, Deployment, FlashFile, Launch, Packet, Server};
 
 const SEEDS: u64 = 8;
 const ROUNDS: usize = 400;
@@ -243,11 +243,32 @@ fn compare(ours: Subject, mut round: impl FnMut(&mut Generator, &str, &mut [Side
             is_newest,
             has_empties: ours.has_empties,
         };
+        if ours.server.has_logged("flash:") {
+            for key in store_on_flash(&mut generator, &mut sides) {
+                round(&mut generator, &key, &mut sides);
+            }
+            continue;
+        }
         for _ in 0..ROUNDS {
             let key = generator.pick(&["k", "key:1", COUNTER, "other"]);
             round(&mut generator, key, &mut sides);
         }
     }
+}
+
+/// Returns keys that both sides have, and whose values only we have moved to flash.
+fn store_on_flash(generator: &mut Generator, sides: &mut [Side; 2]) -> Vec<String> {
+    let keys = Vec::from_iter((0..ROUNDS / 2).map(|number| format!("cold:{number}")));
+    for key in &keys {
+        let value = "w".repeat(generator.pick(&[600, 600, 5000, 40_000]));
+        let flags = generator.pick(&["F0", "F7", "T5000"]);
+        for side in sides.iter_mut() {
+            side.client.send(&format!("ms {key} {} c {flags}|{value}|mn|", value.len()));
+            side.lines(key);
+        }
+    }
+    sides[0].client.demote_all(keys.len() as u64);
+    keys
 }
 
 fn compare_lines(ours: Subject, request: fn(&mut Generator, &str) -> String) {
@@ -322,6 +343,14 @@ on_both_drivers! {
 
     fn binary_replies_match(launch) {
         compare_binary(Subject { server: launch.start(), has_empties: true });
+    }
+}
+
+#[test]
+fn replies_match_for_values_on_flash() {
+    for compare in [compare_text, compare_meta, compare_binary] {
+        let flash = FlashFile::new();
+        compare(Subject { server: flash.used_by(Launch::new(), "64M").start(), has_empties: true });
     }
 }
 

@@ -60,7 +60,7 @@ fn tuning_is_logged_and_what_would_change_capacity_or_security_is_refused() {
     for flags in [
         "-S",
         "-Z",
-        "-o ext_path=/tmp/x:1G",
+        "-o proxy_config=routes.lua",
         "-o drop_privileges",
         "-o ssl_key=k",
         "-B http",

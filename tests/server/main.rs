@@ -13,6 +13,7 @@ mod demo;
 mod differential;
 mod drivers;
 mod flags;
+mod flash;
 mod guards;
 mod large;
 mod leases;

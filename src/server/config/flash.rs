@@ -53,7 +53,7 @@ impl FlashSettings {
         for option in options {
             match option {
                 ExtendedOption::FlashPath(file) => files.push(file.clone()),
-                &ExtendedOption::Flash(setting) => tune_flash(&mut tuning, setting),
+                &ExtendedOption::Flash(setting) => tuning = tuned(tuning, setting),
                 _ => {}
             }
         }
@@ -70,11 +70,12 @@ impl FlashSettings {
     }
 }
 
-pub fn tune_flash(tuning: &mut FlashTuning, setting: FlashSetting) {
+pub fn tuned(mut tuning: FlashTuning, setting: FlashSetting) -> FlashTuning {
     match setting {
         FlashSetting::ItemSize(bytes) => tuning.item_size = bytes,
         FlashSetting::ItemAge(seconds) => tuning.item_age = (seconds < u32::MAX).then_some(seconds),
         FlashSetting::RecacheRate(rate) => tuning.recache_rate = rate,
         FlashSetting::MaxFrag { percent } => tuning.max_frag = f64::from(percent) / 100.0,
     }
+    tuning
 }

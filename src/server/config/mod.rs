@@ -21,7 +21,7 @@ pub use buffers::BufferSizes;
 pub use commands::AllowedCommands;
 pub use commands::CommandSettings;
 pub use credentials::CredentialOptions;
-pub use flash::{FlashPath, tune_flash};
+pub use flash::{FlashPath, tuned};
 pub use mcrouter::McrouterFlags;
 pub use options::{LogFormat, Options, RestartOptions};
 pub use pipeline::{FollowOptions, MaxLag};

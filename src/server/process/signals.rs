@@ -39,7 +39,8 @@ pub enum Signalled {
 impl Signals {
     pub fn block() -> Result<Self, StartError> {
         let signals = SigSet::from_iter(STOP_SIGNALS) | Signal::SIGHUP;
-        let blocked = signals
+        // A write past `ulimit -f` then fails like any other.
+        let blocked = (signals | Signal::SIGXFSZ)
             .thread_block()
             .and_then(|()| SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC));
         blocked.map(Self).map_err(StartError::system("block signals"))

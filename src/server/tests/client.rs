@@ -127,6 +127,16 @@ impl TestClient {
                 self.values = Default::default();
                 (write!(out, "delete-prefix c{}:\r\n", self.number), Some(Expected::Ok))
             }
+            36..40
+                if !model.is_memory_short
+                    && let Some(value) = &mut self.values[index] =>
+            {
+                value.bytes += 2;
+                (
+                    write!(out, "ms {key} 2 MA O{serial}\r\n..\r\n"),
+                    Some(Expected::OwnWrite { serial }),
+                )
+            }
             dice @ 36..75 => {
                 // A get that touches goes to the key's owner.
                 let touch = if dice < 50 { " T0" } else { "" };
@@ -140,7 +150,7 @@ impl TestClient {
                 (write!(out, "md row{row} O{serial}\r\n"), Some(expected))
             }
             78..90 if let Some((row, token, version)) = self.fills.pop() => (
-                write!(out, "lease-set row{row} {token} 0 0 8\r\n{version:08}\r\n"),
+                write!(out, "lease-set row{row} {token} 0 0 64\r\n{version:064}\r\n"),
                 Some(Expected::Fill),
             ),
             _ => {

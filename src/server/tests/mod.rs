@@ -1,7 +1,7 @@
 //! Several cores in one thread and in virtual time, on simulated drivers, against a model.
 //!
 //! A seed decides which core or client takes each step, how input and output are cut, when clients
-//! close, and when a takeover begins. `FIRST_SEED` and `SEEDS` choose other seeds.
+//! close, when a takeover begins, and what a disk does. `FIRST_SEED` and `SEEDS` choose other seeds.
 
 mod client;
 mod model;
@@ -16,6 +16,7 @@ use rand::{RngExt, SeedableRng};
 
 use crate::base::sabotage;
 use crate::io::simulated::Network;
+use crate::store::FlashCount;
 use client::TestClient;
 use model::Model;
 use node::{CORES, Node};
@@ -36,12 +37,23 @@ struct Met {
     full_batches: usize,
     deferred_writes: usize,
     evictions: u64,
+    /// The most that one process has had of each of [`FLASH_COUNTS`].
+    flash: [u64; FLASH_COUNTS.len()],
 }
+
+const FLASH_COUNTS: [FlashCount; 6] = [
+    FlashCount::Hits,
+    FlashCount::Recached,
+    FlashCount::BadChecksums,
+    FlashCount::ReadErrors,
+    FlashCount::WriteErrors,
+    FlashCount::ExtentsEvicted,
+];
 
 fn run(seed: u64, met: &mut Met) {
     let (mut random, network) = (SmallRng::seed_from_u64(seed), Network::new(seed));
     let is_memory_short = seed % 2 == 1;
-    let mut node = Node::new(&network, seed, if is_memory_short { 3 << 20 } else { 48 << 20 });
+    let mut node = Node::new(&network, seed, is_memory_short);
     let mut model = Model::new(seed, is_memory_short);
     let mut clients =
         Vec::from_iter((0..CLIENTS).map(|_| TestClient::new(network.connect(), &mut model)));
@@ -71,6 +83,9 @@ fn run(seed: u64, met: &mut Met) {
             1500.. => client.step(is_sending, &mut model, &mut random),
             _ => {}
         }
+        for (most, count) in met.flash.iter_mut().zip(FLASH_COUNTS) {
+            *most = node.flash_count(count).max(*most);
+        }
         met.takeovers += usize::from(node.finish_takeover());
     }
     met.hits += model.hits;
@@ -83,11 +98,19 @@ fn replies_keep_their_order_and_show_every_acknowledged_write() {
     let number = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
     let (first, mut met) = (number("FIRST_SEED", 0), Met::default());
     (first..first + number("SEEDS", 12)).for_each(|seed| run(seed, &mut met));
-    let Met { hits, refused_fills, takeovers, closes, full_batches, deferred_writes, evictions } =
-        met;
+    let Met {
+        hits,
+        refused_fills,
+        takeovers,
+        closes,
+        full_batches,
+        deferred_writes,
+        evictions,
+        flash,
+    } = met;
     let counts =
         [hits, refused_fills, takeovers, closes, full_batches, deferred_writes, evictions as usize];
-    assert!(!counts.contains(&0), "{met:?}");
+    assert!(!counts.contains(&0) && !flash.contains(&0), "{met:?}");
 }
 
 /// Plants a bug by switching a safeguard off, and returns what the model first complains of.

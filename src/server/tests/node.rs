@@ -12,13 +12,13 @@ use crate::protocol::{
 };
 use crate::server::config::{AllowedCommands, BufferSizes, CommandSettings, WorkerSettings};
 use crate::server::engine::{Admin, Budget, Cache, EngineParts};
-use crate::server::handoff::{Start, Workers};
+use crate::server::handoff::{FlashFile, Start, Workers};
 use crate::server::mailbox::{CoreId, Mailboxes};
 use crate::server::observe::{Telemetry, Watchers};
 use crate::server::roles::Role;
 use crate::server::security::Security;
 use crate::server::worker::{CoreSockets, Worker, WorkerParts};
-use crate::store::{Config, Store};
+use crate::store::{Config, FlashCount, FlashTuning, Geometry, Store};
 
 pub const CORES: usize = 3;
 pub const MAX_ITEM_BYTES: usize = 600 << 10;
@@ -39,11 +39,40 @@ pub struct Node {
     network: Network,
     file: File,
     config: Config,
+    disk: Disk,
     clock: Clock,
     waker: Waker,
     process: SimulatedProcess,
     /// While the cores halt: whether the successor will win.
     takeover: Option<bool>,
+}
+
+/// A node's flash, which has no file unless the seed gives it some.
+struct Disk {
+    files: &'static [FlashFile],
+    geometry: Geometry,
+    tuning: FlashTuning,
+    is_faulty: bool,
+}
+
+impl Disk {
+    /// If memory is short, so is flash, and it fails too. Otherwise every value goes there at once.
+    fn new(has_flash: bool, is_memory_short: bool) -> Self {
+        let bytes = if is_memory_short { 5 << 20 } else { 64 << 20 };
+        let sizes = if has_flash { vec![bytes; 2] } else { Vec::new() };
+        let file = |&bytes| {
+            let file = tempfile::tempfile().unwrap();
+            file.set_len(bytes).unwrap();
+            FlashFile { file, path: "flash".into(), bytes, id: 0 }
+        };
+        let item_age = (!is_memory_short).then_some(0);
+        Self {
+            files: Vec::from_iter(sizes.iter().map(file)).leak(),
+            geometry: Geometry::with_extents_of(1 << 20, &sizes),
+            tuning: FlashTuning { item_size: 0, item_age, ..FlashTuning::default() },
+            is_faulty: is_memory_short,
+        }
+    }
 }
 
 struct SimulatedProcess {
@@ -110,20 +139,22 @@ pub fn engine_parts(store: Store, waker: &Waker) -> EngineParts {
 }
 
 impl SimulatedProcess {
-    fn new(store: Store, network: &Network, clock: Clock, waker: &Waker) -> Self {
+    fn new(mut store: Store, disk: &Disk, network: &Network, clock: Clock, waker: &Waker) -> Self {
+        store.use_flash(disk.geometry.clone(), disk.tuning);
         let engine = engine_parts(store, waker);
         let (workers, channels) = Workers::new(&engine, Role::Cache);
         let core = |(id, control): (CoreId, _)| {
             let listeners = Vec::from_iter((id.0 == 0).then(Network::handle));
-            let (sockets, driver) =
+            let (sockets, mut driver) =
                 (CoreSockets { listeners, ports: Vec::new() }, network.driver());
+            driver.disk.is_faulty = disk.is_faulty;
             let parts = WorkerParts {
                 id,
                 engine,
                 settings: WORKER_SETTINGS,
                 clock,
                 sockets,
-                flash_files: &[],
+                flash_files: disk.files,
                 control,
             };
             (Worker::new(parts, Cache, driver.now()).unwrap(), driver)
@@ -140,23 +171,26 @@ impl SimulatedProcess {
 }
 
 impl Node {
-    pub fn new(network: &Network, seed: u64, memory_bytes: usize) -> Self {
+    pub fn new(network: &Network, seed: u64, is_memory_short: bool) -> Self {
+        let memory_bytes = if is_memory_short { 3 << 20 } else { 48 << 20 };
+        let disk = Disk::new(seed % 4 >= 2, is_memory_short);
         let config = Config {
             memory_bytes,
             // For some seeds, one core owns no shard.
             shards: CORES - (seed % 2) as usize,
             max_item_bytes: MAX_ITEM_BYTES,
             seed,
+            flash: disk.geometry.shape([].into_iter()),
             ..Config::default()
         };
         let (file, waker) = (tempfile::tempfile().unwrap(), Waker::new().unwrap());
         file.set_len(memory_bytes as u64).unwrap();
         let clock = Clock::new(network.driver().now(), STARTED_AT);
-        let mut process =
-            SimulatedProcess::new(Store::create_in(&file, config).unwrap(), network, clock, &waker);
+        let store = Store::create_in(&file, config).unwrap();
+        let mut process = SimulatedProcess::new(store, &disk, network, clock, &waker);
         process.workers.start(Start::Cold, Vec::new());
         process.unpark();
-        Self { network: network.clone(), file, config, clock, waker, process, takeover: None }
+        Self { network: network.clone(), file, config, disk, clock, waker, process, takeover: None }
     }
 
     /// One turn of a core. Returns its [`Worker::congestion`].
@@ -187,13 +221,19 @@ impl Node {
                 *snapshot = ciborium::from_reader(&message[..]).unwrap();
             }
             let store = Store::attach(&self.file, self.config).unwrap();
-            self.process = SimulatedProcess::new(store, &self.network, self.clock, &self.waker);
+            self.process =
+                SimulatedProcess::new(store, &self.disk, &self.network, self.clock, &self.waker);
             self.process.workers.start(Start::Takeover, connections);
         } else {
             self.process.workers.resume(connections);
         }
         self.process.unpark();
         true
+    }
+
+    /// Of the present process.
+    pub fn flash_count(&self, count: FlashCount) -> u64 {
+        self.process.workers.store.flash_count(count)
     }
 
     pub fn evictions(&self) -> u64 {
@@ -204,6 +244,8 @@ impl Node {
 impl Drop for Node {
     /// The mappings are never unmapped, so this frees their pages.
     fn drop(&mut self) {
-        let _ = self.file.set_len(0);
+        for file in self.disk.files.iter().map(|flash| &flash.file).chain([&self.file]) {
+            let _ = file.set_len(0);
+        }
     }
 }

@@ -55,7 +55,7 @@ impl Shard<'_> {
         if tier.compaction.is_some() || log.space.writable(device).any(Extent::is_free) {
             return;
         }
-        let max_frag = tier.tuning.map_or(0.0, |tuning| tuning.max_frag);
+        let max_frag = tier.tuning.max_frag;
         let is_worth_it = |extent: &Extent| {
             let live = extent.live_bytes();
             live as f64 <= max_frag * device.geometry.room_bytes() as f64

@@ -78,7 +78,7 @@ impl<'m> Shard<'m> {
 
     pub(super) fn is_movable(&self, header: ItemHeader) -> bool {
         let bytes = header.key_bytes() + header.value_bytes() + MEMCACHED_OVERHEAD_BYTES;
-        self.flash.tuning.is_some_and(|tuning| bytes > tuning.item_size as usize)
+        bytes > self.flash.tuning.item_size as usize
             && !header.is_stub()
             && header.value_bytes() >= MIN_VALUE_BYTES
             && record::bytes_of(header) <= self.flash.device.geometry.room_bytes()
@@ -231,7 +231,7 @@ impl<'m> Shard<'m> {
 
     /// An item of several chunks may start in the class below the one that would hold it.
     fn least_movable_class(&self) -> Class {
-        let item_size = self.flash.tuning.map_or(0, |tuning| tuning.item_size as usize);
+        let item_size = self.flash.tuning.item_size as usize;
         let bytes =
             item_size.saturating_sub(MEMCACHED_OVERHEAD_BYTES).clamp(MIN_VALUE_BYTES, PAGE_BYTES);
         let class = Class::holding(bytes / WORD_BYTES);

@@ -26,6 +26,7 @@ mod stats;
 mod tuning;
 
 use std::cell::Cell;
+use std::mem;
 use std::time::Duration;
 
 use super::format::item::ItemHeader;
@@ -33,6 +34,7 @@ use super::index::Slot;
 use super::key::ShardId;
 use super::shard::Shard;
 use super::{Config, Store};
+use crate::base::latest::{Latest, LatestCopy};
 use crate::base::time::{Moment, UnixTime};
 use crate::base::transfer::Transfer;
 use compaction::Compaction;
@@ -45,7 +47,7 @@ use recache::RecentReads;
 use space::Space;
 pub use stats::FlashCount;
 use stats::FlashCounts;
-pub use tuning::{FlashTuning, SharedTuning};
+pub use tuning::FlashTuning;
 
 /// How often a shard looks at its deadlines and its tuning.
 const TICK: Duration = Duration::from_millis(100);
@@ -61,7 +63,7 @@ const CRAWLED_BUCKETS: usize = 2;
 /// What the shards share. It has no extents unless [`Store::use_flash`] has given it some.
 pub(super) struct Flash {
     geometry: Geometry,
-    tuning: SharedTuning,
+    tuning: Latest<FlashTuning>,
     counts: Box<[FlashCounts]>,
 }
 
@@ -73,8 +75,8 @@ pub(super) struct FlashTier<'m> {
     recent_reads: RecentReads,
     hand: Hand,
     compaction: Option<Compaction<'m>>,
-    /// This shard's copy, from its first tick on.
-    tuning: Option<FlashTuning>,
+    tuning: LatestCopy<FlashTuning>,
+    has_started: bool,
     /// The memory of the items that could be demoted. After a warm start, it is at first too high.
     movable_bytes: Cell<usize>,
     /// Whether values can be written now.
@@ -86,7 +88,7 @@ pub(super) struct FlashTier<'m> {
 impl Flash {
     pub fn new(config: &Config) -> Self {
         let counts = (0..config.shards).map(|_| FlashCounts::default()).collect();
-        Self { geometry: Geometry::default(), tuning: SharedTuning::default(), counts }
+        Self { geometry: Geometry::default(), tuning: Latest::default(), counts }
     }
 }
 
@@ -95,7 +97,7 @@ impl Store {
     pub fn use_flash(&mut self, geometry: Geometry, tuning: FlashTuning) {
         assert_eq!(geometry.extents(), self.config.flash.extents);
         self.flash.geometry = geometry;
-        self.flash.tuning.change(|old| *old = tuning);
+        self.tune_flash(tuning);
     }
 
     #[inline]
@@ -103,8 +105,12 @@ impl Store {
         self.config.flash.extents > 0
     }
 
-    pub fn flash_tuning(&self) -> &SharedTuning {
-        &self.flash.tuning
+    pub fn flash_tuning(&self) -> FlashTuning {
+        *self.flash.tuning.snapshot()
+    }
+
+    pub fn tune_flash(&self, tuning: FlashTuning) {
+        self.flash.tuning.publish(tuning);
     }
 }
 
@@ -120,7 +126,8 @@ impl<'m> FlashTier<'m> {
             recent_reads: RecentReads::new(shard_bytes),
             hand: Hand::default(),
             compaction: None,
-            tuning: None,
+            tuning: store.flash.tuning.snapshot(),
+            has_started: false,
             movable_bytes: Cell::new(0),
             is_usable: false,
             next_tick: Moment::default(),
@@ -137,12 +144,12 @@ impl Shard<'_> {
             return;
         }
         self.flash.next_tick = now + TICK;
-        self.retune(self.store.flash.tuning.get());
+        self.refresh_tuning();
         let tier = &mut self.flash;
         tier.device.check_deadlines();
         tier.reads.fail_overdue(&mut tier.device);
         tier.is_usable = tier.log.can_write(&tier.device);
-        tier.hand.tick(tier.tuning.and_then(|tuning| tuning.item_age), now);
+        tier.hand.tick(tier.tuning.item_age, now);
         tier.device.counts.set_movable_bytes(tier.movable_bytes.get());
         if now >= tier.next_tidying {
             tier.next_tidying = now + TIDY_INTERVAL;
@@ -207,12 +214,14 @@ impl Shard<'_> {
         }
     }
 
-    fn retune(&mut self, tuning: FlashTuning) {
-        let old = self.flash.tuning.replace(tuning);
-        if old.is_none() {
-            self.flash.log.space.resume();
+    fn refresh_tuning(&mut self) {
+        let (item_size, tier) = (self.flash.tuning.item_size, &mut self.flash);
+        tier.tuning.refresh(&self.store.flash.tuning);
+        let is_first = !mem::replace(&mut tier.has_started, true);
+        if is_first {
+            tier.log.space.resume();
         }
-        if old.is_none_or(|old| old.item_size != tuning.item_size) {
+        if is_first || tier.tuning.item_size != item_size {
             self.flash.movable_bytes.set(self.most_movable_bytes());
         }
     }

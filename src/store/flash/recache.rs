@@ -49,7 +49,7 @@ impl<'m> Shard<'m> {
         copy @ (value, _): (&[u8], Pointer),
         now: UnixTime,
     ) {
-        let is_hot = match self.flash.tuning.map_or(0, |tuning| tuning.recache_rate) {
+        let is_hot = match self.flash.tuning.recache_rate {
             0 => false,
             1 => true,
             _ => self.flash.recent_reads.is_repeated(key.hash, value.len()),

@@ -17,7 +17,7 @@ counts! {
         ReadErrors "extstore_read_errors" => "flash_read_errors_total" "Reads of flash that failed or took too long",
         WriteErrors "extstore_write_errors" => "flash_write_errors_total" "Writes to flash that failed or took too long",
         Rescued "extstore_compact_rescues" => "flash_rescued_items_total" "Values that compaction wrote again",
-        NotRescued "extstore_compact_lost",
+        NotRescued "extstore_compact_skipped",
         ExtentsOpened "extstore_page_allocs",
         ExtentsEvicted "extstore_page_evictions",
         ExtentsReclaimed "extstore_page_reclaims",

@@ -1,7 +1,5 @@
 //! The settings of the flash tier that can change while it runs.
 
-use parking_lot::Mutex;
-
 /// They have the names of memcached's `ext_*` options.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct FlashTuning {
@@ -16,22 +14,8 @@ pub struct FlashTuning {
     pub max_frag: f64,
 }
 
-/// The tuning of all shards, each of which keeps a copy.
-#[derive(Default)]
-pub struct SharedTuning(Mutex<FlashTuning>);
-
 impl Default for FlashTuning {
     fn default() -> Self {
         Self { item_size: 512, item_age: None, recache_rate: 2000, max_frag: 0.8 }
-    }
-}
-
-impl SharedTuning {
-    pub fn get(&self) -> FlashTuning {
-        *self.0.lock()
-    }
-
-    pub fn change(&self, change: impl FnOnce(&mut FlashTuning)) {
-        change(&mut self.0.lock());
     }
 }

@@ -1,5 +1,6 @@
 mod curve;
 mod eviction;
+mod flash;
 mod format;
 mod history;
 mod leases;

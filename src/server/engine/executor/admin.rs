@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::why::source_of;
 use super::{Executor, expires};
 use crate::protocol::{Command, Detail, Failure, Reply, Topic, encode};
-use crate::server::config::tune_flash;
+use crate::server::config::tuned;
 use crate::server::mailbox::Call;
 use crate::server::observe::prefix_counts;
 use crate::store::Shard;
@@ -51,7 +51,7 @@ impl Executor {
             }
             Command::MemoryLimit { megabytes } => answer(self.limit_memory(megabytes)),
             Command::TuneFlash(setting) => {
-                self.store.flash_tuning().change(|tuning| tune_flash(tuning, setting));
+                self.store.tune_flash(tuned(self.store.flash_tuning(), setting));
                 self.mailboxes.nudge_all();
                 answer(Reply::Ok);
             }

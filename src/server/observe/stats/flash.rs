@@ -11,7 +11,7 @@ const ALWAYS_ZERO: [&str; 5] = [
     "get_oom_extstore",
     "extstore_compact_resc_cold",
     "extstore_compact_resc_old",
-    "extstore_compact_skipped",
+    "extstore_compact_lost",
 ];
 
 pub fn add_rows(store: &Store, table: &mut StatTable) {
@@ -46,7 +46,7 @@ pub fn add_rows(store: &Store, table: &mut StatTable) {
 }
 
 pub fn report_settings(store: &Store, lines: &mut Lines) {
-    let tuning = store.flash_tuning().get();
+    let tuning = store.flash_tuning();
     lines.stat("ext_item_size", tuning.item_size);
     lines.stat("ext_item_age", tuning.item_age.unwrap_or(u32::MAX));
     lines.stat("ext_recache_rate", tuning.recache_rate);
