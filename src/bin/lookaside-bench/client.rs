@@ -113,7 +113,7 @@ impl<'w> Client<'w> {
         let mut client = Self {
             workload,
             fixed_reply,
-            data: Data::new(workload.key_bytes, workload.sizes()),
+            data: workload.data(),
             random: SmallRng::seed_from_u64(getrandom::u64()?),
             zipf: workload
                 .zipf

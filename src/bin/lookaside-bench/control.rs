@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use indicatif::ProgressBar;
 use rustls::StreamOwned;
 
-use crate::data::{Data, Id};
+use crate::data::Id;
 use crate::replies::{Counts, Expected, Replies};
 use crate::tls::Connector;
 use crate::workload::{Protocol, Workload};
@@ -111,7 +111,7 @@ impl Control {
 
     /// Stores every key of the workload.
     pub fn preload(&mut self, workload: &Workload, progress: &ProgressBar) -> Result<()> {
-        let data = Data::new(workload.key_bytes, workload.sizes());
+        let data = workload.data();
         let (mut replies, mut counts) = (Replies::new(Protocol::Text), Counts::default());
         let mut ids = (0..workload.keys.get()).map(Id::new).peekable();
         let mut batch = Vec::new();

@@ -1,7 +1,23 @@
 //! Keys and values. A value starts with its key's id and has a length that
 //! the id decides, so every reply can be checked without remembering any.
 
+use std::borrow::Cow;
+use std::sync::LazyLock;
+
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+
 pub const ID_BYTES: usize = 8;
+/// So many that values which are stored side by side seldom share any.
+const NOISE_OFFSETS: usize = 32 << 20;
+const MAX_NOISE_VALUE_BYTES: usize = 1 << 20;
+
+/// The random bytes that incompressible values are cut from.
+static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let mut noise = vec![0; NOISE_OFFSETS + MAX_NOISE_VALUE_BYTES];
+    SmallRng::seed_from_u64(0).fill_bytes(&mut noise);
+    noise
+});
 
 /// A key's number in hexadecimal, which is how the key ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,7 +44,9 @@ pub struct Data {
     key_prefix: Vec<u8>,
     sizes: Sizes,
     /// Every value, but for its first bytes.
-    pattern: Vec<u8>,
+    pattern: Cow<'static, [u8]>,
+    /// The bits of an id's hash that say where in the pattern its value starts.
+    offset_mask: usize,
 }
 
 impl Data {
@@ -37,7 +55,16 @@ impl Data {
             key_prefix: b"bench:".iter().copied().cycle().take(key_bytes - ID_BYTES).collect(),
             sizes,
             pattern: (b'A'..=b'w').cycle().take(sizes.most as usize).collect(),
+            offset_mask: 0,
         }
+    }
+
+    /// Values are at most 1 MiB.
+    pub fn incompressible(key_bytes: usize, sizes: Sizes) -> Self {
+        let limit = |bytes: u32| bytes.min(MAX_NOISE_VALUE_BYTES as u32);
+        let sizes = Sizes { least: limit(sizes.least), most: limit(sizes.most) };
+        let pattern = Cow::Borrowed(NOISE.as_slice());
+        Self { pattern, offset_mask: NOISE_OFFSETS - 1, ..Self::new(key_bytes, sizes) }
     }
 
     pub fn key_bytes(&self) -> usize {
@@ -60,8 +87,8 @@ impl Data {
         let Sizes { least, most } = self.sizes;
         let scrambled = u64::from_le_bytes(id.0).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
         let bytes = least as usize + ((scrambled * u64::from(most - least + 1)) >> 32) as usize;
-        let head = bytes.min(ID_BYTES);
-        [&id.0[..head], &self.pattern[head..bytes]]
+        let (head, offset) = (bytes.min(ID_BYTES), scrambled as usize & self.offset_mask);
+        [&id.0[..head], &self.pattern[offset + head..offset + bytes]]
     }
 
     /// The value's length, a line end, and the value as a data block.
@@ -81,5 +108,25 @@ impl Data {
         self.write_key(id, out);
         out.extend_from_slice(b" 0 0 ");
         self.write_block(id, out);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use flate2::Compression;
+    use flate2::write::DeflateEncoder;
+
+    use super::*;
+
+    #[test]
+    fn incompressible_values_do_not_shrink_even_side_by_side() {
+        let data = Data::incompressible(20, Sizes { least: 1024, most: 1024 });
+        let mut encoder = DeflateEncoder::new(Vec::new(), Compression::default());
+        for id in (0..100).map(Id::new) {
+            encoder.write_all(&data.value(&id).concat()).unwrap();
+        }
+        assert!(encoder.finish().unwrap().len() > 99 * 1024);
     }
 }

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
 use serde::{Deserialize, Serialize};
 
-use crate::data::{ID_BYTES, Sizes};
+use crate::data::{Data, ID_BYTES, Sizes};
 
 const MAX_DATAGRAM_BYTES: usize = 65_000;
 /// All but the key and the value of the longest request.
@@ -73,6 +73,9 @@ pub struct Workload {
     /// Spread the lengths of values evenly from --value-bytes up to this
     #[arg(long)]
     pub max_value_bytes: Option<u32>,
+    #[arg(skip)]
+    #[serde(skip)]
+    pub incompressible: bool,
 }
 
 impl Default for Workload {
@@ -115,6 +118,11 @@ impl Workload {
     /// Whether a null server can answer it without parsing.
     pub fn suits_fixed_reply(&self) -> bool {
         self.suits_null_server() && self.set_ratio == 0.0
+    }
+
+    pub fn data(&self) -> Data {
+        let new = if self.incompressible { Data::incompressible } else { Data::new };
+        new(self.key_bytes, self.sizes())
     }
 
     pub fn sizes(&self) -> Sizes {

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::shapes::Shapes;
 use crate::control::Control;
-use crate::data::{ID_BYTES, Id};
+use crate::data::{Data, ID_BYTES, Id};
 
 /// Keys in a multiget. One that it names twice misses once, as it would one by one.
 pub const BATCH: usize = 100;
@@ -40,6 +40,8 @@ pub struct LookAside {
     /// Lifetimes are divided by this.
     pub speed_up: u32,
     pub counts: Misses,
+    /// The load generator's keys and values, to use instead. Their sizes must be those of `shapes`.
+    pub data: Option<Data>,
     /// Sets ask for no reply, and leave with the next get.
     unsent: Vec<u8>,
 }
@@ -47,7 +49,8 @@ pub struct LookAside {
 impl LookAside {
     pub fn connect(server: &str, shapes: Shapes) -> Result<Self> {
         let control = Control::connect(server)?;
-        Ok(Self { control, shapes, speed_up: 1, counts: Misses::default(), unsent: Vec::new() })
+        let counts = Misses::default();
+        Ok(Self { control, shapes, speed_up: 1, counts, data: None, unsent: Vec::new() })
     }
 
     /// Returns once the server has applied it all.
@@ -125,6 +128,9 @@ impl LookAside {
     }
 
     fn value(&self, number: u32) -> Vec<u8> {
+        if let Some(data) = &self.data {
+            return data.value(&Id::new(number)).concat();
+        }
         let bytes = self.shapes.of(number).value_bytes;
         let mut value = Id::new(number).0.repeat(bytes.div_ceil(ID_BYTES));
         value.truncate(bytes);
@@ -132,6 +138,9 @@ impl LookAside {
     }
 
     fn write_key(&mut self, number: u32) {
+        if let Some(data) = &self.data {
+            return data.write_key(Id::new(number), &mut self.unsent);
+        }
         let padding = self.shapes.of(number).key_bytes - ID_BYTES;
         self.unsent.resize(self.unsent.len() + padding, self.shapes.key_letter());
         self.unsent.extend(Id::new(number).0);

@@ -4,6 +4,7 @@
 
 mod certificate;
 mod chart;
+mod flash;
 mod generators;
 mod host;
 mod memory;
@@ -50,7 +51,10 @@ pub struct Options {
     /// For the memory part: replay the files here that are named *.trace or *.trace.xz too
     #[arg(long, value_name = "DIRECTORY")]
     traces: Option<PathBuf>,
-    /// Run only the loads, of speed or routing, or the measures of memory whose name contains this, and write no files
+    /// For the flash part: put the servers' files here, on a disk with 3 GB free
+    #[arg(long, value_name = "DIRECTORY", default_value = "/var/tmp")]
+    flash_dir: PathBuf,
+    /// Run only the loads, of speed or routing, or the measures, of memory or flash, whose name contains this, and write no files
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     only: Option<String>,
     /// Where to write the table, the chart and every round's figures
@@ -84,6 +88,8 @@ enum Part {
     Load,
     /// Capacity, misses, the miss-ratio curve, recency, reaction and latency
     Memory,
+    /// Values on flash: drops, misses, memory, cpu, latency and writes, named as in "cpu 4 KB"
+    Flash,
     /// Stops, starts and takeovers with -e, in /dev/shm
     Restart,
     /// The router beside twemproxy
@@ -185,6 +191,13 @@ pub fn run(options: &Options) -> Result<()> {
         println!("{report}");
         options.write("memory.md", &report)?;
         options.write("misses.svg", &chart.unwrap_or_default())?;
+        has_run = true;
+    }
+    if options.runs(Part::Flash)
+        && let Some(report) = flash::run(options, &setting, cpus)?
+    {
+        println!("{report}");
+        options.write("flash.md", &report)?;
         has_run = true;
     }
     type Run = fn(&Options, &Setting, Cpus) -> Result<String>;

@@ -164,6 +164,14 @@ impl Server {
         Ok(kilobytes.context("the server has exited")?.trim().parse::<f64>()? * 1024.0)
     }
 
+    /// A counter of `/proc/PID/io`.
+    pub fn io_bytes(&self, name: &str) -> Result<f64> {
+        let path = format!("/proc/{}/io", self.child.id());
+        let text = fs::read_to_string(&path).with_context(|| format!("cannot read {path}"))?;
+        let bytes = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": "));
+        Ok(bytes.with_context(|| format!("{path} has no {name}"))?.parse()?)
+    }
+
     pub fn cpu_seconds(&self) -> Result<f64> {
         let clock = clock_getcpuclockid(Pid::from_raw(self.child.id() as i32))?;
         Ok(Duration::from(clock.now()?).as_secs_f64())
