@@ -51,7 +51,7 @@ impl Case<'_> {
 struct Tables(Vec<(&'static str, Section)>);
 
 impl Tables {
-    fn get(&mut self, measure: &'static str, new: fn() -> Section) -> &mut Section {
+    fn get(&mut self, measure: &'static str, new: NewSection) -> &mut Section {
         let index = self.0.iter().position(|(name, _)| *name == measure).unwrap_or_else(|| {
             self.0.push((measure, new()));
             self.0.len() - 1
@@ -60,10 +60,11 @@ impl Tables {
     }
 }
 
+type NewSection = fn() -> Section;
 type Measure = fn(&mut Race, &mut Section) -> Result<()>;
 
 /// These share one fill, in this order: each leaves the caches fit for the next.
-const ON_HELD_KEYS: [(&str, fn() -> Section, Measure); 4] = [
+const ON_HELD_KEYS: [(&str, NewSection, Measure); 4] = [
     ("memory", memory::section, memory::measure),
     ("cpu", cpu::section, cpu::measure),
     ("latency", latency::section, latency::measure),
