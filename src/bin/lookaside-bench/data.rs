@@ -45,8 +45,8 @@ pub struct Data {
     sizes: Sizes,
     /// Every value, but for its first bytes.
     pattern: Cow<'static, [u8]>,
-    /// The bits of an id's hash that say where in the pattern its value starts.
-    offset_mask: usize,
+    /// How many places in the pattern a value may start at.
+    offsets: u64,
 }
 
 impl Data {
@@ -55,7 +55,7 @@ impl Data {
             key_prefix: b"bench:".iter().copied().cycle().take(key_bytes - ID_BYTES).collect(),
             sizes,
             pattern: (b'A'..=b'w').cycle().take(sizes.most as usize).collect(),
-            offset_mask: 0,
+            offsets: 1,
         }
     }
 
@@ -64,7 +64,7 @@ impl Data {
         let limit = |bytes: u32| bytes.min(MAX_NOISE_VALUE_BYTES as u32);
         let sizes = Sizes { least: limit(sizes.least), most: limit(sizes.most) };
         let pattern = Cow::Borrowed(NOISE.as_slice());
-        Self { pattern, offset_mask: NOISE_OFFSETS - 1, ..Self::new(key_bytes, sizes) }
+        Self { pattern, offsets: NOISE_OFFSETS as u64, ..Self::new(key_bytes, sizes) }
     }
 
     pub fn key_bytes(&self) -> usize {
@@ -87,7 +87,7 @@ impl Data {
         let Sizes { least, most } = self.sizes;
         let scrambled = u64::from_le_bytes(id.0).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
         let bytes = least as usize + ((scrambled * u64::from(most - least + 1)) >> 32) as usize;
-        let (head, offset) = (bytes.min(ID_BYTES), scrambled as usize & self.offset_mask);
+        let (head, offset) = (bytes.min(ID_BYTES), ((scrambled * self.offsets) >> 32) as usize);
         [&id.0[..head], &self.pattern[offset + head..offset + bytes]]
     }
 
