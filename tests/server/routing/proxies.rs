@@ -1,45 +1,14 @@
 //! Another program's router as a pool's server.
 
-use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::process::{Child, Command};
 use std::thread;
 
 use nix::sys::signal::Signal;
-use tempfile::TempDir;
 
 use super::await_all_up;
-use crate::harness::{Client, Deployment, Launch, Server, private_address, wait_until};
-
-struct Twemproxy {
-    child: Child,
-    _directory: TempDir,
-}
-
-impl Twemproxy {
-    fn start(address: SocketAddr, server: SocketAddr) -> Self {
-        let (directory, stats) = (TempDir::new().unwrap(), private_address());
-        let file = directory.path().join("yml");
-        let pool = format!("pool:\n  listen: {address}\n  servers:\n    - {server}:1\n");
-        fs::write(&file, pool).unwrap();
-        let child = Command::new("/usr/sbin/nutcracker")
-            .args(["-v", "0", "-a", &stats.ip().to_string(), "-s", &stats.port().to_string(), "-c"])
-            .arg(file)
-            .spawn();
-        let child = child.expect("nutcracker, which scripts/test installs");
-        let proxy = Self { child, _directory: directory };
-        wait_until("it listens", || TcpStream::connect(address).is_ok());
-        proxy
-    }
-}
-
-impl Drop for Twemproxy {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
-    }
-}
+use super::twemproxy::Twemproxy;
+use crate::harness::{Client, Deployment, Launch, Server, private_address};
 
 /// A mock, which greets as mcrouter does, and like it hangs up on a command that it lacks.
 fn mock_mcrouter(server: SocketAddr) -> SocketAddr {
@@ -104,7 +73,7 @@ fn check_commands(launch: Launch, proxy: SocketAddr, flush_error: &str) {
 on_both_drivers! {
     fn twemproxy_is_sent_only_the_commands_that_it_has(launch) {
         let (memcached, address) = (Server::memcached(), private_address());
-        let _proxy = Twemproxy::start(address, memcached.address());
+        let _proxy = Twemproxy::in_front_of(&memcached, address);
         check_commands(launch, address, "SERVER_ERROR twemproxy has no flush_all|");
     }
 }
@@ -121,14 +90,14 @@ fn deletes_are_spooled_while_twemproxy_or_its_server_is_down() {
     let file = crate::harness::CacheFile::new();
     let lasting = file.used_by(Launch::new().at(private_address()).flags("--max-downtime 1h"));
     let (cache, address) = (lasting.clone().start(), private_address());
-    let (proxy, deployment) = (Twemproxy::start(address, cache.address()), pool_of(address));
+    let (proxy, deployment) = (Twemproxy::in_front_of(&cache, address), pool_of(address));
     let router = deployment.used_by(Launch::new()).start();
     let client = &mut router.connect();
     ["a", "b", "kept"].iter().for_each(|key| client.set(key, "old"));
 
     drop(proxy);
     client.check("delete a|", "NOT_FOUND|");
-    let _proxy = Twemproxy::start(address, cache.address());
+    let _proxy = Twemproxy::in_front_of(&cache, address);
     await_all_up(client);
     assert_eq!(client.get("a"), None);
 
@@ -147,7 +116,7 @@ fn twemproxy_stays_down_if_only_a_flush_could_make_up_for_what_it_has_missed() {
     let deployment = pool_of(address);
     let mut router = deployment.used_by(Launch::new()).flags("--enable-flush-cmd").start();
     router.connect().check("flush_all|", "OK|");
-    let _proxy = Twemproxy::start(address, memcached.address());
+    let _proxy = Twemproxy::in_front_of(&memcached, address);
     router.await_line("stays down");
     assert_eq!(router.connect().get("k"), None);
 }
@@ -156,7 +125,7 @@ fn twemproxy_stays_down_if_only_a_flush_could_make_up_for_what_it_has_missed() {
 fn a_move_does_not_give_keys_to_a_proxy_that_may_have_old_copies() {
     let (cache, memcached, address) =
         (Launch::new().start(), Server::memcached(), private_address());
-    let _proxy = Twemproxy::start(address, memcached.address());
+    let _proxy = Twemproxy::in_front_of(&memcached, address);
     let deployment = Deployment::of_one_pool(&[&cache]);
     let mut router = deployment.used_by(Launch::new()).start();
     let mut client = router.connect();

@@ -1,4 +1,4 @@
-//! The real twemproxy, to compare placements with.
+//! The real twemproxy.
 
 use std::fs;
 use std::net::{SocketAddr, TcpStream};
@@ -6,7 +6,7 @@ use std::process::{Child, Command};
 
 use tempfile::TempDir;
 
-use crate::harness::{Client, private_address, wait_until};
+use crate::harness::{Client, Server, private_address, wait_until};
 
 pub struct Twemproxy {
     process: Child,
@@ -18,7 +18,15 @@ pub struct Twemproxy {
 impl Twemproxy {
     /// Each pool has its own lines of YAML, and all of the servers.
     pub fn start(pools: &[String], servers: &[String]) -> Self {
-        let addresses = Vec::from_iter(pools.iter().map(|_| private_address()));
+        Self::at(pools.iter().map(|_| private_address()).collect(), pools, servers)
+    }
+
+    /// One pool of one server.
+    pub fn in_front_of(server: &Server, address: SocketAddr) -> Self {
+        Self::at(vec![address], &[String::new()], &[format!("{}:1", server.address())])
+    }
+
+    fn at(addresses: Vec<SocketAddr>, pools: &[String], servers: &[String]) -> Self {
         let servers: String = servers.iter().map(|server| format!("    - {server}\n")).collect();
         let section = |(number, (settings, address))| {
             format!("p{number}:\n  listen: {address}\n  {settings}\n  servers:\n{servers}")
@@ -32,11 +40,13 @@ impl Twemproxy {
             .arg(file)
             .spawn()
             .expect("nutcracker, which scripts/test installs");
-        Self { process, addresses, _directory: directory }
+        let proxy = Self { process, addresses, _directory: directory };
+        let listens = |address| TcpStream::connect(address).is_ok();
+        wait_until("it listens", || proxy.addresses.iter().all(listens));
+        proxy
     }
 
     pub fn connect(&self, pool: usize) -> Client {
-        wait_until("it listens", || TcpStream::connect(self.addresses[pool]).is_ok());
         Client::tcp(self.addresses[pool])
     }
 }
