@@ -57,8 +57,14 @@ fn a_large_cache_is_estimated_and_evictions_go_to_their_family() {
     store(&mut client, "large:", 3000, 1000);
     assert!(figure(&mut client, "small:*", "items").abs_diff(30_000) < 1500);
     assert!(figure(&mut client, "large:*", "bytes").abs_diff(3000 * 1032) < 400_000);
-    store(&mut client, "page:", 300, 30_000);
-    assert!(figure(&mut client, "page:*", "evictions") > 0);
+    // The older items go first, and after so many only one eviction in 32 may be sampled. So
+    // thousands of pages must go too.
+    store(&mut client, "page:", 10_000, 3000);
+    for (family, stored) in [("small:*", 30_000), ("page:*", 10_000)] {
+        let gone = stored - figure(&mut client, family, "items");
+        let evictions = figure(&mut client, family, "evictions");
+        assert!(gone > 5000 && evictions.abs_diff(gone) < gone / 3, "{family} {evictions} {gone}");
+    }
 }
 
 #[test]

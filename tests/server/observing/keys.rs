@@ -64,9 +64,8 @@ fn any_bytes_go_in_and_come_out_of_a_cache_a_router_or_memcached() {
     assert_eq!(cache.connect().exchange(&Packet::new(Packet::GET, "a b")).value, b"text");
     cache.connect().check("mg YSBi b f|", "HD f7|");
     assert_says(&cache, "a b", &["a%20b is on", "4 bytes, or"]);
-    assert!(
-        ["59m", "1h"].iter().any(|ttl| why(&cache, "a b").contains(&format!("ttl        {ttl}")))
-    );
+    let text = why(&cache, "a b");
+    assert!(text.contains("ttl        1h") || text.contains("ttl        59m"), "{text}");
 }
 
 #[test]

@@ -30,7 +30,11 @@ fn following(rig: &Rig, relay: &Relay, name: &str, launch: Launch) -> Launch {
 fn check_waits(rig: &Rig, relay: &Relay, server: &Server) {
     let (mut client, mut other) = (server.connect(), server.connect());
     client.check(CATCH_UP, "OK|");
-    store(&mut client, "user:1 user:2");
+    // The keys miss for a moment after a start, and would go on missing while the relay is silent.
+    wait_until("the keys are served", || {
+        store(&mut client, "user:1 user:2");
+        survivors(&mut client, "user:1 user:2") == "user:1 user:2"
+    });
     relay.set(Mode::Silent);
     rig.database.sql(UPDATE);
     client.check("catch_up 30|mg user:1|", "TIMEOUT|HD|");

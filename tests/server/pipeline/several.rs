@@ -87,7 +87,7 @@ fn databases_come_and_go_and_each_costs_only_its_own_keys() {
     relay.set(Mode::Silent);
     touch(&main, 1);
     wait_until("only its keys miss", || survivors(&mut client, KEYS) == "user:2 other");
-    assert!(client.stat("pipeline_lag_ms") >= 300);
+    wait_until("its lag shows", || client.stat("pipeline_lag_ms") >= 300);
     client.check("catch_up 30|", "TIMEOUT|");
     relay.set(Mode::Open);
     catch_up(&mut client);

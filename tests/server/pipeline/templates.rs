@@ -87,7 +87,9 @@ fn a_file_gives_the_same_templates_and_a_rows_prefix_is_deleted_on_memcached() {
     let deployment = Deployment::new(file, &[&memcached]);
     let router = deployment.used_by(rig.launch("")).start();
     let mut client = router.connect();
-    wait_until("the first deletes are done", || {
+    // The start deletes each template's prefix.
+    client.check("catch_up 60000|", "OK|");
+    wait_until("their keys are served", || {
         store(&mut client, "search:1:a");
         client.get("search:1:a").is_some()
     });

@@ -14,21 +14,19 @@ fn a_commit_is_the_cause_in_a_following_cache_and_behind_a_following_router() {
     let flags = format!("{USERS} --invalidate users=page:*");
     let cache = rig.launch(&flags).start();
     let state = deployment.directory.path().join("state");
-    let router = deployment
+    let following = deployment
         .used_by(Launch::new())
         .flags(&format!("--follow {} --state-dir {}", rig.database.url(), state.display()))
-        .flags(&format!("{flags} --invalidate beat=beat --delete-again 1s"))
-        .start();
+        .flags(&format!("{flags} --invalidate beat=beat"));
+    // A repeat of an earlier delete could take a key before the commit does.
+    let router = following.clone().flags("--delete-again off").start();
     for (front, holder) in [(&cache, &cache), (&router, &behind)] {
         let (mut client, mut watcher) = (front.connect(), holder.connect());
         rig.settle(&mut client);
-        // Repeats of the start's deletes and of earlier commits may still come.
-        wait_until("a commit's own delete has come first", || {
-            store(&mut client, "user:1");
-            rig.database.sql("UPDATE users SET note = concat(note, 'x') WHERE id = 1");
-            rig.settle(&mut client);
-            why(front, "user:1").contains("by a commit to app.users, read from the log at 2")
-        });
+        store(&mut client, "user:1");
+        rig.database.sql("UPDATE users SET note = concat(note, 'x') WHERE id = 1");
+        rig.settle(&mut client);
+        assert_says(front, "user:1", &["by a commit to app.users, read from the log at 2"]);
         assert_says(front, "user:1", &[&holder.address().to_string(), "  app.users=user:{id}"]);
         assert_says(holder, "user:1", &["by a commit to app.users"]);
 
@@ -38,12 +36,14 @@ fn a_commit_is_the_cause_in_a_following_cache_and_behind_a_following_router() {
         rig.database.sql("UPDATE users SET note = concat(note, 'x') WHERE id = 2");
         let mut lines = std::iter::repeat_with(|| watcher.line());
         let line = lines.find(|line| line.contains("key=user%3A2 ")).unwrap();
-        let (_, time) = line.split_once(":app.users read_at=").unwrap();
-        assert!(line.contains("by=repeat") || (before..=now()).contains(&time.parse().unwrap()));
+        let (_, time) = line.split_once("by=commit:app.users read_at=").unwrap();
+        assert!((before..=now()).contains(&time.parse().unwrap()), "{line}");
         wait_until("the prefix has gone", || {
             why(front, "page:1").contains("by invalidation, for a change to users or a gap")
         });
     }
+    router.stop();
+    let _router = following.flags("--delete-again 1s").start();
     let (mut late_filler, mut updated_at) = (behind.connect(), 0);
     wait_until("a repeat has deleted a late fill", || {
         if now() > updated_at + 2 {

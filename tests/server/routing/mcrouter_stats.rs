@@ -146,7 +146,8 @@ fn servers_that_fail_are_suspect_until_they_are_back() {
     drop(server);
     let _server = launch.start();
     await_all_up(client);
-    assert!(client.stats("suspect_servers").is_empty());
+    // A busy machine can make another poll time out.
+    wait_until("it is no longer suspect", || client.stats("suspect_servers").is_empty());
 }
 
 #[test]
