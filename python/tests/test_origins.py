@@ -66,6 +66,14 @@ class OriginTest(CacheTest):
                 self.retitle(name)
                 self.assertNotIn(name, cache)
 
+    def test_a_set_is_a_fill_even_after_more_misses_than_are_remembered(self):
+        keys = [f"title:{number}" for number in range(10_001)]
+        self.assertEqual(cache.get_many(keys), {})
+        cache.set(keys[0], self.title())
+        self.assertEqual(cache.get(keys[0]), "first")
+        self.retitle("second")
+        self.assertNotIn(keys[0], cache)
+
     def test_a_set_replaces_a_value_that_was_filled_since_its_miss(self):
         for key in ["k:1", "k:2"]:
             cache.get(key)

@@ -23,8 +23,12 @@ def of_write(cluster: Cluster, key: str, name: str, value: Dumped, miss: Miss | 
         return Recording(cluster.server)
     if name.startswith(SESSIONS):
         return own
-    was_tagged = (cluster, key) in scope.current().tagged
-    is_fill = miss is not None and not (miss.has_start and own.is_empty)
+    here = scope.current()
+    was_tagged = (cluster, key) in here.tagged
+    if miss is None:
+        is_fill = here.may_have_forgotten(cluster, key)
+    else:
+        is_fill = not (miss.has_start and own.is_empty)
     if not (is_fill or was_tagged or value.rows):
         return own
     return _checked(cluster, _with_earlier(cluster, own, with_session=miss is None), value)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from asgiref.sync import SyncToAsync
@@ -17,6 +18,7 @@ from ..server import Lease, NoLease
 from .cluster import Cluster, clusters
 
 _MAX_MISSES = 10_000
+_FORGOTTEN_BYTES = 1 << 20
 _MAX_WINDOWS = 64
 UNSEEN_QUERIES = "queries may have run before the backend was loaded"
 WRITES = "it runs a write, or a query that is not understood"
@@ -47,6 +49,8 @@ class Scope:
         self._whole = {cluster: Recording(cluster.server) for cluster in list(clusters.values())}
         self._windows: deque[Recording] = deque()
         self._misses: dict[tuple[Cluster, str], Miss] = {}
+        # A Bloom filter of the keys that `_misses` and `tagged` had no room for.
+        self._forgotten = bytearray()
         if is_blind:
             self.spoil(UNSEEN_QUERIES)
 
@@ -71,15 +75,20 @@ class Scope:
         """After a second miss of a key, its value may still be made from reads before that."""
         if (miss := self._misses.get((cluster, key))) is None:
             if len(self._misses) >= _MAX_MISSES:
-                self._misses.pop(next(iter(self._misses)), None)
+                self._forget_oldest(self._misses)
             miss = self._misses[cluster, key] = Miss(self._open_window(cluster), None)
         miss.lease = lease or miss.lease
         return miss
 
     def note_tagged(self, cluster: Cluster, key: str, number: int | None = None) -> None:
         if len(self.tagged) >= _MAX_MISSES and (cluster, key) not in self.tagged:
-            self.tagged.pop(next(iter(self.tagged)), None)
+            self._forget_oldest(self.tagged)
         self.tagged[cluster, key] = number
+
+    def may_have_forgotten(self, cluster: Cluster, key: str) -> bool:
+        """Whether the key may have missed, or had tags, too long ago for its record to be kept."""
+        index, bit = _place_in_filter((cluster, key))
+        return bool(self._forgotten and self._forgotten[index] & bit)
 
     def take_miss(self, cluster: Cluster, key: str) -> Miss | None:
         return self._misses.pop((cluster, key), None)
@@ -101,6 +110,13 @@ class Scope:
         for cluster, key in list(self._misses):
             self.release_lease(cluster, key)
 
+    def _forget_oldest(self, records: dict[tuple[Cluster, str], Any]) -> None:
+        oldest = next(iter(records))
+        index, bit = _place_in_filter(oldest)
+        self._forgotten = self._forgotten or bytearray(_FORGOTTEN_BYTES)
+        self._forgotten[index] |= bit
+        records.pop(oldest, None)
+
     def _open_window(self, cluster: Cluster) -> Recording:
         """Misses with no read between them share a recording, which keeps a query cheap."""
         last = self._windows[-1] if self._windows else None
@@ -111,6 +127,12 @@ class Scope:
         window = Recording(cluster.server)
         self._windows.append(window)
         return window
+
+
+def _place_in_filter(key: tuple[Cluster, str]) -> tuple[int, int]:
+    """The index of a byte, and a mask of one of its bits."""
+    index, bit = divmod(hash(key) % (8 * _FORGOTTEN_BYTES), 8)
+    return index, 1 << bit
 
 
 _of_context: ContextVar[Scope | None] = ContextVar("lookaside.scope", default=None)
