@@ -59,8 +59,6 @@ pub use write::{Change, End, Refusal};
 
 /// A shard has a partly filled page of each class, which is about a thirtieth of this.
 const EFFICIENT_SHARD_BYTES: usize = 16 << 20;
-/// One is filled while another is emptied.
-const MIN_SHARD_EXTENTS: usize = 2;
 /// The table of extents may take this fraction of the memory.
 const EXTENT_TABLE_DIVISOR: usize = 8;
 const EXTENT_ENTRY_BYTES: usize = ExtentField::WORDS * WORD_BYTES;
@@ -120,8 +118,6 @@ impl Config {
             Err(CreateError::TooLarge)
         } else if shards == 0 || self.memory_bytes / shards < MIN_SHARD_BYTES {
             Err(CreateError::TooSmall { memory_mb, shards })
-        } else if self.flash != FlashShape::default() && extents < MIN_SHARD_EXTENTS * shards {
-            Err(CreateError::TooLittleFlash { extents, shards })
         } else if extents > self.memory_bytes / EXTENT_TABLE_DIVISOR / EXTENT_ENTRY_BYTES {
             Err(CreateError::TooMuchFlash { memory_mb })
         } else {
@@ -150,10 +146,6 @@ pub enum CreateError {
     TooSmall { memory_mb: usize, shards: usize },
     #[error("the cache can be at most {} MB", MAX_MEMORY_BYTES >> 20)]
     TooLarge,
-    #[error(
-        "ext_path is too small: it has room for {extents} extents, and each of {shards} shards needs {MIN_SHARD_EXTENTS}"
-    )]
-    TooLittleFlash { extents: usize, shards: usize },
     #[error("{memory_mb} MB is too little to keep track of so large an ext_path")]
     TooMuchFlash { memory_mb: usize },
     #[error("cannot map {memory_mb} MB of memory: {source}")]

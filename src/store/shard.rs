@@ -88,7 +88,7 @@ impl<'m> Shard<'m> {
         Self::new(store, id).changing(|shard| {
             shard.private.set(PrivateField::NextSequence, first_sequence);
             shard.watermarks.raise_flush_watermark(first_sequence);
-            shard.slabs.draw_reserved_page();
+            let _ = shard.slabs.draw_reserved_page() || shard.slabs.draw_stub_page();
             let page = shard.slabs.take_page_for_index();
             shard.index.format(page.expect("the pool has a page for every empty shard"));
         });

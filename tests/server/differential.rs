@@ -244,10 +244,11 @@ fn compare(ours: Subject, mut round: impl FnMut(&mut Generator, &str, &mut [Side
             has_empties: ours.has_empties,
         };
         if ours.server.has_logged("flash:") {
-            for key in store_on_flash(&mut generator, &mut sides) {
-                round(&mut generator, &key, &mut sides);
-            }
-            continue;
+            let keys = store_on_flash(&mut generator, &mut sides);
+            // A connection keeps to the protocol that it has begun with.
+            (sides[0].client, sides[1].client) = (ours.server.connect(), theirs.connect());
+            keys.iter().for_each(|key| round(&mut generator, key, &mut sides));
+            return;
         }
         for _ in 0..ROUNDS {
             let key = generator.pick(&["k", "key:1", COUNTER, "other"]);
@@ -258,7 +259,7 @@ fn compare(ours: Subject, mut round: impl FnMut(&mut Generator, &str, &mut [Side
 
 /// Returns keys that both sides have, and whose values only we have moved to flash.
 fn store_on_flash(generator: &mut Generator, sides: &mut [Side; 2]) -> Vec<String> {
-    let keys = Vec::from_iter((0..ROUNDS / 2).map(|number| format!("cold:{number}")));
+    let keys = Vec::from_iter((0..3 * ROUNDS).map(|number| format!("cold:{number}")));
     for key in &keys {
         let value = "w".repeat(generator.pick(&[600, 600, 5000, 40_000]));
         let flags = generator.pick(&["F0", "F7", "T5000"]);

@@ -1,11 +1,13 @@
 //! `-o ext_path`. `differential.rs` compares every command on flash with memcached's in memory.
 
 use std::fs::{self, File};
+use std::io::Write;
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::thread;
 
-use crate::harness::{CacheFile, Client, FlashFile, Launch, UdpClient, built, run_tool};
+use crate::harness::{CacheFile, Client, FlashFile, Launch, UdpClient, wait_until};
 use crate::takeover::replace;
 
 /// About 24 MB, or six times the memory.
@@ -73,8 +75,7 @@ on_both_drivers! {
 
         file.set_len(4096).unwrap();
         assert!(count_kept(&mut client, KEYS) < 500 && client.stat("extstore_read_errors") > 0);
-        let why = run_tool(Command::new(built("lookaside")).args(["why", "k1500", "--server", &server.address().to_string()]));
-        assert!(why.contains("could not be read from flash"), "{why}");
+        assert!((2980..3000).any(|number| client.ask(&format!("why k{number}|")).contains("unreadable")));
         fill(&mut client, 0..100);
         assert_eq!(count_kept(&mut client, 0..100), 100);
         assert!(server.stop().contains("cannot read"));
@@ -109,6 +110,32 @@ on_both_drivers! {
             assert_eq!((count_kept(&mut client, 0..end), client.ask("mg k0 c|")), (end, cas));
         }
     }
+}
+
+#[test]
+fn a_kill_in_the_middle_of_writes_keeps_the_values_on_flash() {
+    let (file, flash) = (CacheFile::new(), FlashFile::new());
+    let launch = flash.used_by(file.used_by(Launch::new()), "64M");
+    let mut server = launch.clone().start();
+    fill(&mut server.connect(), 0..300);
+    server.connect().demote_all(300);
+    let writes =
+        String::from_iter((0..5000).map(|key| format!("set {key} 0 0 1 noreply\r\nv\r\n")));
+    for _ in 0..15 {
+        let (client, rounds) = (server.connect(), AtomicUsize::new(0));
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                while client.socket().write_all(writes.as_bytes()).is_ok() {
+                    rounds.fetch_add(1, Relaxed);
+                }
+            });
+            wait_until("it is busy", || rounds.load(Relaxed) > 40);
+            drop(server);
+        });
+        server = launch.clone().start();
+    }
+    // A kill costs the one bucket that was being written.
+    assert!(count_kept(&mut server.connect(), 0..300) > 280);
 }
 
 #[test]
@@ -178,7 +205,7 @@ fn a_bad_size_is_refused_before_any_file_is_made() {
     for (size, code, cause) in [
         ("1GB", 1, "a size in M, G or T"),
         ("0m", 64, "smaller than one extent"),
-        ("8m", 64, "too small"),
+        ("8m", 64, "at least 16 MB"),
         ("1P", 64, "at most 64T"),
     ] {
         flash.used_by(Launch::new(), size).assert_refused(code, cause);

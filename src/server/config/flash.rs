@@ -9,6 +9,9 @@ use crate::store::{FlashTuning, Geometry};
 /// After a file's size, memcached takes the kind of values that it is for.
 const BUCKETS: [&str; 6] = ["default", "compact", "lowttl", "chunked", "coldcompact", "old"];
 
+/// One is filled while another is emptied.
+const MIN_SHARD_EXTENTS: usize = 2;
+
 /// One `ext_path`.
 #[derive(Clone, Debug)]
 pub struct FlashPath {
@@ -48,7 +51,11 @@ fn size_bytes(size: &str) -> Option<u64> {
 }
 
 impl FlashSettings {
-    pub fn new(options: &[ExtendedOption], max_item_bytes: usize) -> Result<Self, String> {
+    pub fn new(
+        options: &[ExtendedOption],
+        max_item_bytes: usize,
+        shards: usize,
+    ) -> Result<Self, String> {
         let (mut files, mut tuning) = (Vec::new(), FlashTuning::default());
         for option in options {
             match option {
@@ -65,6 +72,10 @@ impl FlashSettings {
         if let Some(file) = files.iter().find(|file| file.bytes < geometry.extent_bytes() as u64) {
             let (path, megabytes) = (&file.path, geometry.extent_bytes() >> 20);
             return Err(format!("ext_path {path:?} is smaller than one extent of {megabytes} MB"));
+        }
+        if !files.is_empty() && geometry.extents() < MIN_SHARD_EXTENTS * shards {
+            let megabytes = (MIN_SHARD_EXTENTS * shards * geometry.extent_bytes()) >> 20;
+            return Err(format!("with this -m, -t and -I, ext_path needs at least {megabytes} MB"));
         }
         Ok(Self { files, geometry, tuning })
     }

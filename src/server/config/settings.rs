@@ -156,7 +156,11 @@ impl Settings {
             unix_mode: options.unix_mask,
             xdp: options.xdp,
             memory_bytes,
-            flash: FlashSettings::new(&options.extended, item_limit.bytes as usize)?,
+            flash: FlashSettings::new(
+                &options.extended,
+                item_limit.bytes as usize,
+                store::Config::shards_for(memory_bytes, cores),
+            )?,
             evicts: !options.disable_evictions,
             lease_terms: LeaseTerms {
                 lifetime: leases.lease_seconds,

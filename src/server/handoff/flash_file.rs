@@ -101,7 +101,7 @@ impl FlashFile {
     fn lock(&self, cache_file: &CacheFileId) -> io::Result<()> {
         let own = cache_file.as_bytes();
         let is_alone = is_granted(self.file.try_lock())?;
-        if is_alone {
+        if is_alone && self.read_header().ok() != Some((self.id, own.into())) {
             let words = [FORMAT_VERSION, self.id].map(u64::to_le_bytes);
             let mut header = [MAGIC, words.as_flattened(), own].concat();
             header.resize(BLOCK_BYTES, 0);

@@ -49,10 +49,15 @@ impl Downtime<'_> {
         store.set_owner(own_id());
         let Some(downtime) = self.enforce_limit(store)? else { return Ok(false) };
         let emptied = store.recover(self.clock.now());
+        // Nobody is served while stubs are salvaged either.
+        if emptied > 0 && store.has_flash() && self.enforce_limit(store)?.is_none() {
+            return Ok(false);
+        }
         if saved.owner() != Owner::NOBODY {
+            let but = if store.has_flash() { " but for their values on flash" } else { "" };
             let shards = store.shard_ids().count();
             tracing::warn!(
-                "the last process did not stop cleanly; {emptied} of {shards} shards were in mid-write, and start empty"
+                "the last process did not stop cleanly; {emptied} of {shards} shards were in mid-write, and start empty{but}"
             );
         }
         tracing::info!(

@@ -87,6 +87,10 @@ impl Inbox {
         !self.deferred.batches.is_empty()
     }
 
+    pub fn defers(&self, hash: KeyHash) -> bool {
+        self.deferred.hashes.contains(&hash)
+    }
+
     /// Posts each batch back once it is answered. Returns whether more could be done at once.
     pub fn advance(&mut self, owner: &mut impl ShardOwner, mailboxes: &Mailboxes) -> bool {
         let turn_end = owner.count_work() + WORK_PER_TURN;

@@ -98,7 +98,15 @@ impl<'m> PagePool<'m> {
 
     /// A page, unless that would leave fewer than `keep_free`.
     pub fn take(&self, holder: ShardId, keep_free: usize) -> Option<Page> {
-        let ceiling = self.limit().saturating_sub(keep_free) as u64;
+        self.take_within(holder, self.limit().saturating_sub(keep_free) as u64)
+    }
+
+    /// Any page that the mapping has left, whatever the limit.
+    pub fn take_any(&self, holder: ShardId) -> Option<Page> {
+        self.take_within(holder, self.layout.pages_within(self.layout.memory_bytes) as u64)
+    }
+
+    fn take_within(&self, holder: ShardId, ceiling: u64) -> Option<Page> {
         let in_use = self.header.atomic(HeaderField::PagesInUse);
         let claim = |count| (count < ceiling).then_some(count + 1);
         in_use.fetch_update(Acquire, Relaxed, claim).ok()?;

@@ -66,16 +66,17 @@ impl<'m> Quota<'m> {
         } else {
             self.kept_free()
         };
-        self.take(self.pool, keep_free)
+        self.count_drawn(self.pool.take(self.id, keep_free))
     }
 
+    /// A stub frees more than it takes, so it may even exceed a lowered limit.
     pub fn draw_for_stubs(&self) -> Option<Page> {
-        self.take(self.pool.withholding(0), 0)
+        self.count_drawn(self.pool.take_any(self.id))
     }
 
-    fn take(&self, pool: PagePool, keep_free: usize) -> Option<Page> {
+    fn count_drawn(&self, page: Option<Page>) -> Option<Page> {
         debug_assert!(is_changing(self.private));
-        pool.take(self.id, keep_free).inspect(|_| self.private.add(PrivateField::Pages, 1))
+        page.inspect(|_| self.private.add(PrivateField::Pages, 1))
     }
 
     pub fn give_back(&self, page: Page) {

@@ -39,13 +39,13 @@ enum Piece {
     End,
 }
 
-/// What came of one record.
-enum Next {
-    At(usize),
+/// Why a step goes no further.
+enum Break {
     /// The piece ends before so many bytes of the record.
     Read(usize),
     Wait,
-    Stop,
+    /// The open extent has no room, or its file takes no writes now.
+    GiveUp,
 }
 
 impl Shard<'_> {
@@ -110,39 +110,52 @@ impl Shard<'_> {
         }
         let Piece::Read(start, buffer) = mem::replace(&mut compaction.piece, Piece::End) else {
             let (extent, device) = (compaction.extent, &self.flash.device);
-            device.counts.add(FlashCount::NotRescued, extent.live_items());
-            return space::reclaim(extent, device);
+            let items = extent.live_items();
+            device.counts.add(FlashCount::NotRescued, items);
+            space::reclaim(extent, device);
+            return self.crawl_for_lost(items);
         };
-        let (mut next, step_end) =
-            (Next::At(compaction.position), compaction.position + STEP_BYTES);
-        while let Next::At(position) = next {
-            compaction.position = position;
-            next = match buffer.get(position - start..) {
-                _ if position >= step_end => Next::Wait,
+        let step_end = compaction.position + STEP_BYTES;
+        let cause = loop {
+            let next = match buffer.get(compaction.position - start..) {
+                _ if compaction.position >= step_end => Err(Break::Wait),
                 Some(rest) if rest.len() >= HEADER_BYTES => self.rescue(&compaction, rest, now),
-                _ => Next::Read(HEADER_BYTES),
+                _ => Err(Break::Read(HEADER_BYTES)),
             };
+            match next {
+                Ok(position) => compaction.position = position,
+                Err(cause) => break cause,
+            }
+        };
+        match cause {
+            Break::Wait => {
+                compaction.piece = Piece::Read(start, buffer);
+                self.flash.compaction = Some(compaction);
+            }
+            Break::Read(bytes) => {
+                self.flash.device.buffers.give_back(buffer);
+                self.flash.compaction = Some(compaction);
+                self.read_piece(bytes);
+            }
+            Break::GiveUp => self.flash.log.seal(&mut self.flash.device),
         }
-        let compaction = self.flash.compaction.insert(compaction);
-        match next {
-            Next::At(_) | Next::Wait => return compaction.piece = Piece::Read(start, buffer),
-            Next::Read(bytes) => self.read_piece(bytes),
-            Next::Stop => self.flash.log.seal(&mut self.flash.device),
-        }
-        self.flash.device.buffers.give_back(buffer);
     }
 
-    /// `rest` starts at the compaction's position.
-    fn rescue(&mut self, compaction: &Compaction, rest: &[u8], now: UnixTime) -> Next {
+    /// `rest` starts at the compaction's position. Returns the position of the next record.
+    fn rescue(
+        &mut self,
+        compaction: &Compaction,
+        rest: &[u8],
+        now: UnixTime,
+    ) -> Result<usize, Break> {
         let &Compaction { extent, generation, position, .. } = compaction;
         let fits = |lengths: &Lengths| position + lengths.bytes() <= extent.filled_bytes();
         let Some(lengths) = Lengths::read(rest, generation).filter(fits) else {
             // The next write starts at a block.
-            return Next::At((position + 1).next_multiple_of(BLOCK_BYTES));
+            return Ok((position + 1).next_multiple_of(BLOCK_BYTES));
         };
-        let (bytes, after) = (lengths.bytes(), Next::At(position + lengths.bytes()));
-        let Some(key) = rest.get(lengths.key()) else { return Next::Read(bytes) };
-        let key = self.store.key(key);
+        let (bytes, after) = (lengths.bytes(), Ok(position + lengths.bytes()));
+        let key = self.store.key(rest.get(lengths.key()).ok_or(Break::Read(bytes))?);
         // Another shard's record is from before a change in their number, and cannot be rescued.
         let is_own = self.store.shard_of(key.hash) == self.id;
         // A value that is in memory too is written again if it is ever demoted again.
@@ -159,17 +172,17 @@ impl Shard<'_> {
         };
         let tier = &mut self.flash;
         if rest.len() < bytes {
-            return Next::Read(bytes);
+            return Err(Break::Read(bytes));
         }
         if !Lengths::of(entry.header).match_record(rest, key.bytes, pointer) {
             tier.device.counts.count(FlashCount::BadChecksums);
             return after;
         }
         if tier.log.room_bytes(&tier.device) < bytes + BLOCK_BYTES {
-            return Next::Stop;
+            return Err(Break::GiveUp);
         }
         if !tier.log.make_room(bytes, &mut tier.device) {
-            return Next::Wait;
+            return Err(Break::Wait);
         }
         tier.log.append(key, &rest[lengths.value()], entry.header);
         after

@@ -7,6 +7,7 @@
 //! Demoting costs no miss, so nothing is evicted while values have much of the memory. Stubs and
 //! small items may take the rest, and past that, eviction treats them all alike.
 
+use std::cell::Cell;
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
@@ -52,7 +53,8 @@ enum Demand {
 #[derive(Default)]
 pub struct Hand {
     page: usize,
-    has_seen_movable: bool,
+    /// Or one has been stored since the lap began.
+    pub has_seen_movable: Cell<bool>,
     has_demoted: bool,
     futile_laps: usize,
     /// Set for one lap at a time.
@@ -73,7 +75,9 @@ impl<'m> Shard<'m> {
     /// Whether memory is being freed by demotion, so that nothing should be evicted.
     #[inline]
     pub(in crate::store) fn awaits_flash(&self) -> bool {
-        self.flash.is_usable && self.flash.movable_bytes.get() > self.item_bytes() / WAITING_DIVISOR
+        self.flash.is_usable
+            && !self.flash.log.is_stuck()
+            && self.flash.movable_bytes.get() > self.item_bytes() / WAITING_DIVISOR
     }
 
     pub(super) fn is_movable(&self, header: ItemHeader) -> bool {
@@ -156,7 +160,7 @@ impl<'m> Shard<'m> {
 
     fn end_lap(&mut self, demand: Demand) {
         let tier = &mut self.flash;
-        if !tier.hand.has_seen_movable {
+        if !tier.hand.has_seen_movable.get() {
             tier.movable_bytes.set(tier.log.staged_bytes);
         }
         if demand != Demand::Memory {
@@ -194,7 +198,7 @@ impl<'m> Shard<'m> {
         if self.is_dead(&entry, now) {
             return self.free_dead(entry, now);
         }
-        self.flash.hand.has_seen_movable = true;
+        self.flash.hand.has_seen_movable.set(true);
         let (recency, futile_laps) = (place.slot.recency(), self.flash.hand.futile_laps);
         let is_spared = match demand {
             Demand::IdleSeconds(seconds) => recency.idle_seconds(now) < seconds,

@@ -17,6 +17,8 @@ use crate::store::key::KeyHash;
 /// Nothing waits longer for a transfer than this, and a microsecond for each of so many bytes.
 const TIMEOUT: Duration = Duration::from_secs(1);
 const SLOWEST_BYTES_PER_MICROSECOND: u64 = 20;
+/// A core that runs takes a turn more often than this.
+const MAX_TURN_GAP: Duration = Duration::from_millis(600);
 /// After a write has failed, its file gets none for a time that doubles between these.
 const MIN_BACKOFF: Duration = Duration::from_secs(1);
 const MAX_BACKOFF: Duration = Duration::from_secs(32);
@@ -38,7 +40,9 @@ pub struct Device<'m> {
     /// The usual size of a write.
     pub write_bytes: usize,
     pub buffers: Buffers,
-    pub now: Moment,
+    /// A clock that leaves out most of any time in which the process was stopped.
+    now: Moment,
+    ticked_at: Moment,
     under_way: Slab<UnderWay>,
     unstarted: VecDeque<Transfer>,
     backoffs: Box<[Backoff]>,
@@ -69,6 +73,7 @@ impl<'m> Device<'m> {
             write_bytes,
             buffers: Buffers::new(SPARE_BUFFERS * write_bytes),
             now: Moment::default(),
+            ticked_at: Moment::default(),
             under_way: Slab::new(),
             unstarted: VecDeque::new(),
             backoffs: vec![Backoff::default(); geometry.files()].into(),
@@ -76,6 +81,11 @@ impl<'m> Device<'m> {
             overdue_reads: 0,
             read_bytes: 0,
         }
+    }
+
+    pub fn advance_to(&mut self, now: Moment) {
+        self.now = self.now + now.since(self.ticked_at).min(MAX_TURN_GAP);
+        self.ticked_at = now;
     }
 
     /// Reads the blocks that have these bytes of the extent. Returns the transfer's id.

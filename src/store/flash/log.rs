@@ -33,6 +33,8 @@ pub struct Log<'m> {
     pub staged_bytes: usize,
     /// How many of the staged items are stubs already, which compaction is moving.
     pub staged_stubs: usize,
+    /// It has found no extent to open, and tries again after the next batch or tick.
+    is_blocked: bool,
 }
 
 struct Batch<'m> {
@@ -54,16 +56,40 @@ pub struct Staged {
 impl<'m> Log<'m> {
     pub fn new(space: Space<'m>) -> Self {
         let (filling, writing, written, staged, staged_bytes, staged_stubs) = Default::default();
-        Self { space, filling, writing, written, staged, staged_bytes, staged_stubs }
+        Self {
+            space,
+            filling,
+            writing,
+            written,
+            staged,
+            staged_bytes,
+            staged_stubs,
+            is_blocked: false,
+        }
     }
 
     pub fn can_write(&self, device: &Device) -> bool {
         self.space.writable(device).next().is_some()
     }
 
-    /// Whether it takes no record until a batch has been settled.
+    /// Whether it takes no record for now.
     pub fn is_full(&self) -> bool {
-        self.filling.is_none() && self.writing.len() + self.written.len() >= MAX_BATCHES
+        self.is_blocked
+            || (self.filling.is_none() && self.writing.len() + self.written.len() >= MAX_BATCHES)
+    }
+
+    /// Whether it is full, and has nothing under way that would change that.
+    #[inline]
+    pub fn is_stuck(&self) -> bool {
+        self.is_blocked && self.staged.is_empty()
+    }
+
+    pub fn block(&mut self) {
+        self.is_blocked = true;
+    }
+
+    pub fn unblock(&mut self) {
+        self.is_blocked = false;
     }
 
     /// Whether it has staged items, and no write under way that will free any memory.
@@ -99,7 +125,10 @@ impl<'m> Log<'m> {
             let busy = self.busy_extents();
             self.space.open_next(|id| busy.contains(&id), device)
         };
-        let Some(extent) = extent else { return false };
+        let Some(extent) = extent else {
+            self.block();
+            return false;
+        };
         let wanted = device.write_bytes.max(bytes.next_multiple_of(BLOCK_BYTES));
         let buffer = device.buffers.take(wanted.min(self.room_bytes(device)));
         let offset = extent.filled_bytes();
@@ -156,6 +185,7 @@ impl<'m> Log<'m> {
         let key = ArrayVec::try_from(&record[Lengths::of(item.header).key()]).unwrap_or_default();
         if let Some(batch) = self.written.pop_front_if(|batch| batch.items.is_empty()) {
             device.buffers.give_back(batch.buffer);
+            self.unblock();
         }
         self.unstage(&item);
         Some((item, key))

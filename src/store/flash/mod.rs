@@ -21,6 +21,7 @@ mod moves;
 mod reads;
 mod recache;
 mod record;
+mod salvage;
 mod space;
 mod stats;
 mod tuning;
@@ -44,6 +45,7 @@ pub use geometry::Geometry;
 use log::Log;
 use reads::Reads;
 use recache::RecentReads;
+pub(super) use salvage::{MAX_SALVAGED_BYTES, Salvage};
 use space::Space;
 pub use stats::FlashCount;
 use stats::FlashCounts;
@@ -121,7 +123,7 @@ impl<'m> FlashTier<'m> {
             (1 << (shard_bytes / WRITE_DIVISOR).ilog2()).clamp(MIN_WRITE_BYTES, MAX_WRITE_BYTES);
         Self {
             device: Device::new(&store.flash.geometry, &store.flash.counts[id.0], write_bytes),
-            log: Log::new(Space::new(store.extents(), id)),
+            log: Log::new(Space::new(store.extents(), id, store.config.evicts)),
             reads: Reads::default(),
             recent_reads: RecentReads::new(shard_bytes),
             hand: Hand::default(),
@@ -139,13 +141,14 @@ impl<'m> FlashTier<'m> {
 impl Shard<'_> {
     /// Only a store that has flash needs this, and only once this process serves it.
     pub fn tick_flash(&mut self, now: Moment) {
-        self.flash.device.now = now;
+        self.flash.device.advance_to(now);
         if now < self.flash.next_tick {
             return;
         }
         self.flash.next_tick = now + TICK;
         self.refresh_tuning();
         let tier = &mut self.flash;
+        tier.log.unblock();
         tier.device.check_deadlines();
         tier.reads.fail_overdue(&mut tier.device);
         tier.is_usable = tier.log.can_write(&tier.device);
@@ -197,7 +200,7 @@ impl Shard<'_> {
             self.demotion_step(now);
         }
         if let Some(dropped_items) = self.flash.log.space.take_opening() {
-            self.owe_crawl(dropped_items * CRAWLED_BUCKETS);
+            self.crawl_for_lost(dropped_items);
             self.begin_compaction();
         }
     }
@@ -209,9 +212,15 @@ impl Shard<'_> {
             extents.get(pointer.extent).count(record::bytes_of(header), sign);
         }
         if self.is_movable(header) {
+            self.flash.hand.has_seen_movable.set(true);
             movable
                 .set(movable.get().saturating_add_signed(sign as isize * header.bytes() as isize));
         }
+    }
+
+    /// Has the crawler free the stubs of so many items that have gone with their extent.
+    fn crawl_for_lost(&mut self, items: usize) {
+        self.owe_crawl(items * CRAWLED_BUCKETS);
     }
 
     fn refresh_tuning(&mut self) {

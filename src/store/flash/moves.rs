@@ -46,16 +46,19 @@ impl<'m> Shard<'m> {
         let stub = self.recompose(key, entry, (Kept::Length(entry.header.value_bytes()), pointer));
         let plan = ChunkPlan::new(stub.header.words());
         self.changing(|shard| {
-            while shard.slabs.needs_pages(&plan) {
-                if !(shard.slabs.draw_page()
+            while shard.slabs.needs_pages(&plan)
+                && (shard.slabs.draw_page()
                     || shard.compaction_step()
                     || shard.slabs.draw_stub_page())
-                {
-                    // What is left of memory is too scattered, and this item makes room for the next.
-                    return shard.find(key).into_iter().for_each(|entry| shard.evict(entry, now));
-                }
+            {}
+            if !shard.slabs.needs_pages(&plan) {
+                shard.relink(key, stub, &plan);
+            } else if let Some(entry) = shard.find(key).filter(|_| shard.store.config.evicts) {
+                // The free memory is too scattered, and this item makes room for the next stub.
+                shard.evict(entry, now);
+            } else {
+                shard.flash.log.block();
             }
-            shard.relink(key, stub, &plan);
         });
     }
 

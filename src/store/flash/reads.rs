@@ -20,13 +20,16 @@ use crate::store::key::{Key, KeyHash};
 use crate::store::shard::{IndexedItem, Shard};
 use crate::store::write::Refusal;
 
+/// More commands than this that wait for memory have to read their values again.
+const MAX_HELD_VALUES: usize = 8;
+
 /// One shard's reads, of which a key has at most one.
 #[derive(Default)]
 pub struct Reads {
     by_key: RapidHashMap<KeyHash, Read>,
     /// Those that the device has no room for yet. Each has a command that waits for it.
     queued: VecDeque<KeyHash>,
-    /// Those that have ended in this turn.
+    /// Those that have ended in this turn, or are held.
     ended: Vec<KeyHash>,
 }
 
@@ -34,6 +37,8 @@ struct Read {
     pointer: Pointer,
     lengths: Lengths,
     state: State,
+    /// A command has had the value, and waits for memory. Its further tries are not counted.
+    is_held: bool,
 }
 
 enum State {
@@ -87,7 +92,7 @@ impl Reads {
         while (device.has_room_to_read() || device.has_overdue_reads())
             && let Some(hash) = self.queued.pop_front()
         {
-            let Some(Read { pointer, lengths, state }) = self.by_key.get_mut(&hash) else {
+            let Some(Read { pointer, lengths, state, .. }) = self.by_key.get_mut(&hash) else {
                 continue;
             };
             *state = if device.has_room_to_read() {
@@ -109,7 +114,8 @@ impl Reads {
         device: &mut Device,
     ) -> Result<Option<Bytes>, Refusal> {
         if self.by_key.get(&key.hash).is_none_or(|it| it.pointer != pointer && !it.is_pending()) {
-            self.by_key.insert(key.hash, Read { pointer, lengths, state: State::Queued });
+            self.by_key
+                .insert(key.hash, Read { pointer, lengths, state: State::Queued, is_held: false });
             self.queued.push_back(key.hash);
             self.start_queued(device);
         }
@@ -157,8 +163,10 @@ impl<'m> Shard<'m> {
             self.remove(entry);
             return Ok(None);
         };
-        tier.device.counts.count(FlashCount::Hits);
-        self.recache_if_hot(key, entry, (&value, pointer), now);
+        if !tier.reads.by_key.get(&key.hash).is_some_and(|read| read.is_held) {
+            tier.device.counts.count(FlashCount::Hits);
+            self.recache_if_hot(key, entry, (&value, pointer), now);
+        }
         Ok(Some(value))
     }
 
@@ -167,14 +175,21 @@ impl<'m> Shard<'m> {
         self.flash.reads.by_key.get(&hash).is_some_and(Read::is_pending)
     }
 
-    /// Forgets the reads that have ended. The commands that waited for them must have run again.
-    pub fn release_values(&mut self) {
-        let Reads { by_key, ended, .. } = &mut self.flash.reads;
-        for hash in ended.drain(..) {
-            if by_key.get(&hash).is_some_and(|read| !read.is_pending()) {
-                by_key.remove(&hash);
+    /// Forgets the reads that have ended. The commands that waited for them must have run again, and
+    /// `is_waiting` tells which have still not finished.
+    pub fn release_values(&mut self, is_waiting: impl Fn(KeyHash) -> bool) {
+        let (Reads { by_key, ended, .. }, mut held) = (&mut self.flash.reads, 0);
+        ended.retain(|hash| {
+            let Some(read) = by_key.get_mut(hash).filter(|it| !it.is_pending()) else {
+                return false;
+            };
+            let is_held = held < MAX_HELD_VALUES && is_waiting(*hash);
+            (read.is_held, held) = (is_held, held + usize::from(is_held));
+            if !is_held {
+                by_key.remove(hash);
             }
-        }
+            is_held
+        });
     }
 
     fn live_stub(&mut self, key: Key, now: UnixTime) -> Option<(IndexedItem<'m>, Pointer)> {

@@ -10,6 +10,7 @@ use crate::store::key::ShardId;
 pub struct Space<'m> {
     extents: Extents<'m>,
     shard: ShardId,
+    evicts: bool,
     /// The extent that is being filled.
     open: Option<Extent<'m>>,
     last_serial: u64,
@@ -18,8 +19,8 @@ pub struct Space<'m> {
 }
 
 impl<'m> Space<'m> {
-    pub fn new(extents: Extents<'m>, shard: ShardId) -> Self {
-        Self { extents, shard, open: None, last_serial: 0, opening: None }
+    pub fn new(extents: Extents<'m>, shard: ShardId, evicts: bool) -> Self {
+        Self { extents, shard, evicts, open: None, last_serial: 0, opening: None }
     }
 
     /// Goes on after the last write that any earlier process has started.
@@ -42,7 +43,8 @@ impl<'m> Space<'m> {
         device: &Device,
     ) -> Option<Extent<'m>> {
         let idle = self.writable(device).filter(|extent| !is_busy(extent.id));
-        let extent = idle.min_by_key(|extent| (extent.live_items() > 0, extent.serial()))?;
+        let extent = idle.min_by_key(|extent| (extent.live_items() > 0, extent.serial()));
+        let extent = extent.filter(|extent| self.evicts || extent.live_items() == 0)?;
         *self.opening.get_or_insert(0) += extent.live_items();
         if extent.live_items() > 0 {
             device.counts.count(FlashCount::ExtentsEvicted);

@@ -130,6 +130,11 @@ impl Extent<'_> {
         self.restart_at((self.generation() + 1) & MAX_GENERATION);
     }
 
+    pub fn forget_items(self) {
+        self.fields.set(ExtentField::LiveBytes, 0);
+        self.fields.set(ExtentField::LiveItems, 0);
+    }
+
     /// After a change in the number of shards, an extent has the records of several.
     pub fn count(self, record_bytes: usize, sign: i64) {
         let add = |field, amount: i64| self.fields.atomic(field).fetch_add(amount as u64, Relaxed);

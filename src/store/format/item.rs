@@ -483,6 +483,13 @@ impl Scratch {
         }
     }
 
+    /// Takes the first of a run of composed items, as if it had just been composed here.
+    pub fn take_first(&mut self, items: &mut &[Word]) -> Option<ItemHeader> {
+        let header = ItemHeader(items.first_chunk()?.map(u64::from_le_bytes));
+        self.reserve(header.words()).copy_from_slice(items.split_off(..header.words())?);
+        Some(header)
+    }
+
     /// The words of the item that was last composed. If it fits one chunk, they are all in the first part.
     #[inline]
     pub fn words<'a>(&'a self, Composed { header, body }: Composed<'a>) -> [&'a [Word]; 3] {

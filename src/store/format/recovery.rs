@@ -5,6 +5,7 @@
 //! compiler could have changed. So a shard whose count is 0 is whole. Any
 //! other is emptied, and the pool is rebuilt from the pages of the rest. That
 //! is done after a clean stop too, since no checksum covers the pool's counts.
+//! An emptied shard gets back its values on flash, unless it was *condemned*.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::compiler_fence;
@@ -15,8 +16,12 @@ use super::mapping::Record;
 use crate::base::time::Moment;
 use crate::store::Store;
 use crate::store::consistency::lease;
+use crate::store::flash::{MAX_SALVAGED_BYTES, Salvage};
 use crate::store::key::ShardId;
 use crate::store::shard::Shard;
+
+/// A count that no change reaches. Nothing in such a shard may be read.
+const CONDEMNED: u64 = 1 << 32;
 
 impl Shard<'_> {
     #[inline(always)]
@@ -54,14 +59,36 @@ impl Store {
         self.forget_wants();
         let torn: Vec<_> = self.shard_ids().filter(|&id| is_changing(self.private(id))).collect();
         self.count_touched_pages();
+        let salvages =
+            Vec::from_iter(torn.iter().flat_map(|&id| self.salvage(id, torn.len(), now)));
         self.empty(&torn);
+        salvages.into_iter().for_each(|salvage| salvage.restore(self, now.seconds()));
+        self.forget_wants();
         torn.len()
     }
 
     /// Has [`Self::recover`] empty every shard.
     pub fn condemn(&self) {
-        self.shard_ids().for_each(|id| self.private(id).set(PrivateField::ChangesUnderWay, 1));
+        self.shard_ids().for_each(|id| self.condemn_shard(id));
+    }
+
+    fn condemn_shard(&self, id: ShardId) {
+        self.private(id).set(PrivateField::ChangesUnderWay, CONDEMNED);
         compiler_fence(SeqCst);
+    }
+
+    /// Readies a torn shard's extents for its emptying, and returns what it can keep.
+    fn salvage(&self, id: ShardId, torn_shards: usize, now: Moment) -> Option<Salvage> {
+        let is_readable = self.private(id).get(PrivateField::ChangesUnderWay) < CONDEMNED;
+        let salvage = (is_readable && self.has_flash())
+            .then(|| Salvage::read(self, id, MAX_SALVAGED_BYTES / torn_shards, now.seconds()));
+        self.condemn_shard(id);
+        self.extents().of_shard(id).for_each(if is_readable {
+            Extent::forget_items
+        } else {
+            Extent::free
+        });
+        salvage
     }
 
     /// Writes that were waiting for pages ask again.
@@ -99,7 +126,6 @@ impl Store {
                 PublishedField::LeaseClock,
             ]);
             self.layout.shard_tables(memory, id).iter().for_each(|word| word.store(0, Relaxed));
-            self.extents().of_shard(id).for_each(Extent::free);
         }
         let index_pages = self.shard_ids().map(|id| self.private(id).get(PrivateField::IndexPages));
         let is_whole: Vec<_> = self.shard_ids().map(|id| !is_changing(self.private(id))).collect();

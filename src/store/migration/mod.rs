@@ -18,6 +18,7 @@ use std::{io, thread};
 use super::Store;
 use super::format::layout::HeaderField;
 use crate::base::time::Moment;
+pub(super) use listing::Listing;
 use part::Part;
 
 /// Far more CAS values than the source can give while it is copied.

@@ -9,6 +9,7 @@ use rand::{Rng, RngExt, SeedableRng};
 use super::{Cache, START, key};
 use crate::base::time::Moment;
 use crate::base::transfer::{Direction, Transfer};
+use crate::store::format::layout::PrivateField;
 use crate::store::{Config, FlashCount, FlashTuning, Geometry, Migration, Refusal, Source, Store};
 
 const EXTENT_BYTES: usize = 1 << 20;
@@ -22,17 +23,19 @@ struct Tiered<'m> {
 }
 
 fn store(memory_mb: usize, shards: usize, flash_mb: u64, tuning: FlashTuning) -> Store {
+    store_like(Config::default(), (memory_mb, shards, flash_mb), tuning)
+}
+
+fn store_like(
+    config: Config,
+    (memory_mb, shards, flash_mb): (usize, usize, u64),
+    tuning: FlashTuning,
+) -> Store {
     let sizes = Vec::from_iter((flash_mb > 0).then_some(flash_mb << 20));
     let geometry = Geometry::with_extents_of(EXTENT_BYTES, &sizes);
     let (memory_bytes, flash) = (memory_mb << 20, geometry.shape([].into_iter()));
-    let config = Config {
-        memory_bytes,
-        shards,
-        max_item_bytes: 256 << 10,
-        seed: 7,
-        flash,
-        ..Config::default()
-    };
+    let config =
+        Config { memory_bytes, shards, max_item_bytes: 256 << 10, seed: 7, flash, ..config };
     let mut store = Store::create(config).unwrap();
     store.use_flash(geometry, tuning);
     store
@@ -111,7 +114,7 @@ impl<'m> Tiered<'m> {
         shard.peek(hashed, START)?;
         let found = shard.copy(hashed, START).map(|item| (item.value.to_vec(), item.summary.cas));
         shard.record_hit(hashed, START);
-        shard.release_values();
+        shard.release_values(|_| false);
         found
     }
 
@@ -254,7 +257,10 @@ fn a_disk_that_never_answers_delays_nothing_for_long() {
     let stuck = (3000..).find(|&number| tiered.cache.set(&key(number), &large).is_err()).unwrap();
     let unanswered = tiered.transfers();
 
-    tiered.pass(Duration::from_secs(2));
+    // The process may have been stopped for that long, with a healthy disk.
+    tiered.pass(Duration::from_secs(60));
+    assert_eq!(fetch(&mut tiered), Err(Refusal::NotYet));
+    tiered.pass(Duration::from_millis(500));
     assert_eq!(fetch(&mut tiered), Ok(None));
     (stuck..stuck + 1000).for_each(|number| tiered.cache.set(&key(number), &large).unwrap());
     assert!(tiered.count(FlashCount::ReadErrors) > 0 && tiered.count(FlashCount::WriteErrors) > 0);
@@ -287,4 +293,56 @@ fn a_copy_keeps_the_values_on_flash_only_if_it_has_the_same_flash() {
         assert_eq!(copied.count_kept(8000), if flash_mb == 32 { 8000 } else { in_memory });
         assert_eq!(copied.count(FlashCount::Misses), 0);
     }
+}
+
+#[test]
+fn a_lower_limit_moves_values_and_evicts_none() {
+    let store = store(16, 2, 64, FlashTuning::default());
+    let mut tiered = Tiered::new(&store);
+    tiered.fill(7000);
+    assert!(store.set_limit_bytes(4 << 20));
+    tiered.settle();
+    assert!(store.usage().page_bytes <= 4 << 20);
+    assert_eq!(tiered.count_kept(7000), 7000);
+}
+
+#[test]
+fn without_eviction_a_full_flash_refuses_writes_and_loses_nothing() {
+    let config = Config { evicts: false, ..Config::default() };
+    let store = store_like(config, (2, 1, 4), FlashTuning::default());
+    let (mut tiered, mut stored) = (Tiered::new(&store), 0);
+    loop {
+        match tiered.cache.set(&key(stored), &value(stored, VALUE_BYTES)) {
+            Ok(()) => stored += 1,
+            Err(Refusal::NotYet) => tiered.settle(),
+            Err(_) => break,
+        }
+        assert!(stored < 4000);
+    }
+    assert!(stored > 2500 && tiered.count_kept(stored) == stored, "{stored}");
+}
+
+#[test]
+fn a_torn_shard_keeps_its_live_values_on_flash_unless_it_is_condemned() {
+    let store = store(4, 2, 16, at_once());
+    let mut tiered = Tiered::new(&store);
+    tiered.fill(1000);
+    tiered.pass(Duration::from_secs(1));
+    tiered.settle();
+    let before = tiered.get(500);
+    tiered.cache.delete(&key(100));
+    let prefix = &key(0)[..19];
+    for shard in &mut tiered.cache.shards {
+        shard.delete_prefix(prefix, Source::UNKNOWN, tiered.now).unwrap();
+        shard.private.set(PrivateField::ChangesUnderWay, 1);
+    }
+
+    assert_eq!(store.recover(tiered.now), 2);
+    let mut tiered = Tiered::on(tiered.disk, &store);
+    assert!(tiered.get(500) == before && tiered.get(100).is_none() && tiered.get(9).is_none());
+    assert_eq!((tiered.count_kept(1000), store.flash_usage().items), (989, 989));
+
+    store.condemn();
+    store.recover(tiered.now);
+    assert_eq!((store.usage().items, store.flash_usage().used_extents), (0, 0));
 }

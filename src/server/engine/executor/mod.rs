@@ -134,6 +134,9 @@ impl Executor {
     /// the whole cache acts on this core's shard. It must not [need flash](Self::needs_flash).
     #[inline]
     pub fn execute(&mut self, call: &Call, out: &mut Vec<u8>) -> Result<Guard, NotYet> {
+        debug_assert!(
+            !self.store.has_flash() || call.key.bytes.is_empty() || !self.needs_flash(call)
+        );
         self.run(call, out, &mut None)
     }
 

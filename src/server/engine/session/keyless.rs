@@ -53,12 +53,12 @@ impl<D: Dispatch> Session<D> {
         request: &Request,
         engine: &mut Engine,
     ) -> Result<(), Pause> {
-        // This core's own shard would not wait for a command whose value is being read from flash.
-        if engine.store.has_flash() && self.replies.blocks_keys() {
-            return Err(Pause::AwaitingOwner);
-        }
         let unanswered = request.in_form(Form::UNANSWERED);
-        self.answer_here(&unanswered, engine)?;
+        // With flash, even this core's shard may have earlier commands waiting in its inbox.
+        let here = (!engine.store.has_flash()).then_some(engine.id);
+        if here.is_some() {
+            self.answer_here(&unanswered, engine)?;
+        }
         let range_deletes = match request.command {
             Command::FlushAll(_) => Some(Counter::Flushes),
             Command::DeletePrefix => Some(Counter::PrefixDeletes),
@@ -68,8 +68,7 @@ impl<D: Dispatch> Session<D> {
             engine.counters.count(counter);
             engine.executor.report_range_delete(&self.keyless(request));
         }
-        let own = engine.id;
-        for owner in CoreId::owners(engine.store).filter(|&owner| owner != own) {
+        for owner in CoreId::owners(engine.store).filter(|&owner| Some(owner) != here) {
             let ticket = self.ticket(Blocks::Everything, 0, engine);
             engine.outboxes.forward(owner, ticket, &self.keyless(&unanswered), None);
         }

@@ -293,7 +293,9 @@ impl<R: WorkerRole> Worker<R> {
         self.engine.outboxes.post(self.engine.executor.moment(), self.mailboxes);
         self.read_batches();
         let has_more = self.inbox.advance(&mut self.engine.executor, self.mailboxes);
-        self.engine.executor.shard.iter_mut().for_each(Shard::release_values);
+        if let Some(shard) = &mut self.engine.executor.shard {
+            shard.release_values(|hash| self.inbox.defers(hash));
+        }
         self.read_batches() || has_more
     }
 
