@@ -68,6 +68,8 @@ pub struct PipelineStatus {
     /// sent along this process's own lanes. Those up to the second have taken effect in every
     /// cluster.
     current_at: [AtomicU64; 2],
+    /// The first of those for each lane of deletes. This copy spares a core the journal's lock.
+    lanes_current_at: Mutex<Vec<(String, Duration)>>,
     by_template: Mutex<HashMap<String, TemplateCounts>>,
     pub(super) started_at: Duration,
 }
@@ -103,6 +105,7 @@ impl PipelineStatus {
             catch_ups: CatchUpProgress::default(),
             suspended_rules: 0.into(),
             current_at: Default::default(),
+            lanes_current_at: Mutex::default(),
             by_template: Mutex::default(),
             started_at: uptime(),
         }
@@ -167,6 +170,28 @@ impl PipelineStatus {
         for (time, uptime) in self.current_at.iter().zip(uptimes) {
             time.store(uptime.as_micros() as u64, Release);
         }
+    }
+
+    /// Each lane of deletes, with its lag as [`Self::own_lag`] counts it.
+    pub(super) fn lane_lags(&self) -> Vec<(String, Option<Duration>)> {
+        let lanes = self.lanes_current_at.lock();
+        lanes.iter().map(|(name, current_at)| (name.clone(), lag_since(*current_at))).collect()
+    }
+
+    pub(super) fn set_lanes_current_at<'a>(
+        &self,
+        lanes: impl Iterator<Item = (&'a String, Duration)>,
+    ) {
+        let (mut known, mut count) = (self.lanes_current_at.lock(), 0);
+        for (name, current_at) in lanes {
+            if count == known.len() {
+                known.push(Default::default());
+            }
+            known[count].0.clone_from(name);
+            known[count].1 = current_at;
+            count += 1;
+        }
+        known.truncate(count);
     }
 
     /// The journal does not say where a key came from, so a key counts for each template that can

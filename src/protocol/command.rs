@@ -284,6 +284,8 @@ pub enum StatsGroup {
     SuspectServers,
     Mcrouter(McrouterGroup),
     Pipeline,
+    /// What a router that does not follow needs to know of one that does.
+    Lag,
     HotKeys,
     Families,
     /// The miss-ratio curve.

@@ -71,11 +71,16 @@ pub struct Server {
     pub has_refill_key: AtomicBool,
     /// The server has answered a greeting of this process.
     pub was_reached: AtomicBool,
+    /// Some connection to it has failed.
+    has_failed: AtomicBool,
     /// The server is this process, in the file's list of routers.
     pub is_self: AtomicBool,
     pub deletes_prefixes: AtomicBool,
     /// Presumed until the server has been greeted.
     pub guards_keys: AtomicBool,
+    /// It knows the command `guard`.
+    pub gives_leases: AtomicBool,
+    pub follows_database: AtomicBool,
     state: Mutex<ServerState>,
     spools: Arc<SpoolWriter>,
     pub(super) traffic: Traffic,
@@ -130,8 +135,11 @@ impl Server {
             has_restarted_empty: false.into(),
             has_refill_key: false.into(),
             was_reached: false.into(),
+            has_failed: false.into(),
             is_self: false.into(),
             guards_keys: true.into(),
+            gives_leases: false.into(),
+            follows_database: false.into(),
             deletes_prefixes: false.into(),
             state: Mutex::new(ServerState {
                 backlog: Backlog::new(max_spool_bytes),
@@ -165,10 +173,19 @@ impl Server {
         }
     }
 
+    /// Gives up the spool of a server that has left. Returns false if this record must stay,
+    /// because it has deletes that the disk lacks. It blocks.
+    pub(super) fn try_retire(&self) -> bool {
+        let has_backlog = self.state.lock().backlog.depth() > 0;
+        self.spools.try_close(&self.address, has_backlog)
+    }
+
     pub(super) fn note_greeting(&self, dialect: Dialect, greeting: &Greeting, now: Duration) {
         self.was_reached.store(true, Relaxed);
         self.deletes_prefixes.store(dialect == Dialect::Lookaside, Relaxed);
         self.guards_keys.store(greeting.guards_keys == Some(true), Relaxed);
+        self.gives_leases.store(greeting.guards_keys.is_some(), Relaxed);
+        self.follows_database.store(greeting.follows_database, Relaxed);
         let earlier = self.state.lock().process.replace(greeting.process());
         if earlier.is_some_and(|earlier| earlier != greeting.process()) && !greeting.started_warm {
             self.has_restarted_empty.store(true, Relaxed);
@@ -189,7 +206,9 @@ impl Server {
     }
 
     pub fn report(&self) -> ServerReport {
-        let is_up = self.health() == Health::Up;
+        // A server that has failed only polls, and never answered, is still sent requests.
+        let is_absent = self.has_failed.load(Relaxed) && !self.was_reached.load(Relaxed);
+        let is_up = self.health() == Health::Up && !is_absent;
         let failures = self.timeouts_in_a_row.load(Relaxed).max((!is_up).into());
         ServerReport {
             is_up,
@@ -233,6 +252,7 @@ impl Server {
     pub(super) fn note_fault(&self, fault: Fault, is_probe: bool) {
         let is_unreachable = matches!(fault, Fault::ConnectError | Fault::ConnectTimeout);
         self.is_unreachable.store(is_unreachable, Relaxed);
+        self.has_failed.store(true, Relaxed);
         self.failed_probes.fetch_add(is_probe.into(), Relaxed);
     }
 

@@ -44,6 +44,7 @@ pub enum MoverPart {
     Question,
     Sweep,
     Markers,
+    Guards,
     LateJoiners,
     Refill,
 }

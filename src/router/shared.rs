@@ -134,7 +134,8 @@ pub struct SharedRouter {
     recorded_number: AtomicU64,
     history: Mutex<Option<HistoryFile>>,
     snapshot: Mutex<Arc<ConfigSnapshot>>,
-    /// By address. Those that have left stay, with their backlogs, in case they return.
+    /// By address. One that has left stays until a later reload, or for as long as only its record
+    /// has its backlog.
     servers: Mutex<BTreeMap<Address, Arc<Server>>>,
 }
 
@@ -214,6 +215,13 @@ impl SharedRouter {
     pub fn install(&self, topology: Topology, origin: ConfigOrigin) {
         let layout = self.register(topology);
         self.publish(Some(origin), |layouts| Some(layouts.clone().with_target(layout)));
+        // If no layout and no core has a server, nothing can add to its backlog.
+        self.servers.lock().retain(|_, it| Arc::strong_count(it) > 1 || !it.try_retire());
+    }
+
+    #[cfg(test)]
+    pub(super) fn server_records(&self) -> usize {
+        self.servers.lock().len()
     }
 
     pub(super) fn delay_changes(&self, until: Duration) {
@@ -284,6 +292,13 @@ impl ConfigSnapshot {
     /// move.
     pub fn topologies(&self) -> impl Iterator<Item = &Topology> {
         self.layouts.all().rev().map(|layout| &layout.topology)
+    }
+
+    /// Whether some server has said that it follows a database itself.
+    pub fn has_following_server(&self) -> bool {
+        let Layout { topology, servers } = &**self.newest();
+        let mut servers = topology.destinations.iter().zip(servers);
+        servers.any(|(it, server)| !it.options.is_router && server.follows_database.load(Relaxed))
     }
 
     pub fn stage(&self) -> Stage {

@@ -89,6 +89,11 @@ impl Spool {
         false
     }
 
+    /// Whether there is a file, with all that has been appended.
+    pub fn is_intact(&self) -> bool {
+        matches!(self.state, State::Open(_) | State::Closed)
+    }
+
     pub fn remove(&mut self) {
         if !matches!(self.state, State::Absent) {
             self.state = State::Absent;

@@ -51,6 +51,18 @@ impl SpoolWriter {
         self.files.lock().as_mut().map(|files| files.spool(server).load()).unwrap_or_default()
     }
 
+    /// Forgets the spool and leaves its file, unless a later [`Self::read`] would miss some of the
+    /// server's backlog. Returns whether it has. It blocks.
+    pub(super) fn try_close(&self, server: &Address, has_backlog: bool) -> bool {
+        let Some(files) = &mut *self.files.lock() else { return !has_backlog };
+        let is_queued = self.queue.lock().writes.iter().any(|(address, _)| address == server);
+        if is_queued || (has_backlog && !files.spool(server).is_intact()) {
+            return false;
+        }
+        files.spools.remove(server);
+        true
+    }
+
     /// Returns the number of the write.
     pub(super) fn append(&self, server: &Address, invalidation: Invalidation) -> u64 {
         self.enqueue(server, Some(invalidation))

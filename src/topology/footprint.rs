@@ -225,8 +225,14 @@ impl Topology {
 
     /// One route to each server that keeps keys, by address.
     pub fn keeping_servers(&self) -> BTreeMap<&Address, RouteId> {
+        let mut servers = self.all_servers();
+        servers.retain(|address, _| self.footprint.shares.contains_key(address));
+        servers
+    }
+
+    /// A route to each server, whether or not it keeps keys.
+    pub fn all_servers(&self) -> BTreeMap<&Address, RouteId> {
         let routes = (0..self.routes.len()).map(RouteId);
-        let servers = routes.filter_map(|route| Some((self.address_of(route)?, route)));
-        servers.filter(|(address, _)| self.footprint.shares.contains_key(address)).collect()
+        routes.filter_map(|route| Some((self.address_of(route)?, route))).collect()
     }
 }

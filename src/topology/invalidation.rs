@@ -19,6 +19,8 @@ pub struct InvalidationConfig {
     pub is_templates_only: bool,
     pub has_statement_keys: bool,
     pub lanes: Vec<Lane>,
+    /// This process's cluster, as the names of the lanes have it.
+    pub cluster: Option<String>,
     /// The region of all the lanes. With none, they lead only home.
     pub(super) region: Option<String>,
 }
@@ -46,6 +48,7 @@ impl Default for InvalidationConfig {
             is_templates_only: false,
             has_statement_keys: false,
             lanes: vec![Lane::own()],
+            cluster: None,
             region: None,
         }
     }

@@ -215,3 +215,22 @@ fn a_routers_lease_is_on_each_replica_and_moves_with_a_takeover() {
         server.connect().check("get user:1 user:2|", "VALUE user:2 0 1|v|END|");
     }
 }
+
+#[test]
+fn a_connected_router_notices_that_a_takeover_has_given_its_server_guarded_keys() {
+    let file = crate::harness::CacheFile::new();
+    let server = file.used_by(Launch::new()).start();
+    let deployment = Deployment::of_one_pool(&[&server]);
+    let mut router = deployment.used_by(Launch::new()).start();
+    let mut client = router.connect();
+    client.check("get user:1|", "END|");
+    let successor = start(file.used_by(Launch::new()).flags("--takeover"));
+    router.await_line("has begun to guard keys");
+    client.check("get user:1 user:2|", "END|");
+    successor.connect().check("delete user:1|", "NOT_FOUND|");
+    // With only the server's own guard, this miss would renew the lease of the one before.
+    router.connect().check("get user:1|", "END|");
+    ["user:1", "user:2"].iter().for_each(|key| client.set(key, "v"));
+    client.check("get user:1 user:2|", "VALUE user:2 0 1|v|END|");
+    assert_eq!(successor.connect().stat("guarded_fills_dropped"), 1);
+}

@@ -362,6 +362,8 @@ impl PipelineState {
             let sent_at = own_lanes.map(|lane| lane.sent.current_at).min();
             let finished_at = inner.lanes.iter().map(|lane| lane.finished.current_at).min();
             self.status.set_current_at([sent_at, finished_at].map(Option::unwrap_or_default));
+            let lanes = inner.lanes.iter().filter(|lane| !lane.is_for_markers);
+            self.status.set_lanes_current_at(lanes.map(|it| (&it.name, it.sent.current_at)));
         }
     }
 }

@@ -33,7 +33,8 @@ struct Covered {
 }
 
 impl Coverage {
-    /// For a router that knows the templates, but follows no database.
+    /// As in a router, with no keys that must miss.
+    #[cfg(any(test, feature = "testing"))]
     pub fn of_templates(templates: &[Template]) -> Self {
         Self::new(templates, true, &Syntaxes::new(), false, &BTreeSet::new())
     }
@@ -69,6 +70,15 @@ impl Coverage {
 
     pub fn template_count(&self) -> usize {
         self.templates.len()
+    }
+
+    pub fn has_statement_keys(&self) -> bool {
+        self.has_statement_keys
+    }
+
+    /// The templates whose keys all must miss.
+    pub fn suspended_templates(&self) -> impl Iterator<Item = &Template> {
+        self.templates.iter().filter(|it| it.is_suspended).map(|it| &it.template)
     }
 
     /// Whether the key's fills are guarded. A wrong yes could drop a write that is no fill,

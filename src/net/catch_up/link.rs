@@ -2,42 +2,20 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
 
-use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
-use tokio::net::{TcpStream, UnixStream};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::time::timeout;
 
+use super::connection::{Connection, MAX_SILENCE, StartTls, connect, exchange};
 use crate::base::warnings::Warnings;
 use crate::protocol::{CatchUp, CatchUpOutcome, Failure, printable};
 use crate::router::{CatchUpTarget, SharedRouter};
-use crate::topology::Address;
 
 /// How long the other side is told to wait.
 const TIMEOUT_MS: u32 = 1000;
-/// How long it may take, with the time to connect and to log in.
-const MAX_SILENCE: Duration = Duration::from_secs(3);
-const MAX_LINE_BYTES: u64 = 1024;
 
 /// Where a link gives its answer.
 pub type AnswerSender = UnboundedSender<(CatchUpTarget, CatchUpOutcome)>;
-type Connection = BufReader<Box<dyn Stream>>;
-
-/// A connection, in the clear or in TLS.
-pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
-
-impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
-
-/// The TLS settings of a router or a client.
-pub trait StartTls: Clone + Send + Sync + 'static {
-    /// The other side's certificate must have this name.
-    fn start_tls(
-        self,
-        name: &str,
-        stream: TcpStream,
-    ) -> impl Future<Output = io::Result<Box<dyn Stream>>> + Send;
-}
 
 /// The handle on a link's task, which ends once this is dropped.
 pub struct Link(UnboundedSender<AnswerSender>);
@@ -96,7 +74,8 @@ impl<T: StartTls> Task<T> {
         {
             return Ok(outcome);
         }
-        let connection = self.connect(name.as_deref()).await?;
+        let connection =
+            connect(&self.target.0, name.as_deref(), &self.shared_router, self.tls.clone()).await?;
         self.ask_on(connection, name).await
     }
 
@@ -113,40 +92,4 @@ impl<T: StartTls> Task<T> {
         self.idle = Some((connection, name));
         Ok(outcome)
     }
-
-    /// The login is given only if the other side asks for one.
-    async fn connect(&mut self, name: Option<&str>) -> io::Result<Connection> {
-        let mut connection: Connection = BufReader::new(match &self.target.0 {
-            Address::Tcp { host, port } => {
-                let stream = TcpStream::connect((&host[..], *port)).await?;
-                stream.set_nodelay(true)?;
-                match name {
-                    Some(name) => self.tls.clone().start_tls(name, stream).await?,
-                    None => Box::new(stream),
-                }
-            }
-            Address::Unix(path) => Box::new(UnixStream::connect(path).await?),
-            Address::Local => return Err(io::ErrorKind::Unsupported.into()),
-        });
-        let login = self.shared_router.login.lock().clone();
-        if let Some(login) = login
-            && exchange(&mut connection, b"version\r\n").await?
-                == Failure::Unauthenticated.line().as_bytes()
-            && exchange(&mut connection, &login.request()).await? != b"STORED"
-        {
-            let cause = format!("it refuses the login of {}", printable(login.user()));
-            return Err(io::Error::new(io::ErrorKind::PermissionDenied, cause));
-        }
-        Ok(connection)
-    }
-}
-
-/// Sends a request, and returns the line of its reply without the ending.
-async fn exchange(connection: &mut Connection, request: &[u8]) -> io::Result<Vec<u8>> {
-    connection.write_all(request).await?;
-    connection.flush().await?;
-    let mut line = Vec::new();
-    connection.take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await?;
-    let line = line.strip_suffix(b"\r\n").map(Vec::from);
-    line.ok_or_else(|| io::Error::other("it closed the connection, or its reply has no end"))
 }

@@ -3,6 +3,7 @@
 //! A `catch_up` holds up its connection, so it cannot share those that carry requests. `link.rs`
 //! has one more for each router or server, from the time that it is first asked.
 
+pub mod connection;
 mod link;
 
 use std::collections::HashMap;
@@ -15,8 +16,8 @@ use tokio::time::timeout;
 
 use crate::protocol::{CatchUpOutcome, Failure};
 use crate::router::{CatchUpRound, CatchUpTarget, SharedRouter};
+pub use connection::{StartTls, Stream};
 use link::{AnswerSender, Link};
-pub use link::{StartTls, Stream};
 
 /// How long the router that confirmed last time has to do so again, before all are asked.
 const HEAD_START: Duration = Duration::from_millis(50);

@@ -71,6 +71,7 @@ pub fn stats(arguments: &[&[u8]]) -> Result<Command, Failure> {
         [b"external", ..] => mcrouter(McrouterGroup::External),
         [b"version", ..] => mcrouter(McrouterGroup::Version),
         [b"pipeline", ..] => Command::Stats(StatsGroup::Pipeline),
+        [b"lag", ..] => Command::Stats(StatsGroup::Lag),
         [b"hotkeys", ..] => Command::Stats(StatsGroup::HotKeys),
         [b"families", ..] => Command::Stats(StatsGroup::Families),
         [b"mrc", ..] => Command::Stats(StatsGroup::Curve),

@@ -61,6 +61,8 @@ pub struct Greeting {
     pub udp_ports: Vec<u16>,
     /// Whether it guards any keys of its own accord. `None` unless it knows the command `guard`.
     pub guards_keys: Option<bool>,
+    /// It runs a pipeline.
+    pub follows_database: bool,
     /// The server passes requests on, so it cannot list the keys that it serves.
     pub is_router: bool,
     /// How many items the server has, if it says.
@@ -99,6 +101,7 @@ impl Greeting {
                 self.udp_ports = value.split(|&byte| byte == b',').filter_map(number).collect();
             }
             b"guarded_families" => self.guards_keys = Some(value != b"0"),
+            b"pipeline_connected" => self.follows_database = true,
             b"explains" => self.explains = true,
             b"num_servers" => self.is_router = true,
             b"curr_items" => self.items = number(value),

@@ -35,6 +35,8 @@ pub use meta::{is_abbreviated, is_sent_whole};
 
 /// The prefix of the keys that routers keep on the servers for themselves. None has a placeholder.
 pub const RESERVED_PREFIX: &str = "__lookaside__:";
+/// A server guards this key if it guards any other.
+pub const ANY_GUARDED_KEY: &[u8] = b"__lookaside__:guarded";
 
 /// The server sent something that answers no request, so the connection is useless.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]

@@ -100,11 +100,12 @@ impl Backends {
         for id in self.links.iter().map(|(index, _)| LinkId(index)).collect::<Vec<_>>() {
             has_timed_out |= self.check_link(id);
         }
-        for id in (0..self.backends.len()).map(BackendId) {
+        for id in Vec::from_iter(self.backends.iter().map(|(index, _)| BackendId(index))) {
             self.recover(id);
             self.check_waiting(id);
             self.release_throttled(id);
             self.publish_load(id);
+            self.forget_if_unused(id);
         }
         has_timed_out
     }
@@ -203,7 +204,7 @@ impl Backends {
             (link.role, backend.link) = (Role::Draining { has_quit: false }, None);
         }
         match fault {
-            // A router may start before its servers do.
+            // A router may start before its servers do, and then uses each as soon as it listens.
             _ if requests == 0 && !backend.server.was_reached.load(Relaxed) => {}
             Fault::Timeout => {
                 let count = requests + polls.min(1) * (1 + EXTRA_TIMEOUTS_OF_A_POLL);

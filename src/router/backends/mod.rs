@@ -11,8 +11,8 @@ mod throttle;
 
 use std::collections::{HashMap, VecDeque};
 use std::mem;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use slab::Slab;
@@ -91,6 +91,8 @@ struct Backend {
     server: Arc<Server>,
     /// `None` if the server is not in the current topology.
     options: Option<ServerOptions>,
+    /// The layouts that have the server. While one of them lives, a plan may have this backend's id.
+    layouts: Vec<Weak<Layout>>,
     /// Tokens are mixed with this, so that one server never takes another's for its own.
     token_mask: u64,
     link: Option<LinkId>,
@@ -162,7 +164,7 @@ pub struct Backends {
     snapshot: Arc<ConfigSnapshot>,
     serving: Arc<Layout>,
     stats: Arc<RouterStats>,
-    backends: Vec<Backend>,
+    backends: Slab<Backend>,
     by_address: HashMap<Address, BackendId>,
     links: Slab<Link>,
     actions: VecDeque<Action>,
@@ -186,7 +188,7 @@ impl Backends {
             snapshot,
             shared_router,
             stats,
-            backends: Vec::new(),
+            backends: Slab::new(),
             by_address: HashMap::new(),
             links: Slab::new(),
             actions: VecDeque::new(),
@@ -201,7 +203,7 @@ impl Backends {
             let address = &self.backends[link.backend.0].server.address;
             link.is_outdated |= self.snapshot.tls_name(address) != snapshot.tls_name(address);
         }
-        self.backends.iter_mut().for_each(|backend| backend.options = None);
+        self.backends.iter_mut().for_each(|(_, backend)| backend.options = None);
         (self.next_check, self.snapshot) = (Duration::ZERO, Arc::clone(snapshot));
         let adopt = |layout: &Arc<Layout>| {
             if layout.id() == snapshot.layouts.serving {
@@ -209,16 +211,22 @@ impl Backends {
             }
             let servers = layout.servers.iter().zip(&layout.topology.destinations);
             servers
-                .map(|(server, destination)| self.register(server, destination.options))
+                .map(|(server, destination)| self.register(server, destination.options, layout))
                 .collect()
         };
         snapshot.layouts.all().map(adopt).collect()
     }
 
-    fn register(&mut self, server: &Arc<Server>, options: ServerOptions) -> BackendId {
+    fn register(
+        &mut self,
+        server: &Arc<Server>,
+        options: ServerOptions,
+        layout: &Arc<Layout>,
+    ) -> BackendId {
         let id = *self.by_address.entry(server.address.clone()).or_insert_with(|| {
-            self.backends.push(Backend {
+            BackendId(self.backends.insert(Backend {
                 server: Arc::clone(server),
+                layouts: Vec::new(),
                 options: None,
                 token_mask: server.id >> 2,
                 link: None,
@@ -227,11 +235,24 @@ impl Backends {
                 load: ServerLoad::default(),
                 recovery: Recovery::default(),
                 datagrams: Datagrams::default(),
-            });
-            BackendId(self.backends.len() - 1)
+            }))
         });
-        self.backends[id.0].options = Some(options);
+        let (backend, layout) = (&mut self.backends[id.0], Arc::downgrade(layout));
+        backend.options = Some(options);
+        backend.layouts.retain(|other| other.strong_count() > 0 && !other.ptr_eq(&layout));
+        backend.layouts.push(layout);
         id
+    }
+
+    /// Drops the backend of a server that has left, once nothing has its id.
+    fn forget_if_unused(&mut self, id: BackendId) {
+        let backend = &self.backends[id.0];
+        if backend.options.is_none()
+            && backend.layouts.iter().all(|layout| layout.strong_count() == 0)
+            && self.links.iter().all(|(_, link)| link.backend != id)
+        {
+            self.by_address.remove(&self.backends.remove(id.0).server.address);
+        }
     }
 
     /// Whether a layout that is kept has the server.

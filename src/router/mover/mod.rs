@@ -4,6 +4,7 @@
 //! share, as `questions.rs` describes. `late_joiners.rs` deals with processes that have missed a
 //! move. `sweep.rs` lists a server's keys, and purges or drains them.
 
+mod guards;
 mod late_joiners;
 mod markers;
 mod questions;
@@ -24,6 +25,7 @@ use super::requester::{MoverPart, MoverTag, SweepId};
 use super::shared::SharedRouter;
 use super::tasks::Tasks;
 use crate::protocol::Reply;
+use guards::GuardWatch;
 use late_joiners::LateJoiners;
 use markers::MarkerWatch;
 use questions::Questions;
@@ -42,6 +44,7 @@ pub struct Mover {
     sweeps: Sweeps,
     refill: Refill,
     markers: MarkerWatch,
+    guards: GuardWatch,
     late_joiners: LateJoiners,
     began_at: Duration,
     remind_at: Duration,
@@ -78,6 +81,7 @@ impl Mover {
             ),
             refill: Refill::new(tag(MoverPart::Refill), plan),
             markers: MarkerWatch::new(tag(MoverPart::Markers), plan),
+            guards: GuardWatch::new(tag(MoverPart::Guards), plan),
             late_joiners: LateJoiners::new(
                 tag(MoverPart::LateJoiners),
                 layouts,
@@ -150,12 +154,17 @@ impl Mover {
                     tasks,
                 ),
                 MoverPart::Refill => self.refill.on_outcome(index, outcome),
+                MoverPart::Guards => self.guards.on_outcome(index, outcome, shared_router),
                 MoverPart::Markers => self.markers.on_outcome(index, outcome, now),
             }
         }
         if self.questions.poll(tasks) {
             self.late_joiners.poll(&self.layouts, tasks);
             self.markers.poll(tasks);
+            // A client's fills have leases of their own.
+            if !shared_router.policy.is_in_client {
+                self.guards.poll(tasks);
+            }
             self.advance_refill(&shared_router.policy, tasks);
         }
         if !self.is_paused {

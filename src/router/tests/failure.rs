@@ -149,3 +149,14 @@ fn a_reload_answers_what_is_in_flight_and_a_server_that_returns_still_gets_its_d
     world.revive("a");
     assert_eq!(world.value_on("a", "k"), None);
 }
+
+#[test]
+fn a_server_that_is_dead_from_the_start_shows_as_down_and_is_used_as_soon_as_it_listens() {
+    let mut world = World::empty(0);
+    world.server("a").condition = Condition::Dead;
+    world.start(ONE, POLICY);
+    world.run_until(|world| !world.report("a").is_up);
+    world.server("a").condition = Condition::Well;
+    assert_eq!(world.ask(0, "set k 0 0 1|v|"), "STORED|");
+    assert!(world.report("a").is_up);
+}

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::io::Write;
 use std::time::Duration;
 
+use crate::protocol::upstream::ANY_GUARDED_KEY;
 use crate::protocol::{
     Command, Direction, Failure, Hit, Reply, Request, StoreCommand, StoreMode, encode,
 };
@@ -88,6 +89,7 @@ impl Server {
                 let (token, is_new) = self.lease(key, false, now);
                 Reply::LeaseMiss { token: is_new.then_some(token), stale_value: &[], flags: 0 }
             }
+            (Command::Guard { .. }, _) if key == ANY_GUARDED_KEY => Reply::NotFound,
             (Command::Guard { .. }, _) if !self.is_memcached => {
                 Reply::Number(self.lease(key, true, now).0, Hit::default())
             }

@@ -112,3 +112,27 @@ fn a_backlog_follows_its_server_however_the_file_spells_it() {
     assert_eq!(survivors(&mut world), ["kept"]);
     assert_eq!(fs::read_dir(path.parent().unwrap()).unwrap().count(), 2, "a lock and the pools");
 }
+
+#[test]
+fn a_server_that_has_left_is_forgotten_unless_only_its_record_has_its_backlog() {
+    let remove = |world: &World| fs::remove_dir_all(world.processes[0].spools.path()).unwrap();
+    for has_disk_failed in [false, true] {
+        let (mut world, path) = after_outage(POLICY, |it| {
+            if has_disk_failed {
+                remove(it)
+            }
+        });
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        for host in ["b", "c", "d", "e", "e"] {
+            world.reload(&format!("pool.default.servers = ['{host}:1']"));
+            world.finish_moves();
+            world.run_for(Duration::from_secs(1));
+        }
+        let records = world.processes[0].shared_router.server_records();
+        assert_eq!(records, 1 + usize::from(has_disk_failed));
+        world.reload(ONE);
+        assert!(world.report("a").spool_depth > 0 && !world.report("a").is_up);
+        world.revive("a");
+        assert_eq!(world.value_on("a", "first"), None);
+    }
+}

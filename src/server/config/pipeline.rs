@@ -85,8 +85,12 @@ impl FollowOptions {
         !self.follow.is_empty()
             || self.state_dir.is_some()
             || !self.invalidate.is_empty()
-            || self.max_lag.is_some()
             || self.replay_from.is_some()
+    }
+
+    /// Only a router can go by the lag of another process.
+    pub fn is_wanted_in(&self, is_router: bool) -> bool {
+        self.is_wanted() || (self.max_lag.is_some() && !is_router)
     }
 
     pub fn lag_limit(&self) -> Option<Duration> {

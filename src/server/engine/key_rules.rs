@@ -6,6 +6,7 @@ use std::time::Duration;
 use crate::base::latest::{Latest, LatestCopy};
 use crate::base::sabotage::Safeguard;
 use crate::invalidation::{Coverage, DatabaseName, Pipeline, PipelineList, PipelineStatus};
+use crate::protocol::upstream::ANY_GUARDED_KEY;
 use crate::protocol::{Explanation, marker};
 use crate::router;
 use crate::server::roles::PipelineHost;
@@ -64,7 +65,8 @@ impl CoreKeyRules {
         let has_templates = coverage.template_count() > 0
             || databases.iter().any(|it| it.coverage.template_count() > 0);
         let guards_any = (!prefixes.is_empty() || has_templates) && !Safeguard::Guard.is_off();
-        let has_misses = databases.iter().any(|it| it.is_behind || it.coverage.suspends_any());
+        let has_misses = coverage.suspends_any()
+            || databases.iter().any(|it| it.is_behind || it.coverage.suspends_any());
         Self { prefixes, latest, pipeline, coverage, pipelines, databases, guards_any, has_misses }
     }
 
@@ -88,7 +90,8 @@ impl CoreKeyRules {
     pub fn guards(&self, key: &[u8]) -> bool {
         self.guards_any
             && (self.prefixes.iter().any(|prefix| key.starts_with(prefix))
-                || self.coverages().any(|coverage| coverage.guards(key)))
+                || self.coverages().any(|coverage| coverage.guards(key))
+                || key == ANY_GUARDED_KEY)
     }
 
     /// Whether the key's value may be stale, because the pipeline lags or distrusts its table.
@@ -96,7 +99,8 @@ impl CoreKeyRules {
     #[inline]
     pub fn must_miss(&self, key: &[u8]) -> bool {
         self.has_misses
-            && self.databases.iter().any(|it| it.coverage.must_miss(key, it.is_behind))
+            && (self.coverage.must_miss(key, false)
+                || self.databases.iter().any(|it| it.coverage.must_miss(key, it.is_behind)))
             && !marker::is_marker(key)
     }
 

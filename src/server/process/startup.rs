@@ -87,7 +87,7 @@ impl Files {
             (RouterFiles::read(settings)?, Security::read(&settings.security)?);
         let topology = router.as_ref().map(|files| &files.topology);
         let plan = || Planner::with_first_plans(&settings.pipeline, topology);
-        let pipeline = settings.pipeline.is_wanted().then(plan).transpose()?;
+        let pipeline = settings.pipeline.is_wanted_in(router.is_some()).then(plan).transpose()?;
         Ok(Self { router, security, pipeline })
     }
 }
@@ -182,7 +182,7 @@ impl Unprivileged {
         let watchers = Watchers::new(mailboxes, since_1970);
         let telemetry = leak(Telemetry::new(settings.cores, watchers, settings.counts_detail));
         let coverage = match (pipeline, role) {
-            (None, Role::Router(router)) => &router.coverage,
+            (None, Role::Router(router)) => &router.followers.coverage,
             _ => leak(Latest::default()),
         };
         let sources = leak(StatSources {
@@ -236,6 +236,7 @@ impl Assembled {
         }
         self.flash_files.iter().for_each(FlashFile::trim);
         pipeline.inspect(|host| host.await_catching_up());
+        role.router().inspect(|router| router.followers.await_first_answers());
         let pid_file = announce(settings, self.sockets, launched)?;
         self.sockets.xdp.as_deref().into_iter().for_each(take_over_xdp);
         let (security, router) = (self.engine.security, role.router().zip(self.reloader));

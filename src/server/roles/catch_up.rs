@@ -65,10 +65,11 @@ impl CatchUps {
         Self { role, pipeline, signal, last_ticket: 0.into(), remote: RemoteProgress::default() }
     }
 
-    /// Starts the thread that asks others, if this process needs one.
+    /// Starts the thread that asks others, if this process needs one. It also polls them for their lag.
     pub fn spawn(&'static self) -> io::Result<()> {
         let (Role::Router(router), None) = (self.role, self.pipeline) else { return Ok(()) };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        runtime.spawn(router.followers.run(router));
         let serve = move || runtime.block_on(self.ask_others(router));
         thread::Builder::new().name("catch-up".into()).spawn(serve).map(drop)
     }
@@ -122,8 +123,10 @@ impl CatchUps {
 
     /// One round of questions answers all tickets that were given before it began.
     async fn ask_others(&self, router: &'static RouterRole) {
-        let (others, remote) =
-            (RemoteCatchUp::new(Arc::clone(&router.shared_router), router), &self.remote);
+        let (others, remote) = (
+            RemoteCatchUp::new(Arc::clone(&router.shared_router), RouterTls(router)),
+            &self.remote,
+        );
         loop {
             remote.wakeup.notified().await;
             let ticket = self.last_ticket.load(SeqCst);
@@ -142,9 +145,13 @@ impl CatchUps {
     }
 }
 
-impl StartTls for &'static RouterRole {
+/// A router's TLS settings of the moment.
+#[derive(Clone)]
+pub struct RouterTls(pub &'static RouterRole);
+
+impl StartTls for RouterTls {
     async fn start_tls(self, name: &str, stream: TcpStream) -> io::Result<Box<dyn Stream>> {
-        let connector = TlsConnector::from(self.tls_config());
+        let connector = TlsConnector::from(self.0.tls_config());
         Ok(Box::new(connector.connect(tls::server_name(name)?, stream).await?))
     }
 }

@@ -4,6 +4,7 @@
 
 mod catch_up;
 mod databases;
+mod followers;
 mod pipeline;
 mod planner;
 mod rates;

@@ -11,13 +11,12 @@ use parking_lot::{Mutex, RwLock};
 use rustls::{ClientConfig, ClientConnection};
 use socket2::TcpKeepalive;
 
+use super::followers::FollowerWatch;
 use super::rates::RateWindow;
 use super::{planner, totals};
 use crate::base::directory::CacheFileId;
-use crate::base::latest::Latest;
 use crate::base::retry::retry_while_in_use;
 use crate::base::time::{boot_id, since_1970};
-use crate::invalidation::Coverage;
 use crate::net::blocking::BlockingConnection;
 use crate::net::{ConfigSource, Reloader};
 use crate::router::{ConfigOrigin, Router, RouterStats, SharedRouter, SpoolDirectory};
@@ -55,8 +54,9 @@ pub struct RouterRole {
     pub keepalive: Option<TcpKeepalive>,
     /// Of the replies that clients have not read, beyond what each may always have.
     pub unread_bytes: AtomicUsize,
-    /// The keys of the file's templates. They are guarded even if another process follows the database.
-    pub coverage: Latest<Coverage>,
+    /// The keys of the file's templates are guarded, and miss for lag, even if another process follows
+    /// the database.
+    pub followers: FollowerWatch,
     /// A delete may be answered before every server has made it.
     pub has_asynchronous_routes: AtomicBool,
     credentials: RwLock<BackendCredentials>,
@@ -130,7 +130,9 @@ impl RouterRole {
             rates: Mutex::new(RateWindow::new(Instant::now())),
             keepalive: settings.router.keepalive(),
             unread_bytes: 0.into(),
-            coverage: Latest::default(),
+            followers: FollowerWatch::new(
+                settings.pipeline.lag_limit().filter(|_| !settings.pipeline.is_wanted()),
+            ),
             has_asynchronous_routes: false.into(),
             environment: settings.router.environment(),
             credentials: RwLock::new(credentials.clone()),
@@ -211,8 +213,7 @@ impl RouterRole {
     fn note_topology(&self) {
         let snapshot = self.shared_router.snapshot();
         self.has_asynchronous_routes.store(snapshot.topology().has_asynchronous_routes(), Relaxed);
-        let templates = planner::templates(&snapshot.topology().invalidation);
-        self.coverage.publish(Coverage::of_templates(&templates.unwrap_or_default()));
+        self.followers.note_topology(snapshot.topology());
     }
 
     /// For the connections that are made from now on.

@@ -39,6 +39,7 @@ impl File {
             is_templates_only: self.templates_only,
             has_statement_keys: self.statement_keys,
             lanes: home.map_or(Ok(vec![Lane::own()]), |home| self.lanes(home))?,
+            cluster: home.map(|home| home.name.clone()),
             region: home.map(|home| home.region.clone()),
         })
     }

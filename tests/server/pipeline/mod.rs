@@ -40,6 +40,7 @@ mod connect;
 mod defaults;
 mod delivery;
 mod fence;
+mod followers;
 mod keys;
 mod lookups;
 mod migrations;

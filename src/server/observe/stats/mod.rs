@@ -16,6 +16,7 @@ mod table;
 
 use super::hot_keys;
 use crate::base::time::{Moment, UnixTime};
+use crate::invalidation::LagReport;
 use crate::protocol::{Failure, Reply, StatsGroup, escaped};
 use crate::server::roles::{Role, RouterRole};
 use lines::Lines;
@@ -70,8 +71,14 @@ impl StatSources {
                 return reply(Reply::Failed(Failure::UnknownStats));
             }
             (StatsGroup::Pipeline, _, Some(host)) => pipeline::report(&host.pipelines, lines),
+            (StatsGroup::Lag, _, Some(host)) => {
+                LagReport::of(&host.pipelines).rows().for_each(|(name, it)| lines.stat(name, it))
+            }
             // A session answers `stats families` itself, a step at a time.
-            (StatsGroup::Servers | StatsGroup::Pipeline | StatsGroup::Families, ..) => {
+            (
+                StatsGroup::Servers | StatsGroup::Pipeline | StatsGroup::Lag | StatsGroup::Families,
+                ..,
+            ) => {
                 return reply(Reply::Failed(Failure::UnknownCommand));
             }
             (StatsGroup::HotKeys, ..) => {
