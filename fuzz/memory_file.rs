@@ -66,7 +66,7 @@ fn open(bytes: &[u8], is_gap_long: bool) -> bool {
     if is_gap_long {
         store.condemn();
     }
-    store.recover(now);
+    store.recover(now, || true);
     work(&store, 200, now);
     true
 }

@@ -220,12 +220,16 @@ fn a_routers_lease_is_on_each_replica_and_moves_with_a_takeover() {
 fn a_connected_router_notices_that_a_takeover_has_given_its_server_guarded_keys() {
     let file = crate::harness::CacheFile::new();
     let server = file.used_by(Launch::new()).start();
-    let deployment = Deployment::of_one_pool(&[&server]);
-    let mut router = deployment.used_by(Launch::new()).start();
+    let pools = "pool.default.servers = ['$0']
+        pool.own.servers = ['local']
+        families = { 'own:' = 'own' }";
+    let deployment = Deployment::new(pools, &[&server]);
+    let mut router = deployment.used_by(Launch::new()).flags("--guard-fills own:").start();
     let mut client = router.connect();
-    client.check("get user:1|", "END|");
+    client.check("get user:1 own:1|", "END|");
     let successor = start(file.used_by(Launch::new()).flags("--takeover"));
     router.await_line("has begun to guard keys");
+    assert!(!router.has_logged("local has begun"));
     client.check("get user:1 user:2|", "END|");
     successor.connect().check("delete user:1|", "NOT_FOUND|");
     // With only the server's own guard, this miss would renew the lease of the one before.

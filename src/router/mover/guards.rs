@@ -11,6 +11,7 @@ use crate::router::plan::{RoutePlan, ServerRef};
 use crate::router::requester::MoverTag;
 use crate::router::shared::SharedRouter;
 use crate::router::tasks::{Parent, Purpose, Tasks};
+use crate::topology::Address;
 
 /// Polls the servers that could guard keys, and so far guard none.
 pub struct GuardWatch {
@@ -21,8 +22,12 @@ pub struct GuardWatch {
 
 impl GuardWatch {
     pub fn new(tag: MoverTag, plan: &Arc<RoutePlan>) -> Self {
-        let of_plan =
-            |it: &Arc<RoutePlan>| it.server_refs(it.topology().all_servers().into_values());
+        let of_plan = |plan: &Arc<RoutePlan>| {
+            let mut servers = plan.topology().all_servers();
+            // The router's own store guards by the router's rules.
+            servers.remove(&Address::Local);
+            plan.server_refs(servers.into_values())
+        };
         let servers = plan.all().flat_map(of_plan);
         Self { tag, servers: servers.map(|server| (server, false)).collect() }
     }

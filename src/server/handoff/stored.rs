@@ -1,6 +1,6 @@
 //! Judges the cache that a memory file holds: whether it can be used, and whether it is recent.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::downtime;
 use super::memory_file::MemoryFile;
@@ -48,8 +48,9 @@ impl Downtime<'_> {
         // If this process dies in what follows, the stop must not look clean.
         store.set_owner(own_id());
         let Some(downtime) = self.enforce_limit(store)? else { return Ok(false) };
-        let emptied = store.recover(self.clock.now());
-        // Nobody is served while stubs are salvaged either.
+        // Nobody is served while stubs are salvaged, and storing them takes longer than finding them.
+        let (began, allowed) = (Instant::now(), (self.limit - downtime) / 4);
+        let emptied = store.recover(self.clock.now(), || began.elapsed() < allowed);
         if emptied > 0 && store.has_flash() && self.enforce_limit(store)?.is_none() {
             return Ok(false);
         }
@@ -76,7 +77,7 @@ impl Downtime<'_> {
             return Ok(downtime);
         }
         store.condemn();
-        store.recover(self.clock.now());
+        store.recover(self.clock.now(), || false);
         let time = downtime.map_or("an unknown time".into(), |time| format!("{time:.1?}"));
         tracing::warn!(
             "starting cold: {path:?} was not served for {time}, and --max-downtime is {limit:?}"

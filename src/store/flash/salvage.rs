@@ -16,7 +16,7 @@ use crate::store::key::ShardId;
 use crate::store::migration::Listing;
 use crate::store::shard::Shard;
 
-/// The most for one start, or a few seconds of its downtime.
+/// The most memory that one start uses for the stubs.
 pub const MAX_SALVAGED_BYTES: usize = 512 << 20;
 
 /// The stubs of one shard, one after another.
@@ -27,10 +27,15 @@ pub struct Salvage {
 
 impl Salvage {
     /// All get the shard's next sequence number, and keep their CAS values apart.
-    pub fn read(store: &Store, id: ShardId, max_bytes: usize, now: UnixTime) -> Self {
+    pub fn read(
+        (store, id): (&Store, ShardId),
+        max_bytes: usize,
+        has_time: impl Fn() -> bool,
+        now: UnixTime,
+    ) -> Self {
         let private = store.layout.private(store.mapping.memory(), id);
         let (mut words, mut scratch) = (Vec::new(), Scratch::default());
-        for number in 0..Table::new(store, id).len() {
+        for number in (0..Table::new(store, id).len_in_bounds()).take_while(|_| has_time()) {
             let Some(listing) = Listing::read((store, id), number, &mut scratch, now) else {
                 continue;
             };
@@ -57,10 +62,14 @@ impl Salvage {
         let (mut shard, mut rest) = (Shard::new(store, self.id), &self.words[..]);
         let sequence = shard.take_sequence(now);
         while let Some(header) = shard.incoming.take_first(&mut rest) {
-            let key = ArrayVec::<_, MAX_KEY_BYTES>::try_from(shard.incoming.key(header));
-            let (key, stub) = (key.unwrap_or_default(), Composed { header, body: &[] });
-            // One that finds no memory is a miss.
-            let _ = shard.install(store.key(&key), stub, sequence, None, now);
+            let Ok(key) = ArrayVec::<_, MAX_KEY_BYTES>::try_from(shard.incoming.key(header)) else {
+                continue;
+            };
+            let (key, stub) = (store.key(&key), Composed { header, body: &[] });
+            if store.shard_of(key.hash) == self.id {
+                // One that finds no memory is a miss.
+                let _ = shard.install(key, stub, sequence, None, now);
+            }
         }
     }
 }

@@ -47,8 +47,8 @@ pub(in crate::store) fn is_changing(private: Record<PrivateField>) -> bool {
 /// No shard may be in use during recovery. Each method can be cut short and run again.
 impl Store {
     /// Prepares the mapping after a time in which nobody served. Returns how many shards it had to
-    /// empty.
-    pub fn recover(&self, now: Moment) -> usize {
+    /// empty. It looks for their values on flash only while it `has_time`.
+    pub fn recover(&self, now: Moment, has_time: impl Fn() -> bool) -> usize {
         self.upgrade_format();
         self.pool().lift_limit();
         for id in self.shard_ids() {
@@ -59,8 +59,8 @@ impl Store {
         self.forget_wants();
         let torn: Vec<_> = self.shard_ids().filter(|&id| is_changing(self.private(id))).collect();
         self.count_touched_pages();
-        let salvages =
-            Vec::from_iter(torn.iter().flat_map(|&id| self.salvage(id, torn.len(), now)));
+        let salvage = |&id| self.salvage(id, MAX_SALVAGED_BYTES / torn.len(), &has_time, now);
+        let salvages = Vec::from_iter(torn.iter().flat_map(salvage));
         self.empty(&torn);
         salvages.into_iter().for_each(|salvage| salvage.restore(self, now.seconds()));
         self.forget_wants();
@@ -78,11 +78,18 @@ impl Store {
     }
 
     /// Readies a torn shard's extents for its emptying, and returns what it can keep.
-    fn salvage(&self, id: ShardId, torn_shards: usize, now: Moment) -> Option<Salvage> {
+    fn salvage(
+        &self,
+        id: ShardId,
+        max_bytes: usize,
+        has_time: impl Fn() -> bool,
+        now: Moment,
+    ) -> Option<Salvage> {
         let is_readable = self.private(id).get(PrivateField::ChangesUnderWay) < CONDEMNED;
-        let salvage = (is_readable && self.has_flash())
-            .then(|| Salvage::read(self, id, MAX_SALVAGED_BYTES / torn_shards, now.seconds()));
+        // If this process dies of what it reads, the next must not try again.
         self.condemn_shard(id);
+        let salvage = (is_readable && self.has_flash())
+            .then(|| Salvage::read((self, id), max_bytes, has_time, now.seconds()));
         self.extents().of_shard(id).for_each(if is_readable {
             Extent::forget_items
         } else {

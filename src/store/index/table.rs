@@ -44,6 +44,13 @@ impl<'m> Table<'m> {
         self.buckets.load(Acquire) as usize
     }
 
+    /// How many of the first buckets lie in the mapping, for a table that may be damaged.
+    pub fn len_in_bounds(&self) -> usize {
+        let pages = self.directory.iter().map(|page| Offset(page.load(Acquire) as usize));
+        let sound = pages.take_while(|&page| self.memory.try_words(page, PAGE_WORDS).is_some());
+        self.len().min(sound.count() * BUCKETS_PER_PAGE)
+    }
+
     #[inline]
     pub fn bucket(&self, hash: KeyHash) -> Bucket<'m> {
         self.numbered(bucket_number(hash, self.len()))

@@ -1,6 +1,7 @@
 //! The flash tier, on a disk that finishes every transfer at once.
 
 use std::collections::HashMap;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rand::rngs::SmallRng;
@@ -337,12 +338,32 @@ fn a_torn_shard_keeps_its_live_values_on_flash_unless_it_is_condemned() {
         shard.private.set(PrivateField::ChangesUnderWay, 1);
     }
 
-    assert_eq!(store.recover(tiered.now), 2);
+    assert_eq!(store.recover(tiered.now, || true), 2);
     let mut tiered = Tiered::on(tiered.disk, &store);
     assert!(tiered.get(500) == before && tiered.get(100).is_none() && tiered.get(9).is_none());
     assert_eq!((tiered.count_kept(1000), store.flash_usage().items), (989, 989));
 
     store.condemn();
-    store.recover(tiered.now);
+    store.recover(tiered.now, || true);
     assert_eq!((store.usage().items, store.flash_usage().used_extents), (0, 0));
+}
+
+#[test]
+fn a_torn_shard_is_only_emptied_if_time_is_short_or_its_index_is_damaged() {
+    for is_damaged in [false, true] {
+        let store = store(4, 2, 16, at_once());
+        let mut tiered = Tiered::new(&store);
+        tiered.fill(1000);
+        tiered.pass(Duration::from_secs(1));
+        tiered.settle();
+        let torn = &tiered.cache.shards[0];
+        torn.private.set(PrivateField::ChangesUnderWay, 1);
+        if is_damaged {
+            store.layout.directory(store.mapping.memory(), torn.id)[0].store(1 << 40, Relaxed);
+        }
+
+        assert_eq!(store.recover(tiered.now, || is_damaged), 1);
+        let kept = Tiered::on(tiered.disk, &store).count_kept(1000);
+        assert!((400..600).contains(&kept), "{kept}");
+    }
 }

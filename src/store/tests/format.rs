@@ -132,7 +132,7 @@ fn a_file_of_every_version_opens_whole() {
         let header = SavedHeader::parse(&bytes[..HEADER_BYTES]).unwrap();
         let found = header.check(Config::default(), bytes.len() as u64).unwrap();
         let store = Store::attach(&file, Config { max_item_bytes: 1 << 18, ..found }).unwrap();
-        assert_eq!(store.recover(START.into()), 0);
+        assert_eq!(store.recover(START.into(), || true), 0);
         assert_eq!(store.header().get(HeaderField::FormatVersion), FORMAT_VERSION);
         check(&store, |_| true);
         // No page of the old index is stranded.
@@ -165,7 +165,7 @@ fn a_shard_that_was_in_mid_write_is_emptied_and_the_other_is_kept() {
         word.store(u64::MAX / 3, std::sync::atomic::Ordering::Relaxed);
     }
     let store = Store::attach(&file, config()).unwrap();
-    assert_eq!(store.recover(START.into()), 1);
+    assert_eq!(store.recover(START.into(), || true), 1);
     check(&store, |shard| shard == ShardId(0));
 }
 
@@ -177,7 +177,7 @@ fn wrong_counts_of_pages_in_the_header_are_put_right() {
         let counts = || [PagesInUse, IndexPages].map(|field| store.header().get(field));
         let sound = counts();
         store.header().set(field, store.layout.first_page.0 as u64 + 1);
-        assert_eq!((store.recover(START.into()), counts()), (0, sound));
+        assert_eq!((store.recover(START.into(), || true), counts()), (0, sound));
         check(&store, |_| true);
     }
 }

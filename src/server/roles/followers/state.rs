@@ -68,6 +68,8 @@ impl Followers {
             listed.extend(own.map(|it| it.address.clone()));
             listed.extend(topology.routers_of_other_clusters());
         }
+        // An empty list has shown nothing about the routers that are listed now.
+        self.has_no_follower &= !self.peers.is_empty();
         self.peers.retain(|address, _| listed.contains(address));
         for address in listed {
             self.peers.entry(address).or_default();
@@ -111,7 +113,7 @@ impl Followers {
         self.set_behind(is_late && !self.has_no_follower);
 
         let report = self.current.as_ref().map(|(_, report)| report);
-        let has_statement_keys = report.map_or(self.has_statement_keys, |it| it.has_statement_keys);
+        let has_statement_keys = self.costs_every_key();
         let suspended = self.templates.iter().filter(|it| report.is_some_and(|by| by.suspends(it)));
         let mut missing = BTreeSet::from_iter(suspended.map(Template::key_range));
         missing.extend(self.is_behind.then_some(Invalidation::Flush));
@@ -145,16 +147,45 @@ impl Followers {
             let causes: String = failed
                 .filter_map(|(address, it)| Some(format!("; {address}: {}", it.failure.as_ref()?)))
                 .collect();
+            let keys = if self.costs_every_key() { "all keys" } else { "the templates' keys" };
             tracing::warn!(
-                "the templates' keys miss, since no listed router is within --max-lag of the database{causes}"
+                "{keys} miss, since no listed router is within --max-lag of the database{causes}"
             );
         } else if self.has_warned && !is_behind {
-            tracing::info!("the templates' keys are served again");
+            tracing::info!("a listed router is within --max-lag, so keys are served again");
         }
         self.has_warned = is_behind && (must_warn || self.has_warned);
     }
 
+    fn costs_every_key(&self) -> bool {
+        self.current.as_ref().map_or(self.has_statement_keys, |(_, it)| it.has_statement_keys)
+    }
+
     fn current_at(&self) -> Option<Duration> {
         self.current.as_ref().map(|&(current_at, _)| current_at)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::topology::{Environment, Format};
+
+    #[test]
+    fn routers_that_a_reload_lists_first_must_answer_before_keys_are_served() {
+        let mut followers = Followers::new(Some(Duration::from_secs(30)));
+        for (routers, must_miss) in [("", false), ("'127.0.0.1:1'", true), ("", false)] {
+            let file = format!(
+                "invalidate.users = ['user:{{id}}']
+                region.r.cluster.c = {{ routers = [{routers}], pool.default.servers = ['local'] }}"
+            );
+            let (environment, resolve) = (Environment::default(), &mut |_: &Address| Vec::new());
+            let topology = Topology::compile(&file, Format::Deployment, &environment, resolve);
+            let mut topology = topology.unwrap();
+            topology.add_peers(resolve);
+            followers.note_topology(&topology);
+            let coverage = followers.next_coverage(Duration::ZERO).unwrap();
+            assert_eq!(coverage.must_miss(b"user:1", false), must_miss, "{routers}");
+        }
     }
 }
