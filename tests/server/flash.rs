@@ -191,7 +191,12 @@ fn a_file_that_is_foreign_or_in_use_is_refused_and_left_alone() {
     launch.clone().assert_refused(71, "is not a flash file");
     assert_eq!(fs::read(&flash.path).unwrap(), b"someone's data");
 
-    File::create(&flash.path).unwrap().set_len(50 << 20).unwrap();
+    let empty = File::create(&flash.path).unwrap();
+    empty.set_len(50 << 20).unwrap();
+    // As memcached locks its file.
+    rustix::fs::fcntl_lock(&empty, rustix::fs::FlockOperation::LockExclusive).unwrap();
+    launch.clone().assert_refused(71, "another process is using it");
+    drop(empty);
     flash.used_by(launch.clone(), "40M").assert_refused(71, "named twice");
     let _server = launch.clone().start();
     assert_eq!(fs::metadata(&flash.path).unwrap().len(), 40 << 20);

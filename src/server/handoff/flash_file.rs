@@ -15,7 +15,7 @@ use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, fchown};
 use std::path::PathBuf;
 
 use nix::unistd::{self, User};
-use rustix::fs::{FallocateFlags, OFlags, SeekFrom};
+use rustix::fs::{FallocateFlags, FlockOperation, OFlags, SeekFrom};
 use rustix::io::Errno;
 
 use super::memory_file::{PRIVATE, open_or_create};
@@ -56,6 +56,11 @@ impl FlashFile {
             return Err(io::Error::other("it is not a regular file"));
         } else if !trusted.contains(&Some(metadata.uid().into())) {
             return Err(io::Error::other("it belongs to another user"));
+        }
+        // memcached takes this other kind of lock, and its file is empty until its first write.
+        if rustix::fs::fcntl_lock(&file, FlockOperation::NonBlockingLockShared) == Err(Errno::AGAIN)
+        {
+            return Err(io::Error::other("another process is using it"));
         }
         let mut flash = Self { file, path: wanted.path.clone(), bytes: wanted.bytes, id: 0 };
         // A file that someone has only allocated holds no data.

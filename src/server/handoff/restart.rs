@@ -340,6 +340,11 @@ impl Restart {
         let (kept, items) = (store.usage().items, old_store.usage().items);
         let megabytes = store.config().memory_bytes >> 20;
         tracing::info!("copied {kept} of {items} items into a new file of {megabytes} MB");
+        if old_store.has_flash() && old_store.config().flash != store.config().flash {
+            tracing::warn!(
+                "the values on flash are lost: ext_path has other files or sizes, or -I needs other extents"
+            );
+        }
         old_store
     }
 }

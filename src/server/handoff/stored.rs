@@ -55,7 +55,7 @@ impl Downtime<'_> {
             return Ok(false);
         }
         if saved.owner() != Owner::NOBODY {
-            let but = if store.has_flash() { " but for their values on flash" } else { "" };
+            let but = if store.has_flash() { " (values on flash are kept)" } else { "" };
             let shards = store.shard_ids().count();
             tracing::warn!(
                 "the last process did not stop cleanly; {emptied} of {shards} shards were in mid-write, and start empty{but}"

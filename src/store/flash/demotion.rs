@@ -14,6 +14,7 @@ use arrayvec::ArrayVec;
 
 use super::log::MAX_BATCHES;
 use super::record;
+use super::tuning::{MEMCACHED_OVERHEAD_BYTES, MIN_VALUE_BYTES};
 use crate::base::time::{Moment, UnixTime};
 use crate::store::alloc::class::{Class, PAGE_BYTES};
 use crate::store::format::item::{ItemHeader, Kind, MAX_KEY_BYTES};
@@ -32,10 +33,6 @@ const WAITING_DIVISOR: usize = 5;
 const NEW_DIVISOR: usize = 4;
 /// After so many laps that have found only hot items, the hand takes any.
 const MAX_FUTILE_LAPS: usize = 4;
-/// What memcached adds to a key and a value when it compares them with `ext_item_size`.
-const MEMCACHED_OVERHEAD_BYTES: usize = 59;
-/// A stub would save little of a shorter value.
-const MIN_VALUE_BYTES: usize = 32;
 const STEP_EFFORT: usize = 1024;
 const COPIED_BYTES_PER_EFFORT: usize = 256;
 const PAGES_PER_EFFORT: usize = 16;
@@ -81,10 +78,7 @@ impl<'m> Shard<'m> {
     }
 
     pub(super) fn is_movable(&self, header: ItemHeader) -> bool {
-        let bytes = header.key_bytes() + header.value_bytes() + MEMCACHED_OVERHEAD_BYTES;
-        bytes > self.flash.tuning.item_size as usize
-            && !header.is_stub()
-            && header.value_bytes() >= MIN_VALUE_BYTES
+        self.flash.tuning.admits(header)
             && record::bytes_of(header) <= self.flash.device.geometry.room_bytes()
     }
 

@@ -33,6 +33,8 @@ pub struct Log<'m> {
     pub staged_bytes: usize,
     /// How many of the staged items are stubs already, which compaction is moving.
     pub staged_stubs: usize,
+    /// The usual size of [`MAX_BATCHES`]. A larger value has a larger batch.
+    max_bytes: usize,
     /// It has found no extent to open, and tries again after the next batch or tick.
     is_blocked: bool,
 }
@@ -54,7 +56,7 @@ pub struct Staged {
 }
 
 impl<'m> Log<'m> {
-    pub fn new(space: Space<'m>) -> Self {
+    pub fn new(space: Space<'m>, write_bytes: usize) -> Self {
         let (filling, writing, written, staged, staged_bytes, staged_stubs) = Default::default();
         Self {
             space,
@@ -64,6 +66,7 @@ impl<'m> Log<'m> {
             staged,
             staged_bytes,
             staged_stubs,
+            max_bytes: MAX_BATCHES * write_bytes,
             is_blocked: false,
         }
     }
@@ -74,8 +77,11 @@ impl<'m> Log<'m> {
 
     /// Whether it takes no record for now.
     pub fn is_full(&self) -> bool {
+        let sealed = || self.writing.iter().map(|(_, batch)| batch).chain(&self.written);
         self.is_blocked
-            || (self.filling.is_none() && self.writing.len() + self.written.len() >= MAX_BATCHES)
+            || (self.filling.is_none()
+                && (sealed().count() >= MAX_BATCHES
+                    || sealed().map(|batch| batch.bytes).sum::<usize>() >= self.max_bytes))
     }
 
     /// Whether it is full, and has nothing under way that would change that.

@@ -123,7 +123,7 @@ impl<'m> FlashTier<'m> {
             (1 << (shard_bytes / WRITE_DIVISOR).ilog2()).clamp(MIN_WRITE_BYTES, MAX_WRITE_BYTES);
         Self {
             device: Device::new(&store.flash.geometry, &store.flash.counts[id.0], write_bytes),
-            log: Log::new(Space::new(store.extents(), id, store.config.evicts)),
+            log: Log::new(Space::new(store.extents(), id, store.config.evicts), write_bytes),
             reads: Reads::default(),
             recent_reads: RecentReads::new(shard_bytes),
             hand: Hand::default(),

@@ -49,6 +49,8 @@ impl<'m> Shard<'m> {
         copy @ (value, _): (&[u8], Pointer),
         now: UnixTime,
     ) {
+        // The next tick would be too late for a get that follows `extstore recache_rate`.
+        self.refresh_tuning();
         let is_hot = match self.flash.tuning.recache_rate {
             0 => false,
             1 => true,

@@ -1,5 +1,12 @@
 //! The settings of the flash tier that can change while it runs.
 
+use crate::store::format::item::ItemHeader;
+
+/// What memcached adds to a key and a value when it compares them with `ext_item_size`.
+pub(super) const MEMCACHED_OVERHEAD_BYTES: usize = 59;
+/// A stub would save little of a shorter value.
+pub(super) const MIN_VALUE_BYTES: usize = 32;
+
 /// They have the names of memcached's `ext_*` options.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct FlashTuning {
@@ -17,5 +24,15 @@ pub struct FlashTuning {
 impl Default for FlashTuning {
     fn default() -> Self {
         Self { item_size: 512, item_age: None, recache_rate: 2000, max_frag: 0.8 }
+    }
+}
+
+impl FlashTuning {
+    /// Whether the item has a value in memory that is large enough to go to flash.
+    pub(in crate::store) fn admits(&self, header: ItemHeader) -> bool {
+        let bytes = header.key_bytes() + header.value_bytes() + MEMCACHED_OVERHEAD_BYTES;
+        bytes > self.item_size as usize
+            && !header.is_stub()
+            && header.value_bytes() >= MIN_VALUE_BYTES
     }
 }

@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use super::cutoff::{Score, cutoff};
+use super::cutoff::{Score, cutoff, kept_flash};
 use super::listing::{Listed, Listing, Mark};
 use crate::base::time::{Moment, UnixTime};
-use crate::store::Store;
 use crate::store::consistency::prefixes::PrefixDelete;
 use crate::store::consistency::watermarks::{MAX_LIVE_SPAN, Watermarks};
 use crate::store::format::item::{Attributes, Kept, Scratch};
@@ -15,9 +14,12 @@ use crate::store::index::Table;
 use crate::store::key::{Key, ShardId, overlapping};
 use crate::store::shard::Shard;
 use crate::store::write::Refusal;
+use crate::store::{FlashTuning, Store};
 
 /// How often a write is tried before it is left to the next pass.
 const ATTEMPTS: usize = 64;
+/// This part of the target's pages is kept for stubs and small items. Eviction would take them first.
+const COMPACT_RESERVE_DIVISOR: usize = 32;
 
 /// What has been copied into one shard of the target.
 pub struct Part<'m> {
@@ -47,6 +49,7 @@ struct Copier<'m> {
     source: &'m Store,
     shard: Shard<'m>,
     scratch: Scratch,
+    kept_flash: Option<FlashTuning>,
     clock_error: Duration,
     now: UnixTime,
     source_now: UnixTime,
@@ -161,6 +164,7 @@ impl<'m> Part<'m> {
             source: self.source,
             shard: Shard::new(self.target, self.id),
             scratch: Scratch::default(),
+            kept_flash: kept_flash(self.source, self.target),
             clock_error: self.clock_error,
             now: now.seconds(),
             source_now: (now + self.clock_error).seconds(),
@@ -205,18 +209,20 @@ impl Copier<'_> {
     fn copy_bucket(&mut self, origin: &Origin, number: usize) -> Option<()> {
         let mut listing =
             Listing::read((self.source, origin.id), number, &mut self.scratch, self.source_now)?;
-        let is_same_flash = self.source.config.flash == self.shard.store.config.flash;
         listing.items.retain_mut(|item| {
-            item.pointer.take_if(|_| !is_same_flash);
+            item.pointer.take_if(|_| self.kept_flash.is_none());
             item.pointer.is_some() || !item.header.is_stub()
         });
         let first_new_serial = Watermarks::new(self.source, origin.id).cas(origin.first_sequence);
         let mut missing: Vec<_> = listing.items.iter().collect();
         self.remove_outdated(&listing, (origin.id, number), &mut missing);
+        let pool = self.shard.store.pool();
+        let has_room = pool.available() > pool.limit() / COMPACT_RESERVE_DIVISOR;
         missing.retain(|item| {
+            let score = Score::of(item, self.kept_flash, self.source_now);
             self.shard.store.shard_of(listing.key(item).hash) == self.shard.id
-                && (item.serial >= first_new_serial
-                    || Score::of(item, self.source_now) >= origin.cutoff)
+                && (item.serial >= first_new_serial || score >= origin.cutoff)
+                && (has_room || score.is_compact)
         });
         missing.into_iter().try_for_each(|item| self.copy_item(&listing, item))
     }

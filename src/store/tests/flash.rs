@@ -104,6 +104,16 @@ impl<'m> Tiered<'m> {
         (0..count).for_each(|number| self.set(number, &value(number, VALUE_BYTES)));
     }
 
+    /// A lap passes over the items that it meets while the log is full, so this takes a few.
+    fn fill_flash(&mut self, count: usize) {
+        self.fill(count);
+        for _ in 0..3 {
+            self.pass(Duration::from_secs(1));
+            self.settle();
+        }
+        assert!((0..count).all(|number| self.is_on_flash(number)));
+    }
+
     /// With its CAS value.
     fn get(&mut self, number: usize) -> Option<(Vec<u8>, u64)> {
         let name = key(number);
@@ -297,6 +307,23 @@ fn a_copy_keeps_the_values_on_flash_only_if_it_has_the_same_flash() {
 }
 
 #[test]
+fn a_smaller_copy_gives_up_values_in_memory_and_keeps_those_on_flash() {
+    for (memory_mb, shards) in [(15, 2), (12, 3), (6, 1)] {
+        let source = store(16, 2, 64, FlashTuning::default());
+        let target = store(memory_mb, shards, 64, FlashTuning::default());
+        let mut tiered = Tiered::new(&source);
+        tiered.fill(16_000);
+        let mut migration = Migration::new(&source, &target, Duration::ZERO, tiered.now);
+        migration.pass(tiered.now).unwrap();
+        (16_000..18_000).for_each(|number| tiered.set(number, &value(number, VALUE_BYTES)));
+        migration.finish(tiered.now).unwrap();
+
+        assert_eq!(target.flash_usage().items, source.flash_usage().items, "{memory_mb} MB");
+        assert!(target.usage().page_bytes > (memory_mb << 20) * 3 / 4, "{memory_mb} MB");
+    }
+}
+
+#[test]
 fn a_lower_limit_moves_values_and_evicts_none() {
     let store = store(16, 2, 64, FlashTuning::default());
     let mut tiered = Tiered::new(&store);
@@ -327,9 +354,7 @@ fn without_eviction_a_full_flash_refuses_writes_and_loses_nothing() {
 fn a_torn_shard_keeps_its_live_values_on_flash_unless_it_is_condemned() {
     let store = store(4, 2, 16, at_once());
     let mut tiered = Tiered::new(&store);
-    tiered.fill(1000);
-    tiered.pass(Duration::from_secs(1));
-    tiered.settle();
+    tiered.fill_flash(1000);
     let before = tiered.get(500);
     tiered.cache.delete(&key(100));
     let prefix = &key(0)[..19];
@@ -353,9 +378,7 @@ fn a_torn_shard_is_only_emptied_if_time_is_short_or_its_index_is_damaged() {
     for is_damaged in [false, true] {
         let store = store(4, 2, 16, at_once());
         let mut tiered = Tiered::new(&store);
-        tiered.fill(1000);
-        tiered.pass(Duration::from_secs(1));
-        tiered.settle();
+        tiered.fill_flash(1000);
         let torn = &tiered.cache.shards[0];
         torn.private.set(PrivateField::ChangesUnderWay, 1);
         if is_damaged {

@@ -28,7 +28,11 @@ pub fn add_rows(store: &Store, table: &mut StatTable) {
         StatName::new("extstore_bytes_used").metric("flash_item_bytes", "The size of those values"),
         usage.item_bytes,
     );
-    table.gauge("extstore_bytes_fragmented", usage.filled_bytes.saturating_sub(usage.item_bytes));
+    table.gauge(
+        StatName::new("extstore_bytes_fragmented")
+            .metric("flash_dead_bytes", "The room of dead values on flash"),
+        usage.filled_bytes.saturating_sub(usage.item_bytes),
+    );
     table.gauge(
         StatName::new("extstore_limit_maxbytes")
             .metric("flash_limit_bytes", "The room in the flash files"),
@@ -41,6 +45,11 @@ pub fn add_rows(store: &Store, table: &mut StatTable) {
     );
     let memory = store.usage();
     let fixed_bytes = (memory.item_bytes + memory.index_bytes).saturating_sub(usage.movable_bytes);
+    table.gauge(
+        StatName::new("extstore_unmovable_bytes")
+            .metric("flash_unmovable_bytes", "The memory that flash cannot free"),
+        fixed_bytes,
+    );
     let percent = 100.0 * fixed_bytes as f64 / store.limit_bytes() as f64;
     table.text("extstore_memory_pressure", format_args!("{percent:.2}"));
 }

@@ -6,10 +6,13 @@ use super::cache::Cache;
 use super::race::Race;
 use crate::shootout::section::{Section, pair, verdict};
 
+/// A larger chunk holds a value, or a part of one.
+const MAX_CHUNK_BYTES: f64 = 256.0;
+
 pub fn section() -> Section {
     Section::new(
         "Memory for an item on flash",
-        "The chunk is the used chunks of `stats slabs` that are too small for a value, over `extstore_objects_used`.\n\
+        "The chunk is the used chunks of `stats slabs` of up to 256 B, over `extstore_objects_used`.\n\
          The index is `hash_bytes` over `curr_items`. memcached's index is outside `-m`, and counts all the same.",
         &["Value", "Chunk (B)", "Index (B)", "Both (B)", "Target"],
     )
@@ -37,7 +40,7 @@ fn chunk_bytes(cache: &mut Cache) -> Result<f64> {
         let Some(class) = name.strip_suffix(":chunk_size") else { continue };
         let used = slabs.get(&format!("{class}:used_chunks")).context("no used_chunks")?;
         let size: f64 = size.parse()?;
-        if size < cache.workload.value_bytes.into() {
+        if size <= MAX_CHUNK_BYTES {
             bytes += size * used.parse::<f64>()?;
         }
     }
