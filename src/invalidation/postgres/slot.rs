@@ -92,7 +92,7 @@ fn confirmed(
     let Some([confirmed, status, is_active, is_ours]) = row else { return Ok(None) };
     if is_ours != "t" || (is_active == "t" && matches!(start, Start::First)) {
         return Err(FollowError::unfit(format!(
-            "another program has the slot {slot}: add ?slot=NAME to the URL"
+            "another program or database has the slot {slot}: add ?slot=NAME to the URL"
         )));
     }
     Ok(Some(lsn(&confirmed).ok().filter(|_| status != "lost")))

@@ -198,6 +198,7 @@ impl Restart {
             return Ok(store);
         }
         let config = Config { seed: found.seed, ..wanted };
+        tracing::info!("allocating a new file of {} MB for the items", config.memory_bytes >> 20);
         match Replacement::create(&self.file, config, (self.file_clock, clock_error), user) {
             Ok((replacement, new_store)) => {
                 self.copied = Some((store, replacement));

@@ -319,7 +319,7 @@ fn a_smaller_copy_gives_up_values_in_memory_and_keeps_those_on_flash() {
         migration.finish(tiered.now).unwrap();
 
         assert_eq!(target.flash_usage().items, source.flash_usage().items, "{memory_mb} MB");
-        assert!(target.usage().page_bytes > (memory_mb << 20) * 3 / 4, "{memory_mb} MB");
+        assert!(target.usage().page_bytes as usize > (memory_mb << 20) * 3 / 4, "{memory_mb} MB");
     }
 }
 
