@@ -20,6 +20,8 @@ use crate::store::{FlashTuning, Store};
 const ATTEMPTS: usize = 64;
 /// This part of the target's pages is kept for stubs and small items. Eviction would take them first.
 const COMPACT_RESERVE_DIVISOR: usize = 32;
+/// And so many more for each shard, which evicts before the pool is empty.
+const SHARD_RESERVE_PAGES: usize = 20;
 
 /// What has been copied into one shard of the target.
 pub struct Part<'m> {
@@ -216,8 +218,9 @@ impl Copier<'_> {
         let first_new_serial = Watermarks::new(self.source, origin.id).cas(origin.first_sequence);
         let mut missing: Vec<_> = listing.items.iter().collect();
         self.remove_outdated(&listing, (origin.id, number), &mut missing);
-        let pool = self.shard.store.pool();
-        let has_room = pool.available() > pool.limit() / COMPACT_RESERVE_DIVISOR;
+        let (pool, shards) = (self.shard.store.pool(), self.shard.store.layout.shards);
+        let reserve = pool.limit() / COMPACT_RESERVE_DIVISOR + shards * SHARD_RESERVE_PAGES;
+        let has_room = pool.available() > reserve;
         missing.retain(|item| {
             let score = Score::of(item, self.kept_flash, self.source_now);
             self.shard.store.shard_of(listing.key(item).hash) == self.shard.id
